@@ -1,0 +1,1 @@
+"""Adapting, checking and sampling the user's data."""

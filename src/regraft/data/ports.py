@@ -1,0 +1,65 @@
+"""Matching the user's lists and dicts to a model's inputs and outputs, whose names edits can change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, quoted
+from regraft.graph.nests import leaves
+from regraft.graph.structure import Ref
+
+
+@dataclass(frozen=True)
+class Ports:
+    """A model's inputs, or its outputs.
+
+    Attributes:
+        structure: The graph's `inputs` or `outputs`.
+        names: For each one, every name that it has had, the present one first.
+    """
+
+    structure: Any
+    names: tuple[tuple[str, ...], ...]
+
+    @staticmethod
+    def of(structure: Any, earlier: Ports | None = None) -> Ports:
+        present = [ref.layer for ref in leaves(structure, Ref)]
+        past = earlier.names if earlier and len(earlier.names) == len(present) else [()] * len(present)
+        return Ports(structure, tuple(tuple(dict.fromkeys((now, *was))) for now, was in zip(present, past, strict=True)))
+
+    def rekeyed(self, value: Any) -> Any:
+        """A dict by layer name, with names that edits have changed brought up to date. Anything else is unchanged."""
+        if not isinstance(value, dict) or isinstance(self.structure, dict):
+            return value
+        present = {was: names[0] for names in self.names for was in names} | {names[0]: names[0] for names in self.names}
+        return {present.get(key, key): item for key, item in value.items()}
+
+    def arranged(self, value: Any, what: str) -> Any:
+        """Arrays in the model's own structure."""
+        keys = list(self.structure) if isinstance(self.structure, dict) else [names[0] for names in self.names]
+        if isinstance(value := self.rekeyed(value), dict):
+            if any(key not in value for key in keys):
+                raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {quoted(value)}.")
+            if isinstance(self.structure, dict):
+                return {key: value[key] for key in keys}
+            value = [value[key] for key in keys]
+        if isinstance(self.structure, Ref) and not isinstance(value, list | tuple):
+            return value
+        arrays = keras.tree.flatten(value)
+        if len(arrays) != len(self.names):
+            shapes = ", ".join(str(tuple(array.shape)) for array in arrays)
+            raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {len(arrays)}: {shapes}.")
+        return keras.tree.pack_sequence_as(self.structure, arrays)
+
+    def spread(self, value: Any) -> list[Any]:
+        """One item for each port, from a single item, a list or a dict: a loss, for instance."""
+        value = self.rekeyed(value)
+        if isinstance(value, dict):
+            keys = sorted(self.structure) if isinstance(self.structure, dict) else [names[0] for names in self.names]
+            value = [value.get(key) for key in keys]
+        if not isinstance(value, list | tuple):
+            return [value] * len(self.names)
+        return list(value) if len(value) == len(self.names) else [None] * len(self.names)

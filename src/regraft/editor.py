@@ -1,0 +1,366 @@
+"""The controller, and the public face of regraft. It delegates."""
+
+from __future__ import annotations
+
+import gc
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import traitlets
+
+from regraft.data.sources import source_of
+from regraft.errors import EditError, refusing
+from regraft.graph import edits
+from regraft.graph.names import find, follow
+from regraft.keras_bridge.describe import describe_layer, describe_settings
+from regraft.report import Report
+from regraft.training import scoring
+from regraft.training.options import FitOptions, positive
+from regraft.training.trainer import Trainer
+from regraft.traits import Delegated, announce
+from regraft.versions.opening import open_source
+from regraft.versions.surgery import BatchResult, Change, Surgery, config_text
+from regraft.widget.view import EditorWidget
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the device: the model's weights, what is kept for undo, and the optimizer's state."""
+
+    live_bytes: int
+    cached_bytes: int
+    optimizer_bytes: int
+    device: str
+
+
+class Editor(traitlets.HasTraits):
+    """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
+
+    Args:
+        source: A Sequential or Functional model, or its config as a dict or JSON text.
+        data: What to train on: `(x, y)`, `(x, y, sample_weight)`, or a data set that `keras.Model.fit` takes.
+        validation_data: What to validate on after each epoch, in the same forms.
+        batch_size: Rows per batch, for arrays.
+        copy: Whether to work on a copy of the model's variables. If not, training and freezing reach that model too.
+        repair: `False` means that a weight whose shape changes is new. At present `True` does the same.
+        custom_objects: Your own classes and functions that a config names.
+        cache_bytes: The budget for weights that only undo needs. By default three times the model, and 256 MiB or more.
+        seed: Makes new weights and the order of batches repeatable.
+
+    Raises:
+        EditError: If the model has no graph, or the data does not fit it.
+    """
+
+    repair = traitlets.Bool(True)
+
+    def __init__(
+        self,
+        source: Any,
+        data: Any = None,
+        validation_data: Any = None,
+        *,
+        batch_size: int = 32,
+        copy: bool = True,
+        repair: bool = True,
+        custom_objects: Mapping[str, Any] | None = None,
+        cache_bytes: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(repair=repair)
+        with refusing("use the data"):
+            training = None if data is None else source_of(data)
+        self._open: Surgery | None = open_source(
+            source, training, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
+        )
+        self._open.listener = self._changed
+        self._device = self._trainer.live.context.device
+        self._widget: EditorWidget | None = None
+        self._report: Report | None = None
+        self._selected: tuple[str, ...] = ()
+        with refusing("use the data"):
+            self._trainer.set_data(training)
+        self._data = data
+        self.validation_data = validation_data
+        self.batch_size = batch_size
+
+    # State
+
+    @Delegated
+    def config(self) -> dict[str, Any]:
+        """A copy of the model's config, as `json.loads(model.to_json())` without `compile_config`. Assigning is an edit."""
+        return dict(json.loads(self._surgery.config_text()))
+
+    @config.setter
+    def _assign_config(self, config: Any) -> None:
+        self._surgery.edit(edits.Assign(config))
+
+    @Delegated
+    def last_report(self) -> Report | None:
+        """The report of the latest edit, undo or redo."""
+        return self._report
+
+    @Delegated
+    def selected(self) -> tuple[str, ...]:
+        """The names of the layers that are selected in the graph."""
+        return self._selected
+
+    @selected.setter
+    def _select(self, names: str | Sequence[str] | None) -> None:
+        new = (names,) if isinstance(names, str) else tuple(names or ())
+        with refusing("select"):
+            for name in new:
+                find(self._surgery.revision.checked.graph, name)
+        old, self._selected = self._selected, new
+        self._announce_if_new("selected", old, new)
+
+    @Delegated
+    def batch_size(self) -> int:
+        """Rows per batch, for arrays. While training runs, a new size takes effect with the next epoch."""
+        return self._trainer.batch_size
+
+    @batch_size.setter
+    def _set_batch_size(self, size: int) -> None:
+        old = self.batch_size
+        self._trainer.set_batch_size(positive("batch_size", size))
+        self._announce_if_new("batch_size", old, self.batch_size)
+
+    @Delegated
+    def learning_rate(self) -> float:
+        """The current rate. Assign a number, or a schedule, which starts from its step 0. Moments are kept."""
+        with self._trainer.turns.take():
+            return self._trainer.live.learning_rate
+
+    @learning_rate.setter
+    def _set_learning_rate(self, rate: Any) -> None:
+        with self._trainer.turns.take():
+            old = self.learning_rate
+            self._trainer.live.learning_rate = rate
+            new = self.learning_rate
+        self._announce_if_new("learning_rate", old, new)
+
+    @property
+    def data(self) -> Any:
+        """The training data, as it was given."""
+        return self._data
+
+    @data.setter
+    def data(self, data: Any) -> None:
+        with refusing("use the data"):
+            self._trainer.set_data(None if data is None else source_of(data))
+        self._data = data
+        self._refresh_widget()
+
+    @property
+    def validation_data(self) -> Any:
+        """The validation data, as it was given."""
+        return self._validation_data
+
+    @validation_data.setter
+    def validation_data(self, data: Any) -> None:
+        with refusing("use the validation data"):
+            self._trainer.set_validation_data(None if data is None else source_of(data))
+        self._validation_data = data
+
+    @property
+    def layers(self) -> list[str]:
+        """Names in topological order, inputs and operations included. Inside a nested model: `"backbone/conv1"`."""
+        return [path for path, _ in self._surgery.graph().walk()]
+
+    @property
+    def model(self) -> Any:
+        """The current `keras.Model`, the same until the next edit. An earlier one shares the weights that were kept."""
+        with self._trainer.turns.take():
+            return self._trainer.live.model()
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer of `model`, built. A custom loop reads both again when `config` fires."""
+        with self._trainer.turns.take():
+            return self._trainer.live.optimizer()
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        """A value per epoch for each metric, across all edits, with NaN where there is none."""
+        return self._trainer.history.columns()
+
+    @property
+    def widget(self) -> EditorWidget:
+        """The widget, made on first use."""
+        if self._widget is None:
+            self._widget = EditorWidget(self, self._surgery)
+        return self._widget
+
+    # Edits
+
+    def insert(
+        self, layer: Any, *, after: str | None = None, before: str | None = None, inputs: Sequence[str] | str | None = None
+    ) -> Report:
+        """Splices in a layer or a model: after a layer, before one, on the edge between two, or else at the end.
+
+        A built layer brings a copy of its weights. `inputs` names the layers that feed a merge.
+        """
+        with refusing("insert"):
+            described = describe_layer(layer)
+        feeds = (inputs,) if isinstance(inputs, str) else tuple(inputs or ())
+        automatic = self._trainer.live.context.named_by_keras(layer)
+        return self._surgery.edit(edits.Insert(described.node, after, before, feeds, automatic), described.variables)
+
+    def remove(self, *names: str) -> Report:
+        """Removes layers and joins their neighbours."""
+        return self._surgery.edit(edits.Remove(names))
+
+    def replace(self, name: str, layer: Any) -> Report:
+        """Puts another layer in this one's place. It keeps the name, unless you gave it its own."""
+        with refusing(f'replace "{name}"'):
+            described = describe_layer(layer)
+        automatic = self._trainer.live.context.named_by_keras(layer)
+        return self._surgery.edit(edits.Replace(name, described.node, automatic), described.variables)
+
+    def update(self, name: str, /, **settings: Any) -> Report:
+        """Changes keys of a layer's config. Weights whose shape stays are kept."""
+        with refusing(f'update "{name}"'):
+            plain, objects = describe_settings(settings)
+        return self._surgery.edit(edits.Update(name, plain, objects))
+
+    def rename(self, name: str, new: str) -> Report:
+        """Renames a layer, which keeps its weights."""
+        return self._surgery.edit(edits.Rename(name, new))
+
+    def freeze(self, *names: str) -> Report:
+        """Stops layers from training. No names means all layers."""
+        return self._surgery.edit(edits.SetTrainable(names, trainable=False))
+
+    def unfreeze(self, *names: str) -> Report:
+        """Lets layers train again, with the moments that they had. No names means all layers."""
+        return self._surgery.edit(edits.SetTrainable(names, trainable=True))
+
+    def reset(self, *names: str) -> Report:
+        """Draws new weights. No names means all layers."""
+        return self._surgery.edit(edits.Reset(names))
+
+    def batch(self) -> AbstractContextManager[BatchResult]:
+        """Makes the edits in a `with` block one edit, checked when the block ends. The report is `result.report`."""
+        return self._surgery.batch()
+
+    def undo(self) -> Report:
+        """Takes back the last edit, with the weights and slots that it touched. Other weights keep their training."""
+        return self._surgery.undo()
+
+    def redo(self) -> Report:
+        """Repeats the edit that was last undone."""
+        return self._surgery.redo()
+
+    # Training
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Takes Keras' arguments. With no optimizer, the present one goes on. With no loss, so do loss and metrics."""
+        self._trainer.compile(args, kwargs)
+        self._refresh_widget()
+
+    def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
+        """Trains that many more epochs, and returns `history`. `kwargs` are those of `keras.Model.fit`.
+
+        Raises:
+            FloatingPointError: If the loss becomes NaN or infinite. The weights are then wound back to before that.
+        """
+        with refusing("train"):
+            options = FitOptions.parse(kwargs)
+        self._trainer.fit(epochs, options, background)
+        return self.history
+
+    def pause(self) -> None:
+        """Holds training after the current batch."""
+        self._trainer.pause()
+
+    def resume(self) -> None:
+        """Lets paused training go on."""
+        self._trainer.resume()
+
+    def stop(self) -> None:
+        """Ends training after the current batch. An unfinished epoch is not added to `history`."""
+        self._trainer.stop()
+
+    def wait(self) -> None:
+        """Waits for background training to end, and raises what it raised. An interrupt stops the training."""
+        self._trainer.wait()
+
+    def log(self, /, **metrics: Any) -> None:
+        """Adds one epoch to `history` and the chart, from a custom loop."""
+        self._trainer.log(metrics)
+
+    def evaluate(self, data: Any = None) -> dict[str, Any]:
+        """The loss and metrics on `data`, by default the validation data."""
+        return scoring.evaluate(self._trainer, data)
+
+    def predict(self, x: Any) -> Any:
+        """The model's outputs for `x`."""
+        return scoring.predict(self._trainer, x)
+
+    # Lifetime
+
+    def memory(self) -> Memory:
+        """What the editor holds on the device."""
+        if self._open is None:
+            return Memory(0, 0, 0, self._device)
+        with self._trainer.turns.take():
+            optimizer_bytes = self._trainer.live.optimizer_bytes()
+            return Memory(self._open.revision.live_bytes, self._open.cache.cached_bytes, optimizer_bytes, self._device)
+
+    def close(self) -> None:
+        """Stops training and frees everything. A model that you have taken from the editor keeps working."""
+        if self._open is None:
+            return
+        self.stop()
+        if self._widget is not None:
+            self._widget.close()
+        self._open = self._widget = self._data = self._validation_data = None
+        gc.collect()  # Keras' models are cycles, which hold their variables until a collection.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self._open is None:
+            return "<Editor, closed>"
+        name, params = self._open.revision.checked.graph.settings["name"], self._open.revision.params
+        return f'<Editor of "{name}": {len(self.layers)} layers, {params:,} parameters>'
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        if self._open is None:
+            return None
+        bundle, metadata = self.widget._repr_mimebundle_(**kwargs)
+        return {**bundle, "text/plain": repr(self)}, metadata
+
+    @property
+    def _surgery(self) -> Surgery:
+        if self._open is None:
+            raise EditError("This editor is closed. Make a new one.")
+        return self._open
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self._surgery.trainer
+
+    def _changed(self, change: Change) -> None:
+        before, after = change.before.checked, change.after.checked
+        report, self._report = self._report, change.report
+        selected, self._selected = self._selected, follow(self._selected, before.graph, after.graph)
+        self._refresh_widget()
+        announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
+        announce(self, "last_report", report, change.report)
+        self._announce_if_new("selected", selected, self._selected)
+
+    def _announce_if_new(self, name: str, old: Any, new: Any) -> None:
+        if old != new:
+            self._refresh_widget()
+            announce(self, name, old, new)
+
+    def _refresh_widget(self) -> None:
+        if self._widget is not None:
+            self._widget.refresh()

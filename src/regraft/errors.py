@@ -1,0 +1,46 @@
+"""The errors that regraft raises, and their wording."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class EditError(ValueError):
+    """An edit, a model or data that cannot work. Nothing has changed when it is raised."""
+
+    __module__ = "regraft"
+
+
+def quoted(names: Iterable[object]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to `name`."""
+    names = list(known)
+    if close := difflib.get_close_matches(str(name), names, n=3, cutoff=0.5):
+        return f"Did you mean {quoted(close)}?"
+    return f"There are {quoted(names[:8])}{', …' if len(names) > 8 else '.'}"
+
+
+def cause_of(error: BaseException) -> str:
+    """What went wrong, without the config dumps, stack frames and terminal colours that Keras wraps around it."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+    text = re.split(r"Exception encountered: |Exception encountered when calling \S+|Stack trace:", text)[-1]
+    text = re.split(r"Arguments received by|Full object config", text)[0]
+    text = " ".join(text.split())
+    if len(text) > 600:
+        text = f"{text[:200]} … {text[-400:]}"
+    if isinstance(error, KeyError) or not text:
+        text = f"{type(error).__name__} {text}".strip()
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
+@contextmanager
+def refusing(action: str) -> Iterator[None]:
+    """Opens the message of any `EditError` raised inside with "Cannot <action>"."""
+    try:
+        yield
+    except EditError as error:
+        raise EditError(f"Cannot {action}: {error}") from error.__cause__

@@ -1,0 +1,267 @@
+"""Edits: each is a value that turns one graph into another. None of them looks at shapes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+from regraft.errors import EditError, quoted
+from regraft.graph.names import check_new_name, find, free_name, stem_of, within
+from regraft.graph.nests import leaves
+from regraft.graph.order import call_order
+from regraft.graph.read import read_config
+from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
+from regraft.graph.wiring import bypass, main_input
+
+
+class Edit(Protocol):
+    @property
+    def action(self) -> str:
+        """What it does, to follow "Cannot": `remove "hidden_2"`."""
+
+    def apply(self, graph: Graph) -> Graph: ...
+
+
+@dataclass(frozen=True)
+class Insert:
+    node: Node
+    after: str | None = None
+    before: str | None = None
+    inputs: tuple[str, ...] = ()
+    automatic_name: bool = False
+
+    @property
+    def action(self) -> str:
+        place = f' after "{self.after}"' if self.after else f' before "{self.before}"' if self.before else ""
+        return f"insert {self.node.class_name if self.automatic_name else self.node.label}{place}"
+
+    def apply(self, graph: Graph) -> Graph:
+        if self.node.is_input:
+            raise EditError("an input cannot be spliced between layers. Use replace to change an input.")
+        places = [path for path in (self.after, self.before) if path is not None]
+        if not places and (self.inputs or len(graph.output_refs) > 1):
+            raise EditError("say where it goes, with after= or before=.")
+        places = places or [graph.output_refs[0].layer]
+        for path in (*places, *self.inputs):
+            find(graph, path)
+        if len({path.rpartition("/")[0] for path in (*places, *self.inputs)}) > 1:
+            raise EditError(f"{quoted([*places, *self.inputs])} are not in the same model.")
+        return within(graph, places[0], self._splice)
+
+    def _splice(self, graph: Graph, place: str) -> Graph:
+        node = self.node
+        if self.automatic_name and node.name in graph.nodes:
+            node = node.named(free_name(stem_of(node.class_name), graph.nodes))
+        check_new_name(node.name, graph.nodes)
+        if self.before is None:
+            target, cut = None, [Ref(place, index) for index in range(len(graph.nodes[place].calls))]
+        else:
+            target = graph.nodes[_last(self.before)]
+            cut = self._edges_into(target)
+        spliced = {ref: Ref(node.name, index) for index, ref in enumerate(cut)}
+
+        def through(ref: Ref) -> Ref:
+            return spliced.get(ref, ref)
+
+        rewired = graph.with_node(target.rewired(through)) if target else graph.rewired(through)
+        feeds = [Ref(_last(path)) for path in self.inputs]
+        calls = tuple(Call.on(feeds if len(feeds) > 1 else feeds[0] if feeds else ref) for ref in cut)
+        return replace(rewired, inputs=graph.inputs).with_node(replace(node, calls=calls))
+
+    def _edges_into(self, target: Node) -> list[Ref]:
+        if target.is_input:
+            raise EditError(f'nothing comes before the input "{target.name}". Insert after it instead.')
+        feeds = [list(dict.fromkeys(leaves(call.args, Ref))) or list(call.refs) for call in target.calls]
+        if self.after is None:
+            if merged := next((refs for refs in feeds if len(refs) > 1), None):
+                sources = quoted(ref.layer for ref in merged)
+                raise EditError(f'"{target.name}" has several inputs: {sources}. Name one with after=.')
+            return list(dict.fromkeys(refs[0] for refs in feeds))
+        cut = dict.fromkeys(ref for call in target.calls for ref in call.refs if ref.layer == _last(self.after))
+        if not cut:
+            sources = quoted(ref.layer for refs in feeds for ref in refs)
+            raise EditError(f'"{self.after}" does not feed "{self.before}", whose input comes from {sources}.')
+        return list(cut)
+
+
+@dataclass(frozen=True)
+class Remove:
+    paths: tuple[str, ...]
+
+    @property
+    def action(self) -> str:
+        return f"remove {quoted(self.paths)}".strip()
+
+    def apply(self, graph: Graph) -> Graph:
+        if not self.paths:
+            raise EditError("name at least one layer.")
+        for path in self.paths:
+            if find(graph, path).is_input:
+                raise EditError(f'"{path}" is an input, and the layers after it would have nothing to work on.')
+        # Inner layers go before their model, and earlier ones first, so that a merge sees what is left of its branches.
+        order = {name: place for place, (name, _) in enumerate(call_order(graph))}
+        for path in sorted(dict.fromkeys(self.paths), key=lambda path: order.get(path, -path.count("/"))):
+            graph = within(graph, path, bypass)
+        return graph
+
+
+@dataclass(frozen=True)
+class Replace:
+    path: str
+    node: Node
+    automatic_name: bool = False
+
+    @property
+    def action(self) -> str:
+        return f'replace "{self.path}" with {self.node.class_name}'
+
+    def apply(self, graph: Graph) -> Graph:
+        return within(graph, self.path, self._swap)
+
+    def _swap(self, graph: Graph, name: str) -> Graph:
+        old = graph.nodes[name]
+        if old.is_input != self.node.is_input:
+            raise EditError("an input can replace, and be replaced by, only another input.")
+        calls = old.calls
+        if old.class_name != self.node.class_name:
+            calls = tuple(_call_for_another_type(graph, (name, index)) for index in range(len(calls)))
+        graph = graph.with_node(replace(self.node.named(name), calls=calls))
+        return graph if self.automatic_name else _rename(graph, name, self.node.name)
+
+
+@dataclass(frozen=True)
+class Update:
+    path: str
+    settings: Mapping[str, Any]
+    objects: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def action(self) -> str:
+        shown = (f"{key}={value!r}" if len(repr(value)) < 24 else key for key, value in self.settings.items())
+        return f'update "{self.path}" ({", ".join(shown)})'
+
+    def apply(self, graph: Graph) -> Graph:
+        settings = dict(self.settings)
+        if "trainable" in settings:
+            trainable = settings.pop("trainable")
+            if not isinstance(trainable, bool):
+                raise EditError('"trainable" must be True or False.')
+            graph = SetTrainable((self.path,), trainable).apply(graph)
+
+        def change(graph: Graph, name: str) -> Graph:
+            new_name, node = settings.pop("name", name), graph.nodes[name]
+            if node.inner and settings:
+                raise EditError(f'"{name}" is a nested model. Update a layer inside it, as "{self.path}/<layer>".')
+            node = replace(node.with_settings(settings), objects={**node.objects, **self.objects})
+            return _rename(graph.with_node(node), name, new_name)
+
+        return within(graph, self.path, change)
+
+
+@dataclass(frozen=True)
+class Rename:
+    path: str
+    new: str
+
+    @property
+    def action(self) -> str:
+        return f'rename "{self.path}" to "{self.new}"'
+
+    def apply(self, graph: Graph) -> Graph:
+        return within(graph, self.path, partial(_rename, new=self.new))
+
+
+@dataclass(frozen=True)
+class SetTrainable:
+    paths: tuple[str, ...]
+    trainable: bool
+
+    @property
+    def action(self) -> str:
+        return f"{'unfreeze' if self.trainable else 'freeze'} {quoted(self.paths) or 'all layers'}"
+
+    def apply(self, graph: Graph) -> Graph:
+        graph = _change_layers(graph, self.paths, self._set)
+        return _with_trainable_models(graph)
+
+    def _set(self, node: Node) -> Node:
+        if node.is_input or node.is_operation:
+            return node
+        return node.with_settings({**_flag(node.settings, self.trainable), "trainable": self.trainable})
+
+
+@dataclass(frozen=True)
+class Reset:
+    paths: tuple[str, ...]
+
+    @property
+    def action(self) -> str:
+        return f"reset {quoted(self.paths) or 'all layers'}"
+
+    def apply(self, graph: Graph) -> Graph:
+        return _change_layers(graph, self.paths, lambda node: replace(node, identity=new_identity()))
+
+
+@dataclass(frozen=True)
+class Assign:
+    config: object
+
+    @property
+    def action(self) -> str:
+        return "assign the config"
+
+    def apply(self, graph: Graph) -> Graph:
+        return read_config(self.config, previous=graph)
+
+
+def _last(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _rename(graph: Graph, name: str, new: str) -> Graph:
+    if new == name:
+        return graph
+    check_new_name(new, graph.nodes)
+    nodes = [node.named(new) if node.name == name else node for node in graph.nodes.values()]
+    renamed = replace(graph, nodes={node.name: node for node in nodes})
+    return renamed.rewired(lambda ref: replace(ref, layer=new) if ref.layer == name else ref)
+
+
+def _call_for_another_type(graph: Graph, source: tuple[str, int]) -> Call:
+    """Only the inputs and `training` mean the same to every type of layer."""
+    call = graph.call_at(source)
+    merged = call.args[:1] and isinstance(call.args[0], list)
+    kwargs = {key: value for key, value in call.kwargs.items() if key == "training"}
+    return Call([call.args[0] if merged else main_input(graph, source)], kwargs)
+
+
+def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node], Node]) -> Graph:
+    """Changes the named layers, or all, and whatever is nested in them."""
+
+    def deeply(node: Node) -> Node:
+        return change(replace(node, inner=_change_layers(node.inner, (), change)) if node.inner else node)
+
+    if not paths:
+        return replace(graph, nodes={name: deeply(node) for name, node in graph.nodes.items()})
+    for path in paths:
+        graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
+    return graph
+
+
+def _flag(settings: Any, trainable: bool) -> Any:
+    """Sets `trainable` in the configs of wrapped layers, as in a Bidirectional."""
+    if isinstance(settings, list):
+        return [_flag(item, trainable) for item in settings]
+    if isinstance(settings, dict):
+        return {key: trainable if key == "trainable" else _flag(value, trainable) for key, value in settings.items()}
+    return settings
+
+
+def _with_trainable_models(graph: Graph) -> Graph:
+    """A frozen model trains nothing, so a model is unfrozen as soon as one of its layers is."""
+    nodes = {
+        name: replace(node, inner=_with_trainable_models(node.inner)) if node.inner else node
+        for name, node in graph.nodes.items()
+    }
+    thawed = any(node.settings.get("trainable") for node in nodes.values())
+    return replace(graph, nodes=nodes, settings={**graph.settings, "trainable": True} if thawed else graph.settings)

@@ -1,0 +1,69 @@
+"""Finding layers by path, and naming new ones."""
+
+import itertools
+import re
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
+
+from regraft.errors import EditError, suggest
+from regraft.graph.structure import Graph, Node
+
+_VALID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def find(graph: Graph, path: object) -> Node:
+    if not isinstance(path, str):
+        raise EditError(f"a layer is given by its name, as text, but this is a {type(path).__name__}.")
+    node = None
+    inner: Graph | None = graph
+    for name in path.split("/"):
+        if inner is None or name not in inner.nodes:
+            raise EditError(f'there is no layer "{path}". {suggest(path, (known for known, _ in graph.walk()))}')
+        node = inner.nodes[name]
+        inner = node.inner
+    assert node is not None
+    return node
+
+
+def within(graph: Graph, path: str, change: Callable[[Graph, str], Graph]) -> Graph:
+    """Applies `change` to the model, nested or not, that holds the layer at `path`."""
+    find(graph, path)
+    name, _, rest = path.partition("/")
+    if not rest:
+        return change(graph, name)
+    node = graph.nodes[name]
+    assert node.inner is not None
+    return graph.with_node(replace(node, inner=within(node.inner, rest, change)))
+
+
+def check_new_name(name: object, taken: Container[str]) -> None:
+    if not isinstance(name, str) or not _VALID.fullmatch(name):
+        raise EditError(
+            f'"{name}" cannot be a layer\'s name. Start with a letter or digit, '
+            'and go on with letters, digits, "_", "." and "-".'
+        )
+    if name in taken:
+        raise EditError(f'there is already a layer "{name}". Choose another name.')
+
+
+def stem_of(class_name: str) -> str:
+    """The start of Keras' automatic names for a class: `conv2d` for `Conv2D`."""
+    spaced = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", re.sub(r"\W", "", class_name))
+    return spaced.lower()
+
+
+def looks_automatic(name: str, class_name: str) -> bool:
+    return re.fullmatch(rf"{re.escape(stem_of(class_name))}(_\d+)?", name) is not None
+
+
+def free_name(stem: str, taken: Container[str]) -> str:
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+    return next(name for name in names if name not in taken)
+
+
+def follow(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:
+    """Where layers are after an edit. Those that are gone are left out."""
+    identities = {path: node.identity for path, node in before.walk()}
+    now = {node.identity: path for path, node in after.walk()}
+    followed = (now.get(identities.get(path, -1), path) for path in paths)
+    return tuple(path for path in dict.fromkeys(followed) if path in now.values())

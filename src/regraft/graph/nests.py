@@ -1,0 +1,43 @@
+"""Lists, tuples and dicts within each other, walked in the order that Keras walks them."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def leaves(nest: Any, kind: type[T]) -> Iterator[T]:
+    """Every `kind` in the nest. Dicts go by sorted key."""
+    if isinstance(nest, kind):
+        yield nest
+    elif isinstance(nest, dict):
+        for key in sorted(nest):
+            yield from leaves(nest[key], kind)
+    elif isinstance(nest, list | tuple):
+        for item in nest:
+            yield from leaves(item, kind)
+
+
+def substitute(nest: Any, matches: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """A copy of the nest in which each outermost part that `matches` has been put through `change`."""
+    if matches(nest):
+        return change(nest)
+    if isinstance(nest, dict):
+        return {key: substitute(value, matches, change) for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        items = [substitute(item, matches, change) for item in nest]
+        return items if isinstance(nest, list) else tuple(items)
+    return nest
+
+
+def as_json(nest: Any) -> Any:
+    """A copy as JSON would return it. NumPy's numbers and arrays become plain ones."""
+    return json.loads(json.dumps(nest, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    for method in ("tolist", "as_list"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")

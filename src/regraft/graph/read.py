@@ -1,0 +1,184 @@
+"""From a Keras 3 model config to a graph."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from regraft.errors import EditError, quoted, suggest
+from regraft.graph.names import check_new_name, free_name, stem_of
+from regraft.graph.nests import as_json, substitute
+from regraft.graph.structure import Call, Graph, Json, Node, Ref
+from regraft.graph.wiring import main_input
+
+HEADER_KEYS = ("module", "class_name", "registered_name")
+
+
+def read_config(config: object, previous: Graph | None = None) -> Graph:
+    """Reads a config, as a dict or JSON text.
+
+    Against a `previous` graph, layers of the same name and type keep their identity and live objects, and the
+    neighbours of layers that are gone are joined.
+    """
+    try:
+        plain = json.loads(config.lstrip("\ufeff")) if isinstance(config, str) else as_json(config)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise EditError(f"the config is not JSON: {error}.") from None
+    if not is_model(plain):
+        raise EditError(
+            'a config is a dict with "class_name", and a "config" that has a list of "layers", '
+            "as json.loads(model.to_json()) gives."
+        )
+    objects = {key: value for _, node in previous.walk() for key, value in node.objects.items()} if previous else {}
+    return _read_model(plain, previous, objects)
+
+
+def is_model(entry: Any) -> bool:
+    """Whether a serialized object is a Sequential or Functional model, or a subclass that is written like one."""
+    if not (isinstance(entry, dict) and isinstance(entry.get("class_name"), str)):
+        return False
+    config = entry.get("config")
+    if not (isinstance(config, dict) and isinstance(config.get("layers"), list | tuple)):
+        return False
+    first = config["layers"][0] if config["layers"] else None
+    has_input = isinstance(first, dict) and first.get("class_name") == "InputLayer"
+    return has_input or "input_layers" in config or entry["class_name"] in ("Sequential", "Functional")
+
+
+def _read_model(entry: Json, previous: Graph | None, objects: Mapping[str, Any]) -> Graph:
+    config, class_name = entry["config"], entry["class_name"]
+    sequential = "input_layers" not in config and class_name != "Functional"
+    same_class = previous is not None and previous.header["class_name"] == class_name
+    if previous and not same_class and class_name not in ("Sequential", "Functional"):
+        raise EditError(f'the model\'s "class_name" must be "Sequential" or "Functional", not "{class_name}".')
+    settings = {key: config[key] for key in ("name", "trainable", "dtype") if key in config}
+    if not isinstance(settings.get("name", ""), str) or not isinstance(settings.get("trainable", True), bool):
+        raise EditError('the model\'s "name" must be text, and its "trainable" true or false.')
+    if previous and settings.get("name", previous.settings["name"]) != previous.settings["name"]:
+        check_new_name(settings["name"], ())
+    nodes: dict[str, Node] = {}
+    for position, layer in enumerate(config["layers"]):
+        node = _read_node(layer, position, nodes, previous, objects)
+        if node.is_input:
+            calls: tuple[Call, ...] = (Call(),)
+        elif sequential:
+            calls = (Call.on(Ref(_last_in_chain(nodes))),)
+        else:
+            calls = _read_calls(layer.get("inbound_nodes"), node.name)
+        nodes[node.name] = replace(node, calls=calls)
+    if sequential:
+        outputs, inputs = Ref(_last_in_chain(nodes)), Ref(next(iter(nodes)))
+    else:
+        inputs, outputs = (_read_ports(config.get(key), key, nodes, previous) for key in ("input_layers", "output_layers"))
+    graph = Graph(
+        header={key: entry.get(key) for key in HEADER_KEYS},
+        settings={"name": previous.settings["name"] if previous else stem_of(class_name), "trainable": True, **settings},
+        nodes=nodes,
+        inputs=inputs,
+        outputs=outputs,
+        began_sequential=sequential,
+        model_class=previous.model_class if previous and same_class else None,
+    )
+    if previous and previous.began_sequential and not previous.is_sequential and not sequential:
+        graph = replace(graph, header=previous.header, began_sequential=True, model_class=previous.model_class)
+    graph = graph.rewired(lambda ref: _resolve(ref, nodes, previous))
+    declared = sorted(ref.layer for ref in graph.input_refs)
+    if declared != (present := sorted(name for name, node in nodes.items() if node.is_input)):
+        raise EditError(f"the model's inputs are {quoted(declared)}, but its InputLayers are {quoted(present)}.")
+    return graph
+
+
+def _last_in_chain(nodes: Mapping[str, Node]) -> str:
+    if not nodes:
+        raise EditError("a Sequential must start with an input. Add keras.Input(shape) as its first layer.")
+    return next(reversed(list(nodes)))
+
+
+def _read_node(
+    entry: Any, position: int, taken: Mapping[str, Node], previous: Graph | None, objects: Mapping[str, Any]
+) -> Node:
+    if not (isinstance(entry, dict) and isinstance(entry.get("class_name"), str) and isinstance(entry.get("config"), dict)):
+        raise EditError(f'entry {position} of "layers" must be a dict with a "class_name" and a "config" dict.')
+    name = entry["config"].get("name", entry.get("name"))
+    if name is None:
+        name = free_name(stem_of(entry["class_name"]), {*taken, *(previous.nodes if previous else ())})
+    if entry.get("name", name) != name:
+        raise EditError(f'one entry is named both "{entry["name"]}" and "{name}". Use rename to change a name.')
+    if not isinstance(name, str) or name in taken or (previous and name not in previous.nodes):
+        check_new_name(name, taken)
+    old = previous.nodes.get(name) if previous else None
+    if is_model(entry):
+        node = Node(name, {}, inner=_read_model(entry, old.inner if old else None, objects))
+    else:
+        header = {"module": "keras.layers", "registered_name": None} | {k: entry[k] for k in HEADER_KEYS if k in entry}
+        node = Node(name, {**header, "config": entry["config"]}, objects={**objects, **(old.objects if old else {})})
+    if old and (old.class_name == node.class_name or (old.inner and node.inner)):
+        node = replace(node, identity=old.identity)
+    return node.named(name)
+
+
+def _read_calls(inbound: Any, name: str) -> tuple[Call, ...]:
+    def tensor(part: Json) -> Ref:
+        history = part["config"].get("keras_history") if isinstance(part.get("config"), dict) else None
+        if not _is_ref(history):
+            raise EditError(f'an input of "{name}" has no "keras_history" of the form [layer, call, output].')
+        assert history is not None
+        return Ref(*history)
+
+    calls = []
+    for entry in inbound if isinstance(inbound, list) else ():
+        if not (isinstance(entry, dict) and isinstance(entry.get("kwargs", {}), dict)):
+            raise EditError(f'the "inbound_nodes" of "{name}" must be dicts with "args" and "kwargs", as in Keras 3.')
+        args = entry.get("args", [])
+        if isinstance(args, dict) and args.get("class_name") == "__tuple__":
+            args = args.get("config", {}).get("value")
+        if not isinstance(args, list):
+            raise EditError(f'the "args" of "{name}" must be a list.')
+        calls.append(Call(*substitute([args, entry.get("kwargs", {})], _is_tensor, tensor)))
+    if not calls or not all(call.refs for call in calls):
+        raise EditError(f'"{name}" has no input. Give it "inbound_nodes", or add it with insert.')
+    return tuple(calls)
+
+
+def _read_ports(ports: Any, key: str, nodes: Mapping[str, Node], previous: Graph | None) -> Any:
+    if _is_ref(ports):
+        node = nodes.get(ports[0]) or (previous.nodes.get(ports[0]) if previous else None)
+        return Ref(ports[0], max(0, ports[1] - port_offset(node)), ports[2])
+    if isinstance(ports, list) and ports:
+        return [_read_ports(port, key, nodes, previous) for port in ports]
+    if isinstance(ports, dict) and ports:
+        if ports.get("class_name") == "__tuple__" and isinstance(ports.get("config"), dict):
+            return _read_ports(ports["config"].get("value"), key, nodes, previous)
+        return {name: _read_ports(port, key, nodes, previous) for name, port in ports.items()}
+    raise EditError(f'"{key}" must be [layer, call, output], or a list or dict of those.')
+
+
+def port_offset(node: Node | None) -> int:
+    """In `output_layers`, and only there, Keras counts the calls of a nested Functional model from one."""
+    return int(node is not None and node.inner is not None and not node.inner.is_sequential)
+
+
+def _resolve(ref: Ref, nodes: Mapping[str, Node], previous: Graph | None) -> Ref:
+    while ref.layer not in nodes:
+        old = previous.nodes.get(ref.layer) if previous else None
+        if previous is None or old is None or ref.call >= len(old.calls) or ref.output:
+            raise EditError(f'the config uses a layer "{ref.layer}" that it does not have. {suggest(ref.layer, nodes)}')
+        if old.is_input:
+            raise EditError(f'the input "{ref.layer}" is gone, and the layers after it would have nothing to work on.')
+        ref = main_input(previous, ref.source)
+    if ref.call >= len(nodes[ref.layer].calls):
+        raise EditError(f'the config uses call {ref.call} of "{ref.layer}", which is not called that often.')
+    return ref
+
+
+def _is_tensor(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("class_name") == "__keras_tensor__"
+
+
+def _is_ref(part: Any) -> bool:
+    return (
+        isinstance(part, list)
+        and len(part) == 3
+        and isinstance(part[0], str)
+        and all(isinstance(number, int) and number >= 0 for number in part[1:])
+    )

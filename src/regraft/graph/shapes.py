@@ -1,0 +1,76 @@
+"""What checking a graph finds out, as plain data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from regraft.graph.structure import Graph, Json, Node, Ref
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: Shape
+    dtype: str
+    sparse: bool = False
+    ragged: bool = False
+
+
+@dataclass(frozen=True)
+class VariableSpec:
+    """One variable of a layer. Random state is carried like a weight, but is not counted or reported as one."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    trainable: bool
+    is_weight: bool
+
+    @property
+    def params(self) -> int:
+        return math.prod(self.shape) if self.is_weight else 0
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    """What one layer does with the inputs that it has.
+
+    Attributes:
+        spec: The layer's serialized form, with defaults filled in.
+        first_call: The arguments that built it, with a `TensorSpec` for each tensor.
+        variables: By path within the layer.
+        allocates: Whether it makes variables from values, and so cannot be built without allocating.
+    """
+
+    spec: Json
+    build_config: Json | None
+    first_call: object
+    first_outputs: tuple[TensorSpec, ...]
+    variables: Mapping[str, VariableSpec]
+    allocates: bool
+
+
+@dataclass(frozen=True)
+class CheckedGraph:
+    """A graph that is known to work.
+
+    Attributes:
+        facts: By node identity, for every node that is not a nested model.
+        tensors: By node identity, the outputs of each call.
+    """
+
+    graph: Graph
+    facts: Mapping[int, LayerFacts]
+    tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
+
+    def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
+        return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]
+
+    def variables_of(self, node: Node) -> Mapping[str, VariableSpec]:
+        return {} if node.inner else self.facts[node.identity].variables
+
+    def params_of(self, node: Node) -> int:
+        if node.inner:
+            return sum(self.params_of(inner) for inner in node.inner.nodes.values())
+        return sum(variable.params for variable in self.variables_of(node).values())

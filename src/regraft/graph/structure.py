@@ -1,0 +1,164 @@
+"""The graph that Sequential and Functional models share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from regraft.graph.nests import leaves, substitute
+
+Json = dict[str, Any]
+
+new_identity: Callable[[], int] = itertools.count().__next__
+
+
+@dataclass(frozen=True)
+class Ref:
+    """One tensor: an output of one call of a layer."""
+
+    layer: str
+    call: int = 0
+    output: int = 0
+
+    @property
+    def source(self) -> tuple[str, int]:
+        return self.layer, self.call
+
+
+def map_refs(nest: Any, change: Callable[[Ref], Any]) -> Any:
+    return substitute(nest, lambda part: isinstance(part, Ref), change)
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one call of a layer: JSON, with a `Ref` for each tensor."""
+
+    args: Any = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def on(inputs: Ref | Sequence[Ref]) -> Call:
+        return Call([inputs])
+
+    @cached_property
+    def refs(self) -> tuple[Ref, ...]:
+        return tuple(leaves([self.args, self.kwargs], Ref))
+
+    def rewired(self, change: Callable[[Ref], Ref]) -> Call:
+        if all(change(ref) == ref for ref in self.refs):
+            return self
+        return Call(map_refs(self.args, change), map_refs(self.kwargs, change))
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer, an input, an operation or a nested model.
+
+    Attributes:
+        spec: Keras' serialized form, without wiring and `build_config`. Empty for a nested model.
+        inner: The graph of a nested model.
+        objects: The live classes and functions that `spec` names.
+        identity: Weights belong to this number: it survives a rename, and changes with a reset.
+    """
+
+    name: str
+    spec: Json
+    calls: tuple[Call, ...] = ()
+    inner: Graph | None = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    identity: int = field(default_factory=new_identity)
+
+    @property
+    def class_name(self) -> str:
+        return str((self.inner.header if self.inner else self.spec)["class_name"])
+
+    @property
+    def settings(self) -> Json:
+        return self.inner.settings if self.inner else dict(self.spec["config"])
+
+    @property
+    def is_input(self) -> bool:
+        return self.class_name == "InputLayer"
+
+    @property
+    def is_operation(self) -> bool:
+        return ".ops." in str(self.spec.get("module"))
+
+    @property
+    def label(self) -> str:
+        return f'"{self.name}" ({self.class_name})'
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Node:
+        if self.inner:
+            return replace(self, inner=replace(self.inner, settings={**self.inner.settings, **settings}))
+        return replace(self, spec={**self.spec, "config": {**self.settings, **settings}})
+
+    def named(self, name: str) -> Node:
+        node = replace(self, name=name)
+        return node if self.is_operation and "name" not in self.settings else node.with_settings({"name": name})
+
+    def rewired(self, change: Callable[[Ref], Ref]) -> Node:
+        calls = tuple(call.rewired(change) for call in self.calls)
+        return self if calls == self.calls else replace(self, calls=calls)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A model. An input has one call, with no arguments.
+
+    Attributes:
+        header: The model's `module`, `class_name` and `registered_name`.
+        settings: The model's own config, such as its name.
+        inputs: `Ref`s in the structure that the model takes.
+        outputs: `Ref`s in the structure that the model gives.
+        began_sequential: Whether it is to be built as a Sequential whenever it is a chain.
+        model_class: The user's class, for a subclass of a Sequential or Functional model.
+    """
+
+    header: Json
+    settings: Json
+    nodes: Mapping[str, Node]
+    inputs: Any
+    outputs: Any
+    began_sequential: bool = False
+    model_class: type | None = None
+
+    @property
+    def input_refs(self) -> list[Ref]:
+        return list(leaves(self.inputs, Ref))
+
+    @property
+    def output_refs(self) -> list[Ref]:
+        return list(leaves(self.outputs, Ref))
+
+    @cached_property
+    def is_sequential(self) -> bool:
+        if not self.began_sequential or not isinstance(self.outputs, Ref):
+            return False
+        ref = self.outputs
+        for _ in range(len(self.nodes) - 1):
+            calls = self.nodes[ref.layer].calls
+            if ref != Ref(ref.layer) or len(calls) != 1 or not calls[0].refs or calls[0] != Call.on(calls[0].refs[0]):
+                return False
+            ref = calls[0].refs[0]
+        return bool(ref == self.inputs)
+
+    def call_at(self, source: tuple[str, int]) -> Call:
+        return self.nodes[source[0]].calls[source[1]]
+
+    def with_node(self, node: Node) -> Graph:
+        return replace(self, nodes={**self.nodes, node.name: node})
+
+    def rewired(self, change: Callable[[Ref], Ref]) -> Graph:
+        nodes = {name: node.rewired(change) for name, node in self.nodes.items()}
+        return replace(self, nodes=nodes, inputs=map_refs(self.inputs, change), outputs=map_refs(self.outputs, change))
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, Node]]:
+        """Every node with its path, those inside nested models included."""
+        for name, node in self.nodes.items():
+            yield prefix + name, node
+            if node.inner:
+                yield from node.inner.walk(f"{prefix}{name}/")

@@ -1,0 +1,51 @@
+"""Joining neighbours, and clearing away what no longer reaches an output."""
+
+from dataclasses import replace
+
+from regraft.errors import EditError
+from regraft.graph.nests import leaves
+from regraft.graph.order import call_order, in_keras_order, upstream
+from regraft.graph.structure import Graph, Ref
+
+
+def main_input(graph: Graph, source: tuple[str, int]) -> Ref:
+    """The tensor that stands in for a call that is removed. Of a merge's inputs, the one with most behind it."""
+    call = graph.call_at(source)
+    merged = call.args if graph.nodes[source[0]].is_operation else call.args[:1]
+    refs = list(leaves(merged, Ref)) or [call.kwargs[key] for key in call.kwargs if call.kwargs[key] in call.refs][:1]
+    if len(refs) > 1:
+        return max(refs, key=lambda ref: len(upstream(graph, [ref])[0]))
+    return refs[0] if refs else call.refs[0]
+
+
+def bypass(graph: Graph, name: str) -> Graph:
+    """Takes a layer out, and hands its input to whatever took its output."""
+
+    def past(ref: Ref) -> Ref:
+        while ref.layer == name:
+            if ref.output:
+                raise EditError(f'nothing can stand in for output {ref.output} of "{name}". Remove its users first.')
+            ref = main_input(graph, ref.source)
+        return ref
+
+    return replace(graph, nodes={key: node for key, node in graph.nodes.items() if key != name}).rewired(past)
+
+
+def settled(graph: Graph) -> Graph:
+    """The graph without calls that lead nowhere, in Keras' order. Refuses one that Keras could not build."""
+    call_order(graph)
+    used = set(upstream(graph, graph.output_refs)[0])
+    for ref in graph.input_refs:
+        if ref.source not in used:
+            raise EditError(f'the input "{ref.layer}" would no longer reach any output.')
+    if len(used) == len(graph.input_refs):
+        raise EditError("no layer would be left between input and output. Use replace instead.")
+    nodes, numbers = {}, {}
+    for name, node in graph.nodes.items():
+        kept = [index for index in range(len(node.calls)) if (name, index) in used]
+        numbers.update({(name, index): number for number, index in enumerate(kept)})
+        if kept:
+            inner = settled(node.inner) if node.inner else None
+            nodes[name] = replace(node, calls=tuple(node.calls[index] for index in kept), inner=inner)
+    pruned = replace(graph, nodes=nodes).rewired(lambda ref: Ref(ref.layer, numbers[ref.source], ref.output))
+    return in_keras_order(pruned)

@@ -1,0 +1,74 @@
+"""Building a model around variables that exist, and making the variables that do not."""
+
+from collections.abc import Collection
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, cause_of
+from regraft.graph.order import call_order
+from regraft.graph.shapes import CheckedGraph, LayerFacts
+from regraft.graph.structure import Graph, Node, Ref, map_refs
+from regraft.keras_bridge.check import build_alone
+from regraft.keras_bridge.describe import LiveVariables
+from regraft.keras_bridge.hollow import hollow
+from regraft.keras_bridge.instantiate import arguments, instantiate, settle
+from regraft.keras_bridge.variables import adopt, variables_of
+
+
+def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dict[str, Any]:
+    """New variables for some of a layer's paths, from the layer's own initializers."""
+    layer, _, made, _ = build_alone(node, facts.first_call)
+    variables = {path: variable for path, variable in variables_of(layer).items() if path in paths}
+    for path, variable in variables.items():
+        try:
+            made.fill(variable)
+        except Exception as error:
+            shape = tuple(variable.shape)
+            raise EditError(f'{node.label} cannot make its "{path}" of shape {shape}. {cause_of(error)}') from error
+    return variables
+
+
+def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
+    """A model of new layer objects that hold the given variables.
+
+    Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
+    """
+    leaves = [(path, node) for path, node in checked.graph.walk() if not node.inner]
+    layers = {}
+    for _, node in leaves:
+        facts = checked.facts[node.identity]
+        if facts.allocates:
+            layers[node.identity] = layer = build_alone(node, facts.first_call)[0]
+            layer._inbound_nodes.clear()
+    with hollow() as made:
+        layers.update({node.identity: instantiate(node) for _, node in leaves if node.identity not in layers})
+        model = _assemble(checked.graph, layers)
+    for path, node in leaves:
+        settle(layers[node.identity])
+        adopt(layers[node.identity], {name: variables[node.identity, name] for name in checked.variables_of(node)}, path)
+    made.fill_rest()  # Such as a metric that a layer keeps.
+    return model
+
+
+def _assemble(graph: Graph, layers: dict[int, Any]) -> Any:
+    order = call_order(graph)
+    named = {
+        name: _assemble(node.inner, layers) if node.inner else layers[node.identity] for name, node in graph.nodes.items()
+    }
+    if graph.is_sequential:
+        model = (graph.model_class or keras.Sequential)([named[name] for name, _ in order], name=graph.settings["name"])
+    else:
+        outputs: dict[tuple[str, int], list[Any]] = {}
+
+        def tensor(ref: Ref) -> Any:
+            return outputs[ref.source][ref.output]
+
+        for source in order:
+            call, layer = graph.call_at(source), named[source[0]]
+            args, kwargs = arguments(call.args, call.kwargs, Ref, tensor)
+            outputs[source] = keras.tree.flatten(layer(*args, **kwargs) if call.refs else layer.output)
+        model_class = keras.Model if graph.began_sequential or graph.model_class is None else graph.model_class
+        model = model_class(map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor), name=graph.settings["name"])
+    model._trainable = graph.settings["trainable"]  # The setter would overwrite each layer's own flag.
+    return model

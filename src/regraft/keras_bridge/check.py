@@ -1,0 +1,154 @@
+"""Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, cause_of, suggest
+from regraft.graph.nests import leaves
+from regraft.graph.order import call_order
+from regraft.graph.shapes import CheckedGraph, LayerFacts, Shape, TensorSpec
+from regraft.graph.structure import Graph, Node, Ref, map_refs
+from regraft.keras_bridge.describe import serialize, spec_from
+from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
+from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
+from regraft.keras_bridge.variables import describe_variables
+
+Specs = tuple[TensorSpec, ...]
+
+
+def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
+    """Raises `EditError` unless every layer can be made and takes its inputs."""
+    checker = _Checker(previous)
+    return CheckedGraph(checker.check(graph), checker.facts, checker.tensors)
+
+
+def build_alone(node: Node, first_call: Any) -> tuple[Any, Specs, Hollow, bool]:
+    """The node's layer, built without values: the layer, its outputs, its variables, and whether it had to allocate."""
+
+    def make() -> tuple[Any, Specs]:
+        try:
+            layer = instantiate(node)
+        except EditError:
+            raise
+        except Exception as error:
+            raise EditError(explain(node, error)) from error
+        return layer, (spec_of(layer.output),) if node.is_input else _call(node, layer, first_call)
+
+    (layer, outputs), made, allocates = make_hollow(make)
+    settle(layer)
+    return layer, outputs, made, allocates
+
+
+def _call(node: Node, layer: Any, call: Any) -> Specs:
+    try:
+        args, kwargs = arguments(*call, TensorSpec, symbolic)
+        outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(layer(*args, **kwargs)))
+        if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
+            raise ValueError(f"Its output would be empty, with shape {empty.shape}")
+    except Exception as error:
+        shapes = " and ".join(str(spec.shape) for spec in leaves(call, TensorSpec))
+        raise EditError(f"{node.label} cannot take input of shape {shapes}. {cause_of(error)}") from error
+    return outputs
+
+
+class _Checker:
+    def __init__(self, previous: CheckedGraph | None) -> None:
+        self._previous = previous.facts if previous else {}
+        self._old_objects = {node.identity: node.objects for _, node in previous.graph.walk()} if previous else {}
+        self._layers: dict[int, Any] = {}
+        self.facts: dict[int, LayerFacts] = {}
+        self.tensors: dict[int, dict[int, Specs]] = {}
+
+    def check(self, graph: Graph) -> Graph:
+        """Records facts and shapes, and returns the graph with every layer's defaults filled in."""
+        nodes = dict(graph.nodes)
+        found = self._flow(graph, nodes, {})
+        for (name, index), outputs in found.items():
+            self.tensors.setdefault(nodes[name].identity, {})[index] = outputs
+        return replace(graph, nodes=nodes)
+
+    def _flow(self, graph: Graph, nodes: dict[str, Node], given: dict[str, TensorSpec]) -> dict[tuple[str, int], Specs]:
+        found: dict[tuple[str, int], Specs] = {}
+
+        def tensor(ref: Ref) -> TensorSpec:
+            outputs = found[ref.source]
+            if ref.output >= len(outputs):
+                raise EditError(f"output {ref.output} of {nodes[ref.layer].label} is in use, but it would be gone.")
+            return outputs[ref.output]
+
+        for name, index in call_order(graph):
+            node, call = nodes[name], graph.call_at((name, index))
+            specs = map_refs([call.args, call.kwargs], tensor)
+            if name in given:
+                found[name, index] = (given[name],)
+            elif node.inner:
+                nodes[name], found[name, index] = self._nested(node, specs)
+            else:
+                nodes[name], found[name, index] = self._layer(node, specs)
+            if graph.is_sequential and len(found[name, index]) > 1 and name != graph.outputs.layer:
+                raise EditError(f"{node.label} would give several outputs, but a Sequential passes on only one.")
+        for ref in graph.output_refs:
+            tensor(ref)
+        return found
+
+    def _layer(self, node: Node, call: Any) -> tuple[Node, Specs]:
+        facts = self.facts.get(node.identity)
+        if facts is None:
+            facts = self._previous.get(node.identity)
+            unchanged = facts and facts.spec == node.spec and self._old_objects[node.identity] == node.objects
+            if facts is None or not unchanged or facts.first_call != call:
+                facts = self._examine(node, call)
+            self.facts[node.identity] = facts
+            node = node if node.spec is facts.spec else replace(node, spec=facts.spec)
+        if facts.first_call == call:
+            return node, facts.first_outputs
+        if node.identity not in self._layers:
+            self._layers[node.identity] = build_alone(node, facts.first_call)[0]
+        with hollow():
+            return node, _call(node, self._layers[node.identity], call)
+
+    def _examine(self, node: Node, call: Any) -> LayerFacts:
+        layer, outputs, _, allocates = build_alone(node, call)
+        self._layers[node.identity] = layer
+        try:
+            entry = serialize(layer)
+        except Exception as error:
+            raise EditError(explain(node, error)) from error
+        if node.is_input and (ignored := [key for key in node.settings if key not in entry["config"]]):
+            known = list(entry["config"])
+            if unknown := [key for key in ignored if key not in ("shape", "ragged", "optional")]:
+                raise EditError(f'{node.label} has no setting "{unknown[0]}". {suggest(unknown[0], known)}')
+        return LayerFacts(spec_from(entry), entry.get("build_config"), call, outputs, describe_variables(layer), allocates)
+
+    def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:
+        inner = node.inner
+        assert inner is not None
+        incoming = list(leaves(call[0][:1] or call[1].get("inputs"), TensorSpec))
+        names = [ref.layer for ref in inner.input_refs]
+        if len(incoming) != len(names):
+            raise EditError(f"{node.label} takes {len(names)} inputs, but would get {len(incoming)}.")
+        first = node.identity not in self.tensors
+        for name, spec in zip(names, incoming, strict=True):
+            declared = inner.nodes[name].settings.get("batch_shape")
+            if isinstance(declared, list) and not _fits(spec.shape, declared):
+                if not first:
+                    raise EditError(f"{node.label} is called on shapes {tuple(declared)} and {spec.shape}.")
+                inner = inner.with_node(inner.nodes[name].with_settings({"batch_shape": list(spec.shape)}))
+        if first:
+            self.tensors[node.identity] = {}
+            inner = self.check(inner)
+        # The model may declare (None, None, 3) and be given (32, 32, 3), so its outputs follow what it is given.
+        given = {
+            name: replace(self.tensors[inner.nodes[name].identity][0][0], shape=spec.shape)
+            for name, spec in zip(names, incoming, strict=True)
+        }
+        found = self._flow(inner, dict(inner.nodes), given)
+        outputs = tuple(found[ref.source][ref.output] for ref in inner.output_refs)
+        return replace(node, inner=inner), found[inner.outputs.source] if inner.is_sequential else outputs
+
+
+def _fits(shape: Shape, declared: Sequence[int | None]) -> bool:
+    return len(shape) == len(declared) and all(None in pair or pair[0] == pair[1] for pair in zip(shape, declared, strict=True))

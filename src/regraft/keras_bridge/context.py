@@ -1,0 +1,67 @@
+"""Keras' settings as they were when an editor opened. Keras keeps them per thread, and edits come from any thread."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+
+from regraft.graph.names import looks_automatic
+from regraft.keras_bridge.variables import device_of
+
+
+class Context:
+    def __init__(self, model: Any, custom_objects: Mapping[str, Any] | None, seed: int | None) -> None:
+        scoped = global_state.get_global_attribute("custom_objects_scope_dict") or {}
+        self._objects = {**scoped, **(custom_objects or {})}
+        self._policy = keras.config.dtype_policy() if model is None else model.dtype_policy
+        self._name_counts = dict(_name_counts())
+        self._random = None if seed is None else random.Random(seed)
+        variables = () if model is None else model.variables
+        self.device = device_of(variables[0] if variables else keras.Variable(0.0))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        policy = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(self._policy)
+        try:
+            with keras.saving.custom_object_scope(self._objects) if self._objects else nullcontext():
+                yield
+        finally:
+            keras.config.set_dtype_policy(policy)
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """New variables land on the model's device."""
+        with self.active(), keras.device(self.device):
+            yield
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Layers made in here follow the editor's seed. Keras seeds its initializers from Python's generator."""
+        if self._random is None:
+            yield
+            return
+        state = random.getstate()
+        random.seed(self._random.getrandbits(64))
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+    def named_by_keras(self, layer: Any) -> bool:
+        """Whether Keras has handed out this layer's name since the editor opened, so the user did not choose it."""
+        if isinstance(layer, keras.KerasTensor):
+            layer = layer._keras_history[0]
+        if not looks_automatic(layer.name, type(layer).__name__):
+            return False
+        stem, _, number = layer.name.rpartition("_")
+        stem, index = (stem, int(number)) if number.isdigit() else (layer.name, 0)
+        count, at_opening = _name_counts().get(stem, 0), self._name_counts.get(stem, 0)
+        return (at_opening if at_opening <= count else 0) <= index < count
+
+
+def _name_counts() -> Mapping[str, int]:
+    return global_state.get_global_attribute("object_name_uids") or {}

@@ -1,0 +1,62 @@
+"""Building layers and optimizers without allocating their variables."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import global_seed_generator
+
+T = TypeVar("T")
+_WAITING = "uninitialized_variables"
+
+
+class Hollow:
+    """The variables made inside `hollow()`. They have shapes and initializers, and no values."""
+
+    def __init__(self) -> None:
+        self.variables: list[Any] = []
+        self.assigned: dict[int, Any] = {}
+
+    def fill(self, variable: Any) -> None:
+        """Gives a variable its first value, unless it has one."""
+        if variable._value is not None:
+            return
+        # TensorFlow fixes at creation whether a tape watches a variable, so a frozen one could never be unfrozen.
+        trainable = variable.trainable
+        variable.trainable = trainable or getattr(variable, "_regraft_can_train", False)
+        variable._deferred_initialize()
+        variable.trainable = trainable
+        if id(variable) in self.assigned:
+            variable.assign(self.assigned[id(variable)])
+
+    def fill_rest(self) -> None:
+        for variable in self.variables:
+            self.fill(variable)
+
+
+@contextmanager
+def hollow() -> Iterator[Hollow]:
+    made = Hollow()
+    global_seed_generator()  # Made on first use, which must not be in here.
+    # Keras lists these variables per thread, and the next stateless scope would allocate them all.
+    waiting = global_state.get_global_attribute(_WAITING)
+    global_state.set_global_attribute(_WAITING, made.variables)
+    try:
+        with keras.StatelessScope(initialize_variables=False) as scope:
+            made.assigned = scope.state_mapping
+            yield made
+    finally:
+        global_state.set_global_attribute(_WAITING, waiting)
+
+
+def make_hollow(make: Callable[[], T]) -> tuple[T, Hollow, bool]:
+    """Runs `make` without allocating or, if it creates variables from values, with. The flag says it allocated."""
+    try:
+        with hollow() as made:
+            return make(), made, False
+    except Exception as error:
+        if "stateless scope" not in str(error):
+            raise
+    return make(), Hollow(), True

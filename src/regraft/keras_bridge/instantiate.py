@@ -1,0 +1,99 @@
+"""From a graph node to a Keras layer, and calling it on symbolic tensors."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from regraft.errors import EditError, cause_of, suggest
+from regraft.graph.nests import substitute
+from regraft.graph.shapes import TensorSpec
+from regraft.graph.structure import Json, Node
+from regraft.keras_bridge.describe import lambda_key
+from regraft.keras_bridge.variables import mark_trainable_kind
+
+T = TypeVar("T")
+_NOT_SETTINGS = {"self", "args", "kwargs"}
+
+
+def instantiate(node: Node) -> Any:
+    """A new, unbuilt layer."""
+
+    def live(entry: Json) -> Json:
+        key = lambda_key(entry)
+        if key not in node.objects:
+            raise EditError(f"{node.label} holds a lambda as bytecode, which is never loaded. Insert the live layer.")
+        return {"module": "builtins", "class_name": "function", "config": key, "registered_name": key}
+
+    def unbuilt(entry: Json) -> Json:
+        return {key: prepare(value) for key, value in entry.items() if key not in ("build_config", "compile_config")}
+
+    def prepare(part: Any) -> Any:
+        return substitute(part, _is_object, lambda entry: live(entry) if entry["class_name"] == "__lambda__" else unbuilt(entry))
+
+    spec = prepare(node.spec)
+    stock = getattr(keras.layers, spec["class_name"], None) if spec["module"] == "keras.layers" else None
+    with keras.saving.custom_object_scope(dict(node.objects)):
+        layer = keras.saving.deserialize_keras_object({**spec, "registered_name": _lookup_name(spec, stock)})
+    if not isinstance(layer, keras.Operation):
+        raise EditError(f"{node.label} is not a layer.")
+    layer.name = node.name
+    return layer
+
+
+def settle(layer: Any) -> None:
+    """To be called once a layer is built."""
+    mark_trainable_kind(layer)
+    if isinstance(layer, keras.Layer) and not layer.trainable:
+        layer.trainable = False  # The constructor's flag does not reach sublayers. The setter does.
+
+
+def arguments(args: Any, kwargs: Any, kind: type[T], tensor: Callable[[T], Any]) -> tuple[Any, Any]:
+    """A call's arguments, with its constants revived and `tensor(part)` in the place of each part of that `kind`."""
+
+    def revive(nest: Any) -> Any:
+        return substitute(nest, lambda part: isinstance(part, kind) or _is_object(part), revive_one)
+
+    def revive_one(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return tensor(part)
+        if part["class_name"] == "__tuple__":
+            return tuple(revive(part["config"]["value"]))
+        return keras.saving.deserialize_keras_object(part)
+
+    return revive(args), revive(kwargs)
+
+
+def symbolic(spec: TensorSpec) -> Any:
+    return keras.KerasTensor(spec.shape, spec.dtype, sparse=spec.sparse, **({"ragged": True} if spec.ragged else {}))
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), tensor.dtype, bool(tensor.sparse), getattr(tensor, "ragged", False))
+
+
+def explain(node: Node, error: Exception) -> str:
+    """Why the node's settings make no layer."""
+    layer_class = getattr(keras.layers, node.class_name, None)
+    if "Could not locate class" in str(error) and f"'{node.class_name}'" in str(error):
+        known = [name for name in dir(keras.layers) if name[0].isupper()]
+        return (
+            f'there is no layer type "{node.class_name}". {suggest(node.class_name, known)} '
+            "A class of your own goes in custom_objects."
+        )
+    if isinstance(layer_class, type) and "nrecognized keyword" in str(error):
+        inits = (vars(base)["__init__"] for base in layer_class.__mro__ if "__init__" in vars(base))
+        known = sorted({name for init in inits for name in inspect.signature(init).parameters} - _NOT_SETTINGS)
+        if unknown := next((key for key in node.settings if key not in known), None):
+            return f'{node.label} has no setting "{unknown}". {suggest(unknown, known)}'
+    return f"{node.label} cannot have these settings. {cause_of(error)}"
+
+
+def _lookup_name(spec: Json, stock: Any) -> Any:
+    """Keras looks for custom classes under `registered_name`, which a hand-written entry leaves out."""
+    return spec["registered_name"] or (None if stock else spec["class_name"])
+
+
+def _is_object(part: Any) -> bool:
+    return isinstance(part, dict) and "class_name" in part and "config" in part

@@ -1,0 +1,133 @@
+"""Passing an optimizer's state on to a new one. An optimizer serves only the variables that it was built with."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from regraft.keras_bridge.hollow import Hollow, hollow
+from regraft.keras_bridge.variables import alias, copy_of, read
+
+Schedule = keras.optimizers.schedules.LearningRateSchedule
+_NOT_STATE = ("_variables", "_trainable_variables", "_learning_rate")
+
+
+def core(optimizer: Any) -> Any:
+    """The optimizer that does the updates, inside any loss scaling."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def state_of(optimizer: Any) -> Iterator[tuple[Any | None, str, Any]]:
+    """Each variable of an optimizer: the weight that it belongs to (None for a counter), its key, and itself."""
+    parts = {"": core(optimizer)} | ({"scaling.": optimizer} if core(optimizer) is not optimizer else {})
+    for prefix, part in parts.items():
+        weights = list(part._trainable_variables)
+        for name, value in list(vars(part).items()):
+            if name in _NOT_STATE or name.startswith("_self_"):
+                continue
+            if isinstance(value, keras.Variable):
+                yield None, prefix + name, value
+                continue
+            if isinstance(value, Mapping):
+                pairs = [(weight, value.get(weight.path, value.get(part._var_key(weight)))) for weight in weights]
+            else:
+                pairs = list(zip(weights, value, strict=True)) if _one_each(value, weights) else []
+            yield from ((weight, prefix + name, slot) for weight, slot in pairs if isinstance(slot, keras.Variable))
+
+
+def _one_each(value: Any, weights: Sequence[Any]) -> bool:
+    return isinstance(value, list | tuple) and len(value) == len(weights)
+
+
+def successor(optimizer: Any, *, share: bool = True) -> Any:
+    """An unbuilt optimizer with the same settings, step count and learning rate: the same variables, or copies."""
+    inner = core(optimizer)
+    # A stand-in with a plain rate gives the settings even where a schedule has no config.
+    stand_in = object.__new__(type(inner))
+    vars(stand_in).update(vars(inner), _learning_rate=None)
+    rate = inner._learning_rate
+    constant = isinstance(rate, keras.Variable)
+    fresh = type(inner).from_config({**stand_in.get_config(), "learning_rate": 0.0 if constant else rate})
+    for name in ("_iterations", "_learning_rate") if constant else ("_iterations",):
+        alias(getattr(fresh, name), getattr(inner, name) if share else copy_of(getattr(inner, name)))
+    fresh._exclude_from_weight_decay_pattern = getattr(inner, "_exclude_from_weight_decay_pattern", None)
+    if inner is optimizer:
+        return fresh
+    return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
+
+
+def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
+    inner = core(optimizer)
+    return inner._var_key(weight) in getattr(inner, "_exclude_from_weight_decay", ())
+
+
+def build_optimizer(
+    optimizer: Any, weights: Sequence[Any], no_decay: Sequence[Any], earlier: Callable[[Any | None, str], Any | None]
+) -> None:
+    """Builds `optimizer` in place. Each variable is the one that `earlier(weight, key)` gives, or else a new one."""
+    inner = core(optimizer)
+    excluded = {inner._var_key(weight) for weight in no_decay}
+    inner._exclude_from_weight_decay = excluded | set(getattr(inner, "_exclude_from_weight_decay", ()))
+    made = Hollow()
+    if _builds_hollow(optimizer, weights):
+        with hollow() as made:
+            optimizer.build(list(weights))
+    else:
+        optimizer.build(list(weights))
+    optimizer.built = True
+    for weight, key, variable in state_of(optimizer):
+        kept = earlier(weight, key)
+        if kept is not None and tuple(kept.shape) == tuple(variable.shape):
+            alias(variable, kept)
+        elif key == "_model_variables_moving_average":
+            made.fill(variable)
+            variable.assign(read(weight))  # An average that began at zero would later be written over the weight.
+    made.fill_rest()
+
+
+def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
+    """Tried on a stand-in, since a failure leaves an optimizer half built. Nadam and Adafactor fail."""
+    stand_in = successor(optimizer)
+    try:
+        with hollow():
+            stand_in.build(list(weights))
+    except ValueError:
+        return False
+    return True
+
+
+def step_count(optimizer: Any) -> int:
+    return int(keras.ops.convert_to_numpy(core(optimizer)._iterations))
+
+
+def schedule_of(optimizer: Any) -> Any | None:
+    rate = core(optimizer)._learning_rate
+    return rate if isinstance(rate, Schedule) else None
+
+
+def rate_variable(optimizer: Any) -> Any | None:
+    rate = core(optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def set_rate(optimizer: Any, rate: Any) -> bool:
+    """Sets a number or a schedule. Returns whether traced steps are out of date, as they are unless both are numbers."""
+    inner, variable = core(optimizer), rate_variable(optimizer)
+    if isinstance(rate, Schedule):
+        inner.learning_rate = rate
+    elif variable is not None:
+        variable.assign(rate)
+        return False
+    else:
+        inner._learning_rate = keras.Variable(
+            rate, name="learning_rate", dtype=keras.config.floatx(), trainable=False, aggregation="only_first_replica"
+        )
+        inner._variables.insert(1, inner._variables.pop())  # Where a saved model expects it: after the step count.
+    return True
+
+
+def compile_arguments(model: Any) -> dict[str, Any] | None:
+    """What a compiled model was compiled with."""
+    if not model.compiled:
+        return None
+    return {**model._compile_config.config, "optimizer": model.optimizer}

@@ -1,0 +1,49 @@
+"""Batches from the data sets that Keras knows: `tf.data`, `PyDataset`, a PyTorch `DataLoader` and the like."""
+
+from collections.abc import Generator
+from typing import Any
+
+import keras
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import data_adapter_utils
+
+
+def is_stream(data: Any) -> bool:
+    if isinstance(data, keras.utils.PyDataset):
+        return True
+    tests = (getattr(data_adapters, name, None) for name in ("is_tf_dataset", "is_torch_dataloader", "is_grain_dataset"))
+    return any(test(data) for test in tests if test)
+
+
+def batch_count(stream: Any) -> int | None:
+    count = data_adapters.get_data_adapter(stream).num_batches
+    return None if count is None else int(count)
+
+
+def is_endless(stream: Any) -> bool:
+    if data_adapters.is_tf_dataset(stream):
+        return int(stream.cardinality()) == -1
+    return isinstance(stream, keras.utils.PyDataset) and stream.num_batches is None
+
+
+def first_batch(stream: Any) -> Any | None:
+    if isinstance(stream, keras.utils.PyDataset):
+        return stream[0] if stream.num_batches != 0 else None
+    return next(iter(stream), None)
+
+
+def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
+    if data_adapters.is_tf_dataset(stream) and keras.backend.backend() == "tensorflow":
+        yield from stream
+        return
+    shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)
+    adapter = data_adapters.get_data_adapter(stream, shuffle=shuffle)
+    adapter.on_epoch_begin()
+    try:
+        yield from adapter.get_numpy_iterator()
+    finally:
+        adapter.on_epoch_end()
+
+
+def weights_by_class(labels: Any, class_weight: Any) -> Any:
+    return data_adapter_utils.class_weight_to_sample_weights(labels, class_weight)

@@ -1,0 +1,164 @@
+"""Finding, copying and swapping `keras.Variable`s, all on the device."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.graph.names import free_name, looks_automatic, stem_of
+from regraft.graph.shapes import VariableSpec
+
+RANDOM_STATE = "random_state"
+
+
+def variables_of(layer: Any) -> dict[str, Any]:
+    """A layer's weights and random state, by paths that are the same for every layer made from its config."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+
+    def stable(thing: Any, taken: Any) -> str:
+        automatic = looks_automatic(thing.name, type(thing).__name__)
+        return free_name(stem_of(type(thing).__name__) if automatic else thing.name, taken)
+
+    def visit(layer: Any, prefix: str) -> None:
+        names: set[str] = set()
+        own = [(variable, None) for variable in layer._trainable_variables + layer._non_trainable_variables]
+        for part, label in [*own, *((generator.state, RANDOM_STATE) for generator in layer._seed_generators)]:
+            if id(part) not in seen:
+                seen.add(id(part))
+                names.add(name := free_name(label, names) if label else stable(part, names))
+                found[prefix + name] = part
+        for sublayer in layer._layers:
+            if id(sublayer) not in seen:
+                seen.add(id(sublayer))
+                names.add(name := stable(sublayer, names))
+                visit(sublayer, f"{prefix}{name}/")
+
+    if isinstance(layer, keras.Layer):
+        visit(layer, "")
+    return found
+
+
+def mark_trainable_kind(layer: Any) -> None:
+    """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
+    for part in _parts(layer):
+        for variable in part._trainable_variables:
+            variable._regraft_can_train = True
+
+
+def describe_variables(layer: Any) -> dict[str, VariableSpec]:
+    weights = {id(weight) for weight in getattr(layer, "weights", ())}
+    return {
+        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, id(each) in weights)
+        for path, each in variables_of(layer).items()
+    }
+
+
+def nbytes(variable: Any) -> int:
+    dtype = "uint64" if variable.dtype == "string" else variable.dtype
+    return math.prod(variable.shape) * int(np.dtype(dtype).itemsize)
+
+
+def read(variable: Any) -> Any:
+    """The present value, on the device, safe from later training."""
+    value = variable.value
+    match keras.backend.backend():
+        case "tensorflow":
+            return value.read_value()  # Shares the buffer until the variable is next written.
+        case "torch":
+            return value.detach().clone()
+        case _:
+            return value.copy()  # JAX donates the variable's own buffer to the next step.
+
+
+def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def copy_of(variable: Any) -> Any:
+    # Made trainable first, because TensorFlow cannot later watch a variable that was created frozen.
+    can_train = variable.trainable or getattr(variable.value, "trainable", False)
+    copy = keras.Variable(
+        lambda shape, dtype: read(variable),
+        shape=tuple(variable.shape),
+        dtype=variable.dtype,
+        trainable=can_train,
+        autocast=variable._autocast,
+        aggregation=variable.aggregation,
+        name=variable.name,
+    )
+    copy.trainable = variable.trainable
+    return copy
+
+
+def all_finite(variables: Sequence[Any]) -> bool:
+    sums = [keras.ops.cast(keras.ops.sum(read(variable)), "float32") for variable in variables]
+    return not sums or bool(np.isfinite(keras.ops.convert_to_numpy(keras.ops.stack(sums))).all())
+
+
+def device_of(variable: Any) -> str:
+    """A name that `keras.device` takes, such as `"gpu:0"`."""
+    value = variable.value
+    match keras.backend.backend():
+        case "tensorflow":
+            return str(value.device).rpartition("device:")[2].lower()
+        case "torch":
+            return f"{value.device.type.replace('cuda', 'gpu')}:{value.device.index or 0}"
+        case _:
+            device = min(value.devices(), key=lambda device: device.id)
+            return f"{device.platform}:{device.id}"
+
+
+def alias(placeholder: Any, variable: Any) -> None:
+    """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
+    placeholder.__dict__ = variable.__dict__
+
+
+def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
+    """Puts `variables` in the place of those that the layer was built with."""
+    swaps = {}
+    for name, placeholder in variables_of(layer).items():
+        variable = swaps[id(placeholder)] = variables[name]
+        for setting in ("trainable", "regularizer", "constraint", "overwrite_with_gradient"):
+            setattr(variable, setting, getattr(placeholder, setting))
+        variable._path = f"{path}/{name}"  # PyTorch keys its parameters by path, so paths must not collide.
+        alias(placeholder, variable)  # For references that cannot be reached below, as in a closure.
+    if not swaps:
+        return
+    for part in _parts(layer):
+        for store in ("trainable_variables", "non_trainable_variables"):
+            part._tracker.stored_ids[store] = {id(variable) for variable in _swapped(getattr(part, f"_{store}"), swaps)}
+        for holder in (part, *part._seed_generators):
+            _swap_attributes(holder, swaps)
+        if keras.backend.backend() == "torch":
+            part._track_variables()
+        if isinstance(part, keras.layers.Normalization):
+            part.finalize_state()  # It computes with a copy of its weights.
+
+
+def _parts(layer: Any) -> Iterator[Any]:
+    if isinstance(layer, keras.Layer):
+        yield from layer._flatten_layers()
+
+
+def _swap_attributes(holder: Any, swaps: Mapping[int, Any]) -> None:
+    attributes = vars(holder)
+    for name, value in list(attributes.items()):
+        if id(value) in swaps and hasattr(holder, "_track_trackable"):
+            holder._track_trackable(swaps[id(value)], name, overwrite=True)
+        attributes[name] = _swapped(value, swaps)
+
+
+def _swapped(value: Any, swaps: Mapping[int, Any]) -> Any:
+    kind = type(value)
+    if kind is tuple:
+        return tuple(_swapped(item, swaps) for item in value)
+    # TensorFlow's own containers refuse to be saved once changed. The alias serves there.
+    if kind in (list, dict) or kind.__name__ in ("TrackedList", "TrackedDict", "TrackedOrderedDict"):
+        base: Any = list if isinstance(value, list) else dict
+        for key, item in list(enumerate(value) if base is list else value.items()):
+            base.__setitem__(value, key, _swapped(item, swaps))
+    return swaps.get(id(value), value)

@@ -1,0 +1,40 @@
+"""Choosing a loss and a metric from an output and its labels, for a model that was not compiled."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.data.matching import shape_of, shapes_fit, values_of
+from regraft.graph.shapes import Shape
+from regraft.graph.structure import Graph, Ref
+
+_PASSES_VALUES_ON = ("Dropout", "Reshape", "Flatten", "Identity", "Permute")
+
+
+def infer(labels: Any, output: Shape, activation: str) -> tuple[Any, Any]:
+    """A loss and a metric. If none fits, those that the labels suggest, so that the refusal can name both shapes."""
+    values, shape = values_of(labels), shape_of(labels)
+    whole = values is not None and bool(np.all(values == np.round(values)) and values.min() >= 0)
+    binary = whole and values is not None and values.max() <= 1
+    alike = shapes_fit(shape, output)
+    logits = activation not in ("softmax", "sigmoid")
+    if whole and not alike and (len(shape) == 1 or shape[-1] == 1 or shapes_fit(shape, output[:-1])):
+        return keras.losses.SparseCategoricalCrossentropy(from_logits=logits), "accuracy"
+    one_hot = binary and values is not None and values.ndim > 1 and shape[-1] != 1 and bool(np.all(values.sum(-1) == 1))
+    if activation == "softmax" or (one_hot and logits):
+        return keras.losses.CategoricalCrossentropy(from_logits=logits), "accuracy"
+    if binary:
+        accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=0.0 if logits else 0.5)
+        return keras.losses.BinaryCrossentropy(from_logits=logits), accuracy
+    return keras.losses.MeanSquaredError(), "mae"
+
+
+def last_activation(graph: Graph, ref: Ref) -> str:
+    node = graph.nodes[ref.layer]
+    if node.inner:
+        return last_activation(node.inner, node.inner.output_refs[min(ref.output, len(node.inner.output_refs) - 1)])
+    if node.class_name in _PASSES_VALUES_ON:
+        return last_activation(graph, graph.call_at(ref.source).refs[0])
+    settings = node.settings["layer"]["config"] if node.class_name == "TimeDistributed" else node.settings
+    return str(settings.get("activation", node.class_name.lower()))

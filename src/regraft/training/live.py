@@ -1,0 +1,157 @@
+"""The Keras model and optimizer for the current revision, built when someone needs them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from regraft.data.sources import Batch
+from regraft.errors import EditError
+from regraft.keras_bridge.build import build_model
+from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.optimizers import compile_arguments, core
+from regraft.keras_bridge.steps import Stepper
+from regraft.training import rates
+from regraft.training.recipe import Recipe
+from regraft.weights.cache import Weight, WeightCache
+from regraft.weights.revision import Revision
+from regraft.weights.slots import OptimizerState
+
+
+class LiveModel:
+    """Callers hold a turn.
+
+    Attributes:
+        version: Goes up whenever a `Stepper` that was handed out is no longer the right one.
+        architecture: Goes up with every edit other than freezing and unfreezing.
+        sample: The data from which a loss is inferred.
+    """
+
+    def __init__(self, revision: Revision, cache: WeightCache, context: Context) -> None:
+        self.revision = revision
+        self.recipe = Recipe.of(revision.checked)
+        self.context = context
+        self.version = 0
+        self.architecture = 0
+        self.sample: Batch | None = None
+        self._cache = cache
+        self._state: OptimizerState | None = None
+        self._model: Any | None = None
+        self._stepper: Stepper | None = None
+        self._compiled_with: Any | None = None
+
+    def model(self) -> Any:
+        if self._model is None:
+            with self.context.active():
+                self._model = build_model(self.revision.checked, self.revision.variables())
+        self._notice_direct_compile()
+        if self._stepper is None and (self.recipe.given or self.sample is not None):
+            self._compile()
+        return self._model
+
+    def optimizer(self) -> Any:
+        """The model's optimizer, built."""
+        variables = self.model().trainable_variables
+        with self.context.allocating():
+            self._optimizer_state().build(variables, self._weights_by_id())
+        return self._optimizer_state().optimizer
+
+    def stepper(self) -> Stepper:
+        self.model()
+        if self._stepper is None:
+            raise EditError('there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from.')
+        return self._stepper
+
+    def switch(self, revision: Revision, same_architecture: bool) -> None:
+        self._notice_direct_compile()
+        if self._state is not None and self._model is not None:
+            self._state.gather(self._weights_by_id())
+            with self.context.allocating():
+                self._state.renew()
+        self.revision, self.recipe = revision, self.recipe.after_edit(revision.checked)
+        self._model = self._compiled_with = None
+        self.architecture += not same_architecture
+        self._outdate()
+
+    def compile(self, given: Mapping[str, Any], *, known_as: Mapping[int, Weight] | None = None, copy: bool = False) -> None:
+        """A new optimizer starts afresh, or from its own state. `known_as` has the weights by the `id`s that it knows."""
+        optimizer = given.get("optimizer")
+        if optimizer is not None and (self._state is None or optimizer is not self._state.optimizer):
+            if hasattr(core(optimizer), "optimizers"):
+                raise EditError("a MultiOptimizer has no single learning rate or step count. Compile with one optimizer.")
+            self._cache.forget_slots()
+            for weight in self.revision.tags:
+                weight.slots, weight.skips_decay = {}, False
+            with self.context.allocating():
+                self._state = (
+                    OptimizerState.taken_from(optimizer, known_as or self._weights_by_id(), copy=copy)
+                    if optimizer.built or known_as is not None
+                    else OptimizerState(optimizer)
+                )
+        self.recipe = self.recipe.compiled_with(given)
+        self._outdate()
+
+    def infer_from(self, sample: Batch | None) -> None:
+        if sample is not self.sample:
+            self.sample = sample
+            if self.recipe.infers_loss(sample):
+                self._outdate()
+
+    @property
+    def learning_rate(self) -> float:
+        return rates.current_rate(self._optimizer_state().optimizer)
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        with self.context.allocating():
+            if rates.set_rate(self._optimizer_state().optimizer, rate) and self._model is not None:
+                self._model.train_function = None
+
+    def optimizer_bytes(self) -> int:
+        if self._state is None:
+            return 0
+        self._state.gather(self._weights_by_id())
+        return self._state.counter_bytes + sum(weight.slot_bytes for weight in self.revision.tags)
+
+    def describe(self) -> str:
+        """The optimizer and the loss, in a few words. It needs no turn."""
+        try:
+            losses = keras.tree.flatten(self.recipe.arguments(self.sample)["loss"])
+        except EditError:
+            losses = []
+        names = [getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses if loss is not None]
+        loss = ", ".join(names) + (" (inferred)" if self.recipe.infers_loss(self.sample) else "") if names else "no loss"
+        return f"{type(core(self._state.optimizer)).__name__ if self._state else 'Adam'}, {loss}"
+
+    def _optimizer_state(self) -> OptimizerState:
+        if self._state is None:
+            with self.context.allocating():
+                self._state = OptimizerState(keras.optimizers.Adam())
+        return self._state
+
+    def _compile(self) -> None:
+        assert self._model is not None
+        try:
+            arguments = self.recipe.arguments(self.sample)
+        except EditError:
+            return  # The labels do not match the outputs. The model still predicts, and training says why it cannot.
+        state = self._optimizer_state()
+        with self.context.allocating():
+            self._model.compile(optimizer=state.optimizer, **arguments)
+            state.optimizer = self._compiled_with = self._model.optimizer  # Keras may have wrapped it in loss scaling.
+            if state.has_history:
+                state.build(self._model.trainable_variables, self._weights_by_id())
+        self._stepper = Stepper(self._model)
+
+    def _notice_direct_compile(self) -> None:
+        """`editor.model.compile(…)` counts as `editor.compile(…)`."""
+        if self._model is not None and self._model.compiled and self._model.optimizer is not self._compiled_with:
+            self._compiled_with = self._model.optimizer
+            self.compile(compile_arguments(self._model) or {})
+
+    def _outdate(self) -> None:
+        self._stepper = None
+        self.version += 1
+
+    def _weights_by_id(self) -> dict[int, Weight]:
+        return {id(weight.variable): weight for weight in self.revision.tags}

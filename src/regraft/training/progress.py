@@ -1,0 +1,19 @@
+"""Where training stands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Epochs and batches count from one. `error` and `warnings` are those of the latest run."""
+
+    state: Literal["idle", "training", "paused"] = "idle"
+    epoch: int = 0
+    last_epoch: int = 0
+    batch: int = 0
+    batches: int | None = None
+    logs: Mapping[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    warnings: tuple[str, ...] = ()

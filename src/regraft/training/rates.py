@@ -1,0 +1,49 @@
+"""Reading and setting the learning rate."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError
+from regraft.keras_bridge import optimizers
+
+
+@keras.saving.register_keras_serializable(package="regraft")
+class Restarted(keras.optimizers.schedules.LearningRateSchedule):
+    """A schedule whose step 0 is the optimizer's step `start`."""
+
+    def __init__(self, schedule: Any, start: int) -> None:
+        self.schedule = keras.saving.deserialize_keras_object(schedule) if isinstance(schedule, dict) else schedule
+        self.start = start
+
+    def __call__(self, step: Any) -> Any:
+        return self.schedule(keras.ops.subtract(step, self.start))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule": keras.saving.serialize_keras_object(self.schedule), "start": self.start}
+
+
+def current_rate(optimizer: Any) -> float:
+    # Through text, so that a float32 0.001 reads as 0.001.
+    return float(str(keras.ops.convert_to_numpy(optimizer.learning_rate)))
+
+
+def set_rate(optimizer: Any, rate: Any) -> bool:
+    """Returns whether traced steps are out of date."""
+    if isinstance(rate, optimizers.Schedule):
+        start = optimizers.step_count(optimizer)
+        return optimizers.set_rate(optimizer, Restarted(rate, start) if start else rate)
+    if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
+        raise EditError(f"Cannot set the learning rate to {rate!r}: it is a number from 0 up, or a LearningRateSchedule.")
+    return optimizers.set_rate(optimizer, float(rate))
+
+
+def has_run_down(optimizer: Any, *, steps_ago: int) -> bool:
+    """Whether the rate has fallen to zero for good. A warm-up that starts from zero has not."""
+    step, schedule = optimizers.step_count(optimizer) - steps_ago, optimizers.schedule_of(optimizer)
+    if step <= 0:
+        return False
+    rates = [schedule(step), schedule(step + 1)] if schedule else [optimizer.learning_rate]
+    return all(float(keras.ops.convert_to_numpy(rate)) < 1e-12 for rate in rates)

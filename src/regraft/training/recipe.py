@@ -1,0 +1,127 @@
+"""What a model is compiled with, apart from its optimizer, and whether data fits it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+
+from regraft.data.matching import labels_need, shape_of, shapes_fit
+from regraft.data.ports import Ports
+from regraft.data.sources import Batch, Source
+from regraft.errors import EditError, cause_of
+from regraft.graph.nests import substitute
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import map_refs
+from regraft.training.inference import infer, last_activation
+
+_PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
+
+
+def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `compile`, by name. Refuses names that Keras would find unknown only when it trains."""
+    try:
+        given = dict(inspect.signature(keras.Model.compile).bind(None, *args, **kwargs).arguments)
+        del given["self"]
+        if "optimizer" in given:
+            given["optimizer"] = keras.optimizers.get(given["optimizer"])
+        for loss in keras.tree.flatten(given.get("loss")):
+            keras.losses.get(loss)
+        for metric in keras.tree.flatten([given.get("metrics"), given.get("weighted_metrics")]):
+            if metric not in ("accuracy", "acc"):
+                keras.metrics.get(metric)
+    except (TypeError, ValueError) as error:
+        raise EditError(cause_of(error)) from error
+    for key in ("metrics", "weighted_metrics"):
+        if not isinstance(given.get(key), list | tuple | dict | None):
+            raise EditError(f"{key} must be a list or a dict, such as [{given[key]!r}].")
+    return given
+
+
+@dataclass(frozen=True)
+class Recipe:
+    checked: CheckedGraph
+    inputs: Ports
+    outputs: Ports
+    given: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(checked: CheckedGraph) -> Recipe:
+        return Recipe(checked, Ports.of(checked.graph.inputs), Ports.of(checked.graph.outputs))
+
+    def after_edit(self, checked: CheckedGraph) -> Recipe:
+        graph = checked.graph
+        return Recipe(checked, Ports.of(graph.inputs, self.inputs), Ports.of(graph.outputs, self.outputs), self.given)
+
+    def compiled_with(self, given: Mapping[str, Any]) -> Recipe:
+        """Without a new loss, the old loss and its metrics stay."""
+        kept = {} if "loss" in given else {key: self.given[key] for key in _PER_OUTPUT if key in self.given}
+        return replace(self, given={**kept, **{key: value for key, value in given.items() if key != "optimizer"}})
+
+    def infers_loss(self, sample: Batch | None) -> bool:
+        own_steps = self.checked.graph.model_class is not None and "loss" in self.given
+        return self.given.get("loss") is None and sample is not None and sample.y is not None and not own_steps
+
+    def arguments(self, sample: Batch | None) -> dict[str, Any]:
+        """For `model.compile`. Every step is one batch, so that an edit can come between any two."""
+        arguments = {**self.given, "steps_per_execution": 1}
+        arguments |= {key: self.outputs.rekeyed(arguments.get(key)) for key in _PER_OUTPUT}
+        if sample is not None and self.infers_loss(sample):
+            graph = self.checked.graph
+            labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
+            chosen = {
+                ref: infer(each, self.checked.spec_of(ref).shape, last_activation(graph, ref))
+                for ref, each in zip(graph.output_refs, labels, strict=True)
+            }
+            arguments["loss"] = map_refs(graph.outputs, lambda ref: chosen[ref][0])
+            arguments["metrics"] = arguments["metrics"] or map_refs(graph.outputs, lambda ref: [chosen[ref][1]])
+        for key in ("metrics", "weighted_metrics"):
+            arguments[key] = substitute(arguments[key], lambda part: isinstance(part, keras.Metric), _fresh)
+        return arguments
+
+    def arranged(self, batch: Batch) -> Batch:
+        y = self.outputs.rekeyed(batch.y)
+        if isinstance(y, dict) and all(names[0] in y for names in self.outputs.names):
+            y = self.outputs.arranged(y, "labels for")
+        weight = self.outputs.rekeyed(batch.sample_weight)
+        if isinstance(weight, dict) and not isinstance(y, dict):
+            weight = keras.tree.pack_sequence_as(self.outputs.structure, self.outputs.spread(weight))
+        return Batch(self.inputs.arranged(batch.x, "inputs"), y, weight)
+
+    def check(self, source: Source | None, inferred_from: Batch | None = None) -> None:
+        """Refuses data that does not fit. A loss that is still to be inferred is judged only `inferred_from` a sample."""
+        if source is not None:
+            self.check_inputs(source.sample.x)
+            self.check_labels(source.sample, inferred_from)
+
+    def check_inputs(self, x: Any) -> None:
+        arrays = keras.tree.flatten(self.inputs.arranged(x, "inputs"))
+        for ref, array in zip(self.checked.graph.input_refs, arrays, strict=True):
+            wanted = self.checked.spec_of(ref).shape
+            if array is not None and not shapes_fit(shape_of(array), wanted):
+                raise EditError(f'the input "{ref.layer}" takes shape {wanted}, but the data has {tuple(array.shape)}.')
+
+    def check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str = "gives") -> None:
+        losses = self.outputs.spread(self.arguments(inferred_from)["loss"])
+        if all(loss is None for loss in losses) or self.checked.graph.model_class:
+            return
+        if sample.y is None:
+            raise EditError("the loss needs labels, but the data has none. Give it as (x, y).")
+        if None in losses or (len(losses) == 1 and not isinstance(sample.y, dict) and len(keras.tree.flatten(sample.y)) > 1):
+            return
+        labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
+        for ref, each, loss in zip(self.checked.graph.output_refs, labels, losses, strict=True):
+            shape = self.checked.spec_of(ref).shape
+            if need := labels_need(each, shape, loss):
+                raise EditError(f"{self.checked.graph.nodes[ref.layer].label} {verb} shape {shape}, but {need}")
+
+
+def _fresh(metric: Any) -> Any:
+    """A metric holds running totals, which two models must not share."""
+    try:
+        return type(metric).from_config(metric.get_config())
+    except (NotImplementedError, TypeError, ValueError):
+        return metric

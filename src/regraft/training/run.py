@@ -1,0 +1,224 @@
+"""The loop: one call of `fit`, which follows the model through whatever edits come while it runs.
+
+A turn is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from regraft.data.feed import Feed
+from regraft.data.sources import Batch, Source
+from regraft.keras_bridge.steps import Logs, Stepper
+from regraft.keras_bridge.streams import weights_by_class
+from regraft.training.callbacks import BestScores, CallbackRuns
+from regraft.training.history import History
+from regraft.training.live import LiveModel
+from regraft.training.options import FitOptions
+from regraft.training.rates import has_run_down
+from regraft.training.rollback import Rollback
+from regraft.training.turns import Turns, uninterrupted
+
+
+class Host(Protocol):
+    live: LiveModel
+    turns: Turns
+    history: History
+    scores: BestScores
+    data: Source | None
+    validation_data: Source | None
+    batch_size: int
+
+    def shuffler(self) -> np.random.Generator: ...
+
+    def advance(self, **progress: Any) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+class _Stint(NamedTuple):
+    """The stretch of a run between two edits."""
+
+    version: int
+    stepper: Stepper
+    rollback: Rollback
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Run:
+    def __init__(self, host: Host, epochs: int, options: FitOptions) -> None:
+        self.epochs = range(host.history.epochs, host.history.epochs + epochs)
+        self.stopping = False
+        self.going = threading.Event()
+        self.going.set()
+        self._host = host
+        self._options = options
+        self._callbacks = CallbackRuns(options.callbacks, options.verbose, host.scores, host.warn)
+        self._shuffle = host.shuffler() if options.shuffle else None
+        self._stint: _Stint | None = None
+        self._within_epoch: int | None = None
+        self._chosen_from: tuple[object, ...] = ()
+        self._choose_data()
+
+    def loop(self) -> None:
+        logs = None
+        try:
+            for epoch in self.epochs:
+                if (logs := self._epoch(epoch)) is None or self._callbacks.stop_requested:
+                    break
+        except _Stopped:
+            pass
+        if self._stint is None:
+            return
+        with self._host.turns.take():
+            self._check_weights(self._stint)
+            model, architecture = self._stint.stepper.model, self._host.live.architecture
+            if self._stint.version == self._host.live.version:
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._callbacks.end(logs, architecture)
+
+    def _choose_data(self) -> None:
+        """New data and a new batch size take effect with the next epoch."""
+        host, options = self._host, self._options
+        if (chosen_from := (host.data, host.validation_data, host.batch_size)) != self._chosen_from:
+            data, self._validation = options.sources(host.data, host.validation_data)
+            self._feed = Feed(data, options.batch_size or host.batch_size, options.steps_per_epoch, self._shuffle)
+            with host.turns.take():
+                host.live.infer_from((options.x or host.data or data).sample)
+                self._check_data()
+            self._chosen_from = chosen_from
+
+    def _check_data(self) -> None:
+        for source in (self._feed.source, self._validation):
+            self._host.live.recipe.check(source, self._host.live.sample)
+
+    def _epoch(self, epoch: int) -> Logs | None:
+        self._choose_data()
+        stint = self._follow_edits()
+        with self._host.turns.take():
+            stint.stepper.model.reset_metrics()
+        self._callbacks.current.on_epoch_begin(epoch)
+        self._within_epoch = epoch
+        self._warn_of_zero_rate(steps_ago=0)
+        self._host.advance(epoch=epoch + 1, batch=0, batches=self._feed.length)
+        logs = None
+        for index, batch in enumerate(self._feed.epoch()):
+            logs = self._train(epoch, index, batch)
+            self._host.advance(batch=index + 1, logs=logs)
+            self._callbacks.current.on_train_batch_end(index, logs)
+            if self._callbacks.stop_requested:
+                break
+        if logs is None:
+            self._host.warn(f"The data has run out, so training ended before epoch {epoch + 1}.")
+            return None
+        if self._validation is not None and self._options.validates(epoch):
+            logs = logs | {f"val_{name}": value for name, value in self._validate(self._validation).items()}
+        self._within_epoch = None
+        self._warn_of_zero_rate(steps_ago=1)
+        # Recorded before the callbacks, one of which may edit, and again with whatever they add to the logs.
+        self._host.history.add(logs)
+        self._callbacks.current.on_epoch_end(epoch, logs)
+        self._host.history.amend(self._callbacks.latest_logs())
+        self._callbacks.note_scores()
+        self._host.advance(logs=logs)
+        return logs
+
+    def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
+        if self._options.class_weight is not None:
+            batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
+
+        def step(stint: _Stint) -> Logs:
+            stint.rollback.before_step(epoch, index)
+            logs = stint.stepper.train(self._host.live.recipe.arranged(batch).packed())
+            if not math.isfinite(loss := logs.get("loss", 0.0)):
+                self._roll_back(stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}")
+            stint.rollback.step_was_finite()
+            return logs
+
+        while True:
+            stint = self._follow_edits()
+            self._callbacks.current.on_train_batch_begin(index)
+            if (logs := self._in_turn(stint, step)) is not None:
+                return logs
+
+    def _validate(self, source: Source) -> Logs:
+        """Validates one model from start to end: after an edit it begins again."""
+        options = self._options
+        while True:
+            stint = self._follow_edits()
+            callbacks = self._callbacks.current
+            callbacks.on_test_begin()
+            with self._host.turns.take():
+                stint.stepper.model.reset_metrics()
+            logs: Logs | None = {}
+            feed = Feed(source, options.validation_batch_size or self._feed.batch_size, options.validation_steps, None)
+            for index, batch in enumerate(feed.epoch()):
+                callbacks.on_test_batch_begin(index)
+                packed = self._host.live.recipe.arranged(batch).packed()
+                if (logs := self._in_turn(stint, lambda stint: stint.stepper.test(packed))) is None:  # noqa: B023
+                    break
+                callbacks.on_test_batch_end(index, logs)
+            callbacks.on_test_end(logs)
+            if logs is not None:
+                return logs
+
+    def _in_turn(self, stint: _Stint, step: Callable[[_Stint], Logs]) -> Logs | None:
+        """Takes a step once training is not paused, or returns None if an edit has come first."""
+        while True:
+            self._wait_while_paused()
+            with self._host.turns.take_last():
+                if stint.version != self._host.live.version:
+                    return None
+                if self.going.is_set() and not self.stopping:
+                    with uninterrupted(), self._host.live.context.active():
+                        return step(stint)
+
+    def _wait_while_paused(self) -> None:
+        # Short waits, because on Windows a long one cannot be interrupted.
+        while not self.stopping and not self.going.wait(0.05):
+            pass
+        if self.stopping:
+            raise _Stopped
+
+    def _follow_edits(self) -> _Stint:
+        self._wait_while_paused()
+        live = self._host.live
+        if self._stint is not None and self._stint.version == live.version:
+            return self._stint
+        with self._host.turns.take_last():
+            if self._stint is not None:
+                self._check_weights(self._stint)
+            self._check_data()
+            live.optimizer()
+            stepper, architecture = live.stepper(), live.architecture
+            stepper.model.reset_metrics()
+            self._stint = stint = _Stint(live.version, stepper, Rollback(stepper.model))
+        self._callbacks.follow(stepper.model, architecture, self.epochs.stop, self._feed.length, self._within_epoch)
+        return stint
+
+    def _check_weights(self, stint: _Stint) -> None:
+        """A step's loss comes before its update, so the last update of a stint has not been judged."""
+        if stint.rollback.has_snapshot and not stint.rollback.weights_are_finite():
+            self._roll_back(stint, "A weight became NaN or infinite")
+
+    def _roll_back(self, stint: _Stint, what: str) -> None:
+        raise FloatingPointError(
+            f"{what}, so training stopped. The weights are back as they were {stint.rollback.restore()}. "
+            "Lower the learning rate, or look for NaN in the data."
+        )
+
+    def _warn_of_zero_rate(self, steps_ago: int) -> None:
+        with self._host.turns.take():
+            assert self._stint is not None
+            run_down = has_run_down(self._stint.stepper.model.optimizer, steps_ago=steps_ago)
+        if run_down:
+            self._host.warn(
+                "The learning rate has run down to zero, so training changes nothing. "
+                "Set editor.learning_rate to a number, or to a schedule, which starts from its step 0."
+            )

@@ -1,0 +1,48 @@
+"""Evaluating and predicting, between two batches if training is running."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from regraft.data.feed import Feed
+from regraft.data.sources import Source, as_arrays, source_of
+from regraft.errors import EditError, refusing
+from regraft.keras_bridge.steps import Logs
+from regraft.keras_bridge.streams import is_stream
+from regraft.training.trainer import Trainer
+
+
+def evaluate(trainer: Trainer, data: Any) -> Logs:
+    live = trainer.live
+    with trainer.turns.take(), refusing("evaluate"):
+        source = _held_out(trainer) if data is None else source_of(data)
+        if source.endless:
+            raise EditError("the data repeats for ever. Give a part of it, such as data.take(100).")
+        live.recipe.check(source, live.sample or source.sample)
+        live.infer_from(live.sample or source.sample)
+        stepper, logs = live.stepper(), {}
+        with stepper.own_metrics(), live.context.active():
+            for batch in Feed(source, trainer.batch_size, None, None).epoch():
+                logs = stepper.test(live.recipe.arranged(batch).packed())
+        return logs
+
+
+def predict(trainer: Trainer, x: Any) -> Any:
+    live = trainer.live
+    with trainer.turns.take(), refusing("predict"):
+        if is_stream(x):
+            live.recipe.check_inputs(source_of(x).sample.x)
+        if is_stream(x) or isinstance(x, Iterator):
+            return live.model().predict(x, verbose=0)
+        x = live.recipe.inputs.arranged(as_arrays(x), "inputs")
+        live.recipe.check_inputs(x)
+        return live.model().predict(x, batch_size=trainer.batch_size, verbose=0)
+
+
+def _held_out(trainer: Trainer) -> Source:
+    """The editor's validation data, or else that of the last fit."""
+    options, source = trainer.last_options, trainer.validation_data
+    if source is None and (options.validation_data or options.validation_split):
+        source = options.sources(trainer.data, None)[1]
+    if source is None:
+        raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
+    return source

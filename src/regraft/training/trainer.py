@@ -1,0 +1,191 @@
+"""Starting, pausing and stopping runs, and the data that they train on."""
+
+import atexit
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.data.sources import Source
+from regraft.errors import EditError, cause_of, refusing
+from regraft.training.callbacks import BestScores
+from regraft.training.history import History
+from regraft.training.live import LiveModel
+from regraft.training.options import FitOptions, positive
+from regraft.training.progress import Progress
+from regraft.training.recipe import compile_keywords
+from regraft.training.run import Run
+from regraft.training.turns import Turns
+
+
+class Trainer:
+    """`listener` is called, on whichever thread trains, whenever `progress` or `history` has changed."""
+
+    def __init__(self, live: LiveModel, seed: int | None) -> None:
+        self.live = live
+        self.turns = Turns()
+        self.history = History()
+        self.scores = BestScores()
+        self.progress = Progress()
+        self.listener: Callable[[], None] | None = None
+        self.data: Source | None = None
+        self.validation_data: Source | None = None
+        self.batch_size = 32
+        self.last_options = FitOptions()
+        self._seeds = None if seed is None else np.random.SeedSequence(seed)
+        self._progress_lock = threading.Lock()
+        self._run: Run | None = None
+        self._worker: threading.Thread | None = None
+        self._looping_on: int | None = None
+        self._ended = threading.Event()
+        self._ended.set()
+        self._error: BaseException | None = None
+
+    def set_data(self, source: Source | None) -> None:
+        with self.turns.take():
+            self.live.recipe.check(source)
+            self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
+            self.live.infer_from(source.sample if source else None)
+
+    def set_validation_data(self, source: Source | None) -> None:
+        with self.turns.take():
+            self.live.recipe.check(source)
+            self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
+
+    def set_batch_size(self, batch_size: int) -> None:
+        self.batch_size, self.last_options = batch_size, replace(self.last_options, batch_size=None)
+
+    def compile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        with self.turns.take(), refusing("compile"), self.live.context.allocating():
+            self.live.compile(compile_keywords(args, kwargs))
+
+    def fit(self, epochs: int, options: FitOptions, background: bool) -> None:
+        if self.turns.mine:
+            raise EditError("Cannot train inside editor.batch(): its edits take effect when the block ends.")
+        with self.turns.take(), refusing("train"):
+            if self._run is not None:
+                raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
+            quiet = background and options.verbose == "auto"  # Its prints would land in whichever cell ran last.
+            run = Run(self, positive("epochs", epochs), replace(options, verbose=0) if quiet else options)
+            if options.verbose != 0 and not quiet and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
+                print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
+            self._run, self._error, self.last_options = run, None, options
+            self._ended.clear()
+            self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
+            self._worker = None
+            if background:
+                self._worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
+                self._worker.start()
+        if not background:
+            self._loop(run)
+
+    def pause(self) -> None:
+        # In a turn, so that no step is under way when this returns.
+        with self.turns.take():
+            if self._run is not None:
+                self._run.going.clear()
+                self.advance(state="paused")
+
+    def resume(self) -> None:
+        with self.turns.take():
+            if self._run is not None:
+                self._run.going.set()
+                self.advance(state="training")
+
+    def stop(self, *, waits: bool = True) -> None:
+        if (run := self._run) is not None:
+            run.stopping = True
+            if waits and not self._would_block_itself():
+                self._join()
+
+    def wait(self) -> None:
+        if (run := self._run) is not None:
+            if self._would_block_itself():
+                raise EditError("Cannot wait for training from inside it, or from inside editor.batch().")
+            if not run.going.is_set() and not run.stopping:
+                raise EditError("Cannot wait: training is paused. Call editor.resume() or editor.stop().")
+            try:
+                self._join()
+            except KeyboardInterrupt as interrupt:
+                self.stop()
+                self.advance(error=_reason(interrupt))
+                raise
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        values = {}
+        for name, value in metrics.items():
+            values[name] = np.asarray(keras.ops.convert_to_numpy(value) if hasattr(value, "dtype") else value)
+            if values[name].dtype.kind not in "biuf" or values[name].size != 1:
+                raise EditError(f'Cannot log "{name}": it must be one number, not {value!r}.')
+        if not values:
+            raise EditError("Cannot log nothing. Name the metrics, as in editor.log(loss=0.3).")
+        self.history.add(values)
+        self.advance()
+
+    def shuffler(self) -> np.random.Generator:
+        # With no seed of its own, the order follows keras.utils.set_random_seed.
+        return np.random.default_rng(self._seeds.spawn(1)[0] if self._seeds else np.random.randint(2**31))
+
+    def advance(self, **progress: Any) -> None:
+        with self._progress_lock:
+            self.progress = replace(self.progress, **progress)
+        if self.listener:
+            self.listener()
+
+    def warn(self, message: str) -> None:
+        if message not in self.progress.warnings:
+            self.advance(warnings=(*self.progress.warnings, message))
+            if self._worker is None or self.listener is None:
+                warnings.warn(message, stacklevel=2)
+
+    def _loop(self, run: Run) -> None:
+        reason, self._looping_on = None, threading.get_ident()
+        try:
+            self.advance()
+            run.loop()
+        except BaseException as error:
+            reason = _reason(error)
+            self._error = error if self._worker else None
+            raise
+        finally:
+            with self.turns.take():
+                self._run = self._looping_on = None
+                self.advance(state="idle", error=reason)
+                self._ended.set()
+
+    def _in_background(self, run: Run) -> None:
+        atexit.register(self.stop)  # TensorFlow aborts if the interpreter ends in the middle of a step.
+        try:
+            self._loop(run)
+        except BaseException as error:
+            if self.listener is None:
+                warnings.warn(f"{_reason(error)} editor.wait() raises the error.", stacklevel=1)
+        finally:
+            atexit.unregister(self.stop)
+
+    def _would_block_itself(self) -> bool:
+        return self.turns.mine or self._looping_on == threading.get_ident()
+
+    def _join(self) -> None:
+        worker = self._worker
+        while not self._ended.wait(0.05):
+            pass
+        if worker is not None:
+            worker.join()
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Training was interrupted. The weights are those of the last finished batch."
+    if isinstance(error, FloatingPointError):
+        return str(error)
+    if isinstance(error, EditError):
+        return f"Training stopped: {error}"
+    return f"Training stopped with {type(error).__name__}: {cause_of(error)}"

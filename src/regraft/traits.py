@@ -1,0 +1,33 @@
+"""Traits whose value lives elsewhere, or that refuse bad values with an `EditError`."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import traitlets
+
+T = TypeVar("T")
+
+
+class Delegated(traitlets.TraitType[T, Any], Generic[T]):
+    """A trait that is written like a property. Its owner tells the observers, with `announce`."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        super().__init__(help=getter.__doc__)
+        self._getter = getter
+        self._setter: Callable[[Any, Any], None] | None = None
+
+    def setter(self, setter: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        self._setter = setter
+        return setter
+
+    def get(self, obj: traitlets.HasTraits, cls: type[Any] | None = None) -> T:
+        return self._getter(obj)
+
+    def set(self, obj: traitlets.HasTraits, value: Any) -> None:
+        if self._setter is None:
+            raise traitlets.TraitError(f'The "{self.name}" trait is read-only.')
+        self._setter(obj, value)
+
+
+def announce(owner: traitlets.HasTraits, name: str, old: Any, new: Any) -> None:
+    owner.notify_change(traitlets.Bunch(name=name, old=old, new=new, owner=owner, type="change"))

@@ -1,0 +1,1 @@
+"""Moving between revisions: edits, batches, undo and redo."""

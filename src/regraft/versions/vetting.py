@@ -1,0 +1,35 @@
+"""Whether an edit leaves the model able to train on its data."""
+
+from regraft.data.sources import Source
+from regraft.errors import EditError
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph
+from regraft.training.recipe import Recipe
+
+
+def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]:
+    """Notes on an edit after which the data no longer fits.
+
+    Changing an input or an output layer is taken as meant, since new data may follow. An edit in between that has
+    the same effect is refused.
+    """
+    if data is None or _misfit(recipe, data):
+        return []
+    misfit = _misfit(recipe.after_edit(checked), data)
+    if misfit and _ends(recipe.checked.graph) == _ends(checked.graph):
+        raise EditError(f"{misfit} Use a layer that keeps the output's shape, or change both in one editor.batch().")
+    return [f"The data no longer fits: {misfit}"] if misfit else []
+
+
+def _misfit(recipe: Recipe, data: Source) -> str | None:
+    try:
+        recipe.check_inputs(data.sample.x)
+        recipe.check_labels(data.sample, data.sample, verb="would give")
+    except EditError as error:
+        return str(error)
+    return None
+
+
+def _ends(graph: Graph) -> list[object]:
+    nodes = [graph.nodes[ref.layer] for ref in graph.input_refs + graph.output_refs]
+    return [_ends(node.inner) if node.inner else node.spec for node in nodes]

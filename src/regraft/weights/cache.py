@@ -1,0 +1,81 @@
+"""The owner of the variables, and the byte budget for those that only undo needs."""
+
+import gc
+import weakref
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from regraft.keras_bridge.variables import nbytes
+
+# A dropped model frees its variables only in a full collection, which takes about 300 ms.
+_COLLECT_AFTER_BYTES = 64 * 2**20
+
+
+@dataclass(eq=False)
+class Weight:
+    """A variable, or None once it has been freed, with the optimizer's slots for it."""
+
+    variable: Any | None
+    slots: dict[str, Any] = field(default_factory=dict)
+    skips_decay: bool = False
+
+    @property
+    def variable_bytes(self) -> int:
+        return 0 if self.variable is None else nbytes(self.variable)
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(nbytes(slot) for slot in self.slots.values())
+
+    def free(self) -> None:
+        self.variable = None
+        self.slots = {}
+
+
+class WeightCache:
+    """The weights that have left the model, oldest first. They go by themselves when no undo step holds them."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._retired: weakref.WeakKeyDictionary[Weight, Hashable] = weakref.WeakKeyDictionary()
+        self._uncollected = 0
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(weight.variable_bytes + weight.slot_bytes for weight in self._retired)
+
+    def holds(self, weight: Weight) -> bool:
+        return weight in self._retired
+
+    def recall(self, tag: Hashable) -> Weight | None:
+        """The latest weight that was retired under this tag."""
+        return next((weight for weight, its in reversed(list(self._retired.items())) if its == tag), None)
+
+    def exchange(self, leaving: Mapping[Weight, Hashable], returning: Iterable[Weight]) -> list[Weight]:
+        """Takes weights in and out, then frees the oldest until the rest fit. Returns those that it freed."""
+        for weight in returning:
+            self._retired.pop(weight, None)
+        self._retired.update(leaving)
+        excess, freed = self.cached_bytes - self.budget, []
+        # One that could never fit goes first, so that it does not push out those that can.
+        for weight in sorted(self._retired, key=lambda weight: weight.variable_bytes + weight.slot_bytes <= self.budget):
+            if excess <= 0:
+                break
+            size = weight.variable_bytes + weight.slot_bytes
+            excess -= size
+            self._uncollected += size
+            weight.free()
+            del self._retired[weight]
+            freed.append(weight)
+        return freed
+
+    def collect(self) -> None:
+        """Gives the memory of freed weights back, if there is enough of it to be worth the wait."""
+        if self._uncollected >= _COLLECT_AFTER_BYTES:
+            self._uncollected = 0
+            gc.collect()
+
+    def forget_slots(self) -> None:
+        for weight in self._retired:
+            weight.slots = {}

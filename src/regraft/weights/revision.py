@@ -1,0 +1,149 @@
+"""A graph together with its weights, and which weights pass from one revision to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import psutil
+
+from regraft.errors import EditError
+from regraft.graph.shapes import CheckedGraph, VariableSpec
+from regraft.graph.structure import Node
+from regraft.keras_bridge.build import draw_variables
+from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.describe import LiveVariables
+from regraft.keras_bridge.variables import copy_of
+from regraft.weights.cache import Weight
+
+Key = tuple[int, str]
+
+
+class Place(NamedTuple):
+    """Where a graph needs a variable."""
+
+    key: Key
+    path: str
+    node: Node
+    spec: VariableSpec
+
+    @property
+    def tag(self) -> Hashable:
+        """What a weight must have in common with a place to return there from the cache."""
+        return self.path, self.node.class_name, self.spec.shape, self.spec.dtype
+
+
+def places_of(checked: CheckedGraph) -> Iterator[Place]:
+    for path, node in checked.graph.walk():
+        for name, spec in checked.variables_of(node).items():
+            yield Place((node.identity, name), f"{path}/{name}", node, spec)
+
+
+@dataclass(frozen=True, eq=False)
+class Revision:
+    checked: CheckedGraph
+    weights: Mapping[Key, Weight]
+
+    @cached_property
+    def places(self) -> dict[Key, Place]:
+        return {place.key: place for place in places_of(self.checked)}
+
+    @cached_property
+    def tags(self) -> dict[Weight, Hashable]:
+        """Each distinct weight. One that layers share is in several places."""
+        return {self.weights[key]: place.tag for key, place in self.places.items()}
+
+    @property
+    def params(self) -> int:
+        return sum({self.weights[key]: place.spec.params for key, place in self.places.items()}.values())
+
+    @property
+    def live_bytes(self) -> int:
+        weights = {self.weights[key] for key, place in self.places.items() if place.spec.is_weight}
+        return sum(weight.variable_bytes for weight in weights)
+
+    def variables(self) -> LiveVariables:
+        return {key: weight.variable for key, weight in self.weights.items()}
+
+
+def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, context: Context) -> Revision:
+    """Adopts or copies the variables of the user's model. Those that it has not built yet are drawn."""
+    places = list(places_of(checked))
+    weights = _taken_from(source, places, context, copy)
+    built = {identity for identity, _ in source}
+    for place in places:
+        if place.key not in weights and place.key[0] in built and place.spec.is_weight:
+            raise EditError(
+                f'{place.node.label}, made again from its config, has a weight "{place.path}" of shape '
+                f"{place.spec.shape}, which the model's own layer does not have. Check its get_config()."
+            )
+    if lost := [key for key in source if key not in weights]:
+        path = next(path for path, node in checked.graph.walk() if node.identity == lost[0][0])
+        raise EditError(f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().')
+    return Revision(checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context))
+
+
+def next_revision(
+    previous: Revision,
+    checked: CheckedGraph,
+    donors: LiveVariables,
+    recall: Callable[[Hashable], Weight | None] | None,
+    context: Context,
+) -> Revision:
+    """Keeps each weight whose layer and shape stay. Others come from an inserted layer, from `recall`, or are drawn."""
+    places = list(places_of(checked))
+    weights = {place.key: previous.weights[place.key] for place in places if _stays(previous.places.get(place.key), place)}
+    weights |= _taken_from(donors, [place for place in places if place.key not in weights], context, copy=True)
+    for place in places:
+        if place.key not in weights and recall and (cached := recall(place.tag)):
+            weights[place.key] = cached
+    return Revision(checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context))
+
+
+def refill(revision: Revision, context: Context) -> list[Place]:
+    """Draws new values for those of a revision's weights that the cache has freed, and returns their places."""
+    freed = [place for key, place in revision.places.items() if revision.weights[key].variable is None]
+    for key, drawn in _drawn(revision.checked, freed, context).items():
+        revision.weights[key].variable = drawn.variable
+    return freed
+
+
+def _stays(old: Place | None, new: Place) -> bool:
+    if old is None or (old.spec.shape, old.spec.dtype) != (new.spec.shape, new.spec.dtype):
+        return False
+    return new.spec.is_weight or old.node.settings.get("seed") == new.node.settings.get("seed")
+
+
+def _taken_from(source: LiveVariables, places: list[Place], context: Context, copy: bool) -> dict[Key, Weight]:
+    by_variable: dict[int, Weight] = {}
+    weights = {}
+    for place in places:
+        variable = source.get(place.key)
+        if variable is not None and (tuple(variable.shape), variable.dtype) == (place.spec.shape, place.spec.dtype):
+            if id(variable) not in by_variable:
+                with context.allocating():
+                    by_variable[id(variable)] = Weight(copy_of(variable) if copy else variable)
+            weights[place.key] = by_variable[id(variable)]
+    return weights
+
+
+def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict[Key, Weight]:
+    if not places:
+        return {}
+    # Past this, the operating system would end the kernel, and every weight with it.
+    needed, free = sum(place.spec.nbytes for place in places), psutil.virtual_memory().available
+    if context.device.startswith("cpu") and needed > free:
+        largest = max(places, key=lambda place: place.spec.nbytes)
+        raise EditError(
+            f'"{largest.path}" would have shape {largest.spec.shape}. The new weights need {needed / 2**30:,.1f} GiB, '
+            f"and {free / 2**30:,.1f} GiB is free."
+        )
+    weights = {}
+    for identity, node in {place.key[0]: place.node for place in places}.items():
+        names = [place.key[1] for place in places if place.key[0] == identity]
+        with context.allocating(), context.seeded():
+            drawn = draw_variables(node, checked.facts[identity], names)
+        weights.update({(identity, name): Weight(variable) for name, variable in drawn.items()})
+    return weights

@@ -1,0 +1,1 @@
+"""The widget: its messages, what it shows, and the built bundle."""
