@@ -196,7 +196,12 @@ class Editor(traitlets.HasTraits):
     # Edits
 
     def insert(
-        self, layer: Any, *, after: str | None = None, before: str | None = None, inputs: Sequence[str] | str | None = None
+        self,
+        layer: Any,
+        *,
+        after: str | None = None,
+        before: str | None = None,
+        inputs: Sequence[str] | str | None = None,
     ) -> Report:
         """Splices in a layer or a model: after a layer, before one, on the edge between two, or else at the end.
 

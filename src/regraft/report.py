@@ -47,5 +47,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         cell = 'style="text-align:left"'
-        rows = "".join(f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>" for label, text in self._rows())
+        rows = "".join(
+            f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>" for label, text in self._rows()
+        )
         return f"<div><strong>{escape(self._headline())}</strong><table>{rows}</table></div>"

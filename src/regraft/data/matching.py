@@ -7,6 +7,7 @@ import numpy as np
 
 from regraft.graph.shapes import Shape
 
+_SPARSE = "sparsecategoricalcrossentropy"
 _LABELS_LIKE_OUTPUT = {
     *("meansquarederror", "meanabsoluteerror", "meanabsolutepercentageerror", "meansquaredlogarithmicerror"),
     *("mse", "mae", "mape", "msle", "huber", "logcosh", "poisson", "cosinesimilarity", "kldivergence", "kld"),
@@ -24,26 +25,35 @@ def shapes_fit(one: Shape, other: Shape) -> bool:
     short, long = sorted((one, other), key=len)
     if len(long) == len(short) + 1 and long[-1] == 1:
         long = long[:-1]
-    return len(short) == len(long) and all(None in pair or pair[0] == pair[1] for pair in zip(short[1:], long[1:], strict=True))
+    return len(short) == len(long) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(short[1:], long[1:], strict=True)
+    )
 
 
 def labels_need(labels: Any, output: Shape, loss: Any) -> str | None:
     """What the labels need of an output, if this one will not do. Only Keras' own losses are judged."""
     kind, shape = _kind_of(loss), shape_of(labels)
-    if kind == "sparsecategoricalcrossentropy":
-        values = values_of(labels)
-        classes = int(np.nanmax(values)) + 1 if values is not None and values.size else None
-        if getattr(loss, "axis", -1) != -1:
+    if kind in (_SPARSE, *_LABELS_LIKE_OUTPUT) and getattr(labels.dtype, "kind", "") in ("O", "S", "U"):
+        return "the labels are text, and they must be numbers."
+    if kind == _SPARSE:
+        settings = loss.get_config() if isinstance(loss, keras.Loss) else {}
+        if settings.get("axis", -1) != -1:
             return None
-        if getattr(loss, "ignore_class", None) is not None and classes is not None:
-            classes = int(np.max(values, where=values != loss.ignore_class, initial=0)) + 1
+        classes = None
+        if (values := values_of(labels)) is not None:
+            values = values[np.isfinite(values) & (values != settings.get("ignore_class"))]
+            if values.size and values.min() < 0:
+                return f"class numbers go from 0 up, and the labels have {values.min()}."
+            classes = int(values.max(initial=0)) + 1
         rows = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
         if len(output) < 2 or not shapes_fit(shape, output[:-1]) or (output[-1] or np.inf) < (classes or 0):
             one_hot = " For one-hot labels, use categorical_crossentropy." if shape[1:] == output[1:] != () else ""
             return f"the labels, of shape {shape}, need {(*rows, classes)}.{one_hot}"
     elif kind in _LABELS_LIKE_OUTPUT and not shapes_fit(shape, output):
         numbered = kind.startswith("categorical") and shapes_fit(shape, output[:-1])
-        return f"the labels need {shape}.{' For class numbers, use sparse_categorical_crossentropy.' if numbered else ''}"
+        return (
+            f"the labels need {shape}.{' For class numbers, use sparse_categorical_crossentropy.' if numbered else ''}"
+        )
     return None
 
 

@@ -28,13 +28,17 @@ class Ports:
     def of(structure: Any, earlier: Ports | None = None) -> Ports:
         present = [ref.layer for ref in leaves(structure, Ref)]
         past = earlier.names if earlier and len(earlier.names) == len(present) else [()] * len(present)
-        return Ports(structure, tuple(tuple(dict.fromkeys((now, *was))) for now, was in zip(present, past, strict=True)))
+        return Ports(
+            structure, tuple(tuple(dict.fromkeys((now, *was))) for now, was in zip(present, past, strict=True))
+        )
 
     def rekeyed(self, value: Any) -> Any:
         """A dict by layer name, with names that edits have changed brought up to date. Anything else is unchanged."""
         if not isinstance(value, dict) or isinstance(self.structure, dict):
             return value
-        present = {was: names[0] for names in self.names for was in names} | {names[0]: names[0] for names in self.names}
+        present = {was: names[0] for names in self.names for was in names} | {
+            names[0]: names[0] for names in self.names
+        }
         return {present.get(key, key): item for key, item in value.items()}
 
     def arranged(self, value: Any, what: str) -> Any:

@@ -60,7 +60,9 @@ class Arrays:
         self.sample = arrays
         shapes = [array.shape for array in keras.tree.flatten(tuple(arrays)) if array is not None]
         if arrays.x is None or len({shape[0] for shape in shapes}) != 1:
-            raise EditError(f"each array needs the same number of rows, but the shapes are {', '.join(map(str, shapes))}.")
+            raise EditError(
+                f"each array needs the same number of rows, but the shapes are {', '.join(map(str, shapes))}."
+            )
         self.rows: int = shapes[0][0]
         if not self.rows:
             raise EditError(f"the data has no rows: its shape is {shapes[0]}.")

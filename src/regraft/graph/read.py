@@ -69,10 +69,16 @@ def _read_model(entry: Json, previous: Graph | None, objects: Mapping[str, Any])
     if sequential:
         outputs, inputs = Ref(_last_in_chain(nodes)), Ref(next(iter(nodes)))
     else:
-        inputs, outputs = (_read_ports(config.get(key), key, nodes, previous) for key in ("input_layers", "output_layers"))
+        inputs, outputs = (
+            _read_ports(config.get(key), key, nodes, previous) for key in ("input_layers", "output_layers")
+        )
     graph = Graph(
         header={key: entry.get(key) for key in HEADER_KEYS},
-        settings={"name": previous.settings["name"] if previous else stem_of(class_name), "trainable": True, **settings},
+        settings={
+            "name": previous.settings["name"] if previous else stem_of(class_name),
+            "trainable": True,
+            **settings,
+        },
         nodes=nodes,
         inputs=inputs,
         outputs=outputs,
@@ -97,7 +103,9 @@ def _last_in_chain(nodes: Mapping[str, Node]) -> str:
 def _read_node(
     entry: Any, position: int, taken: Mapping[str, Node], previous: Graph | None, objects: Mapping[str, Any]
 ) -> Node:
-    if not (isinstance(entry, dict) and isinstance(entry.get("class_name"), str) and isinstance(entry.get("config"), dict)):
+    if not (
+        isinstance(entry, dict) and isinstance(entry.get("class_name"), str) and isinstance(entry.get("config"), dict)
+    ):
         raise EditError(f'entry {position} of "layers" must be a dict with a "class_name" and a "config" dict.')
     name = entry["config"].get("name", entry.get("name"))
     if name is None:

@@ -22,7 +22,10 @@ def write_config(graph: Graph, checked: CheckedGraph | None) -> Json:
     def tensor(ref: Ref) -> Json:
         spec = checked.spec_of(ref, graph) if checked else None
         known = {"shape": spec.shape, "dtype": spec.dtype} if spec else {}
-        return {"class_name": "__keras_tensor__", "config": {**known, "keras_history": [ref.layer, ref.call, ref.output]}}
+        return {
+            "class_name": "__keras_tensor__",
+            "config": {**known, "keras_history": [ref.layer, ref.call, ref.output]},
+        }
 
     def port(ref: Ref) -> list[object]:
         return [ref.layer, ref.call + port_offset(graph.nodes[ref.layer]), ref.output]

@@ -46,7 +46,9 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
         model = _assemble(checked.graph, layers)
     for path, node in leaves:
         settle(layers[node.identity])
-        adopt(layers[node.identity], {name: variables[node.identity, name] for name in checked.variables_of(node)}, path)
+        adopt(
+            layers[node.identity], {name: variables[node.identity, name] for name in checked.variables_of(node)}, path
+        )
     made.fill_rest()  # Such as a metric that a layer keeps.
     return model
 
@@ -54,7 +56,8 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
 def _assemble(graph: Graph, layers: dict[int, Any]) -> Any:
     order = call_order(graph)
     named = {
-        name: _assemble(node.inner, layers) if node.inner else layers[node.identity] for name, node in graph.nodes.items()
+        name: _assemble(node.inner, layers) if node.inner else layers[node.identity]
+        for name, node in graph.nodes.items()
     }
     if graph.is_sequential:
         model = (graph.model_class or keras.Sequential)([named[name] for name, _ in order], name=graph.settings["name"])
@@ -69,6 +72,8 @@ def _assemble(graph: Graph, layers: dict[int, Any]) -> Any:
             args, kwargs = arguments(call.args, call.kwargs, Ref, tensor)
             outputs[source] = keras.tree.flatten(layer(*args, **kwargs) if call.refs else layer.output)
         model_class = keras.Model if graph.began_sequential or graph.model_class is None else graph.model_class
-        model = model_class(map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor), name=graph.settings["name"])
+        model = model_class(
+            map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor), name=graph.settings["name"]
+        )
     model._trainable = graph.settings["trainable"]  # The setter would overwrite each layer's own flag.
     return model

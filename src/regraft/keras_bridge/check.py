@@ -121,7 +121,9 @@ class _Checker:
             known = list(entry["config"])
             if unknown := [key for key in ignored if key not in ("shape", "ragged", "optional")]:
                 raise EditError(f'{node.label} has no setting "{unknown[0]}". {suggest(unknown[0], known)}')
-        return LayerFacts(spec_from(entry), entry.get("build_config"), call, outputs, describe_variables(layer), allocates)
+        return LayerFacts(
+            spec_from(entry), entry.get("build_config"), call, outputs, describe_variables(layer), allocates
+        )
 
     def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:
         inner = node.inner
@@ -151,4 +153,6 @@ class _Checker:
 
 
 def _fits(shape: Shape, declared: Sequence[int | None]) -> bool:
-    return len(shape) == len(declared) and all(None in pair or pair[0] == pair[1] for pair in zip(shape, declared, strict=True))
+    return len(shape) == len(declared) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(shape, declared, strict=True)
+    )

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -13,9 +13,8 @@ from regraft.keras_bridge.variables import device_of
 
 
 class Context:
-    def __init__(self, model: Any, custom_objects: Mapping[str, Any] | None, seed: int | None) -> None:
-        scoped = global_state.get_global_attribute("custom_objects_scope_dict") or {}
-        self._objects = {**scoped, **(custom_objects or {})}
+    def __init__(self, model: Any, objects: Mapping[str, Any] | None, seed: int | None) -> None:
+        self._objects = {**_scoped_objects(), **(objects or {})}
         self._policy = keras.config.dtype_policy() if model is None else model.dtype_policy
         self._name_counts = dict(_name_counts())
         self._random = None if seed is None else random.Random(seed)
@@ -27,7 +26,7 @@ class Context:
         policy = keras.config.dtype_policy()
         keras.config.set_dtype_policy(self._policy)
         try:
-            with keras.saving.custom_object_scope(self._objects) if self._objects else nullcontext():
+            with custom_objects(self._objects):
                 yield
         finally:
             keras.config.set_dtype_policy(policy)
@@ -61,6 +60,16 @@ class Context:
         stem, index = (stem, int(number)) if number.isdigit() else (layer.name, 0)
         count, at_opening = _name_counts().get(stem, 0), self._name_counts.get(stem, 0)
         return (at_opening if at_opening <= count else 0) <= index < count
+
+
+def custom_objects(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """Adds to the custom objects in scope. Keras' own scope replaces them."""
+    scope: AbstractContextManager[Any] = keras.saving.custom_object_scope({**_scoped_objects(), **objects})
+    return scope
+
+
+def _scoped_objects() -> Mapping[str, Any]:
+    return global_state.get_global_attribute("custom_objects_scope_dict") or {}
 
 
 def _name_counts() -> Mapping[str, int]:

@@ -1,6 +1,7 @@
 """From a graph node to a Keras layer, and calling it on symbolic tensors."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from regraft.errors import EditError, cause_of, suggest
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Json, Node
+from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.describe import lambda_key
 from regraft.keras_bridge.variables import mark_trainable_kind
 
@@ -30,11 +32,13 @@ def instantiate(node: Node) -> Any:
         return {key: prepare(value) for key, value in entry.items() if key not in ("build_config", "compile_config")}
 
     def prepare(part: Any) -> Any:
-        return substitute(part, _is_object, lambda entry: live(entry) if entry["class_name"] == "__lambda__" else unbuilt(entry))
+        return substitute(
+            part, _is_object, lambda entry: live(entry) if entry["class_name"] == "__lambda__" else unbuilt(entry)
+        )
 
     spec = prepare(node.spec)
     stock = getattr(keras.layers, spec["class_name"], None) if spec["module"] == "keras.layers" else None
-    with keras.saving.custom_object_scope(dict(node.objects)):
+    with custom_objects(node.objects):
         layer = keras.saving.deserialize_keras_object({**spec, "registered_name": _lookup_name(spec, stock)})
     if not isinstance(layer, keras.Operation):
         raise EditError(f"{node.label} is not a layer.")
@@ -46,7 +50,9 @@ def settle(layer: Any) -> None:
     """To be called once a layer is built."""
     mark_trainable_kind(layer)
     if isinstance(layer, keras.Layer) and not layer.trainable:
-        layer.trainable = False  # The constructor's flag does not reach sublayers. The setter does.
+        # The constructor's flag reaches only what comes from the layer's own `add_weight`.
+        for part in (*layer._trainable_variables, *layer._flatten_layers(include_self=False)):
+            part.trainable = False
 
 
 def arguments(args: Any, kwargs: Any, kind: type[T], tensor: Callable[[T], Any]) -> tuple[Any, Any]:
@@ -76,7 +82,7 @@ def spec_of(tensor: Any) -> TensorSpec:
 def explain(node: Node, error: Exception) -> str:
     """Why the node's settings make no layer."""
     layer_class = getattr(keras.layers, node.class_name, None)
-    if "Could not locate class" in str(error) and f"'{node.class_name}'" in str(error):
+    if re.search(f"Could not (locate|deserialize) class '{re.escape(node.class_name)}'", str(error)):
         known = [name for name in dir(keras.layers) if name[0].isupper()]
         return (
             f'there is no layer type "{node.class_name}". {suggest(node.class_name, known)} '

@@ -58,7 +58,8 @@ def successor(optimizer: Any, *, share: bool = True) -> Any:
 
 def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
     inner = core(optimizer)
-    return inner._var_key(weight) in getattr(inner, "_exclude_from_weight_decay", ())
+    excluded = getattr(inner, "_exclude_from_weight_decay", None)
+    return bool(excluded and inner._var_key(weight) in excluded)
 
 
 def build_optimizer(

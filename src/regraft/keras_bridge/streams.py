@@ -11,7 +11,9 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 def is_stream(data: Any) -> bool:
     if isinstance(data, keras.utils.PyDataset):
         return True
-    tests = (getattr(data_adapters, name, None) for name in ("is_tf_dataset", "is_torch_dataloader", "is_grain_dataset"))
+    tests = (
+        getattr(data_adapters, name, None) for name in ("is_tf_dataset", "is_torch_dataloader", "is_grain_dataset")
+    )
     return any(test(data) for test in tests if test)
 
 

@@ -94,9 +94,10 @@ def copy_of(variable: Any) -> Any:
     return copy
 
 
-def all_finite(variables: Sequence[Any]) -> bool:
-    sums = [keras.ops.cast(keras.ops.sum(read(variable)), "float32") for variable in variables]
-    return not sums or bool(np.isfinite(keras.ops.convert_to_numpy(keras.ops.stack(sums))).all())
+def all_sound(variables: Sequence[Any]) -> bool:
+    """False if one holds NaN, or values so large that two layers of them overflow."""
+    sums = [keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32"))) for variable in variables]
+    return not sums or bool((keras.ops.convert_to_numpy(keras.ops.stack(sums)) < 1e19).all())
 
 
 def device_of(variable: Any) -> str:

@@ -23,7 +23,8 @@ class BestScores:
             self._seen[callback] = (best, architecture)
 
     def predates(self, callback: Any, architecture: int) -> bool:
-        self.note(callback, 0)  # A score that was not seen here came from the model that the editor opened.
+        if callback.params is not None:
+            self.note(callback, 0)  # It has run before, and if not here, then on the model that the editor opened.
         best, seen_at = self._seen.get(callback, (None, architecture))
         return bool(seen_at != architecture and callback.best == best)
 
@@ -46,6 +47,8 @@ class CallbackRuns:
         if self.current is not None and architecture == self._architecture:
             self.current.set_model(model)
             return
+        # A CSVLogger would start its file again.
+        rewriting = [logger for logger in self._of(keras.callbacks.CSVLogger) if self.current and not logger.append]
         self.end(None, architecture)
         for stopping in self._of(keras.callbacks.EarlyStopping):
             if stopping.monitor_op is not None:  # Older Keras keeps the best score from one run to the next.
@@ -67,7 +70,11 @@ class CallbackRuns:
             steps=steps,
         )
         stop = model.stop_training
+        for logger in rewriting:
+            logger.append = True
         self.current.on_train_begin()
+        for logger in rewriting:
+            logger.append = False
         model.stop_training |= stop
         if within_epoch is not None:
             # The epoch has had its step of a LearningRateScheduler already.

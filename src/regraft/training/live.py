@@ -13,9 +13,9 @@ from regraft.keras_bridge.optimizers import compile_arguments, core
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
 from regraft.training.recipe import Recipe
-from regraft.weights.cache import Weight, WeightCache
+from regraft.weights.cache import WeightCache
 from regraft.weights.revision import Revision
-from regraft.weights.slots import OptimizerState
+from regraft.weights.slots import OptimizerState, Owners
 
 
 class LiveModel:
@@ -53,19 +53,21 @@ class LiveModel:
         """The model's optimizer, built."""
         variables = self.model().trainable_variables
         with self.context.allocating():
-            self._optimizer_state().build(variables, self._weights_by_id())
+            self._optimizer_state().build(variables, self._owners())
         return self._optimizer_state().optimizer
 
     def stepper(self) -> Stepper:
         self.model()
         if self._stepper is None:
-            raise EditError('there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from.')
+            raise EditError(
+                "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
+            )
         return self._stepper
 
     def switch(self, revision: Revision, same_architecture: bool) -> None:
         self._notice_direct_compile()
         if self._state is not None and self._model is not None:
-            self._state.gather(self._weights_by_id())
+            self._state.gather(self._owners())
             with self.context.allocating():
                 self._state.renew()
         self.revision, self.recipe = revision, self.recipe.after_edit(revision.checked)
@@ -73,18 +75,20 @@ class LiveModel:
         self.architecture += not same_architecture
         self._outdate()
 
-    def compile(self, given: Mapping[str, Any], *, known_as: Mapping[int, Weight] | None = None, copy: bool = False) -> None:
-        """A new optimizer starts afresh, or from its own state. `known_as` has the weights by the `id`s that it knows."""
+    def compile(self, given: Mapping[str, Any], *, known_as: Owners | None = None, copy: bool = False) -> None:
+        """A new optimizer starts afresh, or from its own state. `known_as` is for one that served another model."""
         optimizer = given.get("optimizer")
         if optimizer is not None and (self._state is None or optimizer is not self._state.optimizer):
             if hasattr(core(optimizer), "optimizers"):
-                raise EditError("a MultiOptimizer has no single learning rate or step count. Compile with one optimizer.")
+                raise EditError(
+                    "a MultiOptimizer has no single learning rate or step count. Compile with one optimizer."
+                )
             self._cache.forget_slots()
             for weight in self.revision.tags:
                 weight.slots, weight.skips_decay = {}, False
             with self.context.allocating():
                 self._state = (
-                    OptimizerState.taken_from(optimizer, known_as or self._weights_by_id(), copy=copy)
+                    OptimizerState.taken_from(optimizer, known_as or self._owners(), copy=copy)
                     if optimizer.built or known_as is not None
                     else OptimizerState(optimizer)
                 )
@@ -110,7 +114,7 @@ class LiveModel:
     def optimizer_bytes(self) -> int:
         if self._state is None:
             return 0
-        self._state.gather(self._weights_by_id())
+        self._state.gather(self._owners())
         return self._state.counter_bytes + sum(weight.slot_bytes for weight in self.revision.tags)
 
     def describe(self) -> str:
@@ -119,8 +123,12 @@ class LiveModel:
             losses = keras.tree.flatten(self.recipe.arguments(self.sample)["loss"])
         except EditError:
             losses = []
-        names = [getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses if loss is not None]
-        loss = ", ".join(names) + (" (inferred)" if self.recipe.infers_loss(self.sample) else "") if names else "no loss"
+        names = [
+            getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses if loss is not None
+        ]
+        loss = (
+            ", ".join(names) + (" (inferred)" if self.recipe.infers_loss(self.sample) else "") if names else "no loss"
+        )
         return f"{type(core(self._state.optimizer)).__name__ if self._state else 'Adam'}, {loss}"
 
     def _optimizer_state(self) -> OptimizerState:
@@ -140,7 +148,7 @@ class LiveModel:
             self._model.compile(optimizer=state.optimizer, **arguments)
             state.optimizer = self._compiled_with = self._model.optimizer  # Keras may have wrapped it in loss scaling.
             if state.has_history:
-                state.build(self._model.trainable_variables, self._weights_by_id())
+                state.build(self._model.trainable_variables, self._owners())
         self._stepper = Stepper(self._model)
 
     def _notice_direct_compile(self) -> None:
@@ -153,5 +161,5 @@ class LiveModel:
         self._stepper = None
         self.version += 1
 
-    def _weights_by_id(self) -> dict[int, Weight]:
-        return {id(weight.variable): weight for weight in self.revision.tags}
+    def _owners(self) -> Owners:
+        return [(weight.variable, weight) for weight in self.revision.tags]

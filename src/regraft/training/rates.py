@@ -36,7 +36,9 @@ def set_rate(optimizer: Any, rate: Any) -> bool:
         start = optimizers.step_count(optimizer)
         return optimizers.set_rate(optimizer, Restarted(rate, start) if start else rate)
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
-        raise EditError(f"Cannot set the learning rate to {rate!r}: it is a number from 0 up, or a LearningRateSchedule.")
+        raise EditError(
+            f"Cannot set the learning rate to {rate!r}: it is a number from 0 up, or a LearningRateSchedule."
+        )
     return optimizers.set_rate(optimizer, float(rate))
 
 

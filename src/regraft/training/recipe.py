@@ -110,7 +110,9 @@ class Recipe:
             return
         if sample.y is None:
             raise EditError("the loss needs labels, but the data has none. Give it as (x, y).")
-        if None in losses or (len(losses) == 1 and not isinstance(sample.y, dict) and len(keras.tree.flatten(sample.y)) > 1):
+        if None in losses or (
+            len(losses) == 1 and not isinstance(sample.y, dict) and len(keras.tree.flatten(sample.y)) > 1
+        ):
             return
         labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
         for ref, each, loss in zip(self.checked.graph.output_refs, labels, losses, strict=True):

@@ -4,7 +4,7 @@ import time
 from typing import Any, NamedTuple
 
 from regraft.keras_bridge.optimizers import rate_variable
-from regraft.keras_bridge.variables import all_finite, read, write
+from regraft.keras_bridge.variables import all_sound, read, write
 
 _SECONDS_BETWEEN_SNAPSHOTS = 30
 
@@ -31,7 +31,7 @@ class Rollback:
         if batch and time.monotonic() < self._due:
             return
         self._due = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
-        if self._proven is None or self.weights_are_finite():
+        if self._proven is None or self.weights_are_sound():
             rate = rate_variable(self._model.optimizer)
             variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
             when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
@@ -44,8 +44,8 @@ class Rollback:
     def has_snapshot(self) -> bool:
         return self._proven is not None
 
-    def weights_are_finite(self) -> bool:
-        return all_finite(self._model.trainable_variables)
+    def weights_are_sound(self) -> bool:
+        return all_sound(self._model.trainable_variables)
 
     def restore(self) -> str:
         """Returns when the restored values are from."""

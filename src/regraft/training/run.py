@@ -137,7 +137,9 @@ class Run:
             stint.rollback.before_step(epoch, index)
             logs = stint.stepper.train(self._host.live.recipe.arranged(batch).packed())
             if not math.isfinite(loss := logs.get("loss", 0.0)):
-                self._roll_back(stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}")
+                self._roll_back(
+                    stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
+                )
             stint.rollback.step_was_finite()
             return logs
 
@@ -204,8 +206,8 @@ class Run:
 
     def _check_weights(self, stint: _Stint) -> None:
         """A step's loss comes before its update, so the last update of a stint has not been judged."""
-        if stint.rollback.has_snapshot and not stint.rollback.weights_are_finite():
-            self._roll_back(stint, "A weight became NaN or infinite")
+        if stint.rollback.has_snapshot and not stint.rollback.weights_are_sound():
+            self._roll_back(stint, "The weights blew up")
 
     def _roll_back(self, stint: _Stint, what: str) -> None:
         raise FloatingPointError(

@@ -71,7 +71,12 @@ class Trainer:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
             quiet = background and options.verbose == "auto"  # Its prints would land in whichever cell ran last.
             run = Run(self, positive("epochs", epochs), replace(options, verbose=0) if quiet else options)
-            if options.verbose != 0 and not quiet and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
+            if (
+                options.verbose != 0
+                and not quiet
+                and not self.history.epochs
+                and self.live.recipe.infers_loss(self.live.sample)
+            ):
                 print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
             self._run, self._error, self.last_options = run, None, options
             self._ended.clear()

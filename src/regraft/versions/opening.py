@@ -51,10 +51,12 @@ def open_source(
             checked = check(settled(graph))
         revision = first_revision(checked, variables, copy, context)
         # By default there is room to undo the loss of the whole model, with Adam's two moments.
-        cache = WeightCache(max(_SMALLEST_DEFAULT_CACHE, 3 * revision.live_bytes) if cache_bytes is None else cache_bytes)
+        cache = WeightCache(
+            max(_SMALLEST_DEFAULT_CACHE, 3 * revision.live_bytes) if cache_bytes is None else cache_bytes
+        )
         live = LiveModel(revision, cache, context)
         if model is not None and (given := compile_arguments(model)):
-            live.compile(given, known_as={id(each): revision.weights[key] for key, each in variables.items()}, copy=copy)
+            live.compile(given, known_as=[(each, revision.weights[key]) for key, each in variables.items()], copy=copy)
     return Surgery(Trainer(live, seed), cache)
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from regraft.errors import EditError, refusing
 from regraft.graph.edits import Assign, Edit, SetTrainable
@@ -20,7 +20,7 @@ from regraft.training.turns import uninterrupted
 from regraft.versions.vetting import vet
 from regraft.weights.cache import WeightCache
 from regraft.weights.changes import report_change, some
-from regraft.weights.revision import Revision, next_revision, refill
+from regraft.weights.revision import Place, Revision, next_revision, refill
 
 
 class Step(NamedTuple):
@@ -88,7 +88,9 @@ class Surgery:
             self._draft.donors.update(donors or {})
         params = self.revision.params
         waiting = "It takes effect when the batch ends, and is in the batch's report."
-        return result.report or Report(params_before=params, params_after=params, notes=(waiting,), _title=_title(edit.action))
+        return result.report or Report(
+            params_before=params, params_after=params, notes=(waiting,), _title=_title(edit.action)
+        )
 
     @contextmanager
     def batch(self) -> Iterator[BatchResult]:
@@ -142,6 +144,8 @@ class Surgery:
         remaining = {path for path, _ in checked.graph.walk()}
         if cut_off := [path for path, _ in draft.graph.walk() if path not in remaining]:
             notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")
+        if unfit := [place.path for key, place in after.places.items() if _misfits(draft.donors.get(key), place)]:
+            notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
         same_architecture = all(isinstance(edit, SetTrainable) for edit in draft.edits)
         with uninterrupted():
             self.redoable.clear()
@@ -156,11 +160,15 @@ class Surgery:
                 if not source:
                     raise EditError(f"there is nothing to {verb}.")
                 step = source[-1]
-                lost = [place.path for place in refill(step.revision, self.trainer.live.context) if place.spec.is_weight]
+                lost = [
+                    place.path for place in refill(step.revision, self.trainer.live.context) if place.spec.is_weight
+                ]
             note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
             with uninterrupted():
                 target.append(source.pop()._replace(revision=self.revision))
-                change = self._switch(f"{_title(verb)} {step.action}", step.revision, step.same_architecture, [note] if lost else [])
+                change = self._switch(
+                    f"{_title(verb)} {step.action}", step.revision, step.same_architecture, [note] if lost else []
+                )
         self._publish(change)
         return change.report
 
@@ -172,8 +180,12 @@ class Surgery:
             variable = after.weights[key].variable
             assert variable is not None
             variable.trainable = place.spec.trainable
-        freed = self.cache.exchange({weight: tag for weight, tag in before.tags.items() if weight not in after.tags}, restored)
-        if lost := [place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight]:
+        freed = self.cache.exchange(
+            {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}, restored
+        )
+        if lost := [
+            place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
+        ]:
             notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
         self.trainer.history.mark(title)
         return Change(before, after, report_change(title, before, after, restored, notes))
@@ -186,6 +198,10 @@ class Surgery:
 
 def config_text(checked: CheckedGraph) -> str:
     return json.dumps(write_config(checked.graph, checked))
+
+
+def _misfits(donor: Any | None, place: Place) -> bool:
+    return donor is not None and tuple(donor.shape) != place.spec.shape
 
 
 def _title(action: str) -> str:

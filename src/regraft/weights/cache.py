@@ -59,7 +59,9 @@ class WeightCache:
         self._retired.update(leaving)
         excess, freed = self.cached_bytes - self.budget, []
         # One that could never fit goes first, so that it does not push out those that can.
-        for weight in sorted(self._retired, key=lambda weight: weight.variable_bytes + weight.slot_bytes <= self.budget):
+        for weight in sorted(
+            self._retired, key=lambda weight: weight.variable_bytes + weight.slot_bytes <= self.budget
+        ):
             if excess <= 0:
                 break
             size = weight.variable_bytes + weight.slot_bytes

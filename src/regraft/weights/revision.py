@@ -81,8 +81,12 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
             )
     if lost := [key for key in source if key not in weights]:
         path = next(path for path, node in checked.graph.walk() if node.identity == lost[0][0])
-        raise EditError(f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().')
-    return Revision(checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context))
+        raise EditError(
+            f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().'
+        )
+    return Revision(
+        checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context)
+    )
 
 
 def next_revision(
@@ -94,12 +98,20 @@ def next_revision(
 ) -> Revision:
     """Keeps each weight whose layer and shape stay. Others come from an inserted layer, from `recall`, or are drawn."""
     places = list(places_of(checked))
-    weights = {place.key: previous.weights[place.key] for place in places if _stays(previous.places.get(place.key), place)}
-    weights |= _taken_from(donors, [place for place in places if place.key not in weights], context, copy=True)
+    weights = {
+        place.key: previous.weights[place.key] for place in places if _stays(previous.places.get(place.key), place)
+    }
+    weights |= _taken_from(
+        donors, [place for place in places if place.key not in weights and place.spec.is_weight], context, copy=True
+    )
     for place in places:
         if place.key not in weights and recall and (cached := recall(place.tag)):
             weights[place.key] = cached
-    return Revision(checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context))
+    # A new initializer is tried now, so that it does not fail in a later reset or undo.
+    _drawn(checked, [place for place in places if place.key in weights and _new_initializer(previous, place)], context)
+    return Revision(
+        checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context)
+    )
 
 
 def refill(revision: Revision, context: Context) -> list[Place]:
@@ -114,6 +126,11 @@ def _stays(old: Place | None, new: Place) -> bool:
     if old is None or (old.spec.shape, old.spec.dtype) != (new.spec.shape, new.spec.dtype):
         return False
     return new.spec.is_weight or old.node.settings.get("seed") == new.node.settings.get("seed")
+
+
+def _new_initializer(previous: Revision, place: Place) -> bool:
+    old, key = previous.places.get(place.key), f"{place.key[1].rpartition('/')[2]}_initializer"
+    return old is not None and old.node.settings.get(key) != place.node.settings.get(key)
 
 
 def _taken_from(source: LiveVariables, places: list[Place], context: Context, copy: bool) -> dict[Key, Weight]:

@@ -1,11 +1,14 @@
 """The optimizer across edits. Slots travel with their weights; the step count and learning rate go from one to the next."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.variables import copy_of, nbytes
 from regraft.weights.cache import Weight
+
+Owners = Sequence[tuple[Any, Weight]]
+"""Each weight, after the variable that an optimizer knows it as."""
 
 
 class OptimizerState:
@@ -16,8 +19,8 @@ class OptimizerState:
         self._counters: dict[str, Any] = {}
 
     @classmethod
-    def taken_from(cls, optimizer: Any, weights: Mapping[int, Weight], *, copy: bool) -> "OptimizerState":
-        """Goes on where `optimizer` is. `weights` are keyed by the `id` of the variables that it knows them as."""
+    def taken_from(cls, optimizer: Any, weights: Owners, *, copy: bool) -> "OptimizerState":
+        """Goes on where `optimizer` is."""
         state = cls(optimizers.successor(optimizer, share=not copy))
         state._gather(optimizer, weights, copy)
         return state
@@ -31,7 +34,7 @@ class OptimizerState:
     def counter_bytes(self) -> int:
         return sum(nbytes(counter) for counter in self._counters.values())
 
-    def gather(self, weights: Mapping[int, Weight]) -> None:
+    def gather(self, weights: Owners) -> None:
         """Hands the optimizer's slots to their weights, whoever built it."""
         self._gather(self.optimizer, weights, copy=False)
 
@@ -39,25 +42,28 @@ class OptimizerState:
         """Leaves the optimizer to the model that has it, and goes on with a successor."""
         self.optimizer = optimizers.successor(self.optimizer)
 
-    def build(self, variables: list[Any], weights: Mapping[int, Weight]) -> None:
+    def build(self, variables: list[Any], weights: Owners) -> None:
         if self.optimizer.built or not variables:
             return
+        by_id = {id(variable): weight for variable, weight in weights}
 
         def earlier(variable: Any | None, key: str) -> Any | None:
             if variable is None:
                 return None if key == "_iterations" else self._counters.get(key)
-            return weights[id(variable)].slots.get(key)
+            return by_id[id(variable)].slots.get(key)
 
-        no_decay = [variable for variable in variables if weights[id(variable)].skips_decay]
+        no_decay = [variable for variable in variables if by_id[id(variable)].skips_decay]
         optimizers.build_optimizer(self.optimizer, variables, no_decay, earlier)
         self.gather(weights)
 
-    def _gather(self, optimizer: Any, weights: Mapping[int, Weight], copy: bool) -> None:
+    def _gather(self, optimizer: Any, weights: Owners, copy: bool) -> None:
+        by_id = {id(variable): weight for variable, weight in weights}
+        for variable, weight in weights:
+            weight.skips_decay |= optimizers.skips_weight_decay(optimizer, variable)
         if not optimizer.built:
             return
         for variable, key, slot in optimizers.state_of(optimizer):
             if variable is None:
                 self._counters[key] = copy_of(slot) if copy else slot
-            elif weight := weights.get(id(variable)):
-                weight.slots[key] = copy_of(slot) if copy else slot
-                weight.skips_decay = optimizers.skips_weight_decay(optimizer, variable)
+            elif owner := by_id.get(id(variable)):
+                owner.slots[key] = copy_of(slot) if copy else slot

@@ -83,9 +83,10 @@ class EditorWidget(anywidget.AnyWidget):
             if self._target is not None:
                 self._target[1].trainer.listener = None
                 self.layout.close()
-            if self._trailing is not None:
-                self._trailing.cancel()
-            self._target, self._shown = None, {}
+            self._target, self._shown, trailing = None, {}, self._trailing
+        if trailing is not None and trailing is not threading.current_thread():
+            trailing.cancel()
+            trailing.join()
         super().close()
 
     def set_state(self, sync_data: Any) -> None:

@@ -1,0 +1,69 @@
+"""Sets up regraft in `.venv` and runs it. Needs only Python.
+
+python run.py demo [JupyterLab options]   opens the quickstart notebook
+python run.py test [pytest options]       runs the tests
+python run.py lint                        runs ruff, mypy and import-linter
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = str(PROGRAMS / "python")
+
+# Each name is also an extra in pyproject.toml.
+COMMANDS = {
+    "demo": [[PYTHON, "-m", "jupyterlab", "notebooks/quickstart.ipynb"]],
+    "test": [[PYTHON, "-m", "pytest"]],
+    "lint": [
+        [PYTHON, "-m", "ruff", "check"],
+        [PYTHON, "-m", "ruff", "format", "--check"],
+        [PYTHON, "-m", "mypy"],
+        [str(PROGRAMS / "lint-imports")],
+    ],
+}
+
+
+def run(command: list[str]) -> None:
+    path = os.pathsep.join([str(PROGRAMS), os.environ.get("PATH", "")])
+    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "PATH": path}) as process:
+        while process.returncode is None:
+            try:
+                process.wait()
+            except KeyboardInterrupt:
+                continue  # The child has had the interrupt too, and JupyterLab asks before it quits.
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
+def install(extra: str) -> None:
+    """Installs once for each state of pyproject.toml, so that later runs work offline."""
+    stamp = VENV / f"installed-{extra}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    if stamp.exists() and stamp.read_text(encoding="ascii") == wanted:
+        return
+    if not any(PROGRAMS.glob("pip*")):
+        venv.create(VENV, with_pip=True)
+    print(f"Installing into {VENV}. The first time takes a few minutes.", flush=True)
+    run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"])
+    stamp.write_text(wanted, encoding="ascii")
+
+
+def main(arguments: list[str]) -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 - this file runs before anything has checked the version
+        sys.exit("regraft needs Python 3.11 or later.")
+    if not arguments or arguments[0] not in COMMANDS:
+        sys.exit(__doc__)
+    install(arguments[0])
+    for command in COMMANDS[arguments[0]]:
+        run(command + arguments[1:])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

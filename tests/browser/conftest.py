@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from lab import NO_CHROMIUM, find_chromium, jupyterlab, launch
+from playwright.sync_api import sync_playwright
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        if (path := find_chromium(playwright)) is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Browser tests not run: {NO_CHROMIUM}")
+        with launch(playwright, path) as browser:
+            yield browser
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    with jupyterlab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab

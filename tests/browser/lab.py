@@ -1,0 +1,199 @@
+"""A real JupyterLab, a notebook in Chromium, and a second line to that notebook's kernel."""
+
+import ast
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import nbformat
+from jupyter_client import BlockingKernelClient
+from playwright.sync_api import expect
+
+expect.set_options(timeout=30_000)
+
+NO_CHROMIUM = (
+    "Chromium was not found. Put chromium or Chrome on PATH, set REGRAFT_CHROMIUM to it, "
+    "or run `python -m playwright install chromium` in .venv"
+)
+
+
+def find_chromium(playwright):
+    names = [
+        os.environ.get("REGRAFT_CHROMIUM"),
+        *("chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path),
+        "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+        r"C:\Program Files\Google\Chrome\Application\chrome.exe",
+    ]
+    return next(filter(None, (shutil.which(name) for name in names if name)), None)
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.1)
+    return result
+
+
+class Lab:
+    def __init__(self, folder, url, token):
+        self.folder, self.url, self.token = folder, url, token
+
+    def get(self, path):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{path}?token={self.token}", timeout=10) as response:
+            return json.load(response)
+
+    def is_up(self):
+        try:
+            return self.get("api/status")
+        except OSError:
+            return None
+
+
+@contextmanager
+def jupyterlab(folder: Path, subshells="disabled"):
+    settings = {
+        "apputils-extension/kernels-settings": {"commsOverSubshells": subshells},
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }
+    for plugin, values in settings.items():
+        file = folder / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values), encoding="utf-8")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    lab = Lab(folder, f"http://127.0.0.1:{port}", secrets.token_hex())
+    folders = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_RUNTIME_DIR": "runtime", "JUPYTER_DATA_DIR": "data"}
+    folders |= {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "IPYTHONDIR": "ipython"}
+    options = ["--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", f"--port={port}"]
+    options += [f"--IdentityProvider.token={lab.token}", "--LabApp.extension_manager=readonly"]
+    with (folder / "lab.log").open("wb") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options],
+            cwd=folder,
+            env={**os.environ, **{name: str(folder / path) for name, path in folders.items()}},
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        until(lab.is_up)
+        yield lab
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+class Notebook:
+    def __init__(self, lab, page, name):
+        self.lab, self.page, self.name = lab, page, name
+        self.problems, self.requests = [], []
+        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.goto(f"{lab.url}/lab/workspaces/{Path(name).stem}/tree/{name}?token={lab.token}")
+        self.wait_for_kernel()
+        kernel = next(each["kernel"]["id"] for each in lab.get("api/sessions") if each["path"] == name)
+        self.kernel = BlockingKernelClient(connection_file=str(lab.folder / "runtime" / f"kernel-{kernel}.json"))
+        self.kernel.load_connection_file()
+        self.kernel.start_channels(iopub=False, stdin=False, hb=False, control=False)
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'", timeout=90_000
+        )
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def command(self, name):
+        self.page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
+
+    def run_cell(self, index, source=None):
+        """Starts a cell from the page, with new source if there is any."""
+        self.page.evaluate(
+            """([index, source]) => {
+                const notebook = window.jupyterapp.shell.currentWidget.content;
+                notebook.activeCellIndex = index;
+                if (source !== null) notebook.activeCell.model.sharedModel.setSource(source);
+            }""",
+            [index, source],
+        )
+        self.command("notebook:run-cell")
+
+    def sources(self):
+        return self.page.evaluate(
+            "window.jupyterapp.shell.currentWidget.content.widgets.map(cell => cell.model.sharedModel.getSource())"
+        )
+
+    def run(self, code, value="None"):
+        """Runs code in the kernel, and returns a literal that it works out afterwards."""
+        expressions = {"value": f"repr({value})"}
+        reply = self.kernel.execute(code, silent=True, user_expressions=expressions, reply=True, timeout=120)["content"]
+        assert reply["status"] == "ok", "\n".join(reply.get("traceback", [str(reply)]))
+        result = reply["user_expressions"]["value"]
+        assert result["status"] == "ok", "\n".join(result["traceback"])
+        return ast.literal_eval(ast.literal_eval(result["data"]["text/plain"]))
+
+    def value(self, expression):
+        return self.run("", expression)
+
+    def until(self, expression):
+        until(lambda: self.value(f"bool({expression})"))
+
+    def view(self, index=0):
+        return View(self.page.locator(".regraft").nth(index))
+
+
+class View:
+    def __init__(self, root):
+        self.root = root
+
+    def layer(self, name):
+        return self.root.locator(f'[data-layer="{name}"]')
+
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True)
+
+    def field(self, name):
+        return self.root.get_by_label(name, exact=True)
+
+    def expect_layers(self, *names):
+        expect(self.root.locator("[data-layer] strong")).to_have_text(list(names))
+
+    def expect_state(self, state):
+        expect(self.root.locator(".regraft-toolbar")).to_have_attribute("data-state", state)
+
+    def train(self, epochs, total):
+        self.field("Epochs").fill(str(epochs))
+        self.button("Train").click()
+        expect(self.root.locator(".regraft-chart")).to_have_attribute("data-epochs", str(total))
+        self.expect_state("idle")
+
+
+@contextmanager
+def open_notebook(lab, browser, content, scale=1):
+    """`content` is a notebook file to copy, or the number of empty cells."""
+    name = f"notebook-{secrets.token_hex(3)}.ipynb"
+    if isinstance(content, Path):
+        shutil.copy(content, lab.folder / name)
+    else:
+        cells = [nbformat.v4.new_code_cell() for _ in range(content)]
+        metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), lab.folder / name)
+    with browser.new_context(viewport={"width": 1440, "height": 1500}, device_scale_factor=scale) as context:
+        notebook = Notebook(lab, context.new_page(), name)
+        try:
+            yield notebook
+        finally:
+            notebook.kernel.stop_channels()
+
+
+def launch(playwright, path):
+    return playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
