@@ -67,7 +67,7 @@ def test_a_lambda_is_never_loaded_from_its_bytecode(editor):
     foreign = keras.Sequential([keras.Input((16,)), layers.Lambda(lambda x: x * 2, name="twice")])
     config = editor.config
     entries(config).insert(2, entries(keras_config(foreign))[1])
-    with pytest.raises(EditError, match='"twice".*bytecode'):
+    with pytest.raises(EditError, match=r'"twice".*bytecode'):
         editor.config = config
 
 

@@ -30,7 +30,8 @@ export function useRequests(model: Model) {
 
   useEffect(() => {
     // Every view of the widget hears every reply, and takes only its own.
-    const hear = ({ id, error }: Reply) => (id === null ? error && setError(error) : open.current.get(id)?.(error));
+    const hear = ({ request: id, error }: Reply) =>
+      id === null ? error && setError(error) : open.current.get(id)?.(error);
     model.on("msg:custom", hear);
     return () => model.off("msg:custom", hear);
   }, [model]);

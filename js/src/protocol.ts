@@ -17,7 +17,7 @@ export type Request =
   | { type: "stop" };
 
 export interface Reply {
-  id: string | null;
+  request: string | null;
   error: string | null;
 }
 

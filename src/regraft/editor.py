@@ -90,7 +90,7 @@ class Editor(traitlets.HasTraits):
 
     @Delegated
     def config(self) -> dict[str, Any]:
-        """A copy of the model's config, as `json.loads(model.to_json())` without `compile_config`. Assigning is an edit."""
+        """A copy of `json.loads(model.to_json())`, without `compile_config`. Assigning it is an edit."""
         return dict(json.loads(self._surgery.config_text()))
 
     @config.setter

@@ -14,7 +14,8 @@ SHOW = """
 import sys
 sys.path.insert(0, {target!r})
 import keras, regraft
-editor = regraft.Editor(keras.Sequential([keras.Input((2,), name="in"), *(keras.layers.Dense(2, name=n) for n in "ab")]))
+layers = [keras.Input((2,), name="in"), keras.layers.Dense(2, name="a"), keras.layers.Dense(2, name="b")]
+editor = regraft.Editor(keras.Sequential(layers))
 editor
 """
 

@@ -41,6 +41,7 @@ class LayerFacts:
         first_call: The arguments that built it, with a `TensorSpec` for each tensor.
         variables: By path within the layer.
         allocates: Whether it makes variables from values, and so cannot be built without allocating.
+        template: What the builder can copy to save making the layer from `spec`, if anything.
     """
 
     spec: Json
@@ -49,6 +50,7 @@ class LayerFacts:
     first_outputs: tuple[TensorSpec, ...]
     variables: Mapping[str, VariableSpec]
     allocates: bool
+    template: object | None
 
 
 @dataclass(frozen=True)

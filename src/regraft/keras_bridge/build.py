@@ -13,6 +13,7 @@ from regraft.keras_bridge.check import build_alone
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import arguments, instantiate, settle
+from regraft.keras_bridge.stamps import stamp
 from regraft.keras_bridge.variables import adopt, variables_of
 
 
@@ -34,21 +35,25 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
-    leaves = [(path, node) for path, node in checked.graph.walk() if not node.inner]
-    layers = {}
-    for _, node in leaves:
+    layers, adopting = {}, []
+    for path, node in checked.graph.walk():
+        if node.inner:
+            continue
         facts = checked.facts[node.identity]
+        own = {name: variables[node.identity, name] for name in facts.variables}
+        if facts.template is not None:
+            layers[node.identity] = stamp(facts.template, own, path)
+            continue
+        adopting.append((node, own, path))
         if facts.allocates:
             layers[node.identity] = layer = build_alone(node, facts.first_call)[0]
             layer._inbound_nodes.clear()
     with hollow() as made:
-        layers.update({node.identity: instantiate(node) for _, node in leaves if node.identity not in layers})
+        layers |= {node.identity: instantiate(node) for node, _, _ in adopting if node.identity not in layers}
         model = _assemble(checked.graph, layers)
-    for path, node in leaves:
+    for node, own, path in adopting:
         settle(layers[node.identity])
-        adopt(
-            layers[node.identity], {name: variables[node.identity, name] for name in checked.variables_of(node)}, path
-        )
+        adopt(layers[node.identity], own, path)
     made.fill_rest()  # Such as a metric that a layer keeps.
     return model
 

@@ -14,6 +14,7 @@ from regraft.graph.structure import Graph, Node, Ref, map_refs
 from regraft.keras_bridge.describe import serialize, spec_from
 from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
 from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
+from regraft.keras_bridge.stamps import can_stamp
 from regraft.keras_bridge.variables import describe_variables
 
 Specs = tuple[TensorSpec, ...]
@@ -44,7 +45,7 @@ def build_alone(node: Node, first_call: Any) -> tuple[Any, Specs, Hollow, bool]:
 
 def _call(node: Node, layer: Any, call: Any) -> Specs:
     try:
-        args, kwargs = arguments(*call, TensorSpec, symbolic)
+        args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
         outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(layer(*args, **kwargs)))
         if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
             raise ValueError(f"Its output would be empty, with shape {empty.shape}")
@@ -122,7 +123,13 @@ class _Checker:
             if unknown := [key for key in ignored if key not in ("shape", "ragged", "optional")]:
                 raise EditError(f'{node.label} has no setting "{unknown[0]}". {suggest(unknown[0], known)}')
         return LayerFacts(
-            spec_from(entry), entry.get("build_config"), call, outputs, describe_variables(layer), allocates
+            spec_from(entry),
+            entry.get("build_config"),
+            call,
+            outputs,
+            describe_variables(layer),
+            allocates,
+            layer if can_stamp(layer) and not allocates else None,
         )
 
     def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:

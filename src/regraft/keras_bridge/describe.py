@@ -146,7 +146,7 @@ def _with_vocabulary(node: Node, layer: Any) -> Node:
 
 def _live_objects(values: Any) -> dict[str, Any]:
     """The user's own functions and classes among `values`, under the names that configs give them."""
-    objects = {}
+    objects: dict[str, Any] = {}
     for value in values:
         if isinstance(value, types.FunctionType):
             if value.__name__ == "<lambda>":

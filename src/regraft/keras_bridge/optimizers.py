@@ -112,7 +112,7 @@ def rate_variable(optimizer: Any) -> Any | None:
 
 
 def set_rate(optimizer: Any, rate: Any) -> bool:
-    """Sets a number or a schedule. Returns whether traced steps are out of date, as they are unless both are numbers."""
+    """Sets a number or a schedule. Returns whether traced steps are out of date."""
     inner, variable = core(optimizer), rate_variable(optimizer)
     if isinstance(rate, Schedule):
         inner.learning_rate = rate

@@ -1,7 +1,7 @@
 """One batch at a time through Keras' own compiled step.
 
-`model.fit` cannot take up an epoch in the middle on another model, and `train_on_batch` resets the metrics at each call.
-Between two steps every variable holds its value, on every backend.
+`model.fit` cannot take up an epoch in the middle on another model, and `train_on_batch` resets the metrics at each
+call. Between two steps every variable holds its value, on every backend.
 """
 
 from collections.abc import Iterator, Mapping

@@ -118,14 +118,19 @@ def alias(placeholder: Any, variable: Any) -> None:
     placeholder.__dict__ = variable.__dict__
 
 
+def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
+    """Gives `variable` what a layer's config put on the one that it replaces."""
+    for setting in ("trainable", "regularizer", "constraint", "overwrite_with_gradient"):
+        setattr(variable, setting, getattr(placeholder, setting))
+    variable._path = path  # PyTorch keys its parameters by path, so paths must not collide.
+    return variable
+
+
 def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
     """Puts `variables` in the place of those that the layer was built with."""
     swaps = {}
     for name, placeholder in variables_of(layer).items():
-        variable = swaps[id(placeholder)] = variables[name]
-        for setting in ("trainable", "regularizer", "constraint", "overwrite_with_gradient"):
-            setattr(variable, setting, getattr(placeholder, setting))
-        variable._path = f"{path}/{name}"  # PyTorch keys its parameters by path, so paths must not collide.
+        variable = swaps[id(placeholder)] = take_settings(variables[name], placeholder, f"{path}/{name}")
         alias(placeholder, variable)  # For references that cannot be reached below, as in a closure.
     if not swaps:
         return

@@ -31,7 +31,7 @@ class History:
             self.amend(logs)
 
     def amend(self, logs: Mapping[str, Any]) -> None:
-        """Sets values of the last epoch. A metric with several, such as a score per class, is recorded as their mean."""
+        """Sets values of the last epoch. Of several, such as a score per class, it records the mean."""
         with self._lock:
             for name, value in logs.items():
                 if (array := np.asarray(value)).dtype.kind in "biuf":

@@ -22,7 +22,7 @@ _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a call of `compile`, by name. Refuses names that Keras would find unknown only when it trains."""
+    """The arguments of a call of `compile`, by name. Refuses now what Keras would refuse only when it trains."""
     try:
         given = dict(inspect.signature(keras.Model.compile).bind(None, *args, **kwargs).arguments)
         del given["self"]
@@ -92,7 +92,7 @@ class Recipe:
         return Batch(self.inputs.arranged(batch.x, "inputs"), y, weight)
 
     def check(self, source: Source | None, inferred_from: Batch | None = None) -> None:
-        """Refuses data that does not fit. A loss that is still to be inferred is judged only `inferred_from` a sample."""
+        """Refuses data that does not fit. A loss yet to be inferred is judged only `inferred_from` a sample."""
         if source is not None:
             self.check_inputs(source.sample.x)
             self.check_labels(source.sample, inferred_from)

@@ -82,6 +82,7 @@ class Trainer:
             self._ended.clear()
             self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
             self._worker = None
+            self.advance()  # From this thread: some hosts lose what a background thread sends.
             if background:
                 self._worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
                 self._worker.start()
@@ -153,7 +154,6 @@ class Trainer:
     def _loop(self, run: Run) -> None:
         reason, self._looping_on = None, threading.get_ident()
         try:
-            self.advance()
             run.loop()
         except BaseException as error:
             reason = _reason(error)

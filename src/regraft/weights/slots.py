@@ -1,4 +1,4 @@
-"""The optimizer across edits. Slots travel with their weights; the step count and learning rate go from one to the next."""
+"""The optimizer across edits. Slots travel with their weights; step count and rate pass from one to the next."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,7 @@
 """What the page can ask for. `js/src/protocol.ts` has the same list.
 
 Each request is `{"id": text, "type": one of these, ...its fields}`, and is answered with
-`{"id": the same, "error": text or null}`.
+`{"request": that id, "error": text or null}`.
 """
 
 from types import NoneType

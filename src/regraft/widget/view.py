@@ -20,9 +20,13 @@ _STATIC = files("regraft.widget") / "static"
 
 
 class Controller(Protocol):
-    config: Any
-    selected: Any
-    last_report: Any
+    @property
+    def selected(self) -> tuple[str, ...]: ...
+
+    @property
+    def last_report(self) -> Report | None: ...
+
+    def set_trait(self, name: str, value: Any) -> None: ...
 
     def insert(self, layer: Any, *, after: str | None = None, before: str | None = None) -> Report: ...
 
@@ -56,6 +60,10 @@ class EditorWidget(anywidget.AnyWidget):
         self._next_update = 0.0
         self._trailing: threading.Timer | None = None
         super().__init__()
+        if hasattr(self.comm, "_reply_subshell_for"):
+            # ipykernel 7.4 queues the page's messages behind whichever shell last sent one. In a foreground `fit`
+            # that is the busy one, and Pause would never arrive. This keeps the subshell that the page chose.
+            self.comm._reply_subshell_for = lambda _message, chosen: chosen
         self.refresh()
         self.on_msg(self._answer)
         surgery.trainer.listener = self._training_moved
@@ -98,7 +106,7 @@ class EditorWidget(anywidget.AnyWidget):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" and value is not self._shown.get("sent") and self._target is not None:
-            self._target[0].config = value
+            self._target[0].set_trait("config", value)
         else:
             super().__setattr__(name, value)
 
@@ -136,7 +144,7 @@ class EditorWidget(anywidget.AnyWidget):
         except Exception as failure:
             self.log.exception("A request from the page failed")
             error = f"{type(failure).__name__}: {cause_of(failure)}"
-        self.send({"id": request, "error": error})
+        self.send({"request": request, "error": error})
 
     def _perform(self, kind: str, fields: dict[str, Any]) -> None:
         if self._target is None:
@@ -145,16 +153,16 @@ class EditorWidget(anywidget.AnyWidget):
         trainer = surgery.trainer
         match kind:
             case "sync":
-                # Some hosts lose what a background thread sends, so the page asks, and this answers on the kernel's thread.
+                # Some hosts lose what a background thread sends. An answer comes from the kernel's own thread.
                 self.refresh()
                 self.send_state(["_progress", "_curves"])
             case "select":
-                editor.selected = fields["names"]
+                editor.set_trait("selected", fields["names"])
             case "insert":
                 with refusing(f"insert {fields['class_name']}"), trainer.live.context.active():
                     layer = make_layer(fields["class_name"], fields["settings"], surgery.graph())
                 editor.insert(layer, after=fields["after"], before=fields["before"])
-                editor.selected = [name for name in (layer.name,) if name in surgery.graph().nodes]
+                editor.set_trait("selected", layer.name if layer.name in surgery.graph().nodes else None)
             case "remove":
                 editor.remove(*fields["names"])
             case "update":
