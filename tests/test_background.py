@@ -116,7 +116,10 @@ def test_a_rate_that_blows_up_leaves_usable_weights_wherever_it_falls(few, batch
     assert is_usable(editor, few)
 
 
-def test_an_interrupt_in_a_step_lets_the_step_finish(few):
+def test_an_interrupt_in_a_step_lets_the_step_finish(few, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     class Interrupting(keras.losses.SparseCategoricalCrossentropy):
         armed = True
 

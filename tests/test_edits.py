@@ -129,7 +129,7 @@ def test_a_seed_makes_edits_and_training_repeatable(few):
 def test_a_sequential_is_functional_only_while_it_is_not_a_chain(editor):
     editor.insert(layers.Add(name="skip"), after="hidden_3", inputs=["hidden_1", "hidden_3"])
     assert not isinstance(editor.model, keras.Sequential)
-    assert editor.config["config"]["layers"] == keras_config(editor.model)["config"]["layers"]
+    assert editor.config == keras_config(editor.model)
     editor.remove("skip")
     assert isinstance(editor.model, keras.Sequential)
     assert editor.layers == CHAIN

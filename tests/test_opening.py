@@ -93,7 +93,7 @@ def test_the_opened_model_is_the_same_model(kind, few):
     assert type(editor.model) is type(original)
     assert [layer.name for layer in editor.model.layers] == [layer.name for layer in original.layers]
     assert not {id(weight) for weight in editor.model.weights} & {id(weight) for weight in original.weights}
-    assert editor.config["config"]["layers"] == keras_config(editor.model)["config"]["layers"]
+    assert editor.config == keras_config(editor.model)
 
     editor.config = editor.config
     assert editor.last_report is None

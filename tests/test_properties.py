@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import keras
 from hypothesis import given, settings
@@ -20,6 +21,11 @@ LAYERS = [
 ]
 QUICK = settings(derandomize=True, database=None, deadline=None)
 JUNK = [None, True, -1, 2.5, "", "stem", "<b>", [], {}, [[]], ["stem", 0, 0], {"class_name": "Dense", "config": None}]
+
+
+def without_defaults(config):
+    """Older Keras writes these into a call that was not given them."""
+    return re.sub(r'"(training": false|mask": (null|\[(null|, )*]))(, )?', "", json.dumps(config, sort_keys=True))
 
 
 def random_edit(editor, pick, step):
@@ -56,7 +62,7 @@ def test_random_edits_agree_with_keras_and_undo_exactly(data):
             assert editor.model is before and editor.config == config
             continue
         made += 1
-        assert editor.config["config"]["layers"] == keras_config(editor.model)["config"]["layers"]
+        assert without_defaults(editor.config) == without_defaults(keras_config(editor.model))
         stock = keras.models.model_from_json(json.dumps(editor.config))
         stock.set_weights(editor.model.get_weights())
         assert same([keras.ops.convert_to_numpy(stock(x))], [keras.ops.convert_to_numpy(editor.model(x))])

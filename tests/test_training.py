@@ -55,6 +55,7 @@ def test_exclusion_from_weight_decay_survives_an_edit(few):
 )
 def test_keras_arguments_mean_what_they_mean_in_keras(options, few):
     stock = cnn()
+    stock.compile("sgd", LOSS)
     editor = Editor(stock, few)
     stock.fit(*few, epochs=2, shuffle=False, verbose=0, **options)
     history = editor.fit(epochs=2, shuffle=False, verbose=0, **options)

@@ -17,6 +17,8 @@ from regraft.widget.palette import PALETTE
 @pytest.fixture
 def sent(editor, monkeypatch):
     messages = []
+    # Without a kernel, older ipywidgets sends nothing.
+    monkeypatch.setattr(type(editor.widget.comm), "kernel", "present", raising=False)
     monkeypatch.setattr(editor.widget, "_send", lambda message, buffers=None: messages.append(message))
     return messages
 

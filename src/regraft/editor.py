@@ -15,6 +15,7 @@ from regraft.data.sources import source_of
 from regraft.errors import EditError, refusing
 from regraft.graph import edits
 from regraft.graph.names import find, follow
+from regraft.graph.write import config_text
 from regraft.keras_bridge.describe import describe_layer, describe_settings
 from regraft.report import Report
 from regraft.training import scoring
@@ -22,7 +23,7 @@ from regraft.training.options import FitOptions, positive
 from regraft.training.trainer import Trainer
 from regraft.traits import Delegated, announce
 from regraft.versions.opening import open_source
-from regraft.versions.surgery import BatchResult, Change, Surgery, config_text
+from regraft.versions.surgery import BatchResult, Change, Surgery
 from regraft.widget.view import EditorWidget
 
 

@@ -72,6 +72,8 @@ def _read_model(entry: Json, previous: Graph | None, objects: Mapping[str, Any])
         inputs, outputs = (
             _read_ports(config.get(key), key, nodes, previous) for key in ("input_layers", "output_layers")
         )
+        if previous:
+            inputs, outputs = _shaped_like(previous.inputs, inputs), _shaped_like(previous.outputs, outputs)
     graph = Graph(
         header={key: entry.get(key) for key in HEADER_KEYS},
         settings={
@@ -159,6 +161,13 @@ def _read_ports(ports: Any, key: str, nodes: Mapping[str, Node], previous: Graph
             return _read_ports(ports["config"].get("value"), key, nodes, previous)
         return {name: _read_ports(port, key, nodes, previous) for name, port in ports.items()}
     raise EditError(f'"{key}" must be [layer, call, output], or a list or dict of those.')
+
+
+def _shaped_like(earlier: Any, ports: Any) -> Any:
+    """JSON does not tell a tuple from a list nor, in older Keras, one tensor from a list of one."""
+    if isinstance(ports, list) and isinstance(earlier, Ref) and len(ports) == 1:
+        return ports[0]
+    return tuple(ports) if isinstance(ports, list) and isinstance(earlier, tuple) else ports
 
 
 def port_offset(node: Node | None) -> int:

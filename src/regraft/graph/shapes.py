@@ -54,6 +54,16 @@ class LayerFacts:
 
 
 @dataclass(frozen=True)
+class Dialect:
+    """The ways in which releases of Keras differ when they write a config."""
+
+    functional_header: Json
+    lists_single_ports: bool
+    writes_build_input_shape: bool
+    writes_empty_compile_config: bool
+
+
+@dataclass(frozen=True)
 class CheckedGraph:
     """A graph that is known to work.
 
@@ -65,6 +75,7 @@ class CheckedGraph:
     graph: Graph
     facts: Mapping[int, LayerFacts]
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
+    dialect: Dialect
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
         return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]

@@ -1,54 +1,70 @@
 """From a graph to the config that Keras would write for its model."""
 
+import json
+from typing import Any
+
 from regraft.graph.read import port_offset
-from regraft.graph.shapes import CheckedGraph
+from regraft.graph.shapes import CheckedGraph, Dialect
 from regraft.graph.structure import Graph, Json, Node, Ref, map_refs
 
-_FUNCTIONAL = {"module": "keras.src.models.functional", "class_name": "Functional", "registered_name": "Functional"}
+
+def config_text(checked: CheckedGraph) -> str:
+    return json.dumps(_Writer(checked.dialect, checked).model(checked.graph))
 
 
-def write_config(graph: Graph, checked: CheckedGraph | None) -> Json:
-    """The config, which shares parts with the graph. With nothing `checked`, shapes are left out."""
-    if graph.is_sequential:
+def unchecked_config_text(graph: Graph, dialect: Dialect) -> str:
+    """For a graph that does not work yet, and so has no shapes."""
+    return json.dumps(_Writer(dialect, None).model(graph))
+
+
+class _Writer:
+    def __init__(self, dialect: Dialect, checked: CheckedGraph | None) -> None:
+        self._dialect = dialect
+        self._checked = checked
+
+    def model(self, graph: Graph) -> Json:
+        return self._sequential(graph) if graph.is_sequential else self._functional(graph)
+
+    def _sequential(self, graph: Graph) -> Json:
         chain = [graph.nodes[graph.outputs.layer]]
         while not chain[-1].is_input:
             chain.append(graph.nodes[chain[-1].calls[0].refs[0].layer])
+        shape = chain[-1].settings.get("batch_shape")
+        config = {**graph.settings, "layers": [self._node(node) for node in reversed(chain)]}
+        if self._dialect.writes_build_input_shape:
+            config["build_input_shape"] = shape
+        return {**graph.header, "config": config, "build_config": {"input_shape": shape}}
+
+    def _functional(self, graph: Graph) -> Json:
+        def tensor(ref: Ref) -> Json:
+            spec = self._checked.spec_of(ref, graph) if self._checked else None
+            known = {"shape": spec.shape, "dtype": spec.dtype} if spec else {}
+            history = [ref.layer, ref.call, ref.output]
+            return {"class_name": "__keras_tensor__", "config": {**known, "keras_history": history}}
+
+        def ports(refs: Any) -> Any:
+            refs = [refs] if isinstance(refs, Ref) and self._dialect.lists_single_ports else refs
+            return map_refs(refs, lambda ref: [ref.layer, ref.call + port_offset(graph.nodes[ref.layer]), ref.output])
+
+        def entry(node: Node) -> Json:
+            calls = [{"args": call.args, "kwargs": call.kwargs} for call in node.calls if call.refs]
+            return {**self._node(node), "name": node.name, "inbound_nodes": map_refs(calls, tensor)}
+
         return {
-            **graph.header,
-            "config": {**graph.settings, "layers": [_write_node(node, checked) for node in reversed(chain)]},
-            "build_config": {"input_shape": chain[-1].settings.get("batch_shape")},
+            **(self._dialect.functional_header if graph.began_sequential else graph.header),
+            "config": {
+                "name": graph.settings["name"],
+                "trainable": graph.settings["trainable"],
+                "layers": [entry(node) for node in graph.nodes.values()],
+                "input_layers": ports(graph.inputs),
+                "output_layers": ports(graph.outputs),
+            },
+            "build_config": {"input_shape": None},
         }
 
-    def tensor(ref: Ref) -> Json:
-        spec = checked.spec_of(ref, graph) if checked else None
-        known = {"shape": spec.shape, "dtype": spec.dtype} if spec else {}
-        return {
-            "class_name": "__keras_tensor__",
-            "config": {**known, "keras_history": [ref.layer, ref.call, ref.output]},
-        }
-
-    def port(ref: Ref) -> list[object]:
-        return [ref.layer, ref.call + port_offset(graph.nodes[ref.layer]), ref.output]
-
-    def entry(node: Node) -> Json:
-        calls = [{"args": call.args, "kwargs": call.kwargs} for call in node.calls if call.refs]
-        return {**_write_node(node, checked), "name": node.name, "inbound_nodes": map_refs(calls, tensor)}
-
-    return {
-        **(_FUNCTIONAL if graph.began_sequential else graph.header),
-        "config": {
-            "name": graph.settings["name"],
-            "trainable": graph.settings["trainable"],
-            "layers": [entry(node) for node in graph.nodes.values()],
-            "input_layers": map_refs(graph.inputs, port),
-            "output_layers": map_refs(graph.outputs, port),
-        },
-        "build_config": {"input_shape": None},
-    }
-
-
-def _write_node(node: Node, checked: CheckedGraph | None) -> Json:
-    if node.inner:
-        return {**write_config(node.inner, checked), "compile_config": {}}
-    build_config = checked.facts[node.identity].build_config if checked else None
-    return node.spec if build_config is None else {**node.spec, "build_config": build_config}
+    def _node(self, node: Node) -> Json:
+        if node.inner:
+            uncompiled: Json = {"compile_config": {}} if self._dialect.writes_empty_compile_config else {}
+            return {**self.model(node.inner), **uncompiled}
+        build_config = self._checked.facts[node.identity].build_config if self._checked else None
+        return node.spec if build_config is None else {**node.spec, "build_config": build_config}

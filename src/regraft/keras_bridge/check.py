@@ -12,6 +12,7 @@ from regraft.graph.order import call_order
 from regraft.graph.shapes import CheckedGraph, LayerFacts, Shape, TensorSpec
 from regraft.graph.structure import Graph, Node, Ref, map_refs
 from regraft.keras_bridge.describe import serialize, spec_from
+from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
 from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
 from regraft.keras_bridge.stamps import can_stamp
@@ -23,7 +24,7 @@ Specs = tuple[TensorSpec, ...]
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
     """Raises `EditError` unless every layer can be made and takes its inputs."""
     checker = _Checker(previous)
-    return CheckedGraph(checker.check(graph), checker.facts, checker.tensors)
+    return CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
 
 
 def build_alone(node: Node, first_call: Any) -> tuple[Any, Specs, Hollow, bool]:

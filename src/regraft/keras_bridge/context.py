@@ -9,7 +9,7 @@ import keras
 from keras.src.backend.common import global_state
 
 from regraft.graph.names import looks_automatic
-from regraft.keras_bridge.variables import device_of
+from regraft.keras_bridge.variables import device_of, on_device
 
 
 class Context:
@@ -34,7 +34,7 @@ class Context:
     @contextmanager
     def allocating(self) -> Iterator[None]:
         """New variables land on the model's device."""
-        with self.active(), keras.device(self.device):
+        with self.active(), on_device(self.device):
             yield
 
     @contextmanager

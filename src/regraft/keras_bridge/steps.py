@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from regraft.keras_bridge.optimizers import core
 from regraft.keras_bridge.variables import read, write
 
 Logs = dict[str, Any]
@@ -40,6 +41,13 @@ class Stepper:
         if self._backend == "torch":
             model.eval()
         return _plain(model.test_function([batch]))
+
+    def finish(self) -> None:
+        """Ends training as `fit` does: an optimizer with a moving average writes it into the weights."""
+        weights = self.model.trainable_weights
+        if getattr(core(self.model.optimizer), "use_ema", False) and self.model.optimizer.built:
+            self.model.optimizer.finalize_variable_values(weights)
+            write(weights, [read(weight) for weight in weights])  # JAX cannot donate a buffer that two variables share.
 
     @contextmanager
     def own_metrics(self) -> Iterator[None]:

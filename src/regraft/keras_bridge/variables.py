@@ -113,6 +113,12 @@ def device_of(variable: Any) -> str:
             return f"{device.platform}:{device.id}"
 
 
+def on_device(name: str) -> Any:
+    """A scope in which new variables land on the device that `device_of` named."""
+    # To PyTorch "cpu:0" is not where "cpu" is, and it would move each new parameter.
+    return keras.device("cpu" if name == "cpu:0" and keras.backend.backend() == "torch" else name)
+
+
 def alias(placeholder: Any, variable: Any) -> None:
     """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
     placeholder.__dict__ = variable.__dict__

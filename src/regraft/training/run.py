@@ -78,9 +78,9 @@ class Run:
             return
         with self._host.turns.take():
             self._check_weights(self._stint)
-            model, architecture = self._stint.stepper.model, self._host.live.architecture
+            architecture = self._host.live.architecture
             if self._stint.version == self._host.live.version:
-                model.optimizer.finalize_variable_values(model.trainable_weights)
+                self._stint.stepper.finish()
         self._callbacks.end(logs, architecture)
 
     def _choose_data(self) -> None:

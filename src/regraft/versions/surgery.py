@@ -1,8 +1,7 @@
 """The one path that every edit takes: check, apply, publish. It happens whole or not at all, between two batches."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from regraft.graph.edits import Assign, Edit, SetTrainable
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
-from regraft.graph.write import write_config
+from regraft.graph.write import config_text, unchecked_config_text
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.report import Report
@@ -72,12 +71,12 @@ class Surgery:
         return self._draft.graph if self._draft and self.trainer.turns.mine else self.revision.checked.graph
 
     def config_text(self) -> str:
-        checked: CheckedGraph | None = self.revision.checked
-        if self._draft and self.trainer.turns.mine:
-            graph, checked = self._draft.graph, None
-            with suppress(EditError):
-                checked = self._check(graph)
-        return config_text(checked) if checked else json.dumps(write_config(graph, None))
+        if not (self._draft and self.trainer.turns.mine):
+            return config_text(self.revision.checked)
+        try:
+            return config_text(self._check(self._draft.graph))
+        except EditError:
+            return unchecked_config_text(self._draft.graph, self.revision.checked.dialect)
 
     def edit(self, edit: Edit, donors: LiveVariables | None = None) -> Report:
         with self.batch() as result:
@@ -194,10 +193,6 @@ class Surgery:
         self.cache.collect()
         if self.listener:
             self.listener(change)
-
-
-def config_text(checked: CheckedGraph) -> str:
-    return json.dumps(write_config(checked.graph, checked))
 
 
 def _misfits(donor: Any | None, place: Place) -> bool:

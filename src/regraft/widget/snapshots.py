@@ -1,12 +1,13 @@
 """The editor's state as the JSON that the page draws. `js/src/protocol.ts` has the types."""
 
 import dataclasses
+import json
 import math
 from typing import Any
 
-from regraft.graph.nests import as_json, substitute
+from regraft.graph.nests import substitute
 from regraft.graph.structure import Json
-from regraft.graph.write import write_config
+from regraft.graph.write import config_text
 from regraft.report import Report
 from regraft.training.history import History
 from regraft.training.progress import Progress
@@ -16,7 +17,7 @@ from regraft.weights.revision import Revision
 
 def config_of(revision: Revision) -> Json:
     # JSON has no infinity, and a message with one is never delivered.
-    return dict(substitute(as_json(write_config(revision.checked.graph, revision.checked)), _is_not_finite, str))
+    return dict(json.loads(config_text(revision.checked), parse_constant=str))
 
 
 def details_of(surgery: Surgery, revision: Revision, report: Report | None, setup: str) -> Json:
