@@ -20,7 +20,11 @@ def mlp(width=16, optimizer="adam"):
 
 def cnn():
     parts = [layers.Reshape((8, 8, 1), name="image"), layers.Conv2D(4, 3, name="conv")]
-    parts += [layers.BatchNormalization(name="norm"), layers.Flatten(name="flatten"), layers.Dropout(0.2, name="drop")]
+    parts += [
+        layers.BatchNormalization(name="norm"),
+        layers.Flatten(name="flatten"),
+        layers.Dropout(0.2, seed=1, name="drop"),
+    ]
     model = keras.Sequential([keras.Input((64,), name="pixels"), *parts, layers.Dense(10, "softmax", name="out")])
     model.compile("adam", LOSS)
     return model

@@ -117,7 +117,7 @@ def test_a_seed_makes_edits_and_training_repeatable(few):
     def result(seed):
         editor = Editor(mlp(), few, seed=seed)
         keras.utils.set_random_seed(np.random.default_rng().integers(1000).item())
-        editor.insert(layers.Dropout(0.5), after="hidden_1")
+        editor.insert(layers.GaussianNoise(0.5), after="hidden_1")
         editor.update("hidden_2", units=5)
         editor.fit(verbose=0)
         return values(editor.model)

@@ -21,7 +21,7 @@ export interface Layout extends Size {
   routes: Route[];
 }
 
-export const LAYER: Size = { width: 250, height: 48 };
+export const LAYER: Size = { width: 280, height: 48 };
 export const OUTPUT: Size = { width: 70, height: 20 };
 
 export const layerId = (name: string) => `layer-${encodeURIComponent(name)}`;

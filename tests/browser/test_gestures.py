@@ -146,6 +146,19 @@ def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
     assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
 
 
+@pytest.mark.parametrize("cell", ["pass", "editor.wait()"])
+def test_an_interrupt_stops_what_the_train_button_started(notebook, view, cell):
+    view.field("Epochs").fill("1000000")
+    view.button("Train").click()
+    view.expect_state("training")
+    notebook.run_cell(1, cell)
+    expect(view.root.locator("figcaption")).to_contain_text("val_loss")
+    notebook.command("notebook:interrupt-kernel")
+    expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
+    view.expect_state("idle")
+    assert notebook.value("editor.wait()") is None
+
+
 def test_two_views_agree_and_a_reload_brings_the_state_back(notebook, view):
     notebook.run_cell(1, "editor")
     other = notebook.view(1)

@@ -30,7 +30,7 @@ export function LayerNode({ data: { layer, fate, isSelected, onPick } }: NodePro
           <small>{layer.type}</small>
         </span>
         <span>
-          <code>{shapes}</code>
+          <span>{shapes}</span>
           <small>{formatCount(layer.params)} params</small>
         </span>
       </button>

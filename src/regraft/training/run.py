@@ -16,11 +16,12 @@ from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.callbacks import BestScores, CallbackRuns
 from regraft.training.history import History
+from regraft.training.interrupts import uninterrupted
 from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions
 from regraft.training.rates import has_run_down
 from regraft.training.rollback import Rollback
-from regraft.training.turns import Turns, uninterrupted
+from regraft.training.turns import Turns
 
 
 class Host(Protocol):
@@ -55,6 +56,7 @@ class Run:
     def __init__(self, host: Host, epochs: int, options: FitOptions) -> None:
         self.epochs = range(host.history.epochs, host.history.epochs + epochs)
         self.stopping = False
+        self.interrupted = False
         self.going = threading.Event()
         self.going.set()
         self._host = host

@@ -14,12 +14,15 @@ from regraft.data.sources import Source
 from regraft.errors import EditError, cause_of, refusing
 from regraft.training.callbacks import BestScores
 from regraft.training.history import History
+from regraft.training.interrupts import hear_idle_interrupts
 from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions, positive
 from regraft.training.progress import Progress
 from regraft.training.recipe import compile_keywords
 from regraft.training.run import Run
 from regraft.training.turns import Turns
+
+_INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
 
 
 class Trainer:
@@ -44,6 +47,7 @@ class Trainer:
         self._ended = threading.Event()
         self._ended.set()
         self._error: BaseException | None = None
+        hear_idle_interrupts(self)
 
     def set_data(self, source: Source | None) -> None:
         with self.turns.take():
@@ -82,8 +86,8 @@ class Trainer:
             self._ended.clear()
             self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
             self._worker = None
-            self.advance()  # From this thread: some hosts lose what a background thread sends.
             if background:
+                self.advance()  # From this thread: some hosts lose what a background thread sends.
                 self._worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
                 self._worker.start()
         if not background:
@@ -108,6 +112,10 @@ class Trainer:
             if waits and not self._would_block_itself():
                 self._join()
 
+    def interrupt(self) -> None:
+        if (run := self._run) is not None:
+            run.interrupted = run.stopping = True
+
     def wait(self) -> None:
         if (run := self._run) is not None:
             if self._would_block_itself():
@@ -116,9 +124,9 @@ class Trainer:
                 raise EditError("Cannot wait: training is paused. Call editor.resume() or editor.stop().")
             try:
                 self._join()
-            except KeyboardInterrupt as interrupt:
-                self.stop()
-                self.advance(error=_reason(interrupt))
+            except KeyboardInterrupt:
+                self.interrupt()
+                self._join()
                 raise
         error, self._error = self._error, None
         if error is not None:
@@ -154,7 +162,9 @@ class Trainer:
     def _loop(self, run: Run) -> None:
         reason, self._looping_on = None, threading.get_ident()
         try:
+            self.advance()
             run.loop()
+            reason = _INTERRUPTED if run.interrupted else None
         except BaseException as error:
             reason = _reason(error)
             self._error = error if self._worker else None
@@ -188,7 +198,7 @@ class Trainer:
 
 def _reason(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
-        return "Training was interrupted. The weights are those of the last finished batch."
+        return _INTERRUPTED
     if isinstance(error, FloatingPointError):
         return str(error)
     if isinstance(error, EditError):

@@ -1,6 +1,5 @@
-"""Taking turns with the training loop, and holding back an interrupt until it does no harm."""
+"""Taking turns with the training loop."""
 
-import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -36,27 +35,3 @@ class Turns:
             time.sleep(0.001)
         with self.take():
             yield
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A first interrupt is raised when the block ends. A second is raised at once."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    interrupted = False
-
-    def hold(*_: object) -> None:
-        nonlocal interrupted
-        if interrupted:
-            raise KeyboardInterrupt
-        interrupted = True
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted:
-        raise KeyboardInterrupt

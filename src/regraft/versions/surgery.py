@@ -14,8 +14,8 @@ from regraft.graph.write import config_text, unchecked_config_text
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.report import Report
+from regraft.training.interrupts import uninterrupted
 from regraft.training.trainer import Trainer
-from regraft.training.turns import uninterrupted
 from regraft.versions.vetting import vet
 from regraft.weights.cache import WeightCache
 from regraft.weights.changes import report_change, some
