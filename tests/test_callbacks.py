@@ -79,3 +79,13 @@ def test_a_checkpoint_whose_best_score_predates_the_edit_warns(editor, tmp_path,
     assert not [each for each in recwarn if "predates" in str(each.message)]
     with pytest.warns(UserWarning, match="ModelCheckpoint's best val_loss.*predates the edit"):
         editor.fit(verbose=0, callbacks=[checkpoint])
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_begin"])
+def test_an_edit_at_the_beginning_of_an_epoch_or_batch_is_made_once(editor, hook):
+    def grow(index, logs):
+        if index == 1 and len(editor.layers) < 9:
+            editor.insert(keras.layers.Identity(), after="pixels")
+
+    editor.fit(epochs=2, callbacks=[callbacks.LambdaCallback(**{hook: grow})])
+    assert len(editor.layers) == {"on_epoch_begin": 6, "on_train_batch_begin": 7}[hook]

@@ -3,7 +3,7 @@ import json
 import keras
 import pytest
 from keras import layers
-from models import keras_config, mlp, residual
+from models import keras_config, mlp, residual, two_heads
 
 from regraft import EditError, Editor
 
@@ -80,3 +80,22 @@ def test_custom_objects_serve_a_config():
     with pytest.raises(EditError, match=r'no layer type "Double".*custom_objects'):
         Editor(config)
     assert Editor(config, custom_objects={"Double": Double}).predict([[4.0]]).tolist() == [[8.0]]
+
+
+def test_a_reset_in_a_batch_is_not_cancelled_by_an_assignment(editor):
+    editor.reset("out")
+    with editor.batch():
+        editor.reset("out")
+        editor.config = editor.config
+    assert editor.last_report.new == ("out/kernel", "out/bias")
+
+
+def test_losses_find_their_outputs_after_one_goes_and_returns(few):
+    editor = Editor(two_heads(), (few[0], {"digit": few[1], "ink": few[0].mean(1)}))
+    loss = editor.evaluate(editor.data)["loss"]
+    editor.rename("digit", "number")
+    config = editor.config
+    del config["config"]["output_layers"][1]
+    editor.config = config
+    editor.undo()
+    assert editor.evaluate(editor.data)["loss"] == loss

@@ -89,6 +89,7 @@ MISFITS = {
     "from 0 up.*-1": lambda x, y: (x, y - 1),
     "must be numbers": lambda x, y: (x, y.astype(str)),
     r"\(128, 64\), \(5,\)": lambda x, y: (x, y[:5]),
+    "takes numbers, but the data is text": lambda x, y: (x.astype(str), y),
     "no rows": lambda x, y: (x[:0], y[:0]),
     "needs labels": lambda x, y: x,
     'needs inputs "pixels", but the data has "image"': lambda x, y: ({"image": x}, y),
@@ -138,3 +139,17 @@ def test_the_loss_is_inferred_and_shown(units, activation, labels, loss, few, ca
     assert editor.evaluate((x, y))["loss"] == pytest.approx(wanted, rel=1e-4)
     editor.fit()
     assert f"Adam, {loss.name} (inferred)" in capsys.readouterr().out
+
+
+def test_an_edit_that_upsets_the_inferred_loss_says_so(few):
+    editor = Editor(mlp(optimizer=None), few)
+    assert "no longer fits" in editor.update("out", units=1).notes[0]
+    editor.undo()
+    assert editor.update("out", units=1, activation="linear").notes == ("The inferred loss is now mean_squared_error.",)
+
+
+def test_a_stream_of_dicts_predicts_after_its_input_is_renamed(editor, few):
+    wanted = editor.predict(few[0])
+    editor.rename("pixels", "image")
+    batches = (({"pixels": few[0][start : start + 32]},) for start in range(0, 128, 32))
+    np.testing.assert_allclose(editor.predict(batches), wanted, atol=1e-6)

@@ -119,6 +119,13 @@ def test_the_model_can_be_compiled_and_fitted_directly(editor, few):
         (lambda editor: editor.compile(loss="nope"), "nope"),
         (lambda editor: editor.compile("sgd", LOSS, metrics=["nope"]), "nope"),
         (lambda editor: editor.compile(optimiser="sgd"), "optimiser"),
+        (lambda editor: editor.compile(loss={"oot": LOSS}), 'Did you mean "out"'),
+        (lambda editor: editor.compile(loss=[LOSS, LOSS]), "2 entries"),
+        (lambda editor: editor.compile(loss_weights="x"), "numbers"),
+        (lambda editor: editor.fit(class_weight=[1, 2]), "dict"),
+        (lambda editor: editor.predict(None), "None"),
+        (lambda editor: editor.predict(np.zeros((0, 64))), "no rows"),
+        (lambda editor: editor.log(score=[1, [2]]), "one number"),
         (lambda editor: editor.fit(epochs=0), "epochs"),
         (lambda editor: editor.fit(callback=[]), 'Did you mean "callbacks"'),
         (lambda editor: editor.fit(callbacks=[print]), "Callback"),
@@ -239,3 +246,47 @@ def test_mixed_precision_keeps_its_loss_scale_in_the_background(few):
     editor.wait()
     assert isinstance(editor.optimizer, optimizers.LossScaleOptimizer)
     assert editor.model.get_layer("out").compute_dtype == "float16"
+
+
+def test_a_direct_compile_with_the_same_optimizer_outlasts_an_edit(editor):
+    editor.model.compile(editor.optimizer, keras.losses.SparseCategoricalCrossentropy(reduction="sum"))
+    editor.rename("out", "last")
+    assert editor.evaluate()["loss"] > 32
+
+
+def test_another_models_optimizer_gives_only_its_settings(editor, few):
+    other = mlp(optimizer=optimizers.Adam(0.02))
+    other.fit(*few, verbose=0)
+    editor.compile(other.optimizer)
+    assert (steps(editor), editor.learning_rate) == (0, 0.02)
+    editor.learning_rate = 0.5
+    editor.fit(verbose=0)
+    assert (int(array(other.optimizer.iterations)), float(array(other.optimizer.learning_rate))) == (
+        4,
+        pytest.approx(0.02),
+    )
+
+
+def test_a_custom_optimizer_keeps_its_settings_or_is_refused(editor):
+    class Boosted(optimizers.Optimizer):
+        def __init__(self, boost=1.0, learning_rate=0.1, **kwargs):
+            super().__init__(learning_rate=learning_rate, **kwargs)
+            self.boost = boost
+
+    class Demanding(Boosted):
+        def __init__(self, boost, **kwargs):
+            super().__init__(boost, **kwargs)
+
+    editor.compile(Boosted(5.0))
+    with pytest.raises(EditError, match=r"Demanding.*get_config"):
+        editor.compile(Demanding(2.0))
+    assert editor.optimizer.boost == 5
+    editor.remove("hidden_2")
+    assert editor.optimizer.boost == 5
+
+
+def test_a_batch_size_that_is_set_while_training_overrides_fits(editor):
+    editor.fit(
+        epochs=2, batch_size=64, verbose=0, callbacks=[after_batch(1, lambda: setattr(editor, "batch_size", 16))]
+    )
+    assert steps(editor) == 2 + 8

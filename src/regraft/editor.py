@@ -14,7 +14,7 @@ import traitlets
 from regraft.data.sources import source_of
 from regraft.errors import EditError, refusing
 from regraft.graph import edits
-from regraft.graph.names import find, follow
+from regraft.graph.names import as_names, find, follow
 from regraft.graph.write import config_text
 from regraft.keras_bridge.describe import describe_layer, describe_settings
 from regraft.report import Report
@@ -96,7 +96,7 @@ class Editor(traitlets.HasTraits):
 
     @config.setter
     def _assign_config(self, config: Any) -> None:
-        self._surgery.edit(edits.Assign(config))
+        self._surgery.edit(edits.Assign(config, self._surgery.known_objects))
 
     @Delegated
     def last_report(self) -> Report | None:
@@ -110,7 +110,7 @@ class Editor(traitlets.HasTraits):
 
     @selected.setter
     def _select(self, names: str | Sequence[str] | None) -> None:
-        new = (names,) if isinstance(names, str) else tuple(names or ())
+        new = as_names(names)
         with refusing("select"):
             for name in new:
                 find(self._surgery.revision.checked.graph, name)
@@ -209,10 +209,9 @@ class Editor(traitlets.HasTraits):
         A built layer brings a copy of its weights. `inputs` names the layers that feed a merge.
         """
         with refusing("insert"):
-            described = describe_layer(layer)
-        feeds = (inputs,) if isinstance(inputs, str) else tuple(inputs or ())
+            node, weights = describe_layer(layer)
         automatic = self._trainer.live.context.named_by_keras(layer)
-        return self._surgery.edit(edits.Insert(described.node, after, before, feeds, automatic), described.variables)
+        return self._surgery.edit(edits.Insert(node, after, before, as_names(inputs), automatic), weights)
 
     def remove(self, *names: str) -> Report:
         """Removes layers and joins their neighbours."""
@@ -221,9 +220,9 @@ class Editor(traitlets.HasTraits):
     def replace(self, name: str, layer: Any) -> Report:
         """Puts another layer in this one's place. It keeps the name, unless you gave it its own."""
         with refusing(f'replace "{name}"'):
-            described = describe_layer(layer)
+            node, weights = describe_layer(layer)
         automatic = self._trainer.live.context.named_by_keras(layer)
-        return self._surgery.edit(edits.Replace(name, described.node, automatic), described.variables)
+        return self._surgery.edit(edits.Replace(name, node, automatic), weights)
 
     def update(self, name: str, /, **settings: Any) -> Report:
         """Changes keys of a layer's config. Weights whose shape stays are kept."""
@@ -274,8 +273,9 @@ class Editor(traitlets.HasTraits):
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)
-        self._trainer.fit(epochs, options, background)
-        return self.history
+        trainer = self._trainer  # A callback may close the editor.
+        trainer.fit(epochs, options, background)
+        return trainer.history.columns()
 
     def pause(self) -> None:
         """Holds training after the current batch."""

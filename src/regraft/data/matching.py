@@ -20,6 +20,11 @@ def shape_of(array: Any) -> Shape:
     return (None, *tuple(array.shape)[1:])
 
 
+def is_text(array: Any) -> bool:
+    dtype = getattr(array, "dtype", None)
+    return getattr(dtype, "kind", "") in ("O", "S", "U") or getattr(dtype, "name", "") == "string"
+
+
 def shapes_fit(one: Shape, other: Shape) -> bool:
     """Equal apart from the batch axis, unknown sizes, and a last axis of 1, which Keras adds or drops as needed."""
     short, long = sorted((one, other), key=len)
@@ -33,7 +38,7 @@ def shapes_fit(one: Shape, other: Shape) -> bool:
 def labels_need(labels: Any, output: Shape, loss: Any) -> str | None:
     """What the labels need of an output, if this one will not do. Only Keras' own losses are judged."""
     kind, shape = _kind_of(loss), shape_of(labels)
-    if kind in (_SPARSE, *_LABELS_LIKE_OUTPUT) and getattr(labels.dtype, "kind", "") in ("O", "S", "U"):
+    if kind in (_SPARSE, *_LABELS_LIKE_OUTPUT) and is_text(labels):
         return "the labels are text, and they must be numbers."
     if kind == _SPARSE:
         settings = loss.get_config() if isinstance(loss, keras.Loss) else {}

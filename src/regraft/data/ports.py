@@ -27,10 +27,14 @@ class Ports:
     @staticmethod
     def of(structure: Any, earlier: Ports | None = None) -> Ports:
         present = [ref.layer for ref in leaves(structure, Ref)]
-        past = earlier.names if earlier and len(earlier.names) == len(present) else [()] * len(present)
-        return Ports(
-            structure, tuple(tuple(dict.fromkeys((now, *was))) for now, was in zip(present, past, strict=True))
-        )
+        past = earlier.names if earlier else ()
+        by_name = {names[0]: names for names in past}
+
+        def history(place: int, name: str) -> tuple[str, ...]:
+            replaces = len(past) == len(present) and past[place][0] not in present
+            return by_name.get(name) or tuple(dict.fromkeys((name, *(past[place] if replaces else ()))))
+
+        return Ports(structure, tuple(history(place, name) for place, name in enumerate(present)))
 
     def rekeyed(self, value: Any) -> Any:
         """A dict by layer name, with names that edits have changed brought up to date. Anything else is unchanged."""

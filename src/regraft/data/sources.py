@@ -45,10 +45,10 @@ def source_of(data: Any) -> Source:
     parts = data if isinstance(data, tuple) or (isinstance(data, list) and not _is_numbers(data)) else (data,)
     if not 1 <= len(parts) <= 3:
         raise EditError(f"data is (x, y) or (x, y, sample_weight), but this has {len(parts)} parts.")
-    return Arrays(Batch(*(as_arrays(part) for part in parts)))
+    return Arrays(Batch(*(_as_arrays(part) for part in parts)))
 
 
-def as_arrays(nest: Any) -> Any:
+def _as_arrays(nest: Any) -> Any:
     """The same lists and dicts, with an array for each table, tensor or list of numbers."""
     return substitute(nest, lambda part: _is_numbers(part) or not isinstance(part, list | tuple | dict), _as_array)
 
@@ -59,7 +59,9 @@ class Arrays:
     def __init__(self, arrays: Batch) -> None:
         self.sample = arrays
         shapes = [array.shape for array in keras.tree.flatten(tuple(arrays)) if array is not None]
-        if arrays.x is None or len({shape[0] for shape in shapes}) != 1:
+        if arrays.x is None:
+            raise EditError("the inputs are None.")
+        if len({shape[0] for shape in shapes}) != 1:
             raise EditError(
                 f"each array needs the same number of rows, but the shapes are {', '.join(map(str, shapes))}."
             )

@@ -9,7 +9,7 @@ from regraft.errors import EditError, quoted
 from regraft.graph.names import check_new_name, find, free_name, stem_of, within
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order
-from regraft.graph.read import read_config
+from regraft.graph.read import KnownObjects, read_config
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
 from regraft.graph.wiring import bypass, main_input
 
@@ -46,7 +46,7 @@ class Insert:
             find(graph, path)
         if len({path.rpartition("/")[0] for path in (*places, *self.inputs)}) > 1:
             raise EditError(f"{quoted([*places, *self.inputs])} are not in the same model.")
-        return within(graph, places[0], self._splice)
+        return _with_trainable_models(within(graph, places[0], self._splice))
 
     def _splice(self, graph: Graph, place: str) -> Graph:
         node = self.node
@@ -116,7 +116,7 @@ class Replace:
         return f'replace "{self.path}" with {self.node.class_name}'
 
     def apply(self, graph: Graph) -> Graph:
-        return within(graph, self.path, self._swap)
+        return _with_trainable_models(within(graph, self.path, self._swap))
 
     def _swap(self, graph: Graph, name: str) -> Graph:
         old = graph.nodes[name]
@@ -187,7 +187,8 @@ class SetTrainable:
     def _set(self, node: Node) -> Node:
         if node.is_input or node.is_operation:
             return node
-        return node.with_settings({**_flag(node.settings, self.trainable), "trainable": self.trainable})
+        flags = {} if self.trainable or "trainable" in node.settings else {"": False}
+        return replace(node.with_settings(_flag(node.settings, self.trainable)), flags=flags)
 
 
 @dataclass(frozen=True)
@@ -205,13 +206,15 @@ class Reset:
 @dataclass(frozen=True)
 class Assign:
     config: object
+    known_objects: KnownObjects
 
     @property
     def action(self) -> str:
         return "assign the config"
 
     def apply(self, graph: Graph) -> Graph:
-        return read_config(self.config, previous=graph)
+        assigned = read_config(self.config, graph, self.known_objects)
+        return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
 
 
 def _last(path: str) -> str:
@@ -236,7 +239,7 @@ def _call_for_another_type(graph: Graph, source: tuple[str, int]) -> Call:
 
 
 def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node], Node]) -> Graph:
-    """Changes the named layers, or all, and whatever is nested in them."""
+    """Changes the named layers, or all, whatever is nested in them, and the same layers wherever else they are."""
 
     def deeply(node: Node) -> Node:
         return change(replace(node, inner=_change_layers(node.inner, (), change)) if node.inner else node)
@@ -244,6 +247,12 @@ def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node]
     if not paths:
         return replace(graph, nodes={name: deeply(node) for name, node in graph.nodes.items()})
     for path in paths:
+        find(graph, path)
+    nodes = dict(graph.walk())
+    named = [path for path in nodes if any(f"{path}/".startswith(f"{each}/") for each in paths)]
+    shared = {nodes[path].shared_as for path in named} - {None}
+    twins = [path for path, node in nodes.items() if node.shared_as in shared and path not in named]
+    for path in (*paths, *twins):
         graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
     return graph
 
@@ -263,5 +272,6 @@ def _with_trainable_models(graph: Graph) -> Graph:
         name: replace(node, inner=_with_trainable_models(node.inner)) if node.inner else node
         for name, node in graph.nodes.items()
     }
-    thawed = any(node.settings.get("trainable") for node in nodes.values())
+    layers = [node for node in nodes.values() if not (node.is_input or node.is_operation)]
+    thawed = any(node.flags.get("", node.settings.get("trainable", True)) for node in layers)
     return replace(graph, nodes=nodes, settings={**graph.settings, "trainable": True} if thawed else graph.settings)

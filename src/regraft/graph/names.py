@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
+from typing import Any
 
 from regraft.errors import EditError, suggest
 from regraft.graph.structure import Graph, Node
@@ -23,6 +24,13 @@ def find(graph: Graph, path: object) -> Node:
         inner = node.inner
     assert node is not None
     return node
+
+
+def as_names(given: Any) -> tuple[Any, ...]:
+    """None, one name or several, as a tuple. `find` refuses whatever in it is not a name."""
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
 def within(graph: Graph, path: str, change: Callable[[Graph, str], Graph]) -> Graph:

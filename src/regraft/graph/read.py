@@ -13,8 +13,11 @@ from regraft.graph.wiring import main_input
 
 HEADER_KEYS = ("module", "class_name", "registered_name")
 
+KnownObjects = Mapping[str, Mapping[str, Any]]
+"""The live objects of layers that a model has or has had, by layer name."""
 
-def read_config(config: object, previous: Graph | None = None) -> Graph:
+
+def read_config(config: object, previous: Graph | None = None, known: KnownObjects | None = None) -> Graph:
     """Reads a config, as a dict or JSON text.
 
     Against a `previous` graph, layers of the same name and type keep their identity and live objects, and the
@@ -29,8 +32,7 @@ def read_config(config: object, previous: Graph | None = None) -> Graph:
             'a config is a dict with "class_name", and a "config" that has a list of "layers", '
             "as json.loads(model.to_json()) gives."
         )
-    objects = {key: value for _, node in previous.walk() for key, value in node.objects.items()} if previous else {}
-    return _read_model(plain, previous, objects)
+    return _read_model(plain, previous, known or {})
 
 
 def is_model(entry: Any) -> bool:
@@ -45,7 +47,7 @@ def is_model(entry: Any) -> bool:
     return has_input or "input_layers" in config or entry["class_name"] in ("Sequential", "Functional")
 
 
-def _read_model(entry: Json, previous: Graph | None, objects: Mapping[str, Any]) -> Graph:
+def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Graph:
     config, class_name = entry["config"], entry["class_name"]
     sequential = "input_layers" not in config and class_name != "Functional"
     same_class = previous is not None and previous.header["class_name"] == class_name
@@ -58,7 +60,7 @@ def _read_model(entry: Json, previous: Graph | None, objects: Mapping[str, Any])
         check_new_name(settings["name"], ())
     nodes: dict[str, Node] = {}
     for position, layer in enumerate(config["layers"]):
-        node = _read_node(layer, position, nodes, previous, objects)
+        node = _read_node(layer, position, nodes, previous, known)
         if node.is_input:
             calls: tuple[Call, ...] = (Call(),)
         elif sequential:
@@ -103,7 +105,7 @@ def _last_in_chain(nodes: Mapping[str, Node]) -> str:
 
 
 def _read_node(
-    entry: Any, position: int, taken: Mapping[str, Node], previous: Graph | None, objects: Mapping[str, Any]
+    entry: Any, position: int, taken: Mapping[str, Node], previous: Graph | None, known: KnownObjects
 ) -> Node:
     if not (
         isinstance(entry, dict) and isinstance(entry.get("class_name"), str) and isinstance(entry.get("config"), dict)
@@ -118,12 +120,15 @@ def _read_node(
         check_new_name(name, taken)
     old = previous.nodes.get(name) if previous else None
     if is_model(entry):
-        node = Node(name, {}, inner=_read_model(entry, old.inner if old else None, objects))
+        node = Node(name, {}, inner=_read_model(entry, old.inner if old else None, known))
     else:
         header = {"module": "keras.layers", "registered_name": None} | {k: entry[k] for k in HEADER_KEYS if k in entry}
-        node = Node(name, {**header, "config": entry["config"]}, objects={**objects, **(old.objects if old else {})})
+        spec = {**header, "config": entry["config"]}
+        pools = [*known.values(), known.get(name, {}), old.objects if old else {}]
+        node = Node(name, spec, objects={key: each for pool in pools for key, each in pool.items()})
     if old and (old.class_name == node.class_name or (old.inner and node.inner)):
-        node = replace(node, identity=old.identity)
+        flags = old.flags if old.settings.get("trainable") == node.settings.get("trainable") else {}
+        node = replace(node, identity=old.identity, flags=flags, shared_as=old.shared_as)
     return node.named(name)
 
 

@@ -40,7 +40,7 @@ class LayerFacts:
         spec: The layer's serialized form, with defaults filled in.
         first_call: The arguments that built it, with a `TensorSpec` for each tensor.
         variables: By path within the layer.
-        allocates: Whether it makes variables from values, and so cannot be built without allocating.
+        builds_alone: Whether it must be built before its model: it makes variables from values, or only when traced.
         template: What the builder can copy to save making the layer from `spec`, if anything.
     """
 
@@ -49,7 +49,7 @@ class LayerFacts:
     first_call: object
     first_outputs: tuple[TensorSpec, ...]
     variables: Mapping[str, VariableSpec]
-    allocates: bool
+    builds_alone: bool
     template: object | None
 
 

@@ -61,6 +61,8 @@ class Node:
         spec: Keras' serialized form, without wiring and `build_config`. Empty for a nested model.
         inner: The graph of a nested model.
         objects: The live classes and functions that `spec` names.
+        flags: `trainable` where `spec` does not give it, by path within the layer. The layer's own is at "".
+        shared_as: The same in each node that stands for one layer object, in a model and in one nested in it.
         identity: Weights belong to this number: it survives a rename, and changes with a reset.
     """
 
@@ -69,6 +71,8 @@ class Node:
     calls: tuple[Call, ...] = ()
     inner: Graph | None = None
     objects: Mapping[str, Any] = field(default_factory=dict)
+    flags: Mapping[str, bool] = field(default_factory=dict)
+    shared_as: int | None = None
     identity: int = field(default_factory=new_identity)
 
     @property
@@ -98,7 +102,7 @@ class Node:
 
     def named(self, name: str) -> Node:
         node = replace(self, name=name)
-        return node if self.is_operation and "name" not in self.settings else node.with_settings({"name": name})
+        return node.with_settings({"name": name}) if "name" in self.settings or self.is_input else node
 
     def rewired(self, change: Callable[[Ref], Ref]) -> Node:
         calls = tuple(call.rewired(change) for call in self.calls)

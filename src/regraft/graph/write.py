@@ -30,10 +30,14 @@ class _Writer:
         while not chain[-1].is_input:
             chain.append(graph.nodes[chain[-1].calls[0].refs[0].layer])
         shape = chain[-1].settings.get("batch_shape")
-        config = {**graph.settings, "layers": [self._node(node) for node in reversed(chain)]}
+        config = {**graph.settings, "layers": [self._chained(node) for node in reversed(chain)]}
         if self._dialect.writes_build_input_shape:
             config["build_input_shape"] = shape
         return {**graph.header, "config": config, "build_config": {"input_shape": shape}}
+
+    def _chained(self, node: Node) -> Json:
+        """Keras would lose the name of a layer that leaves it out of its config, and layers match by name."""
+        return self._node(node) if "name" in node.settings else {**self._node(node), "name": node.name}
 
     def _functional(self, graph: Graph) -> Json:
         def tensor(ref: Ref) -> Json:

@@ -35,7 +35,7 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
-    layers, adopting = {}, []
+    layers, adopting, early = {}, [], []
     for path, node in checked.graph.walk():
         if node.inner:
             continue
@@ -45,16 +45,19 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
             layers[node.identity] = stamp(facts.template, own, path)
             continue
         adopting.append((node, own, path))
-        if facts.allocates:
-            layers[node.identity] = layer = build_alone(node, facts.first_call)[0]
+        if facts.builds_alone:
+            layer, _, its_own, _ = build_alone(node, facts.first_call)
+            layers[node.identity] = layer
+            early.append(its_own)
             layer._inbound_nodes.clear()
     with hollow() as made:
         layers |= {node.identity: instantiate(node) for node, _, _ in adopting if node.identity not in layers}
         model = _assemble(checked.graph, layers)
     for node, own, path in adopting:
-        settle(layers[node.identity])
+        settle(layers[node.identity], node)
         adopt(layers[node.identity], own, path)
-    made.fill_rest()  # Such as a metric that a layer keeps.
+    for each in (*early, made):
+        each.fill_rest()  # Such as a metric that a layer keeps.
     return model
 
 

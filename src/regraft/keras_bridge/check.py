@@ -1,10 +1,12 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import keras
+from keras.src.backend import compute_output_spec
 
 from regraft.errors import EditError, cause_of, suggest
 from regraft.graph.nests import leaves
@@ -28,20 +30,32 @@ def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
 
 
 def build_alone(node: Node, first_call: Any) -> tuple[Any, Specs, Hollow, bool]:
-    """The node's layer, built without values: the layer, its outputs, its variables, and whether it had to allocate."""
+    """The node's layer, built without values: the layer, its outputs, its variables, and `LayerFacts.builds_alone`."""
 
-    def make() -> tuple[Any, Specs]:
+    def make() -> tuple[Any, Specs, bool]:
         try:
             layer = instantiate(node)
         except EditError:
             raise
         except Exception as error:
             raise EditError(explain(node, error)) from error
-        return layer, (spec_of(layer.output),) if node.is_input else _call(node, layer, first_call)
+        outputs = (spec_of(layer.output),) if node.is_input else _call(node, layer, first_call)
+        return layer, outputs, _build_sublayers(layer, first_call)
 
-    (layer, outputs), made, allocates = make_hollow(make)
-    settle(layer)
-    return layer, outputs, made, allocates
+    (layer, outputs, traced), made, allocates = make_hollow(make)
+    settle(layer, node)
+    return layer, outputs, made, allocates or traced
+
+
+def _build_sublayers(layer: Any, call: Any) -> bool:
+    """Traces a layer whose `build` leaves a sublayer unbuilt, such as a PReLU that is given as an activation."""
+    if not isinstance(layer, keras.Layer) or all(part.built for part in layer._flatten_layers()):
+        return False
+    count = len(layer.variables)
+    args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
+    with suppress(Exception):  # Its shapes are known already. What cannot be traced here is built by its first batch.
+        compute_output_spec(layer.call, *args, **kwargs)
+    return len(layer.variables) > count
 
 
 def _call(node: Node, layer: Any, call: Any) -> Specs:
@@ -56,10 +70,14 @@ def _call(node: Node, layer: Any, call: Any) -> Specs:
     return outputs
 
 
+def _same_layer(old: Node, new: Node) -> bool:
+    return (old.name, old.spec, old.objects, old.flags) == (new.name, new.spec, new.objects, new.flags)
+
+
 class _Checker:
     def __init__(self, previous: CheckedGraph | None) -> None:
         self._previous = previous.facts if previous else {}
-        self._old_objects = {node.identity: node.objects for _, node in previous.graph.walk()} if previous else {}
+        self._old_nodes = {node.identity: node for _, node in previous.graph.walk()} if previous else {}
         self._layers: dict[int, Any] = {}
         self.facts: dict[int, LayerFacts] = {}
         self.tensors: dict[int, dict[int, Specs]] = {}
@@ -100,8 +118,7 @@ class _Checker:
         facts = self.facts.get(node.identity)
         if facts is None:
             facts = self._previous.get(node.identity)
-            unchanged = facts and facts.spec == node.spec and self._old_objects[node.identity] == node.objects
-            if facts is None or not unchanged or facts.first_call != call:
+            if facts is None or facts.first_call != call or not _same_layer(self._old_nodes[node.identity], node):
                 facts = self._examine(node, call)
             self.facts[node.identity] = facts
             node = node if node.spec is facts.spec else replace(node, spec=facts.spec)
@@ -113,7 +130,7 @@ class _Checker:
             return node, _call(node, self._layers[node.identity], call)
 
     def _examine(self, node: Node, call: Any) -> LayerFacts:
-        layer, outputs, _, allocates = build_alone(node, call)
+        layer, outputs, _, builds_alone = build_alone(node, call)
         self._layers[node.identity] = layer
         try:
             entry = serialize(layer)
@@ -129,8 +146,8 @@ class _Checker:
             call,
             outputs,
             describe_variables(layer),
-            allocates,
-            layer if can_stamp(layer) and not allocates else None,
+            builds_alone,
+            layer if can_stamp(layer) and not builds_alone else None,
         )
 
     def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:

@@ -1,9 +1,11 @@
 """From live Keras objects to graph nodes."""
 
+import json
 import types
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -15,16 +17,18 @@ from regraft.graph.nests import as_json, substitute
 from regraft.graph.read import HEADER_KEYS, is_model, read_config
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Graph, Json, Node
-from regraft.keras_bridge.variables import variables_of
+from regraft.keras_bridge.variables import trainable_flags, variables_of
 
 LiveVariables = dict[tuple[int, str], Any]
 """Variables by node identity and path within the layer."""
 
 
-@dataclass(frozen=True)
-class Described:
-    node: Node
-    variables: LiveVariables = field(default_factory=dict)
+LiveLayers = dict[int, Any]
+"""The user's layer objects, by node identity."""
+
+
+def variables_in(layers: LiveLayers) -> LiveVariables:
+    return {(identity, path): each for identity, layer in layers.items() for path, each in variables_of(layer).items()}
 
 
 def serialize(thing: Any) -> Any:
@@ -42,8 +46,8 @@ def spec_from(entry: Json) -> Json:
     return {key: entry[key] for key in (*HEADER_KEYS, "config")}
 
 
-def describe_model(model: Any, sample: TensorSpec | None) -> tuple[Graph, LiveVariables]:
-    """The model's graph and variables. A Sequential with no input yet gets one like `sample`."""
+def describe_model(model: Any, sample: TensorSpec | None) -> tuple[Graph, LiveLayers]:
+    """The model's graph and layers. A Sequential with no input yet gets one like `sample`."""
     if not isinstance(model, keras.Sequential | keras.Function) or not is_model(entry := _entry_of(model)):
         raise EditError(
             f'"{model.name}" is a subclassed model ({type(model).__name__}), so it has no graph of layers. '
@@ -52,11 +56,11 @@ def describe_model(model: Any, sample: TensorSpec | None) -> tuple[Graph, LiveVa
     layers = entry["config"]["layers"]
     if sample and layers and layers[0]["class_name"] != "InputLayer":
         layers.insert(0, _input_entry(sample.shape, sample.dtype, model))
-    variables: LiveVariables = {}
-    return _attach(read_config(entry), model, variables), variables
+    live: LiveLayers = {}
+    return _attach(read_config(entry), model, live), live
 
 
-def describe_layer(layer: Any) -> Described:
+def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
     if isinstance(layer, keras.KerasTensor) and isinstance(layer._keras_history[0], keras.layers.InputLayer):
         layer = layer._keras_history[0]
     if not isinstance(layer, keras.Layer):
@@ -69,14 +73,14 @@ def describe_layer(layer: Any) -> Described:
         if layers[0]["class_name"] != "InputLayer":
             layers.insert(0, _input_entry((), layer.layers[0].compute_dtype, layer))
     node = Node(layer.name, {}, inner=read_config(entry)) if is_model(entry) else Node(layer.name, spec_from(entry))
-    variables: LiveVariables = {}
-    return Described(_attach_node(node, layer, variables), variables)
+    live: LiveLayers = {}
+    return _attach_node(node, layer, live), variables_in(live)
 
 
 def describe_settings(settings: Mapping[str, Any]) -> tuple[Json, dict[str, Any]]:
     """Settings as JSON, and the live objects that they name."""
     try:
-        plain = substitute(serialize(dict(settings)), _is_tuple, lambda part: part["config"]["value"])
+        plain = _without_tuples(serialize(dict(settings)))
     except Exception as error:
         raise EditError(f"a setting cannot be written into a config. {cause_of(error)}") from error
     return plain, _live_objects(settings.values())
@@ -85,8 +89,16 @@ def describe_settings(settings: Mapping[str, Any]) -> tuple[Json, dict[str, Any]
 def lambda_key(entry: Json) -> str:
     """The name under which a node keeps the live lambda that `entry` was written from."""
     config = entry["config"]
-    value = config.get("value", [config.get("code")])
-    return f"<lambda {value['config']['value'][0] if _is_tuple(value) else value[0]}>"
+    return _key_of_dump(config.get("value") or [config.get(key) for key in ("code", "defaults", "closure")])
+
+
+def _key_of_dump(dump: Any) -> str:
+    return f"<lambda {json.dumps(_without_tuples(dump))}>"
+
+
+def _without_tuples(nest: Any) -> Any:
+    """Older Keras writes a tuple as an object."""
+    return substitute(nest, _is_tuple, lambda part: _without_tuples(part["config"]["value"]))
 
 
 def _is_tuple(part: Any) -> bool:
@@ -95,11 +107,22 @@ def _is_tuple(part: Any) -> bool:
 
 def _entry_of(layer: Any) -> Json:
     try:
-        return dict(serialize(layer))
+        return _with_names(dict(serialize(layer)), layer)
     except Exception as error:
         raise EditError(
             f'"{layer.name}" cannot be written as a config. Give each custom layer a get_config(). {cause_of(error)}'
         ) from error
+
+
+def _with_names(entry: Json, layer: Any) -> Json:
+    """A custom `get_config` may leave out the name, and a Sequential's config then has it nowhere."""
+    if isinstance(layer, keras.Model) and is_model(entry):
+        entries = [each for each in entry["config"]["layers"] if each["class_name"] != "InputLayer"]
+        parts = layer.layers if isinstance(layer, keras.Sequential) else layer.operations
+        parts = [part for part in parts if not isinstance(part, keras.layers.InputLayer)]
+        for each, part in zip(entries, parts, strict=True):
+            _with_names(each, part)["name"] = part.name
+    return entry
 
 
 def _input_entry(shape: Any, dtype: str, model: Any) -> Json:
@@ -107,14 +130,14 @@ def _input_entry(shape: Any, dtype: str, model: Any) -> Json:
     return {"class_name": "InputLayer", "config": {"batch_shape": list(shape), "dtype": dtype, "name": "input"}}
 
 
-def _attach(graph: Graph, model: Any, variables: LiveVariables) -> Graph:
+def _attach(graph: Graph, model: Any, layers: LiveLayers) -> Graph:
     """Adds what JSON cannot hold."""
     sequential = isinstance(model, keras.Sequential)
     live = {layer.name: layer for layer in (model.layers if sequential else model.operations)}
     nodes = {
-        name: _attach_node(node, live[name], variables) if name in live else node for name, node in graph.nodes.items()
+        name: _attach_node(node, live[name], layers) if name in live else node for name, node in graph.nodes.items()
     }
-    graph = replace(graph, nodes=nodes, model_class=None if _is_stock(type(model)) else type(model))
+    graph = replace(graph, nodes=nodes, model_class=None if is_stock(type(model)) else type(model))
     if sequential:
         return graph
     # Configs do not tell a tuple from a list nor, in older Keras, one tensor from a list of one.
@@ -122,13 +145,17 @@ def _attach(graph: Graph, model: Any, variables: LiveVariables) -> Graph:
     return replace(graph, inputs=inputs, outputs=keras.tree.pack_sequence_as(model.output, graph.output_refs))
 
 
-def _attach_node(node: Node, layer: Any, variables: LiveVariables) -> Node:
+def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:
     if node.inner:
-        return replace(node, inner=_attach(node.inner, layer, variables))
-    variables.update({(node.identity, path): variable for path, variable in variables_of(layer).items()})
+        return replace(node, inner=_attach(node.inner, layer, layers))
+    first = next((identity for identity, seen in layers.items() if seen is layer), node.identity)
+    layers[node.identity] = layer
     parts = layer._flatten_layers() if isinstance(layer, keras.Layer) else [layer]
     objects = _live_objects([*parts, *(value for part in parts for value in vars(part).values())])
-    return replace(_with_vocabulary(node, layer), objects=objects)
+    written = node.settings.get("trainable", True)
+    flags = {} if node.is_input else trainable_flags(layer)
+    flags = flags if any(flag != written for flag in flags.values()) else {}
+    return replace(_with_vocabulary(node, layer), objects=objects, flags=flags, shared_as=first)
 
 
 def _with_vocabulary(node: Node, layer: Any) -> Node:
@@ -150,13 +177,14 @@ def _live_objects(values: Any) -> dict[str, Any]:
     for value in values:
         if isinstance(value, types.FunctionType):
             if value.__name__ == "<lambda>":
-                objects[f"<lambda {func_dump(value)[0]}>"] = value
-            elif not _is_stock(value):
+                with suppress(TypeError, ValueError):  # Then no config holds it either.
+                    objects[_key_of_dump(serialize(list(func_dump(value))))] = value
+            elif not is_stock(value):
                 objects[keras.saving.get_registered_name(value)] = value
-        elif not isinstance(value, type) and hasattr(type(value), "get_config") and not _is_stock(type(value)):
+        elif not isinstance(value, type) and hasattr(type(value), "get_config") and not is_stock(type(value)):
             objects[keras.saving.get_registered_name(type(value))] = type(value)
     return objects
 
 
-def _is_stock(thing: Any) -> bool:
+def is_stock(thing: Any) -> bool:
     return str(thing.__module__).startswith("keras.src.")

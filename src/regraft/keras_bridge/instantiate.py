@@ -13,7 +13,7 @@ from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Json, Node
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.describe import lambda_key
-from regraft.keras_bridge.variables import mark_trainable_kind
+from regraft.keras_bridge.variables import mark_trainable_kind, parts_of, trainable_flags
 
 T = TypeVar("T")
 _NOT_SETTINGS = {"self", "args", "kwargs"}
@@ -46,13 +46,19 @@ def instantiate(node: Node) -> Any:
     return layer
 
 
-def settle(layer: Any) -> None:
-    """To be called once a layer is built."""
+def settle(layer: Any, node: Node) -> None:
+    """Sets what is frozen, once a layer is built."""
+    if not isinstance(layer, keras.Layer):
+        return
     mark_trainable_kind(layer)
-    if isinstance(layer, keras.Layer) and not layer.trainable:
-        # The constructor's flag reaches only what comes from the layer's own `add_weight`.
-        for part in (*layer._trainable_variables, *layer._flatten_layers(include_self=False)):
-            part.trainable = False
+    # The constructor's flag reaches only what comes from the layer's own `add_weight`.
+    frozen = not node.flags.get("", layer.trainable)
+    flags = {**(dict.fromkeys(trainable_flags(layer), False) if frozen else {}), **node.flags}
+    for path, part in parts_of(layer).items():
+        if path in flags and isinstance(part, keras.Layer):
+            part._trainable = flags[path]
+        elif path in flags:
+            part.trainable = flags[path]
 
 
 def arguments(args: Any, kwargs: Any, kind: type[T], tensor: Callable[[T], Any]) -> tuple[Any, Any]:

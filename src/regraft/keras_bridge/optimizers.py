@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.hollow import Hollow, hollow
 from regraft.keras_bridge.variables import alias, copy_of, read
 
@@ -39,7 +40,7 @@ def _one_each(value: Any, weights: Sequence[Any]) -> bool:
     return isinstance(value, list | tuple) and len(value) == len(weights)
 
 
-def successor(optimizer: Any, *, share: bool = True) -> Any:
+def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = False) -> Any:
     """An unbuilt optimizer with the same settings, step count and learning rate: the same variables, or copies."""
     inner = core(optimizer)
     # A stand-in with a plain rate gives the settings even where a schedule has no config.
@@ -47,13 +48,27 @@ def successor(optimizer: Any, *, share: bool = True) -> Any:
     vars(stand_in).update(vars(inner), _learning_rate=None)
     rate = inner._learning_rate
     constant = isinstance(rate, keras.Variable)
-    fresh = type(inner).from_config({**stand_in.get_config(), "learning_rate": 0.0 if constant else rate})
+    try:
+        fresh = type(inner).from_config({**stand_in.get_config(), "learning_rate": 0.0 if constant else rate})
+    except (TypeError, NotImplementedError) as error:
+        raise EditError(
+            f"each edit needs a new {type(inner).__name__}, so give it a get_config() that makes one. {cause_of(error)}"
+        ) from error
+    for name, value in vars(inner).items():  # Settings that its get_config leaves out.
+        if name in vars(fresh) and name != "built" and name[0] != "_" and isinstance(value, bool | int | float | str):
+            setattr(fresh, name, value)
     for name in ("_iterations", "_learning_rate") if constant else ("_iterations",):
         alias(getattr(fresh, name), getattr(inner, name) if share else copy_of(getattr(inner, name)))
+    if from_step_zero:
+        fresh._iterations.assign(0)
     fresh._exclude_from_weight_decay_pattern = getattr(inner, "_exclude_from_weight_decay_pattern", None)
     if inner is optimizer:
         return fresh
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
+
+
+def serves_any(optimizer: Any, weights: Sequence[Any]) -> bool:
+    return bool({id(each) for each in core(optimizer)._trainable_variables} & {id(each) for each in weights})
 
 
 def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
@@ -125,6 +140,11 @@ def set_rate(optimizer: Any, rate: Any) -> bool:
         )
         inner._variables.insert(1, inner._variables.pop())  # Where a saved model expects it: after the step count.
     return True
+
+
+def compilation(model: Any) -> object | None:
+    """An object that is new with each call of `compile`."""
+    return getattr(model, "_compile_config", None)
 
 
 def compile_arguments(model: Any) -> dict[str, Any] | None:

@@ -10,48 +10,56 @@ import numpy as np
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
 
-RANDOM_STATE = "random_state"
 
-
-def variables_of(layer: Any) -> dict[str, Any]:
-    """A layer's weights and random state, by paths that are the same for every layer made from its config."""
-    found: dict[str, Any] = {}
-    seen: set[int] = set()
-
-    def stable(thing: Any, taken: Any) -> str:
-        automatic = looks_automatic(thing.name, type(thing).__name__)
-        return free_name(stem_of(type(thing).__name__) if automatic else thing.name, taken)
+def parts_of(layer: Any) -> dict[str, Any]:
+    """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config."""
+    found: dict[str, Any] = {"": layer}
+    seen = {id(layer)}
 
     def visit(layer: Any, prefix: str) -> None:
         names: set[str] = set()
-        own = [(variable, None) for variable in layer._trainable_variables + layer._non_trainable_variables]
-        for part, label in [*own, *((generator.state, RANDOM_STATE) for generator in layer._seed_generators)]:
-            if id(part) not in seen:
-                seen.add(id(part))
-                names.add(name := free_name(label, names) if label else stable(part, names))
-                found[prefix + name] = part
-        for sublayer in layer._layers:
-            if id(sublayer) not in seen:
-                seen.add(id(sublayer))
-                names.add(name := stable(sublayer, names))
-                visit(sublayer, f"{prefix}{name}/")
+        states = [generator.state for generator in layer._seed_generators]
+        for part in (*layer._trainable_variables, *layer._non_trainable_variables, *states, *layer._layers):
+            if id(part) in seen:
+                continue
+            seen.add(id(part))
+            kind = type(part).__name__
+            names.add(name := free_name(stem_of(kind) if looks_automatic(part.name, kind) else part.name, names))
+            found[prefix + name] = part
+            if isinstance(part, keras.Layer):
+                visit(part, f"{prefix}{name}/")
 
     if isinstance(layer, keras.Layer):
         visit(layer, "")
     return found
 
 
+def variables_of(layer: Any) -> dict[str, Any]:
+    """A layer's weights and random state."""
+    return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
+
+
+def is_random_state(variable: Any) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def trainable_flags(layer: Any) -> dict[str, bool]:
+    """The flag of each part that can be frozen."""
+    can_train = {id(variable) for part in _layers_in(layer) for variable in part._trainable_variables}
+    parts = parts_of(layer).items()
+    return {path: part.trainable for path, part in parts if isinstance(part, keras.Layer) or id(part) in can_train}
+
+
 def mark_trainable_kind(layer: Any) -> None:
     """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
-    for part in _parts(layer):
+    for part in _layers_in(layer):
         for variable in part._trainable_variables:
             variable._regraft_can_train = True
 
 
 def describe_variables(layer: Any) -> dict[str, VariableSpec]:
-    weights = {id(weight) for weight in getattr(layer, "weights", ())}
     return {
-        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, id(each) in weights)
+        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, not is_random_state(each))
         for path, each in variables_of(layer).items()
     }
 
@@ -140,7 +148,7 @@ def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
         alias(placeholder, variable)  # For references that cannot be reached below, as in a closure.
     if not swaps:
         return
-    for part in _parts(layer):
+    for part in _layers_in(layer):
         for store in ("trainable_variables", "non_trainable_variables"):
             part._tracker.stored_ids[store] = {id(variable) for variable in _swapped(getattr(part, f"_{store}"), swaps)}
         for holder in (part, *part._seed_generators):
@@ -151,7 +159,7 @@ def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
             part.finalize_state()  # It computes with a copy of its weights.
 
 
-def _parts(layer: Any) -> Iterator[Any]:
+def _layers_in(layer: Any) -> Iterator[Any]:
     if isinstance(layer, keras.Layer):
         yield from layer._flatten_layers()
 

@@ -7,9 +7,6 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.optimizers import rate_variable
-from regraft.keras_bridge.variables import read
-
 
 class BestScores:
     """For each ModelCheckpoint, the architecture that set its best score."""
@@ -76,13 +73,10 @@ class CallbackRuns:
         for logger in rewriting:
             logger.append = False
         model.stop_training |= stop
-        if within_epoch is not None:
-            # The epoch has had its step of a LearningRateScheduler already.
-            rate = rate_variable(model.optimizer)
-            value = None if rate is None else read(rate)
-            self.current.on_epoch_begin(within_epoch)
-            if rate is not None:
-                rate.assign(value)
+        for callback in self.current.callbacks:
+            # The others have had this epoch's call, and one that edits in it must not edit again.
+            if within_epoch is not None and isinstance(callback, keras.callbacks.ProgbarLogger):
+                callback.on_epoch_begin(within_epoch)
 
     @property
     def stop_requested(self) -> bool:

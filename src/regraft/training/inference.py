@@ -17,7 +17,7 @@ def infer(labels: Any, output: Shape, activation: str) -> tuple[Any, Any]:
     values, shape = values_of(labels), shape_of(labels)
     whole = values is not None and bool(np.all(values == np.round(values)) and values.min() >= 0)
     binary = whole and values is not None and values.max() <= 1
-    alike = shapes_fit(shape, output)
+    alike = shapes_fit(shape, output) and not (activation == "softmax" and output[-1] == 1)
     logits = activation not in ("softmax", "sigmoid")
     if whole and not alike and (len(shape) == 1 or shape[-1] == 1 or shapes_fit(shape, output[:-1])):
         return keras.losses.SparseCategoricalCrossentropy(from_logits=logits), "accuracy"

@@ -9,7 +9,7 @@ from regraft.data.sources import Batch
 from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.optimizers import compile_arguments, core
+from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, successor
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
 from regraft.training.recipe import Recipe
@@ -83,15 +83,15 @@ class LiveModel:
                 raise EditError(
                     "a MultiOptimizer has no single learning rate or step count. Compile with one optimizer."
                 )
-            self._cache.forget_slots()
-            for weight in self.revision.tags:
-                weight.slots, weight.skips_decay = {}, False
             with self.context.allocating():
-                self._state = (
-                    OptimizerState.taken_from(optimizer, known_as or self._owners(), copy=copy)
-                    if optimizer.built or known_as is not None
-                    else OptimizerState(optimizer)
-                )
+                successor(optimizer)  # Refused now, if at all, and not in the middle of a later edit.
+                self._cache.forget_slots()
+                for weight in self.revision.tags:
+                    weight.slots, weight.skips_decay = {}, False
+                if known_as is None:
+                    self._state = OptimizerState.chosen(optimizer, self._owners())
+                else:
+                    self._state = OptimizerState.taken_from(optimizer, known_as, copy=copy)
         self.recipe = self.recipe.compiled_with(given)
         self._outdate()
 
@@ -119,16 +119,8 @@ class LiveModel:
 
     def describe(self) -> str:
         """The optimizer and the loss, in a few words. It needs no turn."""
-        try:
-            losses = keras.tree.flatten(self.recipe.arguments(self.sample)["loss"])
-        except EditError:
-            losses = []
-        names = [
-            getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses if loss is not None
-        ]
-        loss = (
-            ", ".join(names) + (" (inferred)" if self.recipe.infers_loss(self.sample) else "") if names else "no loss"
-        )
+        loss = self.recipe.loss_names(self.sample)
+        loss = f"{loss} (inferred)" if loss and self.recipe.infers_loss(self.sample) else loss or "no loss"
         return f"{type(core(self._state.optimizer)).__name__ if self._state else 'Adam'}, {loss}"
 
     def _optimizer_state(self) -> OptimizerState:
@@ -146,15 +138,16 @@ class LiveModel:
         state = self._optimizer_state()
         with self.context.allocating():
             self._model.compile(optimizer=state.optimizer, **arguments)
-            state.optimizer = self._compiled_with = self._model.optimizer  # Keras may have wrapped it in loss scaling.
+            self._compiled_with = compilation(self._model)
+            state.optimizer = self._model.optimizer  # Keras may have wrapped it in loss scaling.
             if state.has_history:
                 state.build(self._model.trainable_variables, self._owners())
         self._stepper = Stepper(self._model)
 
     def _notice_direct_compile(self) -> None:
         """`editor.model.compile(…)` counts as `editor.compile(…)`."""
-        if self._model is not None and self._model.compiled and self._model.optimizer is not self._compiled_with:
-            self._compiled_with = self._model.optimizer
+        if self._model is not None and compilation(self._model) is not self._compiled_with:
+            self._compiled_with = compilation(self._model)
             self.compile(compile_arguments(self._model) or {})
 
     def _outdate(self) -> None:

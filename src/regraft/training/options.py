@@ -55,6 +55,8 @@ class FitOptions:
         for callback in given["callbacks"]:
             if not isinstance(callback, keras.callbacks.Callback):
                 raise EditError(f"each callback must be a keras.callbacks.Callback, but one is {callback!r}.")
+        if not isinstance(given.get("class_weight", {}), Mapping):
+            raise EditError("class_weight must be a dict from class numbers to weights.")
         y = given.pop("y", None)
         if "x" in given:
             several = isinstance(given["x"], list | tuple)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import keras
 
-from regraft.data.matching import labels_need, shape_of, shapes_fit
+from regraft.data.matching import is_text, labels_need, shape_of, shapes_fit
 from regraft.data.ports import Ports
 from regraft.data.sources import Batch, Source
-from regraft.errors import EditError, cause_of
+from regraft.errors import EditError, cause_of, quoted, suggest
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import map_refs
@@ -38,6 +39,8 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
     for key in ("metrics", "weighted_metrics"):
         if not isinstance(given.get(key), list | tuple | dict | None):
             raise EditError(f"{key} must be a list or a dict, such as [{given[key]!r}].")
+    if any(not isinstance(weight, Real | None) for weight in keras.tree.flatten(given.get("loss_weights"))):
+        raise EditError(f"loss_weights must be numbers, not {given['loss_weights']!r}.")
     return given
 
 
@@ -60,6 +63,25 @@ class Recipe:
         """Without a new loss, the old loss and its metrics stay."""
         kept = {} if "loss" in given else {key: self.given[key] for key in _PER_OUTPUT if key in self.given}
         return replace(self, given={**kept, **{key: value for key, value in given.items() if key != "optimizer"}})
+
+    def check_outputs_are_named(self, given: Mapping[str, Any]) -> None:
+        """Refuses losses, weights or metrics for outputs that the model does not have."""
+        structure, count = self.outputs.structure, len(self.outputs.names)
+        names = list(structure) if isinstance(structure, dict) else [names[0] for names in self.outputs.names]
+        for key in _PER_OUTPUT:
+            value = self.outputs.rekeyed(given.get(key))
+            if isinstance(value, dict) and (unknown := [name for name in value if name not in names]):
+                raise EditError(f'{key} names an output "{unknown[0]}" that there is not. {suggest(unknown[0], names)}')
+            if key in ("loss", "loss_weights") and isinstance(value, list | tuple) and len(value) != count:
+                raise EditError(f"{key} has {len(value)} entries, but the model's outputs are {quoted(names)}.")
+
+    def loss_names(self, sample: Batch | None) -> str:
+        """Empty if there is no loss, or none can be inferred."""
+        try:
+            losses = [loss for loss in keras.tree.flatten(self.arguments(sample)["loss"]) if loss is not None]
+        except EditError:
+            return ""
+        return ", ".join(getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses)
 
     def infers_loss(self, sample: Batch | None) -> bool:
         own_steps = self.checked.graph.model_class is not None and "loss" in self.given
@@ -103,6 +125,8 @@ class Recipe:
             wanted = self.checked.spec_of(ref).shape
             if array is not None and not shapes_fit(shape_of(array), wanted):
                 raise EditError(f'the input "{ref.layer}" takes shape {wanted}, but the data has {tuple(array.shape)}.')
+            if is_text(array) and self.checked.spec_of(ref).dtype != "string":
+                raise EditError(f'the input "{ref.layer}" takes numbers, but the data is text.')
 
     def check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str = "gives") -> None:
         losses = self.outputs.spread(self.arguments(inferred_from)["loss"])

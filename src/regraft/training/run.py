@@ -66,6 +66,7 @@ class Run:
         self._stint: _Stint | None = None
         self._within_epoch: int | None = None
         self._chosen_from: tuple[object, ...] = ()
+        self._first_batch_size = host.batch_size
         self._choose_data()
 
     def loop(self) -> None:
@@ -90,7 +91,8 @@ class Run:
         host, options = self._host, self._options
         if (chosen_from := (host.data, host.validation_data, host.batch_size)) != self._chosen_from:
             data, self._validation = options.sources(host.data, host.validation_data)
-            self._feed = Feed(data, options.batch_size or host.batch_size, options.steps_per_epoch, self._shuffle)
+            batch_size = options.batch_size if host.batch_size == self._first_batch_size else None
+            self._feed = Feed(data, batch_size or host.batch_size, options.steps_per_epoch, self._shuffle)
             with host.turns.take():
                 host.live.infer_from((options.x or host.data or data).sample)
                 self._check_data()
@@ -145,10 +147,10 @@ class Run:
             stint.rollback.step_was_finite()
             return logs
 
+        self._follow_edits()
+        self._callbacks.current.on_train_batch_begin(index)
         while True:
-            stint = self._follow_edits()
-            self._callbacks.current.on_train_batch_begin(index)
-            if (logs := self._in_turn(stint, step)) is not None:
+            if (logs := self._in_turn(self._follow_edits(), step)) is not None:
                 return logs
 
     def _validate(self, source: Source) -> Logs:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from regraft.data.feed import Feed
-from regraft.data.sources import Source, as_arrays, source_of
+from regraft.data.sources import Arrays, Source, source_of
 from regraft.errors import EditError, refusing
 from regraft.keras_bridge.steps import Logs
 from regraft.keras_bridge.streams import is_stream
 from regraft.training.trainer import Trainer
+
+_ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)."
 
 
 def evaluate(trainer: Trainer, data: Any) -> Logs:
@@ -16,7 +18,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
     with trainer.turns.take(), refusing("evaluate"):
         source = _held_out(trainer) if data is None else source_of(data)
         if source.endless:
-            raise EditError("the data repeats for ever. Give a part of it, such as data.take(100).")
+            raise EditError(_ENDLESS)
         live.recipe.check(source, live.sample or source.sample)
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
@@ -29,13 +31,17 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
 def predict(trainer: Trainer, x: Any) -> Any:
     live = trainer.live
     with trainer.turns.take(), refusing("predict"):
-        if is_stream(x):
-            live.recipe.check_inputs(source_of(x).sample.x)
-        if is_stream(x) or isinstance(x, Iterator):
-            return live.model().predict(x, verbose=0)
-        x = live.recipe.inputs.arranged(as_arrays(x), "inputs")
-        live.recipe.check_inputs(x)
-        return live.model().predict(x, batch_size=trainer.batch_size, verbose=0)
+        source = source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,))
+        live.recipe.check_inputs(source.sample.x)
+        if isinstance(source, Arrays):
+            x = live.recipe.inputs.arranged(source.sample.x, "inputs")
+            return live.model().predict(x, batch_size=trainer.batch_size, verbose=0)
+        if source.endless:
+            raise EditError(_ENDLESS)
+        if isinstance(x, Iterator) or isinstance(source.sample.x, dict):
+            batches = source.batches(trainer.batch_size, None)
+            x = ((live.recipe.inputs.arranged(batch.x, "inputs"),) for batch in batches)
+        return live.model().predict(x, verbose=0)
 
 
 def _held_out(trainer: Trainer) -> Source:

@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import keras
@@ -65,7 +66,9 @@ class Trainer:
 
     def compile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         with self.turns.take(), refusing("compile"), self.live.context.allocating():
-            self.live.compile(compile_keywords(args, kwargs))
+            given = compile_keywords(args, kwargs)
+            self.live.recipe.check_outputs_are_named(given)
+            self.live.compile(given)
 
     def fit(self, epochs: int, options: FitOptions, background: bool) -> None:
         if self.turns.mine:
@@ -85,26 +88,30 @@ class Trainer:
             self._run, self._error, self.last_options = run, None, options
             self._ended.clear()
             self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
-            self._worker = None
-            if background:
-                self.advance()  # From this thread: some hosts lose what a background thread sends.
-                self._worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
-                self._worker.start()
+            worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
+            self._worker = worker if background else None
         if not background:
             self._loop(run)
+            return
+        try:
+            self.advance()  # From this thread: some hosts lose what a background thread sends.
+        finally:
+            worker.start()
 
     def pause(self) -> None:
         # In a turn, so that no step is under way when this returns.
         with self.turns.take():
             if self._run is not None:
                 self._run.going.clear()
-                self.advance(state="paused")
+                self._note(state="paused")
+        self.advance()
 
     def resume(self) -> None:
         with self.turns.take():
             if self._run is not None:
                 self._run.going.set()
-                self.advance(state="training")
+                self._note(state="training")
+        self.advance()
 
     def stop(self, *, waits: bool = True) -> None:
         if (run := self._run) is not None:
@@ -135,9 +142,11 @@ class Trainer:
     def log(self, metrics: Mapping[str, Any]) -> None:
         values = {}
         for name, value in metrics.items():
-            values[name] = np.asarray(keras.ops.convert_to_numpy(value) if hasattr(value, "dtype") else value)
-            if values[name].dtype.kind not in "biuf" or values[name].size != 1:
+            number = keras.ops.convert_to_numpy(value) if hasattr(value, "shape") else value
+            number = number.item() if getattr(number, "size", 0) == 1 else number
+            if not isinstance(number, Real):
                 raise EditError(f'Cannot log "{name}": it must be one number, not {value!r}.')
+            values[name] = float(number)
         if not values:
             raise EditError("Cannot log nothing. Name the metrics, as in editor.log(loss=0.3).")
         self.history.add(values)
@@ -148,16 +157,20 @@ class Trainer:
         return np.random.default_rng(self._seeds.spawn(1)[0] if self._seeds else np.random.randint(2**31))
 
     def advance(self, **progress: Any) -> None:
-        with self._progress_lock:
-            self.progress = replace(self.progress, **progress)
-        if self.listener:
-            self.listener()
+        """Not to be called in a turn: the listener has a lock of its own, under which user code may want a turn."""
+        self._note(**progress)
+        if listener := self.listener:
+            listener()
 
     def warn(self, message: str) -> None:
         if message not in self.progress.warnings:
             self.advance(warnings=(*self.progress.warnings, message))
             if self._worker is None or self.listener is None:
                 warnings.warn(message, stacklevel=2)
+
+    def _note(self, **progress: Any) -> None:
+        with self._progress_lock:
+            self.progress = replace(self.progress, **progress)
 
     def _loop(self, run: Run) -> None:
         reason, self._looping_on = None, threading.get_ident()
@@ -172,8 +185,9 @@ class Trainer:
         finally:
             with self.turns.take():
                 self._run = self._looping_on = None
-                self.advance(state="idle", error=reason)
+                self._note(state="idle", error=reason)
                 self._ended.set()
+            self.advance()
 
     def _in_background(self, run: Run) -> None:
         atexit.register(self.stop)  # TensorFlow aborts if the interpreter ends in the middle of a step.

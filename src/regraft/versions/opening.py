@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from regraft.data.matching import shape_of
+from regraft.data.matching import is_text, shape_of
 from regraft.data.sources import Source
 from regraft.errors import EditError, refusing
 from regraft.graph.read import read_config
@@ -14,7 +14,8 @@ from regraft.graph.shapes import TensorSpec
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import describe_model
+from regraft.keras_bridge.describe import describe_model, variables_in
+from regraft.keras_bridge.fidelity import check_nothing_is_lost
 from regraft.keras_bridge.optimizers import compile_arguments
 from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer
@@ -39,9 +40,9 @@ def open_source(
         model = source if isinstance(source, keras.Model) else None
         context = Context(model, custom_objects, seed)
         if model is not None:
-            graph, variables = describe_model(model, _input_like(data))
+            graph, layers = describe_model(model, _input_like(data))
         elif isinstance(source, dict) or (isinstance(source, str) and source.lstrip("\ufeff \t\r\n").startswith("{")):
-            graph, variables = read_config(source), {}
+            graph, layers = read_config(source), {}
         else:
             raise EditError(
                 f"a Keras 3 model or its config is needed, but this is a {type(source).__name__}. "
@@ -49,6 +50,8 @@ def open_source(
             )
         with context.active():
             checked = check(settled(graph))
+            check_nothing_is_lost(checked, layers)
+        variables = variables_in(layers)
         revision = first_revision(checked, variables, copy, context)
         # By default there is room to undo the loss of the whole model, with Adam's two moments.
         cache = WeightCache(
@@ -56,7 +59,11 @@ def open_source(
         )
         live = LiveModel(revision, cache, context)
         if model is not None and (given := compile_arguments(model)):
-            live.compile(given, known_as=[(each, revision.weights[key]) for key, each in variables.items()], copy=copy)
+            live.compile(
+                given,
+                known_as=[(each, revision.weights[key]) for key, each in variables.items() if key in revision.weights],
+                copy=copy,
+            )
     return Surgery(Trainer(live, seed), cache)
 
 
@@ -72,5 +79,4 @@ def _input_like(data: Source | None) -> TensorSpec | None:
     x = data.sample.x if data else None
     if x is None or not hasattr(x, "shape"):
         return None
-    is_text = getattr(x.dtype, "kind", "f") in "OSU" or getattr(x.dtype, "name", "") == "string"
-    return TensorSpec(shape_of(x), "string" if is_text else keras.config.floatx())
+    return TensorSpec(shape_of(x), "string" if is_text(x) else keras.config.floatx())

@@ -1,12 +1,12 @@
 """The one path that every edit takes: check, apply, publish. It happens whole or not at all, between two batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from regraft.errors import EditError, refusing
-from regraft.graph.edits import Assign, Edit, SetTrainable
+from regraft.graph.edits import Assign, Edit, Insert, Replace, Reset, SetTrainable
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
@@ -60,7 +60,9 @@ class Surgery:
         self.listener: Callable[[Change], None] | None = None
         self.undoable: list[Step] = []
         self.redoable: list[Step] = []
+        self.known_objects: dict[str, Mapping[str, Any]] = {}
         self._draft: _Draft | None = None
+        self._remember_objects()
 
     @property
     def revision(self) -> Revision:
@@ -138,7 +140,8 @@ class Surgery:
             if all(assigned) and config_text(checked) == config_text(before.checked):
                 return None
             notes = vet(live.recipe, checked, self.trainer.data)
-            recall = self.cache.recall if any(assigned) else None
+            draws = any(isinstance(edit, Insert | Replace | Reset) for edit in draft.edits)
+            recall = self.cache.recall if any(assigned) and not draws else None
             after = next_revision(before, checked, draft.donors, recall, live.context)
         remaining = {path for path, _ in checked.graph.walk()}
         if cut_off := [path for path, _ in draft.graph.walk() if path not in remaining]:
@@ -147,9 +150,10 @@ class Surgery:
             notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
         same_architecture = all(isinstance(edit, SetTrainable) for edit in draft.edits)
         with uninterrupted():
+            change = self._switch(_title(action), after, same_architecture, notes)
             self.redoable.clear()
             self.undoable.append(Step(action, before, same_architecture))
-            return self._switch(_title(action), after, same_architecture, notes)
+        return change
 
     def _travel(self, verb: str, source: list[Step], target: list[Step]) -> Report:
         with self.trainer.turns.take():
@@ -164,10 +168,10 @@ class Surgery:
                 ]
             note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
             with uninterrupted():
-                target.append(source.pop()._replace(revision=self.revision))
                 change = self._switch(
                     f"{_title(verb)} {step.action}", step.revision, step.same_architecture, [note] if lost else []
                 )
+                target.append(source.pop()._replace(revision=change.before))
         self._publish(change)
         return change.report
 
@@ -186,8 +190,15 @@ class Surgery:
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
         ]:
             notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
+        self._remember_objects()
         self.trainer.history.mark(title)
         return Change(before, after, report_change(title, before, after, restored, notes))
+
+    def _remember_objects(self) -> None:
+        """A config names custom classes and functions, and may bring back a layer that is long gone."""
+        self.known_objects.update(
+            {node.name: node.objects for _, node in self.revision.checked.graph.walk() if node.objects}
+        )
 
     def _publish(self, change: Change) -> None:
         self.cache.collect()

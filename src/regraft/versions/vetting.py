@@ -15,10 +15,15 @@ def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]
     """
     if data is None or _misfit(recipe, data):
         return []
-    misfit = _misfit(recipe.after_edit(checked), data)
+    edited = recipe.after_edit(checked)
+    misfit = _misfit(edited, data)
     if misfit and _ends(recipe.checked.graph) == _ends(checked.graph):
         raise EditError(f"{misfit} Use a layer that keeps the output's shape, or change both in one editor.batch().")
-    return [f"The data no longer fits: {misfit}"] if misfit else []
+    if misfit:
+        return [f"The data no longer fits: {misfit}"]
+    if recipe.infers_loss(data.sample) and (loss := edited.loss_names(data.sample)) != recipe.loss_names(data.sample):
+        return [f"The inferred loss is now {loss}."]
+    return []
 
 
 def _misfit(recipe: Recipe, data: Source) -> str | None:

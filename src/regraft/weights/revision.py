@@ -15,7 +15,7 @@ from regraft.graph.structure import Node
 from regraft.keras_bridge.build import draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
-from regraft.keras_bridge.variables import copy_of
+from regraft.keras_bridge.variables import copy_of, is_random_state
 from regraft.weights.cache import Weight
 
 Key = tuple[int, str]
@@ -79,7 +79,7 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
                 f'{place.node.label}, made again from its config, has a weight "{place.path}" of shape '
                 f"{place.spec.shape}, which the model's own layer does not have. Check its get_config()."
             )
-    if lost := [key for key in source if key not in weights]:
+    if lost := [key for key in source if key not in weights and not is_random_state(source[key])]:
         path = next(path for path, node in checked.graph.walk() if node.identity == lost[0][0])
         raise EditError(
             f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().'
@@ -98,8 +98,9 @@ def next_revision(
 ) -> Revision:
     """Keeps each weight whose layer and shape stay. Others come from an inserted layer, from `recall`, or are drawn."""
     places = list(places_of(checked))
+    earlier = {place.key: _earlier_place(previous, checked, place) for place in places}
     weights = {
-        place.key: previous.weights[place.key] for place in places if _stays(previous.places.get(place.key), place)
+        place.key: previous.weights[old.key] for place in places if (old := earlier[place.key]) and _stays(old, place)
     }
     weights |= _taken_from(
         donors, [place for place in places if place.key not in weights and place.spec.is_weight], context, copy=True
@@ -122,8 +123,18 @@ def refill(revision: Revision, context: Context) -> list[Place]:
     return freed
 
 
-def _stays(old: Place | None, new: Place) -> bool:
-    if old is None or (old.spec.shape, old.spec.dtype) != (new.spec.shape, new.spec.dtype):
+def _earlier_place(previous: Revision, checked: CheckedGraph, place: Place) -> Place | None:
+    identity, name = place.key
+    if place.key in previous.places or identity not in previous.checked.facts:
+        return previous.places.get(place.key)
+    # A layer may name its sublayers after itself, and then a rename changes their paths.
+    old, new = (list(each.facts[identity].variables) for each in (previous.checked, checked))
+    match = previous.places[identity, old[new.index(name)]] if len(old) == len(new) else None
+    return match if match and match.node.name != place.node.name else None
+
+
+def _stays(old: Place, new: Place) -> bool:
+    if (old.spec.shape, old.spec.dtype) != (new.spec.shape, new.spec.dtype):
         return False
     return new.spec.is_weight or old.node.settings.get("seed") == new.node.settings.get("seed")
 
@@ -157,10 +168,13 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
             f'"{largest.path}" would have shape {largest.spec.shape}. The new weights need {needed / 2**30:,.1f} GiB, '
             f"and {free / 2**30:,.1f} GiB is free."
         )
-    weights = {}
+    weights: dict[Key, Weight] = {}
+    shared: dict[Hashable, Weight] = {}
     for identity, node in {place.key[0]: place.node for place in places}.items():
         names = [place.key[1] for place in places if place.key[0] == identity]
         with context.allocating(), context.seeded():
             drawn = draw_variables(node, checked.facts[identity], names)
-        weights.update({(identity, name): Weight(variable) for name, variable in drawn.items()})
+        for name, variable in drawn.items():
+            twin = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
+            weights[identity, name] = shared.setdefault(twin, Weight(variable))
     return weights

@@ -25,6 +25,13 @@ class OptimizerState:
         state._gather(optimizer, weights, copy)
         return state
 
+    @classmethod
+    def chosen(cls, optimizer: Any, weights: Owners) -> "OptimizerState":
+        """For an optimizer given to `compile`. Of one that trains another model, only the settings are taken."""
+        if optimizer.built and optimizers.serves_any(optimizer, [variable for variable, _ in weights]):
+            return cls.taken_from(optimizer, weights, copy=False)
+        return cls(optimizers.successor(optimizer, share=False, from_step_zero=True) if optimizer.built else optimizer)
+
     @property
     def has_history(self) -> bool:
         """Whether it, or one before it, has been built."""
