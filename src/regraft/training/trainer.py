@@ -44,7 +44,7 @@ class Trainer:
         self._progress_lock = threading.Lock()
         self._run: Run | None = None
         self._worker: threading.Thread | None = None
-        self._looping_on: int | None = None
+        self._looping_on: threading.Thread | None = None
         self._ended = threading.Event()
         self._ended.set()
         self._error: BaseException | None = None
@@ -76,14 +76,10 @@ class Trainer:
         with self.turns.take(), refusing("train"):
             if self._run is not None:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
-            quiet = background and options.verbose == "auto"  # Its prints would land in whichever cell ran last.
-            run = Run(self, positive("epochs", epochs), replace(options, verbose=0) if quiet else options)
-            if (
-                options.verbose != 0
-                and not quiet
-                and not self.history.epochs
-                and self.live.recipe.infers_loss(self.live.sample)
-            ):
+            # In the background, its prints would land in whichever cell ran last.
+            verbose = 0 if background and options.verbose == "auto" else options.verbose
+            run = Run(self, positive("epochs", epochs), replace(options, verbose=verbose))
+            if verbose and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
                 print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
             self._run, self._error, self.last_options = run, None, options
             self._ended.clear()
@@ -116,8 +112,8 @@ class Trainer:
     def stop(self, *, waits: bool = True) -> None:
         if (run := self._run) is not None:
             run.stopping = True
-            if waits and not self._would_block_itself():
-                self._join()
+        if waits and not self._would_block_itself():
+            self._join()
 
     def interrupt(self) -> None:
         if (run := self._run) is not None:
@@ -129,12 +125,13 @@ class Trainer:
                 raise EditError("Cannot wait for training from inside it, or from inside editor.batch().")
             if not run.going.is_set() and not run.stopping:
                 raise EditError("Cannot wait: training is paused. Call editor.resume() or editor.stop().")
-            try:
+        try:
+            if not self._would_block_itself():
                 self._join()
-            except KeyboardInterrupt:
-                self.interrupt()
-                self._join()
-                raise
+        except KeyboardInterrupt:
+            self.interrupt()
+            self._join()
+            raise
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -173,7 +170,7 @@ class Trainer:
             self.progress = replace(self.progress, **progress)
 
     def _loop(self, run: Run) -> None:
-        reason, self._looping_on = None, threading.get_ident()
+        reason, self._looping_on = None, threading.current_thread()
         try:
             self.advance()
             run.loop()
@@ -200,7 +197,7 @@ class Trainer:
             atexit.unregister(self.stop)
 
     def _would_block_itself(self) -> bool:
-        return self.turns.mine or self._looping_on == threading.get_ident()
+        return self.turns.mine or threading.current_thread() in (self._looping_on, self._worker)
 
     def _join(self) -> None:
         worker = self._worker
