@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from models import cnn, keras_config, mlp, same, values
+from models import cnn, keras_config, mlp, moments, same, steps, values
 
 from regraft import EditError, Editor
 
@@ -102,6 +102,17 @@ def test_an_earlier_model_keeps_working_and_shares_the_kept_weights(editor, few)
     assert keras_config(earlier) == config
     editor.undo()
     assert np.array_equal(earlier.predict(few[0], verbose=0), editor.predict(few[0]))
+
+
+def test_optimizer_state_outlives_the_optimizers_that_made_it(editor):
+    editor.fit(verbose=0)
+    before = moments(editor, "out")
+    for name in ("hidden_2", "hidden_3"):
+        editor.remove(name)
+        assert editor.optimizer.built
+        gc.collect()
+    assert same(moments(editor, "out"), before)
+    assert steps(editor) == 4
 
 
 def test_dropout_goes_on_with_its_random_state(few):

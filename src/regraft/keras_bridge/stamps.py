@@ -1,4 +1,4 @@
-"""Copying a built layer object, which takes a tenth of the time of making and building it from its config.
+"""Copying a built layer object, which is much quicker than making and building it from its config.
 
 Only for Keras' own simple layers, whose state is all in plain attributes. The template is the layer that checking
 built: it has no values and is in no model.

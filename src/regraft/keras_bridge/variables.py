@@ -129,6 +129,9 @@ def on_device(name: str) -> Any:
 
 def alias(placeholder: Any, variable: Any) -> None:
     """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
+    if "_regraft_aliased" not in vars(variable):
+        # Python 3.13.0 keeps attributes inside the object, and collects them with it even if another shares its dict.
+        variable.__dict__ = {**vars(variable), "_regraft_aliased": True}
     placeholder.__dict__ = variable.__dict__
 
 
