@@ -17,11 +17,10 @@ data, editor = (x[:256] / 16, y[:256]), None
 
 
 def show(notebook, model="mlp()"):
-    notebook.run_cell(0, f"editor and editor.close()\neditor = regraft.Editor({model}, data, data)\neditor")
-    notebook.page.wait_for_function(
-        "window.jupyterapp.shell.currentWidget.content.widgets[0].model.executionState === 'idle'"
-    )
-    expect(notebook.page.locator(".regraft")).to_have_count(1)
+    notebook.run("editor and editor.close()")
+    notebook.command("notebook:clear-all-cell-outputs")
+    expect(notebook.page.locator(".regraft")).to_have_count(0)
+    notebook.run_cell(0, f"editor = regraft.Editor({model}, data, data)\neditor")
     expect(notebook.view().layer("pixels")).to_be_visible()
     return notebook.view()
 
@@ -35,8 +34,6 @@ def notebook(lab, browser):
 
 @pytest.fixture
 def view(notebook):
-    notebook.command("notebook:clear-all-cell-outputs")
-    expect(notebook.page.locator(".regraft")).to_have_count(0)
     yield show(notebook)
     assert notebook.problems == []
 
