@@ -135,7 +135,13 @@ class Notebook:
     def run(self, code, value="None"):
         """Runs code in the kernel, and returns a literal that it works out afterwards."""
         expressions = {"value": f"repr({value})"}
-        reply = self.kernel.execute(code, silent=True, user_expressions=expressions, reply=True, timeout=120)["content"]
+
+        def answer():
+            reply = self.kernel.execute(code, silent=True, user_expressions=expressions, reply=True, timeout=120)
+            # When a cell fails, the kernel drops whatever is queued behind it.
+            return reply["content"]["status"] != "aborted" and reply["content"]
+
+        reply = until(answer)
         assert reply["status"] == "ok", "\n".join(reply.get("traceback", [str(reply)]))
         result = reply["user_expressions"]["value"]
         assert result["status"] == "ok", "\n".join(result["traceback"])

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from jupyterlab._version import version_info
 from lab import jupyterlab, open_notebook
 from playwright.sync_api import expect
 
@@ -185,6 +186,7 @@ def test_names_stay_text(notebook, view):
     expect(view.root.locator("img")).to_have_count(0)
 
 
+@pytest.mark.skipif(version_info < (4, 4), reason="subshells came with JupyterLab 4.4")
 def test_with_subshells_the_page_steers_a_foreground_fit(browser, tmp_path):
     with jupyterlab(tmp_path, subshells="perCommTarget") as lab, open_notebook(lab, browser, 2) as notebook:
         notebook.run(SETUP)
