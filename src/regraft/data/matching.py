@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.graph.shapes import Shape
+from regraft.graph.shapes import Shape, sizes_agree
 
 _SPARSE = "sparsecategoricalcrossentropy"
 _LABELS_LIKE_OUTPUT = {
@@ -30,9 +30,7 @@ def shapes_fit(one: Shape, other: Shape) -> bool:
     short, long = sorted((one, other), key=len)
     if len(long) == len(short) + 1 and long[-1] == 1:
         long = long[:-1]
-    return len(short) == len(long) and all(
-        None in pair or pair[0] == pair[1] for pair in zip(short[1:], long[1:], strict=True)
-    )
+    return len(short) == len(long) and sizes_agree(short[1:], long[1:])
 
 
 def labels_need(labels: Any, output: Shape, loss: Any) -> str | None:

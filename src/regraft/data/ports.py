@@ -36,18 +36,26 @@ class Ports:
 
         return Ports(structure, tuple(history(place, name) for place, name in enumerate(present)))
 
+    @property
+    def present(self) -> list[str]:
+        """The names that their layers have now."""
+        return [names[0] for names in self.names]
+
+    @property
+    def keys(self) -> list[str]:
+        """What a dict calls them: the model's own keys if it has any, or else the layers' names."""
+        return list(self.structure) if isinstance(self.structure, dict) else self.present
+
     def rekeyed(self, value: Any) -> Any:
         """A dict by layer name, with names that edits have changed brought up to date. Anything else is unchanged."""
         if not isinstance(value, dict) or isinstance(self.structure, dict):
             return value
-        present = {was: names[0] for names in self.names for was in names} | {
-            names[0]: names[0] for names in self.names
-        }
-        return {present.get(key, key): item for key, item in value.items()}
+        renamed = {was: names[0] for names in self.names for was in names if was not in self.present}
+        return {renamed.get(key, key): item for key, item in value.items()}
 
     def arranged(self, value: Any, what: str) -> Any:
         """Arrays in the model's own structure."""
-        keys = list(self.structure) if isinstance(self.structure, dict) else [names[0] for names in self.names]
+        keys = self.keys
         if isinstance(value := self.rekeyed(value), dict):
             if any(key not in value for key in keys):
                 raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {quoted(value)}.")
@@ -66,7 +74,7 @@ class Ports:
         """One item for each port, from a single item, a list or a dict: a loss, for instance."""
         value = self.rekeyed(value)
         if isinstance(value, dict):
-            keys = sorted(self.structure) if isinstance(self.structure, dict) else [names[0] for names in self.names]
+            keys = sorted(self.structure) if isinstance(self.structure, dict) else self.present
             value = [value.get(key) for key in keys]
         if not isinstance(value, list | tuple):
             return [value] * len(self.names)

@@ -1,12 +1,17 @@
 """What checking a graph finds out, as plain data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from regraft.graph.structure import Graph, Json, Node, Ref
 
 Shape = tuple[int | None, ...]
+
+
+def sizes_agree(one: Sequence[int | None], other: Sequence[int | None]) -> bool:
+    """The same rank, and the same size on each axis where both are known."""
+    return len(one) == len(other) and all(None in pair or pair[0] == pair[1] for pair in zip(one, other, strict=True))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from keras.src.backend import compute_output_spec
 from regraft.errors import EditError, cause_of, suggest
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order
-from regraft.graph.shapes import CheckedGraph, LayerFacts, Shape, TensorSpec
+from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec, sizes_agree
 from regraft.graph.structure import Graph, Node, Ref, map_refs
 from regraft.keras_bridge.describe import serialize, spec_from
 from regraft.keras_bridge.dialect import installed_dialect
@@ -160,7 +159,7 @@ class _Checker:
         first = node.identity not in self.tensors
         for name, spec in zip(names, incoming, strict=True):
             declared = inner.nodes[name].settings.get("batch_shape")
-            if isinstance(declared, list) and not _fits(spec.shape, declared):
+            if isinstance(declared, list) and not sizes_agree(spec.shape, declared):
                 if not first:
                     raise EditError(f"{node.label} is called on shapes {tuple(declared)} and {spec.shape}.")
                 inner = inner.with_node(inner.nodes[name].with_settings({"batch_shape": list(spec.shape)}))
@@ -175,9 +174,3 @@ class _Checker:
         found = self._flow(inner, dict(inner.nodes), given)
         outputs = tuple(found[ref.source][ref.output] for ref in inner.output_refs)
         return replace(node, inner=inner), found[inner.outputs.source] if inner.is_sequential else outputs
-
-
-def _fits(shape: Shape, declared: Sequence[int | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        None in pair or pair[0] == pair[1] for pair in zip(shape, declared, strict=True)
-    )

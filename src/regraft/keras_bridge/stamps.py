@@ -14,6 +14,8 @@ from keras.src.utils import tracking
 from regraft.keras_bridge.variables import take_settings, variables_of
 
 _STORES = ("trainable_variables", "non_trainable_variables")
+_WRAPPERS = ("build", "quantize")
+_MADE_ANEW = {*_WRAPPERS, "_tracker", "_layers", "_metrics", "_seed_generators", *(f"_{name}" for name in _STORES)}
 _TRACKED = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet)
 
 
@@ -24,7 +26,7 @@ def can_stamp(layer: Any) -> bool:
     if isinstance(layer, keras.layers.InputLayer) or layer._layers or layer._seed_generators or layer._metrics:
         return False
     # Such an attribute would go on pointing at the template. Keras' own wrappers are made anew for each object.
-    own = {name: value for name, value in vars(layer).items() if name not in ("build", "quantize")}
+    own = {name: value for name, value in vars(layer).items() if name not in _WRAPPERS}
     return not any(isinstance(value, types.MethodType) or getattr(value, "__closure__", None) for value in own.values())
 
 
@@ -50,17 +52,8 @@ def stamp(template: Any, variables: Mapping[str, Any], path: str) -> Any:
             copied.tracker = tracker
         return copied
 
-    fresh = {
-        "build",
-        "quantize",
-        "_tracker",
-        "_layers",
-        "_metrics",
-        "_seed_generators",
-        *(f"_{name}" for name in _STORES),
-    }
     for name, value in vars(template).items():
-        if name not in fresh:
+        if name not in _MADE_ANEW:
             attributes[name] = copy(type(value)() if name in ("_inbound_nodes", "_outbound_nodes") else value)
     for store in _STORES:
         for placeholder in getattr(template, f"_{store}"):

@@ -66,8 +66,7 @@ class Recipe:
 
     def check_outputs_are_named(self, given: Mapping[str, Any]) -> None:
         """Refuses losses, weights or metrics for outputs that the model does not have."""
-        structure, count = self.outputs.structure, len(self.outputs.names)
-        names = list(structure) if isinstance(structure, dict) else [names[0] for names in self.outputs.names]
+        names, count = self.outputs.keys, len(self.outputs.names)
         for key in _PER_OUTPUT:
             value = self.outputs.rekeyed(given.get(key))
             if isinstance(value, dict) and (unknown := [name for name in value if name not in names]):
@@ -78,7 +77,7 @@ class Recipe:
     def loss_names(self, sample: Batch | None) -> str:
         """Empty if there is no loss, or none can be inferred."""
         try:
-            losses = [loss for loss in keras.tree.flatten(self.arguments(sample)["loss"]) if loss is not None]
+            losses = [loss for loss in keras.tree.flatten(self._resolved(sample)["loss"]) if loss is not None]
         except EditError:
             return ""
         return ", ".join(getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses)
@@ -89,7 +88,14 @@ class Recipe:
 
     def arguments(self, sample: Batch | None) -> dict[str, Any]:
         """For `model.compile`. Every step is one batch, so that an edit can come between any two."""
-        arguments = {**self.given, "steps_per_execution": 1}
+        arguments = {**self._resolved(sample), "steps_per_execution": 1}
+        for key in ("metrics", "weighted_metrics"):
+            arguments[key] = substitute(arguments[key], lambda part: isinstance(part, keras.Metric), _fresh)
+        return arguments
+
+    def _resolved(self, sample: Batch | None) -> dict[str, Any]:
+        """What was given, under the outputs' present names, with an inferred loss if there is none."""
+        arguments = dict(self.given)
         arguments |= {key: self.outputs.rekeyed(arguments.get(key)) for key in _PER_OUTPUT}
         if sample is not None and self.infers_loss(sample):
             graph = self.checked.graph
@@ -100,24 +106,22 @@ class Recipe:
             }
             arguments["loss"] = map_refs(graph.outputs, lambda ref: chosen[ref][0])
             arguments["metrics"] = arguments["metrics"] or map_refs(graph.outputs, lambda ref: [chosen[ref][1]])
-        for key in ("metrics", "weighted_metrics"):
-            arguments[key] = substitute(arguments[key], lambda part: isinstance(part, keras.Metric), _fresh)
         return arguments
 
     def arranged(self, batch: Batch) -> Batch:
         y = self.outputs.rekeyed(batch.y)
-        if isinstance(y, dict) and all(names[0] in y for names in self.outputs.names):
+        if isinstance(y, dict) and all(name in y for name in self.outputs.present):
             y = self.outputs.arranged(y, "labels for")
         weight = self.outputs.rekeyed(batch.sample_weight)
         if isinstance(weight, dict) and not isinstance(y, dict):
             weight = keras.tree.pack_sequence_as(self.outputs.structure, self.outputs.spread(weight))
         return Batch(self.inputs.arranged(batch.x, "inputs"), y, weight)
 
-    def check(self, source: Source | None, inferred_from: Batch | None = None) -> None:
+    def check(self, source: Source | None, inferred_from: Batch | None = None, verb: str = "gives") -> None:
         """Refuses data that does not fit. A loss yet to be inferred is judged only `inferred_from` a sample."""
         if source is not None:
             self.check_inputs(source.sample.x)
-            self.check_labels(source.sample, inferred_from)
+            self._check_labels(source.sample, inferred_from, verb)
 
     def check_inputs(self, x: Any) -> None:
         arrays = keras.tree.flatten(self.inputs.arranged(x, "inputs"))
@@ -128,8 +132,8 @@ class Recipe:
             if is_text(array) and self.checked.spec_of(ref).dtype != "string":
                 raise EditError(f'the input "{ref.layer}" takes numbers, but the data is text.')
 
-    def check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str = "gives") -> None:
-        losses = self.outputs.spread(self.arguments(inferred_from)["loss"])
+    def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:
+        losses = self.outputs.spread(self._resolved(inferred_from)["loss"])
         if all(loss is None for loss in losses) or self.checked.graph.model_class:
             return
         if sample.y is None:

@@ -28,8 +28,7 @@ def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]
 
 def _misfit(recipe: Recipe, data: Source) -> str | None:
     try:
-        recipe.check_inputs(data.sample.x)
-        recipe.check_labels(data.sample, data.sample, verb="would give")
+        recipe.check(data, data.sample, verb="would give")
     except EditError as error:
         return str(error)
     return None

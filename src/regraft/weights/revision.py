@@ -84,9 +84,7 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
         raise EditError(
             f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().'
         )
-    return Revision(
-        checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context)
-    )
+    return _completed(checked, places, weights, context)
 
 
 def next_revision(
@@ -110,9 +108,7 @@ def next_revision(
             weights[place.key] = cached
     # A new initializer is tried now, so that it does not fail in a later reset or undo.
     _drawn(checked, [place for place in places if place.key in weights and _new_initializer(previous, place)], context)
-    return Revision(
-        checked, weights | _drawn(checked, [place for place in places if place.key not in weights], context)
-    )
+    return _completed(checked, places, weights, context)
 
 
 def refill(revision: Revision, context: Context) -> list[Place]:
@@ -121,6 +117,12 @@ def refill(revision: Revision, context: Context) -> list[Place]:
     for key, drawn in _drawn(revision.checked, freed, context).items():
         revision.weights[key].variable = drawn.variable
     return freed
+
+
+def _completed(checked: CheckedGraph, places: list[Place], weights: dict[Key, Weight], context: Context) -> Revision:
+    """Draws a weight for each place that has none."""
+    empty = [place for place in places if place.key not in weights]
+    return Revision(checked, weights | _drawn(checked, empty, context))
 
 
 def _earlier_place(previous: Revision, checked: CheckedGraph, place: Place) -> Place | None:
