@@ -1,8 +1,14 @@
+import keras
 import pytest
 from models import mlp
 from sklearn.datasets import load_digits
 
 from regraft import Editor
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
 
 
 @pytest.fixture(scope="session")

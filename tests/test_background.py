@@ -24,7 +24,7 @@ def is_usable(editor, few):
 
 
 def test_pause_holds_resume_goes_on_and_stop_ends_the_thread(editor):
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     editor.fit(**FOR_EVER)
     train_on(editor)
     editor.pause()
@@ -40,7 +40,7 @@ def test_pause_holds_resume_goes_on_and_stop_ends_the_thread(editor):
     editor.pause()
     editor.stop()
     assert not same(values(editor.model), held)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 def test_edits_and_questions_from_another_thread_while_training_goes_on(editor, few):

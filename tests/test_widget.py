@@ -122,7 +122,9 @@ def test_train_uses_the_last_fits_other_arguments_and_prints_nothing(editor, ask
 def test_a_flood_of_logs_is_thinned_and_the_last_one_arrives(editor, sent):
     for number in range(300):
         editor.log(loss=number)
-    if timer := editor.widget._trailing:
+    with editor.widget._sending:
+        timer = editor.widget._trailing
+    if timer:
         timer.join()
     assert len(sent) < 100
     assert sent[-1]["state"]["_curves"]["columns"]["loss"] == list(range(300))

@@ -1,4 +1,4 @@
-"""A real JupyterLab, a notebook in Chromium, and a second line to that notebook's kernel."""
+"""A real JupyterLab, and a notebook in Chromium whose kernel can be asked questions."""
 
 import ast
 import json
@@ -14,7 +14,6 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import nbformat
-from jupyter_client import BlockingKernelClient
 from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
@@ -23,6 +22,21 @@ NO_CHROMIUM = (
     "Chromium was not found. Put chromium or Chrome on PATH, set REGRAFT_CHROMIUM to it, "
     "or run `python -m playwright install chromium` in .venv"
 )
+
+# Everything that the page sends is late by this many milliseconds, as on a distant server. It brings races out.
+LAG = int(os.environ.get("REGRAFT_LAG", "0"))
+DELAY = f"""{{
+    const send = WebSocket.prototype.send;
+    WebSocket.prototype.send = function (data) {{
+        setTimeout(() => this.readyState === WebSocket.OPEN && send.call(this, data), {LAG});
+    }};
+}}"""
+
+EXECUTE = """(request) => {
+    const { kernel } = window.jupyterapp.shell.currentWidget.sessionContext.session;
+    const silence = new Promise((_, fail) => setTimeout(() => fail(new Error("no answer in 120 s")), 120000));
+    return Promise.race([kernel.requestExecute(request).done.then((reply) => reply.content), silence]);
+}"""
 
 
 def find_chromium(playwright):
@@ -99,12 +113,10 @@ class Notebook:
         self.problems, self.requests = [], []
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on("request", lambda request: self.requests.append(request.url))
+        if LAG:
+            page.add_init_script(DELAY)
         page.goto(f"{lab.url}/lab/workspaces/{Path(name).stem}/tree/{name}?token={lab.token}")
         self.wait_for_kernel()
-        kernel = next(each["kernel"]["id"] for each in lab.get("api/sessions") if each["path"] == name)
-        self.kernel = BlockingKernelClient(connection_file=str(lab.folder / "runtime" / f"kernel-{kernel}.json"))
-        self.kernel.load_connection_file()
-        self.kernel.start_channels(iopub=False, stdin=False, hb=False, control=False)
 
     def wait_for_kernel(self):
         self.page.wait_for_function(
@@ -133,13 +145,16 @@ class Notebook:
         )
 
     def run(self, code, value="None"):
-        """Runs code in the kernel, and returns a literal that it works out afterwards."""
-        expressions = {"value": f"repr({value})"}
+        """Runs code in the kernel, and returns a literal that it works out afterwards.
+
+        It goes over the page's own connection. On a second one it could overtake a gesture made before it.
+        """
+        request = {"code": code, "silent": True, "user_expressions": {"value": f"repr({value})"}}
 
         def answer():
-            reply = self.kernel.execute(code, silent=True, user_expressions=expressions, reply=True, timeout=120)
+            reply = self.page.evaluate(EXECUTE, request)
             # When a cell fails, the kernel drops whatever is queued behind it.
-            return reply["content"]["status"] != "aborted" and reply["content"]
+            return reply["status"] != "aborted" and reply
 
         reply = until(answer)
         assert reply["status"] == "ok", "\n".join(reply.get("traceback", [str(reply)]))
@@ -194,11 +209,7 @@ def open_notebook(lab, browser, content, scale=1):
         metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), lab.folder / name)
     with browser.new_context(viewport={"width": 1440, "height": 1500}, device_scale_factor=scale) as context:
-        notebook = Notebook(lab, context.new_page(), name)
-        try:
-            yield notebook
-        finally:
-            notebook.kernel.stop_channels()
+        yield Notebook(lab, context.new_page(), name)
 
 
 def launch(playwright, path):
