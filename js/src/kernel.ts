@@ -61,6 +61,21 @@ export function useRequests(model: Model) {
   return { send, error, dismiss: () => setError(null), waiting: overdue > 0 };
 }
 
+/** The selected names. A click shows at once, and stands until the kernel has answered that very click. */
+export function useSelection(model: Model, send: Send): [string[], (names: string[]) => void] {
+  const confirmed = useTrait(model, "_selected");
+  const [unanswered, setUnanswered] = useState<string[] | null>(null);
+  const pick = useCallback(
+    async (names: string[]) => {
+      setUnanswered(names);
+      await send({ type: "select", names });
+      setUnanswered((latest) => (latest === names ? null : latest));
+    },
+    [send],
+  );
+  return [unanswered ?? confirmed, pick];
+}
+
 /** Asks for the state once on arrival, and again whenever training runs and the kernel has gone quiet. */
 export function useSync(model: Model, send: Send) {
   useEffect(() => {

@@ -7,13 +7,14 @@ from playwright.sync_api import expect
 
 CHAIN = ["pixels", "hidden_1", "hidden_2", "hidden_3", "out"]
 SETUP = f"""
-import sys, threading
+import pathlib, sys, threading, time
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 import keras, numpy as np, regraft
 from models import *
 from sklearn.datasets import load_digits
 x, y = load_digits(return_X_y=True)
 data, editor = (x[:256] / 16, y[:256]), None
+keras.utils.set_random_seed(0)
 """
 
 
@@ -94,6 +95,31 @@ def test_the_keyboard_alone_selects_and_removes(notebook, view):
     view.expect_layers("pixels", "hidden_1", "hidden_3", "out")
 
 
+def test_a_late_answer_to_an_earlier_click_does_not_change_what_delete_removes(notebook, view, tmp_path):
+    notebook.run_cell(1, "editor")
+    other = notebook.view(1)
+    notebook.run(f"""
+perform = editor.widget._perform
+def when_let_through(kind, fields):
+    while kind == "select" and not pathlib.Path({str(tmp_path)!r}, *fields["names"]).exists():
+        time.sleep(0.01)
+    perform(kind, fields)
+editor.widget._perform = when_let_through
+""")
+    try:
+        view.layer("hidden_1").click()
+        view.layer("hidden_3").click()
+        (tmp_path / "hidden_1").touch()
+        expect(other.layer("hidden_1")).to_have_attribute("aria-pressed", "true")
+        notebook.page.keyboard.press("Delete")
+    finally:
+        for name in CHAIN:
+            (tmp_path / name).touch()
+    assert notebook.value("editor.layers") == ["pixels", "hidden_1", "hidden_2", "out"]
+    notebook.run("editor.selected = 'hidden_2'")
+    expect(view.layer("hidden_2")).to_have_attribute("aria-pressed", "true")
+
+
 def test_cells_run_and_edits_land_while_the_train_button_trains(notebook, view):
     view.field("Epochs").fill("1000000")
     view.button("Train").click()
@@ -144,13 +170,17 @@ def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
     assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
 
 
-@pytest.mark.parametrize("cell", ["pass", "editor.wait()"])
-def test_an_interrupt_stops_what_the_train_button_started(notebook, view, cell):
+@pytest.mark.parametrize("waiting", [False, True], ids=["in an idle kernel", "in wait"])
+def test_an_interrupt_stops_what_the_train_button_started(notebook, view, waiting):
     view.field("Epochs").fill("1000000")
     view.button("Train").click()
     view.expect_state("training")
-    notebook.run_cell(1, cell)
+    # An interrupt does not queue behind the cell, so see that the cell has got there.
+    notebook.run_cell(1, "print('begun', flush=True)" + "; editor.wait()" * waiting)
+    expect(notebook.page.locator(".jp-OutputArea-output").last).to_have_text("begun")
     expect(view.root.locator("figcaption")).to_contain_text("val_loss")
+    if not waiting:
+        notebook.wait_for_kernel()
     notebook.command("notebook:interrupt-kernel")
     expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
     view.expect_state("idle")

@@ -1,6 +1,6 @@
-import { type KeyboardEvent, useCallback, useEffect, useMemo, useRef, useState } from "react";
+import { type KeyboardEvent, useCallback, useMemo, useRef, useState } from "react";
 import { fatesOf, type Link, readGraph } from "../graph";
-import { type Model, useRequests, useSync, useTrait } from "../kernel";
+import { type Model, useRequests, useSelection, useSync, useTrait } from "../kernel";
 import { actionFor } from "../keys";
 import { AddLayer } from "./AddLayer";
 import { Canvas } from "./Canvas";
@@ -20,10 +20,7 @@ export function App({ model }: { model: Model }) {
   const { send, error, dismiss, waiting } = useRequests(model);
   useSync(model, send);
 
-  // A click shows at once, even while the kernel is busy. The kernel's word then replaces it.
-  const confirmed = useTrait(model, "_selected");
-  const [picked, setPicked] = useState(confirmed);
-  useEffect(() => setPicked(confirmed), [confirmed]);
+  const [picked, pick] = useSelection(model, send);
   const selected = useMemo(
     () => picked.filter((name) => graph.layers.some((layer) => layer.name === name)),
     [picked, graph],
@@ -31,11 +28,10 @@ export function App({ model }: { model: Model }) {
   const [adding, setAdding] = useState<Link | null>(null);
   const select = useCallback(
     (names: string[]) => {
-      setPicked(names);
       setAdding(null);
-      send({ type: "select", names });
+      pick(names);
     },
-    [send],
+    [pick],
   );
 
   // When the focused element goes, focus would fall to the page, and Ctrl+Z with it.
