@@ -61,13 +61,10 @@ class Lab:
     def __init__(self, folder, url, token):
         self.folder, self.url, self.token = folder, url, token
 
-    def get(self, path):
-        with build_opener(ProxyHandler({})).open(f"{self.url}/{path}?token={self.token}", timeout=10) as response:
-            return json.load(response)
-
     def is_up(self):
         try:
-            return self.get("api/status")
+            with build_opener(ProxyHandler({})).open(f"{self.url}/api/status?token={self.token}", timeout=10) as reply:
+                return json.load(reply)
         except OSError:
             return None
 
@@ -109,7 +106,7 @@ def jupyterlab(folder: Path, subshells="disabled"):
 
 class Notebook:
     def __init__(self, lab, page, name):
-        self.lab, self.page, self.name = lab, page, name
+        self.page = page
         self.problems, self.requests = [], []
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on("request", lambda request: self.requests.append(request.url))

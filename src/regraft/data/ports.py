@@ -50,7 +50,8 @@ class Ports:
         """A dict by layer name, with names that edits have changed brought up to date. Anything else is unchanged."""
         if not isinstance(value, dict) or isinstance(self.structure, dict):
             return value
-        renamed = {was: names[0] for names in self.names for was in names if was not in self.present}
+        present = self.present
+        renamed = {was: names[0] for names in self.names for was in names if was not in present}
         return {renamed.get(key, key): item for key, item in value.items()}
 
     def arranged(self, value: Any, what: str) -> Any:

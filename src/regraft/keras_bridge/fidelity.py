@@ -8,15 +8,14 @@ import numpy as np
 from regraft.errors import EditError
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge.check import build_alone
-from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.describe import LiveLayers, is_stock
 from regraft.keras_bridge.variables import parts_of
 
 
-def check_nothing_is_lost(checked: CheckedGraph, layers: dict[int, Any]) -> None:
-    """`layers` are the user's own, by node identity."""
+def check_nothing_is_lost(checked: CheckedGraph, layers: LiveLayers) -> None:
     for path, node in checked.graph.walk():
         layer = layers.get(node.identity)
-        if not isinstance(layer, keras.Layer) or node.inner:
+        if not isinstance(layer, keras.Layer):
             continue
         if not hasattr(layer, "get_vocabulary") and any(_is_adapted(part) for part in parts_of(layer).values()):
             raise EditError(

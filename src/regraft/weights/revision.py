@@ -172,8 +172,11 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
         )
     weights: dict[Key, Weight] = {}
     shared: dict[Hashable, Weight] = {}
-    for identity, node in {place.key[0]: place.node for place in places}.items():
-        names = [place.key[1] for place in places if place.key[0] == identity]
+    by_layer: dict[int, list[Place]] = {}
+    for place in places:
+        by_layer.setdefault(place.key[0], []).append(place)
+    for identity, own in by_layer.items():
+        node, names = own[0].node, [place.key[1] for place in own]
         with context.allocating(), context.seeded():
             drawn = draw_variables(node, checked.facts[identity], names)
         for name, variable in drawn.items():
