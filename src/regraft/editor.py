@@ -13,7 +13,7 @@ import traitlets
 
 from regraft.data.sources import source_of
 from regraft.errors import EditError, refusing
-from regraft.graph import edits
+from regraft.graph import edits, rewiring
 from regraft.graph.names import as_names, find, follow
 from regraft.graph.write import config_text
 from regraft.keras_bridge.describe import describe_layer, describe_settings
@@ -233,6 +233,14 @@ class Editor(traitlets.HasTraits):
     def rename(self, name: str, new: str) -> Report:
         """Renames a layer, which keeps its weights."""
         return self._surgery.edit(edits.Rename(name, new))
+
+    def connect(self, name: str, inputs: Sequence[str] | str) -> Report:
+        """Feeds a layer from other layers. What then no longer reaches an output goes."""
+        return self._surgery.edit(rewiring.Connect(name, as_names(inputs)))
+
+    def set_outputs(self, names: Sequence[str] | Mapping[str, str] | str) -> Report:
+        """Makes these layers the model's outputs. An output that stays keeps its loss, metrics and labels."""
+        return self._surgery.edit(rewiring.SetOutputs(dict(names) if isinstance(names, Mapping) else as_names(names)))
 
     def freeze(self, *names: str) -> Report:
         """Stops layers from training. No names means all layers."""

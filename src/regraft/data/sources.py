@@ -13,6 +13,8 @@ from regraft.errors import EditError, cause_of
 from regraft.graph.nests import substitute
 from regraft.keras_bridge import streams
 
+_EXCERPT_ROWS, _EXCERPT_BYTES = 2048, 64 * 2**20
+
 
 class Batch(NamedTuple):
     x: Any
@@ -21,6 +23,20 @@ class Batch(NamedTuple):
 
     def packed(self) -> Any:
         return tuple(keras.utils.pack_x_y_sample_weight(*self)) if self.y is not None else (self.x,)
+
+
+class Keys(NamedTuple):
+    """What to call the arrays in a list of inputs, and in a list of labels or sample weights."""
+
+    inputs: list[str] | None = None
+    outputs: list[str] | None = None
+
+    def on(self, batch: Batch) -> Batch:
+        def keyed(part: Any, keys: list[str] | None) -> Any:
+            fits = keys is not None and isinstance(part, list | tuple) and len(part) == len(keys)
+            return dict(zip(keys or (), part, strict=True)) if fits else part
+
+        return Batch(*map(keyed, batch, (self.inputs, self.outputs, self.outputs)))
 
 
 class Source(Protocol):
@@ -35,6 +51,12 @@ class Source(Protocol):
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         """One pass over the data."""
+
+    def use_keys(self, keys: Keys) -> None:
+        """From now on, its lists come as dicts."""
+
+    def excerpt(self, rows: int) -> list[Batch]:
+        """About that many rows, or all there are. They are the same each time, and training misses none of them."""
 
 
 def source_of(data: Any) -> Source:
@@ -78,6 +100,13 @@ class Arrays:
             rows = slice(start, start + batch_size)
             yield self._take(rows if order is None else order[rows], dense=True)
 
+    def use_keys(self, keys: Keys) -> None:
+        self.sample = keys.on(self.sample)
+
+    def excerpt(self, rows: int) -> list[Batch]:
+        chosen = np.random.default_rng(0).choice(self.rows, min(rows, self.rows), replace=False)
+        return [self._take(chosen, dense=True)]
+
     def split(self, fraction: float) -> tuple["Arrays", "Arrays"]:
         """Sets the last rows aside, as Keras' `validation_split` does."""
         cut = math.floor(self.rows * (1 - fraction))
@@ -98,35 +127,86 @@ class Arrays:
         return Batch(*substitute(tuple(self.sample), lambda part: hasattr(part, "shape"), take))
 
 
-class _Stream:
+class _Batches:
+    """Data that comes in batches. Its first ones are kept, up to a limit, as the excerpt."""
+
+    endless = False
+
+    def __init__(self, first: Any) -> None:
+        self.sample = _unpack(first)
+        self._keys = Keys()
+        self._kept: list[Batch] = []
+        self._room = _EXCERPT_ROWS, _EXCERPT_BYTES
+
+    def use_keys(self, keys: Keys) -> None:
+        self._keys = Keys(keys.inputs or self._keys.inputs, keys.outputs or self._keys.outputs)
+        self.sample = keys.on(self.sample)
+
+    def excerpt(self, rows: int) -> list[Batch]:
+        starts = itertools.accumulate(map(rows_in, self._kept), initial=0)
+        kept = [self._keys.on(batch) for batch, start in zip(self._kept, starts, strict=False) if start < rows]
+        return kept or [self.sample]
+
+    def _keep(self, batch: Batch) -> bool:
+        """Whether there is room for another."""
+        if min(self._room) > 0:
+            # Copied, since a generator may fill the same array again.
+            batch = Batch(*substitute(tuple(batch), lambda part: isinstance(part, np.ndarray), np.array))
+            size = sum(math.prod(n or 1 for n in part.shape) for part in _arrays_in(batch))
+            self._kept.append(batch)
+            self._room = self._room[0] - rows_in(batch), self._room[1] - 4 * size
+        return min(self._room) > 0
+
+
+class _Stream(_Batches):
     def __init__(self, stream: Any) -> None:
+        super().__init__(streams.first_batch(stream))
         self._stream = stream
-        self.sample = _unpack(streams.first_batch(stream))
+        self._repeatable = streams.is_repeatable(stream)
         self.endless = streams.is_endless(stream)
 
     def batch_count(self, batch_size: int) -> int | None:
         return None if self.endless else streams.batch_count(self._stream)
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
-        for batch in streams.one_pass(self._stream, shuffle is not None):
-            yield _unpack(batch)
+        for batch in map(_unpack, streams.one_pass(self._stream, shuffle is not None)):
+            if not self._repeatable:
+                self._keep(batch)
+            yield self._keys.on(batch)
+
+    def excerpt(self, rows: int) -> list[Batch]:
+        if self._repeatable and not self._kept:
+            for batch in streams.peek(self._stream):
+                if not self._keep(_unpack(batch)):
+                    break
+        return super().excerpt(rows)
 
 
-class _OneShot:
-    """A generator. The batch that was looked at is still the first to be trained on."""
-
-    endless = False
+class _OneShot(_Batches):
+    """A generator. The batch that was looked at is still the first to be trained on, and nothing else is drawn."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         first = next(iterator, None)
-        self.sample = _unpack(first)
+        super().__init__(first)
         self._rest = itertools.chain([first], iterator)
 
     def batch_count(self, batch_size: int) -> None:
         return None
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
-        return map(_unpack, self._rest)
+        return map(self._passing, self._rest)
+
+    def _passing(self, batch: Any) -> Batch:
+        self._keep(unpacked := _unpack(batch))
+        return self._keys.on(unpacked)
+
+
+def rows_in(batch: Batch) -> int:
+    return int(_arrays_in(batch)[0].shape[0])
+
+
+def _arrays_in(batch: Batch) -> list[Any]:
+    return [part for part in keras.tree.flatten(tuple(batch)) if hasattr(part, "shape")]
 
 
 def _unpack(batch: Any) -> Batch:

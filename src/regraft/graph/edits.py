@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from regraft.errors import EditError, quoted
-from regraft.graph.names import check_new_name, find, free_name, stem_of, within
+from regraft.graph.ends import continued, reach, trimmed, with_port, without_idle_inputs, without_input, without_ports
+from regraft.graph.names import check_new_name, find, free_name, relative, stem_of, within
 from regraft.graph.nests import leaves
-from regraft.graph.order import call_order
+from regraft.graph.order import call_order, upstream
 from regraft.graph.read import KnownObjects, read_config
+from regraft.graph.settings import with_flag, with_updates
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
-from regraft.graph.wiring import bypass, main_input
+from regraft.graph.wiring import bypass, call_on, main_input
 
 
 class Edit(Protocol):
@@ -36,25 +38,44 @@ class Insert:
         return f"insert {self.node.class_name if self.automatic_name else self.node.label}{place}"
 
     def apply(self, graph: Graph) -> Graph:
-        if self.node.is_input:
-            raise EditError("an input cannot be spliced between layers. Use replace to change an input.")
         places = [path for path in (self.after, self.before) if path is not None]
-        if not places and (self.inputs or len(graph.output_refs) > 1):
-            raise EditError("say where it goes, with after= or before=.")
-        places = places or [graph.output_refs[0].layer]
         for path in (*places, *self.inputs):
             find(graph, path)
-        if len({path.rpartition("/")[0] for path in (*places, *self.inputs)}) > 1:
-            raise EditError(f"{quoted([*places, *self.inputs])} are not in the same model.")
-        return _with_trainable_models(within(graph, places[0], self._splice))
+        if self.node.is_input:
+            if places or self.inputs:
+                raise EditError("an input cannot be spliced between layers. Use replace to change an input.")
+            node = replace(self._named(graph), calls=(Call(),))
+            return replace(graph, inputs=with_port(graph.inputs, Ref(node.name))).with_node(node)
+        if self.inputs and not places:
+            return _with_trainable_models(self._branch(graph))
+        if not places and len(graph.output_refs) > 1:
+            raise EditError("say where it goes, with after=, before= or inputs=.")
+        places = places or [graph.output_refs[0].layer]
+        if len({path.rpartition("/")[0] for path in places}) > 1:
+            raise EditError(f"{quoted(places)} are not in the same model.")
+        splice = partial(self._splice, inputs=relative(self.inputs, places[0]))
+        return _with_trainable_models(within(graph, places[0], splice))
 
-    def _splice(self, graph: Graph, place: str) -> Graph:
+    def _named(self, graph: Graph) -> Node:
         node = self.node
         if self.automatic_name and node.name in graph.nodes:
             node = node.named(free_name(stem_of(node.class_name), graph.nodes))
         check_new_name(node.name, graph.nodes)
+        return node
+
+    def _branch(self, graph: Graph) -> Graph:
+        """A layer that starts a branch is an output, so that it stays until it is connected."""
+        graph, feeds = reach(graph, self.inputs)
+        node = self._named(graph)
+        graph = graph.with_node(replace(node, calls=(call_on(node, feeds),), ends_branch=True))
+        return continued(replace(graph, outputs=with_port(graph.outputs, Ref(node.name))), feeds)
+
+    def _splice(self, graph: Graph, place: str, inputs: list[str]) -> Graph:
+        graph, feeds = reach(graph, inputs)
+        node = self._named(graph)
         if self.before is None:
             target, cut = None, [Ref(place, index) for index in range(len(graph.nodes[place].calls))]
+            node = replace(node, ends_branch=graph.nodes[place].ends_branch)
         else:
             target = graph.nodes[_last(self.before)]
             cut = self._edges_into(target)
@@ -64,9 +85,11 @@ class Insert:
             return spliced.get(ref, ref)
 
         rewired = graph.with_node(target.rewired(through)) if target else graph.rewired(through)
-        feeds = [Ref(_last(path)) for path in self.inputs]
-        calls = tuple(Call.on(feeds if len(feeds) > 1 else feeds[0] if feeds else ref) for ref in cut)
-        return replace(rewired, inputs=graph.inputs).with_node(replace(node, calls=calls))
+        # A side branch that starts at the cut and feeds the new layer must not come after it too.
+        side = upstream(graph, [ref for ref in feeds if graph.nodes[ref.layer].ends_branch and target is None])[0]
+        nodes = {**rewired.nodes, **{name: graph.nodes[name] for name, _ in side}}
+        node = replace(node, calls=tuple(call_on(node, feeds or [ref]) for ref in cut))
+        return continued(replace(rewired, nodes=nodes, inputs=graph.inputs).with_node(node), feeds)
 
     def _edges_into(self, target: Node) -> list[Ref]:
         if target.is_input:
@@ -96,13 +119,19 @@ class Remove:
         if not self.paths:
             raise EditError("name at least one layer.")
         for path in self.paths:
-            if find(graph, path).is_input:
+            if find(graph, path).is_input and "/" in path:
                 raise EditError(f'"{path}" is an input, and the layers after it would have nothing to work on.')
+        start, heads = graph, [ref for ref in graph.output_refs if ref.layer in self.paths]
+        if heads and len(graph.output_refs) > 1:
+            if (outputs := without_ports(graph.outputs, heads)) is None:
+                raise EditError("no output would be left. Use set_outputs to choose others.")
+            graph = replace(graph, outputs=outputs)
         # Inner layers go before their model, and earlier ones first, so that a merge sees what is left of its branches.
         order = {name: place for place, (name, _) in enumerate(call_order(graph))}
         for path in sorted(dict.fromkeys(self.paths), key=lambda path: order.get(path, -path.count("/"))):
-            graph = within(graph, path, bypass)
-        return graph
+            if path.partition("/")[0] in graph.nodes:  # It may have gone with an input.
+                graph = within(graph, path, without_input if find(graph, path).is_input else bypass)
+        return without_idle_inputs(trimmed(start, graph)) if heads and len(start.output_refs) > 1 else graph
 
 
 @dataclass(frozen=True)
@@ -124,8 +153,8 @@ class Replace:
             raise EditError("an input can replace, and be replaced by, only another input.")
         calls = old.calls
         if old.class_name != self.node.class_name:
-            calls = tuple(_call_for_another_type(graph, (name, index)) for index in range(len(calls)))
-        graph = graph.with_node(replace(self.node.named(name), calls=calls))
+            calls = tuple(_call_for(self.node, graph, (name, index)) for index in range(len(calls)))
+        graph = graph.with_node(replace(self.node.named(name).in_place_of(old), calls=calls))
         return graph if self.automatic_name else _rename(graph, name, self.node.name)
 
 
@@ -148,14 +177,16 @@ class Update:
                 raise EditError('"trainable" must be True or False.')
             graph = SetTrainable((self.path,), trainable).apply(graph)
 
-        def change(graph: Graph, name: str) -> Graph:
-            new_name, node = settings.pop("name", name), graph.nodes[name]
-            if node.inner and settings:
-                raise EditError(f'"{name}" is a nested model. Update a layer inside it, as "{self.path}/<layer>".')
-            node = replace(node.with_settings(settings), objects={**node.objects, **self.objects})
-            return _rename(graph.with_node(node), name, new_name)
+        node = find(graph, self.path)
+        new_name = settings.pop("name", node.name)
+        if node.inner and settings:
+            raise EditError(f'"{node.name}" is a nested model. Update a layer inside it, as "{self.path}/<layer>".')
 
-        return within(graph, self.path, change)
+        def change(node: Node) -> Node:
+            return replace(with_updates(node, settings), objects={**node.objects, **self.objects})
+
+        graph = _change_layers(graph, (self.path,), change) if settings else graph
+        return Rename(self.path, new_name).apply(graph)
 
 
 @dataclass(frozen=True)
@@ -188,7 +219,7 @@ class SetTrainable:
         if node.is_input or node.is_operation:
             return node
         flags = {} if self.trainable or "trainable" in node.settings else {"": False}
-        return replace(node.with_settings(_flag(node.settings, self.trainable)), flags=flags)
+        return replace(node.with_settings(with_flag(node.settings, self.trainable)), flags=flags)
 
 
 @dataclass(frozen=True)
@@ -200,7 +231,7 @@ class Reset:
         return f"reset {quoted(self.paths) or 'all layers'}"
 
     def apply(self, graph: Graph) -> Graph:
-        return _change_layers(graph, self.paths, lambda node: replace(node, identity=new_identity()))
+        return _change_layers(graph, self.paths, lambda node: replace(node.in_place_of(node), identity=new_identity(), was_reset=True))
 
 
 @dataclass(frozen=True)
@@ -230,12 +261,12 @@ def _rename(graph: Graph, name: str, new: str) -> Graph:
     return renamed.rewired(lambda ref: replace(ref, layer=new) if ref.layer == name else ref)
 
 
-def _call_for_another_type(graph: Graph, source: tuple[str, int]) -> Call:
+def _call_for(node: Node, graph: Graph, source: tuple[str, int]) -> Call:
     """Only the inputs and `training` mean the same to every type of layer."""
     call = graph.call_at(source)
     merged = call.args[:1] and isinstance(call.args[0], list)
     kwargs = {key: value for key, value in call.kwargs.items() if key == "training"}
-    return Call([call.args[0] if merged else main_input(graph, source)], kwargs)
+    return Call([call.args[0]] if merged else call_on(node, [main_input(graph, source)]).args, kwargs)
 
 
 def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node], Node]) -> Graph:
@@ -255,15 +286,6 @@ def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node]
     for path in (*paths, *twins):
         graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
     return graph
-
-
-def _flag(settings: Any, trainable: bool) -> Any:
-    """Sets `trainable` in the configs of wrapped layers, as in a Bidirectional."""
-    if isinstance(settings, list):
-        return [_flag(item, trainable) for item in settings]
-    if isinstance(settings, dict):
-        return {key: trainable if key == "trainable" else _flag(value, trainable) for key, value in settings.items()}
-    return settings
 
 
 def _with_trainable_models(graph: Graph) -> Graph:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,15 @@ def within(graph: Graph, path: str, change: Callable[[Graph, str], Graph]) -> Gr
     node = graph.nodes[name]
     assert node.inner is not None
     return graph.with_node(replace(node, inner=within(node.inner, rest, change)))
+
+
+def relative(paths: Sequence[str], beside: str) -> list[str]:
+    """Paths as the model that holds the layer `beside` knows them."""
+    prefix = beside[: beside.rfind("/") + 1]
+    for path in paths:
+        if not path.startswith(prefix):
+            raise EditError(f'"{path}" is outside the model "{prefix[:-1]}", which takes only its own inputs.')
+    return [path.removeprefix(prefix) for path in paths]
 
 
 def check_new_name(name: object, taken: Container[str]) -> None:

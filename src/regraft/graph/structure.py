@@ -13,6 +13,8 @@ from regraft.graph.nests import leaves, substitute
 Json = dict[str, Any]
 
 new_identity: Callable[[], int] = itertools.count().__next__
+_LONGEST_LINEAGE = 8  # Only the replacements within one batch matter.
+_OPERAND_ORDER = ("query", "value", "key")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ class Call:
     def refs(self) -> tuple[Ref, ...]:
         return tuple(leaves([self.args, self.kwargs], Ref))
 
+    def with_operands(self, refs: Sequence[Ref]) -> Call | None:
+        """The same call on other tensors, if it takes that many. Masks that are given by name stay."""
+        named = {key: self.kwargs[key] for key in _OPERAND_ORDER if key in self.kwargs}
+        named |= {key: value for key, value in self.kwargs.items() if not key.endswith("mask")}
+        if len(list(leaves([self.args, named], Ref))) != len(refs):
+            return None
+        rest = iter(refs)
+        args, named = map_refs([self.args, named], lambda _: next(rest))
+        return Call(args, {**self.kwargs, **named})
+
     def rewired(self, change: Callable[[Ref], Ref]) -> Call:
         if all(change(ref) == ref for ref in self.refs):
             return self
@@ -64,6 +76,9 @@ class Node:
         flags: `trainable` where `spec` does not give it, by path within the layer. The layer's own is at "".
         shared_as: The same in each node that stands for one layer object, in a model and in one nested in it.
         identity: Weights belong to this number: it survives a rename, and changes with a reset.
+        replaces: The identities of the layers whose place this one took, by replacement or reset, latest first.
+        was_reset: Whether the identity comes from a reset.
+        ends_branch: Whether it is an output only because it was inserted with nowhere to go.
     """
 
     name: str
@@ -74,6 +89,9 @@ class Node:
     flags: Mapping[str, bool] = field(default_factory=dict)
     shared_as: int | None = None
     identity: int = field(default_factory=new_identity)
+    replaces: tuple[int, ...] = ()
+    was_reset: bool = False
+    ends_branch: bool = False
 
     @property
     def class_name(self) -> str:
@@ -103,6 +121,9 @@ class Node:
     def named(self, name: str) -> Node:
         node = replace(self, name=name)
         return node.with_settings({"name": name}) if "name" in self.settings or self.is_input else node
+
+    def in_place_of(self, old: Node) -> Node:
+        return replace(self, replaces=(old.identity, *old.replaces[:_LONGEST_LINEAGE]), ends_branch=old.ends_branch)
 
     def rewired(self, change: Callable[[Ref], Ref]) -> Node:
         calls = tuple(call.rewired(change) for call in self.calls)

@@ -5,7 +5,18 @@ from dataclasses import replace
 from regraft.errors import EditError
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order, in_keras_order, upstream
-from regraft.graph.structure import Graph, Ref
+from regraft.graph.structure import Call, Graph, Node, Ref
+
+_TAKE_SEPARATE_ARGUMENTS = ("MultiHeadAttention", "GroupedQueryAttention")
+
+
+def call_on(node: Node, refs: list[Ref]) -> Call:
+    """How a layer of this type takes these inputs."""
+    if node.class_name in _TAKE_SEPARATE_ARGUMENTS:
+        return Call(refs * 2 if len(refs) == 1 else refs)
+    if node.inner and isinstance(node.inner.inputs, dict) and len(node.inner.inputs) == len(refs):
+        return Call([dict(zip(node.inner.inputs, refs, strict=True))])
+    return Call.on(refs if len(refs) > 1 else refs[0])
 
 
 def main_input(graph: Graph, source: tuple[str, int]) -> Ref:
@@ -37,7 +48,7 @@ def settled(graph: Graph) -> Graph:
     used = set(upstream(graph, graph.output_refs)[0])
     for ref in graph.input_refs:
         if ref.source not in used:
-            raise EditError(f'the input "{ref.layer}" would no longer reach any output.')
+            raise EditError(f'the input "{ref.layer}" would not reach any output. Connect it, or remove it too.')
     if len(used) == len(graph.input_refs):
         raise EditError("no layer would be left between input and output. Use replace instead.")
     nodes, numbers = {}, {}

@@ -1,9 +1,10 @@
 """Batches from the data sets that Keras knows: `tf.data`, `PyDataset`, a PyTorch `DataLoader` and the like."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import data_adapter_utils
 
@@ -32,6 +33,32 @@ def first_batch(stream: Any) -> Any | None:
     if isinstance(stream, keras.utils.PyDataset):
         return stream[0] if stream.num_batches != 0 else None
     return next(iter(stream), None)
+
+
+def is_repeatable(stream: Any) -> bool:
+    """False if it may be a wrapper around an iterator, from which a look would take batches for good."""
+    if data_adapters.is_tf_dataset(stream):
+        pending = [stream]
+        while pending:
+            part = pending.pop()
+            if _reads_a_generator(part):
+                return False
+            pending.extend(part._inputs())
+        return True
+    return batch_count(stream) is not None and not hasattr(getattr(stream, "dataset", None), "__next__")
+
+
+def _reads_a_generator(dataset: Any) -> bool:
+    function = getattr(getattr(dataset, "_map_func", None), "_func", None)
+    return "_from_generator" in getattr(function, "__qualname__", "")
+
+
+def peek(stream: Any) -> Iterator[Any]:
+    """Batches, without the hooks that tell a PyDataset of an epoch."""
+    if isinstance(stream, keras.utils.PyDataset):
+        order = np.random.default_rng(0).permutation(stream.num_batches)
+        return (stream[int(index)] for index in order)
+    return one_pass(stream, shuffle=False)
 
 
 def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:

@@ -12,11 +12,10 @@ import keras
 
 from regraft.data.matching import is_text, labels_need, shape_of, shapes_fit
 from regraft.data.ports import Ports
-from regraft.data.sources import Batch, Source
+from regraft.data.sources import Batch, Keys, Source
 from regraft.errors import EditError, cause_of, quoted, suggest
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import map_refs
 from regraft.training.inference import infer, last_activation
 
 _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
@@ -46,10 +45,13 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
 
 @dataclass(frozen=True)
 class Recipe:
+    """`given_for` are the outputs as they were when the losses and metrics were given."""
+
     checked: CheckedGraph
     inputs: Ports
     outputs: Ports
     given: Mapping[str, Any] = field(default_factory=dict)
+    given_for: Ports | None = None
 
     @staticmethod
     def of(checked: CheckedGraph) -> Recipe:
@@ -57,12 +59,21 @@ class Recipe:
 
     def after_edit(self, checked: CheckedGraph) -> Recipe:
         graph = checked.graph
-        return Recipe(checked, Ports.of(graph.inputs, self.inputs), Ports.of(graph.outputs, self.outputs), self.given)
+        inputs, outputs = Ports.of(graph.inputs, self.inputs), Ports.of(graph.outputs, self.outputs)
+        return replace(self, checked=checked, inputs=inputs, outputs=outputs)
 
     def compiled_with(self, given: Mapping[str, Any]) -> Recipe:
         """Without a new loss, the old loss and its metrics stay."""
-        kept = {} if "loss" in given else {key: self.given[key] for key in _PER_OUTPUT if key in self.given}
-        return replace(self, given={**kept, **{key: value for key, value in given.items() if key != "optimizer"}})
+        new = {key: value for key, value in given.items() if key != "optimizer"}
+        if not new.keys() & set(_PER_OUTPUT):
+            return replace(self, given={key: self.given[key] for key in _PER_OUTPUT if key in self.given} | new)
+        kept = {} if "loss" in given else {key: self._per_output(key) for key in _PER_OUTPUT if key in self.given}
+        return replace(self, given=kept | new, given_for=self.outputs)
+
+    def adopt(self, source: Source | None) -> None:
+        """Ties a source's lists to the inputs and outputs that the model has now, whatever later edits do."""
+        if source is not None:
+            source.use_keys(Keys(self.inputs.keys_for(source.sample.x), self.outputs.keys_for(source.sample.y)))
 
     def check_outputs_are_named(self, given: Mapping[str, Any]) -> None:
         """Refuses losses, weights or metrics for outputs that the model does not have."""
@@ -84,7 +95,8 @@ class Recipe:
 
     def infers_loss(self, sample: Batch | None) -> bool:
         own_steps = self.checked.graph.model_class is not None and "loss" in self.given
-        return self.given.get("loss") is None and sample is not None and sample.y is not None and not own_steps
+        open_ended = self.given.get("loss") is None or bool(self._added())
+        return open_ended and sample is not None and sample.y is not None and not own_steps
 
     def arguments(self, sample: Batch | None) -> dict[str, Any]:
         """For `model.compile`. Every step is one batch, so that an edit can come between any two."""
@@ -95,26 +107,50 @@ class Recipe:
 
     def _resolved(self, sample: Batch | None) -> dict[str, Any]:
         """What was given, under the outputs' present names, with an inferred loss if there is none."""
-        arguments = dict(self.given)
-        arguments |= {key: self.outputs.rekeyed(arguments.get(key)) for key in _PER_OUTPUT}
+        arguments = {**self.given, **{key: self._per_output(key) for key in _PER_OUTPUT}}
         if sample is not None and self.infers_loss(sample):
-            graph = self.checked.graph
+            graph, count = self.checked.graph, len(self.outputs.names)
             labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
-            chosen = {
-                ref: infer(each, self.checked.spec_of(ref).shape, last_activation(graph, ref))
-                for ref, each in zip(graph.output_refs, labels, strict=True)
-            }
-            arguments["loss"] = map_refs(graph.outputs, lambda ref: chosen[ref][0])
-            arguments["metrics"] = arguments["metrics"] or map_refs(graph.outputs, lambda ref: [chosen[ref][1]])
+            losses, metrics = (self.outputs.spread(arguments[key], key) for key in ("loss", "metrics"))
+            for place in self._added() if self.given.get("loss") is not None else range(count):
+                ref = graph.output_refs[place]
+                losses[place], metric = infer(
+                    labels[place], self.checked.spec_of(ref).shape, last_activation(graph, ref)
+                )
+                if place in self._added() or not arguments["metrics"]:
+                    metrics[place] = [metric]
+            arguments["loss"] = self.outputs.packed(losses)
+            if self._added() or not arguments["metrics"]:
+                arguments["metrics"] = self.outputs.packed([each or [] for each in metrics])
         return arguments
+
+    def _added(self) -> list[int]:
+        """The outputs that have come since the losses were given."""
+        places = self.outputs.places_in(self.given_for or self.outputs)
+        return [index for index, place in enumerate(places) if place is None]
+
+    def _per_output(self, key: str) -> Any:
+        """One argument of `compile`. Its entries follow their outputs when edits drop, add or reorder some."""
+        value, then = self.given.get(key), self.given_for or self.outputs
+        places = self.outputs.places_in(then)
+        dicts = [ports.keys for ports in (then, self.outputs) if isinstance(ports.structure, dict)]
+        if value is None or (places == list(range(len(then.names))) and dicts in ([], dicts[:1] * 2)):
+            return self.outputs.rekeyed(value)
+        entries = then.spread(value, key)
+        entries = [None if place is None else entries[place] for place in places]
+        if key == "loss_weights":
+            entries = [1.0 if entry is None else entry for entry in entries]
+        elif key != "loss":
+            entries = [keras.tree.flatten(entry) if entry else [] for entry in entries]
+        return self.outputs.packed(entries)
 
     def arranged(self, batch: Batch) -> Batch:
         y = self.outputs.rekeyed(batch.y)
         if isinstance(y, dict) and all(name in y for name in self.outputs.present):
             y = self.outputs.arranged(y, "labels for")
         weight = self.outputs.rekeyed(batch.sample_weight)
-        if isinstance(weight, dict) and not isinstance(y, dict):
-            weight = keras.tree.pack_sequence_as(self.outputs.structure, self.outputs.spread(weight))
+        if isinstance(weight, dict):
+            weight = self.outputs.packed(self.outputs.spread(weight))
         return Batch(self.inputs.arranged(batch.x, "inputs"), y, weight)
 
     def check(self, source: Source | None, inferred_from: Batch | None = None, verb: str = "gives") -> None:

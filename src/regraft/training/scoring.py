@@ -19,6 +19,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         source = _held_out(trainer) if data is None else source_of(data)
         if source.endless:
             raise EditError(_ENDLESS)
+        live.recipe.adopt(source)
         live.recipe.check(source, live.sample or source.sample)
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
@@ -32,6 +33,7 @@ def predict(trainer: Trainer, x: Any) -> Any:
     live = trainer.live
     with trainer.turns.take(), refusing("predict"):
         source = source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,))
+        live.recipe.adopt(source)
         live.recipe.check_inputs(source.sample.x)
         if isinstance(source, Arrays):
             x = live.recipe.inputs.arranged(source.sample.x, "inputs")

@@ -52,12 +52,14 @@ class Trainer:
 
     def set_data(self, source: Source | None) -> None:
         with self.turns.take():
+            self.live.recipe.adopt(source)
             self.live.recipe.check(source)
             self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
             self.live.infer_from(source.sample if source else None)
 
     def set_validation_data(self, source: Source | None) -> None:
         with self.turns.take():
+            self.live.recipe.adopt(source)
             self.live.recipe.check(source)
             self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
 
@@ -76,6 +78,8 @@ class Trainer:
         with self.turns.take(), refusing("train"):
             if self._run is not None:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
+            self.live.recipe.adopt(options.x)
+            self.live.recipe.adopt(options.validation_data)
             # In the background, its prints would land in whichever cell ran last.
             verbose = 0 if background and options.verbose == "auto" else options.verbose
             run = Run(self, positive("epochs", epochs), replace(options, verbose=verbose))

@@ -1,0 +1,131 @@
+"""A graph with its nested models opened up: one list of calls, in an order in which they can run."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from regraft.graph.nests import leaves
+from regraft.graph.order import call_order
+from regraft.graph.shapes import CheckedGraph, TensorSpec
+from regraft.graph.structure import Graph, Node, Ref, map_refs
+
+StepKey = tuple[int, int]
+
+
+class Wire(NamedTuple):
+    """One tensor. It has the same name in every revision in which its layer has the same identity."""
+
+    identity: int
+    call: int
+    output: int = 0
+
+    @property
+    def step(self) -> StepKey:
+        return self.identity, self.call
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of a layer, with a `Wire` for each tensor in its arguments."""
+
+    key: StepKey
+    path: str
+    node: Node
+    args: Any
+    kwargs: Mapping[str, Any]
+    specs: tuple[TensorSpec, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Wire, ...]:
+        return tuple(leaves([self.args, dict(self.kwargs)], Wire))
+
+    @cached_property
+    def operands(self) -> tuple[Wire, ...]:
+        """The inputs other than masks."""
+        named = {key: value for key, value in self.kwargs.items() if not key.endswith("mask")}
+        return tuple(leaves([self.args, named], Wire))
+
+    @cached_property
+    def outputs(self) -> tuple[Wire, ...]:
+        return tuple(Wire(*self.key, index) for index in range(len(self.specs)))
+
+    @property
+    def label(self) -> str:
+        return f'"{self.path}" ({self.node.class_name})'
+
+
+@dataclass(frozen=True, eq=False)
+class Flat:
+    """The inputs of nested models are left out, since they only pass a tensor on."""
+
+    checked: CheckedGraph
+    steps: Mapping[StepKey, Step]
+    inputs: tuple[Wire, ...]
+    outputs: tuple[Wire, ...]
+
+    @cached_property
+    def calls(self) -> dict[int, list[Step]]:
+        """The steps of each layer, by identity."""
+        calls: dict[int, list[Step]] = {}
+        for step in self.steps.values():
+            calls.setdefault(step.key[0], []).append(step)
+        return calls
+
+    @cached_property
+    def users(self) -> dict[Wire, list[Step]]:
+        users: dict[Wire, list[Step]] = {wire: [] for step in self.steps.values() for wire in step.outputs}
+        for step in self.steps.values():
+            for wire in dict.fromkeys(step.inputs):
+                users[wire].append(step)
+        return users
+
+    def spec_of(self, wire: Wire) -> TensorSpec:
+        return self.steps[wire.step].specs[wire.output]
+
+    def leading_to(self, wires: Iterable[Wire], given: Container[Wire] = ()) -> list[Step]:
+        """The steps that must run to get `wires` from those that are `given`, in order."""
+        needed: set[StepKey] = set()
+        pending = list(wires)
+        while pending:
+            wire = pending.pop()
+            if wire not in given and wire.step not in needed:
+                needed.add(wire.step)
+                pending.extend(self.steps[wire.step].inputs)
+        return [step for key, step in self.steps.items() if key in needed]
+
+
+def flatten(checked: CheckedGraph) -> Flat:
+    steps: dict[StepKey, Step] = {}
+    counts: Counter[int] = Counter()
+
+    def visit(graph: Graph, prefix: str, given: Mapping[str, Wire]) -> Callable[[Ref], Wire]:
+        found: dict[tuple[str, int], tuple[Wire, ...]] = {}
+
+        def wire(ref: Ref) -> Wire:
+            return found[ref.source][ref.output]
+
+        for name, index in call_order(graph):
+            node, call = graph.nodes[name], graph.call_at((name, index))
+            args, kwargs = map_refs([call.args, call.kwargs], wire)
+            if name in given:
+                found[name, index] = (given[name],)
+            elif node.inner:
+                names = (ref.layer for ref in node.inner.input_refs)
+                feeds = dict(zip(names, leaves(args[:1] or kwargs.get("inputs"), Wire), strict=True))
+                inner_wire = visit(node.inner, f"{prefix}{name}/", feeds)
+                refs = node.inner.output_refs
+                if node.inner.is_sequential:  # It gives every output of its last layer.
+                    refs = [Ref(refs[0].layer, 0, at) for at in range(len(checked.tensors[node.identity][index]))]
+                found[name, index] = tuple(map(inner_wire, refs))
+            else:
+                key = (node.identity, counts[node.identity])
+                counts[node.identity] += 1
+                steps[key] = Step(key, prefix + name, node, args, kwargs, checked.tensors[node.identity][index])
+                found[name, index] = steps[key].outputs
+        return wire
+
+    outer = visit(checked.graph, "", {})
+    inputs, outputs = (tuple(map(outer, refs)) for refs in (checked.graph.input_refs, checked.graph.output_refs))
+    return Flat(checked, steps, inputs, outputs)
