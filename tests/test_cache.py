@@ -61,7 +61,7 @@ def test_memory_counts_live_cached_and_optimizer_bytes(editor):
 
 
 def test_past_the_budget_the_oldest_are_freed_and_undo_says_so(few):
-    editor = Editor(mlp(), few, cache_bytes=3 * HIDDEN)
+    editor = Editor(mlp(), few, repair=False, cache_bytes=3 * HIDDEN)
     editor.fit(verbose=0)
     oldest = weakref.ref(editor.model.get_layer("hidden_2").kernel)
     newest = editor.model.get_layer("hidden_3").kernel
@@ -81,7 +81,7 @@ def test_past_the_budget_the_oldest_are_freed_and_undo_says_so(few):
 
 def test_an_edit_says_when_its_own_weights_find_no_room():
     editor = Editor(mlp(), cache_bytes=0)
-    assert "cannot come back" in editor.remove("hidden_2").notes[0]
+    assert "cannot come back" in editor.remove("hidden_2").notes[-1]
     assert editor.memory().cached_bytes == 0
 
 

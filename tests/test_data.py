@@ -145,7 +145,7 @@ def test_an_edit_that_upsets_the_inferred_loss_says_so(few):
     editor = Editor(mlp(optimizer=None), few)
     assert "no longer fits" in editor.update("out", units=1).notes[0]
     editor.undo()
-    assert editor.update("out", units=1, activation="linear").notes == ("The inferred loss is now mean_squared_error.",)
+    assert editor.update("out", units=1, activation="linear").notes[0] == "The inferred loss is now mean_squared_error."
 
 
 def test_a_stream_of_dicts_predicts_after_its_input_is_renamed(editor, few):

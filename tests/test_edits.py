@@ -182,7 +182,7 @@ def test_an_automatic_name_that_is_taken_is_replaced_and_a_chosen_one_refused():
 
 
 def test_a_batch_is_checked_at_the_end_and_is_one_step(few):
-    editor = Editor(cnn(), few)
+    editor = Editor(cnn(), few, repair=False)
     start, fired = editor.config, []
     editor.observe(fired.append, "config")
     with editor.batch() as result:
@@ -234,9 +234,8 @@ def test_traits_link_to_other_widgets(editor):
 
 
 def test_a_report_reads_as_text_and_keeps_names_as_text_in_html():
-    report = Editor(keras.Sequential([keras.Input((2,)), layers.Dense(3, name="a"), layers.Dense(1, name="b")])).remove(
-        "a"
-    )
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(3, name="a"), layers.Dense(1, name="b")])
+    report = Editor(model, repair=False).remove("a")
     assert (
         str(report)
         == 'Remove "a": 13 → 3 parameters\n  kept     b/bias\n  new      b/kernel\n  dropped  a/kernel, a/bias'

@@ -66,12 +66,15 @@ def test_random_edits_agree_with_keras_and_undo_exactly(data):
         stock = keras.models.model_from_json(json.dumps(editor.config))
         stock.set_weights(editor.model.get_weights())
         assert same([keras.ops.convert_to_numpy(stock(x))], [keras.ops.convert_to_numpy(editor.model(x))])
-        paths = report.kept + report.new + report.dropped
+        paths = report.kept + report.new + report.resized + report.dropped
         assert len(paths) == len(set(paths))
         assert len(report.kept) == len(
             {id(each) for each in before.weights} & {id(each) for each in editor.model.weights}
         )
-        assert (len(report.kept + report.new), report.params_after) == (len(stock.weights), stock.count_params())
+        assert (len(report.kept + report.new + report.resized), report.params_after) == (
+            len(stock.weights),
+            stock.count_params(),
+        )
     for _ in range(made):
         editor.undo()
     assert editor.config == start

@@ -64,8 +64,8 @@ ON_A_CHAIN = {
     ),
 }
 ON_BRANCHES = {
-    r'"add" \(Add\) cannot take input of shape \(None, 16\) and \(None, 5\)': lambda editor: editor.update(
-        "b", units=5
+    r'"add" \(Add\) cannot take input of shape \(None, 16\) and \(None, 5\)': lambda editor: editor.insert(
+        layers.Dense(5), after="b"
     ),
     "several inputs": lambda editor: editor.insert(layers.ReLU(), before="add"),
     "cycle": assign(cycle),

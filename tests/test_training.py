@@ -182,7 +182,7 @@ def test_a_schedule_that_has_run_down_warns_and_a_warm_up_does_not(editor, recwa
 
 def test_an_edit_in_mid_epoch_takes_effect_at_the_next_batch(few):
     (x, y), model = few, mlp()
-    during, between = Editor(model, few), Editor(model)
+    during, between = Editor(model, few, repair=False), Editor(model, repair=False)
 
     def change(editor):
         editor.remove("hidden_2")

@@ -12,11 +12,11 @@ from typing import Any, Self
 import traitlets
 
 from regraft.data.sources import source_of
+from regraft.editing import Edits, Preview
 from regraft.errors import EditError, refusing
-from regraft.graph import edits, rewiring
+from regraft.graph import edits
 from regraft.graph.names import as_names, find, follow
 from regraft.graph.write import config_text
-from regraft.keras_bridge.describe import describe_layer, describe_settings
 from regraft.report import Report
 from regraft.training import scoring
 from regraft.training.options import FitOptions, positive
@@ -37,7 +37,7 @@ class Memory:
     device: str
 
 
-class Editor(traitlets.HasTraits):
+class Editor(Edits, traitlets.HasTraits):
     """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
 
     Args:
@@ -46,7 +46,7 @@ class Editor(traitlets.HasTraits):
         validation_data: What to validate on after each epoch, in the same forms.
         batch_size: Rows per batch, for arrays.
         copy: Whether to work on a copy of the model's variables. If not, training and freezing reach that model too.
-        repair: `False` means that a weight whose shape changes is new. At present `True` does the same.
+        repair: Whether edits carry weights over and refit them. If not, a weight whose shape changes is new.
         custom_objects: Your own classes and functions that a config names.
         cache_bytes: The budget for weights that only undo needs. By default three times the model, and 256 MiB or more.
         seed: Makes new weights and the order of batches repeatable.
@@ -70,13 +70,14 @@ class Editor(traitlets.HasTraits):
         cache_bytes: int | None = None,
         seed: int | None = None,
     ) -> None:
+        self._open: Surgery | None = None
         super().__init__(repair=repair)
         with refusing("use the data"):
             training = None if data is None else source_of(data)
-        self._open: Surgery | None = open_source(
+        self._open = open_source(
             source, training, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
         )
-        self._open.listener = self._changed
+        self._open.listener, self._open.repairs = self._changed, self.repair
         self._device = self._trainer.live.context.device
         self._widget: EditorWidget | None = None
         self._report: Report | None = None
@@ -196,67 +197,17 @@ class Editor(traitlets.HasTraits):
 
     # Edits
 
-    def insert(
-        self,
-        layer: Any,
-        *,
-        after: str | None = None,
-        before: str | None = None,
-        inputs: Sequence[str] | str | None = None,
-    ) -> Report:
-        """Splices in a layer or a model: after a layer, before one, on the edge between two, or else at the end.
+    @property
+    def preview(self) -> Preview:
+        """The same edits with nothing changed, as in `editor.preview.remove(name)`. Their reports have metrics."""
+        return Preview(lambda: self._surgery)
 
-        A built layer brings a copy of its weights. `inputs` names the layers that feed a merge.
+    def batch(self, preview: bool = False) -> AbstractContextManager[BatchResult]:
+        """Makes the edits in a `with` block one edit, checked and repaired when the block ends.
+
+        The report is `result.report`. With `preview`, that is all there is, and nothing changes.
         """
-        with refusing("insert"):
-            node, weights = describe_layer(layer)
-        automatic = self._trainer.live.context.named_by_keras(layer)
-        return self._surgery.edit(edits.Insert(node, after, before, as_names(inputs), automatic), weights)
-
-    def remove(self, *names: str) -> Report:
-        """Removes layers and joins their neighbours."""
-        return self._surgery.edit(edits.Remove(names))
-
-    def replace(self, name: str, layer: Any) -> Report:
-        """Puts another layer in this one's place. It keeps the name, unless you gave it its own."""
-        with refusing(f'replace "{name}"'):
-            node, weights = describe_layer(layer)
-        automatic = self._trainer.live.context.named_by_keras(layer)
-        return self._surgery.edit(edits.Replace(name, node, automatic), weights)
-
-    def update(self, name: str, /, **settings: Any) -> Report:
-        """Changes keys of a layer's config. Weights whose shape stays are kept."""
-        with refusing(f'update "{name}"'):
-            plain, objects = describe_settings(settings)
-        return self._surgery.edit(edits.Update(name, plain, objects))
-
-    def rename(self, name: str, new: str) -> Report:
-        """Renames a layer, which keeps its weights."""
-        return self._surgery.edit(edits.Rename(name, new))
-
-    def connect(self, name: str, inputs: Sequence[str] | str) -> Report:
-        """Feeds a layer from other layers. What then no longer reaches an output goes."""
-        return self._surgery.edit(rewiring.Connect(name, as_names(inputs)))
-
-    def set_outputs(self, names: Sequence[str] | Mapping[str, str] | str) -> Report:
-        """Makes these layers the model's outputs. An output that stays keeps its loss, metrics and labels."""
-        return self._surgery.edit(rewiring.SetOutputs(dict(names) if isinstance(names, Mapping) else as_names(names)))
-
-    def freeze(self, *names: str) -> Report:
-        """Stops layers from training. No names means all layers."""
-        return self._surgery.edit(edits.SetTrainable(names, trainable=False))
-
-    def unfreeze(self, *names: str) -> Report:
-        """Lets layers train again, with the moments that they had. No names means all layers."""
-        return self._surgery.edit(edits.SetTrainable(names, trainable=True))
-
-    def reset(self, *names: str) -> Report:
-        """Draws new weights. No names means all layers."""
-        return self._surgery.edit(edits.Reset(names))
-
-    def batch(self) -> AbstractContextManager[BatchResult]:
-        """Makes the edits in a `with` block one edit, checked when the block ends. The report is `result.report`."""
-        return self._surgery.batch()
+        return self._surgery.batch(preview)
 
     def undo(self) -> Report:
         """Takes back the last edit, with the weights and slots that it touched. Other weights keep their training."""
@@ -360,6 +311,11 @@ class Editor(traitlets.HasTraits):
     @property
     def _trainer(self) -> Trainer:
         return self._surgery.trainer
+
+    @traitlets.observe("repair")
+    def _switch_repair(self, _change: object) -> None:
+        if self._open is not None:
+            self._open.repairs = self.repair
 
     def _changed(self, change: Change) -> None:
         before, after = change.before.checked, change.after.checked

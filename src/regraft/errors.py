@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -14,6 +14,11 @@ class EditError(ValueError):
 
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names)
+
+
+def some(names: Sequence[str], limit: int | None = 8) -> str:
+    shown = names[:limit]
+    return quoted(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 _SHOWN_PATHS = 12
 
@@ -14,11 +15,13 @@ class Report:
         kept: Weights whose values are unchanged, those brought back from the cache included.
         resized: Weights carried over into another shape.
         refitted: Weights solved anew from data.
-        new: Weights that the edit drew from their initializers, or copied from an inserted layer.
+        new: Weights that carry nothing over: those of a new layer, and those drawn from their initializers.
         dropped: Weights that the model no longer has.
         params_before: The number of parameters before the edit.
         params_after: The number of parameters after it.
         notes: Whatever else is worth knowing.
+        before: In a preview, the loss and metrics on a sample. Empty if they cannot be had, and None for a real edit.
+        after: The same, with the edit made.
     """
 
     kept: tuple[str, ...] = ()
@@ -29,6 +32,8 @@ class Report:
     params_before: int = 0
     params_after: int = 0
     notes: tuple[str, ...] = ()
+    before: dict[str, Any] | None = field(default=None, hash=False)
+    after: dict[str, Any] | None = field(default=None, hash=False)
     _title: str = field(default="Edit", compare=False)
 
     def _headline(self) -> str:
@@ -40,6 +45,12 @@ class Report:
             if paths := getattr(self, group):
                 more = f" and {len(paths) - _SHOWN_PATHS} more" if len(paths) > _SHOWN_PATHS else ""
                 rows.append((group, ", ".join(paths[:_SHOWN_PATHS]) + more))
+        for moment in ("before", "after"):
+            numbers = [
+                (name, value) for name, value in (getattr(self, moment) or {}).items() if isinstance(value, float)
+            ]
+            if numbers:
+                rows.append((moment, ", ".join(f"{name} {value:.4g}" for name, value in numbers)))
         return rows + [("note", note) for note in self.notes]
 
     def __repr__(self) -> str:

@@ -231,7 +231,9 @@ class Reset:
         return f"reset {quoted(self.paths) or 'all layers'}"
 
     def apply(self, graph: Graph) -> Graph:
-        return _change_layers(graph, self.paths, lambda node: replace(node.in_place_of(node), identity=new_identity(), was_reset=True))
+        return _change_layers(
+            graph, self.paths, lambda node: replace(node.in_place_of(node), identity=new_identity(), was_reset=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ def call_order(graph: Graph) -> list[Source]:
         return list(sorter.static_order())
     except CycleError as error:
         names = dict.fromkeys(name for name, _ in error.args[1])
-        raise EditError(f"there would be a cycle through {quoted(names)}. A layer cannot feed itself.") from None
+        raise EditError(
+            f"there would be a cycle through {quoted(names)}. Feed each layer only from layers that come before it."
+        ) from None
 
 
 def upstream(graph: Graph, refs: Iterable[Ref]) -> tuple[list[Source], list[Source]]:

@@ -1,6 +1,6 @@
 """Building a model around variables that exist, and making the variables that do not."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
@@ -28,6 +28,19 @@ def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dic
             shape = tuple(variable.shape)
             raise EditError(f'{node.label} cannot make its "{path}" of shape {shape}. {cause_of(error)}') from error
     return variables
+
+
+def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[str, Any], path: str) -> Any:
+    """One layer, in no model, that holds the given variables."""
+    facts = checked.facts[node.identity]
+    if facts.template is not None:
+        return stamp(facts.template, variables, path)
+    if node.is_operation:
+        return instantiate(node)
+    layer, _, made, _ = build_alone(node, facts.first_call)
+    adopt(layer, variables, path)
+    made.fill_rest()
+    return layer
 
 
 def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:

@@ -65,8 +65,23 @@ def _call(node: Node, layer: Any, call: Any) -> Specs:
             raise ValueError(f"Its output would be empty, with shape {empty.shape}")
     except Exception as error:
         shapes = " and ".join(str(spec.shape) for spec in leaves(call, TensorSpec))
-        raise EditError(f"{node.label} cannot take input of shape {shapes}. {cause_of(error)}") from error
+        raise EditError(
+            f"{node.label} cannot take input of shape {shapes}. {cause_of(error)}{_remedy(node, call)}"
+        ) from error
     return outputs
+
+
+def _remedy(node: Node, call: Any) -> str:
+    shapes = [spec.shape for spec in leaves(call, TensorSpec)]
+    if node.class_name == "Reshape":
+        key = "newshape" if node.is_operation else "target_shape"
+        return f" Change its {key} in the same editor.batch(), or choose a width that it can follow."
+    if node.class_name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"):
+        if len(set(shapes)) > 1:
+            return " Make its inputs match: change both branches in one editor.batch(), or put a layer on one of them."
+    elif isinstance(groups := node.settings.get("groups"), int) and groups > 1:
+        return f" Choose widths that are multiples of {groups}, or change its groups in the same editor.batch()."
+    return ""
 
 
 def _same_layer(old: Node, new: Node) -> bool:

@@ -1,8 +1,9 @@
 """Keras' settings as they were when an editor opened. Keras keeps them per thread, and edits come from any thread."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -49,6 +50,11 @@ class Context:
             yield
         finally:
             random.setstate(state)
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes back whatever is drawn from now on, so that the same is drawn again."""
+        generator = self._random or random
+        return partial(generator.setstate, generator.getstate())
 
     def named_by_keras(self, layer: Any) -> bool:
         """Whether Keras has handed out this layer's name since the editor opened, so the user did not choose it."""

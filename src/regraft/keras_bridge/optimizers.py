@@ -11,11 +11,26 @@ from regraft.keras_bridge.variables import alias, copy_of, read
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 _NOT_STATE = ("_variables", "_trainable_variables", "_learning_rate")
+_AVERAGE = "_model_variables_moving_average"
+
+SECOND_MOMENTS = frozenset(
+    {"_velocities", "_velocity_hats", "adam_velocities", "_u", "_v", "_r", "_c"}
+    | {"_accumulators", "_accumulated_grads", "_accumulated_delta_vars"}
+)
+"""The slots of Keras' optimizers that scale a step."""
+
+FACTORED_SLOTS = {"_r": -1, "_c": -2}
+"""Adafactor's slots, each with the weight's axis that it lacks."""
 
 
 def core(optimizer: Any) -> Any:
     """The optimizer that does the updates, inside any loss scaling."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def mirrors_of(optimizer: Any) -> set[str]:
+    """The slots that hold a version of the weight itself."""
+    return {_AVERAGE, *(["_momentums"] if "ScheduleFree" in type(core(optimizer)).__name__ else [])}
 
 
 def state_of(optimizer: Any) -> Iterator[tuple[Any | None, str, Any]]:
@@ -78,9 +93,16 @@ def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
 
 
 def build_optimizer(
-    optimizer: Any, weights: Sequence[Any], no_decay: Sequence[Any], earlier: Callable[[Any | None, str], Any | None]
+    optimizer: Any,
+    weights: Sequence[Any],
+    no_decay: Sequence[Any],
+    earlier: Callable[[Any | None, str], Any | None],
+    typical: Mapping[str, Any],
 ) -> None:
-    """Builds `optimizer` in place. Each variable is the one that `earlier(weight, key)` gives, or else a new one."""
+    """Builds `optimizer` in place. Each variable is the one that `earlier(weight, key)` gives, or else a new one.
+
+    A new slot is filled with the `typical` value for its key, if there is one.
+    """
     inner = core(optimizer)
     excluded = {inner._var_key(weight) for weight in no_decay}
     inner._exclude_from_weight_decay = excluded | set(getattr(inner, "_exclude_from_weight_decay", ()))
@@ -95,9 +117,14 @@ def build_optimizer(
         kept = earlier(weight, key)
         if kept is not None and tuple(kept.shape) == tuple(variable.shape):
             alias(variable, kept)
-        elif key == "_model_variables_moving_average":
+        elif key == _AVERAGE:
             made.fill(variable)
             variable.assign(read(weight))  # An average that began at zero would later be written over the weight.
+        elif key in typical:
+            made.fill(variable)
+            variable.assign(
+                keras.ops.full(variable.shape, keras.ops.cast(typical[key], variable.dtype), variable.dtype)
+            )
     made.fill_rest()
 
 

@@ -1,7 +1,8 @@
 """Finding, copying and swapping `keras.Variable`s, all on the device."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -9,6 +10,8 @@ import numpy as np
 
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
+
+_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
 
 def parts_of(layer: Any) -> dict[str, Any]:
@@ -86,12 +89,14 @@ def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
         variable.assign(value)
 
 
-def copy_of(variable: Any) -> Any:
+def copy_of(variable: Any, value: Any | None = None) -> Any:
+    """A variable like this one, with its value or with another, which may have another shape."""
+    value = read(variable) if value is None else value
     # Made trainable first, because TensorFlow cannot later watch a variable that was created frozen.
     can_train = variable.trainable or getattr(variable.value, "trainable", False)
     copy = keras.Variable(
-        lambda shape, dtype: read(variable),
-        shape=tuple(variable.shape),
+        lambda shape, dtype: value,
+        shape=tuple(value.shape),
         dtype=variable.dtype,
         trainable=can_train,
         autocast=variable._autocast,
@@ -137,10 +142,22 @@ def alias(placeholder: Any, variable: Any) -> None:
 
 def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
     """Gives `variable` what a layer's config put on the one that it replaces."""
-    for setting in ("trainable", "regularizer", "constraint", "overwrite_with_gradient"):
+    for setting in _SETTINGS:
         setattr(variable, setting, getattr(placeholder, setting))
     variable._path = path  # PyTorch keys its parameters by path, so paths must not collide.
     return variable
+
+
+@contextmanager
+def settings_kept(variables: Iterable[Any]) -> Iterator[None]:
+    """For building a layer that is not going to be used around variables that are."""
+    saved = [(each, [getattr(each, name) for name in (*_SETTINGS, "_path")]) for each in variables]
+    try:
+        yield
+    finally:
+        for variable, values in saved:
+            for name, value in zip((*_SETTINGS, "_path"), values, strict=True):
+                setattr(variable, name, value)
 
 
 def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:

@@ -9,7 +9,7 @@ from regraft.data.sources import Batch
 from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, successor
+from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, mirrors_of, successor
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
 from regraft.training.recipe import Recipe
@@ -64,12 +64,25 @@ class LiveModel:
             )
         return self._stepper
 
+    def gather_slots(self) -> set[str]:
+        """Hands each weight its slots. Returns the keys of those that hold a version of the weight itself."""
+        self._notice_direct_compile()
+        if self._state is None:
+            return set()
+        self._state.gather(self._owners())
+        return mirrors_of(self._state.optimizer)
+
     def switch(self, revision: Revision, same_architecture: bool) -> None:
         self._notice_direct_compile()
         if self._state is not None and self._model is not None:
             self._state.gather(self._owners())
             with self.context.allocating():
                 self._state.renew()
+        if self._state is not None and self._state.has_history:
+            places = revision.places.items()
+            if any(place.spec.trainable and not revision.weights[key].slots for key, place in places):
+                self._state.note_typical(self.revision.tags)
+        self.revision.shelve()
         self.revision, self.recipe = revision, self.recipe.after_edit(revision.checked)
         self._model = self._compiled_with = None
         self.architecture += not same_architecture

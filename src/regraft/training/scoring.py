@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from regraft.data.feed import Feed
-from regraft.data.sources import Arrays, Source, source_of
+from regraft.data.sources import Arrays, source_of
 from regraft.errors import EditError, refusing
 from regraft.keras_bridge.steps import Logs
 from regraft.keras_bridge.streams import is_stream
+from regraft.training.sampling import held_out_rows
 from regraft.training.trainer import Trainer
 
 _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)."
@@ -16,7 +17,9 @@ _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)
 def evaluate(trainer: Trainer, data: Any) -> Logs:
     live = trainer.live
     with trainer.turns.take(), refusing("evaluate"):
-        source = _held_out(trainer) if data is None else source_of(data)
+        source = held_out_rows(trainer) if data is None else source_of(data)
+        if source is None:
+            raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
         if source.endless:
             raise EditError(_ENDLESS)
         live.recipe.adopt(source)
@@ -44,13 +47,3 @@ def predict(trainer: Trainer, x: Any) -> Any:
             batches = source.batches(trainer.batch_size, None)
             x = ((live.recipe.inputs.arranged(batch.x, "inputs"),) for batch in batches)
         return live.model().predict(x, verbose=0)
-
-
-def _held_out(trainer: Trainer) -> Source:
-    """The editor's validation data, or else that of the last fit."""
-    options, source = trainer.last_options, trainer.validation_data
-    if source is None and (options.validation_data or options.validation_split):
-        source = options.sources(trainer.data, None)[1]
-    if source is None:
-        raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
-    return source

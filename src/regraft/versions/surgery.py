@@ -1,25 +1,24 @@
 """The one path that every edit takes: check, apply, publish. It happens whole or not at all, between two batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from regraft.errors import EditError, refusing
-from regraft.graph.edits import Assign, Edit, Insert, Replace, Reset, SetTrainable
-from regraft.graph.shapes import CheckedGraph
+from regraft.errors import EditError, refusing, some
+from regraft.graph.edits import Edit, SetTrainable
 from regraft.graph.structure import Graph
-from regraft.graph.wiring import settled
 from regraft.graph.write import config_text, unchecked_config_text
-from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.report import Report
 from regraft.training.interrupts import uninterrupted
 from regraft.training.trainer import Trainer
-from regraft.versions.vetting import vet
+from regraft.versions.planning import Draft, checked_draft, plan
+from regraft.versions.preview import preview_of
 from regraft.weights.cache import WeightCache
-from regraft.weights.changes import report_change, some
-from regraft.weights.revision import Place, Revision, next_revision, refill
+from regraft.weights.changes import report_change, restored_in
+from regraft.weights.repair.repairing import Repair
+from regraft.weights.revision import Revision, refill
 
 
 class Step(NamedTuple):
@@ -43,14 +42,6 @@ class BatchResult:
     report: Report | None = None
 
 
-@dataclass
-class _Draft:
-    graph: Graph
-    edits: list[Edit] = field(default_factory=list)
-    donors: LiveVariables = field(default_factory=dict)
-    results: list[BatchResult] = field(default_factory=list)
-
-
 class Surgery:
     """`listener` hears of each change once the turn is over."""
 
@@ -61,7 +52,9 @@ class Surgery:
         self.undoable: list[Step] = []
         self.redoable: list[Step] = []
         self.known_objects: dict[str, Mapping[str, Any]] = {}
-        self._draft: _Draft | None = None
+        self.repairs = True
+        self._draft: Draft | None = None
+        self._results: list[BatchResult] = []
         self._remember_objects()
 
     @property
@@ -76,12 +69,12 @@ class Surgery:
         if not (self._draft and self.trainer.turns.mine):
             return config_text(self.revision.checked)
         try:
-            return config_text(self._check(self._draft.graph))
+            return config_text(checked_draft(self._draft, self.trainer, self.repairs)[0])
         except EditError:
             return unchecked_config_text(self._draft.graph, self.revision.checked.dialect)
 
-    def edit(self, edit: Edit, donors: LiveVariables | None = None) -> Report:
-        with self.batch() as result:
+    def edit(self, edit: Edit, donors: LiveVariables | None = None, *, preview: bool = False) -> Report:
+        with self.batch(preview) as result:
             assert self._draft is not None
             with refusing(edit.action):
                 self._draft.graph = edit.apply(self._draft.graph)
@@ -94,26 +87,27 @@ class Surgery:
         )
 
     @contextmanager
-    def batch(self) -> Iterator[BatchResult]:
-        result = BatchResult()
+    def batch(self, preview: bool = False) -> Iterator[BatchResult]:
+        """A preview inside a batch is of the batch so far together with its own edits."""
+        result, change = BatchResult(), None
         with self.trainer.turns.take():
-            if (outer := self._draft) is not None:
-                graph, count = outer.graph, len(outer.edits)
-                try:
-                    yield result
-                except BaseException:
-                    outer.graph, outer.edits[count:] = graph, []
-                    raise
-                outer.results.append(result)
-                return
-            draft = self._draft = _Draft(self.revision.checked.graph, results=[result])
+            outer, waiting = self._draft, len(self._results)
+            start = outer or Draft(self.revision.checked.graph)
+            draft = self._draft = Draft(start.graph, list(start.edits), dict(start.donors))
             try:
                 yield result
             finally:
-                self._draft = None
-            change = self._commit(draft)
-            report = change.report if change else report_change("No change", self.revision, self.revision)
-            for each in draft.results:
+                self._draft, inner, self._results[waiting:] = outer, self._results[waiting:], []
+            if outer is not None and not preview:
+                outer.graph, outer.edits, outer.donors = draft.graph, draft.edits, draft.donors
+                self._results += [*inner, result]
+                return
+            if preview:
+                report = self._preview(draft)
+            else:
+                change = self._commit(draft)
+                report = change.report if change else report_change("No change", self.revision, self.revision)
+            for each in (*inner, result):
                 each.report = report
         if change:
             self._publish(change)
@@ -124,35 +118,30 @@ class Surgery:
     def redo(self) -> Report:
         return self._travel("redo", self.redoable, self.undoable)
 
-    def _check(self, graph: Graph) -> CheckedGraph:
-        with self.trainer.live.context.active():
-            return check(settled(graph), self.revision.checked)
+    def _preview(self, draft: Draft) -> Report:
+        rewind = self.trainer.live.context.bookmark()
+        try:
+            with refusing(draft.action):
+                planned = plan(draft, self.trainer, self.cache, self.repairs) or Repair(self.revision)
+            return preview_of(draft.action or "no change", planned, self.trainer, self.cache)
+        finally:
+            rewind()
 
-    def _commit(self, draft: _Draft) -> Change | None:
-        if not draft.edits:
+    def _commit(self, draft: Draft) -> Change | None:
+        before, rewind = self.revision, self.trainer.live.context.bookmark()
+        try:
+            with refusing(draft.action):
+                planned = plan(draft, self.trainer, self.cache, self.repairs)
+        except BaseException:
+            rewind()
+            raise
+        if planned is None:
             return None
-        before, live = self.revision, self.trainer.live
-        actions = [edit.action for edit in draft.edits]
-        action = ", ".join(actions[:3]) + (f" and {len(actions) - 3} more edits" if len(actions) > 3 else "")
-        assigned = [isinstance(edit, Assign) for edit in draft.edits]
-        with refusing(action):
-            checked = self._check(draft.graph)
-            if all(assigned) and config_text(checked) == config_text(before.checked):
-                return None
-            notes = vet(live.recipe, checked, self.trainer.data)
-            draws = any(isinstance(edit, Insert | Replace | Reset) for edit in draft.edits)
-            recall = self.cache.recall if any(assigned) and not draws else None
-            after = next_revision(before, checked, draft.donors, recall, live.context)
-        remaining = {path for path, _ in checked.graph.walk()}
-        if cut_off := [path for path, _ in draft.graph.walk() if path not in remaining]:
-            notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")
-        if unfit := [place.path for key, place in after.places.items() if _misfits(draft.donors.get(key), place)]:
-            notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
-        same_architecture = all(isinstance(edit, SetTrainable) for edit in draft.edits)
+        same_architecture = draft.only(SetTrainable)
         with uninterrupted():
-            change = self._switch(_title(action), after, same_architecture, notes)
+            change = self._switch(_title(draft.action), planned, same_architecture)
             self.redoable.clear()
-            self.undoable.append(Step(action, before, same_architecture))
+            self.undoable.append(Step(draft.action, before, same_architecture))
         return change
 
     def _travel(self, verb: str, source: list[Step], target: list[Step]) -> Report:
@@ -168,31 +157,29 @@ class Surgery:
                 ]
             note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
             with uninterrupted():
-                change = self._switch(
-                    f"{_title(verb)} {step.action}", step.revision, step.same_architecture, [note] if lost else []
-                )
+                back = Repair(step.revision, notes=[note] if lost else [])
+                change = self._switch(f"{_title(verb)} {step.action}", back, step.same_architecture)
                 target.append(source.pop()._replace(revision=change.before))
         self._publish(change)
         return change.report
 
-    def _switch(self, title: str, after: Revision, same_architecture: bool, notes: Sequence[str]) -> Change:
-        before = self.revision
-        restored = {weight for weight in after.tags if self.cache.holds(weight)}
+    def _switch(self, title: str, planned: Repair, same_architecture: bool) -> Change:
+        before, after, notes = self.revision, planned.revision, planned.notes
+        restored = restored_in(after, self.cache)
         self.trainer.live.switch(after, same_architecture)
         for key, place in after.places.items():
             variable = after.weights[key].variable
             assert variable is not None
             variable.trainable = place.spec.trainable
-        freed = self.cache.exchange(
-            {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}, restored
-        )
+        leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
+        freed = self.cache.exchange(leaving, restored, {tag: weight for weight, tag in after.tags.items()})
         if lost := [
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
         ]:
             notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
         self._remember_objects()
         self.trainer.history.mark(title)
-        return Change(before, after, report_change(title, before, after, restored, notes))
+        return Change(before, after, report_change(title, before, after, restored, notes, planned.fates))
 
     def _remember_objects(self) -> None:
         """A config names custom classes and functions, and may bring back a layer that is long gone."""
@@ -204,10 +191,6 @@ class Surgery:
         self.cache.collect()
         if self.listener:
             self.listener(change)
-
-
-def _misfits(donor: Any | None, place: Place) -> bool:
-    return donor is not None and tuple(donor.shape) != place.spec.shape
 
 
 def _title(action: str) -> str:

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +14,20 @@ _COLLECT_AFTER_BYTES = 64 * 2**20
 
 @dataclass(eq=False)
 class Weight:
-    """A variable, or None once it has been freed, with the optimizer's slots for it."""
+    """A variable, or None once it has been freed, with the optimizer's slots for it.
+
+    Attributes:
+        repaired: Whether a repair made it from another weight.
+        departure: The same for all weights that last left the model in one edit.
+        made_way: Whether it then made way for a repair of itself, or for its unrepaired self.
+    """
 
     variable: Any | None
     slots: dict[str, Any] = field(default_factory=dict)
     skips_decay: bool = False
+    repaired: bool = False
+    departure: object = None
+    made_way: bool = False
 
     @property
     def variable_bytes(self) -> int:
@@ -52,8 +61,19 @@ class WeightCache:
         """The latest weight that was retired under this tag."""
         return next((weight for weight, its in reversed(list(self._retired.items())) if its == tag), None)
 
-    def exchange(self, leaving: Mapping[Weight, Hashable], returning: Iterable[Weight]) -> list[Weight]:
+    def companions(self, returning: Collection[Weight]) -> dict[Hashable, Weight]:
+        """The weights that were repaired to do without `returning`, as they were before. They come back too."""
+        departures = {weight.departure for weight in returning}
+        return {tag: each for each, tag in self._retired.items() if each.made_way and each.departure in departures}
+
+    def exchange(
+        self, leaving: Mapping[Weight, Hashable], returning: Iterable[Weight], in_use: Mapping[Hashable, Weight]
+    ) -> list[Weight]:
         """Takes weights in and out, then frees the oldest until the rest fit. Returns those that it freed."""
+        departure = object()
+        for weight, tag in leaving.items():
+            weight.departure = departure
+            weight.made_way = tag in in_use and (weight.repaired or in_use[tag].repaired)
         for weight in returning:
             self._retired.pop(weight, None)
         self._retired.update(leaving)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,15 +10,18 @@ from typing import NamedTuple
 import psutil
 
 from regraft.errors import EditError
+from regraft.graph.flat import Flat, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
 from regraft.graph.structure import Node
 from regraft.keras_bridge.build import draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import copy_of, is_random_state
-from regraft.weights.cache import Weight
+from regraft.weights.cache import Weight, WeightCache
+from regraft.weights.channels.survey import Survey
 
 Key = tuple[int, str]
+_STUDIES = ("flat", "survey")
 
 
 class Place(NamedTuple):
@@ -64,6 +67,24 @@ class Revision:
         weights = {self.weights[key] for key, place in self.places.items() if place.spec.is_weight}
         return sum(weight.variable_bytes for weight in weights)
 
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self.flat)
+
+    @cached_property
+    def flat(self) -> Flat:
+        return flatten(self.checked)
+
+    def with_weights(self, weights: Mapping[Key, Weight]) -> Revision:
+        revision = Revision(self.checked, dict(weights))
+        vars(revision).update({name: vars(self)[name] for name in ("places", *_STUDIES) if name in vars(self)})
+        return revision
+
+    def shelve(self) -> None:
+        """Lets go of what only the next edit needs, since undo may hold many revisions."""
+        for name in _STUDIES:
+            vars(self).pop(name, None)
+
     def variables(self) -> LiveVariables:
         return {key: weight.variable for key, weight in self.weights.items()}
 
@@ -91,10 +112,10 @@ def next_revision(
     previous: Revision,
     checked: CheckedGraph,
     donors: LiveVariables,
-    recall: Callable[[Hashable], Weight | None] | None,
+    cache: WeightCache | None,
     context: Context,
 ) -> Revision:
-    """Keeps each weight whose layer and shape stay. Others come from an inserted layer, from `recall`, or are drawn."""
+    """Keeps each weight whose layer and shape stay. Others come from an inserted layer, from `cache`, or are drawn."""
     places = list(places_of(checked))
     earlier = {place.key: _earlier_place(previous, checked, place) for place in places}
     weights = {
@@ -103,9 +124,11 @@ def next_revision(
     weights |= _taken_from(
         donors, [place for place in places if place.key not in weights and place.spec.is_weight], context, copy=True
     )
-    for place in places:
-        if place.key not in weights and recall and (cached := recall(place.tag)):
-            weights[place.key] = cached
+    if cache is not None:
+        wanted = (place for place in places if place.key not in weights)
+        recalled = {place.key: weight for place in wanted if (weight := cache.recall(place.tag))}
+        companions = cache.companions(recalled.values())
+        weights |= {place.key: companions[place.tag] for place in places if place.tag in companions} | recalled
     # A new initializer is tried now, so that it does not fail in a later reset or undo.
     _drawn(checked, [place for place in places if place.key in weights and _new_initializer(previous, place)], context)
     return _completed(checked, places, weights, context)

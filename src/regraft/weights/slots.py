@@ -1,11 +1,15 @@
 """The optimizer across edits. Slots travel with their weights; step count and rate pass from one to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import keras
 
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.variables import copy_of, nbytes
 from regraft.weights.cache import Weight
+
+_SAMPLED_WEIGHTS = 16
 
 Owners = Sequence[tuple[Any, Weight]]
 """Each weight, after the variable that an optimizer knows it as."""
@@ -17,6 +21,7 @@ class OptimizerState:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self._counters: dict[str, Any] = {}
+        self._typical: dict[str, Any] = {}
 
     @classmethod
     def taken_from(cls, optimizer: Any, weights: Owners, *, copy: bool) -> "OptimizerState":
@@ -45,6 +50,18 @@ class OptimizerState:
         """Hands the optimizer's slots to their weights, whoever built it."""
         self._gather(self.optimizer, weights, copy=False)
 
+    def note_typical(self, weights: Iterable[Weight]) -> None:
+        """Notes the size of second moments, for weights that have none yet to start from.
+
+        There is one step count. With it far on and a second moment of zero, Adam's first steps are 3 to 6 times too
+        large.
+        """
+        trained = [weight.slots for weight in weights if weight.slots]
+        some = trained[:: max(1, len(trained) // _SAMPLED_WEIGHTS)]
+        for key in optimizers.SECOND_MOMENTS.intersection(key for slots in some for key in slots):
+            means = [keras.ops.mean(keras.ops.cast(slots[key], "float32")) for slots in some if key in slots]
+            self._typical[key] = keras.ops.mean(keras.ops.stack(means))
+
     def renew(self) -> None:
         """Leaves the optimizer to the model that has it, and goes on with a successor."""
         self.optimizer = optimizers.successor(self.optimizer)
@@ -60,7 +77,7 @@ class OptimizerState:
             return by_id[id(variable)].slots.get(key)
 
         no_decay = [variable for variable in variables if by_id[id(variable)].skips_decay]
-        optimizers.build_optimizer(self.optimizer, variables, no_decay, earlier)
+        optimizers.build_optimizer(self.optimizer, variables, no_decay, earlier, self._typical)
         self.gather(weights)
 
     def _gather(self, optimizer: Any, weights: Owners, copy: bool) -> None:

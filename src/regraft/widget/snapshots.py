@@ -35,7 +35,8 @@ def details_of(surgery: Surgery, revision: Revision, report: Report | None, setu
         "params": revision.params,
         "undo": next((step.action for step in surgery.undoable[-1:]), None),
         "redo": next((step.action for step in surgery.redoable[-1:]), None),
-        "report": report and {key.lstrip("_"): value for key, value in dataclasses.asdict(report).items()},
+        "report": report
+        and {key.lstrip("_"): value for key, value in dataclasses.asdict(report).items() if value is not None},
         "setup": setup,
     }
 

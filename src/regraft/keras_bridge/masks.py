@@ -1,0 +1,55 @@
+"""How far a mask gets. The layers themselves are asked, since releases of Keras differ in which ones pass it on."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask
+
+from regraft.graph.flat import Flat, StepKey, Wire
+from regraft.graph.settings import setting_at
+from regraft.graph.structure import Node
+from regraft.keras_bridge.check import build_alone
+from regraft.keras_bridge.hollow import hollow
+from regraft.keras_bridge.instantiate import arguments, symbolic
+from regraft.keras_bridge.running import quiet_about_masks
+
+
+@dataclass
+class Masks:
+    """The tensors that carry a mask, and the calls that are given one and make use of it."""
+
+    wires: set[Wire] = field(default_factory=set)
+    users: set[StepKey] = field(default_factory=set)
+
+
+def makes_mask(node: Node) -> bool:
+    if node.inner:
+        return False
+    paths = (("mask_zero",), ("layer", "config", "mask_zero"))
+    return node.class_name == "Masking" or any(setting_at(node.spec["config"], path) for path in paths)
+
+
+def masks_in(flat: Flat) -> Masks:
+    found, tensors = Masks(), dict[Wire, Any]()
+
+    def tensor(wire: Wire) -> Any:
+        return tensors[wire] if wire in tensors else symbolic(flat.spec_of(wire))
+
+    for step in flat.steps.values():
+        given = not found.wires.isdisjoint(step.inputs)
+        if not given and not makes_mask(step.node):
+            continue
+        layer = build_alone(step.node, flat.checked.facts[step.node.identity].first_call)[0]
+        args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensor)
+        try:
+            with hollow(), quiet_about_masks():
+                outputs = keras.tree.flatten(layer(*args, **kwargs))
+        except Exception:
+            continue  # It cannot be called symbolically with a mask, so nothing can be said of it.
+        tensors.update(zip(step.outputs, outputs, strict=True))
+        found.wires.update(wire for wire in step.outputs if get_keras_mask(tensors[wire]) is not None)
+        if given and any(name.endswith("mask") for name in inspect.signature(layer.call).parameters):
+            found.users.add(step.key)
+    return found

@@ -1,0 +1,92 @@
+"""Running some of a graph's layers on a batch, one by one and in inference mode. No variable is written."""
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+from regraft.graph.flat import Flat, Step, Wire
+from regraft.keras_bridge.build import build_layer
+from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.variables import settings_kept
+
+Key = tuple[int, str]
+
+
+class Runner:
+    """`values` stand in for those of some variables. It is read at each call, so it may grow in between."""
+
+    def __init__(self, flat: Flat, variables: Mapping[Key, Any], values: Mapping[Key, Any] | None = None) -> None:
+        self._flat, self._variables = flat, variables
+        self._values = {} if values is None else values
+        self._layers: dict[int, Any] = {}
+
+    def value(self, key: Key) -> Any:
+        return self._values.get(key, self._variables[key])
+
+    def fed(self, arrays: Sequence[Any]) -> dict[Wire, Any]:
+        """The model's inputs. As in Keras, a last axis of 1 is added or dropped as needed."""
+        tensors = {}
+        for wire, array in zip(self._flat.inputs, arrays, strict=True):
+            spec = self._flat.spec_of(wire)
+            array = array.reshape((*array.shape, 1)[: len(spec.shape)])
+            tensors[wire] = keras.ops.convert_to_tensor(array if spec.dtype == "string" else array.astype(spec.dtype))
+        return tensors
+
+    def run(self, steps: Sequence[Step], tensors: dict[Wire, Any], wanted: Collection[Wire]) -> dict[Wire, Any]:
+        for _ in self.each(steps, tensors, wanted):
+            pass
+        return {wire: tensors[wire] for wire in wanted}
+
+    def each(self, steps: Sequence[Step], tensors: dict[Wire, Any], wanted: Collection[Wire] = ()) -> Iterator[Step]:
+        """Yields each step, then runs it if its outputs are needed. `tensors` holds only those that still are."""
+        last_user = {wire: step for step in steps for wire in step.inputs}
+        for step in steps:
+            yield step
+            if any(wire in last_user or wire in wanted for wire in step.outputs):
+                tensors.update(zip(step.outputs, self._call(step, tensors), strict=True))
+            for wire in step.inputs:
+                if last_user[wire] is step and wire not in wanted:
+                    tensors.pop(wire, None)
+
+    def _call(self, step: Step, tensors: Mapping[Wire, Any]) -> list[Any]:
+        identity = step.node.identity
+        own = {name: self._variables[identity, name] for name in self._flat.checked.variables_of(step.node)}
+        if identity not in self._layers:
+            with settings_kept(own.values()):
+                self._layers[identity] = build_layer(self._flat.checked, step.node, own, step.path)
+        args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
+        kwargs |= {"training": False} if "training" in kwargs else {}
+        values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
+        with keras.StatelessScope(values, initialize_variables=False), _no_gradients(), quiet_about_masks():
+            return list(keras.tree.flatten(self._layers[identity](*args, **kwargs)))
+
+
+def quiet_about_masks() -> AbstractContextManager[Any]:
+    """Keras warns of a dropped mask whenever the model is built. Once is enough."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+def joined_batches(parts: Sequence[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    whole = keras.ops.concatenate(parts, axis=0)
+    if get_keras_mask(parts[0]) is not None:
+        set_keras_mask(whole, keras.ops.concatenate([get_keras_mask(part) for part in parts], axis=0))
+    return whole
+
+
+def on_host(tensor: Any) -> Any:
+    array = keras.ops.convert_to_numpy(tensor)
+    return array if array.dtype == np.float32 else array.astype(np.float32)
+
+
+def _no_gradients() -> AbstractContextManager[Any]:
+    if keras.backend.backend() != "torch":
+        return nullcontext()
+    scope: AbstractContextManager[Any] = __import__("torch").no_grad()
+    return scope

@@ -1,0 +1,57 @@
+"""Samples of the editor's data, for a repair or a preview. Taking one uses nothing up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.data.sources import Arrays, Source
+from regraft.errors import EditError
+from regraft.training.recipe import Recipe
+from regraft.training.trainer import Trainer
+from regraft.weights.repair.fitting import Sample
+
+
+def training_rows(trainer: Trainer) -> Source | None:
+    """What the latest `fit` trained on, or else the editor's data. Rows that it set aside for validation are not."""
+    options = trainer.last_options
+    source = options.x or trainer.data
+    if options.validation_split and options.validation_data is None and isinstance(source, Arrays):
+        return source.split(options.validation_split)[0]
+    return source
+
+
+def held_out_rows(trainer: Trainer) -> Source | None:
+    """The editor's validation data, or else that of the latest `fit`."""
+    options, source = trainer.last_options, trainer.validation_data
+    if source is None and (options.validation_data or options.validation_split):
+        return options.sources(trainer.data, None)[1]
+    return source
+
+
+def training_sample(trainer: Trainer) -> Sample | None:
+    """None if there is no data that the present model can take."""
+    try:
+        if (source := training_rows(trainer)) is None:
+            return None
+        trainer.live.recipe.check_inputs(source.sample.x)
+    except EditError:
+        return None
+    return Sample(partial(_inputs, source, trainer.live.recipe), trainer.last_options.batch_size or trainer.batch_size)
+
+
+def _inputs(source: Source, recipe: Recipe, rows: int) -> list[Any]:
+    by_shape: dict[object, list[Sequence[Any]]] = defaultdict(list)
+    for batch in source.excerpt(rows):
+        arrays = list(map(_array, keras.tree.flatten(recipe.inputs.arranged(batch.x, "inputs"))))
+        by_shape[tuple(array.shape[1:] for array in arrays)].append(arrays)
+    # Batches that are padded to different lengths cannot be joined.
+    columns = zip(*max(by_shape.values(), key=len), strict=True)
+    return [(parts[0] if len(parts) == 1 else np.concatenate(parts))[:rows] for parts in columns]
+
+
+def _array(part: Any) -> Any:
+    return part if isinstance(part, np.ndarray) else keras.ops.convert_to_numpy(part)

@@ -1,0 +1,54 @@
+"""Notes on harm that an edit does without an error."""
+
+from regraft.errors import some
+from regraft.graph.flat import Flat, Wire
+from regraft.keras_bridge.masks import Masks, makes_mask, masks_in
+from regraft.weights.revision import Revision
+
+
+def quiet_damage(before: Revision, after: Revision) -> list[str]:
+    notes = _doubled(before, after)
+    if any(makes_mask(node) for _, node in before.checked.graph.walk()):
+        notes += _lost_masks(before.flat, after.flat)
+    return notes
+
+
+def _doubled(before: Revision, after: Revision) -> list[str]:
+    def merges(revision: Revision) -> dict[int, str]:
+        return {
+            node.identity: path
+            for path, node in revision.checked.graph.walk()
+            if node.class_name == "Add" and any(len(set(call.refs)) == 1 < len(call.refs) for call in node.calls)
+        }
+
+    now = merges(after)
+    paths = [now[identity] for identity in now.keys() - merges(before).keys()] if now else []
+    return (
+        [f"{some(sorted(paths))} now adds a tensor to itself. Remove it too, to pass the tensor on."] if paths else []
+    )
+
+
+def _lost_masks(old: Flat, new: Flat) -> list[str]:
+    then, now = masks_in(old), masks_in(new)
+    losers = [
+        step
+        for key, step in new.steps.items()
+        if key not in now.users and any((each, key[1]) in then.users for each in (key[0], *step.node.replaces))
+    ]
+    wires = [wire for step in losers for wire in step.inputs]
+    places = [some([step.path for step in losers])] if losers else []
+    pairs = zip(old.outputs, new.outputs, strict=True) if len(old.outputs) == len(new.outputs) else ()
+    masked = {wire for was, wire in pairs if was in then.wires} | then.wires
+    if outputs := [wire for wire in new.outputs if wire in masked and wire not in now.wires]:
+        wires += outputs
+        places.append(f"the output {some([new.steps[wire.step].path for wire in outputs])}")
+    if not places:
+        return []
+    return [f"The mask no longer reaches {' or '.join(places)}, so padding counts as data. {_culprit(new, now, wires)}"]
+
+
+def _culprit(flat: Flat, masks: Masks, wires: list[Wire]) -> str:
+    for step in flat.leading_to(wires):
+        if not masks.wires.isdisjoint(step.inputs) and masks.wires.isdisjoint(step.outputs):
+            return f"{step.label} does not pass a mask on."
+    return "No layer before that makes one."

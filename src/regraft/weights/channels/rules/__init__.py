@@ -1,0 +1,18 @@
+"""The table of layer types. A rule takes a `Site`, describes the layer's weights, and returns its outputs' axes."""
+
+from typing import Any
+
+from regraft.weights.channels.rules import attention, elementwise, linear, norms, recurrent, reshaping
+from regraft.weights.channels.site import Rule
+
+_RULES: dict[str, Rule] = {
+    name: rule
+    for family in (attention, elementwise, linear, norms, recurrent, reshaping)
+    for names, rule in family.RULES.items()
+    for name in names.split()
+}
+
+
+def rule_for(entry: Any) -> Rule | None:
+    """The rule for a serialized layer or operation. A user's class has none, whatever its name."""
+    return _RULES.get(entry["class_name"]) if str(entry.get("module")).partition(".")[0] == "keras" else None

@@ -1,0 +1,1 @@
+"""Keeping what was learned across an edit: channel maps, identity for new layers, and the refit."""

@@ -1,0 +1,85 @@
+"""What is known of a tensor's values from the graph alone, such as that a ReLU's are not negative."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from regraft.graph.flat import Step
+from regraft.graph.names import stem_of
+from regraft.weights.channels.rules import rule_for
+from regraft.weights.channels.rules.elementwise import IDLE
+
+
+class Bounds(NamedTuple):
+    low: float = -math.inf
+    high: float = math.inf
+
+
+_GIVES = {
+    **dict.fromkeys(("relu", "softplus", "exponential", "exp", "abs", "absolute", "square"), Bounds(0)),
+    **dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), Bounds(0, 1)),
+    "relu6": Bounds(0, 6),
+}
+_KEEPS = {**dict.fromkeys(("relu", "leaky_relu", "elu", "celu"), Bounds(0)), "relu6": Bounds(0, 6), "linear": Bounds()}
+_MOVES = (
+    "Pooling",
+    "Padding",
+    "Cropping",
+    "UpSampling",
+    "Flatten",
+    "Reshape",
+    "Permute",
+    "Concatenate",
+    "GetItem",
+    "RepeatVector",
+    "Transpose",
+    "Average",
+    "Mean",
+)
+
+
+def own_settings(step: Step) -> Mapping[str, Any]:
+    """Of a TimeDistributed, those of the layer that it wraps."""
+    settings = step.node.settings
+    return settings["layer"]["config"] if step.node.class_name == "TimeDistributed" else settings
+
+
+def is_idle(step: Step) -> bool:
+    """Whether the layer gives its input back unchanged, except in training."""
+    name = step.node.class_name
+    idle = name in IDLE.split() or (name == "Activation" and step.node.settings["activation"] == "linear")
+    return idle and len(step.operands) == 1 and rule_for(step.node.spec) is not None
+
+
+def is_activation(step: Step) -> bool:
+    names = ("Activation", "ReLU", "LeakyReLU", "ELU", "PReLU")
+    return step.node.class_name in names and rule_for(step.node.spec) is not None
+
+
+def activation_keeps(step: Step, given: Bounds) -> bool:
+    """Whether the layer's activation leaves such values as they are."""
+    settings = own_settings(step)
+    match step.node.class_name:
+        case "ReLU":
+            limit = settings["max_value"]
+            kept = Bounds(max(settings["threshold"], 0), math.inf if limit is None else limit)
+        case "LeakyReLU" | "ELU" | "PReLU":
+            kept = Bounds(0)
+        case _:
+            kept = _KEEPS.get(str(settings.get("activation", "linear")), Bounds(math.inf))
+    return kept.low <= given.low and given.high <= kept.high
+
+
+def bounds_of(step: Step, given: list[Bounds]) -> Bounds:
+    name, settings = step.node.class_name, own_settings(step)
+    if rule_for(step.node.spec) is None or "recurrent_activation" in settings or not given:
+        return Bounds()
+    if name == "ReLU" and not settings["negative_slope"]:
+        return Bounds(min(settings["threshold"], 0), settings["max_value"] or math.inf)
+    low, high = min(each.low for each in given), max(each.high for each in given)
+    if is_idle(step) or (any(word in name for word in _MOVES) and "Conv" not in name):
+        smooth = settings.get("interpolation", "nearest") not in ("nearest", "bilinear")
+        return Bounds() if smooth else Bounds(min(low, 0), max(high, 0))
+    if name in ("Add", "Multiply") and low >= 0 and len(given) > 1:
+        return Bounds(0)
+    return _GIVES.get(str(settings.get("activation", stem_of(name))), Bounds())

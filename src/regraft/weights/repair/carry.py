@@ -1,0 +1,64 @@
+"""Taking a weight, and the optimizer's slots for it, through channel maps. It all stays on the device."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from regraft.keras_bridge.optimizers import FACTORED_SLOTS, SECOND_MOMENTS
+from regraft.keras_bridge.variables import copy_of, read
+from regraft.weights.cache import Weight
+from regraft.weights.channels.maps import AxisMap
+
+
+def carried_value(old: Any, axes: Sequence[AxisMap], drawn: Any, gain: float = 1.0) -> Any:
+    """A new unit has `drawn` incoming weights, and what the old units read from it is zero."""
+    value = ops.cast(_gathered(read(old), axes), drawn.dtype)
+    value = value if gain == 1 else value * gain
+    for reads in (True, False):
+        if (known := _known([axis if axis.reads == reads else None for axis in axes])) is not None:
+            value = ops.where(known, value, ops.zeros((), drawn.dtype) if reads else drawn)
+    return value
+
+
+def carried_slots(
+    old: Weight, variable: Any, axes: Sequence[AxisMap], gain: float, mirrors: Collection[str]
+) -> dict[str, Any]:
+    """A new entry has no momentum, and the mean of the old second moments.
+
+    With a second moment of zero, an old step count would make its first steps several times too large. `mirrors` are
+    the slots that hold a version of the weight itself.
+    """
+    slots = {}
+    for key, slot in old.slots.items():
+        own = list(axes)
+        if key in FACTORED_SLOTS and len(slot.shape) < len(own):
+            own = [axis for at, axis in enumerate(own) if at != len(own) + FACTORED_SLOTS[key]] if slot.shape else []
+        if tuple(slot.shape) != tuple(axis.old_size for axis in own) or slot.dtype != variable.dtype:
+            continue
+        value = read(slot)
+        if (known := _known(own)) is None:
+            value = _gathered(value, own)
+        else:
+            filler = variable if key in mirrors else ops.mean(value) if key in SECOND_MOMENTS else 0.0
+            value = ops.where(known, _gathered(value, own) * (gain if key in mirrors else 1.0), filler)
+        slots[key] = copy_of(slot, value)
+    return slots
+
+
+def _gathered(value: Any, axes: Sequence[AxisMap]) -> Any:
+    for at, axis in enumerate(axes):
+        if axis.index is not None:
+            value = ops.take(value, np.maximum(axis.index, 0).astype("int32"), axis=at)
+    return value
+
+
+def _known(axes: Sequence[AxisMap | None]) -> Any | None:
+    """True where the entry was there before, or None if each one was."""
+    known = None
+    for at, axis in enumerate(axes):
+        if axis is not None and axis.index is not None and axis.matches < len(axis.index):
+            along = (axis.index >= 0).reshape([-1 if each == at else 1 for each in range(len(axes))])
+            known = along if known is None else known & along
+    return known

@@ -1,0 +1,201 @@
+"""Where the edited model, with its weights carried over, no longer computes what the old one did."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from regraft.graph.flat import Step, Wire
+from regraft.graph.settings import setting_at
+from regraft.weights.channels.layouts import size_of
+from regraft.weights.channels.site import Findings, Projection
+from regraft.weights.repair.bounds import is_idle
+from regraft.weights.repair.identity import Starts
+from regraft.weights.repair.likeness import computes_alike
+from regraft.weights.repair.lineage import Lineage, Passage
+from regraft.weights.revision import Key
+
+
+@dataclass(frozen=True)
+class Target:
+    """A projection to solve, so that it gives what the old one gave."""
+
+    step: Step
+    new: Projection
+    old_step: Step
+    old: Projection
+
+
+class Drift:
+    """Found from the two graphs alone, with no data.
+
+    Attributes:
+        same: The tensors that are, bit for bit, a tensor of the old model.
+        targets: The first linear layers after each change.
+        unsettled: BatchNormalization layers whose statistics are not those of their input.
+        changed: Whether any old layer or output now gets other values.
+        reaches_output: Whether a change gets to an output with no linear layer on the way.
+        causes: What changed the function, where that is not plain from the edit.
+    """
+
+    def __init__(self, lineage: Lineage, starts: Starts, passages: Mapping[Key, Passage]) -> None:
+        self._lineage, self._starts, self._passages = lineage, starts, passages
+        self._old, self._new = lineage.old, lineage.new
+        self.same: dict[Wire, Wire] = {}
+        self.targets: list[Target] = []
+        self.unsettled: list[Step] = []
+        self.changed = False
+        self.causes: list[str] = []
+        # The old tensors that a new one equals, on the channels that they share.
+        self._equals: dict[Wire, set[Wire]] = {}
+        self._zero: set[Wire] = set()
+        self._altered: set[Wire] = set()
+        self._exempt: set[Wire] = set()
+        for step in self._new.flat.steps.values():
+            self._visit(step)
+        grown = len(self._new.flat.outputs) - len(self._old.flat.outputs)
+        adrift = [wire for wire in self._new.flat.outputs if wire not in self._equals and wire not in self._exempt]
+        self.reaches_output = len(adrift) > max(grown, 0)
+        self.changed |= self.reaches_output
+
+    def _visit(self, step: Step) -> None:
+        identity, output = step.node.identity, step.outputs[0]
+        if identity in self._lineage.restarted or not self._exempt.isdisjoint(step.inputs):
+            self._exempt.update(step.outputs)
+        was = self._lineage.old_step(step)
+        if is_idle(step):
+            self._passes(step, step.operands[0], bit_for_bit=True)
+        elif was is None:
+            self._visit_new(step)
+        elif identity in self._lineage.solved:
+            self._altered.add(output)
+            self._aim_at(step, was)
+        else:
+            self._visit_carried(step, was)
+
+    def _passes(self, step: Step, wire: Wire, *, bit_for_bit: bool = False) -> None:
+        output = step.outputs[0]
+        if wire in self._equals:
+            self._equals[output] = self._equals[wire]
+        if bit_for_bit and wire in self.same and self._new.flat.spec_of(wire) == step.specs[0]:
+            self.same[output] = self.same[wire]
+        for group in (self._zero, self._altered):
+            if wire in group:
+                group.add(output)
+
+    def _visit_new(self, step: Step) -> None:
+        identity, name, output = step.node.identity, step.node.class_name, step.outputs[0]
+        operands = self._operands(step)
+        if (
+            name == "BatchNormalization"
+            and identity in self._lineage.fresh
+            and not self._new.findings[step.key].guessed
+        ):
+            self.unsettled.append(step)
+        if identity in self._starts.silent:
+            self._zero.add(output)
+        elif identity in self._starts.passing or (len(operands) == 1 < len(step.operands)):
+            self._passes(step, operands[0])
+        elif name == "Concatenate":
+            plain = operands[:1] if self._repeats_channels(step) else operands
+            self._equals[output] = set().union(*(self._equals.get(wire, ()) for wire in plain))
+        else:
+            self._altered.update(step.outputs)
+            if identity in self._lineage.fresh and len(operands) == 1 and not step.node.replaces:
+                self.causes.append(f"{step.label} cannot start as the identity")
+
+    def _visit_carried(self, step: Step, was: Step) -> None:
+        found, before = self._new.findings[step.key], self._old.findings[was.key]
+        own = {role: self._passages.get((step.node.identity, each.path)) for role, each in found.weights.items()}
+        fed = self._is_fed_alike(step, was)
+        aligned = all(new.sees_what(old) for old, new in zip(before.taps, found.taps, strict=False))
+        set_alike = computes_alike(step, found, was, before)
+        mixes_alike = self._mixes_alike(before, found, fed)
+        lost = {role for role, passage in own.items() if passage is None or _loses(passage, fed)}
+        lost |= before.weights.keys() - own.keys()
+        lost -= {"bias"} if "bias" not in before.weights and _starts_at_zero(step) else set()
+        exact = fed and aligned and set_alike and mixes_alike and not lost
+        self.changed |= not exact and step.outputs[0] not in self._exempt
+        if fed and not mixes_alike:
+            doubt = "has no rule, so it may work" if found.guessed else "works"
+            self.causes.append(f"{step.label} {doubt} across channels or positions that the edit adds or removes")
+        if fed and not aligned and not lost:
+            self.causes.append(f"the outputs of {step.label} are no longer at the same positions")
+        if not set_alike or not aligned:
+            self._altered.update(step.outputs)
+        solvable = {role for each in found.projections for role in (each.kernel, each.bias, each.depthwise)}
+        cured = (not fed or bool(lost & solvable)) and self._aim_at(step, was) and lost <= solvable
+        positions = all(map(_same_size, found.positions, before.positions)) and (aligned or bool(lost))
+        if exact or (cured and set_alike and positions and self._mixes_alike(before, found, True)):
+            self._equals.update({new: {old} for new, old in zip(step.outputs, was.outputs, strict=False)})
+        elif step.node.class_name == "BatchNormalization" and not found.guessed and (lost or self._is_upset(step, was)):
+            self.unsettled.append(step)
+        unmoved = not any(passage is None or passage.moves for passage in own.values())
+        alike = [self.same.get(wire) for wire in step.inputs] == [self._origin(wire) for wire in was.inputs]
+        if exact and unmoved and alike and step.specs == was.specs:
+            self.same.update(zip(step.outputs, was.outputs, strict=True))
+
+    def _aim_at(self, step: Step, was: Step) -> bool:
+        if step.outputs[0] in self._exempt:
+            return False
+        found, before = self._new.findings[step.key], self._old.findings[was.key]
+        pairs = list(zip(found.projections, before.projections, strict=False))
+        targets = [
+            Target(step, new, was, old)
+            for new, old in pairs
+            if len(self._new.flat.spec_of(new.wire).shape) == len(self._old.flat.spec_of(old.wire).shape)
+            and found.weights[new.kernel].gain == before.weights[old.kernel].gain
+        ]
+        self.targets += targets
+        return len(targets) == len(pairs) > 0
+
+    def _operands(self, step: Step) -> list[Wire]:
+        adds = step.node.class_name == "Add"
+        return [wire for wire in step.inputs if not (adds and wire in self._zero)]
+
+    def _is_fed_alike(self, step: Step, was: Step) -> bool:
+        given = [self._equals.get(wire, ()) for wire in self._operands(step)]
+        wanted = [self._origin(wire) for wire in was.inputs]
+        if step.node.class_name == "Concatenate" and len(given) >= len(wanted):
+            if not self._repeats_channels(step):
+                return all(any(wire in each for each in given) for wire in wanted)
+            given = given[: len(wanted)]
+        return len(given) == len(wanted) and all(wire in each for wire, each in zip(wanted, given, strict=True))
+
+    def _is_upset(self, step: Step, was: Step) -> bool:
+        """Whether its input is another tensor, as against the same one with small errors from further up."""
+        wire = step.operands[0]
+        while is_idle(source := self._new.flat.steps[wire.step]):
+            wire = source.operands[0]
+        return wire in self._altered or wire != self._origin(was.operands[0])
+
+    def _origin(self, old: Wire) -> Wire:
+        while is_idle(step := self._old.flat.steps[old.step]):
+            old = step.operands[0]
+        return old
+
+    def _repeats_channels(self, concatenation: Step) -> bool:
+        axes = self._new.axes[concatenation.outputs[0]]
+        return self._lineage.maps.repeats_channels(axes[concatenation.node.settings["axis"]])
+
+    def _mixes_alike(self, before: Findings, found: Findings, fed: bool) -> bool:
+        if len(before.mixes) != len(found.mixes):
+            return False
+        maps = map(self._lineage.maps.between, before.mixes, found.mixes)
+        return all(
+            each.index is None or (fed and each.is_foreign and len(each.index) == each.old_size) for each in maps
+        )
+
+
+def _loses(passage: Passage, fed: bool) -> bool:
+    """Labels cannot follow every layer. Channels that only look foreign, in an equal tensor, are the same."""
+    if fed and passage.is_foreign and passage.indices is not None:
+        return any(axis.reads and axis.loses for axis in passage.indices)
+    return passage.is_foreign or passage.loses_input
+
+
+def _same_size(one: Any, other: Any) -> bool:
+    return size_of(one) == size_of(other)
+
+
+def _starts_at_zero(step: Step) -> bool:
+    return bool(setting_at(step.node.settings, ("bias_initializer", "class_name")) == "Zeros")

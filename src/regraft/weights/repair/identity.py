@@ -1,0 +1,177 @@
+"""Starting inserted layers so that they change nothing: as the identity on an edge, and as zero in a new branch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from regraft.graph.flat import Step, Wire
+from regraft.weights.channels.layouts import size_of
+from regraft.weights.channels.site import Findings, Reads, layout_of
+from regraft.weights.channels.taps import Taps
+from regraft.weights.repair.bounds import Bounds, activation_keeps, bounds_of, is_activation, is_idle, own_settings
+from regraft.weights.repair.lineage import Lineage
+
+
+@dataclass
+class Starts:
+    """Layers go by identity.
+
+    Attributes:
+        values: By layer and role: the values to start from, with NaN where the drawn one is to stay.
+        passing: Layers that give their input back, perhaps with further channels.
+        silent: Layers that give zero.
+        norms: BatchNormalization layers that are the identity, and stay so when they are set from the data.
+    """
+
+    values: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    passing: set[int] = field(default_factory=set)
+    silent: set[int] = field(default_factory=set)
+    norms: set[int] = field(default_factory=set)
+
+
+def starts_of(lineage: Lineage) -> Starts:
+    starts, survey = Starts(), lineage.new
+    if not lineage.fresh:
+        return starts
+    spliced = _spliced(lineage)
+    bounds: dict[Wire, Bounds] = {}
+    for step in survey.flat.steps.values():
+        identity, given = step.node.identity, [bounds[wire] for wire in step.operands]
+        if identity in lineage.fresh and len(given) == 1:
+            exact = is_activation(step) and activation_keeps(step, given[0])
+            if identity in spliced and not exact:
+                exact = _start_as_identity(step, given[0], lineage, starts)
+            if exact and (step.key[1] == 0 or identity in starts.passing):
+                starts.passing.add(identity)
+            else:
+                starts.passing.discard(identity)
+        passes = identity in starts.passing  # Further channels may have any value, since nothing reads them yet.
+        bounds.update(dict.fromkeys(step.outputs, given[0] if passes else bounds_of(step, given)))
+        if step.node.class_name == "Add":
+            _silence_branches(step, lineage, spliced, starts)
+    return starts
+
+
+def started(drawn: Any, start: Any) -> Any:
+    drawn_here = np.isnan(start)
+    value = ops.convert_to_tensor(np.broadcast_to(np.nan_to_num(start), drawn.shape).copy(), drawn.dtype)
+    return ops.where(drawn_here, drawn, value) if drawn_here.any() else value
+
+
+def _spliced(lineage: Lineage) -> set[int]:
+    """The inserted layers that are on an edge of the old graph."""
+    flat, found = lineage.new.flat, set()
+
+    def is_new(wire: Wire) -> bool:
+        return wire.identity not in lineage.carried and not flat.steps[wire.step].node.replaces
+
+    origins: dict[Wire, set[Wire]] = {}
+    for step in flat.steps.values():
+        for wire in step.outputs:
+            origins[wire] = set().union(*(origins[each] for each in step.operands)) if is_new(wire) else {wire}
+    ends = [(flat.outputs, set(lineage.old.flat.outputs) - set(flat.outputs))]
+    ends += [(step.operands, set(was.operands)) for step in flat.steps.values() if (was := lineage.old_step(step))]
+    for wires, before in ends:
+        for wire in wires:
+            if origins[wire] & (before - set(wires)):
+                while is_new(wire) and len(flat.steps[wire.step].operands) == 1:
+                    found.add(wire.identity)
+                    wire = flat.steps[wire.step].operands[0]
+    return found
+
+
+def _start_as_identity(step: Step, given: Bounds, lineage: Lineage, starts: Starts) -> bool:
+    """Returns whether it is exactly the identity. One that is nearly so is still a better start than a random one."""
+    identity, found, survey = step.node.identity, lineage.new.findings[step.key], lineage.new
+    name, settings = step.node.class_name, step.node.settings
+    if found.guessed:
+        return False
+    if name == "BatchNormalization":
+        starts.values[identity] = norm_as_identity(settings, np.zeros(()), np.ones(()))
+        starts.norms.add(identity)
+        return True
+    if name in ("PReLU", "LayerScale"):
+        starts.values[identity] = dict.fromkeys(found.weights, np.ones(()))
+        return True
+    kernels = {role: weight.axes for role, weight in found.weights.items() if role != "bias"}
+    if not kernels or not set(kernels) <= {"kernel", "depthwise_kernel", "pointwise_kernel"}:
+        return False
+    window = [axis for axes in kernels.values() for axis in axes if isinstance(axis, Taps)]
+    axis = -len(window) - 1 if own_settings(step).get("data_format") == "channels_first" else -1
+    x, y = survey.axes[step.operands[0]], survey.axes[step.outputs[0]]
+    if len(x) != len(y) or (name == "EinsumDense" and not found.projections):
+        return False
+    channels, made = size_of(x[axis]), size_of(y[axis])
+    exact = activation_keeps(step, given) and all(_is_centred(taps) for taps in window)
+    is_head = not exact and not set(survey.ties.roots(y[axis])).isdisjoint(survey.at_outputs)
+    if made < channels or is_head or not (values := _passing_kernels(found, channels, made)):
+        return False
+    starts.values[identity] = values
+    lineage.maps.pass_on(y[axis], x[axis])
+    return exact
+
+
+def norm_as_identity(settings: Mapping[str, Any], mean: Any, variance: Any) -> dict[str, Any]:
+    """A BatchNormalization that undoes itself. With the data's own statistics, it does so in training too."""
+    epsilon = settings["epsilon"]
+    mean = mean if settings["center"] else np.zeros(())
+    variance = variance if settings["scale"] else np.full((), 1 - epsilon)
+    return {"moving_mean": mean, "beta": mean, "moving_variance": variance, "gamma": np.sqrt(variance + epsilon)}
+
+
+def _is_centred(taps: Taps) -> bool:
+    return taps.sees_what(Taps(transposed=taps.transposed))
+
+
+def _passing_kernels(found: Findings, channels: int, made: int) -> dict[str, Any]:
+    """Each input channel goes to one output channel. Further ones stay as they are drawn."""
+    values, multiplier = dict[str, Any](), 1
+    takers = np.arange(channels)
+    for role in ("depthwise_kernel", "pointwise_kernel", "kernel"):
+        if role not in found.weights:
+            continue
+        *window, first, last = found.weights[role].axes
+        shape = [axis.size if isinstance(axis, Taps) else size_of(layout_of(axis)) for axis in (*window, first, last)]
+        middle: Any = tuple(axis.middle if isinstance(axis, Taps) else 0 for axis in window)
+        kernel = values[role] = np.full(shape, np.nan, "float32")
+        view, sources = kernel.swapaxes(-1, -2) if isinstance(last, Reads) else kernel, np.arange(channels)
+        if not isinstance(first, Reads) and not isinstance(last, Reads):  # Each channel has filters of its own.
+            multiplier = shape[-2] * shape[-1] // channels
+            view = kernel.reshape(*shape[:-2], channels, multiplier)
+            view[..., 0] = 0
+            view[*middle, :, 0] = 1
+            takers = sources * multiplier
+            continue
+        read = view.shape[-2]
+        if read < channels and made != channels:
+            return {}
+        takers = sources
+        view[..., takers] = 0
+        view[*middle, sources * multiplier % read, takers] = 1
+    values["bias"] = np.full(made, np.nan, "float32")
+    values["bias"][takers] = 0
+    return values
+
+
+def _silence_branches(add: Step, lineage: Lineage, spliced: set[int], starts: Starts) -> None:
+    """A new branch into an Add starts at zero, if its last layer can still learn from there."""
+    flat, ends = lineage.new.flat, {}
+    for wire in add.operands:
+        step = flat.steps[wire.step]
+        while is_idle(step) and step.node.identity in lineage.fresh:
+            step = flat.steps[step.operands[0].step]
+        identity = step.node.identity
+        alone = len(flat.users[step.outputs[0]]) == 1 and step.outputs[0] not in flat.outputs
+        if identity in lineage.fresh and identity not in spliced and not step.node.replaces and alone:
+            roles = set(lineage.new.findings[step.key].weights)
+            last = roles & {"gamma", "attention_output/kernel", "pointwise_kernel"}
+            if not last and roles <= {"kernel", "bias"} and activation_keeps(step, Bounds()):
+                last = roles & {"kernel"}
+            if last:
+                ends[identity] = last | (roles & {"bias", "beta", "attention_output/bias"})
+    if len(ends) < len(add.operands):
+        starts.values.update({identity: dict.fromkeys(roles, np.zeros(())) for identity, roles in ends.items()})
+        starts.silent.update(ends)

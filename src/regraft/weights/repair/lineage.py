@@ -1,0 +1,112 @@
+"""Which layer of the edited model goes back to which old one, and how each weight carries over."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from regraft.graph.flat import Step
+from regraft.weights.channels.maps import AxisMap, Maps
+from regraft.weights.channels.site import Findings
+from regraft.weights.channels.survey import Survey
+from regraft.weights.revision import Key
+
+
+@dataclass(frozen=True)
+class Passage:
+    """How one weight comes from an old one."""
+
+    old: Key
+    axes: tuple[AxisMap, ...]
+    gain: float
+
+    @property
+    def is_foreign(self) -> bool:
+        return any(axis.is_foreign for axis in self.axes)
+
+    @property
+    def loses_input(self) -> bool:
+        return any(axis.reads and axis.loses for axis in self.axes)
+
+    @property
+    def indices(self) -> tuple[AxisMap, ...] | None:
+        """The maps to apply, or None if nothing carries over. Wholly other channels keep their places, if as many."""
+        if any(axis.is_foreign and len(axis.entries()) != axis.old_size for axis in self.axes):
+            return None
+        return tuple(AxisMap(None, axis.old_size, axis.reads) if axis.is_foreign else axis for axis in self.axes)
+
+    @property
+    def moves(self) -> bool:
+        return self.gain != 1 or any(axis.index is not None for axis in self.indices or self.axes)
+
+
+class Lineage:
+    """Layers go by identity.
+
+    Args:
+        donated: The weights that came with an inserted layer. No repair touches them.
+        recalled: Those that are back from the cache. No repair touches them either.
+        has_data: Whether there is data to solve a replacement with.
+
+    Attributes:
+        carried: Layers whose weights carry over: those that stay, and a head that takes the place of one like it.
+        solved: Replacements that are fitted to the layer that they replace.
+        restarted: Layers that are reset, or back from the cache. Nothing after them is to make up for that.
+        fresh: Inserted layers, and other replacements, that bring no weights.
+    """
+
+    def __init__(
+        self, old: Survey, new: Survey, donated: Collection[Key], recalled: Collection[Key], has_data: bool
+    ) -> None:
+        self.old, self.new, self.given = old, new, {*donated, *recalled}
+        self.carried: dict[int, int] = {}
+        self.solved: dict[int, int] = {}
+        self.restarted = {identity for identity, _ in recalled}
+        self.fresh: set[int] = set()
+        with_own_weights, reset = {identity for identity, _ in self.given}, {}
+        for identity, (step, *_) in new.flat.calls.items():
+            was = next((each for each in step.node.replaces if each in old.flat.calls), None)
+            if identity in old.flat.calls:
+                self.carried[identity] = identity
+            elif step.node.was_reset:
+                self.restarted.add(identity)
+                reset[identity] = was
+            elif identity in with_own_weights:
+                continue
+            elif was is not None and self._takes_over(step, old.flat.calls[was][0]):
+                self.carried[identity] = was
+            elif was is not None and has_data and _is_linear(new.layer(identity)) and _is_linear(old.layer(was)):
+                self.solved[identity] = was
+            else:
+                self.fresh.add(identity)
+        heirs = self.carried | self.solved | {new: was for new, was in reset.items() if was is not None}
+        self.maps = Maps(old, new, heirs, with_own_weights)
+
+    def old_step(self, step: Step) -> Step | None:
+        identity, call = step.key
+        return self.old.flat.steps.get((self.carried.get(identity, self.solved.get(identity, -1)), call))
+
+    def passages(self) -> Mapping[Key, Passage]:
+        found = {}
+        for identity, was in self.carried.items():
+            before = self.old.layer(was).weights
+            for role, weight in self.new.layer(identity).weights.items():
+                old = before.get(role)
+                if old and len(old.axes) == len(weight.axes):
+                    axes = tuple(map(self.maps.between, old.axes, weight.axes))
+                    gain = 1.0 if math.isclose(weight.gain, old.gain) else weight.gain / old.gain
+                    found[identity, weight.path] = Passage((was, old.path), axes, gain)
+        return {key: passage for key, passage in found.items() if key not in self.given}
+
+    def _takes_over(self, step: Step, was: Step) -> bool:
+        if step.node.class_name != was.node.class_name:
+            return False
+        roots = [root for units in self.new.findings[step.key].units for root in self.new.ties.roots(units)]
+        return not self.new.checked.params_of(step.node) or any(root in self.new.at_outputs for root in roots)
+
+
+def _is_linear(found: Findings) -> bool:
+    """Whether the layer is one projection and an activation."""
+    if len(found.projections) != 1:
+        return False
+    (projection,) = found.projections
+    return set(found.weights) <= {projection.kernel, projection.bias, projection.depthwise}

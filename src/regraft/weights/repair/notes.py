@@ -1,0 +1,66 @@
+"""What a report says of a repair."""
+
+from collections.abc import Iterable, Sequence
+
+from regraft.errors import some
+from regraft.weights.repair.drift import Drift
+from regraft.weights.repair.fitting import Fitted
+from regraft.weights.repair.identity import Starts
+from regraft.weights.repair.lineage import Lineage
+from regraft.weights.revision import Key
+
+
+def notes_on(
+    lineage: Lineage,
+    starts: Starts,
+    drift: Drift,
+    drawn: Sequence[Key],
+    fitted: Fitted,
+    rows: int | None,
+    failure: str | None,
+) -> list[str]:
+    """`rows` is the size of the sample, or None if there is no data."""
+    survey = lineage.new
+
+    def paths(identities: Iterable[int]) -> str:
+        wanted = set(identities)
+        return some([calls[0].path for identity, calls in survey.flat.calls.items() if identity in wanted])
+
+    solved = {identity for identity, _ in fitted.values}
+    unruled = {key[0] for key in drawn if key[0] in lineage.carried and key not in lineage.given}
+    heads = (new for new, old in lineage.carried.items() if new != old and survey.layer(new).weights)
+    listed = {
+        "Starts as the identity: {}.": starts.passing & starts.values.keys(),
+        "Starts at zero, so that the new branch adds nothing until it has trained: {}.": starts.silent,
+        "Keeps the weights of the classes that it shares with the old head, unless you reset it: {}.": set(heads),
+        "Starts from a fit to the layer that it replaces: {}.": solved & lineage.solved.keys(),
+        "There is no rule for the type of {}, so weights whose shape changed are new.": {
+            identity for identity in unruled if survey.layer(identity).guessed
+        },
+    }
+    notes = [text.format(paths(identities)) for text, identities in listed.items() if identities]
+    fits = [fit for target, fit in fitted.fits if target.step.node.identity in lineage.carried]
+    exact = len(fitted.fits) == len(drift.targets) and fits and all(fit and fit.was_exact for fit in fits)
+    if drift.changed and (drift.reaches_output or not exact):
+        causes = "; ".join(list(dict.fromkeys(drift.causes))[:2])
+        notes.append(f"The function changed: {causes}." if causes else "The function changed.")
+        notes += _refit_notes(paths(solved & lineage.carried.keys()), fitted, drift, lineage, rows, failure)
+    return notes
+
+
+def _refit_notes(
+    refitted: str, fitted: Fitted, drift: Drift, lineage: Lineage, rows: int | None, failure: str | None
+) -> list[str]:
+    if not drift.targets:
+        return []
+    if failure:
+        return [f"There is no refit, since the model could not be run on the data. {failure}"]
+    if rows is None:
+        return ["There is no refit, since there is no training data that fits the model."]
+    fits = [fit for target, fit in fitted.fits if fit and target.step.node.identity in lineage.carried]
+    if not fits:
+        return ["There is no refit, since the data gives too little to compare the two models on."]
+    if not refitted:
+        return [f"A refit on {rows:,} rows did no better than the weights that were carried over."]
+    before, after = (sum(errors) / len(fits) for errors in zip(*((f.error_before, f.error) for f in fits), strict=True))
+    return [f"Refitted {refitted} on {rows:,} rows. The squared error there fell from {before:.1%} to {after:.1%}."]

@@ -1,0 +1,127 @@
+"""From a revision in which every changed weight is freshly drawn, to one that keeps what was learned."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from regraft.errors import cause_of
+from regraft.keras_bridge.variables import copy_of
+from regraft.weights.cache import Weight
+from regraft.weights.channels.survey import Survey
+from regraft.weights.repair import importance
+from regraft.weights.repair.carry import carried_slots, carried_value
+from regraft.weights.repair.drift import Drift
+from regraft.weights.repair.fitting import Fitted, Fitting, Sample
+from regraft.weights.repair.identity import Starts, started, starts_of
+from regraft.weights.repair.lineage import Lineage, Passage
+from regraft.weights.repair.notes import notes_on
+from regraft.weights.revision import Key, Revision
+
+
+@dataclass
+class Repair:
+    """`fates` says "resized" or "refitted" of each weight that is one of them."""
+
+    revision: Revision
+    fates: Mapping[Weight, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def repair(
+    before: Revision, plain: Revision, lineage: Lineage, sample: Sample | None, mirrors: Collection[str]
+) -> Repair:
+    """Writes only into variables that this edit has made. `mirrors` are the slots that hold a version of a weight."""
+    starts, old = starts_of(lineage), before.variables()
+    passages = lineage.passages()
+    drift = Drift(lineage, starts, passages)
+    fitting, fitted, failure = None, Fitted(), None
+    if sample is not None and (drift.targets or drift.unsettled):
+        try:
+            fitting = Fitting(lineage, drift, starts, old, sample)
+        except Exception as error:  # The user's layers run here, on the user's data.
+            failure = cause_of(error)
+    if narrowed := lineage.maps.narrowed():
+        choices = dict(fitting.choices(narrowed)) if fitting else {}
+        for key in narrowed.keys() - choices.keys():
+            choices[key] = importance.by_magnitude(before.survey, narrowed[key], key[0].size, old.__getitem__)
+        lineage.maps.choose(choices)
+        passages = lineage.passages()
+    draft = _Draft(before, plain)
+    draft.carry(passages)
+    draft.start(starts, plain.survey)
+    if fitting is not None:
+        try:
+            fitted = fitting.fit(draft.revision().variables(), passages)
+        except Exception as error:
+            failure = cause_of(error)
+    draft.refit(fitted.values, lineage.carried)
+    draft.carry_slots(passages, mirrors)
+    rows = fitting.rows if fitting else None if sample is None else 0
+    return Repair(draft.revision(), draft.fates, notes_on(lineage, starts, drift, draft.drawn(), fitted, rows, failure))
+
+
+class _Draft:
+    """The new revision's weights, while they are being worked out."""
+
+    def __init__(self, before: Revision, plain: Revision) -> None:
+        self._before, self._plain = before, plain
+        self._weights = dict(plain.weights)
+        self.fates: dict[Weight, str] = {}
+
+    def revision(self) -> Revision:
+        return self._plain.with_weights(self._weights)
+
+    def drawn(self) -> list[Key]:
+        """The weights that carry nothing over."""
+        old, places = self._before.tags, self._plain.places
+        return [
+            key
+            for key, weight in self._weights.items()
+            if weight not in old and weight not in self.fates and places[key].spec.is_weight
+        ]
+
+    def carry(self, passages: Mapping[Key, Passage]) -> None:
+        for key, passage in passages.items():
+            old, new = self._before.weights[passage.old], self._weights[key]
+            if new in self.fates or passage.indices is None or (new is old and not passage.moves):
+                continue
+            assert old.variable is not None and new.variable is not None
+            if not passage.moves and old.variable.dtype == new.variable.dtype:
+                self._swap(new, old)
+            else:
+                self._set(key, carried_value(old.variable, passage.indices, new.variable, passage.gain), "resized")
+
+    def start(self, starts: Starts, survey: Survey) -> None:
+        for identity, values in starts.values.items():
+            for role, weight in survey.layer(identity).weights.items():
+                if role in values:
+                    key = identity, weight.path
+                    self._set(key, started(self._weights[key].variable, values[role]), None)
+
+    def refit(self, values: Mapping[Key, Any], carried: Collection[int]) -> None:
+        for key, value in values.items():
+            self._set(key, value, "refitted" if key[0] in carried else None)
+
+    def carry_slots(self, passages: Mapping[Key, Passage], mirrors: Collection[str]) -> None:
+        for key, passage in passages.items():
+            old, new = self._before.weights[passage.old], self._weights[key]
+            if new is not old:
+                new.skips_decay = old.skips_decay
+            if new in self.fates and not new.slots and not passage.is_foreign:
+                new.slots = carried_slots(old, new.variable, passage.axes, passage.gain, mirrors)
+                for stale in mirrors if self.fates[new] == "refitted" else ():
+                    new.slots.pop(stale, None)
+
+    def _set(self, key: Key, value: Any, fate: str | None) -> None:
+        weight = self._weights[key]
+        variable: Any = weight.variable
+        if weight in self._before.tags:
+            self._swap(weight, weight := Weight(copy_of(variable, value)))
+        else:
+            variable.assign(value)
+        if fate:
+            self.fates[weight], weight.repaired = fate, True
+
+    def _swap(self, old: Weight, new: Weight) -> None:
+        """Layers that shared the one share the other."""
+        self._weights = {key: new if weight is old else weight for key, weight in self._weights.items()}
