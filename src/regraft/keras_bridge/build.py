@@ -10,7 +10,7 @@ from regraft.graph.order import call_order
 from regraft.graph.shapes import CheckedGraph, LayerFacts
 from regraft.graph.structure import Graph, Node, Ref, map_refs
 from regraft.keras_bridge.check import build_alone
-from regraft.keras_bridge.describe import LiveVariables
+from regraft.keras_bridge.describe import LiveLayers, LiveVariables
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import arguments, instantiate, settle
 from regraft.keras_bridge.stamps import stamp
@@ -43,8 +43,8 @@ def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[str, Any],
     return layer
 
 
-def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
-    """A model of new layer objects that hold the given variables.
+def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
+    """A model of new layer objects that hold the given variables, and those layers.
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
@@ -71,7 +71,7 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> Any:
         adopt(layers[node.identity], own, path)
     for each in (*early, made):
         each.fill_rest()  # Such as a metric that a layer keeps.
-    return model
+    return model, layers
 
 
 def _assemble(graph: Graph, layers: dict[int, Any]) -> Any:

@@ -10,20 +10,43 @@ import numpy as np
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from regraft.graph.flat import Flat, Step, Wire
+from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge.build import build_layer
+from regraft.keras_bridge.describe import is_stock
 from regraft.keras_bridge.instantiate import arguments
-from regraft.keras_bridge.variables import settings_kept
+from regraft.keras_bridge.variables import settings_kept, variables_of
 
 Key = tuple[int, str]
+
+
+class Layers:
+    """Layer objects for runners to share, since making one takes longer than calling it.
+
+    `built` are those of a model that exists, by identity, with the graph that it was built from.
+    """
+
+    def __init__(self, checked: CheckedGraph, built: Mapping[int, Any]) -> None:
+        self._facts, self._built = checked.facts, built
+        self._layers: dict[tuple[int, ...], Any] = {}
+
+    def of(self, checked: CheckedGraph, step: Step, variables: Mapping[str, Any]) -> Any:
+        identity = step.node.identity
+        key = (id(checked.facts[identity]), *map(id, variables.values()))
+        if key not in self._layers and identity in self._built and checked.facts[identity] is self._facts[identity]:
+            layer = self._built[identity]
+            if _forgets_calls(layer) and tuple(map(id, variables_of(layer).values())) == key[1:]:
+                self._layers[key] = layer
+        if key not in self._layers:
+            with settings_kept(variables.values()):
+                self._layers[key] = build_layer(checked, step.node, variables, step.path)
+        return self._layers[key]
 
 
 class Runner:
     """`values` stand in for those of some variables. It is read at each call, so it may grow in between."""
 
-    def __init__(self, flat: Flat, variables: Mapping[Key, Any], values: Mapping[Key, Any] | None = None) -> None:
-        self._flat, self._variables = flat, variables
-        self._values = {} if values is None else values
-        self._layers: dict[int, Any] = {}
+    def __init__(self, flat: Flat, layers: Layers, variables: Mapping[Key, Any], values: Mapping[Key, Any]) -> None:
+        self._flat, self._layers, self._variables, self._values = flat, layers, variables, values
 
     def value(self, key: Key) -> Any:
         return self._values.get(key, self._variables[key])
@@ -56,14 +79,17 @@ class Runner:
     def _call(self, step: Step, tensors: Mapping[Wire, Any]) -> list[Any]:
         identity = step.node.identity
         own = {name: self._variables[identity, name] for name in self._flat.checked.variables_of(step.node)}
-        if identity not in self._layers:
-            with settings_kept(own.values()):
-                self._layers[identity] = build_layer(self._flat.checked, step.node, own, step.path)
+        layer = self._layers.of(self._flat.checked, step, own)
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
         kwargs |= {"training": False} if "training" in kwargs else {}
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
         with keras.StatelessScope(values, initialize_variables=False), _no_gradients(), quiet_about_masks():
-            return list(keras.tree.flatten(self._layers[identity](*args, **kwargs)))
+            return list(keras.tree.flatten(layer(*args, **kwargs)))
+
+
+def _forgets_calls(layer: Any) -> bool:
+    parts = layer._flatten_layers() if isinstance(layer, keras.Layer) else [layer]
+    return all(is_stock(type(part)) and not getattr(part, "stateful", False) for part in parts)
 
 
 def quiet_about_masks() -> AbstractContextManager[Any]:

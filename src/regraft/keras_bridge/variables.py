@@ -1,6 +1,7 @@
 """Finding, copying and swapping `keras.Variable`s, all on the device."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -82,6 +83,13 @@ def read(variable: Any) -> Any:
             return value.detach().clone()
         case _:
             return value.copy()  # JAX donates the variable's own buffer to the next step.
+
+
+def gather(value: Any, index: Any, axis: int) -> Any:
+    """`keras.ops.take`, which on TensorFlow spends five times as long on its arguments as on a small weight."""
+    if keras.backend.backend() == "tensorflow":
+        return sys.modules["tensorflow"].raw_ops.GatherV2(params=value, indices=index, axis=axis)
+    return keras.ops.take(value, index.astype("int32"), axis=axis)
 
 
 def write(variables: Sequence[Any], values: Sequence[Any]) -> None:

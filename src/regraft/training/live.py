@@ -9,6 +9,7 @@ from regraft.data.sources import Batch
 from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.describe import LiveLayers
 from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, mirrors_of, successor
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
@@ -25,6 +26,7 @@ class LiveModel:
         version: Goes up whenever a `Stepper` that was handed out is no longer the right one.
         architecture: Goes up with every edit other than freezing and unfreezing.
         sample: The data from which a loss is inferred.
+        layers: Those of the model, once it is built.
     """
 
     def __init__(self, revision: Revision, cache: WeightCache, context: Context) -> None:
@@ -34,6 +36,7 @@ class LiveModel:
         self.version = 0
         self.architecture = 0
         self.sample: Batch | None = None
+        self.layers: LiveLayers = {}
         self._cache = cache
         self._state: OptimizerState | None = None
         self._model: Any | None = None
@@ -43,7 +46,7 @@ class LiveModel:
     def model(self) -> Any:
         if self._model is None:
             with self.context.active():
-                self._model = build_model(self.revision.checked, self.revision.variables())
+                self._model, self.layers = build_model(self.revision.checked, self.revision.variables())
         self._notice_direct_compile()
         if self._stepper is None and (self.recipe.given or self.sample is not None):
             self._compile()
@@ -84,7 +87,7 @@ class LiveModel:
                 self._state.note_typical(self.revision.tags)
         self.revision.shelve()
         self.revision, self.recipe = revision, self.recipe.after_edit(revision.checked)
-        self._model = self._compiled_with = None
+        self._model, self._compiled_with, self.layers = None, None, {}
         self.architecture += not same_architecture
         self._outdate()
 

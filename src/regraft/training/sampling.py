@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.data.sources import Arrays, Source
+from regraft.data.sources import Arrays, Source, rows_in
 from regraft.errors import EditError
+from regraft.keras_bridge.running import Layers
 from regraft.training.recipe import Recipe
 from regraft.training.trainer import Trainer
 from regraft.weights.repair.fitting import Sample
@@ -40,7 +41,9 @@ def training_sample(trainer: Trainer) -> Sample | None:
         trainer.live.recipe.check_inputs(source.sample.x)
     except EditError:
         return None
-    return Sample(partial(_inputs, source, trainer.live.recipe), trainer.last_options.batch_size or trainer.batch_size)
+    live, batch_size = trainer.live, trainer.last_options.batch_size or trainer.batch_size
+    batch_size = batch_size if isinstance(source, Arrays) else rows_in(source.sample)
+    return Sample(partial(_inputs, source, live.recipe), batch_size, Layers(live.revision.checked, live.layers))
 
 
 def _inputs(source: Source, recipe: Recipe, rows: int) -> list[Any]:

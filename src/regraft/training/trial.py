@@ -38,7 +38,7 @@ def trial(trainer: Trainer, revision: Revision) -> Logs:
         for key, place in revision.places.items():
             if not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
                 variables[key] = copy_of(variables[key])
-        model = build_model(revision.checked, variables)
+        model, _ = build_model(revision.checked, variables)
         model.compile(**{**arguments, "optimizer": None, "run_eagerly": True, "jit_compile": False})
         stepper, logs = Stepper(model), {}
         try:

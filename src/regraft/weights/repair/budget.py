@@ -12,9 +12,9 @@ from regraft.weights.channels.survey import Survey
 
 MOST_ROWS = 2048
 _BYTES = 256 * 2**20
-_STEPS_FOR_RUNNING, _STEPS_FOR_SOLVING, _STEPS_FOR_CHOOSING = 5, 6, 3
+_STEPS_FOR_RUNNING, _STEPS_FOR_SOLVING, _STEPS_FOR_CHOOSING = 3, 4, 3
 # What a step costs besides its products, in multiplications that take as long.
-_PER_STEP, _PER_LAYER, _PER_PARAMETER, _PER_VALUE = 3e7, 4e6, 60, 20
+_PER_STEP, _PER_LAYER, _PER_PARAMETER, _PER_VALUE = 2e7, 2e6, 60, 40
 
 
 class Budget:

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from regraft.keras_bridge.optimizers import FACTORED_SLOTS, SECOND_MOMENTS
-from regraft.keras_bridge.variables import copy_of, read
+from regraft.keras_bridge.variables import copy_of, gather, read
 from regraft.weights.cache import Weight
 from regraft.weights.channels.maps import AxisMap
 
@@ -50,7 +50,7 @@ def carried_slots(
 def _gathered(value: Any, axes: Sequence[AxisMap]) -> Any:
     for at, axis in enumerate(axes):
         if axis.index is not None:
-            value = ops.take(value, np.maximum(axis.index, 0).astype("int32"), axis=at)
+            value = gather(value, np.maximum(axis.index, 0), at)
     return value
 
 

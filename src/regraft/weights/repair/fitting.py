@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.graph.flat import Step, Wire
-from regraft.keras_bridge.running import Runner, joined_batches, on_host
+from regraft.keras_bridge.running import Layers, Runner, joined_batches, on_host
 from regraft.weights.channels.layouts import Units
 from regraft.weights.channels.maps import Choices
 from regraft.weights.repair import importance
@@ -26,6 +26,7 @@ class Sample(NamedTuple):
 
     inputs: Callable[[int], list[Any]]
     batch_size: int
+    layers: Layers
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Fitting:
 
     def __init__(self, lineage: Lineage, drift: Drift, starts: Starts, old: Mapping[Key, Any], sample: Sample) -> None:
         self._lineage, self._starts, self._old_variables = lineage, starts, old
-        self._same = dict(drift.same)
+        self._same, self._layers = drift.same, sample.layers
         before, after = lineage.old, lineage.new
         self._targets = [target for target in drift.targets if self._can_reach(target.new.wire)]
         upstream = {step.key for step in after.flat.leading_to([t.new.wire for t in self._targets], self._same)}
@@ -111,7 +112,7 @@ class Fitting:
         fixed = declared[0][0] if any(step.node.settings.get("stateful") for step in (*steps, *self._steps)) else None
         inputs = sample.inputs(fixed or budget.rows(cost, held))
         self.rows, at_once = len(inputs[0]), budget.rows_at_once(step.specs[0].shape for step in steps)
-        runner, parts = Runner(flat, self._old_variables), []
+        runner, parts = Runner(flat, self._layers, self._old_variables, {}), []
         for start in range(0, self.rows, at_once):
             parts.append(runner.run(steps, runner.fed([x[start : start + at_once] for x in inputs]), wanted))
         return {wire: joined_batches([part[wire] for part in parts]) for wire in wanted}
@@ -120,7 +121,7 @@ class Fitting:
         self, variables: Mapping[Key, Any], passages: Mapping[Key, Passage], values: dict[Key, Any], *, solve: bool
     ) -> Fitted:
         fitted, lineage = Fitted(dict(values)), self._lineage
-        runner = Runner(lineage.new.flat, variables, fitted.values)
+        runner = Runner(lineage.new.flat, self._layers, variables, fitted.values)
         tensors = {wire: self._seen[self._same[wire]] for wire in self._entries}
         targets: dict[tuple[int, int], list[Target]] = {}
         for target in self._targets:

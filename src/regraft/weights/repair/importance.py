@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from regraft.graph.flat import Step, Wire
+from regraft.keras_bridge.variables import gather
 from regraft.weights.channels.layouts import Fixed, Joined, Layout, Units, size_of
 from regraft.weights.channels.site import Projection, Reads, layout_of
 from regraft.weights.channels.survey import Survey
@@ -109,17 +110,17 @@ def _moments(
     for step, projection in readers:
         x = np.moveaxis(seen[projection.wire], projection.axis, -1)
         x = x.reshape(-1, x.shape[-1])
-        most = max(256, min(16 * units.size, _VALUES // x.shape[-1]))
+        most = max(256, min(8 * units.size, _VALUES // x.shape[-1]))
         x = x if len(x) <= most else x[np.random.default_rng(0).choice(len(x), most, replace=False)]
         places = _places(survey, survey.axes[projection.wire][projection.axis], units)
-        x = np.nan_to_num(x.astype(np.float64) - x.mean(axis=0, dtype=np.float64), posinf=0, neginf=0)
-        x = x[:, places.T].reshape(-1, units.size)
+        x = x[np.isfinite(x).all(axis=1)]
+        x = np.take(x - x.sum(axis=0) / max(len(x), 1), places.T, axis=1).reshape(-1, units.size).astype(np.float64)
         weight = survey.findings[step.key].weights[projection.kernel]
         at, axis = next((at, axis) for at, axis in enumerate(weight.axes) if isinstance(axis, Reads))
-        kernel = ops.moveaxis(ops.cast(value((step.node.identity, weight.path)), "float32"), at, 0)
-        kernel = ops.take(kernel, _places(survey, axis.layout, units).ravel().astype("int32"), axis=0)
-        kernel = ops.reshape(kernel, (units.size, -1))
-        yield x.T @ x / len(x), ops.convert_to_numpy(ops.matmul(kernel, ops.transpose(kernel))).astype(np.float64)
+        kernel = ops.cast(value((step.node.identity, weight.path)), "float32")
+        kernel = gather(kernel, _places(survey, axis.layout, units).ravel(), at)
+        kernel = ops.reshape(ops.moveaxis(kernel, at, 0) if at else kernel, (units.size, -1))
+        yield x.T @ x / max(len(x), 1), ops.convert_to_numpy(ops.matmul(kernel, ops.transpose(kernel))).astype(np.float64)
 
 
 def _places(survey: Survey, layout: Layout, units: Units) -> Any:
