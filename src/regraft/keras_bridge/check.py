@@ -79,9 +79,15 @@ def _remedy(node: Node, call: Any) -> str:
     if node.class_name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"):
         if len(set(shapes)) > 1:
             return " Make its inputs match: change both branches in one editor.batch(), or put a layer on one of them."
+    elif len(shapes) > 1 and not node.is_operation and _takes_one_input(node):
+        return " To feed it from several layers, merge them first, with a Concatenate or an Add."
     elif isinstance(groups := node.settings.get("groups"), int) and groups > 1:
         return f" Choose widths that are multiples of {groups}, or change its groups in the same editor.batch()."
     return ""
+
+
+def _takes_one_input(node: Node) -> bool:
+    return any(key in node.settings for key in ("units", "filters")) and "return_state" not in node.settings
 
 
 def _same_layer(old: Node, new: Node) -> bool:

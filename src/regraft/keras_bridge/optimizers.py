@@ -13,8 +13,9 @@ Schedule = keras.optimizers.schedules.LearningRateSchedule
 _NOT_STATE = ("_variables", "_trainable_variables", "_learning_rate")
 _AVERAGE = "_model_variables_moving_average"
 
+ADAM_MOMENT = "_velocities"
 SECOND_MOMENTS = frozenset(
-    {"_velocities", "_velocity_hats", "adam_velocities", "_u", "_v", "_r", "_c"}
+    {ADAM_MOMENT, "_velocity_hats", "adam_velocities", "_u", "_v", "_r", "_c"}
     | {"_accumulators", "_accumulated_grads", "_accumulated_delta_vars"}
 )
 """The slots of Keras' optimizers that scale a step."""

@@ -87,11 +87,17 @@ class Recipe:
 
     def loss_names(self, sample: Batch | None) -> str:
         """Empty if there is no loss, or none can be inferred."""
+        return _named(self._loss(sample))
+
+    def losses(self, sample: Batch | None) -> list[str]:
+        """The name of each output's loss, which is empty if it has none."""
+        return list(map(_named, self.outputs.spread(self._loss(sample))))
+
+    def _loss(self, sample: Batch | None) -> Any:
         try:
-            losses = [loss for loss in keras.tree.flatten(self._resolved(sample)["loss"]) if loss is not None]
+            return self._resolved(sample)["loss"]
         except EditError:
-            return ""
-        return ", ".join(getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in losses)
+            return None
 
     def infers_loss(self, sample: Batch | None) -> bool:
         own_steps = self.checked.graph.model_class is not None and "loss" in self.given
@@ -183,6 +189,11 @@ class Recipe:
             shape = self.checked.spec_of(ref).shape
             if need := labels_need(each, shape, loss):
                 raise EditError(f"{self.checked.graph.nodes[ref.layer].label} {verb} shape {shape}, but {need}")
+
+
+def _named(losses: Any) -> str:
+    given = (loss for loss in keras.tree.flatten(losses) if loss is not None)
+    return ", ".join(getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in given)
 
 
 def _fresh(metric: Any) -> Any:

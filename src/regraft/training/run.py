@@ -19,6 +19,7 @@ from regraft.training.history import History
 from regraft.training.interrupts import uninterrupted
 from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions
+from regraft.training.priming import prime
 from regraft.training.rates import has_run_down
 from regraft.training.rollback import Rollback
 from regraft.training.turns import Turns
@@ -138,8 +139,11 @@ class Run:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
         def step(stint: _Stint) -> Logs:
+            packed = self._host.live.recipe.arranged(batch).packed()
+            if not stint.rollback.has_snapshot:
+                prime(stint.stepper, self._host.live.revision.tags, packed)
             stint.rollback.before_step(epoch, index)
-            logs = stint.stepper.train(self._host.live.recipe.arranged(batch).packed())
+            logs = stint.stepper.train(packed)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
                 self._roll_back(
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"

@@ -14,7 +14,7 @@ from regraft.keras_bridge.describe import LiveVariables
 from regraft.training.sampling import training_sample
 from regraft.training.trainer import Trainer
 from regraft.versions.damage import quiet_damage
-from regraft.versions.vetting import vet
+from regraft.versions.vetting import dropped_losses, vet
 from regraft.weights.cache import WeightCache
 from regraft.weights.channels.following import followed
 from regraft.weights.repair.lineage import Lineage
@@ -62,7 +62,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     checked, notes = checked_draft(draft, trainer, repairs)
     if draft.only(Assign) and config_text(checked) == config_text(before.checked):
         return None
-    notes += vet(live.recipe, checked, trainer.data)
+    notes += dropped_losses(live.recipe, checked, live.sample) + vet(live.recipe, checked, trainer.data)
     recalls = draft.has(Assign) and not draft.has(Insert, Replace, Reset)
     plain = next_revision(before, checked, draft.donors, cache if recalls else None, live.context)
     remaining = {path for path, _ in checked.graph.walk()}

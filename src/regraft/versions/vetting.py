@@ -1,6 +1,6 @@
 """Whether an edit leaves the model able to train on its data."""
 
-from regraft.data.sources import Source
+from regraft.data.sources import Batch, Source
 from regraft.errors import EditError
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
@@ -24,6 +24,17 @@ def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]
     if recipe.infers_loss(data.sample) and (loss := edited.loss_names(data.sample)) != recipe.loss_names(data.sample):
         return [f"The inferred loss is now {loss}."]
     return []
+
+
+def dropped_losses(recipe: Recipe, checked: CheckedGraph, sample: Batch | None) -> list[str]:
+    """Notes on the outputs that an edit takes away, with their losses."""
+    staying = recipe.after_edit(checked).outputs.places_in(recipe.outputs)
+    gone = [(place, key) for place, key in enumerate(recipe.outputs.keys) if place not in staying]
+    losses = recipe.losses(sample) if gone else []
+    return [
+        f'"{key}" is no longer an output' + (f", so its loss ({losses[place]}) and metrics go." if losses[place] else ".")
+        for place, key in gone
+    ]
 
 
 def _misfit(recipe: Recipe, data: Source) -> str | None:

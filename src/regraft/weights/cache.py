@@ -17,6 +17,7 @@ class Weight:
     """A variable, or None once it has been freed, with the optimizer's slots for it.
 
     Attributes:
+        guessed_moments: Whether its second moments are those of other weights, since it has not trained yet.
         repaired: Whether a repair made it from another weight.
         departure: The same for all weights that last left the model in one edit.
         made_way: Whether it then made way for a repair of itself, or for its unrepaired self.
@@ -25,6 +26,7 @@ class Weight:
     variable: Any | None
     slots: dict[str, Any] = field(default_factory=dict)
     skips_decay: bool = False
+    guessed_moments: bool = False
     repaired: bool = False
     departure: object = None
     made_way: bool = False

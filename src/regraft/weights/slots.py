@@ -76,6 +76,8 @@ class OptimizerState:
                 return None if key == "_iterations" else self._counters.get(key)
             return by_id[id(variable)].slots.get(key)
 
+        for variable in variables if self._typical else ():
+            by_id[id(variable)].guessed_moments |= not by_id[id(variable)].slots
         no_decay = [variable for variable in variables if by_id[id(variable)].skips_decay]
         optimizers.build_optimizer(self.optimizer, variables, no_decay, earlier, self._typical)
         self.gather(weights)

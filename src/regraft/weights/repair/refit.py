@@ -46,13 +46,15 @@ class _Linear:
     ) -> None:
         weights = survey.findings[step_key].weights
         self.projection, self.axes = projection, weights[projection.kernel].axes
-        self.kernel_key, self.bias_key, depthwise = (
+        self.kernel_key = step_key[0], weights[projection.kernel].path
+        self.bias_key, depthwise = (
             (step_key[0], weights[role].path) if role in weights else None
-            for role in (projection.kernel, projection.bias, projection.depthwise)
+            for role in (projection.bias, projection.depthwise)
         )
-        assert self.kernel_key is not None
         self.kernel = value(self.kernel_key)
-        self.bias = self.bias_key and value(self.bias_key)
+        self.bias: Any = self.bias_key and value(self.bias_key)
+        variables = {self.kernel_key: self.kernel, self.bias_key: self.bias}
+        self.constraints = {key: each.constraint for key, each in variables.items() if getattr(each, "constraint", None)}
         self.patches = Patches(projection, x)
         self._depthwise = depthwise and value(depthwise)
         self._matrix = as_matrix(projection, self.kernel)
@@ -63,17 +65,24 @@ class _Linear:
         return patches if self._depthwise is None else through_depthwise(patches, self._depthwise)
 
     def __call__(self, inputs: Any) -> Any:
-        result = ops.matmul(ops.convert_to_tensor(inputs), self._matrix)
-        if self.bias is not None:
-            # A GRU has a second row, which goes with its recurrent kernel.
-            result = result + ops.reshape(ops.cast(self.bias, "float32"), (-1, self.outputs))[0]
-        return ops.convert_to_numpy(result)
+        return _affine(inputs, self._matrix, self.bias)
+
+    def constrained(self, key: Key, value: Any) -> Any:
+        return self.constraints[key](value) if key in self.constraints else value
 
     @property
     def made_axes(self) -> list[Any]:
         if not self.projection.window:
             return list(self.axes[1:])
         return [axis for axis in self.axes[-2:] if not isinstance(axis, Reads | Taps)]
+
+
+def _affine(inputs: Any, matrix: Any, bias: Any | None) -> Any:
+    result = ops.matmul(ops.convert_to_tensor(inputs), matrix)
+    if bias is not None:
+        # A GRU has a second row, which goes with its recurrent kernel.
+        result = result + ops.reshape(ops.cast(bias, "float32"), (-1, matrix.shape[1]))[0]
+    return ops.convert_to_numpy(result)
 
 
 class Refit:
@@ -122,9 +131,26 @@ class Refit:
         if unchanged.was_exact or not solve:
             return unchanged
         solution = ridge.solve(inputs, wanted if from_zero else missing, seen, self._new.bias is not None)
-        if not solution.error / spread < before:
-            return unchanged
-        return Fit(self._values(solution, from_zero), before, solution.error / spread)
+        values, error = self._values(solution, from_zero), solution.error
+        if self._new.constraints:  # Or else the first training step would undo the fit.
+            values, error = self._constrained(values, inputs, wanted, seen)
+        return Fit(values, before, error / spread) if error / spread < before else unchanged
+
+    def _constrained(self, values: dict[Key, Any], inputs: Any, wanted: Any, seen: int) -> tuple[dict[Key, Any], float]:
+        """The kernel within its constraint, the best bias for that kernel, and their error."""
+        new, values = self._new, dict(values)
+
+        def missing() -> Any:
+            matrix = as_matrix(new.projection, values[new.kernel_key])
+            return wanted - _affine(inputs, matrix, new.bias_key and values[new.bias_key])[:, self._columns]
+
+        values[new.kernel_key] = new.constrained(new.kernel_key, values[new.kernel_key])
+        if new.bias_key:
+            shift = np.zeros(math.prod(new.bias.shape), np.float32)
+            shift[self._columns] = missing()[:seen].mean(axis=0)
+            shifted = values[new.bias_key] + ops.convert_to_tensor(shift.reshape(new.bias.shape), new.bias.dtype)
+            values[new.bias_key] = new.constrained(new.bias_key, shifted)
+        return values, float(np.mean(np.square(missing()[seen:])))
 
     def _values(self, solution: ridge.Solution, from_zero: bool) -> dict[Key, Any]:
         new, values = self._new, {}

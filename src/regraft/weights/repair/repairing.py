@@ -108,6 +108,7 @@ class _Draft:
             if new is not old:
                 new.skips_decay = old.skips_decay
             if new in self.fates and not new.slots and not passage.is_foreign:
+                new.guessed_moments = old.guessed_moments
                 new.slots = carried_slots(old, new.variable, passage.axes, passage.gain, mirrors)
                 for stale in mirrors if self.fates[new] == "refitted" else ():
                     new.slots.pop(stale, None)
