@@ -150,13 +150,13 @@ def test_constraints_and_regularizers_hold_on_resized_and_refitted_weights():
     model = chain((5,), dense(8, "a"), layers.Dense(6, "relu", name="b", **rules))
     x = inputs_for(model, 64)
     editor = Editor(model, (x, x[:, :4]))
+    editor.update("b", units=9)
     editor.fit(verbose=0)
-    for edit in (lambda: editor.update("b", units=9), lambda: editor.update("a", units=3)):
-        report = edit()
-        kernel = array(editor.model.get_layer("b").kernel)
-        assert kernel.min() >= 0
-        assert float(array(sum(editor.model.losses))) == pytest.approx(0.5 * kernel.sum(), rel=1e-4)
-    assert "b/kernel" in report.refitted
+    assert array(editor.model.get_layer("b").kernel).min() == 0
+    assert "b/kernel" in editor.update("a", units=3).refitted
+    kernel = array(editor.model.get_layer("b").kernel)
+    assert kernel.min() >= 0
+    assert float(array(sum(editor.model.losses))) == pytest.approx(0.5 * kernel.sum(), rel=1e-4)
 
 
 def test_text_passes_through_an_adapted_vocabulary_in_a_refit():

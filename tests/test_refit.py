@@ -119,7 +119,8 @@ def test_a_refit_that_is_no_better_is_not_kept():
     model = chain((4,), layers.ReLU(name="idle"), dense(5, "a"))
     x = np.abs(inputs_for(model, 64))
     editor = Editor(model, (x, x))
-    assert editor.remove("idle").refitted == ()
+    report = editor.remove("idle")
+    assert report.refitted == () and report.notes == ("On the 64 rows that were tried, the outputs are unchanged.",)
     assert same(values(editor.model), values(model))
 
 

@@ -54,7 +54,7 @@ def test_a_two_headed_network_keeps_its_losses_weights_and_metrics_through_edits
         {**start, "loss": 0.25 * start["value_loss"] + 2 * start["policy_loss"] + penalty(editor.model)}, rel=1e-4
     )
     assert len(editor.model.losses) == 3
-    assert "value_hidden/kernel" in editor.update("conv", filters=3).refitted
+    assert "conv/kernel" in editor.update("pieces", output_dim=2).refitted
     history = editor.fit(epochs=3, verbose=0)
     assert history["loss"][-1] < history["loss"][0]
 
@@ -84,6 +84,13 @@ def test_reordered_outputs_keep_their_losses_and_labels(form):
     start = editor.evaluate()
     editor.set_outputs(["policy", "value"])
     assert editor.evaluate() == pytest.approx(start)
+
+
+def test_outputs_become_a_dict_with_keys_of_their_own():
+    model, data = value_and_policy("list")
+    model.compile("adam", model.loss, [0.25, 2.0])
+    editor = Editor(model, data, data)
+    start = editor.evaluate()
     editor.set_outputs({"move": "policy", "score": "value"})
     assert {key: each.shape for key, each in editor.predict(data[0]).items()} == {"move": (64, 16), "score": (64, 1)}
     assert editor.evaluate()["loss"] == pytest.approx(start["loss"])
@@ -173,7 +180,8 @@ def test_removing_only_a_blocks_branch_warns_that_the_add_doubles():
 
 def test_after_the_last_layer_is_removed_training_says_that_the_labels_do_not_fit(few):
     editor = Editor(mlp(width=4), few)
-    assert "no longer fits" in " ".join(editor.remove("out").notes)
+    report = editor.remove("out")
+    assert "no longer fits" in " ".join(report.notes) and says_changed(report)
     assert editor.predict(few[0]).shape == (128, 4)
     with pytest.raises(EditError, match=r'"hidden_3".*shape \(None, 4\), but'):
         editor.fit(verbose=0)
@@ -197,6 +205,8 @@ REFUSALS = {
     'cycle through "a", "b". Feed': (residual, lambda e: e.connect("a", "b")),
     '"add".*Make its inputs match': (residual, lambda e: e.connect("add", ["pixels", "b"])),
     '"b".*Concatenate': (residual, lambda e: e.connect("b", ["a", "stem"])),
+    '"add" .ReLU. takes one input': (residual, lambda e: e.replace("add", layers.ReLU())),
+    "Dropout. takes one input": (residual, lambda e: e.insert(layers.Dropout(0.5), inputs=["a", "b"])),
     '"pixels" is an input': (residual, lambda e: e.connect("pixels", "a")),
     'no layer.*"stme"': (residual, lambda e: e.connect("b", "stme")),
     "called 2 times": (nested, lambda e: e.connect("block", "stem")),

@@ -44,12 +44,12 @@ def test_a_one_shot_iterator_is_left_whole_for_training(wrapped, few):
         editor = Editor(mlp(), tf.data.Dataset.from_generator(lambda: batches, output_signature=signature))
     else:
         editor = Editor(mlp(), batches)
-    editor.fit(steps_per_epoch=3, verbose=0)
     editor.preview.remove("hidden_2")
-    assert editor.update("hidden_2", units=5).refitted
+    assert "on 16 rows" in " ".join(editor.update("hidden_2", units=5).notes)
     seen = []
     editor.fit(verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(1))])
-    assert len(seen) == 5
+    assert len(seen) == 8
+    assert "on 128 rows" in " ".join(editor.remove("hidden_2").notes)
 
 
 def test_a_repair_reads_a_bounded_part_of_a_large_data_set(few):

@@ -160,16 +160,23 @@ class _Batches:
 
 class _Stream(_Batches):
     def __init__(self, stream: Any) -> None:
-        super().__init__(streams.first_batch(stream))
         self._stream = stream
         self._repeatable = streams.is_repeatable(stream)
+        self._begun: Iterator[Any] | None = None
+        if self._repeatable or isinstance(stream, keras.utils.PyDataset):
+            first = streams.first_batch(stream)
+        else:  # The pass that is looked at is the first to be trained on, since there may be no second.
+            first = next(rest := streams.one_pass(stream, shuffle=False), None)
+            self._begun = itertools.chain([first], rest)
+        super().__init__(first)
         self.endless = streams.is_endless(stream)
 
     def batch_count(self, batch_size: int) -> int | None:
         return None if self.endless else streams.batch_count(self._stream)
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
-        for batch in map(_unpack, streams.one_pass(self._stream, shuffle is not None)):
+        begun, self._begun = self._begun, None
+        for batch in map(_unpack, begun or streams.one_pass(self._stream, shuffle is not None)):
             if not self._repeatable:
                 self._keep(batch)
             yield self._keys.on(batch)

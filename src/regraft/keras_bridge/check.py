@@ -20,6 +20,8 @@ from regraft.keras_bridge.stamps import can_stamp
 from regraft.keras_bridge.variables import describe_variables
 
 Specs = tuple[TensorSpec, ...]
+_FAMILIES = "activations convolutional normalization pooling regularization reshaping core.dense core.einsum_dense"
+_TAKE_ONE_TENSOR = tuple(f"keras.src.layers.{family}" for family in f"{_FAMILIES} core.embedding core.masking".split())
 
 
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
@@ -58,6 +60,7 @@ def _build_sublayers(layer: Any, call: Any) -> bool:
 
 
 def _call(node: Node, layer: Any, call: Any) -> Specs:
+    _refuse_a_list(node, layer, call)
     try:
         args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
         outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(layer(*args, **kwargs)))
@@ -79,15 +82,17 @@ def _remedy(node: Node, call: Any) -> str:
     if node.class_name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"):
         if len(set(shapes)) > 1:
             return " Make its inputs match: change both branches in one editor.batch(), or put a layer on one of them."
-    elif len(shapes) > 1 and not node.is_operation and _takes_one_input(node):
-        return " To feed it from several layers, merge them first, with a Concatenate or an Add."
     elif isinstance(groups := node.settings.get("groups"), int) and groups > 1:
         return f" Choose widths that are multiples of {groups}, or change its groups in the same editor.batch()."
     return ""
 
 
-def _takes_one_input(node: Node) -> bool:
-    return any(key in node.settings for key in ("units", "filters")) and "return_state" not in node.settings
+def _refuse_a_list(node: Node, layer: Any, call: Any) -> None:
+    """Some of these layers take a list when shapes are worked out, and then stack it along the batch."""
+    if type(layer).__module__.startswith(_TAKE_ONE_TENSOR) and (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
+        raise EditError(
+            f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
+        )
 
 
 def _same_layer(old: Node, new: Node) -> bool:

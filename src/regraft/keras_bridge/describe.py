@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+from keras.src.backend.common.masking import get_keras_mask
+from keras.src.ops.function import make_node_key
 from keras.src.saving.serialization_lib import serialize_with_public_class
 from keras.src.utils.python_utils import func_dump
 
@@ -16,7 +18,7 @@ from regraft.errors import EditError, cause_of
 from regraft.graph.nests import as_json, substitute
 from regraft.graph.read import HEADER_KEYS, is_model, read_config
 from regraft.graph.shapes import TensorSpec
-from regraft.graph.structure import Graph, Json, Node
+from regraft.graph.structure import Call, Graph, Json, Node
 from regraft.keras_bridge.variables import trainable_flags, variables_of
 
 LiveVariables = dict[tuple[int, str], Any]
@@ -140,9 +142,25 @@ def _attach(graph: Graph, model: Any, layers: LiveLayers) -> Graph:
     graph = replace(graph, nodes=nodes, model_class=None if is_stock(type(model)) else type(model))
     if sequential:
         return graph
+    graph = replace(graph, nodes={name: _with_given_masks(node, live[name], model) for name, node in nodes.items()})
     # Configs do not tell a tuple from a list nor, in older Keras, one tensor from a list of one.
     inputs = keras.tree.pack_sequence_as(model.input, graph.input_refs)
     return replace(graph, inputs=inputs, outputs=keras.tree.pack_sequence_as(model.output, graph.output_refs))
+
+
+def _with_given_masks(node: Node, layer: Any, model: Any) -> Node:
+    """Older Keras writes the mask that a tensor carries into the call, where it would not follow an edit."""
+    if not any(key.endswith("mask") for call in node.calls for key in call.kwargs):
+        return node
+    made = [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
+    calls = []
+    for call, live in zip(node.calls, made, strict=True):
+        carried = {id(get_keras_mask(tensor)) for tensor in live.arguments.keras_tensors} | {id(None)}
+        masks = {key: keras.tree.flatten(value) for key, value in live.arguments.kwargs.items() if key.endswith("mask")}
+        automatic = {key for key, tensors in masks.items() if carried.issuperset(map(id, tensors))}
+        kwargs = {key: value for key, value in call.kwargs.items() if key not in automatic or not Call([value]).refs}
+        calls.append(Call(call.args, kwargs))
+    return replace(node, calls=tuple(calls))
 
 
 def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:

@@ -38,6 +38,8 @@ def masks_in(flat: Flat) -> Masks:
         return tensors[wire] if wire in tensors else symbolic(flat.spec_of(wire))
 
     for step in flat.steps.values():
+        if step.inputs != step.operands:  # It is given a mask as an argument.
+            found.users.add(step.key)
         given = not found.wires.isdisjoint(step.inputs)
         if not given and not makes_mask(step.node):
             continue

@@ -130,12 +130,12 @@ def build_optimizer(
 
 
 def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
-    """Tried on a stand-in, since a failure leaves an optimizer half built. Nadam and Adafactor fail."""
+    """Tried on a stand-in, since a failure leaves an optimizer half built. Nadam and Adafactor are among those that fail."""
     stand_in = successor(optimizer)
     try:
         with hollow():
             stand_in.build(list(weights))
-    except ValueError:
+    except (ValueError, AttributeError):
         return False
     return True
 

@@ -53,7 +53,9 @@ class Drift:
         for step in self._new.flat.steps.values():
             self._visit(step)
         grown = len(self._new.flat.outputs) - len(self._old.flat.outputs)
-        adrift = [wire for wire in self._new.flat.outputs if wire not in self._equals and wire not in self._exempt]
+        given = set(map(self._origin, self._old.flat.outputs))
+        outputs = [wire for wire in self._new.flat.outputs if wire not in self._exempt]
+        adrift = [wire for wire in outputs if given.isdisjoint(self._equals.get(wire, ()))]
         self.reaches_output = len(adrift) > max(grown, 0)
         self.changed |= self.reaches_output
 

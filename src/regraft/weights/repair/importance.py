@@ -46,7 +46,7 @@ def by_magnitude(survey: Survey, units: Units, count: int, value: Lookup) -> Any
                 if isinstance(axis, Taps) or units not in survey.ties.roots(layout_of(axis)):
                     continue
                 kind = "out" if isinstance(axis, Reads) else "gain" if role == "gamma" else "in"
-                if kind == "in" and len(weight.axes) == 1:
+                if (kind == "in" and len(weight.axes) == 1) or (kind == "out" and role.endswith("recurrent_kernel")):
                     continue
                 others = [each for each in range(len(weight.axes)) if each != at]
                 squares = ops.square(ops.cast(value((identity, weight.path)), "float32"))

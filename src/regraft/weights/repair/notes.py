@@ -45,6 +45,8 @@ def notes_on(
         causes = "; ".join(list(dict.fromkeys(drift.causes))[:2])
         notes.append(f"The function changed: {causes}." if causes else "The function changed.")
         notes += _refit_notes(paths(solved & lineage.carried.keys()), fitted, drift, lineage, rows, failure)
+    elif drift.changed:
+        notes.append(f"On the {rows:,} rows that were tried, the outputs are unchanged.")
     return notes
 
 
