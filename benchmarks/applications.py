@@ -41,7 +41,9 @@ def survive(name: str) -> Iterator[str]:
     _require(np.array_equal(_outputs(stock, x), wanted), "the model that Keras makes of the config differs")
     del stock
 
-    convolutions = [each for each in model.layers if isinstance(each, keras.layers.Conv2D | keras.layers.SeparableConv2D)]
+    convolutions = [
+        each for each in model.layers if isinstance(each, keras.layers.Conv2D | keras.layers.SeparableConv2D)
+    ]
     narrow, wide = convolutions[len(convolutions) // 2], convolutions[len(convolutions) // 2 - 1]
     yield f"widen {wide.name}"
     report = editor.update(wide.name, filters=wide.filters * 5 // 4)

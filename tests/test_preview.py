@@ -88,7 +88,7 @@ def test_a_preview_says_why_it_has_no_metrics(few):
 
 
 def test_a_preview_of_an_edit_that_cannot_work_is_refused(editor):
-    with pytest.raises(EditError, match='"hidden_1".*unit'):
+    with pytest.raises(EditError, match=r'"hidden_1".*unit'):
         editor.preview.update("hidden_1", unit=3)
 
 

@@ -108,7 +108,9 @@ def shapes_in(editor):
 
 def weights_in(model):
     layers = [(path, layer) for path, layer in walk(model) if not isinstance(layer, keras.Model)]
-    return {f"{path}/{weight.name}": array(weight) for path, layer in layers for weight in getattr(layer, "weights", ())}
+    return {
+        f"{path}/{weight.name}": array(weight) for path, layer in layers for weight in getattr(layer, "weights", ())
+    }
 
 
 def plain(path):
@@ -140,7 +142,9 @@ def test_random_edits_agree_with_keras_and_undo_exactly(seed):
         made += 1
         assert without_defaults(editor.config) == without_defaults(keras_config(editor.model))
         stock = keras.models.model_from_json(json.dumps(editor.config))
-        stock_shapes = {path: [each.shape for each in keras.tree.flatten(it._inbound_nodes[-1].outputs)] for path, it in walk(stock)}
+        stock_shapes = {
+            path: [each.shape for each in keras.tree.flatten(it._inbound_nodes[-1].outputs)] for path, it in walk(stock)
+        }
         assert shapes_in(editor) == stock_shapes
         stock.set_weights(editor.model.get_weights())
         now = outputs(editor.model, x)
@@ -154,7 +158,12 @@ def test_random_edits_agree_with_keras_and_undo_exactly(seed):
         else:
             assert same(*([each[plain(path)] for path in report.kept] for each in (present, weights)))
         assert "could not be run" not in title
-        if editor.repair and not says_changed(report) and not title.startswith(("Reset", "Set")) and now.shape == given.shape:
+        if (
+            editor.repair
+            and not says_changed(report)
+            and not title.startswith(("Reset", "Set"))
+            and now.shape == given.shape
+        ):
             assert difference(now, given) < 1e-4, title
     for _ in range(made):
         editor.undo()

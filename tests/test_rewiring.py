@@ -154,7 +154,9 @@ def test_a_model_is_cut_at_a_layer_inside_a_nested_one():
         "head",
     }
     given = inputs_for(backbone)
-    assert same([editor.predict(given)], [array(keras.Model(backbone.input, backbone.get_layer("one_relu").output)(given))])
+    assert same(
+        [editor.predict(given)], [array(keras.Model(backbone.input, backbone.get_layer("one_relu").output)(given))]
+    )
 
 
 def test_a_head_is_connected_to_a_layer_inside_a_nested_model(few):

@@ -47,7 +47,9 @@ def test_a_one_shot_iterator_is_left_whole_for_training(wrapped, few):
     editor.preview.remove("hidden_2")
     assert "on 16 rows" in " ".join(editor.update("hidden_2", units=5).notes)
     seen = []
-    editor.fit(verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(1))])
+    editor.fit(
+        verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(1))]
+    )
     assert len(seen) == 8
     assert "on 128 rows" in " ".join(editor.remove("hidden_2").notes)
 

@@ -48,14 +48,15 @@ function portsIn(part: Json): string[] {
   return Array.isArray(part) && typeof part[0] === "string" ? [part[0]] : Object.values(part).flatMap(portsIn);
 }
 
-export type Fate = "kept" | "new" | "partly new";
+export type Fate = "kept" | "resized" | "refitted" | "new" | "partly new";
 
-/** What the last edit did to each layer that has weights. */
+/** What the last edit did to each layer that has weights: the most that it did to any of them. */
 export function fatesOf(report: Report | null): Map<string, Fate> {
   const fates = new Map<string, Fate>();
   const layerOf = (path: string) => path.slice(0, path.indexOf("/"));
-  const kept = new Set(report?.kept.map(layerOf));
-  for (const name of kept) fates.set(name, "kept");
-  for (const name of report?.new.map(layerOf) ?? []) fates.set(name, kept.has(name) ? "partly new" : "new");
+  for (const fate of ["kept", "resized", "refitted"] as const) {
+    for (const path of report?.[fate] ?? []) fates.set(layerOf(path), fate);
+  }
+  for (const name of new Set(report?.new.map(layerOf))) fates.set(name, fates.has(name) ? "partly new" : "new");
   return fates;
 }

@@ -50,7 +50,13 @@ test("a small graph is centred, and a tall one is shown from its top", () => {
   expect(framing({ width: 200, height: 9000 }, view)).toEqual({ x: 140, y: 14, zoom: 0.6 });
 });
 
-test("a layer is kept, new or partly new", () => {
-  const report = { kept: ["a/kernel", "b/bias"], new: ["b/kernel", "c/inner/kernel"] } as Report;
-  expect(Object.fromEntries(fatesOf(report))).toEqual({ a: "kept", b: "partly new", c: "new" });
+test("a layer shows the most that was done to any of its weights", () => {
+  const report = {
+    kept: ["a/kernel", "b/bias", "d/bias"],
+    resized: ["d/kernel", "e/one/kernel"],
+    refitted: ["e/two/kernel"],
+    new: ["b/kernel", "c/inner/kernel", "c/inner/bias"],
+  } as Report;
+  const fates = { a: "kept", b: "partly new", c: "new", d: "resized", e: "refitted" };
+  expect(Object.fromEntries(fatesOf(report))).toEqual(fates);
 });

@@ -19,6 +19,7 @@ if __name__ == "__main__":
             notebook.run_cell(3)
             view = notebook.view()
             expect(view.root).to_be_visible(timeout=120_000)
+            notebook.run("editor.repair = True")
             view.train(5, total=5)
             view.layer("hidden_2").click()
             notebook.page.keyboard.press("Delete")

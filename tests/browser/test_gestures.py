@@ -46,7 +46,8 @@ def test_add_a_layer_on_an_edge(notebook, view):
     view.button("Add").click()
     expect(view.layer("dense")).to_contain_text("(None, 24)")
     expect(view.layer("dense").locator("em")).to_have_text("new")
-    expect(view.layer("hidden_2").locator("em")).to_have_text("partly new")
+    expect(view.layer("hidden_2").locator("em")).to_have_text("resized")
+    expect(view.root.get_by_label("Last edit")).to_contain_text('Starts as the identity: "dense"')
     assert notebook.value("editor.config['config']['layers'][2]['config']['units']") == 24
 
     view.button("Add a layer after out").click()

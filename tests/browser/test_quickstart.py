@@ -73,6 +73,9 @@ def test_the_story_by_mouse_and_keyboard_and_then_by_running_every_cell(lab, bro
         expect(view.root.locator(".regraft-chart")).to_have_attribute("data-epochs", "10")
         expect(page.locator(".jp-OutputArea-output").last).to_have_text("(360, 128)")
         assert notebook.value("editor.history['val_accuracy'][-1]") > 0.93
+        expect(page.locator(".jp-OutputArea-output", has_text="Preview of update")).to_contain_text("refitted")
+        expect(view.layer("hidden_3")).to_contain_text("resized")
+        assert notebook.value("editor.evaluate()['accuracy'] == editor.history['val_accuracy'][-1]")
 
         assert notebook.problems == []
         assert [url for url in notebook.requests if not url.removeprefix("blob:").startswith((lab.url, "data:"))] == []

@@ -89,7 +89,10 @@ def _remedy(node: Node, call: Any) -> str:
 
 def _refuse_a_list(node: Node, layer: Any, call: Any) -> None:
     """Some of these layers take a list when shapes are worked out, and then stack it along the batch."""
-    if type(layer).__module__.startswith(_TAKE_ONE_TENSOR) and (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
+    if (
+        type(layer).__module__.startswith(_TAKE_ONE_TENSOR)
+        and (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1
+    ):
         raise EditError(
             f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
         )

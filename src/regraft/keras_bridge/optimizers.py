@@ -130,7 +130,7 @@ def build_optimizer(
 
 
 def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
-    """Tried on a stand-in, since a failure leaves an optimizer half built. Nadam and Adafactor are among those that fail."""
+    """Tried on a stand-in, since a failure leaves an optimizer half built. Nadam fails, for one."""
     stand_in = successor(optimizer)
     try:
         with hollow():

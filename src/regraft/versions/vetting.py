@@ -32,7 +32,8 @@ def dropped_losses(recipe: Recipe, checked: CheckedGraph, sample: Batch | None) 
     gone = [(place, key) for place, key in enumerate(recipe.outputs.keys) if place not in staying]
     losses = recipe.losses(sample) if gone else []
     return [
-        f'"{key}" is no longer an output' + (f", so its loss ({losses[place]}) and metrics go." if losses[place] else ".")
+        f'"{key}" is no longer an output'
+        + (f", so its loss ({losses[place]}) and metrics go." if losses[place] else ".")
         for place, key in gone
     ]
 

@@ -118,7 +118,7 @@ class _Solver:
         if isinstance(layout, Units):
             return None if layout in pinned or layout in self._sizes else {layout: size}
         # The last part is tried first, since that is where channels usually are.
-        parts = sorted(layout.parts[::-1], key=lambda part: isinstance(part, Units) and part.steady)
+        parts = sorted(layout.parts, key=lambda part: not (isinstance(part, Units) and part.steady))[::-1]
         for part in parts:
             own = size_of(part, self._sizes)
             wanted, rest = divmod(size * own, now) if isinstance(layout, Grid) else (own + size - now, 0)

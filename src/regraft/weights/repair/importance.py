@@ -120,7 +120,10 @@ def _moments(
         kernel = ops.cast(value((step.node.identity, weight.path)), "float32")
         kernel = gather(kernel, _places(survey, axis.layout, units).ravel(), at)
         kernel = ops.reshape(ops.moveaxis(kernel, at, 0) if at else kernel, (units.size, -1))
-        yield x.T @ x / max(len(x), 1), ops.convert_to_numpy(ops.matmul(kernel, ops.transpose(kernel))).astype(np.float64)
+        yield (
+            x.T @ x / max(len(x), 1),
+            ops.convert_to_numpy(ops.matmul(kernel, ops.transpose(kernel))).astype(np.float64),
+        )
 
 
 def _places(survey: Survey, layout: Layout, units: Units) -> Any:

@@ -54,7 +54,9 @@ class _Linear:
         self.kernel = value(self.kernel_key)
         self.bias: Any = self.bias_key and value(self.bias_key)
         variables = {self.kernel_key: self.kernel, self.bias_key: self.bias}
-        self.constraints = {key: each.constraint for key, each in variables.items() if getattr(each, "constraint", None)}
+        self.constraints = {
+            key: each.constraint for key, each in variables.items() if getattr(each, "constraint", None)
+        }
         self.patches = Patches(projection, x)
         self._depthwise = depthwise and value(depthwise)
         self._matrix = as_matrix(projection, self.kernel)
