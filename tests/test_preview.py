@@ -106,9 +106,10 @@ MASK_EDITS = {
 
 @pytest.mark.parametrize("culprit", MASK_EDITS)
 def test_the_report_warns_of_a_mask_that_is_lost(culprit):
-    editor = Editor(model := masked())
+    editor = Editor(model := masked(), inputs_for(model, 64))
     notes = " ".join(MASK_EDITS[culprit](editor).notes)
     assert 'The mask no longer reaches "gru"' in notes and culprit in notes
+    assert "The function changed" in notes and "unchanged" not in notes
     assert not padding_is_ignored(editor.model) and padding_is_ignored(model)
 
 
@@ -126,6 +127,10 @@ def test_a_mask_that_still_gets_through_is_not_warned_of(edit):
     editor = Editor(masked())
     assert "mask" not in " ".join(edit(editor).notes)
     assert padding_is_ignored(editor.model)
+
+
+def test_the_report_warns_of_ids_that_an_embedding_no_longer_takes():
+    assert '"embed" now takes only ids below 5' in " ".join(Editor(masked()).update("embed", input_dim=5).notes)
 
 
 def padding_is_ignored(model):

@@ -158,12 +158,7 @@ def test_random_edits_agree_with_keras_and_undo_exactly(seed):
         else:
             assert same(*([each[plain(path)] for path in report.kept] for each in (present, weights)))
         assert "could not be run" not in title
-        if (
-            editor.repair
-            and not says_changed(report)
-            and not title.startswith(("Reset", "Set"))
-            and now.shape == given.shape
-        ):
+        if editor.repair and not says_changed(report) and now.shape == given.shape:
             assert difference(now, given) < 1e-4, title
     for _ in range(made):
         editor.undo()

@@ -152,6 +152,55 @@ def test_a_layer_that_returns_by_config_brings_back_the_weights_from_before_the_
     assert same(values(editor.model), values(model))
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_config_with_an_earlier_width_brings_the_old_weights_back_only_if_nothing_was_learned_since(trains, few):
+    editor = Editor(model := mlp(), few)
+    config = editor.config
+    editor.update("hidden_2", units=4)
+    if trains:
+        editor.fit(verbose=0)
+    before = editor.predict(few[0])
+    editor.config = config
+    assert same(values(editor.model), values(model)) != trains
+    assert (difference(editor.predict(few[0]), before) < 1e-5) == trains != says_changed(editor.last_report)
+
+
+def test_a_weight_that_happens_to_be_in_the_cache_does_not_stand_in_for_a_refit():
+    model = chain((5,), dense(8, "a"), dense(7, "b"), dense(6, "c"))
+    x = inputs_for(model, 128)
+    editor = Editor(keras.Sequential(model.layers), (x, x[:, :4]))
+    editor.remove("b")
+    editor.undo()
+    config = editor.config
+    config["config"]["layers"][2:4] = config["config"]["layers"][3:1:-1]
+    editor.config = config
+    assert {"b/kernel", "c/kernel", "out/kernel"} <= set(editor.last_report.refitted)
+
+
+@pytest.mark.parametrize("padding", [(0, 5), (5, 0)])
+def test_more_padding_under_a_mask_is_not_refitted(padding):
+    pad = layers.Lambda(lambda x: keras.ops.pad(x, ((0, 0), padding)), output_shape=(11,))
+    model = chain((6,), layers.Embedding(9, 4, mask_zero=True, name="embed"), layers.GRU(4), dtype="int32")
+    x = inputs_for(model, 128)
+    editor = Editor(model, (x, np.zeros((128, 4))))
+    assert editor.insert(pad, before="embed").refitted == ()
+    assert difference(outputs(editor.model, x), outputs(model, x)) < 1e-5
+
+
+def test_a_row_with_nan_does_not_stop_a_refit(few):
+    x = few[0].copy()
+    x[5, 20] = np.nan
+    editor = Editor(mlp(), (x, few[1]))
+    assert editor.update("hidden_1", units=4).refitted
+    assert all(np.isfinite(each).all() for each in values(editor.model))
+
+
+@pytest.mark.parametrize("edit", [lambda e: e.reset("hidden_1"), lambda e: e.update("pixels", dtype="int32")])
+def test_a_change_that_no_refit_can_follow_is_reported(edit, few):
+    report = edit(Editor(mlp(), few))
+    assert says_changed(report) and not report.refitted
+
+
 def test_a_seed_makes_repairs_repeatable_whatever_the_global_seed_and_earlier_previews(few):
     def session(seed, global_seed):
         editor = Editor(mlp(), few, seed=seed)

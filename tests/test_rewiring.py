@@ -1,5 +1,7 @@
 """Edits of where tensors go: connections, branches, inputs and outputs."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from zoo import difference, inputs_for, outputs, resnet, says_changed, scrambled
 
 from regraft import EditError, Editor
 
-FORMS = ["list", "by name", "dict"]
+FORMS = ["list", "by name", "dict", "dict with keys of its own"]
 
 
 def value_and_policy(form):
@@ -25,10 +27,14 @@ def value_and_policy(form):
     given = {"board": random.integers(0, 3, (64, 4, 4)), "turn": random.integers(0, 2, (64, 1)).astype("float32")}
     labels = {"value": random.uniform(-1, 1, (64, 1)).astype("float32"), "policy": random.integers(0, 16, 64)}
 
-    def arranged(by_name, as_dict=form != "list"):
-        return by_name if as_dict else list(by_name.values())
+    own_keys = {"value": "worth", "policy": "move"} if form == FORMS[-1] else {}
+    if own_keys and keras.__version__.startswith("3.8."):
+        pytest.skip("This Keras finds metrics only by the names of layers.")
 
-    model = keras.Model(arranged({"board": board, "turn": turn}, form == "dict"), arranged(heads, form == "dict"))
+    def arranged(by_name, as_dict=form != "list"):
+        return {own_keys.get(name, name): item for name, item in by_name.items()} if as_dict else list(by_name.values())
+
+    model = keras.Model(arranged({"board": board, "turn": turn}, "dict" in form), arranged(heads, "dict" in form))
     model.compile(
         "adam",
         arranged({"value": "mse", "policy": keras.losses.SparseCategoricalCrossentropy(from_logits=True)}),
@@ -36,6 +42,10 @@ def value_and_policy(form):
         arranged({"value": ["mae"], "policy": ["accuracy"]}),
     )
     return scrambled(model), (arranged(given), arranged(labels))
+
+
+def loss_of(scores, head):
+    return scores.get(f"{head}_loss") or scores[{"value": "worth_loss", "policy": "move_loss"}[head]]
 
 
 def penalty(model):
@@ -51,7 +61,8 @@ def test_a_two_headed_network_keeps_its_losses_weights_and_metrics_through_edits
     editor.update("conv", filters=9)
     editor.insert(layers.Dense(8, "relu", name="deeper"), after="policy_hidden")
     assert editor.evaluate() == pytest.approx(
-        {**start, "loss": 0.25 * start["value_loss"] + 2 * start["policy_loss"] + penalty(editor.model)}, rel=1e-4
+        {**start, "loss": 0.25 * loss_of(start, "value") + 2 * loss_of(start, "policy") + penalty(editor.model)},
+        rel=1e-4,
     )
     assert len(editor.model.losses) == 3
     assert "conv/kernel" in editor.update("pieces", output_dim=2).refitted
@@ -67,10 +78,11 @@ def test_removing_an_output_takes_its_branch_its_loss_and_its_input(form):
     report = editor.remove("value")
     assert set(report.dropped) == {"value/kernel", "value/bias", "value_hidden/kernel", "value_hidden/bias"}
     notes = " ".join(report.notes)
-    assert all(word in notes for word in ('"value_hidden"', '"with_turn"', '"turn"', "mse"))
+    assert all(word in notes for word in ('"value_hidden"', '"with_turn"', '"turn"'))
+    assert '"value" is no longer an output, so its loss (mse)' in notes
     assert not report.refitted and not says_changed(report)
     assert editor.layers == ["board", "pieces", "conv", "norm", "relu", "flat", "policy_hidden", "policy"]
-    assert editor.evaluate()["loss"] == pytest.approx(2 * start["policy_loss"] + penalty(editor.model), rel=1e-4)
+    assert editor.evaluate()["loss"] == pytest.approx(2 * loss_of(start, "policy") + penalty(editor.model), rel=1e-4)
     editor.undo()
     assert editor.evaluate() == start
     editor.redo()
@@ -84,6 +96,35 @@ def test_reordered_outputs_keep_their_losses_and_labels(form):
     start = editor.evaluate()
     editor.set_outputs(["policy", "value"])
     assert editor.evaluate() == pytest.approx(start)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("in_a_batch", [False, True])
+def test_inputs_and_outputs_that_swap_names_keep_their_data_and_losses(form, in_a_batch):
+    model, data = value_and_policy(form)
+    editor = Editor(model, data, data)
+    start = editor.evaluate()["loss"]
+    with editor.batch() if in_a_batch else contextlib.nullcontext():
+        for one, other in (("value", "policy"), ("board", "turn")):
+            for old, new in ((one, "spare"), (other, one), ("spare", other)):
+                editor.rename(old, new)
+    assert editor.last_report.notes == ()
+    assert editor.evaluate()["loss"] == pytest.approx(start)
+
+
+@pytest.mark.parametrize(("old", "new"), [("LSTM", "GRU"), ("GRU", "LSTM")])
+def test_recurrent_layers_of_another_type_keep_the_initial_state(old, new):
+    source, target = keras.Input((4, 3), name="source"), keras.Input((4, 3), name="target")
+    _, *state = getattr(layers, old)(5, return_state=True, name="encoder")(source)
+    editor = Editor(keras.Model([source, target], getattr(layers, old)(5, name="decoder")(target, initial_state=state)))
+    with pytest.raises(EditError, match="nothing would use its output"):
+        editor.insert(layers.Dropout(0.1), after="encoder")
+    with editor.batch():
+        editor.replace("encoder", getattr(layers, new)(5, return_state=True))
+        editor.replace("decoder", getattr(layers, new)(5))
+    x, y = inputs_for(editor.model)
+    _, *state = editor.model.get_layer("encoder")(x)
+    assert difference(editor.predict([x, y]), array(editor.model.get_layer("decoder")(y, initial_state=state))) < 1e-5
 
 
 def test_outputs_become_a_dict_with_keys_of_their_own():
@@ -211,6 +252,7 @@ REFUSALS = {
     "Dropout. takes one input": (residual, lambda e: e.insert(layers.Dropout(0.5), inputs=["a", "b"])),
     '"pixels" is an input': (residual, lambda e: e.connect("pixels", "a")),
     'no layer.*"stme"': (residual, lambda e: e.connect("b", "stme")),
+    '"block/one" .Conv1D. cannot take': (nested, lambda e: e.replace("block/one", layers.Conv1D(2, 1))),
     "called 2 times": (nested, lambda e: e.connect("block", "stem")),
     "at least one layer": (residual, lambda e: e.set_outputs([])),
     '"a" would be an output twice': (residual, lambda e: e.set_outputs(["a", "a"])),

@@ -135,6 +135,26 @@ def test_the_new_units_learn(case):
             assert np.mean(before[..., -1] != array(weight)[..., -1]) > 0.5
 
 
+@pytest.mark.parametrize("initializer", ["identity", "zeros"])
+def test_new_units_learn_where_the_initializer_would_leave_them_dead(initializer):
+    model = chain((6,), layers.Dense(6, "relu", kernel_initializer=initializer, name="a"))
+    x = inputs_for(model, 64)
+    editor = Editor(model, (x, x[:, :4]))
+    editor.update("a", units=12)
+    editor.fit(verbose=0)
+    assert np.abs(keras.ops.convert_to_numpy(editor.model.get_layer("out").kernel)[6:]).min() > 0
+
+
+@pytest.mark.parametrize("settings", [{"output_dim": 6}, {"input_dim": 12}])
+def test_an_embedding_that_began_from_an_array_is_widened(settings):
+    vectors = keras.initializers.Constant(np.random.default_rng(0).normal(size=(9, 4)).astype("float32"))
+    model = chain((6,), layers.Embedding(9, 4, embeddings_initializer=vectors, name="embed"), dtype="int32")
+    editor, x = Editor(model), inputs_for(model)
+    assert 'default takes over: "embed/embeddings"' in " ".join(editor.update("embed", **settings).notes)
+    assert difference(outputs(editor.model, x), outputs(model, x)) < 1e-5
+    assert type(editor.model).from_config(editor.model.get_config()).count_params() > model.count_params()
+
+
 def test_the_report_names_the_layers_that_an_add_ties():
     editor = Editor(zoo.resnet())
     report = editor.update("one_b", filters=9)

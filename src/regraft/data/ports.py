@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from regraft.errors import EditError, quoted
 from regraft.graph.nests import leaves
-from regraft.graph.structure import Ref, map_refs
+from regraft.graph.structure import Graph, Ref, map_refs, new_identity
+
+
+class PortKey(str):
+    """A key in the user's dict that stays with the port that it meant at first, whatever is renamed later."""
+
+    port: int
+
+    @staticmethod
+    def of(text: str, port: int) -> PortKey:
+        key = PortKey(text)
+        key.port = port
+        return key
+
+
+class Port(NamedTuple):
+    """`source` is the call that gives its tensor, and `names` are all that it has had, the present one first."""
+
+    number: int
+    source: Hashable
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -18,35 +40,39 @@ class Ports:
 
     Attributes:
         structure: The graph's `inputs` or `outputs`.
-        names: For each one, every name that it has had, the present one first.
+        each: In the order in which Keras flattens the structure.
         earlier: The other arrangements that they have had, latest first.
     """
 
     structure: Any
-    names: tuple[tuple[str, ...], ...]
+    each: tuple[Port, ...]
     earlier: tuple[Ports, ...] = ()
 
     @staticmethod
-    def of(structure: Any, earlier: Ports | None = None) -> Ports:
-        present = [ref.layer for ref in leaves(structure, Ref)]
-        past = earlier.names if earlier else ()
-        older = earlier.earlier if earlier else ()
-        by_name = {names[0]: names for names in past}
-        returning = {names[0]: names for ports in reversed(older) for names in ports.names}
-
-        def history(place: int, name: str) -> tuple[str, ...]:
-            replaces = len(past) == len(present) and past[place][0] not in present
-            known = by_name.get(name) or returning.get(name)
-            return known or tuple(dict.fromkeys((name, *(past[place] if replaces else ()))))
-
-        if earlier and len(past) != len(present):
-            older = (replace(earlier, earlier=()), *(ports for ports in older if ports.names != past))
-        return Ports(structure, tuple(history(place, name) for place, name in enumerate(present)), older)
+    def of(graph: Graph, structure: Any, earlier: Ports | None = None) -> Ports:
+        """A port goes on from the one with the same layer, or else the same name, or else the same place."""
+        new = [Port(new_identity(), _source(graph, ref), (ref.layer,)) for ref in leaves(structure, Ref)]
+        if earlier is None:
+            return Ports(structure, tuple(new))
+        past, older = earlier.each, earlier.earlier
+        pairs = []
+        for ports in (earlier, *older):
+            both = list(itertools.product(new, ports.each))
+            pairs += [(now, then) for now, then in both if now.source == then.source]
+            pairs += [(now, then) for now, then in both if now.names[0] == then.names[0]]
+        pairs += zip(new, past, strict=True) if len(new) == len(past) else ()
+        heirs: dict[Port, Port] = {}
+        for now, then in pairs:
+            if now not in heirs and all(then.number != heir.number for heir in heirs.values()):
+                heirs[now] = Port(then.number, now.source, tuple(dict.fromkeys(now.names + then.names)))
+        if len(past) != len(new):
+            older = (replace(earlier, earlier=()), *(ports for ports in older if ports.each != past))
+        return Ports(structure, tuple(heirs.get(port, port) for port in new), older)
 
     @property
     def present(self) -> list[str]:
         """The names that their layers have now."""
-        return [names[0] for names in self.names]
+        return [port.names[0] for port in self.each]
 
     @property
     def keys(self) -> list[str]:
@@ -55,32 +81,49 @@ class Ports:
 
     def places_in(self, other: Ports) -> list[int | None]:
         """Where each port was in an earlier arrangement, or None for one that has been added since."""
-        present, then = self.present, other.present
-        if present == then:
-            return list(range(len(present)))
-        known_as = ([name for name in names if name == names[0] or name not in present] for names in self.names)
-        return [next((then.index(name) for name in names if name in then), None) for names in known_as]
+        places = {port.number: place for place, port in enumerate(other.each)}
+        return [places.get(port.number) for port in self.each]
 
-    def keys_for(self, value: Any) -> list[str] | None:
-        """The keys of the arrays in a list, so that they find their ports when an edit drops or reorders some."""
+    def keys_for(self, value: Any) -> list[PortKey] | None:
+        """Keys for a list or a dict of arrays, so that they find their ports whatever later edits do."""
+        if isinstance(value, dict):
+            found = [key for key in self.bound(value) if isinstance(key, PortKey)]
+            return [key for port in self.each for key in found if key.port == port.number]
         if isinstance(value, list | tuple) and len(value) > 1:
             for ports in (self, *self.earlier):
-                keys = sorted(ports.structure) if isinstance(ports.structure, dict) else ports.present
-                if len(value) == len(ports.names) == len(set(keys)) == len(keras.tree.flatten(value)):
+                keys = [PortKey.of(key, number) for number, key in ports._keys_by_port().items()]
+                if len(value) == len(ports.each) == len(set(keys)) == len(keras.tree.flatten(value)):
                     return keys
         return None
 
-    def rekeyed(self, value: Any) -> Any:
-        """A dict by layer name, with names that edits have changed brought up to date. Anything else is unchanged."""
+    def bound(self, value: Any) -> Any:
+        """A dict, with a `PortKey` for each key that means a port: its own key, or any name that its layer has had."""
         if not isinstance(value, dict):
             return value
-        present = self.present
-        renamed = {was: names[0] for names in self.names for was in names if was not in present}
-        if isinstance(self.structure, dict):
-            keys = {ref.layer: key for key, ref in self.structure.items() if isinstance(ref, Ref)}
-            renamed = {was: keys[now] for was, now in (renamed | {name: name for name in keys}).items() if now in keys}
-            renamed = {was: key for was, key in renamed.items() if was not in self.structure and key not in value}
-        return {renamed.get(key, key): item for key, item in value.items()}
+        own = self._keys_by_port()
+        ports = [port for port in self.each if port.number in own]
+        meanings = {name: port.number for port in ports for name in port.names}
+        meanings |= {port.names[0]: port.number for port in ports} | {key: number for number, key in own.items()}
+        return {
+            PortKey.of(key, meanings[key]) if key in meanings and not isinstance(key, PortKey) else key: item
+            for key, item in value.items()
+        }
+
+    def rekeyed(self, value: Any) -> Any:
+        """A dict, under the keys that the ports have now. Anything else is unchanged."""
+        if not isinstance(value, dict):
+            return value
+        own, items = self._keys_by_port(), self.bound(value).items()
+        found = {own[key.port]: item for key, item in items if isinstance(key, PortKey) and key.port in own}
+        others = ((key, item) for key, item in items if not (isinstance(key, PortKey) and key.port in own))
+        return {str(key) if isinstance(key, PortKey) else key: item for key, item in others} | found
+
+    def _keys_by_port(self) -> dict[int, str]:
+        """Empty if the keys do not tell the ports apart."""
+        keys = sorted(self.structure) if isinstance(self.structure, dict) else self.present
+        if len(set(keys)) != len(self.each):
+            return {}
+        return {port.number: key for port, key in zip(self.each, keys, strict=True)}
 
     def arranged(self, value: Any, what: str) -> Any:
         """Arrays in the model's own structure."""
@@ -94,7 +137,7 @@ class Ports:
         if isinstance(self.structure, Ref) and not isinstance(value, list | tuple):
             return value
         arrays = keras.tree.flatten(value)
-        if len(arrays) != len(self.names):
+        if len(arrays) != len(self.each):
             shapes = ", ".join(str(tuple(array.shape)) for array in arrays)
             raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {len(arrays)}: {shapes}.")
         return keras.tree.pack_sequence_as(self.structure, arrays)
@@ -109,11 +152,18 @@ class Ports:
     def spread(self, value: Any, argument: str = "") -> list[Any]:
         """One item for each port, from a single item, a list or a dict: an `argument` of `compile`, for instance."""
         value = self.rekeyed(value)
-        if argument.endswith("metrics") and len(self.names) == 1 and not isinstance(value, dict):
+        if argument.endswith("metrics") and len(self.each) == 1 and not isinstance(value, dict):
             return [value]
         if isinstance(value, dict):
             keys = sorted(self.structure) if isinstance(self.structure, dict) else self.present
             value = [value.get(key) for key in keys]
         if not isinstance(value, list | tuple):
-            return [value] * len(self.names)
-        return list(value) if len(value) == len(self.names) else [None] * len(self.names)
+            return [value] * len(self.each)
+        return list(value) if len(value) == len(self.each) else [None] * len(self.each)
+
+
+def _source(graph: Graph, ref: Ref) -> Hashable:
+    node = graph.nodes[ref.layer]
+    if node.inner and ref.output < len(node.inner.output_refs):
+        return ref.call, _source(node.inner, node.inner.output_refs[ref.output])
+    return ref.call, node.identity, ref.output

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
@@ -26,13 +26,16 @@ class Batch(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """What to call the arrays in a list of inputs, and in a list of labels or sample weights."""
+    """The keys for the arrays in a list or dict of inputs, and in one of labels or sample weights."""
 
-    inputs: list[str] | None = None
-    outputs: list[str] | None = None
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
 
     def on(self, batch: Batch) -> Batch:
-        def keyed(part: Any, keys: list[str] | None) -> Any:
+        def keyed(part: Any, keys: Sequence[str] | None) -> Any:
+            if isinstance(part, dict):
+                bound = {key: key for key in keys or ()}
+                return {bound.get(key, key): item for key, item in part.items()}
             fits = keys is not None and isinstance(part, list | tuple) and len(part) == len(keys)
             return dict(zip(keys or (), part, strict=True)) if fits else part
 
@@ -53,7 +56,7 @@ class Source(Protocol):
         """One pass over the data."""
 
     def use_keys(self, keys: Keys) -> None:
-        """From now on, its lists come as dicts."""
+        """From now on, its lists and dicts come as dicts with these keys."""
 
     def excerpt(self, rows: int) -> list[Batch]:
         """About that many rows, or all there are. They are the same each time, and training misses none of them."""
@@ -139,8 +142,8 @@ class _Batches:
         self._room = _EXCERPT_ROWS, _EXCERPT_BYTES
 
     def use_keys(self, keys: Keys) -> None:
-        self._keys = Keys(keys.inputs or self._keys.inputs, keys.outputs or self._keys.outputs)
-        self.sample = keys.on(self.sample)
+        self._keys = Keys(self._keys.inputs or keys.inputs, self._keys.outputs or keys.outputs)
+        self.sample = self._keys.on(self.sample)
 
     def excerpt(self, rows: int) -> list[Batch]:
         starts = itertools.accumulate(map(rows_in, self._kept), initial=0)

@@ -15,6 +15,8 @@ from regraft.graph.settings import with_flag, with_updates
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
 from regraft.graph.wiring import bypass, call_on, main_input
 
+_STATES = {"SimpleRNN": 1, "GRU": 1, "LSTM": 2}
+
 
 class Edit(Protocol):
     @property
@@ -264,10 +266,16 @@ def _rename(graph: Graph, name: str, new: str) -> Graph:
 
 
 def _call_for(node: Node, graph: Graph, source: tuple[str, int]) -> Call:
-    """Only the inputs and `training` mean the same to every type of layer."""
+    """Only the inputs and `training` mean the same to every type of layer. Recurrent ones share more."""
     call = graph.call_at(source)
     merged = call.args[:1] and isinstance(call.args[0], list)
     kwargs = {key: value for key, value in call.kwargs.items() if key == "training"}
+    if node.class_name in _STATES and graph.nodes[source[0]].class_name in _STATES:
+        kwargs = dict(call.kwargs)
+        if states := list(leaves(kwargs.get("initial_state"), Ref)):
+            # An LSTM's second state is the next output of the layer that gives the first.
+            states += [replace(states[-1], output=states[-1].output + 1)]
+            kwargs["initial_state"] = states[: _STATES[node.class_name]]
     return Call([call.args[0]] if merged else call_on(node, [main_input(graph, source)]).args, kwargs)
 
 

@@ -1,6 +1,7 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +83,8 @@ def _remedy(node: Node, call: Any) -> str:
     if node.class_name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"):
         if len(set(shapes)) > 1:
             return " Make its inputs match: change both branches in one editor.batch(), or put a layer on one of them."
+        if node.is_operation and len(shapes) == 1:
+            return " Its constant cannot follow a width: replace the operation in the same editor.batch()."
     elif isinstance(groups := node.settings.get("groups"), int) and groups > 1:
         return f" Choose widths that are multiples of {groups}, or change its groups in the same editor.batch()."
     return ""
@@ -96,6 +99,17 @@ def _refuse_a_list(node: Node, layer: Any, call: Any) -> None:
         raise EditError(
             f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
         )
+
+
+@contextmanager
+def _inside(model: Node) -> Iterator[None]:
+    """Gives the whole path of the layer that an error begins with."""
+    try:
+        yield
+    except EditError as error:
+        text = str(error)
+        text = f'"{model.name}/{text[1:]}' if text.startswith('"') else f'in "{model.name}", {text}'
+        raise EditError(text) from error.__cause__
 
 
 def _same_layer(old: Node, new: Node) -> bool:
@@ -194,12 +208,14 @@ class _Checker:
                 inner = inner.with_node(inner.nodes[name].with_settings({"batch_shape": list(spec.shape)}))
         if first:
             self.tensors[node.identity] = {}
-            inner = self.check(inner)
+            with _inside(node):
+                inner = self.check(inner)
         # The model may declare (None, None, 3) and be given (32, 32, 3), so its outputs follow what it is given.
         given = {
             name: replace(self.tensors[inner.nodes[name].identity][0][0], shape=spec.shape)
             for name, spec in zip(names, incoming, strict=True)
         }
-        found = self._flow(inner, dict(inner.nodes), given)
+        with _inside(node):
+            found = self._flow(inner, dict(inner.nodes), given)
         outputs = tuple(found[ref.source][ref.output] for ref in inner.output_refs)
         return replace(node, inner=inner), found[inner.outputs.source] if inner.is_sequential else outputs

@@ -10,7 +10,7 @@ from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveLayers
-from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, mirrors_of, successor
+from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, mirrors_of, step_count, successor
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
 from regraft.training.recipe import Recipe
@@ -116,6 +116,10 @@ class LiveModel:
             self.sample = sample
             if self.recipe.infers_loss(sample):
                 self._outdate()
+
+    @property
+    def step_count(self) -> int:
+        return 0 if self._state is None else step_count(self._state.optimizer)
 
     @property
     def learning_rate(self) -> float:

@@ -55,11 +55,12 @@ class Recipe:
 
     @staticmethod
     def of(checked: CheckedGraph) -> Recipe:
-        return Recipe(checked, Ports.of(checked.graph.inputs), Ports.of(checked.graph.outputs))
+        graph = checked.graph
+        return Recipe(checked, Ports.of(graph, graph.inputs), Ports.of(graph, graph.outputs))
 
     def after_edit(self, checked: CheckedGraph) -> Recipe:
         graph = checked.graph
-        inputs, outputs = Ports.of(graph.inputs, self.inputs), Ports.of(graph.outputs, self.outputs)
+        inputs, outputs = Ports.of(graph, graph.inputs, self.inputs), Ports.of(graph, graph.outputs, self.outputs)
         return replace(self, checked=checked, inputs=inputs, outputs=outputs)
 
     def compiled_with(self, given: Mapping[str, Any]) -> Recipe:
@@ -71,13 +72,13 @@ class Recipe:
         return replace(self, given=kept | new, given_for=self.outputs)
 
     def adopt(self, source: Source | None) -> None:
-        """Ties a source's lists to the inputs and outputs that the model has now, whatever later edits do."""
+        """Ties a source's lists and dicts to the inputs and outputs that the model has now, whatever later edits do."""
         if source is not None:
             source.use_keys(Keys(self.inputs.keys_for(source.sample.x), self.outputs.keys_for(source.sample.y)))
 
     def check_outputs_are_named(self, given: Mapping[str, Any]) -> None:
         """Refuses losses, weights or metrics for outputs that the model does not have."""
-        names, count = self.outputs.keys, len(self.outputs.names)
+        names, count = self.outputs.keys, len(self.outputs.each)
         for key in _PER_OUTPUT:
             value = self.outputs.rekeyed(given.get(key))
             if isinstance(value, dict) and (unknown := [name for name in value if name not in names]):
@@ -115,7 +116,7 @@ class Recipe:
         """What was given, under the outputs' present names, with an inferred loss if there is none."""
         arguments = {**self.given, **{key: self._per_output(key) for key in _PER_OUTPUT}}
         if sample is not None and self.infers_loss(sample):
-            graph, count = self.checked.graph, len(self.outputs.names)
+            graph, count = self.checked.graph, len(self.outputs.each)
             labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
             losses, metrics = (self.outputs.spread(arguments[key], key) for key in ("loss", "metrics"))
             for place in self._added() if self.given.get("loss") is not None else range(count):
@@ -140,8 +141,8 @@ class Recipe:
         value, then = self.given.get(key), self.given_for or self.outputs
         places = self.outputs.places_in(then)
         dicts = [ports.keys for ports in (then, self.outputs) if isinstance(ports.structure, dict)]
-        if value is None or (places == list(range(len(then.names))) and dicts in ([], dicts[:1] * 2)):
-            return self.outputs.rekeyed(value)
+        if value is None or (places == list(range(len(then.each))) and dicts in ([], dicts[:1] * 2)):
+            return self.outputs.rekeyed(then.bound(value))
         entries = then.spread(value, key)
         entries = [None if place is None else entries[place] for place in places]
         if key == "loss_weights":
@@ -152,7 +153,7 @@ class Recipe:
 
     def arranged(self, batch: Batch) -> Batch:
         y = self.outputs.rekeyed(batch.y)
-        if isinstance(y, dict) and all(name in y for name in self.outputs.present):
+        if isinstance(y, dict) and all(name in y for name in self.outputs.keys):
             y = self.outputs.arranged(y, "labels for")
         weight = self.outputs.rekeyed(batch.sample_weight)
         if isinstance(weight, dict):

@@ -6,11 +6,27 @@ from regraft.keras_bridge.masks import Masks, makes_mask, masks_in
 from regraft.weights.revision import Revision
 
 
-def quiet_damage(before: Revision, after: Revision) -> list[str]:
-    notes = _doubled(before, after)
-    if any(makes_mask(node) for _, node in before.checked.graph.walk()):
-        notes += _lost_masks(before.flat, after.flat)
-    return notes
+def masks_of(revision: Revision) -> Masks:
+    return masks_in(revision.flat) if any(makes_mask(node) for _, node in revision.checked.graph.walk()) else Masks()
+
+
+def quiet_damage(before: Revision, after: Revision, then: Masks, now: Masks) -> list[str]:
+    notes = _doubled(before, after) + _lost_ids(before, after)
+    return notes + (_lost_masks(before.flat, after.flat, then, now) if then.wires else [])
+
+
+def _lost_ids(before: Revision, after: Revision) -> list[str]:
+    rows = {
+        node.identity: node.settings["input_dim"]
+        for _, node in before.checked.graph.walk()
+        if node.class_name == "Embedding"
+    }
+    return [
+        f'"{path}" now takes only ids below {node.settings["input_dim"]}. Larger ones in the data will break training.'
+        for path, node in after.checked.graph.walk()
+        if node.class_name == "Embedding"
+        and any(node.settings["input_dim"] < rows.get(each, 0) for each in (node.identity, *node.replaces))
+    ]
 
 
 def _doubled(before: Revision, after: Revision) -> list[str]:
@@ -28,8 +44,7 @@ def _doubled(before: Revision, after: Revision) -> list[str]:
     )
 
 
-def _lost_masks(old: Flat, new: Flat) -> list[str]:
-    then, now = masks_in(old), masks_in(new)
+def _lost_masks(old: Flat, new: Flat, then: Masks, now: Masks) -> list[str]:
     losers = [
         step
         for key, step in new.steps.items()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from regraft.errors import some
+from regraft.errors import EditError, some
 from regraft.graph.edits import Assign, Edit, Insert, Rename, Replace, Reset, SetTrainable
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
@@ -13,11 +13,14 @@ from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.training.sampling import training_sample
 from regraft.training.trainer import Trainer
-from regraft.versions.damage import quiet_damage
+from regraft.versions.damage import masks_of, quiet_damage
+from regraft.versions.initializers import without_outgrown_initializers
 from regraft.versions.vetting import dropped_losses, vet
 from regraft.weights.cache import WeightCache
 from regraft.weights.channels.following import followed
+from regraft.weights.recall import Recall
 from regraft.weights.repair.lineage import Lineage
+from regraft.weights.repair.notes import CHANGED
 from regraft.weights.repair.repairing import Repair, repair
 from regraft.weights.revision import Place, next_revision
 
@@ -49,9 +52,13 @@ def checked_draft(draft: Draft, trainer: Trainer, repairs: bool) -> tuple[Checke
         return check(settled(graph), live.revision.checked)
 
     with live.context.active():
-        if repairs and not draft.only(Rename, Reset, SetTrainable):
-            return followed(live.revision.survey, draft.graph, checked)
-        return checked(draft.graph), []
+        follows = repairs and not draft.only(Rename, Reset, SetTrainable)
+        result, notes = followed(live.revision.survey, draft.graph, checked) if follows else (checked(draft.graph), [])
+        graph, outgrown = without_outgrown_initializers(live.revision.checked, result)
+        if outgrown:
+            result = checked(graph)
+            notes.append(f"An initializer's array no longer fits, so the layer's default takes over: {some(outgrown)}.")
+    return result, notes
 
 
 def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> Repair | None:
@@ -62,18 +69,24 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     checked, notes = checked_draft(draft, trainer, repairs)
     if draft.only(Assign) and config_text(checked) == config_text(before.checked):
         return None
+    if draft.only(Insert) and any(
+        isinstance(e, Insert) and e.node.identity not in checked.tensors for e in draft.edits
+    ):
+        raise EditError("nothing would use its output. Say with before= which layer is to take it.")
     notes += dropped_losses(live.recipe, checked, live.sample) + vet(live.recipe, checked, trainer.data)
     recalls = draft.has(Assign) and not draft.has(Insert, Replace, Reset)
-    plain = next_revision(before, checked, draft.donors, cache if recalls else None, live.context)
+    recall = Recall(before, cache, live.step_count, repairs) if recalls else None
+    plain = next_revision(before, checked, draft.donors, recall, live.context)
     remaining = {path for path, _ in checked.graph.walk()}
     if cut_off := [path for path, _ in draft.graph.walk() if path not in remaining]:
         notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")
     if unfit := [place.path for key, place in plain.places.items() if _misfits(draft.donors.get(key), place)]:
         notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
     if draft.only(Rename, Reset, SetTrainable):
-        return Repair(plain, notes=notes)
+        return Repair(plain, notes=notes + [CHANGED] * (repairs and draft.has(Reset)))
     with live.context.active():
-        notes += quiet_damage(before, plain)
+        masks = masks_of(before), masks_of(plain)
+    notes += quiet_damage(before, plain, *masks)
     if not repairs:
         return Repair(plain, notes=notes)
     places = [place for place in plain.places.values() if place.spec.is_weight]
@@ -82,7 +95,9 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     ]
     recalled = [place.key for place in places if cache.holds(plain.weights[place.key])]
     sample = training_sample(trainer)
-    lineage = Lineage(before.survey, plain.survey, donated, recalled, has_data=sample is not None)
+    lineage = Lineage(
+        before.survey, plain.survey, donated, recalled, masks[0].users ^ masks[1].users, sample is not None
+    )
     with live.context.allocating():
         repaired = repair(before, plain, lineage, sample, live.gather_slots())
     repaired.notes[:0] = notes

@@ -172,7 +172,8 @@ class Surgery:
             assert variable is not None
             variable.trainable = place.spec.trainable
         leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
-        freed = self.cache.exchange(leaving, restored, {tag: weight for weight, tag in after.tags.items()})
+        in_use = {tag: weight for weight, tag in after.tags.items()}
+        freed = self.cache.exchange(leaving, restored, in_use, self.trainer.live.step_count)
         if lost := [
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
         ]:

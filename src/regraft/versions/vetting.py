@@ -29,7 +29,7 @@ def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]
 def dropped_losses(recipe: Recipe, checked: CheckedGraph, sample: Batch | None) -> list[str]:
     """Notes on the outputs that an edit takes away, with their losses."""
     staying = recipe.after_edit(checked).outputs.places_in(recipe.outputs)
-    gone = [(place, key) for place, key in enumerate(recipe.outputs.keys) if place not in staying]
+    gone = [(place, key) for place, key in enumerate(recipe.outputs.present) if place not in staying]
     losses = recipe.losses(sample) if gone else []
     return [
         f'"{key}" is no longer an output'

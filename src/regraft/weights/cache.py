@@ -12,6 +12,13 @@ from regraft.keras_bridge.variables import nbytes
 _COLLECT_AFTER_BYTES = 64 * 2**20
 
 
+@dataclass(frozen=True, eq=False)
+class Departure:
+    """One edit's taking weights out of the model, at the optimizer's step count `step`."""
+
+    step: int
+
+
 @dataclass(eq=False)
 class Weight:
     """A variable, or None once it has been freed, with the optimizer's slots for it.
@@ -28,7 +35,7 @@ class Weight:
     skips_decay: bool = False
     guessed_moments: bool = False
     repaired: bool = False
-    departure: object = None
+    departure: Departure | None = None
     made_way: bool = False
 
     @property
@@ -69,10 +76,14 @@ class WeightCache:
         return {tag: each for each, tag in self._retired.items() if each.made_way and each.departure in departures}
 
     def exchange(
-        self, leaving: Mapping[Weight, Hashable], returning: Iterable[Weight], in_use: Mapping[Hashable, Weight]
+        self,
+        leaving: Mapping[Weight, Hashable],
+        returning: Iterable[Weight],
+        in_use: Mapping[Hashable, Weight],
+        step: int,
     ) -> list[Weight]:
         """Takes weights in and out, then frees the oldest until the rest fit. Returns those that it freed."""
-        departure = object()
+        departure = Departure(step)
         for weight, tag in leaving.items():
             weight.departure = departure
             weight.made_way = tag in in_use and (weight.repaired or in_use[tag].repaired)

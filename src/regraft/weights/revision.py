@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from regraft.keras_bridge.build import draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import copy_of, is_random_state
-from regraft.weights.cache import Weight, WeightCache
+from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
 
 Key = tuple[int, str]
@@ -112,10 +112,10 @@ def next_revision(
     previous: Revision,
     checked: CheckedGraph,
     donors: LiveVariables,
-    cache: WeightCache | None,
+    recall: Callable[[list[Place], Mapping[Key, Weight]], Mapping[Key, Weight]] | None,
     context: Context,
 ) -> Revision:
-    """Keeps each weight whose layer and shape stay. Others come from an inserted layer, from `cache`, or are drawn."""
+    """Keeps each weight whose layer and shape stay. Others come from an inserted layer, by `recall`, or are drawn."""
     places = list(places_of(checked))
     earlier = {place.key: _earlier_place(previous, checked, place) for place in places}
     weights = {
@@ -124,11 +124,7 @@ def next_revision(
     weights |= _taken_from(
         donors, [place for place in places if place.key not in weights and place.spec.is_weight], context, copy=True
     )
-    if cache is not None:
-        wanted = (place for place in places if place.key not in weights)
-        recalled = {place.key: weight for place in wanted if (weight := cache.recall(place.tag))}
-        companions = cache.companions(recalled.values())
-        weights |= {place.key: companions[place.tag] for place in places if place.tag in companions} | recalled
+    weights |= recall(places, weights) if recall else {}
     # A new initializer is tried now, so that it does not fail in a later reset or undo.
     _drawn(checked, [place for place in places if place.key in weights and _new_initializer(previous, place)], context)
     return _completed(checked, places, weights, context)

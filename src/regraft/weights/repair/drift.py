@@ -43,7 +43,7 @@ class Drift:
         self.same: dict[Wire, Wire] = {}
         self.targets: list[Target] = []
         self.unsettled: list[Step] = []
-        self.changed = False
+        self.changed = bool(lineage.restarted)
         self.causes: list[str] = []
         # The old tensors that a new one equals, on the channels that they share.
         self._equals: dict[Wire, set[Wire]] = {}
@@ -110,14 +110,14 @@ class Drift:
         own = {role: self._passages.get((step.node.identity, each.path)) for role, each in found.weights.items()}
         fed = self._is_fed_alike(step, was)
         aligned = all(new.sees_what(old) for old, new in zip(before.taps, found.taps, strict=False))
-        set_alike = computes_alike(step, found, was, before)
+        set_alike = computes_alike(step, found, was, before) and step.key not in self._lineage.remasked
         mixes_alike = self._mixes_alike(before, found, fed)
         lost = {role for role, passage in own.items() if passage is None or _loses(passage, fed)}
         lost |= before.weights.keys() - own.keys()
         lost -= {"bias"} if "bias" not in before.weights and _starts_at_zero(step) else set()
         exact = fed and aligned and set_alike and mixes_alike and not lost
         self.changed |= not exact and step.outputs[0] not in self._exempt
-        if fed and not mixes_alike:
+        if fed and set_alike and not mixes_alike:
             doubt = "has no rule, so it may work" if found.guessed else "works"
             self.causes.append(f"{step.label} {doubt} across channels or positions that the edit adds or removes")
         if fed and not aligned and not lost:

@@ -18,6 +18,10 @@ def computes_alike(step: Step, found: Findings, was: Step, before: Findings) -> 
     merges = step.node.class_name in ("Add", "Concatenate") and not step.node.is_operation
     if not merges and _constants(step) != _constants(was):
         return False
+    if any(
+        new.dtype != old.dtype and "float" not in new.dtype for new, old in zip(step.specs, was.specs, strict=False)
+    ):
+        return False
     if step.node.spec is was.node.spec:
         return True
     now, then = step.node.settings, was.node.settings

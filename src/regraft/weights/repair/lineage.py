@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from regraft.graph.flat import Step
+from regraft.graph.flat import Step, StepKey
 from regraft.weights.channels.maps import AxisMap, Maps
 from regraft.weights.channels.site import Findings
 from regraft.weights.channels.survey import Survey
@@ -45,6 +45,7 @@ class Lineage:
     Args:
         donated: The weights that came with an inserted layer. No repair touches them.
         recalled: Those that are back from the cache. No repair touches them either.
+        remasked: The calls that have lost or gained a mask.
         has_data: Whether there is data to solve a replacement with.
 
     Attributes:
@@ -55,9 +56,16 @@ class Lineage:
     """
 
     def __init__(
-        self, old: Survey, new: Survey, donated: Collection[Key], recalled: Collection[Key], has_data: bool
+        self,
+        old: Survey,
+        new: Survey,
+        donated: Collection[Key],
+        recalled: Collection[Key],
+        remasked: Collection[StepKey],
+        has_data: bool,
     ) -> None:
         self.old, self.new, self.given = old, new, {*donated, *recalled}
+        self.remasked = remasked
         self.carried: dict[int, int] = {}
         self.solved: dict[int, int] = {}
         self.restarted = {identity for identity, _ in recalled}

@@ -9,6 +9,8 @@ from regraft.weights.repair.identity import Starts
 from regraft.weights.repair.lineage import Lineage
 from regraft.weights.revision import Key
 
+CHANGED = "The function changed."
+
 
 def notes_on(
     lineage: Lineage,
@@ -41,9 +43,9 @@ def notes_on(
     notes = [text.format(paths(identities)) for text, identities in listed.items() if identities]
     fits = [fit for target, fit in fitted.fits if target.step.node.identity in lineage.carried]
     exact = len(fitted.fits) == len(drift.targets) and fits and all(fit and fit.was_exact for fit in fits)
-    if drift.changed and (drift.reaches_output or not exact):
+    if drift.changed and (drift.reaches_output or lineage.restarted or not exact):
         causes = "; ".join(list(dict.fromkeys(drift.causes))[:2])
-        notes.append(f"The function changed: {causes}." if causes else "The function changed.")
+        notes.append(f"{CHANGED[:-1]}: {causes}." if causes else CHANGED)
         notes += _refit_notes(paths(solved & lineage.carried.keys()), fitted, drift, lineage, rows, failure)
     elif drift.changed:
         notes.append(f"On the {rows:,} rows that were tried, the outputs are unchanged.")
@@ -59,6 +61,8 @@ def _refit_notes(
         return [f"There is no refit, since the model could not be run on the data. {failure}"]
     if rows is None:
         return ["There is no refit, since there is no training data that fits the model."]
+    if not fitted.fits:
+        return ["There is no refit, since the data is for the inputs as they were."]
     fits = [fit for target, fit in fitted.fits if fit and target.step.node.identity in lineage.carried]
     if not fits:
         return ["There is no refit, since the data gives too little to compare the two models on."]

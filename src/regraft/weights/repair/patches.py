@@ -48,7 +48,9 @@ def alignments(positions: Sequence[Any], old: Sequence[int], new: Sequence[int])
         return [list(positions)]
     axes = list(zip(positions, old, new, strict=True))
     shifted = [at + (now - then) // 2 for at, then, now in axes]
-    return [shifted, [(2 * at * now + now - 1) // (2 * then) for at, then, now in axes]]
+    found = [shifted, [(2 * at * now + now - 1) // (2 * then) for at, then, now in axes]]
+    # A sequence is more often padded at one end.
+    return [list(positions), [positions[0] + new[0] - old[0]], *found] if len(axes) == 1 else found
 
 
 def as_matrix(projection: Projection, kernel: Any) -> Any:

@@ -107,7 +107,7 @@ class Refit:
         old, new = self._old, self._new
         if not len(self._columns):
             return None
-        shares *= 1 if old.patches.grid == new.patches.grid else 2
+        shares *= 1 if old.patches.grid == new.patches.grid else 4 if len(old.patches.grid) == 1 else 2
         count = budget.equations(new.features, new.outputs, shares)
         rows, positions = scattered(self._rows, old.patches.grid, min(count, max(64, 2**24 // old.patches.width)))
         wanted = old(old.inputs(rows, positions))[:, self._sources]
@@ -119,13 +119,15 @@ class Refit:
             if inside.any():
                 places = rows[inside], [at[inside] for at in aligned]
                 fits.append(self._fit(*places, wanted[inside], from_zero, solve))
-        return min(filter(None, fits), key=lambda fit: fit.error, default=None)
+        return min(filter(None, fits), key=lambda fit: (not fit.was_exact, fit.error), default=None)
 
     def _fit(self, rows: Any, positions: list[Any], wanted: Any, from_zero: bool, solve: bool) -> Fit | None:
-        seen = int(np.searchsorted(rows, math.floor(self._rows * _SEEN_SHARE)))
         inputs = self._new.inputs(rows, positions)
         missing = wanted - self._new(inputs)[:, self._columns]
-        if not 1 < seen < len(rows) or not np.isfinite(missing).all():
+        if not (finite := np.isfinite(missing).all(axis=1)).all():
+            rows, inputs, wanted, missing = (each[finite] for each in (rows, inputs, wanted, missing))
+        seen = int(np.searchsorted(rows, math.floor(self._rows * _SEEN_SHARE)))
+        if not 1 < seen < len(rows):
             return None
         spread = float(np.var(wanted, axis=0).mean() + 1e-3 * np.mean(np.square(wanted))) or 1.0
         before = float(np.mean(np.square(missing[seen:]))) / spread

@@ -1,10 +1,14 @@
 """From a revision in which every changed weight is freshly drawn, to one that keeps what was learned."""
 
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import keras
+
 from regraft.errors import cause_of
+from regraft.graph.settings import setting_at
 from regraft.keras_bridge.variables import copy_of
 from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
@@ -16,6 +20,8 @@ from regraft.weights.repair.identity import Starts, started, starts_of
 from regraft.weights.repair.lineage import Lineage, Passage
 from regraft.weights.repair.notes import notes_on
 from regraft.weights.revision import Key, Revision
+
+_NOT_RANDOM, _INCOMING = ("Zeros", "Ones", "Constant", "Identity"), ("kernel", "embeddings")
 
 
 @dataclass
@@ -89,7 +95,17 @@ class _Draft:
             if not passage.moves and old.variable.dtype == new.variable.dtype:
                 self._swap(new, old)
             else:
-                self._set(key, carried_value(old.variable, passage.indices, new.variable, passage.gain), "resized")
+                self._set(key, carried_value(old.variable, passage.indices, self._fresh(key), passage.gain), "resized")
+
+    def _fresh(self, key: Key) -> Any:
+        """Values for new units. With incoming weights that are zero, or all alike, they would never come to differ."""
+        place, variable = self._plain.places[key], self._weights[key].variable
+        kind = setting_at(place.node.settings, (f"{key[1].rpartition('/')[2]}_initializer", "class_name"))
+        is_head = any(wire.identity == key[0] for wire in self._plain.flat.outputs)
+        if kind not in _NOT_RANDOM or len(place.spec.shape) < 2 or is_head or not key[1].endswith(_INCOMING):
+            return variable
+        seed = zlib.crc32(f"{place.path}{place.spec.shape}".encode()) % 2**31
+        return keras.initializers.GlorotUniform(seed=seed)(place.spec.shape, place.spec.dtype)
 
     def start(self, starts: Starts, survey: Survey) -> None:
         for identity, values in starts.values.items():
