@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 from keras import layers
 
-from regraft import Editor
+from regraft import EditError, Editor
 from regraft.weights.repair.fitting import Fitting
 
 LOSS = "sparse_categorical_crossentropy"
@@ -105,11 +105,11 @@ def train(model: keras.Model, data: str, seed: int, epochs: int) -> keras.Model:
 
 
 @functools.cache
-def trained(data: str, network: str, seed: int) -> keras.Model:
+def trained(data: str, network: str, seed: int, epochs: int | None = None) -> keras.Model:
     keras.utils.set_random_seed(seed)
     name, *arguments = network.split()
     model = getattr(networks, name)(data_of(data, seed).train[0].shape[1:], *arguments)
-    return train(model, data, seed, EPOCHS[data])
+    return train(model, data, seed, epochs or EPOCHS[data])
 
 
 def opened(case: Case, seed: int, repair: bool = True) -> Editor:
@@ -149,17 +149,22 @@ def by_magnitude(case: Case, seed: int) -> float:
 
 def cost_in_steps(case: Case, seed: int) -> float:
     """What repair adds to the edit, over one compiled step of stock Keras on 32 rows. The three take turns."""
-    model = keras.models.clone_model(trained(case.data, case.network, seed))
-    model.compile("adam", LOSS)
-    batch = [part[:32] for part in data_of(case.data, seed).train]
+    model, data = trained(case.data, case.network, seed, epochs=1), data_of(case.data, seed).train
+    batch = [part[:32] for part in data]
     model.train_on_batch(*batch)
-    editors = {repair: opened(case, seed, repair) for repair in (True, False)}
+    editors = {repair: Editor(model, data, repair=repair, seed=seed) for repair in (True, False)}
     times: dict[object, list[float]] = {True: [], False: [], "step": []}
     for _ in range(5):
         for repair, editor in editors.items():
             editor.model  # noqa: B018 - as after training
-            times[repair].append(seconds(functools.partial(case.edit, editor)))
-            editor.undo()
+            try:
+                times[repair].append(seconds(functools.partial(case.edit, editor)))
+            except EditError:  # Tied layers do not follow without repair, so the whole edit counts.
+                if repair:
+                    raise
+                times[repair].append(0.0)
+            else:
+                editor.undo()
         times["step"] += [seconds(lambda: model.train_on_batch(*batch)) for _ in range(5)]
     with_repair, without, step = map(statistics.median, times.values())
     return (with_repair - without) / step
@@ -229,7 +234,7 @@ def retention(seeds: Sequence[int]) -> list[str]:
 def cost(seeds: Sequence[int]) -> list[str]:
     header("The cost of a repair", "data", "model", "edit", "training steps")
     misses = []
-    for case in TARGETED + HARDER:
+    for case in EXACT + TARGETED + HARDER:
         steps = [cost_in_steps(case, seed) for seed in seeds]
         row(case.data, case.network, case.action, spread(steps))
         if statistics.mean(steps) > MOST_STEPS:

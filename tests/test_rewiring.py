@@ -196,7 +196,7 @@ def test_a_model_is_cut_at_a_layer_inside_a_nested_one():
     }
     given = inputs_for(backbone)
     assert same(
-        [editor.predict(given)], [array(keras.Model(backbone.input, backbone.get_layer("one_relu").output)(given))]
+        [array(editor.model(given))], [array(keras.Model(backbone.input, backbone.get_layer("one_relu").output)(given))]
     )
 
 
@@ -214,7 +214,7 @@ def test_a_residual_block_is_removed_by_its_layers_or_by_its_add(whole):
     editor.remove("two_a", "two_norm", "two_b", "two_add", "two_relu") if whole else editor.connect("pool", "one_relu")
     assert not [name for name in editor.layers if name.startswith("two")]
     given, shorter = inputs_for(model), model.get_layer("pool")(model.get_layer("one_relu").output)
-    assert same([editor.predict(given)], [array(keras.Model(model.input, model.get_layer("out")(shorter))(given))])
+    assert same([array(editor.model(given))], [array(keras.Model(model.input, model.get_layer("out")(shorter))(given))])
 
 
 def test_removing_only_a_blocks_branch_warns_that_the_add_doubles():

@@ -101,6 +101,8 @@ def setting(editor, path, key):
 @pytest.mark.parametrize("case", CASES)
 def test_widening_changes_no_output_and_narrowing_drops_the_units_that_add_nothing(case):
     make, name, settings = CASES[case]
+    if case == "keys and values" and keras.backend.backend() == "jax":
+        pytest.skip("On JAX, Keras cannot run attention whose keys and values differ in size.")
     model = make()
     x, editor = inputs_for(model), Editor(model)
     wanted, earlier = outputs(model, x), {key: setting(editor, name, key) for key in settings}

@@ -18,7 +18,7 @@ def carried_value(old: Any, axes: Sequence[AxisMap], drawn: Any, gain: float = 1
     value = value if gain == 1 else value * gain
     for reads in (True, False):
         if (known := _known([axis if axis.reads == reads else None for axis in axes])) is not None:
-            value = ops.where(known, value, ops.zeros((), drawn.dtype) if reads else drawn)
+            value = ops.where(known, value, ops.zeros((), drawn.dtype) if reads else ops.convert_to_tensor(drawn))
     return value
 
 
@@ -41,7 +41,7 @@ def carried_slots(
         if (known := _known(own)) is None:
             value = _gathered(value, own)
         else:
-            filler = variable if key in mirrors else ops.mean(value) if key in SECOND_MOMENTS else 0.0
+            filler = read(variable) if key in mirrors else ops.mean(value) if key in SECOND_MOMENTS else 0.0
             value = ops.where(known, _gathered(value, own) * (gain if key in mirrors else 1.0), filler)
         slots[key] = copy_of(slot, value)
     return slots

@@ -58,7 +58,7 @@ def starts_of(lineage: Lineage) -> Starts:
 def started(drawn: Any, start: Any) -> Any:
     drawn_here = np.isnan(start)
     value = ops.convert_to_tensor(np.broadcast_to(np.nan_to_num(start), drawn.shape).copy(), drawn.dtype)
-    return ops.where(drawn_here, drawn, value) if drawn_here.any() else value
+    return ops.where(drawn_here, ops.convert_to_tensor(drawn), value) if drawn_here.any() else value
 
 
 def _spliced(lineage: Lineage) -> set[int]:

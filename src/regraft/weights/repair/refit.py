@@ -173,5 +173,6 @@ class Refit:
                 for each in (change, stays)
             )
             change = ops.convert_to_tensor(np.ascontiguousarray(change), present.dtype)
+            present = ops.convert_to_tensor(present)
             values[key] = ops.where(np.ascontiguousarray(stays), present, change) if from_zero else change + present
         return values
