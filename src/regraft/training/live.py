@@ -85,7 +85,6 @@ class LiveModel:
             places = revision.places.items()
             if any(place.spec.trainable and not revision.weights[key].slots for key, place in places):
                 self._state.note_typical(self.revision.tags)
-        self.revision.shelve()
         self.revision, self.recipe = revision, self.recipe.after_edit(revision.checked)
         self._model, self._compiled_with, self.layers = None, None, {}
         self.architecture += not same_architecture

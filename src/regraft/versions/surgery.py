@@ -178,6 +178,9 @@ class Surgery:
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
         ]:
             notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
+        for step in (*self.undoable[-1:], *self.redoable[-1:]):  # `before` stays ready, since undo often comes next.
+            if step.revision is not after:
+                step.revision.shelve()
         self._remember_objects()
         self.trainer.history.mark(title)
         return Change(before, after, report_change(title, before, after, restored, notes, planned.fates))
