@@ -33,7 +33,7 @@ def test_no_weight_goes_through_numpy(monkeypatch, few):
 
     def forbid(method):
         def guarded(variable, *args, **kwargs):
-            assert not variable.shape, f"{variable.path} went to the host"
+            assert len(variable.shape) == 0, f"{variable.path} went to the host"
             return method(variable, *args, **kwargs)
 
         return guarded

@@ -98,11 +98,15 @@ def setting(editor, path, key):
     return config[key] if key in config else (config.get("layer") or config["cell"])["config"][key]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_widening_changes_no_output_and_narrowing_drops_the_units_that_add_nothing(case):
-    make, name, settings = CASES[case]
+def runnable(case):
     if case == "keys and values" and keras.backend.backend() == "jax":
         pytest.skip("On JAX, Keras cannot run attention whose keys and values differ in size.")
+    return CASES[case]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_widening_changes_no_output_and_narrowing_drops_the_units_that_add_nothing(case):
+    make, name, settings = runnable(case)
     model = make()
     x, editor = inputs_for(model), Editor(model)
     wanted, earlier = outputs(model, x), {key: setting(editor, name, key) for key in settings}
@@ -126,7 +130,7 @@ def test_widening_with_channels_first():
 
 @pytest.mark.parametrize("case", ["batch norm and flatten", "lstm", "keys and values", "residual"])
 def test_the_new_units_learn(case):
-    make, name, settings = CASES[case]
+    make, name, settings = runnable(case)
     model = make()
     editor = Editor(model, (inputs_for(model, 64), np.random.default_rng(0).normal(size=(64, 4))))
     editor.update(name, **settings)
