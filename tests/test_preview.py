@@ -133,6 +133,14 @@ def test_the_report_warns_of_ids_that_an_embedding_no_longer_takes():
     assert '"embed" now takes only ids below 5' in " ".join(Editor(masked()).update("embed", input_dim=5).notes)
 
 
+def test_a_class_of_the_users_may_have_the_name_of_one_of_keras():
+    class Embedding(keras.Layer):
+        def call(self, x):
+            return x * 2
+
+    assert "out/kernel" in Editor(chain((3,), Embedding(), layers.Dense(2, name="a"))).update("a", units=5).resized
+
+
 def padding_is_ignored(model):
     words = np.maximum(inputs_for(model)[:, :4], 1)
     one, other = (keras.ops.convert_to_numpy(model(np.pad(words, ((0, 0), pad)))) for pad in ((0, 2), (2, 0)))

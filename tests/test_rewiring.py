@@ -150,6 +150,12 @@ def test_a_new_head_trains_once_it_has_labels(few):
     assert "out_accuracy" in history
 
 
+def test_an_output_that_takes_anothers_place_uses_labels_under_its_own_name(few):
+    editor = Editor(mlp(optimizer=None), (few[0], {"hidden_3": np.full((128, 16), 0.5), "out": few[1]}))
+    editor.set_outputs("hidden_3")
+    assert editor.evaluate(editor.data)["loss"] == pytest.approx(np.mean((editor.predict(few[0]) - 0.5) ** 2), rel=1e-4)
+
+
 def test_connect_skips_layers_and_refits_the_one_that_it_feeds(few):
     editor = Editor(mlp(), few)
     report = editor.connect("hidden_3", "hidden_1")

@@ -114,7 +114,9 @@ class Ports:
         if not isinstance(value, dict):
             return value
         own, items = self._keys_by_port(), self.bound(value).items()
-        found = {own[key.port]: item for key, item in items if isinstance(key, PortKey) and key.port in own}
+        known = [(own[key.port], key, item) for key, item in items if isinstance(key, PortKey) and key.port in own]
+        # Of two entries for one port, the one under its present key counts.
+        found = {now: item for now, _, item in known} | {now: item for now, key, item in known if key == now}
         others = ((key, item) for key, item in items if not (isinstance(key, PortKey) and key.port in own))
         return {str(key) if isinstance(key, PortKey) else key: item for key, item in others} | found
 

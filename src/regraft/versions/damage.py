@@ -2,6 +2,7 @@
 
 from regraft.errors import some
 from regraft.graph.flat import Flat, Wire
+from regraft.graph.structure import Node
 from regraft.keras_bridge.masks import Masks, makes_mask, masks_in
 from regraft.weights.revision import Revision
 
@@ -16,16 +17,15 @@ def quiet_damage(before: Revision, after: Revision, then: Masks, now: Masks) -> 
 
 
 def _lost_ids(before: Revision, after: Revision) -> list[str]:
-    rows = {
-        node.identity: node.settings["input_dim"]
-        for _, node in before.checked.graph.walk()
-        if node.class_name == "Embedding"
-    }
+    def embeddings(revision: Revision) -> list[tuple[str, Node, int]]:
+        found = ((path, node) for path, node in revision.checked.graph.walk() if node.class_name == "Embedding")
+        return [(path, node, node.settings["input_dim"]) for path, node in found if "input_dim" in node.settings]
+
+    then = {node.identity: rows for _, node, rows in embeddings(before)}
     return [
-        f'"{path}" now takes only ids below {node.settings["input_dim"]}. Larger ones in the data will break training.'
-        for path, node in after.checked.graph.walk()
-        if node.class_name == "Embedding"
-        and any(node.settings["input_dim"] < rows.get(each, 0) for each in (node.identity, *node.replaces))
+        f'"{path}" now takes only ids below {rows}. Larger ones in the data will break training.'
+        for path, node, rows in embeddings(after)
+        if any(rows < then.get(each, 0) for each in (node.identity, *node.replaces))
     ]
 
 
