@@ -21,8 +21,9 @@ from regraft.keras_bridge.stamps import can_stamp
 from regraft.keras_bridge.variables import describe_variables
 
 Specs = tuple[TensorSpec, ...]
-_FAMILIES = "activations convolutional normalization pooling regularization reshaping core.dense core.einsum_dense"
-_TAKE_ONE_TENSOR = tuple(f"keras.src.layers.{family}" for family in f"{_FAMILIES} core.embedding core.masking".split())
+_FAMILIES = ("activations", "convolutional", "normalization", "pooling", "regularization", "reshaping")
+_CORE = ("core.dense", "core.einsum_dense", "core.embedding", "core.masking")
+_TAKE_ONE_TENSOR = tuple(f"keras.src.layers.{module}" for module in _FAMILIES + _CORE)
 
 
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:

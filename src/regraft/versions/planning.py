@@ -73,7 +73,8 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
         isinstance(e, Insert) and e.node.identity not in checked.tensors for e in draft.edits
     ):
         raise EditError("nothing would use its output. Say with before= which layer is to take it.")
-    notes += dropped_losses(live.recipe, checked, live.sample) + vet(live.recipe, checked, trainer.data)
+    edited = live.recipe.after_edit(checked)
+    notes += dropped_losses(live.recipe, edited, live.sample) + vet(live.recipe, edited, trainer.data)
     recalls = draft.has(Assign) and not draft.has(Insert, Replace, Reset)
     recall = Recall(before, cache, live.step_count, repairs) if recalls else None
     plain = next_revision(before, checked, draft.donors, recall, live.context)

@@ -2,12 +2,11 @@
 
 from regraft.data.sources import Batch, Source
 from regraft.errors import EditError
-from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.training.recipe import Recipe
 
 
-def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]:
+def vet(recipe: Recipe, edited: Recipe, data: Source | None) -> list[str]:
     """Notes on an edit after which the data no longer fits.
 
     Changing an input or an output layer is taken as meant, since new data may follow. An edit in between that has
@@ -15,9 +14,8 @@ def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]
     """
     if data is None or _misfit(recipe, data):
         return []
-    edited = recipe.after_edit(checked)
     misfit = _misfit(edited, data)
-    if misfit and _ends(recipe.checked.graph) == _ends(checked.graph):
+    if misfit and _ends(recipe.checked.graph) == _ends(edited.checked.graph):
         raise EditError(f"{misfit} Use a layer that keeps the output's shape, or change both in one editor.batch().")
     if misfit:
         return [f"The data no longer fits: {misfit}"]
@@ -26,9 +24,9 @@ def vet(recipe: Recipe, checked: CheckedGraph, data: Source | None) -> list[str]
     return []
 
 
-def dropped_losses(recipe: Recipe, checked: CheckedGraph, sample: Batch | None) -> list[str]:
+def dropped_losses(recipe: Recipe, edited: Recipe, sample: Batch | None) -> list[str]:
     """Notes on the outputs that an edit takes away, with their losses."""
-    staying = recipe.after_edit(checked).outputs.places_in(recipe.outputs)
+    staying = edited.outputs.places_in(recipe.outputs)
     gone = [(place, key) for place, key in enumerate(recipe.outputs.present) if place not in staying]
     losses = recipe.losses(sample) if gone else []
     return [

@@ -107,7 +107,8 @@ class Refit:
         old, new = self._old, self._new
         if not len(self._columns):
             return None
-        shares *= 1 if old.patches.grid == new.patches.grid else 4 if len(old.patches.grid) == 1 else 2
+        origin = [0] * len(old.patches.grid)
+        shares *= len(alignments(origin, old.patches.grid, new.patches.grid))  # Each one is solved.
         count = budget.equations(new.features, new.outputs, shares)
         rows, positions = scattered(self._rows, old.patches.grid, min(count, max(64, 2**24 // old.patches.width)))
         wanted = old(old.inputs(rows, positions))[:, self._sources]
