@@ -31,12 +31,16 @@ class Edits:
         """Splices in a layer or a model: after a layer, before one, on the edge between two, or else at the end.
 
         A built layer brings a copy of its weights. `inputs` names the layers that feed it, as for a merge. With
-        `inputs` alone it starts a branch, which is a further output until it is connected.
+        `inputs` alone it starts a branch, which is a further output until it is connected. With `inputs=[]` it is
+        loose, and must be connected later in the same batch.
         """
         with refusing("insert"):
             node, weights = describe_layer(layer)
         automatic = self._surgery.trainer.live.context.named_by_keras(layer)
-        return self._edit(edits.Insert(node, after, before, as_names(inputs), automatic), weights)
+        feeds = as_names(inputs)
+        if inputs is not None and not isinstance(inputs, str) and not feeds:
+            return self._edit(edits.Insert(node, after, before, feeds, automatic, loose=True), weights)
+        return self._edit(edits.Insert(node, after, before, feeds, automatic), weights)
 
     def remove(self, *names: str) -> Report:
         """Removes layers and joins their neighbours. One of several outputs takes its branch and its loss along."""

@@ -22,7 +22,7 @@ from regraft.training import scoring
 from regraft.training.options import FitOptions, positive
 from regraft.training.trainer import Trainer
 from regraft.traits import Delegated, announce
-from regraft.versions.opening import open_source
+from regraft.versions import opening
 from regraft.versions.surgery import BatchResult, Change, Surgery
 from regraft.widget.view import EditorWidget
 
@@ -41,7 +41,7 @@ class Editor(Edits, traitlets.HasTraits):
     """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
 
     Args:
-        source: A Sequential or Functional model, or its config as a dict or JSON text.
+        source: A Sequential or Functional model, its config as a dict or JSON text, or nothing for an empty canvas.
         data: What to train on: `(x, y)`, `(x, y, sample_weight)`, or a data set that `keras.Model.fit` takes.
         validation_data: What to validate on after each epoch, in the same forms.
         batch_size: Rows per batch, for arrays.
@@ -59,7 +59,7 @@ class Editor(Edits, traitlets.HasTraits):
 
     def __init__(
         self,
-        source: Any,
+        source: Any = None,
         data: Any = None,
         validation_data: Any = None,
         *,
@@ -74,7 +74,7 @@ class Editor(Edits, traitlets.HasTraits):
         super().__init__(repair=repair)
         with refusing("use the data"):
             training = None if data is None else source_of(data)
-        self._open = open_source(
+        self._open = opening.open_source(
             source, training, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
         )
         self._open.listener, self._open.repairs = self._changed, self.repair
@@ -137,10 +137,8 @@ class Editor(Edits, traitlets.HasTraits):
 
     @learning_rate.setter
     def _set_learning_rate(self, rate: Any) -> None:
-        with self._trainer.turns.take():
-            old = self.learning_rate
-            self._trainer.live.learning_rate = rate
-            new = self.learning_rate
+        old, new = self._trainer.set_learning_rate(rate)
+        self._refresh_widget()  # A schedule may start at the present rate.
         self._announce_if_new("learning_rate", old, new)
 
     @property
@@ -151,7 +149,13 @@ class Editor(Edits, traitlets.HasTraits):
     @data.setter
     def data(self, data: Any) -> None:
         with refusing("use the data"):
-            self._trainer.set_data(None if data is None else source_of(data))
+            source = None if data is None else source_of(data)
+        if source is not None and not self._surgery.graph().nodes:
+            with self.batch():
+                for each in opening.inputs_for(source):
+                    self.insert(each)
+        with refusing("use the data"):
+            self._trainer.set_data(source)
         self._data = data
         self._refresh_widget()
 
@@ -165,6 +169,7 @@ class Editor(Edits, traitlets.HasTraits):
         with refusing("use the validation data"):
             self._trainer.set_validation_data(None if data is None else source_of(data))
         self._validation_data = data
+        self._refresh_widget()
 
     @property
     def layers(self) -> list[str]:
@@ -316,6 +321,7 @@ class Editor(Edits, traitlets.HasTraits):
     def _switch_repair(self, _change: object) -> None:
         if self._open is not None:
             self._open.repairs = self.repair
+            self._refresh_widget()
 
     def _changed(self, change: Change) -> None:
         before, after = change.before.checked, change.after.checked

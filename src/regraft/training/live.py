@@ -10,13 +10,23 @@ from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveLayers
-from regraft.keras_bridge.optimizers import compilation, compile_arguments, core, mirrors_of, step_count, successor
+from regraft.keras_bridge.optimizers import (
+    compilation,
+    compile_arguments,
+    core,
+    mirrors_of,
+    schedule_of,
+    step_count,
+    successor,
+)
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
 from regraft.training.recipe import Recipe
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import Revision
 from regraft.weights.slots import OptimizerState, Owners
+
+_DEFAULT_RATE = 0.001
 
 
 class LiveModel:
@@ -27,6 +37,7 @@ class LiveModel:
         architecture: Goes up with every edit other than freezing and unfreezing.
         sample: The data from which a loss is inferred.
         layers: Those of the model, once it is built.
+        known_rate: The learning rate when it was last set or read. It needs no turn.
     """
 
     def __init__(self, revision: Revision, cache: WeightCache, context: Context) -> None:
@@ -37,14 +48,20 @@ class LiveModel:
         self.architecture = 0
         self.sample: Batch | None = None
         self.layers: LiveLayers = {}
+        self.known_rate: float | None = _DEFAULT_RATE
         self._cache = cache
         self._state: OptimizerState | None = None
         self._model: Any | None = None
         self._stepper: Stepper | None = None
         self._compiled_with: Any | None = None
 
+    def check_has_layers(self) -> None:
+        if all(node.is_input for node in self.revision.checked.graph.nodes.values()):
+            raise EditError("there are no layers yet. Add one with editor.insert, or with + in the widget.")
+
     def model(self) -> Any:
         if self._model is None:
+            self.check_has_layers()
             with self.context.active():
                 self._model, self.layers = build_model(self.revision.checked, self.revision.variables())
         self._notice_direct_compile()
@@ -93,7 +110,7 @@ class LiveModel:
     def compile(self, given: Mapping[str, Any], *, known_as: Owners | None = None, copy: bool = False) -> None:
         """A new optimizer starts afresh, or from its own state. `known_as` is for one that served another model."""
         optimizer = given.get("optimizer")
-        if optimizer is not None and (self._state is None or optimizer is not self._state.optimizer):
+        if optimizer is not None and not self.is_optimizer(optimizer):
             if hasattr(core(optimizer), "optimizers"):
                 raise EditError(
                     "a MultiOptimizer has no single learning rate or step count. Compile with one optimizer."
@@ -107,6 +124,7 @@ class LiveModel:
                     self._state = OptimizerState.chosen(optimizer, self._owners())
                 else:
                     self._state = OptimizerState.taken_from(optimizer, known_as, copy=copy)
+            self.read_rate()
         self.recipe = self.recipe.compiled_with(given)
         self._outdate()
 
@@ -122,13 +140,31 @@ class LiveModel:
 
     @property
     def learning_rate(self) -> float:
-        return rates.current_rate(self._optimizer_state().optimizer)
+        return self.read_rate()
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
         with self.context.allocating():
             if rates.set_rate(self._optimizer_state().optimizer, rate) and self._model is not None:
                 self._model.train_function = None
+        self.read_rate()
+
+    def read_rate(self) -> float:
+        self.known_rate = rate = rates.current_rate(self._optimizer_state().optimizer)
+        return rate
+
+    @property
+    def optimizer_name(self) -> str:
+        """It needs no turn."""
+        return type(core(self._state.optimizer)).__name__ if self._state else "Adam"
+
+    @property
+    def has_schedule(self) -> bool:
+        """It needs no turn."""
+        return self._state is not None and schedule_of(self._state.optimizer) is not None
+
+    def is_optimizer(self, optimizer: Any) -> bool:
+        return self._state is not None and optimizer is self._state.optimizer
 
     def optimizer_bytes(self) -> int:
         if self._state is None:
@@ -140,12 +176,12 @@ class LiveModel:
         """The optimizer and the loss, in a few words. It needs no turn."""
         loss = self.recipe.loss_names(self.sample)
         loss = f"{loss} (inferred)" if loss and self.recipe.infers_loss(self.sample) else loss or "no loss"
-        return f"{type(core(self._state.optimizer)).__name__ if self._state else 'Adam'}, {loss}"
+        return f"{self.optimizer_name}, {loss}"
 
     def _optimizer_state(self) -> OptimizerState:
         if self._state is None:
             with self.context.allocating():
-                self._state = OptimizerState(keras.optimizers.Adam())
+                self._state = OptimizerState(keras.optimizers.Adam(_DEFAULT_RATE))
         return self._state
 
     def _compile(self) -> None:

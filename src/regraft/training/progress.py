@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Progress:
-    """Epochs and batches count from one. `error` and `warnings` are those of the latest run."""
+    """Epochs and batches count from one. `error` and `warnings` are those of the latest run.
+
+    `seconds_left` is an estimate of the time to the end of the run, or None while there is none.
+    """
 
     state: Literal["idle", "training", "paused"] = "idle"
     epoch: int = 0
@@ -17,3 +20,4 @@ class Progress:
     logs: Mapping[str, Any] = field(default_factory=dict)
     error: str | None = None
     warnings: tuple[str, ...] = ()
+    seconds_left: float | None = None

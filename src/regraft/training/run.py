@@ -4,21 +4,22 @@ A turn is held for each step and never while a callback runs, so a slow callback
 """
 
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from regraft.data.feed import Feed
-from regraft.data.sources import Batch, Source
+from regraft.data.sources import Batch, Source, rows_in
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.callbacks import BestScores, CallbackRuns
+from regraft.training.gate import Gate
 from regraft.training.history import History
 from regraft.training.interrupts import uninterrupted
 from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions
+from regraft.training.pace import Pace
 from regraft.training.priming import prime
 from regraft.training.rates import has_run_down
 from regraft.training.rollback import Rollback
@@ -54,18 +55,20 @@ class _Stopped(Exception):
 
 
 class Run:
-    def __init__(self, host: Host, epochs: int, options: FitOptions) -> None:
+    def __init__(self, host: Host, epochs: int, options: FitOptions, gate: Gate) -> None:
         self.epochs = range(host.history.epochs, host.history.epochs + epochs)
         self.stopping = False
         self.interrupted = False
-        self.going = threading.Event()
-        self.going.set()
+        self.gate = gate
         self._host = host
         self._options = options
         self._callbacks = CallbackRuns(options.callbacks, options.verbose, host.scores, host.warn)
         self._shuffle = host.shuffler() if options.shuffle else None
         self._stint: _Stint | None = None
         self._within_epoch: int | None = None
+        self._pace = Pace()
+        self._last_length: int | None = None
+        self._rows, self._summed_loss = 0, 0.0
         self._chosen_from: tuple[object, ...] = ()
         self._first_batch_size = host.batch_size
         self._choose_data()
@@ -104,10 +107,12 @@ class Run:
             self._host.live.recipe.check(source, self._host.live.sample)
 
     def _epoch(self, epoch: int) -> Logs | None:
+        self._hold_after_single_step()
         self._choose_data()
         stint = self._follow_edits()
         with self._host.turns.take():
-            stint.stepper.model.reset_metrics()
+            self._reset_metrics(stint.stepper)
+            self._host.history.begin_epoch(self._feed.length)
         self._callbacks.current.on_epoch_begin(epoch)
         self._within_epoch = epoch
         self._warn_of_zero_rate(steps_ago=0)
@@ -115,13 +120,17 @@ class Run:
         logs = None
         for index, batch in enumerate(self._feed.epoch()):
             logs = self._train(epoch, index, batch)
-            self._host.advance(batch=index + 1, logs=logs)
+            self._pace.batch_ended(first_of_epoch=index == 0)
+            length = self._feed.length or self._last_length
+            seconds_left = self._pace.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
+            self._host.advance(batch=index + 1, logs=logs, seconds_left=seconds_left)
             self._callbacks.current.on_train_batch_end(index, logs)
             if self._callbacks.stop_requested:
                 break
         if logs is None:
             self._host.warn(f"The data has run out, so training ended before epoch {epoch + 1}.")
             return None
+        self._last_length = index + 1
         if self._validation is not None and self._options.validates(epoch):
             logs = logs | {f"val_{name}": value for name, value in self._validate(self._validation).items()}
         self._within_epoch = None
@@ -131,6 +140,9 @@ class Run:
         self._callbacks.current.on_epoch_end(epoch, logs)
         self._host.history.amend(self._callbacks.latest_logs())
         self._callbacks.note_scores()
+        if self._options.callbacks:
+            with self._host.turns.take():
+                self._host.live.read_rate()
         self._host.advance(logs=logs)
         return logs
 
@@ -149,13 +161,29 @@ class Run:
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
                 )
             stint.rollback.step_was_finite()
+            self._host.history.add_batch(self._own_loss(logs, batch))
+            self.gate.count_batch()
             return logs
 
+        self._hold_after_single_step()
         self._follow_edits()
         self._callbacks.current.on_train_batch_begin(index)
         while True:
             if (logs := self._in_turn(self._follow_edits(), step)) is not None:
                 return logs
+
+    def _reset_metrics(self, stepper: Stepper) -> None:
+        stepper.model.reset_metrics()
+        self._rows, self._summed_loss = 0, 0.0
+
+    def _own_loss(self, logs: Logs, batch: Batch) -> float | None:
+        """Keras gives the mean over all rows since the metrics were reset."""
+        if "loss" not in logs:
+            return None
+        rows, before = len(batch.x) if isinstance(batch.x, np.ndarray) else rows_in(batch), self._summed_loss
+        self._rows += rows
+        self._summed_loss = logs["loss"] * self._rows
+        return (self._summed_loss - before) / rows if rows else None
 
     def _validate(self, source: Source) -> Logs:
         """Validates one model from start to end: after an edit it begins again."""
@@ -185,14 +213,19 @@ class Run:
             with self._host.turns.take_last():
                 if stint.version != self._host.live.version:
                     return None
-                if self.going.is_set() and not self.stopping:
+                if self.gate.going.is_set() and not self.stopping:
                     with uninterrupted(), self._host.live.context.active():
                         return step(stint)
 
+    def _hold_after_single_step(self) -> None:
+        if self.gate.close_if_spent():
+            self._host.advance()
+            self._wait_while_paused()
+
     def _wait_while_paused(self) -> None:
-        # Short waits, because on Windows a long one cannot be interrupted.
-        while not self.stopping and not self.going.wait(0.05):
-            pass
+        while not self.stopping and not self.gate.going.is_set():
+            self._pace.skip()
+            self.gate.going.wait(0.05)  # On Windows a long wait cannot be interrupted.
         if self.stopping:
             raise _Stopped
 
@@ -207,7 +240,8 @@ class Run:
             self._check_data()
             live.optimizer()
             stepper, architecture = live.stepper(), live.architecture
-            stepper.model.reset_metrics()
+            self._reset_metrics(stepper)
+            self._pace.restart()
             self._stint = stint = _Stint(live.version, stepper, Rollback(stepper.model))
         self._callbacks.follow(stepper.model, architecture, self.epochs.stop, self._feed.length, self._within_epoch)
         return stint
@@ -226,6 +260,7 @@ class Run:
     def _warn_of_zero_rate(self, steps_ago: int) -> None:
         with self._host.turns.take():
             assert self._stint is not None
+            self._host.live.read_rate()
             run_down = has_run_down(self._stint.stepper.model.optimizer, steps_ago=steps_ago)
         if run_down:
             self._host.warn(

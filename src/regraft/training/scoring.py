@@ -17,6 +17,7 @@ _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)
 def evaluate(trainer: Trainer, data: Any) -> Logs:
     live = trainer.live
     with trainer.turns.take(), refusing("evaluate"):
+        live.check_has_layers()
         source = held_out_rows(trainer) if data is None else source_of(data)
         if source is None:
             raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
@@ -35,6 +36,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
 def predict(trainer: Trainer, x: Any) -> Any:
     live = trainer.live
     with trainer.turns.take(), refusing("predict"):
+        live.check_has_layers()
         source = source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,))
         live.recipe.adopt(source)
         live.recipe.check_inputs(source.sample.x)

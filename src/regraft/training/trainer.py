@@ -14,9 +14,11 @@ import numpy as np
 from regraft.data.sources import Source
 from regraft.errors import EditError, cause_of, refusing
 from regraft.training.callbacks import BestScores
+from regraft.training.gate import Gate
 from regraft.training.history import History
 from regraft.training.interrupts import hear_idle_interrupts
 from regraft.training.live import LiveModel
+from regraft.training.marking import SettingMarks
 from regraft.training.options import FitOptions, positive
 from regraft.training.progress import Progress
 from regraft.training.recipe import compile_keywords
@@ -42,6 +44,8 @@ class Trainer:
         self.last_options = FitOptions()
         self._seeds = None if seed is None else np.random.SeedSequence(seed)
         self._progress_lock = threading.Lock()
+        self._step_lock = threading.RLock()
+        self._marks = SettingMarks(self.history)
         self._run: Run | None = None
         self._worker: threading.Thread | None = None
         self._looping_on: threading.Thread | None = None
@@ -49,6 +53,11 @@ class Trainer:
         self._ended.set()
         self._error: BaseException | None = None
         hear_idle_interrupts(self)
+
+    @property
+    def known_rate(self) -> float | None:
+        """The learning rate as of the last change or epoch. It needs no turn, and reads nothing from the device."""
+        return self.live.known_rate
 
     def set_data(self, source: Source | None) -> None:
         with self.turns.take():
@@ -64,25 +73,63 @@ class Trainer:
             self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
 
     def set_batch_size(self, batch_size: int) -> None:
-        self.batch_size, self.last_options = batch_size, replace(self.last_options, batch_size=None)
+        with self.turns.take():
+            if batch_size != self.batch_size:
+                self._mark("Batch size", batch_size)
+            self.batch_size, self.last_options = batch_size, replace(self.last_options, batch_size=None)
+
+    def set_learning_rate(self, rate: Any) -> tuple[float, float]:
+        """Returns the rate before and after."""
+        with self.turns.take():
+            old, was_scheduled = self.live.learning_rate, self.live.has_schedule
+            self.live.learning_rate = rate
+            new = self.live.learning_rate
+            if self.live.has_schedule:
+                self._mark("Learning rate", type(rate).__name__)
+            elif was_scheduled or new != old:
+                self._mark("Learning rate", f"{new:g}")
+        return old, new
 
     def compile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         with self.turns.take(), refusing("compile"), self.live.context.allocating():
             given = compile_keywords(args, kwargs)
             self.live.recipe.check_outputs_are_named(given)
-            self.live.compile(given)
+            live, optimizer = self.live, given.get("optimizer")
+            is_new, loss = (
+                optimizer is not None and not live.is_optimizer(optimizer),
+                live.recipe.loss_names(live.sample),
+            )
+            live.compile(given)
+            if is_new:
+                self._mark("Optimizer", live.optimizer_name)
+            if (new_loss := live.recipe.loss_names(live.sample)) != loss:
+                self._mark("Loss", new_loss)
 
-    def fit(self, epochs: int, options: FitOptions, background: bool) -> None:
+    def step(self, epochs: int, options: FitOptions) -> None:
+        """Trains one batch and pauses, in a new run if none is paused. It does not wait. Running training pauses."""
+        with self._step_lock:
+            if (run := self._run) is None:
+                self.fit(epochs, options, background=True, batches=1)
+                return
+        if run.gate.allow_one_more():
+            self.advance()
+        else:
+            self.pause()
+
+    def fit(self, epochs: int, options: FitOptions, background: bool, batches: int | None = None) -> None:
+        """With `batches`, it pauses after that many."""
         if self.turns.mine:
             raise EditError("Cannot train inside editor.batch(): its edits take effect when the block ends.")
         with self.turns.take(), refusing("train"):
             if self._run is not None:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
+            self.live.check_has_layers()
             self.live.recipe.adopt(options.x)
             self.live.recipe.adopt(options.validation_data)
             # In the background, its prints would land in whichever cell ran last.
             verbose = 0 if background and options.verbose == "auto" else options.verbose
-            run = Run(self, positive("epochs", epochs), replace(options, verbose=verbose))
+            run = Run(self, positive("epochs", epochs), replace(options, verbose=verbose), Gate(self._note_state))
+            run.gate.open(batches)
             if verbose and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
                 print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
             self._run, self._error, self.last_options = run, None, options
@@ -102,15 +149,13 @@ class Trainer:
         # In a turn, so that no step is under way when this returns.
         with self.turns.take():
             if self._run is not None:
-                self._run.going.clear()
-                self._note(state="paused")
+                self._run.gate.close()
         self.advance()
 
     def resume(self) -> None:
         with self.turns.take():
             if self._run is not None:
-                self._run.going.set()
-                self._note(state="training")
+                self._run.gate.open()
         self.advance()
 
     def stop(self, *, waits: bool = True) -> None:
@@ -127,7 +172,9 @@ class Trainer:
         if (run := self._run) is not None:
             if self._would_block_itself():
                 raise EditError("Cannot wait for training from inside it, or from inside editor.batch().")
-            if not run.going.is_set() and not run.stopping:
+            while run.gate.stepping and not self._ended.wait(0.01):
+                pass
+            if not run.gate.going.is_set() and not run.stopping:
                 raise EditError("Cannot wait: training is paused. Call editor.resume() or editor.stop().")
         try:
             if not self._would_block_itself():
@@ -173,6 +220,15 @@ class Trainer:
         with self._progress_lock:
             self.progress = replace(self.progress, **progress)
 
+    def _note_state(self, state: str) -> None:
+        with self._progress_lock:
+            if self._run is not None:
+                self.progress = replace(self.progress, state="paused" if state == "paused" else "training")
+
+    def _mark(self, setting: str, value: object) -> None:
+        if threading.current_thread() is not self._looping_on:
+            self._marks.changed(setting, value, self.live.step_count)
+
     def _loop(self, run: Run) -> None:
         reason, self._looping_on = None, threading.current_thread()
         try:
@@ -186,7 +242,8 @@ class Trainer:
         finally:
             with self.turns.take():
                 self._run = self._looping_on = None
-                self._note(state="idle", error=reason)
+                self.history.abandon_epoch()
+                self._note(state="idle", error=reason, seconds_left=None)
                 self._ended.set()
             self.advance()
 

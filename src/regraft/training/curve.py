@@ -1,0 +1,58 @@
+"""The loss of each batch, over fractional epochs, in a bounded number of points."""
+
+import math
+from collections.abc import Iterator
+
+_MOST_POINTS = 400
+_GUESSED_BATCHES_LEFT = 50
+
+
+class Means:
+    """Points in order of x. Neighbours merge into their mean, in bins of one width that doubles as needed."""
+
+    def __init__(self) -> None:
+        self._bins: list[tuple[float, float, int]] = []
+        self._width = 0.0
+
+    def add(self, x: float, y: float, count: int = 1) -> None:
+        bins, width = self._bins, self._width
+        if bins and width and math.ceil(bins[-1][0] / width) == math.ceil(x / width):
+            last_x, last_y, last_count = bins[-1]
+            share = count / (count + last_count)
+            bins[-1] = (last_x + (x - last_x) * share, last_y + (y - last_y) * share, count + last_count)
+            return
+        bins.append((x, y, count))
+        if len(bins) > _MOST_POINTS:
+            self._bins, self._width = [], 2 * width or 2 * (x - bins[0][0]) / _MOST_POINTS or 1.0
+            for each in bins:
+                self.add(*each)
+
+    def __iter__(self) -> Iterator[tuple[float, float, int]]:
+        return iter(self._bins)
+
+    def copy(self) -> "Means":
+        twin = Means()
+        twin._bins, twin._width = list(self._bins), self._width
+        return twin
+
+
+class Lap:
+    """One pass through an epoch. After a pass that was stopped, the next one fills what is left of the epoch.
+
+    Attributes:
+        unplaced: Losses by batch number, while the number of batches is not known.
+    """
+
+    def __init__(self, start: float, end: int, length: int | None, guess: int) -> None:
+        self.length = length
+        self.done = 0
+        self.unplaced = Means()
+        self._start, self._end, self._guess = start, end, guess
+
+    def x_of(self, batch: float) -> float:
+        length = self.length or (max(self._guess, self.done + 1) if self._guess else self.done + _GUESSED_BATCHES_LEFT)
+        return self._end if batch >= length else self._start + (self._end - self._start) * batch / length
+
+    def place_in(self, curve: Means) -> None:
+        for batch, loss, count in self.unplaced:
+            curve.add(self.x_of(batch), loss, count)
