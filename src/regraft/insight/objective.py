@@ -1,0 +1,44 @@
+"""The loss that training lowers, taken apart by output."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from regraft.data.sources import Source
+from regraft.errors import EditError
+from regraft.training.live import LiveModel
+
+
+class Term(NamedTuple):
+    """`loss` is as it was given to `compile`, or None for an output that has none."""
+
+    loss: Any
+    weight: float
+
+    @property
+    def kind(self) -> str:
+        """The loss's type in lower case, with no underscores."""
+        name = self.loss if isinstance(self.loss, str) else getattr(self.loss, "__name__", type(self.loss).__name__)
+        return str(name).replace("_", "").lower()
+
+    def setting(self, name: str) -> Any:
+        return getattr(self.loss, name, None)
+
+
+def terms_of(live: LiveModel, source: Source) -> Sequence[Term]:
+    outputs = live.recipe.outputs
+    try:
+        arguments = live.recipe.arguments(live.sample or source.sample)
+    except EditError:
+        arguments = {}
+    losses, weights = (outputs.spread(arguments.get(key)) for key in ("loss", "loss_weights"))
+    return [Term(loss, 1.0 if weight is None else weight) for loss, weight in zip(losses, weights, strict=True)]
+
+
+def has_own_loss(model_class: type | None) -> bool:
+    """Whether a subclass works out its loss in its own way, which cannot be followed layer by layer."""
+    methods = ("train_step", "compute_loss")
+    return model_class is not None and any(
+        getattr(model_class, name) is not getattr(keras.Model, name) for name in methods
+    )

@@ -1,0 +1,81 @@
+"""What is kept from one look to the next, for as long as the model's revision and its loss stay the same."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from regraft.data.sources import Arrays, Source
+from regraft.insight.effort import Effort
+from regraft.insight.layers import LayerIndex
+from regraft.insight.objective import Term, has_own_loss, terms_of
+from regraft.insight.outcome import Exam
+from regraft.insight.sample import MOST_ROWS, Sample, row_count, rows_of, sample_of
+from regraft.keras_bridge.passes import Passes
+from regraft.keras_bridge.streams import weights_by_class
+from regraft.training.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class Study:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.revision, self.recipe = trainer.live.revision, trainer.live.recipe
+        self.index = LayerIndex(self.revision)
+        self._from_data: dict[object, tuple[object, Any]] = {}
+        self._data: list[weakref.ref[Any] | None] = [None] * 3
+
+    @cached_property
+    def passes(self) -> Passes:
+        return Passes(self.index.flat, self.revision.variables(), self._trainer.live.context)
+
+    def row(self, source: Source, number: int) -> Sample:
+        return self._kept("row", source, lambda: rows_of(source, self.recipe, np.array([number])), number)
+
+    def exam(self, source: Source, output: int) -> Exam:
+        def make() -> Exam:
+            effort = self._effort(source)
+            rows = min(effort.rows(128, MOST_ROWS), 16 * (effort.fixed_batch or MOST_ROWS))
+            terms = terms_of(self._trainer.live, source)
+            return Exam(self.index, self.passes, sample_of(source, self.recipe, rows), output, terms)
+
+        return self._kept(("exam", output), source, make)
+
+    def training_batch(self, source: Source) -> tuple[Sample, Sequence[Term] | None]:
+        """A batch and the terms of its loss, which are None if the loss cannot be worked out."""
+
+        def make() -> tuple[Sample, Sequence[Term] | None]:
+            effort = self._effort(source)
+            rows = effort.fixed_batch or min(effort.rows(32, 128, passes=3), effort.batch)
+            batch, terms = sample_of(source, self.recipe, rows), terms_of(self._trainer.live, source)
+            if effort.fixed_batch:
+                batch = batch.take(np.arange(rows) % len(batch))
+            pairs = zip(terms, batch.labels, strict=True)
+            unlabelled = any(term.loss is not None and labels is None for term, labels in pairs)
+            if unlabelled or has_own_loss(self.recipe.checked.graph.model_class):
+                return batch, None
+            if (by_class := self._trainer.last_options.class_weight) is not None and len(terms) == 1:
+                batch.weights[0] = np.asarray(weights_by_class(batch.labels[0], by_class))
+            return batch, terms
+
+        return self._kept("batch", source, make)
+
+    def _effort(self, source: Source) -> Effort:
+        return Effort.of(self.index.flat, sample_of(source, self.recipe, 1).inputs, self.passes.context.device)
+
+    def _kept(self, name: object, source: Source, make: Callable[[], T], version: object = None) -> T:
+        kept, trainer = self._from_data, self._trainer
+        data = (trainer.data, trainer.validation_data, trainer.last_options)
+        if any((ref and ref()) is not now for ref, now in zip(self._data, data, strict=True)):
+            kept.clear()
+            # Weakly, so that data which is replaced goes at once, and its samples with it.
+            self._data = [None if each is None else weakref.ref(each, lambda _: kept.clear()) for each in data]
+        # A generator's excerpt grows as training draws from it. Following each doubling is enough.
+        version = version, 0 if isinstance(source, Arrays) else row_count(source).bit_length()
+        if (entry := kept.get(name)) is None or entry[0] != version:
+            entry = kept[name] = version, make()
+        made: T = entry[1]
+        return made

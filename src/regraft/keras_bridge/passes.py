@@ -1,0 +1,110 @@
+"""Passes through a graph that are repeated many times a second, on layer objects that are in no model."""
+
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask
+from keras.src.random.seed_generator import global_seed_generator
+
+from regraft.graph.flat import Flat, Step, Wire
+from regraft.keras_bridge.build import build_layer
+from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.fetching import fetch
+from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.randomness import generators_kept
+from regraft.keras_bridge.running import Key, quiet_about_masks
+from regraft.keras_bridge.tracing import Function, Warming, stateless
+from regraft.keras_bridge.variables import settings_kept
+
+_MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
+_FUNCTIONS_KEPT = 12
+
+
+class Passes:
+    """No variable is written. Callers hold a turn."""
+
+    def __init__(self, flat: Flat, variables: Mapping[Key, Any], context: Context) -> None:
+        self.flat, self.variables, self.context = flat, variables, context
+        self._layers: dict[int, Any] = {}
+        self._penalties: dict[int, tuple[Any, Any]] = {}
+        self._functions: dict[Hashable, tuple[Warming, Any]] = {}
+        self._runs_user_code = any(_is_users(step) for step in flat.steps.values())
+
+    def run(self, purpose: Hashable, make: Callable[[], tuple[Function, Any]], arrays: Sequence[Any]) -> Any:
+        """A function's results on the host, and its notes. `make` gives both, once for each `purpose` and shape."""
+        key = (purpose, *((array.shape, array.dtype) for array in arrays))
+        with self.context.allocating(), quiet_about_masks(), self._guarded():
+            if (entry := self._functions.pop(key, None)) is None:
+                function, notes = make()
+                may_trace = len(self.flat.steps) <= _MOST_STEPS_TRACED
+                entry = Warming(function, list(self.variables.values()), may_trace), notes
+            self._functions[key] = entry
+            if len(self._functions) > _FUNCTIONS_KEPT:
+                del self._functions[next(iter(self._functions))]
+            results = entry[0]([keras.ops.convert_to_tensor(array) for array in arrays])
+            return list(map(fetch, results)), entry[1]
+
+    def steps_to(self, wires: Collection[Wire]) -> list[Step]:
+        """The steps that give those tensors, with their layers made: that cannot be done within a trace."""
+        steps = [step for step in self.flat.leading_to(wires) if not step.node.is_input]
+        with generators_kept():
+            for step in steps:
+                if step.node.identity not in self._layers:
+                    self._make_layer(step)
+        return steps
+
+    def forward(self, steps: Sequence[Step], inputs: Sequence[Any], training: bool) -> Iterator[tuple[Wire, Any]]:
+        """Each tensor as it is worked out. To be run in a `stateless` scope."""
+        tensors = dict(zip(self.flat.inputs, inputs, strict=True))
+        last_user = {wire: step for step in steps for wire in step.inputs}
+        yield from tensors.copy().items()
+        for step in steps:
+            layer = self._layers[step.node.identity]
+            args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
+            if getattr(layer, "_call_has_training_arg", False):
+                kwargs["training"] = training
+            outputs = list(zip(step.outputs, keras.tree.flatten(layer(*args, **kwargs)), strict=True))
+            tensors.update((wire, tensor) for wire, tensor in outputs if wire in last_user)
+            for wire in step.inputs:
+                if last_user[wire] is step:
+                    tensors.pop(wire, None)
+            yield from outputs
+
+    def infer(self, steps: Sequence[Step], inputs: Sequence[Any], wires: Collection[Wire]) -> dict[Wire, Any]:
+        with stateless():
+            return {wire: tensor for wire, tensor in self.forward(steps, inputs, False) if wire in wires}
+
+    def penalties(self) -> list[Any]:
+        """What the regularizers of the trainable weights add to the loss."""
+        return [regularizer(variable) for variable, regularizer in self._penalties.values()]
+
+    def _make_layer(self, step: Step) -> None:
+        identity, specs = step.node.identity, self.flat.checked.variables_of(step.node)
+        own = {name: self.variables[identity, name] for name in specs}
+        with settings_kept(own.values()):
+            self._layers[identity] = build_layer(self.flat.checked, step.node, own, step.path)
+            # Until the live model is built again, the variables themselves have the settings from before the edit.
+            for name, variable in own.items():
+                if specs[name].trainable and variable.regularizer is not None:
+                    self._penalties[id(variable)] = variable, variable.regularizer
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with ExitStack() as scopes:
+            if keras.backend.backend() == "torch":
+                scopes.enter_context(sys.modules["torch"].no_grad())
+            if self._runs_user_code:
+                scopes.enter_context(generators_kept())
+                global_seed_generator()  # Made on first use, which must not be in a stateless scope.
+            yield
+
+
+def mask_of(tensor: Any) -> Any:
+    return get_keras_mask(tensor)
+
+
+def _is_users(step: Step) -> bool:
+    return bool(step.node.objects) or not str(step.node.spec.get("module")).startswith("keras")

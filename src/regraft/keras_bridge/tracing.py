@@ -1,0 +1,54 @@
+"""Compiling a function of a few small layers, once it has been called often enough to pay for that."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+Function = Callable[[Sequence[Any]], list[Any]]
+
+# A trace takes as long as about ten eager calls, and is then ten times as quick. JAX compiles even when it is eager.
+_EAGER_CALLS = {"tensorflow": 8, "jax": 1}
+
+
+class Warming:
+    """Calls `function` on tensors whose shapes stay the same. It reads `variables`, and writes none."""
+
+    def __init__(self, function: Function, variables: Sequence[Any], may_trace: bool) -> None:
+        self._function, self._variables = function, variables
+        self._calls_left = _EAGER_CALLS.get(keras.backend.backend(), -1) if may_trace else -1
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+        self._calls_left -= 1
+        if self._calls_left == -1:
+            try:
+                traced = _traced(self._function, self._variables, tensors)
+                results = traced(tensors)
+            except Exception:  # A layer of the user's may run only eagerly.
+                return self._function(tensors)
+            self._function = traced
+            return results
+        return self._function(tensors)
+
+
+def stateless(values: dict[int, Any] | None = None) -> Any:
+    """A scope that takes every write to a variable. `values` stand in for variables by id, as do an outer scope's."""
+    scope, outer = keras.StatelessScope(collect_losses=True, initialize_variables=False), get_stateless_scope()
+    scope.state_mapping = {**(outer.state_mapping if outer else {}), **(values or {})}
+    return scope
+
+
+def _traced(function: Function, variables: Sequence[Any], example: Sequence[Any]) -> Function:
+    if keras.backend.backend() == "tensorflow":
+        traced = sys.modules["tensorflow"].function(lambda *tensors: function(tensors), autograph=False)
+        concrete = traced.get_concrete_function(*example)
+        return lambda tensors: list(concrete(*tensors))
+
+    def pure(values: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+        with stateless(dict(zip(map(id, variables), values, strict=True))):
+            return function(tensors)
+
+    compiled = sys.modules["jax"].jit(pure)
+    return lambda tensors: list(compiled([variable.value for variable in variables], tensors))
