@@ -1,0 +1,79 @@
+"""Whether a layer with its starting values takes given inputs, and makes sense on them.
+
+Keras works out shapes for much that it cannot run, or that nobody means. That is ruled out first, from the layer's
+module, name and arguments, which also saves making most layers.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from regraft.catalog.classes import module_of
+from regraft.catalog.entries import merges
+from regraft.catalog.signatures import parameters_of
+from regraft.catalog.starts import unknowns_of
+from regraft.graph.shapes import Shape, TensorSpec
+from regraft.graph.structure import Node, Ref, map_refs
+from regraft.graph.wiring import call_on
+from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.hollow import hollow
+from regraft.keras_bridge.instantiate import symbolic
+
+_TAKE_INDICES = {"embeddings_initializer", "num_tokens", "vocabulary_dtype"}
+_COLOUR = re.compile(r"\b(RGB|hue|saturation|colou?r|grayscale)\b", re.IGNORECASE)
+
+
+def output_shape(cls: type, specs: tuple[TensorSpec, ...], make: Callable[[], Any]) -> Shape | None:
+    """The shape of its first output, or None if it does not fit. Call it within `scratch`."""
+    if issubclass(cls, keras.layers.InputLayer):
+        return None if specs else tuple(make().output.shape)
+    if merges(cls):
+        specs = specs * 2 if len(specs) == 1 else specs
+    if not specs or merges(cls) != (len(specs) > 1) or unknowns_of(cls):
+        return None
+    if is_stock(cls) and not all(_suits_values(cls, spec) and _suits_shape(cls, spec) for spec in specs):
+        return None
+    call = call_on(Node("", {"class_name": cls.__name__}), [Ref("", output=at) for at in range(len(specs))])
+    try:
+        with hollow():
+            outputs = keras.tree.flatten(make()(*map_refs(call.args, lambda ref: symbolic(specs[ref.output]))))
+        shape = tuple(None if size is None else int(size) for size in outputs[0].shape)
+    except Exception:
+        return None
+    return None if any(size is not None and size < 1 for size in shape) else shape
+
+
+def _suits_values(cls: type, spec: TensorSpec) -> bool:
+    arguments, module = parameters_of(cls).keys(), module_of(cls)
+    hashes = "hash" in cls.__module__
+    takes_text = "encoding" in arguments
+    if spec.dtype == "string":
+        return takes_text or hashes
+    if takes_text:
+        return False
+    if hashes or arguments & _TAKE_INDICES:
+        return "int" in spec.dtype
+    if "float" in spec.dtype:
+        return True
+    return module in ("reshaping", "merging", "preprocessing") or (spec.dtype == "uint8" and "image" in module)
+
+
+def _suits_shape(cls: Any, spec: TensorSpec) -> bool:
+    arguments, module, rank = parameters_of(cls), module_of(cls), len(spec.shape)
+    if axes := re.search(r"(\d)D", cls.__name__):
+        return rank == int(axes[1]) + (3 if module == "rnn" else 2)
+    if module == "image_preprocessing":
+        channels = spec.shape[-1 if keras.config.image_data_format() == "channels_last" else 1] if rank == 4 else 0
+        return channels == 3 or (channels == 1 and not _COLOUR.search(inspect.getdoc(cls) or ""))
+    if module == "rnn":
+        # A cell takes its states too, and works only within an RNN.
+        return rank >= 3 and "states" not in inspect.signature(cls.call).parameters
+    if module == "attention":
+        return rank == 3 or (rank > 3 and "attention_axes" in arguments)
+    if "fft_length" in arguments:
+        window = arguments.get("frame_length", arguments["fft_length"]).default
+        return rank == (3 if "frame_length" in arguments else 2) and (spec.shape[1] or window) >= window
+    return rank >= 2 or module in ("preprocessing", "reshaping") or bool(arguments.keys() & _TAKE_INDICES)
