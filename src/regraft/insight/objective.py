@@ -22,8 +22,15 @@ class Term(NamedTuple):
         name = self.loss if isinstance(self.loss, str) else getattr(self.loss, "__name__", type(self.loss).__name__)
         return str(name).replace("_", "").lower()
 
+    @property
+    def is_cross_entropy(self) -> bool:
+        """One of Keras' own, whose settings are known."""
+        own = isinstance(self.loss, str) or str(getattr(self.loss, "__module__", "")).startswith("keras.")
+        return own and (self.kind.endswith("crossentropy") or self.kind in ("bce", "cce"))
+
     def setting(self, name: str) -> Any:
-        return getattr(self.loss, name, None)
+        """Of a cross-entropy. Any other loss has none."""
+        return self.loss.get_config().get(name) if self.is_cross_entropy and isinstance(self.loss, keras.Loss) else None
 
 
 def terms_of(live: LiveModel, source: Source) -> Sequence[Term]:

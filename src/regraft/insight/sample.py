@@ -59,7 +59,7 @@ def rows_of(source: Source, recipe: Recipe, numbers: Any) -> Sample:
         own = np.arange(start, start := start + rows_in(batch))
         if (wanted := np.isin(own, numbers)).any():
             part = _arranged(batch, recipe, own).take(wanted)
-            by_shape[tuple(np.shape(array)[1:] for array in (*part.inputs, *part.labels))].append(part)
+            by_shape[tuple(each.shape[1:] for each in (*part.inputs, *part.labels) if each is not None)].append(part)
     whole = _joined(max(by_shape.values(), key=lambda parts: sum(map(len, parts))))
     return whole.take(np.searchsorted(whole.numbers, numbers[np.isin(numbers, whole.numbers)]))
 

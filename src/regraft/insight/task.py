@@ -44,8 +44,9 @@ def task_of(labels: Any, output: Shape, activation: str, term: Term) -> tuple[Ta
         raise EditError("the labels are not numbers.")
     values, alike = labels.astype(np.float32), shapes_fit(shape_of(labels), output)
     width, loss = (output[-1] or 1) if len(output) > 1 else 1, term.kind
-    entropy = "crossentropy" in loss or loss in ("bce", "cce")
-    logits = activation not in ("softmax", "sigmoid") and not (entropy and not term.setting("from_logits"))
+    logits = activation not in ("softmax", "sigmoid") and not (
+        term.is_cross_entropy and not term.setting("from_logits")
+    )
     rows = len(values)
     if width > 1 and shapes_fit(shape_of(labels), output[:-1]) and (not alike or "sparse" in loss):
         if (ignored := term.setting("ignore_class")) is not None:

@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.models import functional
 from keras.src.random.seed_generator import global_seed_generator
 
-from regraft.graph.flat import Flat, Step, Wire
+from regraft.graph.flat import Flat, Step, StepKey, Wire
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.fetching import fetch
@@ -32,6 +33,7 @@ class Passes:
         self._penalties: dict[int, tuple[Any, Any]] = {}
         self._functions: dict[Hashable, tuple[Warming, Any]] = {}
         self._runs_user_code = any(_is_users(step) for step in flat.steps.values())
+        self._pinned = _pinned_to_inference(flat)
 
     def run(self, purpose: Hashable, make: Callable[[], tuple[Function, Any]], arrays: Sequence[Any]) -> Any:
         """A function's results on the host, and its notes. `make` gives both, once for each `purpose` and shape."""
@@ -65,7 +67,7 @@ class Passes:
             layer = self._layers[step.node.identity]
             args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
             if getattr(layer, "_call_has_training_arg", False):
-                kwargs["training"] = training
+                kwargs["training"] = training and step.key not in self._pinned
             outputs = list(zip(step.outputs, keras.tree.flatten(layer(*args, **kwargs)), strict=True))
             tensors.update((wire, tensor) for wire, tensor in outputs if wire in last_user)
             for wire in step.inputs:
@@ -108,3 +110,14 @@ def mask_of(tensor: Any) -> Any:
 
 def _is_users(step: Step) -> bool:
     return bool(step.node.objects) or not str(step.node.spec.get("module")).startswith("keras")
+
+
+def _pinned_to_inference(flat: Flat) -> set[StepKey]:
+    """The steps that are called with `training=False`, themselves or through a nested model."""
+    if hasattr(functional, "operation_fn"):  # With this, older releases overrule that argument.
+        return set()
+    nested = ((path, node.calls) for path, node in flat.checked.graph.walk() if node.inner)
+    within = tuple(f"{path}/" for path, calls in nested if all(call.kwargs.get("training") is False for call in calls))
+    return {
+        key for key, step in flat.steps.items() if step.kwargs.get("training") is False or step.path.startswith(within)
+    }
