@@ -21,10 +21,10 @@ _FAMILIES: dict[str, Family] = {
 _POLICIES = ["float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64"]
 _INPUT_DTYPES = ["float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8", "bool", "string"]
 _ONE_PER_AXIS = ("kernel_size", "strides", "dilation_rate", "pool_size", "output_padding")
-_OPTION = re.compile(r"""(?<![\w=])["']([a-z][\w-]*)["']""")
+_OPTION = re.compile(r"""(?<![\w=])["']([a-z][\w-]*)`?["']""")
 _SEQUENCE = re.compile(r"\b(tuples?|lists?|sequence of|array|dict|dictionary)\b", re.IGNORECASE)
 _TYPE_WORDS = {
-    "boolean": r"\b(bool|boolean|whether|true|false)\b",
+    "boolean": r"\b(bool|boolean|whether)\b",
     "number": r"\b(floats?|floating|scalar)\b",
     "integer": r"\b(ints?|integers?|number of|size|length)\b",
     "text": r"\b(str|string)\b",
@@ -37,25 +37,27 @@ def control_of(cls: type, parameter: inspect.Parameter, start: Any, description:
     name = parameter.name
     if family := _FAMILIES.get(name.rpartition("_")[2]) if not isinstance(start, bool | int | float) else None:
         return {"control": "object", "family": family}
-    if choices := _choices(cls, name, start, description):
+    kind = re.split(r"(?<!e\.g)\.(?: |$)", description)[0]
+    described = next((control for control, words in _TYPE_WORDS.items() if re.search(words, kind, re.I)), None)
+    is_a_word = isinstance(start, str) or (start is None and described in ("text", None) and not _SEQUENCE.search(kind))
+    if choices := _known_choices(cls, name, start) or (_quoted_choices(start, description) if is_a_word else []):
         return {"control": "choice", "choices": choices}
     if name in _ONE_PER_AXIS and (rank := re.search(r"(\d)D", cls.__name__)):
         return {"control": "tuple", "length": int(rank[1])}
     if isinstance(start, bool):
         return {"control": "boolean"}
-    kind = re.split(r"(?<!e\.g)\.(?: |$)", description)[0]
-    if isinstance(start, list) or (_SEQUENCE.search(kind) and not isinstance(start, str)):
+    is_several = _SEQUENCE.search(kind) or (name.endswith(("axes", "shape")) and described != "text")
+    if isinstance(start, list) or (is_several and not isinstance(start, str)):
         return _sequence(name, start, description)
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation)).split(" |")[0]
-    described = next((control for control, words in _TYPE_WORDS.items() if re.search(words, kind, re.I)), None)
-    if type(start) is int and "number" in (described, _TYPES.get(annotation)):
+    if type(start) is int and (name == "max_value" or "number" in (described, _TYPES.get(annotation))):
         return {"control": "number"}
     if start is not None:
         return {"control": _TYPES.get(type(start).__name__, "value")}
     return {"control": _TYPES.get(annotation) or ("integer" if name == "seed" else described) or "value"}
 
 
-def _choices(cls: type, name: str, start: Any, description: str) -> list[str]:
+def _known_choices(cls: type, name: str, start: Any) -> list[str]:
     if not isinstance(start, str | None):
         return []
     if name.endswith("activation"):
@@ -65,9 +67,14 @@ def _choices(cls: type, name: str, start: Any, description: str) -> list[str]:
     elif name == "data_format":
         options = ["channels_last", "channels_first"]
     else:
-        options = _OPTION.findall(description)
-    options = list(dict.fromkeys([*options, *([start] if start else [])]))
-    return options if len(options) > 1 else []
+        return []
+    return list(dict.fromkeys([*options, start] if start else options))
+
+
+def _quoted_choices(start: str | None, description: str) -> list[str]:
+    """Quoted words that do not include the default are only examples."""
+    options = list(dict.fromkeys(_OPTION.findall(description)))
+    return options if len(options) > 1 and start in (*options, None) else []
 
 
 def _sequence(name: str, start: Any, description: str) -> Json:
@@ -77,6 +84,8 @@ def _sequence(name: str, start: Any, description: str) -> Json:
     if not integers or others or any(type(item) is not int for item in items) or name.endswith("range"):
         return {"control": "value"}
     length = re.search(r"(?:tuple|list) of (\d) int|\(length (\d)\)", description, re.IGNORECASE)
+    if isinstance(start, int) and not length:  # Such as `axes`, where one number is not the same as a tuple of one.
+        return {"control": "value"}
     return {"control": "tuple", "length": int(length[1] or length[2]) if length else None}
 
 

@@ -6,10 +6,11 @@ from functools import lru_cache
 
 _ARGUMENTS = re.compile(r"^( *)(?:Args|Arguments|Parameters):[ ]*\n((?:\1 +.*\n|\s*\n)+)", re.MULTILINE)
 _ITEM = re.compile(r"\*{0,2}(\w+(?:, \w+)*)(?: \((.*?)\))? ?:(.*)")
-_SENTENCE_END = re.compile(r"(?<!e\.g\.)(?<!i\.e\.)(?<!al\.)(?<!etc\.)(?<!vs\.)(?<=\.) (?=[A-Z`\"(-])")
+_SENTENCE_END = re.compile(r"(?<!e\.g\.)(?<!i\.e\.)(?<!al\.)(?<!etc\.)(?<!vs\.)(?<!a\.k\.a\.)(?<=\.) (?=[A-Z`\"(-])")
 _ONLY_A_TYPE = re.compile(
     r"(\W*\b(an?|or|of|to|optional|positive|python|scalar|single|int|integers?|floats?|bool|boolean|str|string|tuple"
-    r"|list|none|true|false|defaults?|number|between|and|\d+)\b)*\W*",
+    r"|list|none|true|false|defaults?|number|between|and|\d+|two|floating|point|value|keras|tensor|tuples|ints|length"
+    r"|dictionary|1e)\b)*\W*|.*a callable that takes no arguments.*|Only (used|valid|applicable|relevant) .*",
     re.IGNORECASE,
 )
 _LONGEST_SUMMARY = 110
@@ -26,7 +27,7 @@ def descriptions_of(cls: type) -> dict[str, str]:
     found: dict[str, str] = {}
     for base in reversed(cls.__mro__):
         for doc in (getattr(vars(base).get("__init__"), "__doc__", None), base.__doc__):
-            found |= _described(doc or "")
+            found |= described_in(doc or "")
     return found
 
 
@@ -34,7 +35,7 @@ def help_line(description: str) -> str:
     """The first sentence that says more than the argument's type."""
     sentences = _SENTENCE_END.split(description)
     telling = (sentence for sentence in sentences if not _ONLY_A_TYPE.fullmatch(sentence))
-    line = _plain(next(telling, description))
+    line = _plain(next(telling, description)).removeprefix("- ")
     kind, comma, rest = line.partition(", ")
     if comma and _ONLY_A_TYPE.fullmatch(kind) and not re.match(r"(or|and|\d|default)", rest):
         line = rest.removeprefix("specifying ")
@@ -44,13 +45,13 @@ def help_line(description: str) -> str:
 
 
 @lru_cache(maxsize=512)
-def _described(doc: str) -> dict[str, str]:
+def described_in(doc: str) -> dict[str, str]:
     section = _ARGUMENTS.search(inspect.cleandoc(doc) + "\n")
     lines = [line for line in section[2].splitlines() if line.strip()] if section else []
     found: dict[str, str] = {}
     names: list[str] = []
     for line in lines:
-        if _indent(line) <= _indent(lines[0]) and (item := _ITEM.match(line.strip())):
+        if _indent(line) <= _indent(lines[0]) + 1 and (item := _ITEM.match(line.strip())):
             names = item[1].split(", ")
             found |= dict.fromkeys(names, f"{item[2]}, {item[3]}" if item[2] else item[3])
         else:
@@ -63,7 +64,7 @@ def _indent(line: str) -> int:
 
 
 def _plain(markdown: str) -> str:
-    return re.sub(r"\[([^\]]*)\]\( ?http[^)]*\)", r"\1", markdown).replace("`", "")
+    return re.sub(r"\[([^\]]*)\]\( ?http[^)]*\)", r"\1", re.sub(r" ?\{\{.*", "", markdown)).replace("`", "")
 
 
 def _clipped(text: str, length: int) -> str:

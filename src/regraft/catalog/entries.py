@@ -19,7 +19,7 @@ _FIRST_GROUPS = (
     *("Core", "Convolutional", "Pooling", "Activations", "Normalization", "Regularization", "Reshaping", "Merging"),
     *("Recurrent", "Attention", "Preprocessing", "Image preprocessing"),
 )
-_USE = re.compile(r"layers\.([A-Z]\w+)")
+_USE = re.compile(r"([A-Z]\w+)\(")
 
 
 class Entry(TypedDict):
@@ -43,7 +43,7 @@ def stock_entries() -> tuple[Entry, ...]:
         name, group = entry["name"], entry["group"]
         kind = re.sub(r"\dD", "2D", name)
         rank = _FIRST_GROUPS.index(group) if group in _FIRST_GROUPS else len(_FIRST_GROUPS)
-        return rank, group, -uses[kind], len(kind), kind, name != kind, name
+        return rank, group, "Cell" in name, -uses[kind], len(kind), kind, name != kind, name
 
     return tuple(sorted((entry_of(name, cls) for name, cls in stock_classes("layers").items()), key=place))
 
@@ -66,7 +66,8 @@ def _uses() -> Counter[str]:
     uses: Counter[str] = Counter()
     with suppress(OSError, TypeError):
         for path in Path(inspect.getfile(keras.applications.ResNet50)).parent.glob("*.py"):
-            uses.update(set(_USE.findall(path.read_text(encoding="utf-8"))))
-    for cls in (*stock_classes("layers").values(), keras.Model, keras.Sequential):
-        uses.update(set(_USE.findall(cls.__doc__ or "")) - {cls.__name__})
+            uses.update(_USE.findall(path.read_text(encoding="utf-8")))
+    # A cell's example can only be an RNN, which says nothing of how often that is used.
+    for cls in (cls for name, cls in stock_classes("layers").items() if "Cell" not in name):
+        uses.update(name for name in _USE.findall(cls.__doc__ or "") if name not in cls.__name__)
     return uses

@@ -2,13 +2,15 @@
 
 import inspect
 import json
+from collections import Counter
+from functools import cache
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import keras
 
-from regraft.catalog.classes import Family
+from regraft.catalog.classes import BASES, Family, stock_classes
 from regraft.catalog.controls import control_of
-from regraft.catalog.docstrings import descriptions_of, help_line
+from regraft.catalog.docstrings import described_in, descriptions_of, help_line
 from regraft.catalog.signatures import parameters_of
 from regraft.catalog.starts import starts_of
 from regraft.graph.nests import as_json
@@ -26,6 +28,7 @@ _SHARED_HELP = {
     "seed": "Makes what is drawn at random repeatable.",
 }
 _FEW = 3
+_USUAL = 8
 
 
 class Field(TypedDict):
@@ -43,7 +46,7 @@ class Field(TypedDict):
 
 def fields_of(cls: type) -> list[Field]:
     """Common ones first. This makes initializers, so call it within `scratch`."""
-    descriptions = descriptions_of(cls)
+    descriptions = _borrowed(cls) | descriptions_of(cls)
     fields = [_field(cls, each, descriptions.get(name, "")) for name, each in parameters_of(cls).items()]
     own = [field for field in fields if field["name"] not in _NEVER_COMMON]
     for field in own:
@@ -51,9 +54,23 @@ def fields_of(cls: type) -> list[Field]:
     return sorted(fields, key=lambda field: not field["common"])
 
 
+def _borrowed(cls: type) -> dict[str, str]:
+    """For the arguments that Keras forgot to describe in this class."""
+    if issubclass(cls, keras.layers.InputLayer):
+        return described_in(keras.Input.__doc__ or "")
+    family = next(family for family, base in BASES.items() if issubclass(cls, base))
+    return _usual_descriptions(family) if is_stock(cls) else {}
+
+
+@cache
+def _usual_descriptions(family: Family) -> dict[str, str]:
+    said = Counter(item for cls in stock_classes(family).values() for item in descriptions_of(cls).items())
+    return {name: text for (name, text), count in reversed(said.most_common()) if count >= _USUAL}
+
+
 def _field(cls: type, parameter: inspect.Parameter, description: str) -> Field:
     name, starts = parameter.name, starts_of(cls)
-    required = parameter.default is parameter.empty
+    required = parameter.default is parameter.empty or (name == "shape" and name in starts)
     start = starts[name] if name in starts else None if required else _as_json(parameter.default)
     control = control_of(cls, parameter, start, description)
     if control["control"] == "tuple" and isinstance(start, int):
@@ -86,7 +103,7 @@ def _named_object(family: Family, name: str) -> Any:
 def _as_json(default: Any) -> Any:
     """None for a default that JSON cannot hold. It still applies, since a setting left at its start is not passed."""
     if inspect.isfunction(default):
-        return default.__name__ if getattr(keras.activations, default.__name__, None) is default else None
+        return default.__name__ if default in vars(keras.activations).values() else None
     try:
         value = describe_settings({"": default})[0][""] if hasattr(default, "get_config") else as_json(default)
         json.dumps(value, allow_nan=False)

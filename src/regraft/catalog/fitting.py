@@ -55,24 +55,33 @@ def _suits_values(cls: type, spec: TensorSpec) -> bool:
     if takes_text:
         return False
     if hashes or arguments & _TAKE_INDICES:
-        return "int" in spec.dtype
+        return "int" in spec.dtype and len(spec.shape) <= (3 if module == "core" else 2)
     if "float" in spec.dtype:
         return True
-    return module in ("reshaping", "merging", "preprocessing") or (spec.dtype == "uint8" and "image" in module)
+    if module == "image_preprocessing":  # Those that compute with the pixels' values may need floats.
+        return spec.dtype == "uint8" and "value_range" not in arguments
+    return module in ("reshaping", "merging", "preprocessing")
 
 
 def _suits_shape(cls: Any, spec: TensorSpec) -> bool:
     arguments, module, rank = parameters_of(cls), module_of(cls), len(spec.shape)
     if axes := re.search(r"(\d)D", cls.__name__):
         return rank == int(axes[1]) + (3 if module == "rnn" else 2)
+    if "bounding_box" in cls.__module__:
+        return False
     if module == "image_preprocessing":
         channels = spec.shape[-1 if keras.config.image_data_format() == "channels_last" else 1] if rank == 4 else 0
         return channels == 3 or (channels == 1 and not _COLOUR.search(inspect.getdoc(cls) or ""))
     if module == "rnn":
         # A cell takes its states too, and works only within an RNN.
-        return rank >= 3 and "states" not in inspect.signature(cls.call).parameters
+        is_cell = "states" in inspect.signature(cls.call).parameters
+        return not is_cell and (rank == 3 or (rank > 3 and "layer" in arguments))
     if module == "attention":
-        return rank == 3 or (rank > 3 and "attention_axes" in arguments)
+        return rank == 3 or (rank == 4 and "attention_axes" in arguments)
+    if "equation" in arguments:  # Keras gives the axes that "..." stands for in reverse.
+        return rank in (2, 3)
+    if module == "preprocessing" and merges(cls):
+        return spec.shape[1:] in ((), (1,))
     if "fft_length" in arguments:
         window = arguments.get("frame_length", arguments["fft_length"]).default
         return rank == (3 if "frame_length" in arguments else 2) and (spec.shape[1] or window) >= window

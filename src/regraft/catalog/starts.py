@@ -1,4 +1,4 @@
-"""The values that a new layer starts with, where Keras has no default or one that a class would soon change."""
+"""The values that a new layer starts with, where Keras has no default or one that would soon be changed."""
 
 import re
 from functools import lru_cache
@@ -53,7 +53,7 @@ def starts_of(cls: type) -> Json:
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty:
             annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
-            guesses = (_wrapped(cls, name), _REQUIRED.get(name), _BY_ANNOTATION.get(annotation))
+            guesses = (_wrapped(cls, name), _middle(cls, name), _REQUIRED.get(name), _BY_ANNOTATION.get(annotation))
             starts[name] = next((guess for guess in guesses if guess is not None), None)
         elif is_stock(cls):
             starts[name] = _NEEDED_ANYWAY.get(name)
@@ -62,6 +62,8 @@ def starts_of(cls: type) -> Json:
             starts["activation"] = "relu"
         if "kernel_size" in parameters and "padding" in parameters:
             starts["padding"] = "same"
+        if "vocabulary" in parameters:  # A lookup cannot run without one.
+            starts["vocabulary"] = ["one", "two", "three"] if "encoding" in parameters else [1, 2, 3]
         if "return_sequences" in parameters:
             starts["return_sequences"] = True
     return {name: value for name, value in starts.items() if value is not None}
@@ -71,6 +73,12 @@ def unknowns_of(cls: type) -> list[str]:
     """The required arguments that have no starting value."""
     required = (name for name, each in parameters_of(cls).items() if each.default is each.empty)
     return [name for name in required if name not in starts_of(cls)]
+
+
+def _middle(cls: type, name: str) -> int | None:
+    """For an argument whose usual starting value is below the range that this class gives."""
+    bounds = re.search(r"between `?([1-9]\d*)`?(?: and |-)`?(\d+)", descriptions_of(cls).get(name, ""))
+    return (int(bounds[1]) + int(bounds[2])) // 2 if bounds else None
 
 
 def _wrapped(cls: type, name: str) -> Any:

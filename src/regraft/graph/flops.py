@@ -25,10 +25,6 @@ class _Use(NamedTuple):
     weights: Mapping[str, tuple[int, ...]]
 
 
-class _UnknownError(Exception):
-    pass
-
-
 def flops_of(checked: CheckedGraph) -> dict[int, int | None]:
     """By node identity, summed over a layer's calls. None where a size is unknown or the type has no rule."""
     found: dict[int, int | None] = {}
@@ -64,16 +60,13 @@ def _of_layer(checked: CheckedGraph, graph: Graph, node: Node) -> int | None:
             total += rule(
                 _Use(node.spec["config"], inputs, checked.tensors[node.identity][index][0].shape[1:], weights)
             )
-        except (_UnknownError, LookupError):
+        except (TypeError, LookupError):  # A size is None, or what it wraps has no rule.
             return None
     return total
 
 
 def _size(shape: Iterable[Any]) -> int:
-    try:
-        return int(math.prod(shape))
-    except TypeError:
-        raise _UnknownError from None
+    return int(math.prod(shape))
 
 
 def _places(use: _Use, shape: Shape) -> int:
@@ -139,8 +132,9 @@ def _dot(use: _Use) -> int:
 def _recurrent(use: _Use) -> int:
     """Products and biases. The few operations per unit that combine the gates are left out."""
     inner = setting_at(use.settings, ("layer", "config")) or use.settings
-    if (cell := inner.get("cell")) and not str(cell.get("module")).startswith("keras."):
-        raise _UnknownError
+    parts = (use.settings.get("layer"), use.settings.get("backward_layer"), inner.get("cell"))
+    if any(part and not _is_stock(part.get("module")) for part in parts):
+        raise LookupError
     places = 1
     if "filters" in inner:
         grid = use.output[1:] if inner["return_sequences"] else use.output
@@ -173,15 +167,9 @@ def _attention(use: _Use) -> int:
 def _wrapped(use: _Use) -> int:
     inner = use.settings["layer"]
     if (rule := _rule_for(inner.get("module"), inner["class_name"])) is None:
-        raise _UnknownError
+        raise LookupError
     weights = {path.rpartition("/")[2] if path.count("/") == 1 else path: shape for path, shape in use.weights.items()}
     return rule(use._replace(settings=inner["config"], weights=weights))
-
-
-def _bidirectional(use: _Use) -> int:
-    if not str(use.settings["layer"].get("module")).startswith("keras."):
-        raise _UnknownError
-    return _recurrent(use)
 
 
 def _time_distributed(use: _Use) -> int:
@@ -193,8 +181,7 @@ _RULES: dict[str, Callable[[_Use], int]] = {
     r"(Ternary)?Dense|(Depthwise|Separable)?Conv\dD": _linear,
     r"Conv\dDTranspose": _transposed,
     r"EinsumDense": _einsum,
-    r"(Simple)?RNN|GRU|LSTM|ConvLSTM\dD": _recurrent,
-    r"Bidirectional": _bidirectional,
+    r"(Simple)?RNN|GRU|LSTM|ConvLSTM\dD|Bidirectional": _recurrent,
     r"TimeDistributed": _time_distributed,
     r"SpectralNormalization": _wrapped,
     r"(MultiHead|Grouped?Query)Attention": _multi_head,
@@ -217,9 +204,13 @@ _RULES: dict[str, Callable[[_Use], int]] = {
 }
 
 
+def _is_stock(module: str | None) -> bool:
+    return str(module).startswith("keras.")
+
+
 @cache
 def _rule_for(module: str | None, class_name: str) -> Callable[[_Use], int] | None:
     """A class of the user's has no rule, whatever its name."""
-    if not str(module).startswith("keras."):
+    if not _is_stock(module):
         return None
     return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, class_name)), None)
