@@ -135,7 +135,7 @@ def test_it_follows_training_edits_and_new_data(editor, digits):
     def assert_up_to_date():
         x, y = editor.validation_data
         expected = confusion_matrix(y, array(editor.model(x)).argmax(1)).tolist()
-        assert [lens.outcome()["confusion"]["counts"] for _ in range(10)] == [expected] * 10
+        assert [lens.outcome()["confusion"]["counts"] for _ in range(5)] == [expected] * 5
 
     assert_up_to_date()
     editor.fit(epochs=3, verbose=0)
@@ -165,3 +165,11 @@ def test_a_model_that_gives_nan_says_so(few):
     lens = lens_on(model, few)
     assert lens.outcome()["reason"] == "The model gives NaN or infinity."
     json.dumps([lens.health(["out"]), lens.activations(["out"], 0, 8), lens.weights("out", 8)], allow_nan=False)
+
+
+def test_an_empty_canvas_has_only_its_input_to_show():
+    editor = Editor(data=(POINTS, SIDES))
+    lens = Lens(editor._trainer)
+    assert lens.outcome()["reason"] == "The model has no layers yet."
+    assert lens.thumbnails(editor.layers, 8) == {}
+    assert_shows(lens.activations(editor.layers, 3, 8)[editor.layers[0]], POINTS[3:4])

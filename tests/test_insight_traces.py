@@ -67,6 +67,7 @@ def with_user_code():
 @pytest.mark.parametrize(("make", "wrap"), [(with_state, lambda x, y: (x, y)), (with_user_code, Jittered)])
 def test_seeded_training_is_the_same_with_and_without_looking(few, make, wrap):
     def train(looking):
+        keras.backend.clear_session(free_memory=False)  # Seeding alone does not reset older releases' generator.
         keras.utils.set_random_seed(0)
         model = make()
         model.compile("adam", LOSS, metrics=["accuracy"])
@@ -106,7 +107,7 @@ def test_replaced_data_and_forgotten_weights_are_freed(few):
     x = few[0].copy()
     editor = Editor(mlp(), (x, few[1]), cache_bytes=0)
     lens = Lens(editor._trainer)
-    for _ in range(10):
+    for _ in range(5):
         look(editor, lens)
     data, kernel = weakref.ref(x), weakref.ref(editor.model.get_layer("hidden_2").kernel)
     editor.data, x = few, None

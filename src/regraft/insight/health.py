@@ -38,8 +38,10 @@ def health(
 ) -> dict[str, Health]:
     """With no `terms`, there are no gradients."""
     found = unknown_health(index, paths)
-    trained = {path: _trained(index, path) if terms is not None else [] for path in found}
-    watched = {path: wire for path in found if (wire := index.wire(path)) and _can_die(index, wire)}
+    # One trace then serves whichever layers are scrolled into view.
+    measured = index.nodes if passes.traces and found else found
+    trained = {path: _trained(index, path) if terms is not None else [] for path in measured}
+    watched = {path: wire for path in measured if (wire := index.wire(path)) and _can_die(index, wire)}
     keys, wires = sorted({key for own in trained.values() for key in own}), sorted(set(watched.values()))
     if not keys and not wires:
         return found
@@ -49,10 +51,11 @@ def health(
     purpose = ("health", *keys, *wires, *weighted, *(term.kind for term in scored.values()))
     (results,), _ = passes.run(purpose, lambda: (_measurer(index, passes, keys, wires, scored, weighted), None), arrays)
     squares, shares = dict(zip(keys, results, strict=False)), dict(zip(wires, results[len(keys) :], strict=True))
-    for path, own in trained.items():
-        found[path]["gradient_norm"] = number(math.sqrt(sum(map(squares.__getitem__, own)))) if own else None
-    for path, wire in watched.items():
-        found[path]["dead_share"] = number(shares[wire])
+    for path, each in found.items():
+        if trained[path]:
+            each["gradient_norm"] = number(math.sqrt(sum(squares[key] for key in trained[path])))
+        if path in watched:
+            each["dead_share"] = number(shares[watched[path]])
     return found
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from regraft.keras_bridge.randomness import generators_kept
 from regraft.training.recipe import Recipe
 
 MOST_ROWS = 1024
+_excerpted: WeakSet[Source] = WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +67,10 @@ def rows_of(source: Source, recipe: Recipe, numbers: Any) -> Sample:
 
 
 def _excerpt(source: Source) -> list[Batch]:
-    with generators_kept():  # The first one runs the user's pipeline, which may shuffle and augment.
+    if source in _excerpted:
+        return source.excerpt(MOST_ROWS)
+    _excerpted.add(source)
+    with generators_kept():  # The first excerpt runs the user's pipeline, which may shuffle and augment.
         return source.excerpt(MOST_ROWS)
 
 

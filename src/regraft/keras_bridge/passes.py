@@ -15,7 +15,7 @@ from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.fetching import fetch
 from regraft.keras_bridge.instantiate import arguments
-from regraft.keras_bridge.randomness import generators_kept
+from regraft.keras_bridge.randomness import generators_kept, torch_generators_kept
 from regraft.keras_bridge.running import Key, quiet_about_masks
 from regraft.keras_bridge.tracing import Function, Warming, stateless
 from regraft.keras_bridge.variables import settings_kept
@@ -29,6 +29,7 @@ class Passes:
 
     def __init__(self, flat: Flat, variables: Mapping[Key, Any], context: Context) -> None:
         self.flat, self.variables, self.context = flat, variables, context
+        self.traces = len(flat.steps) <= _MOST_STEPS_TRACED
         self._layers: dict[int, Any] = {}
         self._penalties: dict[int, tuple[Any, Any]] = {}
         self._functions: dict[Hashable, tuple[Warming, Any]] = {}
@@ -41,8 +42,7 @@ class Passes:
         with self.context.allocating(), quiet_about_masks(), self._guarded():
             if (entry := self._functions.pop(key, None)) is None:
                 function, notes = make()
-                may_trace = len(self.flat.steps) <= _MOST_STEPS_TRACED
-                entry = Warming(function, list(self.variables.values()), may_trace), notes
+                entry = Warming(function, list(self.variables.values()), self.traces), notes
             self._functions[key] = entry
             if len(self._functions) > _FUNCTIONS_KEPT:
                 del self._functions[next(iter(self._functions))]
@@ -98,6 +98,7 @@ class Passes:
         with ExitStack() as scopes:
             if keras.backend.backend() == "torch":
                 scopes.enter_context(sys.modules["torch"].no_grad())
+                scopes.enter_context(torch_generators_kept())
             if self._runs_user_code:
                 scopes.enter_context(generators_kept())
                 global_seed_generator()  # Made on first use, which must not be in a stateless scope.

@@ -17,14 +17,26 @@ def generators_kept() -> Iterator[None]:
 
     Keep it short: what another thread draws meanwhile is taken back too.
     """
-    python, numpy, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")
-    of_torch = torch.get_rng_state() if torch else None
+    python, numpy = random.getstate(), np.random.get_state()
     of_keras = global_state.get_global_attribute(_KERAS_GENERATOR)  # Made on first use, from Python's generator.
     try:
-        yield
+        with torch_generators_kept():
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         global_state.set_global_attribute(_KERAS_GENERATOR, of_keras)
-        if torch:
-            torch.set_rng_state(of_torch)
+
+
+@contextmanager
+def torch_generators_kept() -> Iterator[None]:
+    """On PyTorch, Keras' dropout draws from these and not from the layer's own state."""
+    owners = []
+    if torch := sys.modules.get("torch"):
+        owners = [torch, *[torch.cuda] * torch.cuda.is_initialized(), *[torch.mps] * torch.backends.mps.is_available()]
+    states = [owner.get_rng_state() for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, state in zip(owners, states, strict=True):
+            owner.set_rng_state(state)

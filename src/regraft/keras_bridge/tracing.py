@@ -9,8 +9,9 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 Function = Callable[[Sequence[Any]], list[Any]]
 
-# A trace takes as long as about ten eager calls, and is then ten times as quick. JAX compiles even when it is eager.
-_EAGER_CALLS = {"tensorflow": 8, "jax": 1}
+# A trace takes as long as five to ten eager calls, and is then five to ten times as quick.
+# JAX compiles even when it is eager.
+_EAGER_CALLS = {"tensorflow": 3, "jax": 1}
 
 
 class Warming:
