@@ -14,7 +14,6 @@ import traitlets
 from regraft.data.sources import source_of
 from regraft.editing import Edits, Preview
 from regraft.errors import EditError, refusing
-from regraft.graph import edits
 from regraft.graph.names import as_names, find, follow
 from regraft.graph.write import config_text
 from regraft.report import Report
@@ -23,6 +22,7 @@ from regraft.training.options import FitOptions, positive
 from regraft.training.trainer import Trainer
 from regraft.traits import Delegated, announce
 from regraft.versions import opening
+from regraft.versions.script.writer import script_of
 from regraft.versions.surgery import BatchResult, Change, Surgery
 from regraft.widget.view import EditorWidget
 
@@ -87,6 +87,7 @@ class Editor(Edits, traitlets.HasTraits):
         self._data = data
         self.validation_data = validation_data
         self.batch_size = batch_size
+        self._trainer.open_journal()
 
     # State
 
@@ -97,7 +98,7 @@ class Editor(Edits, traitlets.HasTraits):
 
     @config.setter
     def _assign_config(self, config: Any) -> None:
-        self._surgery.edit(edits.Assign(config, self._surgery.known_objects))
+        self._surgery.assign(config)
 
     @Delegated
     def last_report(self) -> Report | None:
@@ -155,7 +156,7 @@ class Editor(Edits, traitlets.HasTraits):
                 for each in opening.inputs_for(source):
                     self.insert(each)
         with refusing("use the data"):
-            self._trainer.set_data(source)
+            self._trainer.set_data(source, data)
         self._data = data
         self._refresh_widget()
 
@@ -167,7 +168,7 @@ class Editor(Edits, traitlets.HasTraits):
     @validation_data.setter
     def validation_data(self, data: Any) -> None:
         with refusing("use the validation data"):
-            self._trainer.set_validation_data(None if data is None else source_of(data))
+            self._trainer.set_validation_data(None if data is None else source_of(data), data)
         self._validation_data = data
         self._refresh_widget()
 
@@ -221,6 +222,10 @@ class Editor(Edits, traitlets.HasTraits):
     def redo(self) -> Report:
         """Repeats the edit that was last undone."""
         return self._surgery.redo()
+
+    def script(self) -> str:
+        """Python that repeats every edit and `fit` so far on a variable `editor`. With a seed, it gives this model."""
+        return script_of(self._trainer)
 
     # Training
 
@@ -320,7 +325,7 @@ class Editor(Edits, traitlets.HasTraits):
     @traitlets.observe("repair")
     def _switch_repair(self, _change: object) -> None:
         if self._open is not None:
-            self._open.repairs = self.repair
+            self._open.set_repairs(self.repair)
             self._refresh_widget()
 
     def _changed(self, change: Change) -> None:

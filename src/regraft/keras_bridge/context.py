@@ -1,6 +1,8 @@
 """Keras' settings as they were when an editor opened. Keras keeps them per thread, and edits come from any thread."""
 
 import random
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -12,12 +14,15 @@ from keras.src.backend.common import global_state
 from regraft.graph.names import looks_automatic
 from regraft.keras_bridge.variables import device_of, on_device
 
+_drawing = threading.RLock()  # Python's generator is one for all threads.
+
 
 class Context:
     def __init__(self, model: Any, objects: Mapping[str, Any] | None, seed: int | None) -> None:
         self._objects = {**_scoped_objects(), **(objects or {})}
         self._policy = keras.config.dtype_policy() if model is None else model.dtype_policy
         self._name_counts = dict(_name_counts())
+        self.seed = seed
         self._random = None if seed is None else random.Random(seed)
         variables = () if model is None else model.variables
         self.device = device_of(variables[0] if variables else keras.Variable(0.0))
@@ -44,12 +49,43 @@ class Context:
         if self._random is None:
             yield
             return
-        state = random.getstate()
-        random.seed(self._random.getrandbits(64))
+        with _drawing_aside():
+            random.seed(self._random.getrandbits(64))
+            yield
+
+    @contextmanager
+    def training(self, batch: int) -> Iterator[None]:
+        """For one step. On PyTorch, a Dropout with no seed draws from PyTorch's generator, and not from its own."""
+        if self.seed is None or keras.backend.backend() != "torch":
+            yield
+            return
+        torch = sys.modules["torch"]
+        on_gpu = self.device.startswith(("cuda", "gpu"))
+        generator = torch.cuda.default_generators[torch.cuda.current_device()] if on_gpu else torch.default_generator
+        state = generator.get_state()
+        generator.manual_seed(hash((self.seed, batch)) % 2**63)
         try:
             yield
         finally:
-            random.setstate(state)
+            generator.set_state(state)
+
+    @contextmanager
+    def trying_out(self) -> Iterator[None]:
+        """For objects that are made only to be looked at. They use up no random numbers and no automatic names."""
+        counts, policy = _name_counts(), keras.config.dtype_policy()
+        global_state.set_global_attribute("object_name_uids", None)
+        keras.config.set_dtype_policy("float32")
+        try:
+            with _drawing_aside(), custom_objects(self._objects):
+                yield
+        finally:
+            keras.config.set_dtype_policy(policy)
+            global_state.set_global_attribute("object_name_uids", counts or None)
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether a layer that is given no dtype is float32, here and where the editor opened."""
+        return bool(self._policy.name == keras.config.dtype_policy().name == "float32")
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes back whatever is drawn from now on, so that the same is drawn again."""
@@ -72,6 +108,16 @@ def custom_objects(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     """Adds to the custom objects in scope. Keras' own scope replaces them."""
     scope: AbstractContextManager[Any] = keras.saving.custom_object_scope({**_scoped_objects(), **objects})
     return scope
+
+
+@contextmanager
+def _drawing_aside() -> Iterator[None]:
+    with _drawing:
+        state = random.getstate()
+        try:
+            yield
+        finally:
+            random.setstate(state)
 
 
 def _scoped_objects() -> Mapping[str, Any]:

@@ -21,6 +21,8 @@ from regraft.keras_bridge.optimizers import (
 )
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
+from regraft.training.journal import Called, Journal, Unwritten
+from regraft.training.portraits import portrait
 from regraft.training.recipe import Recipe
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import Revision
@@ -49,6 +51,7 @@ class LiveModel:
         self.sample: Batch | None = None
         self.layers: LiveLayers = {}
         self.known_rate: float | None = _DEFAULT_RATE
+        self.journal = Journal()
         self._cache = cache
         self._state: OptimizerState | None = None
         self._model: Any | None = None
@@ -73,7 +76,7 @@ class LiveModel:
         """The model's optimizer, built."""
         variables = self.model().trainable_variables
         with self.context.allocating():
-            self._optimizer_state().build(variables, self._owners())
+            self._build_optimizer(variables)
         return self._optimizer_state().optimizer
 
     def stepper(self) -> Stepper:
@@ -110,7 +113,10 @@ class LiveModel:
     def compile(self, given: Mapping[str, Any], *, known_as: Owners | None = None, copy: bool = False) -> None:
         """A new optimizer starts afresh, or from its own state. `known_as` is for one that served another model."""
         optimizer = given.get("optimizer")
-        if optimizer is not None and not self.is_optimizer(optimizer):
+        is_new = optimizer is not None and not self.is_optimizer(optimizer)
+        if known_as is None:
+            self.journal.account_for(self.step_count)
+        if is_new:
             if hasattr(core(optimizer), "optimizers"):
                 raise EditError(
                     "a MultiOptimizer has no single learning rate or step count. Compile with one optimizer."
@@ -125,8 +131,11 @@ class LiveModel:
                 else:
                     self._state = OptimizerState.taken_from(optimizer, known_as, copy=copy)
             self.read_rate()
+            self.journal.step, self.journal.has_new_moments = self.step_count, False
         self.recipe = self.recipe.compiled_with(given)
         self._outdate()
+        if known_as is None:
+            self._record_compile({key: value for key, value in given.items() if is_new or key != "optimizer"})
 
     def infer_from(self, sample: Batch | None) -> None:
         if sample is not self.sample:
@@ -184,6 +193,18 @@ class LiveModel:
                 self._state = OptimizerState(keras.optimizers.Adam(_DEFAULT_RATE))
         return self._state
 
+    def _build_optimizer(self, variables: list[Any]) -> None:
+        state = self._optimizer_state()
+        bare = [] if state.optimizer.built else [weight for weight in self.revision.tags if not weight.slots]
+        state.build(variables, self._owners())
+        self.journal.has_new_moments |= any(weight.slots for weight in bare)
+
+    def _record_compile(self, given: Mapping[str, Any]) -> None:
+        with self.context.trying_out():
+            self.journal.add(Called("compile", {key: portrait(value, key) for key, value in given.items()}))
+        if "optimizer" in given and self.step_count:
+            self.journal.add(Unwritten("That optimizer had already trained, and went on with its state."))
+
     def _compile(self) -> None:
         assert self._model is not None
         try:
@@ -196,8 +217,13 @@ class LiveModel:
             self._compiled_with = compilation(self._model)
             state.optimizer = self._model.optimizer  # Keras may have wrapped it in loss scaling.
             if state.has_history:
-                state.build(self._model.trainable_variables, self._owners())
+                self._build_optimizer(self._model.trainable_variables)
         self._stepper = Stepper(self._model)
+
+    def catch_up(self) -> None:
+        """Notes in the journal what has been done to the model and optimizer directly."""
+        self._notice_direct_compile()
+        self.journal.account_for(self.step_count)
 
     def _notice_direct_compile(self) -> None:
         """`editor.model.compile(…)` counts as `editor.compile(…)`."""

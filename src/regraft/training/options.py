@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,10 @@ import keras
 
 from regraft.data.sources import Arrays, Source, source_of
 from regraft.errors import EditError, suggest
+from regraft.graph.names import stem_of
+from regraft.training import portraits
+
+_DATA = ("x", "y", "validation_data", "sample_weight")
 
 
 def positive(name: str, value: object) -> int:
@@ -19,9 +23,13 @@ def positive(name: str, value: object) -> int:
     return int(value)
 
 
+def _origin(data: Any, key: str) -> portraits.Given:
+    return portraits.given(data, key, f"what fit was given as {key}")
+
+
 @dataclass(frozen=True)
 class FitOptions:
-    """Keras' arguments, with `x`, `y` and `validation_data` made into sources."""
+    """Keras' arguments, with `x`, `y` and `validation_data` made into sources. `origins` stand for the data."""
 
     x: Source | None = None
     validation_data: Source | None = None
@@ -36,11 +44,12 @@ class FitOptions:
     validation_steps: int | None = None
     validation_batch_size: int | None = None
     validation_freq: int | list[int] = 1
+    origins: Mapping[str, portraits.Given] = field(default_factory=dict)
 
     @staticmethod
     def parse(kwargs: Mapping[str, Any]) -> FitOptions:
         given = {key: value for key, value in kwargs.items() if value is not None}
-        known = ["y", "epochs", "background", *(field.name for field in fields(FitOptions))]
+        known = ["y", "epochs", "background", *(each.name for each in fields(FitOptions) if each.name != "origins")]
         if "initial_epoch" in given:
             raise EditError("initial_epoch is not needed: epoch numbers continue by themselves.")
         if unknown := [key for key in kwargs if key not in known]:
@@ -57,6 +66,7 @@ class FitOptions:
                 raise EditError(f"each callback must be a keras.callbacks.Callback, but one is {callback!r}.")
         if not isinstance(given.get("class_weight", {}), Mapping):
             raise EditError("class_weight must be a dict from class numbers to weights.")
+        origins = {key: _origin(given[key], key) for key in _DATA if key in given}
         y = given.pop("y", None)
         if "x" in given:
             several = isinstance(given["x"], list | tuple)
@@ -65,7 +75,30 @@ class FitOptions:
             raise EditError("y needs x to go with it.")
         if "validation_data" in given:
             given["validation_data"] = source_of(given["validation_data"])
-        return FitOptions(**given)
+        return FitOptions(**given, origins=origins)
+
+    @property
+    def scripted(self) -> list[Any]:
+        """The callbacks that `editor.script()` wrote."""
+        return [callback for callback in self.callbacks if getattr(callback, "written_by", None) == "regraft"]
+
+    @property
+    def own_callbacks(self) -> list[Any]:
+        return [callback for callback in self.callbacks if callback not in self.scripted]
+
+    def for_journal(self) -> dict[str, Any]:
+        """The arguments that are not at their defaults."""
+        arguments: dict[str, Any] = {}
+        for each in fields(self):
+            key, value = each.name, getattr(self, each.name)
+            if key in _DATA and value is not None:
+                arguments[key] = self.origins.get(key) or _origin(value, key)
+                arguments |= {"y": self.origins["y"]} if key == "x" and "y" in self.origins else {}
+            elif key not in (*_DATA, "origins", "callbacks") and value != each.default:
+                arguments[key] = portraits.portrait(value, key)
+        kinds = [(callback, type(callback).__name__) for callback in self.own_callbacks]
+        callbacks = [portraits.given(each, stem_of(kind), f"the {kind} that fit was given") for each, kind in kinds]
+        return arguments | ({"callbacks": callbacks} if callbacks else {})
 
     def sources(self, data: Source | None, validation: Source | None) -> tuple[Source, Source | None]:
         """What to train and validate on, given the editor's own data."""

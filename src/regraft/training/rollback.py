@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from regraft.keras_bridge.optimizers import rate_variable
 from regraft.keras_bridge.variables import all_sound, read, write
 
-_SECONDS_BETWEEN_SNAPSHOTS = 30
+SECONDS_BETWEEN_SNAPSHOTS = 30
 
 
 class _Snapshot(NamedTuple):
@@ -30,7 +30,7 @@ class Rollback:
     def before_step(self, epoch: int, batch: int) -> None:
         if batch and time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+        self._due = time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
         if self._proven is None or self.weights_are_sound():
             rate = rate_variable(self._model.optimizer)
             variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]

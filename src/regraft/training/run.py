@@ -5,18 +5,21 @@ A turn is held for each step and never while a callback runs, so a slow callback
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from regraft.data.feed import Feed
 from regraft.data.sources import Batch, Source, rows_in
+from regraft.keras_bridge.optimizers import core
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.callbacks import BestScores, CallbackRuns
 from regraft.training.gate import Gate
 from regraft.training.history import History
 from regraft.training.interrupts import uninterrupted
+from regraft.training.journal import Fit, Moment
 from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions
 from regraft.training.pace import Pace
@@ -62,7 +65,7 @@ class Run:
         self.gate = gate
         self._host = host
         self._options = options
-        self._callbacks = CallbackRuns(options.callbacks, options.verbose, host.scores, host.warn)
+        self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, host.scores, host.warn)
         self._shuffle = host.shuffler() if options.shuffle else None
         self._stint: _Stint | None = None
         self._within_epoch: int | None = None
@@ -71,24 +74,49 @@ class Run:
         self._rows, self._summed_loss = 0, 0.0
         self._chosen_from: tuple[object, ...] = ()
         self._first_batch_size = host.batch_size
+        self._scripted = options.scripted
+        self._was_stopped = False
         self._choose_data()
+        # Now, so that an edit meets the same state whether or not it comes before the loop's first turn.
+        host.live.optimizer()
+        self.record = Fit(self.epochs, {}, Moment(self.epochs.start, 0))
 
     def loop(self) -> None:
+        try:
+            self._loop()
+        except BaseException as error:
+            with self._host.turns.take():
+                self._end_record(type(error))
+            raise
+
+    def _loop(self) -> None:
         logs = None
         try:
             for epoch in self.epochs:
                 if (logs := self._epoch(epoch)) is None or self._callbacks.stop_requested:
                     break
         except _Stopped:
-            pass
-        if self._stint is None:
-            return
+            self._was_stopped = True
         with self._host.turns.take():
-            self._check_weights(self._stint)
             architecture = self._host.live.architecture
-            if self._stint.version == self._host.live.version:
-                self._stint.stepper.finish()
+            if (stint := self._stint) is not None:
+                self._check_weights(stint)
+                if stint.version == self._host.live.version and (stint.rollback.has_snapshot or not self._was_stopped):
+                    stint.stepper.finish()
+            self._end_record(None)
         self._callbacks.end(logs, architecture)
+
+    def _end_record(self, error: type[BaseException] | None) -> None:
+        live, step = self._host.live, self._host.live.journal.step
+        with suppress(Exception):  # A step that was cut short may have taken the count's buffer with it.
+            step = live.step_count
+        live.journal.end(step, stopped=self._was_stopped, error=error)
+
+    def _call_script(self, hook: str, index: int) -> None:
+        """A script's callback comes after the user's, at the very moments that the journal tells apart."""
+        for callback in self._scripted:
+            with self._host.live.journal.listening():
+                getattr(callback, hook)(index)
 
     def _choose_data(self) -> None:
         """New data and a new batch size take effect with the next epoch."""
@@ -108,12 +136,19 @@ class Run:
 
     def _epoch(self, epoch: int) -> Logs | None:
         self._hold_after_single_step()
-        self._choose_data()
+        self._wait_while_paused()
+        with self._host.turns.take_last():
+            if epoch > self.epochs.start:
+                self._choose_data()
+                self._host.live.optimizer()
+            self._host.history.begin_epoch(self._feed.length)
+            self._host.live.journal.reach(Moment(epoch, 0))
+            self.record.length = self._feed.length
         stint = self._follow_edits()
         with self._host.turns.take():
             self._reset_metrics(stint.stepper)
-            self._host.history.begin_epoch(self._feed.length)
         self._callbacks.current.on_epoch_begin(epoch)
+        self._call_script("on_epoch_begin", epoch)
         self._within_epoch = epoch
         self._warn_of_zero_rate(steps_ago=0)
         self._host.advance(epoch=epoch + 1, batch=0, batches=self._feed.length)
@@ -125,26 +160,39 @@ class Run:
             seconds_left = self._pace.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
             self._host.advance(batch=index + 1, logs=logs, seconds_left=seconds_left)
             self._callbacks.current.on_train_batch_end(index, logs)
+            self._call_script("on_train_batch_end", index)
             if self._callbacks.stop_requested:
                 break
         if logs is None:
             self._host.warn(f"The data has run out, so training ended before epoch {epoch + 1}.")
             return None
         self._last_length = index + 1
-        if self._validation is not None and self._options.validates(epoch):
-            logs = logs | {f"val_{name}": value for name, value in self._validate(self._validation).items()}
+        logs = self._end_epoch(Moment(epoch, index + 1, ended=True), logs)
         self._within_epoch = None
         self._warn_of_zero_rate(steps_ago=1)
-        # Recorded before the callbacks, one of which may edit, and again with whatever they add to the logs.
-        self._host.history.add(logs)
         self._callbacks.current.on_epoch_end(epoch, logs)
         self._host.history.amend(self._callbacks.latest_logs())
         self._callbacks.note_scores()
+        self._call_script("on_epoch_end", epoch)
         if self._options.callbacks:
             with self._host.turns.take():
                 self._host.live.read_rate()
         self._host.advance(logs=logs)
         return logs
+
+    def _end_epoch(self, moment: Moment, logs: Logs) -> Logs:
+        """The scores are those of the model as it is when the epoch ends."""
+        while True:
+            version, scores = None, {}
+            if self._validation is not None and self._options.validates(moment.epoch):
+                version, scores = self._validate(self._validation)
+            with self._host.turns.take(), uninterrupted():
+                if version in (None, self._host.live.version):
+                    logs = logs | {f"val_{name}": value for name, value in scores.items()}
+                    # Recorded before the callbacks, one of which may edit, and again with what they add to the logs.
+                    self._host.history.add(logs)
+                    self._host.live.journal.reach(moment)
+                    return logs
 
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
         if self._options.class_weight is not None:
@@ -152,10 +200,11 @@ class Run:
 
         def step(stint: _Stint) -> Logs:
             packed = self._host.live.recipe.arranged(batch).packed()
-            if not stint.rollback.has_snapshot:
-                prime(stint.stepper, self._host.live.revision.tags, packed)
-            stint.rollback.before_step(epoch, index)
-            logs = stint.stepper.train(packed)
+            with self._host.live.context.training(self._host.history.batch_version):
+                if not stint.rollback.has_snapshot:
+                    prime(stint.stepper, self._host.live.revision.tags, packed)
+                stint.rollback.before_step(epoch, index)
+                logs = stint.stepper.train(packed)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
                 self._roll_back(
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
@@ -163,6 +212,9 @@ class Run:
             stint.rollback.step_was_finite()
             self._host.history.add_batch(self._own_loss(logs, batch))
             self.gate.count_batch()
+            journal = self._host.live.journal
+            journal.has_new_moments = False
+            journal.reach(Moment(epoch, index + 1))
             return logs
 
         self._hold_after_single_step()
@@ -185,8 +237,8 @@ class Run:
         self._summed_loss = logs["loss"] * self._rows
         return (self._summed_loss - before) / rows if rows else None
 
-    def _validate(self, source: Source) -> Logs:
-        """Validates one model from start to end: after an edit it begins again."""
+    def _validate(self, source: Source) -> tuple[int | None, Logs]:
+        """Validates one model from start to end: after an edit it begins again. Returns its version too."""
         options = self._options
         while True:
             stint = self._follow_edits()
@@ -204,7 +256,8 @@ class Run:
                 callbacks.on_test_batch_end(index, logs)
             callbacks.on_test_end(logs)
             if logs is not None:
-                return logs
+                # A callback that edits in on_test_end would otherwise never let it end.
+                return None if self._options.own_callbacks else stint.version, logs
 
     def _in_turn(self, stint: _Stint, step: Callable[[_Stint], Logs]) -> Logs | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
@@ -242,6 +295,7 @@ class Run:
             stepper, architecture = live.stepper(), live.architecture
             self._reset_metrics(stepper)
             self._pace.restart()
+            self.record.averages |= bool(getattr(core(stepper.model.optimizer), "use_ema", False))
             self._stint = stint = _Stint(live.version, stepper, Rollback(stepper.model))
         self._callbacks.follow(stepper.model, architecture, self.epochs.stop, self._feed.length, self._within_epoch)
         return stint
@@ -252,8 +306,10 @@ class Run:
             self._roll_back(stint, "The weights blew up")
 
     def _roll_back(self, stint: _Stint, what: str) -> None:
+        when = stint.rollback.restore()
+        self._end_record(FloatingPointError)
         raise FloatingPointError(
-            f"{what}, so training stopped. The weights are back as they were {stint.rollback.restore()}. "
+            f"{what}, so training stopped. The weights are back as they were {when}. "
             "Lower the learning rate, or look for NaN in the data."
         )
 

@@ -17,9 +17,11 @@ from regraft.training.callbacks import BestScores
 from regraft.training.gate import Gate
 from regraft.training.history import History
 from regraft.training.interrupts import hear_idle_interrupts
+from regraft.training.journal import Called, Change, Fit, Journal, Setting
 from regraft.training.live import LiveModel
 from regraft.training.marking import SettingMarks
 from regraft.training.options import FitOptions, positive
+from regraft.training.portraits import given, portrait
 from regraft.training.progress import Progress
 from regraft.training.recipe import compile_keywords
 from regraft.training.run import Run
@@ -42,7 +44,7 @@ class Trainer:
         self.validation_data: Source | None = None
         self.batch_size = 32
         self.last_options = FitOptions()
-        self._seeds = None if seed is None else np.random.SeedSequence(seed)
+        self._seed, self._shuffled_runs = seed, 0
         self._progress_lock = threading.Lock()
         self._step_lock = threading.RLock()
         self._marks = SettingMarks(self.history)
@@ -59,24 +61,43 @@ class Trainer:
         """The learning rate as of the last change or epoch. It needs no turn, and reads nothing from the device."""
         return self.live.known_rate
 
-    def set_data(self, source: Source | None) -> None:
+    @property
+    def journal(self) -> Journal:
+        return self.live.journal
+
+    def open_journal(self) -> None:
+        """What came before is part of opening the editor."""
+        self.live.journal = Journal(self.live.step_count)
+
+    def read_journal(self) -> list[Change | Fit]:
+        """It waits for no step."""
+        if self._run is None:
+            with self.turns.take():
+                self.live.catch_up()
+        return self.journal.entries()
+
+    def set_data(self, source: Source | None, origin: Any = None) -> None:
+        """`origin` is the data as it was given."""
         with self.turns.take():
             self.live.recipe.adopt(source)
             self.live.recipe.check(source)
             self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
             self.live.infer_from(source.sample if source else None)
+            self._record_data("data", source, origin)
 
-    def set_validation_data(self, source: Source | None) -> None:
+    def set_validation_data(self, source: Source | None, origin: Any = None) -> None:
         with self.turns.take():
             self.live.recipe.adopt(source)
             self.live.recipe.check(source)
             self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
+            self._record_data("validation_data", source, origin)
 
     def set_batch_size(self, batch_size: int) -> None:
         with self.turns.take():
             if batch_size != self.batch_size:
                 self._mark("Batch size", batch_size)
             self.batch_size, self.last_options = batch_size, replace(self.last_options, batch_size=None)
+            self.journal.add(Setting("batch_size", batch_size))
 
     def set_learning_rate(self, rate: Any) -> tuple[float, float]:
         """Returns the rate before and after."""
@@ -84,6 +105,7 @@ class Trainer:
             old, was_scheduled = self.live.learning_rate, self.live.has_schedule
             self.live.learning_rate = rate
             new = self.live.learning_rate
+            self.journal.add(Setting("learning_rate", portrait(rate, "learning_rate")))
             if self.live.has_schedule:
                 self._mark("Learning rate", type(rate).__name__)
             elif was_scheduled or new != old:
@@ -92,14 +114,14 @@ class Trainer:
 
     def compile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         with self.turns.take(), refusing("compile"), self.live.context.allocating():
-            given = compile_keywords(args, kwargs)
-            self.live.recipe.check_outputs_are_named(given)
-            live, optimizer = self.live, given.get("optimizer")
+            keywords = compile_keywords(args, kwargs)
+            self.live.recipe.check_outputs_are_named(keywords)
+            live, optimizer = self.live, keywords.get("optimizer")
             is_new, loss = (
                 optimizer is not None and not live.is_optimizer(optimizer),
                 live.recipe.loss_names(live.sample),
             )
-            live.compile(given)
+            live.compile(keywords)
             if is_new:
                 self._mark("Optimizer", live.optimizer_name)
             if (new_loss := live.recipe.loss_names(live.sample)) != loss:
@@ -124,6 +146,7 @@ class Trainer:
             if self._run is not None:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
             self.live.check_has_layers()
+            self.live.catch_up()
             self.live.recipe.adopt(options.x)
             self.live.recipe.adopt(options.validation_data)
             # In the background, its prints would land in whichever cell ran last.
@@ -133,6 +156,9 @@ class Trainer:
             if verbose and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
                 print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
             self._run, self._error, self.last_options = run, None, options
+            self._shuffled_runs += bool(options.shuffle)
+            run.record.arguments = options.for_journal()
+            self.journal.begin(run.record)
             self._ended.clear()
             self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
             worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
@@ -198,11 +224,14 @@ class Trainer:
         if not values:
             raise EditError("Cannot log nothing. Name the metrics, as in editor.log(loss=0.3).")
         self.history.add(values)
+        self.journal.add(Called("log", values))
         self.advance()
 
     def shuffler(self) -> np.random.Generator:
         # With no seed of its own, the order follows keras.utils.set_random_seed.
-        return np.random.default_rng(self._seeds.spawn(1)[0] if self._seeds else np.random.randint(2**31))
+        if self._seed is None:
+            return np.random.default_rng(np.random.randint(2**31))
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._shuffled_runs,)))
 
     def advance(self, **progress: Any) -> None:
         """Not to be called in a turn: the listener has a lock of its own, under which user code may want a turn."""
@@ -225,12 +254,17 @@ class Trainer:
             if self._run is not None:
                 self.progress = replace(self.progress, state="paused" if state == "paused" else "training")
 
+    def _record_data(self, name: str, source: Source | None, origin: Any) -> None:
+        stand_in = given(source if origin is None else origin, name, f"what was assigned to editor.{name}")
+        self.journal.add(Setting(name, None if source is None else stand_in))
+
     def _mark(self, setting: str, value: object) -> None:
-        if threading.current_thread() is not self._looping_on:
+        if not self.journal.in_callback:
             self._marks.changed(setting, value, self.live.step_count)
 
     def _loop(self, run: Run) -> None:
         reason, self._looping_on = None, threading.current_thread()
+        self.journal.looping_on = self._looping_on
         try:
             self.advance()
             run.loop()
@@ -241,7 +275,8 @@ class Trainer:
             raise
         finally:
             with self.turns.take():
-                self._run = self._looping_on = None
+                self._run = self._looping_on = self.journal.looping_on = None
+                self.journal.end(self.journal.step, stopped=True, error=None)  # If the loop never began.
                 self.history.abandon_epoch()
                 self._note(state="idle", error=reason, seconds_left=None)
                 self._ended.set()

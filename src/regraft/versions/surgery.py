@@ -1,17 +1,21 @@
 """The one path that every edit takes: check, apply, publish. It happens whole or not at all, between two batches."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from regraft.errors import EditError, refusing, some
-from regraft.graph.edits import Edit, SetTrainable
+from regraft.graph.edits import Assign, Edit, Insert, SetTrainable
+from regraft.graph.nests import as_json
 from regraft.graph.structure import Graph
 from regraft.graph.write import config_text, unchecked_config_text
 from regraft.keras_bridge.describe import LiveVariables
+from regraft.keras_bridge.variables import is_random_state
 from regraft.report import Report
 from regraft.training.interrupts import uninterrupted
+from regraft.training.journal import Applied, Setting
 from regraft.training.trainer import Trainer
 from regraft.versions.planning import Draft, checked_draft, plan
 from regraft.versions.preview import preview_of
@@ -55,11 +59,24 @@ class Surgery:
         self.repairs = True
         self._draft: Draft | None = None
         self._results: list[BatchResult] = []
+        self._applied: list[Applied] = []
         self._remember_objects()
 
     @property
     def revision(self) -> Revision:
         return self.trainer.live.revision
+
+    def set_repairs(self, repairs: bool) -> None:
+        with self.trainer.turns.take():
+            self.repairs = repairs
+            self.trainer.journal.add(Setting("repair", repairs))
+
+    def assign(self, config: Any) -> None:
+        """As text, since the caller may go on changing a dict that the journal holds."""
+        if not isinstance(config, str):
+            with suppress(ValueError, TypeError, RecursionError):  # The edit says what is wrong with it.
+                config = _as_text(config)
+        self.edit(Assign(config, self.known_objects))
 
     def graph(self) -> Graph:
         """The current graph or, for the thread that is in a batch, the batch's."""
@@ -78,6 +95,7 @@ class Surgery:
             assert self._draft is not None
             with refusing(edit.action):
                 self._draft.graph = edit.apply(self._draft.graph)
+            self._applied.append(self._as_applied(edit, self._draft, donors or {}))
             self._draft.edits.append(edit)
             self._draft.donors.update(donors or {})
         params = self.revision.params
@@ -94,18 +112,21 @@ class Surgery:
             outer, waiting = self._draft, len(self._results)
             start = outer or Draft(self.revision.checked.graph)
             draft = self._draft = Draft(start.graph, list(start.edits), dict(start.donors))
+            earlier, self._applied = self._applied, list(self._applied)
             try:
                 yield result
             finally:
+                applied, self._applied = self._applied, earlier
                 self._draft, inner, self._results[waiting:] = outer, self._results[waiting:], []
             if outer is not None and not preview:
                 outer.graph, outer.edits, outer.donors = draft.graph, draft.edits, draft.donors
+                self._applied = applied
                 self._results += [*inner, result]
                 return
             if preview:
                 report = self._preview(draft)
             else:
-                change = self._commit(draft)
+                change = self._commit(draft, tuple(applied))
                 report = change.report if change else report_change("No change", self.revision, self.revision)
             for each in (*inner, result):
                 each.report = report
@@ -118,6 +139,13 @@ class Surgery:
     def redo(self) -> Report:
         return self._travel("redo", self.redoable, self.undoable)
 
+    def _as_applied(self, edit: Edit, draft: Draft, donors: LiveVariables) -> Applied:
+        name = None
+        if isinstance(edit, Insert) and edit.automatic_name:
+            name = next(node.name for _, node in draft.graph.walk() if node.identity == edit.node.identity)
+        base = self.revision.checked.graph if isinstance(edit, Assign) and not draft.edits else None
+        return Applied(edit, name, not all(map(is_random_state, donors.values())), base)
+
     def _preview(self, draft: Draft) -> Report:
         rewind = self.trainer.live.context.bookmark()
         try:
@@ -127,7 +155,7 @@ class Surgery:
         finally:
             rewind()
 
-    def _commit(self, draft: Draft) -> Change | None:
+    def _commit(self, draft: Draft, applied: tuple[Applied, ...]) -> Change | None:
         before, rewind = self.revision, self.trainer.live.context.bookmark()
         try:
             with refusing(draft.action):
@@ -140,6 +168,7 @@ class Surgery:
         same_architecture = draft.only(SetTrainable)
         with uninterrupted():
             change = self._switch(_title(draft.action), planned, same_architecture)
+            self.trainer.journal.add_edits(applied)
             self.redoable.clear()
             self.undoable.append(Step(draft.action, before, same_architecture))
         return change
@@ -159,6 +188,7 @@ class Surgery:
             with uninterrupted():
                 back = Repair(step.revision, notes=[note] if lost else [])
                 change = self._switch(f"{_title(verb)} {step.action}", back, step.same_architecture)
+                self.trainer.journal.add_edits(verb)
                 target.append(source.pop()._replace(revision=change.before))
         self._publish(change)
         return change.report
@@ -173,7 +203,9 @@ class Surgery:
             variable.trainable = place.spec.trainable
         leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
         in_use = {tag: weight for weight, tag in after.tags.items()}
-        freed = self.cache.exchange(leaving, restored, in_use, self.trainer.live.step_count)
+        step_count = self.trainer.live.step_count
+        self.trainer.journal.account_for(step_count)
+        freed = self.cache.exchange(leaving, restored, in_use, step_count)
         if lost := [
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
         ]:
@@ -195,6 +227,13 @@ class Surgery:
         self.cache.collect()
         if self.listener:
             self.listener(change)
+
+
+def _as_text(config: Any) -> str:
+    try:
+        return json.dumps(config)
+    except TypeError:
+        return json.dumps(as_json(config))
 
 
 def _title(action: str) -> str:

@@ -1,0 +1,160 @@
+"""All that has been done to an editor, and at which batch. It holds no weights, models or data."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from regraft.graph.edits import Edit
+from regraft.graph.structure import Graph
+
+
+class Moment(NamedTuple):
+    """When `batch` batches of an epoch are trained. Once it has `ended`, it has been validated too."""
+
+    epoch: int
+    batch: int
+    ended: bool = False
+
+
+class Applied(NamedTuple):
+    """An edit, with what only the graph at that time could tell.
+
+    Attributes:
+        name: What an inserted layer came to be called, if Keras had named it.
+        brings_weights: Whether the inserted layer was built.
+        base: The graph that `editor.config` showed, for an assigned config.
+    """
+
+    edit: Edit
+    name: str | None = None
+    brings_weights: bool = False
+    base: Graph | None = None
+
+
+class Edited(NamedTuple):
+    """One undo step, or "undo" or "redo". `after_build` is whether it met new, untrained moments."""
+
+    edits: tuple[Applied, ...] | str
+    after_build: bool
+
+
+class Setting(NamedTuple):
+    name: str
+    value: Any
+
+
+class Called(NamedTuple):
+    method: str
+    arguments: Mapping[str, Any]
+
+
+class Unwritten(NamedTuple):
+    """Something that changed the model and that no code here can repeat."""
+
+    what: str
+
+
+Change = Edited | Setting | Called | Unwritten
+
+
+@dataclass
+class Fit:
+    """One run.
+
+    Attributes:
+        moment: How far it has got.
+        stopped: Whether it was told to stop.
+        wound_up: Whether it ended in good order, with `on_train_end`.
+        averages: Whether the optimizer has a moving average, which the end of a run writes into the weights.
+        length: The batches in the latest epoch, if that is known.
+    """
+
+    epochs: range
+    arguments: Mapping[str, Any]
+    moment: Moment
+    changes: list[tuple[Moment, Change]] = field(default_factory=list)
+    stopped: bool = False
+    wound_up: bool = False
+    error: type[BaseException] | None = None
+    averages: bool = False
+    length: int | None = None
+    began: float = field(default_factory=time.monotonic)
+    seconds: float = 0.0
+
+
+class Journal:
+    """Changes are added in a turn, so they are in order with the batches. Reading needs none.
+
+    Attributes:
+        looping_on: The thread that trains. What its callbacks do is left out, since they would do it again.
+        has_new_moments: Whether the optimizer has made slots since the last batch or edit.
+    """
+
+    def __init__(self, step: int = 0) -> None:
+        self.looping_on: threading.Thread | None = None
+        self.has_new_moments = False
+        self.step = step
+        self._entries: list[Change | Fit] = []
+        self._fit: Fit | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def in_callback(self) -> bool:
+        return threading.current_thread() is self.looping_on
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """For a script's own callback, whose changes belong in the next script."""
+        thread, self.looping_on = self.looping_on, None
+        try:
+            yield
+        finally:
+            self.looping_on = thread
+
+    def add(self, change: Change) -> None:
+        if self.in_callback:
+            return
+        with self._lock:
+            fit = self._fit
+            entries: list[Any] = self._entries if fit is None else fit.changes
+            for place in reversed(range(len(entries))) if isinstance(change, Setting) else ():
+                moment, earlier = (None, entries[place]) if fit is None else entries[place]
+                if not isinstance(earlier, Setting) or (fit is not None and moment != fit.moment):
+                    break
+                if isinstance(change, Setting) and earlier.name == change.name:
+                    del entries[place]
+            entries.append(change if fit is None else (fit.moment, change))
+
+    def add_edits(self, edits: tuple[Applied, ...] | str) -> None:
+        self.add(Edited(edits, self.has_new_moments))
+        self.has_new_moments = False
+
+    def account_for(self, step: int) -> None:
+        """Steps of the optimizer outside a run are a custom loop's."""
+        if self._fit is None and step != self.step:
+            self.add(Unwritten(f"Your own code trained the model here, from step {self.step} to step {step}."))
+        self.step = step
+
+    def begin(self, fit: Fit) -> None:
+        with self._lock:
+            self._fit = fit
+            self._entries.append(fit)
+
+    def reach(self, moment: Moment) -> None:
+        with self._lock:
+            if self._fit is not None:
+                self._fit.moment = moment
+
+    def end(self, step: int, *, stopped: bool, error: type[BaseException] | None) -> None:
+        with self._lock:
+            if (fit := self._fit) is not None:
+                fit.stopped, fit.wound_up, fit.error = stopped, error is None, error
+                fit.seconds = time.monotonic() - fit.began
+            self._fit, self.step = None, step
+
+    def entries(self) -> list[Change | Fit]:
+        with self._lock:
+            return [replace(e, changes=list(e.changes)) if isinstance(e, Fit) else e for e in self._entries]

@@ -1,0 +1,1 @@
+"""From the journal to Python that repeats it."""

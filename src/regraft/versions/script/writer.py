@@ -1,0 +1,51 @@
+"""The whole script: what it needs, then each entry of the journal."""
+
+from regraft.training.journal import Called, Change, Edited, Fit, Setting, Unwritten
+from regraft.training.trainer import Trainer
+from regraft.versions.script.edits import undo_step
+from regraft.versions.script.names import Names
+from regraft.versions.script.runs import run
+from regraft.versions.script.syntax import comment, keywords, statement
+from regraft.versions.script.values import Values
+
+_BUILD = "editor.optimizer  # Reading it makes its moments, which the next edit carries over."
+_LOGGED = "# NOT REPEATED: the training that these scores come from. Run your own loop in their place."
+
+
+def script_of(trainer: Trainer) -> str:
+    context, names = trainer.live.context, Names()
+    values = Values(context, names)
+    lines: list[str] = []
+    has_logged = False
+    for entry in trainer.read_journal():
+        logs = isinstance(entry, Called) and entry.method == "log"
+        lines += [_LOGGED] * (logs and not has_logged)
+        has_logged |= logs
+        lines += (
+            run(entry, values, lambda each: _change(each, values)) if isinstance(entry, Fit) else _change(entry, values)
+        )
+    body = "\n".join(lines).strip("\n")
+    head = [_opening(context.seed)]
+    if any(line.lstrip().startswith("# NOT ") for line in lines):
+        head.append("# This gives another model unless you see to the comments that begin with NOT.")
+    return "\n".join([*head, *names.preamble(body), "", body]).rstrip("\n") + "\n"
+
+
+def _opening(seed: int | None) -> str:
+    if seed is None:
+        return "# The editor had no seed, so new weights and the order of batches will differ. Use Editor(..., seed=0)."
+    return f"# Run this on an editor that is opened the same way, with seed={seed}."
+
+
+def _change(change: Change, values: Values) -> list[str]:
+    match change:
+        case Edited(edits, after_build):
+            lines = [f"editor.{edits}()"] if isinstance(edits, str) else undo_step(edits, values)
+            return [_BUILD] * after_build + lines
+        case Setting(name, value):
+            return [f"editor.{name} = {values.of_portrait(value)}"]
+        case Called(method, arguments):
+            written = {key: values.of_portrait(value) for key, value in arguments.items()}
+            return statement(f"editor.{method}", keywords(written))
+        case Unwritten(what):
+            return [comment(f"NOT REPEATED: {what}")]
