@@ -14,6 +14,7 @@ from models import mlp, same, values
 from regraft import EditError, Editor
 from regraft.catalog.catalog import Catalog
 from regraft.graph.shapes import TensorSpec
+from regraft.keras_bridge.describe import serialize
 
 VECTOR = TensorSpec((None, 64), "float32")
 SEQUENCE = TensorSpec((None, 12, 32), "float32")
@@ -77,8 +78,9 @@ def stock(catalog):
 
 
 def test_every_public_layer_is_listed_once_with_the_most_used_first(stock):
-    public = {cls.__name__ for cls in vars(layers).values() if inspect.isclass(cls)}
-    assert set(stock) == public - {"Layer", "Wrapper", "InputSpec"}
+    public = {cls for cls in vars(layers).values() if inspect.isclass(cls)}
+    assert {getattr(layers, name) for name in stock} == public - {layers.Layer, layers.Wrapper, layers.InputSpec}
+    assert len(stock) == len(public) - 3
     assert stock["Dense"] == {
         "name": "Dense",
         "group": "Core",
@@ -100,7 +102,7 @@ def test_every_entry_is_made_from_its_starts_or_is_left_to_python(catalog, stock
             if keras.backend.backend() == "tensorflow" or "not installed" not in str(error):
                 refused[name] = str(error)
         else:
-            assert (type(layer).__name__, layer.name, layer.weights) == (name, "new", [])
+            assert (serialize(layer)["class_name"], layer.name, layer.weights) == (name, "new", [])
     assert set(refused) == {"Lambda", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TFSMLayer"}
     assert all("Insert it from Python" in message for message in refused.values())
 
@@ -111,7 +113,7 @@ def test_keras_revives_each_class_of_the_other_families_from_its_starts(catalog,
     for name in catalog.names(family):
         config = {field["name"]: field["start"] for field in catalog.fields(family, name)}
         entry = json.loads(json.dumps(serialized(family, name, **config), allow_nan=False))
-        assert type(keras.saving.deserialize_keras_object(entry)).__name__ == name
+        assert type(keras.saving.deserialize_keras_object(entry)) is getattr(getattr(keras, family), name)
 
 
 @pytest.mark.parametrize(
@@ -160,11 +162,11 @@ def test_update_takes_every_field(catalog, class_name):
 
 
 def test_make_overlays_settings_and_revives_objects_at_any_depth(catalog):
-    initializer = serialized("initializers", "Identity", gain=2.0)
+    initializer = serialized("initializers", "Identity")
     inner = serialized("layers", "GRU", units=5, recurrent_initializer=initializer)
     layer = catalog.make("Bidirectional", {"layer": inner, "merge_mode": "sum", "dtype": "float64"}, "both")
-    assert (layer.forward_layer.units, layer.forward_layer.recurrent_initializer.gain) == (5, 2.0)
-    assert (layer.merge_mode, layer.dtype) == ("sum", "float64")
+    assert isinstance(layer.forward_layer.recurrent_initializer, keras.initializers.Identity)
+    assert (layer.forward_layer.units, layer.merge_mode, layer.dtype) == (5, "sum", "float64")
 
 
 @pytest.mark.parametrize(

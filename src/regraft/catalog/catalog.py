@@ -59,9 +59,9 @@ class Catalog:
             self._shapes = {}
         shapes = self._shapes.setdefault(spot, {})
         with scratch(self._context):
-            for cls in classes("layers").values():
+            for name, cls in classes("layers").items():
                 if cls not in shapes:
-                    shapes[cls] = output_shape(cls, spot, partial(make_layer, cls, {}, "trial", classes))
+                    shapes[cls] = output_shape(name, cls, spot, partial(make_layer, cls, {}, "trial", classes))
         return {name: list(shape) for name, cls in classes("layers").items() if (shape := shapes[cls]) is not None}
 
     def _classes(self, family: Family) -> dict[str, type]:

@@ -24,8 +24,9 @@ YOURS = " (yours)"
 @cache
 def stock_classes(family: Family) -> dict[str, type]:
     """Under the names that configs give them, so an alias is there once."""
-    public = (each for each in vars(getattr(keras, family)).values() if _is_concrete(each, family))
-    return {cls.__name__: cls for cls in sorted(public, key=lambda cls: cls.__name__.lower())}
+    public = {name: each for name, each in vars(getattr(keras, family)).items() if _is_concrete(each, family)}
+    names = {cls: cls.__name__ if cls.__name__ in public else name for name, cls in public.items()}
+    return {names[cls]: cls for cls in sorted(names, key=lambda cls: names[cls].lower())}
 
 
 def user_classes(family: Family, objects: Iterable[Any]) -> dict[str, type]:

@@ -23,10 +23,11 @@ from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import symbolic
 
 _TAKE_INDICES = {"embeddings_initializer", "num_tokens", "vocabulary_dtype"}
+_WIDEST_ADAPTED = 2**20
 _COLOUR = re.compile(r"\b(RGB|hue|saturation|colou?r|grayscale)\b", re.IGNORECASE)
 
 
-def output_shape(cls: type, specs: tuple[TensorSpec, ...], make: Callable[[], Any]) -> Shape | None:
+def output_shape(name: str, cls: type, specs: tuple[TensorSpec, ...], make: Callable[[], Any]) -> Shape | None:
     """The shape of its first output, or None if it does not fit. Call it within `scratch`."""
     if issubclass(cls, keras.layers.InputLayer):
         return None if specs else tuple(make().output.shape)
@@ -36,7 +37,7 @@ def output_shape(cls: type, specs: tuple[TensorSpec, ...], make: Callable[[], An
         return None
     if is_stock(cls) and not all(_suits_values(cls, spec) and _suits_shape(cls, spec) for spec in specs):
         return None
-    call = call_on(Node("", {"class_name": cls.__name__}), [Ref("", output=at) for at in range(len(specs))])
+    call = call_on(Node("", {"class_name": name}), [Ref("", output=at) for at in range(len(specs))])
     try:
         with hollow():
             outputs = keras.tree.flatten(make()(*map_refs(call.args, lambda ref: symbolic(specs[ref.output]))))
@@ -67,6 +68,9 @@ def _suits_shape(cls: Any, spec: TensorSpec) -> bool:
     arguments, module, rank = parameters_of(cls), module_of(cls), len(spec.shape)
     if axes := re.search(r"(\d)D", cls.__name__):
         return rank == int(axes[1]) + (3 if module == "rnn" else 2)
+    # Normalization, for one, computes with its statistics while it is built, which allocates them.
+    if hasattr(cls, "adapt") and any(size and size > _WIDEST_ADAPTED for size in spec.shape[-1:]):
+        return False
     if "bounding_box" in cls.__module__:
         return False
     if module == "image_preprocessing":

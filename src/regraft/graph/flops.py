@@ -184,7 +184,7 @@ _RULES: dict[str, Callable[[_Use], int]] = {
     r"(Simple)?RNN|GRU|LSTM|ConvLSTM\dD|Bidirectional": _recurrent,
     r"TimeDistributed": _time_distributed,
     r"SpectralNormalization": _wrapped,
-    r"(MultiHead|Grouped?Query)Attention": _multi_head,
+    r"(MultiHead|Group(ed)?Query)Attention": _multi_head,
     r"(Additive)?Attention": _attention,
     r"(Batch)?Normalization|Rescaling": _each(2),
     r"(Layer|Group)Normalization": _each(7),
