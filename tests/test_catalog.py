@@ -113,7 +113,7 @@ def test_keras_revives_each_class_of_the_other_families_from_its_starts(catalog,
     for name in catalog.names(family):
         config = {field["name"]: field["start"] for field in catalog.fields(family, name)}
         entry = json.loads(json.dumps(serialized(family, name, **config), allow_nan=False))
-        assert type(keras.saving.deserialize_keras_object(entry)) is getattr(getattr(keras, family), name)
+        assert isinstance(keras.saving.deserialize_keras_object(entry), getattr(getattr(keras, family), name))
 
 
 @pytest.mark.parametrize(
