@@ -10,8 +10,8 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 Function = Callable[[Sequence[Any]], list[Any]]
 
 # A trace takes as long as five to ten eager calls, and is then five to ten times as quick.
-# JAX compiles even when it is eager.
-_EAGER_CALLS = {"tensorflow": 3, "jax": 1}
+# JAX compiles each operation even when it is eager, which takes longer than compiling the whole.
+_EAGER_CALLS = {"tensorflow": 3, "jax": 0}
 
 
 class Warming:
