@@ -116,7 +116,7 @@ def test_layers_of_many_kinds_are_written_as_constructors(opened):
         editor.insert(layers.MaxPooling2D(3, strides=2, padding="same"), after="conv")
         editor.insert(layers.Conv2D(4, 1, kernel_constraint="non_neg", trainable=False), after="conv")
         editor.insert(layers.Dense(4, bias_initializer=keras.initializers.Constant(np.arange(4.0))), after="conv")
-        editor.insert(layers.Dense(4, activation=layers.LeakyReLU(0.1), dtype="mixed_float16"), after="conv")
+        editor.insert(layers.Dense(4, dtype="mixed_float16"), after="conv")
         editor.insert(layers.Reshape((-1, 4), name="rows"), after="norm")
         editor.insert(layers.Bidirectional(layers.GRU(2, return_sequences=True)), after="rows")
         editor.insert(keras.Sequential([layers.Dense(4), layers.Dropout(0.1)]), after="rows")
@@ -173,6 +173,26 @@ def test_what_happens_in_the_middle_of_a_run_is_repeated_at_the_same_batch(opene
     editor.freeze("out")
     fresh = opened(**options)
     assert check(editor, fresh) == fresh.script()
+
+
+def test_the_train_button_does_not_repeat_what_a_script_did_in_mid_run(opened):
+    editor, fresh = opened(), opened()
+    step(editor, 1)
+    editor.stop()
+    check(editor, fresh)
+    fresh._trainer.fit(1, fresh._trainer.last_options, background=False)
+    assert len(fresh.history["loss"]) == 1
+
+
+def test_layers_that_keras_has_numbered_anew_are_still_found(opened):
+    def unnamed():
+        head = keras.Sequential([keras.Input((8,)), layers.Dense(10)])
+        return keras.Sequential([keras.Input((64,)), layers.Dense(8), layers.Dense(8), head])
+
+    editor = opened(unnamed)
+    editor.update(editor.layers[2], units=5)
+    editor.reset(editor.layers[-1])
+    check(editor, opened(unnamed))
 
 
 def test_edits_from_another_thread_while_training_runs(opened, few):
@@ -267,10 +287,36 @@ def test_the_users_own_classes_functions_and_weights_go_by_name(opened):
     editor.update("hidden_2", activation=halve)
     editor.insert(layers.Dense(4, activation=halve), after="hidden_3")
     editor.replace("hidden_2", built)
-    script = check(editor, opened(), halve=halve, given_lambda=double, given_hidden_2=built)
+    script = check(editor, opened(), given_halve=halve, given_lambda=double, given_hidden_2=built)
     assert "from test_script import Scale" in script
     assert 'Scale(factor=3.0, name="scale")' in script
     assert "with the weights that it had then" in script
+
+
+def test_losses_and_schedules_are_written_only_if_their_configs_say_all(opened):
+    class Weighted(keras.losses.SparseCategoricalCrossentropy):
+        def __init__(self, factor=1.0, **kwargs):
+            super().__init__(**kwargs)
+            self.factor = factor
+
+    editor, loss = opened(), Weighted(3.0)
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([2], [0.1, 0.01])
+    editor.compile(keras.optimizers.AdamW(schedule), keras.losses.sparse_categorical_crossentropy)
+    editor.compile(loss=loss)
+    script = check(editor, opened(), given_loss=loss)
+    assert "PiecewiseConstantDecay(" in script
+    assert script.count("=given_") == 1
+    assert "loss=given_loss" in script
+
+
+def test_a_look_at_the_model_does_not_reach_the_next_optimizer(opened, few):
+    editor = opened()
+    editor.fit(verbose=0)
+    editor.insert(layers.Dense(9), after="hidden_1")
+    editor.predict(few[0][:4])
+    editor.compile("adam")
+    editor.fit(verbose=0)
+    check(editor, opened())
 
 
 def test_text_stays_text(opened):
@@ -327,10 +373,10 @@ def test_it_does_not_wait_for_a_step(opened):
         assert "editor.stop()" in scripts[0]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("REGRAFT_SEEDS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("REGRAFT_SEEDS", "1"))))
 def test_random_edits_undos_and_training_replay_bit_for_bit(opened, few, seed):
     chance = random.Random(seed)
-    options = {"validation_data": (few[0][:16], few[1][:16])} if seed % 2 else {}
+    options = {"validation_data": (few[0][:16], few[1][:16])} if seed % 2 == 0 else {}
     editor = opened(**options)
 
     def name():

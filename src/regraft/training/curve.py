@@ -3,8 +3,27 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
+from regraft.data.sources import Batch, rows_in
+
 _MOST_POINTS = 400
 _GUESSED_BATCHES_LEFT = 50
+
+
+class OwnLoss:
+    """The loss of one batch. Keras gives the mean over all rows since its metrics were reset."""
+
+    def __init__(self) -> None:
+        self._rows, self._total = 0, 0.0
+
+    def of(self, batch: Batch, mean: float | None) -> float | None:
+        if mean is None:
+            return None
+        rows, before = len(batch.x) if isinstance(batch.x, np.ndarray) else rows_in(batch), self._total
+        self._rows += rows
+        self._total = mean * self._rows
+        return (self._total - before) / rows if rows else None
 
 
 class Means:

@@ -75,7 +75,7 @@ class Fit:
     epochs: range
     arguments: Mapping[str, Any]
     moment: Moment
-    changes: list[tuple[Moment, Change]] = field(default_factory=list)
+    changes: dict[Moment, list[Change]] = field(default_factory=dict)
     stopped: bool = False
     wound_up: bool = False
     error: type[BaseException] | None = None
@@ -84,16 +84,22 @@ class Fit:
     began: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
 
+    def so_far(self) -> "Fit":
+        return replace(self, changes={moment: list(changes) for moment, changes in self.changes.items()})
+
 
 class Journal:
     """Changes are added in a turn, so they are in order with the batches. Reading needs none.
 
     Attributes:
+        opening: The graph that it begins with.
+        step: The optimizer's step count, as far as it is accounted for.
         looping_on: The thread that trains. What its callbacks do is left out, since they would do it again.
         has_new_moments: Whether the optimizer has made slots since the last batch or edit.
     """
 
-    def __init__(self, step: int = 0) -> None:
+    def __init__(self, opening: Graph, step: int = 0) -> None:
+        self.opening = opening
         self.looping_on: threading.Thread | None = None
         self.has_new_moments = False
         self.step = step
@@ -119,14 +125,14 @@ class Journal:
             return
         with self._lock:
             fit = self._fit
-            entries: list[Any] = self._entries if fit is None else fit.changes
-            for place in reversed(range(len(entries))) if isinstance(change, Setting) else ():
-                moment, earlier = (None, entries[place]) if fit is None else entries[place]
-                if not isinstance(earlier, Setting) or (fit is not None and moment != fit.moment):
-                    break
-                if isinstance(change, Setting) and earlier.name == change.name:
-                    del entries[place]
-            entries.append(change if fit is None else (fit.moment, change))
+            entries: list[Any] = self._entries if fit is None else fit.changes.setdefault(fit.moment, [])
+            if isinstance(change, Setting):
+                for place in reversed(range(len(entries))):
+                    if not isinstance(entries[place], Setting):
+                        break
+                    if entries[place].name == change.name:
+                        del entries[place]
+            entries.append(change)
 
     def add_edits(self, edits: tuple[Applied, ...] | str) -> None:
         self.add(Edited(edits, self.has_new_moments))
@@ -157,4 +163,4 @@ class Journal:
 
     def entries(self) -> list[Change | Fit]:
         with self._lock:
-            return [replace(e, changes=list(e.changes)) if isinstance(e, Fit) else e for e in self._entries]
+            return [entry.so_far() if isinstance(entry, Fit) else entry for entry in self._entries]

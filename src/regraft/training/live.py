@@ -51,7 +51,7 @@ class LiveModel:
         self.sample: Batch | None = None
         self.layers: LiveLayers = {}
         self.known_rate: float | None = _DEFAULT_RATE
-        self.journal = Journal()
+        self.journal = Journal(revision.checked.graph)
         self._cache = cache
         self._state: OptimizerState | None = None
         self._model: Any | None = None
@@ -125,7 +125,7 @@ class LiveModel:
                 successor(optimizer)  # Refused now, if at all, and not in the middle of a later edit.
                 self._cache.forget_slots()
                 for weight in self.revision.tags:
-                    weight.slots, weight.skips_decay = {}, False
+                    weight.slots, weight.skips_decay, weight.guessed_moments = {}, False, False
                 if known_as is None:
                     self._state = OptimizerState.chosen(optimizer, self._owners())
                 else:

@@ -1,5 +1,6 @@
 """What the journal keeps of a user's object in place of the object: its config, or only which one it was."""
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Hashable, Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from regraft.keras_bridge.describe import describe_settings
+from regraft.keras_bridge.describe import describe_settings, is_stock
 from regraft.keras_bridge.optimizers import core, successor
 
 _serials = itertools.count()
@@ -59,6 +60,10 @@ def portrait(thing: Any, name: str) -> Any:
 
 
 def _has_more_than_its_config(thing: Any) -> bool:
+    if hasattr(thing, "get_config") and not is_stock(type(thing)):
+        parameters, config = inspect.signature(type(thing)).parameters.values(), thing.get_config()
+        if any(each.name not in config for each in parameters if each.kind is not each.VAR_KEYWORD):
+            return True
     if not isinstance(thing, keras.Optimizer):
         return False
     inner = core(thing)

@@ -8,38 +8,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from regraft.data.feed import Feed
-from regraft.data.sources import Batch, Source, rows_in
+from regraft.data.sources import Batch
 from regraft.keras_bridge.optimizers import core
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
-from regraft.training.callbacks import BestScores, CallbackRuns
+from regraft.training.callbacks import CallbackRuns
+from regraft.training.curve import OwnLoss
 from regraft.training.gate import Gate
-from regraft.training.history import History
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Fit, Moment
-from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions
 from regraft.training.pace import Pace
 from regraft.training.priming import prime
 from regraft.training.rates import has_run_down
 from regraft.training.rollback import Rollback
-from regraft.training.turns import Turns
+from regraft.training.setup import Setup
+from regraft.training.supply import Supply
 
 
 class Host(Protocol):
-    live: LiveModel
-    turns: Turns
-    history: History
-    scores: BestScores
-    data: Source | None
-    validation_data: Source | None
-    batch_size: int
-
-    def shuffler(self) -> np.random.Generator: ...
-
     def advance(self, **progress: Any) -> None: ...
 
     def warn(self, message: str) -> None: ...
@@ -58,34 +45,32 @@ class _Stopped(Exception):
 
 
 class Run:
-    def __init__(self, host: Host, epochs: int, options: FitOptions, gate: Gate) -> None:
-        self.epochs = range(host.history.epochs, host.history.epochs + epochs)
+    def __init__(self, setup: Setup, host: Host, epochs: int, options: FitOptions, gate: Gate) -> None:
+        self.epochs = range(setup.history.epochs, setup.history.epochs + epochs)
         self.stopping = False
         self.interrupted = False
         self.gate = gate
         self._host = host
+        self._live, self._turns, self._history, self._journal = setup.live, setup.turns, setup.history, setup.journal
         self._options = options
-        self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, host.scores, host.warn)
-        self._shuffle = host.shuffler() if options.shuffle else None
+        self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, setup.scores, host.warn)
+        self._supply = Supply(setup, options, setup.shuffler() if options.shuffle else None)
         self._stint: _Stint | None = None
         self._within_epoch: int | None = None
         self._pace = Pace()
         self._last_length: int | None = None
-        self._rows, self._summed_loss = 0, 0.0
-        self._chosen_from: tuple[object, ...] = ()
-        self._first_batch_size = host.batch_size
+        self._own_loss = OwnLoss()
         self._scripted = options.scripted
         self._was_stopped = False
-        self._choose_data()
         # Now, so that an edit meets the same state whether or not it comes before the loop's first turn.
-        host.live.optimizer()
+        setup.live.optimizer()
         self.record = Fit(self.epochs, {}, Moment(self.epochs.start, 0))
 
     def loop(self) -> None:
         try:
             self._loop()
         except BaseException as error:
-            with self._host.turns.take():
+            with self._turns.take():
                 self._end_record(type(error))
             raise
 
@@ -97,66 +82,50 @@ class Run:
                     break
         except _Stopped:
             self._was_stopped = True
-        with self._host.turns.take():
-            architecture = self._host.live.architecture
+        with self._turns.take():
+            architecture = self._live.architecture
             if (stint := self._stint) is not None:
                 self._check_weights(stint)
-                if stint.version == self._host.live.version and (stint.rollback.has_snapshot or not self._was_stopped):
+                if stint.version == self._live.version and (stint.rollback.has_snapshot or not self._was_stopped):
                     stint.stepper.finish()
             self._end_record(None)
         self._callbacks.end(logs, architecture)
 
     def _end_record(self, error: type[BaseException] | None) -> None:
-        live, step = self._host.live, self._host.live.journal.step
+        step = self._journal.step
         with suppress(Exception):  # A step that was cut short may have taken the count's buffer with it.
-            step = live.step_count
-        live.journal.end(step, stopped=self._was_stopped, error=error)
+            step = self._live.step_count
+        self._journal.end(step, stopped=self._was_stopped, error=error)
 
     def _call_script(self, hook: str, index: int) -> None:
         """A script's callback comes after the user's, at the very moments that the journal tells apart."""
         for callback in self._scripted:
-            with self._host.live.journal.listening():
+            with self._journal.listening():
                 getattr(callback, hook)(index)
-
-    def _choose_data(self) -> None:
-        """New data and a new batch size take effect with the next epoch."""
-        host, options = self._host, self._options
-        if (chosen_from := (host.data, host.validation_data, host.batch_size)) != self._chosen_from:
-            data, self._validation = options.sources(host.data, host.validation_data)
-            batch_size = options.batch_size if host.batch_size == self._first_batch_size else None
-            self._feed = Feed(data, batch_size or host.batch_size, options.steps_per_epoch, self._shuffle)
-            with host.turns.take():
-                host.live.infer_from((options.x or host.data or data).sample)
-                self._check_data()
-            self._chosen_from = chosen_from
-
-    def _check_data(self) -> None:
-        for source in (self._feed.source, self._validation):
-            self._host.live.recipe.check(source, self._host.live.sample)
 
     def _epoch(self, epoch: int) -> Logs | None:
         self._hold_after_single_step()
         self._wait_while_paused()
-        with self._host.turns.take_last():
+        with self._turns.take_last():
             if epoch > self.epochs.start:
-                self._choose_data()
-                self._host.live.optimizer()
-            self._host.history.begin_epoch(self._feed.length)
-            self._host.live.journal.reach(Moment(epoch, 0))
-            self.record.length = self._feed.length
+                self._supply.choose()
+                self._live.optimizer()
+            self._history.begin_epoch(self._supply.feed.length)
+            self._journal.reach(Moment(epoch, 0))
+            self.record.length = self._supply.feed.length
         stint = self._follow_edits()
-        with self._host.turns.take():
+        with self._turns.take():
             self._reset_metrics(stint.stepper)
         self._callbacks.current.on_epoch_begin(epoch)
         self._call_script("on_epoch_begin", epoch)
         self._within_epoch = epoch
         self._warn_of_zero_rate(steps_ago=0)
-        self._host.advance(epoch=epoch + 1, batch=0, batches=self._feed.length)
+        self._host.advance(epoch=epoch + 1, batch=0, batches=self._supply.feed.length)
         logs = None
-        for index, batch in enumerate(self._feed.epoch()):
+        for index, batch in enumerate(self._supply.feed.epoch()):
             logs = self._train(epoch, index, batch)
             self._pace.batch_ended(first_of_epoch=index == 0)
-            length = self._feed.length or self._last_length
+            length = self._supply.feed.length or self._last_length
             seconds_left = self._pace.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
             self._host.advance(batch=index + 1, logs=logs, seconds_left=seconds_left)
             self._callbacks.current.on_train_batch_end(index, logs)
@@ -171,27 +140,28 @@ class Run:
         self._within_epoch = None
         self._warn_of_zero_rate(steps_ago=1)
         self._callbacks.current.on_epoch_end(epoch, logs)
-        self._host.history.amend(self._callbacks.latest_logs())
+        self._history.amend(self._callbacks.latest_logs())
         self._callbacks.note_scores()
         self._call_script("on_epoch_end", epoch)
         if self._options.callbacks:
-            with self._host.turns.take():
-                self._host.live.read_rate()
+            with self._turns.take():
+                self._live.read_rate()
         self._host.advance(logs=logs)
         return logs
 
     def _end_epoch(self, moment: Moment, logs: Logs) -> Logs:
         """The scores are those of the model as it is when the epoch ends."""
         while True:
-            version, scores = None, {}
-            if self._validation is not None and self._options.validates(moment.epoch):
-                version, scores = self._validate(self._validation)
-            with self._host.turns.take(), uninterrupted():
-                if version in (None, self._host.live.version):
+            version: int | None = None
+            scores: Logs = {}
+            if self._supply.validation is not None and self._options.validates(moment.epoch):
+                version, scores = self._validate()
+            with self._turns.take(), uninterrupted():
+                if version in (None, self._live.version):
                     logs = logs | {f"val_{name}": value for name, value in scores.items()}
                     # Recorded before the callbacks, one of which may edit, and again with what they add to the logs.
-                    self._host.history.add(logs)
-                    self._host.live.journal.reach(moment)
+                    self._history.add(logs)
+                    self._journal.reach(moment)
                     return logs
 
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
@@ -199,10 +169,10 @@ class Run:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
         def step(stint: _Stint) -> Logs:
-            packed = self._host.live.recipe.arranged(batch).packed()
-            with self._host.live.context.training(self._host.history.batch_version):
+            packed = self._live.recipe.arranged(batch).packed()
+            with self._live.context.training(self._history.batch_version):
                 if not stint.rollback.has_snapshot:
-                    prime(stint.stepper, self._host.live.revision.tags, packed)
+                    prime(stint.stepper, self._live.revision.tags, packed)
                 stint.rollback.before_step(epoch, index)
                 logs = stint.stepper.train(packed)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
@@ -210,11 +180,10 @@ class Run:
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
                 )
             stint.rollback.step_was_finite()
-            self._host.history.add_batch(self._own_loss(logs, batch))
+            self._history.add_batch(self._own_loss.of(batch, logs.get("loss")))
             self.gate.count_batch()
-            journal = self._host.live.journal
-            journal.has_new_moments = False
-            journal.reach(Moment(epoch, index + 1))
+            self._journal.has_new_moments = False
+            self._journal.reach(Moment(epoch, index + 1))
             return logs
 
         self._hold_after_single_step()
@@ -226,31 +195,20 @@ class Run:
 
     def _reset_metrics(self, stepper: Stepper) -> None:
         stepper.model.reset_metrics()
-        self._rows, self._summed_loss = 0, 0.0
+        self._own_loss = OwnLoss()
 
-    def _own_loss(self, logs: Logs, batch: Batch) -> float | None:
-        """Keras gives the mean over all rows since the metrics were reset."""
-        if "loss" not in logs:
-            return None
-        rows, before = len(batch.x) if isinstance(batch.x, np.ndarray) else rows_in(batch), self._summed_loss
-        self._rows += rows
-        self._summed_loss = logs["loss"] * self._rows
-        return (self._summed_loss - before) / rows if rows else None
-
-    def _validate(self, source: Source) -> tuple[int | None, Logs]:
+    def _validate(self) -> tuple[int | None, Logs]:
         """Validates one model from start to end: after an edit it begins again. Returns its version too."""
-        options = self._options
         while True:
             stint = self._follow_edits()
             callbacks = self._callbacks.current
             callbacks.on_test_begin()
-            with self._host.turns.take():
+            with self._turns.take():
                 stint.stepper.model.reset_metrics()
             logs: Logs | None = {}
-            feed = Feed(source, options.validation_batch_size or self._feed.batch_size, options.validation_steps, None)
-            for index, batch in enumerate(feed.epoch()):
+            for index, batch in enumerate(self._supply.validation_feed().epoch()):
                 callbacks.on_test_batch_begin(index)
-                packed = self._host.live.recipe.arranged(batch).packed()
+                packed = self._live.recipe.arranged(batch).packed()
                 if (logs := self._in_turn(stint, lambda stint: stint.stepper.test(packed))) is None:  # noqa: B023
                     break
                 callbacks.on_test_batch_end(index, logs)
@@ -263,11 +221,11 @@ class Run:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
         while True:
             self._wait_while_paused()
-            with self._host.turns.take_last():
-                if stint.version != self._host.live.version:
+            with self._turns.take_last():
+                if stint.version != self._live.version:
                     return None
                 if self.gate.going.is_set() and not self.stopping:
-                    with uninterrupted(), self._host.live.context.active():
+                    with uninterrupted(), self._live.context.active():
                         return step(stint)
 
     def _hold_after_single_step(self) -> None:
@@ -284,20 +242,22 @@ class Run:
 
     def _follow_edits(self) -> _Stint:
         self._wait_while_paused()
-        live = self._host.live
+        live = self._live
         if self._stint is not None and self._stint.version == live.version:
             return self._stint
-        with self._host.turns.take_last():
+        with self._turns.take_last():
             if self._stint is not None:
                 self._check_weights(self._stint)
-            self._check_data()
+            self._supply.check()
             live.optimizer()
             stepper, architecture = live.stepper(), live.architecture
             self._reset_metrics(stepper)
             self._pace.restart()
             self.record.averages |= bool(getattr(core(stepper.model.optimizer), "use_ema", False))
             self._stint = stint = _Stint(live.version, stepper, Rollback(stepper.model))
-        self._callbacks.follow(stepper.model, architecture, self.epochs.stop, self._feed.length, self._within_epoch)
+        self._callbacks.follow(
+            stepper.model, architecture, self.epochs.stop, self._supply.feed.length, self._within_epoch
+        )
         return stint
 
     def _check_weights(self, stint: _Stint) -> None:
@@ -314,9 +274,9 @@ class Run:
         )
 
     def _warn_of_zero_rate(self, steps_ago: int) -> None:
-        with self._host.turns.take():
+        with self._turns.take():
             assert self._stint is not None
-            self._host.live.read_rate()
+            self._live.read_rate()
             run_down = has_run_down(self._stint.stepper.model.optimizer, steps_ago=steps_ago)
         if run_down:
             self._host.warn(

@@ -1,4 +1,4 @@
-"""Starting, pausing and stopping runs, and the data that they train on."""
+"""Starting, pausing and stopping runs."""
 
 import atexit
 import threading
@@ -9,45 +9,29 @@ from numbers import Real
 from typing import Any
 
 import keras
-import numpy as np
 
-from regraft.data.sources import Source
 from regraft.errors import EditError, cause_of, refusing
-from regraft.training.callbacks import BestScores
 from regraft.training.gate import Gate
-from regraft.training.history import History
 from regraft.training.interrupts import hear_idle_interrupts
-from regraft.training.journal import Called, Change, Fit, Journal, Setting
+from regraft.training.journal import Called, Change, Fit
 from regraft.training.live import LiveModel
-from regraft.training.marking import SettingMarks
 from regraft.training.options import FitOptions, positive
-from regraft.training.portraits import given, portrait
 from regraft.training.progress import Progress
-from regraft.training.recipe import compile_keywords
 from regraft.training.run import Run
-from regraft.training.turns import Turns
+from regraft.training.setup import Setup
 
 _INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
 
 
-class Trainer:
+class Trainer(Setup):
     """`listener` is called, on whichever thread trains, whenever `progress` or `history` has changed."""
 
     def __init__(self, live: LiveModel, seed: int | None) -> None:
-        self.live = live
-        self.turns = Turns()
-        self.history = History()
-        self.scores = BestScores()
+        super().__init__(live, seed)
         self.progress = Progress()
         self.listener: Callable[[], None] | None = None
-        self.data: Source | None = None
-        self.validation_data: Source | None = None
-        self.batch_size = 32
-        self.last_options = FitOptions()
-        self._seed, self._shuffled_runs = seed, 0
         self._progress_lock = threading.Lock()
         self._step_lock = threading.RLock()
-        self._marks = SettingMarks(self.history)
         self._run: Run | None = None
         self._worker: threading.Thread | None = None
         self._looping_on: threading.Thread | None = None
@@ -56,76 +40,12 @@ class Trainer:
         self._error: BaseException | None = None
         hear_idle_interrupts(self)
 
-    @property
-    def known_rate(self) -> float | None:
-        """The learning rate as of the last change or epoch. It needs no turn, and reads nothing from the device."""
-        return self.live.known_rate
-
-    @property
-    def journal(self) -> Journal:
-        return self.live.journal
-
-    def open_journal(self) -> None:
-        """What came before is part of opening the editor."""
-        self.live.journal = Journal(self.live.step_count)
-
     def read_journal(self) -> list[Change | Fit]:
         """It waits for no step."""
         if self._run is None:
             with self.turns.take():
                 self.live.catch_up()
         return self.journal.entries()
-
-    def set_data(self, source: Source | None, origin: Any = None) -> None:
-        """`origin` is the data as it was given."""
-        with self.turns.take():
-            self.live.recipe.adopt(source)
-            self.live.recipe.check(source)
-            self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
-            self.live.infer_from(source.sample if source else None)
-            self._record_data("data", source, origin)
-
-    def set_validation_data(self, source: Source | None, origin: Any = None) -> None:
-        with self.turns.take():
-            self.live.recipe.adopt(source)
-            self.live.recipe.check(source)
-            self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
-            self._record_data("validation_data", source, origin)
-
-    def set_batch_size(self, batch_size: int) -> None:
-        with self.turns.take():
-            if batch_size != self.batch_size:
-                self._mark("Batch size", batch_size)
-            self.batch_size, self.last_options = batch_size, replace(self.last_options, batch_size=None)
-            self.journal.add(Setting("batch_size", batch_size))
-
-    def set_learning_rate(self, rate: Any) -> tuple[float, float]:
-        """Returns the rate before and after."""
-        with self.turns.take():
-            old, was_scheduled = self.live.learning_rate, self.live.has_schedule
-            self.live.learning_rate = rate
-            new = self.live.learning_rate
-            self.journal.add(Setting("learning_rate", portrait(rate, "learning_rate")))
-            if self.live.has_schedule:
-                self._mark("Learning rate", type(rate).__name__)
-            elif was_scheduled or new != old:
-                self._mark("Learning rate", f"{new:g}")
-        return old, new
-
-    def compile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        with self.turns.take(), refusing("compile"), self.live.context.allocating():
-            keywords = compile_keywords(args, kwargs)
-            self.live.recipe.check_outputs_are_named(keywords)
-            live, optimizer = self.live, keywords.get("optimizer")
-            is_new, loss = (
-                optimizer is not None and not live.is_optimizer(optimizer),
-                live.recipe.loss_names(live.sample),
-            )
-            live.compile(keywords)
-            if is_new:
-                self._mark("Optimizer", live.optimizer_name)
-            if (new_loss := live.recipe.loss_names(live.sample)) != loss:
-                self._mark("Loss", new_loss)
 
     def step(self, epochs: int, options: FitOptions) -> None:
         """Trains one batch and pauses, in a new run if none is paused. It does not wait. Running training pauses."""
@@ -151,11 +71,13 @@ class Trainer:
             self.live.recipe.adopt(options.validation_data)
             # In the background, its prints would land in whichever cell ran last.
             verbose = 0 if background and options.verbose == "auto" else options.verbose
-            run = Run(self, positive("epochs", epochs), replace(options, verbose=verbose), Gate(self._note_state))
+            run = Run(self, self, positive("epochs", epochs), replace(options, verbose=verbose), Gate(self._note_state))
             run.gate.open(batches)
             if verbose and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
                 print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
-            self._run, self._error, self.last_options = run, None, options
+            self._run, self._error = run, None
+            # A script's callback must not act again when the page starts the next run.
+            self.last_options = replace(options, callbacks=tuple(options.own_callbacks))
             self._shuffled_runs += bool(options.shuffle)
             run.record.arguments = options.for_journal()
             self.journal.begin(run.record)
@@ -227,12 +149,6 @@ class Trainer:
         self.journal.add(Called("log", values))
         self.advance()
 
-    def shuffler(self) -> np.random.Generator:
-        # With no seed of its own, the order follows keras.utils.set_random_seed.
-        if self._seed is None:
-            return np.random.default_rng(np.random.randint(2**31))
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._shuffled_runs,)))
-
     def advance(self, **progress: Any) -> None:
         """Not to be called in a turn: the listener has a lock of its own, under which user code may want a turn."""
         self._note(**progress)
@@ -253,14 +169,6 @@ class Trainer:
         with self._progress_lock:
             if self._run is not None:
                 self.progress = replace(self.progress, state="paused" if state == "paused" else "training")
-
-    def _record_data(self, name: str, source: Source | None, origin: Any) -> None:
-        stand_in = given(source if origin is None else origin, name, f"what was assigned to editor.{name}")
-        self.journal.add(Setting(name, None if source is None else stand_in))
-
-    def _mark(self, setting: str, value: object) -> None:
-        if not self.journal.in_callback:
-            self._marks.changed(setting, value, self.live.step_count)
 
     def _loop(self, run: Run) -> None:
         reason, self._looping_on = None, threading.current_thread()

@@ -49,7 +49,7 @@ def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
 
 def _layer_changes(path: str, old: list[Any], new: list[Any]) -> Iterator[str]:
     names = [[literal(_name_of(entry)) for entry in entries] for entries in (old, new)]
-    for verb, start, stop, at, until in difflib.SequenceMatcher(None, *names, autojunk=False).get_opcodes():
+    for verb, start, stop, at, until in difflib.SequenceMatcher(None, names[0], names[1], autojunk=False).get_opcodes():
         if verb == "equal":
             for index in range(at, until):
                 changes = _changes(f"{path}[{index}]", old[start + index - at], new[index])

@@ -15,7 +15,7 @@ from regraft.training.portraits import Given
 from regraft.versions.script.syntax import comment, is_name
 
 _IMPORTS = {"contextlib": "import contextlib", "keras": "import keras", "np": "import numpy as np"}
-_TAKEN = {"editor", "config", "layers", "self", "epoch", "batch", "logs", "MidRun", *_IMPORTS, *vars(builtins)}
+_TAKEN = {"editor", "config", "place", "name", "self", "epoch", "batch", "logs", "MidRun", *_IMPORTS, *vars(builtins)}
 
 
 class Names:
@@ -42,6 +42,8 @@ class Names:
         own, module = thing.__name__, str(thing.__module__)
         if not is_name(own):
             name = self.of_given(Given("lambda", f"the lambda in {owner}", id(thing)))
+        elif "<locals>" in thing.__qualname__:  # At the top of the notebook, its name may mean something else.
+            name = self.of_given(Given(own, f"your {thing.__qualname__}, as it was for {owner}", id(thing)))
         else:
             name = self._free(own)
             importable = module != "__main__" and getattr(sys.modules.get(module), own, None) is thing

@@ -16,17 +16,16 @@ def run(fit: Fit, values: Values, write: Callable[[Change], list[str]]) -> list[
     finished = moment.epoch - fit.epochs.start + moment.ended
     # Callbacks and a moving average act when a run ends, so for them it matters how and when.
     end_matters = "callbacks" in fit.arguments or fit.averages or blew_up
-    changes, afterwards, ending = fit.changes, [], None
+    changes, afterwards, ending = dict(fit.changes), [], None
     if not end_matters and finished and (moment.ended or not moment.batch):
         epochs, last = finished, fit.epochs.start + finished - 1
-        afterwards = [change for at, change in changes if (at.epoch, at.ended) >= (last, True)]
-        changes = changes[: len(changes) - len(afterwards)]
+        afterwards = [
+            change for at in fit.changes if (at.epoch, at.ended) >= (last, True) for change in changes.pop(at)
+        ]
     else:
         epochs = len(fit.epochs) if end_matters else finished + 1
         ending = _ending(fit, end_matters)
-    hooks: dict[Moment, list[str]] = {}
-    for at, change in changes:
-        hooks.setdefault(at, []).extend(write(change))
+    hooks = {at: [line for change in some for line in write(change)] for at, some in changes.items()}
     if ending:
         hooks.setdefault(moment, []).append(ending)
     arguments = {key: values.of_portrait(value) for key, value in fit.arguments.items() if key != "callbacks"}

@@ -1,11 +1,15 @@
 """The whole script: what it needs, then each entry of the journal."""
 
+import re
+
+from regraft.graph.names import looks_automatic, stem_of
+from regraft.graph.structure import Graph
 from regraft.training.journal import Called, Change, Edited, Fit, Setting, Unwritten
 from regraft.training.trainer import Trainer
 from regraft.versions.script.edits import undo_step
 from regraft.versions.script.names import Names
 from regraft.versions.script.runs import run
-from regraft.versions.script.syntax import comment, keywords, statement
+from regraft.versions.script.syntax import comment, keywords, literal, statement
 from regraft.versions.script.values import Values
 
 _BUILD = "editor.optimizer  # Reading it makes its moments, which the next edit carries over."
@@ -24,7 +28,7 @@ def script_of(trainer: Trainer) -> str:
         lines += (
             run(entry, values, lambda each: _change(each, values)) if isinstance(entry, Fit) else _change(entry, values)
         )
-    body = "\n".join(lines).strip("\n")
+    body = "\n".join(_numbering(trainer.journal.opening, "\n".join(lines)) + lines).strip("\n")
     head = [_opening(context.seed)]
     if any(line.lstrip().startswith("# NOT ") for line in lines):
         head.append("# This gives another model unless you see to the comments that begin with NOT.")
@@ -35,6 +39,21 @@ def _opening(seed: int | None) -> str:
     if seed is None:
         return "# The editor had no seed, so new weights and the order of batches will differ. Use Editor(..., seed=0)."
     return f"# Run this on an editor that is opened the same way, with seed={seed}."
+
+
+def _numbering(opening: Graph, body: str) -> list[str]:
+    """Keras numbers layers as they are made, so a cell that has run twice gives other names than after a restart."""
+    nodes = enumerate(node for _, node in opening.walk())
+    automatic = {place: node for place, node in nodes if looks_automatic(node.name, node.class_name)}
+    if not any(re.search(rf'["/]{stem_of(node.class_name)}(_\d+)?["/]', body) for node in automatic.values()):
+        return []
+    return [
+        "# Keras numbers unnamed layers anew each time that they are made. These are the names that they had.",
+        f"for place, name in {literal({place: node.name for place, node in automatic.items()})}.items():",
+        '    if editor.layers[place].split("/")[-1] != name:',
+        "        editor.rename(editor.layers[place], name)",
+        "",
+    ]
 
 
 def _change(change: Change, values: Values) -> list[str]:
