@@ -51,6 +51,15 @@ const context = await esbuild.context({
   metafile: true,
   write: false,
   plugins: [
+    {
+      // A library's styles would otherwise reach other widgets that use it.
+      name: "scope",
+      setup: (build) =>
+        build.onLoad({ filter: /node_modules.*\.css$/ }, ({ path }) => ({
+          contents: `.regraft{${readFileSync(path, "utf8")}}`,
+          loader: "css",
+        })),
+    },
     { name: "deliver", setup: (build) => build.onEnd((result) => void (result.errors.length || deliver(result))) },
   ],
 });

@@ -1,32 +1,60 @@
-/** What the chart shows of the history. */
+/** What the chart shows of the history. Its x is in epochs: the first ends at 1. */
 
-import type { Curves } from "./protocol";
+import type { Curves } from "./kernel/protocol";
 
-export interface Line {
+export type Values = (number | null)[];
+
+export interface Series {
   name: string;
-  values: (number | null)[];
+  x: number[];
+  values: Values;
   scale: "loss" | "metric";
-  validation: boolean;
+  style: "batch" | "training" | "validation";
   /** The same for a metric and its validation twin. */
   colour: number;
 }
 
-export function linesOf({ columns }: Curves): Line[] {
+export function seriesOf({ epochs, columns }: Curves, [x = [], values = []]: [number[]?, Values?]): Series[] {
   const base = (name: string) => name.replace(/^val_/, "");
   const names = Object.keys(columns).filter((name) => name !== "learning_rate");
   const bases = [...new Set(["loss", ...names.map(base)])];
-  return names
-    .map((name): Line => {
+  const byEpoch = names
+    .map((name): Series => {
       const scale = /(^|_)loss$/.test(name) ? "loss" : "metric";
-      const colour = bases.indexOf(base(name));
-      return { name, values: columns[name] ?? [], scale, validation: name !== base(name), colour };
+      const style = name === base(name) ? "training" : "validation";
+      return { name, x: epochs, values: columns[name] ?? [], scale, style, colour: bases.indexOf(base(name)) };
     })
-    .sort((one, other) => one.colour - other.colour || Number(one.validation) - Number(other.validation));
+    .sort((one, other) => one.colour - other.colour || one.style.localeCompare(other.style));
+  return x.length ? [{ name: "batch loss", x, values, scale: "loss", style: "batch", colour: 0 }, ...byEpoch] : byEpoch;
 }
 
-/** One mark halfway between two epochs, for all the edits that fell there. */
-export function marksOf({ marks }: Curves): { x: number; titles: string[] }[] {
-  const titles = new Map<number, string[]>();
-  for (const { epochs_before: epochs, title } of marks) titles.set(epochs, [...(titles.get(epochs) ?? []), title]);
-  return [...titles].map(([epochs, titles]) => ({ x: epochs + 0.5, titles }));
+/** The series over one x. On a log scale, a loss that is not positive has no place. */
+export function aligned(series: Series[], log: boolean): [number[], ...Values[]] {
+  const xs = [...new Set(series.flatMap(({ x }) => x))].sort((one, other) => one - other);
+  const columns = series.map(({ x, values, scale }) => {
+    const known = new Map(x.map((at, index) => [at, values[index] ?? null]));
+    return xs
+      .map((at) => known.get(at) ?? null)
+      .map((value) => (log && scale === "loss" && (value ?? 0) <= 0 ? null : value));
+  });
+  return [xs, ...columns];
+}
+
+/** The value nearest to `at`, or the last one. */
+export function valueAt({ x, values }: Series, at: number | null): number | null {
+  let best = x.length - 1;
+  if (at !== null)
+    for (const [index, each] of x.entries()) if (Math.abs(each - at) < Math.abs((x[best] ?? 0) - at)) best = index;
+  return values[best] ?? null;
+}
+
+/** Edits that are less than `apart` from each other share a mark. */
+export function marksOf({ marks }: Curves, apart: number): { at: number; titles: string[] }[] {
+  const merged: { at: number; titles: string[] }[] = [];
+  for (const { at, title } of marks) {
+    const last = merged.at(-1);
+    if (last && Math.abs(at - last.at) < apart) last.titles.push(title);
+    else merged.push({ at, titles: [title] });
+  }
+  return merged;
 }

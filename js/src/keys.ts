@@ -1,18 +1,23 @@
 /** What a key press inside the widget means. */
 
-export type KeyAction = "remove" | "undo" | "redo" | "deselect" | "keep" | "pass";
+export type KeyAction = "remove" | "undo" | "redo" | "duplicate" | "selectAll" | "search" | "add" | "escape";
 
 type Key = Pick<KeyboardEvent, "key" | "ctrlKey" | "metaKey" | "shiftKey" | "altKey">;
 
+const COMMANDS: Record<string, KeyAction> = { z: "undo", y: "redo", d: "duplicate", a: "selectAll" };
+const PLAIN: Record<string, KeyAction> = {
+  Delete: "remove",
+  Backspace: "remove",
+  Escape: "escape",
+  "/": "search",
+  "+": "add",
+};
+
 /** "keep" leaves the key to the browser and hides it from the notebook. "pass" lets the notebook have it. */
-export function actionFor({ key, ctrlKey, metaKey, shiftKey, altKey }: Key, typing: boolean): KeyAction {
-  const command = ctrlKey || metaKey;
-  const letter = key.toLowerCase();
-  if (command && (letter === "z" || letter === "y")) {
-    return typing ? "keep" : letter === "y" || shiftKey ? "redo" : "undo";
-  }
+export function actionFor(pressed: Key, typing: boolean): KeyAction | "keep" | "pass" {
+  const { key, ctrlKey, metaKey, shiftKey, altKey } = pressed;
+  const [command, letter] = [ctrlKey || metaKey, key.toLowerCase()];
   if (typing) return command && letter === "s" ? "pass" : "keep";
-  if (command || altKey || (shiftKey && key === "Enter")) return "pass";
-  if (key === "Delete" || key === "Backspace") return "remove";
-  return key === "Escape" ? "deselect" : "keep";
+  if (command) return letter === "z" && shiftKey ? "redo" : (COMMANDS[letter] ?? "pass");
+  return altKey || (shiftKey && key === "Enter") ? "pass" : (PLAIN[key] ?? "keep");
 }

@@ -1,11 +1,44 @@
 /** Values as people read and type them. */
 
-import type { Json, Shape } from "./protocol";
+import type { Json, Request, Shape } from "./kernel/protocol";
 
 export const formatCount = (count: number) => count.toLocaleString("en-US");
 
 export const formatMetric = (value: number) =>
   value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e5) ? value.toExponential(2) : value.toFixed(3);
+
+export const formatShort = (value: number) => {
+  const short = Number(value.toPrecision(3));
+  return short !== 0 && (Math.abs(short) < 1e-3 || Math.abs(short) >= 1e5) ? short.toExponential(1) : String(short);
+};
+
+function scaled(value: number, base: number, units: string[]): string {
+  let [size, power] = [value, 0];
+  for (; size >= 999.5 && power < units.length - 1; power++) size /= base;
+  return `${Number(size.toPrecision(3))}${units[power]}`;
+}
+
+export const formatLarge = (count: number) => scaled(count, 1000, ["", " k", " M", " G", " T"]);
+
+export const formatBytes = (bytes: number) => scaled(bytes, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
+
+export const formatShare = (share: number) => `${Math.round(100 * share)}%`;
+
+export const counted = (count: number, thing: string) => `${formatCount(count)} ${thing}${count === 1 ? "" : "s"}`;
+
+export function formatDuration(seconds: number): string {
+  if (seconds < 90) return `${Math.ceil(seconds)} s`;
+  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${formatShort(seconds / 3600)} h`;
+}
+
+export const capitalised = (text: string) => text.charAt(0).toUpperCase() + text.slice(1);
+
+/** A request in a few words, such as `remove hidden_2`. */
+export function describeRequest(request: Request): string {
+  const fields: Record<string, unknown> = request;
+  const subjects = ["names", "name", "class_name", "source", "target"].flatMap((key) => fields[key] ?? []);
+  return `${request.type} ${subjects.join(", ")}`.trim();
+}
 
 export const formatShape = (shape: Shape) => `(${shape.map((size) => size ?? "None").join(", ")})`;
 

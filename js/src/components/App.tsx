@@ -1,87 +1,145 @@
-import { type KeyboardEvent, useCallback, useMemo, useRef, useState } from "react";
-import { fatesOf, type Link, readGraph } from "../graph";
-import { type Model, useRequests, useSelection, useSync, useTrait } from "../kernel";
-import { actionFor } from "../keys";
-import { AddLayer } from "./AddLayer";
-import { Canvas } from "./Canvas";
+import { type KeyboardEvent, useCallback, useContext, useMemo, useRef, useState } from "react";
+import { Canvas } from "../canvas/Canvas";
+import { DraftCard, JoinCard, PreviewCard } from "../canvas/Cards";
+import { ActionsContext } from "../editing";
+import { useFullScreen, useKeptFocus } from "../focus";
+import { fatesOf } from "../graph/fates";
+import { KernelContext, useReadOnly, useTrait, useWatch } from "../kernel/hooks";
+import type { Mode, Watch } from "../kernel/protocol";
+import { actionFor, type KeyAction } from "../keys";
+import { Glimpse, Results } from "../panels/Results";
+import { type Tab, useSession } from "../session";
+import { useOnScreen, useSize } from "../size";
+import { useStage } from "../stage";
 import { Chart } from "./Chart";
-import { Inspector } from "./Inspector";
+import { Footer } from "./Footer";
 import { Notices } from "./Notices";
-import { ReportPanel } from "./ReportPanel";
+import { Setup } from "./Setup";
+import { Side } from "./Side";
 import { Toolbar } from "./Toolbar";
 
-export function App({ model }: { model: Model }) {
+/** From this width on, results have a column of their own. */
+const WIDE = 1400;
+const TABS: Tab[] = ["Add", "Layer", "Inside", "Results", "History", "Code"];
+
+export function App() {
   const root = useRef<HTMLElement>(null);
-  const config = useTrait(model, "config");
-  const details = useTrait(model, "_details");
-  const palette = useTrait(model, "_palette");
-  const graph = useMemo(() => readGraph(config, details), [config, details]);
-  const fates = useMemo(() => fatesOf(details.report), [details]);
-  const { send, error, dismiss, waiting } = useRequests(model);
-  useSync(model, send);
+  const [{ line }, { report, light }, readOnly] = [useContext(KernelContext), useTrait("_edits"), useReadOnly()];
+  const stage = useStage();
+  const session = useSession(stage);
+  const { selected, actions, preview, joining } = session;
+  const [fullScreen, toggleFullScreen] = useFullScreen(root, line.complain);
+  useKeptFocus(root);
 
-  const [picked, pick] = useSelection(model, send);
-  const selected = useMemo(
-    () => picked.filter((name) => graph.layers.some((layer) => layer.name === name)),
-    [picked, graph],
-  );
-  const [adding, setAdding] = useState<Link | null>(null);
-  const select = useCallback(
-    (names: string[]) => {
-      setAdding(null);
-      pick(names);
-    },
-    [pick],
-  );
+  const wide = (useSize(root)?.width ?? 0) >= WIDE;
+  const tabs = TABS.filter((name) => !(name === "Results" && wide && light) && !(readOnly && /Add|Code/.test(name)));
+  const tab = tabs.includes(session.tab) ? session.tab : "Layer";
+  const [copies, setCopies] = useState(false);
+  const code = { copies, onCopied: useCallback(() => setCopies(false), []) };
 
-  // When the focused element goes, focus would fall to the page, and Ctrl+Z with it.
-  const holdFocus = () => root.current?.focus({ preventScroll: true });
-  const remove = () => {
-    if (selected.length === 0) return;
-    holdFocus();
-    send({ type: "remove", names: selected });
+  const [mode, setMode] = useState<Mode>("weights");
+  const [seen, setSeen] = useState("[]");
+  const onSeen = useCallback((paths: string[]) => setSeen(JSON.stringify(paths)), []);
+  const [[row, setRow], [output, setOutput]] = [useState(0), useState(0)];
+  const watch: Watch = {
+    mode,
+    paths: mode === "nothing" ? [] : JSON.parse(seen),
+    inside: (tab === "Inside" && selected.length === 1 && selected[0]) || null,
+    row,
+    outcome: light || tab === "Results" ? output : null,
   };
-  const stopAdding = () => {
-    holdFocus();
-    setAdding(null);
+  const showRow = (chosen: number) => {
+    setRow(chosen);
+    setMode("activations");
   };
+  const results = <Results glimpsed={light && !wide} onOutput={setOutput} onRow={showRow} />;
+
+  const fates = useMemo(() => {
+    if (!preview?.report) return fatesOf(stage.draft ? null : report);
+    const gone = preview.gesture.type === "remove" ? preview.gesture.names : [];
+    return new Map([...fatesOf(preview.report, true), ...gone.map((path) => [path, "dropped"] as const)]);
+  }, [report, preview, stage.draft]);
 
   function onKeyDown(event: KeyboardEvent) {
-    const typing = event.target instanceof Element && event.target.matches("input:not([type=checkbox]), select");
-    const action = actionFor(event, typing);
+    const target = event.target as HTMLElement;
+    const action = actionFor(event, target.matches("input:not([type=checkbox]), select, textarea"));
     if (action === "pass") return;
     event.stopPropagation();
     if (action === "keep") return;
     event.preventDefault();
-    if (event.repeat) return;
-    if (action === "remove") return remove();
-    holdFocus();
-    if (action === "deselect") select([]);
-    else send({ type: action });
+    const after = stage.scene.shown.get(target.dataset.item ?? "/")?.item.members.at(-1)?.path;
+    const names = selected;
+    const acts: Record<KeyAction, () => unknown> = {
+      remove: () => names.length && actions.edit({ type: "remove", names }),
+      duplicate: () => names.length && actions.edit({ type: "duplicate", names }),
+      undo: () => line.ask({ type: "undo" }),
+      redo: () => line.ask({ type: "redo" }),
+      selectAll: () => actions.select(stage.graph.layers.filter(({ isInput }) => !isInput).map(({ path }) => path)),
+      search: () => root.current?.querySelector<HTMLElement>(".regraft-search input")?.focus(),
+      add: () => actions.add(after === undefined ? session.spot : { kind: "wire", after, before: null }),
+      escape: () => (preview?.pinned || joining || tab === "Add" ? session.cancel() : actions.select([])),
+    };
+    if (!event.repeat) acts[action]();
   }
 
-  const link = graph.links.find(({ from, to }) => from === adding?.from && to === adding.to);
-  const layer = selected.length === 1 ? graph.layers.find(({ name }) => name === selected[0]) : undefined;
+  const joined = joining && stage.layers.get(joining.target);
   return (
-    <section className="regraft" aria-label="Model editor" ref={root} tabIndex={-1} onKeyDown={onKeyDown}>
-      <Toolbar model={model} details={details} send={send} onRemove={selected.length ? remove : null} />
-      <div className="regraft-body">
-        <div className="regraft-stage">
-          <Canvas graph={graph} fates={fates} selected={selected} adding={link} onSelect={select} onAdd={setAdding} />
-          <Notices model={model} error={error} waiting={waiting} onDismiss={dismiss} />
-        </div>
-        <div className="regraft-side">
-          <Chart model={model} />
-          <div className="regraft-panels">
-            {link ? (
-              <AddLayer key={`${link.from}/${link.to}`} link={link} palette={palette} send={send} onDone={stopAdding} />
-            ) : (
-              layer && <Inspector key={layer.name} layer={layer} send={send} onRenamed={holdFocus} />
-            )}
-            <ReportPanel details={details} />
+    <ActionsContext value={actions}>
+      <section
+        className="regraft"
+        aria-label="Model editor"
+        ref={root}
+        tabIndex={-1}
+        data-wide={wide}
+        onKeyDown={onKeyDown}
+      >
+        <Watcher watch={useOnScreen(root) && !readOnly ? watch : null} />
+        <Toolbar
+          fullScreen={fullScreen}
+          onFullScreen={toggleFullScreen}
+          onCode={() => {
+            setCopies(true);
+            session.open("Code");
+          }}
+        />
+        <Setup confirms={session.confirms} onConfirms={session.setConfirms} />
+        <div className="regraft-body">
+          <Canvas
+            stage={stage}
+            fates={fates}
+            selected={selected}
+            spot={tab === "Add" ? session.spot : null}
+            mode={mode}
+            onMode={setMode}
+            onSeen={onSeen}
+          >
+            <div className="regraft-cards">
+              <Notices />
+              {stage.draft && <DraftCard draft={stage.draft} />}
+              {joined && <JoinCard source={joining.source} target={joined} onDone={session.cancel} />}
+              {preview && (
+                <PreviewCard
+                  preview={preview}
+                  onApply={() => session.send(preview.gesture)}
+                  onCancel={session.cancel}
+                />
+              )}
+            </div>
+          </Canvas>
+          <Side {...{ stage, session, tabs, tab, row, code, results }} onRow={setRow} />
+          <div className="regraft-watch">
+            <Chart />
+            {light && (wide ? results : <Glimpse />)}
           </div>
         </div>
-      </div>
-    </section>
+        <Footer layers={stage.layers.size} />
+      </section>
+    </ActionsContext>
   );
+}
+
+/** A component of its own, so that the progress that it follows does not draw the whole app again. */
+function Watcher({ watch }: { watch: Watch | null }) {
+  useWatch(watch);
+  return null;
 }

@@ -1,70 +1,79 @@
 import { useState } from "react";
-import { type Model, type Send, useTrait } from "../kernel";
-import type { Details, Progress } from "../protocol";
-import { formatMetric } from "../text";
+import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import type { Progress, Request } from "../kernel/protocol";
+import { formatDuration, formatMetric } from "../text";
+import { Button, IconButton } from "./Button";
 
 interface Props {
-  model: Model;
-  details: Details;
-  send: Send;
-  onRemove: (() => void) | null;
+  fullScreen: boolean;
+  onFullScreen: () => void;
+  onCode: () => void;
 }
 
-export function Toolbar({ model, details, send, onRemove }: Props) {
-  const progress = useTrait(model, "_progress");
-  const [epochs, setEpochs] = useState("5");
+export function Toolbar({ fullScreen, onFullScreen, onCode }: Props) {
+  const [progress, edits, draft, drafting] = [
+    useTrait("_progress"),
+    useTrait("_edits"),
+    useTrait("_draft"),
+    useTrait("_drafting"),
+  ];
+  const [ask, readOnly] = [useAsk(), useReadOnly()];
+  const [typed, setTyped] = useState("5");
   const { state, batch, batches } = progress;
-  const train = () => send(state === "paused" ? { type: "resume" } : { type: "train", epochs: Number(epochs) });
-  const trainable = state === "paused" || (state === "idle" && /^[1-9]\d{0,8}$/.test(epochs));
+  const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
+  const [epochs, startable] = [Number(typed), state === "idle" && /^[1-9]\d{0,8}$/.test(typed)];
+  const [undo, redo] = draft
+    ? ["The draft's last change", drafting.can_redo ? "In the draft" : undefined]
+    : [edits.done.at(-1), edits.undone[0]];
   return (
     <div className="regraft-toolbar" data-state={state}>
       <Button
         name="Train"
         primary
-        onPress={trainable ? train : null}
-        hint={state === "paused" ? "Go on" : details.setup}
+        onPress={state === "paused" ? when(true, { type: "resume" }) : when(startable, { type: "train", epochs })}
       />
-      <Button name="Pause" onPress={state === "training" ? () => send({ type: "pause" }) : null} />
-      <Button name="Stop" onPress={state === "idle" ? null : () => send({ type: "stop" })} />
+      <Button name="Pause" onPress={when(state === "training", { type: "pause" })} />
+      <Button
+        name="Step"
+        title="Train on one batch"
+        onPress={when(startable || state !== "idle", { type: "step", epochs: epochs || 1 })}
+      />
+      <Button name="Stop" onPress={when(state !== "idle", { type: "stop" })} />
       <label>
         Epochs
-        <input type="number" min={1} value={epochs} onChange={(event) => setEpochs(event.target.value)} />
+        <input
+          type="number"
+          min={1}
+          value={typed}
+          disabled={readOnly}
+          onChange={(event) => setTyped(event.target.value)}
+        />
       </label>
-      <span className="regraft-status">{state === "idle" ? details.setup : describe(progress)}</span>
-      <Button name="Delete" onPress={onRemove} hint="Remove the selected layers (Delete)" />
-      <Button name="Undo" onPress={details.undo ? () => send({ type: "undo" }) : null} hint={details.undo} />
-      <Button name="Redo" onPress={details.redo ? () => send({ type: "redo" }) : null} hint={details.redo} />
-      {state !== "idle" && (
+      <span className="regraft-status">{state !== "idle" && !readOnly && describe(progress)}</span>
+      <Button name="Undo" title={undo} onPress={when(undo, { type: "undo" })} />
+      <Button name="Redo" title={redo} onPress={when(redo, { type: "redo" })} />
+      <Button
+        name="Copy as code"
+        title="Python that repeats all that was done here"
+        onPress={readOnly ? null : onCode}
+      />
+      <IconButton
+        name={fullScreen ? "Leave full screen" : "Full screen"}
+        icon={fullScreen ? "shrink" : "enlarge"}
+        onPress={onFullScreen}
+      />
+      {state !== "idle" && !readOnly && (
         <progress aria-label="Epoch progress" max={batches ?? 1} value={batches ? batch : undefined} />
       )}
     </div>
   );
 }
 
-function describe({ state, epoch, last_epoch: last, logs }: Progress): string {
-  const metrics = Object.entries(logs).filter(([name]) => !name.startsWith("val_"));
-  const values = metrics.map(([name, value]) => `${name} ${formatMetric(value)}`);
-  return [`${state === "paused" ? "Paused in epoch" : "Epoch"} ${epoch} of ${last}`, ...values].join(" · ");
-}
-
-interface ButtonProps {
-  name: string;
-  onPress: (() => void) | null;
-  hint?: string | null;
-  primary?: boolean;
-}
-
-/** Not `disabled`, which would throw the keyboard's focus out of the widget. */
-function Button({ name, onPress, hint, primary }: ButtonProps) {
-  return (
-    <button
-      type="button"
-      className={primary ? "regraft-primary" : undefined}
-      title={hint ?? undefined}
-      aria-disabled={!onPress}
-      onClick={() => onPress?.()}
-    >
-      {name}
-    </button>
-  );
+function describe({ state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left }: Progress): string {
+  const where = `${state === "paused" ? "Paused in epoch" : "Epoch"} ${epoch} of ${last}`;
+  const when =
+    state === "paused"
+      ? `batch ${batch}${batches ? ` of ${batches}` : ""}`
+      : left !== null && `${formatDuration(left)} left`;
+  return [where, when, logs.loss !== undefined && `loss ${formatMetric(logs.loss)}`].filter(Boolean).join(" · ");
 }

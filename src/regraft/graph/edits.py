@@ -15,6 +15,7 @@ from regraft.graph.settings import with_flag, with_updates
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
 from regraft.graph.wiring import bypass, call_on, main_input
 
+FIRST_INPUT = "input"
 _STATES = {"SimpleRNN": 1, "GRU": 1, "LSTM": 2}
 
 
@@ -33,6 +34,7 @@ class Insert:
     before: str | None = None
     inputs: tuple[str, ...] = ()
     automatic_name: bool = False
+    loose: bool = False
 
     @property
     def action(self) -> str:
@@ -46,8 +48,11 @@ class Insert:
         if self.node.is_input:
             if places or self.inputs:
                 raise EditError("an input cannot be spliced between layers. Use replace to change an input.")
-            node = replace(self._named(graph), calls=(Call(),))
-            return replace(graph, inputs=with_port(graph.inputs, Ref(node.name))).with_node(node)
+            return self._input(graph)
+        if not graph.nodes:
+            raise EditError("there is no input yet. Insert keras.Input(shape) first, or assign editor.data.")
+        if self.loose and not places:
+            return _with_trainable_models(graph.with_node(replace(self._named(graph), calls=(Call(),))))
         if self.inputs and not places:
             return _with_trainable_models(self._branch(graph))
         if not places and len(graph.output_refs) > 1:
@@ -65,12 +70,21 @@ class Insert:
         check_new_name(node.name, graph.nodes)
         return node
 
+    def _input(self, graph: Graph) -> Graph:
+        """On an empty canvas, it takes the place of the one input that was made from the data."""
+        graph = replace(graph, nodes={}) if list(graph.nodes) == [FIRST_INPUT] else graph
+        node = replace(self._named(graph), calls=(Call(),))
+        if not graph.nodes:
+            return replace(graph, inputs=Ref(node.name), outputs=Ref(node.name)).with_node(node)
+        return replace(graph, inputs=with_port(graph.inputs, Ref(node.name))).with_node(node)
+
     def _branch(self, graph: Graph) -> Graph:
         """A layer that starts a branch is an output, so that it stays until it is connected."""
         graph, feeds = reach(graph, self.inputs)
         node = self._named(graph)
+        outputs = Ref(node.name) if graph.is_bare else with_port(graph.outputs, Ref(node.name))
         graph = graph.with_node(replace(node, calls=(call_on(node, feeds),), ends_branch=True))
-        return continued(replace(graph, outputs=with_port(graph.outputs, Ref(node.name))), feeds)
+        return continued(replace(graph, outputs=outputs), feeds)
 
     def _splice(self, graph: Graph, place: str, inputs: list[str]) -> Graph:
         graph, feeds = reach(graph, inputs)
@@ -96,6 +110,8 @@ class Insert:
     def _edges_into(self, target: Node) -> list[Ref]:
         if target.is_input:
             raise EditError(f'nothing comes before the input "{target.name}". Insert after it instead.')
+        if target.is_loose:
+            raise EditError(f'"{target.name}" has no input yet. Connect it first.')
         feeds = [list(dict.fromkeys(leaves(call.args, Ref))) or list(call.refs) for call in target.calls]
         if self.after is None:
             if merged := next((refs for refs in feeds if len(refs) > 1), None):
@@ -133,7 +149,7 @@ class Remove:
         for path in sorted(dict.fromkeys(self.paths), key=lambda path: order.get(path, -path.count("/"))):
             if path.partition("/")[0] in graph.nodes:  # It may have gone with an input.
                 graph = within(graph, path, without_input if find(graph, path).is_input else bypass)
-        return without_idle_inputs(trimmed(start, graph)) if heads and len(start.output_refs) > 1 else graph
+        return without_idle_inputs(start, trimmed(start, graph)) if heads and len(start.output_refs) > 1 else graph
 
 
 @dataclass(frozen=True)
@@ -154,7 +170,7 @@ class Replace:
         if old.is_input != self.node.is_input:
             raise EditError("an input can replace, and be replaced by, only another input.")
         calls = old.calls
-        if old.class_name != self.node.class_name:
+        if old.class_name != self.node.class_name and not old.is_loose:
             calls = tuple(_call_for(self.node, graph, (name, index)) for index in range(len(calls)))
         graph = graph.with_node(replace(self.node.named(name).in_place_of(old), calls=calls))
         return graph if self.automatic_name else _rename(graph, name, self.node.name)
@@ -248,7 +264,7 @@ class Assign:
         return "assign the config"
 
     def apply(self, graph: Graph) -> Graph:
-        assigned = read_config(self.config, graph, self.known_objects)
+        assigned = replace(read_config(self.config, graph, self.known_objects), began_empty=graph.began_empty)
         return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
 
 

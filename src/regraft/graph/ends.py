@@ -76,9 +76,13 @@ def trimmed(before: Graph, after: Graph) -> Graph:
     return after
 
 
-def without_idle_inputs(graph: Graph) -> Graph:
-    reached = set(upstream(graph, graph.output_refs)[0])
-    return replace(graph, inputs=without_ports(graph.inputs, [r for r in graph.input_refs if r.source not in reached]))
+def without_idle_inputs(before: Graph, after: Graph) -> Graph:
+    """Drops the inputs that the edit has left unused, unless a layer is still waiting to be connected."""
+    earlier, reached = (set(upstream(graph, graph.output_refs)[0]) for graph in (before, after))
+    if any(after.nodes[name].is_loose for name, _ in reached):
+        return after
+    idle = [ref for ref in after.input_refs if ref.source in earlier - reached]
+    return replace(after, inputs=without_ports(after.inputs, idle))
 
 
 def without_input(graph: Graph, name: str) -> Graph:

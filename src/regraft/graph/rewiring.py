@@ -25,8 +25,6 @@ class Connect:
             find(graph, path)
         if node.is_input:
             raise EditError(f'"{self.path}" is an input, so nothing can feed it.')
-        if not self.inputs:
-            raise EditError("name at least one layer to feed it.")
         if len(node.calls) > 1:
             raise EditError(f"{node.label} is called {len(node.calls)} times. Assign the config to rewire one call.")
         return within(graph, self.path, self._feed)
@@ -41,7 +39,7 @@ class Connect:
         call = old.with_operands(refs)
         if call is None:
             options = {key: value for key, value in old.kwargs.items() if not Call([value]).refs}
-            call = Call(call_on(node, refs).args, options)
+            call = Call(call_on(node, refs).args if refs else (), options)
         return trimmed(before, continued(graph.with_node(replace(node, calls=(call,))), refs))
 
 
@@ -78,4 +76,4 @@ class SetOutputs:
                 raise EditError("two outputs would have the same key. Give a dict from keys to layers.")
             outputs = dict(zip(names, refs, strict=True))
         nodes = {name: replace(node, ends_branch=False) for name, node in graph.nodes.items()}
-        return without_idle_inputs(trimmed(before, replace(graph, nodes=nodes, outputs=outputs)))
+        return without_idle_inputs(before, trimmed(before, replace(graph, nodes=nodes, outputs=outputs)))

@@ -106,6 +106,11 @@ class Node:
         return self.class_name == "InputLayer"
 
     @property
+    def is_loose(self) -> bool:
+        """Whether it waits for an input. Only an open batch can hold such a layer."""
+        return not self.is_input and not all(call.refs for call in self.calls)
+
+    @property
     def is_operation(self) -> bool:
         return ".ops." in str(self.spec.get("module"))
 
@@ -141,6 +146,7 @@ class Graph:
         outputs: `Ref`s in the structure that the model gives.
         began_sequential: Whether it is to be built as a Sequential whenever it is a chain.
         model_class: The user's class, for a subclass of a Sequential or Functional model.
+        began_empty: Whether it may be bare, as it was at first.
     """
 
     header: Json
@@ -150,6 +156,12 @@ class Graph:
     outputs: Any
     began_sequential: bool = False
     model_class: type | None = None
+    began_empty: bool = False
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has nothing but inputs, if any."""
+        return all(node.is_input for node in self.nodes.values())
 
     @property
     def input_refs(self) -> list[Ref]:

@@ -7,7 +7,7 @@ from regraft.graph.nests import leaves
 from regraft.graph.order import call_order, in_keras_order, upstream
 from regraft.graph.structure import Call, Graph, Node, Ref
 
-_TAKE_SEPARATE_ARGUMENTS = ("MultiHeadAttention", "GroupedQueryAttention")
+_TAKE_SEPARATE_ARGUMENTS = ("MultiHeadAttention", "GroupedQueryAttention", "GroupQueryAttention")
 
 
 def call_on(node: Node, refs: list[Ref]) -> Call:
@@ -31,6 +31,8 @@ def main_input(graph: Graph, source: tuple[str, int]) -> Ref:
 
 def bypass(graph: Graph, name: str) -> Graph:
     """Takes a layer out, and hands its input to whatever took its output."""
+    if graph.nodes[name].is_loose:
+        return _without_loose(graph, name)
 
     def past(ref: Ref) -> Ref:
         while ref.layer == name:
@@ -42,10 +44,26 @@ def bypass(graph: Graph, name: str) -> Graph:
     return replace(graph, nodes={key: node for key, node in graph.nodes.items() if key != name}).rewired(past)
 
 
+def _without_loose(graph: Graph, name: str) -> Graph:
+    if any(ref.layer == name for ref in graph.output_refs):
+        raise EditError(f'"{name}" is an output, and has no input to take its place. Choose another output first.')
+
+    def without(node: Node, call: Call) -> Call:
+        left = [ref for ref in call.refs if ref.layer != name]
+        return call if len(left) == len(call.refs) else call_on(node, left) if left else Call()
+
+    nodes = (node for node in graph.nodes.values() if node.name != name)
+    return replace(graph, nodes={n.name: replace(n, calls=tuple(without(n, c) for c in n.calls)) for n in nodes})
+
+
 def settled(graph: Graph) -> Graph:
     """The graph without calls that lead nowhere, in Keras' order. Refuses one that Keras could not build."""
+    if graph.began_empty and graph.is_bare:
+        return graph
     call_order(graph)
     used = set(upstream(graph, graph.output_refs)[0])
+    if loose := next((name for name, node in graph.nodes.items() if node.is_loose and (name, 0) in used), None):
+        raise EditError(f'"{loose}" would have no input. Name at least one layer to feed it.')
     for ref in graph.input_refs:
         if ref.source not in used:
             raise EditError(f'the input "{ref.layer}" would not reach any output. Connect it, or remove it too.')

@@ -9,12 +9,14 @@ import keras
 from regraft.data.matching import is_text, shape_of
 from regraft.data.sources import Source
 from regraft.errors import EditError, refusing
+from regraft.graph.edits import FIRST_INPUT, Insert
 from regraft.graph.read import read_config
 from regraft.graph.shapes import TensorSpec
+from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import describe_model, variables_in
+from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
 from regraft.keras_bridge.fidelity import check_nothing_is_lost
 from regraft.keras_bridge.optimizers import compile_arguments
 from regraft.training.live import LiveModel
@@ -41,6 +43,8 @@ def open_source(
         context = Context(model, custom_objects, seed)
         if model is not None:
             graph, layers = describe_model(model, _input_like(data))
+        elif source is None:
+            graph, layers = _canvas(data), {}
         elif isinstance(source, dict) or (isinstance(source, str) and source.lstrip("\ufeff \t\r\n").startswith("{")):
             graph, layers = read_config(source), {}
         else:
@@ -65,6 +69,31 @@ def open_source(
                 copy=copy,
             )
     return Surgery(Trainer(live, seed), cache)
+
+
+def inputs_for(data: Source) -> list[Any]:
+    """An input layer for each array of the data, under its key if it has one."""
+    x = data.sample.x
+    arrays = [(key, x[key]) for key in sorted(x)] if isinstance(x, dict) else enumerate(keras.tree.flatten(x), 1)
+    layers = []
+    for key, array in arrays:
+        name = key if isinstance(key, str) else f"{FIRST_INPUT}_{key}" if isinstance(x, list | tuple) else FIRST_INPUT
+        if not hasattr(array, "shape"):
+            raise EditError(f'the input "{name}" is not one array, so no input layer can be made for it.')
+        shape = shape_of(array)[1:]
+        dtype = "string" if is_text(array) else keras.config.floatx()
+        layers.append(keras.layers.InputLayer(shape=shape or (1,), dtype=dtype, name=name))
+    # The next input would take the place of one of this name.
+    return sorted(layers, key=lambda layer: layer.name == FIRST_INPUT)
+
+
+def _canvas(data: Source | None) -> Graph:
+    header = {"module": "keras", "class_name": "Sequential", "registered_name": None}
+    settings = {"name": "model", "trainable": True, "dtype": serialize(keras.config.dtype_policy())}
+    graph = Graph(header, settings, {}, [], [], began_sequential=True, began_empty=True)
+    for layer in inputs_for(data) if data else ():
+        graph = Insert(describe_layer(layer)[0]).apply(graph)
+    return graph
 
 
 def _count_or_none(name: str, value: object) -> int | None:

@@ -1,57 +1,129 @@
-"""The editor's state as the JSON that the page draws. `js/src/protocol.ts` has the types."""
+"""The editor's state as the JSON that the page draws. `js/src/kernel/protocol.ts` has the types."""
 
-import dataclasses
 import json
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
 
-from regraft.graph.nests import substitute
+from regraft.catalog.catalog import Catalog
+from regraft.graph.flops import flops_of
+from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
-from regraft.graph.write import config_text
+from regraft.graph.write import config_text, unchecked_config_text
 from regraft.report import Report
 from regraft.training.history import History
 from regraft.training.progress import Progress
 from regraft.versions.surgery import Surgery
-from regraft.weights.revision import Revision
+from regraft.widget.drafts import Sketch
+from regraft.widget.watching import is_light
+
+_MOST_EPOCHS, _MOST_MARKS = 400, 200
+_FAMILIES: Final = ("initializers", "regularizers", "constraints", "optimizers", "losses")
 
 
-def config_of(revision: Revision) -> Json:
-    # JSON has no infinity, and a message with one is never delivered.
-    return dict(json.loads(config_text(revision.checked), parse_constant=str))
+def config_of(checked: CheckedGraph) -> Json:
+    return _strict(config_text(checked))
 
 
-def details_of(surgery: Surgery, revision: Revision, report: Report | None, setup: str) -> Json:
-    """What the config does not say."""
-    checked = revision.checked
+def facts_of(checked: CheckedGraph) -> str:
+    """What the config does not say of each layer, by path. It is text, which ipywidgets does not search for buffers."""
+    flops, facts = flops_of(checked), {}
+    for path, node in checked.graph.walk():
+        weights = {name: spec for name, spec in checked.variables_of(node).items() if spec.is_weight}
+        facts[path] = {
+            "shapes": [spec.shape for spec in checked.tensors[node.identity][0]],
+            "flops": flops.get(node.identity),
+            "weights": [(name, spec.shape, spec.nbytes) for name, spec in weights.items()],
+        }
+    return json.dumps(facts, separators=(",", ":"))
+
+
+def draft_of(sketch: Sketch | None) -> Json | None:
+    if sketch is None:
+        return None
     return {
-        "layers": [
-            {
-                "name": name,
-                "shapes": [list(spec.shape) for spec in checked.tensors[node.identity][0]],
-                "params": checked.params_of(node),
-            }
-            for name, node in checked.graph.nodes.items()
-        ],
-        "params": revision.params,
-        "undo": next((step.action for step in surgery.undoable[-1:]), None),
-        "redo": next((step.action for step in surgery.redoable[-1:]), None),
-        "report": report
-        and {key.lstrip("_"): value for key, value in dataclasses.asdict(report).items() if value is not None},
-        "setup": setup,
+        "config": _strict(unchecked_config_text(sketch.graph, sketch.base.dialect)),
+        "facts": facts_of(sketch.checked) if sketch.checked else "{}",
+        "troubles": sketch.troubles,
     }
 
 
-def progress_of(progress: Progress) -> Json:
-    logs = {name: value for name, value in progress.logs.items() if isinstance(value, float) and math.isfinite(value)}
-    return {**vars(progress), "logs": logs, "warnings": list(progress.warnings)}
+def edits_of(surgery: Surgery, report: Report | None) -> Json:
+    return {
+        "params": surgery.revision.params,
+        "light": is_light(surgery.revision.checked),
+        "done": [step.action for step in surgery.undoable],
+        "undone": [step.action for step in reversed(surgery.redoable)],
+        "report": report_of(report),
+    }
+
+
+def report_of(report: Report | None) -> Json | None:
+    if report is None:
+        return None
+    fields = {key.lstrip("_"): value for key, value in vars(report).items()}
+    return fields | {moment: _finite(fields[moment] or {}) for moment in ("before", "after")}
+
+
+def setup_of(surgery: Surgery) -> Json:
+    live = surgery.trainer.live
+    recipe = live.recipe
+    losses = (
+        [] if recipe.checked.graph.is_bare else zip(recipe.outputs.present, recipe.losses(live.sample), strict=True)
+    )
+    return {
+        "version": live.version,
+        "optimizer": live.optimizer_name,
+        "losses": [{"output": output, "name": name} for output, name in losses],
+        "inferred": recipe.infers_loss(live.sample),
+    }
+
+
+def catalog_of(catalog: Catalog) -> Json:
+    return {"layers": catalog.entries(), **{family: catalog.names(family) for family in _FAMILIES}}
+
+
+def progress_of(surgery: Surgery) -> Json:
+    trainer = surgery.trainer
+    progress: Progress = trainer.progress
+    return {
+        **vars(progress),
+        "logs": _finite(progress.logs),
+        "warnings": list(progress.warnings),
+        "learning_rate": _rounded(trainer.known_rate),
+        "scheduled": trainer.live.has_schedule,
+        "batch_size": trainer.last_options.batch_size or trainer.batch_size,
+        "repair": surgery.repairs,
+        "has_data": (trainer.last_options.x or trainer.data) is not None,
+    }
 
 
 def curves_of(history: History) -> Json:
+    """Of many epochs, evenly spaced ones and the last."""
+    columns = history.columns()
+    count = max(map(len, columns.values()), default=0)
+    chosen = range(count - 1, -1, -math.ceil(count / _MOST_EPOCHS) or -1)[::-1]
     return {
-        "columns": substitute(history.columns(), _is_not_finite, lambda _: None),
-        "marks": [mark._asdict() for mark in history.marks],
+        "epochs": [index + 1 for index in chosen],
+        "columns": {name: [_rounded(column[index]) for index in chosen] for name, column in columns.items()},
+        "marks": [{"at": mark.at, "title": mark.title} for mark in history.marks[-_MOST_MARKS:]],
     }
 
 
-def _is_not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def batches_of(history: History) -> str:
+    """Text, as with the facts."""
+    columns: Sequence[Sequence[float]] = history.batches()
+    return json.dumps([[value if math.isfinite(value) else None for value in column] for column in columns])
+
+
+def _strict(text: str) -> Json:
+    # JSON has no infinity, and a message with one is never delivered.
+    return dict(json.loads(text, parse_constant=str))
+
+
+def _finite(logs: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)}
+
+
+def _rounded(value: float | None) -> float | None:
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

@@ -1,42 +1,29 @@
-"""The `AnyWidget`. It turns the page's requests into calls on the editor, and the editor's state into traits."""
+"""The `AnyWidget`. It passes the page's requests on, and turns the editor's state into traits."""
 
 import threading
-import time
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.resources import files
-from typing import Any, Protocol
+from typing import Any
 
 import anywidget
 import traitlets
 
-from regraft.errors import EditError, cause_of, refusing
-from regraft.report import Report
+from regraft.errors import EditError, cause_of
 from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots
-from regraft.widget.palette import PALETTE, make_layer
+from regraft.widget.controller import Controller
+from regraft.widget.desk import Desk
+from regraft.widget.pace import Pace
+from regraft.widget.summary import summary_of
 
-_SECONDS_BETWEEN_UPDATES = 0.1
 _STATIC = files("regraft.widget") / "static"
+_SHARE_OF_TRAINING = 0.01
 
 
-class Controller(Protocol):
-    @property
-    def selected(self) -> tuple[str, ...]: ...
-
-    @property
-    def last_report(self) -> Report | None: ...
-
-    def set_trait(self, name: str, value: Any) -> None: ...
-
-    def insert(self, layer: Any, *, after: str | None = None, before: str | None = None) -> Report: ...
-
-    def remove(self, *names: str) -> Report: ...
-
-    def update(self, name: str, /, **settings: Any) -> Report: ...
-
-    def undo(self) -> Report: ...
-
-    def redo(self) -> Report: ...
+def _synced(trait: Any) -> Any:
+    return trait.tag(sync=True, echo_update=False)
 
 
 class EditorWidget(anywidget.AnyWidget):
@@ -46,52 +33,57 @@ class EditorWidget(anywidget.AnyWidget):
     _esm = (_STATIC / "widget.js").read_text(encoding="utf-8")
     _css = (_STATIC / "widget.css").read_text(encoding="utf-8")
 
-    config = traitlets.Dict().tag(sync=True, echo_update=False)
-    _details = traitlets.Dict().tag(sync=True, echo_update=False)
-    _selected = traitlets.List[str]().tag(sync=True, echo_update=False)
-    _progress = traitlets.Dict().tag(sync=True, echo_update=False)
-    _curves = traitlets.Dict().tag(sync=True, echo_update=False)
-    _palette = traitlets.Dict(PALETTE).tag(sync=True, echo_update=False)
+    config = _synced(traitlets.Dict())
+    _id = _synced(traitlets.Unicode())
+    _facts = _synced(traitlets.Unicode())
+    _edits = _synced(traitlets.Dict())
+    _draft = _synced(traitlets.Dict(None, allow_none=True))
+    _drafting = _synced(traitlets.Dict())
+    _selected = _synced(traitlets.List())
+    _setup = _synced(traitlets.Dict())
+    _progress = _synced(traitlets.Dict())
+    _curves = _synced(traitlets.Dict())
+    _batches = _synced(traitlets.Unicode())
+    _catalog = _synced(traitlets.Dict())
+    _pictures = _synced(traitlets.Dict())
+    _inside = _synced(traitlets.Dict())
+    _outcome = _synced(traitlets.Dict())
+    _memory = _synced(traitlets.Dict())
 
     def __init__(self, editor: Controller, surgery: Surgery) -> None:
-        self._target: tuple[Controller, Surgery] | None = (editor, surgery)
+        self._desk: Desk | None = Desk(editor, surgery)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
-        self._next_update = 0.0
+        self._pace = Pace(_SHARE_OF_TRAINING)
+        self._behind = False
         self._trailing: threading.Timer | None = None
+        self._answering: set[int] = set()
+        self._heard: deque[str] = deque(maxlen=1000)
+        self._maybe_lost: set[str] = set()
         super().__init__()
         if hasattr(self.comm, "_reply_subshell_for"):
             # ipykernel 7.4 queues the page's messages behind whichever shell last sent one. In a foreground `fit`
             # that is the busy one, and Pause would never arrive. This keeps the subshell that the page chose.
             self.comm._reply_subshell_for = lambda _message, chosen: chosen
+        self._id = self.model_id
         self.refresh()
         self.on_msg(self._answer)
         surgery.trainer.listener = self._training_moved
 
     def refresh(self) -> None:
-        """Sends whatever has changed, in one message. It never waits for a training step."""
+        """Sends whatever has changed, in one message. It waits for a training step only to move a draft on."""
+        if (desk := self._desk) is not None:
+            desk.drafts.follow()
         with self._sending, self.hold_sync():
-            if self._target is None:
-                return
-            editor, surgery = self._target
-            trainer, revision, report = surgery.trainer, surgery.revision, editor.last_report
-            if self._is_news("config", revision):
-                self._shown["sent"] = config = snapshots.config_of(revision)
-                self.config = config
-            if self._is_news("details", revision, report, trainer.live.version):
-                self._details = snapshots.details_of(surgery, revision, report, trainer.live.describe())
-            if self._is_news("curves", trainer.history.version):
-                self._curves = snapshots.curves_of(trainer.history)
-            self._selected = list(editor.selected)
-            self._progress = snapshots.progress_of(trainer.progress)
-            self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+            if self._desk is not None:
+                self._show(self._desk)
 
     def close(self) -> None:
         with self._sending:
-            if self._target is not None:
-                self._target[1].trainer.listener = None
+            if self._desk is not None:
+                self._desk.surgery.trainer.listener = None
                 self.layout.close()
-            self._target, self._shown, trailing = None, {}, self._trailing
+            self._desk, self._shown, trailing = None, {}, self._trailing
         if trailing is not None and trailing is not threading.current_thread():
             trailing.cancel()
             trailing.join()
@@ -104,11 +96,48 @@ class EditorWidget(anywidget.AnyWidget):
             self._reply(None, lambda: setattr(self, "config", written["config"]))
         self.send_state([key for key in written if key in self.keys])
 
+    def send_state(self, key: Any = None) -> None:
+        """Colab loses what a background thread sends, so that is sent again when the page next asks."""
+        if threading.current_thread() is not threading.main_thread() and threading.get_ident() not in self._answering:
+            self._maybe_lost.update([key] if isinstance(key, str) else key or ())
+        super().send_state(key)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "config" and value is not self._shown.get("sent") and self._target is not None:
-            self._target[0].set_trait("config", value)
+        if name == "config" and value is not self._shown.get("sent") and self._desk is not None:
+            self._desk.editor.set_trait("config", value)
         else:
             super().__setattr__(name, value)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        bundle, metadata = super()._repr_mimebundle_(**kwargs)
+        if self._desk is None:
+            return bundle, metadata
+        self._desk.watching.expect_view()
+        return bundle | summary_of(self._desk.surgery.revision.checked), metadata
+
+    def _show(self, desk: Desk) -> None:
+        surgery, drafts, report = desk.surgery, desk.drafts, desk.editor.last_report
+        history, revision = surgery.trainer.history, surgery.revision
+        if self._is_news("config", revision):
+            desk.watching.forget()
+            self._shown["sent"] = config = snapshots.config_of(revision.checked)
+            self.config, self._facts = config, snapshots.facts_of(revision.checked)
+            self._catalog = snapshots.catalog_of(desk.catalog)
+        if self._is_news("edits", revision, report):
+            self._edits = snapshots.edits_of(surgery, report)
+        if self._is_news("draft", sketch := drafts.sketch):
+            self._draft = snapshots.draft_of(sketch)
+        if self._is_news("setup", surgery.trainer.live.version):
+            self._setup = snapshots.setup_of(surgery)
+        if self._is_news("curves", history.version):
+            self._curves = snapshots.curves_of(history)
+        if self._is_news("batches", history.batch_version):
+            self._batches = snapshots.batches_of(history)
+        for topic, sight in desk.watching.sights.items():
+            setattr(self, f"_{topic}", sight)
+        self._drafting = {"can_redo": bool(drafts.undone), "notice": drafts.notice}
+        self._selected = desk.selected
+        self._progress = snapshots.progress_of(surgery)
 
     def _is_news(self, topic: str, *parts: Any) -> bool:
         shown, self._shown[topic] = self._shown.get(topic), parts
@@ -116,66 +145,69 @@ class EditorWidget(anywidget.AnyWidget):
 
     def _training_moved(self) -> None:
         """Sends at most ten updates a second, and always the last one."""
-        with self._sending:
-            wait = self._next_update - time.monotonic()
-            if self._target is None:
-                return
-            if wait <= 0 or self._target[1].trainer.progress.state != self._progress["state"]:
+        if (desk := self._desk) is None:
+            return
+        state = desk.surgery.trainer.progress.state
+        turned = state != self._progress["state"]
+        desk.watching.look(paced=not turned or state == "training")
+        self._behind = True
+        self._update(at_once=turned)
+
+    def _update(self, at_once: bool = False) -> None:
+        if at_once or not self._pace.wait:
+            self._behind = False
+            with self._pace.spending():
                 self.refresh()
-            elif self._trailing is None:
-                self._trailing = threading.Timer(wait, self._catch_up)
-                self._trailing.start()
+        elif self._trailing is None:
+            with self._sending:
+                if self._trailing is None and self._desk is not None:
+                    # A little late: while batches go on, the next one brings the update.
+                    self._trailing = threading.Timer(self._pace.wait + 0.1, self._catch_up)
+                    self._trailing.start()
 
     def _catch_up(self) -> None:
         with self._sending:
             self._trailing = None
-            self.refresh()
+        if self._behind:
+            self._update()
 
     def _answer(self, _widget: Any, message: Any, _buffers: Any) -> None:
         request = message.get("id") if isinstance(message, dict) else None
-        self._reply(request if isinstance(request, str) else None, lambda: self._perform(*messages.parse(message)))
+        if isinstance(request, str):
+            self._heard.append(request)
+        with self._in_answer():
+            self._reply(request if isinstance(request, str) else None, lambda: self._perform(*messages.parse(message)))
 
-    def _reply(self, request: str | None, act: Any) -> None:
-        error = None
+    @contextmanager
+    def _in_answer(self) -> Iterator[None]:
+        self._answering.add(me := threading.get_ident())
         try:
-            act()
+            yield
+        finally:
+            self._answering.discard(me)
+
+    def _reply(self, request: str | None, act: Callable[[], Any]) -> None:
+        error = result = None
+        try:
+            result = act()
         except EditError as refusal:
             error = str(refusal)
         except Exception as failure:
             self.log.exception("A request from the page failed")
             error = f"{type(failure).__name__}: {cause_of(failure)}"
-        self.send({"request": request, "error": error})
+        self.refresh()
+        self.send({"request": request, "error": error, "result": result})
 
-    def _perform(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._target is None:
+    def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
+        if self._desk is None:
             raise EditError("This editor is closed.")
-        editor, surgery = self._target
-        trainer = surgery.trainer
-        match kind:
-            case "sync":
-                # Some hosts lose what a background thread sends. An answer comes from the kernel's own thread.
-                self.refresh()
-                self.send_state(["_progress", "_curves"])
-            case "select":
-                editor.set_trait("selected", fields["names"])
-            case "insert":
-                with refusing(f"insert {fields['class_name']}"), trainer.live.context.active():
-                    layer = make_layer(fields["class_name"], fields["settings"], surgery.graph())
-                editor.insert(layer, after=fields["after"], before=fields["before"])
-                editor.set_trait("selected", layer.name if layer.name in surgery.graph().nodes else None)
-            case "remove":
-                editor.remove(*fields["names"])
-            case "update":
-                editor.update(fields["name"], **fields["settings"])
-            case "undo":
-                editor.undo()
-            case "redo":
-                editor.redo()
-            case "train":
-                trainer.fit(fields["epochs"], replace(trainer.last_options, verbose="auto"), background=True)
-            case "pause":
-                trainer.pause()
-            case "resume":
-                trainer.resume()
-            case "stop":
-                trainer.stop(waits=False)
+        result = self._desk.perform(kind, fields)
+        if kind != "sync":
+            return result
+        with self._sending:
+            lost, self._maybe_lost = self._maybe_lost, set()
+        self.refresh()
+        if lost:
+            with self._sending:
+                self.send_state(lost)
+        return [request for request in fields["awaited"] if request not in self._heard]

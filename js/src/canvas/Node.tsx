@@ -1,0 +1,142 @@
+import { type CSSProperties, memo } from "react";
+import { PictureView } from "../components/PictureView";
+import type { Fate } from "../graph/fates";
+import type { Item } from "../graph/groups";
+import type { Placed } from "../graph/scene";
+import type { Health, Picture } from "../kernel/protocol";
+import { counted, formatCount, formatShape, formatShare, formatShort } from "../text";
+import { colourOf } from "./kinds";
+
+export interface NodeEvents {
+  pick: (item: Item, extend: boolean) => void;
+  fold: (item: Item, open: boolean) => void;
+  makeOutput: (path: string) => void;
+}
+
+interface Props {
+  placed: Placed;
+  selected: boolean;
+  /** The one node that Tab stops at. */
+  current: boolean;
+  targeted: boolean;
+  editable: boolean;
+  fate: Fate | undefined;
+  trouble: string | undefined;
+  picture: Picture | undefined;
+  health: Health | undefined;
+  events: NodeEvents;
+}
+
+const UNUSED = "Nothing uses it";
+
+export const Node = memo(function Node(props: Props) {
+  const { placed, selected, current, targeted, editable, fate, trouble, picture, health, events } = props;
+  const { item, open, x: left, y: top, width, height } = placed;
+  const style = { left, top, width, height, "--rg-kind": colourOf(item) } as CSSProperties;
+  if (item.kind === "output") {
+    return (
+      <div className="regraft-output" style={style} data-output={item.label} data-targeted={targeted}>
+        output
+      </div>
+    );
+  }
+  const { layer, members, label } = item;
+  const type = typeOf(item);
+  const shapes = members.at(-1)?.shapes.map(formatShape).join(" ") || "(?)";
+  const params = members.reduce((sum, member) => sum + member.params, 0);
+  const frozen = members.some(isFrozen) && members.every((member) => isFrozen(member) || member.params === 0);
+  const folds = item.children.length > 0;
+  const facts = [type, `output ${shapes}`, counted(params, "parameter"), frozen && "frozen", fate, trouble];
+  return (
+    <div
+      className={open ? "regraft-frame" : "regraft-node"}
+      style={style}
+      data-folded={folds && !open}
+      data-trouble={Boolean(trouble)}
+      data-targeted={targeted}
+    >
+      <button
+        type="button"
+        className="regraft-layer"
+        data-item={item.id}
+        data-layer={layer?.path}
+        data-fate={open ? undefined : fate}
+        tabIndex={current ? 0 : -1}
+        aria-pressed={selected}
+        aria-label={`${layer?.path ?? label}, ${facts.filter(Boolean).join(", ")}`}
+        title={`${label}: ${type} ${shapes}`}
+        onClick={(event) => {
+          event.currentTarget.focus({ preventScroll: true }); // Safari does not focus a button on a click.
+          events.pick(item, event.shiftKey || event.ctrlKey || event.metaKey);
+        }}
+        onDoubleClick={() => folds && events.fold(item, !open)}
+      >
+        {picture && !open && <PictureView picture={picture} />}
+        <span className="regraft-lines">
+          <span>
+            <strong>{label}</strong>
+            <small>{type}</small>
+          </span>
+          {!open &&
+            (health ? (
+              <Gradient health={health} />
+            ) : (
+              <span>
+                <span>{shapes}</span>
+                {params > 0 && <small>{formatCount(params)} params</small>}
+              </span>
+            ))}
+        </span>
+        <span className="regraft-tags">
+          {frozen && <em data-tag="frozen">frozen</em>}
+          {fate && !open && <em data-tag={fate}>{fate}</em>}
+        </span>
+      </button>
+      {folds && (
+        <button
+          type="button"
+          className="regraft-fold"
+          tabIndex={current ? 0 : -1}
+          aria-expanded={open}
+          aria-label={`${open ? "Fold" : "Unfold"} ${label}`}
+          onClick={() => events.fold(item, !open)}
+        >
+          {open ? "−" : "+"}
+        </button>
+      )}
+      {editable && !open && (
+        <span className="regraft-port" data-port={item.id} title="Drag to a layer, or to an empty place" />
+      )}
+      {trouble && !open && (
+        <span className="regraft-trouble" title={trouble}>
+          <span>{trouble}</span>
+          {trouble === UNUSED && layer && !layer.isInput && editable && (
+            <button type="button" tabIndex={current ? 0 : -1} onClick={() => events.makeOutput(layer.path)}>
+              Make it an output
+            </button>
+          )}
+        </span>
+      )}
+    </div>
+  );
+});
+
+const isFrozen = ({ settings }: Item["members"][number]) => settings.trainable === false;
+
+function typeOf({ kind, layer, members, children, repeats }: Item): string {
+  if (layer) return layer.inner ? `model of ${layer.inner.layers.length - layer.inner.inputs.length}` : layer.type;
+  if (kind === "block") return counted(members.length, "layer");
+  const [first] = children;
+  return `${repeats} × ${children.length === repeats && first?.layer ? first.layer.type : counted(members.length / repeats, "layer")}`;
+}
+
+/** The bar runs from 1e-6 to 10 in powers of ten, so that a vanishing gradient shows as a slope down the graph. */
+function Gradient({ health: { gradient_norm: norm, dead_share: dead } }: { health: Health }) {
+  const share = norm ? Math.min(1, Math.max(0.02, (Math.log10(norm) + 6) / 7)) : 0;
+  return (
+    <span className="regraft-gradient" style={{ "--rg-share": formatShare(share) } as CSSProperties}>
+      <span>{norm === null ? "" : `gradient ${formatShort(norm)}`}</span>
+      {dead !== null && <small>{formatShare(dead)} dead</small>}
+    </span>
+  );
+}

@@ -1,0 +1,135 @@
+/** Panning and zooming. A move changes one transform, and React hears of it only when other layers come into view. */
+
+import { select } from "d3-selection";
+import { type D3ZoomEvent, zoom, zoomIdentity } from "d3-zoom";
+import { type RefObject, useLayoutEffect, useMemo, useRef, useState } from "react";
+import {
+  type Box,
+  type Camera,
+  centredOn,
+  centreOf,
+  contains,
+  framing,
+  grown,
+  overlap,
+  type Point,
+  revealing,
+  type Size,
+  seenBy,
+} from "../graph/geometry";
+import type { Scene } from "../graph/scene";
+
+const ZOOM: [number, number] = [1e-4, 3];
+const LEAST_READABLE = 0.72;
+
+export type CameraControls = ReturnType<typeof useCamera>["controls"];
+
+export function useCamera(
+  pane: RefObject<HTMLElement | null>,
+  world: RefObject<HTMLElement | null>,
+  scene: Scene,
+  size: Size | null,
+) {
+  /** What is drawn: the part on screen, and a margin so that panning seldom needs more. */
+  const [drawn, setDrawn] = useState<{ box: Box; k: number } | null>(null);
+  const now = useRef({ scene, size, camera: { x: 0, y: 0, k: 1 } as Camera, byUser: false });
+
+  const controls = useMemo(() => {
+    const listeners = new Set<() => void>();
+    const view = () => now.current.size ?? { width: 1, height: 1 };
+    const seen = () => seenBy(now.current.camera, view());
+    const behaviour = zoom<HTMLElement, unknown>()
+      .scaleExtent(ZOOM)
+      .clickDistance(4)
+      .wheelDelta(({ deltaY, deltaMode }: WheelEvent) =>
+        Math.max(-0.35, Math.min(0.35, -deltaY * (deltaMode ? 0.1 : 0.02))),
+      )
+      // A plain wheel scrolls the notebook. A pinch comes as a wheel with Ctrl.
+      .filter((event: MouseEvent) =>
+        event.type === "wheel"
+          ? event.ctrlKey || event.metaKey
+          : event.type !== "dblclick" &&
+            !event.button &&
+            !event.shiftKey &&
+            !(event.target as Element).closest("button, [data-port]"),
+      )
+      .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<HTMLElement, unknown>) => {
+        now.current.camera = { x, y, k };
+        now.current.byUser ||= Boolean(sourceEvent);
+        if (world.current) world.current.style.transform = `translate(${x}px,${y}px) scale(${k})`;
+        const box = seen();
+        const covers = (old: typeof drawn) => old && contains(old.box, box) && Math.abs(Math.log(old.k / k)) < 0.15;
+        setDrawn((old) => (covers(old) ? old : { box: grown(box, box.width / 2, box.height / 2), k }));
+        for (const listener of listeners) listener();
+      });
+    const set = ({ x, y, k }: Camera) => {
+      if (pane.current) behaviour.transform(select(pane.current), zoomIdentity.translate(x, y).scale(k));
+    };
+    const move = (camera: Camera) => {
+      now.current.byUser = true;
+      set(camera);
+    };
+    // A projector's larger text comes with a larger graph.
+    const natural = () => (pane.current ? Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13 : 1);
+    const frame = (least: number) => {
+      const { bounds, direction } = now.current.scene;
+      set(framing(bounds, view(), direction, [least * natural(), natural()]));
+    };
+    return {
+      behaviour,
+      seen,
+      set,
+      start: () => frame(LEAST_READABLE),
+      fit: () => frame(ZOOM[0]),
+      zoomBy: (factor: number) =>
+        move(centredOn(centreOf(seen()), view(), Math.min(ZOOM[1], now.current.camera.k * factor))),
+      panBy({ x, y }: Point) {
+        const { camera } = now.current;
+        move({ ...camera, x: camera.x - x, y: camera.y - y });
+      },
+      centreOn: (point: Point) => move(centredOn(point, view(), now.current.camera.k)),
+      reveal(box: Box) {
+        const { camera } = now.current;
+        if (camera.k < 0.4) move(centredOn(centreOf(box), view(), natural()));
+        else if (!contains(seen(), box)) move(revealing(box, camera, view()));
+      },
+      /** The point of the graph that is under the pointer. */
+      pointAt({ clientX, clientY }: { clientX: number; clientY: number }): Point {
+        const [{ left = 0, top = 0 } = {}, { x, y, k }] = [pane.current?.getBoundingClientRect(), now.current.camera];
+        return { x: (clientX - left - x) / k, y: (clientY - top - y) / k };
+      },
+      onMove(listener: () => void) {
+        listeners.add(listener);
+        return () => void listeners.delete(listener);
+      },
+    };
+  }, [pane, world]);
+
+  useLayoutEffect(() => {
+    if (!pane.current) return;
+    const selection = select(pane.current).call(controls.behaviour);
+    return () => void selection.on(".zoom", null);
+  }, [pane, controls]);
+
+  useLayoutEffect(() => {
+    const [before, seen] = [{ ...now.current }, controls.seen()];
+    Object.assign(now.current, { scene, size });
+    if (!size) return;
+    const turned = before.scene.direction !== scene.direction;
+    if (!before.size || turned || (before.size !== size && !before.byUser)) return controls.start();
+    if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
+    if (before.scene === scene) return;
+    // The first layer on screen that is still there stays where it is.
+    for (const old of before.scene.placed) {
+      const next = overlap(seen, old) && !old.open && scene.shown.get(old.item.id);
+      if (!next || next.item.id !== old.item.id) continue;
+      const [{ x, y, k }, from, to] = [now.current.camera, centreOf(old), centreOf(next)];
+      const down = scene.direction === "down";
+      const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
+      return controls.set({ x: x + shift.x * k, y: y + shift.y * k, k });
+    }
+    if (!scene.placed.some((placed) => overlap(seen, placed))) controls.start();
+  }, [controls, scene, size]);
+
+  return { drawn, controls };
+}

@@ -1,0 +1,101 @@
+/** The three drags on the graph: a wire from a layer's port, a box around layers, and a layer from the palette. */
+
+import { type DragEvent, type PointerEvent, useState } from "react";
+import { type Spot, useActions } from "../editing";
+import { type Box, boundsOf, centreOf, overlap, type Point } from "../graph/geometry";
+import { LAYER, type Placed, type Route, type Scene } from "../graph/scene";
+import type { CameraControls } from "./camera";
+
+export const PALETTE_TYPE = "application/x-regraft-layer";
+const SHORTEST_DRAG = 16;
+
+export type Drag = { start: Point; end: Point; from: Placed | null; over: Placed | undefined };
+
+/** Where one wire stands for several, a new layer goes after their source, for all that it feeds. */
+export function spotOn({ wires }: Route): (Spot & { kind: "wire" }) | null {
+  const [first] = wires;
+  if (!first || wires.some(({ after }) => after !== first.after)) return null;
+  return {
+    kind: "wire",
+    after: first.after,
+    before: wires.every(({ before }) => before === first.before) ? first.before : null,
+  };
+}
+
+const cornerFor = ({ x, y }: Point) => ({ x: x - LAYER.width / 2, y: y - LAYER.height / 2 });
+
+export function useDrags(scene: Scene, camera: CameraControls) {
+  const actions = useActions();
+  const [drag, setDrag] = useState<Drag | null>(null);
+  const [dropOn, setDropOn] = useState<Route | undefined>();
+  const solid = (box: Box) => scene.placed.filter((placed) => !placed.open && overlap(placed, box));
+
+  function finish({ start, end, from, over }: Drag) {
+    if (Math.hypot(end.x - start.x, end.y - start.y) < SHORTEST_DRAG) return;
+    if (!from)
+      return actions.select(solid(boundsOf([start, end])).flatMap(({ item }) => item.members.map(({ path }) => path)));
+    const source = from.item.members.at(-1)?.path ?? "";
+    if (!over) actions.add({ kind: "loose", source, at: cornerFor(end) });
+    else if (over.item.kind === "output") actions.edit({ type: "output", name: source, instead: over.item.label });
+    else if (over !== from) actions.wire(source, over.item.members[0]?.path ?? "");
+  }
+
+  function nearestWire(event: DragEvent): Route | undefined {
+    const { x, y } = camera.pointAt(event);
+    const [across, along] =
+      scene.direction === "down" ? [LAYER.width / 2, LAYER.height] : [LAYER.width / 2, LAYER.height / 2];
+    let [best, least] = [undefined as Route | undefined, 1];
+    for (const route of scene.routes) {
+      const distance = Math.hypot((route.middle.x - x) / across, (route.middle.y - y) / along);
+      if (distance < least && spotOn(route)) [best, least] = [route, distance];
+    }
+    return best;
+  }
+
+  const handlers = {
+    onPointerDown(event: PointerEvent<HTMLElement>) {
+      const target = event.target as HTMLElement;
+      const from = scene.shown.get(target.dataset.port ?? "/") ?? null;
+      if (event.button || !(from || (event.shiftKey && !target.closest("button")))) return;
+      event.preventDefault();
+      event.currentTarget.setPointerCapture(event.pointerId);
+      const [point, { left, top, width, height }] = [camera.pointAt(event), target.getBoundingClientRect()];
+      const port = centreOf({ x: left, y: top, width, height });
+      const start = from ? camera.pointAt({ clientX: port.x, clientY: port.y }) : point;
+      setDrag({ start, end: point, from, over: undefined });
+    },
+    onPointerMove(event: PointerEvent) {
+      if (!drag) return;
+      const end = camera.pointAt(event);
+      setDrag({
+        ...drag,
+        end,
+        over: drag.from ? solid({ x: end.x - 6, y: end.y - 6, width: 12, height: 12 }).at(-1) : undefined,
+      });
+    },
+    onPointerUp() {
+      if (drag) finish(drag);
+      setDrag(null);
+    },
+    onPointerCancel: () => setDrag(null),
+    onDragOver(event: DragEvent) {
+      if (!event.dataTransfer.types.includes(PALETTE_TYPE)) return;
+      event.preventDefault();
+      event.stopPropagation();
+      setDropOn(nearestWire(event));
+    },
+    onDragLeave: () => setDropOn(undefined),
+    onDrop(event: DragEvent) {
+      const type = event.dataTransfer.getData(PALETTE_TYPE);
+      if (!type) return;
+      event.preventDefault();
+      event.stopPropagation();
+      setDropOn(undefined);
+      const route = type === "InputLayer" ? undefined : nearestWire(event);
+      const [spot, layer] = [route && spotOn(route), { class_name: type, settings: {} }];
+      if (spot) actions.edit({ type: "insert", ...layer, after: spot.after, before: spot.before });
+      else actions.edit({ type: "place", ...layer, source: null }, cornerFor(camera.pointAt(event)));
+    },
+  };
+  return { drag, dropOn, handlers };
+}

@@ -1,0 +1,44 @@
+import { type RefObject, useEffect, useLayoutEffect, useMemo, useRef, useState } from "react";
+import { groupsAround, isOpen, withOpen } from "../graph/groups";
+import type { Placed } from "../graph/scene";
+import type { Stage } from "../stage";
+
+/** Unfolds and shows a layer that is searched for, reached by key, or selected other than by a click on it. */
+export function useWanted(
+  { scene, items, setFolds }: Stage,
+  selected: string[],
+  pane: RefObject<HTMLElement | null>,
+  show: (placed: Placed, focus: boolean) => void,
+) {
+  const [wanted, setWanted] = useState<{ id: string; focus: boolean } | null>(null);
+  const known = useRef<string | undefined>(undefined);
+  const only = selected.length === 1 ? selected[0] : undefined;
+  useEffect(() => {
+    if (only !== undefined && only !== known.current) setWanted((old) => old ?? { id: only, focus: false });
+    known.current = only;
+  }, [only]);
+
+  useLayoutEffect(() => {
+    if (!wanted) return;
+    const placed = scene.shown.get(wanted.id);
+    if (placed && placed.item.id !== wanted.id) {
+      const around = groupsAround(items, wanted.id);
+      return setFolds((folds) => (around.every((item) => isOpen(item, folds)) ? folds : withOpen(folds, around, true)));
+    }
+    if (placed) show(placed, wanted.focus);
+    const element = pane.current?.querySelector<HTMLElement>(`[data-item="${CSS.escape(wanted.id)}"]`);
+    if (wanted.focus) element?.focus({ preventScroll: true });
+    // One that was not drawn is there after the next render.
+    if (!placed || !wanted.focus || element) setWanted(null);
+  });
+
+  return useMemo(
+    () => ({
+      go: (id: string) => setWanted({ id, focus: true }),
+      ignore(paths: string[]) {
+        known.current = paths[0];
+      },
+    }),
+    [],
+  );
+}

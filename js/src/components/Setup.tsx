@@ -1,0 +1,90 @@
+/** How the model trains. All of it can be changed while it does. */
+
+import { useId } from "react";
+import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import { parseSetting } from "../text";
+import { TypedInput } from "./TypedInput";
+
+const ALIASES: Record<string, string> = { mse: "meansquarederror", mae: "meanabsoluteerror" };
+
+export function Setup({ confirms, onConfirms }: { confirms: boolean; onConfirms: (confirms: boolean) => void }) {
+  const [setup, progress, catalog] = [useTrait("_setup"), useTrait("_progress"), useTrait("_catalog")];
+  const [ask, id] = [useAsk(), useId()];
+  const number = (name: string, label: string, value: number | null, note?: string) => (
+    <label htmlFor={id + name} title={note}>
+      {label}
+      <TypedInput
+        id={id + name}
+        inputMode="decimal"
+        texts={[String(value ?? "")]}
+        onCommit={([text = ""]) => {
+          const parsed = parseSetting(text);
+          return ask({ type: "set", name, value: typeof parsed === "number" ? parsed : text });
+        }}
+      />
+    </label>
+  );
+  return (
+    <fieldset className="regraft-setup" aria-label="Training settings" disabled={useReadOnly()}>
+      <Choice
+        label="Optimizer"
+        names={catalog.optimizers}
+        value={setup.optimizer}
+        onChoose={(value) => ask({ type: "set", name: "optimizer", value })}
+      />
+      {number(
+        "learning_rate",
+        progress.scheduled ? "Scheduled rate" : "Learning rate",
+        progress.learning_rate,
+        "A number takes the place of a schedule",
+      )}
+      {setup.losses.map(({ output, name }, index) => (
+        <Choice
+          key={index}
+          label={setup.losses.length > 1 ? `Loss of ${output}` : "Loss"}
+          title={setup.inferred ? "Inferred from the output and the labels" : undefined}
+          names={catalog.losses}
+          value={name || "none"}
+          onChoose={(type) => ask({ type: "loss", class_name: type, output: index })}
+        />
+      ))}
+      {number("batch_size", "Batch size", progress.batch_size, "A new size takes effect with the next epoch")}
+      <label title="Carry weights through edits, and refit them">
+        <input
+          type="checkbox"
+          checked={progress.repair}
+          onChange={(event) => ask({ type: "set", name: "repair", value: event.target.checked })}
+        />
+        Repair
+      </label>
+      <label title="Preview each edit that may lose weights, and wait for Apply">
+        <input type="checkbox" checked={confirms} onChange={(event) => onConfirms(event.target.checked)} />
+        Ask first
+      </label>
+    </fieldset>
+  );
+}
+
+interface ChoiceProps {
+  label: string;
+  title?: string;
+  names: string[];
+  /** A class, or a function such as `mean_squared_error`. */
+  value: string;
+  onChoose: (name: string) => void;
+}
+
+function Choice({ label, title, names, value, onChoose }: ChoiceProps) {
+  const plain = ALIASES[value] ?? value.replaceAll("_", "").toLowerCase();
+  const known = names.find((name) => name.toLowerCase() === plain);
+  return (
+    <label title={title}>
+      {label}
+      <select aria-label={label} value={known ?? value} onChange={(event) => onChoose(event.target.value)}>
+        {(known ? names : [value, ...names]).map((name) => (
+          <option key={name}>{name}</option>
+        ))}
+      </select>
+    </label>
+  );
+}

@@ -1,0 +1,59 @@
+import type { ReactNode } from "react";
+import { useTrait } from "../kernel/hooks";
+import { Code } from "../panels/Code";
+import { History } from "../panels/History";
+import { Inside } from "../panels/Inside";
+import { Inspector } from "../panels/Inspector";
+import { Palette } from "../panels/Palette";
+import type { Session, Tab } from "../session";
+import type { Stage } from "../stage";
+import { ReportView } from "./ReportView";
+import { Tabs } from "./Tabs";
+
+interface Props {
+  stage: Stage;
+  session: Session;
+  tabs: Tab[];
+  tab: Tab;
+  row: number;
+  onRow: (row: number) => void;
+  code: Parameters<typeof Code>[0];
+  results: ReactNode;
+}
+
+export function Side({ stage, session, tabs, tab, row, onRow, code, results }: Props) {
+  const { report } = useTrait("_edits");
+  const { selected, spot, called, open } = session;
+  const layers = selected.flatMap((path) => stage.layers.get(path) ?? []);
+  const [layer] = layers.length === 1 ? layers : [];
+  return (
+    <Tabs names={tabs} active={tab} onChoose={open}>
+      {tab === "Add" && (
+        <Palette
+          key={called ? JSON.stringify(spot) : ""}
+          spot={spot}
+          called={called}
+          stage={stage}
+          onDone={() => open("Layer")}
+        />
+      )}
+      {tab === "Layer" && layers.length > 0 && <Inspector key={layer?.path} layers={layers} stage={stage} />}
+      {tab === "Layer" && layers.length === 0 && (
+        <p className="regraft-section">
+          Select a layer to change it, or press Delete to remove it. Press + on a wire to add one. Drag from the dot
+          below a layer to wire it to another.
+        </p>
+      )}
+      {tab === "Layer" && report && <ReportView report={report} />}
+      {tab === "Inside" &&
+        (layer ? (
+          <Inside layer={layer} row={row} onRow={onRow} />
+        ) : (
+          <p className="regraft-section">Select one layer to see its weights, activations and gradient.</p>
+        ))}
+      {tab === "Results" && results}
+      {tab === "History" && <History />}
+      {tab === "Code" && <Code {...code} />}
+    </Tabs>
+  );
+}

@@ -1,0 +1,43 @@
+/** Keeping the keyboard in the widget, and the widget on the whole screen. */
+
+import { type RefObject, useEffect, useState } from "react";
+
+/** When the focused element is removed, the focus would fall to the page, and Ctrl+Z with it. */
+export function useKeptFocus(root: RefObject<HTMLElement | null>) {
+  useEffect(() => {
+    const element = root.current;
+    if (!element) return;
+    let focused: Element | null = null;
+    const note = ({ target }: Event) => {
+      focused = target instanceof Element && element.contains(target) ? target : null;
+    };
+    const observer = new MutationObserver(() => {
+      if (!focused || focused.isConnected || document.activeElement !== document.body) return;
+      const layer = element.querySelector<HTMLElement>('[data-item][aria-pressed="true"]');
+      (layer ?? element).focus({ preventScroll: true });
+    });
+    observer.observe(element, { childList: true, subtree: true });
+    for (const type of ["focusin", "pointerdown"]) document.addEventListener(type, note, true);
+    return () => {
+      observer.disconnect();
+      for (const type of ["focusin", "pointerdown"]) document.removeEventListener(type, note, true);
+    };
+  }, [root]);
+}
+
+export function useFullScreen(root: RefObject<HTMLElement | null>, complain: (text: string) => void) {
+  const [full, setFull] = useState(false);
+  useEffect(() => {
+    const note = () => setFull(document.fullscreenElement === root.current);
+    document.addEventListener("fullscreenchange", note);
+    return () => document.removeEventListener("fullscreenchange", note);
+  }, [root]);
+  const toggle = async () => {
+    try {
+      await (full ? document.exitFullscreen() : root.current?.requestFullscreen());
+    } catch {
+      complain("This page does not let the widget take the whole screen.");
+    }
+  };
+  return [full, toggle] as const;
+}

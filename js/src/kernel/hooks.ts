@@ -1,0 +1,111 @@
+/** React's view of the kernel. */
+
+import { createContext, useCallback, useContext, useEffect, useRef, useState, useSyncExternalStore } from "react";
+import type { Model } from "./host";
+import type { Line } from "./line";
+import type { Family, Field, Request, Traits, Watch } from "./protocol";
+
+export interface Kernel {
+  model: Model;
+  line: Line;
+  /** Answers that do not change, by request. */
+  known: Map<string, unknown>;
+}
+
+export const KernelContext = createContext<Kernel>(null as never);
+export const useAsk = () => useContext(KernelContext).line.ask;
+
+export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
+  const { model } = useContext(KernelContext);
+  const subscribe = useCallback(
+    (changed: () => void) => {
+      model.on(`change:${name}`, changed);
+      return () => model.off(`change:${name}`, changed);
+    },
+    [model, name],
+  );
+  return useSyncExternalStore(subscribe, () => model.get(name));
+}
+
+export function useLine() {
+  const { line } = useContext(KernelContext);
+  return { ...useSyncExternalStore(line.subscribe, () => line.state), dismiss: line.dismiss };
+}
+
+export function useReadOnly(): boolean {
+  const { line } = useContext(KernelContext);
+  return useSyncExternalStore(line.subscribe, () => line.state.kernel === "none" || line.state.kernel === "gone");
+}
+
+/** Whether a sight is of an earlier model. */
+export function useStale(sight: { version?: number }): boolean {
+  const { version } = useTrait("_setup");
+  return (sight.version ?? version) !== version;
+}
+
+/** The selected paths. A click shows at once, and stands until the kernel has answered that very click. */
+export function useSelection(): [string[], (names: string[]) => void] {
+  const [confirmed, ask] = [useTrait("_selected"), useAsk()];
+  const [unanswered, setUnanswered] = useState<string[] | null>(null);
+  const pick = useCallback(
+    async (names: string[]) => {
+      setUnanswered(names);
+      const { error } = await ask({ type: "select", names });
+      if (error === null) setUnanswered((latest) => (latest === names ? null : latest));
+    },
+    [ask],
+  );
+  return [unanswered ?? confirmed, pick];
+}
+
+/** The answer to a question, or null until it has come. A `lasting` one is asked for only once. */
+export function useAnswer<Result>(request: Request | null, lasting = false): Result | null {
+  const { line, known } = useContext(KernelContext);
+  const key = JSON.stringify(request);
+  const [answer, setAnswer] = useState<[string, unknown]>();
+  useEffect(() => {
+    if (key === "null" || known.has(key)) return;
+    let wanted = true;
+    line.ask(JSON.parse(key)).then(({ error, result }) => {
+      if (lasting && error === null) known.set(key, result);
+      if (wanted) setAnswer([key, result]);
+    });
+    return () => {
+      wanted = false;
+    };
+  }, [line, known, key, lasting]);
+  return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as Result | null;
+}
+
+export const useFields = (family: Family, type: string | null) =>
+  useAnswer<Field[]>(type === null ? null : { type: "fields", family, class_name: type }, true);
+
+const SETTLE_MS = 150;
+
+/** Tells the kernel what is on screen, once that has settled, and again after each edit. One request is out at most. */
+export function useWatch(watch: Watch | null) {
+  const ask = useAsk();
+  const [view] = useState(() => Math.random().toString(36).slice(2));
+  const key = JSON.stringify([watch, useTrait("_setup").version, useTrait("_progress").has_data]);
+  const latest = useRef<Promise<unknown>>(Promise.resolve());
+  useEffect(() => {
+    let wanted = true;
+    const timer = setTimeout(() => {
+      latest.current = latest.current.then(
+        async () => wanted && ask({ type: "watch", view, watch: JSON.parse(key)[0] }),
+      );
+    }, SETTLE_MS);
+    return () => {
+      wanted = false;
+      clearTimeout(timer);
+    };
+  }, [ask, view, key]);
+  useEffect(() => {
+    const leave = () => void ask({ type: "watch", view, watch: null });
+    addEventListener("pagehide", leave);
+    return () => {
+      removeEventListener("pagehide", leave);
+      leave();
+    };
+  }, [ask, view]);
+}

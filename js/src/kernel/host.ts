@@ -1,0 +1,24 @@
+/** What the notebook's own widget manager knows of the kernel. anywidget does not tell, and not every host does. */
+
+import type { AnyModel } from "@anywidget/types";
+import type { Traits } from "./protocol";
+
+export type Model = AnyModel<Traits>;
+export type Presence = "absent" | "unreachable" | "busy" | "idle";
+
+interface Manager {
+  get_model?: (id: string) => Promise<{ comm_live?: boolean } | undefined>;
+  kernel?: { status?: string; connectionStatus?: string } | null;
+}
+
+/** Gives a function that says how things stand. Where the host says nothing, that is "idle". */
+export async function presenceOf(model: Model): Promise<() => Presence> {
+  const manager = (model.widget_manager ?? {}) as Manager;
+  const widget = await manager.get_model?.(model.get("_id")).catch(() => undefined);
+  return () => {
+    const { kernel } = manager;
+    if (widget?.comm_live === false || kernel === null || /dead|restarting/.test(kernel?.status ?? "")) return "absent";
+    if (kernel?.connectionStatus && kernel.connectionStatus !== "connected") return "unreachable";
+    return kernel?.status === "busy" ? "busy" : "idle";
+  };
+}

@@ -1,0 +1,144 @@
+/** The line to the kernel: requests and their answers, and whether anyone is there. */
+
+import { describeRequest } from "../text";
+import type { Model, Presence } from "./host";
+import type { Reply, Request } from "./protocol";
+
+export interface LineState {
+  /** "none" if there never was a kernel, "gone" if there was. */
+  kernel: "live" | "busy" | "unreachable" | "none" | "gone";
+  /** What the user has asked for and is still waiting for. */
+  waiting: string[];
+  error: string | null;
+}
+
+interface Open {
+  request: Request;
+  since: number;
+  settle: (reply: Reply) => void;
+}
+
+export const TICK_MS = 200;
+const PATIENCE_MS = 1000;
+/** The page asks these of its own accord, so the user is not told when they wait or fail. */
+const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "fitting", "preview"]);
+
+export class Line {
+  state: LineState = { kernel: "live", waiting: [], error: null };
+  presence: () => Presence = () => "idle";
+  private readonly open = new Map<string, Open>();
+  private readonly listeners = new Set<() => void>();
+  private answered = false;
+  private lastNews = 0;
+  private lastSync = 0;
+  private retryMs = 5 * PATIENCE_MS;
+  /** Whether something has happened that the kernel may have followed with a message that was lost. */
+  private unsettled = true;
+  /** Whether progress comes only when it is asked for. */
+  private lossy = false;
+
+  constructor(private readonly model: Model) {}
+
+  /** Starts listening, and returns what stops it. */
+  listen(): () => void {
+    // Every view of the widget hears every reply, and takes only its own.
+    const hear = (reply: Reply) => {
+      this.answered = true;
+      if (reply.request === null) this.update({ error: reply.error });
+      else this.open.get(reply.request)?.settle(reply);
+    };
+    const notice = () => {
+      this.lossy = this.syncing;
+      this.unsettled ||= !this.syncing;
+      this.lastNews = Date.now();
+    };
+    const timer = setInterval(() => this.tick(), TICK_MS);
+    this.model.on("msg:custom", hear);
+    this.model.on("change:_progress", notice);
+    this.model.on("change:_curves", notice);
+    return () => {
+      clearInterval(timer);
+      this.model.off("msg:custom", hear);
+      this.model.off("change:_progress", notice);
+      this.model.off("change:_curves", notice);
+    };
+  }
+
+  subscribe = (listener: () => void) => {
+    this.listeners.add(listener);
+    return () => void this.listeners.delete(listener);
+  };
+
+  dismiss = () => this.update({ error: null });
+
+  complain = (error: string) => this.update({ error });
+
+  ask = <Result = unknown>(request: Request): Promise<Reply<Result>> =>
+    new Promise((resolve) => {
+      const id = Math.random().toString(36).slice(2);
+      const quiet = QUIET.has(request.type);
+      const settle = (reply: Reply) => {
+        this.open.delete(id);
+        this.update(quiet ? {} : { error: reply.error });
+        resolve(reply as Reply<Result>);
+      };
+      this.open.set(id, { request, since: Date.now(), settle });
+      if (this.presence() === "absent") return this.fail([id], "there is no kernel");
+      if (!quiet) [this.unsettled, this.lastNews] = [true, Date.now()];
+      this.model.send({ id, ...request });
+    });
+
+  private get syncing() {
+    return [...this.open.values()].some(({ request }) => request.type === "sync");
+  }
+
+  tick() {
+    const [presence, now] = [this.presence(), Date.now()];
+    if (presence === "absent") this.fail([...this.open.keys()], "the kernel has gone");
+    this.update({});
+    if (presence === "absent" || presence === "unreachable") return;
+    if (this.syncing) {
+      if (now - this.lastSync < this.retryMs) return;
+      this.retryMs *= 2;
+    } else {
+      const training = this.model.get("_progress").state === "training";
+      const asks = training || this.unsettled || presence === "busy" || this.state.kernel === "busy";
+      const silence = now - Math.max(this.lastNews, this.lastSync);
+      if (!asks || silence < (training && this.lossy ? TICK_MS / 2 : 0.7 * PATIENCE_MS)) return;
+    }
+    this.sync();
+  }
+
+  /** Brings whatever a background thread sent in vain, and shows which requests never arrived. */
+  private async sync() {
+    [this.lastSync, this.unsettled] = [Date.now(), false];
+    const awaited = this.overdue().map(([id]) => id);
+    const { result } = await this.ask<string[]>({ type: "sync", awaited });
+    this.retryMs = 5 * PATIENCE_MS;
+    this.fail(result ?? [], "it was lost on its way to the kernel");
+  }
+
+  private overdue() {
+    return [...this.open].filter(([, { since }]) => Date.now() - since >= PATIENCE_MS);
+  }
+
+  private fail(ids: string[], cause: string) {
+    const failed = ids.flatMap((id) => this.open.get(id) ?? []);
+    const error = `Not done, since ${cause}: ${describe(failed).join("; ")}.`;
+    for (const { settle } of failed) settle({ request: null, error, result: null });
+  }
+
+  private update(change: Partial<LineState>) {
+    const [presence, overdue] = [this.presence(), this.overdue().map(([, open]) => open)];
+    let kernel: LineState["kernel"] = overdue.length ? "busy" : "live";
+    if (presence === "unreachable") kernel = presence;
+    if (presence === "absent") kernel = this.answered ? "gone" : "none";
+    const state = { ...this.state, kernel, waiting: describe(overdue), ...change };
+    if (JSON.stringify(state) === JSON.stringify(this.state)) return;
+    this.state = state;
+    for (const listener of this.listeners) listener();
+  }
+}
+
+const describe = (open: Open[]) =>
+  open.filter(({ request }) => !QUIET.has(request.type)).map(({ request }) => describeRequest(request));

@@ -1,0 +1,178 @@
+/** The control that suits one setting. */
+
+import { type ReactNode, useId, useState } from "react";
+import { TypedInput } from "../components/TypedInput";
+import { useFields, useTrait } from "../kernel/hooks";
+import type { Field, Json, Settings } from "../kernel/protocol";
+import { formatSetting, parseSetting } from "../text";
+
+export interface ControlProps {
+  field: Field;
+  value: Json;
+  /** `part` is set where one setting of an object was changed. */
+  onCommit: (value: Json, part?: Settings) => Promise<unknown> | undefined;
+  onTyping?: (value: Json | undefined) => void;
+  /** The name of the setting that this is a part of. */
+  within?: string;
+}
+
+/** For a setting that the kernel has not described. */
+export function fieldFor(name: string, value: Json): Field {
+  const control = typeof value === "boolean" ? "boolean" : "value";
+  const common = value !== null && (typeof value !== "object" || Array.isArray(value));
+  return { name, help: "", control, start: value, required: false, nullable: true, common };
+}
+
+export const isObject = (value: Json): value is Settings =>
+  typeof value === "object" && value !== null && !Array.isArray(value);
+
+export function Control({ field, value, onCommit, onTyping, within }: ControlProps) {
+  const id = useId();
+  const { name, help, control, nullable } = field;
+  const shared = {
+    id,
+    "aria-label": within ? `${within} ${name}` : name,
+    "aria-describedby": help ? `${id}-help` : undefined,
+  };
+  const typed = (texts: string[], read: (texts: string[]) => Json, numeric = false) => (
+    <TypedInput
+      {...shared}
+      {...(numeric ? { type: "number", step: control === "number" ? "any" : 1 } : {})}
+      placeholder={nullable ? "None" : undefined}
+      texts={texts}
+      onCommit={(next) => onCommit(read(next))}
+      onTyping={(next) => onTyping?.(next ? read(next) : undefined)}
+    />
+  );
+  const one = ([text = ""]: string[]) => parseSetting(text);
+
+  let input: ReactNode = typed([value === null ? "" : formatSetting(value)], one);
+  if (control === "object") return <ObjectControl {...{ field, value, onCommit, within }} />;
+  if (control === "boolean" && (typeof value === "boolean" || value === null)) {
+    input = (
+      <input
+        {...shared}
+        type="checkbox"
+        checked={value === true}
+        onChange={(event) => onCommit(event.target.checked)}
+      />
+    );
+  } else if ((control === "integer" || control === "number") && (typeof value === "number" || value === null)) {
+    input = typed([String(value ?? "")], one, true);
+  } else if (
+    control === "tuple" &&
+    Array.isArray(value) &&
+    value.length === field.length &&
+    value.every(Number.isInteger)
+  ) {
+    input = typed(value.map(String), (texts) => texts.map(parseSetting), true);
+  } else if (control === "tuple" && !field.length) {
+    // A shape of one axis is easily typed as a bare number.
+    input = typed([value === null ? "" : formatSetting(value)], (texts) =>
+      typeof one(texts) === "number" && Array.isArray(value) ? [one(texts)] : one(texts),
+    );
+  } else if (control === "text" && (typeof value === "string" || value === null)) {
+    input = typed([value ?? ""], ([text = ""]) => (text === "" && nullable ? null : text));
+  } else if (control === "choice") {
+    const choices = new Map(
+      [...(field.choices ?? []), ...(nullable ? [null] : [])].map((each) => [formatSetting(each), each]),
+    );
+    input = (
+      <select
+        {...shared}
+        value={formatSetting(value)}
+        onChange={(event) => onCommit(choices.get(event.target.value) ?? null)}
+      >
+        {[...new Set([...choices.keys(), formatSetting(value)])].map((choice) => (
+          <option key={choice}>{choice}</option>
+        ))}
+      </select>
+    );
+  }
+  return (
+    <Row id={id} field={field}>
+      {input}
+    </Row>
+  );
+}
+
+function Row({ id, field: { name, help }, children }: { id: string; field: Field; children: ReactNode }) {
+  return (
+    <div className="regraft-setting">
+      <label htmlFor={id} title={name}>
+        {name}
+      </label>
+      {children}
+      <small id={`${id}-help`} title={help}>
+        {help}
+      </small>
+    </div>
+  );
+}
+
+/** An initializer, a regularizer, a constraint or a wrapped layer: its class, and below it that class's settings. */
+function ObjectControl({ field, value, onCommit, within }: ControlProps) {
+  const [id, catalog, family = "initializers"] = [useId(), useTrait("_catalog"), field.family];
+  const names = family === "layers" ? catalog.layers.map(({ name }) => name) : catalog[family];
+  const [object, shown] = [isObject(value) ? value : {}, formatSetting(value)];
+  const config = isObject(object.config ?? null) ? (object.config as Settings) : {};
+  const parts = useFields(family, names.includes(shown) ? shown : null) ?? [];
+  const label = within ? `${within} ${field.name}` : field.name;
+  const choose = (type: string) =>
+    onCommit(
+      type === "None" ? null : { module: `keras.${family}`, class_name: type, config: {}, registered_name: null },
+    );
+  const offered = ({ common, control, name }: Field) =>
+    family === "layers" ? common : control !== "value" || (config[name] ?? null) !== null;
+  return (
+    <>
+      <Row id={id} field={field}>
+        <select
+          id={id}
+          aria-label={label}
+          aria-describedby={`${id}-help`}
+          value={shown}
+          onChange={(event) => choose(event.target.value)}
+        >
+          {[...new Set([...(field.nullable ? ["None"] : []), ...names, shown])].map((name) => (
+            <option key={name}>{name}</option>
+          ))}
+        </select>
+      </Row>
+      <div className="regraft-parts">
+        {parts.filter(offered).map((part) => (
+          <Control
+            key={`${shown} ${part.name}`}
+            field={part}
+            within={label}
+            value={part.name in config ? (config[part.name] ?? null) : part.start}
+            onCommit={(next) =>
+              onCommit({ ...object, config: { ...config, [part.name]: next } }, { [part.name]: next })
+            }
+          />
+        ))}
+      </div>
+    </>
+  );
+}
+
+/** The common settings, and the others behind a fold. */
+export function Controls({ fields, render }: { fields: Field[]; render: (field: Field) => ReactNode }) {
+  const rare = fields.filter(({ common }) => !common);
+  return (
+    <>
+      {fields.filter(({ common }) => common).map(render)}
+      {rare.length > 0 && <More>{() => rare.map(render)}</More>}
+    </>
+  );
+}
+
+function More({ children }: { children: () => ReactNode }) {
+  const [open, setOpen] = useState(false);
+  return (
+    <details onToggle={(event) => setOpen(event.currentTarget.open)}>
+      <summary>More settings</summary>
+      {open && children()}
+    </details>
+  );
+}

@@ -1,0 +1,99 @@
+/** One layer's weights, activations and health. */
+
+import { PictureView } from "../components/PictureView";
+import type { Layer } from "../graph/read";
+import { useReadOnly, useStale, useTrait } from "../kernel/hooks";
+import type { Picture, Weight } from "../kernel/protocol";
+import { formatShape, formatShare, formatShort } from "../text";
+
+export function Inside({ layer, row, onRow }: { layer: Layer; row: number; onRow: (row: number) => void }) {
+  const [sight, readOnly] = [useTrait("_inside"), useReadOnly()];
+  const stale = useStale(sight);
+  const inside = sight.layers && Object.hasOwn(sight.layers, layer.path) ? sight.layers[layer.path] : undefined;
+  if (!inside)
+    return (
+      <p className="regraft-section">
+        {sight.reason ?? (readOnly ? "Looking inside a layer needs a kernel." : "Looking…")}
+      </p>
+    );
+  const { gradient_norm: norm = null, dead_share: dead = null } = inside.health ?? {};
+  return (
+    <section className="regraft-section" aria-label="Inside the layer" data-stale={stale}>
+      <header>
+        {layer.name} <small>{layer.type}</small>
+      </header>
+      <p className="regraft-facts">
+        {norm !== null && <span>gradient norm {formatShort(norm)}</span>}{" "}
+        {dead !== null && <span>{formatShare(dead)} of units dead</span>}
+      </p>
+      <div className="regraft-figures">
+        {inside.activations && (
+          <figure>
+            <figcaption>
+              <label>
+                <b>activations</b> on sample{" "}
+                <input
+                  type="number"
+                  aria-label="Sample"
+                  min={0}
+                  max={inside.rows - 1}
+                  defaultValue={row}
+                  key={layer.path}
+                  onChange={({ target }) => target.value && target.validity.valid && onRow(target.valueAsNumber)}
+                />
+              </label>
+            </figcaption>
+            <Heat picture={inside.activations} label={`Activations of ${layer.name}`} />
+          </figure>
+        )}
+        {inside.weights.map((weight) => (
+          <figure key={weight.name}>
+            <figcaption>
+              <b>{weight.name}</b> {formatShape(weight.shape)}
+            </figcaption>
+            {weight.picture && <Heat picture={weight.picture} label={`Picture of ${weight.name}`} />}
+            <Histogram weight={weight} />
+          </figure>
+        ))}
+      </div>
+      {inside.rows === 0 && <p>With data, this also shows activations and gradients.</p>}
+    </section>
+  );
+}
+
+function Heat({ picture, label }: { picture: Picture; label: string }) {
+  return (
+    <>
+      <PictureView picture={picture} label={label} />
+      <small>{picture.caption}</small>
+      {picture.channels === 1 && (
+        <small className="regraft-scale" data-signed={picture.low < 0}>
+          {formatShort(picture.low)} <i /> {formatShort(picture.high)}
+        </small>
+      )}
+    </>
+  );
+}
+
+function Histogram({ weight: { name, histogram, mean, std } }: { weight: Weight }) {
+  if (!histogram) return null;
+  const { counts, low, high } = histogram;
+  const most = Math.max(1, ...counts);
+  const spread = mean === null || std === null ? "" : `${formatShort(mean)} ± ${formatShort(std)}`;
+  return (
+    <>
+      <svg
+        className="regraft-histogram"
+        viewBox={`0 0 ${counts.length} 1`}
+        preserveAspectRatio="none"
+        role="img"
+        aria-label={`Histogram of ${name}: ${spread}`}
+      >
+        <path d={counts.map((count, bin) => `M${bin},1h0.9v${-count / most}h-0.9z`).join("")} />
+      </svg>
+      <small className="regraft-scale">
+        <span>{formatShort(low)}</span> <span>{formatShort(high)}</span>
+      </small>
+    </>
+  );
+}

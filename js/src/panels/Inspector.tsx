@@ -1,0 +1,107 @@
+import { Button } from "../components/Button";
+import { TypedInput } from "../components/TypedInput";
+import { useActions } from "../editing";
+import type { Layer } from "../graph/read";
+import { useFields, useReadOnly } from "../kernel/hooks";
+import type { Field, Gesture, Json, Settings } from "../kernel/protocol";
+import type { Stage } from "../stage";
+import { counted, formatBytes, formatLarge, formatShape } from "../text";
+import { Control, Controls, fieldFor } from "./Control";
+import { Wiring } from "./Wiring";
+
+export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) {
+  const [actions, readOnly] = [useActions(), useReadOnly()];
+  const [layer] = layers.length === 1 ? layers : [];
+  const names = layers.map(({ path }) => path);
+  const trainable = layers.filter(({ isInput, isOperation }) => !isInput && !isOperation);
+  const frozen = trainable.length > 0 && trainable.every(({ settings }) => settings.trainable === false);
+  const sum = (size: (layer: Layer) => number) => layers.reduce((total, each) => total + size(each), 0);
+  const [params, flops] = [sum((each) => each.params), sum((each) => each.flops ?? Number.NaN)];
+  const trouble = layer && stage.draft?.troubles[layer.path];
+
+  const button = (name: string, gesture: Gesture, possible: boolean, previews = false) => {
+    const [show, hide] = [() => previews && possible && actions.hint(gesture), () => previews && actions.hint(null)];
+    const events = { onPointerEnter: show, onFocus: show, onPointerLeave: hide, onBlur: hide };
+    return <Button name={name} {...events} onPress={possible && !readOnly ? () => actions.edit(gesture) : null} />;
+  };
+  return (
+    <section className="regraft-section" aria-label="Layer settings">
+      <header className="regraft-title">
+        {layer ? (
+          <>
+            <TypedInput
+              aria-label="name"
+              title="Type to rename"
+              disabled={readOnly}
+              texts={[layer.name]}
+              onCommit={([to = ""]) => actions.edit({ type: "rename", name: layer.path, to })}
+            />
+            <small>{layer.type}</small>
+          </>
+        ) : (
+          counted(layers.length, "layer")
+        )}
+      </header>
+      <div className="regraft-row">
+        {button(frozen ? "Unfreeze" : "Freeze", { type: frozen ? "unfreeze" : "freeze", names }, trainable.length > 0)}
+        {button("Duplicate", { type: "duplicate", names }, !layers.some(({ isInput }) => isInput))}
+        {layer && (
+          <Button
+            name="Replace"
+            onPress={readOnly || layer.isInput ? null : () => actions.add({ kind: "instead", name: layer.path })}
+          />
+        )}
+        {button("Reset", { type: "reset", names }, params > 0, true)}
+        {button("Delete", { type: "remove", names }, true, true)}
+      </div>
+      {typeof trouble === "string" && <p data-kind="warning">{trouble}</p>}
+      <p className="regraft-facts">
+        <span>{counted(params, "parameter")}</span> <span>{formatBytes(sum((each) => each.bytes))}</span>{" "}
+        <span title="For one row, forward. A multiply-add counts as two.">
+          {Number.isNaN(flops) ? "FLOPs unknown" : `${formatLarge(flops)} FLOPs`}
+        </span>{" "}
+        {layer?.weights.slice(0, 8).map(([name, shape]) => (
+          <span key={name}>
+            {name} {formatShape(shape)}{" "}
+          </span>
+        ))}
+      </p>
+      {layer && (
+        <fieldset disabled={readOnly}>
+          {!layer.inner && <LayerSettings key={layer.type} layer={layer} />}
+          <Wiring layer={layer} stage={stage} />
+        </fieldset>
+      )}
+    </section>
+  );
+}
+
+function LayerSettings({ layer }: { layer: Layer }) {
+  const actions = useActions();
+  const described = useFields("layers", layer.isOperation ? null : layer.type) ?? [];
+  const { name: _name, trainable: _trainable, batch_shape: shape, ...settings } = layer.settings;
+  if (Array.isArray(shape)) settings.shape = shape.slice(1);
+  const others = Object.entries(settings).filter(([key]) => !described.some(({ name }) => name === key));
+  const fields = [
+    ...described,
+    ...others.map(([key, value]) => ({ ...fieldFor(key, value), ...(described.length ? { common: false } : {}) })),
+  ];
+
+  const update = (changes: Settings): Gesture => ({ type: "update", name: layer.path, settings: changes });
+  const changesFor = ({ name, family }: Field, value: Json, part?: Settings): Settings => {
+    if (family !== "layers") return { [name]: value };
+    // A wrapper hands a setting on to all that it wraps, and makes its backward layer anew if it has none.
+    if (part && name !== "backward_layer") return part;
+    return { ...("backward_layer" in settings ? { backward_layer: null } : {}), [name]: value };
+  };
+  const render = (field: Field) => (
+    <Control
+      key={field.name}
+      field={field}
+      value={field.name in settings ? (settings[field.name] ?? null) : field.start}
+      onCommit={(value, part) => actions.edit(update(changesFor(field, value, part)))}
+      onTyping={(value) => actions.hint(value == null ? null : update({ [field.name]: value }))}
+    />
+  );
+  return <Controls fields={fields} render={render} />;
+}

@@ -1,0 +1,119 @@
+/** How predictions turn out, as pictures. */
+
+import { type CSSProperties, useMemo } from "react";
+import { PictureView } from "../components/PictureView";
+import type { Boundary, Outcome } from "../kernel/protocol";
+import { boundaryPixels, colourFor, diverging } from "../pixels";
+import { formatShare, formatShort } from "../text";
+
+const dot = (x: number, y: number) => `M${x.toFixed(1)},${y.toFixed(1)}h0`;
+const percent = (value: number, [low, high]: [number, number]) => (100 * (value - low)) / (high - low || 1);
+
+export function BoundaryPlot({ boundary }: { boundary: Boundary }) {
+  const pixels = useMemo(() => boundaryPixels(boundary), [boundary]);
+  const { picture, points, classes, x, y } = boundary;
+  const colourOf = (value: number) => {
+    if (classes) return colourFor(value);
+    const signed = Math.round(percent(value, [picture.low, picture.high]) / 10) / 5 - 1;
+    const [red, green, blue, alpha = 0] = diverging(Math.max(-1, Math.min(1, signed)));
+    return `color-mix(in srgb, rgb(${red} ${green} ${blue}) ${formatShare(alpha / 255)}, #ddd)`;
+  };
+  const path = (some: typeof points) =>
+    some.map(([across, up]) => dot(percent(across, x), 100 - percent(up, y))).join("");
+  return (
+    <div className="regraft-square regraft-boundary">
+      <PictureView picture={picture} pixels={pixels} label="Decision boundary" />
+      <svg viewBox="0 0 100 100" aria-hidden="true">
+        <path className="regraft-halos" d={path(points)} />
+        {[...Map.groupBy(points, ([, , value]) => colourOf(value))].map(([colour, some]) => (
+          <path key={colour} style={{ stroke: colour }} d={path(some)} />
+        ))}
+      </svg>
+    </div>
+  );
+}
+
+export function ScatterPlot({ scatter }: { scatter: NonNullable<Outcome["scatter"]> }) {
+  const all = [...scatter.true, ...scatter.predicted];
+  const [low, high] = [Math.min(...all), Math.max(...all)];
+  const place = (value: number) => 10 + 0.86 * percent(value, [low, high]);
+  return (
+    <svg
+      className="regraft-square regraft-scatter"
+      viewBox="0 0 100 100"
+      role="img"
+      aria-label="Predicted against true"
+    >
+      <line x1={10} y1={90} x2={96} y2={4} />
+      <path
+        d={scatter.true.map((value, row) => dot(place(value), 100 - place(scatter.predicted[row] ?? low))).join("")}
+      />
+      <text x={53} y={98}>
+        true, {formatShort(low)} to {formatShort(high)}
+      </text>
+      <text transform="translate(6 47) rotate(-90)">predicted</text>
+    </svg>
+  );
+}
+
+/** Rows are true classes. Each cell is shaded by its share of its row. A small one has no room for numbers. */
+export function Confusion({
+  confusion: { classes, counts },
+  small,
+}: {
+  confusion: NonNullable<Outcome["confusion"]>;
+  small?: boolean;
+}) {
+  const shade = (row: number[], truth: number, guess: number) => {
+    const share =
+      (row[guess] ?? 0) /
+      Math.max(
+        1,
+        row.reduce((sum, count) => sum + count, 0),
+      );
+    return {
+      "--rg-cell": truth === guess ? colourFor(1) : colourFor(4),
+      "--rg-share": formatShare((small ? 1 : 0.55) * Math.sqrt(share)),
+    } as CSSProperties;
+  };
+  if (small) {
+    return (
+      <div
+        className="regraft-square regraft-cells"
+        role="img"
+        aria-label="Small confusion matrix"
+        style={{ gridTemplateColumns: `repeat(${classes.length}, 1fr)` }}
+      >
+        {counts.flatMap((row, truth) =>
+          classes.map((name, guess) => <i key={`${classes[truth]} ${name}`} style={shade(row, truth, guess)} />),
+        )}
+      </div>
+    );
+  }
+  return (
+    <table className="regraft-confusion" aria-label="Confusion matrix">
+      <thead>
+        <tr>
+          <td />
+          {classes.map((name) => (
+            <th key={name} scope="col">
+              {name}
+            </th>
+          ))}
+        </tr>
+      </thead>
+      <tbody>
+        {counts.map((row, truth) => (
+          <tr key={classes[truth]}>
+            <th scope="row">{classes[truth]}</th>
+            {classes.map((name, guess) => (
+              <td key={name} style={shade(row, truth, guess)}>
+                {row[guess] || ""}
+              </td>
+            ))}
+          </tr>
+        ))}
+      </tbody>
+    </table>
+  );
+}

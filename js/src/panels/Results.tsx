@@ -1,0 +1,96 @@
+import { PictureView } from "../components/PictureView";
+import { useReadOnly, useStale, useTrait } from "../kernel/hooks";
+import { counted, formatShare, formatShort } from "../text";
+import { BoundaryPlot, Confusion, ScatterPlot } from "./Plots";
+
+/** The one picture that says most, to stand beside the chart. */
+export function Glimpse() {
+  const outcome = useTrait("_outcome");
+  const [stale, { boundary, confusion, scatter }] = [useStale(outcome), outcome];
+  if (!boundary && !confusion && !scatter) return null;
+  return (
+    <div className="regraft-glimpse" data-stale={stale}>
+      {boundary ? (
+        <BoundaryPlot boundary={boundary} />
+      ) : confusion ? (
+        <Confusion confusion={confusion} small />
+      ) : (
+        scatter && <ScatterPlot scatter={scatter} />
+      )}
+      {confusion && <small>{formatShare(confusion.accuracy)} right</small>}
+    </div>
+  );
+}
+
+interface Props {
+  /** Whether the glimpse is on screen too, so that its picture need not be repeated. */
+  glimpsed: boolean;
+  onOutput: (output: number) => void;
+  onRow: (row: number) => void;
+}
+
+export function Results({ glimpsed, onOutput, onRow }: Props) {
+  const [outcome, readOnly] = [useTrait("_outcome"), useReadOnly()];
+  const stale = useStale(outcome);
+  const { outputs = [], output, rows, source, reason, boundary, confusion, samples = [], scatter } = outcome;
+  const cut = confusion && confusion.total_classes > confusion.classes.length;
+  return (
+    <section className="regraft-section" aria-label="Results" data-stale={stale}>
+      {outputs.length > 1 && (
+        <select aria-label="Output" value={output} onChange={(event) => onOutput(Number(event.target.value))}>
+          {[...outputs.entries()].map(([index, name]) => (
+            <option key={index} value={index}>
+              {name}
+            </option>
+          ))}
+        </select>
+      )}
+      <p>
+        {reason ??
+          (rows === undefined
+            ? readOnly
+              ? "Predictions need a kernel."
+              : "Looking…"
+            : `On ${counted(rows, "row")} of the ${source} data.`)}
+      </p>
+      <div className="regraft-figures regraft-results">
+        {boundary && !glimpsed && <BoundaryPlot boundary={boundary} />}
+        {scatter && (boundary || !glimpsed) && <ScatterPlot scatter={scatter} />}
+        {confusion && (
+          <figure>
+            <Confusion confusion={confusion} />
+            <small>
+              True down, predicted across. {formatShare(confusion.accuracy)} right.
+              {cut && ` ${confusion.classes.length} of ${confusion.total_classes} classes.`}
+            </small>
+          </figure>
+        )}
+        <ul className="regraft-samples" aria-label="Sample predictions" hidden={samples.length === 0}>
+          {samples.map(({ row, picture, label, predicted, confidence }) => {
+            const wrong = Boolean(confusion) && predicted !== label;
+            const words = `Sample ${row}: predicted ${formatShort(predicted)}, true ${formatShort(label)}`;
+            return (
+              <li key={row}>
+                <button
+                  type="button"
+                  data-wrong={wrong}
+                  aria-label={words}
+                  title={`${words}. Click for its activations.`}
+                  onClick={() => onRow(row)}
+                >
+                  {picture && <PictureView picture={picture} />}
+                  <b>{confusion ? predicted : formatShort(predicted)}</b>
+                  <small>
+                    {wrong || confidence === null
+                      ? `${wrong ? "not" : "true"} ${formatShort(label)}`
+                      : formatShare(confidence)}
+                  </small>
+                </button>
+              </li>
+            );
+          })}
+        </ul>
+      </div>
+    </section>
+  );
+}

@@ -1,0 +1,55 @@
+/** The graph that is on show, which is the draft's while there is one, and how it is folded and laid out. */
+
+import { useMemo, useState } from "react";
+import type { Direction, Point } from "./graph/geometry";
+import { type Folds, itemsOf } from "./graph/groups";
+import { type Graph, type Layer, layersOf, moored, readGraph, wiresOf } from "./graph/read";
+import { sceneOf } from "./graph/scene";
+import { useTrait } from "./kernel/hooks";
+
+/** A larger model starts folded. */
+const MOST_UNFOLDED = 40;
+const foldsFor = (count: number): Folds => ({ open: count <= MOST_UNFOLDED, except: new Map() });
+
+export type Stage = ReturnType<typeof useStage>;
+
+export function useStage() {
+  const [config, facts, draft] = [useTrait("config"), useTrait("_facts"), useTrait("_draft")];
+  const base = useMemo(() => readGraph(config, JSON.parse(facts)), [config, facts]);
+  const graph = useMemo(() => (draft ? readGraph(draft.config, JSON.parse(draft.facts)) : base), [draft, base]);
+  const layers = useMemo(() => layersOf(graph), [graph]);
+
+  const [direction, setDirection] = useState<Direction>("down");
+  const [folds, setFolds] = useState(() => foldsFor(layers.size));
+  // Edits do not fold a model, but one that is much larger is another model.
+  const [size, setSize] = useState(layers.size);
+  if (layers.size > 2 * size + MOST_UNFOLDED) {
+    setSize(layers.size);
+    setFolds(foldsFor(layers.size));
+  }
+
+  const [pins, setPins] = useState<ReadonlyMap<string, Point>>(new Map());
+  if (!draft && pins.size) setPins(new Map());
+  const laid = useMemo(() => {
+    const floating = graph === base ? new Map<string, Point | null>() : floatingIn(graph, base, pins);
+    const held = graph === base ? graph : moored(graph, base, floating);
+    const wires = wiresOf(graph);
+    return { floating, items: itemsOf(held), wires, laidWires: held === graph ? wires : wiresOf(held) };
+  }, [graph, base, pins]);
+  const scene = useMemo(() => {
+    const floating = [...laid.floating].map(([path, at]): [Layer, Point | null] => [layers.get(path) as Layer, at]);
+    return sceneOf({ ...laid, floating, folds, direction });
+  }, [laid, layers, folds, direction]);
+
+  const pin = (path: string, at: Point) => setPins((old) => new Map(old).set(path, at));
+  return { graph, layers, items: laid.items, scene, draft, direction, setDirection, setFolds, pin };
+}
+
+/** The draft's new layers that were dropped somewhere, or that have no wire to place them by. */
+function floatingIn(draft: Graph, base: Graph, pins: ReadonlyMap<string, Point>) {
+  const old = new Set(base.layers.map(({ path }) => path));
+  const used = new Set([...draft.layers.flatMap(({ sources }) => sources), ...draft.outputs].map(({ path }) => path));
+  const adrift = ({ path, sources }: Layer) => pins.has(path) || (sources.length === 0 && !used.has(path));
+  const floating = draft.layers.filter((layer) => !old.has(layer.path) && adrift(layer));
+  return new Map(floating.map(({ path }) => [path, pins.get(path) ?? null]));
+}

@@ -1,0 +1,110 @@
+"""Carrying out the page's requests."""
+
+from dataclasses import replace
+from typing import Any
+
+from regraft.catalog.catalog import Catalog
+from regraft.errors import EditError
+from regraft.graph.names import find
+from regraft.versions.surgery import Surgery
+from regraft.widget import messages, snapshots, tuning
+from regraft.widget.controller import Controller
+from regraft.widget.drafts import Drafts
+from regraft.widget.gestures import Gestures
+from regraft.widget.watching import Watch, Watching
+
+
+class Desk:
+    """All that the widget holds of an editor."""
+
+    def __init__(self, editor: Controller, surgery: Surgery) -> None:
+        self.editor, self.surgery = editor, surgery
+        self.catalog = Catalog(surgery)
+        self.watching = Watching(editor, surgery.trainer)
+        self._gestures = Gestures(editor, surgery, self.catalog)
+        self.drafts = Drafts(editor, surgery, self._gestures)
+        self._drafted: list[str] = []
+
+    @property
+    def selected(self) -> list[str]:
+        """The editor's selection, and the selected layers that only the draft has."""
+        return [*self.editor.selected, *(self._drafted if self.drafts.sketch else ())]
+
+    def perform(self, kind: str, fields: dict[str, Any]) -> Any:
+        editor, drafts, trainer = self.editor, self.drafts, self.surgery.trainer
+        if kind in messages.GESTURES:
+            gesture, selected = self._gestures.read(kind, fields, drafts.graph()), self.selected
+            drafts.make(gesture)
+            self._select(list(gesture.selects or selected))
+            return list(gesture.selects)
+        match kind:
+            case "preview":
+                return self._preview(*messages.parse(fields["gesture"], messages.GESTURES))
+            case "apply":
+                drafts.apply()
+            case "discard":
+                drafts.discard()
+            case "undo":
+                (drafts if drafts.sketch else editor).undo()
+            case "redo":
+                (drafts if drafts.sketch and drafts.undone else editor).redo()
+            case "travel":
+                self._travel(fields["to"])
+            case "select":
+                self._select(fields["names"])
+            case "train":
+                trainer.fit(fields["epochs"], replace(trainer.last_options, verbose="auto"), background=True)
+            case "step":
+                trainer.step(fields["epochs"], replace(trainer.last_options, verbose="auto"))
+            case "pause":
+                trainer.pause()
+            case "resume":
+                trainer.resume()
+            case "stop":
+                trainer.stop(waits=False)
+            case "set":
+                tuning.tune(editor, self.catalog, **fields)
+            case "loss":
+                tuning.choose_loss(editor, trainer, self.catalog, **fields)
+            case "sync":
+                self.watching.look(paced=trainer.progress.state == "training")
+            case "watch":
+                watch = None if fields["watch"] is None else messages.exactly(messages.WATCH, fields["watch"], kind)
+                self.watching.watch(fields["view"], None if watch is None else Watch(**watch))
+                self.watching.look(paced=False)
+            case "fields":
+                return self.catalog.fields(**fields)
+            case "fitting":
+                return self._fitting(fields["sources"])
+            case "script":
+                return editor.script()
+        return None
+
+    def _select(self, paths: list[str]) -> None:
+        """A layer that has gone since the click is left out."""
+        real, shown = (dict(graph.walk()) for graph in (self.surgery.revision.checked.graph, self.drafts.graph()))
+        self._drafted = [path for path in paths if path in shown and path not in real]
+        self.editor.set_trait("selected", [path for path in paths if path in shown and path in real])
+
+    def _preview(self, kind: str, fields: dict[str, Any]) -> Any:
+        if self.drafts.sketch:
+            raise EditError("Cannot preview while a draft is open. Finish or discard it.")
+        gesture = self._gestures.read(kind, fields, self.drafts.graph())
+        with self.editor.batch(preview=True) as result:
+            gesture.perform()
+        return snapshots.report_of(result.report)
+
+    def _travel(self, to: int) -> None:
+        """Undoes or redoes until that many edits are in force."""
+        done = len(self.surgery.undoable)
+        if not 0 <= to <= done + len(self.surgery.redoable):
+            raise EditError(f"Cannot go to edit {to}: there is none.")
+        for _ in range(abs(to - done)):
+            (self.editor.undo if to < done else self.editor.redo)()
+
+    def _fitting(self, sources: list[str]) -> Any:
+        sketch = self.drafts.sketch
+        checked = sketch.checked if sketch else self.surgery.revision.checked
+        known = checked.tensors if checked else {}
+        tensors = [known.get(find(self.drafts.graph(), path).identity) for path in sources]
+        return self.catalog.fitting([each[0][0] for each in tensors if each]) if tensors and all(tensors) else None

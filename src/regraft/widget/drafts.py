@@ -1,0 +1,147 @@
+"""Gestures that leave the graph half wired. They wait, with the last valid model in force, until it is whole again."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+
+from regraft.errors import EditError, refusing
+from regraft.graph.names import find
+from regraft.graph.order import call_order
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.sketch import NO_INPUT, UNUSED, loose_ends, without_downstream
+from regraft.graph.structure import Graph
+from regraft.keras_bridge.check import check
+from regraft.versions.surgery import Surgery
+from regraft.widget.controller import Controller
+from regraft.widget.gestures import Gesture, Gestures
+
+_MOST_TROUBLES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """A draft as the page shows it.
+
+    Attributes:
+        base: The model that the gestures were made on.
+        checked: The part of `graph` whose shapes can be worked out.
+        troubles: By layer path. One that belongs to no layer is at "".
+    """
+
+    gestures: tuple[Gesture, ...]
+    base: CheckedGraph
+    graph: Graph
+    checked: CheckedGraph | None
+    troubles: dict[str, str]
+
+
+class _Unfinished(Exception):
+    """Leaves a batch, so that none of it takes effect."""
+
+
+class Drafts:
+    """`notice` says why a draft had to go."""
+
+    def __init__(self, editor: Controller, surgery: Surgery, gestures: Gestures) -> None:
+        self._editor, self._surgery, self._gestures = editor, surgery, gestures
+        self.sketch: Sketch | None = None
+        self.undone: list[Gesture] = []
+        self.notice: str | None = None
+
+    def graph(self) -> Graph:
+        return self.sketch.graph if self.sketch else self._surgery.revision.checked.graph
+
+    def make(self, gesture: Gesture) -> None:
+        """Applies the gesture with those that wait, or adds it to them. A gesture that is no wiring is just an edit."""
+        if self.sketch or gesture.wires:
+            self._attempt((*(self.sketch.gestures if self.sketch else ()), gesture))
+        else:
+            with self._editor.batch():
+                gesture.perform()
+        self.undone, self.notice = [], None
+
+    def apply(self) -> None:
+        if self.sketch:
+            self._attempt(self.sketch.gestures)
+
+    def undo(self) -> None:
+        assert self.sketch is not None
+        *rest, last = self.sketch.gestures
+        self._attempt(tuple(rest), commits=False)
+        self.undone = [*self.undone, last] if rest else []
+
+    def redo(self) -> None:
+        *rest, last = self.undone
+        self.make(last)
+        self.undone = rest
+
+    def discard(self) -> None:
+        self.sketch, self.undone, self.notice = None, [], None
+
+    def follow(self) -> None:
+        """Moves the draft on to a model that was edited in another way."""
+        if self.sketch and self.sketch.base is not self._surgery.revision.checked:
+            try:
+                self._attempt(self.sketch.gestures, commits=False)
+            except EditError as error:
+                self.discard()
+                self.notice = f"The draft was dropped, since the model was edited under it. {error}"
+
+    def _attempt(self, gestures: tuple[Gesture, ...], commits: bool = True) -> None:
+        """Raises `EditError`, and leaves the draft as it was, if the gestures give no graph at all."""
+        earlier, self.sketch = self.sketch, None
+        before, graph = self._surgery.revision.checked, None
+        try:
+            with self._editor.batch():
+                for gesture in gestures:
+                    gesture.perform()
+                graph = self._whole()
+                if loose_ends(graph) or not commits:
+                    raise _Unfinished
+        except (_Unfinished, EditError) as failure:
+            if self._surgery.revision.checked is not before:
+                raise  # It took effect, and an observer failed.
+            if graph is None:
+                self.sketch = earlier
+                raise
+            if gestures:
+                self.sketch = Sketch(gestures, before, graph, *self._examine(graph, before, str(failure)))
+        except BaseException:
+            self.sketch = earlier if self._surgery.revision.checked is before else None
+            raise
+
+    def _whole(self) -> Graph:
+        """The batch's graph. On an empty canvas, the one layer that nothing uses becomes the output."""
+        graph = self._surgery.graph()
+        with refusing("connect these layers"):
+            for each in (graph, *(node.inner for _, node in graph.walk() if node.inner)):
+                call_order(each)
+        ends = loose_ends(graph)
+        headless = all(graph.nodes[ref.layer].is_input for ref in graph.output_refs)
+        if headless and list(ends.values()) == [UNUSED] and not find(graph, *ends).is_input:
+            self._editor.set_outputs(list(ends))
+        return self._surgery.graph()
+
+    def _examine(self, graph: Graph, before: CheckedGraph, refusal: str) -> tuple[CheckedGraph | None, dict[str, str]]:
+        troubles, paths = loose_ends(graph), dict(graph.walk())
+        broken, checked = [path for path, trouble in troubles.items() if trouble == NO_INPUT], None
+        for _ in range(_MOST_TROUBLES):
+            try:
+                with self._surgery.trainer.live.context.active():
+                    checked = check(without_downstream(graph, broken), before)
+                break
+            except EditError as error:
+                if not (path := _blamed(str(error), paths)):
+                    break
+                alone = len(paths[path].calls[0].refs) == 1 and self._gestures.merges(paths[path].class_name)
+                troubles[path] = "Needs a second input" if alone else str(error)
+                broken.append(path)
+        if refusal and not troubles:
+            # The action before the colon names layers too, which are not to blame.
+            cause = re.sub(r'^Cannot ("[^"]*"|[^":])*: ', "", refusal)
+            troubles[_blamed(cause, paths)] = cause
+        return checked, troubles
+
+
+def _blamed(message: str, paths: Container[str]) -> str:
+    return next((name for name in re.findall(r'"([^"]*)"', message) if name in paths), "")

@@ -1,0 +1,147 @@
+"""What each gesture on the graph means, as calls of the editor's own methods."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from regraft.catalog.catalog import Catalog
+from regraft.errors import EditError, quoted, refusing
+from regraft.graph.duplicates import copy_name, duplicated
+from regraft.graph.names import find, free_name, stem_of
+from regraft.graph.sketch import outputs_of, sources_of
+from regraft.graph.structure import Graph, Node
+from regraft.graph.write import unchecked_config_text
+from regraft.keras_bridge.instantiate import instantiate
+from regraft.versions.surgery import Surgery
+from regraft.widget.controller import Controller
+
+_MERGES = ("Add", "Concatenate")
+
+
+@dataclass(frozen=True)
+class Gesture:
+    """`perform` runs inside a batch, and again whenever its draft is tried.
+
+    Attributes:
+        wires: Whether it may leave the graph half wired, and so begin a draft.
+        selects: The layers that it makes.
+    """
+
+    perform: Callable[[], object]
+    wires: bool = False
+    selects: tuple[str, ...] = ()
+
+
+class Gestures:
+    def __init__(self, editor: Controller, surgery: Surgery, catalog: Catalog) -> None:
+        self._editor, self._surgery, self._catalog = editor, surgery, catalog
+
+    def read(self, kind: str, fields: dict[str, Any], graph: Graph) -> Gesture:
+        """`graph` is the one that the page shows."""
+        editor = self._editor
+        match kind:
+            case "insert":
+                layer, path = self._new(fields["class_name"], fields["settings"], graph, fields["after"])
+                wires = self.merges(fields["class_name"]) or (graph.is_bare and len(graph.nodes) > 1)
+                insert = partial(editor.insert, layer, after=fields["after"], before=fields["before"])
+                return Gesture(insert, wires, (path,))
+            case "place":
+                layer, path = self._new(fields["class_name"], fields["settings"], graph)
+                return Gesture(partial(self._place, layer, fields["source"]), True, (path,))
+            case "replace":
+                with refusing(f'replace "{fields["name"]}"'):
+                    name = find(graph, fields["name"]).name
+                    layer = self._catalog.make(fields["class_name"], fields["settings"], name)
+                return Gesture(partial(editor.replace, fields["name"], layer), self.merges(fields["class_name"]))
+            case "update":
+                return Gesture(lambda: editor.update(fields["name"], **fields["settings"]))
+            case "rename":
+                parent, slash, _ = fields["name"].rpartition("/")
+                rename = partial(editor.rename, fields["name"], fields["to"])
+                return Gesture(rename, selects=(parent + slash + fields["to"],))
+            case "duplicate":
+                with refusing(f"duplicate {quoted(fields['names'])}"):
+                    copies = duplicated(graph, fields["names"])[1]
+                return Gesture(partial(self._duplicate, fields["names"]), True, tuple(copies))
+            case "wire" if fields["how"] in _MERGES:
+                layer, path = self._new(fields["how"], {}, graph, fields["target"])
+                return Gesture(partial(self._merge, layer, fields["source"], fields["target"]), True, (path,))
+            case "wire":
+                return Gesture(partial(self._wire, **fields), True)
+            case "unwire":
+                return Gesture(partial(self._unwire, **fields), True)
+            case "output":
+                return Gesture(partial(self._output, **fields), True)
+            case _:
+                return Gesture(partial(getattr(editor, kind), *fields["names"]))
+
+    def merges(self, class_name: str) -> bool:
+        return any(entry["merges"] for entry in self._catalog.entries() if entry["name"] == class_name)
+
+    def _new(self, class_name: str, settings: dict[str, Any], graph: Graph, beside: str = "") -> tuple[Any, str]:
+        """A layer and its path. It is named here, since on the page's thread Keras' names start again at `dense`."""
+        parent, slash, _ = beside.rpartition("/")
+        with refusing(f"insert {class_name}"):
+            name = free_name(stem_of(class_name).removesuffix("_layer"), _holder(graph, beside).nodes)
+            return self._catalog.make(class_name, settings, name), parent + slash + name
+
+    def _place(self, layer: Any, source: str | None) -> None:
+        self._editor.insert(layer, inputs=None if type(layer).__name__ == "InputLayer" else [])
+        if source is not None:
+            self._editor.connect(layer.name, [source])
+
+    def _duplicate(self, paths: list[str]) -> None:
+        """One plain layer is inserted, which reads best in a script. Only a config can say the rest."""
+        graph = self._surgery.graph()
+        if len(paths) == 1 and _is_plain(node := find(graph, paths[0])):
+            with self._surgery.trainer.live.context.active():
+                layer = instantiate(node.named(copy_name(node.name, _holder(graph, paths[0]).nodes)))
+            self._editor.insert(layer, after=paths[0])
+        else:
+            dialect = self._surgery.revision.checked.dialect
+            self._editor.set_trait("config", unchecked_config_text(duplicated(graph, paths)[0], dialect))
+
+    def _sources(self, target: str) -> list[str]:
+        with refusing(f'connect "{target}"'):
+            return sources_of(self._surgery.graph(), target)
+
+    def _merge(self, layer: Any, source: str, target: str) -> None:
+        sources = self._sources(target)
+        if len(sources) != 1 or sources == [source]:
+            raise EditError(f'Cannot merge "{source}" into "{target}", which takes {quoted(sources) or "nothing"}.')
+        self._editor.insert(layer, before=target, inputs=[*sources, source])
+
+    def _wire(self, source: str, target: str, how: str) -> None:
+        sources = [] if how == "instead" else self._sources(target)
+        if source in sources:
+            raise EditError(f'Cannot connect "{target}" to "{source}": it takes that input already.')
+        self._editor.connect(target, [*sources, source])
+
+    def _unwire(self, source: str, target: str | None) -> None:
+        sources = outputs_of(self._surgery.graph()) if target is None else self._sources(target)
+        rest = [path for path in sources if not f"{source}/".startswith(f"{path}/")]
+        if rest == sources:
+            place = "an output" if target is None else f'an input of "{target}"'
+            raise EditError(f'Cannot disconnect "{source}": it is not {place}.')
+        if target is None:
+            self._editor.set_outputs(rest)
+        else:
+            self._editor.connect(target, rest)
+
+    def _output(self, name: str, instead: str | None) -> None:
+        graph = self._surgery.graph()
+        outputs = [path for path in outputs_of(graph) if not find(graph, path).is_input]
+        swapped = [name if f"{instead}/".startswith(f"{path}/") and instead else path for path in outputs]
+        self._editor.set_outputs(list(dict.fromkeys([*swapped, name])))
+
+
+def _holder(graph: Graph, path: str) -> Graph:
+    parent = path.rpartition("/")[0]
+    return (find(graph, parent).inner if parent else None) or graph
+
+
+def _is_plain(node: Node) -> bool:
+    (call,) = node.calls
+    options = [value for value in call.kwargs.values() if value is not None]
+    return not (node.inner or node.is_operation or options) and list(call.args) == list(call.refs[:1])

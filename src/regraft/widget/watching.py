@@ -1,0 +1,135 @@
+"""Pictures of what the views have on screen, and of nothing else."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from regraft.errors import cause_of
+from regraft.graph.flops import flops_of
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Json
+from regraft.insight.lens import Lens
+from regraft.training.trainer import Trainer
+from regraft.widget.controller import Controller
+from regraft.widget.pace import Pace
+
+_THUMBNAIL, _LARGE = 32, 96
+_MOST_VIEWS, _MOST_PATHS, _FIRST_SCREEN = 4, 60, 8
+_LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
+_UNHEARD = ""
+_SHARES = {"outcome": 0.02, "inside": 0.01, "pictures": 0.01, "memory": 0.001}
+"""Of the time, while training runs."""
+
+
+class Watch(NamedTuple):
+    """What one view shows: `mode` on the layers at `paths`, one layer in full, and the outcome of one output."""
+
+    mode: str
+    paths: list[str]
+    inside: str | None
+    row: int
+    outcome: int | None
+
+
+def is_light(checked: CheckedGraph) -> bool:
+    """Whether previews and predictions are quick enough to be made without being asked for."""
+    if len(checked.facts) > _LIGHT_LAYERS:
+        return False
+    flops = flops_of(checked)
+    return (
+        sum(flops.get(node.identity) or checked.params_of(node) for node in checked.graph.nodes.values())
+        <= _LIGHT_FLOPS
+    )
+
+
+class Watching:
+    """`sights` has the latest of each topic. Looking takes a turn."""
+
+    def __init__(self, editor: Controller, trainer: Trainer) -> None:
+        self._editor, self._trainer = editor, trainer
+        self._lens = Lens(trainer)
+        self._watches: dict[str, Watch] = {}
+        self._paces = {topic: Pace(share) for topic, share in _SHARES.items()}
+        self._seen: dict[str, tuple[object, object]] = {}
+        self.sights: dict[str, Json] = {topic: {} for topic in _SHARES}
+
+    def watch(self, view: str, watch: Watch | None) -> None:
+        """A page that is reloaded leaves its views behind, so only the latest few count."""
+        others = [(key, each) for key, each in self._watches.items() if key not in (view, _UNHEARD)][1 - _MOST_VIEWS :]
+        self._watches = dict(others + ([(view, watch)] if watch else []))
+
+    def expect_view(self) -> None:
+        """A view cannot say what it shows until its cell has ended, and that cell may go on to train."""
+        checked = self._trainer.live.revision.checked
+        if not self._watches and is_light(checked):
+            self.watch(_UNHEARD, Watch("weights", list(checked.graph.nodes)[:_FIRST_SCREEN], None, 0, 0))
+
+    def look(self, paced: bool) -> None:
+        """Brings the sights up to date. If `paced`, one that is only older than the weights waits until it is due."""
+        if not self._watches or (paced and self._all_wait()):
+            return
+        trainer = self._trainer
+        history = trainer.history
+        stamp = (
+            trainer.live.version,
+            history.batch_version,
+            history.version,
+            id(trainer.data),
+            id(trainer.validation_data),
+        )
+        for topic, (wanted, see) in self._wanted().items():
+            if self._seen.get(topic) == (wanted, stamp) or (paced and self._paces[topic].wait):
+                continue
+            with self._paces[topic].spending():
+                try:
+                    sight = see()
+                except Exception as error:  # The user's layers run here, and a picture must not end training.
+                    logging.getLogger("regraft").debug("Could not look at the model", exc_info=True)
+                    sight = {"reason": f"Could not look: {cause_of(error)}"}
+            self._seen[topic], self.sights[topic] = (wanted, stamp), {**sight, "version": stamp[0]}
+
+    def forget(self) -> None:
+        self._lens.forget()
+
+    def _all_wait(self) -> bool:
+        return all(self._paces[topic].wait for topic in self._seen) and bool(self._seen)
+
+    def _wanted(self) -> dict[str, tuple[object, Callable[[], Json]]]:
+        """For each topic that is on screen, what is asked of it and how to get that. The latest view has its way."""
+        watches = list(self._watches.values())
+        modes: dict[str, dict[str, None]] = {}
+        for watch in watches:
+            modes.setdefault(watch.mode, {}).update(dict.fromkeys(watch.paths[:_MOST_PATHS]))
+        shown = {mode: list(paths) for mode, paths in modes.items() if paths}
+        row = watches[-1].row if watches else 0
+        inside = list(dict.fromkeys(watch.inside for watch in watches if watch.inside is not None))
+        outputs = [watch.outcome for watch in watches if watch.outcome is not None]
+        wanted: dict[str, tuple[object, Callable[[], Json]]] = {
+            "memory": (None, lambda: dataclasses.asdict(self._editor.memory()))
+        }
+        if outputs:
+            wanted["outcome"] = (outputs[-1], lambda: dict(self._lens.outcome(outputs[-1])))
+        if inside:
+            wanted["inside"] = ((inside, row), lambda: {"layers": {path: self._inside(path, row) for path in inside}})
+        if shown:
+            wanted["pictures"] = ((shown, row), lambda: self._pictures(shown, row))
+        self._seen = {topic: seen for topic, seen in self._seen.items() if topic in wanted}
+        return wanted
+
+    def _pictures(self, shown: dict[str, list[str]], row: int) -> Json:
+        lens = self._lens
+        ways: dict[str, Callable[[list[str]], Any]] = {
+            "weights": lambda paths: lens.thumbnails(paths, _THUMBNAIL),
+            "activations": lambda paths: lens.activations(paths, row, _THUMBNAIL),
+            "gradients": lens.health,
+        }
+        return {"rows": lens.rows(), **{mode: ways[mode](paths) for mode, paths in shown.items() if mode in ways}}
+
+    def _inside(self, path: str, row: int) -> Json:
+        return {
+            "rows": self._lens.rows(),
+            "weights": self._lens.weights(path, _LARGE),
+            "activations": self._lens.activations([path], row, _LARGE).get(path),
+            "health": self._lens.health([path]).get(path),
+        }
