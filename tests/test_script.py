@@ -343,6 +343,8 @@ def test_what_cannot_be_repeated_is_said(opened, few):
     editor.compile(optimizer)
     editor.model.train_on_batch(*few)
     assert "editor.compile(optimizer=given_optimizer)\n# NOT REPEATED" in editor.script()
+    editor.log(loss=0.5)
+    assert "Run your own loop in their place.\neditor.log(loss=0.5)" in editor.script()
 
 
 def test_recording_keeps_no_weights_or_data_alive(opened, few):

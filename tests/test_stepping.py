@@ -89,6 +89,16 @@ def test_the_curve_never_runs_backwards_after_a_stop(length):
     assert [mark.at for mark in history.marks] == [at[4], 1.0, pytest.approx(1.3), 2.0]
 
 
+def test_a_generators_batches_and_marks_find_their_places_when_the_epoch_ends(few):
+    editor = Editor(mlp(), data=((few[0][:8], few[1][:8]) for _ in range(5)))
+    step(editor, times=2, epochs=1)
+    editor.learning_rate = 0.5
+    editor.resume()
+    editor.wait()
+    assert editor._trainer.history.batches()[0] == [0.2, 0.4, 0.6, 0.8, 1.0]
+    assert titles(editor) == [("Learning rate 0.5", 0.4)]
+
+
 def test_settings_are_marked_once_training_has_begun(editor):
     editor.learning_rate = 0.1
     step(editor)

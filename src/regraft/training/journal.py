@@ -70,6 +70,7 @@ class Fit:
         wound_up: Whether it ended in good order, with `on_train_end`.
         averages: Whether the optimizer has a moving average, which the end of a run writes into the weights.
         length: The batches in the latest epoch, if that is known.
+        validates: Whether that epoch ends with a validation.
     """
 
     epochs: range
@@ -81,6 +82,7 @@ class Fit:
     error: type[BaseException] | None = None
     averages: bool = False
     length: int | None = None
+    validates: bool = False
     began: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
 

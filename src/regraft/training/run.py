@@ -112,7 +112,7 @@ class Run:
                 self._live.optimizer()
             self._history.begin_epoch(self._supply.feed.length)
             self._journal.reach(Moment(epoch, 0))
-            self.record.length = self._supply.feed.length
+            self.record.length, self.record.validates = self._supply.feed.length, self._supply.validates(epoch)
         stint = self._follow_edits()
         with self._turns.take():
             self._reset_metrics(stint.stepper)
@@ -154,7 +154,7 @@ class Run:
         while True:
             version: int | None = None
             scores: Logs = {}
-            if self._supply.validation is not None and self._options.validates(moment.epoch):
+            if self._supply.validates(moment.epoch):
                 version, scores = self._validate()
             with self._turns.take(), uninterrupted():
                 if version in (None, self._live.version):

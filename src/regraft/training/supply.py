@@ -36,6 +36,9 @@ class Supply:
         for source in (self.feed.source, self.validation):
             self._setup.live.recipe.check(source, self._setup.live.sample)
 
+    def validates(self, epoch: int) -> bool:
+        return self.validation is not None and self._options.validates(epoch)
+
     def validation_feed(self) -> Feed:
         assert self.validation is not None
         batch_size = self._options.validation_batch_size or self.feed.batch_size

@@ -46,7 +46,7 @@ def _ending(fit: Fit, end_matters: bool) -> str | None:
     if fit.wound_up or fit.error is FloatingPointError:
         return None
     # After an epoch's last batch, a stop may come too late to keep the epoch out of the history.
-    may_be_last = fit.moment.batch and fit.length in (None, fit.moment.batch)
+    may_be_last = not fit.validates and fit.moment.batch and fit.length in (None, fit.moment.batch)
     return _CUT_SHORT if end_matters or may_be_last else _STOP
 
 

@@ -1,6 +1,7 @@
 """The whole script: what it needs, then each entry of the journal."""
 
 import re
+from functools import partial
 
 from regraft.graph.names import looks_automatic, stem_of
 from regraft.graph.structure import Graph
@@ -19,15 +20,12 @@ _LOGGED = "# NOT REPEATED: the training that these scores come from. Run your ow
 def script_of(trainer: Trainer) -> str:
     context, names = trainer.live.context, Names()
     values = Values(context, names)
+    write = partial(_change, values=values)
     lines: list[str] = []
-    has_logged = False
     for entry in trainer.read_journal():
-        logs = isinstance(entry, Called) and entry.method == "log"
-        lines += [_LOGGED] * (logs and not has_logged)
-        has_logged |= logs
-        lines += (
-            run(entry, values, lambda each: _change(each, values)) if isinstance(entry, Fit) else _change(entry, values)
-        )
+        lines += run(entry, values, write) if isinstance(entry, Fit) else write(entry)
+    if logged := next((line for line in lines if line.lstrip().startswith("editor.log(")), None):
+        lines.insert(lines.index(logged), logged.partition("editor")[0] + _LOGGED)
     body = "\n".join(_numbering(trainer.journal.opening, "\n".join(lines)) + lines).strip("\n")
     head = [_opening(context.seed)]
     if any(line.lstrip().startswith("# NOT ") for line in lines):
