@@ -28,6 +28,7 @@ export class Line {
   presence: () => Presence = () => "idle";
   private readonly open = new Map<string, Open>();
   private readonly listeners = new Set<() => void>();
+  private errors: string[] = [];
   private answered = false;
   private lastNews = 0;
   private lastSync = 0;
@@ -44,12 +45,13 @@ export class Line {
     // Every view of the widget hears every reply, and takes only its own.
     const hear = (reply: Reply) => {
       this.answered = true;
-      if (reply.request === null) this.update({ error: reply.error });
+      if (reply.request === null) this.tell(reply.error, this.errors);
       else this.open.get(reply.request)?.settle(reply);
     };
     const notice = () => {
       this.lossy = this.syncing;
-      this.unsettled ||= !this.syncing;
+      // A run's last pictures may come after the news of its end.
+      this.unsettled ||= !this.syncing || !this.training;
       this.lastNews = Date.now();
     };
     const timer = setInterval(() => this.tick(), TICK_MS);
@@ -69,39 +71,52 @@ export class Line {
     return () => void this.listeners.delete(listener);
   };
 
-  dismiss = () => this.update({ error: null });
+  dismiss = () => this.tell(null, this.errors);
 
-  complain = (error: string) => this.update({ error });
+  complain = (error: string) => this.tell(error, this.errors);
 
   ask = <Result = unknown>(request: Request): Promise<Reply<Result>> =>
     new Promise((resolve) => {
       const id = Math.random().toString(36).slice(2);
       const quiet = QUIET.has(request.type);
+      // Answers to edits that waited come all at once, so each replaces only the errors that the user has seen.
+      const seen = this.errors;
       const settle = (reply: Reply) => {
         this.open.delete(id);
-        this.update(quiet ? {} : { error: reply.error });
+        if (quiet) this.update();
+        else this.tell(reply.error, seen);
         resolve(reply as Reply<Result>);
       };
       this.open.set(id, { request, since: Date.now(), settle });
-      if (this.presence() === "absent") return this.fail([id], "there is no kernel");
+      if (this.presence() === "absent") return this.fail([id], "Not done, since there is no kernel");
       if (!quiet) [this.unsettled, this.lastNews] = [true, Date.now()];
-      this.model.send({ id, ...request });
+      try {
+        this.model.send({ id, ...request });
+      } catch {
+        this.fail([id], "Not done, since it could not be sent");
+      }
     });
 
   private get syncing() {
     return [...this.open.values()].some(({ request }) => request.type === "sync");
   }
 
+  private get training() {
+    return this.model.get("_progress").state === "training";
+  }
+
   tick() {
     const [presence, now] = [this.presence(), Date.now()];
-    if (presence === "absent") this.fail([...this.open.keys()], "the kernel has gone");
-    this.update({});
+    if (presence === "absent") this.fail([...this.open.keys()], "Not done, since the kernel has gone");
+    this.update();
+    // Ask as soon as the connection is back.
+    if (presence === "unreachable") [this.unsettled, this.lastSync] = [true, 0];
     if (presence === "absent" || presence === "unreachable") return;
     if (this.syncing) {
       if (now - this.lastSync < this.retryMs) return;
       this.retryMs *= 2;
     } else {
-      const training = this.model.get("_progress").state === "training";
+      const { training } = this;
       const asks = training || this.unsettled || presence === "busy" || this.state.kernel === "busy";
       const silence = now - Math.max(this.lastNews, this.lastSync);
       if (!asks || silence < (training && this.lossy ? TICK_MS / 2 : 0.7 * PATIENCE_MS)) return;
@@ -109,31 +124,40 @@ export class Line {
     this.sync();
   }
 
-  /** Brings whatever a background thread sent in vain, and shows which requests never arrived. */
+  /** Brings whatever a background thread sent in vain, and shows which requests or answers never arrived. */
   private async sync() {
     [this.lastSync, this.unsettled] = [Date.now(), false];
     const awaited = this.overdue().map(([id]) => id);
     const { result } = await this.ask<string[]>({ type: "sync", awaited });
     this.retryMs = 5 * PATIENCE_MS;
-    this.fail(result ?? [], "it was lost on its way to the kernel");
+    if (result === null) return;
+    this.fail(result, "Not done, since it was lost on its way to the kernel");
+    // The kernel answers in order, so these will never be answered.
+    this.fail(awaited, "The kernel got this, but its answer was lost");
   }
 
   private overdue() {
     return [...this.open].filter(([, { since }]) => Date.now() - since >= PATIENCE_MS);
   }
 
-  private fail(ids: string[], cause: string) {
+  private fail(ids: string[], verdict: string) {
     const failed = ids.flatMap((id) => this.open.get(id) ?? []);
-    const error = `Not done, since ${cause}: ${describe(failed).join("; ")}.`;
+    const error = `${verdict}: ${describe(failed).join("; ")}.`;
     for (const { settle } of failed) settle({ request: null, error, result: null });
   }
 
-  private update(change: Partial<LineState>) {
+  private tell(error: string | null, replaced: string[]) {
+    const kept = this.errors.filter((text) => text !== error && !replaced.includes(text));
+    this.errors = error === null ? kept : [...kept, error];
+    this.update();
+  }
+
+  private update() {
     const [presence, overdue] = [this.presence(), this.overdue().map(([, open]) => open)];
     let kernel: LineState["kernel"] = overdue.length ? "busy" : "live";
     if (presence === "unreachable") kernel = presence;
     if (presence === "absent") kernel = this.answered ? "gone" : "none";
-    const state = { ...this.state, kernel, waiting: describe(overdue), ...change };
+    const state = { kernel, waiting: describe(overdue), error: this.errors.join(" ") || null };
     if (JSON.stringify(state) === JSON.stringify(this.state)) return;
     this.state = state;
     for (const listener of this.listeners) listener();
