@@ -1,0 +1,310 @@
+"""What the page shows while the kernel is busy, out of reach or gone, and when messages are lost."""
+
+import secrets
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from hosts import (
+    CHAIN,
+    SETUP,
+    WITHOUT_SECOND,
+    delete,
+    epochs_in,
+    expect_kernel,
+    expect_layers,
+    expect_more_epochs,
+    keep_picture,
+    new_page,
+    opened,
+    show,
+    train_without_end,
+)
+from lab import until
+from playwright.sync_api import expect
+
+SESSION = "window.jupyterapp.shell.currentWidget.sessionContext"
+LIKE_COLAB = """
+publish = editor.widget.comm.publish_msg
+def publish_from_the_main_thread(*args, **kwargs):
+    if threading.current_thread() is threading.main_thread():
+        publish(*args, **kwargs)
+editor.widget.comm.publish_msg = publish_from_the_main_thread
+"""
+# `wire.up` and `wire.down` let messages through, and `wire.cut()` drops the connection until `wire.mend()`.
+WIRE = """{
+    const [sockets, whole] = [[], { up: true, down: true, open: true }];
+    window.wire = {
+        ...whole,
+        cut() {
+            wire.open = false;
+            for (const socket of sockets.splice(0)) socket.close(4000);
+        },
+        mend: () => void Object.assign(wire, whole),
+    };
+    window.WebSocket = class extends WebSocket {
+        constructor(url, protocols) {
+            super(wire.open ? url : url.replace("/channels", "/nothing"), protocols);
+            if (url.includes("/channels")) sockets.push(this);
+            this.addEventListener("message", (event) => wire.down || event.stopImmediatePropagation());
+        }
+        send(data) {
+            if (wire.up) super.send(data);
+        }
+    };
+}"""
+# Keeps in `timers` those that the widget's bundle, which runs from a blob, has set and that may still fire.
+WATCH_TIMERS = """() => {
+    window.timers = new Set();
+    for (const kind of ["Interval", "Timeout"]) {
+        const [set, clear] = [window[`set${kind}`], window[`clear${kind}`]];
+        window[`set${kind}`] = (act, ...rest) => {
+            const id = set((...args) => (kind === "Timeout" && timers.delete(id), act(...args)), ...rest);
+            if (new Error().stack.split("\\n")[2].includes("blob:")) timers.add(id);
+            return id;
+        };
+        window[`clear${kind}`] = (id) => void (timers.delete(id), clear(id));
+    }
+}"""
+
+
+@pytest.fixture(scope="module")
+def notebook(lab, browser):
+    with new_page(browser) as page:
+        page.add_init_script(WIRE)
+        yield opened(page, lab, "lab/tree")
+
+
+@pytest.fixture
+def view(notebook):
+    notebook.problems.clear()
+    if not notebook.value("'new_editor' in globals()"):
+        notebook.run(SETUP)
+    view = show(notebook)
+    expect_layers(view, CHAIN)
+    yield view
+    assert notebook.problems == []
+
+
+@pytest.fixture
+def lossy(notebook, view):
+    notebook.run(LIKE_COLAB)
+    return view
+
+
+@contextmanager
+def long_cell(notebook, lab, first=""):
+    gate = lab.folder / secrets.token_hex(4)
+    wait = f"while not pathlib.Path({gate.name!r}).exists():\n    time.sleep(0.02)"
+    notebook.run_cell(1, f"{first}\nprint('begun')\n{wait}")
+    try:
+        expect(notebook.page.locator(".jp-OutputArea-output").last).to_have_text("begun")
+        yield
+    finally:
+        gate.touch()
+
+
+def waiting_in(view):
+    return view.root.get_by_text("Waiting for the kernel")
+
+
+def expect_to_keep_changing(read):
+    seen = set()
+    until(lambda: seen.add(read()) or len(seen) >= 4)
+
+
+def pixels_of(canvas):
+    return lambda: canvas.evaluate("canvas => canvas.toDataURL()")
+
+
+def test_training_shows_where_a_background_threads_messages_are_lost(notebook, lossy):
+    train_without_end(lossy)
+    expect_to_keep_changing(lambda: epochs_in(lossy))
+    expect_to_keep_changing(lossy.root.locator(".regraft-status").inner_text)
+    expect_to_keep_changing(pixels_of(lossy.root.locator(".regraft-chart canvas")))
+    expect_to_keep_changing(pixels_of(lossy.layer("first").locator("canvas")))
+    expect_to_keep_changing(pixels_of(lossy.field("Decision boundary")))
+    keep_picture(lossy, "lossy")
+    lossy.button("Stop").click()
+    lossy.expect_state("idle")
+    assert epochs_in(lossy) == notebook.value("len(editor.history['loss'])")
+
+
+def test_a_callbacks_edit_and_the_end_of_a_run_show_where_messages_are_lost(notebook, lossy):
+    notebook.run_cell(
+        1,
+        "class Prune(keras.callbacks.Callback):\n"
+        "    def on_epoch_end(self, epoch, logs):\n"
+        "        if epoch == 1: editor.remove('second')\n"
+        "editor.fit(epochs=4, background=True, verbose=0, callbacks=[Prune()]);",
+    )
+    expect_layers(lossy, WITHOUT_SECOND)
+    expect(lossy.root.locator(".regraft-chart")).to_have_attribute("data-epochs", "4")
+    lossy.expect_state("idle")
+    right = notebook.value("float(np.mean(editor.predict(x).argmax(-1) == y))")
+    expect(lossy.root.locator(".regraft-glimpse")).to_contain_text(f"{int(100 * right + 0.5)}% right")
+
+
+def test_each_step_shows_where_messages_are_lost(lossy):
+    boundary, seen = pixels_of(lossy.field("Decision boundary")), set()
+    for batch in (1, 2):
+        seen.add(boundary())
+        lossy.button("Step").click()
+        expect(lossy.root.locator(".regraft-status")).to_contain_text(f"Paused in epoch 1 of 5 · batch {batch} of 3")
+        until(lambda: boundary() not in seen)
+
+
+def test_a_long_cell_shows_as_busy(notebook, lab, view):
+    with long_cell(notebook, lab):
+        expect(view.root.locator(".regraft-kernel")).to_have_text("Kernel busy")
+        expect(waiting_in(view)).to_have_count(0)
+    expect_kernel(view, "live")
+
+
+def test_an_edit_waits_for_a_long_cell_and_lands(notebook, lab, view):
+    with long_cell(notebook, lab):
+        delete(view, "second")
+        expect(waiting_in(view)).to_contain_text("remove second")
+        expect_layers(view, CHAIN)
+        keep_picture(view, "busy")
+    expect_layers(view, WITHOUT_SECOND)
+    expect(waiting_in(view)).to_have_count(0)
+    assert notebook.value("editor.layers") == WITHOUT_SECOND
+
+
+def test_a_waiting_edits_refusal_is_not_hidden_by_the_next_edit(notebook, lab, view):
+    with long_cell(notebook, lab):
+        view.layer("first").click()
+        view.field("units").fill("-3")
+        view.field("units").press("Enter")
+        delete(view, "second")
+        expect(waiting_in(view)).to_contain_text("update first; remove second")
+    expect_layers(view, WITHOUT_SECOND)
+    expect(waiting_in(view)).to_have_count(0)
+    expect(view.root.get_by_role("alert")).to_contain_text('Cannot update "first"')
+
+
+def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
+    notebook.run_cell(1, "editor.fit(epochs=10**6, verbose=0)")
+    expect_more_epochs(view)
+    delete(view, "second")
+    expect(waiting_in(view)).to_be_visible()
+    notebook.command("notebook:interrupt-kernel")
+    expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
+    expect_layers(view, WITHOUT_SECOND)
+    assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
+
+
+@contextmanager
+def connection_dropped(view):
+    view.root.page.evaluate("wire.cut()")
+    try:
+        expect(view.root.locator(".regraft-kernel")).to_have_text("Kernel out of reach")
+        yield
+    finally:
+        view.root.page.evaluate("wire.mend()")
+    expect_kernel(view, "live")
+    expect(waiting_in(view)).to_have_count(0)
+
+
+def test_an_edit_made_while_the_connection_is_down_lands_when_it_is_back(notebook, view):
+    with connection_dropped(view):
+        delete(view, "second")
+        expect(waiting_in(view)).to_contain_text("remove second. It is out of reach.")
+        keep_picture(view, "unreachable")
+    expect_layers(view, WITHOUT_SECOND)
+    assert notebook.value("editor.layers") == WITHOUT_SECOND
+
+
+def test_an_edit_that_is_lost_with_the_connection_is_named(notebook, view):
+    notebook.page.evaluate("wire.up = false")
+    delete(view, "second")
+    with connection_dropped(view):
+        pass
+    expect(view.root.get_by_role("alert")).to_have_text(
+        "Not done, since it was lost on its way to the kernel: remove second."
+    )
+    assert notebook.value("editor.layers") == CHAIN
+
+
+def test_an_edit_whose_answer_is_lost_with_the_connection_stops_waiting(notebook, lab, view):
+    notebook.run("editor.observe(lambda _: pathlib.Path('edited').touch(), 'config')")
+    notebook.page.evaluate("wire.down = false")
+    delete(view, "second")
+    expect(waiting_in(view)).to_be_visible()
+    until((lab.folder / "edited").exists)
+    with connection_dropped(view):
+        pass
+    expect_layers(view, WITHOUT_SECOND)
+    expect(view.root.get_by_role("alert")).to_contain_text("its answer was lost: remove second")
+
+
+def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, view):
+    notebook.run_cell(1, "editor")
+    other = notebook.view(1)
+    other.layer("second").click()
+    expect(view.layer("second")).to_have_attribute("aria-pressed", "true")
+    notebook.page.keyboard.press("Delete")
+    expect_layers(view, WITHOUT_SECOND)
+    train_without_end(other)
+    notebook.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+    notebook.page.reload()
+    for each in (view, other):
+        expect_layers(each, WITHOUT_SECOND)
+        each.expect_state("training")
+        expect_more_epochs(each)
+    view.button("Stop").click()
+    other.expect_state("idle")
+    view.button("Undo").click()
+    expect_layers(other, CHAIN)
+    assert epochs_in(other) == notebook.value("len(editor.history['loss'])")
+
+
+def test_a_closed_editor_leaves_no_timers(notebook, view):
+    notebook.run("editor.close()\nthreads = set(threading.enumerate())")
+    expect(view.root).to_have_count(0)
+    notebook.page.evaluate(WATCH_TIMERS)
+    view = show(notebook)
+    train_without_end(view)
+    assert notebook.page.evaluate("timers.size") > 0
+    notebook.run("editor.close()")
+    expect(view.root).to_have_count(0)
+    notebook.page.wait_for_function("timers.size === 0")
+    assert notebook.value("[thread.name for thread in set(threading.enumerate()) - threads]") == []
+
+
+def restart(notebook, _kernel):
+    notebook.page.evaluate(f"{SESSION}.restartKernel()")
+
+
+def kill(_notebook, kernel):
+    kernel.kill()
+
+
+def shut_down(notebook, _kernel):
+    notebook.page.evaluate(f"{SESSION}.shutdown()")
+
+
+# Last, since these end the kernel that the others share.
+@pytest.mark.parametrize("end", [restart, kill, shut_down])
+def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, view, end):
+    kernel = psutil.Process(notebook.value("__import__('os').getpid()"))
+    # Jupyter interrupts a kernel before it ends it, and the edit would slip in between.
+    with long_cell(notebook, lab, "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"):
+        delete(view, "second")
+        expect(waiting_in(view)).to_be_visible()
+        end(notebook, kernel)
+        expect(view.root.get_by_role("alert")).to_have_text("Not done, since the kernel has gone: remove second.")
+    if end is kill:
+        notebook.page.locator(".jp-Dialog").get_by_role("button").last.click()
+    if end is shut_down:
+        expect_kernel(view, "gone")
+        notebook.page.evaluate(f"{SESSION}.changeKernel({{ name: 'python3' }}).then(() => null)")
+    notebook.wait_for_kernel()
+    assert notebook.value("'editor' in globals()") is False
+    expect_kernel(view, "gone")
+    expect(view.root.get_by_text("The kernel has gone, so this is read-only")).to_be_visible()
+    expect(view.button("Train")).to_be_disabled()
+    expect(waiting_in(view)).to_have_count(0)
+    expect_layers(view, CHAIN)
+    keep_picture(view, end.__name__)
