@@ -1,6 +1,7 @@
 import keras
 import pytest
 from models import mlp
+from page import Page
 from sklearn.datasets import load_digits
 
 from regraft import Editor
@@ -29,3 +30,13 @@ def editor(few):
     editor = Editor(mlp(), data=few, validation_data=few, repair=False, seed=0)
     yield editor
     editor.stop()
+
+
+@pytest.fixture
+def page_of(monkeypatch):
+    return lambda editor: Page(editor, monkeypatch)
+
+
+@pytest.fixture
+def page(editor, page_of):
+    return page_of(editor)

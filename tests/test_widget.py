@@ -1,51 +1,39 @@
 """The widget's kernel side, spoken to as the page would."""
 
-import json
+import gc
 import re
+import weakref
 from pathlib import Path
 
 import keras
 import pytest
 from keras import layers
-from models import same, steps, values
+from models import cnn, mlp, same, steps, two_heads, values
 
-from regraft import EditError
+from regraft import EditError, Editor
 from regraft.widget.messages import REQUESTS
-from regraft.widget.palette import PALETTE
 
 
 @pytest.fixture
-def sent(editor, monkeypatch):
-    messages = []
-    # Without a kernel, older ipywidgets sends nothing.
-    monkeypatch.setattr(type(editor.widget.comm), "kernel", "present", raising=False)
-    monkeypatch.setattr(editor.widget, "_send", lambda message, buffers=None: messages.append(message))
-    return messages
+def sent(page):
+    return page.sent
 
 
 @pytest.fixture
-def ask(editor, sent):
-    def ask(content):
-        editor.widget._handle_msg({"content": {"data": {"method": "custom", "content": content}}, "buffers": []})
-        return [message["content"] for message in sent if message["method"] == "custom"][-1]["error"]
-
-    return ask
+def ask(page):
+    return lambda content: page.reply(content)["error"]
 
 
 def test_python_and_typescript_list_the_same_requests():
-    source = (Path(__file__).parents[1] / "js/src/protocol.ts").read_text(encoding="utf-8")
+    source = (Path(__file__).parents[1] / "js/src/kernel/protocol.ts").read_text(encoding="utf-8")
     listed = {kind: re.findall(r"(\w+):", fields) for kind, fields in re.findall(r'\| \{ type: "(\w+)"(.*)\}', source)}
     assert listed == {kind: list(fields) for kind, fields in REQUESTS.items()}
-
-
-def test_each_layer_in_the_palette_can_be_made():
-    assert [type(getattr(layers, name)(**settings)).__name__ for name, settings in PALETTE.items()] == list(PALETTE)
 
 
 def test_an_edit_is_one_message_of_strict_json(editor, sent):
     editor.insert(layers.ReLU(max_value=float("inf"), name="relu"), after="pixels")
     (message,) = sent
-    assert {"config", "_details", "_curves"} <= set(json.loads(json.dumps(message, allow_nan=False))["state"])
+    assert {"config", "_facts", "_edits", "_curves"} <= set(message["state"])
     editor.remove("relu")
     assert editor.widget.config == editor.config
 
@@ -82,7 +70,21 @@ def test_the_page_gets_the_same_words_as_python(editor, ask):
         {"type": "select", "names": [3]},
         {"type": "update", "name": "hidden_1", "settings": [1]},
         {"type": "insert", "class_name": "Lambda", "settings": {}, "after": "pixels", "before": None},
-        {"type": "insert", "class_name": "Dense", "settings": {}, "after": "pixels", "before": None},
+        {"type": "insert", "class_name": "Dense", "settings": {"units": 0}, "after": "pixels", "before": None},
+        {"type": "place", "class_name": "os.system", "settings": {}, "source": None},
+        {"type": "place", "class_name": "Dense", "settings": {}, "source": "nothing"},
+        {"type": "wire", "source": "out", "target": "hidden_1", "how": "Add"},
+        {"type": "wire", "source": "hidden_1", "target": "pixels", "how": "also"},
+        {"type": "unwire", "source": "pixels", "target": "out"},
+        {"type": "unwire", "source": "out", "target": None},
+        {"type": "output", "name": "nothing", "instead": None},
+        {"type": "duplicate", "names": []},
+        {"type": "preview", "gesture": {"type": "undo"}},
+        {"type": "travel", "to": 7},
+        {"type": "set", "name": "config", "value": "{}"},
+        {"type": "set", "name": "optimizer", "value": "get"},
+        {"type": "loss", "class_name": "Huber", "output": 3},
+        {"type": "watch", "view": "one", "watch": {"paths": 1}},
         {"type": "train", "epochs": True},
         {"type": "train", "epochs": -1},
     ],
@@ -93,7 +95,7 @@ def test_a_malformed_message_changes_nothing(editor, ask, message):
     config, model, weights = editor.config, editor.model, values(editor.model)
     assert re.match("Cannot|The page sent", ask(message))
     editor.wait()
-    assert (editor.config, editor.selected, editor.history) == (config, (), {})
+    assert (editor.config, editor.selected, editor.history, editor.widget._draft) == (config, (), {}, None)
     assert editor.model is model and same(values(model), weights)
 
 
@@ -122,9 +124,86 @@ def test_train_uses_the_last_fits_other_arguments_and_prints_nothing(editor, ask
 def test_a_flood_of_logs_is_thinned_and_the_last_one_arrives(editor, sent):
     for number in range(300):
         editor.log(loss=number)
-    with editor.widget._sending:
-        timer = editor.widget._trailing
-    if timer:
+    while timer := editor.widget._trailing:
         timer.join()
     assert len(sent) < 100
     assert sent[-1]["state"]["_curves"]["columns"]["loss"] == list(range(300))
+
+
+def test_a_long_history_is_thinned_and_keeps_its_last_epoch(editor):
+    for number in range(1001):
+        editor.log(loss=number)
+    curves = editor.widget._curves
+    assert 200 < len(curves["epochs"]) <= 400 and curves["epochs"][-1] == 1001
+    assert curves["columns"]["loss"] == [epoch - 1 for epoch in curves["epochs"]]
+
+
+def test_one_heads_loss_changes_and_the_rest_stays(few, page_of):
+    editor = Editor(two_heads(), data=(few[0], [few[1], few[0].mean(1)]))
+    page_of(editor).ask("loss", class_name="Huber", output=1)
+    assert [loss["name"] for loss in editor.widget._setup["losses"]] == [
+        "sparse_categorical_crossentropy",
+        "huber_loss",
+    ]
+    assert "digit_accuracy" in editor.fit(verbose=0)
+
+
+def test_a_chosen_loss_knows_whether_it_gets_logits(editor, page):
+    for activation in ("softmax", "linear"):
+        editor.update("out", activation=activation)
+        page.ask("loss", class_name="SparseCategoricalCrossentropy", output=0)
+        assert editor.model.loss.get_config()["from_logits"] == (activation == "linear")
+
+
+def test_only_what_a_view_shows_is_looked_at(editor, page):
+    page.watch(paths=["hidden_1"])
+    page.watch("other", paths=["out"], inside="out")
+    assert set(editor.widget._pictures["weights"]) == {"hidden_1", "out"}
+    assert editor.widget._outcome == {}
+    page.ask("watch", view="other", watch=None)
+    inside, picture = editor.widget._inside, editor.widget._pictures["weights"]["hidden_1"]
+    editor.fit(verbose=0)
+    assert editor.widget._inside == inside
+    assert editor.widget._pictures["weights"].keys() == {"hidden_1"}
+    assert editor.widget._pictures["weights"]["hidden_1"] != picture
+
+
+@pytest.mark.parametrize("kind", ["arrays", "reshuffled"])
+def test_watching_and_previews_leave_a_seeded_run_as_it_is(few, page_of, kind):
+    def run(watched):
+        data = (
+            few
+            if kind == "arrays"
+            else pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(few).shuffle(128, seed=1).batch(32)
+        )
+        editor = Editor(cnn(), data, seed=0)
+        if watched:
+            page = page_of(editor)
+            page.watch(paths=editor.layers, inside="conv", outcome=0)
+            page.ask("fitting", sources=["conv"])
+            page.ask("preview", gesture={"type": "reset", "names": []})
+            page.place("Dense")
+            page.ask("discard")
+        editor.reset()
+        editor.fit(epochs=2, verbose=0)
+        return values(editor.model)
+
+    assert same(run(watched=True), run(watched=False))
+
+
+def test_closing_frees_what_the_widget_has_looked_at(few, page_of):
+    editor = Editor(mlp(), few)
+    page = page_of(editor)
+    page.watch(paths=editor.layers, inside="out", outcome=0)
+    page.place("Dense", source="hidden_1")
+    editor.fit(verbose=0)
+    kernel = weakref.ref(editor.model.get_layer("out").kernel)
+    editor.close()
+    gc.collect()
+    assert kernel() is None
+
+
+def test_a_table_stands_in_where_widgets_do_not_render(editor):
+    bundle, _ = editor._repr_mimebundle_()
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+    assert "hidden_2" in bundle["text/html"] and "hidden_2" in bundle["text/plain"]

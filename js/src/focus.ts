@@ -1,6 +1,7 @@
 /** Keeping the keyboard in the widget, and the widget on the whole screen. */
 
 import { type RefObject, useEffect, useState } from "react";
+import { actionFor } from "./keys";
 
 /** When the focused element is removed, the focus would fall to the page, and Ctrl+Z with it. */
 export function useKeptFocus(root: RefObject<HTMLElement | null>) {
@@ -22,6 +23,27 @@ export function useKeptFocus(root: RefObject<HTMLElement | null>) {
       observer.disconnect();
       for (const type of ["focusin", "pointerdown"]) document.removeEventListener(type, note, true);
     };
+  }, [root]);
+}
+
+const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
+
+export const isTyping = (target: EventTarget | null) =>
+  target instanceof Element && target.matches("input:not([type=checkbox]), select, textarea");
+
+/** Notebook 7 takes its shortcuts before the widget hears the key, unless the focused element has this mark. */
+export function useOwnKeys(root: RefObject<HTMLElement | null>) {
+  useEffect(() => {
+    let marked: Element | null = null;
+    const mark = (event: KeyboardEvent) => {
+      const { target } = event;
+      marked?.removeAttribute(NO_SHORTCUTS);
+      const ours = target instanceof Element && root.current?.contains(target);
+      marked = ours && actionFor(event, isTyping(target)) !== "pass" ? target : null;
+      marked?.setAttribute(NO_SHORTCUTS, "");
+    };
+    addEventListener("keydown", mark, true);
+    return () => removeEventListener("keydown", mark, true);
   }, [root]);
 }
 

@@ -30,10 +30,10 @@ export function useSession(stage: Stage) {
     };
     const send = async (gesture: Gesture, at?: Point) => {
       previews.clear();
-      const { error, result } = await line.ask<string[]>(gesture);
-      const [made] = result ?? [];
-      if (made && at) latest.current.stage.pin(made, at);
-      if (made && (gesture.type === "insert" || gesture.type === "place")) setTab("Layer");
+      if (at) latest.current.stage.expectAt(at);
+      const { error } = await line.ask(gesture);
+      if (at && error !== null) latest.current.stage.expectAt(null);
+      if (error === null && (gesture.type === "insert" || gesture.type === "place")) setTab("Layer");
       return error === null;
     };
     const actions: Actions = {

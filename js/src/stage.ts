@@ -4,7 +4,7 @@ import { useMemo, useState } from "react";
 import type { Direction, Point } from "./graph/geometry";
 import { type Folds, itemsOf } from "./graph/groups";
 import { type Graph, type Layer, layersOf, moored, readGraph, wiresOf } from "./graph/read";
-import { sceneOf } from "./graph/scene";
+import { clearOf, sceneOf } from "./graph/scene";
 import { useTrait } from "./kernel/hooks";
 
 /** A larger model starts folded. */
@@ -29,6 +29,13 @@ export function useStage() {
   }
 
   const [pins, setPins] = useState<ReadonlyMap<string, Point>>(new Map());
+  // A layer has no name until the kernel has made it, so its place is noted first.
+  const [dropped, setDropped] = useState<{ at: Point; among: Map<string, Layer> } | null>(null);
+  const arrived = draft && dropped && graph.layers.find(({ path }) => !dropped.among.has(path));
+  if (arrived) {
+    setPins(new Map(pins).set(arrived.path, dropped.at));
+    setDropped(null);
+  }
   if (!draft && pins.size) setPins(new Map());
   const laid = useMemo(() => {
     const floating = graph === base ? new Map<string, Point | null>() : floatingIn(graph, base, pins);
@@ -41,8 +48,8 @@ export function useStage() {
     return sceneOf({ ...laid, floating, folds, direction });
   }, [laid, layers, folds, direction]);
 
-  const pin = (path: string, at: Point) => setPins((old) => new Map(old).set(path, at));
-  return { graph, layers, items: laid.items, scene, draft, direction, setDirection, setFolds, pin };
+  const expectAt = (at: Point | null) => setDropped(at && { at: clearOf(scene, at), among: layers });
+  return { graph, layers, items: laid.items, scene, draft, direction, setDirection, setFolds, expectAt };
 }
 
 /** The draft's new layers that were dropped somewhere, or that have no wire to place them by. */

@@ -40,7 +40,8 @@ export function describeRequest(request: Request): string {
   return `${request.type} ${subjects.join(", ")}`.trim();
 }
 
-export const formatShape = (shape: Shape) => `(${shape.map((size) => size ?? "None").join(", ")})`;
+export const formatShape = (shape: Shape) =>
+  `(${shape.map((size) => size ?? "None").join(", ")}${shape.length === 1 ? "," : ""})`;
 
 /** A Keras object, such as an initializer, is shown by its name. */
 export function formatSetting(value: Json): string {

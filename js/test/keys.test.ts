@@ -8,6 +8,8 @@ test.each([
   ["meta+z", "undo", "keep"],
   ["ctrl+shift+Z", "redo", "keep"],
   ["ctrl+y", "redo", "keep"],
+  ["ctrl+d", "duplicate", "keep"],
+  ["/", "search", "keep"],
   ["b", "keep", "keep"],
   ["ctrl+s", "pass", "pass"],
   ["shift+Enter", "pass", "keep"],

@@ -20,7 +20,7 @@ from regraft.report import Report
 from regraft.training import scoring
 from regraft.training.options import FitOptions, positive
 from regraft.training.trainer import Trainer
-from regraft.traits import Delegated, announce
+from regraft.traits import Delegated, announce, is_observed
 from regraft.versions import opening
 from regraft.versions.script.writer import script_of
 from regraft.versions.surgery import BatchResult, Change, Surgery
@@ -309,8 +309,7 @@ class Editor(Edits, traitlets.HasTraits):
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         if self._open is None:
             return None
-        bundle, metadata = self.widget._repr_mimebundle_(**kwargs)
-        return {**bundle, "text/plain": repr(self)}, metadata
+        return self.widget._repr_mimebundle_(**kwargs)
 
     @property
     def _surgery(self) -> Surgery:
@@ -333,7 +332,8 @@ class Editor(Edits, traitlets.HasTraits):
         report, self._report = self._report, change.report
         selected, self._selected = self._selected, follow(self._selected, before.graph, after.graph)
         self._refresh_widget()
-        announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
+        if is_observed(self, "config"):
+            announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
         announce(self, "last_report", report, change.report)
         self._announce_if_new("selected", selected, self._selected)
 

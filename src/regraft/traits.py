@@ -29,5 +29,10 @@ class Delegated(traitlets.TraitType[T, Any], Generic[T]):
         self._setter(obj, value)
 
 
+def is_observed(owner: traitlets.HasTraits, name: str) -> bool:
+    """For a value that is costly to make. traitlets has no public way to ask."""
+    return any(any(owner._trait_notifiers.get(key, {}).values()) for key in (name, traitlets.All))
+
+
 def announce(owner: traitlets.HasTraits, name: str, old: Any, new: Any) -> None:
     owner.notify_change(traitlets.Bunch(name=name, old=old, new=new, owner=owner, type="change"))

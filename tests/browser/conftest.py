@@ -3,6 +3,7 @@ import os
 import pytest
 from lab import NO_CHROMIUM, find_chromium, jupyterlab, launch
 from playwright.sync_api import sync_playwright
+from showing import prepared_notebook, show
 
 
 @pytest.fixture(scope="module")
@@ -18,3 +19,21 @@ def browser():
 def lab(browser, tmp_path_factory):
     with jupyterlab(tmp_path_factory.mktemp("lab")) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def shared_notebook(lab, browser):
+    with prepared_notebook(lab, browser) as notebook:
+        yield notebook
+
+
+@pytest.fixture
+def notebook(shared_notebook):
+    shared_notebook.problems.clear()
+    yield shared_notebook
+    assert shared_notebook.problems == []
+
+
+@pytest.fixture
+def view(notebook):
+    return show(notebook)

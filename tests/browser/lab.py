@@ -180,7 +180,34 @@ class View:
         return self.root.get_by_role("button", name=name, exact=True)
 
     def field(self, name):
+        """A control, panel or picture, by the name that a screen reader gives it."""
         return self.root.get_by_label(name, exact=True)
+
+    def open(self, tab):
+        self.root.get_by_role("tab", name=tab).click()
+
+    def type(self, name, text):
+        self.field(name).fill(str(text))
+        self.field(name).press("Enter")
+
+    def add(self, spot, kind, **settings):
+        """Presses + on a wire, or with no `spot` goes on in the open palette."""
+        if spot:
+            self.button(f"Add a layer {spot}").click()
+        self.field("Search the palette").fill(kind)
+        self.button(kind).click()
+        form = self.field("New layer")
+        for name, value in settings.items():
+            field = form.get_by_label(name, exact=True)
+            field.select_option(value) if field.evaluate("e => e.tagName") == "SELECT" else field.fill(str(value))
+        form.locator("[type=submit]").click()
+
+    def wire(self, source, target):
+        """Drags from a layer's port to a layer's name, a locator, or a place in the pane."""
+        pane = self.root.locator(".regraft-pane")
+        to = pane if isinstance(target, dict) else self.layer(target) if isinstance(target, str) else target
+        place = {"target_position": target} if isinstance(target, dict) else {}
+        self.root.locator(f'[data-port="{source}"]').drag_to(to, **place)
 
     def expect_layers(self, *names):
         expect(self.root.locator("[data-layer] strong")).to_have_text(list(names))

@@ -1,60 +1,27 @@
-from pathlib import Path
+"""Editing with the mouse and the keyboard, checked from the kernel's side."""
 
-import pytest
-from jupyterlab._version import version_info
-from lab import jupyterlab, open_notebook
+import re
+
 from playwright.sync_api import expect
+from showing import CHAIN, show
 
-CHAIN = ["pixels", "hidden_1", "hidden_2", "hidden_3", "out"]
-SETUP = f"""
-import pathlib, sys, threading, time
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-import keras, numpy as np, regraft
-from models import *
-from sklearn.datasets import load_digits
-x, y = load_digits(return_X_y=True)
-data, editor = (x[:256] / 16, y[:256]), None
-keras.utils.set_random_seed(0)
-"""
+EMPTY_PLACE = {"x": 440, "y": 330}
 
 
-def show(notebook, model="mlp()"):
-    notebook.run("editor and editor.close()")
-    notebook.command("notebook:clear-all-cell-outputs")
-    expect(notebook.page.locator(".regraft")).to_have_count(0)
-    notebook.run_cell(0, f"editor = regraft.Editor({model}, data, data)\neditor")
-    expect(notebook.view().layer("pixels")).to_be_visible()
-    return notebook.view()
+def setting(notebook, layer, name):
+    return notebook.value(f"editor.model.get_layer({layer!r}).get_config()[{name!r}]")
 
 
-@pytest.fixture(scope="module")
-def notebook(lab, browser):
-    with open_notebook(lab, browser, 2) as notebook:
-        notebook.run(SETUP)
-        yield notebook
-
-
-@pytest.fixture
-def view(notebook):
-    yield show(notebook)
-    assert notebook.problems == []
-
-
-def test_add_a_layer_on_an_edge(notebook, view):
-    view.button("Add a layer between hidden_1 and hidden_2").click()
-    view.field("units").fill("24")
-    view.button("Add").click()
+def test_add_a_layer_on_a_wire(notebook, view):
+    view.add("between hidden_1 and hidden_2", "Dense", units=24)
     expect(view.layer("dense")).to_contain_text("(None, 24)")
     expect(view.layer("dense").locator("em")).to_have_text("new")
     expect(view.layer("hidden_2").locator("em")).to_have_text("resized")
-    expect(view.root.get_by_label("Last edit")).to_contain_text('Starts as the identity: "dense"')
-    assert notebook.value("editor.config['config']['layers'][2]['config']['units']") == 24
+    expect(view.field("Last edit")).to_contain_text('Starts as the identity: "dense"')
+    assert (setting(notebook, "dense", "units"), notebook.value("feeds('hidden_2')")) == (24, ["dense"])
 
-    view.button("Add a layer after out").click()
-    view.root.get_by_role("combobox").select_option("Conv2D")
-    view.button("Add").click()
+    view.add("after out", "Conv2D")
     expect(view.root.get_by_role("alert")).to_contain_text("(Conv2D) cannot take input of shape (None, 10)")
-    view.button("Cancel").click()
     view.button("Undo").click()
     view.expect_layers(*CHAIN)
     expect(view.button("Undo")).to_be_disabled()
@@ -62,10 +29,42 @@ def test_add_a_layer_on_an_edge(notebook, view):
     expect(view.layer("dense")).to_be_visible()
 
 
+def test_the_palette_has_every_layer_with_those_that_fit_first(notebook):
+    notebook.run("""
+class Gain(keras.Layer):
+    def __init__(self, factor=2.0, **kwargs):
+        super().__init__(**kwargs)
+        self.factor = factor
+    def call(self, x):
+        return x * self.factor
+""")
+    view = show(notebook)
+    view.button("Add a layer after out").click()
+    entries = view.field("Palette").locator("[draggable]")
+    expect(view.button("Conv2D")).to_have_attribute("data-fits", "false")
+    names = entries.all_inner_texts()
+    assert names[:2] == ["Gain", "Dense"] and names.index("Dropout") < names.index("Conv2D")
+    assert set(names) >= {"LSTM", "MultiHeadAttention", "RandomFlip", "Conv3DTranspose"}
+    view.field("Search the palette").fill("recurrent gated")
+    expect(entries).to_have_text(["GRU"])
+    view.add(None, "Gain", factor=3)
+    expect(view.layer("gain")).to_be_visible()
+    assert notebook.value("editor.model.get_layer('gain').factor") == 3
+
+
+def test_drop_a_layer_on_a_wire(notebook, view):
+    view.open("Add")
+    view.button("Dropout").drag_to(view.button("Add a layer between hidden_2 and hidden_3"))
+    view.expect_layers("pixels", "hidden_1", "hidden_2", "dropout", "hidden_3", "out")
+    assert notebook.value("(feeds('dropout'), editor.selected)") == (["hidden_2"], ("dropout",))
+
+
 def test_change_a_layers_settings(notebook, view):
     view.layer("hidden_1").click()
-    view.field("units").fill("-3")
-    view.field("units").press("Enter")
+    panel = view.field("Layer settings")
+    expect(panel).to_contain_text("1,040 parameters 4.06 KiB 2.08 k FLOPs kernel (64, 16) bias (16,)")
+    expect(view.field("units")).to_have_accessible_description(re.compile("output space"))
+    view.type("units", -3)
     expect(view.root.get_by_role("alert")).to_contain_text('Cannot update "hidden_1" (units=-3)')
     expect(view.field("units")).to_have_value("16")
     assert notebook.value("editor.last_report") is None
@@ -74,26 +73,215 @@ def test_change_a_layers_settings(notebook, view):
     view.field("units").press("Backspace")
     view.field("units").press("Enter")
     expect(view.layer("hidden_1")).to_contain_text("(None, 40)")
-    view.field("trainable").click()
-    expect(view.layer("hidden_1")).to_contain_text("frozen")
-    view.field("name").fill("first")
-    view.field("name").press("Enter")
+    view.field("activation").select_option("tanh")
+    panel.get_by_text("More settings").click()
+    view.field("kernel_regularizer").select_option("L2")
+    view.type("kernel_regularizer l2", 0.25)
+    view.field("kernel_initializer").select_option("HeNormal")
+    view.field("use_bias").click()
+    view.type("name", "first")
     expect(view.layer("first")).to_have_attribute("aria-pressed", "true")
-    assert notebook.value("(editor.model.get_layer('first').units, editor.model.get_layer('first').trainable)") == (
-        40,
-        False,
-    )
-    for _ in range(3):
+    config = notebook.value("editor.model.get_layer('first').get_config()")
+    assert (config["units"], config["activation"], config["use_bias"]) == (40, "tanh", False)
+    assert config["kernel_regularizer"]["config"] == {"l2": 0.25}
+    assert config["kernel_initializer"]["class_name"] == "HeNormal"
+    for _ in range(7):
         notebook.page.keyboard.press("Control+z")
     expect(view.button("Undo")).to_be_disabled()
-    assert notebook.value("editor.model.get_layer('hidden_1').units") == 16
+    assert setting(notebook, "hidden_1", "units") == 16
 
 
-def test_the_keyboard_alone_selects_and_removes(notebook, view):
-    view.layer("hidden_1").focus()
-    for key in ("Tab", "Enter", "Delete"):
-        notebook.page.keyboard.press(key)
+def test_a_tuple_is_one_edit_and_a_layer_can_be_replaced(notebook):
+    view = show(notebook, "cnn(), data")
+    view.layer("conv").click()
+    view.field("kernel_size").fill("2")
+    notebook.page.keyboard.press("Tab")
+    notebook.page.keyboard.type("5\n")
+    expect(view.layer("conv")).to_contain_text("(None, 7, 4, 4)")
+    assert notebook.value("editor.script().count('update')") == 1
+    view.layer("flatten").click()
+    view.button("Replace").click()
+    view.add(None, "GlobalAveragePooling2D")
+    expect(view.layer("flatten")).to_contain_text("(None, 4)")
+    assert notebook.value("type(editor.model.get_layer('flatten')).__name__") == "GlobalAveragePooling2D"
+
+
+def test_typing_survives_training_and_other_edits(notebook, view):
+    view.field("Epochs").fill("1000000")
+    view.button("Train").click()
+    view.layer("hidden_1").click()
+    expect(view.field("units")).to_have_attribute("type", "number")
+    view.field("units").fill("2")
+    notebook.run("editor.update('hidden_1', activation='elu')")
+    expect(view.field("activation")).to_have_value("elu")
+    chart = view.root.locator(".regraft-chart")
+    expect(chart).not_to_have_attribute("data-epochs", chart.get_attribute("data-epochs"))
+    notebook.page.keyboard.type("0\n")
+    expect(view.layer("hidden_1")).to_contain_text("(None, 20)")
+    expect(view.field("units")).to_be_focused()
+    assert notebook.value("editor.script().count('units=')") == 1
+
+
+def test_several_layers_are_frozen_reset_and_duplicated(notebook, view):
+    notebook.run("before = values(editor.model)")
+    view.layer("hidden_1").click()
+    view.layer("hidden_3").click(modifiers=["Shift"])
+    view.button("Freeze").click()
+    expect(view.layer("hidden_3")).to_contain_text("frozen")
+    assert notebook.value("[layer.trainable for layer in editor.model.layers]") == [False, True, False, True]
+    view.button("Unfreeze").click()
+    view.button("Reset").click()
+    expect(view.layer("hidden_1").locator("em")).to_have_text("new")
+    unchanged = "[bool(np.array_equal(a, b)) for a, b in zip(before[::2], values(editor.model)[::2])]"
+    assert notebook.value(unchanged) == [False, True, False, True]
+
+    first, last = view.layer("hidden_2").bounding_box(), view.layer("hidden_3").bounding_box()
+    mouse, keyboard = notebook.page.mouse, notebook.page.keyboard
+    keyboard.down("Shift")
+    mouse.move(first["x"] - 20, first["y"] + 5)
+    mouse.down()
+    mouse.move(last["x"] + 20, last["y"] + 20)
+    mouse.up()
+    keyboard.up("Shift")
+    notebook.until("editor.selected == ('hidden_2', 'hidden_3')")
+    view.button("Duplicate").click()
+    view.expect_layers(*CHAIN[:4], "hidden_2_copy", "hidden_3_copy", "out")
+    assert notebook.value("feeds('hidden_2_copy') + feeds('out')") == ["hidden_3", "hidden_3_copy"]
+
+
+def test_a_preview_marks_the_graph_and_changes_nothing_until_it_is_applied(notebook, view):
+    view.layer("hidden_2").click()
+    view.button("Delete").hover()
+    fates = ["kept", "dropped", "refitted", "kept"]
+    expect(view.root.locator("[data-layer] em")).to_have_text(fates)
+    report = notebook.value("(lambda r: (r.before['loss'], r.after['loss']))(editor.preview.remove('hidden_2'))")
+    expect(view.field("Preview")).to_contain_text("loss {:.3f} → {:.3f}".format(*report))
+    view.field("Ask first").check()
+    expect(view.root.locator("[data-layer] em")).to_have_count(0)
+
+    for answer in ("Cancel", "Apply"):
+        view.button("Delete").click()
+        expect(view.root.locator("[data-layer] em")).to_have_text(fates)
+        assert notebook.value("editor.layers") == CHAIN
+        view.button(answer).click()
+    expect(view.root.locator("[data-layer] em")).to_have_text(["kept", "refitted", "kept"])
+    assert "hidden_2" not in notebook.value("editor.layers")
+
+
+def test_a_network_with_a_skip_connection_is_built_from_nothing_and_its_code_repeats_it(notebook):
+    view = show(notebook, "data=moons, seed=0")
+    view.add("after input", "Dense", units=16)
+    view.add("after dense", "Dense", units=16, activation="tanh")
+    view.add("after dense_1", "Dense", units=1, activation="sigmoid")
+    view.wire("dense", "dense_2")
+    view.button("Add them (skip connection)").click()
+    view.expect_layers("input", "dense", "dense_1", "add", "dense_2")
+    view.type("Learning rate", 0.03)
+    view.train(25, total=25)
+    assert notebook.value("feeds('add')") == ["dense_1", "dense"]
+    assert notebook.value("editor.history['accuracy'][-1]") > 0.95
+
+    view.button("Copy as code").click()
+    expect(view.field("Code").get_by_role("status").first).to_contain_text("Copied")
+    script = notebook.page.evaluate("navigator.clipboard.readText()")
+    notebook.run(f"again = regraft.Editor(data=moons, seed=0); exec({script!r}, {{'editor': again}})")
+    assert notebook.value("again.config == editor.config and same(values(again.model), values(editor.model))")
+
+
+def test_a_half_wired_graph_is_a_draft_until_it_is_whole(notebook, view):
+    notebook.run("editor.update('hidden_1', units=8); model = editor.model")
+    view.add("between hidden_3 and out", "Add")
+    trouble = view.root.locator(".regraft-trouble")
+    expect(trouble).to_have_text("Needs a second input")
+    view.wire("hidden_1", "add")
+    expect(trouble).to_contain_text("cannot take input of shape (None, 16) and (None, 8)")
+    view.train(1, total=1)
+    assert notebook.value("editor.model is model")
+
+    view.button("Undo").click()
+    expect(trouble).to_have_text("Needs a second input")
+    view.button("Redo").click()
+    view.layer("hidden_1").click()
+    view.type("units", 16)
+    expect(view.field("Draft")).to_have_count(0)
+    assert notebook.value("feeds('add')") == ["hidden_3", "hidden_1"]
+    view.button("Undo").click()
+    view.expect_layers(*CHAIN)
+    assert setting(notebook, "hidden_1", "units") == 8
+
+
+def test_a_cut_wire_moves_nothing_and_can_be_discarded(notebook, view):
+    places = [view.layer(name).bounding_box() for name in CHAIN]
+    view.button("Disconnect hidden_2 from hidden_3").click()
+    expect(view.root.locator(".regraft-trouble > span")).to_have_text(["Nothing uses it", "Has no input"])
+    assert [view.layer(name).bounding_box() for name in CHAIN] == places
+    view.button("Discard draft").click()
+    expect(view.root.locator(".regraft-trouble")).to_have_count(0)
+    assert notebook.value("editor.last_report") is None
+
+
+def test_a_new_head_and_a_new_input_are_wired_by_drag(notebook, view):
+    view.wire("hidden_2", EMPTY_PLACE)
+    view.add(None, "Dense", units=3)
+    view.button("Make it an output").click()
+    expect(view.root.locator("[data-output]")).to_have_count(2)
+    assert notebook.value("editor.model.output_shape") == [(None, 10), (None, 3)]
+    view.button("Undo").click()
+
+    view.open("Add")
+    view.button("InputLayer").drag_to(view.root.locator(".regraft-pane"), target_position=EMPTY_PLACE)
+    view.type("shape", 5)
+    expect(view.layer("input")).to_contain_text("(None, 5)")
+    view.wire("input", "out")
+    view.button("Concatenate them").click()
+    expect(view.layer("concatenate")).to_contain_text("(None, 21)")
+    assert notebook.value("editor.model.input_shape") == [(None, 64), (None, 5)]
+
+
+def test_the_keyboard_alone_selects_adds_wires_and_removes(notebook, view):
+    keyboard = notebook.page.keyboard
+
+    def press(*keys):
+        for key in keys:
+            keyboard.press(key)
+
+    def tab_to(target):
+        for _ in range(40):
+            if target.evaluate("element => element === document.activeElement"):
+                return
+            press("Tab")
+        raise AssertionError("Tab does not get there")
+
+    sources = notebook.sources()
+    view.button("Train").focus()
+    tab_to(view.layer("pixels"))
+    press("ArrowDown", "ArrowDown", "Enter", "Delete")
     view.expect_layers("pixels", "hidden_1", "hidden_3", "out")
+    press("/")
+    keyboard.type("hidden_3\n+")
+    keyboard.type("layernorm\n")
+    expect(view.field("New layer").locator(".regraft-setting :focus")).to_have_count(1)
+    press("Enter")
+    expect(view.layer("layer_normalization")).to_be_focused()
+    tab_to(view.field("Connect from"))
+    keyboard.type("hidden_1\n")
+    expect(view.button("Add them (skip connection)")).to_be_focused()
+    press("Enter")
+    expect(view.layer("add")).to_be_visible()
+    assert notebook.value("feeds('add') + feeds('out')") == ["hidden_3", "hidden_1", "layer_normalization"]
+    assert notebook.sources() == sources
+
+
+def test_a_click_in_the_history_goes_to_that_edit(notebook, view):
+    notebook.run("editor.remove('hidden_1'); editor.remove('hidden_2'); editor.rename('out', 'digit')")
+    view.open("History")
+    view.button('Remove "hidden_1"').click()
+    view.expect_layers("pixels", "hidden_2", "hidden_3", "out")
+    assert notebook.value("editor.layers") == ["pixels", "hidden_2", "hidden_3", "out"]
+    view.field("Edits").get_by_role("button").first.click()
+    view.expect_layers("pixels", "hidden_3", "digit")
+    view.button("The model as it was opened").click()
+    view.expect_layers(*CHAIN)
 
 
 def test_a_late_answer_to_an_earlier_click_does_not_change_what_delete_removes(notebook, view, tmp_path):
@@ -104,7 +292,7 @@ perform = editor.widget._perform
 def when_let_through(kind, fields):
     while kind == "select" and not pathlib.Path({str(tmp_path)!r}, *fields["names"]).exists():
         time.sleep(0.01)
-    perform(kind, fields)
+    return perform(kind, fields)
 editor.widget._perform = when_let_through
 """)
     try:
@@ -121,116 +309,16 @@ editor.widget._perform = when_let_through
     expect(view.layer("hidden_2")).to_have_attribute("aria-pressed", "true")
 
 
-def test_cells_run_and_edits_land_while_the_train_button_trains(notebook, view):
-    view.field("Epochs").fill("1000000")
-    view.button("Train").click()
-    notebook.until("editor.history")
-    view.layer("hidden_2").click()
-    view.button("Delete").click()
-    expect(view.layer("hidden_2")).to_have_count(0)
-    notebook.until(f"steps(editor) > {notebook.value('steps(editor)')} + 20")
-    view.button("Pause").click()
-    view.expect_state("paused")
-    held = notebook.value("steps(editor)")
-    notebook.page.wait_for_timeout(300)
-    assert notebook.value("steps(editor)") == held
-    view.button("Train").click()
-    notebook.until(f"steps(editor) > {held}")
-    view.button("Stop").click()
-    view.expect_state("idle")
-    epochs = notebook.value("len(editor.history['loss'])")
-    expect(view.root.locator(".regraft-chart")).to_have_attribute("data-epochs", str(epochs))
-    expect(view.root.locator(".regraft-mark")).to_have_text('Remove "hidden_2"')
-
-
-def test_training_shows_where_a_background_threads_messages_are_lost(notebook, view):
-    notebook.run(
-        "send = editor.widget._send\n"
-        "editor.widget._send = lambda *a, **k: threading.current_thread() is threading.main_thread() and send(*a, **k)"
-    )
-    view.train(3, total=3)
-
-
-def test_a_nan_loss_says_why(notebook, view):
-    notebook.run("editor.learning_rate = 1e38")
-    view.button("Train").click()
-    expect(view.root.get_by_role("alert")).to_contain_text("The weights are back as they were")
-    view.expect_state("idle")
-    assert notebook.value("bool(np.isfinite(editor.predict(data[0])).all())")
-
-
-def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
-    notebook.run_cell(1, "editor.fit(epochs=10**6, verbose=0)")
-    expect(view.root.locator("figcaption")).to_contain_text("val_loss")
-    view.layer("hidden_2").click()
-    notebook.page.keyboard.press("Delete")
-    expect(view.root.get_by_role("status")).to_contain_text("Waiting for the kernel")
-    notebook.command("notebook:interrupt-kernel")
-    expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
-    expect(view.layer("hidden_2")).to_have_count(0)
-    assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
-
-
-@pytest.mark.parametrize("waiting", [False, True], ids=["in an idle kernel", "in wait"])
-def test_an_interrupt_stops_what_the_train_button_started(notebook, view, waiting):
-    view.field("Epochs").fill("1000000")
-    view.button("Train").click()
-    view.expect_state("training")
-    # An interrupt does not queue behind the cell, so see that the cell has got there.
-    notebook.run_cell(1, "print('begun', flush=True)" + "; editor.wait()" * waiting)
-    expect(notebook.page.locator(".jp-OutputArea-output").last).to_have_text("begun")
-    expect(view.root.locator("figcaption")).to_contain_text("val_loss")
-    if not waiting:
-        notebook.wait_for_kernel()
-    notebook.command("notebook:interrupt-kernel")
-    expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
-    view.expect_state("idle")
-    assert notebook.value("editor.wait()") is None
-
-
-def test_two_views_agree_and_a_reload_brings_the_state_back(notebook, view):
-    notebook.run_cell(1, "editor")
-    other = notebook.view(1)
-    other.layer("hidden_1").click()
-    expect(view.layer("hidden_1")).to_have_attribute("aria-pressed", "true")
-    notebook.page.keyboard.press("Delete")
-    notebook.run("editor.rename('hidden_2', 'renamed')")
-    other.train(2, total=2)
-    notebook.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
-    for reloaded in (False, True):
-        if reloaded:
-            notebook.page.reload()
-        for each in (view, other):
-            each.expect_layers("pixels", "renamed", "hidden_3", "out")
-            expect(each.root.locator(".regraft-chart")).to_have_attribute("data-epochs", "2")
-    view.button("Undo").click()
-    other.expect_layers("pixels", "hidden_2", "hidden_3", "out")
-
-
-def test_names_stay_text(notebook, view):
+def test_names_stay_text(notebook):
     name = "<img src=x onerror=oops()>"
-    view = show(
-        notebook, f"keras.Sequential([keras.Input((64,), name='pixels'), keras.layers.Dense(10, name={name!r})])"
-    )
-    view.layer(name).click()
+    view = show(notebook, f"keras.Sequential([keras.Input((64,)), layers.Dense(10, name={name!r})], name={name!r})")
+    view.field("Find a layer").fill("<img")
+    expect(view.root.get_by_role("option", name=name)).to_be_visible()
+    notebook.page.keyboard.press("Enter")
     expect(view.field("name")).to_have_value(name)
-    expect(view.root.locator("img")).to_have_count(0)
-
-
-@pytest.mark.skipif(version_info < (4, 4), reason="subshells came with JupyterLab 4.4")
-def test_with_subshells_the_page_steers_a_foreground_fit(browser, tmp_path):
-    with jupyterlab(tmp_path, subshells="perCommTarget") as lab, open_notebook(lab, browser, 2) as notebook:
-        notebook.run(SETUP)
-        view = show(notebook)
-        notebook.run_cell(1, "history = editor.fit(epochs=10**6, verbose=0)")
-        expect(view.root.locator("figcaption")).to_contain_text("val_loss")
-        view.button("Pause").click()
-        view.expect_state("paused")
-        view.layer("hidden_2").click()
-        notebook.page.keyboard.press("Delete")
-        expect(view.layer("hidden_2")).to_have_count(0)
-        epochs = view.root.locator(".regraft-chart").get_attribute("data-epochs")
-        view.button("Train").click()
-        expect(view.root.locator(".regraft-chart")).not_to_have_attribute("data-epochs", epochs)
-        view.button("Stop").click()
-        assert notebook.value("len(history['loss'])") > int(epochs)
+    view.type("units", 4)
+    expect(view.field("Last edit")).to_contain_text(name)
+    for tab in ("Inside", "History"):
+        view.open(tab)
+        expect(view.root.get_by_role("tabpanel")).to_contain_text(name)
+        expect(notebook.page.locator(".jp-OutputArea img")).to_have_count(0)

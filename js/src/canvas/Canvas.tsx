@@ -72,7 +72,8 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
 
   const [current, setCurrent] = useState<string | null>(null);
   const wanted = useWanted(stage, selected, pane, (placed, focus) => {
-    camera.reveal(placed.open ? { ...placed, ...LAYER } : placed);
+    // In a draft, its trouble is written below it.
+    camera.reveal({ ...placed, ...LAYER, height: LAYER.height + (draft ? 36 : 0) });
     if (focus) setCurrent(placed.item.id);
   });
 

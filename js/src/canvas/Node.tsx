@@ -4,7 +4,7 @@ import type { Fate } from "../graph/fates";
 import type { Item } from "../graph/groups";
 import type { Placed } from "../graph/scene";
 import type { Health, Picture } from "../kernel/protocol";
-import { counted, formatCount, formatShape, formatShare, formatShort } from "../text";
+import { counted, formatCount, formatLarge, formatShape, formatShare, formatShort } from "../text";
 import { colourOf } from "./kinds";
 
 export interface NodeEvents {
@@ -51,6 +51,7 @@ export const Node = memo(function Node(props: Props) {
     <div
       className={open ? "regraft-frame" : "regraft-node"}
       style={style}
+      data-is={item.kind}
       data-folded={folds && !open}
       data-trouble={Boolean(trouble)}
       data-targeted={targeted}
@@ -73,19 +74,10 @@ export const Node = memo(function Node(props: Props) {
       >
         {picture && !open && <PictureView picture={picture} />}
         <span className="regraft-lines">
-          <span>
-            <strong>{label}</strong>
-            <small>{type}</small>
-          </span>
-          {!open &&
-            (health ? (
-              <Gradient health={health} />
-            ) : (
-              <span>
-                <span>{shapes}</span>
-                {params > 0 && <small>{formatCount(params)} params</small>}
-              </span>
-            ))}
+          <strong>{label}</strong>
+          <small>{type}</small>
+          {!open && (health ? <Gradient health={health} /> : <span>{shapes}</span>)}
+          {!open && params > 0 && <small>{params < 1e5 ? formatCount(params) : formatLarge(params)} params</small>}
         </span>
         <span className="regraft-tags">
           {frozen && <em data-tag="frozen">frozen</em>}
@@ -127,7 +119,8 @@ function typeOf({ kind, layer, members, children, repeats }: Item): string {
   if (layer) return layer.inner ? `model of ${layer.inner.layers.length - layer.inner.inputs.length}` : layer.type;
   if (kind === "block") return counted(members.length, "layer");
   const [first] = children;
-  return `${repeats} × ${children.length === repeats && first?.layer ? first.layer.type : counted(members.length / repeats, "layer")}`;
+  if (children.length === repeats && first?.layer) return `${repeats} × ${first.layer.type}`;
+  return `${counted(repeats, "block")}, ${counted(members.length, "layer")}`;
 }
 
 /** The bar runs from 1e-6 to 10 in powers of ten, so that a vanishing gradient shows as a slope down the graph. */

@@ -3,13 +3,14 @@
 import { memo, type PointerEvent, useLayoutEffect, useRef } from "react";
 import { type Box, grown } from "../graph/geometry";
 import type { Placed, Scene } from "../graph/scene";
+import { groupBy } from "../grouping";
 import type { CameraControls } from "./camera";
 import { colourOf } from "./kinds";
 
 /** One path for each colour. */
 const Shapes = memo(function Shapes({ placed }: { placed: Placed[] }) {
   const solid = placed.filter(({ open }) => !open);
-  return [...Map.groupBy(solid, ({ item }) => colourOf(item))].map(([colour, boxes]) => (
+  return [...groupBy(solid, ({ item }) => colourOf(item))].map(([colour, boxes]) => (
     <path
       key={colour}
       fill={colour}

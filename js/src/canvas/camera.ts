@@ -32,7 +32,7 @@ export function useCamera(
 ) {
   /** What is drawn: the part on screen, and a margin so that panning seldom needs more. */
   const [drawn, setDrawn] = useState<{ box: Box; k: number } | null>(null);
-  const now = useRef({ scene, size, camera: { x: 0, y: 0, k: 1 } as Camera, byUser: false });
+  const now = useRef({ scene, size, camera: { x: 0, y: 0, k: 1 } as Camera, moved: false, panned: false });
 
   const controls = useMemo(() => {
     const listeners = new Set<() => void>();
@@ -55,7 +55,7 @@ export function useCamera(
       )
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<HTMLElement, unknown>) => {
         now.current.camera = { x, y, k };
-        now.current.byUser ||= Boolean(sourceEvent);
+        if (sourceEvent) Object.assign(now.current, { moved: true, panned: true });
         if (world.current) world.current.style.transform = `translate(${x}px,${y}px) scale(${k})`;
         const box = seen();
         const covers = (old: typeof drawn) => old && contains(old.box, box) && Math.abs(Math.log(old.k / k)) < 0.15;
@@ -66,7 +66,7 @@ export function useCamera(
       if (pane.current) behaviour.transform(select(pane.current), zoomIdentity.translate(x, y).scale(k));
     };
     const move = (camera: Camera) => {
-      now.current.byUser = true;
+      now.current.moved = true;
       set(camera);
     };
     // A projector's larger text comes with a larger graph.
@@ -90,8 +90,10 @@ export function useCamera(
       centreOn: (point: Point) => move(centredOn(point, view(), now.current.camera.k)),
       reveal(box: Box) {
         const { camera } = now.current;
-        if (camera.k < 0.4) move(centredOn(centreOf(box), view(), natural()));
-        else if (!contains(seen(), box)) move(revealing(box, camera, view()));
+        const covered = pane.current?.parentElement?.querySelector(".regraft-cards")?.clientHeight ?? 0;
+        const clear = { ...view(), height: view().height - covered - 8 };
+        if (camera.k < 0.4) move(centredOn(centreOf(box), clear, natural()));
+        else if (!contains(seenBy(camera, clear), box)) move(revealing(box, camera, clear));
       },
       /** The point of the graph that is under the pointer. */
       pointAt({ clientX, clientY }: { clientX: number; clientY: number }): Point {
@@ -116,17 +118,33 @@ export function useCamera(
     Object.assign(now.current, { scene, size });
     if (!size) return;
     const turned = before.scene.direction !== scene.direction;
-    if (!before.size || turned || (before.size !== size && !before.byUser)) return controls.start();
+    if (!before.size || turned || (before.size !== size && !before.moved)) return controls.start();
     if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
     if (before.scene === scene) return;
     // The first layer on screen that is still there stays where it is.
     for (const old of before.scene.placed) {
-      const next = overlap(seen, old) && !old.open && scene.shown.get(old.item.id);
+      const next =
+        (old.open ? contains(seen, { ...old, width: 1, height: 1 }) : overlap(seen, old)) &&
+        scene.shown.get(old.item.id);
       if (!next || next.item.id !== old.item.id) continue;
       const [{ x, y, k }, from, to] = [now.current.camera, centreOf(old), centreOf(next)];
       const down = scene.direction === "down";
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
-      return controls.set({ x: x + shift.x * k, y: y + shift.y * k, k });
+      const held = { x: x + shift.x * k, y: y + shift.y * k, k };
+      // After a draft that needed room at the side, the graph comes back if it fits.
+      const { width, height } = scene.bounds;
+      const shrunk = down
+        ? width < before.scene.bounds.width && width < seen.width
+        : height < before.scene.bounds.height && height < seen.height;
+      const back =
+        shrunk && !now.current.panned
+          ? revealing(
+              down ? { ...scene.bounds, y: next.y, height: 0 } : { ...scene.bounds, x: next.x, width: 0 },
+              held,
+              size,
+            )
+          : held;
+      return controls.set(down ? { ...held, x: back.x } : { ...held, y: back.y });
     }
     if (!scene.placed.some((placed) => overlap(seen, placed))) controls.start();
   }, [controls, scene, size]);

@@ -1,6 +1,6 @@
 /** The three drags on the graph: a wire from a layer's port, a box around layers, and a layer from the palette. */
 
-import { type DragEvent, type PointerEvent, useState } from "react";
+import { type DragEvent, type MouseEvent, type PointerEvent, useRef, useState } from "react";
 import { type Spot, useActions } from "../editing";
 import { type Box, boundsOf, centreOf, overlap, type Point } from "../graph/geometry";
 import { LAYER, type Placed, type Route, type Scene } from "../graph/scene";
@@ -27,6 +27,7 @@ const cornerFor = ({ x, y }: Point) => ({ x: x - LAYER.width / 2, y: y - LAYER.h
 export function useDrags(scene: Scene, camera: CameraControls) {
   const actions = useActions();
   const [drag, setDrag] = useState<Drag | null>(null);
+  const dragged = useRef(false);
   const [dropOn, setDropOn] = useState<Route | undefined>();
   const solid = (box: Box) => scene.placed.filter((placed) => !placed.open && overlap(placed, box));
 
@@ -54,10 +55,12 @@ export function useDrags(scene: Scene, camera: CameraControls) {
 
   const handlers = {
     onPointerDown(event: PointerEvent<HTMLElement>) {
+      dragged.current = false;
       const target = event.target as HTMLElement;
       const from = scene.shown.get(target.dataset.port ?? "/") ?? null;
       if (event.button || !(from || (event.shiftKey && !target.closest("button")))) return;
       event.preventDefault();
+      dragged.current = true;
       event.currentTarget.setPointerCapture(event.pointerId);
       const [point, { left, top, width, height }] = [camera.pointAt(event), target.getBoundingClientRect()];
       const port = centreOf({ x: left, y: top, width, height });
@@ -76,6 +79,11 @@ export function useDrags(scene: Scene, camera: CameraControls) {
     onPointerUp() {
       if (drag) finish(drag);
       setDrag(null);
+    },
+    onClickCapture(event: MouseEvent) {
+      // The click that ends a drag is not one on the background.
+      if (dragged.current) event.stopPropagation();
+      dragged.current = false;
     },
     onPointerCancel: () => setDrag(null),
     onDragOver(event: DragEvent) {

@@ -18,6 +18,11 @@ export function useWanted(
     known.current = only;
   }, [only]);
 
+  // The view starts afresh in a new direction.
+  useEffect(() => {
+    if (only !== undefined) setWanted((old) => old ?? { id: only, focus: false });
+  }, [scene.direction]);
+
   useLayoutEffect(() => {
     if (!wanted) return;
     const placed = scene.shown.get(wanted.id);

@@ -2,7 +2,7 @@ import { type KeyboardEvent, useCallback, useContext, useMemo, useRef, useState 
 import { Canvas } from "../canvas/Canvas";
 import { DraftCard, JoinCard, PreviewCard } from "../canvas/Cards";
 import { ActionsContext } from "../editing";
-import { useFullScreen, useKeptFocus } from "../focus";
+import { isTyping, useFullScreen, useKeptFocus, useOwnKeys } from "../focus";
 import { fatesOf } from "../graph/fates";
 import { KernelContext, useReadOnly, useTrait, useWatch } from "../kernel/hooks";
 import type { Mode, Watch } from "../kernel/protocol";
@@ -30,6 +30,7 @@ export function App() {
   const { selected, actions, preview, joining } = session;
   const [fullScreen, toggleFullScreen] = useFullScreen(root, line.complain);
   useKeptFocus(root);
+  useOwnKeys(root);
 
   const wide = (useSize(root)?.width ?? 0) >= WIDE;
   const tabs = TABS.filter((name) => !(name === "Results" && wide && light) && !(readOnly && /Add|Code/.test(name)));
@@ -62,7 +63,7 @@ export function App() {
 
   function onKeyDown(event: KeyboardEvent) {
     const target = event.target as HTMLElement;
-    const action = actionFor(event, target.matches("input:not([type=checkbox]), select, textarea"));
+    const action = actionFor(event, isTyping(target));
     if (action === "pass") return;
     event.stopPropagation();
     if (action === "keep") return;

@@ -48,7 +48,7 @@ export function Chart() {
       </figcaption>
       <div className="regraft-plot" ref={frame}>
         {series.length === 0 ? (
-          <p>Press Train to see the loss fall.</p>
+          <Invitation />
         ) : (
           <div className="regraft-marks" style={{ inset: `${PADDING.top}em ${PADDING.axis}em ${PADDING.bottom}em` }}>
             {marksOf(curves, (end * 16) / (size?.width ?? 300)).map(({ at, titles }) => (
@@ -78,6 +78,10 @@ export function Chart() {
       )}
     </figure>
   );
+}
+
+function Invitation() {
+  return <p>{useTrait("_progress").has_data ? "Press Train to see the loss fall." : "Assign editor.data to train."}</p>;
 }
 
 function options(

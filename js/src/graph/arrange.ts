@@ -1,5 +1,6 @@
 /** Laying out the nodes of one model or group, downward along a spine at x = 0. */
 
+import { groupBy } from "../grouping";
 import { type Box, boundsOf, type Point, type Size } from "./geometry";
 import { type Course, GAP, untangle } from "./knots";
 import { cutsOf, type Pair, sorted } from "./order";
@@ -23,7 +24,7 @@ export function arrange(sizes: Size[], pairs: Pair[]): Arrangement {
     ...(used.has(place) ? [] : [[place, count] as Pair]),
   ]);
   const cuts = new Set(cutsOf(count, [...forward, ...ends]));
-  const arriving = Map.groupBy([...links.entries()], ([, [, to]]) => to);
+  const arriving = groupBy([...links.entries()], ([, [, to]]) => to);
 
   const centres: Point[] = [];
   const courses = new Array<Course>(links.length);

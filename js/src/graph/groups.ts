@@ -72,7 +72,10 @@ function group(kind: "block" | "run", children: Item[], repeats = 1): Item {
 }
 
 function withRuns(items: Item[]): Item[] {
-  const signatures = items.map(({ members, layer }) => (layer?.isInput ? layer.path : signatureOf(members)));
+  // Blocks are alike if they work at one resolution. That finds a network's stages, and outlasts an edit in a block.
+  const signatures = items.map(({ members, layer }) =>
+    layer ? (layer.isInput ? layer.path : layer.type) : `/${members.at(-1)?.extent}`,
+  );
   const result: Item[] = [];
   for (let start = 0; start < items.length; ) {
     let best = { length: 1, repeats: 1 };

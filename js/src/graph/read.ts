@@ -15,7 +15,11 @@ export interface Layer extends Facts {
   type: string;
   isInput: boolean;
   isOperation: boolean;
+  /** Where its settings are described, in `Traits._fields`. */
+  kind: string;
   settings: Settings;
+  /** The sizes of its output between batch and channels, such as an image's. */
+  extent: string | null;
   params: number;
   bytes: number;
   sources: Source[];
@@ -69,7 +73,9 @@ function readLayer(entry: LayerEntry, path: string, prefix: string, sources: Sou
     type: entry.class_name,
     isInput: entry.class_name === "InputLayer",
     isOperation: Boolean(entry.module?.includes(".ops.")),
+    kind: `${entry.module}.${entry.class_name}`,
     settings: entry.config,
+    extent: own.shapes[0]?.slice(1, -1).join() ?? null,
     params: sizes.reduce((sum, { params }) => sum + params, 0),
     bytes: sizes.reduce((sum, { bytes }) => sum + bytes, 0),
     sources,
@@ -139,6 +145,7 @@ export function moored(draft: Graph, base: Graph, floating: ReadonlyMap<string, 
     const ghosts = held(old?.sources ?? []).filter(({ path }) => sources.length === 0 || !used.has(path));
     return {
       ...layer,
+      extent: old?.extent ?? layer.extent,
       sources: [...sources, ...ghosts.map((source) => ({ ...source, ghost: true }))],
       inner: layer.inner && old?.inner ? moored(layer.inner, old.inner, floating) : layer.inner,
     };

@@ -1,12 +1,13 @@
 /** Where everything goes, given what is folded. */
 
 import { type Arrangement, arrange } from "./arrange";
-import { type Box, boundsOf, centreOf, type Direction, grown, type Point, type Size } from "./geometry";
+import { type Box, boundsOf, centreOf, type Direction, grown, overlap, type Point, type Size } from "./geometry";
 import { type Folds, type Item, isOpen, single } from "./groups";
+import { GAP } from "./knots";
 import type { Pair } from "./order";
 import { type Layer, outputId, type Wire } from "./read";
 
-export const LAYER: Size = { width: 244, height: 50 };
+export const LAYER: Size = { width: 244, height: 54 };
 const OUTPUT: Size = { width: 76, height: 24 };
 const [PADDING, HEADER] = [12, 28];
 
@@ -141,6 +142,15 @@ export function sceneOf({ items, laidWires, wires, floating, folds, direction }:
   return { placed, shown, routes: [...routes.values()], bounds, direction };
 }
 
+/** A corner near this one, at which a new layer would cover no other. */
+export function clearOf(scene: Scene, corner: Point): Point {
+  const covered = scene.placed.find((each) => overlap(grown(each, 8), { ...corner, ...LAYER }));
+  if (!covered) return corner;
+  const past =
+    scene.direction === "down" ? { x: covered.x + covered.width + 16 } : { y: covered.y + covered.height + 16 };
+  return clearOf(scene, { ...corner, ...past });
+}
+
 const outputOf = ({ from }: Wire): Item => {
   return { id: outputId(from), kind: "output", layer: null, members: [], children: [], label: from, repeats: 1 };
 };
@@ -219,6 +229,14 @@ function courseOf(source: Box, target: Box, hops: Hop[]): [points: Point[], midd
   // The button goes on a stretch that no other wire shares.
   const own = courses.filter(({ users }) => users === 1);
   const chosen = own.find(({ bends }) => bends.length) ?? own.find(({ across }) => across) ?? own[0];
-  const straight = { x: (start.x + finish.x) / 2, y: (start.y + finish.y) / 2 };
-  return [[start, ...bends, finish], chosen && (bends.length || start.x === finish.x) ? chosen.middle : straight];
+  if (chosen && bends.length) return [[start, ...bends, finish], chosen.middle];
+  // It crosses over in the gap between two rows, where it meets no layer.
+  const middle = { x: (start.x + finish.x) / 2, y: chosen?.middle.y ?? (start.y + finish.y) / 2 };
+  const crossing = chosen
+    ? [
+        { ...start, y: middle.y - GAP / 2 },
+        { ...finish, y: middle.y + GAP / 2 },
+      ]
+    : [];
+  return [[start, ...bends, ...crossing.filter(({ y }) => start.y < y && y < finish.y), finish], middle];
 }

@@ -222,6 +222,7 @@ export interface Traits {
   _curves: Curves;
   _batches: string;
   _catalog: Catalog;
+  _fields: Record<string, Field[]>;
   _pictures: Sight<{
     rows: number;
     weights: Record<string, Picture>;

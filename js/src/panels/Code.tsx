@@ -32,7 +32,7 @@ export function Code({ copies, onCopied }: { copies: boolean; onCopied: () => vo
   return (
     <section className="regraft-section regraft-code" aria-label="Code">
       <p role="status">{note} Paste this after the cell that makes the editor.</p>
-      <textarea aria-label="Script" readOnly wrap="off" value={script} />
+      <textarea aria-label="Script" readOnly value={script} />
     </section>
   );
 }

@@ -30,20 +30,19 @@ export function Inside({ layer, row, onRow }: { layer: Layer; row: number; onRow
         {inside.activations && (
           <figure>
             <figcaption>
-              <label>
-                <b>activations</b> on sample{" "}
-                <input
-                  type="number"
-                  aria-label="Sample"
-                  min={0}
-                  max={inside.rows - 1}
-                  defaultValue={row}
-                  key={layer.path}
-                  onChange={({ target }) => target.value && target.validity.valid && onRow(target.valueAsNumber)}
-                />
-              </label>
+              <b>activations</b>
             </figcaption>
             <Heat picture={inside.activations} label={`Activations of ${layer.name}`} />
+            <label>
+              Sample{" "}
+              <input
+                type="number"
+                min={0}
+                max={inside.rows - 1}
+                defaultValue={row}
+                onChange={({ target }) => target.value && target.validity.valid && onRow(target.valueAsNumber)}
+              />
+            </label>
           </figure>
         )}
         {inside.weights.map((weight) => (

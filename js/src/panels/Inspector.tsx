@@ -2,7 +2,7 @@ import { Button } from "../components/Button";
 import { TypedInput } from "../components/TypedInput";
 import { useActions } from "../editing";
 import type { Layer } from "../graph/read";
-import { useFields, useReadOnly } from "../kernel/hooks";
+import { useReadOnly, useTrait } from "../kernel/hooks";
 import type { Field, Gesture, Json, Settings } from "../kernel/protocol";
 import type { Stage } from "../stage";
 import { counted, formatBytes, formatLarge, formatShape } from "../text";
@@ -78,7 +78,7 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
 
 function LayerSettings({ layer }: { layer: Layer }) {
   const actions = useActions();
-  const described = useFields("layers", layer.isOperation ? null : layer.type) ?? [];
+  const described = useTrait("_fields")[layer.kind] ?? [];
   const { name: _name, trainable: _trainable, batch_shape: shape, ...settings } = layer.settings;
   if (Array.isArray(shape)) settings.shape = shape.slice(1);
   const others = Object.entries(settings).filter(([key]) => !described.some(({ name }) => name === key));

@@ -3,6 +3,7 @@ import { PALETTE_TYPE } from "../canvas/drags";
 import { Button } from "../components/Button";
 import { describeSpot, type Spot, useActions } from "../editing";
 import { matching } from "../graph/search";
+import { groupBy } from "../grouping";
 import { useAnswer, useFields, useTrait } from "../kernel/hooks";
 import type { Entry, Field, Gesture, Settings, Shape } from "../kernel/protocol";
 import type { Stage } from "../stage";
@@ -37,7 +38,7 @@ export function Palette({ spot: offered, called, stage, onDone }: Props) {
   const fitting = useAnswer<Record<string, Shape>>(sources.length ? { type: "fitting", sources } : null);
   const fits = ({ name }: Entry) => !fitting || Object.hasOwn(fitting, name);
   const found = matching(entries, query, ({ name, group, summary }) => [name, `${group} ${summary}`]);
-  const groups = Map.groupBy([...found.filter(fits), ...found.filter((entry) => !fits(entry))], (entry) => {
+  const groups = groupBy([...found.filter(fits), ...found.filter((entry) => !fits(entry))], (entry) => {
     if (query.trim()) return fits(entry) ? "Found" : "Found, but not for this spot";
     return fits(entry) ? entry.group : `${entry.group}: not for this spot`;
   });

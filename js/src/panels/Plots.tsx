@@ -2,6 +2,7 @@
 
 import { type CSSProperties, useMemo } from "react";
 import { PictureView } from "../components/PictureView";
+import { groupBy } from "../grouping";
 import type { Boundary, Outcome } from "../kernel/protocol";
 import { boundaryPixels, colourFor, diverging } from "../pixels";
 import { formatShare, formatShort } from "../text";
@@ -25,7 +26,7 @@ export function BoundaryPlot({ boundary }: { boundary: Boundary }) {
       <PictureView picture={picture} pixels={pixels} label="Decision boundary" />
       <svg viewBox="0 0 100 100" aria-hidden="true">
         <path className="regraft-halos" d={path(points)} />
-        {[...Map.groupBy(points, ([, , value]) => colourOf(value))].map(([colour, some]) => (
+        {[...groupBy(points, ([, , value]) => colourOf(value))].map(([colour, some]) => (
           <path key={colour} style={{ stroke: colour }} d={path(some)} />
         ))}
       </svg>

@@ -30,6 +30,9 @@ class Supply:
             self.feed = Feed(data, batch_size or setup.batch_size, options.steps_per_epoch, self._shuffle)
             setup.live.infer_from((options.x or setup.data or data).sample)
             self.check()
+            if setup.live.context.seed is not None:
+                # Taking a sample moves a reshuffling stream on by a pass, so it is taken whether or not anyone looks.
+                data.excerpt(0)
             self._chosen_from = chosen_from
 
     def check(self) -> None:

@@ -83,7 +83,7 @@ class Gestures:
         """A layer and its path. It is named here, since on the page's thread Keras' names start again at `dense`."""
         parent, slash, _ = beside.rpartition("/")
         with refusing(f"insert {class_name}"):
-            name = free_name(stem_of(class_name).removesuffix("_layer"), _holder(graph, beside).nodes)
+            name = free_name(stem_of(class_name.partition(" ")[0]).removesuffix("_layer"), _holder(graph, beside).nodes)
             return self._catalog.make(class_name, settings, name), parent + slash + name
 
     def _place(self, layer: Any, source: str | None) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from regraft.catalog.catalog import Catalog
+from regraft.catalog.classes import YOURS
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Json
+from regraft.graph.structure import Graph, Json
 from regraft.graph.write import config_text, unchecked_config_text
 from regraft.report import Report
 from regraft.training.history import History
@@ -81,6 +82,22 @@ def setup_of(surgery: Surgery) -> Json:
 
 def catalog_of(catalog: Catalog) -> Json:
     return {"layers": catalog.entries(), **{family: catalog.names(family) for family in _FAMILIES}}
+
+
+def kinds_in(graph: Graph) -> list[tuple[str, str]]:
+    """The module and class of each type of layer."""
+    layers = (node for _, node in graph.walk() if not (node.inner or node.is_operation))
+    return sorted({(str(node.spec["module"]), node.class_name) for node in layers})
+
+
+def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> Json:
+    """These are sent ahead, so that no control changes its form under someone who has begun to type."""
+
+    def fields(module: str, name: str) -> list[Any]:
+        yours = [] if module.partition(".")[0] == "keras" else catalog.fields("layers", name + YOURS)
+        return yours or catalog.fields("layers", name)
+
+    return {f"{module}.{name}": fields(module, name) for module, name in kinds}
 
 
 def progress_of(surgery: Surgery) -> Json:

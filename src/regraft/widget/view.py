@@ -45,6 +45,7 @@ class EditorWidget(anywidget.AnyWidget):
     _curves = _synced(traitlets.Dict())
     _batches = _synced(traitlets.Unicode())
     _catalog = _synced(traitlets.Dict())
+    _fields = _synced(traitlets.Dict())
     _pictures = _synced(traitlets.Dict())
     _inside = _synced(traitlets.Dict())
     _outcome = _synced(traitlets.Dict())
@@ -127,6 +128,10 @@ class EditorWidget(anywidget.AnyWidget):
             self._edits = snapshots.edits_of(surgery, report)
         if self._is_news("draft", sketch := drafts.sketch):
             self._draft = snapshots.draft_of(sketch)
+        if self._is_news("graph", revision, sketch):
+            kinds = snapshots.kinds_in(drafts.graph())
+            if self._is_news("kinds", kinds):
+                self._fields = snapshots.fields_of(desk.catalog, kinds)
         if self._is_news("setup", surgery.trainer.live.version):
             self._setup = snapshots.setup_of(surgery)
         if self._is_news("curves", history.version):

@@ -1,0 +1,98 @@
+import { expect, test } from "vitest";
+import { contains, framing, grown, overlap, revealing } from "../src/graph/geometry";
+import { neighbourOf } from "../src/graph/neighbours";
+import type { Placed, Scene } from "../src/graph/scene";
+import { ALL_OPEN, entry, graphOf, staged, tower } from "./models";
+
+const corners = (scene: Scene, ...ids: string[]) => ids.map((id) => [scene.shown.get(id)?.x, scene.shown.get(id)?.y]);
+
+function randomGraph(seed: number, count: number, reach: number) {
+  let state = seed;
+  const below = (limit: number) => {
+    state = (state * 48271) % 2147483647;
+    return state % limit;
+  };
+  const earlier = (place: number) => `n${place - 1 - below(Math.min(place, reach))}`;
+  const feeds = Array.from({ length: count }, (_, place) =>
+    place ? [...new Set([earlier(place), earlier(place)].slice(below(2)))] : [],
+  );
+  const ends = [...feeds.keys()].map((place) => `n${place}`).filter((name) => !feeds.flat().includes(name));
+  return graphOf(
+    feeds.map((from, place) => entry(`n${place}`, ...from)),
+    ends,
+  );
+}
+
+const CASES = [1, 2, 3, 4, 5, 6].flatMap(
+  (seed) =>
+    [
+      [seed, 25, 3],
+      [seed, 60, 2],
+      [seed, 200, 12],
+    ] as const,
+);
+
+test.each(CASES)(
+  "in random graph %i of %i layers nothing overlaps and every wire runs with the flow",
+  (seed, count, reach) => {
+    const graph = randomGraph(seed, count, reach);
+    const direction = seed % 2 ? "down" : "right";
+    const scene = staged(graph, ALL_OPEN, direction);
+    const solid = scene.placed.filter(({ open }) => !open);
+    expect(solid.length).toBe(count + graph.outputs.length);
+    expect(scene.routes.length).toBe(graph.layers.flatMap(({ sources }) => sources).length + graph.outputs.length);
+    expect(solid.filter((one, place) => solid.slice(0, place).some((other) => overlap(one, other)))).toEqual([]);
+    const [axis, size] = direction === "down" ? (["y", "height"] as const) : (["x", "width"] as const);
+    expect(scene.routes.filter(({ source, target }) => source[axis] + source[size] >= target[axis])).toEqual([]);
+    const covered = scene.routes.filter(({ middle }) =>
+      solid.some((box) => contains(box, { ...middle, width: 0, height: 0 })),
+    );
+    expect(covered.map(({ id }) => id)).toEqual([]);
+    for (const frame of scene.placed.filter(({ open }) => open)) {
+      expect(frame.item.children.every(({ id }) => contains(frame, scene.shown.get(id) as Placed))).toBe(true);
+    }
+  },
+);
+
+test("a skip connection moves no layer sideways, and its + is clear of what it skips", () => {
+  const chain = [entry("in"), entry("a", "in"), entry("b", "a")];
+  const [plain, skipped] = [
+    staged(graphOf([...chain, entry("c", "b")])),
+    staged(graphOf([...chain, entry("c", "in", "b")])),
+  ];
+  expect(corners(skipped, "in", "a", "b", "c")).toEqual(corners(plain, "in", "a", "b", "c"));
+  const { middle } = skipped.routes.find(({ id }) => id === "in\nc") ?? {};
+  expect(Math.abs(middle?.x ?? 0)).toBeGreaterThan((skipped.shown.get("a")?.width ?? 0) / 2 + 9);
+});
+
+test("a layer that is called twice keeps its place, with a wire that goes back", () => {
+  const scene = staged(graphOf([entry("in"), entry("twice", "in", "between"), entry("between", "twice")], ["twice"]));
+  const [first = 0, second = 0] = corners(scene, "twice", "between").map(([, y]) => y);
+  expect(first).toBeLessThan(second);
+  expect(scene.routes.map(({ id }) => id)).toContain("between\ntwice");
+});
+
+test("six thousand layers fold into one node, and unfold with a skip over all of them", () => {
+  expect(staged(graphOf(tower(2000)), { ...ALL_OPEN, open: false }).placed.map(({ item }) => item.kind)).toEqual([
+    "layer",
+    "run",
+    "output",
+  ]);
+  const scene = staged(graphOf([...tower(2000), entry("last", "in", "res1999_add")]));
+  expect(scene.placed.filter(({ item }) => item.kind === "layer").length).toBe(6002);
+});
+
+test("the down arrow stops at every layer and header", () => {
+  const scene = staged(graphOf(tower(2)));
+  const labels = [];
+  for (let at = scene.shown.get("in"); at; at = neighbourOf(scene, at, "ArrowDown")) labels.push(at.item.label);
+  expect(labels.join(" ")).toBe("in res res0 res0_a res0_b res0_add res1 res1_a res1_b res1_add");
+});
+
+test("a graph is shown from its start, and a layer just out of view is brought in by the least move", () => {
+  const view = { width: 400, height: 500 };
+  expect(framing({ x: -100, y: 0, width: 200, height: 300 }, view, "down", [0.5, 1])).toEqual({ x: 200, y: 16, k: 1 });
+  expect(framing({ x: -100, y: 0, width: 200, height: 9000 }, view, "down", [0.5, 1]).k).toBe(0.5);
+  const box = grown({ x: 50, y: 500, width: 100, height: 34 }, 8);
+  expect(revealing(box, { x: 0, y: 0, k: 1 }, view)).toEqual({ x: 0, y: -50, k: 1 });
+});

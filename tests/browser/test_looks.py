@@ -1,0 +1,173 @@
+"""Large models, and how the widget fits into the page around it."""
+
+import re
+from pathlib import Path
+
+import pytest
+from lab import until
+from playwright.sync_api import expect
+from showing import show
+
+AXE = Path(__file__).parents[2] / "js/node_modules/axe-core/axe.min.js"
+TOWER = """
+def tower(blocks):
+    x = start = keras.Input((8,), name="input")
+    for block in range(blocks):
+        y = layers.Dense(8, name=f"block{block}_b")(layers.Dense(8, "relu", name=f"block{block}_a")(x))
+        x = layers.Add(name=f"block{block}_add")([x, y])
+    return keras.Model(start, layers.Dense(2, name="out")(x))
+"""
+
+
+def camera(view):
+    return view.root.locator(".regraft-world").get_attribute("style")
+
+
+def inside(inner, outer):
+    one, other = inner.bounding_box(), outer.bounding_box()
+    return all(
+        other[at] - 1 <= one[at] <= other[at] + other[size] - one[size] + 1
+        for at, size in [("x", "width"), ("y", "height")]
+    )
+
+
+@pytest.fixture
+def large(notebook):
+    notebook.run(TOWER)
+    return show(notebook, "tower(40)")
+
+
+def test_repeated_blocks_start_folded_and_unfold_in_place(notebook, large):
+    large.expect_layers("input", "out")
+    top = large.layer("input").bounding_box()
+    large.button("Unfold block").click()
+    large.button("Unfold block1").click()
+    expect(large.layer("block1_a")).to_be_visible()
+    expect(large.layer("block2_a")).to_have_count(0)
+    assert large.layer("input").bounding_box() == top
+    large.root.get_by_role("button", name=re.compile("^block0, 3 layers")).click()
+    notebook.until("editor.selected == ('block0_a', 'block0_b', 'block0_add')")
+    large.button("Fold block").click()
+    large.expect_layers("input", "out")
+
+
+def test_search_goes_to_a_layer_and_an_edit_there_moves_nothing_above_it(notebook, large):
+    large.field("Find a layer").fill("add")
+    expect(large.root.locator(".regraft-menu")).to_contain_text("40 found")
+    large.type("Find a layer", "block30_b")
+    pane = large.root.locator(".regraft-pane")
+    until(lambda: inside(large.layer("block30_b"), pane))
+    above = large.layer("block30_a").bounding_box()
+    large.add("between block30_a and block30_b", "Dropout")
+    expect(large.layer("dropout")).to_be_visible()
+    assert large.layer("block30_a").bounding_box() == pytest.approx(above, abs=0.5)
+    assert notebook.value("feeds('block30_b')") == ["dropout"]
+
+
+def test_only_what_is_on_screen_is_drawn_and_pictured(notebook, large):
+    large.button("Unfold all").click()
+    expect(large.layer("block0_a").locator("canvas")).to_be_visible()
+    expect(large.layer("block39_a")).to_have_count(0)
+    assert len(notebook.value("editor.widget._pictures['weights']")) < 10
+    minimap = large.field("Minimap")
+    minimap.click(position={"x": 10, "y": minimap.bounding_box()["height"] - 7})
+    expect(large.layer("out").locator("canvas")).to_be_visible()
+    assert "block0_a" not in notebook.value("editor.widget._pictures['weights']")
+    large.button("Fit to view").click()
+    until(lambda: inside(large.root.locator(".regraft-overview path").first, large.root.locator(".regraft-pane")))
+
+
+def test_a_nested_model_is_edited_inside_and_folds(notebook):
+    view = show(notebook, "nested()")
+    view.add("between block/one and block/two", "Dropout")
+    expect(view.layer("block/dropout")).to_be_visible()
+    assert "block/dropout" in notebook.value("editor.layers")
+    view.button("Fold block").click()
+    expect(view.layer("block/one")).to_have_count(0)
+    notebook.run("editor.selected = 'block/two'")
+    expect(view.layer("block/two")).to_have_attribute("aria-pressed", "true")
+
+
+def test_either_direction_and_full_screen(notebook, view):
+    view.button("Lay out left to right").click()
+    first, second = view.layer("pixels").bounding_box(), view.layer("hidden_1").bounding_box()
+    assert first["y"] == second["y"] and first["x"] + first["width"] < second["x"]
+    view.button("Full screen").click()
+    until(lambda: view.root.bounding_box()["width"] == notebook.page.viewport_size["width"])
+    view.button("Leave full screen").click()
+    expect(view.button("Full screen")).to_be_visible()
+
+
+def test_the_wheel_scrolls_the_notebook_and_zooms_only_with_ctrl(notebook, view):
+    page = notebook.page
+    view.root.locator(".regraft-pane").hover(position={"x": 30, "y": 200})
+    before, top = camera(view), view.root.bounding_box()["y"]
+    page.mouse.wheel(0, 60)
+    until(lambda: view.root.bounding_box()["y"] < top)
+    assert camera(view) == before
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, 60)
+    page.keyboard.up("Control")
+    until(lambda: camera(view) != before)
+
+
+def test_nothing_sticks_out_at_600_pixels(notebook, view):
+    view.root.evaluate("root => root.parentElement.style.maxWidth = '600px'")
+    view.train(1, total=1)
+    view.layer("hidden_1").click()
+    expect(view.field("activation")).to_have_value("relu")
+    assert view.root.bounding_box()["width"] == 600
+    for part in view.root.locator(":is(button, input, select, figure, .regraft-gauge):visible").all():
+        assert inside(part, view.root), part.evaluate("element => element.outerHTML")
+
+
+def test_every_style_rule_is_about_the_widget(notebook, view):
+    selectors = notebook.page.evaluate("""() => {
+        const sheet = [...document.querySelectorAll("style")].find((each) => each.textContent.includes("regraft-pane")).sheet;
+        const outermost = (rules) => [...rules].flatMap((rule) => rule.selectorText ?? outermost(rule.cssRules));
+        return outermost(sheet.cssRules);
+    }""")
+    parts = [part for selector in selectors for part in re.split(r", (?![^(]*\))", selector)]
+    assert len(parts) > 50
+    assert [part for part in parts if ".regraft" not in part] == []
+
+
+@pytest.mark.skipif(not AXE.exists(), reason="axe-core comes with `npm ci` in js/")
+@pytest.mark.parametrize("theme", ["Dark", "Light"])
+def test_it_follows_the_theme_and_axe_finds_nothing_serious(notebook, theme):
+    page = notebook.page
+    page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', { theme })", f"JupyterLab {theme}")
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    page.evaluate(AXE.read_text(encoding="utf-8"))
+    view = show(notebook, "nested(), data")
+    expect(view.root).to_have_css("background-color", "rgb(33, 33, 33)" if theme == "Dark" else "rgb(255, 255, 255)")
+
+    def check():
+        found = page.evaluate("axe.run('.regraft').then((result) => result.violations)")
+        serious = [each for each in found if each["impact"] in ("serious", "critical")]
+        assert [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]] == []
+
+    view.train(1, total=1)
+    view.layer("stem").click()
+    view.button("Freeze").click()
+    view.type("units", 12)
+    view.root.get_by_text("More settings").click()
+    expect(view.layer("stem")).to_contain_text("(None, 12)")
+    view.button("Reset").hover()
+    expect(view.field("Preview")).to_contain_text("loss")
+    check()
+    for tab, ready in [
+        ("Add", "Palette"),
+        ("Inside", "Sample"),
+        ("Results", "Confusion matrix"),
+        ("History", "Edits"),
+        ("Code", "Script"),
+    ]:
+        view.open(tab)
+        expect(view.field(ready)).to_be_visible()
+        check()
+    view.button("Disconnect pixels from stem").click()
+    view.field("Find a layer").fill("dense")
+    expect(view.field("Draft")).to_be_visible()
+    check()

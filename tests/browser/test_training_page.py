@@ -1,0 +1,182 @@
+"""Steering and watching training from the page."""
+
+import re
+
+import pytest
+from lab import until
+from playwright.sync_api import expect
+from showing import show
+
+
+def train_on(view):
+    view.field("Epochs").fill("1000000")
+    view.button("Train").click()
+    view.expect_state("training")
+
+
+def goes_on(notebook, batches=5):
+    notebook.until(f"steps(editor) > {notebook.value('steps(editor)')} + {batches}")
+
+
+def pixels(picture):
+    return picture.evaluate("canvas => canvas.toDataURL()")
+
+
+def test_twenty_edits_land_while_training_runs(notebook, view):
+    train_on(view)
+    for number in range(4):
+        notebook.run("steps_before = steps(editor)")
+        view.add("between hidden_1 and hidden_2", "Dense", units=20)
+        expect(view.field("Layer settings")).to_be_visible()
+        view.type("units", 24 + number)
+        expect(view.layer("dense")).to_contain_text(f"(None, {24 + number})")
+        view.button("Freeze").click()
+        view.type("name", "extra")
+        view.layer("extra").click()
+        notebook.page.keyboard.press("Delete")
+        expect(view.layer("extra")).to_have_count(0)
+        notebook.until("steps(editor) > steps_before + 5")
+    view.open("History")
+    expect(view.field("Edits").get_by_role("button")).to_have_count(21)
+    view.expect_state("training")
+    expect(view.root.locator(".regraft-status")).to_contain_text(re.compile(r"(h|min) left"))
+    view.button("Stop").click()
+    view.expect_state("idle")
+    expect(view.root.get_by_role("alert")).to_have_count(0)
+    losses = notebook.value("editor.wait() or editor.history['loss']")
+    assert losses[-1] < losses[0]
+    expect(view.root.locator(".regraft-chart")).to_have_attribute("data-epochs", str(len(losses)))
+
+
+def test_step_trains_one_batch_and_pause_holds(notebook, view):
+    view.field("Epochs").fill("1000000")
+    for count in (1, 2, 3):
+        view.button("Step").click()
+        expect(view.root.locator(".regraft-status")).to_contain_text(f"batch {count} of 8")
+        assert notebook.value("steps(editor)") == count
+    view.button("Train").click()
+    goes_on(notebook)
+    view.button("Pause").click()
+    view.expect_state("paused")
+    assert notebook.run("held = steps(editor); time.sleep(0.3)", "steps(editor) == held")
+
+
+def test_the_settings_change_while_training_runs(notebook, view):
+    train_on(view)
+    view.type("Learning rate", "2e-2")
+    view.field("Optimizer").select_option("SGD")
+    view.type("Batch size", 128)
+    view.field("Repair").click()
+    view.field("Loss").select_option("CategoricalCrossentropy")
+    expect(view.root.get_by_role("alert")).to_contain_text("Cannot use CategoricalCrossentropy")
+    expect(view.field("Loss")).to_have_value("SparseCategoricalCrossentropy")
+    expect(view.field("Epoch progress")).to_have_attribute("max", "2")
+    goes_on(notebook)
+    state = "(type(editor.optimizer).__name__, round(editor.learning_rate, 6), editor.batch_size, editor.repair)"
+    assert notebook.value(state) == ("SGD", 0.02, 128, False)
+    notebook.run("editor.learning_rate = 0.5; editor.repair = True")
+    expect(view.field("Learning rate")).to_have_value("0.5")
+    expect(view.field("Repair")).to_be_checked()
+
+
+def test_regression_shows_predicted_against_true_and_takes_another_loss(notebook):
+    view = show(notebook, "keras.Sequential([keras.Input((64,)), layers.Dense(1)]), (data[0], data[0].mean(1) + 0.5)")
+    expect(view.field("Predicted against true")).to_be_visible()
+    train_on(view)
+    view.field("Loss").select_option("Huber")
+    goes_on(notebook)
+    assert notebook.value("editor.model.loss.name") == "huber_loss"
+    expect(view.root.locator("figcaption")).to_contain_text("mae")
+
+
+def test_the_chart_marks_edits_and_gives_values_on_hover(notebook, view):
+    view.train(2, total=2)
+    notebook.run("editor.remove('hidden_2')")
+    view.train(2, total=4)
+    expect(view.root.locator(".regraft-mark")).to_have_text('Remove "hidden_2"')
+    history, legend = notebook.value("editor.history"), view.root.locator(".regraft-chart figcaption")
+    expect(legend).to_contain_text(f"val_loss {history['val_loss'][3]:.3f}")
+    expect(legend).to_contain_text("batch loss")
+    plot = view.root.locator(".u-over")
+    plot.hover(position={"x": plot.bounding_box()["width"] / 4.16, "y": 20})
+    expect(legend).to_contain_text(f"val_loss {history['val_loss'][0]:.3f}")
+    linear = pixels(view.root.locator(".uplot canvas"))
+    view.button("Log scale").click()
+    until(lambda: pixels(view.root.locator(".uplot canvas")) != linear)
+
+    sizes = notebook.value("(lambda m: [m.live_bytes, m.cached_bytes, m.optimizer_bytes])(editor.memory())")
+    live, cached, optimizer = (f"{size / 1024:.3g} KiB" for size in sizes)
+    expect(view.field("Memory")).to_have_text(f"cpu:0 live {live} cached {cached} optimizer {optimizer}")
+
+
+def test_a_classifier_shows_its_confusion_matrix_and_samples(notebook, view):
+    view.train(2, total=2)
+    view.open("Results")
+    notebook.run("from sklearn.metrics import confusion_matrix; guesses = editor.predict(data[0]).argmax(1)")
+    counts = notebook.value("confusion_matrix(data[1], guesses).ravel().tolist()")
+    expect(view.field("Confusion matrix").locator("tbody td")).to_have_text([str(count or "") for count in counts])
+    sample = view.field("Sample predictions").get_by_role("button").last
+    row, guess, truth = map(int, re.findall(r"\d+", sample.get_attribute("aria-label")))
+    assert notebook.value(f"(int(guesses[{row}]), int(data[1][{row}]))") == (guess, truth)
+
+
+def test_the_decision_boundary_moves_during_a_foreground_fit_in_the_cell_that_shows_it(notebook, tmp_path):
+    show(notebook)
+    notebook.run("editor.close()")
+    notebook.run_cell(
+        0,
+        "model = keras.Sequential([keras.Input((2,)), layers.Dense(8, 'tanh'), layers.Dense(2, 'softmax')])\n"
+        "editor = regraft.Editor(model, moons)\ndisplay(editor)\n"
+        f"end = lambda epoch, logs: pathlib.Path({str(tmp_path)!r}, 'end').exists() and editor.stop()\n"
+        "editor.fit(epochs=10**6, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=end)]);",
+    )
+    try:
+        boundary, seen = notebook.view().field("Decision boundary"), set()
+        until(lambda: seen.add(pixels(boundary)) or len(seen) > 3)
+    finally:
+        (tmp_path / "end").touch()
+
+
+def test_a_layer_shows_its_weights_activations_and_gradient(notebook, view):
+    notebook.run("""
+kernel, bias = editor.model.get_layer('hidden_1').weights
+bias.assign([-100.0] * 4 + [5.0] * 12)
+editor.log(loss=1)""")
+    view.layer("hidden_1").click()
+    view.open("Inside")
+    panel = view.field("Inside the layer")
+    expect(panel).to_contain_text("25% of units dead")
+    expect(panel).to_contain_text(re.compile(r"gradient norm \d"))
+    expect(view.field("Picture of kernel")).to_have_attribute("width", "16")
+    expect(panel.get_by_role("img", name="Histogram of bias: -21.3 ± 45.5")).to_be_visible()
+    first = pixels(view.field("Activations of hidden_1"))
+    view.field("Sample").fill("7")
+    until(lambda: pixels(view.field("Activations of hidden_1")) != first)
+
+    view.field("Show on each layer").select_option("Gradients")
+    expect(view.layer("hidden_1")).to_contain_text(re.compile(r"gradient \d.*25% dead"))
+    view.field("Show on each layer").select_option("Activations")
+    expect(view.layer("pixels").locator("canvas")).to_have_attribute("width", "8")
+
+
+def test_a_nan_loss_says_why(notebook, view):
+    notebook.run("editor.learning_rate = 1e38")
+    view.button("Train").click()
+    expect(view.root.get_by_role("alert")).to_contain_text("The weights are back as they were")
+    view.expect_state("idle")
+    assert notebook.value("bool(np.isfinite(editor.predict(data[0])).all())")
+
+
+@pytest.mark.parametrize("waiting", [False, True], ids=["in an idle kernel", "in wait"])
+def test_an_interrupt_stops_what_the_train_button_started(notebook, view, waiting):
+    train_on(view)
+    # An interrupt does not queue behind the cell, so see that the cell has got there.
+    notebook.run_cell(1, "print('begun', flush=True)" + "; editor.wait()" * waiting)
+    expect(notebook.page.locator(".jp-OutputArea-output").last).to_have_text("begun")
+    expect(view.root.locator("figcaption")).to_contain_text("val_loss")
+    if not waiting:
+        notebook.wait_for_kernel()
+    notebook.command("notebook:interrupt-kernel")
+    expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
+    view.expect_state("idle")
+    assert notebook.value("editor.wait()") is None

@@ -1,0 +1,153 @@
+"""Wiring gestures, and the drafts that hold them until the graph is whole."""
+
+import os
+import random
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from models import mlp, nested, residual, same, two_heads, values
+
+from regraft import Editor
+
+SEEDS = int(os.environ.get("REGRAFT_SEEDS", "8"))
+
+
+def feeds(editor, name):
+    return [tensor._keras_history[0].name for tensor in keras.tree.flatten(editor.model.get_layer(name).input)]
+
+
+def test_a_draft_leaves_the_model_alone_and_then_applies_as_one_edit(editor, page):
+    model = editor.model
+    name = page.place("Dense", units=16)
+    assert page.troubles == {name: "Has no input"}
+    page.ask("wire", source="hidden_1", target=name, how="also")
+    assert page.troubles == {name: "Nothing uses it"}
+    assert editor.model is model and editor.last_report is None and editor.widget._selected == [name]
+
+    page.ask("wire", source=name, target="out", how="Concatenate")
+    assert page.troubles is None
+    assert (feeds(editor, name), feeds(editor, "concatenate")) == (["hidden_1"], ["hidden_3", name])
+    editor.undo()
+    assert same(values(editor.model), values(model))
+
+
+def test_a_wire_that_cuts_layers_off_waits_until_they_are_removed(editor, page):
+    page.ask("wire", source="hidden_1", target="out", how="instead")
+    assert page.troubles == {"hidden_3": "Nothing uses it"}
+    page.ask("remove", names=["hidden_2", "hidden_3"])
+    assert editor.layers == ["pixels", "hidden_1", "out"]
+
+
+def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
+    page.ask("unwire", source="hidden_1", target="hidden_2")
+    draft = editor.widget._draft
+    assert "cycle" in page.refusal("wire", source="out", target="hidden_2", how="also")
+    assert "already a layer" in page.refusal("rename", name="out", to="pixels")
+    assert editor.widget._draft == draft
+    page.ask("undo")
+    assert page.troubles is None and editor.last_report is None
+
+
+
+
+def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
+    name = page.place("Dense", source="hidden_2")
+    editor.update("hidden_2", units=5)
+    assert '["kernel",[5,64],' in editor.widget._draft["facts"] and name not in editor.layers
+    editor.remove("hidden_2")
+    assert page.troubles is None
+    assert 'no layer "hidden_2"' in editor.widget._drafting["notice"]
+
+
+def test_a_draft_that_python_has_mended_waits_for_apply(editor, page):
+    editor.update("hidden_1", units=8)
+    page.ask("wire", source="hidden_1", target="out", how="Add")
+    assert list(page.troubles) == ["add"]
+    editor.update("hidden_1", units=16)
+    assert page.troubles == {} and "add" not in editor.layers
+    page.ask("apply")
+    assert feeds(editor, "add") == ["hidden_3", "hidden_1"]
+
+
+def test_on_an_empty_canvas_the_last_layer_becomes_the_output(few, page_of):
+    editor = Editor(data=([few[0][:, :8], few[0][:, 8:]], few[1]))
+    page = page_of(editor)
+    merge = page.place("Concatenate", source="input_1")
+    head = page.place("Dense", source=merge, units=10)
+    page.ask("wire", source="input_2", target=merge, how="also")
+    assert editor.layers == ["input_1", "input_2", merge, head]
+    assert editor.model.output_shape == (None, 10)
+
+
+def test_outputs_are_moved_and_taken_away(page_of):
+    editor = Editor(two_heads())
+    page = page_of(editor)
+    page.ask("output", name=page.place("Dense", source="ink", units=2), instead="ink")
+    assert editor.model.output_shape == [(None, 10), (None, 2)]
+    page.ask("unwire", source="digit", target=None)
+    page.ask("remove", names=["digit"])
+    assert editor.model.output_shape == (None, 2)
+
+
+def test_wiring_works_inside_a_nested_model(page_of):
+    editor = Editor(nested())
+    page = page_of(editor)
+    assert page.ask("wire", source="block/in", target="block/two", how="Add") == ["block/add"]
+    page.ask("unwire", source="block/in", target="block/add")
+    assert page.troubles == {"block/add": "Needs a second input"}
+
+
+def test_a_duplicated_block_keeps_its_operations_and_call_arguments(page_of):
+    start = keras.Input((4, 8), name="in")
+    attended = layers.MultiHeadAttention(2, 4, name="attend")(start, start, use_causal_mask=True)
+    editor = Editor(keras.Model(start, layers.Dense(1, name="out")(start + attended)), repair=False)
+    copies = page_of(editor).ask("duplicate", names=editor.layers[1:3])
+    assert editor.layers[3:] == [*copies, "out"]
+    x = np.random.default_rng(0).random((2, 4, 8), dtype="float32")
+    later = x + (np.arange(4) == 3)[:, None]
+    np.testing.assert_allclose(editor.predict(x)[:, :3], editor.predict(later)[:, :3], atol=1e-5)
+    assert "attend_copy/query/kernel" in editor.last_report.new
+
+
+def test_half_a_block_cannot_be_duplicated(page_of):
+    assert "one way in and one way out" in page_of(Editor(residual())).refusal("duplicate", names=["b", "add"])
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_gestures_are_done_drafted_or_refused_and_the_script_repeats_them(seed, few, page_of):
+    def opened():
+        keras.utils.set_random_seed(0)
+        make = [lambda: mlp(optimizer=None), residual, nested, lambda: None][seed % 4]
+        return Editor(make(), few, seed=seed)
+
+    editor, choose = opened(), random.Random(seed).choice
+    page = page_of(editor)
+    for _ in range(40):
+        paths = [path for path, _ in editor.widget._desk.drafts.graph().walk()]
+        one, other = choose(paths), choose(paths)
+        new = {"class_name": choose(["Dense", "Dense", "Add", "Dropout", "InputLayer"]), "settings": {}}
+        kind, fields = choose(
+            [
+                ("insert", {**new, "after": one, "before": choose([None, other])}),
+                ("place", {**new, "source": choose([None, one])}),
+                ("replace", {**new, "name": one}),
+                ("wire", {"source": one, "target": other, "how": choose(["also", "instead", "Add", "Concatenate"])}),
+                ("unwire", {"source": one, "target": choose([None, other])}),
+                ("output", {"name": one, "instead": choose([None, other])}),
+                ("update", {"name": one, "settings": {"units": choose([10, 16])}}),
+                *((kind, {"names": [one]}) for kind in ("remove", "remove", "duplicate", "reset")),
+                *((kind, {}) for kind in ("undo", "redo", "discard", "discard")),
+            ]
+        )
+        config, draft = editor.config, editor.widget._draft
+        if refusal := page.refusal(kind, **fields):
+            assert refusal.startswith("Cannot"), (kind, fields)
+            assert (editor.config, editor.widget._draft) == (config, draft)
+        elif page.troubles is not None:
+            assert editor.config == config or kind == "redo"
+    again = opened()
+    exec(editor.script(), {"editor": again})
+    assert again.config["config"]["layers"] == editor.config["config"]["layers"]
+    assert len(editor.layers) == 1 or same(values(again.model), values(editor.model))
