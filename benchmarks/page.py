@@ -39,7 +39,7 @@ def show(notebook: Any, arguments: str) -> tuple[Any, float]:
     notebook.run(f"editor = regraft.Editor({arguments})")
     notebook.page.evaluate("void bench.awaitPaint()")
     notebook.run_cell(0, "editor")
-    took = notebook.page.wait_for_function("bench.firstPaint", timeout=300_000).json_value()
+    took = notebook.page.wait_for_function("bench.firstPaint", timeout=60_000).json_value()
     notebook.page.wait_for_timeout(1500)
     return notebook.view(), took
 
@@ -56,7 +56,7 @@ def timed_click(notebook: Any, target: Any, pause: int = 400) -> float:
     notebook.page.wait_for_timeout(pause)
     notebook.page.evaluate("void bench.awaitRepaint()")
     target.click()
-    return float(notebook.page.wait_for_function("bench.repaint", timeout=120_000).json_value())
+    return float(notebook.page.wait_for_function("bench.repaint", timeout=60_000).json_value())
 
 
 def paint(notebook: Any) -> None:
@@ -125,7 +125,7 @@ def training(notebook: Any) -> None:
         view.root.get_by_role("tab", name="Inside").click()
         notebook.run("race.warm_up(editor)")
         notebook.page.evaluate("bench.countMessages()")
-        rates = [notebook.value("race.round(editor)") for _ in range(7)]
+        rates = [notebook.value("race.round(editor)") for _ in range(15)]
         ratios = [ours / plain for ours, plain in rates]
         figure = f"{statistics.median(ratios):.0%} (from {min(ratios):.0%} to {max(ratios):.0%})"
         figure += f" of {statistics.median(plain for _, plain in rates):.0f} steps a second"

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ import numpy as np
 from keras import layers
 
 __all__ = ["Race", "chain", "residual_tower"]
-_SECONDS = 3
+_SECONDS = 2
 
 
 def chain(count: int) -> Any:
@@ -54,10 +55,16 @@ class Race:
 
     def round(self, editor: Any) -> tuple[float, float]:
         """Steps a second: the editor's, and plain Keras'."""
-        start = time.perf_counter()
-        editor.fit(epochs=self._epochs, verbose=0)
-        ours = time.perf_counter() - start
+        ours = self._rate(editor.fit)
         time.sleep(0.5)  # The page draws the last update.
-        start = time.perf_counter()
-        self.model.fit(*self.data, validation_data=self.validation_data, epochs=self._epochs, verbose=0)
-        return self._epochs * self._steps / ours, self._epochs * self._steps / (time.perf_counter() - start)
+        return ours, self._rate(partial(self.model.fit, *self.data, validation_data=self.validation_data))
+
+    def _rate(self, fit: Any) -> float:
+        """From the first epoch's start to the last one's end, which leaves out what Keras spends setting a fit up."""
+        times: list[float] = []
+
+        def note(epoch: int, logs: Any) -> None:
+            times.append(time.perf_counter())
+
+        fit(epochs=self._epochs, verbose=0, callbacks=[keras.callbacks.LambdaCallback(note, note)])
+        return self._epochs * self._steps / (times[-1] - times[0])

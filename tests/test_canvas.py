@@ -79,3 +79,14 @@ def test_a_layer_that_is_left_loose_is_refused(editor):
     with pytest.raises(EditError, match="nothing would use its output"):
         editor.insert(layers.Dense(3), inputs=[])
     assert editor.config == config
+
+
+def test_an_input_that_goes_idle_in_a_batch_and_is_used_again_stays_an_input():
+    left, right = keras.Input((2,), name="left"), keras.Input((3,), name="right")
+    editor = Editor(keras.Model([left, right], [layers.Dense(1, name="a")(left), layers.Dense(1, name="b")(right)]))
+    x = [np.ones((1, 2)), np.ones((1, 3))]
+    before = editor.predict(x)
+    with editor.batch():
+        editor.set_outputs("b")
+        editor.set_outputs(["a", "b"])
+    np.testing.assert_array_equal(editor.predict(x), before)

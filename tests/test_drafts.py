@@ -50,8 +50,6 @@ def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
     assert page.troubles is None and editor.last_report is None
 
 
-
-
 def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
     name = page.place("Dense", source="hidden_2")
     editor.update("hidden_2", units=5)

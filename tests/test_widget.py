@@ -1,6 +1,7 @@
 """The widget's kernel side, spoken to as the page would."""
 
 import gc
+import json
 import re
 import weakref
 from pathlib import Path
@@ -34,6 +35,7 @@ def test_an_edit_is_one_message_of_strict_json(editor, sent):
     editor.insert(layers.ReLU(max_value=float("inf"), name="relu"), after="pixels")
     (message,) = sent
     assert {"config", "_facts", "_edits", "_curves"} <= set(message["state"])
+    assert json.loads(message["state"]["config"], parse_constant=pytest.fail) == editor.widget.config
     editor.remove("relu")
     assert editor.widget.config == editor.config
 
@@ -103,7 +105,7 @@ def test_traits_written_by_the_page_are_put_right(editor, sent):
     config = editor.config
     editor.widget.set_state({"config": {"layers": 1}, "_progress": "junk", "_esm": "junk", "other": 1})
     assert "Cannot assign the config" in sent[0]["content"]["error"]
-    assert sent[1]["state"]["config"] == config == editor.config
+    assert json.loads(sent[1]["state"]["config"]) == config == editor.config
     assert sent[1]["state"]["_progress"]["state"] == "idle"
     assert sent[1]["state"]["_esm"] != "junk"
 

@@ -15,8 +15,11 @@ export type Stage = ReturnType<typeof useStage>;
 
 export function useStage() {
   const [config, facts, draft] = [useTrait("config"), useTrait("_facts"), useTrait("_draft")];
-  const base = useMemo(() => readGraph(config, JSON.parse(facts)), [config, facts]);
-  const graph = useMemo(() => (draft ? readGraph(draft.config, JSON.parse(draft.facts)) : base), [draft, base]);
+  const base = useMemo(() => readGraph(JSON.parse(config), JSON.parse(facts)), [config, facts]);
+  const graph = useMemo(
+    () => (draft ? readGraph(JSON.parse(draft.config), JSON.parse(draft.facts)) : base),
+    [draft, base],
+  );
   const layers = useMemo(() => layersOf(graph), [graph]);
 
   const [direction, setDirection] = useState<Direction>("down");

@@ -2,7 +2,7 @@ import { useEffect, useMemo, useRef, useState } from "react";
 import uPlot from "uplot";
 import { aligned, marksOf, type Series, seriesOf, valueAt } from "../curves";
 import type { Size } from "../graph/geometry";
-import { useTrait } from "../kernel/hooks";
+import { useReadOnly, useTrait } from "../kernel/hooks";
 import { colourFor } from "../pixels";
 import { useSize } from "../size";
 import { formatMetric, formatShort } from "../text";
@@ -81,7 +81,8 @@ export function Chart() {
 }
 
 function Invitation() {
-  return <p>{useTrait("_progress").has_data ? "Press Train to see the loss fall." : "Assign editor.data to train."}</p>;
+  const words = useTrait("_progress").has_data ? "Press Train to see the loss fall." : "Assign editor.data to train.";
+  return <p>{useReadOnly() ? "It has not been trained." : words}</p>;
 }
 
 function options(

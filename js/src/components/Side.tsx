@@ -1,5 +1,5 @@
 import type { ReactNode } from "react";
-import { useTrait } from "../kernel/hooks";
+import { useReadOnly, useTrait } from "../kernel/hooks";
 import { Code } from "../panels/Code";
 import { History } from "../panels/History";
 import { Inside } from "../panels/Inside";
@@ -9,6 +9,10 @@ import type { Session, Tab } from "../session";
 import type { Stage } from "../stage";
 import { ReportView } from "./ReportView";
 import { Tabs } from "./Tabs";
+
+const HINT =
+  "Select a layer to change it, or press Delete to remove it. Press + on a wire to add one. " +
+  "Drag from the dot on a layer to wire it to another.";
 
 interface Props {
   stage: Stage;
@@ -23,6 +27,7 @@ interface Props {
 
 export function Side({ stage, session, tabs, tab, row, onRow, code, results }: Props) {
   const { report } = useTrait("_edits");
+  const readOnly = useReadOnly();
   const { selected, spot, called, open } = session;
   const layers = selected.flatMap((path) => stage.layers.get(path) ?? []);
   const [layer] = layers.length === 1 ? layers : [];
@@ -39,10 +44,7 @@ export function Side({ stage, session, tabs, tab, row, onRow, code, results }: P
       )}
       {tab === "Layer" && layers.length > 0 && <Inspector key={layer?.path} layers={layers} stage={stage} />}
       {tab === "Layer" && layers.length === 0 && (
-        <p className="regraft-section">
-          Select a layer to change it, or press Delete to remove it. Press + on a wire to add one. Drag from the dot
-          below a layer to wire it to another.
-        </p>
+        <p className="regraft-section">{readOnly ? "Select a layer to see its settings." : HINT}</p>
       )}
       {tab === "Layer" && report && <ReportView report={report} />}
       {tab === "Inside" &&

@@ -229,7 +229,8 @@ function courseOf(source: Box, target: Box, hops: Hop[]): [points: Point[], midd
   // The button goes on a stretch that no other wire shares.
   const own = courses.filter(({ users }) => users === 1);
   const chosen = own.find(({ bends }) => bends.length) ?? own.find(({ across }) => across) ?? own[0];
-  if (chosen && bends.length) return [[start, ...bends, finish], chosen.middle];
+  const bend = bends[bends.length >> 1];
+  if (bend) return [[start, ...bends, finish], chosen?.bends.length ? chosen.middle : bend];
   // It crosses over in the gap between two rows, where it meets no layer.
   const middle = { x: (start.x + finish.x) / 2, y: chosen?.middle.y ?? (start.y + finish.y) / 2 };
   const crossing = chosen

@@ -104,7 +104,7 @@ export interface Edits {
 }
 
 export interface Draft {
-  config: ModelConfig;
+  config: string;
   facts: string;
   troubles: Record<string, string>;
 }
@@ -209,8 +209,9 @@ export interface Outcome {
 /** Something that the kernel has looked at, with the `Setup.version` of the model that it saw. */
 export type Sight<Seen> = Partial<Seen & { version: number; reason: string | null }>;
 
+/** Those that are text hold JSON: a `ModelConfig`, `Facts` by path, and the batches' places and losses. */
 export interface Traits {
-  config: ModelConfig;
+  config: string;
   _id: string;
   _facts: string;
   _edits: Edits;

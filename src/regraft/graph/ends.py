@@ -85,6 +85,19 @@ def without_idle_inputs(before: Graph, after: Graph) -> Graph:
     return replace(after, inputs=without_ports(after.inputs, idle))
 
 
+def with_inputs_in_use(before: Graph, graph: Graph) -> Graph:
+    """Takes back an input that was dropped as idle, and that a later edit of the batch uses again, in its old place."""
+    declared = graph.input_refs
+    dropped = [Ref(name) for name, node in graph.nodes.items() if node.is_input and Ref(name) not in declared]
+    reached = set(upstream(graph, graph.output_refs)[0]) if dropped else set()
+    if not (returning := [ref for ref in dropped if ref.source in reached]):
+        return graph
+    inputs = without_ports(before.inputs, [ref for ref in before.input_refs if ref not in declared + returning])
+    for ref in (ref for ref in declared + returning if ref not in before.input_refs):
+        inputs = ref if inputs is None else with_port(inputs, ref)
+    return replace(graph, inputs=inputs)
+
+
 def without_input(graph: Graph, name: str) -> Graph:
     """Takes out an input, the layers that only it feeds, and their places in the merges that follow."""
     gone = {name}

@@ -5,6 +5,7 @@ from typing import Any
 
 from regraft.errors import EditError, some
 from regraft.graph.edits import Assign, Edit, Insert, Rename, Replace, Reset, SetTrainable
+from regraft.graph.ends import with_inputs_in_use
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
@@ -49,7 +50,7 @@ def checked_draft(draft: Draft, trainer: Trainer, repairs: bool) -> tuple[Checke
     live = trainer.live
 
     def checked(graph: Graph) -> CheckedGraph:
-        return check(settled(graph), live.revision.checked)
+        return check(settled(with_inputs_in_use(live.revision.checked.graph, graph)), live.revision.checked)
 
     with live.context.active():
         follows = repairs and not draft.only(Rename, Reset, SetTrainable)

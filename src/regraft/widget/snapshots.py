@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Final
 
 from regraft.catalog.catalog import Catalog
@@ -22,7 +22,7 @@ _MOST_EPOCHS, _MOST_MARKS = 400, 200
 _FAMILIES: Final = ("initializers", "regularizers", "constraints", "optimizers", "losses")
 
 
-def config_of(checked: CheckedGraph) -> Json:
+def config_of(checked: CheckedGraph) -> tuple[str, Json]:
     return _strict(config_text(checked))
 
 
@@ -43,7 +43,7 @@ def draft_of(sketch: Sketch | None) -> Json | None:
     if sketch is None:
         return None
     return {
-        "config": _strict(unchecked_config_text(sketch.graph, sketch.base.dialect)),
+        "config": _strict(unchecked_config_text(sketch.graph, sketch.base.dialect))[0],
         "facts": facts_of(sketch.checked) if sketch.checked else "{}",
         "troubles": sketch.troubles,
     }
@@ -129,13 +129,14 @@ def curves_of(history: History) -> Json:
 
 def batches_of(history: History) -> str:
     """Text, as with the facts."""
-    columns: Sequence[Sequence[float]] = history.batches()
-    return json.dumps([[value if math.isfinite(value) else None for value in column] for column in columns])
+    places, losses = history.batches()
+    return json.dumps([[round(place, 5) for place in places], list(map(_rounded, losses))], separators=(",", ":"))
 
 
-def _strict(text: str) -> Json:
-    # JSON has no infinity, and a message with one is never delivered.
-    return dict(json.loads(text, parse_constant=str))
+def _strict(text: str) -> tuple[str, Json]:
+    """JSON has no infinity, so a page could not read one."""
+    value = json.loads(text, parse_constant=str)
+    return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
 
 
 def _finite(logs: Mapping[str, Any]) -> Json:

@@ -15,11 +15,11 @@ from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots
 from regraft.widget.controller import Controller
 from regraft.widget.desk import Desk
-from regraft.widget.pace import Pace
+from regraft.widget.pace import Pace, full_collections_put_off
 from regraft.widget.summary import summary_of
 
 _STATIC = files("regraft.widget") / "static"
-_SHARE_OF_TRAINING = 0.01
+_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
 
 
 def _synced(trait: Any) -> Any:
@@ -33,7 +33,8 @@ class EditorWidget(anywidget.AnyWidget):
     _esm = (_STATIC / "widget.js").read_text(encoding="utf-8")
     _css = (_STATIC / "widget.css").read_text(encoding="utf-8")
 
-    config = _synced(traitlets.Dict())
+    # It travels as text. ipywidgets walks a dict on both sides, which on ResNet50 takes longer than the edit.
+    config = _synced(traitlets.Dict()).tag(to_json=lambda _config, widget: widget._config_text)
     _id = _synced(traitlets.Unicode())
     _facts = _synced(traitlets.Unicode())
     _edits = _synced(traitlets.Dict())
@@ -55,7 +56,8 @@ class EditorWidget(anywidget.AnyWidget):
         self._desk: Desk | None = Desk(editor, surgery)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
-        self._pace = Pace(_SHARE_OF_TRAINING)
+        self._config_text = "{}"
+        self._pace = Pace(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
         self._behind = False
         self._trailing: threading.Timer | None = None
         self._answering: set[int] = set()
@@ -121,7 +123,8 @@ class EditorWidget(anywidget.AnyWidget):
         history, revision = surgery.trainer.history, surgery.revision
         if self._is_news("config", revision):
             desk.watching.forget()
-            self._shown["sent"] = config = snapshots.config_of(revision.checked)
+            self._config_text, config = snapshots.config_of(revision.checked)
+            self._shown["sent"] = config
             self.config, self._facts = config, snapshots.facts_of(revision.checked)
             self._catalog = snapshots.catalog_of(desk.catalog)
         if self._is_news("edits", revision, report):
@@ -149,12 +152,13 @@ class EditorWidget(anywidget.AnyWidget):
         return bool(shown != parts)
 
     def _training_moved(self) -> None:
-        """Sends at most ten updates a second, and always the last one."""
+        """Sends at most five updates a second, and always the last one."""
         if (desk := self._desk) is None:
             return
         state = desk.surgery.trainer.progress.state
         turned = state != self._progress["state"]
-        desk.watching.look(paced=not turned or state == "training")
+        if turned or not self._pace.wait:
+            desk.watching.look(paced=not turned or state == "training")
         self._behind = True
         self._update(at_once=turned)
 
@@ -180,7 +184,7 @@ class EditorWidget(anywidget.AnyWidget):
         request = message.get("id") if isinstance(message, dict) else None
         if isinstance(request, str):
             self._heard.append(request)
-        with self._in_answer():
+        with self._in_answer(), full_collections_put_off():
             self._reply(request if isinstance(request, str) else None, lambda: self._perform(*messages.parse(message)))
 
     @contextmanager

@@ -18,7 +18,7 @@ _THUMBNAIL, _LARGE = 32, 96
 _MOST_VIEWS, _MOST_PATHS, _FIRST_SCREEN = 4, 60, 8
 _LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
 _UNHEARD = ""
-_SHARES = {"outcome": 0.02, "inside": 0.01, "pictures": 0.01, "memory": 0.001}
+_SHARES = {"outcome": 0.012, "inside": 0.008, "pictures": 0.005, "memory": 0.0005}
 """Of the time, while training runs."""
 
 
@@ -67,7 +67,7 @@ class Watching:
 
     def look(self, paced: bool) -> None:
         """Brings the sights up to date. If `paced`, one that is only older than the weights waits until it is due."""
-        if not self._watches or (paced and self._all_wait()):
+        if not self._watches:
             return
         trainer = self._trainer
         history = trainer.history
@@ -91,9 +91,6 @@ class Watching:
 
     def forget(self) -> None:
         self._lens.forget()
-
-    def _all_wait(self) -> bool:
-        return all(self._paces[topic].wait for topic in self._seen) and bool(self._seen)
 
     def _wanted(self) -> dict[str, tuple[object, Callable[[], Json]]]:
         """For each topic that is on screen, what is asked of it and how to get that. The latest view has its way."""
