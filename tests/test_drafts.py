@@ -40,6 +40,19 @@ def test_a_wire_that_cuts_layers_off_waits_until_they_are_removed(editor, page):
     assert editor.layers == ["pixels", "hidden_1", "out"]
 
 
+def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(editor, page, monkeypatch):
+    name, seen, connect = page.place("Dense"), [], editor.connect
+
+    def connect_and_update(*arguments):
+        editor.widget.refresh()
+        seen.append(page.troubles)
+        connect(*arguments)
+
+    monkeypatch.setattr(editor, "connect", connect_and_update)
+    page.ask("wire", source="hidden_1", target=name, how="also")
+    assert seen == [{name: "Has no input"}]
+
+
 def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
     page.ask("unwire", source="hidden_1", target="hidden_2")
     draft = editor.widget._draft

@@ -46,6 +46,6 @@ export function boundaryPixels({ picture, labels, classes }: Boundary) {
     const share = ((bytes[cell] ?? 1) - 1) / 254;
     if (classes === 0) return diverging(2 * share - 1).map((part, index) => (index === 3 ? 0.6 * part : part));
     const sureness = Math.max(0, (share - 1 / classes) / (1 - 1 / classes));
-    return [...(RGB[(winners[cell] ?? 0) % RGB.length] ?? []), 12 + 125 * sureness];
+    return [...(RGB[(winners[cell] ?? 0) % RGB.length] ?? []), 10 + 105 * sureness];
   });
 }

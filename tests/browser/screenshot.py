@@ -25,5 +25,6 @@ if __name__ == "__main__":
             notebook.page.keyboard.press("Delete")
             view.train(5, total=10)
             view.layer("hidden_3").click()
+            notebook.page.wait_for_timeout(1000)
             notebook.page.mouse.move(0, 0)
             view.root.screenshot(path=ROOT / "docs/widget.png")

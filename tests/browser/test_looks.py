@@ -123,7 +123,8 @@ def test_nothing_sticks_out_at_600_pixels(notebook, view):
 
 def test_every_style_rule_is_about_the_widget(notebook, view):
     selectors = notebook.page.evaluate("""() => {
-        const sheet = [...document.querySelectorAll("style")].find((each) => each.textContent.includes("regraft-pane")).sheet;
+        const styles = [...document.querySelectorAll("style")];
+        const { sheet } = styles.find((each) => each.textContent.includes("regraft-pane"));
         const outermost = (rules) => [...rules].flatMap((rule) => rule.selectorText ?? outermost(rule.cssRules));
         return outermost(sheet.cssRules);
     }""")

@@ -76,7 +76,12 @@ export const Node = memo(function Node(props: Props) {
         <span className="regraft-lines">
           <strong>{label}</strong>
           <small>{type}</small>
-          {!open && (health ? <Gradient health={health} /> : <span>{shapes}</span>)}
+          {!open &&
+            (health && (health.gradient_norm ?? health.dead_share) !== null ? (
+              <Gradient health={health} />
+            ) : (
+              <span>{shapes}</span>
+            ))}
           {!open && params > 0 && <small>{params < 1e5 ? formatCount(params) : formatLarge(params)} params</small>}
         </span>
         <span className="regraft-tags">

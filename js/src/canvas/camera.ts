@@ -40,6 +40,11 @@ export function useCamera(
     const seen = () => seenBy(now.current.camera, view());
     const behaviour = zoom<HTMLElement, unknown>()
       .scaleExtent(ZOOM)
+      // Left to itself, it would ask the element, and so make the browser lay the page out.
+      .extent((): [[number, number], [number, number]] => [
+        [0, 0],
+        [view().width, view().height],
+      ])
       .clickDistance(4)
       .wheelDelta(({ deltaY, deltaMode }: WheelEvent) =>
         Math.max(-0.35, Math.min(0.35, -deltaY * (deltaMode ? 0.1 : 0.02))),
@@ -73,7 +78,7 @@ export function useCamera(
     const natural = () => (pane.current ? Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13 : 1);
     const frame = (least: number) => {
       const { bounds, direction } = now.current.scene;
-      set(framing(bounds, view(), direction, [least * natural(), natural()]));
+      set(framing(bounds, view(), direction, [least * natural(), natural() * (document.fullscreenElement ? 1.35 : 1)]));
     };
     return {
       behaviour,

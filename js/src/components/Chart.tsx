@@ -120,7 +120,7 @@ function options(
     hooks: { setCursor: [({ cursor: { idx }, data }) => onHover(idx == null ? null : (data[0][idx] ?? null))] },
     scales: {
       x: { time: false, range: (chart) => [0, endOf(chart.data[0].at(-1) ?? 0)] },
-      loss: log ? { distr: 3 } : { range: fromZero },
+      loss: log ? { distr: 3, range: (_, min, max) => [0.9 * (min || 0.1), 1.1 * (max || 1)] } : { range: fromZero },
       metric: { range: fraction ? [0, 1] : fromZero },
     },
     axes: [

@@ -76,6 +76,9 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
   );
 }
 
+/** A slip of the finger must not build an enormous layer before it is even committed. */
+const isHuge = (value: Json) => typeof value === "number" && value > 2048;
+
 function LayerSettings({ layer }: { layer: Layer }) {
   const actions = useActions();
   const described = useTrait("_fields")[layer.kind] ?? [];
@@ -100,7 +103,9 @@ function LayerSettings({ layer }: { layer: Layer }) {
       field={field}
       value={field.name in settings ? (settings[field.name] ?? null) : field.start}
       onCommit={(value, part) => actions.edit(update(changesFor(field, value, part)))}
-      onTyping={(value) => actions.hint(value == null ? null : update({ [field.name]: value }))}
+      onTyping={(value) =>
+        actions.hint(value == null || [value].flat().some(isHuge) ? null : update({ [field.name]: value }))
+      }
     />
   );
   return <Controls fields={fields} render={render} />;

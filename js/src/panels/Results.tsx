@@ -78,7 +78,7 @@ export function Results({ glimpsed, onOutput, onRow }: Props) {
                   title={`${words}. Click for its activations.`}
                   onClick={() => onRow(row)}
                 >
-                  {picture && <PictureView picture={picture} />}
+                  {picture && !boundary && <PictureView picture={picture} />}
                   <b>{confusion ? predicted : formatShort(predicted)}</b>
                   <small>
                     {wrong || confidence === null

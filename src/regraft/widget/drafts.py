@@ -44,9 +44,16 @@ class Drafts:
 
     def __init__(self, editor: Controller, surgery: Surgery, gestures: Gestures) -> None:
         self._editor, self._surgery, self._gestures = editor, surgery, gestures
-        self.sketch: Sketch | None = None
+        self._sketch: Sketch | None = None
+        self._tried_on: CheckedGraph | None = None
         self.undone: list[Gesture] = []
         self.notice: str | None = None
+
+    @property
+    def sketch(self) -> Sketch | None:
+        """Any thread may ask while a gesture is tried. The draft stands until the very moment that it is applied."""
+        applied = self._tried_on is not None and self._tried_on is not self._surgery.revision.checked
+        return None if applied else self._sketch
 
     def graph(self) -> Graph:
         return self.sketch.graph if self.sketch else self._surgery.revision.checked.graph
@@ -76,39 +83,38 @@ class Drafts:
         self.undone = rest
 
     def discard(self) -> None:
-        self.sketch, self.undone, self.notice = None, [], None
+        self._sketch, self.undone, self.notice = None, [], None
 
     def follow(self) -> None:
         """Moves the draft on to a model that was edited in another way."""
-        if self.sketch and self.sketch.base is not self._surgery.revision.checked:
+        sketch = self._sketch
+        if sketch and self._tried_on is None and sketch.base is not self._surgery.revision.checked:
             try:
-                self._attempt(self.sketch.gestures, commits=False)
+                self._attempt(sketch.gestures, commits=False)
             except EditError as error:
                 self.discard()
                 self.notice = f"The draft was dropped, since the model was edited under it. {error}"
 
     def _attempt(self, gestures: tuple[Gesture, ...], commits: bool = True) -> None:
         """Raises `EditError`, and leaves the draft as it was, if the gestures give no graph at all."""
-        earlier, self.sketch = self.sketch, None
-        before, graph = self._surgery.revision.checked, None
+        before, graph = None, None
         try:
             with self._editor.batch():
+                before = self._tried_on = self._surgery.revision.checked
                 for gesture in gestures:
                     gesture.perform()
                 graph = self._whole()
                 if loose_ends(graph) or not commits:
                     raise _Unfinished
+            self._sketch = None
         except (_Unfinished, EditError) as failure:
-            if self._surgery.revision.checked is not before:
-                raise  # It took effect, and an observer failed.
-            if graph is None:
-                self.sketch = earlier
+            # If the model has changed all the same, it was an observer that failed.
+            if before is None or graph is None or self._surgery.revision.checked is not before:
                 raise
-            if gestures:
-                self.sketch = Sketch(gestures, before, graph, *self._examine(graph, before, str(failure)))
-        except BaseException:
-            self.sketch = earlier if self._surgery.revision.checked is before else None
-            raise
+            found = self._examine(graph, before, str(failure))
+            self._sketch = Sketch(gestures, before, graph, *found) if gestures else None
+        finally:
+            self._sketch, self._tried_on = self.sketch, None
 
     def _whole(self) -> Graph:
         """The batch's graph. On an empty canvas, the one layer that nothing uses becomes the output."""
