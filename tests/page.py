@@ -25,7 +25,8 @@ class Page:
         return reply["result"]
 
     def place(self, class_name, source=None, **settings):
-        return self.ask("place", class_name=class_name, settings=settings, source=source)[0]
+        self.ask("place", class_name=class_name, settings=settings, source=source)
+        return self.widget._selected[0]
 
     def watch(self, view="view", **watch):
         self.ask(

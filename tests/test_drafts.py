@@ -105,7 +105,8 @@ def test_outputs_are_moved_and_taken_away(page_of):
 def test_wiring_works_inside_a_nested_model(page_of):
     editor = Editor(nested())
     page = page_of(editor)
-    assert page.ask("wire", source="block/in", target="block/two", how="Add") == ["block/add"]
+    page.ask("wire", source="block/in", target="block/two", how="Add")
+    assert editor.selected == ("block/add",)
     page.ask("unwire", source="block/in", target="block/add")
     assert page.troubles == {"block/add": "Needs a second input"}
 
@@ -114,12 +115,36 @@ def test_a_duplicated_block_keeps_its_operations_and_call_arguments(page_of):
     start = keras.Input((4, 8), name="in")
     attended = layers.MultiHeadAttention(2, 4, name="attend")(start, start, use_causal_mask=True)
     editor = Editor(keras.Model(start, layers.Dense(1, name="out")(start + attended)), repair=False)
-    copies = page_of(editor).ask("duplicate", names=editor.layers[1:3])
-    assert editor.layers[3:] == [*copies, "out"]
+    page_of(editor).ask("duplicate", names=editor.layers[1:3])
+    assert editor.layers[3:] == [*editor.selected, "out"]
     x = np.random.default_rng(0).random((2, 4, 8), dtype="float32")
     later = x + (np.arange(4) == 3)[:, None]
     np.testing.assert_allclose(editor.predict(x)[:, :3], editor.predict(later)[:, :3], atol=1e-5)
     assert "attend_copy/query/kernel" in editor.last_report.new
+
+
+def test_a_plain_block_is_duplicated_by_inserts(page_of):
+    editor = Editor(residual())
+    page_of(editor).ask("duplicate", names=["add", "a", "b"])
+    assert [feeds(editor, name) for name in ("a_copy", "add_copy", "out")] == [["add"], ["add", "b_copy"], ["add_copy"]]
+    assert editor.script().count("editor.insert(") == 3
+
+
+@pytest.mark.parametrize(
+    "minus", [lambda a, b: layers.Subtract()([a, b]), lambda a, b: a - b], ids=["layer", "operation"]
+)
+@pytest.mark.parametrize("source", ["a", "c"])
+def test_a_wire_takes_the_place_of_the_one_that_was_cut(minus, source, page_of):
+    start = keras.Input((2,), name="in")
+    a, b, c = (layers.Rescaling(scale, name=name)(start) for name, scale in {"a": 5, "b": 3, "c": 10}.items())
+    editor = Editor(keras.Model(start, [minus(a, b), a, c]))
+    page, merge = page_of(editor), editor.model.output[0]._keras_history[0].name
+    page.ask("unwire", source="a", target=merge)
+    assert page.troubles == {merge: "Needs a second input"}
+    page.ask("wire", source=source, target=merge, how="also")
+    assert page.troubles is None
+    assert editor.predict(np.ones((1, 2)))[0][0, 0] == {"a": 2, "c": 7}[source]
+    assert (editor.last_report is None) == (source == "a")
 
 
 def test_half_a_block_cannot_be_duplicated(page_of):

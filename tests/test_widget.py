@@ -7,6 +7,7 @@ import weakref
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 from models import cnn, mlp, same, steps, two_heads, values
@@ -155,6 +156,44 @@ def test_a_chosen_loss_knows_whether_it_gets_logits(editor, page):
         editor.update("out", activation=activation)
         page.ask("loss", class_name="SparseCategoricalCrossentropy", output=0)
         assert editor.model.loss.get_config()["from_logits"] == (activation == "linear")
+
+
+def test_an_output_that_turns_to_logits_is_noted_and_the_loss_can_follow(editor, page):
+    before = editor.evaluate()["loss"]
+    assert '"out" gives logits, but its loss takes probabilities' in editor.update("out", activation="linear").notes[0]
+    (hint,) = editor.widget._setup["hints"]
+    page.reply(hint["request"])
+    assert editor.widget._setup["hints"] == []
+    assert editor.evaluate()["loss"] == pytest.approx(before, rel=1e-4)
+    assert "takes logits" in editor.update("out", activation="softmax").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("classes", "units", "end"), [(10, 64, (10, "softmax")), (10, 10, (10, "softmax")), (2, 1, (1, "sigmoid"))]
+)
+def test_a_network_from_nothing_is_offered_the_end_that_its_labels_need(few, page_of, classes, units, end):
+    editor = Editor(data=(few[0], few[1] % classes))
+    editor.insert(layers.Dense(units, "relu"))
+    page_of(editor).reply(editor.widget._setup["hints"][0]["request"])
+    last = editor.model.layers[-1].get_config()
+    assert ((last["units"], last["activation"]), editor.widget._setup["hints"]) == (end, [])
+    assert len(editor.layers) == (2 if units == end[0] else 3)
+
+
+def test_every_optimizer_on_offer_can_be_chosen(editor, page):
+    for name in editor.widget._catalog["optimizers"]:
+        page.ask("set", name="optimizer", value=name)
+        assert editor.widget._setup["optimizer"] == name
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="the others do not fail on a bad index alike")
+def test_an_error_inside_a_traced_step_is_given_without_its_stack(page_of):
+    model = keras.Sequential([keras.Input((1,)), layers.Embedding(3, 2), layers.Flatten()])
+    editor = Editor(model, (np.full((4, 1), 26), np.zeros((4, 2)) + 0.5))
+    page_of(editor).ask("train", epochs=1)
+    with pytest.raises(Exception, match="26"):
+        editor.wait()
+    assert editor.widget._progress["error"].endswith("Error: indices[0,0] = 26 is not in [0, 3).")
 
 
 def test_only_what_a_view_shows_is_looked_at(editor, page):

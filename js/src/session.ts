@@ -5,6 +5,7 @@ import { type Actions, mayLoseWeights, type Spot, usePreview } from "./editing";
 import type { Point } from "./graph/geometry";
 import { KernelContext, useSelection } from "./kernel/hooks";
 import type { Gesture } from "./kernel/protocol";
+import { Sender } from "./kernel/sender";
 import type { Stage } from "./stage";
 
 export type Tab = "Add" | "Layer" | "Inside" | "Results" | "History" | "Code";
@@ -23,6 +24,7 @@ export function useSession(stage: Stage) {
   const latest = useRef({ stage, confirms });
   latest.current = { stage, confirms };
   const { actions, send, cancel } = useMemo(() => {
+    const sender = new Sender(line);
     const cancel = () => {
       setCalled(null);
       setJoining(null);
@@ -31,7 +33,7 @@ export function useSession(stage: Stage) {
     const send = async (gesture: Gesture, at?: Point) => {
       previews.clear();
       if (at) latest.current.stage.expectAt(at);
-      const { error } = await line.ask(gesture);
+      const error = await sender.send(gesture);
       if (at && error !== null) latest.current.stage.expectAt(null);
       if (error === null && (gesture.type === "insert" || gesture.type === "place")) setTab("Layer");
       return error === null;
@@ -56,22 +58,20 @@ export function useSession(stage: Stage) {
       wire(source, target) {
         const layer = latest.current.stage.layers.get(target);
         const merges = model.get("_catalog").layers.some(({ name, merges }) => merges && name === layer?.type);
-        if (layer?.sources.length && (!merges || layer.isOperation)) setJoining({ source, target });
+        // An operation takes no more than its two operands.
+        const hasRoom = merges && (!layer?.isOperation || Boolean(model.get("_draft")?.troubles[target]));
+        if (layer?.sources.length && !hasRoom) setJoining({ source, target });
         else actions.edit({ type: "wire", source, target, how: "also" });
       },
     };
     return { actions, send, cancel };
   }, [model, line, pick, previews]);
 
-  const stands = (spot: Spot) =>
-    Object.values(spot)
-      .slice(1)
-      .every((path) => typeof path !== "string" || stage.layers.has(path));
   const last =
     selected.length === 1 ? selected[0] : stage.graph.outputs.length === 1 ? stage.graph.outputs[0]?.path : undefined;
   const usual: Spot =
     last === undefined ? { kind: "loose", source: null } : { kind: "wire", after: last, before: null };
-  const spot = called && stands(called) ? called : usual;
+  const spot = called ?? usual;
   const open = (next: Tab) => {
     setCalled(null);
     setTab(next);

@@ -33,6 +33,8 @@ def cause_of(error: BaseException) -> str:
     """What went wrong, without the config dumps, stack frames and terminal colours that Keras wraps around it."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     text = re.split(r"Exception encountered: |Exception encountered when calling \S+|Stack trace:", text)[-1]
+    if "Graph execution error" in text:
+        text = re.split(r'File "[^\n]*", line \d+, in [^\n]*\n', text)[-1].partition("[[{{node")[0]
     text = re.split(r"Arguments received by|Inputs received|Full object config", text)[0]
     text = " ".join(text.split())
     if len(text) > 600:

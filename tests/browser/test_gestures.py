@@ -106,6 +106,30 @@ def test_a_tuple_is_one_edit_and_a_layer_can_be_replaced(notebook):
     assert notebook.value("type(editor.model.get_layer('flatten')).__name__") == "GlobalAveragePooling2D"
 
 
+def test_a_rename_leaves_the_focus_in_the_field_that_ended_it(notebook, view):
+    view.layer("hidden_1").click()
+    view.field("name").fill("first")
+    view.field("units").click()
+    expect(view.layer("first")).to_be_visible()
+    for key in ("End", "Backspace", "2", "Enter"):
+        notebook.page.keyboard.press(key)
+    expect(view.layer("first")).to_contain_text("(None, 12)")
+    view.field("name").fill("second")
+    view.button("Delete").click()
+    view.expect_layers("pixels", "hidden_2", "hidden_3", "out")
+
+
+def test_a_wrapped_layer_changes_its_type_and_settings(notebook):
+    view = show(notebook, "keras.Sequential([keras.Input((4, 2)), layers.Bidirectional(layers.LSTM(6), name='both')])")
+    view.layer("both").click()
+    view.field("layer").select_option("GRU")
+    expect(view.field("backward_layer")).to_have_value("GRU")
+    expect(view.field("layer units")).to_have_value("6")
+    view.type("layer units", 5)
+    expect(view.layer("both")).to_contain_text("(None, 10)")
+    assert notebook.value("type(editor.model.layers[0].backward_layer).__name__") == "GRU"
+
+
 def test_typing_survives_training_and_other_edits(notebook, view):
     view.field("Epochs").fill("1000000")
     view.button("Train").click()
@@ -172,7 +196,8 @@ def test_a_network_with_a_skip_connection_is_built_from_nothing_and_its_code_rep
     view = show(notebook, "data=moons, seed=0")
     view.add("after input", "Dense", units=16)
     view.add("after dense", "Dense", units=16, activation="tanh")
-    view.add("after dense_1", "Dense", units=1, activation="sigmoid")
+    expect(view.layer("dense_1")).to_be_visible()
+    view.button("Add that layer").click()
     view.wire("dense", "dense_2")
     view.button("Add them (skip connection)").click()
     view.expect_layers("input", "dense", "dense_1", "add", "dense_2")

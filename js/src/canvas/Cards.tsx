@@ -5,7 +5,7 @@ import { Button } from "../components/Button";
 import { ReportLine } from "../components/ReportView";
 import { type Preview, useActions } from "../editing";
 import type { Layer } from "../graph/read";
-import { useAsk, useReadOnly } from "../kernel/hooks";
+import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { Draft, Joining } from "../kernel/protocol";
 import { capitalised, describeRequest, formatMetric } from "../text";
 
@@ -72,7 +72,7 @@ export function DraftCard({ draft }: { draft: Draft }) {
     <section className="regraft-card" data-kind="warning" aria-label="Draft">
       <p role="status">
         <strong>Draft.</strong> {words} {troubles.length > 1 && `And ${troubles.length - 1} more. `}
-        <small>The last valid model stays in force until this is whole.</small>
+        <small>None of its changes is in force until it is whole.</small>
       </p>
       <footer>
         {troubles.length === 0 && (
@@ -87,11 +87,12 @@ export function DraftCard({ draft }: { draft: Draft }) {
 export function JoinCard({ source, target, onDone }: { source: string; target: Layer; onDone: () => void }) {
   const [card, actions] = [useFirstButton(true), useActions()];
   const single = new Set(target.sources.map(({ path }) => path)).size === 1;
+  const troubled = Boolean(useTrait("_draft")?.troubles[target.path]);
   const ways: [Joining, string, boolean][] = [
     ["Add", "Add them (skip connection)", single],
     ["Concatenate", "Concatenate them", single],
     ["instead", "Replace its input", true],
-    ["also", "As a further input", !single || Boolean(target.inner)],
+    ["also", "As a further input", !single || troubled],
   ];
   return (
     <section className="regraft-card" data-kind="preview" aria-label="Join" ref={card}>

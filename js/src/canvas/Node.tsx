@@ -46,7 +46,8 @@ export const Node = memo(function Node(props: Props) {
   const params = members.reduce((sum, member) => sum + member.params, 0);
   const frozen = members.some(isFrozen) && members.every((member) => isFrozen(member) || member.params === 0);
   const folds = item.children.length > 0;
-  const facts = [type, `output ${shapes}`, counted(params, "parameter"), frozen && "frozen", fate, trouble];
+  const shared = layer && layer.calls > 1 && `used ${layer.calls} times`;
+  const facts = [type, `output ${shapes}`, counted(params, "parameter"), shared, frozen && "frozen", fate, trouble];
   return (
     <div
       className={open ? "regraft-frame" : "regraft-node"}
@@ -85,6 +86,7 @@ export const Node = memo(function Node(props: Props) {
           {!open && params > 0 && <small>{params < 1e5 ? formatCount(params) : formatLarge(params)} params</small>}
         </span>
         <span className="regraft-tags">
+          {shared && <em data-tag="shared">{shared}</em>}
           {frozen && <em data-tag="frozen">frozen</em>}
           {fate && !open && <em data-tag={fate}>{fate}</em>}
         </span>

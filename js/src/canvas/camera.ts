@@ -11,6 +11,7 @@ import {
   contains,
   framing,
   grown,
+  inSight,
   overlap,
   type Point,
   revealing,
@@ -136,20 +137,8 @@ export function useCamera(
       const down = scene.direction === "down";
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
       const held = { x: x + shift.x * k, y: y + shift.y * k, k };
-      // After a draft that needed room at the side, the graph comes back if it fits.
-      const { width, height } = scene.bounds;
-      const shrunk = down
-        ? width < before.scene.bounds.width && width < seen.width
-        : height < before.scene.bounds.height && height < seen.height;
-      const back =
-        shrunk && !now.current.panned
-          ? revealing(
-              down ? { ...scene.bounds, y: next.y, height: 0 } : { ...scene.bounds, x: next.x, width: 0 },
-              held,
-              size,
-            )
-          : held;
-      return controls.set(down ? { ...held, x: back.x } : { ...held, y: back.y });
+      const changed = before.scene.bounds[down ? "width" : "height"] !== scene.bounds[down ? "width" : "height"];
+      return controls.set(changed && !now.current.panned ? inSight(scene.bounds, held, size, scene.direction) : held);
     }
     if (!scene.placed.some((placed) => overlap(seen, placed))) controls.start();
   }, [controls, scene, size]);

@@ -13,7 +13,7 @@ import { useOnScreen, useSize } from "../size";
 import { useStage } from "../stage";
 import { Chart } from "./Chart";
 import { Footer } from "./Footer";
-import { Notices } from "./Notices";
+import { Hints, Notices } from "./Notices";
 import { Setup } from "./Setup";
 import { Side } from "./Side";
 import { Toolbar } from "./Toolbar";
@@ -116,6 +116,7 @@ export function App() {
           >
             <div className="regraft-cards">
               <Notices />
+              {!stage.draft && !readOnly && !joined && !preview && <Hints />}
               {stage.draft && <DraftCard draft={stage.draft} />}
               {joined && <JoinCard source={joining.source} target={joined} onDone={session.cancel} />}
               {preview && (

@@ -39,7 +39,7 @@ export function Chart() {
         {series.map((each) => {
           const value = valueAt(each, hover);
           return (
-            <span key={each.name} data-style={each.style}>
+            <span key={each.name} data-style={each.style} data-ended={valueAt(each, null) === null}>
               <i style={{ borderColor: colourFor(each.colour) }} />
               {each.name} <b>{value === null ? "–" : formatMetric(value)}</b>
             </span>

@@ -1,6 +1,6 @@
-import { useState } from "react";
-import { useLine, useTrait } from "../kernel/hooks";
-import { IconButton } from "./Button";
+import { type ReactNode, useState } from "react";
+import { useAsk, useLine, useTrait } from "../kernel/hooks";
+import { Button, IconButton } from "./Button";
 
 const READ_ONLY = {
   none: "There is no kernel behind this widget, so it is read-only. Run the notebook to edit and train.",
@@ -18,6 +18,14 @@ export function Notices() {
   const texts = [absent, progress.error, notice, ...progress.warnings].filter((text) => text !== null);
   // A new run starts with no texts, so the same trouble shows again when it returns.
   if (texts.length === 0 && dismissed.length > 0) setDismissed([]);
+  // Why training failed is old news after an edit. That it was interrupted stays true.
+  const edits = useTrait("_edits");
+  const [seen, setSeen] = useState({ edits, error: progress.error });
+  if (seen.edits !== edits || seen.error !== progress.error) {
+    if (seen.edits !== edits && seen.error && !seen.error.includes("interrupted"))
+      setDismissed([...dismissed, seen.error]);
+    setSeen({ edits, error: progress.error });
+  }
   const cause = kernel === "unreachable" ? "It is out of reach." : "If a cell is running, this follows when it ends.";
   return (
     <>
@@ -37,10 +45,37 @@ export function Notices() {
   );
 }
 
-function Notice({ kind, text, onDismiss }: { kind: "error" | "warning"; text: string; onDismiss?: () => void }) {
+/** Advice on the model, with a button that follows it. */
+export function Hints() {
+  const [{ hints }, ask] = [useTrait("_setup"), useAsk()];
+  const [dismissed, setDismissed] = useState<string[]>([]);
+  return hints
+    .filter(({ text }) => !dismissed.includes(text))
+    .map(({ text, button, request }) => (
+      <Notice
+        key={text}
+        kind={request.type === "loss" ? "warning" : "preview"}
+        text={text}
+        onDismiss={() => setDismissed([...dismissed, text])}
+      >
+        <Button name={button} onPress={() => ask(request)} />
+      </Notice>
+    ));
+}
+
+interface Props {
+  kind: "error" | "warning" | "preview";
+  text: string;
+  onDismiss?: () => void;
+  children?: ReactNode;
+}
+
+function Notice({ kind, text, onDismiss, children }: Props) {
   return (
     <div className="regraft-card regraft-notice" data-kind={kind}>
-      <span role={kind === "error" ? "alert" : "status"}>{text}</span>
+      <span role={kind === "error" ? "alert" : "status"}>
+        {text} {children}
+      </span>
       {onDismiss && <IconButton name="Dismiss" icon="cross" onPress={onDismiss} />}
     </div>
   );

@@ -1,4 +1,4 @@
-import type { ReactNode } from "react";
+import { type ReactNode, useState } from "react";
 import { useReadOnly, useTrait } from "../kernel/hooks";
 import { Code } from "../panels/Code";
 import { History } from "../panels/History";
@@ -31,6 +31,12 @@ export function Side({ stage, session, tabs, tab, row, onRow, code, results }: P
   const { selected, spot, called, open } = session;
   const layers = selected.flatMap((path) => stage.layers.get(path) ?? []);
   const [layer] = layers.length === 1 ? layers : [];
+  // The inspector starts afresh for another layer, but not for a new name: someone may be typing in it.
+  const [shown, setShown] = useState({ path: layer?.path, key: 0 });
+  if (shown.path !== layer?.path) {
+    const renamed = shown.path !== undefined && layer !== undefined && !stage.layers.has(shown.path);
+    setShown({ path: layer?.path, key: shown.key + Number(!renamed) });
+  }
   return (
     <Tabs names={tabs} active={tab} onChoose={open}>
       {tab === "Add" && (
@@ -42,7 +48,7 @@ export function Side({ stage, session, tabs, tab, row, onRow, code, results }: P
           onDone={() => open("Layer")}
         />
       )}
-      {tab === "Layer" && layers.length > 0 && <Inspector key={layer?.path} layers={layers} stage={stage} />}
+      {tab === "Layer" && layers.length > 0 && <Inspector key={shown.key} layers={layers} stage={stage} />}
       {tab === "Layer" && layers.length === 0 && (
         <p className="regraft-section">{readOnly ? "Select a layer to see its settings." : HINT}</p>
       )}

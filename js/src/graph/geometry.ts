@@ -95,3 +95,11 @@ export function revealing(box: Box, camera: Camera, view: Size): Camera {
     k: camera.k,
   };
 }
+
+/** Moves across the flow just enough that no branch is cut off, if the graph nearly fits. */
+export function inSight(graph: Box, camera: Camera, view: Size, direction: Direction): Camera {
+  const [axis, size] = direction === "down" ? (["x", "width"] as const) : (["y", "height"] as const);
+  const [start, spare] = [-graph[axis] * camera.k, view[size] - graph[size] * camera.k];
+  if (spare < -view[size] / 5) return camera;
+  return { ...camera, [axis]: start + (spare < 0 ? spare / 2 : Math.min(spare, Math.max(0, camera[axis] - start))) };
+}

@@ -20,6 +20,8 @@ export interface Layer extends Facts {
   settings: Settings;
   /** The sizes of its output between batch and channels, such as an image's. */
   extent: string | null;
+  /** How often the model calls it. */
+  calls: number;
   params: number;
   bytes: number;
   sources: Source[];
@@ -75,6 +77,7 @@ function readLayer(entry: LayerEntry, path: string, prefix: string, sources: Sou
     isOperation: Boolean(entry.module?.includes(".ops.")),
     kind: `${entry.module}.${entry.class_name}`,
     settings: entry.config,
+    calls: Array.isArray(entry.inbound_nodes) ? entry.inbound_nodes.length : 1,
     extent: own.shapes[0]?.slice(1, -1).join() ?? null,
     params: sizes.reduce((sum, { params }) => sum + params, 0),
     bytes: sizes.reduce((sum, { bytes }) => sum + bytes, 0),

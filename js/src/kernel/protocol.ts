@@ -114,6 +114,7 @@ export interface Setup {
   optimizer: string;
   losses: { output: string; name: string }[];
   inferred: boolean;
+  hints: { text: string; button: string; request: Request }[];
 }
 
 export interface Progress {

@@ -2,8 +2,8 @@
 
 import { type ReactNode, useId, useState } from "react";
 import { TypedInput } from "../components/TypedInput";
-import { useFields, useTrait } from "../kernel/hooks";
-import type { Field, Json, Settings } from "../kernel/protocol";
+import { useAsk, useFields, useTrait } from "../kernel/hooks";
+import type { Entry, Field, Json, Settings } from "../kernel/protocol";
 import { formatSetting, parseSetting } from "../text";
 
 export interface ControlProps {
@@ -113,15 +113,19 @@ function Row({ id, field: { name, help }, children }: { id: string; field: Field
 /** An initializer, a regularizer, a constraint or a wrapped layer: its class, and below it that class's settings. */
 function ObjectControl({ field, value, onCommit, within }: ControlProps) {
   const [id, catalog, family = "initializers"] = [useId(), useTrait("_catalog"), field.family];
-  const names = family === "layers" ? catalog.layers.map(({ name }) => name) : catalog[family];
-  const [object, shown] = [isObject(value) ? value : {}, formatSetting(value)];
+  const [object, shown, ask] = [isObject(value) ? value : {}, formatSetting(value), useAsk()];
+  const names = family === "layers" ? wrappable(catalog.layers, shown) : catalog[family];
   const config = isObject(object.config ?? null) ? (object.config as Settings) : {};
   const parts = useFields(family, names.includes(shown) ? shown : null) ?? [];
   const label = within ? `${within} ${field.name}` : field.name;
-  const choose = (type: string) =>
-    onCommit(
-      type === "None" ? null : { module: `keras.${family}`, class_name: type, config: {}, registered_name: null },
-    );
+  async function choose(type: string) {
+    if (type === "None") return onCommit(null);
+    // A wrapped layer keeps the main settings that the new type has too, such as its units.
+    const { result } = await ask<Field[]>({ type: "fields", family, class_name: type });
+    const taken = (result ?? []).filter(({ required, common }) => required || (common && family === "layers"));
+    const settings = Object.fromEntries(taken.map(({ name, start }) => [name, config[name] ?? start]));
+    return onCommit({ module: `keras.${family}`, class_name: type, config: settings, registered_name: null });
+  }
   const offered = ({ common, control, name }: Field) =>
     family === "layers" ? common : control !== "value" || (config[name] ?? null) !== null;
   return (
@@ -154,6 +158,13 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
       </div>
     </>
   );
+}
+
+/** What could stand in for a wrapped layer: another recurrent one for a recurrent one, and a cell for a cell. */
+function wrappable(entries: Entry[], present: string): string[] {
+  const kindOf = ({ name, group }: Entry) => (name.endsWith("Cell") ? "cell" : group === "Recurrent" ? group : "");
+  const kind = entries.filter(({ name }) => name === present).map(kindOf)[0];
+  return entries.filter((entry) => !entry.merges && (kind ?? kindOf(entry)) === kindOf(entry)).map(({ name }) => name);
 }
 
 /** The common settings, and the others behind a fold. */

@@ -5,7 +5,7 @@ import type { Layer } from "../graph/read";
 import { useReadOnly, useTrait } from "../kernel/hooks";
 import type { Field, Gesture, Json, Settings } from "../kernel/protocol";
 import type { Stage } from "../stage";
-import { counted, formatBytes, formatLarge, formatShape } from "../text";
+import { counted, formatBytes, formatLarge, formatSetting, formatShape } from "../text";
 import { Control, Controls, fieldFor } from "./Control";
 import { Wiring } from "./Wiring";
 
@@ -108,5 +108,6 @@ function LayerSettings({ layer }: { layer: Layer }) {
       }
     />
   );
-  return <Controls fields={fields} render={render} />;
+  const isCode = ({ name }: Field) => formatSetting(settings[name] ?? null) === "__lambda__";
+  return <Controls fields={fields.filter((field) => !isCode(field))} render={render} />;
 }

@@ -65,7 +65,12 @@ export function Results({ glimpsed, onOutput, onRow }: Props) {
             </small>
           </figure>
         )}
-        <ul className="regraft-samples" aria-label="Sample predictions" hidden={samples.length === 0}>
+        <ul
+          className="regraft-samples"
+          data-classes={Boolean(confusion)}
+          aria-label="Sample predictions"
+          hidden={samples.length === 0}
+        >
           {samples.map(({ row, picture, label, predicted, confidence }) => {
             const wrong = Boolean(confusion) && predicted !== label;
             const words = `Sample ${row}: predicted ${formatShort(predicted)}, true ${formatShort(label)}`;

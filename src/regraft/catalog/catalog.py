@@ -33,8 +33,15 @@ class Catalog:
         return [*yours, *(entry.copy() for entry in stock_entries())]
 
     def names(self, family: Family) -> list[str]:
-        """The classes of a family, without those of Keras that only Python can make."""
-        return [name for name, cls in self._classes(family).items() if not (is_stock(cls) and unknowns_of(cls))]
+        """The classes of a family, without those of Keras that only Python can make or that wrap an optimizer."""
+        classes = self._classes(family).items()
+        made = (name for name, cls in classes if not (is_stock(cls) and unknowns_of(cls)))
+        return [name for name in made if name != "LossScaleOptimizer"]
+
+    def class_of(self, family: Family, name: Any) -> type:
+        if name not in self.names(family):
+            raise EditError(f"it is not among the {family}. {suggest(name, self.names(family))}")
+        return self._classes(family)[name]
 
     def fields(self, family: Family, class_name: str) -> list[Field]:
         """A class's settings, common ones first. An unknown class has none."""

@@ -8,29 +8,29 @@ from regraft.graph.names import find, free_name, relative, within
 from regraft.graph.structure import Graph, Ref, new_identity
 
 
-def copy_name(name: str, taken: Container[str]) -> str:
+def _copy_name(name: str, taken: Container[str]) -> str:
     return free_name(f"{name.partition('_copy')[0]}_copy", taken)
 
 
-def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, list[str]]:
-    """The graph and the paths of the copies. Layers that are joined are repeated together, as a block."""
+def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str]]:
+    """The graph, and for each copy's path that of the layer before it. Joined layers are repeated as a block."""
     if not paths:
         raise EditError("name at least one layer.")
     for path in paths:
         if find(graph, path).is_input or find(graph, path).is_loose:
             raise EditError(f'nothing feeds "{path}", so its copy would have no place.')
-    names, copies = relative(paths, paths[0]), list[str]()
+    names, copies = relative(paths, paths[0]), dict[str, str]()
     if any("/" in name for name in names):
         raise EditError(f"{quoted(paths)} are not in the same model.")
 
     def repeat(holder: Graph, _: str) -> Graph:
         for block in _blocks(holder, names):
             holder, made = _with_copy(holder, block)
-            copies.extend(made)
+            copies.update(made)
         return holder
 
     prefix = paths[0].removesuffix(names[0])
-    return within(graph, paths[0], repeat), [prefix + name for name in copies]
+    return within(graph, paths[0], repeat), {prefix + name: prefix + after for name, after in copies.items()}
 
 
 def _feeds(graph: Graph, name: str) -> set[Ref]:
@@ -46,7 +46,7 @@ def _blocks(graph: Graph, names: Sequence[str]) -> list[list[str]]:
     return blocks
 
 
-def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, list[str]]:
+def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
     feeds = {ref for name in block for ref in _feeds(graph, name)}
     ends = [name for name in block if Ref(name) not in feeds]
     if any(len(graph.nodes[name].calls) > 1 for name in block):
@@ -55,7 +55,7 @@ def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, list[str]]:
         raise EditError("a block needs one way in and one way out. Select all the layers between two others.")
     names: dict[str, str] = {}
     for name in block:
-        names[name] = copy_name(name, {*graph.nodes, *names.values()})
+        names[name] = _copy_name(name, {*graph.nodes, *names.values()})
     end = ends[0]
     result = graph.rewired(lambda ref: replace(ref, layer=names[end]) if ref.layer == end else ref)
     for name in block:
@@ -63,4 +63,4 @@ def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, list[str]]:
         result = result.with_node(
             copy.rewired(lambda ref: replace(ref, layer=names[ref.layer]) if ref.layer in names else Ref(end))
         )
-    return result, list(names.values())
+    return result, dict(zip(names.values(), [end, *names.values()], strict=False))

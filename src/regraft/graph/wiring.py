@@ -7,6 +7,7 @@ from regraft.graph.nests import leaves
 from regraft.graph.order import call_order, in_keras_order, upstream
 from regraft.graph.structure import Call, Graph, Node, Ref
 
+_OPERATIONS_ON_A_LIST = ("Concatenate", "Stack", "Hstack", "Vstack")
 _TAKE_SEPARATE_ARGUMENTS = ("MultiHeadAttention", "GroupedQueryAttention", "GroupQueryAttention")
 
 
@@ -14,6 +15,8 @@ def call_on(node: Node, refs: list[Ref]) -> Call:
     """How a layer of this type takes these inputs."""
     if node.class_name in _TAKE_SEPARATE_ARGUMENTS:
         return Call(refs * 2 if len(refs) == 1 else refs)
+    if node.is_operation and node.class_name not in _OPERATIONS_ON_A_LIST:
+        return Call(refs)
     if node.inner and isinstance(node.inner.inputs, dict) and len(node.inner.inputs) == len(refs):
         return Call([dict(zip(node.inner.inputs, refs, strict=True))])
     return Call.on(refs if len(refs) > 1 else refs[0])

@@ -87,6 +87,8 @@ class Exam:
             chosen = np.linspace(0, counted.sum() - 1, min(counted.sum(), _MOST_POINTS)).astype(int)
             pair = (values[counted][chosen].tolist() for values in (truth, predicted))
             outcome["scatter"] = Scatter(true=next(pair), predicted=next(pair))
+        if not classes and truth.shape[1] > 1:
+            return  # One of a row's many values says nothing of it.
         plain = int if classes else float
         for row, picture in enumerate(self._pictures):
             for at in np.flatnonzero(counted[row])[-1:]:  # Of a sequence, the last step before its padding.
@@ -101,7 +103,9 @@ class Exam:
 
 
 def _confusion(truth: Any, predicted: Any, classes: int) -> Confusion:
-    shown = np.sort(np.argsort(-np.bincount(truth, minlength=classes), kind="stable")[:_MOST_CLASSES])
+    rows_of = np.bincount(truth, minlength=classes)
+    shown = np.sort(np.argsort(-rows_of, kind="stable")[:_MOST_CLASSES])
+    shown = shown[rows_of[shown] > 0] if classes > _MOST_CLASSES else shown
     place = np.full(classes, -1)
     place[shown] = np.arange(len(shown))
     rows, columns = place[truth], place[predicted]

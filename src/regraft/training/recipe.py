@@ -88,13 +88,13 @@ class Recipe:
 
     def loss_names(self, sample: Batch | None) -> str:
         """Empty if there is no loss, or none can be inferred."""
-        return _named(self._loss(sample))
+        return _named(self.loss(sample))
 
     def losses(self, sample: Batch | None) -> list[str]:
         """The name of each output's loss, which is empty if it has none."""
-        return list(map(_named, self.outputs.spread(self._loss(sample))))
+        return list(map(_named, self.outputs.spread(self.loss(sample))))
 
-    def _loss(self, sample: Batch | None) -> Any:
+    def loss(self, sample: Batch | None) -> Any:
         try:
             return self._resolved(sample)["loss"]
         except EditError:

@@ -16,7 +16,7 @@ from regraft.training.sampling import training_sample
 from regraft.training.trainer import Trainer
 from regraft.versions.damage import masks_of, quiet_damage
 from regraft.versions.initializers import without_outgrown_initializers
-from regraft.versions.vetting import dropped_losses, vet
+from regraft.versions.vetting import dropped_losses, new_mismatches, vet
 from regraft.weights.cache import WeightCache
 from regraft.weights.channels.following import followed
 from regraft.weights.recall import Recall
@@ -76,6 +76,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
         raise EditError("nothing would use its output. Say with before= which layer is to take it.")
     edited = live.recipe.after_edit(checked)
     notes += dropped_losses(live.recipe, edited, live.sample) + vet(live.recipe, edited, trainer.data)
+    notes += new_mismatches(live.recipe, edited, live.sample)
     recalls = draft.has(Assign) and not draft.has(Insert, Replace, Reset)
     recall = Recall(before, cache, live.step_count, repairs) if recalls else None
     plain = next_revision(before, checked, draft.donors, recall, live.context)

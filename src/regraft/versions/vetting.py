@@ -3,6 +3,7 @@
 from regraft.data.sources import Batch, Source
 from regraft.errors import EditError
 from regraft.graph.structure import Graph
+from regraft.training.advice import mismatches
 from regraft.training.recipe import Recipe
 
 
@@ -22,6 +23,13 @@ def vet(recipe: Recipe, edited: Recipe, data: Source | None) -> list[str]:
     if recipe.infers_loss(data.sample) and (loss := edited.loss_names(data.sample)) != recipe.loss_names(data.sample):
         return [f"The inferred loss is now {loss}."]
     return []
+
+
+def new_mismatches(recipe: Recipe, edited: Recipe, sample: Batch | None) -> list[str]:
+    """Notes on outputs that an edit has turned from probabilities to logits, or back, under a given loss."""
+    found = mismatches(edited, sample)
+    known = {each.text for each in mismatches(recipe, sample)} if found else set()
+    return [each.text for each in found if each.text not in known]
 
 
 def dropped_losses(recipe: Recipe, edited: Recipe, sample: Batch | None) -> list[str]:

@@ -36,7 +36,7 @@ class Desk:
             gesture, selected = self._gestures.read(kind, fields, drafts.graph()), self.selected
             drafts.make(gesture)
             self._select(list(gesture.selects or selected))
-            return list(gesture.selects)
+            return None
         match kind:
             case "preview":
                 return self._preview(*messages.parse(fields["gesture"], messages.GESTURES))
@@ -52,7 +52,7 @@ class Desk:
                 self._travel(fields["to"])
             case "select":
                 self._select(fields["names"])
-            case "train":
+            case "train" if trainer.progress.state == "idle":  # A double click starts one run.
                 trainer.fit(fields["epochs"], replace(trainer.last_options, verbose="auto"), background=True)
             case "step":
                 trainer.step(fields["epochs"], replace(trainer.last_options, verbose="auto"))

@@ -60,8 +60,11 @@ class Drafts:
 
     def make(self, gesture: Gesture) -> None:
         """Applies the gesture with those that wait, or adds it to them. A gesture that is no wiring is just an edit."""
-        if self.sketch or gesture.wires:
-            self._attempt((*(self.sketch.gestures if self.sketch else ()), gesture))
+        waiting = self.sketch.gestures if self.sketch else ()
+        if gesture.mends and waiting and waiting[-1].cuts == gesture.mends:
+            self._attempt(waiting[:-1])  # So the call comes back with all its arguments.
+        elif waiting or gesture.wires:
+            self._attempt((*waiting, gesture))
         else:
             with self._editor.batch():
                 gesture.perform()

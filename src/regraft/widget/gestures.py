@@ -7,10 +7,11 @@ from typing import Any
 
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, quoted, refusing
-from regraft.graph.duplicates import copy_name, duplicated
+from regraft.graph.duplicates import duplicated
 from regraft.graph.names import find, free_name, stem_of
 from regraft.graph.sketch import outputs_of, sources_of
-from regraft.graph.structure import Graph, Node
+from regraft.graph.structure import Graph, Node, Ref
+from regraft.graph.wiring import call_on
 from regraft.graph.write import unchecked_config_text
 from regraft.keras_bridge.instantiate import instantiate
 from regraft.versions.surgery import Surgery
@@ -26,11 +27,15 @@ class Gesture:
     Attributes:
         wires: Whether it may leave the graph half wired, and so begin a draft.
         selects: The layers that it makes.
+        cuts: The source and target of the wire that it cuts.
+        mends: The same, of the wire that it adds. In a draft, the two cancel out.
     """
 
     perform: Callable[[], object]
     wires: bool = False
     selects: tuple[str, ...] = ()
+    cuts: tuple[str, str] | None = None
+    mends: tuple[str, str] | None = None
 
 
 class Gestures:
@@ -68,9 +73,11 @@ class Gestures:
                 layer, path = self._new(fields["how"], {}, graph, fields["target"])
                 return Gesture(partial(self._merge, layer, fields["source"], fields["target"]), True, (path,))
             case "wire":
-                return Gesture(partial(self._wire, **fields), True)
+                return Gesture(
+                    partial(self._wire, **fields), True, mends=_ends(graph, fields) if fields["how"] == "also" else None
+                )
             case "unwire":
-                return Gesture(partial(self._unwire, **fields), True)
+                return Gesture(partial(self._unwire, **fields), True, cuts=_ends(graph, fields))
             case "output":
                 return Gesture(partial(self._output, **fields), True)
             case _:
@@ -92,15 +99,16 @@ class Gestures:
             self._editor.connect(layer.name, [source])
 
     def _duplicate(self, paths: list[str]) -> None:
-        """One plain layer is inserted, which reads best in a script. Only a config can say the rest."""
-        graph = self._surgery.graph()
-        if len(paths) == 1 and _is_plain(node := find(graph, paths[0])):
+        """Plain layers are inserted, which reads best in a script. Only a config can say the rest."""
+        graph, copies = duplicated(self._surgery.graph(), paths)
+        if not all(_is_plain(find(graph, path)) for path in copies):
+            self._editor.set_trait("config", unchecked_config_text(graph, self._surgery.revision.checked.dialect))
+            return
+        for path, after in copies.items():
             with self._surgery.trainer.live.context.active():
-                layer = instantiate(node.named(copy_name(node.name, _holder(graph, paths[0]).nodes)))
-            self._editor.insert(layer, after=paths[0])
-        else:
-            dialect = self._surgery.revision.checked.dialect
-            self._editor.set_trait("config", unchecked_config_text(duplicated(graph, paths)[0], dialect))
+                layer = instantiate(find(graph, path))
+            sources = sources_of(graph, path)
+            self._editor.insert(layer, after=after, inputs=None if sources == [after] else sources)
 
     def _sources(self, target: str) -> list[str]:
         with refusing(f'connect "{target}"'):
@@ -116,7 +124,11 @@ class Gestures:
         sources = [] if how == "instead" else self._sources(target)
         if source in sources:
             raise EditError(f'Cannot connect "{target}" to "{source}": it takes that input already.')
-        self._editor.connect(target, [*sources, source])
+        # It takes the place of an input that the draft has cut, since a merge's order matters.
+        valid = self._surgery.revision.checked.graph
+        before = sources_of(valid, target) if target in dict(valid.walk()) else []
+        place = next((at for at, path in enumerate(before) if path not in sources), len(sources))
+        self._editor.connect(target, [*sources[:place], source, *sources[place:]])
 
     def _unwire(self, source: str, target: str | None) -> None:
         sources = outputs_of(self._surgery.graph()) if target is None else self._sources(target)
@@ -136,12 +148,22 @@ class Gestures:
         self._editor.set_outputs(list(dict.fromkeys([*swapped, name])))
 
 
+def _ends(graph: Graph, fields: dict[str, Any]) -> tuple[str, str]:
+    """A nested model's only output and the model itself are one source."""
+    source = fields["source"]
+    while (parent := source.rpartition("/")[0]) and outputs_of(_holder(graph, source)) == [source[len(parent) + 1 :]]:
+        source = parent
+    return source, fields["target"]
+
+
 def _holder(graph: Graph, path: str) -> Graph:
     parent = path.rpartition("/")[0]
     return (find(graph, parent).inner if parent else None) or graph
 
 
 def _is_plain(node: Node) -> bool:
+    """Whether `insert` would make the same call."""
     (call,) = node.calls
+    refs = [Ref(name) for name in dict.fromkeys(ref.layer for ref in call.refs)]
     options = [value for value in call.kwargs.values() if value is not None]
-    return not (node.inner or node.is_operation or options) and list(call.args) == list(call.refs[:1])
+    return not (node.inner or node.is_operation or options) and list(call.args) == call_on(node, refs).args

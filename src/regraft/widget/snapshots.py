@@ -16,6 +16,7 @@ from regraft.training.history import History
 from regraft.training.progress import Progress
 from regraft.versions.surgery import Surgery
 from regraft.widget.drafts import Sketch
+from regraft.widget.hints import hints_of
 from regraft.widget.watching import is_light
 
 _MOST_EPOCHS, _MOST_MARKS = 400, 200
@@ -77,6 +78,7 @@ def setup_of(surgery: Surgery) -> Json:
         "optimizer": live.optimizer_name,
         "losses": [{"output": output, "name": name} for output, name in losses],
         "inferred": recipe.infers_loss(live.sample),
+        "hints": hints_of(surgery.trainer),
     }
 
 
