@@ -20,7 +20,7 @@ PYTHON = str(PROGRAMS / "python")
 # Each name is also an extra in pyproject.toml.
 COMMANDS = {
     "demo": [[PYTHON, "-m", "jupyterlab", "notebooks/quickstart.ipynb"]],
-    "test": [[PYTHON, "-m", "pytest"]],
+    "test": [[PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]],
     "lint": [
         [PYTHON, "-m", "ruff", "check"],
         [PYTHON, "-m", "ruff", "format", "--check"],

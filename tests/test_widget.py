@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import threading
 import weakref
 from pathlib import Path
 
@@ -230,6 +231,16 @@ def test_watching_and_previews_leave_a_seeded_run_as_it_is(few, page_of, kind):
         return values(editor.model)
 
     assert same(run(watched=True), run(watched=False))
+
+
+def test_an_update_never_waits_for_a_turn(editor, page):
+    page.watch(paths=["out"], outcome=0)
+    editor.widget._shown.clear()
+    update = threading.Thread(target=editor.widget.refresh)
+    with editor.batch():
+        update.start()
+        update.join(60)
+        assert not update.is_alive()
 
 
 def test_closing_frees_what_the_widget_has_looked_at(few, page_of):

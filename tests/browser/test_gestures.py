@@ -85,6 +85,7 @@ def test_change_a_layers_settings(notebook, view):
     assert (config["units"], config["activation"], config["use_bias"]) == (40, "tanh", False)
     assert config["kernel_regularizer"]["config"] == {"l2": 0.25}
     assert config["kernel_initializer"]["class_name"] == "HeNormal"
+    view.layer("first").click()
     for _ in range(7):
         notebook.page.keyboard.press("Control+z")
     expect(view.button("Undo")).to_be_disabled()

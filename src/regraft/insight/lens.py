@@ -28,9 +28,8 @@ class Lens:
         self._kept: Study | None = None
 
     def forget(self) -> None:
-        """Lets go of the model's variables and of the samples."""
-        with self._trainer.turns.take():
-            self._kept = None
+        """Lets go of the model's variables and of the samples. It takes no turn, so any lock may be held."""
+        self._kept = None
 
     def thumbnails(self, paths: Sequence[str], size: int) -> dict[str, Picture]:
         """The main weight of each layer that has one."""
