@@ -65,6 +65,12 @@ test("a skip connection moves no layer sideways, and its + is clear of what it s
   expect(Math.abs(middle?.x ?? 0)).toBeGreaterThan((skipped.shown.get("a")?.width ?? 0) / 2 + 9);
 });
 
+test("a head that grows moves no other", () => {
+  const heads = [entry("in"), entry("a", "in"), entry("b", "in")];
+  const [even, longer] = [staged(graphOf(heads, ["a", "b"])), staged(graphOf([...heads, entry("c", "b")], ["a", "c"]))];
+  expect(corners(longer, "in", "a", "b").map(([x]) => x)).toEqual(corners(even, "in", "a", "b").map(([x]) => x));
+});
+
 test("a layer that is called twice keeps its place, with a wire that goes back", () => {
   const scene = staged(graphOf([entry("in"), entry("twice", "in", "between"), entry("between", "twice")], ["twice"]));
   const [first = 0, second = 0] = corners(scene, "twice", "between").map(([, y]) => y);

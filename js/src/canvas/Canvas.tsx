@@ -131,7 +131,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   const box = drag && boundsOf([drag.start, drag.end]);
   const overflows = drawn && size && !contains(grown(camera.seen(), 4), scene.bounds);
   return (
-    <div className="regraft-canvas" data-direction={scene.direction} data-draft={Boolean(draft)}>
+    <div className="regraft-canvas" data-draft={Boolean(draft)}>
       <Tools stage={stage} camera={camera} mode={mode} onMode={onMode} onFound={wanted.go} />
       <div className="regraft-field">
         {/* biome-ignore lint/a11y/useSemanticElements: a fieldset cannot clip and scroll as this must */}

@@ -123,8 +123,10 @@ export function useCamera(
     const [before, seen] = [{ ...now.current }, controls.seen()];
     Object.assign(now.current, { scene, size });
     if (!size) return;
+    const { width, height } = scene.bounds;
+    const fits = Math.min(size.width / width, size.height / height) >= LEAST_READABLE && !before.panned;
     const turned = before.scene.direction !== scene.direction;
-    if (!before.size || turned || (before.size !== size && !before.moved)) return controls.start();
+    if (!before.size || turned || (before.size !== size && (fits || !before.moved))) return controls.start();
     if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
     if (before.scene === scene) return;
     // The first layer on screen that is still there stays where it is.

@@ -104,7 +104,7 @@ export function App() {
           }}
         />
         <Setup confirms={session.confirms} onConfirms={session.setConfirms} />
-        <div className="regraft-body">
+        <div className="regraft-body" data-direction={stage.direction}>
           <Canvas
             stage={stage}
             fates={fates}

@@ -39,7 +39,10 @@ export function arrange(sizes: Size[], pairs: Pair[]): Arrangement {
         ? chain(places.map(sizeAt))
         : untangle(places.map(sizeAt), local);
     const between = knot.centres.filter((_, offset) => !cuts.has(first + offset));
-    const shift = { x: -medianOf(between.map(({ x }) => x)), y: (centres[first]?.y ?? 0) - (knot.centres[0]?.y ?? 0) };
+    // Branches that join again keep their main one on the spine. Heads spread evenly, however long each is.
+    const across = between.map(({ x }) => x);
+    const spine = cuts.has(last) ? medianOf(across) : medianOf([...new Set(across)]);
+    const shift = { x: -spine, y: (centres[first]?.y ?? 0) - (knot.centres[0]?.y ?? 0) };
     const moved = ({ x, y }: Point) => ({ x: x + shift.x, y: y + shift.y });
     for (const [offset, centre] of knot.centres.entries()) {
       centres[first + offset] = cuts.has(first + offset) ? { ...moved(centre), x: 0 } : moved(centre);
