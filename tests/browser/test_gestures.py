@@ -156,7 +156,7 @@ def test_several_layers_are_frozen_reset_and_duplicated(notebook, view):
     assert notebook.value("[layer.trainable for layer in editor.model.layers]") == [False, True, False, True]
     view.button("Unfreeze").click()
     view.button("Reset").click()
-    expect(view.layer("hidden_1").locator("em")).to_have_text("new")
+    expect(view.layer("hidden_1").locator("em")).to_have_text(["new"])
     unchanged = "[bool(np.array_equal(a, b)) for a, b in zip(before[::2], values(editor.model)[::2])]"
     assert notebook.value(unchanged) == [False, True, False, True]
 
