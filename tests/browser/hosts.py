@@ -1,15 +1,10 @@
 """The hosts other than JupyterLab, the model that is shown in each, and what must hold in all of them."""
 
 import os
-import secrets
-import socket
-import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import nbformat
-from lab import Lab, Notebook, until
+from lab import Notebook, write_notebook
 from playwright.sync_api import expect
 
 CHAIN = ["point", "first", "second", "out"]
@@ -28,44 +23,6 @@ def new_editor():
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
     return regraft.Editor(model, (x, y), (x, y))
 """
-
-
-def write_notebook(path, *sources):
-    cells = [nbformat.v4.new_code_cell(source) for source in sources]
-    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
-
-
-def environment_in(folder):
-    """Keeps a Jupyter program away from the user's own settings."""
-    names = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_SETTINGS_DIR"]
-    names += ["JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR"]
-    return {**os.environ, **{name: str(folder / name.lower()) for name in names}}
-
-
-@contextmanager
-def serving(folder, program, *options):
-    """`{port}` and `{token}` in an option are filled in."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    host = Lab(folder, f"http://127.0.0.1:{port}", secrets.token_hex())
-    filled = [option.format(port=port, token=host.token) for option in options]
-    with (folder / "server.log").open("wb") as log:
-        command = [sys.executable, "-m", program, "--no-browser", *filled]
-        server = subprocess.Popen(command, cwd=folder, env=environment_in(folder), stdout=log, stderr=log)
-
-    def listens():
-        assert server.poll() is None, (folder / "server.log").read_text(encoding="utf-8")
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        until(listens)
-        yield host
-    finally:
-        server.terminate()
-        server.wait(60)
 
 
 @contextmanager
@@ -112,10 +69,6 @@ def show(notebook, shown="editor"):
     notebook.run_cell(0, shown)
     expect(notebook.view().root).to_be_attached()
     return notebook.view()
-
-
-def expect_layers(view, names):
-    expect(view.root.locator("[data-layer] strong")).to_have_text(names)
 
 
 def expect_kernel(view, state):

@@ -69,6 +69,44 @@ class Lab:
             return None
 
 
+def write_notebook(path, *sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
+
+
+def environment_in(folder):
+    """Keeps a Jupyter program away from the user's own settings."""
+    names = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_SETTINGS_DIR"]
+    names += ["JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR"]
+    return {**os.environ, **{name: str(folder / name.lower()) for name in names}}
+
+
+@contextmanager
+def serving(folder, program, *options):
+    """`{port}` and `{token}` in an option are filled in."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    host = Lab(folder, f"http://127.0.0.1:{port}", secrets.token_hex())
+    filled = [option.format(port=port, token=host.token) for option in options]
+    with (folder / "server.log").open("wb") as log:
+        command = [sys.executable, "-m", program, "--no-browser", *filled]
+        server = subprocess.Popen(command, cwd=folder, env=environment_in(folder), stdout=log, stderr=log)
+
+    def listens():
+        assert server.poll() is None, (folder / "server.log").read_text(encoding="utf-8")
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        until(listens)
+        yield host
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
 @contextmanager
 def jupyterlab(folder: Path, subshells="disabled"):
     settings = {
@@ -77,31 +115,14 @@ def jupyterlab(folder: Path, subshells="disabled"):
         "notebook-extension/tracker": {"windowingMode": "none"},
     }
     for plugin, values in settings.items():
-        file = folder / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        file = Path(environment_in(folder)["JUPYTERLAB_SETTINGS_DIR"]) / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values), encoding="utf-8")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    lab = Lab(folder, f"http://127.0.0.1:{port}", secrets.token_hex())
-    folders = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_RUNTIME_DIR": "runtime", "JUPYTER_DATA_DIR": "data"}
-    folders |= {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "IPYTHONDIR": "ipython"}
-    options = ["--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", f"--port={port}"]
-    options += [f"--IdentityProvider.token={lab.token}", "--LabApp.extension_manager=readonly"]
-    with (folder / "lab.log").open("wb") as log:
-        server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *options],
-            cwd=folder,
-            env={**os.environ, **{name: str(folder / path) for name, path in folders.items()}},
-            stdout=log,
-            stderr=log,
-        )
-    try:
+    options = ["--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
+    options += ["--IdentityProvider.token={token}", "--LabApp.extension_manager=readonly"]
+    with serving(folder, "jupyterlab", *options) as lab:
         until(lab.is_up)
         yield lab
-    finally:
-        server.terminate()
-        server.wait(60)
 
 
 class Notebook:
@@ -229,9 +250,7 @@ def open_notebook(lab, browser, content, scale=1):
     if isinstance(content, Path):
         shutil.copy(content, lab.folder / name)
     else:
-        cells = [nbformat.v4.new_code_cell() for _ in range(content)]
-        metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), lab.folder / name)
+        write_notebook(lab.folder / name, *[""] * content)
     with browser.new_context(viewport={"width": 1440, "height": 1500}, device_scale_factor=scale) as context:
         yield Notebook(lab, context.new_page(), name)
 

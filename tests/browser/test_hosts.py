@@ -17,21 +17,17 @@ from hosts import (
     WITHOUT_SECOND,
     NotebookAt,
     delete,
-    environment_in,
     epochs_in,
     expect_kernel,
-    expect_layers,
     expect_more_epochs,
     keep_picture,
     new_page,
     opened,
     problems_in,
-    serving,
     show,
-    write_notebook,
 )
 from jupyterlab._version import version_info
-from lab import View, jupyterlab, until
+from lab import View, environment_in, jupyterlab, serving, until, write_notebook
 from playwright.sync_api import expect
 
 PACKAGES = Path(__file__).parents[2] / "js" / "node_modules"
@@ -47,12 +43,12 @@ editor
 
 def edit_and_train(view, truth):
     """`truth` gives the kernel's layers and its number of epochs."""
-    expect_layers(view, CHAIN)
+    view.expect_layers(*CHAIN)
     delete(view, "second")
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     assert truth() == (WITHOUT_SECOND, 0)
     view.root.page.keyboard.press("Control+z")
-    expect_layers(view, CHAIN)
+    view.expect_layers(*CHAIN)
     assert truth() == (CHAIN, 0)
     view.train(2, total=2)
     assert truth() == (CHAIN, 2)
@@ -114,7 +110,7 @@ def expect_graph_to_fill(view, container):
 
 def test_in_an_hbox_it_takes_the_room_that_is_left(notebook):
     view = show(notebook, "ipywidgets.HBox([ipywidgets.Button(description='Beside'), editor.widget])")
-    expect_layers(view, CHAIN)
+    view.expect_layers(*CHAIN)
     keep_picture(view, "hbox")
     expect_graph_to_fill(view, notebook.page.locator(".widget-hbox"))
     beside = notebook.page.get_by_role("button", name="Beside")
@@ -147,7 +143,7 @@ def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_pat
         view.button("Pause").click()
         view.expect_state("paused")
         delete(view, "second")
-        expect_layers(view, WITHOUT_SECOND)
+        view.expect_layers(*WITHOUT_SECOND)
         keep_picture(view, "subshells")
         paused_at = epochs_in(view)
         view.button("Train").click()

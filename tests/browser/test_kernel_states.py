@@ -12,7 +12,6 @@ from hosts import (
     delete,
     epochs_in,
     expect_kernel,
-    expect_layers,
     expect_more_epochs,
     keep_picture,
     new_page,
@@ -81,7 +80,7 @@ def view(notebook):
     if not notebook.value("'new_editor' in globals()"):
         notebook.run(SETUP)
     view = show(notebook)
-    expect_layers(view, CHAIN)
+    view.expect_layers(*CHAIN)
     yield view
     assert notebook.problems == []
 
@@ -138,7 +137,7 @@ def test_a_callbacks_edit_and_the_end_of_a_run_show_where_messages_are_lost(note
         "        if epoch == 1: editor.remove('second')\n"
         "editor.fit(epochs=4, background=True, verbose=0, callbacks=[Prune()]);",
     )
-    expect_layers(lossy, WITHOUT_SECOND)
+    lossy.expect_layers(*WITHOUT_SECOND)
     expect(lossy.root.locator(".regraft-chart")).to_have_attribute("data-epochs", "4")
     lossy.expect_state("idle")
     right = notebook.value("float(np.mean(editor.predict(x).argmax(-1) == y))")
@@ -165,9 +164,9 @@ def test_an_edit_waits_for_a_long_cell_and_lands(notebook, lab, view):
     with long_cell(notebook, lab):
         delete(view, "second")
         expect(waiting_in(view)).to_contain_text("remove second")
-        expect_layers(view, CHAIN)
+        view.expect_layers(*CHAIN)
         keep_picture(view, "busy")
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     expect(waiting_in(view)).to_have_count(0)
     assert notebook.value("editor.layers") == WITHOUT_SECOND
 
@@ -179,7 +178,7 @@ def test_a_waiting_edits_refusal_is_not_hidden_by_the_next_edit(notebook, lab, v
         view.field("units").press("Enter")
         delete(view, "second")
         expect(waiting_in(view)).to_contain_text("update first; remove second")
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     expect(waiting_in(view)).to_have_count(0)
     expect(view.root.get_by_role("alert")).to_contain_text('Cannot update "first"')
 
@@ -191,7 +190,7 @@ def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
     expect(waiting_in(view)).to_be_visible()
     notebook.command("notebook:interrupt-kernel")
     expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
 
 
@@ -212,7 +211,7 @@ def test_an_edit_made_while_the_connection_is_down_lands_when_it_is_back(noteboo
         delete(view, "second")
         expect(waiting_in(view)).to_contain_text("remove second. It is out of reach.")
         keep_picture(view, "unreachable")
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     assert notebook.value("editor.layers") == WITHOUT_SECOND
 
 
@@ -235,7 +234,7 @@ def test_an_edit_whose_answer_is_lost_with_the_connection_stops_waiting(notebook
     until((lab.folder / "edited").exists)
     with connection_dropped(view):
         pass
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     expect(view.root.get_by_role("alert")).to_contain_text("its answer was lost: remove second")
 
 
@@ -245,18 +244,18 @@ def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, 
     other.layer("second").click()
     expect(view.layer("second")).to_have_attribute("aria-pressed", "true")
     notebook.page.keyboard.press("Delete")
-    expect_layers(view, WITHOUT_SECOND)
+    view.expect_layers(*WITHOUT_SECOND)
     train_without_end(other)
     notebook.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
     notebook.page.reload()
     for each in (view, other):
-        expect_layers(each, WITHOUT_SECOND)
+        each.expect_layers(*WITHOUT_SECOND)
         each.expect_state("training")
         expect_more_epochs(each)
     view.button("Stop").click()
     other.expect_state("idle")
     view.button("Undo").click()
-    expect_layers(other, CHAIN)
+    other.expect_layers(*CHAIN)
     assert epochs_in(other) == notebook.value("len(editor.history['loss'])")
 
 
@@ -306,5 +305,5 @@ def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, vi
     expect(view.root.get_by_text("The kernel has gone, so this is read-only")).to_be_visible()
     expect(view.button("Train")).to_be_disabled()
     expect(waiting_in(view)).to_have_count(0)
-    expect_layers(view, CHAIN)
+    view.expect_layers(*CHAIN)
     keep_picture(view, end.__name__)

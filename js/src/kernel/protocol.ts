@@ -226,7 +226,6 @@ export interface Traits {
   _catalog: Catalog;
   _fields: Record<string, Field[]>;
   _pictures: Sight<{
-    rows: number;
     weights: Record<string, Picture>;
     activations: Record<string, Picture>;
     gradients: Record<string, Health>;

@@ -26,6 +26,12 @@ def find(graph: Graph, path: object) -> Node:
     return node
 
 
+def holder_of(graph: Graph, path: str) -> Graph:
+    """The model, nested or not, that holds the layer at `path`."""
+    parent = path.rpartition("/")[0]
+    return (find(graph, parent).inner if parent else None) or graph
+
+
 def as_names(given: Any) -> tuple[Any, ...]:
     """None, one name or several, as a tuple. `find` refuses whatever in it is not a name."""
     if given is None:

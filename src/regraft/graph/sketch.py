@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from regraft.graph.names import find
+from regraft.graph.names import find, holder_of
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order
 from regraft.graph.structure import Graph, Ref
@@ -41,9 +41,7 @@ def without_downstream(graph: Graph, paths: list[str]) -> Graph:
 def sources_of(graph: Graph, path: str) -> list[str]:
     """The paths of the layers that feed this one, each once. Masks are left out."""
     node, (parent, slash, _) = find(graph, path), path.rpartition("/")
-    holder = find(graph, parent).inner if parent else graph
-    assert holder is not None
-    call = node.calls[0]
+    holder, call = holder_of(graph, path), node.calls[0]
     named = [value for key, value in call.kwargs.items() if not key.endswith("mask")]
     return list(dict.fromkeys(parent + slash + _path_of(holder, ref) for ref in leaves([call.args, named], Ref)))
 

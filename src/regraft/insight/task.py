@@ -10,6 +10,7 @@ from regraft.data.matching import shape_of, shapes_fit
 from regraft.errors import EditError
 from regraft.graph.shapes import Shape
 from regraft.insight.objective import Term
+from regraft.training.inference import PROBABILITIES
 
 
 class Task(NamedTuple):
@@ -44,9 +45,7 @@ def task_of(labels: Any, output: Shape, activation: str, term: Term) -> tuple[Ta
         raise EditError("the labels are not numbers.")
     values, alike = labels.astype(np.float32), shapes_fit(shape_of(labels), output)
     width, loss = (output[-1] or 1) if len(output) > 1 else 1, term.kind
-    logits = activation not in ("softmax", "sigmoid") and not (
-        term.is_cross_entropy and not term.setting("from_logits")
-    )
+    logits = activation not in PROBABILITIES and not (term.is_cross_entropy and not term.setting("from_logits"))
     rows = len(values)
     if width > 1 and shapes_fit(shape_of(labels), output[:-1]) and (not alike or "sparse" in loss):
         if (ignored := term.setting("ignore_class")) is not None:

@@ -6,10 +6,8 @@ import keras
 
 from regraft.data.matching import values_of
 from regraft.data.sources import Batch
-from regraft.training.inference import last_activation
+from regraft.training.inference import PROBABILITIES, last_activation
 from regraft.training.recipe import Recipe
-
-PROBABILITIES = ("softmax", "sigmoid")
 
 
 class Mismatch(NamedTuple):

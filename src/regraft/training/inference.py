@@ -9,6 +9,7 @@ from regraft.data.matching import shape_of, shapes_fit, values_of
 from regraft.graph.shapes import Shape
 from regraft.graph.structure import Graph, Ref
 
+PROBABILITIES = ("softmax", "sigmoid")
 _PASSES_VALUES_ON = ("Dropout", "Reshape", "Flatten", "Identity", "Permute")
 
 
@@ -18,7 +19,7 @@ def infer(labels: Any, output: Shape, activation: str) -> tuple[Any, Any]:
     whole = values is not None and bool(np.all(values == np.round(values)) and values.min() >= 0)
     binary = whole and values is not None and values.max() <= 1
     alike = shapes_fit(shape, output) and not (activation == "softmax" and output[-1] == 1)
-    logits = activation not in ("softmax", "sigmoid")
+    logits = activation not in PROBABILITIES
     if whole and not alike and (len(shape) == 1 or shape[-1] == 1 or shapes_fit(shape, output[:-1])):
         return keras.losses.SparseCategoricalCrossentropy(from_logits=logits), "accuracy"
     one_hot = binary and values is not None and values.ndim > 1 and shape[-1] != 1 and bool(np.all(values.sum(-1) == 1))

@@ -59,7 +59,7 @@ class LiveModel:
         self._compiled_with: Any | None = None
 
     def check_has_layers(self) -> None:
-        if all(node.is_input for node in self.revision.checked.graph.nodes.values()):
+        if self.revision.checked.graph.is_bare:
             raise EditError("there are no layers yet. Add one with editor.insert, or with + in the widget.")
 
     def model(self) -> Any:

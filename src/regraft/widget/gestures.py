@@ -8,7 +8,7 @@ from typing import Any
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, quoted, refusing
 from regraft.graph.duplicates import duplicated
-from regraft.graph.names import find, free_name, stem_of
+from regraft.graph.names import find, free_name, holder_of, stem_of
 from regraft.graph.sketch import outputs_of, sources_of
 from regraft.graph.structure import Graph, Node, Ref
 from regraft.graph.wiring import call_on
@@ -90,7 +90,9 @@ class Gestures:
         """A layer and its path. It is named here, since on the page's thread Keras' names start again at `dense`."""
         parent, slash, _ = beside.rpartition("/")
         with refusing(f"insert {class_name}"):
-            name = free_name(stem_of(class_name.partition(" ")[0]).removesuffix("_layer"), _holder(graph, beside).nodes)
+            name = free_name(
+                stem_of(class_name.partition(" ")[0]).removesuffix("_layer"), holder_of(graph, beside).nodes
+            )
             return self._catalog.make(class_name, settings, name), parent + slash + name
 
     def _place(self, layer: Any, source: str | None) -> None:
@@ -151,14 +153,9 @@ class Gestures:
 def _ends(graph: Graph, fields: dict[str, Any]) -> tuple[str, str]:
     """A nested model's only output and the model itself are one source."""
     source = fields["source"]
-    while (parent := source.rpartition("/")[0]) and outputs_of(_holder(graph, source)) == [source[len(parent) + 1 :]]:
+    while (parent := source.rpartition("/")[0]) and outputs_of(holder_of(graph, source)) == [source[len(parent) + 1 :]]:
         source = parent
     return source, fields["target"]
-
-
-def _holder(graph: Graph, path: str) -> Graph:
-    parent = path.rpartition("/")[0]
-    return (find(graph, parent).inner if parent else None) or graph
 
 
 def _is_plain(node: Node) -> bool:

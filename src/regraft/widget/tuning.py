@@ -5,8 +5,7 @@ from typing import Any
 
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, cause_of, refusing
-from regraft.training.advice import PROBABILITIES
-from regraft.training.inference import last_activation
+from regraft.training.inference import PROBABILITIES, last_activation
 from regraft.training.trainer import Trainer
 from regraft.widget.controller import Controller
 

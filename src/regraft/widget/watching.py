@@ -121,7 +121,7 @@ class Watching:
             "activations": lambda paths: lens.activations(paths, row, _THUMBNAIL),
             "gradients": lens.health,
         }
-        return {"rows": lens.rows(), **{mode: ways[mode](paths) for mode, paths in shown.items() if mode in ways}}
+        return {mode: ways[mode](paths) for mode, paths in shown.items() if mode in ways}
 
     def _inside(self, path: str, row: int) -> Json:
         return {
