@@ -1,22 +1,22 @@
 """Edit a live Keras model as a graph, and go on training with what it has learned."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from regraft.errors import EditError
+from regraft.errors import EditError, FormatError
 from regraft.report import Report
 
-__all__ = ["EditError", "Editor", "Report"]
+__all__ = ["EditError", "Editor", "FormatError", "Report", "load", "read_model", "sync", "transfer"]
 
 if TYPE_CHECKING:
+    from regraft.api import load, read_model, sync, transfer
     from regraft.editor import Editor
 else:
-    # Keras takes seconds to import, so it waits until someone asks for the editor.
-    def __getattr__(name: str) -> type:
-        if name != "Editor":
+    # Keras takes seconds to import, so it waits until someone asks for what needs it.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
             raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-        from regraft.editor import Editor
-
-        return Editor
+        return getattr(import_module("regraft.editor" if name == "Editor" else "regraft.api"), name)
 
     def __dir__() -> list[str]:
         return list(__all__)

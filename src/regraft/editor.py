@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ class Editor(Edits, traitlets.HasTraits):
         batch_size: int = 32,
         copy: bool = True,
         repair: bool = True,
+        weights: str | os.PathLike[str] | None = None,
         custom_objects: Mapping[str, Any] | None = None,
         cache_bytes: int | None = None,
         seed: int | None = None,
@@ -74,6 +76,10 @@ class Editor(Edits, traitlets.HasTraits):
         super().__init__(repair=repair)
         with refusing("use the data"):
             training = None if data is None else source_of(data)
+        if weights is not None or isinstance(source, os.PathLike) or (isinstance(source, str) and "{" not in source):
+            from regraft.files.read.reading import model_from
+
+            source, copy = model_from(source, weights, custom_objects), False
         self._open = opening.open_source(
             source, training, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
         )
@@ -273,6 +279,14 @@ class Editor(Edits, traitlets.HasTraits):
     def predict(self, x: Any) -> Any:
         """The model's outputs for `x`."""
         return scoring.predict(self._trainer, x)
+
+    # Files
+
+    def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Writes the model for other tools."""
+        from regraft.files.export.exporting import export
+
+        export(self._surgery, path, format)
 
     # Lifetime
 

@@ -12,6 +12,12 @@ class EditError(ValueError):
     __module__ = "regraft"
 
 
+class FormatError(ValueError):
+    """A file that cannot be read, or a model that cannot be written in the form that was asked for."""
+
+    __module__ = "regraft"
+
+
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
@@ -51,3 +57,14 @@ def refusing(action: str) -> Iterator[None]:
         yield
     except EditError as error:
         raise EditError(f"Cannot {action}: {error}") from error.__cause__
+
+
+@contextmanager
+def refusing_file(verb: str, path: object) -> Iterator[None]:
+    """Makes what is refused inside a `FormatError` that opens with 'Cannot <verb> "<path>"'. It may be nested."""
+    try:
+        yield
+    except (EditError, FormatError) as error:
+        if isinstance(error, FormatError) and str(error).startswith("Cannot "):
+            raise
+        raise FormatError(f'Cannot {verb} "{path}": {error}') from error.__cause__

@@ -16,6 +16,7 @@ from regraft.keras_bridge.variables import is_random_state
 from regraft.report import Report
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Applied, Setting
+from regraft.training.journal import Change as Entry
 from regraft.training.trainer import Trainer
 from regraft.versions.planning import Draft, checked_draft, plan
 from regraft.versions.preview import preview_of
@@ -132,6 +133,23 @@ class Surgery:
                 each.report = report
         if change:
             self._publish(change)
+
+    def replace_weights(
+        self, action: str, choose: Callable[[Revision], tuple[Revision, Report]], record: Entry
+    ) -> Report:
+        """An edit that leaves the graph alone. `choose` gives the next revision and its report, in a turn."""
+        with self.trainer.turns.take():
+            with refusing(action):
+                if self._draft is not None:
+                    raise EditError("a batch is open.")
+                after, report = choose(self.revision)
+            with uninterrupted():
+                change = self._switch(_title(action), Repair(after), same_architecture=False)._replace(report=report)
+                self.trainer.journal.add(record)
+                self.redoable.clear()
+                self.undoable.append(Step(action, change.before, same_architecture=False))
+        self._publish(change)
+        return report
 
     def undo(self) -> Report:
         return self._travel("undo", self.undoable, self.redoable)

@@ -1,0 +1,1 @@
+"""Workspaces, readers and exporters."""
