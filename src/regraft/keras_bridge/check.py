@@ -1,5 +1,6 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from regraft.keras_bridge.describe import serialize, spec_from
 from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
 from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
+from regraft.keras_bridge.safety import Claims, admit_node
 from regraft.keras_bridge.stamps import can_stamp
 from regraft.keras_bridge.variables import describe_variables
 
@@ -28,7 +30,7 @@ _TAKE_ONE_TENSOR = tuple(f"keras.src.layers.{module}" for module in _FAMILIES + 
 
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
     """Raises `EditError` unless every layer can be made and takes its inputs."""
-    checker = _Checker(previous)
+    checker = _Checker(graph, previous)
     return CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
 
 
@@ -109,7 +111,8 @@ def _inside(model: Node) -> Iterator[None]:
         yield
     except EditError as error:
         text = str(error)
-        text = f'"{model.name}/{text[1:]}' if text.startswith('"') else f'in "{model.name}", {text}'
+        if not re.match(rf'"([^"]*/)?{re.escape(model.name)}/', text):  # A refusal of its config has the path.
+            text = f'"{model.name}/{text[1:]}' if text.startswith('"') else f'in "{model.name}", {text}'
         raise EditError(text) from error.__cause__
 
 
@@ -118,7 +121,9 @@ def _same_layer(old: Node, new: Node) -> bool:
 
 
 class _Checker:
-    def __init__(self, previous: CheckedGraph | None) -> None:
+    def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
+        self._paths = {node.identity: path for path, node in graph.walk()}
+        self._claims: Claims = {}
         self._previous = previous.facts if previous else {}
         self._old_nodes = {node.identity: node for _, node in previous.graph.walk()} if previous else {}
         self._layers: dict[int, Any] = {}
@@ -162,6 +167,7 @@ class _Checker:
         if facts is None:
             facts = self._previous.get(node.identity)
             if facts is None or facts.first_call != call or not _same_layer(self._old_nodes[node.identity], node):
+                node = admit_node(node, self._paths[node.identity], self._claims)
                 facts = self._examine(node, call)
             self.facts[node.identity] = facts
             node = node if node.spec is facts.spec else replace(node, spec=facts.spec)

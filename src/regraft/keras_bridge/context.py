@@ -19,7 +19,7 @@ _drawing = threading.RLock()  # Python's generator is one for all threads.
 
 class Context:
     def __init__(self, model: Any, objects: Mapping[str, Any] | None, seed: int | None) -> None:
-        self._objects = {**_scoped_objects(), **(objects or {})}
+        self._objects = {**scoped_objects(), **(objects or {})}
         self._policy = keras.config.dtype_policy() if model is None else model.dtype_policy
         self._name_counts = dict(_name_counts())
         self.seed = seed
@@ -106,7 +106,7 @@ class Context:
 
 def custom_objects(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     """Adds to the custom objects in scope. Keras' own scope replaces them."""
-    scope: AbstractContextManager[Any] = keras.saving.custom_object_scope({**_scoped_objects(), **objects})
+    scope: AbstractContextManager[Any] = keras.saving.custom_object_scope({**scoped_objects(), **objects})
     return scope
 
 
@@ -120,7 +120,7 @@ def _drawing_aside() -> Iterator[None]:
             random.setstate(state)
 
 
-def _scoped_objects() -> Mapping[str, Any]:
+def scoped_objects() -> Mapping[str, Any]:
     return global_state.get_global_attribute("custom_objects_scope_dict") or {}
 
 

@@ -19,6 +19,8 @@ from regraft.graph.nests import as_json, substitute
 from regraft.graph.read import HEADER_KEYS, is_model, read_config
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Call, Graph, Json, Node
+from regraft.keras_bridge.stock import find_stock, is_model_part
+from regraft.keras_bridge.stock import is_stock as is_stock
 from regraft.keras_bridge.variables import trainable_flags, variables_of
 
 LiveVariables = dict[tuple[int, str], Any]
@@ -85,7 +87,7 @@ def describe_settings(settings: Mapping[str, Any]) -> tuple[Json, dict[str, Any]
         plain = _without_tuples(serialize(dict(settings)))
     except Exception as error:
         raise EditError(f"a setting cannot be written into a config. {cause_of(error)}") from error
-    return plain, _live_objects(settings.values())
+    return plain, live_objects(settings.values())
 
 
 def lambda_key(entry: Json) -> str:
@@ -169,7 +171,7 @@ def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:
     first = next((identity for identity, seen in layers.items() if seen is layer), node.identity)
     layers[node.identity] = layer
     parts = layer._flatten_layers() if isinstance(layer, keras.Layer) else [layer]
-    objects = _live_objects([*parts, *(value for part in parts for value in vars(part).values())])
+    objects = live_objects([*parts, *(value for part in parts for value in vars(part).values())])
     written = node.settings.get("trainable", True)
     flags = {} if node.is_input else trainable_flags(layer)
     flags = flags if any(flag != written for flag in flags.values()) else {}
@@ -177,8 +179,8 @@ def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:
 
 
 def _with_vocabulary(node: Node, layer: Any) -> Node:
-    """An adapted vocabulary is neither a weight nor in the config, so it is written into the config."""
-    if not hasattr(layer, "get_vocabulary") or node.settings.get("vocabulary", ()) is not None:
+    """An adapted vocabulary is neither a weight nor in the config, so it is written there. So is one from a file."""
+    if not hasattr(layer, "get_vocabulary") or not isinstance(node.settings.get("vocabulary", ()), str | None):
         return node
     lookup = getattr(layer, "_lookup_layer", layer)
     if not layer.get_vocabulary(include_special_tokens=False):
@@ -189,20 +191,24 @@ def _with_vocabulary(node: Node, layer: Any) -> Node:
     return node.with_settings(as_json(learned))
 
 
-def _live_objects(values: Any) -> dict[str, Any]:
-    """The user's own functions and classes among `values`, under the names that configs give them."""
+def live_objects(values: Any) -> dict[str, Any]:
+    """The functions and classes among `values` that a config alone cannot name, by the names that it gives them."""
     objects: dict[str, Any] = {}
     for value in values:
         if isinstance(value, types.FunctionType):
             if value.__name__ == "<lambda>":
                 with suppress(TypeError, ValueError):  # Then no config holds it either.
                     objects[_key_of_dump(serialize(list(func_dump(value))))] = value
-            elif not is_stock(value):
+            elif not _is_found_by_name(value):
                 objects[keras.saving.get_registered_name(value)] = value
-        elif not isinstance(value, type) and hasattr(type(value), "get_config") and not is_stock(type(value)):
+        elif not isinstance(value, type) and hasattr(type(value), "get_config") and not is_model_part(type(value)):
             objects[keras.saving.get_registered_name(type(value))] = type(value)
     return objects
 
 
-def is_stock(thing: Any) -> bool:
-    return str(thing.__module__).startswith("keras.src.")
+def _is_found_by_name(function: Any) -> bool:
+    """Older Keras writes no module for a function, so one from `keras.ops` would be lost."""
+    if not is_model_part(function):
+        return False
+    entry = keras.saving.serialize_keras_object(function)
+    return find_stock(entry["module"], entry["config"], function=True) is function

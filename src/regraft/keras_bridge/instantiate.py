@@ -1,8 +1,8 @@
 """From a graph node to a Keras layer, and calling it on symbolic tensors."""
 
 import inspect
-import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import keras
@@ -10,36 +10,27 @@ import keras
 from regraft.errors import EditError, cause_of, suggest
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import TensorSpec
-from regraft.graph.structure import Json, Node
+from regraft.graph.structure import Node
 from regraft.keras_bridge.context import custom_objects
-from regraft.keras_bridge.describe import lambda_key
+from regraft.keras_bridge.safety import admit, admit_node
 from regraft.keras_bridge.variables import mark_trainable_kind, parts_of, trainable_flags
 
 T = TypeVar("T")
+_BUILT = ("build_config", "compile_config")
 _NOT_SETTINGS = {"self", "args", "kwargs"}
 
 
 def instantiate(node: Node) -> Any:
     """A new, unbuilt layer."""
 
-    def live(entry: Json) -> Json:
-        key = lambda_key(entry)
-        if key not in node.objects:
-            raise EditError(f"{node.label} holds a lambda as bytecode, which is never loaded. Insert the live layer.")
-        return {"module": "builtins", "class_name": "function", "config": key, "registered_name": key}
-
-    def unbuilt(entry: Json) -> Json:
-        return {key: prepare(value) for key, value in entry.items() if key not in ("build_config", "compile_config")}
-
-    def prepare(part: Any) -> Any:
+    def unbuilt(part: Any) -> Any:
         return substitute(
-            part, _is_object, lambda entry: live(entry) if entry["class_name"] == "__lambda__" else unbuilt(entry)
+            part, _is_object, lambda entry: {key: unbuilt(each) for key, each in entry.items() if key not in _BUILT}
         )
 
-    spec = prepare(node.spec)
-    stock = getattr(keras.layers, spec["class_name"], None) if spec["module"] == "keras.layers" else None
+    node = admit_node(replace(node, spec=unbuilt(node.spec)), node.name, {})
     with custom_objects(node.objects):
-        layer = keras.saving.deserialize_keras_object({**spec, "registered_name": _lookup_name(spec, stock)})
+        layer = keras.saving.deserialize_keras_object(node.spec)
     if not isinstance(layer, keras.Operation):
         raise EditError(f"{node.label} is not a layer.")
     layer.name = node.name
@@ -72,7 +63,7 @@ def arguments(args: Any, kwargs: Any, kind: type[T], tensor: Callable[[T], Any])
             return tensor(part)
         if part["class_name"] == "__tuple__":
             return tuple(revive(part["config"]["value"]))
-        return keras.saving.deserialize_keras_object(part)
+        return keras.saving.deserialize_keras_object(*admit(part, None))
 
     return revive(args), revive(kwargs)
 
@@ -88,23 +79,12 @@ def spec_of(tensor: Any) -> TensorSpec:
 def explain(node: Node, error: Exception) -> str:
     """Why the node's settings make no layer."""
     layer_class = getattr(keras.layers, node.class_name, None)
-    if re.search(f"Could not (locate|deserialize) class '{re.escape(node.class_name)}'", str(error)):
-        known = [name for name in dir(keras.layers) if name[0].isupper()]
-        return (
-            f'there is no layer type "{node.class_name}". {suggest(node.class_name, known)} '
-            "A class of your own goes in custom_objects."
-        )
     if isinstance(layer_class, type) and "nrecognized keyword" in str(error):
         inits = (vars(base)["__init__"] for base in layer_class.__mro__ if "__init__" in vars(base))
         known = sorted({name for init in inits for name in inspect.signature(init).parameters} - _NOT_SETTINGS)
         if unknown := next((key for key in node.settings if key not in known), None):
             return f'{node.label} has no setting "{unknown}". {suggest(unknown, known)}'
     return f"{node.label} cannot have these settings. {cause_of(error)}"
-
-
-def _lookup_name(spec: Json, stock: Any) -> Any:
-    """Keras looks for custom classes under `registered_name`, which a hand-written entry leaves out."""
-    return spec["registered_name"] or (None if stock else spec["class_name"])
 
 
 def _is_object(part: Any) -> bool:
