@@ -1,0 +1,78 @@
+"""Opening a zip that anyone may have made."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any
+
+from regraft.errors import FormatError
+from regraft.files.limits import MAX_PARTS, check_expansion, check_json_size, read_json
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error)
+_AGAIN = "Download or save it again."
+
+
+class Archive(zipfile.ZipFile):
+    def getinfo(self, name: str) -> zipfile.ZipInfo:
+        try:
+            return super().getinfo(name)
+        except KeyError:
+            raise FormatError(f'the archive has no "{name}", so it is incomplete. {_AGAIN}') from None
+
+    def open(self, name: Any, *args: Any, **kwargs: Any) -> IO[bytes]:
+        with _headers():
+            return super().open(name, *args, **kwargs)
+
+    def json(self, name: str) -> Any:
+        check_json_size(self.getinfo(name).file_size)
+        return read_json(self.read(name))
+
+
+@contextmanager
+def opened_zip(path: Path) -> Iterator[Archive]:
+    """The archive, unless it is a bomb. Damage that is met inside the block becomes a `FormatError`."""
+    with _headers():
+        archive = Archive(path)
+    try:
+        with archive:
+            _vet(archive.infolist(), path.stat().st_size)
+            yield archive
+    except _DAMAGE as error:
+        raise _damaged(error) from error
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative path stays in its folder, on every system."""
+    path = PureWindowsPath(name)
+    return not (path.drive or path.root or ".." in path.parts or ":" in name or "\0" in name)
+
+
+def _vet(members: list[zipfile.ZipInfo], size: int) -> None:
+    if len(members) > MAX_PARTS:
+        raise FormatError(f"the archive has {len(members)} members, and the limit is {MAX_PARTS}.")
+    for member in members:
+        if not stays_inside(member.filename):
+            raise FormatError(f'its member "{member.filename}" points outside the archive, as no saved model does.')
+        if member.flag_bits & 1:
+            raise FormatError("the archive is encrypted. Unpack it with its password, and open what is inside.")
+        # The others unpack with no bound, whatever size a member declares.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise FormatError("the archive is damaged, or is compressed with something other than deflate. Unpack it.")
+    check_expansion(sum(member.file_size for member in members), size)
+
+
+@contextmanager
+def _headers() -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except (*_DAMAGE, OSError, ValueError, RuntimeError, OverflowError) as error:
+        raise _damaged(error) from error
+
+
+def _damaged(error: Exception) -> FormatError:
+    return FormatError(f"the archive is truncated or damaged ({str(error) or 'it ends early'}). {_AGAIN}")

@@ -1,0 +1,165 @@
+"""How much a file may ask for. A small file can declare far more than any machine holds."""
+
+import json
+import math
+from typing import Any
+
+from regraft.errors import FormatError
+from regraft.graph.nests import leaves
+from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
+from regraft.graph.structure import Graph, Node
+from regraft.keras_bridge.check import _Checker
+from regraft.keras_bridge.dialect import installed_dialect
+
+MAX_JSON_BYTES = 64 * 2**20
+MAX_DEPTH = 100
+MAX_CALLS = 10_000
+MAX_PARTS = 100_000
+"""Members of a zip, or groups and arrays of an HDF5 file."""
+MAX_UNSTORED_BYTES = 4 * 2**30
+"""The weights of an architecture that comes with none."""
+MAX_EXPANSION = 100
+"""Of compressed data."""
+MAX_WIDENING = 8
+"""Of stored weights: a quantised byte may become a float64."""
+ALLOWANCE = 64 * 2**20
+"""Bytes that are granted beyond either ratio."""
+
+
+def in_words(count: int) -> str:
+    if count >= 2**70:
+        return "more than 1024 EiB"
+    power = max(0, count.bit_length() - 1) // 10
+    return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB" if power else f"{count} bytes"
+
+
+def read_json(data: bytes | str) -> Any:
+    """JSON in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    check_json_size(len(data))
+    try:
+        value = json.loads(data.lstrip("\ufeff") if isinstance(data, str) else data)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise FormatError(f"its JSON is truncated or damaged ({error}). Download or save it again.") from None
+    check_depth(value)
+    return value
+
+
+def check_json_size(size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise FormatError(f"it has {in_words(size)} of JSON, and the limit is {in_words(MAX_JSON_BYTES)}.")
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not nests:
+            return
+        level = [item for nest in nests for item in nest]
+    raise _too_deep()
+
+
+def _too_deep() -> FormatError:
+    return FormatError(f"its JSON is nested deeper than the limit of {MAX_DEPTH} levels, which no real model needs.")
+
+
+def check_expansion(declared: int, stored: int) -> None:
+    if declared > ALLOWANCE + MAX_EXPANSION * stored:
+        raise FormatError(
+            f"its {in_words(stored)} would unpack to {in_words(declared)}, and the limit is {MAX_EXPANSION} times "
+            "a file's size. If you trust it, save it again without compression."
+        )
+
+
+def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
+    """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
+    if _calls_in(graph) > MAX_CALLS:
+        raise FormatError(
+            f"with nested models counted at each use, it calls more than the limit of {MAX_CALLS} layers."
+        )
+    checker = _WaryChecker(None)
+    checked = CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
+    check_sizes(checked, stored_bytes)
+    return checked
+
+
+def check_sizes(checked: CheckedGraph, stored_bytes: int | None) -> None:
+    """Refuses weights that are far more than the `stored_bytes` that hold them or, with None, that are enormous."""
+    sizes = {
+        path: sum(variable.nbytes for variable in checked.variables_of(node).values())
+        for path, node in checked.graph.walk()
+    }
+    if sizes:
+        check_declared(sum(sizes.values()), stored_bytes, max(sizes, key=sizes.__getitem__))
+
+
+def check_declared(declared: int, stored_bytes: int | None, largest: str) -> None:
+    if declared <= (MAX_UNSTORED_BYTES if stored_bytes is None else ALLOWANCE + MAX_WIDENING * stored_bytes):
+        return
+    claim = f'it declares {in_words(declared)} of weights, with the most in "{largest}"'
+    if stored_bytes is None:
+        raise FormatError(
+            f"{claim}, and the limit for an architecture alone is {in_words(MAX_UNSTORED_BYTES)}. "
+            "If it is really that large, give its weights file too."
+        )
+    raise FormatError(
+        f"{claim}, but only {in_words(stored_bytes)} are stored. That is past the limit of {MAX_WIDENING} times as "
+        "much: the file is damaged, or the weights belong to another model."
+    )
+
+
+def _calls_in(graph: Graph) -> int:
+    return sum(len(node.calls) * (1 + (_calls_in(node.inner) if node.inner else 0)) for node in graph.nodes.values())
+
+
+class _WaryChecker(_Checker):
+    def _examine(self, node: Node, call: Any) -> LayerFacts:
+        shapes = [[size or 1 for size in spec.shape] for spec in leaves(call, TensorSpec)]
+        if 4 * _allocated_by(node.spec, shapes[0] if shapes else []) > ALLOWANCE * MAX_WIDENING:
+            raise FormatError(
+                f"{node.label} would fill more than the limit of {in_words(ALLOWANCE * MAX_WIDENING)} on being built."
+            )
+        return super()._examine(node, call)
+
+
+_PYTHON_OBJECT = 2**14
+"""The cost of an object in numbers, set so that about 8,000 are within the limit."""
+
+
+def _allocated_by(part: Any, shape: list[int]) -> int:
+    """How many numbers a layer, or one that it wraps, makes while it is built, outside its variables."""
+    if isinstance(part, list):
+        return sum(_allocated_by(each, shape) for each in part)
+    if not isinstance(part, dict):
+        return 0
+    own, settings = 0, part.get("config")
+    if isinstance(settings, dict):
+
+        def count(*keys: str) -> int:
+            return max((abs(settings[key]) for key in keys if isinstance(settings.get(key), int)), default=1)
+
+        def along(axes: Any) -> int:
+            return math.prod(shape[axis] for axis in leaves(axes, int) if -len(shape) <= axis < len(shape))
+
+        match part.get("class_name"):
+            case "Normalization":
+                own = along(settings.get("axis", -1))
+            case "Split" | "ArraySplit" | "Hsplit" | "Vsplit" | "Dsplit":
+                own = _PYTHON_OBJECT * count("indices_or_sections")
+            case "Unstack":
+                own = _PYTHON_OBJECT * max(count("num"), along(settings.get("axis", 0)))
+            case "StringLookup" | "IntegerLookup" | "TextVectorization":
+                padded = count("max_tokens") if settings.get("pad_to_max_tokens") else 1
+                own = max(padded, 16 * count("num_oov_indices"))
+        if settings.get("stateful"):
+            widths = [each for key in ("units", "filters") for each in _values_of(settings, key)]
+            own = along(0) * sum(widths) * (math.prod(shape[2:]) if "filters" in settings else 1)
+    return own + sum(_allocated_by(each, shape) for each in part.values())
+
+
+def _values_of(part: Any, key: str) -> list[int]:
+    if isinstance(part, dict):
+        return [part[key]] if isinstance(part.get(key), int) else _values_of(list(part.values()), key)
+    return [value for each in part for value in _values_of(each, key)] if isinstance(part, list) else []

@@ -1,0 +1,108 @@
+"""Opening an HDF5 file that anyone may have made. The format can point at other files and declare any size."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from regraft.errors import FormatError, cause_of
+from regraft.files.limits import MAX_PARTS, check_expansion
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # For any other, the library looks for a plugin to load.
+
+
+class Hdf5:
+    """A file that is known to be whole in itself.
+
+    Attributes:
+        datasets: Every array, by its path.
+        stored_bytes: The size of them all.
+    """
+
+    def __init__(self, file: Any, size: int) -> None:
+        self._file = file
+        self.attrs = file.attrs
+        self.datasets: dict[str, Any] = {}
+        links: list[tuple[bytes, int]] = []
+
+        def note(name: bytes, link: Any) -> bool | None:
+            links.append((name, link.type))
+            return len(links) > MAX_PARTS or None
+
+        file.id.links.visit(note, info=True)
+        if len(links) > MAX_PARTS:
+            raise FormatError(f"it has more than the limit of {MAX_PARTS} groups and arrays.")
+        for name, kind in links:
+            if kind != h5py.h5l.TYPE_HARD:
+                raise _leads_out(name.decode(errors="replace"))
+            if isinstance(part := file[name], h5py.Dataset):
+                self.datasets[name.decode()] = _vetted(name.decode(), part)
+        self.stored_bytes = sum(each.nbytes for each in self.datasets.values())
+        check_expansion(self.stored_bytes, size)
+
+    @property
+    def has_named_layers(self) -> bool:
+        """Whether it is laid out as Keras 2 did, with a group for each layer under its name."""
+        attrs = self._file[self.weights_group or "/"].attrs
+        return "layer_names" in attrs or "layer_names0" in attrs
+
+    @property
+    def weights_group(self) -> str:
+        return "model_weights/" if "model_weights" in self._file and "layer_names" not in self.attrs else ""
+
+    def text(self, key: str, group: str = "/") -> str | None:
+        value = self._file[group].attrs.get(key) if group in self._file else None
+        return None if value is None else _as_text(value)
+
+    def names(self, key: str, group: str) -> list[str]:
+        """A list of names. One that is too long for an attribute is stored in numbered parts."""
+        attrs = self._file[group].attrs if group in self._file else {}
+        parts = [key] if key in attrs else [f"{key}{n}" for n in range(len(attrs)) if f"{key}{n}" in attrs]
+        return [_as_text(name) for part in parts for name in attrs[part]]
+
+    def array(self, name: str) -> Any:
+        if name not in self.datasets:
+            raise FormatError(f'it lists an array "{name}" that it does not hold. Download or save it again.')
+        dataset = self.datasets[name]
+        value = np.asarray(dataset[()])
+        return value.view("bfloat16") if dataset.attrs.get("dtype") == "bfloat16" else value
+
+
+@contextmanager
+def opened_hdf5(source: Path | bytes) -> Iterator[Hdf5]:
+    """For reading only: whatever goes wrong inside the block is taken as damage to the file."""
+    size = len(source) if isinstance(source, bytes) else source.stat().st_size
+    try:
+        # Through a Python file, the library takes no lock, and another reader or writer is no obstacle.
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as raw, h5py.File(raw, "r") as file:
+            yield Hdf5(file, size)
+    except FormatError:
+        raise
+    except Exception as error:
+        cause = cause_of(error).rstrip(".")
+        raise FormatError(f"its HDF5 data is truncated or damaged ({cause}). Download or save it again.") from error
+
+
+def _vetted(name: str, dataset: Any) -> Any:
+    layout = dataset.id.get_create_plist()
+    if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
+        raise _leads_out(name)
+    if any(layout.get_filter(index)[0] not in _BUILT_IN_FILTERS for index in range(layout.get_nfilters())):
+        raise FormatError(f'its array "{name}" needs a plugin to unpack. Save it again without compression.')
+    return dataset
+
+
+def _leads_out(name: str) -> FormatError:
+    return FormatError(
+        f'its entry "{name}" is a link to data elsewhere, and a model may not point outside its file. '
+        "Keras writes no such link: save the model again."
+    )
+
+
+def _as_text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
