@@ -79,7 +79,7 @@ def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
         raise FormatError(
             f"with nested models counted at each use, it calls more than the limit of {MAX_CALLS} layers."
         )
-    checker = _WaryChecker(None)
+    checker = _WaryChecker(graph, None)
     checked = CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
     check_sizes(checked, stored_bytes)
     return checked
