@@ -1,0 +1,66 @@
+"""From a config that a file holds to a model, once it is known to be safe and within the limits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from regraft.errors import FormatError
+from regraft.files.limits import check_declared, check_within_limits
+from regraft.files.read.settings import layer_entry
+from regraft.files.read.topology import settings_of
+from regraft.graph.names import free_name
+from regraft.graph.read import is_model, read_config
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Json
+from regraft.keras_bridge.build import build_model, draw_variables
+from regraft.keras_bridge.context import custom_objects
+from regraft.keras_bridge.hollow import make_hollow
+from regraft.keras_bridge.safety import admit
+from regraft.keras_bridge.variables import nbytes
+
+
+def built(config: Json, given: Mapping[str, Any], stored_bytes: int | None) -> Any:
+    """A model with new weights, from a config of Keras 3."""
+    config, objects = admit(config, given)
+    with custom_objects(objects):
+        checked = vetted(config, stored_bytes)
+        if checked is None:
+            return keras.saving.deserialize_keras_object(config)
+        variables = {}
+        for _, node in checked.graph.walk():
+            if paths := checked.variables_of(node):
+                drawn = draw_variables(node, checked.facts[node.identity], paths)
+                variables |= {(node.identity, path): each for path, each in drawn.items()}
+        return build_model(checked, variables)[0]
+
+
+def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
+    """Refuses an admitted config that is no model or is too large. None for a model that has no graph with shapes."""
+    graph = _with_inputs(config)
+    if graph is not None:
+        return check_within_limits(read_config(graph), stored_bytes)
+    model, made, _ = make_hollow(lambda: keras.saving.deserialize_keras_object(_unbuilt(config)))
+    if not isinstance(model, keras.Model):
+        raise FormatError(f"it holds a {config['class_name']}, not a model. Put that in a model, and save the model.")
+    if made.variables:
+        check_declared(sum(map(nbytes, made.variables)), stored_bytes, max(made.variables, key=nbytes).path)
+    return None
+
+
+def _unbuilt(config: Json) -> Json:
+    return {key: each for key, each in config.items() if key != "compile_config"}
+
+
+def _with_inputs(entry: Json, *, nested: bool = False) -> Json | None:
+    """A Sequential may lack an input. That of a nested one follows whatever feeds it, so any will do."""
+    if not is_model(entry):
+        return entry if nested else None
+    layers = [_with_inputs(each, nested=True) for each in entry["config"]["layers"]]
+    if "input_layers" not in entry["config"] and not (layers and (layers[0] or {}).get("class_name") == "InputLayer"):
+        shape = entry["config"].get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")
+        if not nested and not shape:
+            return None
+        name = free_name("input_layer", [settings_of(each).get("name") for each in layers])
+        layers.insert(0, layer_entry("InputLayer", batch_shape=shape or [], name=name))
+    return {**entry, "config": {**entry["config"], "layers": layers}}

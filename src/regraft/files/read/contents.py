@@ -1,0 +1,77 @@
+"""What a file of any format holds, as data."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import FormatError
+from regraft.files.limits import read_json
+from regraft.files.read import tfjs, zipped
+from regraft.files.read.hdf5 import Hdf5, opened_hdf5
+from regraft.files.read.legacy.compiling import training_config
+from regraft.files.read.topology import json_in, model_config_in
+from regraft.files.read.weightfiles import StoredArray, StoredLayer, layers_in, optimizer_arrays_in
+from regraft.graph.structure import Json
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Either `layers`, or `arrays` whose names tell the layer.
+
+    Attributes:
+        state: The optimizer's arrays.
+        version: Of the Keras that wrote them, if the file says.
+    """
+
+    layers: list[StoredLayer] = field(default_factory=list)
+    arrays: list[StoredArray] = field(default_factory=list)
+    state: list[StoredArray] = field(default_factory=list)
+    backend: str = ""
+    version: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.value.nbytes for each in (*self.arrays, *(one for of in self.layers for one in of.arrays)))
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`training` is JSON, or its text while that may still be damaged."""
+
+    config: Json
+    weights: Weights | None = None
+    training: Any = None
+
+
+def from_h5(path: Path) -> Contents:
+    with opened_hdf5(path) as file:
+        origin = {key: file.text(key) or file.text(key, "model_weights") for key in ("keras_version", "backend")}
+        config = model_config_in({**origin, "model_config": read_json(file.text("model_config") or "")})
+        return Contents(config, _weights_of(file), file.text("training_config"))
+
+
+def from_tfjs(path: Path, *, with_weights: bool = True) -> Contents:
+    content = json_in(path)
+    config, training = model_config_in(content), training_config(content)
+    if not with_weights:
+        return Contents(config, None, training)
+    arrays, state = tfjs.arrays_in(content["weightsManifest"], path if path.is_dir() else path.parent)
+    return Contents(config, Weights(arrays=arrays, state=state), training)
+
+
+def config_in_keras(folder: Path) -> Json:
+    config = json_in(folder / zipped.CONFIG)
+    if not (isinstance(config, dict) and "class_name" in config and "config" in config):
+        raise FormatError(f'its "{zipped.CONFIG}" describes no Keras model. Save the model again with model.save.')
+    metadata = json_in(folder / zipped.METADATA) if (folder / zipped.METADATA).exists() else {}
+    return model_config_in({"keras_version": metadata.get("keras_version"), "model_config": config})
+
+
+def from_weights(path: Path) -> Weights:
+    with opened_hdf5(path) as file:
+        return _weights_of(file)
+
+
+def _weights_of(file: Hdf5) -> Weights:
+    backend, version = (file.text(key) or file.text(key, "model_weights") or "" for key in ("backend", "keras_version"))
+    return Weights(layers_in(file), [], optimizer_arrays_in(file), backend, version)

@@ -1,0 +1,172 @@
+"""One layer of Keras 2 as the stock layers of Keras 3 that compute the same."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from regraft.errors import FormatError
+from regraft.files.read.legacy.origin import Origin
+from regraft.files.read.settings import known_to, layer_entry, stock_class, stock_entry
+from regraft.files.read.topology import settings_of
+from regraft.graph.nests import substitute
+from regraft.graph.structure import Json
+
+HARD_SIGMOID_SCALE = 1.2
+"""Keras 2's is clip(x / 5 + 0.5, 0, 1) and Keras 3's is clip(x / 6 + 0.5, 0, 1), so the old is the new of 1.2 x."""
+
+_RENAMED = {
+    "SyncBatchNormalization": "BatchNormalization",
+    "ThresholdedReLU": "ReLU",
+    "CuDNNLSTM": "LSTM",
+    "CuDNNGRU": "GRU",
+    "PolicyV1": "Policy",
+}
+_GONE = ("LocallyConnected1D", "LocallyConnected2D", "DenseFeatures", "Merge", "RandomHeight", "RandomWidth")
+# These chose between ways to compute one thing, or repeat what the input's shape says.
+_IDLE = (
+    *("batch_input_shape", "input_length", "input_shape", "implementation", "fused", "has_input_vocabulary"),
+    *("query_shape", "key_shape", "value_shape", "force_generator", "rng_type", "shared_object_id"),
+)
+_FLOATS = r"(mixed_)?b?float\d+"
+
+Model = Callable[[Json], Json]
+
+
+class Layers:
+    """`model` converts a model that a wrapper holds."""
+
+    def __init__(self, origin: Origin, model: Model) -> None:
+        self._origin = origin
+        self._model = model
+
+    def chain(self, entry: Json, name: str) -> list[Json]:
+        """The layers that stand for one, in order. The last has the name, and the others have none yet."""
+        kind, settings = entry["class_name"], {**settings_of(entry), "name": name}
+        if self._origin.supplies(kind):
+            return [self._one({**entry, "config": settings})]
+        if kind == "TimeDistributed":
+            inner = settings.pop("layer")
+            *first, last = self.chain(inner, plain_name(settings_of(inner).get("name") or name))
+            wrapper = self._one({**entry, "config": settings})
+            wrapper["config"]["layer"] = last
+            return [*(layer_entry(kind, layer=each) for each in first), wrapper]
+        own = self._one({**entry, "config": settings})
+        if kind == "Activation" and settings.get("activation") == "hard_sigmoid":
+            return (
+                [own]
+                if self._origin.supplies("hard_sigmoid")
+                else [layer_entry("Rescaling", scale=HARD_SIGMOID_SCALE), own]
+            )
+        if kind == "UpSampling2D" and settings.get("interpolation") == "bilinear":
+            return _from_the_corner(own["config"]) if self._origin.resizes_from_the_corner else [own]
+        if kind == "Resizing" and self._origin.is_tfjs:
+            raise FormatError(
+                f'"{name}" (Resizing) samples other pixels in TensorFlow.js than in Keras. '
+                "Save the model without it, and resize the images beforehand."
+            )
+        return [own]
+
+    def value(self, nest: Any) -> Any:
+        """A setting, with the initializers, cells and so on that it holds."""
+        return substitute(nest, lambda part: isinstance(part, dict) and "class_name" in part, self._one)
+
+    def _one(self, entry: Json) -> Any:
+        kind, old = entry["class_name"], settings_of(entry)
+        if kind == "function" or kind == "__lambda__":
+            return entry
+        if kind in ("Model", "Functional", "Sequential"):
+            return self._model(entry)
+        name = _RENAMED.get(kind) or re.sub(r"V[12]$", "", kind)
+        if name == "Policy":
+            return old["name"]
+        label = f'"{old["name"]}" ({kind})' if "name" in old else f"a {kind}"
+        registered = entry.get("registered_name") or kind
+        cls = None if self._origin.supplies(registered) or ">" in registered else stock_class(name)
+        if kind in _GONE and not self._origin.supplies(kind):
+            raise FormatError(
+                f"{label} is of a type that Keras 3 no longer has. Write one with the same weights, and give it: "
+                f'custom_objects={{"{kind}": …}}.'
+            )
+        if cls is None:
+            settings = self.value({key: each for key, each in old.items() if key != "batch_input_shape"})
+            return {"module": None, "class_name": kind, "config": settings, "registered_name": registered}
+        settings = {key: each for key, each in old.items() if key not in _IDLE}
+        if cls is keras.layers.Lambda:  # Its functions are put in Keras 3's form when the config is vetted.
+            return stock_entry(cls, settings | {"dtype": self.value(settings.get("dtype"))})
+        settings = self.value(settings)
+        if issubclass(cls, keras.Layer):
+            _mend_layer(kind, name, settings, label)
+        elif not issubclass(cls, keras.Metric):
+            settings.pop("dtype", None)
+        return stock_entry(cls, known_to(cls, settings, label))
+
+
+def plain_name(name: str) -> str:
+    """Keras 3 takes no slash in a name, and TensorFlow cannot train one with much else."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip("_.-") or "layer"
+
+
+def _mend_layer(kind: str, name: str, settings: Json, label: str) -> None:
+    if isinstance(settings.get("name"), str):
+        settings["name"] = plain_name(settings["name"])
+    # The first layer once gave the input's type here, and an Embedding that of its ids.
+    if not re.fullmatch(_FLOATS, str(settings.get("dtype"))):
+        settings.pop("dtype", None)
+    if name != "Embedding":
+        settings.pop("input_dim", None)
+    for key, value in settings.items():
+        if isinstance(value, dict) and value.get("type") == "ndarray":
+            settings[key] = value["value"]
+        elif key.endswith("activation") and value == "softmax_v2":
+            settings[key] = "softmax"
+    if name.startswith(("Separable", "Depthwise")):  # Inherited from Conv, and never used.
+        for key in ("kernel_initializer", "kernel_regularizer", "kernel_constraint"):
+            settings.pop(key, None)
+    if "LSTM" in name and settings.get("activation") == "hard_sigmoid":
+        raise FormatError(
+            f"{label} puts its state through the hard_sigmoid of Keras 2, for which Keras 3 has no equal. Give it: "
+            'custom_objects={"hard_sigmoid": …}, a function of another name that gives clip(0.2 * x + 0.5, 0, 1).'
+        )
+    match kind:
+        case "CuDNNLSTM" | "CuDNNGRU":
+            settings |= {"activation": "tanh", "recurrent_activation": "sigmoid"}
+            settings |= {"reset_after": True} if name == "GRU" else {}
+        case "GRU" | "GRUCell":
+            settings["reset_after"] = bool(settings.get("reset_after"))
+        case "LeakyReLU":
+            settings["negative_slope"] = settings.pop("alpha", 0.3)
+        case "ThresholdedReLU":
+            settings["threshold"] = settings.pop("theta", 1.0)
+        case "Flatten":
+            settings["data_format"] = settings.get("data_format") or "channels_last"
+        case "Attention" | "AdditiveAttention":
+            settings.pop("causal", None)  # Now an argument of the call.
+    if name == "BatchNormalization":
+        if not settings.get("renorm"):
+            settings.pop("renorm_momentum", None)
+        if isinstance(axes := settings.get("axis"), list):
+            if len(axes) != 1:
+                raise FormatError(
+                    f"{label} normalizes the axes {axes} at once, and Keras 3 takes only one. "
+                    "Reshape them into one axis around it, and save the model again."
+                )
+            settings["axis"] = axes[0]
+
+
+def _from_the_corner(settings: Json) -> list[Json]:
+    """Doubling from the corner is repeating each pixel, then averaging each with the next."""
+    size, shared = list(settings["size"]), {key: settings[key] for key in ("data_format", "dtype") if key in settings}
+    if not all(side in (1, 2, 4, 8, 16, 32, 64) for side in size):
+        raise FormatError(
+            f'"{settings["name"]}" (UpSampling2D) interpolates as TensorFlow 1 did, which Keras 3 can match only for '
+            f'powers of two, not {size}. To accept a shift of under one pixel, set "keras_version" to 2.4.0 in the file.'
+        )
+    chain = []
+    while step := [min(side, 2) for side in size] if max(size) > 1 or not chain else None:
+        chain.append(layer_entry("UpSampling2D", size=step, **shared))
+        chain.append(layer_entry("AveragePooling2D", pool_size=step, strides=1, padding="same", **shared))
+        size = [side // by for side, by in zip(size, step, strict=True)]
+    chain[-1]["config"]["name"] = settings["name"]
+    return chain

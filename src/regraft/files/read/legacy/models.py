@@ -1,0 +1,184 @@
+"""A model config of Keras 2 as one of Keras 3."""
+
+from typing import Any
+
+from regraft.errors import FormatError, some
+from regraft.files.read.legacy.layers import Layers, plain_name
+from regraft.files.read.legacy.operations import WRAPPERS, operation
+from regraft.files.read.legacy.origin import Origin
+from regraft.files.read.legacy.wiring import wiring_of
+from regraft.files.read.settings import layer_entry
+from regraft.files.read.topology import dicts_in, settings_of
+from regraft.graph.names import free_name, stem_of
+from regraft.graph.nests import substitute
+from regraft.graph.structure import Call, Json, Ref, map_refs
+
+_RECURRENT = ("RNN", "LSTM", "GRU", "LSTM1D", "LSTM2D", "LSTM3D", "Bidirectional")
+_KERAS_1_KEYS = {"W_regularizer", "b_regularizer", "nb_filter", "inner_activation"}
+
+
+class Upgrade:
+    """Converts on being made.
+
+    Attributes:
+        config: The result.
+        old_names: What the file calls each layer, by its new name.
+        places: Where the file lists each layer, by the names of its model and itself.
+        left_out: The old names of layers that lead to no output.
+        notes: What the user should know.
+    """
+
+    def __init__(self, config: Json, origin: Origin) -> None:
+        if origin.version.startswith(("0.", "1.")) or (
+            not origin.version and any(_KERAS_1_KEYS & set(each) and "init" in each for each in dicts_in(config))
+        ):
+            raise FormatError(
+                f"it was written by Keras {origin.version or 1}, whose layers and weights are laid out differently, "
+                "and regraft reads Keras 2 and 3. Keras 2.2 can still load it: save it again from there."
+            )
+        config = plain(config)
+        self.origin = origin
+        self.layers = Layers(origin, self._model)
+        self.old_names: dict[str, str] = {}
+        self.places: dict[tuple[str, str], int] = {}
+        self.left_out: list[str] = []
+        self.notes: list[str] = []
+        self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
+        self._new_names: dict[str, str] = {}
+        self.config = self._model(config)
+
+    def new_name(self, old: str) -> str:
+        if old not in self._new_names:
+            self._new_names[old] = old if plain_name(old) == old else self._fresh(plain_name(old))
+            self.old_names[self._new_names[old]] = old
+        return self._new_names[old]
+
+    def _fresh(self, stem: str) -> str:
+        self._taken.add(name := free_name(stem, self._taken))
+        return name
+
+    def _model(self, entry: Json) -> Json:
+        config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
+        if "layers" not in config:  # A subclass, which only its own code can rebuild.
+            return dict(self.layers.value(entry))
+        entries: dict[str, Json] = {}
+        for each in config["layers"]:
+            old = each.get("name") or settings_of(each).get("name") or self._fresh(stem_of(each["class_name"]))
+            if entries.setdefault(old, each) is not each:
+                raise FormatError(f'two layers are named "{old}". Give one of them another name.')
+        name = self.new_name(config.get("name") or self._fresh("sequential"))
+        self.places |= {(name, self.new_name(old)): place for place, old in enumerate(entries)}
+        settings = {"name": name, "trainable": config.get("trainable", True)}
+        if "input_layers" in config:
+            header = {"module": "keras.src.models.functional", "class_name": "Functional"}
+            settings |= self._functional(config, entries)
+        else:
+            header = {"module": "keras", "class_name": "Sequential"}
+            settings["layers"] = self._sequential(entry, entries)
+        return {**header, "config": settings, "registered_name": None}
+
+    def _sequential(self, model: Json, entries: dict[str, Json]) -> list[Json]:
+        layers = []
+        for old, entry in entries.items():
+            if entry["class_name"] != "InputLayer":
+                layers += self._chain(entry, old)
+            elif not layers:
+                layers.append(self._input(settings_of(entry), old))
+        if layers and layers[0]["class_name"] != "InputLayer":
+            old, first = next(iter(entries.items()))
+            built = settings_of(model).get("build_input_shape") or (model.get("build_config") or {}).get("input_shape")
+            given = _input_of(first) or ({"batch_input_shape": built} if built else None)
+            if given:  # Else the model that it is nested in, or the data, gives the shape.
+                layers.insert(0, self._input(given, self._fresh(f"{self.new_name(old)}_input")))
+        return layers
+
+    def _functional(self, config: Json, entries: dict[str, Json]) -> Json:
+        wiring = wiring_of(config, entries)
+        if wiring.unused:
+            self.left_out += wiring.unused
+            self.notes.append(
+                f"{some(wiring.unused)} led to no output and are left out. If add_loss or add_metric used them, "
+                "which Keras 3 does not offer on a finished model, training goes on without that term."
+            )
+
+        def renamed(ref: Ref) -> Ref:
+            return Ref(self.new_name(ref.layer), ref.call, ref.output)
+
+        def port(ref: Ref) -> list[Any]:  # In its ports, Keras 3 counts a nested Functional's calls from one.
+            offset = "input_layers" in settings_of(entries[ref.layer])
+            return [self.new_name(ref.layer), ref.call + offset, ref.output]
+
+        layers = []
+        for old, calls in wiring.calls.items():
+            entry, name = entries[old], self.new_name(old)
+            calls = [_in_new_terms(call.rewired(renamed), entry) for call in calls]
+            if entry["class_name"] == "InputLayer":
+                chain = [self._input(settings_of(entry), old)]
+            elif entry["class_name"] in WRAPPERS:
+                own, calls = operation(entry, name, calls, self.origin)
+                chain = [own]
+            else:
+                chain = self._chain(entry, old)
+            for step in chain:
+                own_name = step["config"].get("name", name)
+                layers.append({**step, "name": own_name, "inbound_nodes": [_written(call) for call in calls]})
+                calls = [Call.on(Ref(own_name, index)) for index in range(len(calls))]
+        inputs, outputs = map_refs([wiring.inputs, wiring.outputs], port)
+        return {"layers": layers, "input_layers": inputs, "output_layers": outputs}
+
+    def _chain(self, entry: Json, old: str) -> list[Json]:
+        name = self.new_name(old)
+        if isinstance(entry["config"], list) or "layers" in entry["config"]:
+            config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
+            return [self._model({**entry, "config": {**config, "name": old}})]
+        chain = self.layers.chain(entry, name)
+        for step in chain[:-1]:
+            step["config"]["name"] = self._fresh(f"{name}_{stem_of(step['class_name'])}")
+        return chain
+
+    def _input(self, settings: Json, old: str) -> Json:
+        if settings.get("batch_input_shape") is None:
+            raise FormatError(f'its input "{old}" has no shape. Save a model that was made with keras.Input(shape).')
+        kinds = {key: True for key in ("sparse", "ragged") if settings.get(key)}
+        dtype = settings["dtype"] if isinstance(settings.get("dtype"), str) else "float32"
+        shape = settings["batch_input_shape"]
+        return layer_entry("InputLayer", batch_shape=shape, dtype=dtype, name=self.new_name(old), **kinds)
+
+
+def plain(nest: Any) -> Any:
+    """Without the wrappings that tf.keras put around tuples and shapes."""
+
+    def is_wrapped(part: Any) -> bool:
+        return isinstance(part, dict) and part.get("class_name") in ("__tuple__", "TensorShape")
+
+    def items(part: Json) -> Any:
+        inside = part.get("items", part.get("config"))
+        return plain(inside["value"] if isinstance(inside, dict) else inside)
+
+    return substitute(nest, is_wrapped, items)
+
+
+def _input_of(entry: Json) -> Json | None:
+    """The settings that give the input's shape, for a first layer. That may be a model."""
+    settings = settings_of(entry)
+    if settings.get("batch_input_shape"):
+        return settings
+    layers = entry["config"] if isinstance(entry["config"], list) else settings.get("layers")
+    return _input_of(layers[0]) if layers else None
+
+
+def _in_new_terms(call: Call, entry: Json) -> Call:
+    first = call.args[0]
+    if entry["class_name"].endswith(_RECURRENT) and isinstance(first, list) and not settings_of(entry).get("layers"):
+        return Call([first[0]], {**call.kwargs, "initial_state": first[1:]})
+    if entry["class_name"] in ("Attention", "AdditiveAttention") and settings_of(entry).get("causal"):
+        return Call(call.args, {**call.kwargs, "use_causal_mask": True})
+    return call
+
+
+def _written(call: Call) -> Json:
+    def tensor(ref: Ref) -> Json:  # Keras asks for a shape and a type, and uses neither.
+        config = {"shape": [None], "dtype": "float32", "keras_history": [ref.layer, ref.call, ref.output]}
+        return {"class_name": "__keras_tensor__", "config": config}
+
+    return dict(map_refs({"args": list(call.args), "kwargs": dict(call.kwargs)}, tensor))

@@ -1,0 +1,133 @@
+"""The TensorFlow functions that Keras 2 wrapped as layers, as layers and operations of Keras 3."""
+
+from typing import Any
+
+import numpy as np
+
+from regraft.errors import FormatError
+from regraft.files.read.legacy.origin import Origin
+from regraft.files.read.settings import layer_entry, operation_entry
+from regraft.files.read.topology import settings_of
+from regraft.graph.nests import leaves
+from regraft.graph.structure import Call, Json, Ref
+
+WRAPPERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
+
+_ACTIVATIONS = ("relu", "relu6", "sigmoid", "tanh", "silu", "elu", "selu", "softplus", "softsign", "gelu")
+_UNARY = {
+    **{name: name.title() for name in ("exp", "log", "sqrt", "rsqrt", "square", "negative", "sin", "cos", "sign")},
+    **{"abs": "Absolute", "floor": "Floor", "ceil": "Ceil", "stop_gradient": "StopGradient", "neg": "Negative"},
+}
+_BINARY = {
+    **{name: name.title() for name in ("add", "subtract", "multiply", "maximum", "minimum", "greater", "less")},
+    **{"addv2": "Add", "sub": "Subtract", "mul": "Multiply", "pow": "Power", "matmul": "Matmul"},
+    **{"truediv": "Divide", "divide": "Divide", "realdiv": "Divide"},
+    **{"eq": "Equal", "equal": "Equal", "ne": "NotEqual", "not_equal": "NotEqual"},
+    **{"greater_equal": "GreaterEqual", "less_equal": "LessEqual"},
+}
+_REDUCTIONS = {f"reduce_{name}": name.title() for name in ("mean", "sum", "max", "min", "prod", "std", "any", "all")}
+
+
+def operation(entry: Json, name: str, calls: list[Call], origin: Origin) -> tuple[Json, list[Call]]:
+    """The entry and the calls that stand for a wrapped function."""
+    settings = settings_of(entry)
+    if origin.supplies(name):
+        own = {"module": "builtins", "class_name": "function", "config": name}
+        tensors = [Call.on(call.refs[0] if len(call.refs) == 1 else list(call.refs)) for call in calls]
+        return layer_entry("Lambda", function=own, name=name), tensors
+    function = settings["node_def"]["op"] if "node_def" in settings else settings["function"]
+    made = [_convert(function, _with_constants(call, settings) if "node_def" in settings else call) for call in calls]
+    if not made or any(each is None or each[0] != made[0][0] for each in made):  # type: ignore[index]
+        raise FormatError(
+            f'"{name}" calls TensorFlow\'s {function} in a way that regraft cannot put in Keras 3. Write it with '
+            f'keras.ops, as a function of its input or of the list of its inputs: custom_objects={{"{name}": …}}.'
+        )
+    found = [each for each in made if each]
+    own = found[0][0]
+    named = own if ".ops." in own["module"] else {**own, "config": {**own["config"], "name": name}}
+    return named, [call for _, call in found]
+
+
+def _with_constants(call: Call, settings: Json) -> Call:
+    """TensorFlow 2.0 to 2.3 stored a node of the graph. Those without attributes are their Python namesakes."""
+    operands: list[Any] = list(call.refs)
+    for index, value in sorted(settings.get("constants", {}).items()):
+        operands.insert(int(index), value)
+    attributes = {key: True for key in settings["node_def"].get("attr", {}) if key != "T" and key[0] != "_"}
+    return Call(operands[:1], {**dict(zip(("y", "z"), operands[1:], strict=False)), **attributes})
+
+
+def _convert(function: str, call: Call) -> tuple[Json, Call] | None:
+    x, rest = call.args[0], {key: value for key, value in call.kwargs.items() if key != "name" and value is not None}
+    name = function.rpartition(".")[2].lower()
+    args = [_constant(x)]
+    entry: Json | None = None
+    if name in _ACTIVATIONS:
+        entry = layer_entry("Activation", activation=name)
+    elif name in _UNARY:
+        entry = operation_entry(_UNARY[name])
+    elif name in _BINARY and (key := next((key for key in ("y", "b", "other") if key in rest), None)):
+        entry, args = operation_entry(_BINARY[name]), [*args, _constant(rest.pop(key))]
+    elif name in _REDUCTIONS:
+        entry = operation_entry(_REDUCTIONS[name], axis=rest.pop("axis", None), keepdims=rest.pop("keepdims", False))
+    elif name == "getitem" and not list(leaves(rest, Ref)):
+        entry, args = operation_entry("GetItem"), [x, _index(rest.pop("slice_spec", None))]
+    else:
+        entry = _with_settings(name, rest)
+    unused = [value for value in rest.values() if value is not False]
+    return None if entry is None or unused or list(leaves(entry, Ref)) else (entry, Call(args))
+
+
+def _with_settings(name: str, rest: Json) -> Json | None:
+    """Takes what it uses out of `rest`."""
+    match name:
+        case "identity" | "convert_to_tensor":
+            return layer_entry("Identity")
+        case "softmax":
+            return layer_entry("Softmax", axis=rest.pop("axis", -1))
+        case "leaky_relu":
+            return layer_entry("LeakyReLU", negative_slope=rest.pop("alpha", 0.2))
+        case "concat":
+            return layer_entry("Concatenate", axis=rest.pop("axis"))
+        case "add_n":
+            return layer_entry("Add")
+        case "l2_normalize" if "axis" in rest:
+            return layer_entry("UnitNormalization", axis=rest.pop("axis"))
+        case "resize" if rest.get("method", "bilinear") in ("bilinear", "nearest") and not list(leaves(rest, Ref)):
+            (height, width), method = rest.pop("size"), rest.pop("method", "bilinear")
+            return layer_entry("Resizing", height=height, width=width, interpolation=method)
+        case "stack":
+            return operation_entry("Stack", axis=rest.pop("axis", 0))
+        case "reshape" if "shape" in rest:
+            return operation_entry("Reshape", newshape=rest.pop("shape"))
+        case "transpose":
+            return operation_entry("Transpose", axes=rest.pop("perm", None))
+        case "expand_dims" | "squeeze":
+            return operation_entry(name.title().replace("_", ""), axis=rest.pop("axis", None))
+        case "cast" if "dtype" in rest:
+            return operation_entry("Cast", dtype=rest.pop("dtype"))
+        case "clip_by_value":
+            return operation_entry("Clip", x_min=rest.pop("clip_value_min"), x_max=rest.pop("clip_value_max"))
+        case "split" if "num_or_size_splits" in rest:
+            parts = rest.pop("num_or_size_splits")
+            if isinstance(parts, list) and not all(isinstance(size, int) and size > 0 for size in parts[:-1]):
+                return None
+            cuts = np.cumsum(parts[:-1]).tolist() if isinstance(parts, list) else parts
+            return operation_entry("Split", indices_or_sections=cuts, axis=rest.pop("axis", 0))
+    return None
+
+
+def _constant(value: Any) -> Any:
+    if not isinstance(value, list) or list(leaves(value, Ref)):
+        return value
+    dtype = {"f": "float32", "b": "bool"}.get(np.asarray(value).dtype.kind, "int32")
+    return {"class_name": "__numpy__", "config": {"value": value, "dtype": dtype}}
+
+
+def _index(part: Any) -> Any:
+    if isinstance(part, list):
+        return {"class_name": "__tuple__", "config": {"value": [_index(each) for each in part]}}
+    if isinstance(part, dict):
+        is_slice = "start" in part
+        return {"class_name": "__slice__" if is_slice else "__ellipsis__", "config": part if is_slice else {}}
+    return part

@@ -1,0 +1,85 @@
+"""An optimizer's state from a flat list of arrays, whose order depends on the release that wrote it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from regraft.files.read.legacy.weights import Scaling
+from regraft.files.read.topology import dicts_in
+from regraft.files.read.weightfiles import StoredArray
+from regraft.keras_bridge.optimizers import core, state_of
+
+# Each slot, in the stored order, with the power of a weight's scale that it goes with.
+_ADAM = {"_momentums": -1, "_velocities": -2, "_velocity_hats": -2}
+_SLOTS = {
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "Nadam": _ADAM,
+    "Adamax": {"_m": -1, "_u": -1},
+    "RMSprop": {"_velocities": -2, "_momentums": 1, "_average_gradients": -1},
+    "Adagrad": {"_accumulators": -2},
+    "Adadelta": {"_accumulated_grads": -2, "_accumulated_delta_vars": 2},
+    "SGD": {"momentums": 1},
+    "Lion": {"_momentums": -1},
+}
+
+
+def restore_keras_3(model: Any, arrays: Sequence[StoredArray]) -> bool:
+    optimizer = model.optimizer
+    optimizer.build(model.trainable_variables)
+    if [tuple(each.shape) for each in optimizer.variables] != [array.value.shape for array in arrays]:
+        return False
+    optimizer.set_weights([array.value for array in arrays])
+    return True
+
+
+def restore(
+    model: Any,
+    arrays: Sequence[StoredArray],
+    training: Any,
+    weights: list[Any],
+    sources: Mapping[int, str],
+    scalings: list[Scaling],
+) -> bool:
+    """Whether the arrays fit. `weights` are in the file's order, and `sources` has their names there, by id."""
+    # The optimizers of Keras 2.11, known by this setting, alternate two slots. Keras 2.0 sorted the weights by name.
+    paired = any("jit_compile" in each for each in dicts_in(training))
+    orders = (weights, sorted(weights, key=lambda weight: sources.get(id(weight), "")))
+    return any(_restore(model, order, arrays, paired, scalings) for order in orders)
+
+
+def _restore(
+    model: Any, weights: list[Any], arrays: Sequence[StoredArray], paired: bool, scalings: list[Scaling]
+) -> bool:
+    optimizer = core(model.optimizer)
+    powers = _SLOTS.get(type(optimizer).__name__)
+    if powers is None or not weights:
+        return False
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    state = list(state_of(optimizer))
+    slots = {(id(weight), key): slot for weight, key, slot in state}
+    keys = [key for key in powers if (id(weights[0]), key) in slots]
+    counters = [array.value for array in arrays if array.value.ndim == 0]
+    values = [array.value for array in arrays if array.value.ndim]
+    wanted = list(
+        _order([each for each in weights if len(each.shape)], keys, paired and type(optimizer).__name__ != "RMSprop")
+    )
+    # More may follow: zeros for slots that the settings leave unused.
+    if [tuple(weight.shape) for weight, _ in wanted] != [value.shape for value in values[: len(wanted)]]:
+        return False
+    factors = {id(variable): factor for variable, factor in scalings}
+    for (weight, key), value in zip(wanted, values, strict=False):
+        slots[id(weight), key].assign((value * factors.get(id(weight), 1.0) ** powers[key]).astype(weight.dtype))
+    if counters:
+        slots[id(None), "_iterations"].assign(int(counters[0]))
+    if len(counters) > 1 and (product := slots.get((id(None), "_u_product"))) is not None:
+        product.assign(np.float32(counters[1]))
+    return True
+
+
+def _order(weights: list[Any], keys: list[str], paired: bool) -> Iterator[tuple[Any, str]]:
+    together = 2 if paired else 0
+    yield from ((weight, key) for weight in weights for key in keys[:together])
+    yield from ((weight, key) for key in keys[together:] for weight in weights)

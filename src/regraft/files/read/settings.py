@@ -1,0 +1,86 @@
+"""Fitting the settings in a config to the installed Keras, which refuses any that it does not know."""
+
+import functools
+import inspect
+from typing import Any
+
+import keras
+
+from regraft.errors import FormatError
+from regraft.files.read.topology import dicts_in, settings_of
+from regraft.graph.structure import Json
+from regraft.keras_bridge.stock import UNSAID, find_stock, is_model_part, public_name
+
+_TAKEN_FROM_KWARGS = {"name", "dtype", "trainable", "vocabulary_size", "gradient_accumulation_steps"}
+_NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0}
+_OPERATIONS = ("numpy", "nn", "core", "math", "linalg", "image")
+
+
+def stock_class(name: str) -> Any | None:
+    found = find_stock(UNSAID, name, function=False)
+    return found if isinstance(found, type) and is_model_part(found) else None
+
+
+def stock_entry(cls: Any, settings: Json) -> Json:
+    module, name = public_name(cls)
+    return {"module": module, "class_name": name, "config": settings, "registered_name": None}
+
+
+def layer_entry(class_name: str, **settings: Any) -> Json:
+    return stock_entry(getattr(keras.layers, class_name), settings)
+
+
+def operation_entry(class_name: str, **settings: Any) -> Json | None:
+    modules = (f"keras.src.ops.{module}" for module in _OPERATIONS)
+    module = next((each for each in modules if isinstance(find_stock(each, class_name, function=False), type)), None)
+    entry = {"module": module, "class_name": class_name, "config": settings, "registered_name": class_name}
+    return entry if module else None
+
+
+@functools.cache
+def parameters_of(cls: type) -> dict[str, Any]:
+    """What the class takes, with the defaults."""
+    inits = (vars(base)["__init__"] for base in reversed(cls.__mro__) if "__init__" in vars(base))
+    return {name: each.default for init in inits for name, each in inspect.signature(init).parameters.items()}
+
+
+def known_to(cls: Any, settings: Json, label: str) -> Json:
+    """Without the settings that the class lacks, each of which must be switched off."""
+    known = parameters_of(cls)
+    kept = {}
+    for key, value in settings.items():
+        if key in known or key in _TAKEN_FROM_KWARGS:
+            # TensorFlow.js writes null for whatever was left at its default.
+            if value is not None or key == "merge_mode" or key == "axis" or known.get(key) is None:
+                kept[key] = value
+        elif not _is_off(key, value):
+            raise FormatError(
+                f"{label} has {key}={value!r}, which Keras {keras.__version__} has no setting for. Save the model "
+                f'without it or, if the class is your own, give it: custom_objects={{"{cls.__name__}": …}}.'
+            )
+    return kept
+
+
+def fit_keras_3(config: Json, supplied: Any) -> None:
+    """Mends a config from another release of Keras 3, or from its `.h5` files, which name no modules."""
+    for entry in list(dicts_in(config)):
+        name, settings = entry.get("class_name"), entry.get("config")
+        if not isinstance(name, str) or not isinstance(settings, dict) or name.startswith("__"):
+            continue
+        if "module" not in entry and not supplied(name):
+            is_operation = entry.get("inbound_nodes") and "trainable" not in settings
+            cls = stock_class(name)
+            entry |= (is_operation and operation_entry(name, **settings)) or (stock_entry(cls, settings) if cls else {})
+        if entry.get("module") == "keras.layers" and (cls := stock_class(name)):
+            known = parameters_of(cls)
+            if "renorm" not in known and not settings.get("renorm"):
+                settings.pop("renorm_momentum", None)
+            entry["config"] = {
+                key: value
+                for key, value in settings_of(entry).items()
+                if key in known or key in _TAKEN_FROM_KWARGS or not _is_off(key, value)
+            }
+
+
+def _is_off(key: str, value: Any) -> bool:
+    return value is None or value is False or value == {} or (key in _NEUTRAL and value == _NEUTRAL[key])

@@ -1,0 +1,74 @@
+"""A `.keras` file, or the folder that it unzips to."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, cause_of
+from regraft.files.archives import opened_zip
+from regraft.files.read.building import vetted
+from regraft.files.read.hdf5 import opened_hdf5
+from regraft.files.read.notes import tell
+from regraft.files.read.topology import beside, dicts_in
+from regraft.graph.structure import Json
+from regraft.keras_bridge.context import custom_objects
+from regraft.keras_bridge.safety import admit
+
+CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[Path]:
+    """A folder of our own with the parts that Keras reads, so that it reads only what has been checked."""
+    with tempfile.TemporaryDirectory(prefix="regraft-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        if path.is_dir():
+            assets = [each.relative_to(path).as_posix() for each in beside(path, ASSETS).rglob("*")]
+            for part in (CONFIG, METADATA, WEIGHTS, *assets):
+                if (source := beside(path, part)).is_file():
+                    (folder / part).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source, folder / part)
+        else:
+            with opened_zip(path) as archive:
+                optional = [each for each in archive.namelist() if each == METADATA or each.startswith(f"{ASSETS}/")]
+                archive.extractall(folder, [archive.getinfo(part) for part in (CONFIG, WEIGHTS, *optional)])
+        yield folder
+
+
+def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: str) -> Any:
+    """Keras' own loader knows its layers' state best. It gets the vetted config in the place of the file's."""
+    with opened_hdf5(folder / WEIGHTS) as file:
+        stored_bytes = file.stored_bytes
+    compile_config = config.get("compile_config")
+    for entry in list(dicts_in(config)):
+        entry.pop("compile_config", None)
+    config, objects = admit(config, given)
+    with custom_objects(objects):
+        vetted(config, stored_bytes)
+    (folder / ASSETS).mkdir(exist_ok=True)
+
+    def load(config: Json, objects: Mapping[str, Any]) -> Any:
+        (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")
+        with custom_objects(objects):
+            return keras.saving.load_model(folder, safe_mode=True)
+
+    if not compile_config:
+        return load(config, objects)
+    try:
+        whole, objects_too = admit({**config, "compile_config": compile_config}, {**given, **objects})
+        return load(whole, objects_too)
+    except Exception as error:
+        model = load(config, objects)
+        tell_uncompiled(label, error)
+        return model
+
+
+def tell_uncompiled(label: str, error: Exception) -> None:
+    cause = str(error) if isinstance(error, EditError) else cause_of(error)
+    tell(f'"{label}" is opened without its training settings, so compile it again. They cannot be used: {cause}')
