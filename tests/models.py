@@ -85,3 +85,14 @@ def after_batch(number, act):
     """A callback that acts once, when that many batches have been trained."""
     seen = iter(range(1, 10**9))
     return keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: next(seen) == number and act())
+
+
+def state(editor):
+    """All that training goes on from, read through Keras' own objects."""
+    return {
+        "config": {**editor.config["config"], "name": None},
+        "history": json.dumps(editor.history),
+        "variables": [array(each).tobytes() for each in editor.model.variables],
+        "optimizer": [array(each).tobytes() for each in editor.optimizer.variables],
+        "settings": {key: value for key, value in editor.optimizer.get_config().items() if key != "name"},
+    }

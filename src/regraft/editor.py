@@ -22,7 +22,8 @@ from regraft.training import scoring
 from regraft.training.options import FitOptions, positive
 from regraft.training.trainer import Trainer
 from regraft.traits import Delegated, announce, is_observed
-from regraft.versions import opening
+from regraft.versioning import Versions
+from regraft.versions import forking, opening
 from regraft.versions.script.writer import script_of
 from regraft.versions.surgery import BatchResult, Change, Surgery
 from regraft.widget.view import EditorWidget
@@ -30,7 +31,7 @@ from regraft.widget.view import EditorWidget
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on the device: the model's weights, what is kept for undo, and the optimizer's state."""
+    """Bytes on the device: the model's weights, what is kept for undo and checkpoints, and the optimizer's state."""
 
     live_bytes: int
     cached_bytes: int
@@ -38,7 +39,7 @@ class Memory:
     device: str
 
 
-class Editor(Edits, traitlets.HasTraits):
+class Editor(Edits, Versions, traitlets.HasTraits):
     """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
 
     Args:
@@ -49,7 +50,7 @@ class Editor(Edits, traitlets.HasTraits):
         copy: Whether to work on a copy of the model's variables. If not, training and freezing reach that model too.
         repair: Whether edits carry weights over and refit them. If not, a weight whose shape changes is new.
         custom_objects: Your own classes and functions that a config names.
-        cache_bytes: The budget for weights that only undo needs. By default three times the model, and 256 MiB or more.
+        cache_bytes: The budget for undo and checkpoints. By default four times the model, and 256 MiB or more.
         seed: Makes new weights and the order of batches repeatable.
 
     Raises:
@@ -72,28 +73,32 @@ class Editor(Edits, traitlets.HasTraits):
         cache_bytes: int | None = None,
         seed: int | None = None,
     ) -> None:
-        self._open: Surgery | None = None
-        super().__init__(repair=repair)
         with refusing("use the data"):
             training = None if data is None else source_of(data)
         if weights is not None or isinstance(source, os.PathLike) or (isinstance(source, str) and "{" not in source):
             from regraft.files.read.reading import model_from
 
             source, copy = model_from(source, weights, custom_objects), False
-        self._open = opening.open_source(
+        surgery = opening.open_source(
             source, training, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
         )
-        self._open.listener, self._open.repairs = self._changed, self.repair
-        self._device = self._trainer.live.context.device
-        self._widget: EditorWidget | None = None
-        self._report: Report | None = None
-        self._selected: tuple[str, ...] = ()
+        self._take_over(surgery, repair)
         with refusing("use the data"):
             self._trainer.set_data(training)
         self._data = data
         self.validation_data = validation_data
         self.batch_size = batch_size
         self._trainer.open_journal()
+
+    def _take_over(self, surgery: Surgery, repair: bool) -> None:
+        self._open: Surgery | None = None
+        super().__init__(repair=repair)
+        self._open = surgery
+        surgery.listener, surgery.repairs = self._changed, self.repair
+        self._device = surgery.trainer.live.context.device
+        self._widget: EditorWidget | None = None
+        self._report: Report | None = None
+        self._selected: tuple[str, ...] = ()
 
     # State
 
@@ -233,6 +238,13 @@ class Editor(Edits, traitlets.HasTraits):
         """Python that repeats every edit and `fit` so far on a variable `editor`. With a seed, it gives this model."""
         return script_of(self._trainer)
 
+    def fork(self, reset: bool = False) -> Editor:
+        """An independent editor on the same data. With `reset` it is a control: new weights, and no training so far."""
+        surgery, twin = forking.fork(self._surgery, reset), Editor.__new__(Editor)
+        twin._take_over(surgery, surgery.repairs)
+        twin._data, twin._validation_data = self._data, self._validation_data
+        return twin
+
     # Training
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -280,14 +292,6 @@ class Editor(Edits, traitlets.HasTraits):
         """The model's outputs for `x`."""
         return scoring.predict(self._trainer, x)
 
-    # Files
-
-    def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
-        """Writes the model for other tools."""
-        from regraft.files.export.exporting import export
-
-        export(self._surgery, path, format)
-
     # Lifetime
 
     def memory(self) -> Memory:
@@ -295,8 +299,8 @@ class Editor(Edits, traitlets.HasTraits):
         if self._open is None:
             return Memory(0, 0, 0, self._device)
         with self._trainer.turns.take():
-            optimizer_bytes = self._trainer.live.optimizer_bytes()
-            return Memory(self._open.revision.live_bytes, self._open.cache.cached_bytes, optimizer_bytes, self._device)
+            cached = self._open.cache.cached_bytes + self._open.checkpoints.device_bytes
+            return Memory(self._open.revision.live_bytes, cached, self._trainer.live.optimizer_bytes(), self._device)
 
     def close(self) -> None:
         """Stops training and frees everything. A model that you have taken from the editor keeps working."""
@@ -350,6 +354,8 @@ class Editor(Edits, traitlets.HasTraits):
             announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
         announce(self, "last_report", report, change.report)
         self._announce_if_new("selected", selected, self._selected)
+        if change.rates:
+            self._announce_if_new("learning_rate", *change.rates)
 
     def _announce_if_new(self, name: str, old: Any, new: Any) -> None:
         if old != new:

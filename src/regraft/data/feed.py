@@ -10,22 +10,21 @@ from regraft.data.sources import Batch, Source
 class Feed:
     """With `steps`, an epoch is that many batches, and the next goes on where it ended."""
 
-    def __init__(self, source: Source, batch_size: int, steps: int | None, shuffle: np.random.Generator | None) -> None:
+    def __init__(self, source: Source, batch_size: int, steps: int | None) -> None:
         self.source = source
         self.batch_size = batch_size
         self.length = steps or source.batch_count(batch_size)
         self._steps = steps
-        self._shuffle = shuffle
         self._rest: Iterator[Batch] = iter(())
 
-    def epoch(self) -> Iterator[Batch]:
+    def epoch(self, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
         if self._steps is None:
-            yield from self.source.batches(self.batch_size, self._shuffle)
+            yield from self.source.batches(self.batch_size, shuffle)
             return
         for _ in range(self._steps):
             batch = next(self._rest, None)
             if batch is None:
-                self._rest = self.source.batches(self.batch_size, self._shuffle)
+                self._rest = self.source.batches(self.batch_size, shuffle)
                 batch = next(self._rest, None)
             if batch is None:
                 return

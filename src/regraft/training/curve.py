@@ -1,7 +1,7 @@
 """The loss of each batch, over fractional epochs, in a bounded number of points."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -29,12 +29,12 @@ class OwnLoss:
 class Means:
     """Points in order of x. Neighbours merge into their mean, in bins of one width that doubles as needed."""
 
-    def __init__(self) -> None:
-        self._bins: list[tuple[float, float, int]] = []
-        self._width = 0.0
+    def __init__(self, bins: Iterable[tuple[float, float, int]] = (), width: float = 0.0) -> None:
+        self._bins = list(bins)
+        self.width = width
 
     def add(self, x: float, y: float, count: int = 1) -> None:
-        bins, width = self._bins, self._width
+        bins, width = self._bins, self.width
         if bins and width and math.ceil(bins[-1][0] / width) == math.ceil(x / width):
             last_x, last_y, last_count = bins[-1]
             share = count / (count + last_count)
@@ -42,7 +42,7 @@ class Means:
             return
         bins.append((x, y, count))
         if len(bins) > _MOST_POINTS:
-            self._bins, self._width = [], 2 * width or 2 * (x - bins[0][0]) / _MOST_POINTS or 1.0
+            self._bins, self.width = [], 2 * width or 2 * (x - bins[0][0]) / _MOST_POINTS or 1.0
             for each in bins:
                 self.add(*each)
 
@@ -50,9 +50,7 @@ class Means:
         return iter(self._bins)
 
     def copy(self) -> "Means":
-        twin = Means()
-        twin._bins, twin._width = list(self._bins), self._width
-        return twin
+        return Means(self._bins, self.width)
 
 
 class Lap:

@@ -1,13 +1,16 @@
 """Metrics per epoch, the loss per batch, and where the edits fell between them."""
 
+import itertools
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from regraft.training.curve import Lap, Means
+
+_next_version = itertools.count(1).__next__  # For all histories, since a rewind puts one in the place of another.
 
 
 class Mark(NamedTuple):
@@ -24,6 +27,8 @@ class History:
     Attributes:
         version: Goes up with each change of the columns or the marks.
         batch_version: Goes up with each batch.
+        batches_done: How many batches have been trained.
+        reached: Where the last epoch ended or was stopped, in fractional epochs.
     """
 
     def __init__(self) -> None:
@@ -31,18 +36,38 @@ class History:
         self._columns: dict[str, list[float]] = {}
         self._curve = Means()
         self._lap: Lap | None = None
-        self._reached = 0.0
+        self.reached = 0.0
         self._last_length = 0
         self._marks: list[Mark] = []
         self._batch_of_mark: dict[int, int] = {}
         self.epochs = 0
-        self.version = 0
-        self.batch_version = 0
+        self.batches_done = 0
+        self.version = self.batch_version = _next_version()
+
+    @staticmethod
+    def of(
+        columns: Mapping[str, list[float]],
+        epochs: int,
+        reached: float,
+        batches: int,
+        curve: Means,
+        marks: Iterable[Mark],
+    ) -> "History":
+        history = History()
+        history._columns, history._curve, history._marks = dict(columns), curve, list(marks)
+        history.epochs, history.reached, history.batches_done = epochs, reached, batches
+        return history
+
+    def copy(self) -> "History":
+        """As it would be if training stopped now."""
+        with self._lock:
+            reached = self.reached if self._lap is None else float(self._lap.x_of(self._lap.done))
+            return History.of(self.columns(), self.epochs, reached, self.batches_done, self.curve(), self.marks)
 
     def begin_epoch(self, length: int | None) -> None:
         with self._lock:
             self._end_lap()
-            self._lap = Lap(self._reached, self.epochs + 1, length, self._last_length)
+            self._lap = Lap(self.reached, self.epochs + 1, length, self._last_length)
 
     def add_batch(self, loss: float | None) -> None:
         with self._lock:
@@ -52,7 +77,8 @@ class History:
                     lap.unplaced.add(lap.done, loss)
                 elif loss is not None:
                     self._curve.add(lap.x_of(lap.done), loss)
-            self.batch_version += 1
+            self.batches_done += 1
+            self.batch_version = _next_version()
 
     def add(self, logs: Mapping[str, Any]) -> None:
         with self._lock:
@@ -62,7 +88,7 @@ class History:
             for column in self._columns.values():
                 column.append(math.nan)
             self.epochs += 1
-            self._reached = float(self.epochs)
+            self.reached = float(self.epochs)
             self.amend(logs)
 
     def amend(self, logs: Mapping[str, Any]) -> None:
@@ -71,7 +97,7 @@ class History:
             for name, value in logs.items():
                 if (array := np.asarray(value)).dtype.kind in "biuf":
                     self._columns.setdefault(name, [math.nan] * self.epochs)[-1] = float(array.mean())
-            self.version += 1
+            self.version = _next_version()
 
     def abandon_epoch(self) -> None:
         with self._lock:
@@ -81,8 +107,8 @@ class History:
         with self._lock:
             if self._lap is not None:
                 self._batch_of_mark[len(self._marks)] = self._lap.done
-            self._marks.append(Mark(self.epochs, title, self._reached))
-            self.version += 1
+            self._marks.append(Mark(self.epochs, title, self.reached))
+            self.version = _next_version()
 
     def unmark(self, title: str) -> None:
         """Takes back the last mark, if it has this title."""
@@ -90,7 +116,7 @@ class History:
             if self._marks and self._marks[-1].title == title:
                 self._marks.pop()
                 self._batch_of_mark.pop(len(self._marks), None)
-                self.version += 1
+                self.version = _next_version()
 
     @property
     def marks(self) -> tuple[Mark, ...]:
@@ -104,11 +130,15 @@ class History:
 
     def batches(self) -> tuple[list[float], list[float]]:
         """Fractional epochs, and the loss there. In an epoch of unknown length, x is a guess until it ends."""
+        curve = self.curve()
+        return [float(x) for x, _, _ in curve], [loss for _, loss, _ in curve]
+
+    def curve(self) -> Means:
         with self._lock:
             curve = self._curve.copy()
             if self._lap is not None:
                 self._lap.place_in(curve)
-        return [float(x) for x, _, _ in curve], [loss for _, loss, _ in curve]
+        return curve
 
     def _place_marks(self) -> None:
         for index, batch in self._batch_of_mark.items():
@@ -119,4 +149,4 @@ class History:
         if (lap := self._lap) is not None:
             lap.place_in(self._curve)
             self._place_marks()
-            self._reached, self._lap, self._batch_of_mark = float(lap.x_of(lap.done)), None, {}
+            self.reached, self._lap, self._batch_of_mark = float(lap.x_of(lap.done)), None, {}

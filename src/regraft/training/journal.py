@@ -2,12 +2,14 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from regraft.graph.edits import Edit
+from regraft.graph.names import looks_automatic
 from regraft.graph.structure import Graph
 
 
@@ -49,6 +51,7 @@ class Setting(NamedTuple):
 class Called(NamedTuple):
     method: str
     arguments: Mapping[str, Any]
+    positional: tuple[Any, ...] = ()
 
 
 class Unwritten(NamedTuple):
@@ -90,18 +93,39 @@ class Fit:
         return replace(self, changes={moment: list(changes) for moment, changes in self.changes.items()})
 
 
+class Prologue(NamedTuple):
+    """What a script has before the journal's own entries: nothing, or what was done before a save.
+
+    Attributes:
+        numbered: The names that Keras gave to layers of the first model, with their types, by place among the layers.
+        imports: The statement that defines each name that `lines` use.
+        wanted: The meaning of each name that the user must define.
+    """
+
+    numbered: Mapping[int, tuple[str, str]]
+    lines: Sequence[str] = ()
+    imports: Mapping[str, str] = MappingProxyType({})
+    wanted: Mapping[str, str] = MappingProxyType({})
+
+    @staticmethod
+    def of(graph: Graph) -> "Prologue":
+        layers = enumerate((node.name, node.class_name) for _, node in graph.walk())
+        return Prologue({place: layer for place, layer in layers if looks_automatic(*layer)})
+
+
 class Journal:
     """Changes are added in a turn, so they are in order with the batches. Reading needs none.
 
     Attributes:
-        opening: The graph that it begins with.
+        outside_training: Goes up whenever the user's own loop is found to have trained.
         step: The optimizer's step count, as far as it is accounted for.
         looping_on: The thread that trains. What its callbacks do is left out, since they would do it again.
         has_new_moments: Whether the optimizer has made slots since the last batch or edit.
     """
 
-    def __init__(self, opening: Graph, step: int = 0) -> None:
-        self.opening = opening
+    def __init__(self, prologue: Prologue, step: int = 0) -> None:
+        self.prologue = prologue
+        self.outside_training = 0
         self.looping_on: threading.Thread | None = None
         self.has_new_moments = False
         self.step = step
@@ -144,6 +168,7 @@ class Journal:
         """Steps of the optimizer outside a run are a custom loop's."""
         if self._fit is None and step != self.step:
             self.add(Unwritten(f"Your own code trained the model here, from step {self.step} to step {step}."))
+            self.outside_training += 1
         self.step = step
 
     def begin(self, fit: Fit) -> None:

@@ -21,7 +21,8 @@ from regraft.keras_bridge.optimizers import (
 )
 from regraft.keras_bridge.steps import Stepper
 from regraft.training import rates
-from regraft.training.journal import Called, Journal, Unwritten
+from regraft.training.course import Course
+from regraft.training.journal import Called, Journal, Prologue, Unwritten
 from regraft.training.portraits import portrait
 from regraft.training.recipe import Recipe
 from regraft.weights.cache import WeightCache
@@ -42,21 +43,30 @@ class LiveModel:
         known_rate: The learning rate when it was last set or read. It needs no turn.
     """
 
-    def __init__(self, revision: Revision, cache: WeightCache, context: Context) -> None:
+    def __init__(self, revision: Revision, cache: WeightCache, context: Context, course: Course | None = None) -> None:
         self.revision = revision
-        self.recipe = Recipe.of(revision.checked)
+        self.course = course or Course(Recipe.of(revision.checked))
         self.context = context
         self.version = 0
         self.architecture = 0
         self.sample: Batch | None = None
         self.layers: LiveLayers = {}
         self.known_rate: float | None = _DEFAULT_RATE
-        self.journal = Journal(revision.checked.graph)
+        self.journal = Journal(Prologue.of(revision.checked.graph))
         self._cache = cache
-        self._state: OptimizerState | None = None
         self._model: Any | None = None
         self._stepper: Stepper | None = None
         self._compiled_with: Any | None = None
+        if self._state is not None:
+            self.read_rate()
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.course.recipe
+
+    @property
+    def _state(self) -> OptimizerState | None:
+        return self.course.optimizer
 
     def check_has_layers(self) -> None:
         if self.revision.checked.graph.is_bare:
@@ -95,17 +105,22 @@ class LiveModel:
         self._state.gather(self._owners())
         return mirrors_of(self._state.optimizer)
 
-    def switch(self, revision: Revision, same_architecture: bool) -> None:
-        self._notice_direct_compile()
+    def switch(self, revision: Revision, same_architecture: bool, course: Course | None = None) -> None:
+        """With a `course`, the present one is left as it is, to be taken up again."""
+        self.catch_up()
         if self._state is not None and self._model is not None:
             self._state.gather(self._owners())
             with self.context.allocating():
                 self._state.renew()
-        if self._state is not None and self._state.has_history:
+        if course is not None:
+            self.course = course
+            self.read_rate()
+            self.journal.step = self.step_count
+        elif self._state is not None and self._state.has_history:
             places = revision.places.items()
             if any(place.spec.trainable and not revision.weights[key].slots for key, place in places):
                 self._state.note_typical(self.revision.tags)
-        self.revision, self.recipe = revision, self.recipe.after_edit(revision.checked)
+        self.revision, self.course.recipe = revision, self.recipe.after_edit(revision.checked)
         self._model, self._compiled_with, self.layers = None, None, {}
         self.architecture += not same_architecture
         self._outdate()
@@ -123,16 +138,16 @@ class LiveModel:
                 )
             with self.context.allocating():
                 successor(optimizer)  # Refused now, if at all, and not in the middle of a later edit.
-                self._cache.forget_slots()
+                self._cache.forget_slots(self.course.token)
                 for weight in self.revision.tags:
                     weight.slots, weight.skips_decay, weight.guessed_moments = {}, False, False
                 if known_as is None:
-                    self._state = OptimizerState.chosen(optimizer, self._owners())
+                    self.course.optimizer = OptimizerState.chosen(optimizer, self._owners())
                 else:
-                    self._state = OptimizerState.taken_from(optimizer, known_as, copy=copy)
+                    self.course.optimizer = OptimizerState.taken_from(optimizer, known_as, copy=copy)
             self.read_rate()
             self.journal.step, self.journal.has_new_moments = self.step_count, False
-        self.recipe = self.recipe.compiled_with(given)
+        self.course.recipe = self.recipe.compiled_with(given)
         self._outdate()
         if known_as is None:
             self._record_compile({key: value for key, value in given.items() if is_new or key != "optimizer"})
@@ -188,10 +203,10 @@ class LiveModel:
         return f"{self.optimizer_name}, {loss}"
 
     def _optimizer_state(self) -> OptimizerState:
-        if self._state is None:
+        if self.course.optimizer is None:
             with self.context.allocating():
-                self._state = OptimizerState(keras.optimizers.Adam(_DEFAULT_RATE))
-        return self._state
+                self.course.optimizer = OptimizerState(keras.optimizers.Adam(_DEFAULT_RATE))
+        return self.course.optimizer
 
     def _build_optimizer(self, variables: list[Any]) -> None:
         state = self._optimizer_state()

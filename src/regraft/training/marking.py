@@ -15,13 +15,11 @@ class _Change(NamedTuple):
 class SettingMarks:
     """One mark for a dragged slider, and none for what a custom loop sets as it goes."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self) -> None:
         self._latest: dict[str, _Change] = {}
 
-    def changed(self, setting: str, value: object, step: int) -> None:
+    def changed(self, history: History, setting: str, value: object, step: int) -> None:
         """`step` is the optimizer's count, which alone shows a custom loop's batches."""
-        history = self._history
         new = _Change(f"{setting} {value}", history.batch_version, history.epochs, step)
         old, self._latest[setting] = self._latest.get(setting), new
         if old is not None and old.batch_version == new.batch_version and new.epochs - old.epochs <= 1:
@@ -29,5 +27,5 @@ class SettingMarks:
                 history.unmark(old.title)
             if new.step > old.step:
                 return
-        if history.epochs or history.batch_version:
+        if history.epochs or history.batches_done:
             history.mark(new.title)

@@ -25,6 +25,13 @@ class Restarted(keras.optimizers.schedules.LearningRateSchedule):
         return {"schedule": keras.saving.serialize_keras_object(self.schedule), "start": self.start}
 
 
+def from_the_start(optimizer: Any) -> Any:
+    """The optimizer, whose step count is 0 again, with its schedule at its own step 0."""
+    if isinstance(schedule := optimizers.schedule_of(optimizer), Restarted):
+        optimizers.set_rate(optimizer, schedule.schedule)
+    return optimizer
+
+
 def current_rate(optimizer: Any) -> float:
     # Through text, so that a float32 0.001 reads as 0.001.
     return float(str(keras.ops.convert_to_numpy(optimizer.learning_rate)))

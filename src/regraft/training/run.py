@@ -54,7 +54,8 @@ class Run:
         self._live, self._turns, self._history, self._journal = setup.live, setup.turns, setup.history, setup.journal
         self._options = options
         self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, setup.scores, host.warn)
-        self._supply = Supply(setup, options, setup.shuffler() if options.shuffle else None)
+        self._supply = Supply(setup, options)
+        self._before_step = setup.before_step
         self._stint: _Stint | None = None
         self._within_epoch: int | None = None
         self._pace = Pace()
@@ -122,7 +123,7 @@ class Run:
         self._warn_of_zero_rate(steps_ago=0)
         self._host.advance(epoch=epoch + 1, batch=0, batches=self._supply.feed.length)
         logs = None
-        for index, batch in enumerate(self._supply.feed.epoch()):
+        for index, batch in enumerate(self._supply.epoch(self._history.batches_done)):
             logs = self._train(epoch, index, batch)
             self._pace.batch_ended(first_of_epoch=index == 0)
             length = self._supply.feed.length or self._last_length
@@ -170,8 +171,9 @@ class Run:
 
         def step(stint: _Stint) -> Logs:
             packed = self._live.recipe.arranged(batch).packed()
-            with self._live.context.training(self._history.batch_version):
+            with self._live.context.training(self._history.batches_done):
                 if not stint.rollback.has_snapshot:
+                    self._before_step()
                     prime(stint.stepper, self._live.revision.tags, packed)
                 stint.rollback.before_step(epoch, index)
                 logs = stint.stepper.train(packed)

@@ -28,7 +28,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
         with stepper.own_metrics(), live.context.active():
-            for batch in Feed(source, trainer.batch_size, None, None).epoch():
+            for batch in Feed(source, trainer.batch_size, None).epoch():
                 logs = stepper.test(live.recipe.arranged(batch).packed())
         return logs
 

@@ -1,10 +1,8 @@
 """What training works with: data, batch size, rate and recipe. Each change is marked and goes into the journal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from regraft.data.sources import Source
 from regraft.errors import refusing
@@ -20,17 +18,22 @@ from regraft.training.turns import Turns
 
 
 class Setup:
-    def __init__(self, live: LiveModel, seed: int | None) -> None:
+    """`before_step` is called, in a turn, before the first training step of a run and the first after an edit."""
+
+    def __init__(self, live: LiveModel) -> None:
         self.live = live
         self.turns = Turns()
-        self.history = History()
         self.scores = BestScores()
         self.data: Source | None = None
         self.validation_data: Source | None = None
         self.batch_size = 32
         self.last_options = FitOptions()
-        self._seed, self._shuffled_runs = seed, 0
-        self._marks = SettingMarks(self.history)
+        self.before_step: Callable[[], None] = lambda: None
+        self._marks = SettingMarks()
+
+    @property
+    def history(self) -> History:
+        return self.live.course.history
 
     @property
     def known_rate(self) -> float | None:
@@ -43,7 +46,7 @@ class Setup:
 
     def open_journal(self) -> None:
         """What came before is part of opening the editor."""
-        self.live.journal = Journal(self.live.revision.checked.graph, self.live.step_count)
+        self.live.journal = Journal(self.journal.prologue, self.live.step_count)
 
     def set_data(self, source: Source | None, origin: Any = None) -> None:
         """`origin` is the data as it was given."""
@@ -96,16 +99,10 @@ class Setup:
             if (new_loss := live.recipe.loss_names(live.sample)) != loss:
                 self._mark("Loss", new_loss)
 
-    def shuffler(self) -> np.random.Generator:
-        # With no seed of its own, the order follows keras.utils.set_random_seed.
-        if self._seed is None:
-            return np.random.default_rng(np.random.randint(2**31))
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._shuffled_runs,)))
-
     def _record_data(self, name: str, source: Source | None, origin: Any) -> None:
         stand_in = given(source if origin is None else origin, name, f"what was assigned to editor.{name}")
         self.journal.add(Setting(name, None if source is None else stand_in))
 
     def _mark(self, setting: str, value: object) -> None:
         if not self.journal.in_callback:
-            self._marks.changed(setting, value, self.live.step_count)
+            self._marks.changed(self.history, setting, value, self.live.step_count)

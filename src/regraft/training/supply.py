@@ -1,9 +1,11 @@
 """What a run trains and validates on. New data and a new batch size take effect with the next epoch."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from regraft.data.feed import Feed
-from regraft.data.sources import Source
+from regraft.data.sources import Batch, Source
 from regraft.training.options import FitOptions
 from regraft.training.setup import Setup
 
@@ -14,10 +16,12 @@ class Supply:
     feed: Feed
     validation: Source | None
 
-    def __init__(self, setup: Setup, options: FitOptions, shuffle: np.random.Generator | None) -> None:
+    def __init__(self, setup: Setup, options: FitOptions) -> None:
         self._setup = setup
         self._options = options
-        self._shuffle = shuffle
+        self._seed = setup.live.context.seed
+        if self._seed is None and options.shuffle:
+            self._seed = np.random.randint(2**31)  # So the order follows keras.utils.set_random_seed.
         self._chosen_from: tuple[object, ...] = ()
         self._first_batch_size = setup.batch_size
         self.choose()
@@ -27,13 +31,19 @@ class Supply:
         if (chosen_from := (setup.data, setup.validation_data, setup.batch_size)) != self._chosen_from:
             data, self.validation = options.sources(setup.data, setup.validation_data)
             batch_size = options.batch_size if setup.batch_size == self._first_batch_size else None
-            self.feed = Feed(data, batch_size or setup.batch_size, options.steps_per_epoch, self._shuffle)
+            self.feed = Feed(data, batch_size or setup.batch_size, options.steps_per_epoch)
             setup.live.infer_from((options.x or setup.data or data).sample)
             self.check()
             if setup.live.context.seed is not None:
                 # Taking a sample moves a reshuffling stream on by a pass, so it is taken whether or not anyone looks.
                 data.excerpt(0)
             self._chosen_from = chosen_from
+
+    def epoch(self, batches_done: int) -> Iterator[Batch]:
+        """The order goes by how far training has got, so a stop, a save or a rewind between epochs leaves it alone."""
+        if not self._options.shuffle:
+            return self.feed.epoch()
+        return self.feed.epoch(np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,))))
 
     def check(self) -> None:
         for source in (self.feed.source, self.validation):
@@ -45,4 +55,4 @@ class Supply:
     def validation_feed(self) -> Feed:
         assert self.validation is not None
         batch_size = self._options.validation_batch_size or self.feed.batch_size
-        return Feed(self.validation, batch_size, self._options.validation_steps, None)
+        return Feed(self.validation, batch_size, self._options.validation_steps)

@@ -26,8 +26,8 @@ _INTERRUPTED = "Training was interrupted. The weights are those of the last fini
 class Trainer(Setup):
     """`listener` is called, on whichever thread trains, whenever `progress` or `history` has changed."""
 
-    def __init__(self, live: LiveModel, seed: int | None) -> None:
-        super().__init__(live, seed)
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self.progress = Progress()
         self.listener: Callable[[], None] | None = None
         self._progress_lock = threading.Lock()
@@ -78,7 +78,6 @@ class Trainer(Setup):
             self._run, self._error = run, None
             # A script's callback must not act again when the page starts the next run.
             self.last_options = replace(options, callbacks=tuple(options.own_callbacks))
-            self._shuffled_runs += bool(options.shuffle)
             run.record.arguments = options.for_journal()
             self.journal.begin(run.record)
             self._ended.clear()
@@ -147,6 +146,7 @@ class Trainer(Setup):
             raise EditError("Cannot log nothing. Name the metrics, as in editor.log(loss=0.3).")
         self.history.add(values)
         self.journal.add(Called("log", values))
+        self.journal.outside_training += 1
         self.advance()
 
     def advance(self, **progress: Any) -> None:

@@ -12,6 +12,7 @@ from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.variables import copy_of, settings_kept
+from regraft.training.recipe import Recipe
 from regraft.training.sampling import held_out_rows, training_rows
 from regraft.training.trainer import Trainer
 from regraft.weights.revision import Revision
@@ -20,13 +21,13 @@ _BATCHES = 32
 _VALUES_AT_ONCE = 2**24
 
 
-def trial(trainer: Trainer, revision: Revision) -> Logs:
+def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, rows: int | None = None) -> Logs:
     """On the validation data if there is any, or else the training data. Raises `EditError` if it does not fit."""
     live = trainer.live
     source = held_out_rows(trainer) or training_rows(trainer)
     if source is None:
         raise EditError("there is no data.")
-    recipe, inferred_from = live.recipe.after_edit(revision.checked), live.sample or source.sample
+    recipe, inferred_from = recipe or live.recipe.after_edit(revision.checked), live.sample or source.sample
     recipe.check(source, inferred_from, verb="would give")
     arguments = recipe.arguments(inferred_from)
     if arguments["loss"] is None and revision.checked.graph.model_class is None:
@@ -43,17 +44,17 @@ def trial(trainer: Trainer, revision: Revision) -> Logs:
         stepper, logs = Stepper(model), {}
         try:
             with stepper.own_metrics():
-                for batch in _batches(source, revision, trainer.batch_size):
+                for batch in _batches(source, revision, trainer.batch_size, rows):
                     logs = stepper.test(_as_tensors(recipe.arranged(batch).packed()))
         except Exception as error:  # The user's layers and losses run here, on the user's data.
             raise EditError(cause_of(error)) from error
     return logs
 
 
-def _batches(source: Source, revision: Revision, batch_size: int) -> Iterator[Batch]:
+def _batches(source: Source, revision: Revision, batch_size: int, rows: int | None) -> Iterator[Batch]:
     """Arrays go in few large batches, since each eager step is slow."""
     shapes = [step.specs[0].shape for step in revision.flat.steps.values()]
-    for batch in source.excerpt(_BATCHES * batch_size):
+    for batch in source.excerpt(rows or _BATCHES * batch_size):
         if not isinstance(source, Arrays):
             yield batch
         elif any(shape and (shape[0] is not None or None in shape[1:]) for shape in shapes):

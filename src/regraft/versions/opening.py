@@ -15,10 +15,10 @@ from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.check import check
-from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
 from regraft.keras_bridge.fidelity import check_nothing_is_lost
 from regraft.keras_bridge.optimizers import compile_arguments
+from regraft.keras_bridge.resumable import Context
 from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery
@@ -57,9 +57,9 @@ def open_source(
             check_nothing_is_lost(checked, layers)
         variables = variables_in(layers)
         revision = first_revision(checked, variables, copy, context)
-        # By default there is room to undo the loss of the whole model, with Adam's two moments.
+        # By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides.
         cache = WeightCache(
-            max(_SMALLEST_DEFAULT_CACHE, 3 * revision.live_bytes) if cache_bytes is None else cache_bytes
+            max(_SMALLEST_DEFAULT_CACHE, 4 * revision.live_bytes) if cache_bytes is None else cache_bytes
         )
         live = LiveModel(revision, cache, context)
         if model is not None and (given := compile_arguments(model)):
@@ -68,7 +68,7 @@ def open_source(
                 known_as=[(each, revision.weights[key]) for key, each in variables.items() if key in revision.weights],
                 copy=copy,
             )
-    return Surgery(Trainer(live, seed), cache)
+    return Surgery(Trainer(live), cache)
 
 
 def inputs_for(data: Source) -> list[Any]:

@@ -15,29 +15,35 @@ from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import is_random_state
 from regraft.report import Report
 from regraft.training.interrupts import uninterrupted
-from regraft.training.journal import Applied, Setting
+from regraft.training.journal import Applied, Called, Setting
 from regraft.training.journal import Change as Entry
 from regraft.training.trainer import Trainer
+from regraft.versions.checkpoints import Checkpoints
+from regraft.versions.elsewhere import Elsewhere
 from regraft.versions.planning import Draft, checked_draft, plan
 from regraft.versions.preview import preview_of
-from regraft.weights.cache import WeightCache
+from regraft.weights.cache import Departure, WeightCache
 from regraft.weights.changes import report_change, restored_in
 from regraft.weights.repair.repairing import Repair
 from regraft.weights.revision import Revision, refill
 
 
 class Step(NamedTuple):
-    """An edit that can be undone or redone, and the revision on its other side."""
+    """An edit that can be undone or redone, and the revision on its other side. A rewind has more there."""
 
     action: str
     revision: Revision
     same_architecture: bool
+    elsewhere: Elsewhere | None = None
 
 
 class Change(NamedTuple):
+    """`rates` are the learning rates before and after, where the optimizer was replaced."""
+
     before: Revision
     after: Revision
     report: Report
+    rates: tuple[float, float] | None = None
 
 
 @dataclass
@@ -53,6 +59,8 @@ class Surgery:
     def __init__(self, trainer: Trainer, cache: WeightCache) -> None:
         self.trainer = trainer
         self.cache = cache
+        self.checkpoints = Checkpoints(trainer.live, cache)
+        trainer.before_step = self.checkpoints.before_training
         self.listener: Callable[[Change], None] | None = None
         self.undoable: list[Step] = []
         self.redoable: list[Step] = []
@@ -138,18 +146,39 @@ class Surgery:
         self, action: str, choose: Callable[[Revision], tuple[Revision, Report]], record: Entry
     ) -> Report:
         """An edit that leaves the graph alone. `choose` gives the next revision and its report, in a turn."""
-        with self.trainer.turns.take():
-            with refusing(action):
-                if self._draft is not None:
-                    raise EditError("a batch is open.")
-                after, report = choose(self.revision)
+        with self.outside_batch(action):
+            after, report = choose(self.revision)
             with uninterrupted():
-                change = self._switch(_title(action), Repair(after), same_architecture=False)._replace(report=report)
+                change = self._advance(Step(action, after, same_architecture=False), Repair(after))
                 self.trainer.journal.add(record)
-                self.redoable.clear()
-                self.undoable.append(Step(action, change.before, same_architecture=False))
-        self._publish(change)
+        self._publish(change._replace(report=report))
         return report
+
+    def rewind(self, name: str) -> Report:
+        action, context = f'rewind to "{name}"', self.trainer.live.context
+        with self.outside_batch(action):
+            self.checkpoints.find(name)
+        self.trainer.stop()
+        with self.outside_batch(action):
+            snapshot = self.checkpoints.find(name).snapshot
+            revision = snapshot.thaw(context)
+            self.checkpoints.freezer.remember(revision, snapshot.weights)
+            with context.allocating():
+                elsewhere = Elsewhere(snapshot.course.copy(), snapshot.draws)
+            planned = Repair(revision, fates=dict.fromkeys(revision.tags, "kept"))
+            with uninterrupted():
+                change = self._advance(Step(action, revision, False, elsewhere), planned)
+                self.trainer.journal.add(Called("rewind", {}, (name,)))
+        self._publish(change)
+        return change.report
+
+    @contextmanager
+    def outside_batch(self, action: str) -> Iterator[None]:
+        """A turn for something that cannot be part of a batch."""
+        with self.trainer.turns.take(), refusing(action):
+            if self._draft is not None:
+                raise EditError("a batch is open.")
+            yield
 
     def undo(self) -> Report:
         return self._travel("undo", self.undoable, self.redoable)
@@ -174,7 +203,8 @@ class Surgery:
             rewind()
 
     def _commit(self, draft: Draft, applied: tuple[Applied, ...]) -> Change | None:
-        before, rewind = self.revision, self.trainer.live.context.bookmark()
+        context = self.trainer.live.context
+        draws, rewind = context.draws, context.bookmark()
         try:
             with refusing(draft.action):
                 planned = plan(draft, self.trainer, self.cache, self.repairs)
@@ -183,57 +213,71 @@ class Surgery:
             raise
         if planned is None:
             return None
-        same_architecture = draft.only(SetTrainable)
         with uninterrupted():
-            change = self._switch(_title(draft.action), planned, same_architecture)
+            change = self._advance(Step(draft.action, planned.revision, draft.only(SetTrainable)), planned, draws)
             self.trainer.journal.add_edits(applied)
-            self.redoable.clear()
-            self.undoable.append(Step(draft.action, before, same_architecture))
+        return change
+
+    def _advance(self, step: Step, planned: Repair, draws: Any = None) -> Change:
+        change, back = self._switch(step.action, step, planned, draws)
+        self.redoable.clear()
+        self.undoable.append(back)
         return change
 
     def _travel(self, verb: str, source: list[Step], target: list[Step]) -> Report:
-        with self.trainer.turns.take():
-            with refusing(verb):
-                if self._draft is not None:
-                    raise EditError("a batch is open.")
-                if not source:
-                    raise EditError(f"there is nothing to {verb}.")
-                step = source[-1]
-                lost = [
-                    place.path for place in refill(step.revision, self.trainer.live.context) if place.spec.is_weight
-                ]
+        if any(step.elsewhere for step in source[-1:]) and not self.trainer.turns.mine:
+            self.trainer.stop()
+        context = self.trainer.live.context
+        with self.outside_batch(verb):
+            if not source:
+                raise EditError(f"there is nothing to {verb}.")
+            step = source[-1]
+            returned = step.elsewhere.take_back(context) if step.elsewhere else []
+            lost = [place.path for place in refill(step.revision, context) if place.spec.is_weight]
             note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
             with uninterrupted():
-                back = Repair(step.revision, notes=[note] if lost else [])
-                change = self._switch(f"{_title(verb)} {step.action}", back, step.same_architecture)
+                planned = Repair(step.revision, fates=dict.fromkeys(returned, "kept"), notes=[note] if lost else [])
+                change, back = self._switch(f"{verb} {step.action}", step, planned)
                 self.trainer.journal.add_edits(verb)
-                target.append(source.pop()._replace(revision=change.before))
+                source.pop()
+                target.append(back)
         self._publish(change)
         return change.report
 
-    def _switch(self, title: str, planned: Repair, same_architecture: bool) -> Change:
-        before, after, notes = self.revision, planned.revision, planned.notes
-        restored = restored_in(after, self.cache)
-        self.trainer.live.switch(after, same_architecture)
-        for key, place in after.places.items():
-            variable = after.weights[key].variable
-            assert variable is not None
-            variable.trainable = place.spec.trainable
+    def _switch(self, action: str, step: Step, planned: Repair, draws: Any = None) -> tuple[Change, Step]:
+        """Also gives the step that leads back. `draws` is the generator's state from before the edit was planned."""
+        live, there, title = self.trainer.live, step.elsewhere, _title(action)
+        before, after, notes = self.revision, step.revision, planned.notes
+        restored, rates, here = restored_in(after, self.cache), None, None
+        live.catch_up()
+        self.checkpoints.note_edit(action, draws or live.context.draws)
+        departure = Departure(live.step_count, live.course.token, whole=there is not None)
+        if there is None:
+            live.switch(after, step.same_architecture)
+            live.course.history.mark(title)
+        else:
+            self.trainer.stop(waits=False)  # What is left of a run goes into the course that it began in.
+            rate, here = live.learning_rate, Elsewhere.leaving(live, self.cache.budget)
+            live.switch(after, step.same_architecture, there.course)
+            live.context.draws, rates = there.draws, (rate, live.learning_rate)
+            for earlier in (*self.undoable, *self.redoable):
+                if earlier.elsewhere:
+                    earlier.elsewhere.on_host.clear()
+        after.set_trainable()
         leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
         in_use = {tag: weight for weight, tag in after.tags.items()}
-        step_count = self.trainer.live.step_count
-        self.trainer.journal.account_for(step_count)
-        freed = self.cache.exchange(leaving, restored, in_use, step_count)
+        freed = set(self.cache.exchange(leaving, restored, in_use, departure)).difference(here.on_host if here else ())
+        self.checkpoints.keep_to_budget()
         if lost := [
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
         ]:
             notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
-        for step in (*self.undoable[-1:], *self.redoable[-1:]):  # `before` stays ready, since undo often comes next.
-            if step.revision is not after:
-                step.revision.shelve()
+        for earlier in (*self.undoable[-1:], *self.redoable[-1:]):  # `before` stays ready: undo often comes next.
+            if earlier.revision is not after:
+                earlier.revision.shelve()
         self._remember_objects()
-        self.trainer.history.mark(title)
-        return Change(before, after, report_change(title, before, after, restored, notes, planned.fates))
+        report = report_change(title, before, after, restored, notes, planned.fates)
+        return Change(before, after, report, rates), step._replace(revision=before, elsewhere=here)
 
     def _remember_objects(self) -> None:
         """A config names custom classes and functions, and may bring back a layer that is long gone."""

@@ -14,9 +14,16 @@ _COLLECT_AFTER_BYTES = 64 * 2**20
 
 @dataclass(frozen=True, eq=False)
 class Departure:
-    """One edit's taking weights out of the model, at the optimizer's step count `step`."""
+    """One edit's taking weights out of the model, at the optimizer's step count `step`.
+
+    Attributes:
+        course: Stands for the training that they were part of, which a rewind leaves for another.
+        whole: Whether the whole model left, as in a rewind.
+    """
 
     step: int
+    course: object
+    whole: bool
 
 
 @dataclass(eq=False)
@@ -46,6 +53,10 @@ class Weight:
     def slot_bytes(self) -> int:
         return sum(nbytes(slot) for slot in self.slots.values())
 
+    @property
+    def nbytes(self) -> int:
+        return self.variable_bytes + self.slot_bytes
+
     def free(self) -> None:
         self.variable = None
         self.slots = {}
@@ -61,7 +72,7 @@ class WeightCache:
 
     @property
     def cached_bytes(self) -> int:
-        return sum(weight.variable_bytes + weight.slot_bytes for weight in self._retired)
+        return sum(weight.nbytes for weight in self._retired)
 
     def holds(self, weight: Weight) -> bool:
         return weight in self._retired
@@ -80,24 +91,22 @@ class WeightCache:
         leaving: Mapping[Weight, Hashable],
         returning: Iterable[Weight],
         in_use: Mapping[Hashable, Weight],
-        step: int,
+        departure: Departure,
     ) -> list[Weight]:
         """Takes weights in and out, then frees the oldest until the rest fit. Returns those that it freed."""
-        departure = Departure(step)
         for weight, tag in leaving.items():
             weight.departure = departure
-            weight.made_way = tag in in_use and (weight.repaired or in_use[tag].repaired)
+            replaced = tag in in_use and not departure.whole
+            weight.made_way = replaced and (weight.repaired or in_use[tag].repaired)
         for weight in returning:
             self._retired.pop(weight, None)
         self._retired.update(leaving)
         excess, freed = self.cached_bytes - self.budget, []
         # One that could never fit goes first, so that it does not push out those that can.
-        for weight in sorted(
-            self._retired, key=lambda weight: weight.variable_bytes + weight.slot_bytes <= self.budget
-        ):
+        for weight in sorted(self._retired, key=lambda weight: weight.nbytes <= self.budget):
             if excess <= 0:
                 break
-            size = weight.variable_bytes + weight.slot_bytes
+            size = weight.nbytes
             excess -= size
             self._uncollected += size
             weight.free()
@@ -111,6 +120,8 @@ class WeightCache:
             self._uncollected = 0
             gc.collect()
 
-    def forget_slots(self) -> None:
+    def forget_slots(self, course: object) -> None:
+        """Those of another course stay, since undoing a rewind brings its optimizer back."""
         for weight in self._retired:
-            weight.slots = {}
+            if weight.departure is not None and weight.departure.course is course:
+                weight.slots = {}

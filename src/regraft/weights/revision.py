@@ -85,6 +85,12 @@ class Revision:
         for name in _STUDIES:
             vars(self).pop(name, None)
 
+    def set_trainable(self) -> None:
+        for key, place in self.places.items():
+            variable = self.weights[key].variable
+            assert variable is not None
+            variable.trainable = place.spec.trainable
+
     def variables(self) -> LiveVariables:
         return {key: weight.variable for key, weight in self.weights.items()}
 

@@ -16,12 +16,17 @@ Owners = Sequence[tuple[Any, Weight]]
 
 
 class OptimizerState:
-    """Holds the current optimizer, which is built only when someone needs its slots."""
+    """Holds the current optimizer, which is built only when someone needs its slots.
+
+    Attributes:
+        counters: Its variables that belong to no weight, as of the last `gather`.
+        typical: For each kind of second moment, the value that a new one starts from.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self._counters: dict[str, Any] = {}
-        self._typical: dict[str, Any] = {}
+        self.counters: dict[str, Any] = {}
+        self.typical: dict[str, Any] = {}
 
     @classmethod
     def taken_from(cls, optimizer: Any, weights: Owners, *, copy: bool) -> "OptimizerState":
@@ -37,14 +42,19 @@ class OptimizerState:
             return cls.taken_from(optimizer, weights, copy=False)
         return cls(optimizers.successor(optimizer, share=False, from_step_zero=True) if optimizer.built else optimizer)
 
+    def copy(self) -> "OptimizerState":
+        twin = OptimizerState(optimizers.successor(self.optimizer, share=False))
+        twin.counters, twin.typical = {key: copy_of(each) for key, each in self.counters.items()}, dict(self.typical)
+        return twin
+
     @property
     def has_history(self) -> bool:
         """Whether it, or one before it, has been built."""
-        return bool(self._counters)
+        return bool(self.counters)
 
     @property
     def counter_bytes(self) -> int:
-        return sum(nbytes(counter) for counter in self._counters.values())
+        return sum(nbytes(counter) for counter in self.counters.values())
 
     def gather(self, weights: Owners) -> None:
         """Hands the optimizer's slots to their weights, whoever built it."""
@@ -60,7 +70,7 @@ class OptimizerState:
         some = trained[:: max(1, len(trained) // _SAMPLED_WEIGHTS)]
         for key in optimizers.SECOND_MOMENTS.intersection(key for slots in some for key in slots):
             means = [keras.ops.mean(keras.ops.cast(slots[key], "float32")) for slots in some if key in slots]
-            self._typical[key] = keras.ops.mean(keras.ops.stack(means))
+            self.typical[key] = keras.ops.mean(keras.ops.stack(means))
 
     def renew(self) -> None:
         """Leaves the optimizer to the model that has it, and goes on with a successor."""
@@ -73,13 +83,13 @@ class OptimizerState:
 
         def earlier(variable: Any | None, key: str) -> Any | None:
             if variable is None:
-                return None if key == "_iterations" else self._counters.get(key)
+                return None if key == "_iterations" else self.counters.get(key)
             return by_id[id(variable)].slots.get(key)
 
-        for variable in variables if self._typical else ():
+        for variable in variables if self.typical else ():
             by_id[id(variable)].guessed_moments |= not by_id[id(variable)].slots
         no_decay = [variable for variable in variables if by_id[id(variable)].skips_decay]
-        optimizers.build_optimizer(self.optimizer, variables, no_decay, earlier, self._typical)
+        optimizers.build_optimizer(self.optimizer, variables, no_decay, earlier, self.typical)
         self.gather(weights)
 
     def _gather(self, optimizer: Any, weights: Owners, copy: bool) -> None:
@@ -90,6 +100,6 @@ class OptimizerState:
             return
         for variable, key, slot in optimizers.state_of(optimizer):
             if variable is None:
-                self._counters[key] = copy_of(slot) if copy else slot
+                self.counters[key] = copy_of(slot) if copy else slot
             elif owner := by_id.get(id(variable)):
                 owner.slots[key] = copy_of(slot) if copy else slot

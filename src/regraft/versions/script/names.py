@@ -5,7 +5,7 @@ import builtins
 import itertools
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import keras
@@ -21,11 +21,11 @@ _TAKEN = {"editor", "config", "place", "name", "self", "epoch", "batch", "logs",
 class Names:
     """`live` has what is at hand of each name, so that code can be tried out."""
 
-    def __init__(self) -> None:
+    def __init__(self, imports: Mapping[str, str] | None = None, wanted: Mapping[str, str] | None = None) -> None:
         self.live: dict[str, Any] = {"keras": keras, "np": np}
         self._by_identity: dict[Hashable, str] = {}
-        self._imports = dict(_IMPORTS)
-        self._wanted: dict[str, str] = {}
+        self._imports = {**_IMPORTS, **(imports or {})}
+        self._wanted = dict(wanted or {})
 
     def of_given(self, given: Given) -> str:
         key = (given.name, given.identity)
@@ -56,11 +56,15 @@ class Names:
         return name
 
     def preamble(self, body: str) -> list[str]:
-        """Only for the names that `body` has: others come from code that was tried and dropped."""
+        imports, wanted = self.used_in(body)
+        asked = [comment(f"  {name}: {meaning}") for name, meaning in wanted.items()]
+        return ["# Define these first:"] * bool(asked) + asked + list(imports.values())
+
+    def used_in(self, body: str) -> tuple[dict[str, str], dict[str, str]]:
+        """The imports and the wanted names that `body` has. Others come from code that was tried and dropped."""
         used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
-        wanted = [comment(f"  {name}: {meaning}") for name, meaning in self._wanted.items() if name in used]
-        imports = [line for name, line in self._imports.items() if name in used]
-        return ["# Define these first:"] * bool(wanted) + wanted + imports
+        imports = {name: line for name, line in self._imports.items() if name in used}
+        return imports, {name: meaning for name, meaning in self._wanted.items() if name in used}
 
     def _free(self, stem: str) -> str:
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))

@@ -3,9 +3,9 @@
 import re
 from functools import partial
 
-from regraft.graph.names import looks_automatic, stem_of
-from regraft.graph.structure import Graph
-from regraft.training.journal import Called, Change, Edited, Fit, Setting, Unwritten
+from regraft.graph.names import stem_of
+from regraft.keras_bridge.context import Context
+from regraft.training.journal import Called, Change, Edited, Fit, Prologue, Setting, Unwritten
 from regraft.training.trainer import Trainer
 from regraft.versions.script.edits import undo_step
 from regraft.versions.script.names import Names
@@ -18,19 +18,27 @@ _LOGGED = "# NOT REPEATED: the training that these scores come from. Run your ow
 
 
 def script_of(trainer: Trainer) -> str:
-    context, names = trainer.live.context, Names()
-    values = Values(context, names)
-    write = partial(_change, values=values)
-    lines: list[str] = []
-    for entry in trainer.read_journal():
-        lines += run(entry, values, write) if isinstance(entry, Fit) else write(entry)
+    context = trainer.live.context
+    whole = written(trainer.journal.prologue, trainer.read_journal(), context)
+    lines, names = list(whole.lines), Names(whole.imports, whole.wanted)
     if logged := next((line for line in lines if line.lstrip().startswith("editor.log(")), None):
         lines.insert(lines.index(logged), logged.partition("editor")[0] + _LOGGED)
-    body = "\n".join(_numbering(trainer.journal.opening, "\n".join(lines)) + lines).strip("\n")
+    body = "\n".join(_numbering(whole, "\n".join(lines)) + lines).strip("\n")
     head = [_opening(context.seed)]
     if any(line.lstrip().startswith("# NOT ") for line in lines):
         head.append("# This gives another model unless you see to the comments that begin with NOT.")
     return "\n".join([*head, *names.preamble(body), "", body]).rstrip("\n") + "\n"
+
+
+def written(prologue: Prologue, entries: list[Change | Fit], context: Context) -> Prologue:
+    """The prologue, followed by the entries."""
+    names = Names(prologue.imports, prologue.wanted)
+    values = Values(context, names)
+    write = partial(_change, values=values)
+    lines = list(prologue.lines)
+    for entry in entries:
+        lines += run(entry, values, write) if isinstance(entry, Fit) else write(entry)
+    return Prologue(prologue.numbered, lines, *names.used_in("\n".join(lines)))
 
 
 def _opening(seed: int | None) -> str:
@@ -39,15 +47,14 @@ def _opening(seed: int | None) -> str:
     return f"# Run this on an editor that is opened the same way, with seed={seed}."
 
 
-def _numbering(opening: Graph, body: str) -> list[str]:
+def _numbering(prologue: Prologue, body: str) -> list[str]:
     """Keras numbers layers as they are made, so a cell that has run twice gives other names than after a restart."""
-    nodes = enumerate(node for _, node in opening.walk())
-    automatic = {place: node for place, node in nodes if looks_automatic(node.name, node.class_name)}
-    if not any(re.search(rf'["/]{stem_of(node.class_name)}(_\d+)?["/]', body) for node in automatic.values()):
+    automatic = prologue.numbered
+    if not any(re.search(rf'["/]{stem_of(kind)}(_\d+)?["/]', body) for _, kind in automatic.values()):
         return []
     return [
         "# Keras numbers unnamed layers anew each time that they are made. These are the names that they had.",
-        f"for place, name in {literal({place: node.name for place, node in automatic.items()})}.items():",
+        f"for place, name in {literal({place: name for place, (name, _) in automatic.items()})}.items():",
         '    if editor.layers[place].split("/")[-1] != name:',
         "        editor.rename(editor.layers[place], name)",
         "",
@@ -61,8 +68,8 @@ def _change(change: Change, values: Values) -> list[str]:
             return [_BUILD] * after_build + lines
         case Setting(name, value):
             return [f"editor.{name} = {values.of_portrait(value)}"]
-        case Called(method, arguments):
-            written = {key: values.of_portrait(value) for key, value in arguments.items()}
-            return statement(f"editor.{method}", keywords(written))
+        case Called(method, arguments, positional):
+            named = {key: values.of_portrait(value) for key, value in arguments.items()}
+            return statement(f"editor.{method}", [*map(values.of_portrait, positional), *keywords(named)])
         case Unwritten(what):
             return [comment(f"NOT REPEATED: {what}")]

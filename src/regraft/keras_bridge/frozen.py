@@ -1,0 +1,104 @@
+"""A variable's value at one moment, which nothing can write into."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.keras_bridge.variables import nbytes, read
+
+
+@dataclass(eq=False)
+class Frozen:
+    """`value` is a tensor on the device or an array on the host. `traits` are arguments of `keras.Variable`."""
+
+    value: Any
+    dtype: str
+    traits: Mapping[str, Any]
+
+    @staticmethod
+    def of(variable: Any, earlier: "Frozen | None" = None) -> "Frozen":
+        """`earlier` itself, if the variable still holds its very bits."""
+        if earlier is not None and earlier.equals(variable):
+            return earlier
+        return Frozen(read(variable), variable.dtype, traits_of(variable))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def device_bytes(self) -> int:
+        return 0 if self.on_host else nbytes(self)
+
+    def array(self) -> Any:
+        value = self.value
+        return value if isinstance(value, np.ndarray) else np.asarray(keras.ops.convert_to_numpy(value))
+
+    def tensor(self) -> Any:
+        value = self.value
+        return keras.ops.convert_to_tensor(value, self.dtype) if isinstance(value, np.ndarray) else value
+
+    def move_to_host(self) -> None:
+        self.value = self.array()
+
+    def thaw(self) -> Any:
+        """A new variable with this value."""
+        value = self.tensor()
+        match keras.backend.backend():  # TensorFlow copies a shared buffer by itself, before it writes.
+            case "torch":
+                value = value.clone()
+            case "jax":
+                value = value.copy()
+        return keras.Variable(lambda shape, dtype: value, shape=self.shape, dtype=self.dtype, **self.traits)
+
+    def equals(self, variable: Any) -> bool:
+        if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):
+            return False
+        one, other = _bits(self.tensor(), self.dtype), _bits(variable.value, self.dtype)
+        if keras.backend.backend() == "tensorflow":
+            return bool(sys.modules["tensorflow"].reduce_all(one == other))
+        return bool((one == other).all())
+
+
+def traits_of(variable: Any) -> dict[str, Any]:
+    """It may have no value yet. TensorFlow cannot later watch a variable that was created frozen."""
+    flags = [variable.trainable, getattr(variable, "_regraft_can_train", False)]
+    return {
+        "name": variable.name,
+        "trainable": any([*flags, getattr(variable._value, "trainable", False)]),
+        "autocast": variable._autocast,
+        "aggregation": variable.aggregation,
+    }
+
+
+def distance(pairs: list[tuple[Frozen, Frozen]]) -> float:
+    """How far the second of each pair is from the first, all together, as a share of the length of the first."""
+    gap = length = 0.0
+    for one, other in pairs:
+        first, second = (keras.ops.cast(each.tensor(), "float32") for each in (one, other))
+        gap += float(keras.ops.sum(keras.ops.square(second - first)))
+        length += float(keras.ops.sum(keras.ops.square(first)))
+    return math.sqrt(gap / length) if length else math.inf if gap else 0.0
+
+
+def _bits(value: Any, dtype: str) -> Any:
+    """As floats, 0.0 would equal -0.0, and NaN nothing."""
+    if "float" not in dtype:
+        return value
+    integers = f"int{8 * np.dtype(dtype).itemsize}"
+    match keras.backend.backend():
+        case "tensorflow":
+            return sys.modules["tensorflow"].bitcast(value, integers)
+        case "torch":
+            return value.detach().view(getattr(sys.modules["torch"], integers))
+        case _:
+            return value.view(integers)

@@ -1,0 +1,168 @@
+"""An editor's checkpoints: those that were asked for, those that are taken around edits, and their budget."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from regraft.errors import EditError, suggest
+from regraft.graph.names import free_name
+from regraft.training.course import Course
+from regraft.training.history import History
+from regraft.training.live import LiveModel
+from regraft.versions.snapshot import Snapshot
+from regraft.weights.cache import Weight, WeightCache
+from regraft.weights.freezing import Freezer, FrozenWeight
+from regraft.weights.revision import Revision
+
+_MOST_AUTOMATIC = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Of automatic checkpoints, the one with the lowest `rank` goes first."""
+
+    name: str
+    title: str
+    snapshot: Snapshot
+    rank: tuple[int, int] | None = None
+
+    @property
+    def automatic(self) -> bool:
+        return self.rank is not None
+
+    @property
+    def on_host(self) -> bool:
+        return all(part.on_host for part in self.snapshot.parts()) and bool(self.snapshot.weights)
+
+    @cached_property
+    def params(self) -> int:
+        return self.snapshot.params
+
+    @property
+    def history(self) -> History:
+        return self.snapshot.course.history
+
+
+class _Edits(NamedTuple):
+    """The edits since the last training step, and what they began with. `course` may have gone on since."""
+
+    actions: list[str]
+    revision: Revision
+    course: Course
+    course_then: Course
+    draws: Any
+    outside_training: int
+
+
+class Checkpoints:
+    """Callers hold a turn, except for `listing`.
+
+    Attributes:
+        version: Goes up with each change.
+        edits: How many edits there have been, which numbers the automatic checkpoints.
+        device_bytes: What they hold on the device, each shared value once.
+    """
+
+    def __init__(self, live: LiveModel, cache: WeightCache) -> None:
+        self.freezer = Freezer()
+        self.version = 0
+        self.edits = 0
+        self.device_bytes = 0
+        self._live, self._cache = live, cache
+        self._all: dict[str, Checkpoint] = {}
+        self._untrained: _Edits | None = None
+
+    def listing(self) -> list[Checkpoint]:
+        """Oldest first."""
+        return list(self._all.values())
+
+    def find(self, name: object) -> Checkpoint:
+        if not isinstance(name, str):
+            raise EditError(f"a checkpoint is given by its name, as text, but this is a {type(name).__name__}.")
+        if name not in self._all:
+            others = suggest(name, self._all) if self._all else "Take one with editor.checkpoint()."
+            raise EditError(f'there is no checkpoint "{name}". {others}')
+        return self._all[name]
+
+    def take(self, name: object) -> str:
+        if name is None:
+            name = free_name("checkpoint", {"checkpoint", *self._all})
+        if not isinstance(name, str) or not name.strip():
+            raise EditError(f"its name must be text that is not blank, not {name!r}.")
+        snapshot = Snapshot.of(self._live, self.freezer)
+        self.freezer.remember(self._live.revision, snapshot.weights)
+        self.add(Checkpoint(name, name, snapshot))
+        return name
+
+    def add(self, *checkpoints: Checkpoint) -> None:
+        new = {checkpoint.name: checkpoint for checkpoint in checkpoints}
+        self._set({name: each for name, each in self._all.items() if name not in new} | new)
+        self.keep_to_budget()
+
+    def forget(self, name: object) -> None:
+        gone = self.find(name)
+        self._set({name: each for name, each in self._all.items() if each is not gone})
+
+    def note_edit(self, action: str, draws: Any) -> None:
+        """Before the edit is switched in. Nothing is copied yet, since undo is exact until training goes on."""
+        live, earlier = self._live, self._untrained
+        self.edits += 1
+        if earlier is None or earlier.outside_training != live.journal.outside_training:
+            then = Course(live.recipe, None, live.course.history.copy())
+            earlier = _Edits([], live.revision, live.course, then, draws, live.journal.outside_training)
+        earlier.actions.append(action)
+        self._untrained = earlier
+
+    def before_training(self) -> None:
+        """Keeps the model from before the latest edits, and the one from after them."""
+        live, edits, self._untrained = self._live, self._untrained, None
+        if edits is None or edits.revision is live.revision or edits.outside_training != live.journal.outside_training:
+            return
+        first, more = self.edits - len(edits.actions) + 1, len(edits.actions) - 1
+        what = edits.actions[0] + (f" and {more} more edit{'s' * (more > 1)}" if more else "")
+        done: dict[Weight, FrozenWeight] = {}
+        taken = []
+        live.gather_slots()
+        if self._can_keep(edits.revision):
+            with live.context.allocating():
+                course = replace(edits.course_then, optimizer=edits.course.optimizer).copy()
+                before = Snapshot(self.freezer.freeze(edits.revision, done), course, edits.draws)
+            taken.append((edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))
+        if self._can_keep(live.revision):
+            after = Snapshot.of(live, self.freezer, done)
+            taken.append((live.revision, Checkpoint(f"after_edit_{self.edits}", f"After {what}", after, (first, 0))))
+        for revision, checkpoint in taken:
+            if checkpoint.name not in self._all and not any(map(checkpoint.snapshot.same_model, self._snapshots())):
+                self.freezer.remember(revision, checkpoint.snapshot.weights)
+                self.add(checkpoint)
+
+    def keep_to_budget(self) -> None:
+        """They get what undo leaves of it. Automatic ones go, and then the others move to the host, oldest first."""
+        room = self._room
+        automatic = sorted((each for each in self._all.values() if each.rank), key=lambda each: each.rank or ())
+        while automatic and (self.device_bytes > room or len(automatic) > _MOST_AUTOMATIC):
+            self.forget(automatic.pop(0).name)
+        for snapshot in self._snapshots():
+            if self.device_bytes <= room:
+                break
+            for part in snapshot.parts():
+                part.move_to_host()
+            self._set(self._all)
+
+    @property
+    def _room(self) -> int:
+        return max(0, self._cache.budget - self._cache.cached_bytes)
+
+    def _can_keep(self, revision: Revision) -> bool:
+        if revision.checked.graph.is_bare or any(weight.variable is None for weight in revision.tags):
+            return False
+        return sum(weight.nbytes for weight in revision.tags) <= self._room
+
+    def _snapshots(self) -> list[Snapshot]:
+        return [each.snapshot for each in self._all.values()]
+
+    def _set(self, checkpoints: dict[str, Checkpoint]) -> None:
+        """The dict is replaced and never changed, since the widget reads it with no turn."""
+        self._all = checkpoints
+        self.device_bytes = sum(part.device_bytes for part in {p for each in self._snapshots() for p in each.parts()})
+        self.version += 1
