@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from regraft.editor import Editor
+from regraft.keras_bridge.blending import unconverted
+from regraft.transplants import syncing, transferring
+from regraft.transplants.reporting import TransferReport
 
 FilePath = str | os.PathLike[str]
 
@@ -36,3 +39,37 @@ def read_model(
     from regraft.files.read.reading import model_from
 
     return model_from(path, weights, custom_objects)
+
+
+def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None = None) -> TransferReport:
+    """Copies the weights that fit. Layers match by name, and by structure where Keras named them.
+
+    Args:
+        source: A model, an editor, or the path of a file with weights.
+        target: A model, which is written in place, or an editor, where this is an edit that can be undone.
+        mapping: `{target: source}` for layers or nested models whose names differ. None leaves a layer as it is.
+
+    Returns:
+        A `Report`. `kept` were copied and `new` were not. `copied` gives each one's source, `skipped` each reason.
+
+    Raises:
+        EditError: If nothing matches, or the mapping names what is not there. Nothing has changed then.
+        FormatError: If the file cannot be read, or holds no weights.
+    """
+    return transferring.transfer(_inside(source), _inside(target), mapping)
+
+
+@unconverted
+def sync(source: Any, target: Any, tau: float = 1.0) -> None:
+    """`target = tau * source + (1 - tau) * target` for twin models or editors, in place and on the device.
+
+    BatchNormalization's statistics are included, and random state is not.
+
+    Raises:
+        EditError: If the two differ. Nothing has changed then.
+    """
+    syncing.sync(_inside(source), _inside(target), tau)
+
+
+def _inside(thing: Any) -> Any:
+    return thing._surgery if isinstance(thing, Editor) else thing

@@ -43,6 +43,11 @@ def variables_of(layer: Any) -> dict[str, Any]:
     return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
 
 
+def own_variables(layer: Any) -> list[Any]:
+    """A layer's weights, without those of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def is_random_state(variable: Any) -> bool:
     return bool(variable.name == "seed_generator_state")
 

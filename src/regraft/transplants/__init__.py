@@ -1,0 +1,1 @@
+"""Moving weights from one model, editor or file into another model or editor."""

@@ -1,0 +1,86 @@
+"""A file as a source of weights."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import keras
+
+from regraft.errors import FormatError, refusing_file
+from regraft.files.kinds import Kind, kind_of
+from regraft.files.read.weightfiles import StoredArray, StoredLayer, weights_in
+from regraft.graph.names import free_name, stem_of
+from regraft.transplants.anatomy import MODEL, Held, Part, part_of_model
+
+_MODELS = ("sequential", "functional", "model")
+
+
+def part_of_file(given: str | os.PathLike[str]) -> Part:
+    path = Path(given).expanduser()
+    kind = kind_of(path)
+    if kind is Kind.WEIGHTS:
+        return _model(path.name, "", weights_in(path))
+    if kind is Kind.ARCHITECTURE:
+        with refusing_file("transfer from", path):
+            raise FormatError("it holds an architecture and no weights. Give the weights file that goes with it.")
+    from regraft.files.read.reading import model_from
+
+    return part_of_model(model_from(path, None, None), "source")
+
+
+def _model(name: str, path: str, layers: Sequence[StoredLayer]) -> Part:
+    prefix, own = f"{path}/" if path else "", {}
+    if any(layer.class_hint is None and _is_numbered(layer.arrays[0]) for layer in layers):
+        # A subclassed model's layers are stored by the alphabet. Their numbers say in which order they were made.
+        layers = sorted(layers, key=lambda layer: _split(layer.name or "")[1])
+    parts: dict[str, Part] = {}
+    for layer in layers:
+        if layer.name == "top_level_model_weights":
+            own = _weights(layer, prefix)
+        else:
+            key = free_name(layer.name or layer.class_hint or "layer", parts)
+            parts[key] = _part(layer, key, prefix + key)
+    return Part(name, path, MODEL, own, tuple(parts.values()))
+
+
+def _part(layer: StoredLayer, name: str, path: str) -> Part:
+    stem = layer.class_hint or _split(name)[0]
+    if inside := _inside(layer, stem):
+        return _model(name, path, inside)
+    classes = {stem_of(each): each for each in dir(keras.layers) if each[0].isupper()}
+    kind = classes.get(stem, layer.class_hint or "")
+    return Part(name, path, kind, _weights(layer, f"{path}/"), nameless=layer.name is None)
+
+
+def _inside(layer: StoredLayer, stem: str) -> Sequence[StoredLayer]:
+    """The layers of a nested model. Keras 2 tells them only by the names of their weights."""
+    if _is_numbered(layer.arrays[0]):
+        return layer.layers if stem in _MODELS or layer.class_hint is None else ()
+    groups: dict[str, list[StoredArray]] = {}
+    for array in layer.arrays:
+        name = array.name.removeprefix(f"{layer.name}/") if stem in _MODELS else array.name
+        groups.setdefault(name.rpartition("/")[0].partition("/")[0], []).append(StoredArray(name, array.value))
+    if "" in groups or (len(groups) == 1 and stem not in _MODELS):
+        return ()
+    return [StoredLayer(name, None, tuple(arrays)) for name, arrays in groups.items()]
+
+
+def _weights(layer: StoredLayer, prefix: str) -> dict[str, Held]:
+    weights: dict[str, Held] = {}
+    for array in layer.arrays:
+        name = array.name
+        if not _is_numbered(array):  # Keras 2's begin with the layer's scope.
+            name = re.sub(r"(_\d+)?:\d+$", "", name.partition("/")[2] or name)
+        name = free_name(name, weights)
+        weights[name] = Held(prefix + name, array.value.shape, array.value.dtype.name, array.value)
+    return weights
+
+
+def _is_numbered(array: StoredArray) -> bool:
+    return re.search(r"(^|/)vars/\d+$", array.name) is not None
+
+
+def _split(name: str) -> tuple[str, int]:
+    stem, _, number = name.rpartition("_")
+    return (stem, int(number)) if stem and number.isdecimal() and len(number) < 10 else (name, 0)
