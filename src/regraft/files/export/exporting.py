@@ -1,0 +1,77 @@
+"""`editor.export`: choosing the format, and turning whatever goes wrong into one kind of error."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from regraft.errors import FormatError, refusing_file
+from regraft.files.atomic import replacing
+from regraft.files.export import native
+from regraft.files.export.code.writing import write_code
+from regraft.files.export.formats import Format, format_for
+from regraft.files.export.picture.drawing import svg_of
+from regraft.files.export.tfjs.writing import write_tfjs
+from regraft.graph.write import config_text
+from regraft.keras_bridge.running import quiet_about_masks
+from regraft.training.trainer import Trainer
+from regraft.versions.surgery import Surgery
+
+
+def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = None) -> None:
+    """Writes the model as it is between two batches, whole or not at all.
+
+    Raises:
+        FormatError: If the format is unknown, cannot hold this model, or the file cannot be written.
+    """
+    with refusing_file("export", path):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+            raise FormatError('that is no path. Give one such as "model.keras".')
+        target = Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for "~model.keras"
+        chosen = format_for(target.name, format)
+        if obstacle := chosen.obstacle:
+            raise FormatError(obstacle)
+        surgery.trainer.live.check_has_layers()
+        try:
+            target = _place(target, chosen)
+            with quiet_about_masks():
+                if chosen.name in _WRITERS:
+                    _WRITERS[chosen.name](surgery.trainer, target)
+                else:
+                    native.write(surgery.trainer, target, chosen)
+        except OSError as error:
+            raise FormatError(
+                f"it cannot be written ({error.strerror or error}). Whatever was there is unchanged."
+            ) from error
+
+
+def _place(target: Path, chosen: Format) -> Path:
+    if chosen.name == "tfjs" and target.name == "model.json":
+        target = target.parent
+    if chosen.suffix and target.is_dir():
+        raise FormatError(f'it is a folder. Name a file, such as "{target / f"model{chosen.suffix}"}".')
+    if not chosen.suffix and target.exists() and not target.is_dir():
+        raise FormatError(f'it is a file, and the format "{chosen.name}" is a folder. Choose another name.')
+    return target
+
+
+def _write_architecture(trainer: Trainer, path: Path) -> None:
+    _write_text(path, json.dumps(json.loads(config_text(trainer.live.revision.checked)), indent=2) + "\n")
+
+
+def _write_picture(trainer: Trainer, path: Path) -> None:
+    revision = trainer.live.revision
+    _write_text(path, svg_of(revision.checked, revision.params))
+
+
+def _write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+_WRITERS: dict[str, Callable[[Trainer, Path], None]] = {
+    "json": _write_architecture,
+    "py": write_code,
+    "svg": _write_picture,
+    "tfjs": write_tfjs,
+}

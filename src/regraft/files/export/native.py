@@ -1,0 +1,76 @@
+"""The formats that Keras writes by itself."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import EditError, FormatError, cause_of, some
+from regraft.files.atomic import replacing
+from regraft.files.export import saved_model
+from regraft.files.export.folders import replacing_in
+from regraft.files.export.formats import Format
+from regraft.files.export.snapshot import snapshot
+from regraft.files.export.twins import first_twins
+from regraft.training.trainer import Trainer
+from regraft.weights.revision import Revision
+
+
+def write(trainer: Trainer, path: Path, chosen: Format) -> None:
+    with _explained(chosen), trainer.live.context.active():
+        model = snapshot(trainer, compiled=chosen.name == "keras").model
+        if chosen.suffix is None:
+            with replacing_in(path, saved_model.INDEX, saved_model.files_in) as draft:
+                _run(model, draft, chosen)
+                saved_model.renumber(draft)
+        else:
+            _write_file(model, Path(os.path.realpath(path)), chosen)
+    if chosen.name == "keras":
+        _warn_of_twins(trainer.live.revision)
+
+
+def _warn_of_twins(revision: Revision) -> None:
+    twins = first_twins(revision)
+    if paths := [path for path, node in revision.checked.graph.walk() if node.identity in twins]:
+        message = f"{some(paths)} share weights. In a .keras file they are copies that train apart, unlike in .py."
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
+def _write_file(model: Any, path: Path, chosen: Format) -> None:
+    assert chosen.suffix is not None
+    with replacing(path) as draft:
+        # Keras insists on its own suffix.
+        named = draft if draft.name.endswith(chosen.suffix) else draft.with_name(draft.stem + chosen.suffix)
+        _run(model, named, chosen)
+        named.replace(draft)
+        companions = [each for each in draft.parent.iterdir() if each != draft]  # Such as OpenVINO's weights.
+        for each in companions:
+            if path.with_name(each.name).exists() and not path.exists():
+                raise FormatError(f'its weights would overwrite "{each.name}". Move that, or choose another name.')
+        for each in companions:
+            each.replace(path.with_name(each.name))
+
+
+def _run(model: Any, path: Path, chosen: Format) -> None:
+    if chosen.name == "keras":
+        model.save(path)
+    elif chosen.name == "weights":
+        model.save_weights(path)
+    else:
+        model._called = True  # Keras wants a call only to learn the inputs' shapes, which a graph has.
+        model.export(str(path), format=chosen.name, verbose=False)
+
+
+@contextmanager
+def _explained(chosen: Format) -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, EditError, OSError):
+        raise
+    except ImportError as error:
+        raise FormatError(f'the format "{chosen.name}" needs a package that is missing. {cause_of(error)}') from error
+    except Exception as error:
+        way = "Each of your own classes needs a get_config()." if chosen.name == "keras" else "Try a .keras file."
+        raise FormatError(f'Keras cannot write this model as "{chosen.name}". {cause_of(error)} {way}') from error

@@ -1,0 +1,73 @@
+"""A private copy of the model, taken between two batches.
+
+Keras' exporters change the model that they are given, and they take long. With a copy, training goes on meanwhile.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from regraft.errors import EditError
+from regraft.graph.nests import substitute
+from regraft.graph.shapes import CheckedGraph
+from regraft.keras_bridge import optimizers
+from regraft.keras_bridge.build import build_model
+from regraft.keras_bridge.describe import LiveLayers
+from regraft.keras_bridge.variables import copy_of
+from regraft.training.live import LiveModel
+from regraft.training.rates import Restarted
+from regraft.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    checked: CheckedGraph
+    model: Any
+    layers: LiveLayers
+
+
+def snapshot(trainer: Trainer, *, compiled: bool = False) -> Snapshot:
+    """A layer that is also in a nested model becomes two, since Keras cannot load a file in which it is one."""
+    live = trainer.live
+    with trainer.turns.take(), live.context.trying_out(), live.context.allocating():
+        checked, originals = live.revision.checked, live.revision.variables()
+        copies = {key: copy_of(variable) for key, variable in originals.items()}
+        model, layers = build_model(checked, copies)
+        if compiled:
+            _compile_like(live, model, {id(copies[key]): id(originals[key]) for key in copies})
+        return Snapshot(checked, model, layers)
+
+
+def _compile_like(live: LiveModel, model: Any, origins: Mapping[int, int]) -> None:
+    original = live.model()
+    try:
+        arguments = live.recipe.arguments(live.sample)
+    except EditError:
+        return
+    if not original.compiled:
+        return
+    slots = {(id(weight), key): slot for weight, key, slot in optimizers.state_of(original.optimizer)}
+
+    def earlier(weight: Any, key: str) -> Any:
+        slot = slots.get((origins.get(id(weight), id(None)), key))
+        return None if slot is None else copy_of(slot)
+
+    model.compile(optimizer=optimizers.successor(original.optimizer, share=False), **arguments)
+    # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
+    optimizers.build_optimizer(model.optimizer, model.trainable_variables, (), earlier, {})
+    _unwrap_schedule(model.optimizer)
+    config = substitute(model.get_compile_config(), _is_torch_module, lambda _: "keras.optimizers")
+    model.get_compile_config = lambda: config
+
+
+def _unwrap_schedule(optimizer: Any) -> None:
+    """Keras has no schedule that starts late, so the steps are counted from the schedule's start."""
+    if isinstance(schedule := optimizers.schedule_of(optimizer), Restarted):
+        optimizers.set_rate(optimizer, schedule.schedule)
+        counter = next(variable for _, key, variable in optimizers.state_of(optimizer) if key == "_iterations")
+        counter.assign(optimizers.step_count(optimizer) - schedule.start)
+
+
+def _is_torch_module(part: Any) -> bool:
+    """On PyTorch, Keras swaps in classes of its own, with which a file would open nowhere else."""
+    return isinstance(part, str) and part.startswith("keras.src.backend.torch.optimizers.")
