@@ -22,6 +22,8 @@ MAX_EXPANSION = 100
 """Of compressed data."""
 MAX_WIDENING = 8
 """Of stored weights: a quantised byte may become a float64."""
+MAX_SCRATCH_BYTES = 512 * 2**20
+"""What one layer or metric makes beside its weights, such as a recurrent state."""
 ALLOWANCE = 64 * 2**20
 """Bytes that are granted beyond either ratio."""
 
@@ -75,10 +77,7 @@ def check_expansion(declared: int, stored: int) -> None:
 
 def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
     """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
-    if _calls_in(graph) > MAX_CALLS:
-        raise FormatError(
-            f"with nested models counted at each use, it calls more than the limit of {MAX_CALLS} layers."
-        )
+    _check_calls(_calls_in(graph))
     checker = _WaryChecker(graph, None)
     checked = CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
     check_sizes(checked, stored_bytes)
@@ -110,17 +109,44 @@ def check_declared(declared: int, stored_bytes: int | None, largest: str) -> Non
     )
 
 
+def check_cost(config: Any) -> None:
+    """For what has no graph to check: compile settings, or a model without inputs."""
+    _check_calls(_calls_within(config))
+    _check_filling("its config", config, [])
+
+
+def _check_calls(count: int) -> None:
+    if count > MAX_CALLS:
+        raise FormatError(f"with nested ones counted at each use, it calls more layers than the limit of {MAX_CALLS}.")
+
+
+def _check_filling(label: str, config: Any, shape: list[int]) -> None:
+    if 4 * _allocated_by(config, shape) > MAX_SCRATCH_BYTES:
+        raise FormatError(f"{label} would fill more than the limit of {in_words(MAX_SCRATCH_BYTES)} on being built.")
+
+
 def _calls_in(graph: Graph) -> int:
-    return sum(len(node.calls) * (1 + (_calls_in(node.inner) if node.inner else 0)) for node in graph.nodes.values())
+    return sum(
+        len(node.calls) * (1 + _calls_in(node.inner) if node.inner else max(1, _calls_within(node.spec)))
+        for node in graph.nodes.values()
+    )
+
+
+def _calls_within(part: Any) -> int:
+    """Wrappers hold layers and models too, and a Bidirectional makes its layer three times."""
+    if not isinstance(part, dict):
+        return sum(map(_calls_within, part)) if isinstance(part, list) else 0
+    calls, settings = part.get("inbound_nodes"), part.get("config")
+    inside = _calls_within(list(part.values())) * (3 if part.get("class_name") == "Bidirectional" else 1)
+    is_layer = bool(calls) or (isinstance(settings, dict) and "name" in settings and "trainable" in settings)
+    is_layer = is_layer or part.get("class_name") == "Bidirectional"
+    return (len(calls) if isinstance(calls, list) and calls else 1) * (is_layer + inside)
 
 
 class _WaryChecker(_Checker):
     def _examine(self, node: Node, call: Any) -> LayerFacts:
         shapes = [[size or 1 for size in spec.shape] for spec in leaves(call, TensorSpec)]
-        if 4 * _allocated_by(node.spec, shapes[0] if shapes else []) > ALLOWANCE * MAX_WIDENING:
-            raise FormatError(
-                f"{node.label} would fill more than the limit of {in_words(ALLOWANCE * MAX_WIDENING)} on being built."
-            )
+        _check_filling(node.label, node.spec, shapes[0] if shapes else [])
         return super()._examine(node, call)
 
 
@@ -153,6 +179,10 @@ def _allocated_by(part: Any, shape: list[int]) -> int:
             case "StringLookup" | "IntegerLookup" | "TextVectorization":
                 padded = count("max_tokens") if settings.get("pad_to_max_tokens") else 1
                 own = max(padded, 16 * count("num_oov_indices"))
+            case str(kind) if kind.endswith("IoU"):
+                own = count("num_classes") ** 2
+        if "num_thresholds" in settings:
+            own = 16 * count("num_thresholds") * count("num_labels")
         if settings.get("stateful"):
             widths = [each for key in ("units", "filters") for each in _values_of(settings, key)]
             own = along(0) * sum(widths) * (math.prod(shape[2:]) if "filters" in settings else 1)

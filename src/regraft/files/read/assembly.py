@@ -1,6 +1,7 @@
 """From what a file holds to a model that predicts as it did, and goes on training."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import keras
@@ -8,10 +9,12 @@ import keras
 from regraft.errors import FormatError, some
 from regraft.files.limits import read_json
 from regraft.files.read.building import built
+from regraft.files.read.channels import channel_notes
 from regraft.files.read.contents import Contents, Weights
 from regraft.files.read.filling import Filling
 from regraft.files.read.legacy import slots
-from regraft.files.read.legacy.compiling import compile_from
+from regraft.files.read.legacy.compiling import Compiling
+from regraft.files.read.legacy.masks import with_old_masks
 from regraft.files.read.legacy.models import Upgrade
 from regraft.files.read.legacy.origin import Origin
 from regraft.files.read.legacy.weights import Scaling, hard_sigmoid_scalings
@@ -35,7 +38,8 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
     if upgrade is None:
         fit_keras_3(config, origin.supplies)
     outline = Outline(upgrade.old_names, upgrade.places) if upgrade else Outline()
-    model = built(upgrade.config if upgrade else config, given, weights.nbytes if weights else None)
+    amend = partial(with_old_masks, notes=upgrade.notes) if upgrade else None
+    model = built(upgrade.config if upgrade else config, given, weights.nbytes if weights else None, amend)
     sources = _fill(model, weights, outline, upgrade.left_out if upgrade else []) if weights else {}
     notes, scalings = [], []
     if upgrade:
@@ -46,7 +50,9 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
     if contents.training:
         try:
             training = read_json(contents.training) if isinstance(contents.training, str) else contents.training
-            if lost := compile_from(model, training, origin, {old: new for new, old in outline.old_names.items()}):
+            compiling = Compiling(origin, {old: new for new, old in outline.old_names.items()}, legacy=bool(upgrade))
+            compiling.compile(model, training)
+            if lost := list(compiling.lost):
                 notes.append(f"the metrics {some(lost)} are unknown and left out. Give them in custom_objects.")
             if weights and weights.state:
                 trained = [each for leaf in outline.distinct_leaves(model) for each in leaf.trainable_weights]
@@ -55,10 +61,10 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
                     if upgrade
                     else slots.restore_keras_3(model, weights.state)
                 ):
-                    notes.append("the optimizer's state does not fit the weights, so it starts afresh.")
+                    notes.append("the optimizer's state cannot be carried over, so it starts afresh.")
         except Exception as error:
             tell_uncompiled(label, error)
-    for note in notes:
+    for note in notes + channel_notes(model):
         tell(f'In "{label}", {note}')
     return model
 

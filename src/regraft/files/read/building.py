@@ -1,32 +1,37 @@
 """From a config that a file holds to a model, once it is known to be safe and within the limits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 
 from regraft.errors import FormatError
-from regraft.files.limits import check_declared, check_within_limits
+from regraft.files.limits import check_cost, check_declared, check_within_limits
 from regraft.files.read.settings import layer_entry
 from regraft.files.read.topology import settings_of
 from regraft.graph.names import free_name
 from regraft.graph.read import is_model, read_config
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Json
+from regraft.graph.structure import Graph, Json
 from regraft.keras_bridge.build import build_model, draw_variables
+from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.hollow import make_hollow
 from regraft.keras_bridge.safety import admit
 from regraft.keras_bridge.variables import nbytes
 
 
-def built(config: Json, given: Mapping[str, Any], stored_bytes: int | None) -> Any:
-    """A model with new weights, from a config of Keras 3."""
+def built(
+    config: Json, given: Mapping[str, Any], stored_bytes: int | None, amend: Callable[[CheckedGraph], Graph] | None
+) -> Any:
+    """A model with new weights, from a config of Keras 3. `amend` may change its graph."""
     config, objects = admit(config, given)
     with custom_objects(objects):
         checked = vetted(config, stored_bytes)
         if checked is None:
             return keras.saving.deserialize_keras_object(config)
+        if amend and (graph := amend(checked)) is not checked.graph:
+            checked = check(graph, checked)
         variables = {}
         for _, node in checked.graph.walk():
             if paths := checked.variables_of(node):
@@ -40,16 +45,13 @@ def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
     graph = _with_inputs(config)
     if graph is not None:
         return check_within_limits(read_config(graph), stored_bytes)
-    model, made, _ = make_hollow(lambda: keras.saving.deserialize_keras_object(_unbuilt(config)))
+    check_cost(config)
+    model, made, _ = make_hollow(lambda: keras.saving.deserialize_keras_object(config))
     if not isinstance(model, keras.Model):
         raise FormatError(f"it holds a {config['class_name']}, not a model. Put that in a model, and save the model.")
     if made.variables:
         check_declared(sum(map(nbytes, made.variables)), stored_bytes, max(made.variables, key=nbytes).path)
     return None
-
-
-def _unbuilt(config: Json) -> Json:
-    return {key: each for key, each in config.items() if key != "compile_config"}
 
 
 def _with_inputs(entry: Json, *, nested: bool = False) -> Json | None:

@@ -8,7 +8,6 @@ from regraft.errors import FormatError
 from regraft.files.limits import read_json
 from regraft.files.read import tfjs, zipped
 from regraft.files.read.hdf5 import Hdf5, opened_hdf5
-from regraft.files.read.legacy.compiling import training_config
 from regraft.files.read.topology import json_in, model_config_in
 from regraft.files.read.weightfiles import StoredArray, StoredLayer, layers_in, optimizer_arrays_in
 from regraft.graph.structure import Json
@@ -52,7 +51,9 @@ def from_h5(path: Path) -> Contents:
 
 def from_tfjs(path: Path, *, with_weights: bool = True) -> Contents:
     content = json_in(path)
-    config, training = model_config_in(content), training_config(content)
+    config, topology = model_config_in(content), content.get("modelTopology")
+    # TensorFlow.js keeps its own settings beside the topology, and those from Python within it.
+    training = content.get("trainingConfig") or (isinstance(topology, dict) and topology.get("training_config"))
     if not with_weights:
         return Contents(config, None, training)
     arrays, state = tfjs.arrays_in(content["weightsManifest"], path if path.is_dir() else path.parent)

@@ -34,7 +34,7 @@ _BEGINNINGS = {
     rb"\x0a.{1,2}\x0a.{2,200}\x12(\x0bPlaceholder|\x05Const)": f"it is a frozen TensorFlow graph, {NO_LAYERS}",
     rb'....\0\0\0\0\{"': f"it is a safetensors file, which holds arrays and no architecture. {KNOWN}",
     rb"\x93NUMPY": f"it is a NumPy array, not a model. {KNOWN}",
-    rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar": "it is a packed archive. Unpack it, and open the model inside.",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar": "it is an archive. Unpack it, and open the model inside.",
     rb"\x89PNG|\xff\xd8\xff|GIF8|<svg": f"it is a picture, not a model. {KNOWN}",
     rb"\x89HDF": "it is an HDF5 file that was damaged by being copied as text. Download it again, as binary.",
     rb"backend: \w+\r?\nclass_name:": (

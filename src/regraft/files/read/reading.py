@@ -110,6 +110,7 @@ def _from_keras(path: Path, weights: Any, given: dict[str, Any]) -> Any:
         if weights is None and not topology.is_legacy(config):
             fit_keras_3(config, origin_of(config, given).supplies)
             return zipped.load_keras_3(folder, config, given, str(path))
+        zipped.add_vocabularies(config, folder / zipped.ASSETS)
         stored = contents.from_weights(folder / zipped.WEIGHTS) if weights is None else _weights_at(weights)
         return assembled(Contents(config, stored, config.get("compile_config")), given, str(path))
 

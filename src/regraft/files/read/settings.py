@@ -11,7 +11,7 @@ from regraft.files.read.topology import dicts_in, settings_of
 from regraft.graph.structure import Json
 from regraft.keras_bridge.stock import UNSAID, find_stock, is_model_part, public_name
 
-_TAKEN_FROM_KWARGS = {"name", "dtype", "trainable", "vocabulary_size", "gradient_accumulation_steps"}
+_TAKEN_FROM_KWARGS = {"vocabulary_size"}
 _NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0}
 _OPERATIONS = ("numpy", "nn", "core", "math", "linalg", "image")
 
@@ -40,8 +40,13 @@ def operation_entry(class_name: str, **settings: Any) -> Json | None:
 @functools.cache
 def parameters_of(cls: type) -> dict[str, Any]:
     """What the class takes, with the defaults."""
-    inits = (vars(base)["__init__"] for base in reversed(cls.__mro__) if "__init__" in vars(base))
-    return {name: each.default for init in inits for name, each in inspect.signature(init).parameters.items()}
+    found: dict[str, Any] = {}
+    for init in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
+        own = inspect.signature(init).parameters
+        found = {name: each.default for name, each in own.items()} | found
+        if not any(each.kind is each.VAR_KEYWORD for each in own.values()):
+            break
+    return found
 
 
 def known_to(cls: Any, settings: Json, label: str) -> Json:
@@ -50,9 +55,7 @@ def known_to(cls: Any, settings: Json, label: str) -> Json:
     kept = {}
     for key, value in settings.items():
         if key in known or key in _TAKEN_FROM_KWARGS:
-            # TensorFlow.js writes null for whatever was left at its default.
-            if value is not None or key == "merge_mode" or key == "axis" or known.get(key) is None:
-                kept[key] = value
+            kept[key] = value
         elif not _is_off(key, value):
             raise FormatError(
                 f"{label} has {key}={value!r}, which Keras {keras.__version__} has no setting for. Save the model "
@@ -83,4 +86,6 @@ def fit_keras_3(config: Json, supplied: Any) -> None:
 
 
 def _is_off(key: str, value: Any) -> bool:
+    if key == "trainable":  # A layer that does not take it has no weights.
+        return True
     return value is None or value is False or value == {} or (key in _NEUTRAL and value == _NEUTRAL[key])

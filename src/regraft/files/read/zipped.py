@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 
 import keras
 
-from regraft.errors import EditError, cause_of
+from regraft.errors import EditError, FormatError, cause_of
 from regraft.files.archives import opened_zip
+from regraft.files.limits import check_cost
 from regraft.files.read.building import vetted
 from regraft.files.read.hdf5 import opened_hdf5
 from regraft.files.read.notes import tell
-from regraft.files.read.topology import beside, dicts_in
+from regraft.files.read.topology import beside, dicts_in, settings_of
+from regraft.graph.names import stem_of
 from regraft.graph.structure import Json
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.safety import admit
@@ -41,6 +44,26 @@ def unpacked(path: Path) -> Iterator[Path]:
         yield folder
 
 
+def add_vocabularies(model: Json, assets: Path) -> None:
+    """Writes what the lookup layers had adapted into their configs. Keras numbers the folders of each class."""
+    counts: Counter[str] = Counter()
+    for entry in settings_of(model).get("layers", ()):
+        stem, settings = stem_of(entry["class_name"]), settings_of(entry)
+        folder = assets / "layers" / (f"{stem}_{counts[stem]}" if counts[stem] else stem)
+        counts[stem] += 1
+        add_vocabularies(entry, folder)
+        if "vocabulary" not in settings or settings["vocabulary"] is not None:
+            continue
+        if (file := folder / "vocabulary.txt").is_file():
+            words = file.read_bytes().decode().replace("\r\n", "\n").split("\n")
+            settings["vocabulary"] = [int(word) for word in words] if stem == "integer_lookup" else words
+        elif settings.get("vocabulary_size", 0) > 2:
+            raise FormatError(
+                f'the vocabulary of "{settings["name"]}" is not in the file. '
+                "Give the layer vocabulary=layer.get_vocabulary(), and save the model again."
+            )
+
+
 def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: str) -> Any:
     """Keras' own loader knows its layers' state best. It gets the vetted config in the place of the file's."""
     with opened_hdf5(folder / WEIGHTS) as file:
@@ -61,6 +84,7 @@ def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: st
     if not compile_config:
         return load(config, objects)
     try:
+        check_cost(compile_config)
         whole, objects_too = admit({**config, "compile_config": compile_config}, {**given, **objects})
         return load(whole, objects_too)
     except Exception as error:
@@ -70,5 +94,5 @@ def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: st
 
 
 def tell_uncompiled(label: str, error: Exception) -> None:
-    cause = str(error) if isinstance(error, EditError) else cause_of(error)
+    cause = str(error) if isinstance(error, EditError | FormatError) else cause_of(error)
     tell(f'"{label}" is opened without its training settings, so compile it again. They cannot be used: {cause}')

@@ -1,10 +1,13 @@
-"""The loss, metrics and optimizer of an `.h5` file or a TensorFlow.js model."""
+"""The loss, metrics and optimizer of an `.h5` file, a TensorFlow.js model, or architecture JSON."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
+from regraft.errors import FormatError
+from regraft.files.limits import check_cost
 from regraft.files.read.legacy.layers import Layers
 from regraft.files.read.legacy.models import plain
 from regraft.files.read.legacy.origin import Origin
@@ -17,98 +20,113 @@ from regraft.keras_bridge.safety import admit
 
 _OPTIMIZERS = ("SGD", "RMSprop", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "Nadam", "Ftrl", "Adafactor", "Lion")
 _BY_LOWER_CASE = {name.lower(): name for name in _OPTIMIZERS} | {"momentum": "SGD"}
-_RENAMED = {"lr": "learning_rate", "beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov"}
+_RENAMED = {
+    **{"lr": "learning_rate", "learningRate": "learning_rate", "beta1": "beta_1", "beta2": "beta_2"},
+    **{"useNesterov": "nesterov", "initialAccumulatorValue": "initial_accumulator_value"},
+}
 _IDLE = ("jit_compile", "is_legacy_optimizer", "schedule_decay", "name")
-_ALIASES = {"cosine_proximity": "cosine_similarity", "cosine": "cosine_similarity", "logcosh": "log_cosh"}
-_ALIASES |= {"kullback_leibler_divergence": "kl_divergence", "huber_loss": "huber"}
+_ALIASES = {
+    **{"cosine_proximity": "cosine_similarity", "cosine": "cosine_similarity", "logcosh": "log_cosh"},
+    **{"kullback_leibler_divergence": "kl_divergence", "huber_loss": "huber"},
+}
+_CHOSEN_BY_SHAPE = ("accuracy", "acc", "crossentropy", "ce")
+_SHORT = ("accuracy", "acc", "mae", "mse", "mape", "msle")
+# Keras 3 answers to these. Keras 2 did not, so there they named a function of the user's own.
+_NEW_NAMES = ("dice", "tversky", "circle", "ctc", "precision", "recall", "auc", "f1_score", "r2_score", "mean_io_u")
 
 
-def training_config(content: Json) -> Json | None:
-    """TensorFlow.js keeps its own beside the topology, and the one from Python within it."""
-    topology = content.get("modelTopology")
-    found = content.get("trainingConfig") or (topology.get("training_config") if isinstance(topology, dict) else None)
-    return found if isinstance(found, dict) else None
+class Compiling:
+    """`names` has the layers' new names by their old. `lost` gets the metrics that have to be left out."""
 
+    def __init__(self, origin: Origin, names: Mapping[str, str], *, legacy: bool) -> None:
+        self._origin = origin
+        self._names = names
+        self._legacy = legacy
+        self._layers = Layers(origin, dict)
+        self.lost: dict[str, None] = {}
 
-def compile_from(model: Any, training: Json, origin: Origin, names: dict[str, str]) -> list[str]:
-    """Compiles the model, and returns the metrics that had to be left out. `names` has layers' new names by the old."""
-    training, layers, lost = plain(training), Layers(origin, dict), []
+    def compile(self, model: Any, training: Json) -> None:
+        check_cost(training)
+        training = plain(training)
+        losses = substitute(training.get("loss"), _is_one, lambda part: self._one(part, keras.losses))
+        model.compile(
+            optimizer=self._optimizer(training.get("optimizer_config") or training["optimizer"]),
+            loss=self._by_output(losses),
+            loss_weights=self._by_output(training.get("loss_weights")),
+            metrics=self._metrics(training.get("metrics"), len(model.outputs)),
+            weighted_metrics=self._metrics(training.get("weighted_metrics"), len(model.outputs)),
+        )
 
-    def revived(entry: Json) -> Any:
-        admitted, objects = admit(entry, origin.custom_objects)
+    def _by_output(self, nest: Any) -> Any:
+        return {self._names.get(key, key): each for key, each in nest.items()} if isinstance(nest, dict) else nest
+
+    def _metrics(self, nest: Any, outputs: int) -> Any:
+        def metric(part: Any) -> Any:
+            try:
+                return self._one(part, keras.metrics)
+            except Exception:
+                self.lost[part if isinstance(part, str) else str(settings_of(part).get("name", part))] = None
+                return None
+
+        if self._legacy and outputs > 1 and nest and isinstance(nest, list) and all(map(_is_one, nest)):
+            nest = [nest] * outputs  # Keras 2 measured every output with each.
+        return _without_none(self._by_output(substitute(nest, _is_one, metric))) or None
+
+    def _one(self, part: Any, module: Any) -> Any:
+        if isinstance(part, str):
+            return self._named(part, module)
+        kind = part["class_name"]
+        if kind == "function":
+            return self._named(part["config"], module)
+        settings = {key: each for key, each in settings_of(part).items() if (key, each) != ("reduction", "auto")}
+        if kind == "MeanMetricWrapper":  # What Keras made of a metric that was given by name.
+            name, function = settings["name"], self._one(settings["fn"], module)
+            short = next((each for each in _SHORT if re.search(f"(^|_){each}$", name)), None)
+            return short if short and isinstance(function, str) and not name.endswith(function) else function
+        cls = getattr(module, kind, None)
+        if not isinstance(cls, type) or self._origin.supplies(kind):
+            return self._revived(self._layers.value({**part, "config": settings}))
+        settings.pop("fn", None)
+        # A loss and a metric may have one name.
+        return self._revived(stock_entry(cls, self._layers.value(settings)))
+
+    def _named(self, name: str, module: Any) -> Any:
+        if self._origin.supplies(name):
+            return keras.saving.get_registered_object(name, dict(self._origin.custom_objects))
+        try:
+            if name in _CHOSEN_BY_SHAPE:
+                return name
+            if not (self._legacy and name in _NEW_NAMES) and module.get(_ALIASES.get(name, name)):
+                return _ALIASES.get(name, name)
+        except ValueError:
+            pass
+        raise FormatError(f'"{name}" is not from Keras. Give it: custom_objects={{"{name}": …}}.')
+
+    def _optimizer(self, entry: Json | str) -> Any:
+        if isinstance(entry, str):
+            return _BY_LOWER_CASE[entry.lower()]
+        kind, old = entry["class_name"], settings_of(entry)
+        if kind.startswith("LossScaleOptimizer"):  # Keras 3 adds its own where the model's dtype needs it.
+            return self._optimizer(old.get("inner_optimizer") or old["optimizer"])
+        name = _BY_LOWER_CASE.get(kind.removeprefix("Custom>").lower())
+        if name is None or self._origin.supplies(kind):
+            return self._revived(self._layers.value(entry))
+        settings = {_RENAMED.get(key, key): each for key, each in old.items() if key not in _IDLE}
+        if self._origin.is_tfjs and name == "RMSprop":
+            settings["rho"] = settings.pop("decay", 0.9)
+        if not settings.get("use_ema"):
+            settings.pop("ema_overwrite_frequency", None)
+        decay = settings.pop("decay", 0)
+        made = self._layers.value({"class_name": name, "config": settings})
+        if decay:
+            schedule = {"initial_learning_rate": settings["learning_rate"], "decay_steps": 1, "decay_rate": decay}
+            made["config"]["learning_rate"] = stock_entry(keras.optimizers.schedules.InverseTimeDecay, schedule)
+        return self._revived(made)
+
+    def _revived(self, entry: Json) -> Any:
+        admitted, objects = admit(entry, self._origin.custom_objects)
         with custom_objects(objects):
             return keras.saving.deserialize_keras_object(admitted)
-
-    def one(part: Any, module: Any) -> Any:
-        if isinstance(part, str):
-            if origin.supplies(part):
-                return keras.saving.get_registered_object(part, dict(origin.custom_objects))
-            name = _ALIASES.get(part, part)
-            if name not in ("accuracy", "acc", "crossentropy", "ce"):
-                module.get(name)
-            return name
-        settings = {key: each for key, each in settings_of(part).items() if (key, each) != ("reduction", "auto")}
-        if part["class_name"] == "MeanMetricWrapper":  # What Keras 2 made of a metric that was given by name.
-            name, function = settings["name"], settings["fn"]
-            function = function if isinstance(function, str) else function["config"]
-            return (
-                "accuracy"
-                if re.search(r"(^|_)acc(uracy)?$", name) and "accuracy" in function
-                else one(function, module)
-            )
-        if part["class_name"] == "function":
-            return one(part["config"], module)
-        if not origin.supplies(part["class_name"]) and hasattr(module, part["class_name"]):
-            settings.pop("fn", None)
-            return revived(layers.value({**part, "config": settings}) | {"module": module.__name__.replace(".api", "")})
-        return revived(layers.value({**part, "config": settings}))
-
-    def metric(part: Any) -> Any:
-        try:
-            return one(part, keras.metrics)
-        except Exception:
-            lost.append(part if isinstance(part, str) else str(settings_of(part).get("name", part["class_name"])))
-            return None
-
-    def by_output(nest: Any) -> Any:
-        return {names.get(key, key): each for key, each in nest.items()} if isinstance(nest, dict) else nest
-
-    def metrics(key: str) -> Any:
-        found = by_output(substitute(training.get(key), _is_one, metric))
-        if isinstance(found, list) and not any(isinstance(each, list) for each in found) and len(model.outputs) > 1:
-            # Keras 2 measured every output with every metric.
-            found = [substitute(training[key], _is_one, metric) for _ in model.outputs]
-        return _without_none(found) or None
-
-    optimizer = revived(_optimizer(training.get("optimizer_config") or training["optimizer"], layers, origin))
-    model.compile(
-        optimizer=optimizer,
-        loss=by_output(substitute(training.get("loss"), _is_one, lambda part: one(part, keras.losses))),
-        loss_weights=by_output(training.get("loss_weights")),
-        metrics=metrics("metrics"),
-        weighted_metrics=metrics("weighted_metrics"),
-    )
-    return list(dict.fromkeys(lost))
-
-
-def _optimizer(entry: Json, layers: Layers, origin: Origin) -> Json:
-    kind, old = entry["class_name"], settings_of(entry)
-    if kind.startswith("LossScaleOptimizer"):  # Keras 3 adds its own where the model's dtype needs it.
-        return _optimizer(old.get("inner_optimizer") or old["optimizer"], layers, origin)
-    name = _BY_LOWER_CASE.get(kind.removeprefix("Custom>").lower())
-    if name is None or origin.supplies(kind):
-        return dict(layers.value(entry))
-    settings = {_RENAMED.get(key, key): each for key, each in old.items() if key not in _IDLE}
-    if origin.is_tfjs and name == "RMSprop":
-        settings["rho"] = settings.pop("decay", 0.9)
-    if not settings.get("use_ema"):
-        settings.pop("ema_overwrite_frequency", None)
-    decay = settings.pop("decay", 0)
-    made: Json = layers.value({"class_name": name, "config": settings})
-    if decay:
-        schedule = {"initial_learning_rate": settings["learning_rate"], "decay_steps": 1, "decay_rate": decay}
-        made["config"]["learning_rate"] = stock_entry(keras.optimizers.schedules.InverseTimeDecay, schedule)
-    return made
 
 
 def _is_one(part: Any) -> bool:

@@ -57,7 +57,7 @@ class Layers:
             return (
                 [own]
                 if self._origin.supplies("hard_sigmoid")
-                else [layer_entry("Rescaling", scale=HARD_SIGMOID_SCALE), own]
+                else [layer_entry("Rescaling", scale=HARD_SIGMOID_SCALE, offset=0.0), own]
             )
         if kind == "UpSampling2D" and settings.get("interpolation") == "bilinear":
             return _from_the_corner(own["config"]) if self._origin.resizes_from_the_corner else [own]
@@ -95,6 +95,8 @@ class Layers:
         settings = {key: each for key, each in old.items() if key not in _IDLE}
         if cls is keras.layers.Lambda:  # Its functions are put in Keras 3's form when the config is vetted.
             return stock_entry(cls, settings | {"dtype": self.value(settings.get("dtype"))})
+        if self._origin.is_tfjs:  # It writes null for whatever was left at its default.
+            settings = {key: each for key, each in settings.items() if each is not None or key == "merge_mode"}
         settings = self.value(settings)
         if issubclass(cls, keras.Layer):
             _mend_layer(kind, name, settings, label)
@@ -130,6 +132,9 @@ def _mend_layer(kind: str, name: str, settings: Json, label: str) -> None:
             'custom_objects={"hard_sigmoid": …}, a function of another name that gives clip(0.2 * x + 0.5, 0, 1).'
         )
     match kind:
+        case "RNN" if "units" in settings:  # TensorFlow.js repeats the cell's settings.
+            for key in set(settings_of(settings["cell"])) - {"name", "trainable", "dtype"} | {"units"}:
+                settings.pop(key, None)
         case "CuDNNLSTM" | "CuDNNGRU":
             settings |= {"activation": "tanh", "recurrent_activation": "sigmoid"}
             settings |= {"reset_after": True} if name == "GRU" else {}
@@ -161,7 +166,7 @@ def _from_the_corner(settings: Json) -> list[Json]:
     if not all(side in (1, 2, 4, 8, 16, 32, 64) for side in size):
         raise FormatError(
             f'"{settings["name"]}" (UpSampling2D) interpolates as TensorFlow 1 did, which Keras 3 can match only for '
-            f'powers of two, not {size}. To accept a shift of under one pixel, set "keras_version" to 2.4.0 in the file.'
+            f'powers of two, not {size}. To accept a small shift, set the file\'s "keras_version" to 2.4.0.'
         )
     chain = []
     while step := [min(side, 2) for side in size] if max(size) > 1 or not chain else None:

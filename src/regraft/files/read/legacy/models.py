@@ -170,7 +170,8 @@ def _input_of(entry: Json) -> Json | None:
 def _in_new_terms(call: Call, entry: Json) -> Call:
     first = call.args[0]
     if entry["class_name"].endswith(_RECURRENT) and isinstance(first, list) and not settings_of(entry).get("layers"):
-        return Call([first[0]], {**call.kwargs, "initial_state": first[1:]})
+        given = {key: each for key, each in call.kwargs.items() if each is not None}
+        return Call([first[0]], {**given, "initial_state": first[1:]})
     if entry["class_name"] in ("Attention", "AdditiveAttention") and settings_of(entry).get("causal"):
         return Call(call.args, {**call.kwargs, "use_causal_mask": True})
     return call

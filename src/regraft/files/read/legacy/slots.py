@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from regraft.files.read.legacy.weights import Scaling
-from regraft.files.read.topology import dicts_in
+from regraft.files.read.topology import dicts_in, settings_of
 from regraft.files.read.weightfiles import StoredArray
 from regraft.keras_bridge.optimizers import core, state_of
+from regraft.keras_bridge.variables import write
 
 # Each slot, in the stored order, with the power of a weight's scale that it goes with.
 _ADAM = {"_momentums": -1, "_velocities": -2, "_velocity_hats": -2}
@@ -27,10 +28,11 @@ _SLOTS = {
 
 def restore_keras_3(model: Any, arrays: Sequence[StoredArray]) -> bool:
     optimizer = model.optimizer
-    optimizer.build(model.trainable_variables)
+    if len(arrays) > len(optimizer.variables):  # Else it has no slots, or had not yet taken a step.
+        optimizer.build(model.trainable_variables)
     if [tuple(each.shape) for each in optimizer.variables] != [array.value.shape for array in arrays]:
         return False
-    optimizer.set_weights([array.value for array in arrays])
+    write(optimizer.variables, [array.value for array in arrays])
     return True
 
 
@@ -45,6 +47,8 @@ def restore(
     """Whether the arrays fit. `weights` are in the file's order, and `sources` has their names there, by id."""
     # The optimizers of Keras 2.11, known by this setting, alternate two slots. Keras 2.0 sorted the weights by name.
     paired = any("jit_compile" in each for each in dicts_in(training))
+    if "learningRate" in settings_of(training.get("optimizer_config")) and type(model.optimizer).__name__ != "Adam":
+        return False  # The other optimizers of TensorFlow.js keep slots that mean something else.
     orders = (weights, sorted(weights, key=lambda weight: sources.get(id(weight), "")))
     return any(_restore(model, order, arrays, paired, scalings) for order in orders)
 
@@ -66,6 +70,7 @@ def _restore(
     wanted = list(
         _order([each for each in weights if len(each.shape)], keys, paired and type(optimizer).__name__ != "RMSprop")
     )
+    wanted = wanted if values else []  # It had not yet taken a step.
     # More may follow: zeros for slots that the settings leave unused.
     if [tuple(weight.shape) for weight, _ in wanted] != [value.shape for value in values[: len(wanted)]]:
         return False
