@@ -1,0 +1,1 @@
+"""Starting JupyterLab on a notebook."""
