@@ -138,6 +138,11 @@ def test_settings_and_call_arguments_are_vetted_too(marker):
     assert not marker.exists()
 
 
+def test_plain_data_cannot_name_a_module():
+    data = {"class_name": "__tuple__", "config": {"value": [1]}}
+    assert admit({**data, "module": "canary", "registered_name": "act"}, None)[0] == data
+
+
 def test_the_page_cannot_bring_code(page, editor, marker):
     before = editor.config
     settings = {"activation": function("canary", "act")}
@@ -258,9 +263,9 @@ def test_a_live_lambda_may_hold_any_function_of_keras():
 @needs_tensorflow
 def test_a_live_lookup_keeps_the_vocabulary_from_its_file(tmp_path):
     (tmp_path / "words.txt").write_text("7\n9\n", encoding="utf-8")
-    lookup = layers.IntegerLookup(vocabulary=str(tmp_path / "words.txt"))
-    editor = Editor(keras.Sequential([keras.Input((2,), dtype="int64"), lookup]))
-    assert editor.predict(np.array([[9, 7]])).tolist() == [[2, 1]]
+    lookup = layers.StringLookup(vocabulary=str(tmp_path / "words.txt"))
+    editor = Editor(keras.Sequential([keras.Input((2,), dtype="string"), lookup]))
+    assert array(editor.model(keras.ops.convert_to_tensor([["9", "7"]]))).tolist() == [[2, 1]]
 
 
 def test_a_config_that_is_nested_without_end_is_refused():

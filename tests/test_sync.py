@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers
 from models import array, cnn, mlp, same, values
-from test_transfer import X, chain, needs_tensorflow, scrambled, subclassed, varied
+from test_transfer import Net, X, chain, needs_tensorflow, scrambled, subclassed, varied
 
 import regraft
 from regraft import EditError, Editor
@@ -137,6 +137,11 @@ def test_a_model_that_has_grown_is_noticed():
     source.add(layers.Dense(2, name="b"))
     with pytest.raises(EditError, match=r'"b" \(Dense\) is only in the source'):
         regraft.sync(source, target)
+
+
+def test_a_target_that_is_not_built_is_told_so():
+    with pytest.raises(EditError, match=r"target .* is not built"):
+        regraft.sync(subclassed(), Net())
 
 
 def test_a_model_is_no_target_network_for_itself(editor):

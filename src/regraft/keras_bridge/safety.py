@@ -89,7 +89,9 @@ class _Gate:
             return self._lambda(entry, place)
         if kind == "function":
             return self._function(entry, place)
-        if kind not in _DATA:
+        if kind in _DATA:  # A release that does not know this kind would look for it in the module.
+            entry = {key: each for key, each in entry.items() if key not in ("module", "registered_name")}
+        else:
             entry, place = self._class(entry, place)
         places = {"compile_config": Place()}
         return {key: self._walk(each, places.get(key, place)) for key, each in entry.items()}

@@ -51,6 +51,8 @@ def find_stock(module: object, name: str, *, function: bool) -> Any | None:
     """Whatever Keras has under that name, allowed or not. A module of None is the user's notebook."""
     if module == UNSAID or (function and module == "builtins"):
         homes: tuple[str, ...] = _FUNCTION_HOMES if function else _CLASS_HOMES
+    elif str(module).startswith("keras.src.backend.torch.optimizers."):
+        homes = ("keras.optimizers",)  # On PyTorch an optimizer is written as a subclass that other backends lack.
     else:
         homes = (str(module),) if in_keras(module) else ()
     found = (vars(home).get(name) for home in map(_loaded, homes) if home)

@@ -96,7 +96,7 @@ def part_of_model(model: Any, role: str) -> Part:
     check_is_model(model, role)
     fetch_state(model)
     root = _live(model, "")
-    if not root.all_weights and not model.built:
+    if not model.built and not any(part.all_weights for part in root.parts or [root]):
         raise EditError(
             f'the {role} "{model.name}" is not built, so it has no weights yet. Call it once on a batch of inputs.'
         )
