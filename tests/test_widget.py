@@ -11,6 +11,8 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from keras.src.saving.serialization_lib import SafeModeScope
+from keras.src.utils.python_utils import func_dump
 from models import cnn, mlp, same, steps, two_heads, values
 
 from regraft import EditError, Editor
@@ -101,6 +103,35 @@ def test_a_malformed_message_changes_nothing(editor, ask, message):
     editor.wait()
     assert (editor.config, editor.selected, editor.history, editor.widget._draft) == (config, (), {}, None)
     assert editor.model is model and same(values(model), weights)
+
+
+@pytest.mark.parametrize("form", ["bytecode", "module"])
+def test_a_config_from_the_page_never_runs_code(editor, page, tmp_path, monkeypatch, form):
+    """Either would only make a file. Keras' own guard is off, as it is for anyone who has loaded a Lambda."""
+    touch = f"open({str(tmp_path / 'touched')!r}, 'w').close()"
+    (tmp_path / "page_canary.py").write_text(f"{touch}\ndef act(x): return x\n", encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    hostile = {
+        "bytecode": {"class_name": "__lambda__", "config": {"value": list(func_dump(eval(f"lambda x: {touch} or x")))}},
+        "module": {"module": "page_canary", "class_name": "function", "config": "act", "registered_name": "act"},
+    }[form]
+    settings, before, config = {"units": 16, "activation": hostile}, editor.config, editor.config
+    new = {"class_name": "Dense", "settings": settings}
+    update = {"type": "update", "name": "hidden_1", "settings": settings}
+    config["config"]["layers"][1]["config"]["activation"] = hostile
+    with SafeModeScope(False):
+        for message in [
+            update,
+            {"type": "preview", "gesture": update},
+            {"type": "insert", **new, "after": "hidden_1", "before": None},
+            {"type": "place", **new, "source": "hidden_1"},
+            {"type": "replace", **new, "name": "hidden_1"},
+        ]:
+            assert page.reply(message)["error"].startswith("Cannot ")
+        page.sent.clear()
+        editor.widget.set_state({"config": config})
+    assert page.sent[0]["content"]["error"].startswith("Cannot ")
+    assert (editor.config, editor.widget._draft, (tmp_path / "touched").exists()) == (before, None, False)
 
 
 def test_traits_written_by_the_page_are_put_right(editor, sent):

@@ -6,13 +6,18 @@ export type Values = (number | null)[];
 
 export interface Series {
   name: string;
+  metric: string;
   x: number[];
   values: Values;
   scale: "loss" | "metric";
-  style: "batch" | "training" | "validation";
+  style: "batch" | "training" | "validation" | "run";
   /** The same for a metric and its validation twin. */
   colour: number;
+  dash?: number[];
+  badge?: string;
 }
+
+export const scaleOf = (metric: string) => (/(^|_)loss$/.test(metric) ? "loss" : "metric");
 
 export function seriesOf({ epochs, columns }: Curves, [x = [], values = []]: [number[]?, Values?]): Series[] {
   const base = (name: string) => name.replace(/^val_/, "");
@@ -20,12 +25,13 @@ export function seriesOf({ epochs, columns }: Curves, [x = [], values = []]: [nu
   const bases = [...new Set(["loss", ...names.map(base)])];
   const byEpoch = names
     .map((name): Series => {
-      const scale = /(^|_)loss$/.test(name) ? "loss" : "metric";
+      const [scale, values] = [scaleOf(name), columns[name] ?? []] as const;
       const style = name === base(name) ? "training" : "validation";
-      return { name, x: epochs, values: columns[name] ?? [], scale, style, colour: bases.indexOf(base(name)) };
+      return { name, metric: name, x: epochs, values, scale, style, colour: bases.indexOf(base(name)) };
     })
     .sort((one, other) => one.colour - other.colour || one.style.localeCompare(other.style));
-  return x.length ? [{ name: "batch loss", x, values, scale: "loss", style: "batch", colour: 0 }, ...byEpoch] : byEpoch;
+  const byBatch: Series = { name: "batch loss", metric: "loss", x, values, scale: "loss", style: "batch", colour: 0 };
+  return x.length ? [byBatch, ...byEpoch] : byEpoch;
 }
 
 /** The series over one x. On a log scale, a loss that is not positive has no place. */
@@ -40,9 +46,10 @@ export function aligned(series: Series[], log: boolean): [number[], ...Values[]]
   return [xs, ...columns];
 }
 
-/** The value nearest to `at`, or the last one. */
-export function valueAt({ x, values }: Series, at: number | null): number | null {
+/** The value nearest to `at`, or the last one. An overlaid run has none past its end. */
+export function valueAt({ x, values, style }: Series, at: number | null): number | null {
   let best = x.length - 1;
+  if (style === "run" && at !== null && at > (x[best] ?? 0)) return null;
   if (at !== null)
     for (const [index, each] of x.entries()) if (Math.abs(each - at) < Math.abs((x[best] ?? 0) - at)) best = index;
   return values[best] ?? null;

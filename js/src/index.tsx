@@ -5,6 +5,7 @@ import "./styles/canvas.css";
 import "./styles/nodes.css";
 import "./styles/panels.css";
 import "./styles/plots.css";
+import "./styles/versions.css";
 import { createRoot } from "react-dom/client";
 import { App } from "./components/App";
 import { KernelContext } from "./kernel/hooks";

@@ -8,7 +8,7 @@ import type { Gesture } from "./kernel/protocol";
 import { Sender } from "./kernel/sender";
 import type { Stage } from "./stage";
 
-export type Tab = "Add" | "Layer" | "Inside" | "Results" | "History" | "Code";
+export type Tab = "Add" | "Layer" | "Inside" | "Results" | "History" | "Timeline" | "Code";
 export type Session = ReturnType<typeof useSession>;
 
 export function useSession(stage: Stage) {
@@ -19,6 +19,7 @@ export function useSession(stage: Stage) {
   const [called, setCalled] = useState<Spot | null>(null);
   const [joining, setJoining] = useState<{ source: string; target: string } | null>(null);
   const [confirms, setConfirms] = useState(false);
+  const [typedEpochs, setTypedEpochs] = useState("5");
   const [preview, previews] = usePreview();
 
   const latest = useRef({ stage, confirms });
@@ -85,6 +86,11 @@ export function useSession(stage: Stage) {
     joining,
     confirms,
     setConfirms,
+    epochs: {
+      typed: typedEpochs,
+      type: setTypedEpochs,
+      count: /^[1-9]\d{0,8}$/.test(typedEpochs) ? Number(typedEpochs) : null,
+    },
     preview,
     actions,
     send,

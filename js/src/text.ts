@@ -1,6 +1,6 @@
 /** Values as people read and type them. */
 
-import type { Json, Request, Shape } from "./kernel/protocol";
+import type { Control, Json, Request, Shape } from "./kernel/protocol";
 
 export const formatCount = (count: number) => count.toLocaleString("en-US");
 
@@ -37,7 +37,14 @@ export const capitalised = (text: string) => text.charAt(0).toUpperCase() + text
 export function describeRequest(request: Request): string {
   const fields: Record<string, unknown> = request;
   const subjects = ["names", "name", "class_name", "source", "target"].flatMap((key) => fields[key] ?? []);
-  return `${request.type} ${subjects.join(", ")}`.trim();
+  return `${request.type.replace("_", " ")} ${subjects.join(", ")}`.trim();
+}
+
+export function describeControl({ state, epochs, reached }: Control): string {
+  const done = Math.floor(reached);
+  if (state === "paused") return "waits until your training ends";
+  if (state === "training") return `epoch ${Math.min(done + 1, epochs)} of ${epochs}`;
+  return done < epochs ? `stopped after ${done} of ${counted(epochs, "epoch")}` : counted(epochs, "epoch");
 }
 
 export const formatShape = (shape: Shape) =>

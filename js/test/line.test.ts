@@ -47,6 +47,15 @@ const remove = (name: string): Request => ({ type: "remove", names: [name] });
 beforeEach(() => void vi.useFakeTimers());
 afterEach(() => void vi.useRealTimers());
 
+test("a slow export shows the kernel as busy, and leaves the waiting and the error to its menu", async () => {
+  const { line, answer } = connect();
+  const reply = line.ask({ type: "export", format: "keras", name: "a.keras", replace: false });
+  await vi.advanceTimersByTimeAsync(2000);
+  expect(line.state).toEqual({ kernel: "busy", waiting: [], error: null });
+  await answer("export", "The disk is full.");
+  expect([(await reply).error, line.state.error]).toEqual(["The disk is full.", null]);
+});
+
 test("an idle kernel is asked once and then left alone", async () => {
   const { serve } = connect();
   expect(await serve(60_000)).toBe(1);

@@ -9,6 +9,13 @@ from playwright.sync_api import expect
 
 CHAIN = ["point", "first", "second", "out"]
 WITHOUT_SECOND = ["point", "first", "out"]
+LIKE_COLAB = """
+publish = editor.widget.comm.publish_msg
+def publish_from_the_main_thread(*args, **kwargs):
+    if threading.current_thread() is threading.main_thread():
+        publish(*args, **kwargs)
+editor.widget.comm.publish_msg = publish_from_the_main_thread
+"""
 SETUP = """
 import pathlib, threading, time
 import ipywidgets, keras, numpy as np, regraft

@@ -7,6 +7,7 @@ import psutil
 import pytest
 from hosts import (
     CHAIN,
+    LIKE_COLAB,
     SETUP,
     WITHOUT_SECOND,
     delete,
@@ -23,13 +24,6 @@ from lab import until
 from playwright.sync_api import expect
 
 SESSION = "window.jupyterapp.shell.currentWidget.sessionContext"
-LIKE_COLAB = """
-publish = editor.widget.comm.publish_msg
-def publish_from_the_main_thread(*args, **kwargs):
-    if threading.current_thread() is threading.main_thread():
-        publish(*args, **kwargs)
-editor.widget.comm.publish_msg = publish_from_the_main_thread
-"""
 # `wire.up` and `wire.down` let messages through, and `wire.cut()` drops the connection until `wire.mend()`.
 WIRE = """{
     const [sockets, whole] = [[], { up: true, down: true, open: true }];
@@ -304,6 +298,7 @@ def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, vi
     expect_kernel(view, "gone")
     expect(view.root.get_by_text("The kernel has gone, so this is read-only")).to_be_visible()
     expect(view.button("Train")).to_be_disabled()
+    expect(view.button("Export")).to_be_disabled()
     expect(waiting_in(view)).to_have_count(0)
     view.expect_layers(*CHAIN)
     keep_picture(view, end.__name__)

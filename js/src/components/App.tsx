@@ -20,7 +20,7 @@ import { Toolbar } from "./Toolbar";
 
 /** From this width on, results have a column of their own. */
 const WIDE = 1400;
-const TABS: Tab[] = ["Add", "Layer", "Inside", "Results", "History", "Code"];
+const TABS: Tab[] = ["Add", "Layer", "Inside", "Results", "History", "Timeline", "Code"];
 
 export function App() {
   const root = useRef<HTMLElement>(null);
@@ -96,6 +96,7 @@ export function App() {
       >
         <Watcher watch={useOnScreen(root) && !readOnly ? watch : null} />
         <Toolbar
+          epochs={session.epochs}
           fullScreen={fullScreen}
           onFullScreen={toggleFullScreen}
           onCode={() => {

@@ -1,4 +1,4 @@
-import type { ComponentProps } from "react";
+import { type ComponentProps, useEffect, useRef } from "react";
 
 interface Props extends ComponentProps<"button"> {
   name: string;
@@ -31,6 +31,7 @@ const ICONS = {
   down: "M8 2v11M4 9l4 4 4-4",
   fold: "M4 2l4 4 4-4M4 14l4-4 4 4",
   unfold: "M4 6l4-4 4 4M4 10l4 4 4-4",
+  compare: "M2 5h11M10 2l3 3-3 3M14 11H3M6 8l-3 3 3 3",
   enlarge: "M9 2h5v5M14 2L9.5 6.5M7 14H2V9M2 14l4.5-4.5",
   shrink: "M14 7H9V2M9 7l5-5M2 9h5v5M7 9l-5 5",
 };
@@ -42,5 +43,30 @@ export function IconButton({ icon, ...rest }: Props & { icon: keyof typeof ICONS
         <path d={ICONS[icon]} />
       </svg>
     </Button>
+  );
+}
+
+interface QuestionProps {
+  text: string;
+  yes: string;
+  no: string;
+  onAnswer: (yes: boolean) => void;
+}
+
+/** Asked before what cannot be undone. The focus goes to "no", so a second Enter loses nothing, and then back. */
+export function Question({ text, yes, no, onAnswer }: QuestionProps) {
+  const safe = useRef<HTMLButtonElement>(null);
+  const from = useRef(document.activeElement);
+  useEffect(() => safe.current?.focus(), []);
+  const answer = (given: boolean) => () => {
+    if (from.current instanceof HTMLElement) from.current.focus();
+    onAnswer(given);
+  };
+  return (
+    <div className="regraft-entry" data-kind="warning">
+      <span role="alert">{text}</span>
+      <Button name={yes} onPress={answer(true)} />
+      <Button name={no} onPress={answer(false)} ref={safe} />
+    </div>
   );
 }

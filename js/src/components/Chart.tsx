@@ -1,20 +1,24 @@
 import { useEffect, useMemo, useRef, useState } from "react";
 import uPlot from "uplot";
-import { aligned, marksOf, type Series, seriesOf, valueAt } from "../curves";
-import type { Size } from "../graph/geometry";
+import { aligned, marksOf, seriesOf, valueAt } from "../curves";
 import { useReadOnly, useTrait } from "../kernel/hooks";
+import { metricsOf, overlaid, runsOf } from "../overlays";
 import { colourFor } from "../pixels";
+import { endOf, options, PADDING } from "../plotting";
 import { useSize } from "../size";
 import { formatMetric, formatShort } from "../text";
-
-const GREY = "#828a93";
-/** In ems. */
-const PADDING = { top: 0.7, axis: 3.1, bottom: 1.7 };
-const endOf = (last: number) => Math.max(1, last * 1.04);
+import { Swatch } from "./Swatch";
 
 export function Chart() {
   const [curves, batches] = [useTrait("_curves"), useTrait("_batches")];
-  const series = useMemo(() => seriesOf(curves, JSON.parse(batches)), [curves, batches]);
+  const [overlays, control] = [useTrait("_overlays"), useTrait("_control_curves")];
+  const runs = useMemo(() => runsOf(curves, JSON.parse(overlays), control), [curves, overlays, control]);
+  const [metrics, [chosen, setChosen]] = [metricsOf(runs), useState("")];
+  const metric = metrics.includes(chosen) ? chosen : metrics[0];
+  const series = useMemo(
+    () => (metric === undefined ? seriesOf(curves, JSON.parse(batches)) : overlaid(runs, metric)),
+    [curves, batches, runs, metric],
+  );
   const [log, setLog] = useState(false);
   const [hover, setHover] = useState<number | null>(null);
   const data = useMemo(() => aligned(series, log), [series, log]);
@@ -23,10 +27,13 @@ export function Chart() {
   const plot = useRef<{ chart: uPlot; key: string } | null>(null);
 
   useEffect(() => {
-    if (!frame.current || !size || series.length === 0) return;
-    const key = JSON.stringify([size, log, series.map(({ name }) => name)]);
+    if (!frame.current || !size) return;
+    const key = JSON.stringify([size, log, series.map(({ name, metric, badge }) => [name, metric, badge])]);
     if (plot.current?.key === key) return plot.current.chart.setData(data);
     plot.current?.chart.destroy();
+    plot.current = null;
+    // A rewind can go back to before any training.
+    if (series.length === 0) return;
     const em = Number.parseFloat(getComputedStyle(frame.current).fontSize);
     plot.current = { chart: new uPlot(options(series, size, em, log, setHover), data, frame.current), key };
   }, [series, data, size, log]);
@@ -35,13 +42,20 @@ export function Chart() {
   const end = endOf(data[0].at(-1) ?? 0);
   return (
     <figure className="regraft-chart" aria-label="Loss and metrics by epoch" data-epochs={curves.epochs.at(-1) ?? 0}>
-      <figcaption hidden={series.length === 0}>
+      <figcaption hidden={series.length === 0} data-overlaid={metric !== undefined}>
+        {metric !== undefined && (
+          <select aria-label="Metric to overlay" value={metric} onChange={(event) => setChosen(event.target.value)}>
+            {metrics.map((name) => (
+              <option key={name}>{name}</option>
+            ))}
+          </select>
+        )}
         {series.map((each) => {
           const value = valueAt(each, hover);
           return (
-            <span key={each.name} data-style={each.style} data-ended={valueAt(each, null) === null}>
-              <i style={{ borderColor: colourFor(each.colour) }} />
-              {each.name} <b>{value === null ? "–" : formatMetric(value)}</b>
+            <span key={each.badge ?? each.name} data-style={each.style} data-ended={valueAt(each, null) === null}>
+              {each.style === "run" ? <Swatch look={each} /> : <i style={{ borderColor: colourFor(each.colour) }} />}
+              <span title={each.name}>{each.name}</span> <b>{value === null ? "–" : formatMetric(value)}</b>
             </span>
           );
         })}
@@ -83,72 +97,4 @@ export function Chart() {
 function Invitation() {
   const words = useTrait("_progress").has_data ? "Press Train to see the loss fall." : "Assign editor.data to train.";
   return <p>{useReadOnly() ? "It has not been trained." : words}</p>;
-}
-
-function options(
-  series: Series[],
-  size: Size,
-  em: number,
-  log: boolean,
-  onHover: (at: number | null) => void,
-): uPlot.Options {
-  const font = `${Math.round(0.85 * em)}px sans-serif`;
-  const axis = { stroke: GREY, font, ticks: { show: false }, grid: { show: false }, gap: 3 };
-  const on = (scale: Series["scale"]) => series.find((each) => each.scale === scale);
-  const side = (scale: Series["scale"]): uPlot.Axis => {
-    const first = on(scale);
-    const values = (_: uPlot, splits: (number | null)[]) =>
-      splits.map((value) => (value === null ? "" : formatShort(value)));
-    return {
-      ...axis,
-      scale,
-      values,
-      show: Boolean(first),
-      size: PADDING.axis * em,
-      space: 2 * em,
-      stroke: first && colourFor(first.colour),
-    };
-  };
-  const fromZero: uPlot.Range.Function = (_, min, max) => uPlot.rangeNum(Math.min(0, min ?? 0), max || 1, 0.05, true);
-  const fraction = series.every(({ name, scale }) => scale === "loss" || /(accuracy|acc)$/.test(name));
-  const spare = (scale: Series["scale"]) => (on(scale) ? 0 : PADDING.axis * em);
-  return {
-    ...size,
-    padding: [PADDING.top * em, spare("metric"), 0, spare("loss")],
-    legend: { show: false },
-    cursor: { y: false, points: { show: false }, drag: { x: false, y: false } },
-    hooks: { setCursor: [({ cursor: { idx }, data }) => onHover(idx == null ? null : (data[0][idx] ?? null))] },
-    scales: {
-      x: { time: false, range: (chart) => [0, endOf(chart.data[0].at(-1) ?? 0)] },
-      loss: log ? { distr: 3, range: (_, min, max) => [0.9 * (min || 0.1), 1.1 * (max || 1)] } : { range: fromZero },
-      metric: { range: fraction ? [0, 1] : fromZero },
-    },
-    axes: [
-      {
-        ...axis,
-        size: PADDING.bottom * em,
-        space: 3 * em,
-        incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power)),
-      },
-      { ...side("loss"), grid: { stroke: `${GREY}30`, width: 1 } },
-      { ...side("metric"), side: 1 },
-    ],
-    series: [
-      {},
-      ...series.map(({ scale, style, colour, x }) => ({
-        scale,
-        stroke: colourFor(colour) + (style === "batch" ? "66" : ""),
-        width: (em / 13) * { batch: 1, training: 2, validation: 1.5 }[style],
-        dash: style === "validation" ? [5, 4] : [],
-        spanGaps: true,
-        // A line needs two points, and the first few are worth seeing one by one.
-        points: {
-          size: em / 3,
-          fill: colourFor(colour),
-          show: (chart: uPlot, index: number) =>
-            x.length < 16 && (chart.data[index] as unknown[]).filter((value) => value !== null).length < 16,
-        },
-      })),
-    ],
-  };
 }

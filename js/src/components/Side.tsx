@@ -5,6 +5,7 @@ import { History } from "../panels/History";
 import { Inside } from "../panels/Inside";
 import { Inspector } from "../panels/Inspector";
 import { Palette } from "../panels/Palette";
+import { Timeline } from "../panels/Timeline";
 import type { Session, Tab } from "../session";
 import type { Stage } from "../stage";
 import { ReportView } from "./ReportView";
@@ -61,6 +62,7 @@ export function Side({ stage, session, tabs, tab, row, onRow, code, results }: P
         ))}
       {tab === "Results" && results}
       {tab === "History" && <History />}
+      {tab === "Timeline" && <Timeline epochs={session.epochs.count} />}
       {tab === "Code" && <Code {...code} />}
     </Tabs>
   );

@@ -1,16 +1,18 @@
-import { useState } from "react";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { Progress, Request } from "../kernel/protocol";
+import type { Session } from "../session";
 import { formatDuration, formatMetric } from "../text";
 import { Button, IconButton } from "./Button";
+import { ExportMenu } from "./ExportMenu";
 
 interface Props {
+  epochs: Session["epochs"];
   fullScreen: boolean;
   onFullScreen: () => void;
   onCode: () => void;
 }
 
-export function Toolbar({ fullScreen, onFullScreen, onCode }: Props) {
+export function Toolbar({ epochs: { typed, type, count }, fullScreen, onFullScreen, onCode }: Props) {
   const [progress, edits, draft, drafting] = [
     useTrait("_progress"),
     useTrait("_edits"),
@@ -18,10 +20,9 @@ export function Toolbar({ fullScreen, onFullScreen, onCode }: Props) {
     useTrait("_drafting"),
   ];
   const [ask, readOnly] = [useAsk(), useReadOnly()];
-  const [typed, setTyped] = useState("5");
   const { state, batch, batches } = progress;
   const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
-  const [epochs, startable] = [Number(typed), state === "idle" && /^[1-9]\d{0,8}$/.test(typed)];
+  const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
   const [undo, redo] = draft
     ? ["The draft's last change", drafting.can_redo ? "In the draft" : undefined]
     : [edits.done.at(-1), edits.undone[0]];
@@ -36,18 +37,12 @@ export function Toolbar({ fullScreen, onFullScreen, onCode }: Props) {
       <Button
         name="Step"
         title="Train on one batch"
-        onPress={when(startable || state !== "idle", { type: "step", epochs: epochs || 1 })}
+        onPress={when(startable || state !== "idle", { type: "step", epochs })}
       />
       <Button name="Stop" onPress={when(state !== "idle", { type: "stop" })} />
       <label>
         Epochs
-        <input
-          type="number"
-          min={1}
-          value={typed}
-          disabled={readOnly}
-          onChange={(event) => setTyped(event.target.value)}
-        />
+        <input type="number" min={1} value={typed} disabled={readOnly} onChange={(event) => type(event.target.value)} />
       </label>
       <span className="regraft-status">{state !== "idle" && !readOnly && describe(progress)}</span>
       <Button name="Undo" title={undo} onPress={when(undo, { type: "undo" })} />
@@ -57,6 +52,7 @@ export function Toolbar({ fullScreen, onFullScreen, onCode }: Props) {
         title="Python that repeats all that was done here"
         onPress={readOnly ? null : onCode}
       />
+      <ExportMenu />
       <IconButton
         name={fullScreen ? "Leave full screen" : "Full screen"}
         icon={fullScreen ? "shrink" : "enlarge"}

@@ -22,6 +22,9 @@ export const TICK_MS = 200;
 const PATIENCE_MS = 1000;
 /** The page asks these of its own accord, so the user is not told when they wait or fail. */
 const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "fitting", "preview"]);
+/** These may take long, and their own panels show that they wait or have failed. */
+const SELF_REPORTING = new Set<Request["type"]>(["compare", "formats", "export"]);
+const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints"];
 
 export class Line {
   state: LineState = { kernel: "live", waiting: [], error: null };
@@ -56,13 +59,11 @@ export class Line {
     };
     const timer = setInterval(() => this.tick(), TICK_MS);
     this.model.on("msg:custom", hear);
-    this.model.on("change:_progress", notice);
-    this.model.on("change:_curves", notice);
+    for (const event of NEWS) this.model.on(event, notice);
     return () => {
       clearInterval(timer);
       this.model.off("msg:custom", hear);
-      this.model.off("change:_progress", notice);
-      this.model.off("change:_curves", notice);
+      for (const event of NEWS) this.model.off(event, notice);
     };
   }
 
@@ -83,7 +84,7 @@ export class Line {
       const seen = this.errors;
       const settle = (reply: Reply) => {
         this.open.delete(id);
-        if (quiet) this.update();
+        if (quiet || SELF_REPORTING.has(request.type)) this.update();
         else this.tell(reply.error, seen);
         resolve(reply as Reply<Result>);
       };
@@ -102,7 +103,7 @@ export class Line {
   }
 
   private get training() {
-    return this.model.get("_progress").state === "training";
+    return [this.model.get("_progress"), this.model.get("_control")].some((run) => run?.state === "training");
   }
 
   tick() {
@@ -157,7 +158,8 @@ export class Line {
     let kernel: LineState["kernel"] = overdue.length ? "busy" : "live";
     if (presence === "unreachable") kernel = presence;
     if (presence === "absent") kernel = this.answered ? "gone" : "none";
-    const state = { kernel, waiting: describe(overdue), error: this.errors.join(" ") || null };
+    const waiting = describe(overdue.filter(({ request }) => !SELF_REPORTING.has(request.type)));
+    const state = { kernel, waiting, error: this.errors.join(" ") || null };
     if (JSON.stringify(state) === JSON.stringify(this.state)) return;
     this.state = state;
     for (const listener of this.listeners) listener();

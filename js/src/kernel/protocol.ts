@@ -44,7 +44,17 @@ export type Request =
   | { type: "watch"; view: string; watch: Watch | null }
   | { type: "fields"; family: Family; class_name: string }
   | { type: "fitting"; sources: string[] }
-  | { type: "script" };
+  | { type: "script" }
+  | { type: "checkpoint"; name: string | null }
+  | { type: "rewind"; name: string }
+  | { type: "forget"; name: string }
+  | { type: "overlay"; name: string; shown: boolean }
+  | { type: "compare"; name: string | null }
+  | { type: "control"; epochs: number }
+  | { type: "stop_control" }
+  | { type: "remove_control" }
+  | { type: "formats" }
+  | { type: "export"; format: string; name: string; replace: boolean };
 
 export interface Watch {
   mode: Mode;
@@ -134,10 +144,80 @@ export interface Progress {
   has_data: boolean;
 }
 
-export interface Curves {
+export interface Columns {
   epochs: number[];
   columns: Record<string, (number | null)[]>;
+}
+
+export interface Curves extends Columns {
   marks: { at: number; title: string }[];
+}
+
+export interface Checkpoint {
+  name: string;
+  title: string;
+  automatic: boolean;
+  on_host: boolean;
+  params: number;
+  epoch: number;
+  metric: [name: string, value: number] | null;
+  /** Whether an edit, a setting or more batches came after that metric. */
+  changed_since: boolean;
+}
+
+/** A checkpoint's curves. It keeps its slot, and so its look, while others come and go. */
+export interface Overlay extends Columns {
+  title: string;
+  slot: number;
+}
+
+export interface Control {
+  /** It is "paused" while it waits for the editor's own training. */
+  state: Progress["state"];
+  epochs: number;
+  /** In fractional epochs. */
+  reached: number;
+  error: string | null;
+  notes: string[];
+}
+
+type Pair<Value> = [Value, Value];
+
+export interface Comparison {
+  names: Pair<string>;
+  epochs: Pair<number>;
+  params: Pair<number>;
+  metrics: [name: string, ...Pair<number | null>][];
+  added: string[];
+  removed: string[];
+  renamed: Pair<string>[];
+  changed: [path: string, setting: string, ...Pair<Json>][];
+  /** Text says why there is no distance. */
+  moved: [path: string, distance: number | string][];
+  notes: string[];
+}
+
+export interface Format {
+  name: string;
+  label: string;
+  /** How a suggested name ends, also for a folder. */
+  suffix: string;
+  folder: boolean;
+  /** Why it cannot be written here. */
+  obstacle: string | null;
+}
+
+export interface Formats {
+  folder: string;
+  stem: string;
+  formats: Format[];
+}
+
+/** It is not written if the name is taken and the request did not say to replace. */
+export interface Written {
+  name: string;
+  path: string;
+  written: boolean;
 }
 
 export interface Entry {
@@ -210,7 +290,7 @@ export interface Outcome {
 /** Something that the kernel has looked at, with the `Setup.version` of the model that it saw. */
 export type Sight<Seen> = Partial<Seen & { version: number; reason: string | null }>;
 
-/** Those that are text hold JSON: a `ModelConfig`, `Facts` by path, and the batches' places and losses. */
+/** Those that are text hold JSON: a `ModelConfig`, `Facts` by path, the batches' places and losses, and `Overlay`s. */
 export interface Traits {
   config: string;
   _id: string;
@@ -223,6 +303,12 @@ export interface Traits {
   _progress: Progress;
   _curves: Curves;
   _batches: string;
+  _checkpoints: Checkpoint[];
+  /** The checkpoint in each slot. */
+  _overlaid: (string | null)[];
+  _overlays: string;
+  _control: Control | null;
+  _control_curves: Columns | null;
   _catalog: Catalog;
   _fields: Record<string, Field[]>;
   _pictures: Sight<{

@@ -8,6 +8,7 @@ export function Code({ copies, onCopied }: { copies: boolean; onCopied: () => vo
     useTrait("_setup").version,
     useTrait("_progress").state,
     useTrait("_progress").learning_rate,
+    useTrait("_checkpoints").map(({ name }) => name),
   ]);
   const [script, setScript] = useState("");
   const [note, setNote] = useState("");

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 from regraft.report import Report
-from regraft.versions.surgery import BatchResult
+from regraft.versions.comparison import Comparison
+from regraft.versions.surgery import BatchResult, Surgery
 
 
 class Controller(Protocol):
@@ -17,6 +19,9 @@ class Controller(Protocol):
 
     @property
     def learning_rate(self) -> float: ...
+
+    @property
+    def _surgery(self) -> Surgery: ...
 
     def set_trait(self, name: str, value: Any) -> None: ...
 
@@ -52,4 +57,20 @@ class Controller(Protocol):
 
     def script(self) -> str: ...
 
+    def checkpoint(self, name: str | None = None) -> str: ...
+
+    def rewind(self, name: str) -> Report: ...
+
+    def forget(self, name: str) -> None: ...
+
+    def fork(self, reset: bool = False) -> "Controller": ...
+
+    def compare(self, a: Any, b: Any = None) -> Comparison: ...
+
+    def save(self, path: Path) -> None: ...
+
+    def export(self, path: Path, format: str | None = None) -> None: ...
+
     def memory(self) -> Any: ...
+
+    def close(self) -> None: ...

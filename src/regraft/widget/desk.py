@@ -1,5 +1,6 @@
 """Carrying out the page's requests."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,8 @@ from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError
 from regraft.graph.names import find
 from regraft.versions.surgery import Surgery
-from regraft.widget import messages, snapshots, tuning
+from regraft.widget import exports, messages, snapshots, timeline, tuning
+from regraft.widget.control_run import ControlRun
 from regraft.widget.controller import Controller
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
@@ -15,15 +17,18 @@ from regraft.widget.watching import Watch, Watching
 
 
 class Desk:
-    """All that the widget holds of an editor."""
+    """All that the widget holds of an editor. `control_moved` is called as the control run trains."""
 
-    def __init__(self, editor: Controller, surgery: Surgery) -> None:
+    def __init__(self, editor: Controller, surgery: Surgery, control_moved: Callable[[], None]) -> None:
         self.editor, self.surgery = editor, surgery
         self.catalog = Catalog(surgery)
-        self.watching = Watching(editor, surgery.trainer)
+        self.watching = Watching(editor, surgery)
         self._gestures = Gestures(editor, surgery, self.catalog)
         self.drafts = Drafts(editor, surgery, self._gestures)
         self._drafted: list[str] = []
+        self.overlays = timeline.Overlays()
+        self.control: ControlRun | None = None
+        self._control_moved = control_moved
 
     @property
     def selected(self) -> list[str]:
@@ -78,7 +83,44 @@ class Desk:
                 return self._fitting(fields["sources"])
             case "script":
                 return editor.script()
+            case "checkpoint" | "rewind" | "forget":
+                getattr(editor, kind)(fields["name"])
+            case "overlay":
+                self.overlays.choose(fields["name"], fields["shown"], self.surgery.checkpoints.listing())
+            case "compare":
+                return self._compare(fields["name"])
+            case "control" if self.control is None:
+                self._start_control(fields["epochs"])
+            case "stop_control" if self.control is not None:
+                self.control.trainer.stop(waits=False)
+            case "remove_control":
+                self.remove_control()
+            case "formats":
+                return exports.offer(self.surgery)
+            case "export":
+                return exports.write(editor, **fields)
         return None
+
+    def remove_control(self) -> None:
+        control, self.control = self.control, None
+        if control is not None:
+            control.close()
+
+    def _start_control(self, epochs: int) -> None:
+        self.control = ControlRun(self.editor, self.surgery, epochs)
+        try:
+            self.control.start(self._control_moved)
+        except BaseException:
+            self.remove_control()
+            raise
+
+    def _compare(self, name: str | None) -> Any:
+        """With no name, the control run."""
+        if name is not None:
+            return timeline.comparison_of(self.editor.compare(name))
+        if self.control is None:
+            raise EditError("Cannot compare: there is no control run.")
+        return timeline.comparison_of(replace(self.editor.compare(self.control.fork), names=("control", "now")))
 
     def _select(self, paths: list[str]) -> None:
         """A layer that has gone since the click is left out."""

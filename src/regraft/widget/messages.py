@@ -50,6 +50,16 @@ REQUESTS: dict[str, Fields] = {
     "fields": {"family": (str,), "class_name": (str,)},
     "fitting": {"sources": _NAMES},
     "script": {},
+    "checkpoint": {"name": _NAME_OR_NONE},
+    "rewind": {"name": _NAME},
+    "forget": {"name": _NAME},
+    "overlay": {"name": _NAME, "shown": (bool,)},
+    "compare": {"name": _NAME_OR_NONE},
+    "control": {"epochs": (int,)},
+    "stop_control": {},
+    "remove_control": {},
+    "formats": {},
+    "export": {"format": (str,), "name": _NAME, "replace": (bool,)},
 }
 
 WATCH: Fields = {"mode": (str,), "paths": _NAMES, "inside": _NAME_OR_NONE, "row": (int,), "outcome": (int, NoneType)}

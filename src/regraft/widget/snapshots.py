@@ -109,7 +109,7 @@ def progress_of(surgery: Surgery) -> Json:
         **vars(progress),
         "logs": _finite(progress.logs),
         "warnings": list(progress.warnings),
-        "learning_rate": _rounded(trainer.known_rate),
+        "learning_rate": rounded(trainer.known_rate),
         "scheduled": trainer.live.has_schedule,
         "batch_size": trainer.last_options.batch_size or trainer.batch_size,
         "repair": surgery.repairs,
@@ -118,21 +118,25 @@ def progress_of(surgery: Surgery) -> Json:
 
 
 def curves_of(history: History) -> Json:
+    marks = [{"at": mark.at, "title": mark.title} for mark in history.marks[-_MOST_MARKS:]]
+    return {**columns_of(history), "marks": marks}
+
+
+def columns_of(history: History) -> Json:
     """Of many epochs, evenly spaced ones and the last."""
     columns = history.columns()
     count = max(map(len, columns.values()), default=0)
     chosen = range(count - 1, -1, -math.ceil(count / _MOST_EPOCHS) or -1)[::-1]
     return {
         "epochs": [index + 1 for index in chosen],
-        "columns": {name: [_rounded(column[index]) for index in chosen] for name, column in columns.items()},
-        "marks": [{"at": mark.at, "title": mark.title} for mark in history.marks[-_MOST_MARKS:]],
+        "columns": {name: [rounded(column[index]) for index in chosen] for name, column in columns.items()},
     }
 
 
 def batches_of(history: History) -> str:
     """Text, as with the facts."""
     places, losses = history.batches()
-    return json.dumps([[round(place, 5) for place in places], list(map(_rounded, losses))], separators=(",", ":"))
+    return json.dumps([[round(place, 5) for place in places], list(map(rounded, losses))], separators=(",", ":"))
 
 
 def _strict(text: str) -> tuple[str, Json]:
@@ -145,5 +149,5 @@ def _finite(logs: Mapping[str, Any]) -> Json:
     return {name: value for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)}
 
 
-def _rounded(value: float | None) -> float | None:
+def rounded(value: float | None) -> float | None:
     return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

@@ -10,9 +10,9 @@ from typing import Any
 import anywidget
 import traitlets
 
-from regraft.errors import EditError, cause_of
+from regraft.errors import EditError, FormatError, cause_of
 from regraft.versions.surgery import Surgery
-from regraft.widget import messages, snapshots
+from regraft.widget import messages, snapshots, timeline
 from regraft.widget.controller import Controller
 from regraft.widget.desk import Desk
 from regraft.widget.pace import Pace, full_collections_put_off
@@ -45,6 +45,11 @@ class EditorWidget(anywidget.AnyWidget):
     _progress = _synced(traitlets.Dict())
     _curves = _synced(traitlets.Dict())
     _batches = _synced(traitlets.Unicode())
+    _checkpoints = _synced(traitlets.List())
+    _overlaid = _synced(traitlets.List())
+    _overlays = _synced(traitlets.Unicode())
+    _control = _synced(traitlets.Dict(None, allow_none=True))
+    _control_curves = _synced(traitlets.Dict(None, allow_none=True))
     _catalog = _synced(traitlets.Dict())
     _fields = _synced(traitlets.Dict())
     _pictures = _synced(traitlets.Dict())
@@ -53,7 +58,7 @@ class EditorWidget(anywidget.AnyWidget):
     _memory = _synced(traitlets.Dict())
 
     def __init__(self, editor: Controller, surgery: Surgery) -> None:
-        self._desk: Desk | None = Desk(editor, surgery)
+        self._desk: Desk | None = Desk(editor, surgery, self._control_moved)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
         self._config_text = "{}"
@@ -82,6 +87,8 @@ class EditorWidget(anywidget.AnyWidget):
                 self._show(self._desk)
 
     def close(self) -> None:
+        if (desk := self._desk) is not None:
+            desk.remove_control()  # Outside the lock, which its thread may want before it ends.
         with self._sending:
             if self._desk is not None:
                 self._desk.surgery.trainer.listener = None
@@ -141,11 +148,23 @@ class EditorWidget(anywidget.AnyWidget):
             self._curves = snapshots.curves_of(history)
         if self._is_news("batches", history.batch_version):
             self._batches = snapshots.batches_of(history)
+        self._show_versions(desk)
         for topic, sight in desk.watching.sights.items():
             setattr(self, f"_{topic}", sight)
         self._drafting = {"can_redo": bool(drafts.undone), "notice": drafts.notice}
         self._selected = desk.selected
         self._progress = snapshots.progress_of(surgery)
+
+    def _show_versions(self, desk: Desk) -> None:
+        checkpoints, overlays, control = desk.surgery.checkpoints, desk.overlays, desk.control
+        if self._is_news("checkpoints", version := checkpoints.version):
+            overlays.keep_to(listing := checkpoints.listing())
+            self._checkpoints = [timeline.checkpoint_of(each) for each in listing]
+        if self._is_news("overlays", version, slots := overlays.slots):
+            self._overlaid, self._overlays = list(slots), overlays.curves(checkpoints.listing())
+        self._control = control and control.state()
+        if self._is_news("control", control and control.trainer.history.version):
+            self._control_curves = control and snapshots.columns_of(control.trainer.history)
 
     def _is_news(self, topic: str, *parts: Any) -> bool:
         shown, self._shown[topic] = self._shown.get(topic), parts
@@ -155,12 +174,23 @@ class EditorWidget(anywidget.AnyWidget):
         """Sends at most five updates a second, and always the last one."""
         if (desk := self._desk) is None:
             return
+        if (control := desk.control) is not None:
+            control.give_way()
         state = desk.surgery.trainer.progress.state
         turned = state != self._progress["state"]
         if turned or not self._pace.wait:
             desk.watching.look(paced=not turned or state == "training")
         self._behind = True
         self._update(at_once=turned)
+
+    def _control_moved(self) -> None:
+        """While the editor itself trains, its updates bring the control's news too."""
+        if (desk := self._desk) is None or (control := desk.control) is None:
+            return
+        turned = control.trainer.progress.state != (self._control or {}).get("state")
+        if turned or desk.surgery.trainer.progress.state != "training":
+            self._behind = True
+            self._update(at_once=turned)
 
     def _update(self, at_once: bool = False) -> None:
         if at_once or not self._pace.wait:
@@ -199,7 +229,7 @@ class EditorWidget(anywidget.AnyWidget):
         error = result = None
         try:
             result = act()
-        except EditError as refusal:
+        except (EditError, FormatError) as refusal:
             error = str(refusal)
         except Exception as failure:
             self.log.exception("A request from the page failed")

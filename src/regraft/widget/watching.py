@@ -10,7 +10,7 @@ from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
 from regraft.insight.lens import Lens
-from regraft.training.trainer import Trainer
+from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
 from regraft.widget.pace import Pace
 
@@ -46,9 +46,9 @@ def is_light(checked: CheckedGraph) -> bool:
 class Watching:
     """`sights` has the latest of each topic. Looking takes a turn."""
 
-    def __init__(self, editor: Controller, trainer: Trainer) -> None:
-        self._editor, self._trainer = editor, trainer
-        self._lens = Lens(trainer)
+    def __init__(self, editor: Controller, surgery: Surgery) -> None:
+        self._editor, self._trainer, self._checkpoints = editor, surgery.trainer, surgery.checkpoints
+        self._lens = Lens(surgery.trainer)
         self._watches: dict[str, Watch] = {}
         self._paces = {topic: Pace(share) for topic, share in _SHARES.items()}
         self._seen: dict[str, tuple[object, object]] = {}
@@ -103,7 +103,7 @@ class Watching:
         inside = list(dict.fromkeys(watch.inside for watch in watches if watch.inside is not None))
         outputs = [watch.outcome for watch in watches if watch.outcome is not None]
         wanted: dict[str, tuple[object, Callable[[], Json]]] = {
-            "memory": (None, lambda: dataclasses.asdict(self._editor.memory()))
+            "memory": (self._checkpoints.version, lambda: dataclasses.asdict(self._editor.memory()))
         }
         if outputs:
             wanted["outcome"] = (outputs[-1], lambda: dict(self._lens.outcome(outputs[-1])))

@@ -1,0 +1,141 @@
+import { type FormEvent, useState } from "react";
+import { Button, IconButton, Question } from "../components/Button";
+import { Swatch } from "../components/Swatch";
+import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import type { Checkpoint } from "../kernel/protocol";
+import { lookOf } from "../overlays";
+import { counted, formatMetric, formatShort } from "../text";
+import { ComparisonView } from "./Comparison";
+import { ControlRun } from "./ControlRun";
+
+/** Checkpoints, latest first, and the control run. `epochs` are the toolbar's. */
+export function Timeline({ epochs }: { epochs: number | null }) {
+  const [checkpoints, readOnly] = [useTrait("_checkpoints"), useReadOnly()];
+  const [compared, setCompared] = useState<{ name: string | null; from: Element | null } | null>(null);
+  const compare = (name: string | null) => setCompared({ name, from: document.activeElement });
+  function back() {
+    const from = compared?.from;
+    setCompared(null);
+    requestAnimationFrame(() => from instanceof HTMLElement && from.focus());
+  }
+  return (
+    <>
+      {compared && <ComparisonView name={compared.name} onBack={back} />}
+      <div hidden={compared !== null}>
+        <ControlRun epochs={epochs} onCompare={() => compare(null)} />
+        <section className="regraft-section">
+          {!readOnly && <Taking names={checkpoints.map(({ name }) => name)} />}
+          <ol className="regraft-timeline" aria-label="Checkpoints" hidden={checkpoints.length === 0}>
+            {checkpoints.toReversed().map((each) => (
+              <Row key={each.name} checkpoint={each} onCompare={() => compare(each.name)} />
+            ))}
+          </ol>
+          <p>
+            {checkpoints.length
+              ? "Click one to rewind to it; Undo takes that back. Tick it to see its curve."
+              : "There are no checkpoints yet. They are also taken by themselves when training follows an edit."}
+          </p>
+        </section>
+      </div>
+    </>
+  );
+}
+
+function Taking({ names }: { names: string[] }) {
+  const [ask, [typed, setTyped]] = [useAsk(), useState("")];
+  const [asking, setAsking] = useState(false);
+  const name = typed.trim();
+  async function take() {
+    const { error } = await ask({ type: "checkpoint", name: name || null });
+    if (error === null) setTyped((now) => (now === typed ? "" : now));
+  }
+  function onSubmit(event: FormEvent) {
+    event.preventDefault();
+    if (names.includes(name)) setAsking(true);
+    else take();
+  }
+  return (
+    <>
+      <form className="regraft-entry" onSubmit={onSubmit}>
+        <input
+          aria-label="Checkpoint name"
+          placeholder="Name (optional)"
+          value={typed}
+          spellCheck={false}
+          autoComplete="off"
+          onChange={(event) => {
+            setTyped(event.target.value);
+            setAsking(false);
+          }}
+        />
+        <button type="submit">Take checkpoint</button>
+      </form>
+      {asking && (
+        <Question
+          text={`There is a checkpoint "${name}" already.`}
+          yes="Replace it"
+          no="Keep it"
+          onAnswer={(replace) => {
+            setAsking(false);
+            if (replace) take();
+          }}
+        />
+      )}
+    </>
+  );
+}
+
+function Row({ checkpoint, onCompare }: { checkpoint: Checkpoint; onCompare: () => void }) {
+  const [ask, readOnly] = [useAsk(), useReadOnly()];
+  const [asking, setAsking] = useState(false);
+  // A tick shows at once, and stands until the kernel has answered.
+  const [ticked, setTicked] = useState<boolean | null>(null);
+  const { name, title, automatic, on_host: onHost, epoch, params, metric } = checkpoint;
+  const slot = useTrait("_overlaid").indexOf(name);
+  const facts = [
+    `epoch ${Number.isInteger(epoch) ? epoch : formatShort(epoch)}`,
+    counted(params, "parameter"),
+    metric && `${metric[0]}${checkpoint.changed_since ? " was" : ""} ${formatMetric(metric[1])}`,
+    onHost && "on the host",
+  ];
+  async function tick(shown: boolean) {
+    setTicked(shown);
+    await ask({ type: "overlay", name, shown });
+    setTicked((latest) => (latest === shown ? null : latest));
+  }
+  return (
+    <li data-automatic={automatic}>
+      <Button
+        name={title}
+        title={`Rewind to "${name}"`}
+        onPress={readOnly ? null : () => ask({ type: "rewind", name })}
+      >
+        <span>{title}</span>{" "}
+        <small className="regraft-facts">{facts.map((fact) => fact && <span key={fact}>{fact}</span>)}</small>
+      </Button>
+      <label title="Overlay its curve">
+        {slot >= 0 && <Swatch look={lookOf(slot)} />}
+        <input
+          type="checkbox"
+          aria-label={`Overlay ${title}`}
+          checked={ticked ?? slot >= 0}
+          disabled={readOnly}
+          onChange={(event) => tick(event.target.checked)}
+        />
+      </label>
+      <IconButton name={`Compare ${title} with now`} icon="compare" onPress={readOnly ? null : onCompare} />
+      <IconButton name={`Forget ${title}`} icon="cross" onPress={readOnly ? null : () => setAsking(true)} />
+      {asking && (
+        <Question
+          text="This cannot be undone."
+          yes="Forget it"
+          no="Keep it"
+          onAnswer={(forget) => {
+            setAsking(false);
+            if (forget) ask({ type: "forget", name });
+          }}
+        />
+      )}
+    </li>
+  );
+}

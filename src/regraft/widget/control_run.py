@@ -1,0 +1,91 @@
+"""The control: the same architecture, trained in the background from new weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import keras
+
+from regraft.data.sources import Arrays, Source
+from regraft.errors import EditError, refusing, some
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Json
+from regraft.training.options import positive
+from regraft.versions.surgery import Surgery
+from regraft.widget.controller import Controller
+
+
+class ControlRun:
+    """`fork` is its editor. It shares only the data with the one that it is a control for."""
+
+    def __init__(self, editor: Controller, surgery: Surgery, epochs: int) -> None:
+        """`epochs` count only if the editor has had none."""
+        self._main = main = surgery.trainer
+        options = main.last_options
+        with refusing("run a control"):
+            self._epochs = main.history.epochs or positive("epochs", epochs)
+            main.live.check_has_layers()
+            sources = [each for each in options.sources(main.data, main.validation_data) if each is not None]
+            if not all(map(_can_be_read_again, sources)):
+                raise EditError(
+                    "the data comes from a generator, so the control could use up the editor's batches. "
+                    "Give arrays, or a data set that can be read more than once."
+                )
+        # A PyDataset reorders itself when anyone ends a pass, and PyTorch has one random generator for all threads.
+        self._gives_way = not all(isinstance(each, Arrays) for each in sources) or (
+            main.live.context.seed is not None and keras.backend.backend() == "torch"
+        )
+        self._waits = False
+        self._options = replace(options, verbose=0, callbacks=())
+        self._checked = surgery.revision.checked
+        self._notes = ["It runs without the callbacks of your last fit."] if options.callbacks else []
+        self.fork = editor.fork(reset=True)
+        self.trainer = self.fork._surgery.trainer
+
+    def start(self, listener: Callable[[], None]) -> None:
+        self.fork.unfreeze()
+        trained = set(_trained_in(self._checked))
+        thawed = {each[0]: None for each in _trained_in(self.trainer.live.revision.checked) if each not in trained}
+        if thawed:
+            self._notes.insert(0, f"Frozen random weights would be no control, so it trains {some([*thawed], 3)} too.")
+        self.trainer.listener = listener
+        self.trainer.before_step = lambda: None  # Nobody could rewind to its automatic checkpoints.
+        self._waits = self._must_wait
+        self.trainer.fit(self._epochs, self._options, background=True, batches=0 if self._waits else None)
+        self.give_way()
+
+    def give_way(self) -> None:
+        """Pauses while the editor trains, if the two cannot run at once. Not to be called in a turn."""
+        if (waits := self._must_wait) != self._waits:
+            self._waits = waits
+            (self.trainer.pause if waits else self.trainer.resume)()
+
+    def state(self) -> Json:
+        progress = self.trainer.progress
+        within = progress.batch / progress.batches if progress.batches and progress.state != "idle" else 0.0
+        edited = self._main.live.revision.checked is not self._checked
+        return {
+            "state": progress.state,
+            "epochs": self._epochs,
+            # An epoch is not over until it has been validated.
+            "reached": max(self.trainer.history.epochs, round(progress.epoch - 1 + 0.99 * within, 2)),
+            "error": progress.error,
+            "notes": [*self._notes, *progress.warnings, *["It is of the model before your latest edits."] * edited],
+        }
+
+    def close(self) -> None:
+        self.fork.close()
+        self.trainer.listener = None
+
+    @property
+    def _must_wait(self) -> bool:
+        return self._gives_way and self._main.progress.state != "idle"
+
+
+def _can_be_read_again(source: Source) -> bool:
+    return isinstance(source, Arrays) or getattr(source, "_repeatable", False)
+
+
+def _trained_in(checked: CheckedGraph) -> list[tuple[str, str]]:
+    """The layer and name of each weight that training changes."""
+    variables = ((path, checked.variables_of(node)) for path, node in checked.graph.walk())
+    return [(path, name) for path, specs in variables for name, spec in specs.items() if spec.trainable]
