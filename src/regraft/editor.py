@@ -15,11 +15,13 @@ import traitlets
 from regraft.data.sources import source_of
 from regraft.editing import Edits, Preview
 from regraft.errors import EditError, refusing
+from regraft.files.opening import open_any
 from regraft.graph.names import as_names, find, follow
 from regraft.graph.write import config_text
 from regraft.report import Report
 from regraft.training import scoring
 from regraft.training.options import FitOptions, positive
+from regraft.training.setup import DEFAULT_BATCH_SIZE
 from regraft.training.trainer import Trainer
 from regraft.traits import Delegated, announce, is_observed
 from regraft.versioning import Versions
@@ -43,18 +45,20 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
 
     Args:
-        source: A Sequential or Functional model, its config as a dict or JSON text, or nothing for an empty canvas.
+        source: A Sequential or Functional model, a file, a config as a dict or JSON text, or nothing for a canvas.
         data: What to train on: `(x, y)`, `(x, y, sample_weight)`, or a data set that `keras.Model.fit` takes.
         validation_data: What to validate on after each epoch, in the same forms.
         batch_size: Rows per batch, for arrays.
         copy: Whether to work on a copy of the model's variables. If not, training and freezing reach that model too.
         repair: Whether edits carry weights over and refit them. If not, a weight whose shape changes is new.
-        custom_objects: Your own classes and functions that a config names.
+        weights: A weights file for an architecture.
+        custom_objects: Your own classes and functions that a file or config names. A lambda goes by its layer's name.
         cache_bytes: The budget for undo and checkpoints. By default four times the model, and 256 MiB or more.
         seed: Makes new weights and the order of batches repeatable.
 
     Raises:
         EditError: If the model has no graph, or the data does not fit it.
+        FormatError: If a file cannot be read.
     """
 
     repair = traitlets.Bool(True)
@@ -65,7 +69,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         data: Any = None,
         validation_data: Any = None,
         *,
-        batch_size: int = 32,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         copy: bool = True,
         repair: bool = True,
         weights: str | os.PathLike[str] | None = None,
@@ -75,20 +79,27 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     ) -> None:
         with refusing("use the data"):
             training = None if data is None else source_of(data)
-        if weights is not None or isinstance(source, os.PathLike) or (isinstance(source, str) and "{" not in source):
-            from regraft.files.read.reading import model_from
-
-            source, copy = model_from(source, weights, custom_objects), False
-        surgery = opening.open_source(
-            source, training, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
+        surgery, is_workspace = open_any(
+            source,
+            training,
+            copy=copy,
+            weights=weights,
+            custom_objects=custom_objects,
+            cache_bytes=cache_bytes,
+            seed=seed,
         )
-        self._take_over(surgery, repair)
+        self._take_over(surgery, surgery.repairs if is_workspace else repair)
         with refusing("use the data"):
             self._trainer.set_data(training)
         self._data = data
         self.validation_data = validation_data
-        self.batch_size = batch_size
+        if not is_workspace:
+            self.batch_size = batch_size
         self._trainer.open_journal()
+        if is_workspace:  # Its own settings hold, where none was given.
+            self.repair = self.repair and repair
+            if batch_size != DEFAULT_BATCH_SIZE:
+                self.batch_size = batch_size
 
     def _take_over(self, surgery: Surgery, repair: bool) -> None:
         self._open: Surgery | None = None

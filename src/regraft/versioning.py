@@ -7,6 +7,7 @@ from abc import abstractmethod
 
 from regraft.errors import refusing
 from regraft.files.export.exporting import export
+from regraft.files.workspace.writing import save
 from regraft.report import Report
 from regraft.training.journal import Called
 from regraft.versions.comparing import Side, compare
@@ -60,6 +61,13 @@ class Versions:
         names = ("first editor", "second editor") if both_others else ("other editor",) * 2
         with refusing("compare"):
             return compare(side(a, names[0]), side(self if b is None else b, names[1]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.regraft` workspace for `regraft.load`: all but the data, undo and the automatic checkpoints.
+
+        An earlier file stays whole until the new one is. Training may be running.
+        """
+        save(self._surgery, path)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Writes the model for other tools: `.keras`, `.weights.h5`, `.json`, `.py` or `.svg`, or in a named `format`.

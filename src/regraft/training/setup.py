@@ -16,6 +16,8 @@ from regraft.training.portraits import given, portrait
 from regraft.training.recipe import compile_keywords
 from regraft.training.turns import Turns
 
+DEFAULT_BATCH_SIZE = 32
+
 
 class Setup:
     """`before_step` is called, in a turn, before the first training step of a run and the first after an edit."""
@@ -26,7 +28,7 @@ class Setup:
         self.scores = BestScores()
         self.data: Source | None = None
         self.validation_data: Source | None = None
-        self.batch_size = 32
+        self.batch_size = DEFAULT_BATCH_SIZE
         self.last_options = FitOptions()
         self.before_step: Callable[[], None] = lambda: None
         self._marks = SettingMarks()

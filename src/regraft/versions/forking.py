@@ -16,7 +16,7 @@ from regraft.weights.slots import OptimizerState
 
 def fork(surgery: Surgery, reset: bool) -> Surgery:
     with surgery.outside_batch("fork"):
-        trainer, cache = surgery.trainer, WeightCache(surgery.cache.budget)
+        trainer, cache = surgery.trainer, WeightCache(surgery.cache.chosen_budget, surgery.revision.live_bytes)
         twin = Trainer(
             _from_scratch(trainer.live, cache)
             if reset

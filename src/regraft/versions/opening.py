@@ -25,8 +25,6 @@ from regraft.versions.surgery import Surgery
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import first_revision
 
-_SMALLEST_DEFAULT_CACHE = 256 * 2**20
-
 
 def open_source(
     source: Any,
@@ -38,29 +36,22 @@ def open_source(
     seed: int | None,
 ) -> Surgery:
     with refusing("open the model"):
-        cache_bytes, seed = _count_or_none("cache_bytes", cache_bytes), _count_or_none("seed", seed)
         model = source if isinstance(source, keras.Model) else None
         context = Context(model, custom_objects, seed)
         if model is not None:
             graph, layers = describe_model(model, _input_like(data))
         elif source is None:
             graph, layers = _canvas(data), {}
-        elif isinstance(source, dict) or (isinstance(source, str) and source.lstrip("\ufeff \t\r\n").startswith("{")):
+        elif isinstance(source, dict | str):
             graph, layers = read_config(source), {}
         else:
-            raise EditError(
-                f"a Keras 3 model or its config is needed, but this is a {type(source).__name__}. "
-                "For a file, use keras.saving.load_model first."
-            )
+            raise EditError(f"a Keras 3 model, its config or a file is needed, but this is a {type(source).__name__}.")
         with context.active():
             checked = check(settled(graph))
             check_nothing_is_lost(checked, layers)
         variables = variables_in(layers)
         revision = first_revision(checked, variables, copy, context)
-        # By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides.
-        cache = WeightCache(
-            max(_SMALLEST_DEFAULT_CACHE, 4 * revision.live_bytes) if cache_bytes is None else cache_bytes
-        )
+        cache = WeightCache(cache_bytes, revision.live_bytes)
         live = LiveModel(revision, cache, context)
         if model is not None and (given := compile_arguments(model)):
             live.compile(
@@ -96,7 +87,7 @@ def _canvas(data: Source | None) -> Graph:
     return graph
 
 
-def _count_or_none(name: str, value: object) -> int | None:
+def count_or_none(name: str, value: object) -> int | None:
     if value is None:
         return None
     if not isinstance(value, Integral | float) or not 0 <= float(value) < float("inf"):

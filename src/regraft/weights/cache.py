@@ -10,6 +10,7 @@ from regraft.keras_bridge.variables import nbytes
 
 # A dropped model frees its variables only in a full collection, which takes about 300 ms.
 _COLLECT_AFTER_BYTES = 64 * 2**20
+_SMALLEST_DEFAULT = 256 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +66,10 @@ class Weight:
 class WeightCache:
     """The weights that have left the model, oldest first. They go by themselves when no undo step holds them."""
 
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, chosen_budget: int | None, model_bytes: int = 0) -> None:
+        self.chosen_budget = chosen_budget
+        # By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides.
+        self.budget = max(_SMALLEST_DEFAULT, 4 * model_bytes) if chosen_budget is None else chosen_budget
         self._retired: weakref.WeakKeyDictionary[Weight, Hashable] = weakref.WeakKeyDictionary()
         self._uncollected = 0
 

@@ -1,0 +1,58 @@
+"""From whatever `Editor` is given, a file or not, to its first state."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regraft.data.sources import Source
+from regraft.errors import FormatError, refusing
+from regraft.files.kinds import Kind, kind_of
+from regraft.files.read.reading import is_config, model_from, needs_conversion
+from regraft.files.workspace.reading import open_workspace
+from regraft.keras_bridge.context import Context
+from regraft.versions.opening import count_or_none, open_source
+from regraft.versions.surgery import Surgery
+
+
+class Opened(NamedTuple):
+    surgery: Surgery
+    is_workspace: bool
+
+
+def open_any(
+    source: Any,
+    data: Source | None,
+    *,
+    copy: bool,
+    weights: Any,
+    custom_objects: Mapping[str, Any] | None,
+    cache_bytes: int | None,
+    seed: int | None,
+) -> Opened:
+    with refusing("open the model"):
+        cache_bytes, seed = count_or_none("cache_bytes", cache_bytes), count_or_none("seed", seed)
+    if _is_path(source) and weights is None and kind_of(path := Path(source).expanduser()) is Kind.WORKSPACE:
+        return Opened(open_workspace(path, custom_objects, cache_bytes, seed), is_workspace=True)
+    if _is_path(source) or weights is not None or needs_conversion(source):
+        with Context(None, None, seed).seeded():  # An architecture alone gets new weights.
+            source, copy = model_from(source, weights, custom_objects), False
+    surgery = open_source(source, data, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed)
+    return Opened(surgery, is_workspace=False)
+
+
+def check_is_workspace(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise FormatError(f"Cannot load a {type(path).__name__}: the path of a .regraft file is needed.")
+    if (kind := kind_of(Path(path).expanduser())) is not Kind.WORKSPACE:
+        raise FormatError(
+            f'Cannot load "{path}": it is {kind.value}, and load opens only what editor.save wrote. '
+            "Use regraft.Editor(path) or regraft.read_model(path)."
+        )
+
+
+def _is_path(source: Any) -> bool:
+    """Text that opens with a brace and names no file is a config, though perhaps a damaged one."""
+    if not isinstance(source, str):
+        return isinstance(source, os.PathLike)
+    return not is_config(source) and (not source.lstrip("\ufeff \t\r\n").startswith("{") or os.path.lexists(source))

@@ -1,0 +1,1 @@
+"""The `.regraft` file. docs/workspace.md describes its format."""

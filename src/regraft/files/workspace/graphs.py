@@ -1,0 +1,132 @@
+"""A graph as its Keras config, with what a config cannot say beside it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from regraft.errors import FormatError
+from regraft.files.workspace.fields import damaged, field, typed
+from regraft.files.workspace.objects import without_bytecode
+from regraft.graph.nests import leaves
+from regraft.graph.read import HEADER_KEYS, read_config
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph, Json, Node, Ref, new_identity
+from regraft.graph.write import config_text
+
+_NESTS: dict[str, Any] = {"list": list, "tuple": tuple}
+
+
+class Numbering:
+    """Identities of layers and ports are of one process. A file counts its own from 0, the same in all its states."""
+
+    def __init__(self) -> None:
+        self._in_file: dict[int, int] = {}
+        self._here: dict[int, int] = defaultdict(new_identity)
+
+    def in_file(self, identity: int) -> int:
+        return self._in_file.setdefault(identity, len(self._in_file))
+
+    def here(self, number: Any) -> int:
+        return self._here[typed(number, int, "id")]
+
+
+def write_graph(checked: CheckedGraph, numbering: Numbering) -> Json:
+    return {"config": without_bytecode(json.loads(config_text(checked))), "graph": _model(checked.graph, numbering)}
+
+
+def read_graph(state: Json, numbering: Numbering, objects: Mapping[str, Any]) -> Graph:
+    config, extras = field(state, "config", dict), field(state, "graph", dict)
+    graph = _completed(_bare(config) if extras.get("bare") else read_config(config), extras, numbering, objects)
+    identities = [node.identity for _, node in graph.walk()]
+    if len(set(identities)) != len(identities):
+        raise damaged('two layers have one "id"')
+    return graph
+
+
+def write_ends(ends: Any) -> Any:
+    if isinstance(ends, Ref):
+        return [ends.layer, ends.call, ends.output]
+    if isinstance(ends, dict):
+        return {"dict": {key: write_ends(each) for key, each in ends.items()}}
+    return {"tuple" if isinstance(ends, tuple) else "list": list(map(write_ends, ends))}
+
+
+def read_ends(written: Any) -> Any:
+    if isinstance(written, list):
+        layer, call, output = written
+        return Ref(typed(layer, str, "layer"), typed(call, int, "call"), typed(output, int, "output"))
+    ((kind, items),) = written.items()
+    if kind == "dict":
+        return {key: read_ends(each) for key, each in items.items()}
+    return _NESTS[kind](map(read_ends, items))
+
+
+def _model(graph: Graph, numbering: Numbering) -> Json:
+    def layer(node: Node) -> Json:
+        shared = None if node.shared_as is None else numbering.in_file(node.shared_as)
+        own = {"id": numbering.in_file(node.identity), "object": shared, "trainable": dict(node.flags)}
+        return own | {"ends_branch": node.ends_branch, "model": node.inner and _model(node.inner, numbering)}
+
+    return {
+        "header": graph.header,
+        "settings": graph.settings,
+        "own_class": graph.model_class and keras.saving.get_registered_name(graph.model_class),
+        "sequential": graph.began_sequential,
+        "began_empty": graph.began_empty,
+        "bare": graph.is_bare,
+        "inputs": write_ends(graph.inputs),
+        "outputs": write_ends(graph.outputs),
+        "layers": {name: layer(node) for name, node in graph.nodes.items()},
+    }
+
+
+def _bare(config: Json) -> Graph:
+    """Inputs alone make no model, so each is read as a Sequential of its own."""
+    chains = [
+        read_config({"class_name": "Sequential", "config": {"layers": [each]}}) for each in config["config"]["layers"]
+    ]
+    return Graph({}, {}, {name: node for chain in chains for name, node in chain.nodes.items()}, [], [])
+
+
+def _completed(graph: Graph, extras: Json, numbering: Numbering, objects: Mapping[str, Any]) -> Graph:
+    def layer(node: Node, own: Json) -> Node:
+        return replace(
+            node,
+            inner=node.inner and _completed(node.inner, field(own, "model", dict), numbering, objects),
+            identity=numbering.here(own["id"]),
+            shared_as=None if own["object"] is None else numbering.here(own["object"]),
+            flags={path: typed(flag, bool, "trainable") for path, flag in field(own, "trainable", dict).items()},
+            ends_branch=field(own, "ends_branch", bool),
+        )
+
+    layers, settings = field(extras, "layers", dict), field(extras, "settings", dict)
+    inputs, outputs = read_ends(extras["inputs"]), read_ends(extras["outputs"])
+    ends = [list(leaves(each, Ref)) for each in (inputs, outputs)]
+    agrees = graph.is_bare or ends == [graph.input_refs, graph.output_refs]
+    if layers.keys() != graph.nodes.keys() or not agrees:
+        raise damaged('"graph" and "config" disagree')
+    return Graph(
+        header={key: extras["header"][key] for key in HEADER_KEYS},
+        settings=settings | {"name": field(settings, "name", str), "trainable": field(settings, "trainable", bool)},
+        nodes={name: layer(graph.nodes[name], own) for name, own in layers.items()},
+        inputs=inputs,
+        outputs=outputs,
+        began_sequential=field(extras, "sequential", bool),
+        model_class=_model_class(extras["own_class"], objects, graph) if extras["own_class"] else None,
+        began_empty=field(extras, "began_empty", bool),
+    )
+
+
+def _model_class(name: str, objects: Mapping[str, Any], graph: Graph) -> type | None:
+    short = name.rpartition(">")[2]
+    found = objects.get(name) or objects.get(short) or keras.saving.get_registered_object(name)
+    if not (isinstance(found, type) and issubclass(found, keras.Model)):
+        raise FormatError(
+            f'"{graph.settings["name"]}" is of your own class "{short}". Give it: custom_objects={{"{short}": …}}, '
+            "or give keras.Model there to do without its methods."
+        )
+    return None if found is keras.Model else found

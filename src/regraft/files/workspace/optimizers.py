@@ -1,0 +1,56 @@
+"""An optimizer in a workspace: all but its slots, which go with the weights."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.files.workspace.fields import count, damaged, field, finite
+from regraft.files.workspace.objects import read_objects, write_objects
+from regraft.files.workspace.tensors import TensorReader, TensorWriter
+from regraft.graph.structure import Json
+from regraft.keras_bridge import optimizers
+from regraft.keras_bridge.frozen import Frozen
+from regraft.keras_bridge.optimizer_settings import settings_of, with_settings
+from regraft.training.rates import Restarted
+from regraft.weights.slots import OptimizerState
+
+
+def write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
+    settings, rate = settings_of(state.optimizer)
+    rate, start = (rate.schedule, rate.start) if isinstance(rate, Restarted) else (rate, 0)
+    return {
+        **settings,
+        "step": optimizers.step_count(state.optimizer),
+        "learning_rate": write_objects(rate, "learning_rate"),
+        "schedule_start": start,
+        "counters": {key: tensors.refer_to(Frozen.of(each)) for key, each in state.counters.items()},
+        "typical": {key: float(keras.ops.convert_to_numpy(each)) for key, each in state.typical.items()},
+    }
+
+
+def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
+    bare, rate = (
+        read_objects(written["optimizer"], "optimizer"),
+        read_objects(written["learning_rate"], "learning_rate"),
+    )
+    if not isinstance(bare, keras.Optimizer):
+        raise damaged('"optimizer" is not one')
+    if start := count(written, "schedule_start"):
+        rate = Restarted(rate, start)
+    state = OptimizerState(
+        with_settings(bare, written, rate if callable(rate) else finite(rate), count(written, "step"))
+    )
+    counters = {key: read_slot(each, key, tensors) for key, each in field(written, "counters", dict).items()}
+    if any(each.shape for each in counters.values()):
+        raise damaged("a counter is not one number")
+    state.counters = {key: each.thaw() for key, each in counters.items()}
+    typical = field(written, "typical", dict).items()
+    state.typical = {key: keras.ops.convert_to_tensor(np.float32(float(each))) for key, each in typical}
+    return state
+
+
+def read_slot(reference: Any, key: str, tensors: TensorReader) -> Frozen:
+    traits = {"name": key.strip("_"), "trainable": False, "aggregation": "none"}
+    counts = field(reference, "dtype", str).startswith("int")
+    return tensors.frozen(reference, traits, keras.backend.standardize_dtype("int") if counts else None)

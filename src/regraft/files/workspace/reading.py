@@ -1,0 +1,105 @@
+"""Opening a workspace."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, FormatError, cause_of, refusing_file
+from regraft.files.archives import Archive, opened_zip
+from regraft.files.workspace.fields import INDEX, VERSION, count, damaged, field, optional_count, state_member, typed
+from regraft.files.workspace.records import read_script
+from regraft.files.workspace.states import StateReader
+from regraft.files.workspace.tensors import TensorReader
+from regraft.graph.structure import Json
+from regraft.keras_bridge.resumable import Context
+from regraft.keras_bridge.variables import nbytes
+from regraft.training.trainer import Trainer
+from regraft.versions.checkpoints import Checkpoint
+from regraft.versions.surgery import Surgery
+from regraft.weights.cache import WeightCache
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, SyntaxError)
+
+
+def open_workspace(
+    path: Path, objects: Mapping[str, Any] | None, cache_bytes: int | None = None, seed: int | None = None
+) -> Surgery:
+    """`cache_bytes` and `seed` are in place of the saved ones."""
+    with _opened(path) as (archive, index):
+        settings = field(index, "settings", dict)
+        context = _context(settings, objects, seed)
+        with context.allocating():
+            reader = StateReader(TensorReader(archive), objects or {})
+            present, checkpoints = reader.whole(archive.json(state_member(0))), []
+            for place, name in enumerate(field(index, "checkpoints", list), 1):
+                with _in_checkpoint(typed(name, str, "checkpoints")):
+                    checkpoints.append(Checkpoint(name, name, reader.whole(archive.json(state_member(place)))))
+        budget = optional_count(settings, "cache_bytes") if cache_bytes is None else cache_bytes
+        cache = WeightCache(budget, sum(nbytes(weight.value) for weight in set(present.weights.values())))
+        drawn_so_far, live = context.draws, present.resume(context, cache)
+        if seed not in (None, settings["seed"]):
+            context.draws = drawn_so_far
+        live.journal.prologue = read_script(field(index, "script", dict))
+        trainer = Trainer(live)
+        trainer.batch_size = count(settings, "batch_size", least=1)
+        surgery = Surgery(trainer, cache)
+        surgery.repairs, surgery.checkpoints.edits = field(settings, "repair", bool), count(settings, "edits")
+        surgery.checkpoints.freezer.remember(live.revision, present.weights)
+        surgery.checkpoints.add(*checkpoints)
+    return surgery
+
+
+def model_in(path: Path, objects: Mapping[str, Any] | None) -> Any:
+    """The editor's model. Checkpoints are not read, and it comes uncompiled if a loss or the like is not at hand."""
+    with _opened(path) as (archive, index):
+        context, state = _context(field(index, "settings", dict), objects, None), archive.json(state_member(0))
+        with context.allocating():
+            reader = StateReader(TensorReader(archive), objects or {})
+            snapshot = reader.model(state)
+            try:
+                snapshot = reader.whole(state, snapshot)
+            except EditError as error:
+                warnings.warn(f'The model in "{path}" comes uncompiled: {error}', stacklevel=2)
+        return snapshot.resume(context, WeightCache(0)).model()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Archive, Json]]:
+    with refusing_file("read", path), opened_zip(path) as archive:
+        try:
+            index = archive.json(INDEX)
+            if index["format"] != "regraft":
+                raise damaged('its "format" is not "regraft"')
+            if (version := count(index, "version", least=1)) > VERSION:
+                raise FormatError(
+                    f"it is a workspace of format version {version}, and this regraft reads up to version {VERSION}. "
+                    "Upgrade regraft, or have its author export a .keras file."
+                )
+            yield archive, index
+        except (EditError, FormatError):
+            raise
+        except _MALFORMED as error:
+            raise damaged(cause_of(error).rstrip(".")) from error
+
+
+@contextmanager
+def _in_checkpoint(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (EditError, FormatError) as error:
+        raise FormatError(
+            f'in its checkpoint "{name}", {error} regraft.read_model gives the model without the checkpoints.'
+        ) from error.__cause__
+
+
+def _context(settings: Json, objects: Mapping[str, Any] | None, seed: int | None) -> Context:
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(field(settings, "dtype_policy", str))
+    try:
+        return Context(None, objects, optional_count(settings, "seed") if seed is None else seed)
+    finally:
+        keras.config.set_dtype_policy(policy)

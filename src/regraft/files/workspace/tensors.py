@@ -1,0 +1,77 @@
+"""Values as `.npy` members of the zip."""
+
+import math
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from regraft.files.archives import Archive
+from regraft.files.workspace.fields import damaged, field
+from regraft.graph.structure import Json
+from regraft.keras_bridge.frozen import Frozen
+
+
+def member(name: str, compression: int = zipfile.ZIP_STORED) -> zipfile.ZipInfo:
+    """It has no date, so that the same state gives the same bytes."""
+    info = zipfile.ZipInfo(name)
+    info.compress_type, info.external_attr = compression, 0o644 << 16
+    return info
+
+
+class TensorWriter:
+    """Numbers values as they are referred to. One that states share is written once."""
+
+    def __init__(self) -> None:
+        self._names: dict[Frozen, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def refer_to(self, value: Frozen) -> Json:
+        return {"member": self._names.setdefault(value, f"tensors/{len(self._names)}.npy"), "dtype": value.dtype}
+
+    def write(self, archive: zipfile.ZipFile) -> None:
+        for value, name in self._names.items():
+            array = value.array()  # One at a time, so that the host never holds the whole model.
+            if value.dtype == "string":
+                array = array.astype(bytes)
+            elif _is_exotic(value.dtype):
+                array = array.view(f"u{array.itemsize}")
+            with archive.open(member(name), "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
+
+
+class TensorReader:
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._read: dict[tuple[str, str], Frozen] = {}
+        self.stored_bytes = sum(each.file_size for each in archive.infolist())
+
+    def frozen(self, reference: Any, traits: Json, dtype: str | None = None) -> Frozen:
+        """`dtype` is what this backend needs, where backends differ."""
+        name, stored = field(reference, "member", str), field(reference, "dtype", str)
+        key = name, dtype or stored
+        if key not in self._read:
+            with self._archive.open(name) as file:
+                array = _read_array(file, name, self._archive.getinfo(name).file_size)
+            if _is_exotic(stored):
+                array = array.view(stored)
+            if key[1] != "string":
+                array = array.astype(key[1], copy=False)
+            self._read[key] = Frozen(array, key[1], traits)
+        return self._read[key]
+
+
+def _read_array(file: IO[bytes], name: str, size: int) -> Any:
+    np.lib.format.read_magic(file)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    if dtype.kind not in "biufcS" or math.prod(shape) * dtype.itemsize != size - file.tell():
+        raise damaged(f'"{name}" does not hold the numbers that it declares')
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _is_exotic(dtype: str) -> bool:
+    """NumPy's format has no name for these, so their bits are stored as integers."""
+    return dtype.startswith(("bfloat", "float8"))

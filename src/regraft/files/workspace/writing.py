@@ -1,0 +1,74 @@
+"""Saving an editor."""
+
+import json
+import os
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+import keras
+
+from regraft.errors import FormatError, refusing_file
+from regraft.files import limits
+from regraft.files.atomic import replacing
+from regraft.files.workspace.fields import INDEX, VERSION, state_member
+from regraft.files.workspace.graphs import Numbering
+from regraft.files.workspace.records import write_script
+from regraft.files.workspace.states import write_state
+from regraft.files.workspace.tensors import TensorWriter, member
+from regraft.versions.script.writer import written
+from regraft.versions.snapshot import Snapshot
+from regraft.versions.surgery import Surgery
+
+_OF_OTHER_TOOLS = (".keras", ".h5", ".hdf5", ".json", ".py", ".svg", ".onnx", ".tflite", ".ipynb")
+
+
+def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
+    """Training waits only while the state is taken, and not for the disk."""
+    path, trainer = Path(where).expanduser(), surgery.trainer
+    with refusing_file("save", where):
+        if path.suffix.lower() in _OF_OTHER_TOOLS:
+            raise FormatError(
+                f"save writes a .regraft workspace, which only regraft opens. For a {path.suffix} file, use "
+                "editor.export."
+            )
+        if path.is_dir():
+            raise FormatError('it is a folder. Name a file, such as "model.regraft".')
+    context, numbering, tensors = trainer.live.context, Numbering(), TensorWriter()
+    with surgery.outside_batch("save"), context.active():
+        named = [each for each in surgery.checkpoints.listing() if not each.automatic]
+        snapshots = [Snapshot.of(trainer.live, surgery.checkpoints.freezer), *(each.snapshot for each in named)]
+        entries = trainer.journal.entries()
+        settings = {
+            "batch_size": trainer.batch_size,
+            "repair": surgery.repairs,
+            "seed": context.seed,
+            "cache_bytes": surgery.cache.chosen_budget,
+            "dtype_policy": keras.config.dtype_policy().name,
+            "edits": surgery.checkpoints.edits,
+        }
+    index = {
+        "format": "regraft",
+        "version": VERSION,
+        "written_by": {"regraft": version("regraft"), "keras": keras.__version__},
+        "settings": settings,
+        "checkpoints": [each.name for each in named],
+        "script": write_script(written(trainer.journal.prologue, entries, context)),
+    }
+    with context.active():
+        states = {state_member(place): write_state(each, numbering, tensors) for place, each in enumerate(snapshots)}
+    texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
+    with refusing_file("save", where):
+        _check_it_would_open(snapshots, texts, len(tensors))
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, text in texts.items():
+            archive.writestr(member(name), text)
+        tensors.write(archive)
+
+
+def _check_it_would_open(snapshots: list[Snapshot], texts: dict[str, bytes], tensors: int) -> None:
+    limits.check_json_size(max(map(len, texts.values())))
+    if len(texts) + tensors > limits.MAX_PARTS:
+        raise FormatError(
+            f"it would hold {tensors:,} tensors, and the limit is {limits.MAX_PARTS:,}. Forget some checkpoints."
+        )

@@ -1,0 +1,53 @@
+"""An optimizer's settings as plain data, those that its config leaves out included."""
+
+import re
+from typing import Any
+
+import keras
+
+from regraft.graph.structure import Json
+from regraft.keras_bridge.describe import is_stock, serialize
+from regraft.keras_bridge.optimizers import core, successor
+
+
+def settings_of(optimizer: Any) -> tuple[Json, Any]:
+    """The settings, and the learning rate: a number, a schedule or a function."""
+    inner = core(successor(optimizer, share=False))
+    rate, inner._learning_rate = inner._learning_rate, None
+    entry = serialize(inner)
+    entry["config"].pop("learning_rate", None)
+    if is_stock(type(inner)):  # On PyTorch, Keras swaps classes of that backend in for its public ones.
+        entry |= {"module": "keras.optimizers", "registered_name": None}
+    pattern, scaling = inner._exclude_from_weight_decay_pattern, None
+    if core(optimizer) is not optimizer:
+        scaling = {"initial_scale": optimizer.initial_scale, "dynamic_growth_steps": optimizer.dynamic_growth_steps}
+    settings = {
+        "optimizer": entry,
+        "attributes": {name: value for name, value in _attributes(inner).items() if name not in entry["config"]},
+        "no_decay_pattern": pattern and pattern.pattern,
+        "loss_scaling": scaling,
+    }
+    return settings, float(keras.ops.convert_to_numpy(rate)) if isinstance(rate, keras.Variable) else rate
+
+
+def with_settings(optimizer: Any, settings: Json, rate: Any, step: int) -> Any:
+    """`optimizer` was made from the config in `settings`."""
+    for name, default in _attributes(optimizer).items():
+        if type(value := settings["attributes"].get(name)) is type(default):
+            setattr(optimizer, name, value)
+    if pattern := settings["no_decay_pattern"]:
+        optimizer._exclude_from_weight_decay_pattern = re.compile(pattern)
+    optimizer._iterations.assign(step)
+    if callable(rate):
+        optimizer._learning_rate = rate
+    else:
+        optimizer._learning_rate.assign(rate)
+    if scaling := settings["loss_scaling"]:
+        scale, steps = float(scaling["initial_scale"]), int(scaling["dynamic_growth_steps"])
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale, steps)
+    return successor(optimizer)  # It is made with its rate, so it has no variable for one that it does not use.
+
+
+def _attributes(optimizer: Any) -> Json:
+    public = {name: value for name, value in vars(optimizer).items() if name != "built" and name[0] != "_"}
+    return {name: value for name, value in public.items() if isinstance(value, bool | int | float | str)}
