@@ -79,7 +79,10 @@ def test_importing_regraft_does_not_load_keras():
         "import sys, regraft; print(regraft.__all__, {'keras', 'tensorflow', 'numpy', 'ipywidgets'} & set(sys.modules))"
     )
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert output.strip() == "['EditError', 'Editor', 'Report'] set()"
+    assert (
+        output.strip()
+        == "['EditError', 'Editor', 'FormatError', 'Report', 'load', 'read_model', 'sync', 'transfer'] set()"
+    )
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -209,7 +212,7 @@ def test_a_functional_subclass_keeps_its_class(few):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"source": "model.keras"}, "load_model"),
+        ({"source": 3}, "a Keras 3 model, its config or a file is needed, but this is"),
         ({"source": layers.Dense(3)}, "this is a Dense"),
         ({"source": "{oops"}, "not JSON"),
         ({"cache_bytes": -1}, "cache_bytes"),

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from regraft.editor import Editor
+from regraft.files.opening import check_is_workspace
+from regraft.files.read.reading import model_from
 from regraft.keras_bridge.blending import unconverted
 from regraft.transplants import syncing, transferring
 from regraft.transplants.reporting import TransferReport
@@ -20,6 +22,7 @@ def load(
     Raises:
         FormatError: If the file cannot be read, or names code that `custom_objects` does not supply.
     """
+    check_is_workspace(path)
     return Editor(path, data, validation_data, custom_objects=custom_objects)
 
 
@@ -36,8 +39,6 @@ def read_model(
     Raises:
         FormatError: If the file cannot be read.
     """
-    from regraft.files.read.reading import model_from
-
     return model_from(path, weights, custom_objects)
 
 

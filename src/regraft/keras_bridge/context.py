@@ -1,5 +1,6 @@
 """Keras' settings as they were when an editor opened. Keras keeps them per thread, and edits come from any thread."""
 
+import copy
 import random
 import sys
 import threading
@@ -18,14 +19,31 @@ _drawing = threading.RLock()  # Python's generator is one for all threads.
 
 
 class Context:
-    def __init__(self, model: Any, objects: Mapping[str, Any] | None, seed: int | None) -> None:
+    def __init__(self, model: Any, objects: Mapping[str, Any] | None, seed: int | None, policy: Any = None) -> None:
+        """`policy` is the dtype policy where there is no model, and by default the present one."""
         self._objects = {**scoped_objects(), **(objects or {})}
-        self._policy = keras.config.dtype_policy() if model is None else model.dtype_policy
+        self._policy = (policy or keras.config.dtype_policy()) if model is None else model.dtype_policy
         self._name_counts = dict(_name_counts())
         self.seed = seed
         self._random = None if seed is None else random.Random(seed)
         variables = () if model is None else model.variables
         self.device = device_of(variables[0] if variables else keras.Variable(0.0))
+
+    def twin(self) -> "Context":
+        """One with a generator of its own, which goes on from the same state."""
+        twin = copy.copy(self)
+        twin._random = copy.copy(self._random)
+        return twin
+
+    @property
+    def draws(self) -> Any:
+        """The state of the editor's own generator, or None if it has no seed."""
+        return None if self._random is None else self._random.getstate()
+
+    @draws.setter
+    def draws(self, state: Any) -> None:
+        if self._random is not None and state is not None:
+            self._random.setstate(state)
 
     @contextmanager
     def active(self) -> Iterator[None]:

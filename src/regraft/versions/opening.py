@@ -15,10 +15,10 @@ from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.check import check
+from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
 from regraft.keras_bridge.fidelity import check_nothing_is_lost
 from regraft.keras_bridge.optimizers import compile_arguments
-from regraft.keras_bridge.resumable import Context
 from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from regraft.errors import EditError, refusing, some
@@ -151,6 +151,7 @@ class Surgery:
             with uninterrupted():
                 change = self._advance(Step(action, after, same_architecture=False), Repair(after))
                 self.trainer.journal.add(record)
+        report = replace(report, notes=report.notes + change.report.notes)
         self._publish(change._replace(report=report))
         return report
 

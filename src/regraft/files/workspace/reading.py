@@ -15,7 +15,7 @@ from regraft.files.workspace.records import read_script
 from regraft.files.workspace.states import StateReader
 from regraft.files.workspace.tensors import TensorReader
 from regraft.graph.structure import Json
-from regraft.keras_bridge.resumable import Context
+from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.variables import nbytes
 from regraft.training.trainer import Trainer
 from regraft.versions.checkpoints import Checkpoint
@@ -97,9 +97,5 @@ def _in_checkpoint(name: str) -> Iterator[None]:
 
 
 def _context(settings: Json, objects: Mapping[str, Any] | None, seed: int | None) -> Context:
-    policy = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(field(settings, "dtype_policy", str))
-    try:
-        return Context(None, objects, optional_count(settings, "seed") if seed is None else seed)
-    finally:
-        keras.config.set_dtype_policy(policy)
+    policy = keras.dtype_policies.get(field(settings, "dtype_policy", str))
+    return Context(None, objects, optional_count(settings, "seed") if seed is None else seed, policy)
