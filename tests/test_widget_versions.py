@@ -3,6 +3,7 @@
 import gc
 import json
 import threading
+import time
 import weakref
 
 import keras
@@ -169,7 +170,8 @@ def test_a_running_control_leaves_a_seeded_run_as_it_is_and_ends_with_the_editor
             if controlled:
                 page.ask("control", epochs=10**6)
                 while not control_of(page).history:
-                    page.ask("sync", awaited=[])
+                    assert page.widget._control["state"] == "training"
+                    time.sleep(0.01)
             editor.insert(layers.Dense(16), after="hidden_2")
             return editor.fit(epochs=3, verbose=0), values(editor.model)
 
