@@ -144,6 +144,27 @@ def test_the_user_hears_that_weights_were_scaled(tmp_path):
         read_model(old.to_json())
 
 
+@pytest.mark.parametrize("file", ["new.weights.h5", "new.keras", "new.h5"])
+def test_weights_that_were_converted_are_not_scaled_again(file, tmp_path):
+    old = scramble(k.Sequential([L.LSTM(2, recurrent_activation="hard_sigmoid", input_shape=(3, 2))]))
+    model = read_model(saved(old, tmp_path))
+    (model.save_weights if "weights" in file else model.save)(tmp_path / file)
+    assert_same(read_model(old.to_json(), weights=tmp_path / file), old)
+
+
+def test_the_optimizer_state_of_scaled_weights_is_scaled_too(tmp_path):
+    old = scramble(k.Sequential([L.Dense(2, "hard_sigmoid", input_dim=3)]))
+    old.compile("adam", "mse", run_eagerly=True)
+    x, y = inputs_for(old), np.ones((3, 2))
+    old.train_on_batch(x, y)
+    model = read_model(saved(old, tmp_path))
+    model.run_eagerly = True
+    for each in (old, model):
+        each.train_on_batch(x, y)
+    # A weight that is 1.2 times as large has gradients that are 1.2 times as small.
+    assert_allclose(model.optimizer.variables[2].numpy() * 1.2, old.optimizer.variables[1].numpy(), rtol=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_cudnn_layers(kind, tmp_path):
     cudnn = importlib.import_module(f"tf_keras.src.layers.rnn.cudnn_{kind.lower()}")

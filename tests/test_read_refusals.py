@@ -130,6 +130,15 @@ def test_a_file_cut_anywhere_is_called_truncated(name, good, tmp_path):
         assert "truncated" in refusal(tmp_path / "cut")
 
 
+@pytest.mark.timeout(60, method="thread")  # No signal gets through to the library's loop.
+def test_a_hole_that_a_download_left_in_hdf5_text(good, tmp_path):
+    data = bytearray((good / "m.h5").read_bytes())
+    at = data.index(b"GCOL") + 16
+    data[at : at + 64] = bytes(64)
+    (tmp_path / "m").write_bytes(data)
+    assert "damaged" in refusal(tmp_path / "m")
+
+
 def test_a_changed_byte_in_a_keras_file_is_noticed(good, tmp_path):
     data = bytearray((good / "m.keras").read_bytes())
     data[len(data) * 3 // 4] ^= 1
@@ -213,7 +222,7 @@ def bidirectional(depth):
         (functional([entry("b", "Bidirectional", "x", **bidirectional(20)["config"])], [3, 2]), "more layers"),
         (functional([entry("s", "LSTM", "x", units=99, stateful=True)], [3, 2], batch=10**9), "on being built"),
         (functional([entry("n", "Normalization", "x", axis=-1)], [10**10]), "on being built"),
-        (functional([entry("a", "Dense", "b", units=1), entry("b", "Dense", "a", units=1)]), "cycle|no input"),
+        (functional([entry("a", "Dense", "b", units=1), entry("b", "Dense", "a", units=1)]), "no path leads"),
     ],
     ids=["units", "input", "calls", "wrapped", "directions", "state", "statistics", "cycle"],
 )

@@ -64,7 +64,8 @@ SOURCES = {
     "trained": (
         chain(
             "L.dense({units: 2, inputShape: [3], activation: 'softmax'})",
-            then="model.compile({optimizer: tf.train.adam(0.02), loss: 'categoricalCrossentropy', metrics: ['accuracy']});"
+            then="model.compile({optimizer: tf.train.adam(0.02), loss: 'categoricalCrossentropy',"
+            " metrics: ['accuracy']});"
             "return model.fit(tf.ones([4, 3]), tf.oneHot([0, 1, 1, 1], 2), {epochs: 3, verbose: 0}).then(() => model)",
         ),
         normal(2, 3),

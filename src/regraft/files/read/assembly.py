@@ -43,7 +43,7 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
     sources = _fill(model, weights, outline, upgrade.left_out if upgrade else []) if weights else {}
     notes, scalings = [], []
     if upgrade:
-        scalings = list(hard_sigmoid_scalings(model))
+        scalings = [] if weights and weights.from_keras_3 else list(hard_sigmoid_scalings(model))
         for variable, factors in scalings:
             variable.assign(variable * factors.astype(variable.dtype))
         notes = upgrade.notes + _hard_sigmoid_notes(model, outline, scalings, weights is not None)
@@ -58,7 +58,7 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
                 trained = [each for leaf in outline.distinct_leaves(model) for each in leaf.trainable_weights]
                 if not (
                     slots.restore(model, weights.state, training, trained, sources, scalings)
-                    if upgrade
+                    if not weights.from_keras_3
                     else slots.restore_keras_3(model, weights.state)
                 ):
                     notes.append("the optimizer's state cannot be carried over, so it starts afresh.")

@@ -32,7 +32,7 @@ def built(
             return keras.saving.deserialize_keras_object(config)
         if amend and (graph := amend(checked)) is not checked.graph:
             checked = check(graph, checked)
-        variables = {}
+        variables: dict[tuple[int, str], Any] = {}
         for _, node in checked.graph.walk():
             if paths := checked.variables_of(node):
                 drawn = draw_variables(node, checked.facts[node.identity], paths)
@@ -63,6 +63,6 @@ def _with_inputs(entry: Json, *, nested: bool = False) -> Json | None:
         shape = entry["config"].get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")
         if not nested and not shape:
             return None
-        name = free_name("input_layer", [settings_of(each).get("name") for each in layers])
+        name = free_name("input_layer", [str(settings_of(each).get("name")) for each in layers])
         layers.insert(0, layer_entry("InputLayer", batch_shape=shape or [], name=name))
     return {**entry, "config": {**entry["config"], "layers": layers}}

@@ -18,7 +18,7 @@ def channel_notes(model: Any) -> list[str]:
     if keras.backend.backend() != "tensorflow":
         return []
     first = [part for part in everything_in(model) if getattr(part, "data_format", None) == "channels_first"]
-    stuck = [part.name for part in first if type(part).__name__ in _KINDS and not _trains(type(part))]
+    stuck = [part.name for part in first if (kind := type(part).__name__) in _KINDS and not _trains(kind)]
     note = (
         f"{some(stuck, 3)} have channels first, which this TensorFlow cannot train on this CPU. "
         "Start Python with TF_ENABLE_ONEDNN_OPTS=1, or use a GPU, a newer Keras or another backend."
@@ -27,11 +27,12 @@ def channel_notes(model: Any) -> list[str]:
 
 
 @functools.cache
-def _trains(kind: Any) -> bool:
+def _trains(kind: str) -> bool:
     """That depends on the releases, the processor and the environment, so it is tried."""
     x = np.zeros((1, 1, 2, 2), "float32")
     with scratch(Context(None, None, None)):
-        probe = keras.Sequential([keras.Input(x.shape[1:]), kind(1, 1, data_format="channels_first")])
+        layer = getattr(keras.layers, kind)(1, 1, data_format="channels_first")
+        probe = keras.Sequential([keras.Input(x.shape[1:]), layer])
         probe.compile("sgd", "mse")
         try:
             probe.train_on_batch(x, x)

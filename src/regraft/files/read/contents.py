@@ -19,14 +19,14 @@ class Weights:
 
     Attributes:
         state: The optimizer's arrays.
-        version: Of the Keras that wrote them, if the file says.
+        from_keras_3: Whether they were saved from a model in Keras 3, whatever its config is in.
     """
 
     layers: list[StoredLayer] = field(default_factory=list)
     arrays: list[StoredArray] = field(default_factory=list)
     state: list[StoredArray] = field(default_factory=list)
     backend: str = ""
-    version: str = ""
+    from_keras_3: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -75,4 +75,7 @@ def from_weights(path: Path) -> Weights:
 
 def _weights_of(file: Hdf5) -> Weights:
     backend, version = (file.text(key) or file.text(key, "model_weights") or "" for key in ("backend", "keras_version"))
-    return Weights(layers_in(file), [], optimizer_arrays_in(file), backend, version)
+    layers = layers_in(file)
+    # The last releases of Keras 2 could write the layout of Keras 3, but put no names in it.
+    from_keras_3 = version.startswith("3.") or any(each.class_hint and each.name for each in layers)
+    return Weights(layers, [], optimizer_arrays_in(file), backend, from_keras_3)

@@ -87,7 +87,7 @@ class Filling:
         pairs: dict[int, tuple[Any, list[StoredArray]]] = {
             id(leaf): (leaf, []) for each in known.values() for leaf, _ in each
         }
-        strays = []
+        strays: list[StoredArray] = []
         for array in arrays:
             # The owner is the first layer that the path names. A name may have slashes, so the longest counts.
             parts = array.name.split("/")[:-1][:32]

@@ -1,6 +1,6 @@
 """Opening an HDF5 file that anyone may have made. The format can point at other files and declare any size."""
 
-import io
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +13,7 @@ from regraft.errors import FormatError, cause_of
 from regraft.files.limits import MAX_PARTS, check_expansion
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_HEAP, _HEAP_HEADER = b"GCOL\x01", 16
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # For any other, the library looks for a plugin to load.
 
 
@@ -74,18 +75,36 @@ class Hdf5:
 
 
 @contextmanager
-def opened_hdf5(source: Path | bytes) -> Iterator[Hdf5]:
+def opened_hdf5(path: Path) -> Iterator[Hdf5]:
     """For reading only: whatever goes wrong inside the block is taken as damage to the file."""
-    size = len(source) if isinstance(source, bytes) else source.stat().st_size
     try:
         # Through a Python file, the library takes no lock, and another reader or writer is no obstacle.
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as raw, h5py.File(raw, "r") as file:
-            yield Hdf5(file, size)
+        with path.open("rb") as raw, h5py.File(raw, "r") as file:
+            with mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                _check_heaps(data, file.id.get_create_plist().get_sizes()[1])
+            yield Hdf5(file, path.stat().st_size)
     except FormatError:
         raise
     except Exception as error:
         cause = cause_of(error).rstrip(".")
         raise FormatError(f"its HDF5 data is truncated or damaged ({cause}). Download or save it again.") from error
+
+
+def _check_heaps(data: mmap.mmap, length_bytes: int) -> None:
+    """Text is kept in heaps. The library never returns from one that has an entry of no size, as zeros make."""
+
+    def size_at(header: int) -> int:
+        return int.from_bytes(data[header + 8 : header + 8 + length_bytes], "little")
+
+    start, steps = -1, len(data) // _HEAP_HEADER
+    while (start := data.find(_HEAP, start + 1)) >= 0:
+        at, end = start + _HEAP_HEADER, start + size_at(start)
+        while at + _HEAP_HEADER <= end <= len(data):
+            is_free_space = data[at : at + 2] == b"\0\0"
+            size = size_at(at) if is_free_space else _HEAP_HEADER + -(-size_at(at) // 8) * 8
+            at, steps = at + size, steps - 1
+            if size < _HEAP_HEADER or at > end or steps < 0:
+                raise ValueError("a heap of text is broken")
 
 
 def _vetted(name: str, dataset: Any) -> Any:

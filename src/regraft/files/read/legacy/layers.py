@@ -76,7 +76,7 @@ class Layers:
         kind, old = entry["class_name"], settings_of(entry)
         if kind == "function" or kind == "__lambda__":
             return entry
-        if kind in ("Model", "Functional", "Sequential"):
+        if is_model(entry):
             return self._model(entry)
         name = _RENAMED.get(kind) or re.sub(r"V[12]$", "", kind)
         if name == "Policy":
@@ -103,6 +103,10 @@ class Layers:
         elif not issubclass(cls, keras.Metric):
             settings.pop("dtype", None)
         return stock_entry(cls, known_to(cls, settings, label))
+
+
+def is_model(entry: Json) -> bool:
+    return entry["class_name"] in ("Model", "Functional", "Sequential") or "input_layers" in settings_of(entry)
 
 
 def plain_name(name: str) -> str:
@@ -168,8 +172,9 @@ def _from_the_corner(settings: Json) -> list[Json]:
             f'"{settings["name"]}" (UpSampling2D) interpolates as TensorFlow 1 did, which Keras 3 can match only for '
             f'powers of two, not {size}. To accept a small shift, set the file\'s "keras_version" to 2.4.0.'
         )
-    chain = []
-    while step := [min(side, 2) for side in size] if max(size) > 1 or not chain else None:
+    chain: list[Json] = []
+    while max(size) > 1 or not chain:
+        step = [min(side, 2) for side in size]
         chain.append(layer_entry("UpSampling2D", size=step, **shared))
         chain.append(layer_entry("AveragePooling2D", pool_size=step, strides=1, padding="same", **shared))
         size = [side // by for side, by in zip(size, step, strict=True)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from regraft.errors import FormatError, some
-from regraft.files.read.legacy.layers import Layers, plain_name
+from regraft.files.read.legacy.layers import Layers, is_model, plain_name
 from regraft.files.read.legacy.operations import WRAPPERS, operation
 from regraft.files.read.legacy.origin import Origin
 from regraft.files.read.legacy.wiring import wiring_of
@@ -58,8 +58,8 @@ class Upgrade:
         return name
 
     def _model(self, entry: Json) -> Json:
-        config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
-        if "layers" not in config:  # A subclass, which only its own code can rebuild.
+        config = _model_settings(entry)
+        if not is_model(entry) and "layers" not in config:  # A subclass, which only its own code can rebuild.
             return dict(self.layers.value(entry))
         entries: dict[str, Json] = {}
         for each in config["layers"]:
@@ -128,9 +128,8 @@ class Upgrade:
 
     def _chain(self, entry: Json, old: str) -> list[Json]:
         name = self.new_name(old)
-        if isinstance(entry["config"], list) or "layers" in entry["config"]:
-            config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
-            return [self._model({**entry, "config": {**config, "name": old}})]
+        if is_model(entry):
+            return [self._model({**entry, "config": {**_model_settings(entry), "name": old}})]
         chain = self.layers.chain(entry, name)
         for step in chain[:-1]:
             step["config"]["name"] = self._fresh(f"{name}_{stem_of(step['class_name'])}")
@@ -163,13 +162,18 @@ def _input_of(entry: Json) -> Json | None:
     settings = settings_of(entry)
     if settings.get("batch_input_shape"):
         return settings
-    layers = entry["config"] if isinstance(entry["config"], list) else settings.get("layers")
+    layers = _model_settings(entry)["layers"] if is_model(entry) else None
     return _input_of(layers[0]) if layers else None
+
+
+def _model_settings(entry: Json) -> Json:
+    """Until Keras 2.2.3, the config of a Sequential was the list of its layers."""
+    return {"layers": entry["config"]} if isinstance(entry["config"], list) else dict(entry["config"])
 
 
 def _in_new_terms(call: Call, entry: Json) -> Call:
     first = call.args[0]
-    if entry["class_name"].endswith(_RECURRENT) and isinstance(first, list) and not settings_of(entry).get("layers"):
+    if entry["class_name"].endswith(_RECURRENT) and isinstance(first, list) and not is_model(entry):
         given = {key: each for key, each in call.kwargs.items() if each is not None}
         return Call([first[0]], {**given, "initial_state": first[1:]})
     if entry["class_name"] in ("Attention", "AdditiveAttention") and settings_of(entry).get("causal"):

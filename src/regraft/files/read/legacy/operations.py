@@ -37,14 +37,14 @@ def operation(entry: Json, name: str, calls: list[Call], origin: Origin) -> tupl
         return layer_entry("Lambda", function=own, name=name), tensors
     function = settings["node_def"]["op"] if "node_def" in settings else settings["function"]
     made = [_convert(function, _with_constants(call, settings) if "node_def" in settings else call) for call in calls]
-    if not made or any(each is None or each[0] != made[0][0] for each in made):  # type: ignore[index]
+    found = [each for each in made if each]
+    if not found or len(found) < len(made) or any(each[0] != found[0][0] for each in found):
         raise FormatError(
             f'"{name}" calls TensorFlow\'s {function} in a way that regraft cannot put in Keras 3. Write it with '
             f'keras.ops, as a function of its input or of the list of its inputs: custom_objects={{"{name}": …}}.'
         )
-    found = [each for each in made if each]
-    own = found[0][0]
-    named = own if ".ops." in own["module"] else {**own, "config": {**own["config"], "name": name}}
+    first = found[0][0]
+    named = first if ".ops." in first["module"] else {**first, "config": {**first["config"], "name": name}}
     return named, [call for _, call in found]
 
 

@@ -37,17 +37,18 @@ def in_new_layout(layer: Any, values: list[Any], backend: str) -> list[Any]:
     if isinstance(inner, keras.layers.LSTM | keras.layers.GRU) and len(values) % 3 == 0:
         gates = 4 if isinstance(inner, keras.layers.LSTM) else 3
         if all(bias.shape == (2 * gates * inner.units,) for bias in values[2::3]):
-            return [each for at in range(0, len(values), 3) for each in _from_cudnn(*values[at : at + 3], gates)]
+            return [each for at in range(0, len(values), 3) for each in _from_cudnn(values[at : at + 3], gates)]
     if backend == "theano" and type(inner).__name__ in _CONVOLUTIONS:  # It convolved, where the others correlate.
         return [np.flip(each, tuple(range(each.ndim - 2))) if each.ndim > 2 else each for each in values]
     return values
 
 
-def _from_cudnn(kernel: Any, recurrent: Any, bias: Any, gates: int) -> list[Any]:
+def _from_cudnn(values: list[Any], gates: int) -> list[Any]:
     """cuDNN keeps each gate's matrix transposed in a buffer of the same shape, and has a second bias."""
 
     def turned(matrix: Any) -> Any:
         return np.hstack([block.reshape(block.shape[::-1]).T for block in np.hsplit(matrix, gates)])
 
+    kernel, recurrent, bias = values
     biases = bias.reshape(2, -1)
     return [turned(kernel), turned(recurrent), biases.sum(axis=0) if gates == 4 else biases]

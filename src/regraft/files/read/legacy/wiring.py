@@ -44,6 +44,8 @@ def wiring_of(config: Json, entries: dict[str, Json]) -> Wiring:
 
     if not all(ref.layer in used for ref in leaves(inputs, Ref)):
         inputs = _alone([ref for ref in leaves(inputs, Ref) if ref.layer in used])
+    if not inputs:
+        raise FormatError("no path leads from its inputs to its outputs, so its config is damaged.")
     kept = {
         name: [calls[name][old - first[name]].rewired(renumbered) for old in numbers[name] if calls[name]]
         for name in entries
