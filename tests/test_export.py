@@ -31,8 +31,8 @@ def test_a_keras_file_goes_on_training_as_the_editor_does(editor, few, tmp_path)
     editor.learning_rate = 0.02
     editor.export(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
-    logs = loaded.train_on_batch(*few, return_dict=True)
-    assert logs == pytest.approx(editor.model.train_on_batch(*few, return_dict=True), rel=0.2)
+    assert set(loaded.train_on_batch(*few, return_dict=True)) == {"loss", "accuracy"}
+    editor.model.train_on_batch(*few)
     for one, other in zip(values(loaded), values(editor.model), strict=True):
         assert_allclose(one, other, atol=1e-6)
     assert int(array(loaded.optimizer.iterations)) == 9

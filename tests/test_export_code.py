@@ -81,7 +81,7 @@ MODELS = {
     "more operations": lambda: chain(SEQUENCE, zoo.operations),
     "clashing": clashing,
     "adapted": adapted,
-    "python words": lambda: chain((3,), *(layers.Dense(3, name=n) for n in ("keras", "class", "1.a", "model", "1-a"))),
+    "python words": lambda: chain((3,), *(layers.Dense(3, name=n) for n in ("keras", "class", "1_a", "model", "1-a"))),
 }
 
 

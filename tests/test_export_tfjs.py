@@ -60,6 +60,12 @@ def used_twice(x):
     return [layers.Multiply()([z, y]), z, z]
 
 
+def spelt_out_mask(ids):
+    mask, x = ops.not_equal(ids, 0), layers.Embedding(9, 3, mask_zero=True)(ids)
+    x = layers.LSTM(3, return_sequences=True)(x, mask=mask)
+    return layers.LSTM(2)(layers.Dense(2)(x), mask=mask)
+
+
 def adapted(**settings):
     layer = layers.Normalization(**settings)
     layer.adapt(np.random.default_rng(0).normal(3, 2, (20, *SEQUENCE)).astype("float32"))
@@ -83,7 +89,12 @@ MODELS = {
         SEQUENCE,
         *(layers.ReLU(), layers.ReLU(0.5), layers.ReLU(negative_slope=0.1), layers.ReLU(threshold=0.4)),
         *(layers.LeakyReLU(0.4), layers.ELU(), layers.PReLU(), layers.PReLU(shared_axes=[1])),
-        *(layers.Softmax(), layers.Softmax(1), layers.Activation("hard_silu"), layers.Dense(2, layers.LeakyReLU())),
+        *(
+            layers.Softmax(),
+            layers.Softmax(1),
+            layers.Activation("hard_silu"),
+        ),
+        *[layers.Dense(2, layers.LeakyReLU())] * (not keras.__version__.startswith("3.8.")),  # Which cannot load one.
     ),
     "norms": lambda: side_by_side(
         SEQUENCE,
@@ -173,6 +184,7 @@ MODELS = {
     "masked and not": lambda: embedded(
         lambda x: layers.Concatenate()([layers.LSTM(2)(x), layers.LSTM(2)(layers.Conv1D(2, 1)(x)), layers.LSTM(2)(x)])
     ),
+    "spelt out mask": lambda: side_by_side((6,), spelt_out_mask, dtype="int32"),
     "unused mask": lambda: embedded(layers.Conv1D(3, 2), layers.LSTM(2)),
     "operations": lambda: side_by_side(
         SEQUENCE,

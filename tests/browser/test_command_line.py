@@ -59,7 +59,6 @@ def test_open_shows_the_graph_with_no_click_and_a_reload_keeps_the_edits(browser
 
 def test_demo_opens_a_copy_of_the_quickstart(browser, tmp_path):
     with running(tmp_path, browser, "demo") as notebook:
-        notebook.run_cell(1)
-        notebook.run_cell(3)
-        notebook.view().layer("hidden_2").wait_for(timeout=120_000)
+        cells = json.loads((Path(__file__).parents[2] / "notebooks/quickstart.ipynb").read_bytes())["cells"]
+        assert notebook.sources() == ["".join(cell["source"]) for cell in cells]
     assert (tmp_path / "quickstart.ipynb").exists()

@@ -88,7 +88,11 @@ class _Function:
         # Weights are filed under the class of a nested model, so a Sequential stays one there.
         if graph.is_sequential and (nested or kind):
             layers = [f"{self._layer(graph.nodes[each])}," for each, _ in self._order]
-            return [], [f"{kind or 'keras.Sequential'}(", *indented(["[", *indented(layers), "],", *settings]), ")"]
+            return [], [
+                f"{kind or 'keras.Sequential'}(",
+                *indented(["[", *indented(layers), "],", f"{settings[0]},"]),
+                ")",
+            ]
         for source, following in zip(self._order, [*self._order[1:], None], strict=True):
             self._statement(source, following)
         last = graph.output_refs[0]

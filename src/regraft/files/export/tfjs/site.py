@@ -58,6 +58,10 @@ class Site:
         wish = f"{self.step.path.replace('/', '_')}_{stem_of(kind)}"
         return self._add(wish, kind, inputs, weights or {}, {**settings, "trainable": not weights})
 
+    def unmasked(self, x: Port) -> Port:
+        """Rescaling is a layer that drops a mask."""
+        return self.aid("Rescaling", x, scale=1, offset=0) if x.masked else x
+
     def padded_in_front(self, x: Port, steps: int, width: int | None) -> Port:
         image = self.aid("ZeroPadding2D", self.reshaped(x, [None, 1, width]), padding=[[steps, 0], [0, 0]])
         return self.reshaped(image, [None, width])
@@ -90,8 +94,8 @@ class Site:
         inputs = [given] if isinstance(given, Port) else list(given)
         if len(inputs) > 1 and self.steps:
             self.refuse("it cannot take several tensors inside TimeDistributed.")
-        if len(inputs) > 1:  # It fails to merge masks, and Rescaling drops one.
-            inputs = [self.aid("Rescaling", x, scale=1, offset=0) if x.masked else x for x in inputs]
+        if len(inputs) > 1:  # It fails to merge masks.
+            inputs = list(map(self.unmasked, inputs))
         # It frees a tensor too early if one layer takes it twice.
         inputs = [
             self.aid("Activation", x, activation="linear") if x in inputs[:at] else x for at, x in enumerate(inputs)

@@ -9,9 +9,10 @@ import keras
 from regraft.errors import FormatError
 from regraft.files.export.snapshot import Snapshot
 from regraft.files.export.tfjs import activations, basic, masking, operations, recurrent, spatial
+from regraft.files.export.tfjs.given_masks import given_masks
 from regraft.files.export.tfjs.site import ELSEWHERE, Rule, Site
 from regraft.files.export.tfjs.topology import Port, Topology
-from regraft.graph.flat import Flat, Wire, flatten
+from regraft.graph.flat import Flat, Step, Wire, flatten
 from regraft.graph.structure import Json
 from regraft.keras_bridge.describe import is_stock
 from regraft.keras_bridge.instantiate import arguments
@@ -25,39 +26,55 @@ def translate(copy: Snapshot) -> tuple[Json, dict[str, Any]]:
     """The model's config, and its weights by name."""
     _refuse_subclasses(copy)
     flat = flatten(copy.checked)
-    masks = masks_in(flat)
-    # An Embedding's mask is left out unless something needs it.
-    users = {flat.steps[key].node.class_name for key in masks.users}
-    amid_masks = not users.isdisjoint([*recurrent.RULES, "GlobalAveragePooling1D"])
-    amid_masks |= any(step.node.class_name == "Masking" for step in flat.steps.values())
-    topology = Topology([step.path.replace("/", "_") for step in flat.steps.values()])
-    ports: dict[Wire, Port] = {}
-    sites: dict[Wire, Site] = {}
-    origins: dict[Wire, tuple[Port, int]] = {}
+    walk = _Walk(flat)
     for step in flat.steps.values():
-        layer, first, result = copy.layers[step.node.identity], (step.operands or step.outputs)[0], step.specs[0].shape
+        if step.key not in walk.spelling:
+            walk.visit(step, copy.layers[step.node.identity])
+    inputs, outputs = [walk.ports[wire] for wire in flat.inputs], list[Port]()
+    for wire in flat.outputs:
+        port = walk.ports[wire]
+        is_repeated = port in inputs + outputs  # It would come back as null.
+        outputs.append(walk.sites[wire].aid("Activation", port, activation="linear") if is_repeated else port)
+    return walk.topology.config(copy.checked.graph.settings["name"], inputs, outputs), walk.topology.weights()
+
+
+class _Walk:
+    def __init__(self, flat: Flat) -> None:
+        self.topology = Topology([step.path.replace("/", "_") for step in flat.steps.values()])
+        self.ports: dict[Wire, Port] = {}
+        self.sites: dict[Wire, Site] = {}
+        self._makers, self.spelling = given_masks(flat)
+        self._flat, self._masks = flat, masks_in(flat)
+        self._origins: dict[Wire, tuple[Port, int]] = {}
+        # An Embedding's mask is left out unless something needs it.
+        users = {flat.steps[key].node.class_name for key in self._masks.users}
+        self._amid_masks = not users.isdisjoint([*recurrent.RULES, "GlobalAveragePooling1D"])
+        self._amid_masks |= any(step.node.class_name == "Masking" for step in flat.steps.values())
+
+    def visit(self, step: Step, layer: Any) -> None:
+        first, result = (step.operands or step.outputs)[0], step.specs[0].shape
+        given = step.kwargs.get("mask")
+        maker = self._makers.get(given) if isinstance(given, Wire) else None
         site = Site(
-            topology,
-            step,
-            flat.spec_of(first).shape,
+            self.topology,
+            replace(step, kwargs={**step.kwargs, "mask": None}) if maker else step,
+            self._flat.spec_of(first).shape,
             result,
             trainable=getattr(layer, "trainable", True),
-            masked=not masks.wires.isdisjoint(step.operands),
-            mask=origins.get(first),
-            amid_masks=amid_masks,
+            masked=maker is not None or not self._masks.wires.isdisjoint(step.operands),
+            mask=self._origins.get(maker or first),
+            amid_masks=self._amid_masks,
         )
-        results = _input(site, flat) if step.node.is_input else _call(site, layer, flat, ports)
-        ports.update(zip(step.outputs, [results] if isinstance(results, Port) else results, strict=True))
-        sites.update(dict.fromkeys(step.outputs, site))
+        ports = {wire: self.ports[wire] for wire in step.inputs if wire not in self._makers}
+        if maker and self.ports[first].masked and self._origins.get(first) != site.mask:
+            ports[first] = site.unmasked(self.ports[first])
+        results = _input(site, self._flat) if step.node.is_input else _call(site, layer, self._flat, ports)
+        self.ports.update(zip(step.outputs, [results] if isinstance(results, Port) else results, strict=True))
+        self.sites.update(dict.fromkeys(step.outputs, site))
         if makes_mask(step.node) and len(result) == 3:
-            origins[step.outputs[0]] = ports[step.outputs[0]], result[2] or 0
+            self._origins[step.outputs[0]] = self.ports[step.outputs[0]], result[2] or 0
         elif site.mask and len(step.operands) == 1:
-            origins.update(dict.fromkeys(masks.wires.intersection(step.outputs), site.mask))
-    inputs, outputs = [ports[wire] for wire in flat.inputs], list[Port]()
-    for wire in flat.outputs:
-        is_repeated = ports[wire] in inputs + outputs  # It would come back as null.
-        outputs.append(sites[wire].aid("Activation", ports[wire], activation="linear") if is_repeated else ports[wire])
-    return topology.config(copy.checked.graph.settings["name"], inputs, outputs), topology.weights()
+            self._origins.update(dict.fromkeys(self._masks.wires.intersection(step.outputs), site.mask))
 
 
 def _input(site: Site, flat: Flat) -> Port:
@@ -71,6 +88,8 @@ def _input(site: Site, flat: Flat) -> Port:
 def _call(site: Site, layer: Any, flat: Flat, ports: dict[Wire, Port]) -> Port | list[Port]:
     step = site.step
     rule = _rule_for(site, layer)
+    if not ports.keys() >= set(step.inputs):
+        masking.refuse_mask(site)
     args, kwargs = arguments(step.args, dict(step.kwargs), Wire, ports.__getitem__)
     kwargs = {key: value for key, value in kwargs.items() if not _is_unset(value)}
     if not args:
