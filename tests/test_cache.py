@@ -159,3 +159,19 @@ def test_close_frees_the_weights_and_the_widget(few):
     assert editor.memory().live_bytes == 0
     with pytest.raises(EditError, match="closed"):
         editor.remove("hidden_1")
+
+
+class Own(keras.layers.Dense):
+    def build(self, shape):
+        super().build(shape)
+
+
+def test_an_editor_keeps_none_of_the_layers_that_it_copied():
+    x = keras.Input((4, 4))
+    kinds = [keras.layers.LSTM(4, return_sequences=True), Own(4), keras.layers.Normalization(mean=0, variance=1)]
+    kinds += [keras.layers.TimeDistributed(keras.layers.Dense(4, keras.ops.square)), keras.layers.Lambda(keras.ops.abs)]
+    y = keras.layers.MultiHeadAttention(2, 2)(x, keras.Sequential(kinds)(x))
+    editor, held = Editor(keras.Model(x, y)), [weakref.ref(each) for each in (*kinds, y._keras_history[0])]
+    del x, y, kinds
+    gc.collect()
+    assert [each() for each in held] == [None] * 6 and editor.model.built

@@ -13,8 +13,8 @@ from regraft.catalog.making import make_layer
 from regraft.catalog.starts import unknowns_of
 from regraft.errors import EditError, suggest
 from regraft.graph.shapes import Shape, TensorSpec
-from regraft.keras_bridge.describe import is_stock
 from regraft.keras_bridge.scratch import custom_objects_of, scratch
+from regraft.keras_bridge.stock import is_stock
 from regraft.versions.surgery import Surgery
 
 _REMEMBERED_SPOTS = 128

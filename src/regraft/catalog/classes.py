@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import keras
 
-from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.stock import is_stock
 
 Family = Literal["layers", "initializers", "regularizers", "constraints", "optimizers", "losses"]
 BASES: dict[Family, type] = {

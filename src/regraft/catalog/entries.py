@@ -12,7 +12,7 @@ import keras
 
 from regraft.catalog.classes import module_of, stock_classes
 from regraft.catalog.docstrings import summary_of
-from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.stock import is_stock
 
 _TITLES = {"rnn": "Recurrent", "utils": "Other frameworks", "export": "Other frameworks"}
 _FIRST_GROUPS = (

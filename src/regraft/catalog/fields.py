@@ -14,7 +14,8 @@ from regraft.catalog.docstrings import described_in, descriptions_of, help_line
 from regraft.catalog.signatures import parameters_of
 from regraft.catalog.starts import starts_of
 from regraft.graph.nests import as_json
-from regraft.keras_bridge.describe import describe_settings, is_stock
+from regraft.keras_bridge.describe import describe_settings
+from regraft.keras_bridge.stock import is_stock
 
 _COMMON = {
     *("activation", "strides", "padding", "pool_size", "size", "cropping", "axis", "dropout", "merge_mode"),

@@ -18,9 +18,9 @@ from regraft.catalog.starts import unknowns_of
 from regraft.graph.shapes import Shape, TensorSpec
 from regraft.graph.structure import Node, Ref, map_refs
 from regraft.graph.wiring import call_on
-from regraft.keras_bridge.describe import is_stock
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import symbolic
+from regraft.keras_bridge.stock import is_stock
 
 _TAKE_INDICES = {"embeddings_initializer", "num_tokens", "vocabulary_dtype"}
 _WIDEST_ADAPTED = 2**20

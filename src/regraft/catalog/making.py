@@ -11,7 +11,7 @@ from regraft.catalog.starts import starts_of, unknowns_of
 from regraft.errors import EditError, cause_of, quoted, suggest
 from regraft.graph.nests import substitute
 from regraft.graph.structure import Json
-from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.stock import is_stock
 
 Classes = Callable[[Family], Mapping[str, type]]
 

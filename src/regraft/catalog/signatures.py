@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.stock import is_stock
 
 _NOT_SETTINGS = {"name", "trainable", "autocast", "weights", "input_tensor", "quantization_config"}
 _FIXED_BY_SHAPE = {"batch_size", "batch_shape"}

@@ -8,7 +8,7 @@ from regraft.catalog.classes import Family, stock_classes
 from regraft.catalog.docstrings import descriptions_of
 from regraft.catalog.signatures import parameters_of
 from regraft.graph.structure import Json
-from regraft.keras_bridge.describe import is_stock
+from regraft.keras_bridge.stock import is_stock
 
 _REQUIRED: dict[str, Any] = {
     "units": 64,

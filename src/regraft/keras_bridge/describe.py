@@ -1,5 +1,6 @@
 """From live Keras objects to graph nodes."""
 
+import inspect
 import json
 import types
 import warnings
@@ -19,8 +20,7 @@ from regraft.graph.nests import as_json, substitute
 from regraft.graph.read import HEADER_KEYS, is_model, read_config
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Call, Graph, Json, Node
-from regraft.keras_bridge.stock import find_stock, is_model_part
-from regraft.keras_bridge.stock import is_stock as is_stock
+from regraft.keras_bridge.stock import find_stock, is_model_part, is_stock
 from regraft.keras_bridge.variables import trainable_flags, variables_of
 
 LiveVariables = dict[tuple[int, str], Any]
@@ -171,11 +171,17 @@ def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:
     first = next((identity for identity, seen in layers.items() if seen is layer), node.identity)
     layers[node.identity] = layer
     parts = layer._flatten_layers() if isinstance(layer, keras.Layer) else [layer]
-    objects = live_objects([*parts, *(value for part in parts for value in vars(part).values())])
+    attributes = (value for part in parts for value in vars(part).values())
+    # Keras puts a wrapper of `build` on each layer, which would keep that layer and its weights alive.
+    objects = live_objects([*parts, *(each for each in attributes if not _wraps_a_method(each))])
     written = node.settings.get("trainable", True)
     flags = {} if node.is_input else trainable_flags(layer)
     flags = flags if any(flag != written for flag in flags.values()) else {}
     return replace(_with_vocabulary(node, layer), objects=objects, flags=flags, shared_as=first)
+
+
+def _wraps_a_method(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and isinstance(inspect.unwrap(value), types.MethodType)
 
 
 def _with_vocabulary(node: Node, layer: Any) -> Node:

@@ -8,7 +8,8 @@ import numpy as np
 from regraft.errors import EditError
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge.check import build_alone
-from regraft.keras_bridge.describe import LiveLayers, is_stock
+from regraft.keras_bridge.describe import LiveLayers
+from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import parts_of
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 
 from regraft.graph.structure import Json
-from regraft.keras_bridge.describe import is_stock, serialize
+from regraft.keras_bridge.describe import serialize
 from regraft.keras_bridge.optimizers import core, successor
+from regraft.keras_bridge.stock import is_stock
 
 
 def settings_of(optimizer: Any) -> tuple[Json, Any]:

@@ -12,8 +12,8 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from regraft.graph.flat import Flat, Step, Wire
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge.build import build_layer
-from regraft.keras_bridge.describe import is_stock
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import settings_kept, variables_of
 
 Key = tuple[int, str]

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import keras
 
-from regraft.keras_bridge.describe import describe_settings, is_stock
+from regraft.keras_bridge.describe import describe_settings
 from regraft.keras_bridge.optimizers import core, successor
+from regraft.keras_bridge.stock import is_stock
 
 _serials = itertools.count()
 _seen: dict[int, tuple[weakref.ref[Any], int]] = {}
