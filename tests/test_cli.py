@@ -84,7 +84,7 @@ def test_open_refuses_a_bad_file_before_it_writes_or_starts_anything(monkeypatch
 def test_without_jupyterlab_it_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "jupyterlab", None)
     assert main(["demo"]) == 1
-    assert 'pip install "regraft[demo]"' in capsys.readouterr().err
+    assert "pip install jupyterlab" in capsys.readouterr().err
 
 
 def first_cell_of(path):

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.command == "convert" and others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if given.command != "convert" and not lab.is_installed():
-        return _fail(f'"{given.command}" needs JupyterLab. Run `pip install "regraft[demo]"`.')
+        return _fail(f'"{given.command}" needs JupyterLab. Run `pip install jupyterlab scikit-learn`.')
     try:
         if given.command == "convert":
             _convert(given.source, given.target, given.weights, given.format)

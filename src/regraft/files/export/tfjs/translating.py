@@ -14,9 +14,9 @@ from regraft.files.export.tfjs.site import ELSEWHERE, Rule, Site
 from regraft.files.export.tfjs.topology import Port, Topology
 from regraft.graph.flat import Flat, Step, Wire, flatten
 from regraft.graph.structure import Json
-from regraft.keras_bridge.describe import is_stock
 from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.masks import makes_mask, masks_in
+from regraft.keras_bridge.stock import is_stock
 
 # Keras lets a mask change what these give, and TensorFlow.js does not.
 _IGNORE_MASKS = ("Softmax", "Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum")
