@@ -92,6 +92,21 @@ def test_an_edit_that_the_labels_do_not_fit_stops_training_and_says_why(editor, 
     assert is_usable(editor, few)
 
 
+@pytest.mark.parametrize("first_bad_row", [0, 100])
+def test_nan_that_the_loss_does_not_show_stops_training_in_its_epoch(few, first_bad_row):
+    hiding = layers.Lambda(lambda x: keras.ops.where(keras.ops.isnan(x), 0.0, x), output_shape=(8,))
+    model = keras.Sequential([keras.Input((64,)), layers.Dense(8), hiding, layers.Dense(10, "softmax")])
+    editor = Editor(model, few)
+    editor.fit(verbose=0)
+    good, poisoned, ended = values(editor.model), few[0].copy(), []
+    poisoned[first_bad_row] = np.nan
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: ended.append(epoch))
+    with pytest.raises(FloatingPointError, match=r"weights blew up.*at the start of epoch 2"):
+        editor.fit(epochs=5, x=poisoned, y=few[1], shuffle=False, verbose=0, callbacks=[note])
+    assert same(values(editor.model), good)
+    assert (ended, steps(editor), len(editor.history["loss"])) == ([], 4, 1)
+
+
 def test_nan_in_the_data_winds_weights_and_moments_back(editor, few):
     editor.fit(verbose=0)
     good = values(editor.model)

@@ -24,7 +24,7 @@ def prime(stepper: Stepper, weights: Iterable[Weight], batch: Any) -> None:
         return
     slots = [weight.slots[ADAM_MOMENT] for weight in guessed]
     before, rollback = [read(slot) for slot in slots], Rollback(stepper.model)
-    rollback.before_step(0, 0)
+    rollback.keep(0, 0)
     try:
         with stepper.own_metrics():
             stepper.train(batch)

@@ -1,4 +1,7 @@
-"""A way back from a NaN loss. By the time the loss shows it, the step has written NaN into the weights."""
+"""A way back from NaN. By the time the loss shows it, the step has written NaN into the weights.
+
+The loss may never show it: on some CPUs a ReLU turns NaN into 0.
+"""
 
 import time
 from typing import Any, NamedTuple
@@ -26,26 +29,29 @@ class Rollback:
         self._proven: _Snapshot | None = None
         self._candidate: _Snapshot | None = None
         self._due = 0.0
+        self._is_judged = False
 
-    def before_step(self, epoch: int, batch: int) -> None:
-        if batch and time.monotonic() < self._due:
-            return
+    def is_due(self, batch: int) -> bool:
+        return not batch or time.monotonic() >= self._due
+
+    def keep(self, epoch: int, batch: int) -> None:
         self._due = time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
-        if self._proven is None or self.weights_are_sound():
-            rate = rate_variable(self._model.optimizer)
-            variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
-            when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
-            self._candidate = _Snapshot(variables, [read(variable) for variable in variables], when)
+        rate = rate_variable(self._model.optimizer)
+        variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
+        when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
+        self._candidate = _Snapshot(variables, [read(variable) for variable in variables], when)
 
     def step_was_finite(self) -> None:
-        self._proven, self._candidate = self._candidate or self._proven, None
+        self._proven, self._candidate, self._is_judged = self._candidate or self._proven, None, False
 
     @property
     def has_snapshot(self) -> bool:
         return self._proven is not None
 
     def weights_are_sound(self) -> bool:
-        return all_sound(self._model.trainable_variables)
+        """Looks once after each step."""
+        self._is_judged = self._is_judged or all_sound(self._model.trainable_variables)
+        return self._is_judged
 
     def restore(self) -> str:
         """Returns when the restored values are from."""

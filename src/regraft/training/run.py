@@ -152,6 +152,9 @@ class Run:
 
     def _end_epoch(self, moment: Moment, logs: Logs) -> Logs:
         """The scores are those of the model as it is when the epoch ends."""
+        with self._turns.take():
+            assert self._stint is not None
+            self._check_weights(self._stint)
         while True:
             version: int | None = None
             scores: Logs = {}
@@ -175,7 +178,9 @@ class Run:
                 if not stint.rollback.has_snapshot:
                     self._before_step()
                     prime(stint.stepper, self._live.revision.tags, packed)
-                stint.rollback.before_step(epoch, index)
+                if stint.rollback.is_due(index):
+                    self._check_weights(stint)
+                    stint.rollback.keep(epoch, index)
                 logs = stint.stepper.train(packed)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
                 self._roll_back(
@@ -263,7 +268,7 @@ class Run:
         return stint
 
     def _check_weights(self, stint: _Stint) -> None:
-        """A step's loss comes before its update, so the last update of a stint has not been judged."""
+        """A step's loss comes before its update, so the last update has not been judged."""
         if stint.rollback.has_snapshot and not stint.rollback.weights_are_sound():
             self._roll_back(stint, "The weights blew up")
 
