@@ -13,6 +13,7 @@ from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Node
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.safety import admit, admit_node
+from regraft.keras_bridge.strides import stride_first
 from regraft.keras_bridge.variables import mark_trainable_kind, parts_of, trainable_flags
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ def instantiate(node: Node) -> Any:
 
 
 def settle(layer: Any, node: Node) -> None:
-    """Sets what is frozen, once a layer is built."""
+    """Sets what is frozen and how it convolves, once a layer is built."""
     if not isinstance(layer, keras.Layer):
         return
     mark_trainable_kind(layer)
@@ -46,6 +47,7 @@ def settle(layer: Any, node: Node) -> None:
     frozen = not node.flags.get("", layer.trainable)
     flags = {**(dict.fromkeys(trainable_flags(layer), False) if frozen else {}), **node.flags}
     for path, part in parts_of(layer).items():
+        stride_first(part)
         if path in flags and isinstance(part, keras.Layer):
             part._trainable = flags[path]
         elif path in flags:
