@@ -190,3 +190,17 @@ def test_the_weights_beside_the_code_overwrite_only_their_own_earlier_self(edito
     assert same(values(loaded(editor, tmp_path)), values(editor.model))
     assert sorted(each.name for each in tmp_path.iterdir()) == ["m-2.weights.h5", "m.py", "m.weights.h5"]
     assert (tmp_path / "m.weights.h5").read_bytes() == mine
+
+
+def test_a_long_call_gets_a_line_for_each_setting(tmp_path):
+    penalty = keras.regularizers.L2(0.5)
+    long = layers.Dense(3, "relu", kernel_regularizer=penalty, bias_regularizer=penalty, name="größe, (x)")
+    editor = Editor(chain((3,), long))
+    assert same(values(loaded(editor, tmp_path)), values(editor.model))
+    assert """ = keras.layers.Dense(
+        3,
+        activation="relu",
+        kernel_regularizer=keras.regularizers.L2(l2=0.5),
+        bias_regularizer=keras.regularizers.L2(l2=0.5),
+        name="größe, (x)",
+    )(""" in (tmp_path / "m.py").read_text(encoding="utf-8")

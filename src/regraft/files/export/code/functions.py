@@ -9,6 +9,7 @@ import keras
 from regraft.errors import FormatError
 from regraft.files.export.code.naming import RUNNING, Scope, is_operation, layer_names
 from regraft.files.export.code.operations import expression
+from regraft.files.export.code.wrapping import wrapped
 from regraft.graph.order import upstream
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Call, Graph, Node, Ref
@@ -87,7 +88,7 @@ class _Function:
         settings = [f"name={text(name)}"]
         # Weights are filed under the class of a nested model, so a Sequential stays one there.
         if graph.is_sequential and (nested or kind):
-            layers = [f"{self._layer(graph.nodes[each])}," for each, _ in self._order]
+            layers = [line for each, _ in self._order for line in wrapped(f"{self._layer(graph.nodes[each])},")]
             return [], [
                 f"{kind or 'keras.Sequential'}(",
                 *indented(["[", *indented(layers), "],", f"{settings[0]},"]),
@@ -120,7 +121,7 @@ class _Function:
                 f"[{targets}]" if len(refs) == 1 else targets,
                 code if is_flat else f"keras.tree.flatten({code})",
             )
-        self._lines.append(f"{targets} = {code}")
+        self._lines += wrapped(f"{targets} = {code}")
 
     def _call(self, node: Node, given: Call) -> tuple[str, Any]:
         """The code, and something with the structure of its result."""
@@ -169,7 +170,7 @@ class _Function:
         if len(node.calls) == 1:
             return code
         self._layers[node.name] = name = self._scope.new(node.name if node.inner else f"{node.name}_layer")
-        self._lines.append(f"{name} = {code}")
+        self._lines += wrapped(f"{name} = {code}")
         return name
 
     def _results(self, source: Source) -> list[Ref]:
