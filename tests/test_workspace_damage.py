@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from keras import optimizers
+from keras import Input, Sequential, layers, optimizers
 from models import two_heads
 
 import regraft
@@ -122,3 +122,18 @@ def test_whatever_is_changed_it_opens_whole_or_is_a_format_error(members, writte
             assert "editor.fit" in editor.script() or "lines" in keys
             assert editor.model.count_params() == 1227
     assert refused > 40
+
+
+@pytest.mark.parametrize(
+    ("limit", "low"),
+    [("MAX_CALLS", 1), ("MAX_SCRATCH_BYTES", 8), ("MAX_DEPTH", 3), ("MAX_JSON_BYTES", 99), ("MAX_PARTS", 3)],
+)
+def test_save_refuses_what_load_would_refuse_and_keeps_the_old_file(limit, low, tmp_path, monkeypatch):
+    editor, path = Editor(Sequential([Input((3,)), layers.Normalization(), layers.Dense(2)])), tmp_path / "a.regraft"
+    editor.save(path)
+    before = path.read_bytes()
+    editor.remove(editor.layers[-1])
+    monkeypatch.setattr(f"regraft.files.limits.{limit}", low)
+    with pytest.raises(FormatError, match=r"Cannot save.*limit"):
+        editor.save(path)
+    assert path.read_bytes() == before

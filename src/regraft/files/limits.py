@@ -8,7 +8,7 @@ from regraft.errors import FormatError
 from regraft.graph.nests import leaves
 from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
-from regraft.keras_bridge.check import _Checker
+from regraft.keras_bridge.check import Checker
 from regraft.keras_bridge.dialect import installed_dialect
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -84,6 +84,14 @@ def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
     return checked
 
 
+def check_reopens(checked: CheckedGraph) -> None:
+    """Refuses a live graph that `check_within_limits` would refuse once it is in a file."""
+    _check_calls(_calls_in(checked.graph))
+    for _, node in checked.graph.walk():
+        if not node.inner:
+            _check_building(node, checked.facts[node.identity].first_call)
+
+
 def check_sizes(checked: CheckedGraph, stored_bytes: int | None) -> None:
     """Refuses weights that are far more than the `stored_bytes` that hold them or, with None, that are enormous."""
     sizes = {
@@ -120,6 +128,11 @@ def _check_calls(count: int) -> None:
         raise FormatError(f"with nested ones counted at each use, it calls more layers than the limit of {MAX_CALLS}.")
 
 
+def _check_building(node: Node, call: Any) -> None:
+    shapes = [[size or 1 for size in spec.shape] for spec in leaves(call, TensorSpec)]
+    _check_filling(node.label, node.spec, shapes[0] if shapes else [])
+
+
 def _check_filling(label: str, config: Any, shape: list[int]) -> None:
     if 4 * _allocated_by(config, shape) > MAX_SCRATCH_BYTES:
         raise FormatError(f"{label} would fill more than the limit of {in_words(MAX_SCRATCH_BYTES)} on being built.")
@@ -143,10 +156,9 @@ def _calls_within(part: Any) -> int:
     return (len(calls) if isinstance(calls, list) and calls else 1) * (is_layer + inside)
 
 
-class _WaryChecker(_Checker):
+class _WaryChecker(Checker):
     def _examine(self, node: Node, call: Any) -> LayerFacts:
-        shapes = [[size or 1 for size in spec.shape] for spec in leaves(call, TensorSpec)]
-        _check_filling(node.label, node.spec, shapes[0] if shapes else [])
+        _check_building(node, call)
         return super()._examine(node, call)
 
 

@@ -30,7 +30,7 @@ _TAKE_ONE_TENSOR = tuple(f"keras.src.layers.{module}" for module in _FAMILIES + 
 
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
     """Raises `EditError` unless every layer can be made and takes its inputs."""
-    checker = _Checker(graph, previous)
+    checker = Checker(graph, previous)
     return CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
 
 
@@ -120,7 +120,7 @@ def _same_layer(old: Node, new: Node) -> bool:
     return (old.name, old.spec, old.objects, old.flags) == (new.name, new.spec, new.objects, new.flags)
 
 
-class _Checker:
+class Checker:
     def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
         self._paths = {node.identity: path for path, node in graph.walk()}
         self._claims: Claims = {}

@@ -67,7 +67,10 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
 
 
 def _check_it_would_open(snapshots: list[Snapshot], texts: dict[str, bytes], tensors: int) -> None:
-    limits.check_json_size(max(map(len, texts.values())))
+    for text in texts.values():
+        limits.read_json(text)
+    for snapshot in snapshots:
+        limits.check_reopens(snapshot.checked)
     if len(texts) + tensors > limits.MAX_PARTS:
         raise FormatError(
             f"it would hold {tensors:,} tensors, and the limit is {limits.MAX_PARTS:,}. Forget some checkpoints."
