@@ -71,6 +71,10 @@ def refusal(source, **options):
     [
         (b"", "empty"),
         (b"hello", "not a model in any format"),
+        (b'"name","age"\n"a",1', "not a model in any format"),
+        (b"[training]\nepochs = 3", "not a model in any format"),
+        (b'"""A Keras model."""\nimport keras', "Python code"),
+        (b"from keras import layers", "Python code"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "HTML page"),
         (pickle.dumps({"a": 1}), "pickle"),

@@ -1,4 +1,4 @@
-"""Narrow 1×1 convolutions with a stride, whose gradient oneDNN gets wrong."""
+"""Narrow 1x1 convolutions with a stride, whose gradient oneDNN gets wrong."""
 
 import keras
 import numpy as np

@@ -14,6 +14,8 @@ from regraft.files.read.topology import json_in, model_config_in
 
 _HEAD = 1024
 _FIRST_MEMBER = 30  # Where a zip's first name begins.
+# Quotes and brackets alone do not tell: a CSV or INI file begins with them too.
+_JSON = re.compile(r'(?:[\ufeff\s\["]|\\+[nrt"]|\\ufeff)*+(\{|\]|$)')
 
 
 class Kind(enum.Enum):
@@ -62,7 +64,7 @@ def _kind_of_file(path: Path) -> Kind:
         raise FormatError("the file is truncated: only its first few bytes are there. Download or save it again.")
     if refusal := refusal_of_file(path, head):
         raise FormatError(refusal)
-    if re.match(r'[\ufeff\s]*([{\["]|$)', head.decode(json.detect_encoding(head), "replace")):
+    if _JSON.match(head.decode(json.detect_encoding(head), "replace")):
         return _kind_of_json(path)
     raise FormatError(f"it is not a model in any format that regraft knows. {KNOWN}")
 

@@ -1,4 +1,4 @@
-"""Keeping narrow 1×1 convolutions with a stride away from a fault in oneDNN, which TensorFlow and PyTorch use on CPUs.
+"""Keeping narrow 1x1 convolutions with a stride away from a fault in oneDNN, which TensorFlow and PyTorch use on CPUs.
 
 With fewer input channels than a vector register holds, the kernel's gradient is written out of bounds. The process
 then dies, or learns from wrong gradients: https://github.com/uxlfoundation/oneDNN/issues/6035. That is the shortcut of

@@ -37,6 +37,9 @@ _BEGINNINGS = {
     rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar": "it is an archive. Unpack it, and open the model inside.",
     rb"\x89PNG|\xff\xd8\xff|GIF8|<svg": f"it is a picture, not a model. {KNOWN}",
     rb"\x89HDF": "it is an HDF5 file that was damaged by being copied as text. Download it again, as binary.",
+    rb'(\xef\xbb\xbf)?\s*("""|import \w|from [\w.]+ import )': (
+        "it is Python code, which regraft never runs. Build the model with it, and give that to regraft.Editor."
+    ),
     rb"backend: \w+\r?\nclass_name:": (
         "it is an architecture in YAML, which Keras no longer reads. "
         "Turn it into JSON: json.dump(yaml.safe_load(text), file)."
