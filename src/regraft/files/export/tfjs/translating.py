@@ -92,8 +92,11 @@ def _call(site: Site, layer: Any, flat: Flat, ports: dict[Wire, Port]) -> Port |
         masking.refuse_mask(site)
     args, kwargs = arguments(step.args, dict(step.kwargs), Wire, ports.__getitem__)
     kwargs = {key: value for key, value in kwargs.items() if not _is_unset(value)}
+    parameters = inspect.signature(layer.call).parameters
+    if "training" in parameters and parameters["training"].default is True:
+        kwargs.pop("training", None)  # Older Keras writes an image layer's default into its call.
     if not args:
-        args = [kwargs.pop(next(iter(inspect.signature(layer.call).parameters)), None)]
+        args = [kwargs.pop(next(iter(parameters)), None)]
     if len(args) > 1 and step.node.class_name in recurrent.RULES:
         args, kwargs = args[:1], {"initial_state": args[1], **kwargs, **({"mask": args[2]} if args[2:] else {})}
     if extra := [key for key in kwargs if key != "initial_state"]:
