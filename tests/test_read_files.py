@@ -182,7 +182,11 @@ def test_a_config_of_keras_3_needs_no_conversion(model):
 def test_published_keras_files_predict_as_in_keras(name):
     model = read_model(sample(name))
     x = np.random.default_rng(0).normal(size=[size or 3 for size in model.input_shape]).astype("float32")
-    assert_array_equal(outputs(model, x), outputs(keras.saving.load_model(sample(name)), x))
+    try:
+        stock = keras.saving.load_model(sample(name))
+    except TypeError:
+        pytest.skip("This Keras is too old to read the file by itself")
+    assert_array_equal(outputs(model, x), outputs(stock, x))
 
 
 @pytest.mark.parametrize(

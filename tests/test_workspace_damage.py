@@ -137,3 +137,24 @@ def test_save_refuses_what_load_would_refuse_and_keeps_the_old_file(limit, low, 
     with pytest.raises(FormatError, match=r"Cannot save.*limit"):
         editor.save(path)
     assert path.read_bytes() == before
+
+
+def with_setting(nest, value):
+    """As a later Keras would write it, which has one more setting in each of its classes."""
+    if isinstance(nest, dict):
+        nest = {key: with_setting(each, value) for key, each in nest.items()}
+        if str(nest.get("module")).startswith(("keras.layers", "keras.init", "keras.opt", "keras.loss", "keras.metr")):
+            return nest | {"config": nest["config"] | {"novelty": value}}
+    return [with_setting(each, value) for each in nest] if isinstance(nest, list) else nest
+
+
+def test_settings_of_a_later_keras_are_dropped_only_if_they_are_off(members, written):
+    def later(value):
+        states = (STATE, "states/1.json")
+        return written({name: json.dumps(with_setting(json.loads(members[name]), value)) for name in states})
+
+    wanted, opened = regraft.load(written({})), regraft.load(later(None))
+    assert (opened.config, opened.checkpoints) == (wanted.config, ["kept"])
+    assert opened.optimizer.get_config() == wanted.optimizer.get_config()
+    with pytest.raises(FormatError, match="novelty"):
+        regraft.load(later(3))

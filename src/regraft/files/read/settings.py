@@ -12,7 +12,21 @@ from regraft.graph.structure import Json
 from regraft.keras_bridge.stock import UNSAID, find_stock, is_model_part, public_name
 
 _TAKEN_FROM_KWARGS = {"vocabulary_size"}
-_NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0}
+_NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0, "axis": -1, "label_smoothing": 0, "oov_method": "floormod"}
+"""Values with which a class does the same as in a release that lacks the setting."""
+_FITTED = tuple(
+    f"keras.{package}"
+    for package in (
+        "layers",
+        "src.ops.",
+        "initializers",
+        "regularizers",
+        "constraints",
+        "optimizers",
+        "losses",
+        "metrics",
+    )
+)
 _OPERATIONS = ("numpy", "nn", "core", "math", "linalg", "image")
 
 
@@ -74,15 +88,26 @@ def fit_keras_3(config: Json, supplied: Any) -> None:
             is_operation = entry.get("inbound_nodes") and "trainable" not in settings
             cls = stock_class(name)
             entry |= (is_operation and operation_entry(name, **settings)) or (stock_entry(cls, settings) if cls else {})
-        if entry.get("module") == "keras.layers" and (cls := stock_class(name)):
-            known = parameters_of(cls)
-            if "renorm" not in known and not settings.get("renorm"):
-                settings.pop("renorm_momentum", None)
-            entry["config"] = {
-                key: value
-                for key, value in settings_of(entry).items()
-                if key in known or key in _TAKEN_FROM_KWARGS or not _is_off(key, value)
-            }
+    drop_unknown_settings(config)
+
+
+def drop_unknown_settings(nest: Any) -> None:
+    """A later Keras writes settings that this one lacks. Those that are switched off go."""
+    for entry in list(dicts_in(nest)):
+        name, module, settings = entry.get("class_name"), entry.get("module"), settings_of(entry)
+        if not (settings and isinstance(name, str) and isinstance(module, str) and module.startswith(_FITTED)):
+            continue
+        cls = find_stock(module, name, function=False)
+        if not (isinstance(cls, type) and is_model_part(cls)):
+            continue
+        known = parameters_of(cls)
+        if "renorm" not in known and not settings.get("renorm"):
+            settings.pop("renorm_momentum", None)
+        if "name" not in known and module.startswith("keras.src.ops."):
+            settings.pop("name", None)  # The entry has it too.
+        for key in settings.keys() - known.keys() - _TAKEN_FROM_KWARGS:
+            if _is_off(key, settings[key]):
+                del settings[key]
 
 
 def _is_off(key: str, value: Any) -> bool:

@@ -10,6 +10,7 @@ import keras
 
 from regraft.errors import EditError, FormatError, cause_of, refusing_file
 from regraft.files.archives import Archive, opened_zip
+from regraft.files.read.settings import drop_unknown_settings
 from regraft.files.workspace.fields import INDEX, VERSION, count, damaged, field, optional_count, state_member, typed
 from regraft.files.workspace.records import read_script
 from regraft.files.workspace.states import StateReader
@@ -34,10 +35,10 @@ def open_workspace(
         context = _context(settings, objects, seed)
         with context.allocating():
             reader = StateReader(TensorReader(archive), objects or {})
-            present, checkpoints = reader.whole(archive.json(state_member(0))), []
+            present, checkpoints = reader.whole(_state(archive, 0)), []
             for place, name in enumerate(field(index, "checkpoints", list), 1):
                 with _in_checkpoint(typed(name, str, "checkpoints")):
-                    checkpoints.append(Checkpoint(name, name, reader.whole(archive.json(state_member(place)))))
+                    checkpoints.append(Checkpoint(name, name, reader.whole(_state(archive, place))))
         budget = optional_count(settings, "cache_bytes") if cache_bytes is None else cache_bytes
         cache = WeightCache(budget, sum(nbytes(weight.value) for weight in set(present.weights.values())))
         drawn_so_far, live = context.draws, present.resume(context, cache)
@@ -56,7 +57,7 @@ def open_workspace(
 def model_in(path: Path, objects: Mapping[str, Any] | None) -> Any:
     """The editor's model. Checkpoints are not read, and it comes uncompiled if a loss or the like is not at hand."""
     with _opened(path) as (archive, index):
-        context, state = _context(field(index, "settings", dict), objects, None), archive.json(state_member(0))
+        context, state = _context(field(index, "settings", dict), objects, None), _state(archive, 0)
         with context.allocating():
             reader = StateReader(TensorReader(archive), objects or {})
             snapshot = reader.model(state)
@@ -94,6 +95,12 @@ def _in_checkpoint(name: str) -> Iterator[None]:
         raise FormatError(
             f'in its checkpoint "{name}", {error} regraft.read_model gives the model without the checkpoints.'
         ) from error.__cause__
+
+
+def _state(archive: Archive, place: int) -> Any:
+    state = archive.json(state_member(place))
+    drop_unknown_settings(state)
+    return state
 
 
 def _context(settings: Json, objects: Mapping[str, Any] | None, seed: int | None) -> Context:
