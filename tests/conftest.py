@@ -1,3 +1,5 @@
+import gc
+
 import keras
 import pytest
 from models import mlp
@@ -5,6 +7,12 @@ from page import Page
 from sklearn.datasets import load_digits
 
 from regraft import Editor
+
+
+def pytest_collection_finish():
+    """What the imports made stays for good, so no collection needs to walk through it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
