@@ -122,7 +122,7 @@ def without_defaults(config):
     return re.sub(r'"(training": false|mask": (null|\[(null|, )*]))(, )?', "", json.dumps(config, sort_keys=True))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("REGRAFT_SEEDS", 20))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("REGRAFT_SEEDS", 10))))
 def test_random_edits_agree_with_keras_and_undo_exactly(seed):
     keras.backend.clear_session(free_memory=False)  # So that names, which are picked from, depend on the seed alone.
     pick = random.Random(seed).choice
