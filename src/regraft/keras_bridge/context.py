@@ -13,7 +13,8 @@ import keras
 from keras.src.backend.common import global_state
 
 from regraft.graph.names import looks_automatic
-from regraft.keras_bridge.variables import device_of, on_device
+from regraft.keras_bridge.placement import Placement
+from regraft.keras_bridge.workers import has_several_workers
 
 _drawing = threading.RLock()  # Python's generator is one for all threads.
 
@@ -26,8 +27,9 @@ class Context:
         self._name_counts = dict(_name_counts())
         self.seed = seed
         self._random = None if seed is None else random.Random(seed)
-        variables = () if model is None else model.variables
-        self.device = device_of(variables[0] if variables else keras.Variable(0.0))
+        self._placement = Placement.of(model)
+        self.device, self.strategy = self._placement.device, self._placement.strategy
+        self.has_several_workers = has_several_workers(self.strategy)
 
     def twin(self) -> "Context":
         """One with a generator of its own, which goes on from the same state."""
@@ -45,21 +47,25 @@ class Context:
         if self._random is not None and state is not None:
             self._random.setstate(state)
 
+    def active(self) -> AbstractContextManager[None]:
+        """Operations run, and new variables land, on the model's device or under its strategy."""
+        return self._within(self._placement.entered())
+
+    allocating = active
+
+    def local(self) -> AbstractContextManager[None]:
+        """As `active`, but under no strategy. For looks and copies, which one worker may take without the others."""
+        return self._within(self._placement.local())
+
     @contextmanager
-    def active(self) -> Iterator[None]:
+    def _within(self, place: AbstractContextManager[None]) -> Iterator[None]:
         policy = keras.config.dtype_policy()
         keras.config.set_dtype_policy(self._policy)
         try:
-            with custom_objects(self._objects):
+            with custom_objects(self._objects), place:
                 yield
         finally:
             keras.config.set_dtype_policy(policy)
-
-    @contextmanager
-    def allocating(self) -> Iterator[None]:
-        """New variables land on the model's device."""
-        with self.active(), on_device(self.device):
-            yield
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
@@ -78,8 +84,8 @@ class Context:
             yield
             return
         torch = sys.modules["torch"]
-        on_gpu = self.device.startswith(("cuda", "gpu"))
-        generator = torch.cuda.default_generators[torch.cuda.current_device()] if on_gpu else torch.default_generator
+        kind, _, index = self.device.partition(":")
+        generator = torch.cuda.default_generators[int(index)] if kind == "gpu" else torch.default_generator
         state = generator.get_state()
         generator.manual_seed(hash((self.seed, batch)) % 2**63)
         try:
@@ -94,7 +100,7 @@ class Context:
         global_state.set_global_attribute("object_name_uids", None)
         keras.config.set_dtype_policy("float32")
         try:
-            with _drawing_aside(), custom_objects(self._objects):
+            with _drawing_aside(), custom_objects(self._objects), self._placement.local():
                 yield
         finally:
             keras.config.set_dtype_policy(policy)

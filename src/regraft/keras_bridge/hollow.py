@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 import keras
 from keras.src.backend.common import global_state
-from keras.src.random.seed_generator import global_seed_generator
 
 T = TypeVar("T")
-_WAITING = "uninitialized_variables"
+_WAITING, _GENERATOR = "uninitialized_variables", "global_seed_generator"
 
 
 class Hollow:
@@ -39,7 +38,8 @@ class Hollow:
 @contextmanager
 def hollow() -> Iterator[Hollow]:
     made = Hollow()
-    global_seed_generator()  # Made on first use, which must not be in here.
+    # Keras makes its generator on first use. One that is made in here has no value, so it must not stay.
+    generator = global_state.get_global_attribute(_GENERATOR)
     # Keras lists these variables per thread, and the next stateless scope would allocate them all.
     waiting = global_state.get_global_attribute(_WAITING)
     global_state.set_global_attribute(_WAITING, made.variables)
@@ -49,6 +49,7 @@ def hollow() -> Iterator[Hollow]:
             yield made
     finally:
         global_state.set_global_attribute(_WAITING, waiting)
+        global_state.set_global_attribute(_GENERATOR, generator)
 
 
 def make_hollow(make: Callable[[], T]) -> tuple[T, Hollow, bool]:

@@ -1,5 +1,6 @@
 """Passing an optimizer's state on to a new one. An optimizer serves only the variables that it was built with."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import keras
 
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.hollow import Hollow, hollow
+from regraft.keras_bridge.placement import is_in_place
 from regraft.keras_bridge.variables import alias, copy_of, read
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
@@ -81,6 +83,17 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     if inner is optimizer:
         return fresh
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
+
+
+def moved_here(optimizer: Any) -> Any:
+    """An unbuilt optimizer, with its step count and rate on the device or under the strategy that is in scope."""
+    for part in {id(each): each for each in (optimizer, core(optimizer))}.values():
+        for variable in part._variables:
+            if not is_in_place(variable):
+                alias(variable, copy_of(variable))
+        if keras.backend.backend() == "tensorflow":
+            part._distribution_strategy = sys.modules["tensorflow"].distribute.get_strategy()
+    return optimizer
 
 
 def serves_any(optimizer: Any, weights: Sequence[Any]) -> bool:

@@ -39,7 +39,7 @@ class Passes:
     def run(self, purpose: Hashable, make: Callable[[], tuple[Function, Any]], arrays: Sequence[Any]) -> Any:
         """A function's results on the host, and its notes. `make` gives both, once for each `purpose` and shape."""
         key = (purpose, *((array.shape, array.dtype) for array in arrays))
-        with self.context.allocating(), quiet_about_masks(), self._guarded():
+        with self.context.local(), quiet_about_masks(), self._guarded():
             if (entry := self._functions.pop(key, None)) is None:
                 function, notes = make()
                 entry = Warming(function, list(self.variables.values()), self.traces), notes

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import keras
 import numpy as np
 from keras.src.backend.common import global_state
 
@@ -31,12 +32,17 @@ def generators_kept() -> Iterator[None]:
 @contextmanager
 def torch_generators_kept() -> Iterator[None]:
     """On PyTorch, Keras' dropout draws from these and not from the layer's own state."""
-    owners = []
-    if torch := sys.modules.get("torch"):
-        owners = [torch, *[torch.cuda] * torch.cuda.is_initialized(), *[torch.mps] * torch.backends.mps.is_available()]
-    states = [owner.get_rng_state() for owner in owners]
+    accessors = []
+    if keras.backend.backend() == "torch":
+        torch = sys.modules["torch"]
+        # PyTorch lists those of the GPUs only once CUDA is in use, so this does not start it.
+        accessors = [
+            (each.get_state, each.set_state) for each in (torch.default_generator, *torch.cuda.default_generators)
+        ]
+        accessors += [(torch.mps.get_rng_state, torch.mps.set_rng_state)] * torch.backends.mps.is_available()
+    states = [(put, get()) for get, put in accessors]
     try:
         yield
     finally:
-        for owner, state in zip(owners, states, strict=True):
-            owner.set_rng_state(state)
+        for put, state in states:
+            put(state)

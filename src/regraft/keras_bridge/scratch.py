@@ -44,7 +44,7 @@ def scratch(context: Context, seed: str = "") -> Iterator[None]:
         state.clear()
         _BYPASS.generator = random.Random(seed)
         filters.insert(0, silence)
-        with context.active():
+        with context.local():
             yield
     finally:
         with suppress(ValueError):

@@ -8,10 +8,16 @@ import numpy as np
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from regraft.errors import EditError
+
 
 def is_stream(data: Any) -> bool:
     if isinstance(data, keras.utils.PyDataset):
         return True
+    if type(data).__name__.startswith("DistributedDataset"):
+        raise EditError(
+            "the editor splits each batch over the replicas itself. Give the data set before it is distributed."
+        )
     tests = (
         getattr(data_adapters, name, None) for name in ("is_tf_dataset", "is_torch_dataloader", "is_grain_dataset")
     )

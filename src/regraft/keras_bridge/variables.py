@@ -12,7 +12,7 @@ import numpy as np
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
 
-_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
+SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
 
 def parts_of(layer: Any) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
 
 def copy_of(variable: Any, value: Any | None = None) -> Any:
     """A variable like this one, with its value or with another, which may have another shape."""
-    value = read(variable) if value is None else value
+    value = brought_here(read(variable) if value is None else value)
     # Made trainable first, because TensorFlow cannot later watch a variable that was created frozen.
     can_train = variable.trainable or getattr(variable.value, "trainable", False)
     copy = keras.Variable(
@@ -122,13 +122,46 @@ def copy_of(variable: Any, value: Any | None = None) -> Any:
 
 def all_sound(variables: Sequence[Any]) -> bool:
     """False if one holds NaN, or values so large that two layers of them overflow."""
-    sums = [keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32"))) for variable in variables]
-    return not sums or bool((keras.ops.convert_to_numpy(keras.ops.stack(sums)) < 1e19).all())
+    if not variables:
+        return True
+    with beside(variables[0]):
+        sums = [keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32"))) for variable in variables]
+        return bool((keras.ops.convert_to_numpy(keras.ops.stack(sums)) < 1e19).all())
 
 
 def device_of(variable: Any) -> str:
     """A name that `keras.device` takes, such as `"gpu:0"`."""
-    value = variable.value
+    return _device_name(variable.value)
+
+
+def default_device() -> str:
+    """Where a variable would land now, found without taking memory there."""
+    match keras.backend.backend():
+        case "tensorflow":
+            tf = sys.modules["tensorflow"]
+            with tf.init_scope():
+                return _device_name(tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=()))
+        case "torch":
+            return _device_name(keras.ops.zeros((0,)))
+        case _:
+            return f"{_jax_device().platform}:{_jax_device().id}"
+
+
+def brought_here(value: Any) -> Any:
+    """JAX leaves an array where it is when it becomes a variable. The others move it to the device in scope."""
+    if keras.backend.backend() != "jax" or isinstance(value, np.ndarray):
+        return value
+    stays = len(value.devices()) > 1 or _jax_device() in value.devices()
+    return value if stays else sys.modules["jax"].device_put(value, _jax_device())
+
+
+def _jax_device() -> Any:
+    jax = sys.modules["jax"]
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def _device_name(value: Any) -> str:
     match keras.backend.backend():
         case "tensorflow":
             return str(value.device).rpartition("device:")[2].lower()
@@ -145,6 +178,11 @@ def on_device(name: str) -> Any:
     return keras.device("cpu" if name == "cpu:0" and keras.backend.backend() == "torch" else name)
 
 
+def beside(variable: Any) -> Any:
+    """A scope in which operations run where the variable is. Outside one, it would be copied to the default device."""
+    return on_device(device_of(variable))
+
+
 def alias(placeholder: Any, variable: Any) -> None:
     """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
     if "_regraft_aliased" not in vars(variable):
@@ -155,7 +193,7 @@ def alias(placeholder: Any, variable: Any) -> None:
 
 def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
     """Gives `variable` what a layer's config put on the one that it replaces."""
-    for setting in _SETTINGS:
+    for setting in SETTINGS:
         setattr(variable, setting, getattr(placeholder, setting))
     variable._path = path  # PyTorch keys its parameters by path, so paths must not collide.
     return variable
@@ -164,12 +202,12 @@ def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
 @contextmanager
 def settings_kept(variables: Iterable[Any]) -> Iterator[None]:
     """For building a layer that is not going to be used around variables that are."""
-    saved = [(each, [getattr(each, name) for name in (*_SETTINGS, "_path")]) for each in variables]
+    saved = [(each, [getattr(each, name) for name in (*SETTINGS, "_path")]) for each in variables]
     try:
         yield
     finally:
         for variable, values in saved:
-            for name, value in zip((*_SETTINGS, "_path"), values, strict=True):
+            for name, value in zip((*SETTINGS, "_path"), values, strict=True):
                 setattr(variable, name, value)
 
 

@@ -7,9 +7,11 @@ import time
 from typing import Any, NamedTuple
 
 from regraft.keras_bridge.optimizers import rate_variable
-from regraft.keras_bridge.variables import all_sound, read, write
+from regraft.keras_bridge.replicas import is_on_several_workers, level_workers
+from regraft.keras_bridge.variables import all_sound, beside, read, write
 
 SECONDS_BETWEEN_SNAPSHOTS = 30
+BATCHES_BETWEEN_SNAPSHOTS = 500
 
 
 class _Snapshot(NamedTuple):
@@ -21,7 +23,8 @@ class _Snapshot(NamedTuple):
 class Rollback:
     """Keeps a copy of weights and optimizer state on the device, from the start of each epoch and each half minute.
 
-    A copy replaces the one before only once a step from it has given a finite loss.
+    A copy replaces the one before only once a step from it has given a finite loss. Several workers count
+    batches, since by their clocks they would go back to different steps.
     """
 
     def __init__(self, model: Any) -> None:
@@ -32,10 +35,13 @@ class Rollback:
         self._is_judged = False
 
     def is_due(self, batch: int) -> bool:
+        if is_on_several_workers(self._model):
+            return not batch % BATCHES_BETWEEN_SNAPSHOTS
         return not batch or time.monotonic() >= self._due
 
     def keep(self, epoch: int, batch: int) -> None:
         self._due = time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
+        level_workers(self._model)  # Before the copy, or going back to it would part them again.
         rate = rate_variable(self._model.optimizer)
         variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
         when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
@@ -57,5 +63,6 @@ class Rollback:
         """Returns when the restored values are from."""
         snapshot = self._proven or self._candidate
         assert snapshot is not None
-        write(snapshot.variables, snapshot.values)
+        with beside(snapshot.variables[0]):
+            write(snapshot.variables, snapshot.values)
         return snapshot.when

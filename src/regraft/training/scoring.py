@@ -1,13 +1,16 @@
 """Evaluating and predicting, between two batches if training is running."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from regraft.data.feed import Feed
 from regraft.data.sources import Arrays, source_of
 from regraft.errors import EditError, refusing
+from regraft.keras_bridge.replicas import predicting_alone
 from regraft.keras_bridge.steps import Logs
 from regraft.keras_bridge.streams import is_stream
+from regraft.training.live import LiveModel
 from regraft.training.sampling import held_out_rows
 from regraft.training.trainer import Trainer
 
@@ -27,7 +30,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         live.recipe.check(source, live.sample or source.sample)
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
-        with stepper.own_metrics(), live.context.active():
+        with live.context.active(), stepper.own_metrics():
             for batch in Feed(source, trainer.batch_size, None).epoch():
                 logs = stepper.test(live.recipe.arranged(batch).packed())
         return logs
@@ -42,10 +45,16 @@ def predict(trainer: Trainer, x: Any) -> Any:
         live.recipe.check_inputs(source.sample.x)
         if isinstance(source, Arrays):
             x = live.recipe.inputs.arranged(source.sample.x, "inputs")
-            return live.model().predict(x, batch_size=trainer.batch_size, verbose=0)
+            return _predict(live, x, trainer.batch_size)
         if source.endless:
             raise EditError(_ENDLESS)
         if isinstance(x, Iterator) or isinstance(source.sample.x, dict):
             batches = source.batches(trainer.batch_size, None)
             x = ((live.recipe.inputs.arranged(batch.x, "inputs"),) for batch in batches)
-        return live.model().predict(x, verbose=0)
+        return _predict(live, x, None)
+
+
+def _predict(live: LiveModel, x: Any, batch_size: int | None) -> Any:
+    model, context = live.model(), live.context
+    with context.local(), predicting_alone(model) if context.has_several_workers else nullcontext():
+        return model.predict(x, batch_size=batch_size, verbose=0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from regraft.data.feed import Feed
 from regraft.data.sources import Batch, Source
+from regraft.keras_bridge.workers import agreed_number
 from regraft.training.options import FitOptions
 from regraft.training.setup import Setup
 
@@ -21,7 +22,8 @@ class Supply:
         self._options = options
         self._seed = setup.live.context.seed
         if self._seed is None and options.shuffle:
-            self._seed = np.random.randint(2**31)  # So the order follows keras.utils.set_random_seed.
+            # So the order follows keras.utils.set_random_seed. Workers cut their rows from the same batch.
+            self._seed = agreed_number(setup.live.context.strategy, np.random.randint(2**31))
         self._chosen_from: tuple[object, ...] = ()
         self._first_batch_size = setup.batch_size
         self.choose()

@@ -33,7 +33,7 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
     if arguments["loss"] is None and revision.checked.graph.model_class is None:
         raise EditError("there is no loss.")
     variables = revision.variables()
-    with live.context.allocating(), settings_kept(variables.values()), quiet_about_masks():
+    with live.context.local(), settings_kept(variables.values()), quiet_about_masks():
         # A layer that is called with training=True moves its state on even here.
         called = {step.node.identity for step in revision.flat.steps.values() if step.kwargs.get("training")}
         for key, place in revision.places.items():

@@ -19,6 +19,7 @@ from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
 from regraft.keras_bridge.fidelity import check_nothing_is_lost
 from regraft.keras_bridge.optimizers import compile_arguments
+from regraft.keras_bridge.placement import strategy_of
 from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery
@@ -50,6 +51,11 @@ def open_source(
             checked = check(settled(graph))
             check_nothing_is_lost(checked, layers)
         variables = variables_in(layers)
+        if not copy and any(strategy_of(each) is not context.strategy for each in variables.values()):
+            raise EditError(
+                "some of its weights were made outside its strategy's scope, so they cannot be trained under it. "
+                "Build it all inside the scope, or open it with copy=True."
+            )
         revision = first_revision(checked, variables, copy, context)
         cache = WeightCache(cache_bytes, revision.live_bytes)
         live = LiveModel(revision, cache, context)

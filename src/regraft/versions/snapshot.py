@@ -29,7 +29,7 @@ class Snapshot:
         """The caller holds a turn."""
         live.catch_up()
         live.gather_slots()
-        with live.context.allocating():
+        with live.context.local():
             return Snapshot((freezer or Freezer()).freeze(live.revision, done), live.course.copy(), live.context.draws)
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from regraft.keras_bridge import optimizers
-from regraft.keras_bridge.variables import copy_of, nbytes
+from regraft.keras_bridge.variables import beside, copy_of, nbytes
 from regraft.weights.cache import Weight
 
 _SAMPLED_WEIGHTS = 16
@@ -31,7 +31,7 @@ class OptimizerState:
     @classmethod
     def taken_from(cls, optimizer: Any, weights: Owners, *, copy: bool) -> "OptimizerState":
         """Goes on where `optimizer` is."""
-        state = cls(optimizers.successor(optimizer, share=not copy))
+        state = cls(optimizers.moved_here(optimizers.successor(optimizer, share=not copy)))
         state._gather(optimizer, weights, copy)
         return state
 
@@ -40,7 +40,9 @@ class OptimizerState:
         """For an optimizer given to `compile`. Of one that trains another model, only the settings are taken."""
         if optimizer.built and optimizers.serves_any(optimizer, [variable for variable, _ in weights]):
             return cls.taken_from(optimizer, weights, copy=False)
-        return cls(optimizers.successor(optimizer, share=False, from_step_zero=True) if optimizer.built else optimizer)
+        if optimizer.built:
+            return cls(optimizers.successor(optimizer, share=False, from_step_zero=True))
+        return cls(optimizers.moved_here(optimizer))
 
     def copy(self) -> "OptimizerState":
         twin = OptimizerState(optimizers.successor(self.optimizer, share=False))
@@ -69,8 +71,10 @@ class OptimizerState:
         trained = [weight.slots for weight in weights if weight.slots]
         some = trained[:: max(1, len(trained) // _SAMPLED_WEIGHTS)]
         for key in optimizers.SECOND_MOMENTS.intersection(key for slots in some for key in slots):
-            means = [keras.ops.mean(keras.ops.cast(slots[key], "float32")) for slots in some if key in slots]
-            self.typical[key] = keras.ops.mean(keras.ops.stack(means))
+            moments = [slots[key] for slots in some if key in slots]
+            with beside(moments[0]):
+                means = [keras.ops.mean(keras.ops.cast(moment, "float32")) for moment in moments]
+                self.typical[key] = keras.ops.mean(keras.ops.stack(means))
 
     def renew(self) -> None:
         """Leaves the optimizer to the model that has it, and goes on with a successor."""

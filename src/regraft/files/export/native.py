@@ -19,7 +19,7 @@ from regraft.weights.revision import Revision
 
 
 def write(trainer: Trainer, path: Path, chosen: Format) -> None:
-    with _explained(chosen), trainer.live.context.active():
+    with _explained(chosen), trainer.live.context.local():
         model = snapshot(trainer, compiled=chosen.name == "keras").model
         if chosen.suffix is None:
             with replacing_in(path, saved_model.INDEX, saved_model.files_in) as draft:

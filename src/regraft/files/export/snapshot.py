@@ -29,7 +29,7 @@ class Snapshot:
 def snapshot(trainer: Trainer, *, compiled: bool = False) -> Snapshot:
     """A layer that is also in a nested model becomes two, since Keras cannot load a file in which it is one."""
     live = trainer.live
-    with trainer.turns.take(), live.context.trying_out(), live.context.allocating():
+    with trainer.turns.take(), live.context.trying_out(), live.context.local():
         checked, originals = live.revision.checked, live.revision.variables()
         copies = {key: copy_of(variable) for key, variable in originals.items()}
         model, layers = build_model(checked, copies)

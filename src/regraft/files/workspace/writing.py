@@ -55,7 +55,7 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
         "checkpoints": [each.name for each in named],
         "script": write_script(written(trainer.journal.prologue, entries, context)),
     }
-    with context.active():
+    with context.local():
         states = {state_member(place): write_state(each, numbering, tensors) for place, each in enumerate(snapshots)}
     texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
     with refusing_file("save", where):

@@ -34,7 +34,7 @@ _MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
 def write_code(trainer: Trainer, path: Path) -> None:
     path, context, names = Path(os.path.realpath(path)), trainer.live.context, Names()
     values = Values(context, names)
-    with trainer.turns.take(), context.trying_out(), context.allocating():
+    with trainer.turns.take(), context.trying_out(), context.local():
         revision = trainer.live.revision
         program = Program(revision.checked, values, first_twins(revision))
         model = _built(program, names)

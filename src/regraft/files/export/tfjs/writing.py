@@ -19,7 +19,7 @@ _DIALECT = "2.15.0"  # Other readers go by this to tell what the settings mean.
 
 def write_tfjs(trainer: Trainer, folder: Path) -> None:
     context = trainer.live.context
-    with context.active():
+    with context.local():
         config, weights = translate(snapshot(trainer))
     data = memoryview(b"".join(value.astype("<f4").tobytes() for value in weights.values()))
     starts = range(0, len(data), _SHARD_BYTES)
