@@ -14,6 +14,7 @@ class Feed:
         self.source = source
         self.batch_size = batch_size
         self.length = steps or source.batch_count(batch_size)
+        self.rows_vary = source.rows_vary(batch_size)
         self._steps = steps
         self._rest: Iterator[Batch] = iter(())
 

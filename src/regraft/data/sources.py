@@ -52,6 +52,9 @@ class Source(Protocol):
 
     def batch_count(self, batch_size: int) -> int | None: ...
 
+    def rows_vary(self, batch_size: int) -> bool:
+        """Whether its batches may differ in their number of rows."""
+
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         """One pass over the data."""
 
@@ -96,6 +99,9 @@ class Arrays:
 
     def batch_count(self, batch_size: int) -> int:
         return math.ceil(self.rows / batch_size)
+
+    def rows_vary(self, batch_size: int) -> bool:
+        return self.rows > batch_size and self.rows % batch_size > 0
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         order = None if shuffle is None else shuffle.permutation(self.rows)
@@ -177,6 +183,10 @@ class _Stream(_Batches):
     def batch_count(self, batch_size: int) -> int | None:
         return None if self.endless else streams.batch_count(self._stream)
 
+    def rows_vary(self, batch_size: int) -> bool:
+        specs = keras.tree.flatten(getattr(self._stream, "element_spec", None))
+        return not any(getattr(spec, "shape", None) and spec.shape.rank and spec.shape[0] for spec in specs)
+
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         begun, self._begun = self._begun, None
         for batch in map(_unpack, begun or streams.one_pass(self._stream, shuffle is not None)):
@@ -202,6 +212,9 @@ class _OneShot(_Batches):
 
     def batch_count(self, batch_size: int) -> None:
         return None
+
+    def rows_vary(self, batch_size: int) -> bool:
+        return True
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         return map(self._passing, self._rest)

@@ -1,51 +1,93 @@
-"""One batch at a time through Keras' own compiled step.
+"""One batch at a time through Keras' own `train_step` and `test_step`.
 
 `model.fit` cannot take up an epoch in the middle on another model, and `train_on_batch` resets the metrics at each
 call. Between two steps every variable holds its value, on every backend.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
 
 import keras
 
+from regraft.keras_bridge import replicas
+from regraft.keras_bridge.dial import Dial
+from regraft.keras_bridge.graph_steps import GraphStep, as_tensors
 from regraft.keras_bridge.optimizers import core
-from regraft.keras_bridge.variables import read, write
+from regraft.keras_bridge.variables import is_random_state, read, write
 
 Logs = dict[str, Any]
+Kind = Literal["train", "test"]
 
 
 class Stepper:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._backend = keras.backend.backend()
+        self._is_distributed = replicas.is_distributed(model)
         self._prepared = False
+        self._dial: Dial | None = None
+        # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
+        self._functions: dict[Kind, tuple[Any, Any]] = {}
 
-    def train(self, batch: Any) -> Logs:
-        model = self._ready(batch)
-        model.make_train_function()
-        if self._backend == "jax":
-            groups = [model.trainable_variables, model.non_trainable_variables, model.optimizer.variables]
-            return self._jax(model.train_function, [*groups, model.metrics_variables], batch)
-        if self._backend == "torch":
-            model.train()
-        return _plain(model.train_function([batch]))
+    @property
+    def has_trace(self) -> bool:
+        """Whether it holds a compiled training step, which is worth keeping."""
+        return self.model.train_function is not None and self._compiles
 
-    def test(self, batch: Any) -> Logs:
+    @property
+    def can_step_eagerly(self) -> bool:
+        """Whether an eager step is quicker than a trace, and gives the same weights within rounding.
+
+        JAX compiles each operation of an eager step. XLA draws other random numbers from the same seed.
+        """
+        if self._is_distributed or not self._has_graph("train"):
+            return False
+        return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
+
+    def train(self, batch: Any, rows_vary: bool = False) -> Logs:
+        if self._is_distributed:
+            return _plain(replicas.step(self.model, "train", batch))
         model = self._ready(batch)
-        model.make_test_function()
+        function = self._function("train")
+        if self._dial is None and self._compiles and _is_stock(model, "train_step"):
+            self._dial = Dial(model.optimizer)
+        with self._dial.turned() if self._dial else nullcontext():
+            if self._backend == "jax":
+                groups = [model.trainable_variables, model.non_trainable_variables, model.optimizer.variables]
+                return self._jax(function, [*groups, model.metrics_variables], batch)
+            if self._backend == "torch":
+                model.train()
+            return _plain(function(batch, rows_vary) if isinstance(function, GraphStep) else function([batch]))
+
+    def train_eagerly(self, batch: Any) -> Logs:
+        return _plain(self.model.train_step(as_tensors(batch)))
+
+    def test(self, batch: Any, rows_vary: bool = False) -> Logs:
+        if self._is_distributed:
+            return _plain(replicas.step(self.model, "test", batch))
+        model = self._ready(batch)
+        function = self._function("test")
         if self._backend == "jax":
             groups = [model.trainable_variables, model.non_trainable_variables, model.metrics_variables]
-            return self._jax(model.test_function, groups, batch)
+            return self._jax(function, groups, batch)
         if self._backend == "torch":
             model.eval()
-        return _plain(model.test_function([batch]))
+        return _plain(function(batch, rows_vary) if isinstance(function, GraphStep) else function([batch]))
+
+    def rate_was_replaced(self) -> None:
+        """The model's own `fit` must trace again. With a dial, the steps here need not."""
+        model, (then, ours) = self.model, self._functions.pop("train", (None, None))
+        is_current = then is not None and then is model.train_function
+        model.train_function = None
+        if is_current and self._dial is not None:
+            model.make_train_function()
+            self._functions["train"] = model.train_function, ours
 
     def finish(self) -> None:
         """Ends training as `fit` does: an optimizer with a moving average writes it into the weights."""
-        weights = self.model.trainable_weights
         if getattr(core(self.model.optimizer), "use_ema", False) and self.model.optimizer.built:
+            weights = self.model.trainable_weights
             self.model.optimizer.finalize_variable_values(weights)
             write(weights, [read(weight) for weight in weights])  # JAX cannot donate a buffer that two variables share.
 
@@ -61,6 +103,25 @@ class Stepper:
             self.model.reset_metrics()
             write(variables, values)
 
+    @property
+    def _compiles(self) -> bool:
+        if self._backend == "torch" or self.model.run_eagerly:
+            return False
+        return self._backend == "tensorflow" or bool(self.model.jit_compile)
+
+    def _has_graph(self, kind: Kind) -> bool:
+        return self._backend == "tensorflow" and self._compiles and _is_stock(self.model, f"make_{kind}_function")
+
+    def _function(self, kind: Kind) -> Callable[..., Any]:
+        model = self.model
+        getattr(model, f"make_{kind}_function")()
+        of_keras = getattr(model, f"{kind}_function")
+        if self._functions.get(kind, (None,))[0] is not of_keras:
+            ours = GraphStep(getattr(model, f"{kind}_step"), model.jit_compile) if self._has_graph(kind) else of_keras
+            self._functions[kind] = of_keras, ours
+        function: Callable[..., Any] = self._functions[kind][1]
+        return function
+
     def _ready(self, batch: Any) -> Any:
         if not self._prepared and self._backend != "tensorflow":
             self.model._symbolic_build(data_batch=batch)
@@ -73,6 +134,10 @@ class Stepper:
             for variable, value in zip(group, values, strict=True):
                 variable._value = value
         return _plain(logs)
+
+
+def _is_stock(model: Any, method: str) -> bool:
+    return method not in vars(model) and getattr(type(model), method) is getattr(keras.Model, method)
 
 
 def _plain(logs: Mapping[str, Any]) -> Logs:

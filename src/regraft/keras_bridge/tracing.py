@@ -25,11 +25,11 @@ class Warming:
         self._calls_left -= 1
         if self._calls_left == -1:
             try:
-                traced = _traced(self._function, self._variables, tensors)
-                results = traced(tensors)
+                compiled = traced(self._function, self._variables, tensors)
+                results = compiled(tensors)
             except Exception:  # A layer of the user's may run only eagerly.
                 return self._function(tensors)
-            self._function = traced
+            self._function = compiled
             return results
         return self._function(tensors)
 
@@ -41,10 +41,10 @@ def stateless(values: dict[int, Any] | None = None) -> Any:
     return scope
 
 
-def _traced(function: Function, variables: Sequence[Any], example: Sequence[Any]) -> Function:
+def traced(function: Function, variables: Sequence[Any], example: Sequence[Any]) -> Function:
     if keras.backend.backend() == "tensorflow":
-        traced = sys.modules["tensorflow"].function(lambda *tensors: function(tensors), autograph=False)
-        concrete = traced.get_concrete_function(*example)
+        wrapped = sys.modules["tensorflow"].function(lambda *tensors: function(tensors), autograph=False)
+        concrete = wrapped.get_concrete_function(*example)
         return lambda tensors: list(concrete(*tensors))
 
     def pure(values: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:

@@ -25,6 +25,7 @@ from regraft.training.course import Course
 from regraft.training.journal import Called, Journal, Prologue, Unwritten
 from regraft.training.portraits import portrait
 from regraft.training.recipe import Recipe
+from regraft.training.spares import Spares
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import Revision
 from regraft.weights.slots import OptimizerState, Owners
@@ -53,6 +54,7 @@ class LiveModel:
         self.layers: LiveLayers = {}
         self.known_rate: float | None = _DEFAULT_RATE
         self.journal = Journal(Prologue.of(revision.checked.graph))
+        self.spares = Spares()
         self._cache = cache
         self._model: Any | None = None
         self._stepper: Stepper | None = None
@@ -108,6 +110,7 @@ class LiveModel:
     def switch(self, revision: Revision, same_architecture: bool, course: Course | None = None) -> None:
         """With a `course`, the present one is left as it is, to be taken up again."""
         self.catch_up()
+        leaving = self.revision, self._stepper, self.layers, self.recipe
         if self._state is not None and self._model is not None:
             self._state.gather(self._owners())
             with self.context.allocating():
@@ -124,6 +127,7 @@ class LiveModel:
         self._model, self._compiled_with, self.layers = None, None, {}
         self.architecture += not same_architecture
         self._outdate()
+        self._swap_with_spare(*leaving)
 
     def compile(self, given: Mapping[str, Any], *, known_as: Owners | None = None, copy: bool = False) -> None:
         """A new optimizer starts afresh, or from its own state. `known_as` is for one that served another model."""
@@ -148,6 +152,7 @@ class LiveModel:
             self.read_rate()
             self.journal.step, self.journal.has_new_moments = self.step_count, False
         self.course.recipe = self.recipe.compiled_with(given)
+        self.spares.clear()
         self._outdate()
         if known_as is None:
             self._record_compile({key: value for key, value in given.items() if is_new or key != "optimizer"})
@@ -155,6 +160,7 @@ class LiveModel:
     def infer_from(self, sample: Batch | None) -> None:
         if sample is not self.sample:
             self.sample = sample
+            self.spares.clear()
             if self.recipe.infers_loss(sample):
                 self._outdate()
 
@@ -170,11 +176,12 @@ class LiveModel:
     def learning_rate(self, rate: Any) -> None:
         with self.context.allocating():
             if rates.set_rate(self._optimizer_state().optimizer, rate) and self._model is not None:
-                self._model.train_function = None
+                (self._stepper or Stepper(self._model)).rate_was_replaced()
         self.read_rate()
 
     def read_rate(self) -> float:
-        self.known_rate = rate = rates.current_rate(self._optimizer_state().optimizer)
+        with self.context.active():
+            self.known_rate = rate = rates.current_rate(self._optimizer_state().optimizer)
         return rate
 
     @property
@@ -213,6 +220,14 @@ class LiveModel:
         bare = [] if state.optimizer.built else [weight for weight in self.revision.tags if not weight.slots]
         state.build(variables, self._owners())
         self.journal.has_new_moments |= any(weight.slots for weight in bare)
+
+    def _swap_with_spare(self, left: Revision, stepper: Stepper | None, layers: LiveLayers, recipe: Recipe) -> None:
+        spare = self.spares.take(self.revision, self.course) if left is not self.revision else None
+        if stepper is not None and stepper.has_trace:
+            self.spares.keep(left, stepper, layers, recipe)
+        if spare is not None:
+            self._model, self.layers, self._stepper = spare.stepper.model, spare.layers, spare.stepper
+            self._compiled_with = compilation(self._model)
 
     def _record_compile(self, given: Mapping[str, Any]) -> None:
         with self.context.trying_out():

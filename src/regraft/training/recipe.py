@@ -71,6 +71,11 @@ class Recipe:
         kept = {} if "loss" in given else {key: self._per_output(key) for key in _PER_OUTPUT if key in self.given}
         return replace(self, given=kept | new, given_for=self.outputs)
 
+    def compiles_like(self, other: Recipe) -> bool:
+        ours, theirs = ((each.outputs.structure, each.outputs.places_in(self.outputs)) for each in (self, other))
+        same_arguments = self.given is other.given and self.given_for is other.given_for
+        return same_arguments and self.checked is other.checked and ours == theirs
+
     def adopt(self, source: Source | None) -> None:
         """Ties a source's lists and dicts to the inputs and outputs that the model has now, whatever later edits do."""
         if source is not None:

@@ -6,6 +6,7 @@ A turn is held for each step and never while a callback runs, so a slow callback
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from regraft.data.sources import Batch
@@ -19,7 +20,7 @@ from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Fit, Moment
 from regraft.training.options import FitOptions
 from regraft.training.pace import Pace
-from regraft.training.priming import prime
+from regraft.training.priming import prime, priming
 from regraft.training.rates import has_run_down
 from regraft.training.rollback import Rollback
 from regraft.training.setup import Setup
@@ -83,7 +84,7 @@ class Run:
                     break
         except _Stopped:
             self._was_stopped = True
-        with self._turns.take():
+        with self._turns.take(), self._live.context.active():
             architecture = self._live.architecture
             if (stint := self._stint) is not None:
                 self._check_weights(stint)
@@ -175,13 +176,7 @@ class Run:
         def step(stint: _Stint) -> Logs:
             packed = self._live.recipe.arranged(batch).packed()
             with self._live.context.training(self._history.batches_done):
-                if not stint.rollback.has_snapshot:
-                    self._before_step()
-                    prime(stint.stepper, self._live.revision.tags, packed)
-                if stint.rollback.is_due(index):
-                    self._check_weights(stint)
-                    stint.rollback.keep(epoch, index)
-                logs = stint.stepper.train(packed)
+                logs = self._step(stint, packed, epoch, index)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
                 self._roll_back(
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
@@ -200,8 +195,30 @@ class Run:
             if (logs := self._in_turn(self._follow_edits(), step)) is not None:
                 return logs
 
+    def _step(self, stint: _Stint, batch: Any, epoch: int, index: int) -> Logs:
+        """The first step after an edit is eager, so that it need not wait for a trace.
+
+        Only the first: were it to depend on the clock how many are, no run could be repeated bit for bit.
+        """
+        stepper, course, weights = stint.stepper, self._live.course, self._live.revision.tags
+        eagerly = course.just_edited and stepper.can_step_eagerly
+        compiled = partial(stepper.train, batch, self._supply.feed.rows_vary)
+        if not stint.rollback.has_snapshot:
+            self._before_step()
+            if not eagerly:
+                prime(stepper, weights, compiled)
+        if stint.rollback.is_due(index):
+            self._check_weights(stint)
+            stint.rollback.keep(epoch, index)
+        course.just_edited = False
+        if not eagerly:
+            return compiled()
+        with priming(stepper, weights):
+            return stepper.train_eagerly(batch)
+
     def _reset_metrics(self, stepper: Stepper) -> None:
-        stepper.model.reset_metrics()
+        with self._live.context.active():
+            stepper.model.reset_metrics()
         self._own_loss = OwnLoss()
 
     def _validate(self) -> tuple[int | None, Logs]:
@@ -210,13 +227,15 @@ class Run:
             stint = self._follow_edits()
             callbacks = self._callbacks.current
             callbacks.on_test_begin()
-            with self._turns.take():
+            with self._turns.take(), self._live.context.active():
                 stint.stepper.model.reset_metrics()
             logs: Logs | None = {}
-            for index, batch in enumerate(self._supply.validation_feed().epoch()):
+            feed = self._supply.validation_feed()
+            for index, batch in enumerate(feed.epoch()):
                 callbacks.on_test_batch_begin(index)
                 packed = self._live.recipe.arranged(batch).packed()
-                if (logs := self._in_turn(stint, lambda stint: stint.stepper.test(packed))) is None:  # noqa: B023
+                logs = self._in_turn(stint, lambda stint: stint.stepper.test(packed, feed.rows_vary))  # noqa: B023
+                if logs is None:
                     break
                 callbacks.on_test_batch_end(index, logs)
             callbacks.on_test_end(logs)
@@ -281,7 +300,7 @@ class Run:
         )
 
     def _warn_of_zero_rate(self, steps_ago: int) -> None:
-        with self._turns.take():
+        with self._turns.take(), self._live.context.active():
             assert self._stint is not None
             self._live.read_rate()
             run_down = has_run_down(self._stint.stepper.model.optimizer, steps_ago=steps_ago)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import keras
@@ -11,6 +10,7 @@ import numpy as np
 from regraft.data.sources import Arrays, Source, rows_in
 from regraft.errors import EditError
 from regraft.keras_bridge.running import Layers
+from regraft.keras_bridge.workers import agreed_arrays
 from regraft.training.recipe import Recipe
 from regraft.training.trainer import Trainer
 from regraft.weights.repair.fitting import Sample
@@ -43,7 +43,12 @@ def training_sample(trainer: Trainer) -> Sample | None:
         return None
     live, batch_size = trainer.live, trainer.last_options.batch_size or trainer.batch_size
     batch_size = batch_size if isinstance(source, Arrays) else rows_in(source.sample)
-    return Sample(partial(_inputs, source, live.recipe), batch_size, Layers(live.revision.checked, live.layers))
+    recipe, strategy = live.recipe, live.context.strategy
+
+    def inputs(rows: int) -> list[Any]:
+        return agreed_arrays(strategy, _inputs(source, recipe, rows))
+
+    return Sample(inputs, batch_size, Layers(live.revision.checked, live.layers))
 
 
 def _inputs(source: Source, recipe: Recipe, rows: int) -> list[Any]:

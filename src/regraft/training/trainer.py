@@ -65,6 +65,8 @@ class Trainer(Setup):
         with self.turns.take(), refusing("train"):
             if self._run is not None:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
+            if background and self.live.context.has_several_workers:  # A pause would reach each at another batch.
+                raise EditError("on several workers, training cannot run in the background. Call editor.fit on each.")
             self.live.check_has_layers()
             self.live.catch_up()
             self.live.recipe.adopt(options.x)

@@ -108,7 +108,7 @@ class Checkpoints:
         live, earlier = self._live, self._untrained
         self.edits += 1
         if earlier is None or earlier.outside_training != live.journal.outside_training:
-            then = Course(live.recipe, None, live.course.history.copy())
+            then = Course(live.recipe, None, live.course.history.copy(), live.course.just_edited)
             earlier = _Edits([], live.revision, live.course, then, draws, live.journal.outside_training)
         earlier.actions.append(action)
         self._untrained = earlier

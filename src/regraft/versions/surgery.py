@@ -29,12 +29,16 @@ from regraft.weights.revision import Revision, refill
 
 
 class Step(NamedTuple):
-    """An edit that can be undone or redone, and the revision on its other side. A rewind has more there."""
+    """An edit that can be undone or redone, and the revision on its other side. A rewind has more there.
+
+    `untrained` is whether that revision has taken no step since an edit made it.
+    """
 
     action: str
     revision: Revision
     same_architecture: bool
     elsewhere: Elsewhere | None = None
+    untrained: bool = True
 
 
 class Change(NamedTuple):
@@ -249,12 +253,13 @@ class Surgery:
         """Also gives the step that leads back. `draws` is the generator's state from before the edit was planned."""
         live, there, title = self.trainer.live, step.elsewhere, _title(action)
         before, after, notes = self.revision, step.revision, planned.notes
-        restored, rates, here = restored_in(after, self.cache), None, None
+        restored, rates, here, untrained = restored_in(after, self.cache), None, None, live.course.just_edited
         live.catch_up()
         self.checkpoints.note_edit(action, draws or live.context.draws)
         departure = Departure(live.step_count, live.course.token, whole=there is not None)
         if there is None:
             live.switch(after, step.same_architecture)
+            live.course.just_edited = step.untrained
             live.course.history.mark(title)
         else:
             self.trainer.stop(waits=False)  # What is left of a run goes into the course that it began in.
@@ -268,6 +273,8 @@ class Surgery:
         leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
         in_use = {tag: weight for weight, tag in after.tags.items()}
         freed = set(self.cache.exchange(leaving, restored, in_use, departure)).difference(here.on_host if here else ())
+        if freed or here:
+            live.spares.drop_gutted()
         self.checkpoints.keep_to_budget()
         if lost := [
             place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
@@ -278,7 +285,7 @@ class Surgery:
                 earlier.revision.shelve()
         self._remember_objects()
         report = report_change(title, before, after, restored, notes, planned.fates)
-        return Change(before, after, report, rates), step._replace(revision=before, elsewhere=here)
+        return Change(before, after, report, rates), step._replace(revision=before, elsewhere=here, untrained=untrained)
 
     def _remember_objects(self) -> None:
         """A config names custom classes and functions, and may bring back a layer that is long gone."""

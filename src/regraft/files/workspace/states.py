@@ -7,7 +7,7 @@ from typing import Any
 
 from regraft.errors import FormatError
 from regraft.files.limits import check_declared, check_within_limits
-from regraft.files.workspace.fields import damaged, field
+from regraft.files.workspace.fields import damaged, field, typed
 from regraft.files.workspace.graphs import Numbering, read_graph, write_graph
 from regraft.files.workspace.optimizers import read_optimizer, read_slot, write_optimizer
 from regraft.files.workspace.recipes import read_recipe, write_recipe
@@ -44,6 +44,7 @@ def write_state(snapshot: Snapshot, numbering: Numbering, tensors: TensorWriter)
         "compile": write_recipe(course.recipe, numbering),
         "optimizer": course.optimizer and write_optimizer(course.optimizer, tensors),
         "history": write_history(course.history),
+        "just_edited": course.just_edited,
         "generator": snapshot.draws and snapshot.draws[1],
     }
 
@@ -74,7 +75,9 @@ class StateReader:
         if state["generator"] is not None:
             draws = random.Random.VERSION, tuple(state["generator"]), None
             random.Random().setstate(draws)  # Refused now, if at all, and not in a later rewind.
-        return Snapshot(model.weights, Course(recipe, optimizer, read_history(field(state, "history", dict))), draws)
+        history = read_history(field(state, "history", dict))
+        just_edited = typed(state.get("just_edited", False), bool, "just_edited")
+        return Snapshot(model.weights, Course(recipe, optimizer, history, just_edited), draws)
 
     def _weights(self, written: Json, checked: CheckedGraph) -> dict[Key, FrozenWeight]:
         by_layer: dict[str, Json] = {}

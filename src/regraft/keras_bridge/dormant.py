@@ -1,0 +1,70 @@
+"""A compiled model that is set aside with its traces, and whether it can be taken up again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from regraft.keras_bridge.optimizers import compilation, core, rate_variable, state_of
+from regraft.keras_bridge.statistics import is_stale, normalizers
+from regraft.keras_bridge.variables import SETTINGS
+
+_SETTINGS = (*SETTINGS, "_path")
+
+
+class Dormant:
+    """The user may hold the model meanwhile, and change it. Later models put their own settings on its variables."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._compilation = compilation(model)
+        self._attributes = [(layer, dict(vars(layer))) for layer in model._flatten_layers(include_self=False)]
+        self._settings = [(each, [getattr(each, name) for name in _SETTINGS]) for each in model.variables]
+        self._optimizer_settings = _plain_settings(model.optimizer)
+
+    def is_intact(self, optimizer: Any, slot_of: Callable[[Any, str], Any | None]) -> bool:
+        """Whether it computes what a new model would, with `optimizer` and the slots that `slot_of` gives."""
+        own = self._model.optimizer
+        if compilation(self._model) is not self._compilation or (core(own) is own) != (core(optimizer) is optimizer):
+            return False
+        if not self._optimizer_settings == _plain_settings(own) == _plain_settings(optimizer):
+            return False
+        if not all(_same_objects(then, vars(layer)) for layer, then in self._attributes):
+            return False
+        found = normalizers(layer for layer, _ in self._attributes)
+        if any(is_stale(layer, layer.adapt_mean, layer.adapt_variance) for layer in found):
+            return False
+        slots = ((slot, slot_of(weight, key)) for weight, key, slot in state_of(own) if weight is not None)
+        return all(_are_one(*pair) for pair in ((core(own)._iterations, core(optimizer)._iterations), *slots))
+
+    def wake(self, optimizer: Any) -> bool:
+        """Gives its own optimizer the rate of `optimizer`. Returns whether that is another variable or schedule."""
+        for variable, values in self._settings:
+            for name, value in zip(_SETTINGS, values, strict=True):
+                setattr(variable, name, value)
+        own, rate = core(self._model.optimizer), core(optimizer)._learning_rate
+        if _are_one(own._learning_rate, rate):
+            return False
+        steps, *others = (each for each in own._variables if each is not rate_variable(own))
+        own._variables[:] = [steps, *([rate] if isinstance(rate, keras.Variable) else []), *others]
+        vars(own)["_learning_rate"] = rate
+        return True
+
+
+def _plain_settings(optimizer: Any) -> dict[str, Any]:
+    """Those that a trace holds as constants."""
+    inner = core(optimizer)
+    public = {name: value for name, value in vars(inner).items() if name[0] != "_" and name not in ("built", "name")}
+    plain = {name: value for name, value in public.items() if isinstance(value, bool | int | float | str | None)}
+    return plain | {"no decay": getattr(inner, "_exclude_from_weight_decay_pattern", None)}
+
+
+def _same_objects(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return then.keys() == now.keys() and all(now[name] is value for name, value in then.items())
+
+
+def _are_one(one: Any, other: Any) -> bool:
+    """An alias is another object with the same attributes."""
+    if isinstance(one, keras.Variable) and isinstance(other, keras.Variable):
+        return vars(one) is vars(other)
+    return one is other

@@ -1,0 +1,2 @@
+def note_trace() -> None:
+    pass
