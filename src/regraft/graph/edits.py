@@ -100,7 +100,7 @@ class Insert:
         def through(ref: Ref) -> Ref:
             return spliced.get(ref, ref)
 
-        rewired = graph.with_node(target.rewired(through)) if target else graph.rewired(through)
+        rewired = graph.with_node(target.rewired(through)) if target else graph.rewired(through, place)
         # A side branch that starts at the cut and feeds the new layer must not come after it too.
         side = upstream(graph, [ref for ref in feeds if graph.nodes[ref.layer].ends_branch and target is None])[0]
         nodes = {**rewired.nodes, **{name: graph.nodes[name] for name, _ in side}}
@@ -145,7 +145,7 @@ class Remove:
                 raise EditError("no output would be left. Use set_outputs to choose others.")
             graph = replace(graph, outputs=outputs)
         # Inner layers go before their model, and earlier ones first, so that a merge sees what is left of its branches.
-        order = {name: place for place, (name, _) in enumerate(call_order(graph))}
+        order = {name: place for place, (name, _) in enumerate(call_order(graph)) if name in self.paths}
         for path in sorted(dict.fromkeys(self.paths), key=lambda path: order.get(path, -path.count("/"))):
             if path.partition("/")[0] in graph.nodes:  # It may have gone with an input.
                 graph = within(graph, path, without_input if find(graph, path).is_input else bypass)
@@ -278,7 +278,7 @@ def _rename(graph: Graph, name: str, new: str) -> Graph:
     check_new_name(new, graph.nodes)
     nodes = [node.named(new) if node.name == name else node for node in graph.nodes.values()]
     renamed = replace(graph, nodes={node.name: node for node in nodes})
-    return renamed.rewired(lambda ref: replace(ref, layer=new) if ref.layer == name else ref)
+    return renamed.rewired(lambda ref: replace(ref, layer=new) if ref.layer == name else ref, name)
 
 
 def _call_for(node: Node, graph: Graph, source: tuple[str, int]) -> Call:
@@ -306,7 +306,8 @@ def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node]
     for path in paths:
         find(graph, path)
     nodes = dict(graph.walk())
-    named = [path for path in nodes if any(f"{path}/".startswith(f"{each}/") for each in paths)]
+    inside = tuple(f"{path}/" for path in paths)
+    named = {path for path in nodes if f"{path}/".startswith(inside)}
     shared = {nodes[path].shared_as for path in named} - {None}
     twins = [path for path, node in nodes.items() if node.shared_as in shared and path not in named]
     for path in (*paths, *twins):
@@ -316,10 +317,12 @@ def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node]
 
 def _with_trainable_models(graph: Graph) -> Graph:
     """A frozen model trains nothing, so a model is unfrozen as soon as one of its layers is."""
-    nodes = {
-        name: replace(node, inner=_with_trainable_models(node.inner)) if node.inner else node
-        for name, node in graph.nodes.items()
-    }
-    layers = [node for node in nodes.values() if not (node.is_input or node.is_operation)]
+    nodes = graph.nodes.values()
+    graph = graph.with_nodes(
+        node.with_inner(_with_trainable_models(node.inner)) if node.inner else node for node in nodes
+    )
+    if graph.settings["trainable"]:
+        return graph
+    layers = (node for node in graph.nodes.values() if not (node.is_input or node.is_operation))
     thawed = any(node.flags.get("", node.settings.get("trainable", True)) for node in layers)
-    return replace(graph, nodes=nodes, settings={**graph.settings, "trainable": True} if thawed else graph.settings)
+    return replace(graph, settings={**graph.settings, "trainable": True}) if thawed else graph

@@ -1,6 +1,5 @@
 """A graph with its nested models opened up: one list of calls, in an order in which they can run."""
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -96,9 +95,11 @@ class Flat:
         return [step for key, step in self.steps.items() if key in needed]
 
 
-def flatten(checked: CheckedGraph) -> Flat:
+def flatten(checked: CheckedGraph, earlier: Flat | None = None) -> Flat:
+    """A step that is as it was in `earlier` is the same object."""
     steps: dict[StepKey, Step] = {}
-    counts: Counter[int] = Counter()
+    counts: dict[int, int] = {}
+    known = earlier.steps if earlier else {}
 
     def visit(graph: Graph, prefix: str, given: Mapping[str, Wire]) -> Callable[[Ref], Wire]:
         found: dict[tuple[str, int], tuple[Wire, ...]] = {}
@@ -107,11 +108,12 @@ def flatten(checked: CheckedGraph) -> Flat:
             return found[ref.source][ref.output]
 
         for name, index in call_order(graph):
-            node, call = graph.nodes[name], graph.call_at((name, index))
-            args, kwargs = map_refs([call.args, call.kwargs], wire)
+            node = graph.nodes[name]
+            call = node.calls[index]
             if name in given:
                 found[name, index] = (given[name],)
             elif node.inner:
+                args, kwargs = map_refs([call.args, call.kwargs], wire)
                 names = (ref.layer for ref in node.inner.input_refs)
                 feeds = dict(zip(names, leaves(args[:1] or kwargs.get("inputs"), Wire), strict=True))
                 inner_wire = visit(node.inner, f"{prefix}{name}/", feeds)
@@ -120,10 +122,14 @@ def flatten(checked: CheckedGraph) -> Flat:
                     refs = [Ref(refs[0].layer, 0, at) for at in range(len(checked.tensors[node.identity][index]))]
                 found[name, index] = tuple(map(inner_wire, refs))
             else:
-                key = (node.identity, counts[node.identity])
-                counts[node.identity] += 1
-                steps[key] = Step(key, prefix + name, node, args, kwargs, checked.tensors[node.identity][index])
-                found[name, index] = steps[key].outputs
+                key = (node.identity, counts.get(node.identity, 0))
+                counts[node.identity] = key[1] + 1
+                step, path, specs = known.get(key), prefix + name, checked.tensors[node.identity][index]
+                stays = step and step.node is node and (step.path, step.specs) == (path, specs)
+                if not (step and stays and step.inputs == tuple(map(wire, call.refs))):
+                    args, kwargs = map_refs([call.args, call.kwargs], wire)
+                    step = Step(key, path, node, args, kwargs, specs)
+                steps[key], found[name, index] = step, step.outputs
         return wire
 
     outer = visit(checked.graph, "", {})

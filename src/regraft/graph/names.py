@@ -86,7 +86,8 @@ def free_name(stem: str, taken: Container[str]) -> str:
 
 def follow(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:
     """Where layers are after an edit. Those that are gone are left out."""
-    identities = {path: node.identity for path, node in before.walk()}
-    now = {node.identity: path for path, node in after.walk()}
-    followed = (now.get(identities.get(path, -1), path) for path in paths)
-    return tuple(path for path in dict.fromkeys(followed) if path in now.values())
+    if not (paths := tuple(paths)):
+        return ()
+    identities, present = {path: node.identity for path, node in before.walk()}, set(after.paths.values())
+    followed = (after.paths.get(identities.get(path, -1), path) for path in paths)
+    return tuple(path for path in dict.fromkeys(followed) if path in present)

@@ -1,6 +1,7 @@
 """Lists, tuples and dicts within each other, walked in the order that Keras walks them."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ def leaves(nest: Any, kind: type[T]) -> Iterator[T]:
     elif isinstance(nest, dict):
         for key in sorted(nest):
             yield from leaves(nest[key], kind)
-    elif isinstance(nest, list | tuple):
+    elif isinstance(nest, (list, tuple)):
         for item in nest:
             yield from leaves(item, kind)
 
@@ -25,10 +26,20 @@ def substitute(nest: Any, matches: Callable[[Any], bool], change: Callable[[Any]
         return change(nest)
     if isinstance(nest, dict):
         return {key: substitute(value, matches, change) for key, value in nest.items()}
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, (list, tuple)):
         items = [substitute(item, matches, change) for item in nest]
         return items if isinstance(nest, list) else tuple(items)
     return nest
+
+
+def sharing(new: Any, old: Any) -> Any:
+    """JSON like `new`, made of the parts of `old` wherever they are the same, so that it takes little memory."""
+    if type(new) is not type(old):
+        return new
+    if not isinstance(new, dict):
+        return old if new == old and repr(new) == repr(old) else new  # To Python, [1] and [1.0] are equal.
+    shared = {sys.intern(key): sharing(value, old.get(key)) for key, value in new.items()}
+    return old if list(shared) == list(old) and all(shared[key] is old[key] for key in old) else shared
 
 
 def as_json(nest: Any) -> Any:

@@ -75,5 +75,7 @@ class SetOutputs:
             if len(set(names)) < len(names):
                 raise EditError("two outputs would have the same key. Give a dict from keys to layers.")
             outputs = dict(zip(names, refs, strict=True))
-        nodes = {name: replace(node, ends_branch=False) for name, node in graph.nodes.items()}
+        nodes = {
+            name: replace(node, ends_branch=False) if node.ends_branch else node for name, node in graph.nodes.items()
+        }
         return without_idle_inputs(before, trimmed(before, replace(graph, nodes=nodes, outputs=outputs)))

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from regraft.graph.nests import leaves
 from regraft.graph.structure import Graph, Json, Node, Ref
 
 Shape = tuple[int | None, ...]
@@ -14,7 +17,7 @@ def sizes_agree(one: Sequence[int | None], other: Sequence[int | None]) -> bool:
     return len(one) == len(other) and all(None in pair or pair[0] == pair[1] for pair in zip(one, other, strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TensorSpec:
     shape: Shape
     dtype: str
@@ -22,7 +25,7 @@ class TensorSpec:
     ragged: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class VariableSpec:
     """One variable of a layer. Random state is carried like a weight, but is not counted or reported as one."""
 
@@ -37,6 +40,13 @@ class VariableSpec:
         return math.prod(self.shape) if self.is_weight else 0
 
 
+@dataclass(slots=True, eq=False)
+class Spare:
+    """Holds a mould, or None while only undo has a use for the layer. The builder then makes it again."""
+
+    mould: Any | None
+
+
 @dataclass(frozen=True)
 class LayerFacts:
     """What one layer does with the inputs that it has.
@@ -46,7 +56,7 @@ class LayerFacts:
         first_call: The arguments that built it, with a `TensorSpec` for each tensor.
         variables: By path within the layer.
         builds_alone: Whether it must be built before its model: it makes variables from values, or only when traced.
-        template: What the builder can copy to save making the layer from `spec`, if anything.
+        spare: For what the builder can copy to save making the layer from `spec`. None if it cannot be copied.
     """
 
     spec: Json
@@ -55,7 +65,16 @@ class LayerFacts:
     first_outputs: tuple[TensorSpec, ...]
     variables: Mapping[str, VariableSpec]
     builds_alone: bool
-    template: object | None
+    spare: Spare | None
+
+    @cached_property
+    def first_inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(leaves(self.first_call, TensorSpec))
+
+    @property
+    def template(self) -> Any | None:
+        """The layer, with variables that have no values, if it can be had by copying."""
+        return mould.blank() if (mould := self.spare and self.spare.mould) else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +100,15 @@ class CheckedGraph:
     facts: Mapping[int, LayerFacts]
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
     dialect: Dialect
+
+    def shelve(self, in_use: "CheckedGraph | None") -> None:
+        """Lets go of what can be worked out again, other than the moulds that `in_use` needs."""
+        self.graph.shelve()
+        if in_use is None:
+            return
+        for identity, facts in self.facts.items():
+            if facts.spare and in_use.facts.get(identity) is not facts:
+                facts.spare.mould = None
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
         return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -25,7 +26,7 @@ class Ref:
     call: int = 0
     output: int = 0
 
-    @property
+    @cached_property
     def source(self) -> tuple[str, int]:
         return self.layer, self.call
 
@@ -48,6 +49,16 @@ class Call:
     @cached_property
     def refs(self) -> tuple[Ref, ...]:
         return tuple(leaves([self.args, self.kwargs], Ref))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether its tensors are its positional arguments, and nothing else is."""
+        return tuple(self.args) == self.refs
+
+    @cached_property
+    def is_chained(self) -> bool:
+        """Whether it is a call as a Sequential makes them."""
+        return bool(self.refs) and self == Call.on(self.refs[0])
 
     def with_operands(self, refs: Sequence[Ref]) -> Call | None:
         """The same call on other tensors, if it takes that many. Masks that are given by name stay."""
@@ -93,7 +104,7 @@ class Node:
     was_reset: bool = False
     ends_branch: bool = False
 
-    @property
+    @cached_property
     def class_name(self) -> str:
         return str((self.inner.header if self.inner else self.spec)["class_name"])
 
@@ -101,16 +112,21 @@ class Node:
     def settings(self) -> Json:
         return self.inner.settings if self.inner else dict(self.spec["config"])
 
-    @property
+    @cached_property
     def is_input(self) -> bool:
         return self.class_name == "InputLayer"
 
-    @property
+    @cached_property
     def is_loose(self) -> bool:
         """Whether it waits for an input. Only an open batch can hold such a layer."""
         return not self.is_input and not all(call.refs for call in self.calls)
 
-    @property
+    @cached_property
+    def feeders(self) -> tuple[str, ...]:
+        """The names of the layers that feed it."""
+        return tuple(ref.layer for call in self.calls for ref in call.refs)
+
+    @cached_property
     def is_operation(self) -> bool:
         return ".ops." in str(self.spec.get("module"))
 
@@ -122,6 +138,9 @@ class Node:
         if self.inner:
             return replace(self, inner=replace(self.inner, settings={**self.inner.settings, **settings}))
         return replace(self, spec={**self.spec, "config": {**self.settings, **settings}})
+
+    def with_inner(self, inner: Graph) -> Node:
+        return self if inner is self.inner else replace(self, inner=inner)
 
     def named(self, name: str) -> Node:
         node = replace(self, name=name)
@@ -178,7 +197,7 @@ class Graph:
         ref = self.outputs
         for _ in range(len(self.nodes) - 1):
             calls = self.nodes[ref.layer].calls
-            if ref != Ref(ref.layer) or len(calls) != 1 or not calls[0].refs or calls[0] != Call.on(calls[0].refs[0]):
+            if ref.call or ref.output or len(calls) != 1 or not calls[0].is_chained:
                 return False
             ref = calls[0].refs[0]
         return bool(ref == self.inputs)
@@ -189,13 +208,50 @@ class Graph:
     def with_node(self, node: Node) -> Graph:
         return replace(self, nodes={**self.nodes, node.name: node})
 
-    def rewired(self, change: Callable[[Ref], Ref]) -> Graph:
-        nodes = {name: node.rewired(change) for name, node in self.nodes.items()}
+    def with_nodes(self, nodes: Iterable[Node]) -> Graph:
+        """The same object if these are its nodes already, so that what is known of it stays."""
+        listed = list(nodes)
+        if len(listed) == len(self.nodes) and all(map(operator.is_, listed, self.nodes.values())):
+            return self
+        return replace(self, nodes={node.name: node for node in listed})
+
+    def rewired(self, change: Callable[[Ref], Ref], only: str | None = None) -> Graph:
+        """`only` names the layer whose tensors `change` changes, if there is just one."""
+        nodes = {
+            name: node.rewired(change) if only is None or only in node.feeders else node
+            for name, node in self.nodes.items()
+        }
         return replace(self, nodes=nodes, inputs=map_refs(self.inputs, change), outputs=map_refs(self.outputs, change))
 
-    def walk(self, prefix: str = "") -> Iterator[tuple[str, Node]]:
+    def walk(self) -> Iterator[tuple[str, Node]]:
         """Every node with its path, those inside nested models included."""
-        for name, node in self.nodes.items():
-            yield prefix + name, node
+        return iter(self._by_path.items())
+
+    @cached_property
+    def paths(self) -> dict[int, str]:
+        """By identity."""
+        return {node.identity: path for path, node in self.walk()}
+
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """For what other modules work out from the graph alone."""
+        return {}
+
+    def shelve(self) -> None:
+        """Lets go of what can be worked out again."""
+        for name in ("paths", "memo", "_by_path"):
+            vars(self).pop(name, None)
+        for node in self.nodes.values():
             if node.inner:
-                yield from node.inner.walk(f"{prefix}{name}/")
+                node.inner.shelve()
+
+    @cached_property
+    def _by_path(self) -> Mapping[str, Node]:
+        if not any(node.inner for node in self.nodes.values()):
+            return self.nodes
+        found = {}
+        for name, node in self.nodes.items():
+            found[name] = node
+            if node.inner:
+                found.update({f"{name}/{path}": inner for path, inner in node.inner.walk()})
+        return found

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from regraft.errors import EditError
 from regraft.graph.nests import leaves
-from regraft.graph.order import call_order, in_keras_order, upstream
+from regraft.graph.order import behind_outputs, call_order, in_keras_order, upstream
 from regraft.graph.structure import Call, Graph, Node, Ref
 
 _OPERATIONS_ON_A_LIST = ("Concatenate", "Stack", "Hstack", "Vstack")
@@ -44,7 +44,7 @@ def bypass(graph: Graph, name: str) -> Graph:
             ref = main_input(graph, ref.source)
         return ref
 
-    return replace(graph, nodes={key: node for key, node in graph.nodes.items() if key != name}).rewired(past)
+    return replace(graph, nodes={key: node for key, node in graph.nodes.items() if key != name}).rewired(past, name)
 
 
 def _without_loose(graph: Graph, name: str) -> Graph:
@@ -63,8 +63,7 @@ def settled(graph: Graph) -> Graph:
     """The graph without calls that lead nowhere, in Keras' order. Refuses one that Keras could not build."""
     if graph.began_empty and graph.is_bare:
         return graph
-    call_order(graph)
-    used = set(upstream(graph, graph.output_refs)[0])
+    order, used = call_order(graph), set(behind_outputs(graph)[0])
     if loose := next((name for name, node in graph.nodes.items() if node.is_loose and (name, 0) in used), None):
         raise EditError(f'"{loose}" would have no input. Name at least one layer to feed it.')
     for ref in graph.input_refs:
@@ -72,12 +71,20 @@ def settled(graph: Graph) -> Graph:
             raise EditError(f'the input "{ref.layer}" would not reach any output. Connect it, or remove it too.')
     if len(used) == len(graph.input_refs):
         raise EditError("no layer would be left between input and output. Use replace instead.")
+    if len(used) == len(order) and all(node.calls for node in graph.nodes.values()):
+        return in_keras_order(graph.with_nodes(map(_settled_inside, graph.nodes.values())))
     nodes, numbers = {}, {}
     for name, node in graph.nodes.items():
         kept = [index for index in range(len(node.calls)) if (name, index) in used]
         numbers.update({(name, index): number for number, index in enumerate(kept)})
         if kept:
-            inner = settled(node.inner) if node.inner else None
-            nodes[name] = replace(node, calls=tuple(node.calls[index] for index in kept), inner=inner)
+            pruning = len(kept) < len(node.calls)
+            nodes[name] = _settled_inside(
+                replace(node, calls=tuple(node.calls[at] for at in kept)) if pruning else node
+            )
     pruned = replace(graph, nodes=nodes).rewired(lambda ref: Ref(ref.layer, numbers[ref.source], ref.output))
     return in_keras_order(pruned)
+
+
+def _settled_inside(node: Node) -> Node:
+    return node.with_inner(settled(node.inner)) if node.inner else node

@@ -6,15 +6,19 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, cause_of
-from regraft.graph.order import call_order
 from regraft.graph.shapes import CheckedGraph, LayerFacts
-from regraft.graph.structure import Graph, Node, Ref, map_refs
-from regraft.keras_bridge.check import build_alone
-from regraft.keras_bridge.describe import LiveLayers, LiveVariables
+from regraft.graph.structure import Node
+from regraft.keras_bridge.assembly import assemble
+from regraft.keras_bridge.check import build_alone, check
+from regraft.keras_bridge.describe import LiveLayers, LiveVariables, describe_model, variables_in
 from regraft.keras_bridge.hollow import hollow
-from regraft.keras_bridge.instantiate import arguments, instantiate, settle
-from regraft.keras_bridge.stamps import stamp
+from regraft.keras_bridge.innards import innards
+from regraft.keras_bridge.instantiate import instantiate, settle
+from regraft.keras_bridge.shells import in_no_scope
+from regraft.keras_bridge.stamps import Mould, mould_of
 from regraft.keras_bridge.variables import adopt, variables_of
+
+_verdict: list[bool] = []
 
 
 def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dict[str, Any]:
@@ -33,8 +37,8 @@ def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dic
 def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[str, Any], path: str) -> Any:
     """One layer, in no model, that holds the given variables."""
     facts = checked.facts[node.identity]
-    if facts.template is not None:
-        return stamp(facts.template, variables, path)
+    if can_cut_short() and (mould := _mould_for(node, facts)):
+        return mould.stamp(variables, path)
     if node.is_operation:
         return instantiate(node)
     layer, _, made, _ = build_alone(node, facts.first_call)
@@ -48,24 +52,45 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, L
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
-    layers, adopting, early = {}, [], []
+    return _build(checked, variables, can_cut_short())
+
+
+def can_cut_short() -> bool:
+    """Whether layers, calls and models may be copied, and not made by Keras. The first answer takes a while."""
+    if not _verdict and in_no_scope():
+        _verdict.append(_short_cuts_hold())
+    return _verdict[:1] == [True]
+
+
+def _mould_for(node: Node, facts: LayerFacts) -> Mould | None:
+    if facts.spare is None:
+        return None
+    mould: Mould | None = facts.spare.mould
+    if mould is None:
+        mould = facts.spare.mould = mould_of(build_alone(node, facts.first_call)[0], facts.first_call)
+    return mould
+
+
+def _build(checked: CheckedGraph, variables: LiveVariables, quick: bool) -> tuple[Any, LiveLayers]:
+    layers, replays, adopting, early = {}, {}, [], []
     for path, node in checked.graph.walk():
         if node.inner:
             continue
-        facts = checked.facts[node.identity]
-        own = {name: variables[node.identity, name] for name in facts.variables}
-        if facts.template is not None:
-            layers[node.identity] = stamp(facts.template, own, path)
+        identity = node.identity
+        facts = checked.facts[identity]
+        own = {name: variables[identity, name] for name in facts.variables}
+        if quick and (mould := _mould_for(node, facts)):
+            layers[identity], replays[identity] = mould.stamp(own, path), mould.replay
             continue
         adopting.append((node, own, path))
         if facts.builds_alone:
             layer, _, its_own, _ = build_alone(node, facts.first_call)
-            layers[node.identity] = layer
+            layers[identity] = layer
             early.append(its_own)
             layer._inbound_nodes.clear()
     with hollow() as made:
         layers |= {node.identity: instantiate(node) for node, _, _ in adopting if node.identity not in layers}
-        model = _assemble(checked.graph, layers)
+        model = assemble(checked, checked.graph, layers, replays if quick and in_no_scope() else None)
     for node, own, path in adopting:
         settle(layers[node.identity], node)
         adopt(layers[node.identity], own, path)
@@ -74,27 +99,20 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, L
     return model, layers
 
 
-def _assemble(graph: Graph, layers: dict[int, Any]) -> Any:
-    order = call_order(graph)
-    named = {
-        name: _assemble(node.inner, layers) if node.inner else layers[node.identity]
-        for name, node in graph.nodes.items()
-    }
-    if graph.is_sequential:
-        model = (graph.model_class or keras.Sequential)([named[name] for name, _ in order], name=graph.settings["name"])
-    else:
-        outputs: dict[tuple[str, int], list[Any]] = {}
+def _short_cuts_hold() -> bool:
+    """They rest on Keras' private attributes, so a small model is built both ways, and must come out the same."""
+    try:
+        graph, layers = describe_model(_probe(), None)
+        checked, variables = check(graph), variables_in(layers)
+        quick, plain = (innards(_build(checked, variables, quick)[0]) for quick in (True, False))
+    except Exception:
+        return False
+    return quick == plain
 
-        def tensor(ref: Ref) -> Any:
-            return outputs[ref.source][ref.output]
 
-        for source in order:
-            call, layer = graph.call_at(source), named[source[0]]
-            args, kwargs = arguments(call.args, call.kwargs, Ref, tensor)
-            outputs[source] = keras.tree.flatten(layer(*args, **kwargs) if call.refs else layer.output)
-        model_class = keras.Model if graph.began_sequential or graph.model_class is None else graph.model_class
-        model = model_class(
-            map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor), name=graph.settings["name"]
-        )
-    model._trainable = graph.settings["trainable"]  # The setter would overwrite each layer's own flag.
-    return model
+def _probe() -> Any:
+    x, twice = keras.Input((2,), name="x"), keras.layers.Identity(name="twice")
+    dense = keras.layers.Dense(2, kernel_initializer="zeros", name="dense")
+    chain = keras.Sequential([keras.Input((2,), name="in"), dense], name="chain")
+    y = keras.layers.Add(name="add")([twice(twice(x)), chain(x)])
+    return keras.Model(x, [keras.layers.Identity(name="last")(y), y], name="probe")

@@ -1,7 +1,7 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -10,16 +10,16 @@ import keras
 from keras.src.backend import compute_output_spec
 
 from regraft.errors import EditError, cause_of, suggest
-from regraft.graph.nests import leaves
+from regraft.graph.nests import leaves, sharing
 from regraft.graph.order import call_order
-from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec, sizes_agree
-from regraft.graph.structure import Graph, Node, Ref, map_refs
+from regraft.graph.shapes import CheckedGraph, LayerFacts, Spare, TensorSpec, sizes_agree
+from regraft.graph.structure import Call, Graph, Node, Ref, map_refs
 from regraft.keras_bridge.describe import serialize, spec_from
 from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
 from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
 from regraft.keras_bridge.safety import Claims, admit_node
-from regraft.keras_bridge.stamps import can_stamp
+from regraft.keras_bridge.stamps import mould_of
 from regraft.keras_bridge.variables import describe_variables
 
 Specs = tuple[TensorSpec, ...]
@@ -120,23 +120,30 @@ def _same_layer(old: Node, new: Node) -> bool:
     return (old.name, old.spec, old.objects, old.flags) == (new.name, new.spec, new.objects, new.flags)
 
 
+def _same_objects(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return old.keys() == new.keys() and all(old[key] is new[key] for key in old)
+
+
 class Checker:
     def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
-        self._paths = {node.identity: path for path, node in graph.walk()}
+        self._graph = graph
         self._claims: Claims = {}
         self._previous = previous.facts if previous else {}
+        self._old_tensors = previous.tensors if previous else {}
         self._old_nodes = {node.identity: node for _, node in previous.graph.walk()} if previous else {}
         self._layers: dict[int, Any] = {}
         self.facts: dict[int, LayerFacts] = {}
-        self.tensors: dict[int, dict[int, Specs]] = {}
+        self.tensors: dict[int, Mapping[int, Specs]] = {}
 
     def check(self, graph: Graph) -> Graph:
         """Records facts and shapes, and returns the graph with every layer's defaults filled in."""
         nodes = dict(graph.nodes)
         found = self._flow(graph, nodes, {})
-        for (name, index), outputs in found.items():
-            self.tensors.setdefault(nodes[name].identity, {})[index] = outputs
-        return replace(graph, nodes=nodes)
+        for name, node in nodes.items():
+            own = {index: found[name, index] for index in range(len(node.calls))}
+            old = self._old_tensors.get(node.identity)
+            self.tensors[node.identity] = old if old == own else own  # Shared, since undo keeps every revision.
+        return graph.with_nodes(nodes.values())
 
     def _flow(self, graph: Graph, nodes: dict[str, Node], given: dict[str, TensorSpec]) -> dict[tuple[str, int], Specs]:
         found: dict[tuple[str, int], Specs] = {}
@@ -148,7 +155,18 @@ class Checker:
             return outputs[ref.output]
 
         for name, index in call_order(graph):
-            node, call = nodes[name], graph.call_at((name, index))
+            node = nodes[name]
+            call = node.calls[index]
+            facts = self._previous.get(node.identity) if self._old_nodes.get(node.identity) is node else None
+            if (
+                facts
+                and len(node.calls) == 1
+                and name not in given
+                and not self._has_changed(node, facts, call, tensor)
+            ):
+                found[name, index] = self.facts.setdefault(node.identity, facts).first_outputs
+                if len(facts.first_outputs) == 1:
+                    continue
             specs = map_refs([call.args, call.kwargs], tensor)
             if name in given:
                 found[name, index] = (given[name],)
@@ -162,13 +180,21 @@ class Checker:
             tensor(ref)
         return found
 
+    def _has_changed(self, node: Node, facts: LayerFacts, call: Call, tensor: Callable[[Ref], TensorSpec]) -> bool:
+        """Whether a layer that the edit has left alone is fed other shapes, now or in an earlier call of its model."""
+        return self.facts.get(node.identity, facts) is not facts or tuple(map(tensor, call.refs)) != facts.first_inputs
+
     def _layer(self, node: Node, call: Any) -> tuple[Node, Specs]:
         facts = self.facts.get(node.identity)
         if facts is None:
             facts = self._previous.get(node.identity)
             if facts is None or facts.first_call != call or not _same_layer(self._old_nodes[node.identity], node):
-                node = admit_node(node, self._paths[node.identity], self._claims)
-                facts = self._examine(node, call)
+                admitted = admit_node(node, self._graph.paths[node.identity], self._claims)
+                facts = self._examine(admitted, call)
+                facts = replace(facts, spec=sharing(facts.spec, node.spec))
+                node = (
+                    node if _same_objects(node.objects, admitted.objects) else replace(node, objects=admitted.objects)
+                )
             self.facts[node.identity] = facts
             node = node if node.spec is facts.spec else replace(node, spec=facts.spec)
         if facts.first_call == call:
@@ -196,7 +222,7 @@ class Checker:
             outputs,
             describe_variables(layer),
             builds_alone,
-            layer if can_stamp(layer) and not builds_alone else None,
+            Spare(mould) if not builds_alone and (mould := mould_of(layer, call)) else None,
         )
 
     def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:
@@ -225,4 +251,4 @@ class Checker:
         with _inside(node):
             found = self._flow(inner, dict(inner.nodes), given)
         outputs = tuple(found[ref.source][ref.output] for ref in inner.output_refs)
-        return replace(node, inner=inner), found[inner.outputs.source] if inner.is_sequential else outputs
+        return node.with_inner(inner), found[inner.outputs.source] if inner.is_sequential else outputs

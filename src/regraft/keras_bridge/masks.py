@@ -27,8 +27,10 @@ class Masks:
 def makes_mask(node: Node) -> bool:
     if node.inner:
         return False
-    paths = (("mask_zero",), ("layer", "config", "mask_zero"))
-    return node.class_name == "Masking" or any(setting_at(node.spec["config"], path) for path in paths)
+    settings = node.spec["config"]
+    if "layer" in settings and setting_at(settings, ("layer", "config", "mask_zero")):
+        return True
+    return node.class_name == "Masking" or bool(settings.get("mask_zero"))
 
 
 def masks_in(flat: Flat) -> Masks:
@@ -43,7 +45,8 @@ def masks_in(flat: Flat) -> Masks:
         given = not found.wires.isdisjoint(step.inputs)
         if not given and not makes_mask(step.node):
             continue
-        layer = build_alone(step.node, flat.checked.facts[step.node.identity].first_call)[0]
+        facts = flat.checked.facts[step.node.identity]
+        layer = facts.template or build_alone(step.node, facts.first_call)[0]
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensor)
         try:
             with hollow(), quiet_about_masks():

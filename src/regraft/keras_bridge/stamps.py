@@ -1,62 +1,80 @@
 """Copying a built layer object, which is much quicker than making and building it from its config.
 
-Only for Keras' own simple layers, whose state is all in plain attributes. The template is the layer that checking
-built: it has no values and is in no model.
+Only for Keras' own layers and operations, whose state is all in plain attributes. The original is the layer that
+checking built: it has no values and is in no model.
 """
 
-import types
 from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import keras
 from keras.src.utils import tracking
 
-from regraft.keras_bridge.variables import take_settings, variables_of
+from regraft.keras_bridge.copying import Copier, Uncopyable
+from regraft.keras_bridge.replays import Replay, replay_of
+from regraft.keras_bridge.variables import SETTINGS, take_settings, variables_of
 
-_STORES = ("trainable_variables", "non_trainable_variables")
-_WRAPPERS = ("build", "quantize")
-_MADE_ANEW = {*_WRAPPERS, "_tracker", "_layers", "_metrics", "_seed_generators", *(f"_{name}" for name in _STORES)}
-_TRACKED = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet)
+_settings_of = attrgetter(*SETTINGS)
+_ON_TORCH = keras.backend.backend() == "torch"
 
 
-def can_stamp(layer: Any) -> bool:
+@dataclass(frozen=True, slots=True)
+class Mould:
+    """`placeholders` are the original's variables by path, and `replay` repeats its first call."""
+
+    copier: Copier
+    placeholders: Mapping[str, Any]
+    replay: Replay | None
+    is_input: bool
+
+    def stamp(self, variables: Mapping[str, Any], path: str) -> Any:
+        """A layer like the original that is in no model, and holds `variables`."""
+        own = []
+        for name, placeholder in self.placeholders.items():
+            own.append(variable := variables[name])
+            if variable.path != f"{path}/{name}" or _settings_of(variable) != _settings_of(placeholder):
+                take_settings(variable, placeholder, f"{path}/{name}")
+        if self.replay is not None and self.is_input:
+            return self.replay.input_layer(self.copier)
+        layer = self.copier(*own)
+        if _ON_TORCH and own:
+            for part in layer._flatten_layers():
+                part._track_variables()
+        return layer
+
+    def blank(self) -> Any:
+        """A layer like the original, whose variables have no values."""
+        if self.replay is not None and self.is_input:
+            return self.replay.input_layer(self.copier)
+        return self.copier(*self.placeholders.values())
+
+
+def mould_of(layer: Any, first_call: Any) -> Mould | None:
+    """For a layer that has been called once, with `first_call`. The layer forgets that call."""
+    if not _is_simple(layer):
+        return None
+    is_input, placeholders = isinstance(layer, keras.layers.InputLayer), variables_of(layer)
+    try:
+        replay = replay_of(layer, first_call)
+        if is_input and replay is None:
+            return None
+        exchanged = [layer.output] if is_input else list(placeholders.values())
+        layer._inbound_nodes.clear()
+        _ready_for_tracking(layer)
+        return Mould(Copier(layer, exchanged, _is_simple), placeholders, replay, is_input)
+    except (Uncopyable, AttributeError):
+        return None
+
+
+def _ready_for_tracking(layer: Any) -> None:
+    """TensorFlow would otherwise do this to each copy as it joins a model, which takes longer than the copying."""
+    if hasattr(layer, "_maybe_initialize_trackable"):
+        with tracking.DotNotTrackScope():
+            layer._maybe_initialize_trackable()
+
+
+def _is_simple(layer: Any) -> bool:
     module = type(layer).__module__
-    if not module.startswith("keras.src.layers.") or "preprocessing" in module or keras.backend.backend() == "torch":
-        return False
-    if isinstance(layer, keras.layers.InputLayer) or layer._layers or layer._seed_generators or layer._metrics:
-        return False
-    # Such an attribute would go on pointing at the template. Keras' own wrappers are made anew for each object.
-    own = {name: value for name, value in vars(layer).items() if name not in _WRAPPERS}
-    return not any(isinstance(value, types.MethodType) or getattr(value, "__closure__", None) for value in own.values())
-
-
-def stamp(template: Any, variables: Mapping[str, Any], path: str) -> Any:
-    """A layer like `template` that has never been called, and holds `variables`."""
-    swaps = {}
-    for name, placeholder in variables_of(template).items():
-        swaps[id(placeholder)] = take_settings(variables[name], placeholder, f"{path}/{name}")
-    layer = template.__new__(type(template))
-    attributes, tracker = vars(layer), layer._tracker
-
-    def copy(value: Any) -> Any:
-        kind = type(value)
-        if isinstance(value, dict):
-            copied = kind({key: copy(item) for key, item in value.items()})
-        elif kind in (list, tuple, set, *_TRACKED):
-            copied = kind([copy(item) for item in value])
-        elif kind.__name__ == "TrackableReference":
-            return kind(value.name, copy(value.ref))
-        else:
-            return swaps.get(id(value), value)
-        if kind in _TRACKED:
-            copied.tracker = tracker
-        return copied
-
-    for name, value in vars(template).items():
-        if name not in _MADE_ANEW:
-            attributes[name] = copy(type(value)() if name in ("_inbound_nodes", "_outbound_nodes") else value)
-    for store in _STORES:
-        for placeholder in getattr(template, f"_{store}"):
-            tracker.add_to_store(store, swaps[id(placeholder)])
-    layer._lock_state()
-    return layer
+    return module.startswith(("keras.src.layers.", "keras.src.ops.")) and "preprocessing" not in module

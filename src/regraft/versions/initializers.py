@@ -14,7 +14,7 @@ def without_outgrown_initializers(before: CheckedGraph, after: CheckedGraph) -> 
 
     def fitting(node: Node, path: str) -> Node:
         if node.inner:
-            return replace(node, inner=visit(node.inner, f"{path}/"))
+            return node.with_inner(visit(node.inner, f"{path}/"))
         if node.identity not in before.facts or before.facts[node.identity] is after.facts[node.identity]:
             return node
         settings, then = node.settings, before.variables_of(node)
@@ -24,10 +24,10 @@ def without_outgrown_initializers(before: CheckedGraph, after: CheckedGraph) -> 
             if held and name in then and _fills(held, then[name].shape) and not _fills(held, spec.shape):
                 del settings[key]
                 outgrown.append(f"{path}/{name}")
-        return replace(node, spec={**node.spec, "config": settings})
+        return node if len(settings) == len(node.settings) else replace(node, spec={**node.spec, "config": settings})
 
     def visit(graph: Graph, prefix: str) -> Graph:
-        return replace(graph, nodes={name: fitting(node, prefix + name) for name, node in graph.nodes.items()})
+        return graph.with_nodes(fitting(node, prefix + name) for name, node in graph.nodes.items())
 
     return visit(after.graph, ""), outgrown
 

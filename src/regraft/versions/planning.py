@@ -83,7 +83,8 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     remaining = {path for path, _ in checked.graph.walk()}
     if cut_off := [path for path, _ in draft.graph.walk() if path not in remaining]:
         notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")
-    if unfit := [place.path for key, place in plain.places.items() if _misfits(draft.donors.get(key), place)]:
+    offered = [place for key, place in plain.places.items() if key in draft.donors] if draft.donors else []
+    if unfit := [place.path for place in offered if _misfits(draft.donors[place.key], place)]:
         notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
     if draft.only(Rename, Reset, SetTrainable):
         return Repair(plain, notes=notes + [CHANGED] * (repairs and draft.has(Reset)))
@@ -92,11 +93,9 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     notes += quiet_damage(before, plain, *masks)
     if not repairs:
         return Repair(plain, notes=notes)
-    places = [place for place in plain.places.values() if place.spec.is_weight]
-    donated = [
-        place.key for place in places if place.key in draft.donors and not _misfits(draft.donors[place.key], place)
-    ]
-    recalled = [place.key for place in places if cache.holds(plain.weights[place.key])]
+    donated = [place.key for place in offered if place.spec.is_weight and not _misfits(draft.donors[place.key], place)]
+    places = plain.places.values() if recall else ()
+    recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
     sample = training_sample(trainer)
     lineage = Lineage(
         before.survey, plain.survey, donated, recalled, masks[0].users ^ masks[1].users, sample is not None
@@ -107,5 +106,5 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     return repaired
 
 
-def _misfits(donor: Any | None, place: Place) -> bool:
-    return donor is not None and tuple(donor.shape) != place.spec.shape
+def _misfits(donor: Any, place: Place) -> bool:
+    return tuple(donor.shape) != place.spec.shape

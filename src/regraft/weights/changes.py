@@ -17,20 +17,25 @@ def report_change(
     fates: Mapping[Weight, str] | None = None,
 ) -> Report:
     """`restored` are the weights that come back from the cache, and `fates` those that are resized or refitted."""
-    old, new = _weights_by_path(before), _weights_by_path(after)
     groups: dict[str, list[str]] = {"kept": [], "resized": [], "refitted": [], "new": []}
-    for path, weight in new.items():
-        groups["kept" if weight in before.tags or weight in restored else (fates or {}).get(weight, "new")].append(path)
-    back = [path for path, weight in new.items() if weight in restored]
-    stayed = {before.places[key].path for key in before.places.keys() & after.places.keys()}
+    had, back = before.tags, []
+    for key, place in after.places.items():
+        if place.spec.is_weight:
+            weight = after.weights[key]
+            groups["kept" if weight in had or weight in restored else (fates or {}).get(weight, "new")].append(
+                place.path
+            )
+            if restored and weight in restored:
+                back.append(place.path)
+    gone = (place for key, place in before.places.items() if key not in after.places and place.spec.is_weight)
+    dropped = [place.path for place in gone if before.weights[place.key] not in after.tags]
+    present = {path for group in groups.values() for path in group} if dropped else set()
     return Report(
         kept=tuple(groups["kept"]),
         resized=tuple(groups["resized"]),
         refitted=tuple(groups["refitted"]),
         new=tuple(groups["new"]),
-        dropped=tuple(
-            path for path, weight in old.items() if weight not in after.tags and path not in new and path not in stayed
-        ),
+        dropped=tuple(path for path in dropped if path not in present),
         params_before=before.params,
         params_after=after.params,
         notes=(*([f"Back from the cache: {some(back)}."] if back else []), *notes),
@@ -39,8 +44,4 @@ def report_change(
 
 
 def restored_in(revision: Revision, cache: WeightCache) -> set[Weight]:
-    return {weight for weight in revision.tags if cache.holds(weight)}
-
-
-def _weights_by_path(revision: Revision) -> dict[str, Weight]:
-    return {place.path: revision.weights[key] for key, place in revision.places.items() if place.spec.is_weight}
+    return set(filter(cache.holds, revision.tags))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -13,7 +14,7 @@ from regraft.errors import EditError
 from regraft.graph.flat import Flat, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
 from regraft.graph.structure import Node
-from regraft.keras_bridge.build import draw_variables
+from regraft.keras_bridge.build import can_cut_short, draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import copy_of, is_random_state
@@ -21,27 +22,31 @@ from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
 
 Key = tuple[int, str]
-_STUDIES = ("flat", "survey")
+_STUDIES = ("places", "tags", "params", "flat", "survey", "_earlier")
 
 
 class Place(NamedTuple):
-    """Where a graph needs a variable."""
+    """Where a graph needs a variable. A weight must have its `tag` to return there from the cache."""
 
     key: Key
     path: str
     node: Node
     spec: VariableSpec
-
-    @property
-    def tag(self) -> Hashable:
-        """What a weight must have in common with a place to return there from the cache."""
-        return self.path, self.node.class_name, self.spec.shape, self.spec.dtype
+    tag: Hashable
 
 
-def places_of(checked: CheckedGraph) -> Iterator[Place]:
+def places_of(checked: CheckedGraph, earlier: Mapping[Key, Place] | None = None) -> Iterator[Place]:
+    """A place that is as it was in `earlier` is the same object."""
     for path, node in checked.graph.walk():
-        for name, spec in checked.variables_of(node).items():
-            yield Place((node.identity, name), f"{path}/{name}", node, spec)
+        if node.inner:
+            continue
+        for name, spec in checked.facts[node.identity].variables.items():
+            key, whole = (node.identity, name), f"{path}/{name}"
+            old = earlier.get(key) if earlier else None
+            if old is not None and old.node is node and old.spec is spec and old.path == whole:
+                yield old
+            else:
+                yield Place(key, whole, node, spec, (whole, node.class_name, spec.shape, spec.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +63,7 @@ class Revision:
         """Each distinct weight. One that layers share is in several places."""
         return {self.weights[key]: place.tag for key, place in self.places.items()}
 
-    @property
+    @cached_property
     def params(self) -> int:
         return sum({self.weights[key]: place.spec.params for key, place in self.places.items()}.values())
 
@@ -69,27 +74,41 @@ class Revision:
 
     @cached_property
     def survey(self) -> Survey:
-        return Survey(self.flat)
+        return Survey(self.flat, self._earlier_study("survey"))
 
     @cached_property
     def flat(self) -> Flat:
-        return flatten(self.checked)
+        return flatten(self.checked, self._earlier_study("flat"))
+
+    def following(self, previous: Revision, places: list[Place]) -> Revision:
+        """Lets it start its studies from those of `previous`, for as long as that holds them."""
+        earlier = dict(vars(previous).get("_earlier", {}))
+        earlier |= {name: weakref.ref(study) for name in ("flat", "survey") if (study := vars(previous).get(name))}
+        vars(self).update(places={place.key: place for place in places}, _earlier=earlier)
+        return self
 
     def with_weights(self, weights: Mapping[Key, Weight]) -> Revision:
         revision = Revision(self.checked, dict(weights))
-        vars(revision).update({name: vars(self)[name] for name in ("places", *_STUDIES) if name in vars(self)})
+        known = (name for name in _STUDIES if name in vars(self) and name not in ("tags", "params"))
+        vars(revision).update({name: vars(self)[name] for name in known})
         return revision
 
-    def shelve(self) -> None:
-        """Lets go of what only the next edit needs, since undo may hold many revisions."""
+    def shelve(self, present: Revision | None = None) -> None:
+        """Lets go of what can be worked out again, since undo may hold many revisions. What `present` needs stays."""
         for name in _STUDIES:
             vars(self).pop(name, None)
+        self.checked.shelve(present.checked if present else None)
+
+    def _earlier_study(self, name: str) -> Any:
+        reference = vars(self).get("_earlier", {}).get(name)
+        return reference and reference()
 
     def set_trainable(self) -> None:
         for key, place in self.places.items():
             variable = self.weights[key].variable
             assert variable is not None
-            variable.trainable = place.spec.trainable
+            if variable.trainable != place.spec.trainable:
+                variable.trainable = place.spec.trainable
 
     def variables(self) -> LiveVariables:
         return {key: weight.variable for key, weight in self.weights.items()}
@@ -111,7 +130,10 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
         raise EditError(
             f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().'
         )
-    return _completed(checked, places, weights, context)
+    revision = _completed(checked, places, weights, context)
+    with context.local():  # The first edit would otherwise wait for both.
+        _ = revision.survey, can_cut_short()
+    return revision
 
 
 def next_revision(
@@ -122,18 +144,22 @@ def next_revision(
     context: Context,
 ) -> Revision:
     """Keeps each weight whose layer and shape stay. Others come from an inserted layer, by `recall`, or are drawn."""
-    places = list(places_of(checked))
-    earlier = {place.key: _earlier_place(previous, checked, place) for place in places}
-    weights = {
-        place.key: previous.weights[old.key] for place in places if (old := earlier[place.key]) and _stays(old, place)
-    }
+    known = previous.places
+    places, weights, changed = list(places_of(checked, known)), {}, []
+    for place in places:
+        if known.get(place.key) is place:
+            weights[place.key] = previous.weights[place.key]
+            continue
+        changed.append(place)
+        if (old := _earlier_place(previous, checked, place)) and _stays(old, place):
+            weights[place.key] = previous.weights[old.key]
     weights |= _taken_from(
-        donors, [place for place in places if place.key not in weights and place.spec.is_weight], context, copy=True
+        donors, [place for place in changed if place.key not in weights and place.spec.is_weight], context, copy=True
     )
     weights |= recall(places, weights) if recall else {}
     # A new initializer is tried now, so that it does not fail in a later reset or undo.
-    _drawn(checked, [place for place in places if place.key in weights and _new_initializer(previous, place)], context)
-    return _completed(checked, places, weights, context)
+    _drawn(checked, [place for place in changed if place.key in weights and _new_initializer(previous, place)], context)
+    return _completed(checked, changed, weights, context).following(previous, places)
 
 
 def refill(revision: Revision, context: Context) -> list[Place]:

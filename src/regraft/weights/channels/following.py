@@ -1,7 +1,6 @@
 """Carrying a change of width to the settings that must change with it."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from regraft.errors import EditError, some
@@ -24,20 +23,22 @@ def followed(old: Survey, graph: Graph, check: Callable[[Graph], CheckedGraph]) 
 
     The ties are those of the edited graph at its earlier widths: the edit may have made or undone some.
     """
-    nodes = {node.identity: node for _, node in graph.walk()}
-    earlier = {identity: widths for identity, node in nodes.items() if (widths := _earlier_widths(old, node))}
+    nodes, steps = {node.identity: node for _, node in graph.walk()}, old.flat.steps
+    edited = (node for identity, node in nodes.items() if not (was := steps.get((identity, 0))) or was.node is not node)
+    earlier = {node.identity: widths for node in edited if (widths := _earlier_widths(old, node))}
     if not earlier:
         return check(graph), []
     try:
         unwidened = _with_values(graph, earlier)
-        survey = old if unwidened == old.checked.graph else Survey(flatten(check(unwidened)))
+        survey = old if unwidened == old.checked.graph else Survey(flatten(check(unwidened), old.flat), old)
     except EditError:
         return check(graph), []
     sizes = _Solver(survey, earlier).solve(nodes)
     values: dict[int, dict[SettingPath, Any]] = {}
     tied, repeating = list[str](), list[str]()
-    for identity, (step, *_) in survey.flat.calls.items():
-        for path, setting in survey.layer(identity).settings.items():
+    for (identity, call), found in survey.findings.items():
+        for path, setting in () if call else found.settings.items():
+            step = survey.flat.steps[identity, 0]
             size = size_of(survey.ties.resolve(setting.layout), sizes)
             if size != size_of(setting.layout) and path not in earlier.get(identity, ()):
                 given = setting_at(step.node.settings, path)
@@ -75,12 +76,14 @@ def _earlier_widths(old: Survey, node: Node) -> dict[SettingPath, Any]:
 def _with_values(graph: Graph, values: Values) -> Graph:
     def changed(node: Node) -> Node:
         if node.inner:
-            return replace(node, inner=_with_values(node.inner, values))
+            return node.with_inner(_with_values(node.inner, values))
         for path, value in values.get(node.identity, {}).items():
             node = node.with_settings(with_setting(node.settings, path, value))
         return node
 
-    return replace(graph, nodes={name: changed(node) for name, node in graph.nodes.items()})
+    return graph.with_nodes(
+        changed(node) if node.inner or node.identity in values else node for node in graph.nodes.values()
+    )
 
 
 class _Solver:

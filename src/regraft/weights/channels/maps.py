@@ -73,7 +73,9 @@ class Maps:
     def narrowed(self) -> dict[tuple[Units, int], Units]:
         """Where there is a choice of channels to keep: the keys of `Choices`, each with the old root."""
         found = {}
-        for units in self.new.units.values():
+        old = self.old.findings
+        changed = (each for key, each in self.new.findings.items() if old.get(key) is not each)
+        for units in {units.key: units for each in changed for units in each.units}.values():
             if (was := self._before(units)) is not None and units.size < was.size:
                 root, old_root = self.new.ties.resolve(units), self.old.ties.resolve(was)
                 if isinstance(root, Units) and isinstance(old_root, Units) and root not in self.new.ordered:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from regraft.graph.flat import Step, Wire
 from regraft.graph.settings import SettingPath, setting_at
 from regraft.graph.shapes import Shape, VariableSpec
-from regraft.weights.channels.layouts import Axes, Fixed, Layout, Units, size_of
+from regraft.weights.channels.layouts import Axes, Fixed, Layout, Units, size_of, units_in
 from regraft.weights.channels.taps import Taps
 from regraft.weights.channels.ties import Ties
 
@@ -84,6 +85,12 @@ class Findings:
     @property
     def taps(self) -> list[Taps]:
         return [axis for weight in self.weights.values() for axis in weight.axes if isinstance(axis, Taps)]
+
+    @cached_property
+    def involved(self) -> frozenset[Units]:
+        """The units in the axes of its weights, and in those that it mixes. To be read once the rule has run."""
+        axes = (axis for weight in self.weights.values() for axis in weight.axes if not isinstance(axis, Taps))
+        return frozenset(units for layout in (*map(layout_of, axes), *self.mixes) for units in units_in(layout))
 
 
 class NoFit(Exception):

@@ -1,9 +1,12 @@
 """The layout of every tensor and weight in a graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from regraft.graph.flat import Flat, Step, StepKey, Wire
+from regraft.graph.shapes import VariableSpec
 from regraft.weights.channels.layouts import Axes, Fixed, Layout, Units, size_of
 from regraft.weights.channels.rules import rule_for
 from regraft.weights.channels.rules.elementwise import guess
@@ -12,18 +15,38 @@ from regraft.weights.channels.taps import Taps
 from regraft.weights.channels.ties import Ties
 
 
+class _Result(NamedTuple):
+    """What a rule was shown, what it said, and the ties that it asked for, with their answers."""
+
+    step: Step
+    variables: Mapping[str, VariableSpec]
+    operands: list[Axes]
+    found: Findings
+    outputs: dict[Wire, Axes]
+    ties: list[tuple[Layout, Layout, bool]]
+
+
 class Survey:
-    def __init__(self, flat: Flat) -> None:
+    """Where a rule would be shown just what it was in the `earlier` survey, its findings are the same object."""
+
+    def __init__(self, flat: Flat, earlier: "Survey | None" = None) -> None:
         self.flat, self.checked = flat, flat.checked
         self.ties = Ties()
         self.axes: dict[Wire, Axes] = {}
         self.findings: dict[StepKey, Findings] = {}
+        self._results: dict[StepKey, _Result] = {}
+        known = earlier._results if earlier else {}
         first_of_layer: dict[int, Findings] = {}
         for key, step in self.flat.steps.items():
-            found = self.findings[key] = self._examine(step)
-            layer = step.node.identity if step.node.shared_as is None else step.node.shared_as
-            if (first := first_of_layer.setdefault(layer, found)) is not found:
-                self._tie_calls(first, found)
+            operands = [self.axes[wire] for wire in step.operands or step.inputs]
+            variables, result = self.checked.facts[key[0]].variables, known.get(key)
+            if result is None or not self._holds(result, step, variables, operands):
+                result = self._examine(step, variables, operands)
+            self._results[key] = result
+            self.axes.update(result.outputs)
+            layer, found = key[0] if step.node.shared_as is None else step.node.shared_as, result.found
+            first = first_of_layer.setdefault(layer, found)
+            self.findings[key] = found if first is found else self._tie_calls(first, found)
 
     @cached_property
     def units(self) -> dict[tuple[int, str], Units]:
@@ -48,11 +71,16 @@ class Survey:
         return self.findings[identity, 0]
 
     def _roots(self, layouts: Iterator[Layout]) -> set[Units]:
-        return {root for layout in layouts for root in self.ties.roots(layout)}
+        return {root for layout in layouts if not isinstance(layout, Fixed) for root in self.ties.roots(layout)}
 
-    def _examine(self, step: Step) -> Findings:
-        operands = [self.axes[wire] for wire in step.operands or step.inputs]
-        variables, shapes = self.checked.variables_of(step.node), [spec.shape for spec in step.specs]
+    def _holds(self, result: _Result, step: Step, variables: Mapping[str, VariableSpec], operands: list[Axes]) -> bool:
+        """Makes its ties again. If one comes out otherwise, the rule asks for those up to there once more."""
+        if result.step is not step or result.variables is not variables or result.operands != operands:
+            return False
+        return not result.ties or all(self.ties.tie(one, other) == tied for one, other, tied in result.ties)
+
+    def _examine(self, step: Step, variables: Mapping[str, VariableSpec], operands: list[Axes]) -> _Result:
+        shapes, logged = [spec.shape for spec in step.specs], len(self.ties.log)
         weights = sum(spec.is_weight and bool(spec.shape) for spec in variables.values())
         for rule in (_input if step.node.is_input else rule_for(step.node.spec) or guess, guess):
             site = Site(step, operands, shapes, variables, self.ties, rule_for, step.node.spec["config"])
@@ -63,17 +91,19 @@ class Survey:
             described = sum(bool(weight.axes) for weight in site.found.weights.values())
             if rule is guess or (described == weights and _agree(outputs, step)):
                 break
-        self.axes.update(zip(step.outputs, outputs, strict=True))
-        return site.found
+        axes = dict(zip(step.outputs, outputs, strict=True))
+        ties = [tie for tie in self.ties.log[logged:] if tie[0] != tie[1]]
+        return _Result(step, variables, operands, site.found, axes, ties)
 
-    def _tie_calls(self, first: Findings, later: Findings) -> None:
+    def _tie_calls(self, first: Findings, later: Findings) -> Findings:
         """One set of weights serves all calls of a layer."""
         for role in first.weights.keys() & later.weights.keys():
             for one, other in zip(first.weights[role].axes, later.weights[role].axes, strict=False):
                 if not isinstance(one, Taps) and not isinstance(other, Taps):
                     pair = layout_of(one), layout_of(other)
                     if not self.ties.tie(*pair):
-                        later.mixes += pair
+                        later = replace(later, mixes=[*later.mixes, *pair])
+        return later
 
 
 def _input(site: Site) -> list[Axes]:

@@ -4,10 +4,11 @@ from regraft.weights.channels.layouts import Fixed, Grid, Layout, Units, grid, r
 
 
 class Ties:
-    """`rigid` is what was tied to an axis of fixed size."""
+    """`rigid` is what was tied to an axis of fixed size, and `log` has each call of `tie` with its answer."""
 
     def __init__(self) -> None:
         self.rigid: list[Layout] = []
+        self.log: list[tuple[Layout, Layout, bool]] = []
         self._bound: dict[Units, Layout] = {}
 
     def resolve(self, layout: Layout) -> Layout:
@@ -21,8 +22,19 @@ class Ties:
     def roots(self, layout: Layout) -> list[Units]:
         return list(units_in(self.resolve(layout)))
 
+    def differences(self, other: "Ties") -> set[Units]:
+        """The units that the two resolve differently."""
+        if self._bound == other._bound:
+            return set()
+        return {units for units in self._bound.keys() | other._bound if self.resolve(units) != other.resolve(units)}
+
     def tie(self, one: Layout, other: Layout) -> bool:
         """False if the two are made up so differently that no change of one can be made in the other."""
+        tied = one == other or self._tie(one, other)
+        self.log.append((one, other, tied))
+        return tied
+
+    def _tie(self, one: Layout, other: Layout) -> bool:
         one, other = _plain(self.resolve(one)), _plain(self.resolve(other))
         if one == other:
             return True
@@ -39,7 +51,7 @@ class Ties:
             return False
         if list(map(size_of, one.parts)) != list(map(size_of, other.parts)):
             return False
-        tied = [self.tie(*pair) for pair in zip(one.parts, other.parts, strict=True)]
+        tied = [self._tie(*pair) for pair in zip(one.parts, other.parts, strict=True)]
         return all(tied)
 
 

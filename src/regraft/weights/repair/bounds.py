@@ -21,6 +21,7 @@ _GIVES = {
     "relu6": Bounds(0, 6),
 }
 _KEEPS = {**dict.fromkeys(("relu", "leaky_relu", "elu", "celu"), Bounds(0)), "relu6": Bounds(0, 6), "linear": Bounds()}
+_IDLE = frozenset(IDLE.split())
 _MOVES = (
     "Pooling",
     "Padding",
@@ -47,7 +48,7 @@ def own_settings(step: Step) -> Mapping[str, Any]:
 def is_idle(step: Step) -> bool:
     """Whether the layer gives its input back unchanged, except in training."""
     name = step.node.class_name
-    idle = name in IDLE.split() or (name == "Activation" and step.node.settings["activation"] == "linear")
+    idle = name in _IDLE or (name == "Activation" and step.node.spec["config"]["activation"] == "linear")
     return idle and len(step.operands) == 1 and rule_for(step.node.spec) is not None
 
 
@@ -70,6 +71,15 @@ def activation_keeps(step: Step, given: Bounds) -> bool:
     return kept.low <= given.low and given.high <= kept.high
 
 
+def follows_inputs(step: Step) -> bool:
+    """Whether `bounds_of` looks at what it is given."""
+    return is_idle(step) or _moves(step.node.class_name) or step.node.class_name in ("Add", "Multiply")
+
+
+def _moves(class_name: str) -> bool:
+    return "Conv" not in class_name and any(word in class_name for word in _MOVES)
+
+
 def bounds_of(step: Step, given: list[Bounds]) -> Bounds:
     name, settings = step.node.class_name, own_settings(step)
     if rule_for(step.node.spec) is None or "recurrent_activation" in settings or not given:
@@ -77,7 +87,7 @@ def bounds_of(step: Step, given: list[Bounds]) -> Bounds:
     if name == "ReLU" and not settings["negative_slope"]:
         return Bounds(min(settings["threshold"], 0), settings["max_value"] or math.inf)
     low, high = min(each.low for each in given), max(each.high for each in given)
-    if is_idle(step) or (any(word in name for word in _MOVES) and "Conv" not in name):
+    if is_idle(step) or _moves(name):
         smooth = settings.get("interpolation", "nearest") not in ("nearest", "bilinear")
         return Bounds() if smooth else Bounds(min(low, 0), max(high, 0))
     if name in ("Add", "Multiply") and low >= 0 and len(given) > 1:

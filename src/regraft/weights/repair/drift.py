@@ -50,6 +50,7 @@ class Drift:
         self._zero: set[Wire] = set()
         self._altered: set[Wire] = set()
         self._exempt: set[Wire] = set()
+        self._untouched: set[Wire] = set()  # Those with nothing but still layers behind them.
         for step in self._new.flat.steps.values():
             self._visit(step)
         grown = len(self._new.flat.outputs) - len(self._old.flat.outputs)
@@ -61,16 +62,23 @@ class Drift:
 
     def _visit(self, step: Step) -> None:
         identity, output = step.node.identity, step.outputs[0]
-        if identity in self._lineage.restarted or not self._exempt.isdisjoint(step.inputs):
+        if identity in self._lineage.restarted or (self._exempt and not self._exempt.isdisjoint(step.inputs)):
             self._exempt.update(step.outputs)
-        was = self._lineage.old_step(step)
         if is_idle(step):
             self._passes(step, step.operands[0], bit_for_bit=True)
-        elif was is None:
+            if output in self.same and identity in self._lineage.still and self._untouched.issuperset(step.inputs):
+                self._untouched.add(output)
+        elif identity in self._lineage.still and self._untouched.issuperset(step.inputs):
+            self._untouched.update(step.outputs)
+            for wire in step.outputs:
+                self._equals[wire], self.same[wire] = {wire}, wire
+        elif (was := self._lineage.old_step(step)) is None:
             self._visit_new(step)
         elif identity in self._lineage.solved:
             self._altered.add(output)
             self._aim_at(step, was)
+        elif identity in self._lineage.still:
+            self._visit_still(step)
         else:
             self._visit_carried(step, was)
 
@@ -105,10 +113,21 @@ class Drift:
             if identity in self._lineage.fresh and len(operands) == 1 and not step.node.replaces:
                 self.causes.append(f"{step.label} cannot start as the identity")
 
+    def _visit_still(self, step: Step) -> None:
+        """What `_visit_carried` comes to where only the values of the inputs can differ."""
+        fed, is_norm = self._is_fed_alike(step, step), step.node.class_name == "BatchNormalization"
+        self.changed |= not fed and step.outputs[0] not in self._exempt
+        if fed or self._aim_at(step, step):
+            self._equals.update({wire: {wire} for wire in step.outputs})
+        elif is_norm and not self._new.findings[step.key].guessed and self._is_upset(step, step):
+            self.unsettled.append(step)
+        if fed and all(self.same.get(wire) == self._origin(wire) for wire in step.inputs):
+            self.same.update({wire: wire for wire in step.outputs})
+
     def _visit_carried(self, step: Step, was: Step) -> None:
         found, before = self._new.findings[step.key], self._old.findings[was.key]
-        own = {role: self._passages.get((step.node.identity, each.path)) for role, each in found.weights.items()}
         fed = self._is_fed_alike(step, was)
+        own = {role: self._passages.get((step.node.identity, each.path)) for role, each in found.weights.items()}
         aligned = all(new.sees_what(old) for old, new in zip(before.taps, found.taps, strict=False))
         set_alike = computes_alike(step, found, was, before) and step.key not in self._lineage.remasked
         mixes_alike = self._mixes_alike(before, found, fed)

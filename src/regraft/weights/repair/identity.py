@@ -11,7 +11,15 @@ from regraft.graph.flat import Step, Wire
 from regraft.weights.channels.layouts import size_of
 from regraft.weights.channels.site import Findings, Reads, layout_of
 from regraft.weights.channels.taps import Taps
-from regraft.weights.repair.bounds import Bounds, activation_keeps, bounds_of, is_activation, is_idle, own_settings
+from regraft.weights.repair.bounds import (
+    Bounds,
+    activation_keeps,
+    bounds_of,
+    follows_inputs,
+    is_activation,
+    is_idle,
+    own_settings,
+)
 from regraft.weights.repair.lineage import Lineage
 
 
@@ -33,13 +41,13 @@ class Starts:
 
 
 def starts_of(lineage: Lineage) -> Starts:
-    starts, survey = Starts(), lineage.new
+    starts = Starts()
     if not lineage.fresh:
         return starts
     spliced = _spliced(lineage)
     bounds: dict[Wire, Bounds] = {}
-    for step in survey.flat.steps.values():
-        identity, given = step.node.identity, [bounds[wire] for wire in step.operands]
+    for step in _concerned(lineage):
+        identity, given = step.node.identity, [bounds.get(wire, Bounds()) for wire in step.operands]
         if identity in lineage.fresh and len(given) == 1:
             exact = is_activation(step) and activation_keeps(step, given[0])
             if identity in spliced and not exact:
@@ -61,6 +69,23 @@ def started(drawn: Any, start: Any) -> Any:
     return ops.where(drawn_here, ops.convert_to_tensor(drawn), value) if drawn_here.any() else value
 
 
+def _concerned(lineage: Lineage) -> list[Step]:
+    """The fresh layers, the Adds that they feed, and the steps on which the bounds of their inputs depend."""
+    flat = lineage.new.flat
+    pending = [step for identity in lineage.fresh for step in flat.calls[identity]]
+    needed = {step.key for step in pending}
+    while pending:
+        for wire in pending.pop().operands:
+            if wire.step not in needed:
+                needed.add(wire.step)
+                pending += filter(follows_inputs, [flat.steps[wire.step]])
+    return [
+        step
+        for key, step in flat.steps.items()
+        if key in needed or (step.node.class_name == "Add" and key[0] not in lineage.still)
+    ]
+
+
 def _spliced(lineage: Lineage) -> set[int]:
     """The inserted layers that are on an edge of the old graph."""
     flat, found = lineage.new.flat, set()
@@ -68,15 +93,16 @@ def _spliced(lineage: Lineage) -> set[int]:
     def is_new(wire: Wire) -> bool:
         return wire.identity not in lineage.carried and not flat.steps[wire.step].node.replaces
 
+    reached = [step for key, step in flat.steps.items() if key[0] not in lineage.still]
     origins: dict[Wire, set[Wire]] = {}
-    for step in flat.steps.values():
-        for wire in step.outputs:
-            origins[wire] = set().union(*(origins[each] for each in step.operands)) if is_new(wire) else {wire}
+    for step in reached:
+        for wire in filter(is_new, step.outputs):
+            origins[wire] = set().union(*(origins.get(each, {each}) for each in step.operands))
     ends = [(flat.outputs, set(lineage.old.flat.outputs) - set(flat.outputs))]
-    ends += [(step.operands, set(was.operands)) for step in flat.steps.values() if (was := lineage.old_step(step))]
+    ends += [(step.operands, set(was.operands)) for step in reached if (was := lineage.old_step(step))]
     for wires, before in ends:
         for wire in wires:
-            if origins[wire] & (before - set(wires)):
+            if wire in origins and origins[wire] & (before - set(wires)):
                 while is_new(wire) and len(flat.steps[wire.step].operands) == 1:
                     found.add(wire.identity)
                     wire = flat.steps[wire.step].operands[0]
@@ -164,8 +190,9 @@ def _silence_branches(add: Step, lineage: Lineage, spliced: set[int], starts: St
         while is_idle(step) and step.node.identity in lineage.fresh:
             step = flat.steps[step.operands[0].step]
         identity = step.node.identity
-        alone = len(flat.users[step.outputs[0]]) == 1 and step.outputs[0] not in flat.outputs
-        if identity in lineage.fresh and identity not in spliced and not step.node.replaces and alone:
+        if identity not in lineage.fresh or identity in spliced or step.node.replaces:
+            continue
+        if len(flat.users[step.outputs[0]]) == 1 and step.outputs[0] not in flat.outputs:
             roles = set(lineage.new.findings[step.key].weights)
             last = roles & {"gamma", "attention_output/kernel", "pointwise_kernel"}
             if not last and roles <= {"kernel", "bias"} and activation_keeps(step, Bounds()):

@@ -53,6 +53,7 @@ class Lineage:
         solved: Replacements that are fitted to the layer that they replace.
         restarted: Layers that are reset, or back from the cache. Nothing after them is to make up for that.
         fresh: Inserted layers, and other replacements, that bring no weights.
+        still: Layers that the edit has not reached: each call is as it was, and no channel of theirs has moved.
     """
 
     def __init__(
@@ -71,11 +72,13 @@ class Lineage:
         self.restarted = {identity for identity, _ in recalled}
         self.fresh: set[int] = set()
         with_own_weights, reset = {identity for identity, _ in self.given}, {}
-        for identity, (step, *_) in new.flat.calls.items():
-            was = next((each for each in step.node.replaces if each in old.flat.calls), None)
+        for identity, calls in new.flat.calls.items():
             if identity in old.flat.calls:
                 self.carried[identity] = identity
-            elif step.node.was_reset:
+                continue
+            step = calls[0]
+            was = next((each for each in step.node.replaces if each in old.flat.calls), None)
+            if step.node.was_reset:
                 self.restarted.add(identity)
                 reset[identity] = was
             elif identity in with_own_weights:
@@ -88,14 +91,18 @@ class Lineage:
                 self.fresh.add(identity)
         heirs = self.carried | self.solved | {new: was for new, was in reset.items() if was is not None}
         self.maps = Maps(old, new, heirs, with_own_weights)
+        self.still = self.carried.keys() - _reached(old, new) - with_own_weights - {key[0] for key in remasked}
 
     def old_step(self, step: Step) -> Step | None:
         identity, call = step.key
         return self.old.flat.steps.get((self.carried.get(identity, self.solved.get(identity, -1)), call))
 
-    def passages(self) -> Mapping[Key, Passage]:
+    def passages(self, also: Collection[int] = ()) -> Mapping[Key, Passage]:
+        """Those of `still` layers move nothing, and are left out unless they are asked for with `also`."""
         found = {}
         for identity, was in self.carried.items():
+            if identity in self.still and identity not in also:
+                continue
             before = self.old.layer(was).weights
             for role, weight in self.new.layer(identity).weights.items():
                 old = before.get(role)
@@ -110,6 +117,15 @@ class Lineage:
             return False
         roots = [root for units in self.new.findings[step.key].units for root in self.new.ties.roots(units)]
         return not self.new.checked.params_of(step.node) or any(root in self.new.at_outputs for root in roots)
+
+
+def _reached(old: Survey, new: Survey) -> set[int]:
+    retied = new.ties.differences(old.ties)
+    return {
+        key[0]
+        for key, found in new.findings.items()
+        if old.findings.get(key) is not found or (retied and not retied.isdisjoint(found.involved))
+    }
 
 
 def _is_linear(found: Findings) -> bool:

@@ -40,6 +40,7 @@ def repair(
     starts, old = starts_of(lineage), before.variables()
     passages = lineage.passages()
     drift = Drift(lineage, starts, passages)
+    solvable = {step.node.identity for step in (*drift.unsettled, *(target.step for target in drift.targets))}
     fitting, fitted, failure = None, Fitted(), None
     if sample is not None and (drift.targets or drift.unsettled):
         try:
@@ -51,7 +52,8 @@ def repair(
         for key in narrowed.keys() - choices.keys():
             choices[key] = importance.by_magnitude(before.survey, narrowed[key], key[0].size, old.__getitem__)
         lineage.maps.choose(choices)
-        passages = lineage.passages()
+    if narrowed or fitting:
+        passages = lineage.passages(also=solvable if fitting else ())
     draft = _Draft(before, plain)
     draft.carry(passages)
     draft.start(starts, plain.survey)

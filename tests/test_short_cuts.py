@@ -1,0 +1,154 @@
+"""An edit redoes only what it reaches, and a model is made of copies. Both must come to what the long way gives."""
+
+import gc
+import os
+import random
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import zoo
+from keras import layers
+from models import cnn, mlp, nested, same, two_heads, values
+from test_random_edits import random_edit, random_model
+
+from regraft import EditError, Editor
+from regraft.graph.flat import flatten
+from regraft.keras_bridge import build, shells
+from regraft.keras_bridge.check import check
+from regraft.keras_bridge.innards import innards
+from regraft.weights.channels.survey import Survey
+from regraft.weights.repair import identity, lineage
+
+
+def masked():
+    parts = layers.Embedding(9, 4, mask_zero=True), layers.Dense(4), layers.LSTM(3), layers.Dense(2)
+    return keras.Sequential([keras.Input((6,), dtype="int32"), *parts])
+
+
+def mixed_precision():
+    half = layers.Dense(4, dtype="mixed_float16", activity_regularizer="l2")
+    return zoo.chain((5,), half, layers.Dropout(0.1), layers.Activation("relu", dtype="float32"))
+
+
+def keyed():
+    a, b = keras.Input((3,), name="a"), keras.Input((3,), name="b")
+    both = layers.Dropout(0.5)(layers.Concatenate()([a, b]), training=True)
+    return keras.Model({"b": b, "a": a}, {"y": layers.Dense(1)(both), "x": layers.Lambda(keras.ops.abs)(b)})
+
+
+MODELS = [
+    cnn,
+    nested,
+    two_heads,
+    masked,
+    mixed_precision,
+    keyed,
+    zoo.resnet,
+    zoo.transformer,
+    zoo.siamese,
+    zoo.shared_with_nested,
+    lambda: zoo.chain(zoo.SEQUENCE, zoo.encoder_decoder),
+    lambda: zoo.chain(zoo.SEQUENCE, zoo.operations),
+]
+
+
+def built(editor, monkeypatch, quick):
+    revision = editor._surgery.revision
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "can_cut_short", lambda: quick)
+        model, made = build.build_model(revision.checked, revision.variables())
+    for layer in (
+        each for each in made.values() if each._outbound_nodes
+    ):  # Keras' own call leaves a cast of its input behind, which is in no model.
+        unused = [node for node in layer._outbound_nodes if type(node.operation).__name__ == "Cast"]
+        layer._outbound_nodes[:] = [n for n in layer._outbound_nodes if n not in unused or n.operation._outbound_nodes]
+    return model
+
+
+def test_the_installed_keras_allows_the_short_cuts():
+    assert build.can_cut_short()
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_a_model_of_copies_holds_what_one_made_by_keras_does(make, monkeypatch):
+    editor = Editor(make())
+    assert innards(built(editor, monkeypatch, True)) == innards(built(editor, monkeypatch, False))
+
+
+def test_two_models_have_no_list_or_layer_in_common(monkeypatch):
+    editor = Editor(cnn())
+    first, second = built(editor, monkeypatch, True), built(editor, monkeypatch, True)
+    before = innards(first)
+    second.add(layers.Dense(2))
+    second.get_layer("conv")(keras.Input((8, 8, 1)))
+    second.get_layer("norm").trainable = True
+    assert innards(first) == before == innards(built(editor, monkeypatch, True))
+
+
+def test_a_keras_with_other_private_attributes_builds_the_long_way(monkeypatch):
+    model, x = mlp(), np.ones((2, 64), "float32")
+    monkeypatch.setattr(shells, "_map_graph", lambda model: None)
+    monkeypatch.setattr(build, "_verdict", [])
+    assert not build.can_cut_short()
+    assert same([zoo.outputs(Editor(model).model, x)], [zoo.outputs(model, x)])
+
+
+def findings_of(survey):
+    roots = {units: survey.ties.resolve(units) for units in survey.units.values()}
+    steps = [(s.key, s.path, s.node, s.args, s.kwargs, s.specs) for s in survey.flat.steps.values()]
+    return steps, survey.axes, survey.findings, roots, set(survey.ties.rigid)
+
+
+def edited(seed, after_each=lambda editor: None):
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(seed)
+    pick = random.Random(seed).choice
+    model = random_model(pick)
+    editor, outcomes = Editor(model, pick([zoo.inputs_for(model, 32), None]), seed=seed), []
+    for step in range(6):
+        try:
+            outcomes.append(repr(random_edit(editor, pick, step)))
+        except EditError as error:
+            outcomes.append(str(error))
+        after_each(editor)
+    return outcomes, values(editor.model)
+
+
+@pytest.mark.parametrize("seed", range(100, 100 + int(os.environ.get("REGRAFT_SEEDS", 4))))
+def test_random_edits_come_to_the_same_with_nothing_reused(seed, monkeypatch):
+    def compare(editor):
+        revision = editor._surgery.revision
+        afresh = check(revision.checked.graph)
+        assert afresh.tensors == revision.checked.tensors
+        assert findings_of(Survey(flatten(afresh))) == findings_of(revision.survey)
+        assert innards(built(editor, monkeypatch, True)) == innards(built(editor, monkeypatch, False))
+
+    reports, weights = edited(seed, compare)
+    monkeypatch.setattr(lineage, "_reached", lambda old, new: set(new.flat.calls))
+    monkeypatch.setattr(identity, "_concerned", lambda each: list(each.new.flat.steps.values()))
+    plain_reports, plain_weights = edited(seed)
+    assert reports == plain_reports and same(weights, plain_weights)
+
+
+def test_an_edit_shares_what_it_does_not_reach_and_undo_holds_no_studies():
+    editor = Editor(mlp(optimizer=None))
+    first = editor._surgery.revision
+    survey, node = weakref.ref(first.survey), first.checked.graph.nodes["hidden_1"]
+    for units in (3, 4, 5):
+        editor.update("out", units=units)
+    gc.collect()
+    assert survey() is None
+    assert editor._surgery.revision.checked.graph.nodes["hidden_1"] is node
+
+
+def test_a_revision_that_has_lost_its_moulds_builds_the_same_model(monkeypatch):
+    editor = Editor(mlp(optimizer=None))
+    first, before = editor._surgery.revision, innards(built(editor, monkeypatch, True))
+    editor.update("hidden_2", units=3)
+    first.shelve(editor._surgery.revision)
+    lost = {path for path, node in first.checked.graph.walk() if first.checked.facts[node.identity].template is None}
+    assert lost == {"hidden_2", "hidden_3"}
+    editor.undo()
+    assert innards(built(editor, monkeypatch, True)) == before
