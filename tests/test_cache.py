@@ -8,15 +8,15 @@ from keras import layers
 from models import cnn, keras_config, mlp, moments, same, steps, values
 
 from regraft import EditError, Editor
+from regraft.training import live
 
 HIDDEN = (16 * 16 + 16) * 4
 TOTAL = (64 * 16 + 16 + 16 * 10 + 10) * 4 + 2 * HIDDEN
 
 
 def test_twenty_edits_and_a_fit_build_one_model(editor, monkeypatch):
-    built = []
-    original = keras.Function.__init__
-    monkeypatch.setattr(keras.Function, "__init__", lambda *args, **kw: (built.append(1), original(*args, **kw))[1])
+    built, original = [], live.build_model
+    monkeypatch.setattr(live, "build_model", lambda *args: (built.append(1), original(*args))[1])
     assert editor.widget.config
     for number in range(10):
         editor.insert(layers.Dense(8 + number, name="extra"), after="hidden_1")

@@ -51,7 +51,7 @@ def norm():
 def assert_mirrored(editor):
     model = editor.model
     assert model.distribute_strategy is STRATEGY
-    cached = [each for weight in editor._surgery.cache._retired for each in (weight.variable, *weight.slots.values())]
+    cached = [each for weight in editor._surgery.cache.weights() for each in (weight.variable, *weight.slots.values())]
     for variable in [*model.variables, *editor.optimizer.variables, *cached]:
         first, second = variable.value.values
         assert (first.device[-5:], second.device[-5:]) == ("CPU:1", "CPU:2"), variable.path

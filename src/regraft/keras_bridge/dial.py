@@ -16,7 +16,7 @@ class Dial:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = inner = core(optimizer)
-        self._variable = rate_variable(inner)
+        self._variable: Any = rate_variable(inner)
         if self._variable is None:
             with beside(inner._iterations):
                 self._variable = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False, name="learning_rate")

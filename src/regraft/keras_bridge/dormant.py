@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.optimizers import compilation, core, rate_variable, state_of
+from regraft.keras_bridge.optimizers import compilation, core, set_rate, state_of
 from regraft.keras_bridge.statistics import is_stale, normalizers
-from regraft.keras_bridge.variables import SETTINGS
+from regraft.keras_bridge.variables import SETTINGS, alias, beside
 
 _SETTINGS = (*SETTINGS, "_path")
 
@@ -45,9 +45,12 @@ class Dormant:
         own, rate = core(self._model.optimizer), core(optimizer)._learning_rate
         if _are_one(own._learning_rate, rate):
             return False
-        steps, *others = (each for each in own._variables if each is not rate_variable(own))
-        own._variables[:] = [steps, *([rate] if isinstance(rate, keras.Variable) else []), *others]
-        vars(own)["_learning_rate"] = rate
+        # By way of a function, so that it lets go of its variable. That one a trace may read, so it gets no alias.
+        own.learning_rate = (lambda: 0.0) if isinstance(rate, keras.Variable) else rate
+        if isinstance(rate, keras.Variable):
+            with beside(rate):
+                set_rate(own, 0.0)
+            alias(own._learning_rate, rate)
         return True
 
 

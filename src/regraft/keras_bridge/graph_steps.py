@@ -10,8 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.kernels import note_trace
-
 _MOST_SHAPES = 64
 
 
@@ -30,11 +28,8 @@ class GraphStep:
         if (concrete := self._by_shapes.get(shapes)) is None:
             if len(self._by_shapes) == _MOST_SHAPES:
                 self._by_shapes.clear()
-            traces = self._function.experimental_get_tracing_count()
             example = nest.map_structure(self._of_any_rows, batch) if rows_vary else batch
             concrete = self._by_shapes[shapes] = self._function.get_concrete_function(example)
-            if self._function.experimental_get_tracing_count() > traces:
-                note_trace()
         return concrete(batch)
 
     def _spec(self, part: Any) -> Hashable:

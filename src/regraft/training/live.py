@@ -1,5 +1,6 @@
 """The Keras model and optimizer for the current revision, built when someone needs them."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ from regraft.training.course import Course
 from regraft.training.journal import Called, Journal, Prologue, Unwritten
 from regraft.training.portraits import portrait
 from regraft.training.recipe import Recipe
+from regraft.training.room import Room
 from regraft.training.spares import Spares
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import Revision
@@ -55,7 +57,9 @@ class LiveModel:
         self.known_rate: float | None = _DEFAULT_RATE
         self.journal = Journal(Prologue.of(revision.checked.graph))
         self.spares = Spares()
+        self.room = Room(context.device)
         self._cache = cache
+        self._half_built: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
         self._model: Any | None = None
         self._stepper: Stepper | None = None
         self._compiled_with: Any | None = None
@@ -75,20 +79,11 @@ class LiveModel:
             raise EditError("there are no layers yet. Add one with editor.insert, or with + in the widget.")
 
     def model(self) -> Any:
-        if self._model is None:
-            self.check_has_layers()
-            with self.context.active():
-                self._model, self.layers = build_model(self.revision.checked, self.revision.variables())
-        self._notice_direct_compile()
-        if self._stepper is None and (self.recipe.given or self.sample is not None):
-            self._compile()
-        return self._model
+        return self.room.attempt(self._built_model)
 
     def optimizer(self) -> Any:
         """The model's optimizer, built."""
-        variables = self.model().trainable_variables
-        with self.context.allocating():
-            self._build_optimizer(variables)
+        self.room.attempt(lambda: self._build_optimizer(self.model().trainable_variables))
         return self._optimizer_state().optimizer
 
     def stepper(self) -> Stepper:
@@ -107,27 +102,35 @@ class LiveModel:
         self._state.gather(self._owners())
         return mirrors_of(self._state.optimizer)
 
-    def switch(self, revision: Revision, same_architecture: bool, course: Course | None = None) -> None:
-        """With a `course`, the present one is left as it is, to be taken up again."""
+    def let_go(self, heir: Revision | None) -> None:
+        """The part of a switch that allocates, and so may fail. `heir` is the next revision, if the course goes on."""
         self.catch_up()
-        leaving = self.revision, self._stepper, self.layers, self.recipe
-        if self._state is not None and self._model is not None:
-            self._state.gather(self._owners())
+        if (state := self._state) is not None:
             with self.context.allocating():
-                self._state.renew()
+                if self._model is not None:
+                    state.gather(self._owners())
+                if heir is not None and state.has_history and _lacks_slots(heir):
+                    state.note_typical(self.revision.tags)
+                if self._model is not None:
+                    state.renew()
+        if self._stepper is not None and self._stepper.has_trace:
+            self.spares.keep(self.revision, self._stepper, self.layers, self.recipe)
+        self._drop_model()
+
+    def switch(self, revision: Revision, same_architecture: bool, course: Course | None = None) -> None:
+        """After `let_go`. With a `course`, the present one is left as it is, to be taken up again."""
         if course is not None:
             self.course = course
             self.read_rate()
             self.journal.step = self.step_count
-        elif self._state is not None and self._state.has_history:
-            places = revision.places.items()
-            if any(place.spec.trainable and not revision.weights[key].slots for key, place in places):
-                self._state.note_typical(self.revision.tags)
         self.revision, self.course.recipe = revision, self.recipe.after_edit(revision.checked)
-        self._model, self._compiled_with, self.layers = None, None, {}
         self.architecture += not same_architecture
-        self._outdate()
-        self._swap_with_spare(*leaving)
+        with self.context.active():
+            spare = self.spares.take(revision, self.course)
+        if spare:
+            self._model, self.layers, self._stepper = spare.stepper.model, spare.layers, spare.stepper
+            self._compiled_with = compilation(self._model)
+        self.spares.trim()
 
     def compile(self, given: Mapping[str, Any], *, known_as: Owners | None = None, copy: bool = False) -> None:
         """A new optimizer starts afresh, or from its own state. `known_as` is for one that served another model."""
@@ -215,19 +218,37 @@ class LiveModel:
                 self.course.optimizer = OptimizerState(keras.optimizers.Adam(_DEFAULT_RATE))
         return self.course.optimizer
 
+    def _built_model(self) -> Any:
+        if self._model is None:
+            self.check_has_layers()
+            with self.context.active():
+                if (state := self._state) is not None and state in self._half_built:
+                    state.renew()
+                    self._half_built.remove(state)
+                self._model, self.layers = build_model(self.revision.checked, self.revision.variables())
+        self._notice_direct_compile()
+        if self._stepper is None and (self.recipe.given or self.sample is not None):
+            self._compile()
+        return self._model
+
+    def _drop_model(self) -> None:
+        self._model, self._compiled_with, self.layers = None, None, {}
+        self._outdate()
+
     def _build_optimizer(self, variables: list[Any]) -> None:
         state = self._optimizer_state()
-        bare = [] if state.optimizer.built else [weight for weight in self.revision.tags if not weight.slots]
-        state.build(variables, self._owners())
+        if state.optimizer.built:
+            return
+        bare = [weight for weight in self.revision.tags if not weight.slots]
+        try:
+            with self.context.allocating():
+                state.build(variables, self._owners())
+        except BaseException:  # No weight may take its slots, and no model may train with it.
+            state.optimizer.built = False
+            self._half_built.add(state)
+            self._drop_model()
+            raise
         self.journal.has_new_moments |= any(weight.slots for weight in bare)
-
-    def _swap_with_spare(self, left: Revision, stepper: Stepper | None, layers: LiveLayers, recipe: Recipe) -> None:
-        spare = self.spares.take(self.revision, self.course) if left is not self.revision else None
-        if stepper is not None and stepper.has_trace:
-            self.spares.keep(left, stepper, layers, recipe)
-        if spare is not None:
-            self._model, self.layers, self._stepper = spare.stepper.model, spare.layers, spare.stepper
-            self._compiled_with = compilation(self._model)
 
     def _record_compile(self, given: Mapping[str, Any]) -> None:
         with self.context.trying_out():
@@ -243,8 +264,10 @@ class LiveModel:
             return  # The labels do not match the outputs. The model still predicts, and training says why it cannot.
         state = self._optimizer_state()
         with self.context.allocating():
-            self._model.compile(optimizer=state.optimizer, **arguments)
-            self._compiled_with = compilation(self._model)
+            try:
+                self._model.compile(optimizer=state.optimizer, **arguments)
+            finally:
+                self._compiled_with = compilation(self._model)
             state.optimizer = self._model.optimizer  # Keras may have wrapped it in loss scaling.
             if state.has_history:
                 self._build_optimizer(self._model.trainable_variables)
@@ -267,3 +290,7 @@ class LiveModel:
 
     def _owners(self) -> Owners:
         return [(weight.variable, weight) for weight in self.revision.tags]
+
+
+def _lacks_slots(revision: Revision) -> bool:
+    return any(place.spec.trainable and not revision.weights[key].slots for key, place in revision.places.items())

@@ -6,8 +6,7 @@ A turn is held for each step and never while a callback runs, so a slow callback
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from regraft.data.sources import Batch
 from regraft.keras_bridge.optimizers import core
@@ -20,10 +19,9 @@ from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Fit, Moment
 from regraft.training.options import FitOptions
 from regraft.training.pace import Pace
-from regraft.training.priming import prime, priming
 from regraft.training.rates import has_run_down
-from regraft.training.rollback import Rollback
 from regraft.training.setup import Setup
+from regraft.training.stint import Stint
 from regraft.training.supply import Supply
 
 
@@ -31,14 +29,6 @@ class Host(Protocol):
     def advance(self, **progress: Any) -> None: ...
 
     def warn(self, message: str) -> None: ...
-
-
-class _Stint(NamedTuple):
-    """The stretch of a run between two edits."""
-
-    version: int
-    stepper: Stepper
-    rollback: Rollback
 
 
 class _Stopped(Exception):
@@ -57,7 +47,7 @@ class Run:
         self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, setup.scores, host.warn)
         self._supply = Supply(setup, options)
         self._before_step = setup.before_step
-        self._stint: _Stint | None = None
+        self._stint: Stint | None = None
         self._within_epoch: int | None = None
         self._pace = Pace()
         self._last_length: int | None = None
@@ -173,10 +163,15 @@ class Run:
         if self._options.class_weight is not None:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
-        def step(stint: _Stint) -> Logs:
+        def step(stint: Stint) -> Logs:
             packed = self._live.recipe.arranged(batch).packed()
             with self._live.context.training(self._history.batches_done):
-                logs = self._step(stint, packed, epoch, index)
+                if not stint.rollback.has_snapshot:
+                    self._live.room.attempt(self._before_step)
+                if not stint.rollback.has_snapshot or stint.rollback.is_due(index):
+                    self._check_weights(stint)
+                    stint.rollback.keep(epoch, index)
+                logs = stint.train(packed, self._supply.feed.rows_vary)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
                 self._roll_back(
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
@@ -194,27 +189,6 @@ class Run:
         while True:
             if (logs := self._in_turn(self._follow_edits(), step)) is not None:
                 return logs
-
-    def _step(self, stint: _Stint, batch: Any, epoch: int, index: int) -> Logs:
-        """The first step after an edit is eager, so that it need not wait for a trace.
-
-        Only the first: were it to depend on the clock how many are, no run could be repeated bit for bit.
-        """
-        stepper, course, weights = stint.stepper, self._live.course, self._live.revision.tags
-        eagerly = course.just_edited and stepper.can_step_eagerly
-        compiled = partial(stepper.train, batch, self._supply.feed.rows_vary)
-        if not stint.rollback.has_snapshot:
-            self._before_step()
-            if not eagerly:
-                prime(stepper, weights, compiled)
-        if stint.rollback.is_due(index):
-            self._check_weights(stint)
-            stint.rollback.keep(epoch, index)
-        course.just_edited = False
-        if not eagerly:
-            return compiled()
-        with priming(stepper, weights):
-            return stepper.train_eagerly(batch)
 
     def _reset_metrics(self, stepper: Stepper) -> None:
         with self._live.context.active():
@@ -243,7 +217,7 @@ class Run:
                 # A callback that edits in on_test_end would otherwise never let it end.
                 return None if self._options.own_callbacks else stint.version, logs
 
-    def _in_turn(self, stint: _Stint, step: Callable[[_Stint], Logs]) -> Logs | None:
+    def _in_turn(self, stint: Stint, step: Callable[[Stint], Logs]) -> Logs | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
         while True:
             self._wait_while_paused()
@@ -266,7 +240,7 @@ class Run:
         if self.stopping:
             raise _Stopped
 
-    def _follow_edits(self) -> _Stint:
+    def _follow_edits(self) -> Stint:
         self._wait_while_paused()
         live = self._live
         if self._stint is not None and self._stint.version == live.version:
@@ -276,22 +250,23 @@ class Run:
                 self._check_weights(self._stint)
             self._supply.check()
             live.optimizer()
-            stepper, architecture = live.stepper(), live.architecture
+            stint, architecture = Stint(live), live.architecture
+            stepper = stint.stepper
             self._reset_metrics(stepper)
             self._pace.restart()
             self.record.averages |= bool(getattr(core(stepper.model.optimizer), "use_ema", False))
-            self._stint = stint = _Stint(live.version, stepper, Rollback(stepper.model))
+            self._stint = stint
         self._callbacks.follow(
             stepper.model, architecture, self.epochs.stop, self._supply.feed.length, self._within_epoch
         )
         return stint
 
-    def _check_weights(self, stint: _Stint) -> None:
+    def _check_weights(self, stint: Stint) -> None:
         """A step's loss comes before its update, so the last update has not been judged."""
         if stint.rollback.has_snapshot and not stint.rollback.weights_are_sound():
             self._roll_back(stint, "The weights blew up")
 
-    def _roll_back(self, stint: _Stint, what: str) -> None:
+    def _roll_back(self, stint: Stint, what: str) -> None:
         when = stint.rollback.restore()
         self._end_record(FloatingPointError)
         raise FloatingPointError(

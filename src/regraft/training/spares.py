@@ -31,6 +31,8 @@ class Spares:
 
     def keep(self, revision: Revision, stepper: Stepper, layers: LiveLayers, recipe: Recipe) -> None:
         self._kept[revision] = Spare(stepper, layers, revision.variables(), recipe, Dormant(stepper.model))
+
+    def trim(self) -> None:
         for oldest in list(self._kept)[:-_MOST]:
             del self._kept[oldest]
 

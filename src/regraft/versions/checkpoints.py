@@ -13,6 +13,7 @@ from regraft.versions.snapshot import Snapshot
 from regraft.weights.cache import Weight, WeightCache
 from regraft.weights.freezing import Freezer, FrozenWeight
 from regraft.weights.revision import Revision
+from regraft.weights.stowing import stow
 
 _MOST_AUTOMATIC = 50
 
@@ -135,6 +136,11 @@ class Checkpoints:
             if checkpoint.name not in self._all and not any(map(checkpoint.snapshot.same_model, self._snapshots())):
                 self.freezer.remember(revision, checkpoint.snapshot.weights)
                 self.add(checkpoint)
+
+    def stow(self) -> None:
+        """Takes them off the device, and the cache too."""
+        stow(self._cache, [part for each in self._snapshots() for part in each.parts()], self._live.context)
+        self._set(self._all)
 
     def keep_to_budget(self) -> None:
         """They get what undo leaves of it. Automatic ones go, and then the others move to the host, oldest first."""

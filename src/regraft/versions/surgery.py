@@ -11,6 +11,7 @@ from regraft.graph.edits import Assign, Edit, Insert, SetTrainable
 from regraft.graph.nests import as_json
 from regraft.graph.structure import Graph
 from regraft.graph.write import config_text, unchecked_config_text
+from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import is_random_state
 from regraft.report import Report
@@ -22,23 +23,11 @@ from regraft.versions.checkpoints import Checkpoints
 from regraft.versions.elsewhere import Elsewhere
 from regraft.versions.planning import Draft, checked_draft, plan
 from regraft.versions.preview import preview_of
+from regraft.versions.undo import Step
 from regraft.weights.cache import Departure, WeightCache
 from regraft.weights.changes import report_change, restored_in
 from regraft.weights.repair.repairing import Repair
-from regraft.weights.revision import Revision, refill
-
-
-class Step(NamedTuple):
-    """An edit that can be undone or redone, and the revision on its other side. A rewind has more there.
-
-    `untrained` is whether that revision has taken no step since an edit made it.
-    """
-
-    action: str
-    revision: Revision
-    same_architecture: bool
-    elsewhere: Elsewhere | None = None
-    untrained: bool = True
+from regraft.weights.revision import Revision
 
 
 class Change(NamedTuple):
@@ -65,6 +54,8 @@ class Surgery:
         self.cache = cache
         self.checkpoints = Checkpoints(trainer.live, cache)
         trainer.before_step = self.checkpoints.before_training
+        self._room = trainer.live.room
+        self._room.clear = self._clear_device
         self.listener: Callable[[Change], None] | None = None
         self.undoable: list[Step] = []
         self.redoable: list[Step] = []
@@ -151,7 +142,7 @@ class Surgery:
     ) -> Report:
         """An edit that leaves the graph alone. `choose` gives the next revision and its report, in a turn."""
         with self.outside_batch(action):
-            after, report = choose(self.revision)
+            after, report = self._room.attempt(lambda: choose(self.revision))
             with uninterrupted():
                 change = self._advance(Step(action, after, same_architecture=False), Repair(after))
                 self.trainer.journal.add(record)
@@ -166,7 +157,7 @@ class Surgery:
         self.trainer.stop()
         with self.outside_batch(action):
             snapshot = self.checkpoints.find(name).snapshot
-            revision = snapshot.thaw(context)
+            revision = self._room.attempt(lambda: snapshot.thaw(context))
             self.checkpoints.freezer.remember(revision, snapshot.weights)
             with context.allocating():
                 elsewhere = Elsewhere(snapshot.course.copy(), snapshot.draws)
@@ -202,26 +193,32 @@ class Surgery:
         rewind = self.trainer.live.context.bookmark()
         try:
             with refusing(draft.action):
-                planned = plan(draft, self.trainer, self.cache, self.repairs) or Repair(self.revision)
+                planned = self._plan(draft) or Repair(self.revision)
             return preview_of(draft.action or "no change", planned, self.trainer, self.cache)
         finally:
             rewind()
 
     def _commit(self, draft: Draft, applied: tuple[Applied, ...]) -> Change | None:
-        context = self.trainer.live.context
-        draws, rewind = context.draws, context.bookmark()
-        try:
-            with refusing(draft.action):
-                planned = plan(draft, self.trainer, self.cache, self.repairs)
-        except BaseException:
-            rewind()
-            raise
-        if planned is None:
-            return None
-        with uninterrupted():
-            change = self._advance(Step(draft.action, planned.revision, draft.only(SetTrainable)), planned, draws)
-            self.trainer.journal.add_edits(applied)
+        draws = self.trainer.live.context.draws
+        with refusing(draft.action):
+            if (planned := self._plan(draft)) is None:
+                return None
+            with uninterrupted():
+                change = self._advance(Step(draft.action, planned.revision, draft.only(SetTrainable)), planned, draws)
+                self.trainer.journal.add_edits(applied)
         return change
+
+    def _plan(self, draft: Draft) -> Repair | None:
+        rewind = self.trainer.live.context.bookmark()
+
+        def once() -> Repair | None:
+            try:
+                return plan(draft, self.trainer, self.cache, self.repairs)
+            except BaseException:
+                rewind()
+                raise
+
+        return self._room.attempt(once)
 
     def _advance(self, step: Step, planned: Repair, draws: Any = None) -> Change:
         change, back = self._switch(step.action, step, planned, draws)
@@ -232,13 +229,11 @@ class Surgery:
     def _travel(self, verb: str, source: list[Step], target: list[Step]) -> Report:
         if any(step.elsewhere for step in source[-1:]) and not self.trainer.turns.mine:
             self.trainer.stop()
-        context = self.trainer.live.context
         with self.outside_batch(verb):
             if not source:
                 raise EditError(f"there is nothing to {verb}.")
             step = source[-1]
-            returned = step.elsewhere.take_back(context) if step.elsewhere else []
-            lost = [place.path for place in refill(step.revision, context) if place.spec.is_weight]
+            returned, lost = self._room.attempt(lambda: step.fill(self.cache, self.trainer.live.context))
             note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
             with uninterrupted():
                 planned = Repair(step.revision, fates=dict.fromkeys(returned, "kept"), notes=[note] if lost else [])
@@ -253,8 +248,8 @@ class Surgery:
         """Also gives the step that leads back. `draws` is the generator's state from before the edit was planned."""
         live, there, title = self.trainer.live, step.elsewhere, _title(action)
         before, after, notes = self.revision, step.revision, planned.notes
-        restored, rates, here, untrained = restored_in(after, self.cache), None, None, live.course.just_edited
-        live.catch_up()
+        restored, rates, untrained = restored_in(after, self.cache), None, live.course.just_edited
+        here = self._room.attempt(lambda: self._let_go(step))
         self.checkpoints.note_edit(action, draws or live.context.draws)
         departure = Departure(live.step_count, live.course.token, whole=there is not None)
         if there is None:
@@ -263,7 +258,7 @@ class Surgery:
             live.course.history.mark(title)
         else:
             self.trainer.stop(waits=False)  # What is left of a run goes into the course that it began in.
-            rate, here = live.learning_rate, Elsewhere.leaving(live, self.cache.budget)
+            rate = live.learning_rate
             live.switch(after, step.same_architecture, there.course)
             live.context.draws, rates = there.draws, (rate, live.learning_rate)
             for earlier in (*self.undoable, *self.redoable):
@@ -282,10 +277,21 @@ class Surgery:
             notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
         for earlier in (*self.undoable[-1:], *self.redoable[-1:]):  # `before` stays ready: undo often comes next.
             if earlier.revision is not after:
-                earlier.revision.shelve()
+                earlier.revision.shelve(after)
         self._remember_objects()
         report = report_change(title, before, after, restored, notes, planned.fates)
         return Change(before, after, report, rates), step._replace(revision=before, elsewhere=here, untrained=untrained)
+
+    def _let_go(self, step: Step) -> Elsewhere | None:
+        live = self.trainer.live
+        self.cache.bring_back(step.revision.tags)  # If making room has just stowed them.
+        here = Elsewhere.leaving(live, self.cache.budget) if step.elsewhere else None
+        live.let_go(None if step.elsewhere else step.revision)
+        return here
+
+    def _clear_device(self) -> None:
+        self.trainer.live.spares.clear()
+        self.checkpoints.stow()
 
     def _remember_objects(self) -> None:
         """A config names custom classes and functions, and may bring back a layer that is long gone."""
@@ -294,9 +300,12 @@ class Surgery:
         )
 
     def _publish(self, change: Change) -> None:
-        self.cache.collect()
         if self.listener:
             self.listener(change)
+        self.cache.collect()
+        leftovers.count_edit()
+        if not self.trainer.live.context.has_several_workers:
+            leftovers.sweep_if_overdue()
 
 
 def _as_text(config: Any) -> str:

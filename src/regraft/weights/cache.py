@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,31 +64,61 @@ class Weight:
         self.slots = {}
 
 
+Thaw = Callable[[Weight, bool], None]
+"""Gives a weight its variable back, and if the flag is set its slots."""
+
+
+@dataclass
+class _Entry:
+    """`thaw` is set while the weight is off the device."""
+
+    tag: Hashable
+    nbytes: int
+    thaw: Thaw | None = None
+    keeps_slots: bool = True
+
+
 class WeightCache:
-    """The weights that have left the model, oldest first. They go by themselves when no undo step holds them."""
+    """The weights that have left the model, oldest first. They go by themselves when no undo step holds them.
+
+    Totals are kept as it goes, so that an edit costs the same however many came before.
+    """
 
     def __init__(self, chosen_budget: int | None, model_bytes: int = 0) -> None:
         self.chosen_budget = chosen_budget
         # By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides.
         self.budget = max(_SMALLEST_DEFAULT, 4 * model_bytes) if chosen_budget is None else chosen_budget
-        self._retired: weakref.WeakKeyDictionary[Weight, Hashable] = weakref.WeakKeyDictionary()
-        self._uncollected = 0
+        self._entries: OrderedDict[weakref.ref[Weight], _Entry] = OrderedDict()
+        self._dead: deque[weakref.ref[Weight]] = deque()  # A collection may add to it, on any thread.
+        self._bytes = self._stowed_bytes = self._uncollected = 0
 
     @property
     def cached_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._retired)
+        """On the device."""
+        while self._dead:
+            self._drop(self._dead.popleft())
+        return self._bytes - self._stowed_bytes
+
+    def weights(self) -> list[Weight]:
+        return [weight for ref in self._entries if (weight := ref())]
 
     def holds(self, weight: Weight) -> bool:
-        return weight in self._retired
+        return weakref.ref(weight) in self._entries
 
     def recall(self, tag: Hashable) -> Weight | None:
         """The latest weight that was retired under this tag."""
-        return next((weight for weight, its in reversed(list(self._retired.items())) if its == tag), None)
+        tagged = (ref() for ref, entry in reversed(self._entries.items()) if entry.tag == tag)
+        if weight := next(filter(None, tagged), None):
+            self.bring_back([weight])
+        return weight
 
     def companions(self, returning: Collection[Weight]) -> dict[Hashable, Weight]:
         """The weights that were repaired to do without `returning`, as they were before. They come back too."""
-        departures = {weight.departure for weight in returning}
-        return {tag: each for each, tag in self._retired.items() if each.made_way and each.departure in departures}
+        if not (departures := {weight.departure for weight in returning}):
+            return {}
+        found = [each for each in self.weights() if each.made_way and each.departure in departures]
+        self.bring_back(found)
+        return {self._entries[weakref.ref(each)].tag: each for each in found}
 
     def exchange(
         self,
@@ -97,25 +128,38 @@ class WeightCache:
         departure: Departure,
     ) -> list[Weight]:
         """Takes weights in and out, then frees the oldest until the rest fit. Returns those that it freed."""
+        for weight in returning:
+            self._drop(weakref.ref(weight))
+        freed = []
         for weight, tag in leaving.items():
             weight.departure = departure
             replaced = tag in in_use and not departure.whole
             weight.made_way = replaced and (weight.repaired or in_use[tag].repaired)
-        for weight in returning:
-            self._retired.pop(weight, None)
-        self._retired.update(leaving)
-        excess, freed = self.cached_bytes - self.budget, []
-        # One that could never fit goes first, so that it does not push out those that can.
-        for weight in sorted(self._retired, key=lambda weight: weight.nbytes <= self.budget):
-            if excess <= 0:
-                break
-            size = weight.nbytes
-            excess -= size
-            self._uncollected += size
-            weight.free()
-            del self._retired[weight]
-            freed.append(weight)
+            entry = self._entries[weakref.ref(weight, self._dead.append)] = _Entry(tag, weight.nbytes)
+            self._bytes += entry.nbytes
+            if entry.nbytes > self.budget:  # It could never fit, and must not push out those that can.
+                freed.append(self._free(weight))
+        while self.cached_bytes + self._stowed_bytes > self.budget:
+            if oldest := next(iter(self._entries))():
+                freed.append(self._free(oldest))
         return freed
+
+    def stow(self, take_off_device: Callable[[Weight], Thaw]) -> None:
+        """A stowed weight has no variable until it is brought back. It still counts against the budget."""
+        for weight in self.weights():
+            if (entry := self._entries[weakref.ref(weight)]).thaw is None:
+                entry.thaw = take_off_device(weight)
+                self._stowed_bytes += entry.nbytes
+                weight.free()
+
+    def bring_back(self, weights: Iterable[Weight]) -> None:
+        """Puts those that are stowed on the device again."""
+        for weight in weights if self._stowed_bytes else ():
+            if (entry := self._entries.get(weakref.ref(weight))) and entry.thaw:
+                entry.thaw(weight, entry.keeps_slots)
+                self._stowed_bytes -= entry.nbytes
+                entry.thaw = None
+                self._recount(weight)
 
     def collect(self) -> None:
         """Gives the memory of freed weights back, if there is enough of it to be worth the wait."""
@@ -125,6 +169,23 @@ class WeightCache:
 
     def forget_slots(self, course: object) -> None:
         """Those of another course stay, since undoing a rewind brings its optimizer back."""
-        for weight in self._retired:
+        for weight in self.weights():
             if weight.departure is not None and weight.departure.course is course:
-                weight.slots = {}
+                weight.slots, self._entries[weakref.ref(weight)].keeps_slots = {}, False
+                self._recount(weight)
+
+    def _recount(self, weight: Weight) -> None:
+        if (entry := self._entries[weakref.ref(weight)]).thaw is None:
+            self._bytes += weight.nbytes - entry.nbytes
+            entry.nbytes = weight.nbytes
+
+    def _free(self, weight: Weight) -> Weight:
+        self._uncollected += weight.nbytes
+        self._drop(weakref.ref(weight))
+        weight.free()
+        return weight
+
+    def _drop(self, ref: "weakref.ref[Weight]") -> None:
+        if entry := self._entries.pop(ref, None):
+            self._bytes -= entry.nbytes
+            self._stowed_bytes -= entry.nbytes if entry.thaw else 0

@@ -15,6 +15,7 @@ from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots, timeline
 from regraft.widget.controller import Controller
 from regraft.widget.desk import Desk
+from regraft.widget.holding import hold, hold_weakly
 from regraft.widget.pace import Pace, full_collections_put_off
 from regraft.widget.summary import summary_of
 
@@ -77,6 +78,7 @@ class EditorWidget(anywidget.AnyWidget):
         self.refresh()
         self.on_msg(self._answer)
         surgery.trainer.listener = self._training_moved
+        hold_weakly(self)
 
     def refresh(self) -> None:
         """Sends whatever has changed, in one message. It waits for a training step only to move a draft on."""
@@ -93,10 +95,8 @@ class EditorWidget(anywidget.AnyWidget):
             if self._desk is not None:
                 self._desk.surgery.trainer.listener = None
                 self.layout.close()
-            self._desk, self._shown, trailing = None, {}, self._trailing
-        if trailing is not None and trailing is not threading.current_thread():
-            trailing.cancel()
-            trailing.join()
+            self._desk, self._shown = None, {}
+        self._end_trailing()
         super().close()
 
     def set_state(self, sync_data: Any) -> None:
@@ -122,6 +122,7 @@ class EditorWidget(anywidget.AnyWidget):
         bundle, metadata = super()._repr_mimebundle_(**kwargs)
         if self._desk is None:
             return bundle, metadata
+        hold(self)
         self._desk.watching.expect_view()
         return bundle | summary_of(self._desk.surgery.revision.checked), metadata
 
@@ -182,6 +183,9 @@ class EditorWidget(anywidget.AnyWidget):
             desk.watching.look(paced=not turned or state == "training")
         self._behind = True
         self._update(at_once=turned)
+        if turned and state == "idle":
+            self._end_trailing()
+            self._catch_up()
 
     def _control_moved(self) -> None:
         """While the editor itself trains, its updates bring the control's news too."""
@@ -204,6 +208,13 @@ class EditorWidget(anywidget.AnyWidget):
                     self._trailing = threading.Timer(self._pace.wait + 0.1, self._catch_up)
                     self._trailing.start()
 
+    def _end_trailing(self) -> None:
+        with self._sending:
+            trailing = self._trailing
+        if trailing is not None and trailing is not threading.current_thread():
+            trailing.cancel()
+            trailing.join(timeout=5)  # An observer of a trait may have come here with the lock that it waits for.
+
     def _catch_up(self) -> None:
         with self._sending:
             self._trailing = None
@@ -211,6 +222,7 @@ class EditorWidget(anywidget.AnyWidget):
             self._update()
 
     def _answer(self, _widget: Any, message: Any, _buffers: Any) -> None:
+        hold(self)
         request = message.get("id") if isinstance(message, dict) else None
         if isinstance(request, str):
             self._heard.append(request)

@@ -1,2 +1,0 @@
-def note_trace() -> None:
-    pass

@@ -1,0 +1,39 @@
+"""What dropped models leave behind.
+
+They are cycles, which hold their variables and traces until a full collection. And TensorFlow keeps a kernel for each
+shape and name that an eager operation has ever had, about 1 MiB for each edit that is trained.
+"""
+
+import gc
+import sys
+
+import keras
+
+# A sweep takes about 300 ms, and each traced function in the process takes longer over its next call.
+_BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
+_edits = 0
+
+
+def count_edit() -> None:
+    global _edits
+    _edits += 1
+
+
+def sweep_before_trace() -> None:
+    """The best moment: the user waits anyway, and the new function has no kernels to lose."""
+    if _edits >= _BEFORE_A_TRACE:
+        sweep()
+
+
+def sweep_if_overdue() -> None:
+    if _edits >= _AT_THE_LATEST:
+        sweep()
+
+
+def sweep() -> None:
+    global _edits
+    _edits = 0
+    gc.collect()
+    if keras.backend.backend() == "tensorflow":
+        context = sys.modules["tensorflow.python.eager.context"].context()
+        getattr(context, "clear_kernel_cache", lambda: None)()

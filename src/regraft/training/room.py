@@ -1,0 +1,55 @@
+"""Trying again when the device's memory runs out."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+from regraft.errors import EditError, cause_of
+from regraft.keras_bridge.exhaustion import exhaustion_in
+
+T = TypeVar("T")
+
+
+class Room:
+    """`clear` takes off the device all that the present model does not need. Callers hold a turn."""
+
+    def __init__(self, device: str) -> None:
+        self.clear: Callable[[], None] = lambda: None
+        self._device = device
+        self._is_trying = False
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """`work` must leave nothing changed when it fails. Of attempts within each other, the outermost tries again."""
+        if self._is_trying:
+            return work()
+        self._is_trying = True
+        try:
+            return self._twice(work)
+        finally:
+            self._is_trying = False
+
+    def make(self) -> None:
+        """Not within an `except`, whose traceback holds what the failed work had allocated."""
+        gc.collect()
+        self.clear()
+        gc.collect()
+
+    def _twice(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except Exception as error:
+            if exhaustion_in(error) is None:
+                raise
+        self.make()
+        try:
+            return work()
+        except Exception as error:
+            if (exhaustion := exhaustion_in(error)) is None:
+                raise
+            detail = str(error) if isinstance(error, EditError) else cause_of(exhaustion)
+        gc.collect()
+        # With no cause, since a notebook keeps the last error, and its frames would keep their tensors.
+        raise EditError(
+            f"{self._device} is out of memory, even without the cache. {detail} Make the model smaller, or close "
+            "other editors."
+        )

@@ -1,0 +1,135 @@
+"""A device that is full is played by making variables fail with the backend's own error."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+from models import mlp, same, state, values
+
+from regraft import EditError, Editor
+from regraft.keras_bridge.exhaustion import exhaustion_in
+from regraft.keras_bridge.steps import Stepper
+
+
+def real_error():
+    try:
+        keras.ops.convert_to_numpy(keras.ops.ones((2**24, 2**22)))
+    except Exception as error:
+        return error.with_traceback(None)
+    raise AssertionError("256 TiB were allocated.")
+
+
+class Device:
+    """While `is_full()`, a variable of more than 100 values cannot be made."""
+
+    def __init__(self, monkeypatch):
+        self.is_full, self.refusals, error = lambda: False, 0, real_error()
+        initialize = keras.Variable._initialize
+
+        def allocate(variable, value):
+            if np.prod(variable._shape or ()) > 100 and self.is_full():
+                self.refusals += 1
+                raise error.with_traceback(None)
+            initialize(variable, value)
+
+        monkeypatch.setattr(keras.Variable, "_initialize", allocate)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return Device(monkeypatch)
+
+
+@pytest.fixture
+def laden(few):
+    """An editor with a checkpoint and a removed layer in its cache, and its state from before the removal."""
+    editor = Editor(mlp(), few, seed=0)
+    editor.fit(verbose=0)
+    editor.checkpoint("trained")
+    before = state(editor)
+    editor.remove("hidden_2")
+    return editor, before
+
+
+def test_only_errors_about_memory_count():
+    error = real_error()
+    assert exhaustion_in(error) is error
+    assert exhaustion_in(ValueError('There is no layer "out of memory".')) is None
+
+
+def test_an_edit_frees_the_cache_and_tries_again_and_undo_loses_nothing(laden, device):
+    editor, before = laden
+    twin = editor.fork()
+    twin.update("hidden_1", units=32)
+    device.is_full = lambda: editor.memory().cached_bytes > 0
+    editor.update("hidden_1", units=32)
+    device.is_full = lambda: False
+    assert device.refusals == 1
+    assert state(editor) == state(twin)
+    editor.undo()
+    assert editor.undo().new == ()
+    assert state(editor) == before
+    editor.rewind("trained")
+    assert state(editor) == before
+
+
+def test_an_edit_that_still_finds_no_room_changes_nothing(laden, device):
+    editor, before = laden
+    now, script, model = state(editor), editor.script(), editor.model
+    device.is_full = lambda: True
+    with pytest.raises(EditError, match=r'Cannot update "hidden_1".*: .pu:0 is out of memory'):
+        editor.update("hidden_1", units=32)
+    assert device.refusals == 2 and editor.memory().cached_bytes == 0
+    with pytest.raises(EditError, match=r"Cannot undo: .* is out of memory"):
+        editor.undo()
+    assert (state(editor), editor.script()) == (now, script) and editor.model is model
+    device.is_full = lambda: False
+    editor.undo()
+    assert state(editor) == before
+
+
+def test_an_assigned_config_brings_back_weights_that_had_to_leave_the_device(few, device):
+    editor = Editor(mlp(), few)
+    config, before = editor.config, values(editor.model)
+    editor.remove("hidden_2")
+    device.is_full = lambda: True
+    with pytest.raises(EditError, match="out of memory"):
+        editor.reset()
+    device.is_full = lambda: False
+    editor.config = config
+    assert same(values(editor.model), before)
+
+
+@pytest.mark.parametrize("ever_fits", [True, False])
+def test_a_build_that_runs_out_leaves_no_half_made_optimizer(ever_fits, laden, device):
+    editor, _ = laden
+    editor.insert(keras.layers.Dense(16, name="new"), after="hidden_1")
+    twin = editor.fork()
+    twin.fit(verbose=0)
+    device.is_full = lambda: not ever_fits or editor._surgery.cache.cached_bytes > 0
+    if not ever_fits:
+        with pytest.raises(EditError, match=r"Cannot train: .* is out of memory"):
+            editor.fit(verbose=0)
+    else:
+        assert editor.optimizer.built
+    device.is_full = lambda: False
+    editor.fit(verbose=0)
+    assert device.refusals == 2 - ever_fits
+    assert state(editor) == state(twin)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only there is a step eager.")
+def test_an_eager_step_that_runs_out_is_taken_back_and_compiled(laden, monkeypatch):
+    editor, _ = laden
+    twin, train_eagerly = editor.fork(), Stepper.train_eagerly
+    wanted = twin.fit(verbose=0)
+
+    def half_done(stepper, batch):
+        train_eagerly(stepper, batch)
+        raise sys.modules["tensorflow"].errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+
+    monkeypatch.setattr(Stepper, "train_eagerly", half_done)
+    assert editor.fit(verbose=0)["loss"] == pytest.approx(wanted["loss"])
+    for ours, theirs in zip(values(editor.model), values(twin.model), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
