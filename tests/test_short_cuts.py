@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zoo
 from keras import layers
-from models import cnn, mlp, nested, same, two_heads, values
+from models import array, cnn, keras_config, mlp, nested, same, two_heads, values
 from test_random_edits import random_edit, random_model
 
 from regraft import EditError, Editor
@@ -85,6 +85,30 @@ def test_two_models_have_no_list_or_layer_in_common(monkeypatch):
     second.get_layer("conv")(keras.Input((8, 8, 1)))
     second.get_layer("norm").trainable = True
     assert innards(first) == before == innards(built(editor, monkeypatch, True))
+
+
+@pytest.mark.parametrize("make", [cnn, lambda: zoo.chain(zoo.IMAGE, layers.SeparableConv2D(4, 3), layers.PReLU())])
+def test_a_seed_draws_the_same_weights_either_way(make, monkeypatch):
+    editor = Editor(make(), seed=1)
+    twin = editor.fork()
+    editor.reset()
+    monkeypatch.setattr(build, "can_cut_short", lambda: False)
+    twin.reset()
+    assert same(values(editor.model), values(twin.model))
+
+
+def test_layers_that_differ_only_in_name_stay_apart():
+    def twins():
+        return [layers.Dense(64, name=name) for name in "abc"] + [layers.Identity(name=name) for name in "de"]
+
+    model = keras.Sequential([keras.Input((64,)), *twins()])
+    editor = Editor(model)
+    assert editor.config == keras_config(model) == keras_config(editor.model)
+    assert [layer.path for layer in editor.model.layers[:3]] == list("abc")
+    again = [array(layer.kernel_initializer((3, 3))) for layer in editor.model.layers[:3]]
+    editor.reset()
+    for drawn in (again, values(editor.model)[::2]):
+        assert len({each.tobytes() for each in drawn}) == 3
 
 
 def test_a_keras_with_other_private_attributes_builds_the_long_way(monkeypatch):

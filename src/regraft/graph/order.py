@@ -82,6 +82,8 @@ def behind_outputs(graph: Graph) -> tuple[Sequence[Source], Sequence[Source]]:
 
 def in_keras_order(graph: Graph) -> Graph:
     """Lists the nodes as `model.operations` would: farthest from the outputs first, ties by first visit."""
+    if graph.memo.get("in Keras' order"):
+        return graph
     reached, left = behind_outputs(graph)
     depths: dict[Source, int] = {}
     layer_depths: dict[str, int] = {}
@@ -93,4 +95,6 @@ def in_keras_order(graph: Graph) -> Graph:
                 depths[ref.source] = depth + 1
     names = sorted({name: None for name, _ in reached}, key=layer_depths.__getitem__, reverse=True)
     unused = [name for name in graph.nodes if name not in layer_depths]
-    return graph.with_nodes(map(graph.nodes.__getitem__, names + unused))
+    ordered = graph.with_nodes(map(graph.nodes.__getitem__, names + unused))
+    ordered.memo.update({"behind outputs": (reached, left), "in Keras' order": True})
+    return ordered

@@ -206,14 +206,18 @@ class Graph:
         return self.nodes[source[0]].calls[source[1]]
 
     def with_node(self, node: Node) -> Graph:
-        return replace(self, nodes={**self.nodes, node.name: node})
+        graph, old = replace(self, nodes={**self.nodes, node.name: node}), self.nodes.get(node.name)
+        return graph._wired_like(self) if old is not None and old.calls is node.calls else graph
 
     def with_nodes(self, nodes: Iterable[Node]) -> Graph:
         """The same object if these are its nodes already, so that what is known of it stays."""
         listed = list(nodes)
         if len(listed) == len(self.nodes) and all(map(operator.is_, listed, self.nodes.values())):
             return self
-        return replace(self, nodes={node.name: node for node in listed})
+        graph = replace(self, nodes={node.name: node for node in listed})
+        pairs = zip(listed, self.nodes.values(), strict=False)
+        alike = len(listed) == len(self.nodes) and all(a.calls is b.calls and a.name == b.name for a, b in pairs)
+        return graph._wired_like(self) if alike else graph
 
     def rewired(self, change: Callable[[Ref], Ref], only: str | None = None) -> Graph:
         """`only` names the layer whose tensors `change` changes, if there is just one."""
@@ -234,7 +238,7 @@ class Graph:
 
     @cached_property
     def memo(self) -> dict[str, Any]:
-        """For what other modules work out from the graph alone."""
+        """For what other modules work out from the wiring alone. Graphs that are wired alike share it."""
         return {}
 
     def shelve(self) -> None:
@@ -244,6 +248,10 @@ class Graph:
         for node in self.nodes.values():
             if node.inner:
                 node.inner.shelve()
+
+    def _wired_like(self, other: Graph) -> Graph:
+        vars(self)["memo"] = other.memo
+        return self
 
     @cached_property
     def _by_path(self) -> Mapping[str, Node]:

@@ -11,7 +11,7 @@ from regraft.graph.structure import Node
 from regraft.keras_bridge.assembly import assemble
 from regraft.keras_bridge.check import build_alone, check
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables, describe_model, variables_in
-from regraft.keras_bridge.hollow import hollow
+from regraft.keras_bridge.hollow import Hollow, hollow
 from regraft.keras_bridge.innards import innards
 from regraft.keras_bridge.instantiate import instantiate, settle
 from regraft.keras_bridge.shells import in_no_scope
@@ -23,8 +23,12 @@ _verdict: list[bool] = []
 
 def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dict[str, Any]:
     """New variables for some of a layer's paths, from the layer's own initializers."""
-    layer, _, made, _ = build_alone(node, facts.first_call)
-    variables = {path: variable for path, variable in variables_of(layer).items() if path in paths}
+    mould = facts.spare.mould if facts.spare and can_cut_short() else None
+    undrawn, made = mould.undrawn() if mould else None, Hollow()
+    if undrawn is None:
+        layer, _, made, _ = build_alone(node, facts.first_call)
+        undrawn = variables_of(layer)
+    variables = {path: variable for path, variable in undrawn.items() if path in paths}
     for path, variable in variables.items():
         try:
             made.fill(variable)
@@ -67,7 +71,8 @@ def _mould_for(node: Node, facts: LayerFacts) -> Mould | None:
         return None
     mould: Mould | None = facts.spare.mould
     if mould is None:
-        mould = facts.spare.mould = mould_of(build_alone(node, facts.first_call)[0], facts.first_call)
+        layer, _, made, _ = build_alone(node, facts.first_call)
+        mould = facts.spare.mould = mould_of(layer, facts.first_call, bool(made.assigned))
     return mould
 
 

@@ -18,6 +18,7 @@ from regraft.keras_bridge.describe import serialize, spec_from
 from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
 from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
+from regraft.keras_bridge.lookalikes import Lookalikes
 from regraft.keras_bridge.safety import Claims, admit_node
 from regraft.keras_bridge.stamps import mould_of
 from regraft.keras_bridge.variables import describe_variables
@@ -128,6 +129,7 @@ class Checker:
     def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
         self._graph = graph
         self._claims: Claims = {}
+        self._lookalikes = Lookalikes()
         self._previous = previous.facts if previous else {}
         self._old_tensors = previous.tensors if previous else {}
         self._old_nodes = {node.identity: node for _, node in previous.graph.walk()} if previous else {}
@@ -189,12 +191,7 @@ class Checker:
         if facts is None:
             facts = self._previous.get(node.identity)
             if facts is None or facts.first_call != call or not _same_layer(self._old_nodes[node.identity], node):
-                admitted = admit_node(node, self._graph.paths[node.identity], self._claims)
-                facts = self._examine(admitted, call)
-                facts = replace(facts, spec=sharing(facts.spec, node.spec))
-                node = (
-                    node if _same_objects(node.objects, admitted.objects) else replace(node, objects=admitted.objects)
-                )
+                node, facts = self._learn(node, call)
             self.facts[node.identity] = facts
             node = node if node.spec is facts.spec else replace(node, spec=facts.spec)
         if facts.first_call == call:
@@ -204,8 +201,17 @@ class Checker:
         with hollow():
             return node, _call(node, self._layers[node.identity], call)
 
+    def _learn(self, node: Node, call: Any) -> tuple[Node, LayerFacts]:
+        facts = self._lookalikes.facts_for(node, call)
+        if facts is None:
+            admitted = admit_node(node, self._graph.paths[node.identity], self._claims)
+            facts = self._examine(admitted, call)
+            node = node if _same_objects(node.objects, admitted.objects) else replace(node, objects=admitted.objects)
+            self._lookalikes.note(node, facts)
+        return node, replace(facts, spec=sharing(facts.spec, node.spec))
+
     def _examine(self, node: Node, call: Any) -> LayerFacts:
-        layer, outputs, _, builds_alone = build_alone(node, call)
+        layer, outputs, made, builds_alone = build_alone(node, call)
         self._layers[node.identity] = layer
         try:
             entry = serialize(layer)
@@ -222,7 +228,7 @@ class Checker:
             outputs,
             describe_variables(layer),
             builds_alone,
-            Spare(mould) if not builds_alone and (mould := mould_of(layer, call)) else None,
+            Spare(mould) if not builds_alone and (mould := mould_of(layer, call, bool(made.assigned))) else None,
         )
 
     def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:

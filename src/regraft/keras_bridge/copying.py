@@ -4,6 +4,7 @@ Only what is known to be safe is copied or shared. Anything else could go on poi
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import inspect
@@ -38,19 +39,29 @@ class Uncopyable(Exception):
 class Copier:
     """Makes copies of `original`, each with other objects in the place of those that are `exchanged`."""
 
-    __slots__ = ("_steps", "_values")
+    __slots__ = ("_attributes", "_steps", "_values")
 
     def __init__(self, original: Any, exchanged: Sequence[Any], may_copy: Callable[[Any], bool]) -> None:
         """`may_copy` is asked about each layer or operation, the original included."""
         walk = _Walk(exchanged, may_copy)
         walk.slot(original)
         self._steps, self._values = _compiled(tuple(walk.steps)), tuple(walk.values)
+        self._attributes = _interned(walk.attributes)
 
     def __call__(self, *exchanged: Any) -> Any:
         made = [*exchanged, *self._values[len(exchanged) :]]
         for slot, make, arguments in self._steps:
             made[slot] = make(*arguments(made))
         return made[len(exchanged)]
+
+    def altered(self, change: Callable[[str, Any], Any]) -> "Copier":
+        """One whose copies have `change(name, value)` for each attribute that they would share with the original."""
+        twin, values = copy.copy(self), list(self._values)
+        for name, slot in self._attributes:
+            if values[slot] is not None:
+                values[slot] = change(name, values[slot])
+        twin._values = tuple(values)
+        return twin
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,6 +82,7 @@ class _Walk:
     def __init__(self, exchanged: Sequence[Any], may_copy: Callable[[Any], bool]) -> None:
         self.values: list[Any] = [None] * len(exchanged)
         self.steps: list[Step] = []
+        self.attributes: tuple[tuple[str, int], ...] = ()  # The slots of the last object to be filled: the original.
         self._slots = {id(each): slot for slot, each in enumerate(exchanged)}
         self._may_copy = may_copy
 
@@ -111,6 +123,7 @@ class _Walk:
             held["exclusions"] = self._shared(part.exclusions)
         slots = [held[name] if name in held else self.slot(value, name) for name, value in attributes.items()]
         self._step(_fill, [slot, self._shared(_interned(tuple(attributes))), *slots])
+        self.attributes = tuple(zip(attributes, slots, strict=True))
         return slot
 
     def _recipe(self, part: Any, attribute: str) -> tuple[Callable[..., Any], list[int]]:
@@ -171,8 +184,8 @@ def _is_constant(part: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _interned(names: tuple[str, ...]) -> tuple[str, ...]:
-    return names
+def _interned(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    return parts
 
 
 def _fill(empty: Any, names: tuple[str, ...], *values: Any) -> None:

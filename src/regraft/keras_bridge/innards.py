@@ -31,6 +31,8 @@ def innards(model: Any) -> list[Any]:
             return kind, plain(getattr(part, "tracker", None)), [(key, plain(part[key])) for key in sorted(part)]
         if isinstance(part, set):  # What it holds may be addresses, of objects that have no place yet.
             return kind, functools.partial(by_places, part)
+        if kind == "ListWrapper":
+            return kind, plain(list(part)), plain(part._trackable_children())
         if isinstance(part, list | tuple):
             return kind, plain(getattr(part, "tracker", None)), [plain(item) for item in part]
         if isinstance(part, types.MethodType):

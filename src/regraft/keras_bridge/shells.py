@@ -63,8 +63,7 @@ def _hold(model: Any, layers: Sequence[Any]) -> None:
         store[:0] = layers
         ids.update(map(id, layers))
     if model._layers is not store:
-        extend = list.extend if hasattr(model._layers, "tracker") else type(model._layers).extend
-        extend(model._layers, layers)
+        _extend(model._layers, layers)
 
 
 def _map_graph(model: Any) -> None:
@@ -102,8 +101,24 @@ def _map_graph(model: Any) -> None:
     by_depth = model._operations_by_depth
     for operation in first_reached:
         by_depth[operation_depths[operation]].append(operation)
+    _extend(model._operations, [each for depth in sorted(by_depth, reverse=True) for each in by_depth[depth]])
+
+
+def _extend(empty: Any, operations: Sequence[Any]) -> None:
+    """TensorFlow's list would copy itself for each item, and Keras' own would track each again."""
+    if type(empty).__name__ != "ListWrapper":
+        list.extend(empty, operations)
+        return
+    tracked = {str(at): each for at, each in enumerate(operations) if isinstance(each, keras.Layer)}
     with tracking.DotNotTrackScope():
-        model._operations.extend([each for depth in sorted(by_depth, reverse=True) for each in by_depth[depth]])
+        for each in (empty, *tracked.values()):
+            if "_self_update_uid" not in vars(each):
+                each._maybe_initialize_trackable()
+    reference = sys.modules["tensorflow"].__internal__.tracking.TrackableReference
+    empty._self_unconditional_checkpoint_dependencies.extend(map(reference, tracked, tracked.values()))
+    empty._self_unconditional_dependency_names.update(tracked)
+    empty._storage.extend(operations)
+    empty._update_snapshot()
 
 
 @functools.cache

@@ -5,7 +5,7 @@ checking built: it has no values and is in no model.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -14,20 +14,30 @@ from keras.src.utils import tracking
 
 from regraft.keras_bridge.copying import Copier, Uncopyable
 from regraft.keras_bridge.replays import Replay, replay_of
+from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import SETTINGS, take_settings, variables_of
 
 _settings_of = attrgetter(*SETTINGS)
+_new: Any = object.__new__
 _ON_TORCH = keras.backend.backend() == "torch"
 
 
 @dataclass(frozen=True, slots=True)
 class Mould:
-    """`placeholders` are the original's variables by path, and `replay` repeats its first call."""
+    """What copies of one layer are made from.
+
+    Attributes:
+        placeholders: The original's variables, by path.
+        replay: Repeats its first call, if that can be done.
+        assigns: Whether it wrote to a variable while it was built.
+    """
 
     copier: Copier
     placeholders: Mapping[str, Any]
     replay: Replay | None
     is_input: bool
+    has_sublayers: bool
+    assigns: bool
 
     def stamp(self, variables: Mapping[str, Any], path: str) -> Any:
         """A layer like the original that is in no model, and holds `variables`."""
@@ -50,22 +60,54 @@ class Mould:
             return self.replay.input_layer(self.copier)
         return self.copier(*self.placeholders.values())
 
+    def undrawn(self) -> dict[str, Any] | None:
+        """Variables with no values, as a new layer would have. None unless Keras' initializers alone fill them."""
+        initializers = [placeholder._initializer for placeholder in self.placeholders.values()]
+        stock = all(isinstance(each, keras.Initializer) and is_stock(type(each)) for each in initializers)
+        if self.assigns or self.has_sublayers or not stock:
+            return None
+        variables = {path: _new(type(placeholder)) for path, placeholder in self.placeholders.items()}
+        for variable, placeholder in zip(variables.values(), self.placeholders.values(), strict=True):
+            own = {
+                key: each.copy() if type(each) in (list, dict, set) else each for key, each in vars(placeholder).items()
+            }
+            vars(variable).update(own, _initializer=_reseeded(placeholder._initializer))
+        return variables
 
-def mould_of(layer: Any, first_call: Any) -> Mould | None:
+    def named(self, name: str) -> "Mould":
+        """For a layer with no sublayers, that differs in nothing but its name."""
+
+        def change(attribute: str, value: Any) -> Any:
+            if attribute in ("name", "_path"):
+                return name
+            if attribute == "_auto_config" and "name" in value.config:
+                return type(value)(**{**value.config, "name": name})
+            return _reseeded(value) if isinstance(value, keras.Initializer) else value
+
+        return replace(self, copier=self.copier.altered(change))
+
+
+def mould_of(layer: Any, first_call: Any, assigns: bool) -> Mould | None:
     """For a layer that has been called once, with `first_call`. The layer forgets that call."""
     if not _is_simple(layer):
         return None
     is_input, placeholders = isinstance(layer, keras.layers.InputLayer), variables_of(layer)
     try:
+        has_sublayers = isinstance(layer, keras.Layer) and bool(layer._layers)
         replay = replay_of(layer, first_call)
         if is_input and replay is None:
             return None
         exchanged = [layer.output] if is_input else list(placeholders.values())
         layer._inbound_nodes.clear()
         _ready_for_tracking(layer)
-        return Mould(Copier(layer, exchanged, _is_simple), placeholders, replay, is_input)
+        return Mould(Copier(layer, exchanged, _is_simple), placeholders, replay, is_input, has_sublayers, assigns)
     except (Uncopyable, AttributeError):
         return None
+
+
+def _reseeded(initializer: Any) -> Any:
+    """One that was given no seed has drawn its own, and would give the same values each time."""
+    return initializer.from_config(initializer.get_config())
 
 
 def _ready_for_tracking(layer: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -200,13 +201,13 @@ def _new_initializer(previous: Revision, place: Place) -> bool:
 def _taken_from(source: LiveVariables, places: list[Place], context: Context, copy: bool) -> dict[Key, Weight]:
     by_variable: dict[int, Weight] = {}
     weights = {}
-    for place in places:
-        variable = source.get(place.key)
-        if variable is not None and (tuple(variable.shape), variable.dtype) == (place.spec.shape, place.spec.dtype):
-            if id(variable) not in by_variable:
-                with context.allocating():
+    with context.allocating() if source else nullcontext():
+        for place in places:
+            variable = source.get(place.key)
+            if variable is not None and (tuple(variable.shape), variable.dtype) == (place.spec.shape, place.spec.dtype):
+                if id(variable) not in by_variable:
                     by_variable[id(variable)] = Weight(copy_of(variable) if copy else variable)
-            weights[place.key] = by_variable[id(variable)]
+                weights[place.key] = by_variable[id(variable)]
     return weights
 
 

@@ -41,6 +41,12 @@ class AxisMap:
         """Whether the axis now has wholly other channels."""
         return self.index is not None and not self.matches
 
+    @property
+    def only_grows(self) -> bool:
+        """Whether the old entries keep their places, and the new ones come after them."""
+        index, size = self.entries(), self.old_size
+        return len(index) > size == self.matches and bool(np.array_equal(index[:size], np.arange(size)))
+
     def entries(self) -> Any:
         return np.arange(self.old_size) if self.index is None else self.index
 

@@ -14,6 +14,9 @@ from regraft.weights.channels.maps import AxisMap
 
 def carried_value(old: Any, axes: Sequence[AxisMap], drawn: Any, gain: float = 1.0) -> Any:
     """A new unit has `drawn` incoming weights, and what the old units read from it is zero."""
+    moved = [at for at, axis in enumerate(axes) if axis.index is not None]
+    if len(moved) == 1 and gain == 1 and axes[moved[0]].only_grows:
+        return _grown(ops.cast(read(old), drawn.dtype), moved[0], axes[moved[0]].reads, drawn)
     value = ops.cast(_gathered(read(old), axes), drawn.dtype)
     value = value if gain == 1 else value * gain
     for reads in (True, False):
@@ -45,6 +48,12 @@ def carried_slots(
             value = ops.where(known, _gathered(value, own) * (gain if key in mirrors else 1.0), filler)
         slots[key] = copy_of(slot, value)
     return slots
+
+
+def _grown(value: Any, axis: int, reads: bool, drawn: Any) -> Any:
+    """The usual widening, which is several times quicker than gathering each entry."""
+    added = ops.convert_to_tensor(drawn)[(*[slice(None)] * axis, slice(value.shape[axis], None))]
+    return ops.concatenate([value, ops.zeros_like(added) if reads else added], axis)
 
 
 def _gathered(value: Any, axes: Sequence[AxisMap]) -> Any:

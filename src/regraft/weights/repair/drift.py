@@ -1,5 +1,6 @@
 """Where the edited model, with its weights carried over, no longer computes what the old one did."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -176,11 +177,13 @@ class Drift:
     def _is_fed_alike(self, step: Step, was: Step) -> bool:
         given = [self._equals.get(wire, ()) for wire in self._operands(step)]
         wanted = [self._origin(wire) for wire in was.inputs]
+        if len(given) == len(wanted) and all(map(operator.contains, given, wanted)):
+            return True
         if step.node.class_name == "Concatenate" and len(given) >= len(wanted):
             if not self._repeats_channels(step):
                 return all(any(wire in each for each in given) for wire in wanted)
-            given = given[: len(wanted)]
-        return len(given) == len(wanted) and all(wire in each for wire, each in zip(wanted, given, strict=True))
+            return all(map(operator.contains, given, wanted))
+        return False
 
     def _is_upset(self, step: Step, was: Step) -> bool:
         """Whether its input is another tensor, as against the same one with small errors from further up."""
