@@ -152,7 +152,7 @@ def case_checkpoints_forks_and_workspaces_come_back_mirrored():
         assert_same_weights(each.model, editor.model)
 
 
-def case_previews_pictures_and_exports_are_those_of_a_plain_model():
+def further_previews_pictures_and_exports_are_those_of_a_plain_model():
     editor, alone = opened(norm), Editor(plain(norm), (X, Y), batch_size=16, seed=0)
     regraft.transfer(editor, alone)
     assert editor.preview.remove("b").after == pytest.approx(alone.preview.remove("b").after, rel=1e-4)

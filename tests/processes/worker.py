@@ -7,11 +7,12 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 from models import mlp
 
-from regraft import Editor
+from regraft import EditError, Editor
 from regraft.insight.lens import Lens
 from regraft.training import rollback
 
@@ -45,6 +46,9 @@ with strategy.scope():
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 editor = Editor(model, (x[:71], y[:71]))
 editor.insert(layers.Dense(12, name="new"), after="a")
+editor.model.get_layer("a").bias.assign(np.full(16, index / 100))  # As if they had rounded a repair apart.
+with pytest.raises(EditError, match="several workers"):
+    editor.fit(background=True)
 editor.fit(verbose=0)
 if index == 0:  # None of this may wait for the other worker.
     editor.save(folder / "chief.regraft")
@@ -58,6 +62,5 @@ if index == 0:  # None of this may wait for the other worker.
 found["unseeded loss"] = editor.evaluate((x, y))["loss"]
 editor.data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(128).take(96).batch(32)
 assert editor.remove("b").refitted
-editor.fit(verbose=0)
 keep("unseeded", editor)
 np.savez(folder / f"worker_{index}.npz", **found)

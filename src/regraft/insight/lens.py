@@ -1,7 +1,7 @@
 """Looking into the live model. A look leaves no trace, and its results are strict JSON."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from regraft.data.sources import Source
 from regraft.errors import EditError, cause_of
@@ -33,25 +33,25 @@ class Lens:
 
     def thumbnails(self, paths: Sequence[str], size: int) -> dict[str, Picture]:
         """The main weight of each layer that has one."""
-        with self._trainer.turns.take():
+        with self._turn():
             index = self._study().index
             return {path: picture for path in paths if (picture := thumbnail(index, path, max(size, 1)))}
 
     def weights(self, path: str, size: int) -> list[WeightView]:
         """Each weight of one layer or nested model. Only the first 16 have a picture and a histogram."""
-        with self._trainer.turns.take():
+        with self._turn():
             return weight_views(self._study().index, path, max(size, 1))
 
     def rows(self) -> int:
         """How many rows `activations` can show: those of the held-out data, or else of the training data."""
-        with self._trainer.turns.take(), suppress(Exception):
+        with self._turn(), suppress(Exception):
             if source := self._shown_rows()[0]:
                 return row_count(source)
         return 0
 
     def activations(self, paths: Sequence[str], row: int, size: int) -> dict[str, Picture]:
         """Each layer's output for one row, in inference mode. A row that there is not gives nothing."""
-        with self._trainer.turns.take(), suppress(Exception):
+        with self._turn(), suppress(Exception):
             study, source = self._study(), self._shown_rows()[0]
             if source and 0 <= row < row_count(source):
                 return activations(study.index, study.passes, study.row(source, row), paths, max(size, 1))
@@ -59,7 +59,7 @@ class Lens:
 
     def health(self, paths: Sequence[str]) -> dict[str, Health]:
         """Gradient norms and shares of dead units, in training mode, on a fixed batch of the training data."""
-        with self._trainer.turns.take():
+        with self._turn():
             study = self._study()
             with suppress(Exception):
                 if source := training_rows(self._trainer) or held_out_rows(self._trainer):
@@ -71,7 +71,7 @@ class Lens:
 
     def outcome(self, output: int = 0) -> Outcome:
         """How the predictions of one output turn out. An output that there is not stands for the first."""
-        with self._trainer.turns.take():
+        with self._turn():
             study = self._study()
             ports = study.recipe.outputs
             names = (
@@ -92,6 +92,11 @@ class Lens:
                 cause = str(error) if isinstance(error, EditError) else f"The model cannot run. {cause_of(error)}"
                 outcome["reason"] = cause[:1].upper() + cause[1:]
             return outcome
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._trainer.turns.take(), self._trainer.live.context.placement.local():
+            yield
 
     def _study(self) -> Study:
         live, study = self._trainer.live, self._kept

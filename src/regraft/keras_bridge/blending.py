@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from regraft.keras_bridge.variables import read
+from regraft.keras_bridge.variables import beside, read
 
 F = TypeVar("F")
 Blend = Callable[[Sequence[Any], Sequence[Any], Any], None]
@@ -38,7 +38,11 @@ def outside_trace() -> Any:
 
 def value_for(target: Any, source: Any) -> Any:
     """A variable's value, a tensor or an array, in the target's dtype. No later write reaches it, or the source."""
-    value = source.value if isinstance(source, keras.Variable) else source
+    with beside(target):
+        return _value_for(target, source.value if isinstance(source, keras.Variable) else source)
+
+
+def _value_for(target: Any, value: Any) -> Any:
     match keras.backend.backend():
         case "tensorflow":
             value = sys.modules["tensorflow"].convert_to_tensor(value)  # Shares the buffer until either is written.
@@ -55,7 +59,8 @@ def read_all(variables: Sequence[Any]) -> list[Any]:
     if keras.backend.backend() != "tensorflow" or not variables or _any_distributed(variables):
         return [read(variable) for variable in variables]
     values = [variable.value for variable in variables]
-    return list(_tf_reader(tuple(value.dtype for value in values))._call_flat([value.handle for value in values], []))
+    with beside(variables[0]):
+        return list(_tf_reader(tuple(each.dtype for each in values))._call_flat([each.handle for each in values], []))
 
 
 def blender() -> Blend:

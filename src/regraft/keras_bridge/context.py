@@ -27,8 +27,8 @@ class Context:
         self._name_counts = dict(_name_counts())
         self.seed = seed
         self._random = None if seed is None else random.Random(seed)
-        self._placement = Placement.of(model)
-        self.device, self.strategy = self._placement.device, self._placement.strategy
+        self.placement = Placement.of(model)
+        self.device, self.strategy = self.placement.device, self.placement.strategy
         self.has_several_workers = has_several_workers(self.strategy)
 
     def twin(self) -> "Context":
@@ -49,13 +49,13 @@ class Context:
 
     def active(self) -> AbstractContextManager[None]:
         """Operations run, and new variables land, on the model's device or under its strategy."""
-        return self._within(self._placement.entered())
+        return self._within(self.placement.entered())
 
     allocating = active
 
     def local(self) -> AbstractContextManager[None]:
         """As `active`, but under no strategy. For looks and copies, which one worker may take without the others."""
-        return self._within(self._placement.local())
+        return self._within(self.placement.local())
 
     @contextmanager
     def _within(self, place: AbstractContextManager[None]) -> Iterator[None]:
@@ -100,7 +100,7 @@ class Context:
         global_state.set_global_attribute("object_name_uids", None)
         keras.config.set_dtype_policy("float32")
         try:
-            with _drawing_aside(), custom_objects(self._objects), self._placement.local():
+            with _drawing_aside(), custom_objects(self._objects), self.placement.local():
                 yield
         finally:
             keras.config.set_dtype_policy(policy)

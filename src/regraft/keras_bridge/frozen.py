@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.variables import nbytes, read
+from regraft.keras_bridge.variables import beside, brought_here, nbytes, read
 
 
 @dataclass(eq=False)
@@ -84,9 +84,14 @@ def distance(pairs: list[tuple[Frozen, Frozen]]) -> float:
     """How far the second of each pair is from the first, all together, as a share of the length of the first."""
     gap = length = 0.0
     for one, other in pairs:
-        first, second = (keras.ops.cast(each.tensor(), "float32") for each in (one, other))
-        gap += float(keras.ops.sum(keras.ops.square(second - first)))
-        length += float(keras.ops.sum(keras.ops.square(first)))
+        if one.on_host and other.on_host:
+            first, second = (each.value.astype(np.float32) for each in (one, other))
+            gap, length = gap + float(np.square(second - first).sum()), length + float(np.square(first).sum())
+            continue
+        with beside((other if one.on_host else one).value):
+            first, second = (keras.ops.cast(brought_here(each.tensor()), "float32") for each in (one, other))
+            gap += float(keras.ops.sum(keras.ops.square(second - first)))
+            length += float(keras.ops.sum(keras.ops.square(first)))
     return math.sqrt(gap / length) if length else math.inf if gap else 0.0
 
 

@@ -2,18 +2,22 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
 
 from regraft.errors import EditError, cause_of
+from regraft.keras_bridge.fetching import tensor_of
 from regraft.keras_bridge.hollow import Hollow, hollow
 from regraft.keras_bridge.placement import is_in_place
+from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import alias, copy_of, read
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 _NOT_STATE = ("_variables", "_trainable_variables", "_learning_rate")
 _AVERAGE = "_model_variables_moving_average"
+_BUILDS_HOLLOW: dict[object, bool] = {}
 
 ADAM_MOMENT = "_velocities"
 SECOND_MOMENTS = frozenset(
@@ -66,8 +70,12 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     vars(stand_in).update(vars(inner), _learning_rate=None)
     rate = inner._learning_rate
     constant = isinstance(rate, keras.Variable)
+    # Making two variables only to replace them would be half of the cost, and this runs in every edit.
+    borrows = share and is_stock(type(inner))
+    first_rate = rate if not constant else float if borrows else 0.0  # Keras makes no variable for a function.
     try:
-        fresh = type(inner).from_config({**stand_in.get_config(), "learning_rate": 0.0 if constant else rate})
+        with _lending(inner._iterations) if borrows else nullcontext():
+            fresh = type(inner).from_config({**stand_in.get_config(), "learning_rate": first_rate})
     except (TypeError, NotImplementedError) as error:
         raise EditError(
             f"each edit needs a new {type(inner).__name__}, so give it a get_config() that makes one. {cause_of(error)}"
@@ -75,6 +83,10 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     for name, value in vars(inner).items():  # Settings that its get_config leaves out.
         if name in vars(fresh) and name != "built" and name[0] != "_" and isinstance(value, bool | int | float | str):
             setattr(fresh, name, value)
+    if borrows and constant:
+        placeholder = object.__new__(type(rate))
+        alias(placeholder, rate)
+        fresh._learning_rate = placeholder
     for name in ("_iterations", "_learning_rate") if constant else ("_iterations",):
         alias(getattr(fresh, name), getattr(inner, name) if share else copy_of(getattr(inner, name)))
     if from_step_zero:
@@ -83,6 +95,18 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     if inner is optimizer:
         return fresh
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
+
+
+def _lending(counter: Any) -> AbstractContextManager[Any]:
+    """On TensorFlow, a step count that is made in here is this one."""
+    if keras.backend.backend() != "tensorflow":
+        return nullcontext()
+
+    def create(make: Any, **settings: Any) -> Any:
+        return counter.value if settings["name"] == counter.name else make(**settings)
+
+    scope: AbstractContextManager[Any] = sys.modules["tensorflow"].variable_creator_scope(create)
+    return scope
 
 
 def moved_here(optimizer: Any) -> Any:
@@ -143,6 +167,19 @@ def build_optimizer(
 
 
 def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
+    """Keras' own optimizers go by which settings are on and which kinds of weight there are, so they are tried once."""
+    inner = core(optimizer)
+    if not is_stock(type(inner)):
+        return _try_hollow(optimizer, weights)
+    switched_on = (name for name, value in vars(inner).items() if isinstance(value, bool | int | float) and value)
+    kinds = ((len(weight._shape), weight._dtype, weight.overwrite_with_gradient) for weight in weights)
+    case = type(optimizer), type(inner), frozenset(switched_on), frozenset(kinds)
+    if case not in _BUILDS_HOLLOW:
+        _BUILDS_HOLLOW[case] = _try_hollow(optimizer, weights)
+    return _BUILDS_HOLLOW[case]
+
+
+def _try_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
     """Tried on a stand-in, since a failure leaves an optimizer half built. Nadam fails, for one."""
     stand_in = successor(optimizer)
     try:
@@ -154,7 +191,7 @@ def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
 
 
 def step_count(optimizer: Any) -> int:
-    return int(keras.ops.convert_to_numpy(core(optimizer)._iterations))
+    return int(keras.ops.convert_to_numpy(tensor_of(core(optimizer)._iterations)))
 
 
 def schedule_of(optimizer: Any) -> Any | None:

@@ -1,9 +1,10 @@
 """Finding, copying and swapping `keras.Variable`s, all on the device."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -74,8 +75,14 @@ def describe_variables(layer: Any) -> dict[str, VariableSpec]:
 
 
 def nbytes(variable: Any) -> int:
-    dtype = "uint64" if variable.dtype == "string" else variable.dtype
-    return math.prod(variable.shape) * int(np.dtype(dtype).itemsize)
+    if isinstance(variable, keras.Variable):  # Its properties make a TensorShape and look for an autocast scope.
+        return math.prod(variable._shape) * _itemsize(variable._dtype)
+    return math.prod(variable.shape) * _itemsize(variable.dtype)
+
+
+@functools.cache
+def _itemsize(dtype: str) -> int:
+    return int(np.dtype("uint64" if dtype == "string" else dtype).itemsize)
 
 
 def read(variable: Any) -> Any:
@@ -83,11 +90,13 @@ def read(variable: Any) -> Any:
     value = variable.value
     match keras.backend.backend():
         case "tensorflow":
-            return value.read_value()  # Shares the buffer until the variable is next written.
+            # Shares the buffer until the variable is next written. `read_value` would copy it to the default device.
+            return value.value()
         case "torch":
             return value.detach().clone()
         case _:
-            return value.copy()  # JAX donates the variable's own buffer to the next step.
+            with beside(variable):
+                return value.copy()  # JAX donates the variable's own buffer to the next step.
 
 
 def gather(value: Any, index: Any, axis: int) -> Any:
@@ -99,7 +108,8 @@ def gather(value: Any, index: Any, axis: int) -> Any:
 
 def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        with beside(variable):
+            variable.assign(value)
 
 
 def copy_of(variable: Any, value: Any | None = None) -> Any:
@@ -125,8 +135,14 @@ def all_sound(variables: Sequence[Any]) -> bool:
     if not variables:
         return True
     with beside(variables[0]):
-        sums = [keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32"))) for variable in variables]
-        return bool((keras.ops.convert_to_numpy(keras.ops.stack(sums)) < 1e19).all())
+        return bool((keras.ops.convert_to_numpy(keras.ops.stack(list(map(_magnitude, variables)))) < 1e19).all())
+
+
+def _magnitude(variable: Any) -> Any:
+    if keras.backend.backend() == "tensorflow" and variable._dtype == "float32":
+        raw = sys.modules["tensorflow"].raw_ops  # Keras' operations spend several times as long on their arguments.
+        return raw.Sum(input=raw.Abs(x=read(variable)), axis=np.arange(len(variable._shape), dtype=np.int32))
+    return keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32")))
 
 
 def device_of(variable: Any) -> str:
@@ -178,9 +194,10 @@ def on_device(name: str) -> Any:
     return keras.device("cpu" if name == "cpu:0" and keras.backend.backend() == "torch" else name)
 
 
-def beside(variable: Any) -> Any:
-    """A scope in which operations run where the variable is. Outside one, it would be copied to the default device."""
-    return on_device(device_of(variable))
+def beside(held: Any) -> Any:
+    """A scope in which operations run where a variable or tensor is, so it is not copied to the default device."""
+    value = held.value if isinstance(held, keras.Variable) else held
+    return nullcontext() if isinstance(value, np.ndarray) else on_device(_device_name(value))
 
 
 def alias(placeholder: Any, variable: Any) -> None:

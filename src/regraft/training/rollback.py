@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from regraft.keras_bridge.optimizers import rate_variable
 from regraft.keras_bridge.replicas import is_on_several_workers, level_workers
-from regraft.keras_bridge.variables import all_sound, beside, read, write
+from regraft.keras_bridge.variables import all_sound, read, write
 
 SECONDS_BETWEEN_SNAPSHOTS = 30
 BATCHES_BETWEEN_SNAPSHOTS = 500
@@ -63,6 +63,5 @@ class Rollback:
         """Returns when the restored values are from."""
         snapshot = self._proven or self._candidate
         assert snapshot is not None
-        with beside(snapshot.variables[0]):
-            write(snapshot.variables, snapshot.values)
+        write(snapshot.variables, snapshot.values)
         return snapshot.when

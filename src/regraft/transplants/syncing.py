@@ -12,7 +12,7 @@ import numpy as np
 from regraft.errors import EditError, refusing
 from regraft.keras_bridge.blending import blender, fetch_state, is_tracing, outside_trace, read_all
 from regraft.keras_bridge.statistics import is_stale, layers_within, normalizers, refresh_statistics
-from regraft.keras_bridge.variables import own_variables
+from regraft.keras_bridge.variables import beside, own_variables
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Journal, Unwritten
 from regraft.transplants.anatomy import Part, check_is_model, part_of_model, part_of_revision
@@ -99,7 +99,7 @@ def _apply(target: _Side, source: _Side, values: list[Any], tau: Any) -> None:
         _check_statistics_agree(normalizers(target.marks), dict(zip(map(id, targets), sources, strict=True)))
         plan.blend(sources, targets, tau)
         return
-    with uninterrupted():
+    with uninterrupted(), beside(targets[0]):
         plan.blend(sources, targets, tau)
         if isinstance(target.owner, Surgery):
             _after_writing(target.owner)

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from regraft.errors import EditError, refusing, some
 from regraft.keras_bridge.blending import value_for
+from regraft.keras_bridge.placement import Placement
 from regraft.keras_bridge.statistics import layers_within, normalizers, refresh_statistics
 from regraft.keras_bridge.variables import copy_of, read, write
 from regraft.training.interrupts import uninterrupted
@@ -28,14 +30,17 @@ def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None)
             check_is_model(target, "target")
         if not isinstance(mapping, Mapping | None):
             raise EditError(f"a mapping is a dict {{target: source}}, but this is a {type(mapping).__name__}.")
-        origin = _read(source)
+        # A file's model is made beside the target, and not on the default device.
+        place = target.trainer.live.context.placement if isinstance(target, Surgery) else Placement.of(target)
+        with place.local() if isinstance(source, str | os.PathLike) else nullcontext():
+            origin = _read(source)
     action = f'transfer from "{origin.name}"'
     if isinstance(target, Surgery):
         return _into_editor(origin, target, mapping or {}, action)
     with refusing(action):
         matching, report = _plan(part_of_model(target, "target"), origin, mapping or {}, action)
     variables, values = _values(matching)
-    with uninterrupted():
+    with uninterrupted(), place.local():
         write(variables, values)
         refresh_statistics(target, normalizers(layers_within(target)))
     return report

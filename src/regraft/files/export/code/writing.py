@@ -47,7 +47,8 @@ def write_code(trainer: Trainer, path: Path) -> None:
     with replacing(path) as code_draft, replacing(weights) as weights_draft:
         code_draft.write_text(_joined([head, [body]]) + "\n", encoding="utf-8")
         named = weights_draft.with_name("draft.weights.h5")
-        model.save_weights(named)
+        with context.local():
+            model.save_weights(named)
         with h5py.File(named, "r+") as file:
             file.attrs[_OWNER] = ascii(path.name)
         named.replace(weights_draft)

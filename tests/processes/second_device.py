@@ -1,0 +1,228 @@
+"""An editor whose model is on the second of two CPU devices. The first stands for a GPU that must be left alone."""
+
+import contextlib
+import os
+import tempfile
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+
+import keras
+import numpy as np
+import pytest
+from apart import run_cases
+from keras import layers
+
+import regraft
+from regraft import Editor
+from regraft.insight.lens import Lens
+
+ON_JAX = keras.backend.backend() == "jax"
+if ON_JAX:
+    import jax
+else:
+    import tensorflow as tf
+    from tensorflow.python.framework import op_callbacks
+
+    # TensorFlow would refuse this if importing regraft had started its devices.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+X = np.random.default_rng(0).normal(size=(16, 6)).astype("float32")
+Y = X[:, :3].argmax(axis=1)
+
+
+def number_of(tensor):
+    return next(iter(tensor.devices())).id if ON_JAX else int(tensor.device[-1])
+
+
+def opened(**options):
+    with keras.device("cpu:1"):
+        hidden = [layers.Dense(8, "relu", name="a"), layers.BatchNormalization(name="norm"), layers.Dropout(0.1)]
+        model = keras.Sequential([keras.Input((6,)), *hidden, layers.Dense(8, name="b"), layers.Dense(3, name="out")])
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    return Editor(model, (X, Y), (X, Y), seed=0, **options)
+
+
+def tensors_of(editor):
+    surgery, model = editor._surgery, editor.model
+    cached = [each for weight in surgery.cache._retired for each in (weight.variable, *weight.slots.values())]
+    for variable in [*model.variables, *model.metrics_variables, *editor.optimizer.variables, *cached]:
+        yield variable.path, variable.value
+    for checkpoint in surgery.checkpoints.listing():
+        yield from ((checkpoint.name, part.value) for part in checkpoint.snapshot.parts() if not part.on_host)
+
+
+def assert_in_place(*editors):
+    for editor in editors:
+        assert editor.memory().device == "cpu:1"
+        assert not (strays := [name for name, tensor in tensors_of(editor) if number_of(tensor) != 1]), strays
+
+
+@contextlib.contextmanager
+def first_device_left_alone():
+    with first_device_watched() as lines:
+        yield
+    assert not lines, "\n".join(sorted(lines))
+
+
+@contextlib.contextmanager
+def first_device_watched():
+    """Gives the lines of regraft that ran an operation there, on any thread."""
+    lines = set()
+
+    def note(what):
+        if ours := [
+            each for each in traceback.extract_stack() if Path(regraft.__file__).parent in Path(each.filename).parents
+        ]:
+            lines.add(f"{what} in " + " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in ours[:-4:-1]))
+
+    def on_operation(kind, inputs, attributes, outputs, op_name=None, graph=None):
+        results = [] if graph else [each for each in outputs if each.device.endswith("CPU:0")]
+        if any(each.dtype not in (tf.variant, tf.string) for each in results) and "Iterator" not in str(kind):
+            note(kind)
+
+    if ON_JAX:
+        from jax._src import core
+
+        def bind(self, *arguments, **options):
+            results = original(self, *arguments, **options)
+            arrays = [each for each in jax.tree.leaves(results) if not isinstance(each, core.Tracer)]
+            if any(isinstance(each, jax.Array) and number_of(each) == 0 for each in arrays):
+                note(self.name)
+            return results
+
+        original, core.Primitive.bind = core.Primitive.bind, bind
+        try:
+            yield lines
+        finally:
+            core.Primitive.bind = original
+        return
+
+    def run(thread):
+        op_callbacks.add_op_callback(on_operation)
+        original(thread)
+
+    original, threading.Thread.run = threading.Thread.run, run
+    op_callbacks.add_op_callback(on_operation)
+    try:
+        yield lines
+    finally:
+        op_callbacks.remove_op_callback(on_operation)
+        threading.Thread.run = original
+
+
+def elsewhere(work, *arguments, **options):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *arguments, **options).result()
+
+
+def case_the_watch_and_the_check_can_fail():
+    editor = opened()
+    with first_device_watched() as lines:
+        elsewhere(Editor, editor.model.to_json())
+    assert lines
+    editor.model.get_layer("a").bias._value = keras.Variable(np.zeros(8, "float32")).value
+    with pytest.raises(AssertionError, match="a/bias"):
+        assert_in_place(editor)
+
+
+def case_edits_training_and_undo_stay_on_the_device():
+    with first_device_left_alone():
+        editor = opened()
+        editor.fit(verbose=0)
+        assert_in_place(editor)
+        assert editor.update("a", units=12).resized
+        assert elsewhere(editor.insert, layers.Dense(5, name="new"), after="b").new
+        assert elsewhere(editor.remove, "b").refitted
+        editor.preview.update("a", units=4)
+        assert_in_place(editor)
+        editor.fit(background=True)
+        editor.wait()
+        elsewhere(editor.evaluate)
+        elsewhere(editor.predict, X)
+        assert_in_place(editor)
+        assert editor.memory().cached_bytes
+        for _ in range(3):
+            elsewhere(editor.undo)
+        assert_in_place(editor)
+
+
+def case_checkpoints_forks_and_syncs_stay_on_the_device():
+    with first_device_left_alone():
+        editor = opened()
+        assert editor.optimizer.built
+        elsewhere(editor.checkpoint, "one")
+        editor.reset()
+        elsewhere(editor.rewind, "one")
+        fork, control = elsewhere(editor.fork), elsewhere(editor.fork, reset=True)
+        assert_in_place(editor, fork, control)
+        editor.compare("one", control)
+        regraft.sync(editor, control, tau=0.5)
+        regraft.sync(editor.model, control.model)
+        regraft.transfer(editor, fork)
+        regraft.transfer(editor, control.model)
+        assert_in_place(editor, fork, control)
+
+
+def case_what_was_made_on_the_first_device_is_brought_over():
+    editor, layer = opened(), layers.Dense(8, name="built")
+    layer.build((None, 8))
+    editor.insert(layer, after="a")
+    editor.compile(optimizer := keras.optimizers.SGD(0.5, momentum=0.9))
+    assert (editor.optimizer, editor.learning_rate) == (optimizer, 0.5)
+    assert_in_place(editor)
+
+
+def further_what_was_moved_to_the_host_comes_back_to_the_device():
+    with first_device_left_alone():
+        editor = opened(cache_bytes=0)
+        editor.checkpoint("one")
+        editor.reset()
+        editor.checkpoint("two")
+        assert editor.compare("one", "two").moved["a"] > 0
+        editor.rewind("one")
+        assert_in_place(editor)
+        editor.undo()
+        editor.remove("b")
+        assert "Could not bring back" in editor.undo().notes[0]
+        assert_in_place(editor)
+
+
+def further_pictures_and_files_leave_the_first_device_alone():
+    with first_device_left_alone(), tempfile.TemporaryDirectory() as name:
+        editor, folder = opened(), Path(name)
+        editor.update("a", units=3000)
+        lens = Lens(editor._trainer)
+        assert elsewhere(lens.weights, "a", 8)
+        assert elsewhere(lens.activations, ["a"], 0, 8)
+        assert elsewhere(lens.health, ["a"])
+        assert elsewhere(lens.outcome)["reason"] is None
+        assert editor.widget is not None
+        editor.save(folder / "m.regraft")
+        for file in ("m.keras", "m.py", "m.weights.h5"):
+            editor.export(folder / file)
+        for file in ("m.keras", "m.regraft", "m.weights.h5"):
+            regraft.transfer(folder / file, editor)
+        with keras.device("cpu:1"):
+            others = [regraft.load(folder / "m.regraft"), Editor(folder / "m.keras"), Editor(None, (X, Y))]
+        for other in others:
+            other.insert(layers.Dense(3))
+        assert_in_place(editor, *others)
+
+
+def further_averaged_weights_and_schedules_stay_on_the_device():
+    editor = opened()
+    editor.compile(keras.optimizers.AdamW(use_ema=True))
+    with first_device_left_alone():
+        editor.learning_rate = keras.optimizers.schedules.CosineDecay(0.1, 10)
+        editor.fit(verbose=0)
+    assert_in_place(editor)
+
+
+if __name__ == "__main__":
+    run_cases(globals())
