@@ -171,8 +171,9 @@ def test_a_revision_that_has_lost_its_moulds_builds_the_same_model(monkeypatch):
     editor = Editor(mlp(optimizer=None))
     first, before = editor._surgery.revision, innards(built(editor, monkeypatch, True))
     editor.update("hidden_2", units=3)
-    first.shelve(editor._surgery.revision)
+    editor.update("hidden_2", units=4)
     lost = {path for path, node in first.checked.graph.walk() if first.checked.facts[node.identity].template is None}
     assert lost == {"hidden_2", "hidden_3"}
+    editor.undo()
     editor.undo()
     assert innards(built(editor, monkeypatch, True)) == before

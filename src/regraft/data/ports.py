@@ -55,6 +55,8 @@ class Ports:
         if earlier is None:
             return Ports(structure, tuple(new))
         past, older = earlier.each, earlier.earlier
+        if [(port.source, port.names[0]) for port in new] == [(port.source, port.names[0]) for port in past]:
+            return Ports(structure, past, older)
         pairs = []
         for ports in (earlier, *older):
             both = list(itertools.product(new, ports.each))

@@ -101,13 +101,11 @@ class CheckedGraph:
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
     dialect: Dialect
 
-    def shelve(self, in_use: "CheckedGraph | None") -> None:
-        """Lets go of what can be worked out again, other than the moulds that `in_use` needs."""
+    def shelve(self, in_use: "Sequence[CheckedGraph]") -> None:
+        """Lets go of what can be worked out again, other than the moulds that graphs `in_use` need."""
         self.graph.shelve()
-        if in_use is None:
-            return
         for identity, facts in self.facts.items():
-            if facts.spare and in_use.facts.get(identity) is not facts:
+            if facts.spare and not any(other.facts.get(identity) is facts for other in in_use):
                 facts.spare.mould = None
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:

@@ -3,12 +3,16 @@
 from regraft.errors import some
 from regraft.graph.flat import Flat, Wire
 from regraft.graph.structure import Node
+from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.masks import Masks, makes_mask, masks_in
 from regraft.weights.revision import Revision
 
 
-def masks_of(revision: Revision) -> Masks:
-    return masks_in(revision.flat) if any(makes_mask(node) for _, node in revision.checked.graph.walk()) else Masks()
+def masks_of(revision: Revision, context: Context) -> Masks:
+    if not any(makes_mask(node) for _, node in revision.checked.graph.walk()):
+        return Masks()
+    with context.active():
+        return masks_in(revision.flat)
 
 
 def quiet_damage(before: Revision, after: Revision, then: Masks, now: Masks) -> list[str]:

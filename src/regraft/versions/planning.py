@@ -88,8 +88,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
         notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
     if draft.only(Rename, Reset, SetTrainable):
         return Repair(plain, notes=notes + [CHANGED] * (repairs and draft.has(Reset)))
-    with live.context.active():
-        masks = masks_of(before), masks_of(plain)
+    masks = masks_of(before, live.context), masks_of(plain, live.context)
     notes += quiet_damage(before, plain, *masks)
     if not repairs:
         return Repair(plain, notes=notes)

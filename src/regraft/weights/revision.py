@@ -84,7 +84,8 @@ class Revision:
     def following(self, previous: Revision, places: list[Place]) -> Revision:
         """Lets it start its studies from those of `previous`, for as long as that holds them."""
         earlier = dict(vars(previous).get("_earlier", {}))
-        earlier |= {name: weakref.ref(study) for name in ("flat", "survey") if (study := vars(previous).get(name))}
+        studies = {name: vars(previous).get(name) for name in ("checked", "flat", "survey")}
+        earlier |= {name: weakref.ref(study) for name, study in studies.items() if study}
         vars(self).update(places={place.key: place for place in places}, _earlier=earlier)
         return self
 
@@ -94,11 +95,14 @@ class Revision:
         vars(revision).update({name: vars(self)[name] for name in known})
         return revision
 
-    def shelve(self, present: Revision | None = None) -> None:
-        """Lets go of what can be worked out again, since undo may hold many revisions. What `present` needs stays."""
+    def shelve(self, present: Revision) -> None:
+        """Lets go of what can be worked out again, since undo may hold many revisions.
+
+        What `present` needs stays, and so does what the revision before that needs: undo often comes next.
+        """
         for name in _STUDIES:
             vars(self).pop(name, None)
-        self.checked.shelve(present.checked if present else None)
+        self.checked.shelve([each for each in (present.checked, present._earlier_study("checked")) if each])
 
     def _earlier_study(self, name: str) -> Any:
         reference = vars(self).get("_earlier", {}).get(name)

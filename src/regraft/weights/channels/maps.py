@@ -95,7 +95,10 @@ class Maps:
         then, now, reads = layout_of(old), layout_of(new), isinstance(new, Reads)
         if then == now and self.old.ties.resolve(then) == self.new.ties.resolve(now):
             return AxisMap(None, size_of(then), reads)
-        before, after = self._old_labels(self.old.ties.resolve(then)), self._new_labels(now)
+        root, kept = self.old.ties.resolve(then), self._kept_whole(now)
+        if kept is not None and isinstance(root, Units) and not (root.minor or kept.minor):  # No labels are needed.
+            return AxisMap(None if kept == root else np.full(kept.size, -1), size_of(then), reads)
+        before, after = self._old_labels(root), self._new_labels(now)
         return AxisMap(None if np.array_equal(before, after) else _matched(before, after), size_of(then), reads)
 
     def repeats_channels(self, new: Layout) -> bool:
@@ -106,6 +109,14 @@ class Maps:
     def _before(self, units: Units) -> Units | None:
         was = self.old.units.get((self._heirs.get(units.owner, units.owner), units.name))
         return None if was is None or (units.owner in self._foreign and was.size != units.size) else was
+
+    def _kept_whole(self, layout: Layout) -> Units | None:
+        """The old units whose labels a new axis has, if it has all of them and no others."""
+        if not isinstance(layout, Units) or layout in self._passing or self.new.ties.resolve(layout) is not layout:
+            return None
+        was = self._before(layout)
+        root = self.old.ties.resolve(was) if was is not None and was.size == layout.size > 0 else None
+        return root if isinstance(root, Units) else None
 
     def _old_labels(self, layout: Layout) -> Any:
         if isinstance(layout, Units | Fixed):
