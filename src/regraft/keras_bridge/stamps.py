@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from keras.src.utils import tracking
 
-from regraft.keras_bridge.copying import Copier, Uncopyable
+from regraft.keras_bridge.copying import Copier
 from regraft.keras_bridge.replays import Replay, replay_of
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import SETTINGS, take_settings, variables_of
@@ -101,7 +101,7 @@ def mould_of(layer: Any, first_call: Any, assigns: bool) -> Mould | None:
         layer._inbound_nodes.clear()
         _ready_for_tracking(layer)
         return Mould(Copier(layer, exchanged, _is_simple), placeholders, replay, is_input, has_sublayers, assigns)
-    except (Uncopyable, AttributeError):
+    except Exception:  # It is `Uncopyable`, or this Keras has other private attributes.
         return None
 
 
