@@ -123,9 +123,11 @@ class HostWatch(ExitStack):
 
         return watched
 
-    def _after_operation(self, kind: Any, inputs: Any, attributes: Any, outputs: Any, **where: Any) -> None:
+    def _after_operation(
+        self, kind: Any, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
         """TensorFlow quietly runs on the host what the device has no kernel for, and copies the inputs there."""
-        if where.get("graph") is None and any(each.device.endswith("CPU:0") for each in outputs or ()):
+        if graph is None and any(each.device.endswith("CPU:0") for each in outputs or ()):
             sent = [each for each in inputs if str(getattr(each, "device", "")).lower().endswith(self._device)]
             self._watched(lambda _: None)(sent)
 

@@ -1,6 +1,7 @@
-"""An editor under a MirroredStrategy over two of three logical CPU devices. Nothing is called inside its scope."""
+"""An editor under a MirroredStrategy over two of three logical CPU devices. Calls come from outside its scope."""
 
 import tempfile
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import tensorflow as tf
 from apart import run_cases
 from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
+from page import Page
 
 import regraft
 from regraft import EditError, Editor
@@ -207,6 +209,45 @@ def case_what_cannot_be_distributed_is_refused():
     batches = STRATEGY.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices((X, Y)).batch(16))
     with pytest.raises(EditError, match="splits each batch"):
         Editor(mirrored(), batches)
+
+
+def further_the_widget_edits_and_trains_from_its_own_threads():
+    editor = opened(norm)
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as elsewhere:
+        page = Page(editor, patch)
+
+        def ask(kind, **fields):
+            return elsewhere.submit(page.ask, kind, **fields).result()
+
+        page.watch(paths=["a"], outcome=0)
+        assert ask("fitting", sources=["a"])
+        ask("train", epochs=10**6)
+        ask("insert", class_name="Dense", settings={"units": 5}, after="a", before=None)
+        ask("set", name="learning_rate", value=0.01)
+        epochs = len(editor.history.get("loss", ()))
+        while len(editor.history.get("loss", ())) < epochs + 2 and editor._trainer.progress.state != "idle":
+            time.sleep(0.05)
+        editor.stop()
+    editor.wait()
+    assert len(editor.history["loss"]) >= epochs + 2
+    assert editor.model.get_layer("b").kernel.shape == (5, 8)
+    assert_mirrored(editor)
+
+
+def further_everything_works_inside_the_scope_too():
+    with STRATEGY.scope():
+        editor = Editor(plain(norm), (X, Y), (X, Y), batch_size=16)
+        editor.fit(verbose=0)
+        assert editor.preview.remove("b").after
+        editor.checkpoint("one")
+        editor.remove("b")
+        editor.rewind("one")
+        editor.fit(verbose=0)
+        assert editor.evaluate()["loss"] == pytest.approx(editor.history["val_loss"][-1])
+        assert editor.predict(X).shape == (39, 3)
+        editor.model.fit(X, Y, batch_size=16, verbose=0)
+        editor.fit(verbose=0)
+    assert_mirrored(editor)
 
 
 def further_a_last_batch_of_one_row_trains():

@@ -1,7 +1,9 @@
 """An editor whose model is on the second of two CPU devices. The first stands for a GPU that must be left alone."""
 
 import contextlib
+import gc
 import os
+import sys
 import tempfile
 import threading
 import traceback
@@ -213,6 +215,20 @@ def further_pictures_and_files_leave_the_first_device_alone():
         for other in others:
             other.insert(layers.Dense(3))
         assert_in_place(editor, *others)
+
+
+def further_the_gpu_check_runs_there_and_sees_work_on_the_host():
+    sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+    import gpu_check
+    import probes
+
+    gc.freeze()
+    assert gpu_check.main(["--device", "cpu:1", "--width", "128", "--rounds", "0"]) == 0
+    if not ON_JAX:
+        weight = opened().model.get_layer("a").kernel.value.value()
+        with probes.HostWatch("cpu:1") as watch, tf.device("cpu:0"):
+            tf.square(weight)
+        assert [size for size, _ in watch.crossings] == [6 * 8 * 4]
 
 
 def further_averaged_weights_and_schedules_stay_on_the_device():
