@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import keras
-from rebuild import seconds
+from timing import seconds
 
 import regraft
 
