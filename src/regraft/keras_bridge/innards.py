@@ -56,9 +56,10 @@ def innards(model: Any) -> list[Any]:
 
     found = []
     for each in objects:
-        # A layer's path is where it was built, which for a copy is outside the model.
-        skipped = () if each is model else ("_path", "_parent_path")
-        found.append(
-            (type(each), [(key, plain(value)) for key, value in sorted(vars(each).items()) if key not in skipped])
-        )
+        attributes = dict(vars(each))
+        if each is not model:  # A layer's path is where it was built, which for a copy is outside the model.
+            attributes.update(_path=None, _parent_path=None)
+        if "_tracked" in attributes:  # A name is in it as often as that attribute was assigned.
+            attributes["_tracked"] = set(attributes["_tracked"])
+        found.append((type(each), [(key, plain(value)) for key, value in sorted(attributes.items())]))
     return list(finished(found))
