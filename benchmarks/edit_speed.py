@@ -40,7 +40,11 @@ def built(targets: Targets) -> None:
     """From an edit to the built and compiled model."""
     for name, (make, edit_of) in CASES.items():
         model = make()
-        editors = {"regraft": editor_of(model), "regraft, with moments": editor_of(model)}
+        editors = {
+            "regraft, not compiled": Editor(model),
+            "regraft": editor_of(model),
+            "regraft, with moments": editor_of(model),
+        }
         assert editors["regraft, with moments"].optimizer.built
         took = show_medians(f"{name}, {model.count_params():,} parameters", time_builds(model, edit_of, editors))
         faster = {peer: took[peer] / took["regraft"] for peer in PEERS}

@@ -251,7 +251,7 @@ class Surgery:
         restored, rates, untrained = restored_in(after, self.cache), None, live.course.just_edited
         here = self._room.attempt(lambda: self._let_go(step))
         self.checkpoints.note_edit(action, draws or live.context.draws)
-        departure = Departure(live.step_count, live.course.token, whole=there is not None)
+        departure = Departure(live.journal.step, live.course.token, whole=there is not None)
         if there is None:
             live.switch(after, step.same_architecture)
             live.course.just_edited = step.untrained
