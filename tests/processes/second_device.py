@@ -52,7 +52,8 @@ def opened(**options):
 
 def tensors_of(editor):
     surgery, model = editor._surgery, editor.model
-    cached = [each for weight in surgery.cache._retired for each in (weight.variable, *weight.slots.values())]
+    weights = [weight for step in (*surgery.undoable, *surgery.redoable) for weight in step.revision.weights.values()]
+    cached = [each for weight in weights for each in (weight.variable, *weight.slots.values()) if each is not None]
     for variable in [*model.variables, *model.metrics_variables, *editor.optimizer.variables, *cached]:
         yield variable.path, variable.value
     for checkpoint in surgery.checkpoints.listing():
