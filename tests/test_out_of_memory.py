@@ -10,6 +10,7 @@ from models import mlp, same, state, values
 from regraft import EditError, Editor
 from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.steps import Stepper
+from regraft.weights.repair.fitting import Fitting
 
 
 def real_error():
@@ -87,6 +88,19 @@ def test_an_edit_that_still_finds_no_room_changes_nothing(laden, device):
     device.is_full = lambda: False
     editor.undo()
     assert state(editor) == before
+
+
+def test_a_refit_that_runs_out_is_tried_again_and_not_left_out(laden, monkeypatch):
+    editor, _ = laden
+    errors, fit = [real_error()], Fitting.fit
+
+    def fails_once(*args):
+        if errors:
+            raise errors.pop()
+        return fit(*args)
+
+    monkeypatch.setattr(Fitting, "fit", fails_once)
+    assert "out/kernel" in editor.remove("hidden_3").refitted and not errors
 
 
 def test_an_assigned_config_brings_back_weights_that_had_to_leave_the_device(few, device):

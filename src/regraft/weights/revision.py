@@ -225,7 +225,7 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
         raise EditError(
             f'"{largest.path}" would have shape {largest.spec.shape}. The new weights need {needed / 2**30:,.1f} GiB, '
             f"and {free / 2**30:,.1f} GiB is free."
-        )
+        ) from (MemoryError() if needed < psutil.virtual_memory().total else None)  # Making room may be enough.
     weights: dict[Key, Weight] = {}
     shared: dict[Hashable, Weight] = {}
     by_layer: dict[int, list[Place]] = {}

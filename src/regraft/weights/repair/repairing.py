@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
-from regraft.errors import cause_of
+from regraft.errors import EditError, cause_of
 from regraft.graph.settings import setting_at
+from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.variables import copy_of
 from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
@@ -46,7 +47,7 @@ def repair(
         try:
             fitting = Fitting(lineage, drift, starts, old, sample)
         except Exception as error:  # The user's layers run here, on the user's data.
-            failure = cause_of(error)
+            failure = _why_no_refit(error)
     if narrowed := lineage.maps.narrowed():
         choices = dict(fitting.choices(narrowed)) if fitting else {}
         for key in narrowed.keys() - choices.keys():
@@ -61,11 +62,20 @@ def repair(
         try:
             fitted = fitting.fit(draft.revision().variables(), passages)
         except Exception as error:
-            failure = cause_of(error)
+            failure = _why_no_refit(error)
     draft.refit(fitted.values, lineage.carried)
     draft.carry_slots(passages, mirrors)
     rows = fitting.rows if fitting else None if sample is None else 0
     return Repair(draft.revision(), draft.fates, notes_on(lineage, starts, drift, draft.drawn(), fitted, rows, failure))
+
+
+def _why_no_refit(error: Exception) -> str:
+    """Lack of memory is no reason to go without: the edit makes room, and tries again."""
+    if exhaustion_in(error):
+        raise EditError(
+            f"The refit does not fit; set editor.repair = False to do without. {cause_of(error)}"
+        ) from error
+    return cause_of(error)
 
 
 class _Draft:
