@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -20,6 +20,7 @@ _AVERAGE = "_model_variables_moving_average"
 _BUILDS_HOLLOW: dict[object, bool] = {}
 
 ADAM_MOMENT = "_velocities"
+_ADAM_SLOTS = {"momentum": "_momentums", "velocity": ADAM_MOMENT}
 SECOND_MOMENTS = frozenset(
     {ADAM_MOMENT, "_velocity_hats", "adam_velocities", "_u", "_v", "_r", "_c"}
     | {"_accumulators", "_accumulated_grads", "_accumulated_delta_vars"}
@@ -146,7 +147,7 @@ def build_optimizer(
     inner._exclude_from_weight_decay = excluded | set(getattr(inner, "_exclude_from_weight_decay", ()))
     made = Hollow()
     if _builds_hollow(optimizer, weights):
-        with hollow() as made:
+        with hollow() as made, _moments_handed_over(inner, earlier):
             optimizer.build(list(weights))
     else:
         optimizer.build(list(weights))
@@ -164,6 +165,26 @@ def build_optimizer(
                 keras.ops.full(variable.shape, keras.ops.cast(typical[key], variable.dtype), variable.dtype)
             )
     made.fill_rest()
+
+
+@contextmanager
+def _moments_handed_over(optimizer: Any, earlier: Callable[[Any, str], Any | None]) -> Iterator[None]:
+    """Adam gets the moments that there are, since making placeholders for them would be most of a build."""
+    make = optimizer.add_variable_from_reference
+
+    def find(reference_variable: Any, name: str | None = None, **settings: Any) -> Any:
+        kept = earlier(reference_variable, _ADAM_SLOTS[name]) if name in _ADAM_SLOTS else None
+        if kept is None or tuple(kept.shape) != tuple(reference_variable.shape):
+            return make(reference_variable, name=name, **settings)
+        optimizer._track_variable(kept)
+        return kept
+
+    if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW):
+        vars(optimizer)["add_variable_from_reference"] = find
+    try:
+        yield
+    finally:
+        vars(optimizer).pop("add_variable_from_reference", None)
 
 
 def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:

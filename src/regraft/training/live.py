@@ -57,7 +57,7 @@ class LiveModel:
         self.known_rate: float | None = _DEFAULT_RATE
         self.journal = Journal(Prologue.of(revision.checked.graph))
         self.spares = Spares()
-        self.room = Room(context.device)
+        self.room = Room(context.device, may_retry=not context.has_several_workers)
         self._cache = cache
         self._half_built: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
         self._model: Any | None = None

@@ -13,20 +13,21 @@ T = TypeVar("T")
 class Room:
     """`clear` takes off the device all that the present model does not need. Callers hold a turn."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, may_retry: bool) -> None:
+        """One of several workers may not: the others would not repeat their side of what it does."""
         self.clear: Callable[[], None] = lambda: None
         self._device = device
-        self._is_trying = False
+        self._may_retry = may_retry
 
     def attempt(self, work: Callable[[], T]) -> T:
         """`work` must leave nothing changed when it fails. Of attempts within each other, the outermost tries again."""
-        if self._is_trying:
+        if not self._may_retry:
             return work()
-        self._is_trying = True
+        self._may_retry = False
         try:
             return self._twice(work)
         finally:
-            self._is_trying = False
+            self._may_retry = True
 
     def make(self) -> None:
         """Not within an `except`, whose traceback holds what the failed work had allocated."""

@@ -41,8 +41,10 @@ class Freezer:
         for weight in revision.tags:
             if weight not in done:
                 last = self._last.get(weight, {})
-                slots = {key: Frozen.of(slot, last.get(key)) for key, slot in weight.slots.items()}
                 value = Frozen.of(weight.variable, last.get(_VALUE))
+                if _VALUE in last and value is not last[_VALUE]:
+                    last = {}  # It has trained, so comparing its slots is not worth the time.
+                slots = {key: Frozen.of(slot, last.get(key)) for key, slot in weight.slots.items()}
                 done[weight] = FrozenWeight(value, slots, weight.skips_decay, weight.guessed_moments)
         return {key: done[weight] for key, weight in revision.weights.items()}
 
