@@ -195,12 +195,12 @@ def aging(targets: Targets) -> None:
     """1,000 edits with no undo, each to a pair of widths that the model has not had, and the built model."""
     editor, times = editor_of(mlp()), []
     assert editor.optimizer.built
-    for number in range(1020):
+    for number in range(1047):
         outer, inner = divmod(number, 32)
-        edit = Edit("hidden_1", 96 + outer + inner) if inner else Edit("hidden_0", 96 + outer)
+        edit = Edit("hidden_1", 96 + inner) if inner else Edit("hidden_0", 96 + outer)
         start = time.perf_counter()
         rebuilt(editor, edit)
         times.append(time.perf_counter() - start)
-    early, late = show_medians("20 edits", {"from the 10th": times[9:29], "from the 1,000th": times[999:1019]}).values()
+    early, late = show_medians("48 edits", {"from the 10th": times[9:57], "from the 1,000th": times[999:]}).values()
     print(f"  The mean of all is {1000 * statistics.mean(times):.1f} ms, and the slowest {1000 * max(times):.0f} ms")
     targets.at_most("the 1,000th over the 10th", late / early, 1.2)

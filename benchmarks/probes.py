@@ -70,7 +70,7 @@ def bytes_in_use(device: str) -> int:
 def _held_by_python() -> dict[int, int]:
     """Each buffer's bytes, by its address."""
     if BACKEND == "torch":
-        found = [each for each in gc.get_objects() if issubclass(type(each), LIBRARY.Tensor)]
+        found = [each for each in gc.get_objects() if type(each) in (LIBRARY.Tensor, LIBRARY.nn.Parameter)]
         stores = [each.untyped_storage() for each in found if each.device.type != "meta" and not each.is_sparse]
         return {each.data_ptr(): each.nbytes() for each in stores}
     eager, variable = LIBRARY.__internal__.EagerTensor, type(LIBRARY.Variable(0.0))

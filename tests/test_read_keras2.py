@@ -15,6 +15,7 @@ from samples import sample
 
 from regraft import Editor, FormatError, read_model
 
+on_tensorflow = keras.backend.backend() == "tensorflow"
 k = pytest.importorskip("tf_keras")
 tf = pytest.importorskip("tensorflow")
 L = k.layers
@@ -126,7 +127,7 @@ def test_published_bare_config_with_channels_first(tmp_path):
     # XLA runs channels_first on any CPU.
     expected = tf.function(old, jit_compile=True)(x)
     model = read_model(path, weights=tmp_path / "w.h5")
-    assert_gives(tf.function(model, jit_compile=True), x, expected)
+    assert_gives(tf.function(model, jit_compile=True) if on_tensorflow else model, x, expected)
 
 
 def test_a_gru_from_before_reset_after(tmp_path):
@@ -311,6 +312,7 @@ def test_what_keras_3_cannot_compute_is_refused(layer, cause):
         read_model(k.Sequential([k.Input((4, 3)), layer()]).to_json())
 
 
+@pytest.mark.skipif(not on_tensorflow, reason="Only TensorFlow takes text into a model.")
 def test_an_adapted_vocabulary_comes_along(tmp_path):
     words = L.TextVectorization(output_sequence_length=3)
     words.adapt(["a b b c c c"])

@@ -96,11 +96,11 @@ class Values:
 
     def _path(self, name: str, entry: Json, objects: Mapping[str, Any], owner: str) -> str:
         """How code names a class or function."""
-        if (own := objects.get(name) or keras.saving.get_registered_object(name)) is not None:
-            return self.names.of_object(own, owner)
         module = str(entry.get("module"))
         if module.startswith("keras.src.backend.torch.optimizers."):  # Keras swaps these in for its public classes.
             module = "keras.optimizers"
+        elif (own := objects.get(name) or keras.saving.get_registered_object(name)) is not None:
+            return self.names.of_object(own, owner)
         first, *rest = parts = [*module.split("."), name]
         if first != "keras" or not all(is_name(part) and part[0] != "_" for part in rest):
             raise Unwritable
