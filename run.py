@@ -2,6 +2,7 @@
 
 python run.py demo [JupyterLab options]   opens the quickstart notebook
 python run.py test [pytest options]       runs the tests
+python run.py backends [pytest options]   runs the core of them on JAX and on PyTorch
 python run.py lint                        runs ruff, mypy and import-linter
 """
 
@@ -16,11 +17,14 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
+PYTEST = [PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]
+CORE = [*PYTEST, "-m", "core and not thorough", "--ignore=tests/browser"]
 
 # Each name is also an extra in pyproject.toml.
 COMMANDS = {
     "demo": [[PYTHON, "-m", "jupyterlab", "notebooks/quickstart.ipynb"]],
-    "test": [[PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]],
+    "test": [PYTEST],
+    "backends": [["KERAS_BACKEND=jax", *CORE], ["KERAS_BACKEND=torch", *CORE]],
     "lint": [
         [PYTHON, "-m", "ruff", "check"],
         [PYTHON, "-m", "ruff", "format", "--check"],
@@ -31,8 +35,10 @@ COMMANDS = {
 
 
 def run(command: list[str]) -> None:
-    path = os.pathsep.join([str(PROGRAMS), os.environ.get("PATH", "")])
-    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "PATH": path}) as process:
+    environment = {**os.environ, "PATH": os.pathsep.join([str(PROGRAMS), os.environ.get("PATH", "")])}
+    if command[0].startswith("KERAS_BACKEND="):
+        environment["KERAS_BACKEND"], command = command[0].partition("=")[2], command[1:]
+    with subprocess.Popen(command, cwd=ROOT, env=environment) as process:
         while process.returncode is None:
             try:
                 process.wait()

@@ -96,17 +96,3 @@ def state(editor):
         "optimizer": [array(each).tobytes() for each in editor.optimizer.variables],
         "settings": {key: value for key, value in editor.optimizer.get_config().items() if key != "name"},
     }
-
-
-class Counting(layers.Layer):
-    """Counts how often it has been traced for training. PyTorch traces nothing."""
-
-    traces = 0
-
-    def compute_output_shape(self, shape):
-        return shape
-
-    def call(self, x, training=False):
-        is_traced = any(word in type(x).__name__ for word in ("Symbolic", "Tracer"))
-        Counting.traces += bool(training) and is_traced
-        return x

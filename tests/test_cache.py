@@ -10,6 +10,8 @@ from models import cnn, keras_config, mlp, moments, same, steps, values
 from regraft import EditError, Editor
 from regraft.training import live
 
+pytestmark = pytest.mark.core
+
 HIDDEN = (16 * 16 + 16) * 4
 TOTAL = (64 * 16 + 16 + 16 * 10 + 10) * 4 + 2 * HIDDEN
 

@@ -18,6 +18,7 @@ def nudge(editor, layer="out", by=1.0):
     kernel.assign(kernel + by)
 
 
+@pytest.mark.core
 def test_rewind_restores_everything_and_training_repeats_itself(few):
     editor = Editor(cnn(), data=few, seed=0)
     editor.fit(epochs=2, verbose=0)

@@ -20,6 +20,7 @@ def backends(*names):
 
 @pytest.mark.parametrize("prefix", ["case_", pytest.param("further_", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("backend", backends("tensorflow", "jax"))
+@pytest.mark.core
 def test_a_model_on_the_second_device_stays_there(backend, prefix):
     apart.assert_cases_pass("second_device.py", apart.cases_in("second_device.py", prefix), KERAS_BACKEND=backend)
 
@@ -32,6 +33,7 @@ def test_no_other_backend_is_started(backend):
 
 
 @pytest.mark.parametrize("backend", backends("jax", "torch"))
+@pytest.mark.core
 def test_it_works_without_tensorflow(backend):
     cases = apart.cases_in("one_backend.py")
     apart.assert_cases_pass("one_backend.py", cases, KERAS_BACKEND=backend, WITHOUT_TENSORFLOW="1")

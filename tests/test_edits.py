@@ -9,6 +9,8 @@ from models import array, cnn, keras_config, mlp, moments, nested, residual, sam
 
 from regraft import EditError, Editor
 
+pytestmark = pytest.mark.core
+
 CHAIN = ["pixels", "hidden_1", "hidden_2", "hidden_3", "out"]
 
 

@@ -3,11 +3,14 @@
 import keras
 import numpy as np
 import pytest
+from counting import Counting
 from keras import layers
-from models import LOSS, Counting, cnn, state, values
+from models import LOSS, cnn, state, values
 
 import regraft
 from regraft import Editor
+
+pytestmark = pytest.mark.core
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only there is a step eager.")
 

@@ -3,11 +3,14 @@
 import keras
 import numpy as np
 import pytest
+from counting import Counting
 from keras import layers
-from models import LOSS, Counting, array, state, values
+from models import LOSS, array, state, values
 
 import regraft
 from regraft import Editor
+
+pytestmark = pytest.mark.core
 
 Decay = keras.optimizers.schedules.ExponentialDecay
 
@@ -98,11 +101,13 @@ def test_undo_does_not_bring_back_a_model_that_has_gone_out_of_date(change, few)
     assert len(editor.model.trainable_weights) == 6
 
 
-def test_a_callback_can_still_have_keras_trace_again(few):
+def test_having_keras_trace_again_reaches_the_editors_step(few):
     editor = Editor(counted(), few)
     train(editor)
-    editor.model.get_layer("a").trainable = False
+    editor.model.get_layer("b").activation = lambda x: 0 * x
     editor.model.make_train_function(force=True)
-    before = array(editor.model.get_layer("a").kernel)
+    kernel = editor.model.layers[-1].kernel
+    editor.optimizer._momentums[editor.optimizer._get_variable_index(kernel)].assign(np.zeros(kernel.shape))
+    before = array(kernel)
     train(editor)
-    assert np.array_equal(array(editor.model.get_layer("a").kernel), before)
+    assert np.array_equal(array(kernel), before)

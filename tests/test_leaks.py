@@ -10,6 +10,8 @@ from models import mlp
 from regraft import Editor
 from regraft.keras_bridge import leftovers
 
+pytestmark = pytest.mark.core
+
 
 def alive(references):
     gc.collect()

@@ -1,5 +1,6 @@
 """A device that is full is played by making variables fail with the backend's own error."""
 
+import functools
 import sys
 
 import keras
@@ -12,8 +13,12 @@ from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.steps import Stepper
 from regraft.weights.repair.fitting import Fitting
 
+pytestmark = pytest.mark.core
 
+
+@functools.cache
 def real_error():
+    """TensorFlow waits ten seconds for room before it gives up."""
     try:
         keras.ops.convert_to_numpy(keras.ops.ones((2**24, 2**22)))
     except Exception as error:
@@ -21,17 +26,23 @@ def real_error():
     raise AssertionError("256 TiB were allocated.")
 
 
+def own_error():
+    if keras.backend.backend() != "tensorflow":
+        return real_error().with_traceback(None)
+    return sys.modules["tensorflow"].errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+
+
 class Device:
     """While `is_full()`, a variable of more than 100 values cannot be made."""
 
     def __init__(self, monkeypatch):
-        self.is_full, self.refusals, error = lambda: False, 0, real_error()
+        self.is_full, self.refusals = lambda: False, 0
         initialize = keras.Variable._initialize
 
         def allocate(variable, value):
             if np.prod(variable._shape or ()) > 100 and self.is_full():
                 self.refusals += 1
-                raise error.with_traceback(None)
+                raise own_error()
             initialize(variable, value)
 
         monkeypatch.setattr(keras.Variable, "_initialize", allocate)
@@ -53,9 +64,10 @@ def laden(few):
     return editor, before
 
 
+@pytest.mark.thorough
 def test_only_errors_about_memory_count():
     error = real_error()
-    assert exhaustion_in(error) is error
+    assert exhaustion_in(error) is error and type(error) is type(own_error())
     assert exhaustion_in(ValueError('There is no layer "out of memory".')) is None
 
 
@@ -92,7 +104,7 @@ def test_an_edit_that_still_finds_no_room_changes_nothing(laden, device):
 
 def test_a_refit_that_runs_out_is_tried_again_and_not_left_out(laden, monkeypatch):
     editor, _ = laden
-    errors, fit = [real_error()], Fitting.fit
+    errors, fit = [own_error()], Fitting.fit
 
     def fails_once(*args):
         if errors:
@@ -141,7 +153,7 @@ def test_an_eager_step_that_runs_out_is_taken_back_and_compiled(laden, monkeypat
 
     def half_done(stepper, batch):
         train_eagerly(stepper, batch)
-        raise sys.modules["tensorflow"].errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+        raise own_error()
 
     monkeypatch.setattr(Stepper, "train_eagerly", half_done)
     assert editor.fit(verbose=0)["loss"] == pytest.approx(wanted["loss"])

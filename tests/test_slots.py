@@ -10,6 +10,7 @@ from zoo import difference
 from regraft import Editor
 
 
+@pytest.mark.core
 def test_moments_follow_the_units_that_a_widening_and_a_narrowing_keep(few):
     editor = Editor(mlp(), few, seed=0)
     editor.fit(epochs=2, verbose=0)

@@ -9,6 +9,8 @@ from stored.write import X, Y, trained_on
 
 import regraft
 
+pytestmark = pytest.mark.core
+
 
 @pytest.mark.parametrize("name", ["version1_tensorflow", "version1_jax", "version1_torch"])
 def test_it_opens_whole_and_trains_on(name):

@@ -1,8 +1,11 @@
 import keras
 import numpy as np
+import pytest
 from models import array, mlp, moments, same, steps, values
 
 from regraft import Editor
+
+pytestmark = pytest.mark.core
 
 
 def test_train_remove_a_layer_and_train_on(digits):

@@ -24,6 +24,7 @@ def assert_close(model, other):
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.core
 def test_training_across_an_edit_equals_keras_with_no_edit(kind, few):
     stock = mlp(optimizer=OPTIMIZERS[kind]())
     editor = Editor(stock, few, few)

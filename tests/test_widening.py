@@ -129,6 +129,7 @@ def test_widening_with_channels_first():
 
 
 @pytest.mark.parametrize("case", ["batch norm and flatten", "lstm", "keys and values", "residual"])
+@pytest.mark.core
 def test_the_new_units_learn(case):
     make, name, settings = runnable(case)
     model = make()

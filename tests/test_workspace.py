@@ -25,6 +25,7 @@ def reloaded(editor, path, **kwargs):
     return regraft.load(path, editor.data, editor.validation_data, **kwargs)
 
 
+@pytest.mark.core
 def test_all_comes_back_and_goes_on_as_if_there_had_been_no_break(few, path):
     editor = Editor(cnn(), data=few, batch_size=16, seed=5)
     editor.fit(verbose=0)
