@@ -29,12 +29,22 @@ def growth_per_cycle(cycle: Callable[[int], None], cycles: int, settled: int) ->
 
 
 def cycles(targets: Targets) -> None:
-    """1,000 cycles of an edit and three steps. Layers get new names and random widths, and nothing is reseeded."""
+    """1,000 cycles of an edit and three steps. Layers get new names, and any width from 64 to 128."""
+    _cycles(targets, range(64, 129))
+
+
+def few_widths(targets: Targets) -> None:
+    """The same with five widths, so that shapes come back."""
+    _cycles(targets, range(64, 129, 16))
+
+
+def _cycles(targets: Targets, widths: range) -> None:
+    """Nothing is reseeded, since that would empty TensorFlow's cache of kernels."""
     model, draw = mlp(), random.Random(0)
     editor, models, times = editor_of(model, data_for(model, BATCH * STEPS), cache_bytes=BUDGET), [], []
 
     def cycle(number: int) -> None:
-        start, width = time.perf_counter(), draw.randrange(64, 129)
+        start, width = time.perf_counter(), draw.choice(widths)
         if number % 3 == 1:
             editor.insert(keras.layers.Dense(width, "relu", name=f"extra_{number}"), after="hidden_0")
         elif number % 3 == 2:

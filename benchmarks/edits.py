@@ -11,7 +11,7 @@ import sys
 
 PARTS = {
     **dict.fromkeys(("built", "peak", "steps", "traces", "steady", "layers", "aging"), "edit_speed"),
-    **dict.fromkeys(("cycles", "stock_cycles", "freed"), "edit_memory"),
+    **dict.fromkeys(("cycles", "few_widths", "stock_cycles", "freed"), "edit_memory"),
     "round_trip": "round_trip",
 }
 

@@ -119,4 +119,7 @@ def _from_edited_config(model: keras.Model, edit: Edit) -> keras.Model:
             config["layers"].remove(entry)
         elif entry["config"]["name"] == edit.layer:
             entry["config"]["units"] = edit.units
-    return type(model).from_config(config)
+    rebuilt = type(model).from_config(config)
+    if not rebuilt.built:  # A Sequential waits for this.
+        rebuilt.build(model.input_shape)
+    return rebuilt

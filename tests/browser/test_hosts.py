@@ -153,6 +153,7 @@ def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_pat
         assert notebook.problems == []
 
 
+@pytest.mark.thorough
 def test_notebook_7(browser, tmp_path):
     options = ["--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
     with serving(tmp_path, "notebook", *options, "--IdentityProvider.token={token}") as host, new_page(browser) as page:

@@ -279,7 +279,9 @@ def shut_down(notebook, _kernel):
 
 
 # Last, since these end the kernel that the others share.
-@pytest.mark.parametrize("end", [restart, kill, shut_down])
+@pytest.mark.parametrize(
+    "end", [restart, *(pytest.param(end, marks=pytest.mark.thorough) for end in (kill, shut_down))]
+)
 def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, view, end):
     kernel = psutil.Process(notebook.value("__import__('os').getpid()"))
     # Jupyter interrupts a kernel before it ends it, and the edit would slip in between.
