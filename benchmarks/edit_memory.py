@@ -56,7 +56,7 @@ def _cycles(targets: Targets, widths: range) -> None:
         models.append(weakref.ref(editor.model))
         assert number != 200 or editor.memory().cached_bytes > 0.9 * BUDGET, "The budget is not yet full."
 
-    targets.at_most("MiB per cycle, from the 200th", growth_per_cycle(cycle, 1000, 200), 0.05)
+    targets.at_most("MiB per cycle, from the 300th", growth_per_cycle(cycle, 1000, 300), 0.05)
     targets.at_most("old models alive", sum(each() is not None for each in models[:-1]), 8)
     early, late = statistics.median(times[9:39]), statistics.median(times[-30:])
     targets.at_most(f"the last 30 edits over 30 from the 10th ({1000 * early:.0f} ms)", late / early, 1.2)

@@ -123,6 +123,7 @@ def test_an_export_during_background_training_is_from_between_two_batches(few, t
 
 
 @on_tensorflow
+@pytest.mark.thorough
 def test_twenty_saved_models_have_one_size_and_spare_other_files(tmp_path):
     import tensorflow as tf
     from tensorflow.python.framework.ops import uid

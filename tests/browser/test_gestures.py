@@ -253,8 +253,11 @@ def test_a_new_head_and_a_new_input_are_wired_by_drag(notebook, view):
     expect(view.root.locator("[data-output]")).to_have_count(2)
     assert notebook.value("editor.model.output_shape") == [(None, 10), (None, 3)]
     view.button("Undo").click()
+    expect(view.root.locator("[data-output]")).to_have_count(1)
 
     view.open("Add")
+    # The list is sorted again when the kernel says what fits, which must not happen under the mouse.
+    expect(view.root.get_by_text("not for this spot").first).to_be_attached()
     view.button("InputLayer").drag_to(view.root.locator(".regraft-pane"), target_position=EMPTY_PLACE)
     view.type("shape", 5)
     expect(view.layer("input")).to_contain_text("(None, 5)")

@@ -163,6 +163,7 @@ def test_notebook_7(browser, tmp_path):
         keep_picture(view, "notebook")
 
 
+@pytest.mark.thorough
 def test_voila(browser, tmp_path):
     app = f"""
 editor, label, button = new_editor(), ipywidgets.Label(), ipywidgets.Button(description="Ask")

@@ -134,7 +134,7 @@ def test_every_style_rule_is_about_the_widget(notebook, view):
 
 
 @pytest.mark.skipif(not AXE.exists(), reason="axe-core comes with `npm ci` in js/")
-@pytest.mark.parametrize("theme", ["Dark", "Light"])
+@pytest.mark.parametrize("theme", ["Dark", pytest.param("Light", marks=pytest.mark.thorough)])
 def test_it_follows_the_theme_and_axe_finds_nothing_serious(notebook, theme):
     page = notebook.page
     page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', { theme })", f"JupyterLab {theme}")
