@@ -10,8 +10,6 @@ from models import cnn, keras_config, mlp, moments, same, steps, values
 from regraft import EditError, Editor
 from regraft.training import live
 
-pytestmark = pytest.mark.core
-
 HIDDEN = (16 * 16 + 16) * 4
 TOTAL = (64 * 16 + 16 + 16 * 10 + 10) * 4 + 2 * HIDDEN
 
@@ -29,6 +27,7 @@ def test_twenty_edits_and_a_fit_build_one_model(editor, monkeypatch):
     assert len(built) == 1
 
 
+@pytest.mark.core
 def test_no_weight_goes_through_numpy(monkeypatch, few):
     model = mlp()
     model.fit(*few, verbose=0)
@@ -151,6 +150,7 @@ def test_the_edited_model_exports_as_a_saved_model(few, tmp_path):
     np.testing.assert_allclose(served.serve(few[0]), editor.predict(few[0]), atol=1e-6)
 
 
+@pytest.mark.core
 def test_close_frees_the_weights_and_the_widget(few):
     with Editor(mlp(), few) as editor:
         editor.fit(verbose=0)

@@ -7,8 +7,6 @@ from models import keras_config, mlp, residual, two_heads
 
 from regraft import EditError, Editor
 
-pytestmark = pytest.mark.core
-
 
 def entries(config):
     return config["config"]["layers"]

@@ -6,8 +6,6 @@ import pytest
 
 from regraft import Editor
 
-pytestmark = pytest.mark.core
-
 SMALL = ["--width", "128", "--rounds", "0"]
 
 

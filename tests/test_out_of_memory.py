@@ -13,8 +13,6 @@ from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.steps import Stepper
 from regraft.weights.repair.fitting import Fitting
 
-pytestmark = pytest.mark.core
-
 
 @functools.cache
 def real_error():
@@ -71,6 +69,7 @@ def test_only_errors_about_memory_count():
     assert exhaustion_in(ValueError('There is no layer "out of memory".')) is None
 
 
+@pytest.mark.core
 def test_an_edit_frees_the_cache_and_tries_again_and_undo_loses_nothing(laden, device):
     editor, before = laden
     twin = editor.fork()
