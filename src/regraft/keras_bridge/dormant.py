@@ -7,9 +7,7 @@ import keras
 
 from regraft.keras_bridge.optimizers import compilation, core, set_rate, state_of
 from regraft.keras_bridge.statistics import is_stale, normalizers
-from regraft.keras_bridge.variables import SETTINGS, alias, beside
-
-_SETTINGS = (*SETTINGS, "_path")
+from regraft.keras_bridge.variables import alias, beside, bookmark_settings
 
 
 class Dormant:
@@ -19,7 +17,7 @@ class Dormant:
         self._model = model
         self._compilation = compilation(model)
         self._attributes = [(layer, dict(vars(layer))) for layer in model._flatten_layers(include_self=False)]
-        self._settings = [(each, [getattr(each, name) for name in _SETTINGS]) for each in model.variables]
+        self._restore_settings = bookmark_settings(model.variables)
         self._optimizer_settings = _plain_settings(model.optimizer)
 
     def is_intact(self, optimizer: Any, slot_of: Callable[[Any, str], Any | None]) -> bool:
@@ -39,9 +37,7 @@ class Dormant:
 
     def wake(self, optimizer: Any) -> bool:
         """Gives its own optimizer the rate of `optimizer`. Returns whether that is another variable or schedule."""
-        for variable, values in self._settings:
-            for name, value in zip(_SETTINGS, values, strict=True):
-                setattr(variable, name, value)
+        self._restore_settings()
         own, rate = core(self._model.optimizer), core(optimizer)._learning_rate
         if _are_one(own._learning_rate, rate):
             return False

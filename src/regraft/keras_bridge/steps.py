@@ -6,7 +6,7 @@ call. Between two steps every variable holds its value, on every backend.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import keras
 
@@ -14,10 +14,10 @@ from regraft.keras_bridge import replicas
 from regraft.keras_bridge.dial import Dial
 from regraft.keras_bridge.graph_steps import GraphStep, as_tensors
 from regraft.keras_bridge.optimizers import core
+from regraft.keras_bridge.replicas import Kind
 from regraft.keras_bridge.variables import is_random_state, read, write
 
 Logs = dict[str, Any]
-Kind = Literal["train", "test"]
 
 
 class Stepper:

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -216,16 +216,27 @@ def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
     return variable
 
 
+def bookmark_settings(variables: Iterable[Any]) -> Callable[[], None]:
+    """A function that gives the variables back the settings and paths that they have now."""
+    names = (*SETTINGS, "_path")
+    saved = [(each, [getattr(each, name) for name in names]) for each in variables]
+
+    def restore() -> None:
+        for variable, values in saved:
+            for name, value in zip(names, values, strict=True):
+                setattr(variable, name, value)
+
+    return restore
+
+
 @contextmanager
 def settings_kept(variables: Iterable[Any]) -> Iterator[None]:
     """For building a layer that is not going to be used around variables that are."""
-    saved = [(each, [getattr(each, name) for name in (*SETTINGS, "_path")]) for each in variables]
+    restore = bookmark_settings(variables)
     try:
         yield
     finally:
-        for variable, values in saved:
-            for name, value in zip((*SETTINGS, "_path"), values, strict=True):
-                setattr(variable, name, value)
+        restore()
 
 
 def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
