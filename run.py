@@ -4,6 +4,7 @@ python run.py demo [JupyterLab options]   opens the quickstart notebook
 python run.py test [pytest options]       runs the tests
 python run.py backends [pytest options]   runs the core of them on JAX and on PyTorch
 python run.py lint                        runs ruff, mypy and import-linter
+python run.py docs                        builds the manual into site/
 """
 
 import hashlib
@@ -31,6 +32,7 @@ COMMANDS = {
         [PYTHON, "-m", "mypy"],
         [str(PROGRAMS / "lint-imports")],
     ],
+    "docs": [[PYTHON, "-m", "mkdocs", "build", "--strict"]],
 }
 
 
