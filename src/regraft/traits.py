@@ -1,14 +1,21 @@
 """Traits whose value lives elsewhere, or that refuse bad values with an `EditError`."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import traitlets
 
 T = TypeVar("T")
 
+if TYPE_CHECKING:
+    _Trait = traitlets.TraitType[T, Any]
+else:
 
-class Delegated(traitlets.TraitType[T, Any], Generic[T]):
+    class _Trait(traitlets.TraitType, Generic[T]):
+        """Before 5.10, traitlets' own class takes no type arguments."""
+
+
+class Delegated(_Trait[T]):
     """A trait that is written like a property. Its owner tells the observers, with `announce`."""
 
     def __init__(self, getter: Callable[[Any], T]) -> None:
