@@ -44,7 +44,7 @@ def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(
     name, seen, connect = page.place("Dense"), [], editor.connect
 
     def connect_and_update(*arguments):
-        editor.widget.refresh()
+        editor.widget._refresh()
         seen.append(page.troubles)
         connect(*arguments)
 

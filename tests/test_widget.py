@@ -267,7 +267,7 @@ def test_watching_and_previews_leave_a_seeded_run_as_it_is(few, page_of, kind):
 def test_an_update_never_waits_for_a_turn(editor, page):
     page.watch(paths=["out"], outcome=0)
     editor.widget._shown.clear()
-    update = threading.Thread(target=editor.widget.refresh)
+    update = threading.Thread(target=editor.widget._refresh)
     with editor.batch():
         update.start()
         update.join(60)

@@ -1,4 +1,7 @@
-"""Edit a live Keras model as a graph, and go on training with what it has learned."""
+"""Edit a live Keras model as a graph, and go on training with what it has learned.
+
+Start with `Editor`. Only the names in `__all__` are public. The submodules are not, and may change in any release.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -28,11 +28,21 @@ class Edits:
         before: str | None = None,
         inputs: Sequence[str] | str | None = None,
     ) -> Report:
-        """Splices in a layer or a model: after a layer, before one, on the edge between two, or else at the end.
+        """Splices in a layer or a whole model. With no place given, it goes at the end.
 
-        A built layer brings a copy of its weights. `inputs` names the layers that feed it, as for a merge. With
-        `inputs` alone it starts a branch, which is a further output until it is connected. With `inputs=[]` it is
-        loose, and must be connected later in the same batch.
+        Args:
+            layer: A Keras layer, a model or a `keras.Input`. A built one brings a copy of its weights.
+            after: Puts it on every edge out of this layer.
+            before: Puts it on the edge into this layer. With `after`, on the edge between the two.
+            inputs: The layers that feed it, as for the merge of a skip connection. With no `after` or `before`, it
+                starts a branch, whose end is a further output until another layer takes it. With `[]` it is loose,
+                and must be connected later in the same batch.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If the place is unknown or ambiguous, the name is taken, or the shapes do not fit.
         """
         with refusing("insert"):
             node, weights = describe_layer(layer)
@@ -43,49 +53,155 @@ class Edits:
         return self._edit(edits.Insert(node, after, before, feeds, automatic), weights)
 
     def remove(self, *names: str) -> Report:
-        """Removes layers and joins their neighbours. One of several outputs takes its branch and its loss along."""
+        """Removes layers, and joins their neighbours.
+
+        A merge is replaced by its input with most layers behind it. A branch that no longer reaches an output goes
+        too. One of several outputs takes its branch and its loss along, and any input that only it used.
+
+        Args:
+            *names: The layers to remove.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown, or what is left does not fit together or does not fit the labels.
+        """
         return self._edit(edits.Remove(names))
 
     def replace(self, name: str, layer: Any) -> Report:
-        """Puts another layer in this one's place. It keeps the name, unless you gave it its own."""
+        """Puts another layer in a layer's place.
+
+        Args:
+            name: The layer that goes.
+            layer: The one that comes. It takes the old name, unless you named it. A built one brings a copy of its
+                weights.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If the name is unknown, or the shapes do not fit.
+        """
         with refusing(f'replace "{name}"'):
             node, weights = describe_layer(layer)
         automatic = self._surgery.trainer.live.context.named_by_keras(layer)
         return self._edit(edits.Replace(name, node, automatic), weights)
 
     def update(self, name: str, /, **settings: Any) -> Report:
-        """Changes keys of a layer's config. A new width is carried to the layers that depend on it."""
+        """Changes a layer's settings. A new width is carried to the layers that depend on it.
+
+        Args:
+            name: The layer.
+            **settings: Keys of its config, such as `units=64` or `kernel_regularizer=L2()`. An input takes `shape`.
+                A wrapper, such as Bidirectional, passes a setting on to its layer.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If the name or a setting is unknown, Keras refuses a value, or the shapes do not fit.
+        """
         with refusing(f'update "{name}"'):
             plain, objects = describe_settings(settings)
         return self._edit(edits.Update(name, plain, objects))
 
     def rename(self, name: str, new: str) -> Report:
-        """Renames a layer, which keeps its weights."""
+        """Renames a layer, which keeps its weights. Data and losses in dicts follow the new name.
+
+        Args:
+            name: The layer.
+            new: A name that matches `[A-Za-z0-9][A-Za-z0-9_.-]*`, since TensorFlow cannot train others.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If `name` is unknown, or `new` is taken or not valid.
+        """
         return self._edit(edits.Rename(name, new))
 
     def connect(self, name: str, inputs: Sequence[str] | str) -> Report:
-        """Feeds a layer from other layers. What then no longer reaches an output goes."""
+        """Feeds a layer from other layers. What then no longer reaches an output goes.
+
+        Args:
+            name: The layer.
+            inputs: The layers that feed it from now on. With `[]` it is loose, and must be connected later in the
+                same batch.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown, the graph would have a cycle, or the shapes do not fit.
+        """
         return self._edit(rewiring.Connect(name, as_names(inputs)))
 
     def set_outputs(self, names: Sequence[str] | Mapping[str, str] | str) -> Report:
-        """Makes these layers the model's outputs. An output that stays keeps its loss, metrics and labels."""
+        """Makes these layers the model's outputs, and cuts off the rest.
+
+        An output that stays keeps its loss, metrics and labels.
+
+        Args:
+            names: A name or a list of names. A dict from keys to names gives a dict of outputs.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown, or there is none.
+        """
         return self._edit(rewiring.SetOutputs(dict(names) if isinstance(names, Mapping) else as_names(names)))
 
     def freeze(self, *names: str) -> Report:
-        """Stops layers from training. No names means all layers."""
+        """Stops layers from training. Their weights keep their optimizer moments.
+
+        Args:
+            *names: The layers. No names means all.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown.
+        """
         return self._edit(edits.SetTrainable(names, trainable=False))
 
     def unfreeze(self, *names: str) -> Report:
-        """Lets layers train again, with the moments that they had. No names means all layers."""
+        """Lets layers train again, with the moments that they had.
+
+        Args:
+            *names: The layers. No names means all.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown.
+        """
         return self._edit(edits.SetTrainable(names, trainable=True))
 
     def reset(self, *names: str) -> Report:
-        """Draws new weights. No names means all layers."""
+        """Draws new weights from the layers' initializers, which also clears a Normalization's statistics.
+
+        Args:
+            *names: The layers. No names means all.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown.
+        """
         return self._edit(edits.Reset(names))
 
 
 class Preview(Edits):
-    """The editor's edits, with nothing changed. Each report has the loss and metrics `before` and `after`."""
+    """What `editor.preview` gives: each of the editor's edits, with the same arguments and nothing changed.
+
+    A report is the one that the edit would give, with the loss and metrics in `before` and `after`. Those are from up
+    to 32 batches of the validation data, or else of the training data.
+    """
 
     def __init__(self, surgery: Callable[[], Surgery]) -> None:
         self._find_surgery = surgery

@@ -33,7 +33,14 @@ from regraft.widget.view import EditorWidget
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on the device: the model's weights, what is kept for undo and checkpoints, and the optimizer's state."""
+    """What an editor holds on its device.
+
+    Attributes:
+        live_bytes: The model's weights.
+        cached_bytes: What is kept for undo and checkpoints.
+        optimizer_bytes: The optimizer's state.
+        device: The device's name, such as `"gpu:0"`.
+    """
 
     live_bytes: int
     cached_bytes: int
@@ -44,24 +51,33 @@ class Memory:
 class Editor(Edits, Versions, traitlets.HasTraits):
     """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
 
+    Layers go by name, as `layers` lists them. An edit happens whole or not at all, and between two batches.
+
+    `config`, `last_report`, `selected`, `batch_size`, `learning_rate` and `repair` are traits: `observe` them, or link
+    them to other widgets. As a context manager, an editor closes at the end of the block.
+
     Args:
-        source: A Sequential or Functional model, a file, a config as a dict or JSON text, or nothing for a canvas.
+        source: A Sequential or Functional model, a file, a config as a dict or JSON text, or nothing for an empty
+            canvas. A Sequential with no input takes its shape from `data`.
         data: What to train on: `(x, y)`, `(x, y, sample_weight)`, or a data set that `keras.Model.fit` takes.
         validation_data: What to validate on after each epoch, in the same forms.
         batch_size: Rows per batch, for arrays.
-        copy: Whether to work on a copy of the model's variables. If not, training and freezing reach that model too.
+        copy: Whether to copy the model's variables once, on the device, so that your model never changes. If not, they
+            are adopted, and training and freezing reach your model too.
         repair: Whether edits carry weights over and refit them. If not, a weight whose shape changes is new.
         weights: A weights file for an architecture.
         custom_objects: Your own classes and functions that a file or config names. A lambda goes by its layer's name.
-        cache_bytes: The budget for undo and checkpoints. By default four times the model, and 256 MiB or more.
-        seed: Makes new weights and the order of batches repeatable.
+            Those in a live model or layer are found by themselves.
+        cache_bytes: The budget for undo and checkpoints. By default four times the weights, and at least 256 MiB.
+        seed: Makes edits, dropout and the order of batches repeatable. Without it, they follow
+            `keras.utils.set_random_seed`.
 
     Raises:
         EditError: If the model has no graph, or the data does not fit it.
         FormatError: If a file cannot be read.
     """
 
-    repair = traitlets.Bool(True)
+    repair = traitlets.Bool(True, help="Trait: whether later edits carry weights over and refit them.")
 
     def __init__(
         self,
@@ -115,7 +131,10 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @Delegated
     def config(self) -> dict[str, Any]:
-        """A copy of `json.loads(model.to_json())`, without `compile_config`. Assigning it is an edit."""
+        """Trait: a copy of `json.loads(model.to_json())`, without `compile_config`. Assigning it is an edit.
+
+        Reading it builds no model. Its observers fire once per edit, undo and redo, on the thread that made it.
+        """
         return dict(json.loads(self._surgery.config_text()))
 
     @config.setter
@@ -124,12 +143,12 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @Delegated
     def last_report(self) -> Report | None:
-        """The report of the latest edit, undo or redo."""
+        """Trait, read-only: the report of the latest edit, undo or redo. `None` before the first."""
         return self._report
 
     @Delegated
     def selected(self) -> tuple[str, ...]:
-        """The names of the layers that are selected in the graph."""
+        """Trait: the names of the layers that are selected in the graph. Assign a name, several, or `None`."""
         return self._selected
 
     @selected.setter
@@ -143,7 +162,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @Delegated
     def batch_size(self) -> int:
-        """Rows per batch, for arrays. While training runs, a new size takes effect with the next epoch."""
+        """Trait: rows per batch, for arrays. While training runs, a new size takes effect with the next epoch."""
         return self._trainer.batch_size
 
     @batch_size.setter
@@ -154,7 +173,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @Delegated
     def learning_rate(self) -> float:
-        """The current rate. Assign a number, or a schedule, which starts from its step 0. Moments are kept."""
+        """Trait: the current rate. Assign a number, or a schedule, which starts from its step 0. Moments are kept."""
         with self._trainer.turns.take():
             return self._trainer.live.learning_rate
 
@@ -166,7 +185,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @property
     def data(self) -> Any:
-        """The training data, as it was given."""
+        """The training data, as it was given. It can be assigned, and `EditError` says if it does not fit the model."""
         return self._data
 
     @data.setter
@@ -184,7 +203,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @property
     def validation_data(self) -> Any:
-        """The validation data, as it was given."""
+        """The validation data, as it was given. It can be assigned like `data`."""
         return self._validation_data
 
     @validation_data.setter
@@ -201,7 +220,10 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @property
     def model(self) -> Any:
-        """The current `keras.Model`, the same until the next edit. An earlier one shares the weights that were kept."""
+        """The current `keras.Model`. It is built on demand, and is the same until the next edit.
+
+        An earlier one keeps working, and shares the weights that were kept.
+        """
         with self._trainer.turns.take():
             return self._trainer.live.model()
 
@@ -218,7 +240,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @property
     def widget(self) -> EditorWidget:
-        """The widget, made on first use."""
+        """The `anywidget.AnyWidget`, made on first use, for an ipywidgets box. Displaying the editor displays it."""
         if self._widget is None:
             self._widget = EditorWidget(self, self._surgery)
         return self._widget
@@ -231,26 +253,65 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         return Preview(lambda: self._surgery)
 
     def batch(self, preview: bool = False) -> AbstractContextManager[BatchResult]:
-        """Makes the edits in a `with` block one edit, checked and repaired when the block ends.
+        """Makes the edits in a `with` block one edit, which is checked and repaired when the block ends.
 
-        The report is `result.report`. With `preview`, that is all there is, and nothing changes.
+        Training waits for the block. If the block raises, none of its edits is made.
+
+        Args:
+            preview: Whether to give only the report, as `editor.preview` does, and change nothing.
+
+        Returns:
+            A context manager. After `with editor.batch() as result:`, the report is `result.report`.
+
+        Raises:
+            EditError: At the end of the block, if the edits together leave a model that cannot work.
         """
         return self._surgery.batch(preview)
 
     def undo(self) -> Report:
-        """Takes back the last edit, with the weights and slots that it touched. Other weights keep their training."""
+        """Takes back the last edit, with the weights and optimizer moments that it touched.
+
+        Other weights keep their training. With no training in between, the model comes back bit for bit.
+
+        Returns:
+            What it did to the weights. Those that were freed to stay within `cache_bytes` are `new`.
+
+        Raises:
+            EditError: If there is nothing to undo, or a batch is open.
+        """
         return self._surgery.undo()
 
     def redo(self) -> Report:
-        """Repeats the edit that was last undone."""
+        """Repeats the edit that was last undone.
+
+        Returns:
+            What it did to the weights.
+
+        Raises:
+            EditError: If there is nothing to redo, or a batch is open.
+        """
         return self._surgery.redo()
 
     def script(self) -> str:
-        """Python that repeats every edit and `fit` so far on a variable `editor`. With a seed, it gives this model."""
+        """Writes down every edit and `fit` so far, mouse edits included.
+
+        Returns:
+            Python that repeats them on a variable `editor`. With a `seed`, it gives this model bit for bit.
+        """
         return script_of(self._trainer)
 
     def fork(self, reset: bool = False) -> Editor:
-        """An independent editor on the same data. With `reset` it is a control: new weights, and no training so far."""
+        """Makes an independent editor with a copy of the weights, optimizer and history.
+
+        It has the same data and settings, but no checkpoints, nothing to undo and none of your callbacks.
+
+        Args:
+            reset: Whether to make a control: new weights, an empty history, and the same optimizer from step 0. Frozen
+                layers stay frozen, and a Normalization keeps its statistics.
+
+        Returns:
+            The new editor.
+        """
         surgery, twin = forking.fork(self._surgery, reset), Editor.__new__(Editor)
         twin._take_over(surgery, surgery.repairs)
         twin._data, twin._validation_data = self._data, self._validation_data
@@ -259,14 +320,34 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     # Training
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Takes Keras' arguments. With no optimizer, the present one goes on. With no loss, so do loss and metrics."""
+        """Chooses the optimizer, losses and metrics.
+
+        A new optimizer, or another model's, starts afresh. With none, the present one goes on. With no `loss`, the
+        present loss and metrics stay. `steps_per_execution` is always 1, so that an edit can come between any batches.
+
+        Args:
+            *args: Those of `keras.Model.compile`.
+            **kwargs: The same.
+
+        Raises:
+            EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
+        """
         self._trainer.compile(args, kwargs)
         self._refresh_widget()
 
     def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
-        """Trains that many more epochs, and returns `history`. `kwargs` are those of `keras.Model.fit`.
+        """Trains on from what has been learned. Epoch numbers continue.
+
+        Args:
+            epochs: How many more epochs to train.
+            background: Whether to return at once, and train on a thread. It then prints nothing by default.
+            **kwargs: Those of `keras.Model.fit`, such as `callbacks` or `verbose`, apart from `initial_epoch`.
+
+        Returns:
+            `history`, as it is when the call returns.
 
         Raises:
+            EditError: If there is no data that fits, an argument is wrong, or training is already running.
             FloatingPointError: If the loss becomes NaN or infinite. The weights are then wound back to before that.
         """
         with refusing("train"):
@@ -276,37 +357,72 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         return trainer.history.columns()
 
     def pause(self) -> None:
-        """Holds training after the current batch."""
+        """Holds training after the current batch. If none is running, it does nothing."""
         self._trainer.pause()
 
     def resume(self) -> None:
-        """Lets paused training go on."""
+        """Lets paused training go on. If none is paused, it does nothing."""
         self._trainer.resume()
 
     def stop(self) -> None:
-        """Ends training after the current batch. An unfinished epoch is not added to `history`."""
+        """Ends training after the current batch, and waits for that. An unfinished epoch is not added to `history`."""
         self._trainer.stop()
 
     def wait(self) -> None:
-        """Waits for background training to end, and raises what it raised. An interrupt stops the training."""
+        """Waits for background training to end, and raises what it raised. An interrupt stops the training.
+
+        Raises:
+            EditError: If training is paused, or this is called from a callback or in a batch: it would never end.
+        """
         self._trainer.wait()
 
     def log(self, /, **metrics: Any) -> None:
-        """Adds one epoch to `history` and the chart, from a custom loop."""
+        """Adds one epoch to `history` and the chart, from a custom loop.
+
+        Args:
+            **metrics: A number or a scalar tensor for each, as in `editor.log(loss=0.3)`.
+
+        Raises:
+            EditError: If there is none, or one is not a single number.
+        """
         self._trainer.log(metrics)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
-        """The loss and metrics on `data`, by default the validation data."""
+        """Scores the model as it is now. Training may be running.
+
+        Args:
+            data: In any form that `Editor` takes. By default the validation data.
+
+        Returns:
+            The loss and each metric, by name.
+
+        Raises:
+            EditError: If there is no data, or it does not fit the model or repeats for ever.
+        """
         return scoring.evaluate(self._trainer, data)
 
     def predict(self, x: Any) -> Any:
-        """The model's outputs for `x`."""
+        """Runs the model as it is now, in inference mode. Training may be running.
+
+        Args:
+            x: The inputs: an array, a list or dict of arrays, or a data set.
+
+        Returns:
+            A NumPy array, or a list or dict of them for several outputs.
+
+        Raises:
+            EditError: If `x` does not fit the model, or repeats for ever.
+        """
         return scoring.predict(self._trainer, x)
 
     # Lifetime
 
     def memory(self) -> Memory:
-        """What the editor holds on the device."""
+        """Counts what the editor holds on the device.
+
+        Returns:
+            The bytes, which are all 0 once the editor is closed.
+        """
         if self._open is None:
             return Memory(0, 0, 0, self._device)
         with self._trainer.turns.take():
@@ -314,7 +430,11 @@ class Editor(Edits, Versions, traitlets.HasTraits):
             return Memory(self._open.revision.live_bytes, cached, self._trainer.live.optimizer_bytes(), self._device)
 
     def close(self) -> None:
-        """Stops training and frees everything. A model that you have taken from the editor keeps working."""
+        """Stops training, and frees the weights, the threads and the widget.
+
+        An editor that has been displayed lives until then. One that never was is freed like any other object. A model
+        that you have taken from the editor keeps working, but further edits and training raise `EditError`.
+        """
         if self._open is None:
             return
         self.stop()
@@ -375,4 +495,4 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     def _refresh_widget(self) -> None:
         if self._widget is not None:
-            self._widget.refresh()
+            self._widget._refresh()

@@ -7,13 +7,19 @@ from contextlib import contextmanager
 
 
 class EditError(ValueError):
-    """An edit, a model or data that cannot work. Nothing has changed when it is raised."""
+    """An edit, a model or data that cannot work. Nothing has changed when it is raised.
+
+    The message names the layer in double quotes, the cause, and what to do.
+    """
 
     __module__ = "regraft"
 
 
 class FormatError(ValueError):
-    """A file that cannot be read, or a model that cannot be written in the form that was asked for."""
+    """A file that cannot be read, or a model that cannot be written in the form that was asked for.
+
+    The message names the file in double quotes, the cause, and what to do.
+    """
 
     __module__ = "regraft"
 

@@ -9,18 +9,22 @@ _SHOWN_PATHS = 12
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What an edit did to the weights. Each path, such as `"hidden_1/kernel"`, is in exactly one group.
+    """What an edit did to the weights. It shows as text, and in a notebook as a table.
+
+    Each weight's path, such as `"hidden_1/kernel"`, is in exactly one of the five groups.
 
     Attributes:
-        kept: Weights whose values are unchanged, those brought back from the cache included.
-        resized: Weights carried over into another shape.
-        refitted: Weights solved anew from data.
-        new: Weights that carry nothing over: those of a new layer, and those drawn from their initializers.
+        kept: Weights that are the same variable as before, or are back from the cache.
+        resized: Weights carried over into another shape or order.
+        refitted: Weights solved anew from the data.
+        new: Weights of a new layer, however it starts, and those drawn from their initializers.
         dropped: Weights that the model no longer has.
         params_before: The number of parameters before the edit.
         params_after: The number of parameters after it.
-        notes: Whatever else is worth knowing.
-        before: In a preview, the loss and metrics on a sample. Empty if they cannot be had, and None for a real edit.
+        notes: What else is worth knowing: tied layers, a changed function, a lost mask, a dropped loss, or logits for a
+            loss that takes probabilities.
+        before: In a preview, the loss and metrics on a sample. If they cannot be had it is empty, and a note says why.
+            `None` for a real edit.
         after: The same, with the edit made.
     """
 

@@ -25,11 +25,24 @@ class Versions:
 
     @property
     def checkpoints(self) -> list[str]:
-        """Their names, oldest first. Those such as `"before_edit_3"` were taken when training followed an edit."""
+        """The names of the checkpoints, oldest first.
+
+        Those such as `"before_edit_3"` are automatic: they were taken when training followed an edit.
+        """
         return [checkpoint.name for checkpoint in self._surgery.checkpoints.listing()]
 
     def checkpoint(self, name: str | None = None) -> str:
-        """Keeps architecture, weights, optimizer and history, and returns the name. A name used again is replaced."""
+        """Keeps the present architecture, weights, optimizer and history. Training may be running.
+
+        Args:
+            name: What to call it. A name that is used again is replaced. By default `checkpoint_1`, and so on.
+
+        Returns:
+            The name.
+
+        Raises:
+            EditError: If the name is blank or not text, or a batch is open.
+        """
         surgery = self._surgery
         with surgery.outside_batch("take a checkpoint"):
             name = surgery.checkpoints.take(name)
@@ -38,11 +51,32 @@ class Versions:
         return name
 
     def rewind(self, name: str) -> Report:
-        """Stops training, and goes back to a checkpoint exactly. `undo` takes it back."""
+        """Stops training, and goes back to a checkpoint bit for bit. It is one step of `undo`.
+
+        Architecture, weights, frozen flags, optimizer, learning rate, losses and history come back. The data,
+        `batch_size`, `repair` and the other checkpoints stay as they are. The variables are new, so read `model` and
+        `optimizer` again.
+
+        Args:
+            name: The checkpoint.
+
+        Returns:
+            What it did to the weights.
+
+        Raises:
+            EditError: If there is no such checkpoint, or a batch is open.
+        """
         return self._surgery.rewind(name)
 
     def forget(self, name: str) -> None:
-        """Frees a checkpoint."""
+        """Frees a checkpoint. This cannot be undone.
+
+        Args:
+            name: The checkpoint.
+
+        Raises:
+            EditError: If there is no such checkpoint, or a batch is open.
+        """
         surgery = self._surgery
         with surgery.outside_batch(f'forget "{name}"'):
             surgery.checkpoints.forget(name)
@@ -50,7 +84,18 @@ class Versions:
         self._refresh_widget()
 
     def compare(self, a: str | Versions, b: str | Versions | None = None) -> Comparison:
-        """Two checkpoints or editors side by side: graph, weights, parameters and metrics. No `b` means this one."""
+        """Puts two checkpoints or editors side by side: graph, weights, parameters and metrics.
+
+        Args:
+            a (str | Editor): The name of one of this editor's checkpoints, or an editor.
+            b (str | Editor | None): The same. By default this editor as it is now.
+
+        Returns:
+            What differs. It shows as a table.
+
+        Raises:
+            EditError: If there is no such checkpoint, or an editor is closed.
+        """
 
         def side(which: str | Versions, editor_name: str) -> Side:
             if isinstance(which, Versions):
@@ -63,16 +108,31 @@ class Versions:
             return compare(side(a, names[0]), side(self if b is None else b, names[1]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.regraft` workspace for `regraft.load`: all but the data, undo and the automatic checkpoints.
+        """Writes a workspace for `regraft.load`: all but the data, undo and the automatic checkpoints.
 
         An earlier file stays whole until the new one is. Training may be running.
+
+        Args:
+            path: The file, usually ending in `.regraft`.
+
+        Raises:
+            FormatError: If the path is a folder or has another format's suffix, or the file would be past a limit
+                for reading it.
+            OSError: If it cannot be written, as on a full disk.
+            EditError: If a batch is open.
         """
         save(self._surgery, path)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
-        """Writes the model for other tools: `.keras`, `.weights.h5`, `.json`, `.py` or `.svg`, or in a named `format`.
+        """Writes a model that runs without regraft. Training may be running.
+
+        Args:
+            path: The file or folder. Its suffix chooses the format: `.keras`, `.weights.h5`, `.json`, `.py`, `.svg`,
+                `.onnx`, `.xml`, `.tflite` or `.pt2`.
+            format: Where the suffix does not say, as for the folders of `"tfjs"` and `"tf_saved_model"`.
 
         Raises:
-            FormatError: If the format is unknown, or cannot hold this model.
+            FormatError: If the format is unknown, needs a package that is missing or cannot hold this model, or the
+                file cannot be written.
         """
         export(self._surgery, path, format)

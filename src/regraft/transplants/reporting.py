@@ -15,12 +15,14 @@ _SHOWN = 12
 
 @dataclass(frozen=True, repr=False)
 class TransferReport(Report):
-    """`kept` are the target's weights that were copied and `new` those that were not. `dropped` are the source's
-    unused weights, except at paths that the target has too, so that each path is in one group.
+    """The `Report` of a transfer, with three more attributes.
+
+    `kept` are the target's weights that were copied, and `new` those that were not. `dropped` is `unused` without the
+    paths that the target has too, so that each path is in one group.
 
     Attributes:
-        copied: The source's path for each of `kept`.
-        skipped: The reason for each of `new`.
+        copied: `{target path: source path}` for each of `kept`.
+        skipped: `{target path: reason}` for each of `new`.
         unused: All the weights of the source that went nowhere.
     """
 

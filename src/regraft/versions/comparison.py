@@ -12,18 +12,20 @@ _LONGEST_VALUE = 60
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Each pair has the first model's value, then the second's. Paths are the second's, where it has the layer.
+    """Two models side by side, as `editor.compare` gives them. It shows as a table.
+
+    Each pair has the first model's value, then the second's. Paths are the second's, where it has the layer.
 
     Attributes:
         names: What the two are called.
         added: Layers that only the second has.
         removed: Layers that only the first has.
-        renamed: The second's path for each layer that it has under another.
-        changed: The settings that differ, by layer. "type", "inputs" and "output" stand for what is no setting.
-        moved: How far each layer's weights are apart, as a share of their length in the first. None for other shapes.
+        renamed: `{path in the first: path in the second}`.
+        changed: `{path: {setting: pair}}`. `"type"`, `"inputs"` and `"output"` stand for what is no setting.
+        moved: `{path: norm(second - first) / norm(first)}` over all of a layer's weights. `None` for other shapes.
         params: The number of parameters.
         epochs: The length of the history.
-        metrics: The loss and metrics, with None where one of the two has no value.
+        metrics: `{name: pair}` for the loss and metrics, with `None` where one of the two has no value.
         notes: What the metrics were measured on.
     """
 

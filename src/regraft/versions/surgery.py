@@ -41,7 +41,11 @@ class Change(NamedTuple):
 
 @dataclass
 class BatchResult:
-    """What `with editor.batch() as result` gives. `report` is set when the block ends."""
+    """What `with editor.batch() as result` gives.
+
+    Attributes:
+        report: The report of the whole batch. It is `None` until the block ends.
+    """
 
     report: Report | None = None
 

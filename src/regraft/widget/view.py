@@ -75,12 +75,12 @@ class EditorWidget(anywidget.AnyWidget):
             # that is the busy one, and Pause would never arrive. This keeps the subshell that the page chose.
             self.comm._reply_subshell_for = lambda _message, chosen: chosen
         self._id = self.model_id
-        self.refresh()
+        self._refresh()
         self.on_msg(self._answer)
         surgery.trainer.listener = self._training_moved
         hold_weakly(self)
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         """Sends whatever has changed, in one message. It waits for a training step only to move a draft on."""
         if (desk := self._desk) is not None:
             desk.drafts.follow()
@@ -200,7 +200,7 @@ class EditorWidget(anywidget.AnyWidget):
         if at_once or not self._pace.wait:
             self._behind = False
             with self._pace.spending():
-                self.refresh()
+                self._refresh()
         elif self._trailing is None:
             with self._sending:
                 if self._trailing is None and self._desk is not None:
@@ -246,7 +246,7 @@ class EditorWidget(anywidget.AnyWidget):
         except Exception as failure:
             self.log.exception("A request from the page failed")
             error = f"{type(failure).__name__}: {cause_of(failure)}"
-        self.refresh()
+        self._refresh()
         self.send({"request": request, "error": error, "result": result})
 
     def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
@@ -257,7 +257,7 @@ class EditorWidget(anywidget.AnyWidget):
             return result
         with self._sending:
             lost, self._maybe_lost = self._maybe_lost, set()
-        self.refresh()
+        self._refresh()
         if lost:
             with self._sending:
                 self.send_state(lost)
