@@ -9,6 +9,8 @@ import sys
 
 import keras
 
+from regraft.keras_bridge.context import Context
+
 # A sweep takes about 300 ms, and each traced function in the process takes longer over its next call.
 _BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
 _edits = 0
@@ -19,14 +21,9 @@ def count_edit() -> None:
     _edits += 1
 
 
-def sweep_before_trace() -> None:
-    """The best moment: the user waits anyway, and the new function has no kernels to lose."""
-    if _edits >= _BEFORE_A_TRACE:
-        sweep()
-
-
-def sweep_if_overdue() -> None:
-    if _edits >= _AT_THE_LATEST:
+def sweep_if_due(context: Context, *, before_trace: bool) -> None:
+    """Before a trace is the best moment: the user waits anyway, and the new function has no kernels to lose."""
+    if _edits >= (_BEFORE_A_TRACE if before_trace else _AT_THE_LATEST) and not context.has_several_workers:
         sweep()
 
 

@@ -1,6 +1,5 @@
 """The Keras model and optimizer for the current revision, built when someone needs them."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,7 +58,6 @@ class LiveModel:
         self.spares = Spares()
         self.room = Room(context.device, may_retry=not context.has_several_workers)
         self._cache = cache
-        self._half_built: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
         self._model: Any | None = None
         self._stepper: Stepper | None = None
         self._compiled_with: Any | None = None
@@ -222,9 +220,8 @@ class LiveModel:
         if self._model is None:
             self.check_has_layers()
             with self.context.active():
-                if (state := self._state) is not None and state in self._half_built:
-                    state.renew()
-                    self._half_built.remove(state)
+                if self._state is not None:
+                    self._state.renew_if_half_built()
                 self._model, self.layers = build_model(self.revision.checked, self.revision.variables())
         self._notice_direct_compile()
         if self._stepper is None and (self.recipe.given or self.sample is not None):
@@ -243,9 +240,7 @@ class LiveModel:
         try:
             with self.context.allocating():
                 state.build(variables, self._owners())
-        except BaseException:  # No weight may take its slots, and no model may train with it.
-            state.optimizer.built = False
-            self._half_built.add(state)
+        except BaseException:
             self._drop_model()
             raise
         self.journal.has_new_moments |= any(weight.slots for weight in bare)

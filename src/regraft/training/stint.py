@@ -30,8 +30,8 @@ class Stint:
         eagerly, live.course.just_edited = live.course.just_edited and stepper.can_step_eagerly, False
         if eagerly and (logs := self._train_eagerly(batch)) is not None:
             return logs
-        if not stepper.has_trace and not live.context.has_several_workers:
-            leftovers.sweep_before_trace()
+        if not stepper.has_trace:
+            leftovers.sweep_if_due(live.context, before_trace=True)
         compiled = partial(stepper.train, batch, rows_vary)
         if not self.rollback.has_snapshot:
             prime(stepper, live.revision.tags, compiled)

@@ -308,8 +308,7 @@ class Surgery:
             self.listener(change)
         self.cache.collect()
         leftovers.count_edit()
-        if not self.trainer.live.context.has_several_workers:
-            leftovers.sweep_if_overdue()
+        leftovers.sweep_if_due(self.trainer.live.context, before_trace=False)
 
 
 def _as_text(config: Any) -> str:

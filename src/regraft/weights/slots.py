@@ -27,6 +27,7 @@ class OptimizerState:
         self.optimizer = optimizer
         self.counters: dict[str, Any] = {}
         self.typical: dict[str, Any] = {}
+        self._half_built = False
 
     @classmethod
     def taken_from(cls, optimizer: Any, weights: Owners, *, copy: bool) -> "OptimizerState":
@@ -78,11 +79,23 @@ class OptimizerState:
 
     def renew(self) -> None:
         """Leaves the optimizer to the model that has it, and goes on with a successor."""
-        self.optimizer = optimizers.successor(self.optimizer)
+        self.optimizer, self._half_built = optimizers.successor(self.optimizer), False
+
+    def renew_if_half_built(self) -> None:
+        if self._half_built:
+            self.renew()
 
     def build(self, variables: list[Any], weights: Owners) -> None:
+        """If it fails, no weight takes the optimizer's slots, and no model may train with it until it is renewed."""
         if self.optimizer.built or not variables:
             return
+        try:
+            self._build(variables, weights)
+        except BaseException:
+            self.optimizer.built, self._half_built = False, True
+            raise
+
+    def _build(self, variables: list[Any], weights: Owners) -> None:
         by_id = {id(variable): weight for variable, weight in weights}
 
         def earlier(variable: Any | None, key: str) -> Any | None:
