@@ -16,7 +16,8 @@ from regraft.data.sources import source_of
 from regraft.editing import Edits, Preview
 from regraft.errors import EditError, refusing
 from regraft.files.opening import open_any
-from regraft.graph.names import as_names, find, follow
+from regraft.graph.names import as_names
+from regraft.graph.selection import Selection
 from regraft.graph.write import config_text
 from regraft.report import Report
 from regraft.training import scoring
@@ -124,8 +125,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         surgery.listener, surgery.repairs = self._changed, self.repair
         self._device = surgery.trainer.live.context.device
         self._widget: EditorWidget | None = None
-        self._report: Report | None = None
-        self._selected: tuple[str, ...] = ()
+        self._selection = Selection((), surgery.revision.checked.graph)
 
     # State
 
@@ -144,21 +144,19 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @Delegated
     def last_report(self) -> Report | None:
         """Trait, read-only: the report of the latest edit, undo or redo. `None` before the first."""
-        return self._report
+        return self._open.last_report if self._open else None
 
     @Delegated
     def selected(self) -> tuple[str, ...]:
         """Trait: the names of the layers that are selected in the graph. Assign a name, several, or `None`."""
-        return self._selected
+        return self._selection.moved_to(self._open.revision.checked.graph).names if self._open else ()
 
     @selected.setter
     def _select(self, names: str | Sequence[str] | None) -> None:
-        new = as_names(names)
         with refusing("select"):
-            for name in new:
-                find(self._surgery.revision.checked.graph, name)
-        old, self._selected = self._selected, new
-        self._announce_if_new("selected", old, new)
+            new = Selection.of(as_names(names), self._surgery.revision.checked.graph)
+        old, self._selection = self.selected, new
+        self._announce_if_new("selected", old, new.names)
 
     @Delegated
     def batch_size(self) -> int:
@@ -478,13 +476,14 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     def _changed(self, change: Change) -> None:
         before, after = change.before.checked, change.after.checked
-        report, self._report = self._report, change.report
-        selected, self._selected = self._selected, follow(self._selected, before.graph, after.graph)
+        selected = self._selection.names
+        if self._open is not None:  # A later edit, on another thread, may have been published first.
+            self._selection = self._selection.moved_to(self._open.revision.checked.graph)
         self._refresh_widget()
         if is_observed(self, "config"):
             announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
-        announce(self, "last_report", report, change.report)
-        self._announce_if_new("selected", selected, self._selected)
+        announce(self, "last_report", change.earlier_report, change.report)
+        self._announce_if_new("selected", selected, self.selected)
         if change.rates:
             self._announce_if_new("learning_rate", *change.rates)
 

@@ -36,6 +36,7 @@ class Change(NamedTuple):
     before: Revision
     after: Revision
     report: Report
+    earlier_report: Report | None
     rates: tuple[float, float] | None = None
 
 
@@ -51,7 +52,11 @@ class BatchResult:
 
 
 class Surgery:
-    """`listener` hears of each change once the turn is over."""
+    """`listener` hears of each change once the turn is over, so changes on two threads may reach it in either order.
+
+    Attributes:
+        version: Goes up as the last step of each change, for those who read with no turn.
+    """
 
     def __init__(self, trainer: Trainer, cache: WeightCache) -> None:
         self.trainer = trainer
@@ -61,6 +66,8 @@ class Surgery:
         self._room = trainer.live.room
         self._room.clear = self._clear_device
         self.listener: Callable[[Change], None] | None = None
+        self.version = 0
+        self.last_report: Report | None = None
         self.undoable: list[Step] = []
         self.redoable: list[Step] = []
         self.known_objects: dict[str, Mapping[str, Any]] = {}
@@ -150,9 +157,10 @@ class Surgery:
             with uninterrupted():
                 change = self._advance(Step(action, after, same_architecture=False), Repair(after))
                 self.trainer.journal.add(record)
-        report = replace(report, notes=report.notes + change.report.notes)
-        self._publish(change._replace(report=report))
-        return report
+                change = change._replace(report=replace(report, notes=report.notes + change.report.notes))
+                self._conclude(change)
+        self._publish(change)
+        return change.report
 
     def rewind(self, name: str) -> Report:
         action, context = f'rewind to "{name}"', self.trainer.live.context
@@ -169,6 +177,7 @@ class Surgery:
             with uninterrupted():
                 change = self._advance(Step(action, revision, False, elsewhere), planned)
                 self.trainer.journal.add(Called("rewind", {}, (name,)))
+                self._conclude(change)
         self._publish(change)
         return change.report
 
@@ -210,6 +219,7 @@ class Surgery:
             with uninterrupted():
                 change = self._advance(Step(draft.action, planned.revision, draft.only(SetTrainable)), planned, draws)
                 self.trainer.journal.add_edits(applied)
+                self._conclude(change)
         return change
 
     def _plan(self, draft: Draft) -> Repair | None:
@@ -245,6 +255,7 @@ class Surgery:
                 self.trainer.journal.add_edits(verb)
                 source.pop()
                 target.append(back)
+                self._conclude(change)
         self._publish(change)
         return change.report
 
@@ -284,7 +295,12 @@ class Surgery:
                 earlier.revision.shelve(after)
         self._remember_objects()
         report = report_change(title, before, after, restored, notes, planned.fates)
-        return Change(before, after, report, rates), step._replace(revision=before, elsewhere=here, untrained=untrained)
+        back = step._replace(revision=before, elsewhere=here, untrained=untrained)
+        return Change(before, after, report, self.last_report, rates), back
+
+    def _conclude(self, change: Change) -> None:
+        self.last_report = change.report
+        self.version += 1
 
     def _let_go(self, step: Step) -> Elsewhere | None:
         live = self.trainer.live

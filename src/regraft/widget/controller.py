@@ -15,9 +15,6 @@ class Controller(Protocol):
     def selected(self) -> tuple[str, ...]: ...
 
     @property
-    def last_report(self) -> Report | None: ...
-
-    @property
     def learning_rate(self) -> float: ...
 
     @property

@@ -50,13 +50,13 @@ def draft_of(sketch: Sketch | None) -> Json | None:
     }
 
 
-def edits_of(surgery: Surgery, report: Report | None) -> Json:
+def edits_of(surgery: Surgery) -> Json:
     return {
         "params": surgery.revision.params,
         "light": is_light(surgery.revision.checked),
         "done": [step.action for step in surgery.undoable],
         "undone": [step.action for step in reversed(surgery.redoable)],
-        "report": report_of(report),
+        "report": report_of(surgery.last_report),
     }
 
 

@@ -127,23 +127,24 @@ class EditorWidget(anywidget.AnyWidget):
         return bundle | summary_of(self._desk.surgery.revision.checked), metadata
 
     def _show(self, desk: Desk) -> None:
-        surgery, drafts, report = desk.surgery, desk.drafts, desk.editor.last_report
-        history, revision = surgery.trainer.history, surgery.revision
+        """An edit may be half made on another thread. What goes by `edits` is worked out again when that has ended."""
+        surgery, drafts, trainer = desk.surgery, desk.drafts, desk.surgery.trainer
+        edits, history, revision = surgery.version, trainer.history, surgery.revision
         if self._is_news("config", revision):
             desk.watching.forget()
             self._config_text, config = snapshots.config_of(revision.checked)
             self._shown["sent"] = config
             self.config, self._facts = config, snapshots.facts_of(revision.checked)
             self._catalog = snapshots.catalog_of(desk.catalog)
-        if self._is_news("edits", revision, report):
-            self._edits = snapshots.edits_of(surgery, report)
+        if self._is_news("edits", edits):
+            self._edits = snapshots.edits_of(surgery)
         if self._is_news("draft", sketch := drafts.sketch):
             self._draft = snapshots.draft_of(sketch)
         if self._is_news("graph", revision, sketch):
             kinds = snapshots.kinds_in(drafts.graph())
             if self._is_news("kinds", kinds):
                 self._fields = snapshots.fields_of(desk.catalog, kinds)
-        if self._is_news("setup", surgery.trainer.live.version):
+        if self._is_news("setup", edits, trainer.live.version, id(trainer.live.sample)):
             self._setup = snapshots.setup_of(surgery)
         if self._is_news("curves", history.version):
             self._curves = snapshots.curves_of(history)
