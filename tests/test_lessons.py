@@ -1,0 +1,165 @@
+"""The lessons, in a real kernel. What they claim, and the reader's mouse steps, are in `lesson_steps.py`."""
+
+import ast
+import os
+import re
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import keras
+import nbformat
+import pytest
+from jupyter_core.utils import run_sync
+from lesson_steps import CLAIMS, MOUSE, train
+from nbclient import NotebookClient
+from numpy.testing import assert_allclose
+
+ROOT = Path(__file__).parents[1]
+LESSONS = {path.stem: path for path in sorted((ROOT / "notebooks" / "lessons").glob("*.ipynb"))}
+WITH_OWN_LOOP = "6_two_headed_agent"
+QUICKEST_STEPS = dict(zip(LESSONS, ["small", "narrow", "maps", "one", "unfreeze", "cut", "remove"], strict=True))
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+NOTE_CONNECTIONS = """
+import sys
+sys.connections = []
+sys.addaudithook(lambda event, _, note=sys.connections.append: event == "socket.connect" and note(event))
+"""
+
+
+class Kernel:
+    """Runs cells, and speaks to the widget that was last displayed as its page would."""
+
+    def __init__(self, client):
+        self.client, self.widget, self.editor, self.printed = client, None, None, ""
+
+    def run(self, source):
+        cell = nbformat.v4.new_code_cell(source)
+        self.client.nb.cells[:] = [cell]
+        return self.client.execute_cell(cell, 0).outputs
+
+    def value(self, expression):
+        return ast.literal_eval(self.run(f"print(repr({expression}))")[-1].text)
+
+    def play(self, cell):
+        outputs = self.run(cell.source)
+        self.printed = "".join(output.get("text", "") for output in outputs)
+        assert not re.search(r"Warning:|WARNING:tensorflow", self.printed), self.printed
+        if cell.id.endswith("-graph"):
+            self.widget, self.editor = outputs[-1].data[WIDGET]["model_id"], cell.source.splitlines()[-1]
+
+    def false_claims(self, claims):
+        self.run(f"PRINTED = {self.printed!r}")
+        return [words for words, check in claims.items() if not self.value(f"bool({check})")]
+
+    def press(self, request):
+        """Gives the error that the page would show, or None."""
+        client, name = self.client.kc, uuid.uuid4().hex
+        content = {"comm_id": self.widget, "data": {"method": "custom", "content": {"id": name, **request}}}
+        client.shell_channel.send(client.session.msg("comm_msg", content))
+        while True:
+            message = run_sync(client.get_iopub_msg)(timeout=120)
+            reply = message["content"]["data"].get("content", {}) if message["msg_type"] == "comm_msg" else {}
+            if reply.get("request") == name:
+                return reply["error"]
+
+    def press_and_wait(self, request):
+        assert self.press(request) is None
+        self.run(f"{self.editor}.wait()")
+        if request["type"] == "control":
+            self.run(f"{self.editor}.widget._desk.control.fork.wait()")
+        assert self.value(f"{self.editor}.widget._draft") is None
+
+    def leave_training(self):
+        refusal = self.press(train(100_000))
+        assert (refusal is None) == self.value(f"{self.editor}.data is not None"), refusal
+
+    def weights(self):
+        return self.value(f"[float(abs(each).mean()) for each in {self.editor}.model.get_weights()]")
+
+
+@contextmanager
+def new_kernel(folder):
+    client = NotebookClient(nbformat.v4.new_notebook(), kernel_name="python3", store_widget_state=False)
+    with client.setup_kernel(cwd=str(folder), env={**os.environ, "IPYTHONDIR": str(folder / "ipython")}):
+        kernel = Kernel(client)
+        kernel.run(NOTE_CONNECTIONS)
+        yield kernel
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with new_kernel(tmp_path_factory.mktemp("lessons")) as kernel:
+        yield kernel
+
+
+def cells_of(lesson, kind):
+    return {cell.id: cell for cell in nbformat.read(LESSONS[lesson], 4).cells if cell.cell_type == kind}
+
+
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_a_lesson_asks_has_steps_that_start_with_a_rewind_and_ends_with_exercises(lesson):
+    notebook, code, text = nbformat.read(LESSONS[lesson], 4), cells_of(lesson, "code"), cells_of(lesson, "markdown")
+    nbformat.validate(notebook)
+    assert re.match(r"# .*\?\n", notebook.cells[0].source)
+    assert notebook.cells[-1].source.startswith("## Exercises")
+    assert [cell.id for cell in code.values() if cell.outputs or cell.execution_count] == []
+
+    words = "\n".join(cell.source for cell in text.values())
+    steps = [name.removesuffix("-graph") for name in code if name.endswith("-graph")]
+    assert len(re.findall(r"^## Step \d\. .*\?$", words, re.MULTILINE)) == len(steps)
+    assert steps == list(MOUSE[lesson])
+    for step in steps:
+        rewind = code[step].source.splitlines()[0]
+        assert re.fullmatch(r'\w+\.rewind\(".+"\)', rewind)
+        assert code[f"{step}-graph"].source.startswith(rewind)
+
+    assert {*steps} <= CLAIMS[lesson].keys() <= code.keys()
+    assert [claim for claims in CLAIMS[lesson].values() for claim in claims if claim not in words] == []
+    assert [cell.id for cell in code.values() if re.search(r"\._|from regraft|import regraft\.", cell.source)] == []
+
+
+def test_the_quickstart_and_the_manual_name_every_lesson():
+    last_cell = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", 4).cells[-1].source
+    assert re.findall(r"\]\(lessons/(\w+)\.ipynb\)", last_cell) == list(LESSONS)
+    manual = (ROOT / "docs" / "lessons.md").read_text(encoding="utf-8")
+    assert re.findall(r"^\| `(\w+)\.ipynb`", manual, re.MULTILINE) == list(LESSONS)
+
+
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_running_all_cells_shows_what_the_text_claims(kernel, lesson):
+    if lesson == WITH_OWN_LOOP and keras.backend.backend() != "tensorflow":
+        pytest.skip("It chooses TensorFlow, which takes a kernel of its own.")
+    kernel.run("%reset -f")
+    cells, claims = cells_of(lesson, "code"), CLAIMS[lesson]
+    for name, cell in cells.items():
+        kernel.play(cell)
+        assert kernel.false_claims(claims.get(name, {})) == [], kernel.printed
+
+    step = QUICKEST_STEPS[lesson]
+    kernel.play(cells[f"{step}-graph"])
+    kernel.leave_training()
+    kernel.play(cells[step])
+    assert kernel.false_claims(claims[step]) == [], kernel.printed
+    assert kernel.value("__import__('sys').connections") == []
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_the_mouse_does_what_the_cell_does_and_any_cell_can_follow_it_twice(lesson, tmp_path):
+    with new_kernel(tmp_path) as kernel:
+        for name, cell in cells_of(lesson, "code").items():
+            by_mouse = None
+            if name in MOUSE[lesson]:
+                for request in MOUSE[lesson][name]:
+                    kernel.press_and_wait(request)
+                if not (lesson == WITH_OWN_LOOP and "train(" in cell.source):  # No button runs that loop.
+                    by_mouse = kernel.weights()
+                kernel.leave_training()
+            for _ in range(2):
+                kernel.play(cell)
+                if by_mouse:
+                    assert_allclose(kernel.weights(), by_mouse, rtol=1e-4, err_msg=name)
+                assert kernel.false_claims(CLAIMS[lesson].get(name, {})) == [], kernel.printed
