@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from regraft.data.arrays import shapes_of
 from regraft.errors import EditError, quoted
 from regraft.graph.nests import leaves
 from regraft.graph.structure import Graph, Ref, map_refs, new_identity
@@ -142,8 +143,8 @@ class Ports:
             return value
         arrays = keras.tree.flatten(value)
         if len(arrays) != len(self.each):
-            shapes = ", ".join(str(tuple(array.shape)) for array in arrays)
-            raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {len(arrays)}: {shapes}.")
+            shapes = shapes_of(arrays)
+            raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {len(arrays)}: {shapes}")
         return keras.tree.pack_sequence_as(self.structure, arrays)
 
     def packed(self, items: list[Any]) -> Any:

@@ -1,15 +1,18 @@
 """The forms that data comes in, behind one interface."""
 
+import dis
+import inspect
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 
-from regraft.errors import EditError, cause_of
+from regraft.data.arrays import as_arrays, is_values, shapes_of, with_arrays
+from regraft.errors import EditError
 from regraft.graph.nests import substitute
 from regraft.keras_bridge import streams
 
@@ -70,15 +73,10 @@ def source_of(data: Any) -> Source:
         return _Stream(data)
     if isinstance(data, Iterator):
         return _OneShot(data)
-    parts = data if isinstance(data, tuple) or (isinstance(data, list) and not _is_numbers(data)) else (data,)
+    parts = data if isinstance(data, tuple) or (isinstance(data, list) and not is_values(data)) else (data,)
     if not 1 <= len(parts) <= 3:
         raise EditError(f"data is (x, y) or (x, y, sample_weight), but this has {len(parts)} parts.")
-    return Arrays(Batch(*(_as_arrays(part) for part in parts)))
-
-
-def _as_arrays(nest: Any) -> Any:
-    """The same lists and dicts, with an array for each table, tensor or list of numbers."""
-    return substitute(nest, lambda part: _is_numbers(part) or not isinstance(part, list | tuple | dict), _as_array)
+    return Arrays(Batch(*map(as_arrays, parts)))
 
 
 class Arrays:
@@ -86,16 +84,16 @@ class Arrays:
 
     def __init__(self, arrays: Batch) -> None:
         self.sample = arrays
-        shapes = [array.shape for array in keras.tree.flatten(tuple(arrays)) if array is not None]
+        parts = _arrays_in(arrays)
         if arrays.x is None:
             raise EditError("the inputs are None.")
-        if len({shape[0] for shape in shapes}) != 1:
-            raise EditError(
-                f"each array needs the same number of rows, but the shapes are {', '.join(map(str, shapes))}."
-            )
-        self.rows: int = shapes[0][0]
+        if not parts:
+            raise EditError("the data has no arrays.")
+        if len({part.shape[0] for part in parts}) != 1:
+            raise EditError(f"each array needs the same number of rows, but the shapes are {shapes_of(parts)}")
+        self.rows: int = parts[0].shape[0]
         if not self.rows:
-            raise EditError(f"the data has no rows: its shape is {shapes[0]}.")
+            raise EditError(f"the data has no rows: its shape is {parts[0].shape}.")
 
     def batch_count(self, batch_size: int) -> int:
         return math.ceil(self.rows / batch_size)
@@ -143,6 +141,11 @@ class _Batches:
 
     def __init__(self, first: Any) -> None:
         self.sample = _unpack(first)
+        if any(each is not None and not len(getattr(each, "shape", ())) for each in map(_first_in, self.sample[:2])):
+            raise EditError(
+                "the data gives single values, not batches of rows. Batch it, as in dataset.batch(32), "
+                "or give (x, y) as arrays."
+            )
         self._keys = Keys()
         self._kept: list[Batch] = []
         self._room = _EXCERPT_ROWS, _EXCERPT_BYTES
@@ -209,6 +212,7 @@ class _OneShot(_Batches):
         first = next(iterator, None)
         super().__init__(first)
         self._rest = itertools.chain([first], iterator)
+        self.endless = _never_ends(iterator)
 
     def batch_count(self, batch_size: int) -> None:
         return None
@@ -224,6 +228,16 @@ class _OneShot(_Batches):
         return self._keys.on(unpacked)
 
 
+def _never_ends(iterator: Iterator[Any]) -> bool:
+    """False if that cannot be told. Python compiles no return after a `while True` that has no way out."""
+    if inspect.isgenerator(iterator):
+        names = {each.opname for each in dis.get_instructions(iterator.gi_code)}
+        return not any(name.startswith("RETURN_") for name in names - {"RETURN_GENERATOR"})
+    if isinstance(iterator, itertools.repeat):
+        return operator.length_hint(iterator, -1) < 0
+    return isinstance(iterator, itertools.cycle)
+
+
 def rows_in(batch: Batch) -> int:
     return int(_arrays_in(batch)[0].shape[0])
 
@@ -232,34 +246,13 @@ def _arrays_in(batch: Batch) -> list[Any]:
     return [part for part in keras.tree.flatten(tuple(batch)) if hasattr(part, "shape")]
 
 
+def _first_in(part: Any) -> Any:
+    return next(iter(keras.tree.flatten(part)), None)
+
+
 def _unpack(batch: Any) -> Batch:
     if batch is None:
         raise EditError("the data has no batches.")
     if isinstance(batch, list | tuple) and not 1 <= len(batch) <= 3:
         raise EditError(f"a batch is (x, y) or (x, y, sample_weight), but this one has {len(batch)} parts.")
-    return Batch(*batch) if isinstance(batch, list | tuple) else Batch(batch)
-
-
-def _is_numbers(part: Any) -> bool:
-    while isinstance(part, list) and part and isinstance(part[0], list):
-        part = part[0]
-    return isinstance(part, list) and (not part or isinstance(part[0], Number | str))
-
-
-def _as_array(part: Any) -> Any:
-    if part is None:
-        return None
-    if hasattr(part, "tocsr"):
-        return part.tocsr()
-    try:
-        array = keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else np.asarray(part)
-        if array.dtype == object and array.ndim and array.size and not isinstance(array.flat[0], str | bytes):
-            array = array.astype(keras.config.floatx())
-    except (ValueError, TypeError) as error:
-        raise EditError(f"a {type(part).__name__} in the data is not an array of numbers. {cause_of(error)}") from error
-    if not array.ndim:
-        raise EditError(
-            f"a {type(part).__name__} is not data. Give (x, y) as arrays or pandas, a tf.data.Dataset, "
-            "a PyDataset, a DataLoader or a generator."
-        )
-    return array
+    return Batch(*map(with_arrays, batch if isinstance(batch, list | tuple) else [batch]))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from regraft.data.matching import values_of
+from regraft.data.matching import highest_of, values_of
 from regraft.data.sources import Batch
 from regraft.training.inference import PROBABILITIES, last_activation
 from regraft.training.recipe import Recipe
@@ -42,7 +42,7 @@ def missing_classes(recipe: Recipe, rows: Batch) -> int | None:
     shape, loss = recipe.checked.spec_of(ref).shape, recipe.loss_names(rows)
     if len(shape) != 2 or len(labels) > 1 or "crossentropy" not in loss or (values := values_of(labels[0])) is None:
         return None
-    classes = max(2, int(values.max()) + 1) if values.size == len(values) else values.shape[-1]
+    classes = max(2, highest_of(values) + 1) if values.size == len(values) else values.shape[-1]
     activation = last_activation(graph, ref)
     if loss.startswith("binary"):
         return None if activation in ("linear", "sigmoid") or shape[-1] != 1 else 2

@@ -116,9 +116,11 @@ class FitOptions:
         if self.class_weight is not None and data.sample.sample_weight is not None:
             raise EditError("class_weight and sample weights cannot be used together.")
         if data.endless and not self.steps_per_epoch:
-            raise EditError("the data repeats for ever, so give steps_per_epoch.")
+            raise EditError(
+                "the data repeats for ever, so give steps_per_epoch, as in editor.fit(steps_per_epoch=100)."
+            )
         if validation is not None and validation.endless and not self.validation_steps:
-            raise EditError("the validation data repeats for ever, so give validation_steps.")
+            raise EditError("the validation data repeats for ever, so give validation_steps to editor.fit.")
         return data, validation
 
     def validates(self, epoch: int) -> bool:

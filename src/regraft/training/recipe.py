@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from regraft.data.matching import is_text, labels_need, shape_of, shapes_fit
+from regraft.data.matching import input_needs, labels_need
 from regraft.data.ports import Ports
 from regraft.data.sources import Batch, Keys, Source
 from regraft.errors import EditError, cause_of, quoted, suggest
@@ -174,11 +174,8 @@ class Recipe:
     def check_inputs(self, x: Any) -> None:
         arrays = keras.tree.flatten(self.inputs.arranged(x, "inputs"))
         for ref, array in zip(self.checked.graph.input_refs, arrays, strict=True):
-            wanted = self.checked.spec_of(ref).shape
-            if array is not None and not shapes_fit(shape_of(array), wanted):
-                raise EditError(f'the input "{ref.layer}" takes shape {wanted}, but the data has {tuple(array.shape)}.')
-            if is_text(array) and self.checked.spec_of(ref).dtype != "string":
-                raise EditError(f'the input "{ref.layer}" takes numbers, but the data is text.')
+            if need := input_needs(array, self.checked.spec_of(ref)):
+                raise EditError(f'the input "{ref.layer}" {need}')
 
     def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:
         losses = self.outputs.spread(self._resolved(inferred_from)["loss"])

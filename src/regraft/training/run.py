@@ -4,11 +4,13 @@ A turn is held for each step and never while a callback runs, so a slow callback
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from regraft.data.sources import Batch
+from regraft.data.gaps import gap_in
+from regraft.data.sources import Arrays, Batch, Source
 from regraft.keras_bridge.optimizers import core
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
@@ -52,6 +54,7 @@ class Run:
         self._pace = Pace()
         self._last_length: int | None = None
         self._own_loss = OwnLoss()
+        self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
         self._scripted = options.scripted
         self._was_stopped = False
         # Now, so that an edit meets the same state whether or not it comes before the loop's first turn.
@@ -160,6 +163,7 @@ class Run:
                     return logs
 
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
+        self._latest.append(batch)
         if self._options.class_weight is not None:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
@@ -214,8 +218,15 @@ class Run:
                 callbacks.on_test_batch_end(index, logs)
             callbacks.on_test_end(logs)
             if logs is not None:
+                self._warn_of_validation(feed.source, logs)
                 # A callback that edits in on_test_end would otherwise never let it end.
                 return None if self._options.own_callbacks else stint.version, logs
+
+    def _warn_of_validation(self, source: Source, logs: Logs) -> None:
+        if not logs:
+            self._host.warn("The validation data has run out, so there is no score. A generator can be read only once.")
+        elif not math.isfinite(logs.get("loss", 0.0)) and (gap := gap_in(source)):
+            self._host.warn(f"The validation data has {gap}, so its loss is no number.")
 
     def _in_turn(self, stint: Stint, step: Callable[[Stint], Logs]) -> Logs | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
@@ -269,10 +280,14 @@ class Run:
     def _roll_back(self, stint: Stint, what: str) -> None:
         when = stint.rollback.restore()
         self._end_record(FloatingPointError)
-        raise FloatingPointError(
-            f"{what}, so training stopped. The weights are back as they were {when}. "
-            "Lower the learning rate, or look for NaN in the data."
-        )
+        source = self._supply.feed.source
+        if gap := gap_in(source, self._latest):
+            remedy = f"The data has {gap}. Drop or fill such values."
+        else:
+            remedy = (
+                f"Lower the learning rate, or {'scale' if isinstance(source, Arrays) else 'look for NaN in'} the data."
+            )
+        raise FloatingPointError(f"{what}, so training stopped. The weights are back as they were {when}. {remedy}")
 
     def _warn_of_zero_rate(self, steps_ago: int) -> None:
         with self._turns.take(), self._live.context.active():

@@ -14,7 +14,7 @@ from regraft.training.live import LiveModel
 from regraft.training.sampling import held_out_rows
 from regraft.training.trainer import Trainer
 
-_ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)."
+_ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100) or itertools.islice(data, 100)."
 
 
 def evaluate(trainer: Trainer, data: Any) -> Logs:
@@ -24,15 +24,18 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         source = held_out_rows(trainer) if data is None else source_of(data)
         if source is None:
             raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
-        if source.endless:
+        steps = trainer.last_options.validation_steps if data is None and source.endless else None
+        if source.endless and not steps:
             raise EditError(_ENDLESS)
         live.recipe.adopt(source)
         live.recipe.check(source, live.sample or source.sample)
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
         with live.context.active(), stepper.own_metrics():
-            for batch in Feed(source, trainer.batch_size, None).epoch():
+            for batch in Feed(source, trainer.batch_size, steps).epoch():
                 logs = stepper.test(live.recipe.arranged(batch).packed())
+        if not logs:
+            raise EditError("the data has run out. A generator can be read only once.")
         return logs
 
 
