@@ -51,6 +51,7 @@ ONE_INPUT = {
     "global pooling": (lambda: layers.GlobalAveragePooling1D(), (5, 3), 15),
     "activation": (lambda: layers.ReLU(), (5, 3), 15),
     "operation": (lambda: keras.ops.tanh, (5, 3), 15),
+    "operation with a layer's name": (lambda: lambda x: keras.ops.average(x, -1), (5, 3), 15),
     "reshaping an unknown size": (lambda: layers.Permute((2, 1)), (None, 3), 0),
     "unknown length": (lambda: layers.LSTM(4), (None, 3), None),
     "unknown image size": (lambda: layers.Conv2D(4, 3), (None, None, 3), None),

@@ -195,7 +195,7 @@ _RULES: dict[str, Callable[[_Use], int]] = {
     r"Activation": _activation,
     r"(Leaky|P)?ReLU|ELU|Softmax|(Leaky)?Relu6?|[GS]?[Ee]lu|Silu|(Hard)?Sigmoid|Tanh|Exp|Log|Sqrt|Square": _each(1),
     r"Add|Subtract|Multiply|(True)?Divide|Maximum|Minimum|Power|Negative|Abs(olute)?": _merge,
-    r"Average": lambda use: _size(use.output) * len(use.inputs),
+    r"Average": lambda use: max(_size(use.output) * len(use.inputs), _each_input(use)),  # A merge, or `ops.average`.
     r"Dot": _dot,
     r"InputLayer|Identity|Flatten|Reshape|Permute|RepeatVector|Concatenate|(Cropping|ZeroPadding|UpSampling)\dD": _free,
     r"Transpose|ExpandDims|Squeeze|GetItem|Split|Stack|Pad|Cast|(Reversible)?Embedding|Masking": _free,

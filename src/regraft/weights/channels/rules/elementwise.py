@@ -108,7 +108,7 @@ RULES = {
     "LogSigmoid Negative Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softplus Softsign Sqrt Square "
     "StopGradient Tanh": unchanged,
     "Softmax LogSoftmax Masking UnitNormalization Normalize": across,
-    "Add Subtract Multiply Average Maximum Minimum CustomScaleLayer": broadcast,
+    "Add Subtract Multiply Maximum Minimum CustomScaleLayer": broadcast,
     "Divide TrueDivide Power Where Equal NotEqual Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr": broadcast,
     "Rescaling": rescaling,
     "PReLU": prelu,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from regraft.weights.channels.layouts import Axes, Fixed, Layout, factors_of, grid, joined, size_of
-from regraft.weights.channels.rules.elementwise import axes_named
+from regraft.weights.channels.rules.elementwise import axes_named, broadcast
 from regraft.weights.channels.site import NoFit, Site
 
 _UNKNOWN = 1_000_003  # A prime, so that an unknown size matches only another.
@@ -55,6 +55,11 @@ def reduce(site: Site) -> list[Axes]:
     site.mixes(*(site.x[axis] for axis in named))
     axes = [Fixed(1) if axis in named else layout for axis, layout in enumerate(site.x)]
     return [tuple(each for axis, each in enumerate(axes) if site.settings.get("keepdims") or axis not in named)]
+
+
+def average(site: Site) -> list[Axes]:
+    """The layer of this name is a merge, and the operation is a mean along an axis."""
+    return reduce(site) if "axis" in site.settings else broadcast(site)
 
 
 def reshape(site: Site) -> list[Axes]:
@@ -135,6 +140,7 @@ RULES = {
     "Permute Transpose": permute,
     "RepeatVector": repeat_vector,
     "Mean Sum Max Min Amax Amin Std Var Any All": reduce,
+    "Average": average,
     "Reshape ExpandDims Squeeze": reshape,
     "GetItem": get_item,
 }
