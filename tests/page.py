@@ -1,11 +1,14 @@
 """Speaking to a widget's kernel side as the page would."""
 
+import itertools
 import json
+
+import pytest
 
 
 class Page:
     def __init__(self, editor, monkeypatch):
-        self.widget, self.sent = editor.widget, []
+        self.widget, self.sent, self._ids = editor.widget, [], itertools.count()
         # Without a kernel, older ipywidgets sends nothing.
         monkeypatch.setattr(type(self.widget.comm), "kernel", "present", raising=False)
         self.widget._send = lambda message, buffers=None: self.sent.append(
@@ -15,6 +18,14 @@ class Page:
     def reply(self, content):
         self.widget._handle_msg({"content": {"data": {"method": "custom", "content": content}}, "buffers": []})
         return [message["content"] for message in self.sent if message["method"] == "custom"][-1]
+
+    def request(self, kind, /, **fields):
+        """The answer, which is told from others by its id. Any thread may ask."""
+        id, start = f"request {next(self._ids)}", len(self.sent)
+        content = {"id": id, "type": kind, **fields}
+        self.widget._handle_msg({"content": {"data": {"method": "custom", "content": content}}, "buffers": []})
+        (answer,) = (each["content"] for each in self.sent[start:] if each.get("content", {}).get("request") == id)
+        return answer
 
     def refusal(self, kind, /, **fields):
         return self.reply({"type": kind, **fields})["error"]
@@ -38,3 +49,42 @@ class Page:
     @property
     def troubles(self):
         return self.widget._draft and self.widget._draft["troubles"]
+
+
+class Mirror:
+    """What a page knows: the state that was sent to it, and nothing else."""
+
+    def __init__(self, page):
+        self._sent, self._read, self._state = page.sent, 0, {}
+        page.widget.send_state()
+
+    def __getitem__(self, trait):
+        return self.state()[trait]
+
+    def state(self):
+        news = self._sent[self._read :]
+        self._read += len(news)
+        for message in news:
+            self._state |= message.get("state", {})
+        return self._state
+
+    def assert_agrees_with(self, editor):
+        """For when nothing trains."""
+        state, history, surgery = self.state(), editor.history, editor._surgery
+        assert json.loads(state["config"]) == editor.config
+        assert list(json.loads(state["_facts"])) == editor.layers
+        assert [name for name in state["_selected"] if not state["_draft"] or name in editor.layers] == [
+            *editor.selected
+        ]
+        assert [each["name"] for each in state["_checkpoints"]] == editor.checkpoints
+        assert state["_edits"]["done"] == [step.action for step in surgery.undoable]
+        assert state["_edits"]["undone"] == [step.action for step in surgery.redoable][::-1]
+        assert state["_edits"]["params"] == editor.model.count_params()
+        assert (state["_edits"]["report"] or {}).get("title") == (editor.last_report and editor.last_report._title)
+        assert state["_setup"]["optimizer"] == type(editor.optimizer).__name__
+        assert state["_progress"]["learning_rate"] == pytest.approx(editor.learning_rate, rel=1e-4)
+        assert (state["_progress"]["batch_size"], state["_progress"]["repair"]) == (editor.batch_size, editor.repair)
+        assert state["_progress"]["state"] != "training"
+        epochs, losses = state["_curves"]["epochs"], history.get("loss", [])
+        assert max(epochs, default=0) == len(losses)
+        assert state["_curves"]["columns"].get("loss", []) == pytest.approx([losses[n - 1] for n in epochs], rel=1e-4)

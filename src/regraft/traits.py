@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import traitlets
 
+from regraft.training.interrupts import uninterrupted
+
 T = TypeVar("T")
 
 if TYPE_CHECKING:
@@ -33,7 +35,8 @@ class Delegated(_Trait[T]):
     def set(self, obj: traitlets.HasTraits, value: Any) -> None:
         if self._setter is None:
             raise traitlets.TraitError(f'The "{self.name}" trait is read-only.')
-        self._setter(obj, value)
+        with uninterrupted():  # So that the observers hear of what has been set.
+            self._setter(obj, value)
 
 
 def is_observed(owner: traitlets.HasTraits, name: str) -> bool:

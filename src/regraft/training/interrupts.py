@@ -1,12 +1,21 @@
-"""Interrupts: holding one back until it does no harm, and hearing one that comes while no cell runs."""
+"""Interrupts: holding one back until it does no harm, and hearing one that comes while no cell runs.
 
+Python raises an interrupt between any two instructions of the main thread, even those that give back a lock or leave
+one of Keras' scopes. So it is held, and raised where that is safe. Only Python's own handler is replaced, which Windows
+has too. On other threads, and where the program has a handler of its own, nothing is held.
+"""
+
+import math
 import signal
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Protocol
+
+SECONDS_BETWEEN_LOOKS = 0.05
+"""The longest wait for a lock or an event. On Windows, an interrupt does not end a wait."""
 
 
 class Interruptible(Protocol):
@@ -23,33 +32,90 @@ def hear_idle_interrupts(listener: Interruptible) -> None:
     kernel = getattr(shell, "kernel", None)
     # ipykernel puts this handler back when the cell ends.
     if kernel is not None and getattr(kernel, "saved_sigint_handler", None) is signal.SIG_IGN:
-        kernel.saved_sigint_handler = _tell_listeners
+        kernel.saved_sigint_handler = tell_listeners
 
 
-def _tell_listeners(*_: object) -> None:
+def tell_listeners(*_: object) -> None:
     for listener in list(_listeners):
         listener.interrupt()
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A first interrupt is raised when the block ends. A second is raised at once."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    interrupted = False
+def uninterrupted() -> AbstractContextManager[None]:
+    """A first interrupt waits for `raise_held`, or for the outermost block to end. A second is raised at once."""
+    return _holding(1)
 
-    def hold(*_: object) -> None:
-        nonlocal interrupted
-        if interrupted:
+
+def indivisible() -> AbstractContextManager[None]:
+    """For short work that must not be left half done. All interrupts wait, and `raise_held` does nothing."""
+    return _holding(math.inf)
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """For the user's own code within such a block."""
+    return _holding(0)
+
+
+def raise_held() -> None:
+    """Call this where the work can be given up with no harm."""
+    if isinstance(hold := _handler(), _Hold) and hold.patience < math.inf:
+        hold.release()
+
+
+class _Hold:
+    """A handler that raises only when it has had more interrupts than its `patience`."""
+
+    def __init__(self) -> None:
+        self.patience = 0.0
+        self._held = 0
+
+    def __call__(self, *_: object) -> None:
+        self._held += 1
+        if self._held > self.patience:
+            self.release()
+
+    def release(self) -> None:
+        if self._held:
+            self._held = 0
             raise KeyboardInterrupt
-        interrupted = True
 
-    signal.signal(signal.SIGINT, hold)
+    @contextmanager
+    def with_patience(self, patience: float) -> Iterator[None]:
+        outer = self.patience
+        try:
+            self.patience = patience and max(outer, patience)
+            if not patience:
+                self.release()
+            yield
+        finally:
+            self.patience = outer
+            if not outer:
+                self.release()
+
+
+@contextmanager
+def _holding(patience: float) -> Iterator[None]:
+    handler = _handler()
+    if isinstance(handler, _Hold):
+        with handler.with_patience(patience):
+            yield
+    elif handler is signal.default_int_handler and patience:
+        hold = _Hold()
+        with hold.with_patience(patience), _as_handler(hold):
+            yield
+    else:
+        yield
+
+
+@contextmanager
+def _as_handler(hold: _Hold) -> Iterator[None]:
+    with suppress(ValueError):  # An embedded interpreter's main thread may not be the one that gets signals.
+        signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted:
-        raise KeyboardInterrupt
+        if _handler() is hold:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _handler() -> object:
+    return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None

@@ -9,7 +9,8 @@ from typing import Any, Literal
 class Progress:
     """Epochs and batches count from one. `error` and `warnings` are those of the latest run.
 
-    `seconds_left` is an estimate of the time to the end of the run, or None while there is none.
+    `seconds_left` is an estimate of the time to the end of the run, or None while there is none. `preparing` is set
+    during a model's first steps, which may hold the turn for long, since Keras traces the model in them.
     """
 
     state: Literal["idle", "training", "paused"] = "idle"
@@ -21,3 +22,5 @@ class Progress:
     error: str | None = None
     warnings: tuple[str, ...] = ()
     seconds_left: float | None = None
+    preparing: bool = False
+    stopping: bool = False

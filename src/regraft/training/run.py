@@ -4,9 +4,10 @@ A turn is held for each step and never while a callback runs, so a slow callback
 """
 
 import math
+import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 from regraft.data.gaps import gap_in
@@ -17,7 +18,7 @@ from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.callbacks import CallbackRuns
 from regraft.training.curve import OwnLoss
 from regraft.training.gate import Gate
-from regraft.training.interrupts import uninterrupted
+from regraft.training.interrupts import SECONDS_BETWEEN_LOOKS, indivisible, interruptible
 from regraft.training.journal import Fit, Moment
 from regraft.training.options import FitOptions
 from regraft.training.pace import Pace
@@ -42,6 +43,7 @@ class Run:
         self.epochs = range(setup.history.epochs, setup.history.epochs + epochs)
         self.stopping = False
         self.interrupted = False
+        self.ended = threading.Event()
         self.gate = gate
         self._host = host
         self._live, self._turns, self._history, self._journal = setup.live, setup.turns, setup.history, setup.journal
@@ -63,9 +65,10 @@ class Run:
 
     def loop(self) -> None:
         try:
-            self._loop()
+            with interruptible():
+                self._loop()
         except BaseException as error:
-            with self._turns.take():
+            with indivisible(), self._turns.take():
                 self._end_record(type(error))
             raise
 
@@ -90,6 +93,7 @@ class Run:
         step = self._journal.step
         with suppress(Exception):  # A step that was cut short may have taken the count's buffer with it.
             step = self._live.step_count
+            self._live.read_rate()
         self._journal.end(step, stopped=self._was_stopped, error=error)
 
     def _call_script(self, hook: str, index: int) -> None:
@@ -154,7 +158,7 @@ class Run:
             scores: Logs = {}
             if self._supply.validates(moment.epoch):
                 version, scores = self._validate()
-            with self._turns.take(), uninterrupted():
+            with self._turns.take():
                 if version in (None, self._live.version):
                     logs = logs | {f"val_{name}": value for name, value in scores.items()}
                     # Recorded before the callbacks, one of which may edit, and again with what they add to the logs.
@@ -191,7 +195,8 @@ class Run:
         self._follow_edits()
         self._callbacks.current.on_train_batch_begin(index)
         while True:
-            if (logs := self._in_turn(self._follow_edits(), step)) is not None:
+            stint = self._follow_edits()
+            if (logs := self._in_turn(stint, step, stint.stepper.model.train_function is None)) is not None:
                 return logs
 
     def _reset_metrics(self, stepper: Stepper) -> None:
@@ -212,7 +217,8 @@ class Run:
             for index, batch in enumerate(feed.epoch()):
                 callbacks.on_test_batch_begin(index)
                 packed = self._live.recipe.arranged(batch).packed()
-                logs = self._in_turn(stint, lambda stint: stint.stepper.test(packed, feed.rows_vary))  # noqa: B023
+                is_first = stint.stepper.model.test_function is None
+                logs = self._in_turn(stint, lambda stint: stint.stepper.test(packed, feed.rows_vary), is_first)  # noqa: B023
                 if logs is None:
                     break
                 callbacks.on_test_batch_end(index, logs)
@@ -228,16 +234,22 @@ class Run:
         elif not math.isfinite(logs.get("loss", 0.0)) and (gap := gap_in(source)):
             self._host.warn(f"The validation data has {gap}, so its loss is no number.")
 
-    def _in_turn(self, stint: Stint, step: Callable[[Stint], Logs]) -> Logs | None:
+    def _in_turn(self, stint: Stint, step: Callable[[Stint], Logs], prepares: bool) -> Logs | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
         while True:
             self._wait_while_paused()
-            with self._turns.take_last():
+            with self._preparing() if prepares else nullcontext(), self._turns.take_last():
                 if stint.version != self._live.version:
                     return None
                 if self.gate.going.is_set() and not self.stopping:
-                    with uninterrupted(), self._live.context.active():
+                    with self._live.context.active():
                         return step(stint)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        self._host.advance(preparing=True)
+        yield
+        self._host.advance(preparing=False)
 
     def _hold_after_single_step(self) -> None:
         if self.gate.close_if_spent():
@@ -247,7 +259,7 @@ class Run:
     def _wait_while_paused(self) -> None:
         while not self.stopping and not self.gate.going.is_set():
             self._pace.skip()
-            self.gate.going.wait(0.05)  # On Windows a long wait cannot be interrupted.
+            self.gate.going.wait(SECONDS_BETWEEN_LOOKS)
         if self.stopping:
             raise _Stopped
 

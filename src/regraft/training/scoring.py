@@ -7,9 +7,11 @@ from typing import Any
 from regraft.data.feed import Feed
 from regraft.data.sources import Arrays, source_of
 from regraft.errors import EditError, refusing
+from regraft.keras_bridge.predicting import predictions
 from regraft.keras_bridge.replicas import predicting_alone
 from regraft.keras_bridge.steps import Logs
 from regraft.keras_bridge.streams import is_stream
+from regraft.training.interrupts import raise_held
 from regraft.training.live import LiveModel
 from regraft.training.sampling import held_out_rows
 from regraft.training.trainer import Trainer
@@ -33,6 +35,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         stepper, logs = live.stepper(), {}
         with live.context.active(), stepper.own_metrics():
             for batch in Feed(source, trainer.batch_size, steps).epoch():
+                raise_held()
                 logs = stepper.test(live.recipe.arranged(batch).packed())
         if not logs:
             raise EditError("the data has run out. A generator can be read only once.")
@@ -60,4 +63,4 @@ def predict(trainer: Trainer, x: Any) -> Any:
 def _predict(live: LiveModel, x: Any, batch_size: int | None) -> Any:
     model, context = live.model(), live.context
     with context.local(), predicting_alone(model) if context.has_several_workers else nullcontext():
-        return model.predict(x, batch_size=batch_size, verbose=0)
+        return predictions(model, x, batch_size, before_batch=raise_held)

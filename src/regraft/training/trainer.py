@@ -4,7 +4,9 @@ import atexit
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -12,7 +14,13 @@ import keras
 
 from regraft.errors import EditError, cause_of, refusing
 from regraft.training.gate import Gate
-from regraft.training.interrupts import hear_idle_interrupts
+from regraft.training.interrupts import (
+    SECONDS_BETWEEN_LOOKS,
+    hear_idle_interrupts,
+    indivisible,
+    raise_held,
+    uninterrupted,
+)
 from regraft.training.journal import Called, Change, Fit
 from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions, positive
@@ -35,8 +43,6 @@ class Trainer(Setup):
         self._run: Run | None = None
         self._worker: threading.Thread | None = None
         self._looping_on: threading.Thread | None = None
-        self._ended = threading.Event()
-        self._ended.set()
         self._error: BaseException | None = None
         hear_idle_interrupts(self)
 
@@ -62,6 +68,20 @@ class Trainer(Setup):
         """With `batches`, it pauses after that many."""
         if self.turns.mine:
             raise EditError("Cannot train inside editor.batch(): its edits take effect when the block ends.")
+        with uninterrupted():
+            run, worker = self._begin(epochs, options, background, batches)
+            if worker is None:
+                self._loop(run)
+                return
+            try:
+                self.advance()  # From this thread: some hosts lose what a background thread sends.
+            finally:
+                with indivisible():
+                    worker.start()
+
+    def _begin(
+        self, epochs: int, options: FitOptions, background: bool, batches: int | None
+    ) -> tuple[Run, threading.Thread | None]:
         with self.turns.take(), refusing("train"):
             if self._run is not None:
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
@@ -77,60 +97,59 @@ class Trainer(Setup):
             run.gate.open(batches)
             if verbose and not self.history.epochs and self.live.recipe.infers_loss(self.live.sample):
                 print(f"Training with {self.live.describe()}. Call editor.compile to choose.")
-            self._run, self._error = run, None
+            run.record.arguments = options.for_journal()
+            raise_held()
             # A script's callback must not act again when the page starts the next run.
             self.last_options = replace(options, callbacks=tuple(options.own_callbacks))
-            run.record.arguments = options.for_journal()
             self.journal.begin(run.record)
-            self._ended.clear()
-            self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
-            worker = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
-            self._worker = worker if background else None
-        if not background:
-            self._loop(run)
-            return
-        try:
-            self.advance()  # From this thread: some hosts lose what a background thread sends.
-        finally:
-            worker.start()
+            thread = threading.Thread(target=self._in_background, args=(run,), name="regraft", daemon=True)
+            worker = thread if background else None
+            with self._progress_lock:
+                self.progress = Progress("training", epoch=run.epochs.start + 1, last_epoch=run.epochs.stop)
+                self._run, self._worker, self._error = run, worker, None
+        return run, worker
 
-    def pause(self) -> None:
-        # In a turn, so that no step is under way when this returns.
-        with self.turns.take():
-            if self._run is not None:
-                self._run.gate.close()
+    def pause(self, *, waits: bool = True) -> None:
+        """If it waits, no step is under way when it returns."""
+        with self.turns.take() if waits else nullcontext():
+            if (run := self._run) is not None:
+                run.gate.close()
         self.advance()
 
     def resume(self) -> None:
-        with self.turns.take():
-            if self._run is not None:
-                self._run.gate.open()
+        if (run := self._run) is not None:
+            run.gate.open()
         self.advance()
 
     def stop(self, *, waits: bool = True) -> None:
-        if (run := self._run) is not None:
-            run.stopping = True
+        with self._progress_lock:
+            run, worker = self._run, self._worker
+            if run is not None:
+                run.stopping, self.progress = True, replace(self.progress, stopping=True)
         if waits and not self._would_block_itself():
-            self._join()
+            _join(run, worker)
 
     def interrupt(self) -> None:
+        """For a handler of signals, so it takes no lock."""
         if (run := self._run) is not None:
             run.interrupted = run.stopping = True
 
     def wait(self) -> None:
-        if (run := self._run) is not None:
+        with self._progress_lock:
+            run, worker = self._run, self._worker
+        if run is not None:
             if self._would_block_itself():
                 raise EditError("Cannot wait for training from inside it, or from inside editor.batch().")
-            while run.gate.stepping and not self._ended.wait(0.01):
+            while run.gate.stepping and not run.ended.wait(0.01):
                 pass
             if not run.gate.going.is_set() and not run.stopping:
                 raise EditError("Cannot wait: training is paused. Call editor.resume() or editor.stop().")
         try:
             if not self._would_block_itself():
-                self._join()
+                _join(run, worker)
         except KeyboardInterrupt:
             self.interrupt()
-            self._join()
+            _join(run, worker)
             raise
         error, self._error = self._error, None
         if error is not None:
@@ -153,9 +172,10 @@ class Trainer(Setup):
 
     def advance(self, **progress: Any) -> None:
         """Not to be called in a turn: the listener has a lock of its own, under which user code may want a turn."""
-        self._note(**progress)
-        if listener := self.listener:
-            listener()
+        with uninterrupted():
+            self._note(**progress)
+            if listener := self.listener:
+                listener()
 
     def warn(self, message: str) -> None:
         if message not in self.progress.warnings:
@@ -184,33 +204,35 @@ class Trainer(Setup):
             self._error = error if self._worker else None
             raise
         finally:
-            with self.turns.take():
+            with indivisible(), self.turns.take():
                 self._run = self._looping_on = self.journal.looping_on = None
                 self.journal.end(self.journal.step, stopped=True, error=None)  # If the loop never began.
                 self.history.abandon_epoch()
-                self._note(state="idle", error=reason, seconds_left=None)
-                self._ended.set()
+                self._note(state="idle", error=reason, seconds_left=None, preparing=False, stopping=False)
+                run.ended.set()
             self.advance()
 
     def _in_background(self, run: Run) -> None:
-        atexit.register(self.stop)  # TensorFlow aborts if the interpreter ends in the middle of a step.
+        # TensorFlow aborts if the interpreter ends in the middle of a step. Each run needs a function of its own.
+        atexit.register(stop := partial(self.stop))
         try:
             self._loop(run)
         except BaseException as error:
             if self.listener is None:
                 warnings.warn(f"{_reason(error)} editor.wait() raises the error.", stacklevel=1)
         finally:
-            atexit.unregister(self.stop)
+            atexit.unregister(stop)
 
     def _would_block_itself(self) -> bool:
         return self.turns.mine or threading.current_thread() in (self._looping_on, self._worker)
 
-    def _join(self) -> None:
-        worker = self._worker
-        while not self._ended.wait(0.05):
-            pass
-        if worker is not None:
-            worker.join()
+
+def _join(run: Run | None, worker: threading.Thread | None) -> None:
+    """It waits for that run only. Another thread may start the next at once."""
+    while run is not None and not run.ended.wait(SECONDS_BETWEEN_LOOKS):
+        raise_held()
+    if worker is not None:
+        worker.join()
 
 
 def _reason(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.variables import copy_of, settings_kept
+from regraft.training.interrupts import raise_held
 from regraft.training.recipe import Recipe
 from regraft.training.sampling import held_out_rows, training_rows
 from regraft.training.trainer import Trainer
@@ -45,6 +46,7 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
         try:
             with stepper.own_metrics():
                 for batch in _batches(source, revision, trainer.batch_size, rows):
+                    raise_held()
                     logs = stepper.test(_as_tensors(recipe.arranged(batch).packed()))
         except Exception as error:  # The user's layers and losses run here, on the user's data.
             raise EditError(cause_of(error)) from error

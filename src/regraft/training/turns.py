@@ -5,9 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from regraft.training.interrupts import SECONDS_BETWEEN_LOOKS, raise_held, uninterrupted
+
 
 class Turns:
-    """One re-entrant lock for model, weights and optimizer. The loop takes it per batch, and lets others go first."""
+    """One re-entrant lock for model, weights and optimizer. The loop takes it per batch, and lets others go first.
+
+    An interrupt ends the wait for a turn. Within a turn it is held.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -20,13 +25,17 @@ class Turns:
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        me = threading.get_ident()
-        self._wanting.append(me)
-        try:
-            with self._lock:
-                yield
-        finally:
-            self._wanting.remove(me)
+        with uninterrupted():
+            self._wanting.append(me := threading.get_ident())
+            try:
+                while not self._lock.acquire(timeout=SECONDS_BETWEEN_LOOKS):
+                    raise_held()
+                try:
+                    yield
+                finally:
+                    self._lock.release()
+            finally:
+                self._wanting.remove(me)
 
     @contextmanager
     def take_last(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from regraft.graph.wiring import settled
 from regraft.graph.write import config_text
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveVariables
+from regraft.training.interrupts import raise_held
 from regraft.training.sampling import training_sample
 from regraft.training.trainer import Trainer
 from regraft.versions.damage import masks_of, quiet_damage
@@ -68,6 +69,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
         return None
     live, before = trainer.live, trainer.live.revision
     checked, notes = checked_draft(draft, trainer, repairs)
+    raise_held()
     if draft.only(Assign) and config_text(checked) == config_text(before.checked):
         return None
     if draft.only(Insert) and any(
@@ -99,6 +101,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     lineage = Lineage(
         before.survey, plain.survey, donated, recalled, masks[0].users ^ masks[1].users, sample is not None
     )
+    raise_held()
     with live.context.allocating():
         repaired = repair(before, plain, lineage, sample, live.gather_slots())
     repaired.notes[:0] = notes

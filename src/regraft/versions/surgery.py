@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from regraft.errors import EditError, refusing, some
 from regraft.graph.edits import Assign, Edit, Insert, SetTrainable
@@ -15,7 +15,7 @@ from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import is_random_state
 from regraft.report import Report
-from regraft.training.interrupts import uninterrupted
+from regraft.training.interrupts import indivisible, raise_held, uninterrupted
 from regraft.training.journal import Applied, Called, Setting
 from regraft.training.journal import Change as Entry
 from regraft.training.trainer import Trainer
@@ -28,6 +28,8 @@ from regraft.weights.cache import Departure, WeightCache
 from regraft.weights.changes import report_change, restored_in
 from regraft.weights.repair.repairing import Repair
 from regraft.weights.revision import Revision
+
+T = TypeVar("T")
 
 
 class Change(NamedTuple):
@@ -72,6 +74,7 @@ class Surgery:
         self.redoable: list[Step] = []
         self.known_objects: dict[str, Mapping[str, Any]] = {}
         self.repairs = True
+        self._concluded: Change | None = None
         self._draft: Draft | None = None
         self._results: list[BatchResult] = []
         self._applied: list[Applied] = []
@@ -108,6 +111,7 @@ class Surgery:
     def edit(self, edit: Edit, donors: LiveVariables | None = None, *, preview: bool = False) -> Report:
         with self.batch(preview) as result:
             assert self._draft is not None
+            raise_held()
             with refusing(edit.action):
                 self._draft.graph = edit.apply(self._draft.graph)
             self._applied.append(self._as_applied(edit, self._draft, donors or {}))
@@ -122,8 +126,8 @@ class Surgery:
     @contextmanager
     def batch(self, preview: bool = False) -> Iterator[BatchResult]:
         """A preview inside a batch is of the batch so far together with its own edits."""
-        result, change = BatchResult(), None
-        with self.trainer.turns.take():
+        result = BatchResult()
+        with self._changing():
             outer, waiting = self._draft, len(self._results)
             start = outer or Draft(self.revision.checked.graph)
             draft = self._draft = Draft(start.graph, list(start.edits), dict(start.donors))
@@ -138,48 +142,38 @@ class Surgery:
                 self._applied = applied
                 self._results += [*inner, result]
                 return
-            if preview:
-                report = self._preview(draft)
-            else:
-                change = self._commit(draft, tuple(applied))
-                report = change.report if change else report_change("No change", self.revision, self.revision)
+            report = self._preview(draft) if preview else self._commit(draft, tuple(applied))
             for each in (*inner, result):
                 each.report = report
-        if change:
-            self._publish(change)
 
     def replace_weights(
         self, action: str, choose: Callable[[Revision], tuple[Revision, Report]], record: Entry
     ) -> Report:
         """An edit that leaves the graph alone. `choose` gives the next revision and its report, in a turn."""
-        with self.outside_batch(action):
+        with self._changing(), self.outside_batch(action):
             after, report = self._room.attempt(lambda: choose(self.revision))
-            with uninterrupted():
+            with _point_of_no_return():
                 change = self._advance(Step(action, after, same_architecture=False), Repair(after))
                 self.trainer.journal.add(record)
-                change = change._replace(report=replace(report, notes=report.notes + change.report.notes))
-                self._conclude(change)
-        self._publish(change)
-        return change.report
+                report = replace(report, notes=report.notes + change.report.notes)
+                return self._conclude(change._replace(report=report))
 
     def rewind(self, name: str) -> Report:
         action, context = f'rewind to "{name}"', self.trainer.live.context
         with self.outside_batch(action):
             self.checkpoints.find(name)
         self.trainer.stop()
-        with self.outside_batch(action):
+        with self._changing(), self.outside_batch(action):
             snapshot = self.checkpoints.find(name).snapshot
             revision = self._room.attempt(lambda: snapshot.thaw(context))
             self.checkpoints.freezer.remember(revision, snapshot.weights)
             with context.allocating():
                 elsewhere = Elsewhere(snapshot.course.copy(), snapshot.draws)
             planned = Repair(revision, fates=dict.fromkeys(revision.tags, "kept"))
-            with uninterrupted():
+            with _point_of_no_return():
                 change = self._advance(Step(action, revision, False, elsewhere), planned)
                 self.trainer.journal.add(Called("rewind", {}, (name,)))
-                self._conclude(change)
-        self._publish(change)
-        return change.report
+                return self._conclude(change)
 
     @contextmanager
     def outside_batch(self, action: str) -> Iterator[None]:
@@ -211,28 +205,42 @@ class Surgery:
         finally:
             rewind()
 
-    def _commit(self, draft: Draft, applied: tuple[Applied, ...]) -> Change | None:
+    def _commit(self, draft: Draft, applied: tuple[Applied, ...]) -> Report:
         draws = self.trainer.live.context.draws
-        with refusing(draft.action):
+        with refusing(draft.action), self._drawing():
             if (planned := self._plan(draft)) is None:
-                return None
-            with uninterrupted():
+                return report_change("No change", self.revision, self.revision)
+            with _point_of_no_return():
                 change = self._advance(Step(draft.action, planned.revision, draft.only(SetTrainable)), planned, draws)
                 self.trainer.journal.add_edits(applied)
-                self._conclude(change)
-        return change
+                return self._conclude(change)
 
     def _plan(self, draft: Draft) -> Repair | None:
+        return self._attempt(lambda: plan(draft, self.trainer, self.cache, self.repairs))
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        """A second try draws what the first did."""
+        return self._room.attempt(self._drawing()(work))
+
+    @contextmanager
+    def _drawing(self) -> Iterator[None]:
+        """What fails in here has used up no random numbers."""
         rewind = self.trainer.live.context.bookmark()
+        try:
+            yield
+        except BaseException:
+            rewind()
+            raise
 
-        def once() -> Repair | None:
-            try:
-                return plan(draft, self.trainer, self.cache, self.repairs)
-            except BaseException:
-                rewind()
-                raise
-
-        return self._room.attempt(once)
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A turn, after which the change that was concluded in it is published, even if an interrupt has come."""
+        with uninterrupted():
+            with self.trainer.turns.take():
+                yield
+                change, self._concluded = self._concluded, None
+            if change:
+                self._publish(change)
 
     def _advance(self, step: Step, planned: Repair, draws: Any = None) -> Change:
         change, back = self._switch(step.action, step, planned, draws)
@@ -243,21 +251,20 @@ class Surgery:
     def _travel(self, verb: str, source: list[Step], target: list[Step]) -> Report:
         if any(step.elsewhere for step in source[-1:]) and not self.trainer.turns.mine:
             self.trainer.stop()
-        with self.outside_batch(verb):
+        with self._changing(), self.outside_batch(verb):
             if not source:
                 raise EditError(f"there is nothing to {verb}.")
             step = source[-1]
-            returned, lost = self._room.attempt(lambda: step.fill(self.cache, self.trainer.live.context))
-            note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
-            with uninterrupted():
+            with self._drawing(), step.filling(self.cache):
+                returned, lost = self._attempt(lambda: step.fill(self.cache, self.trainer.live.context))
+                note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
                 planned = Repair(step.revision, fates=dict.fromkeys(returned, "kept"), notes=[note] if lost else [])
-                change, back = self._switch(f"{verb} {step.action}", step, planned)
-                self.trainer.journal.add_edits(verb)
-                source.pop()
-                target.append(back)
-                self._conclude(change)
-        self._publish(change)
-        return change.report
+                with _point_of_no_return():
+                    change, back = self._switch(f"{verb} {step.action}", step, planned)
+                    self.trainer.journal.add_edits(verb)
+                    source.pop()
+                    target.append(back)
+                    return self._conclude(change)
 
     def _switch(self, action: str, step: Step, planned: Repair, draws: Any = None) -> tuple[Change, Step]:
         """Also gives the step that leads back. `draws` is the generator's state from before the edit was planned."""
@@ -298,9 +305,10 @@ class Surgery:
         back = step._replace(revision=before, elsewhere=here, untrained=untrained)
         return Change(before, after, report, self.last_report, rates), back
 
-    def _conclude(self, change: Change) -> None:
-        self.last_report = change.report
+    def _conclude(self, change: Change) -> Report:
+        self._concluded, self.last_report = change, change.report
         self.version += 1
+        return change.report
 
     def _let_go(self, step: Step) -> Elsewhere | None:
         live = self.trainer.live
@@ -325,6 +333,12 @@ class Surgery:
         self.cache.collect()
         leftovers.count_edit()
         leftovers.sweep_if_due(self.trainer.live.context, before_trace=False)
+
+
+def _point_of_no_return() -> AbstractContextManager[None]:
+    """An interrupt that has come so far cancels the change. A later one waits until it is made."""
+    raise_held()
+    return indivisible()
 
 
 def _as_text(config: Any) -> str:

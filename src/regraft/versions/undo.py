@@ -1,5 +1,7 @@
 """One step of undo or redo."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from regraft.keras_bridge.context import Context
@@ -19,6 +21,17 @@ class Step(NamedTuple):
     same_architecture: bool
     elsewhere: Elsewhere | None = None
     untrained: bool = True
+
+    @contextmanager
+    def filling(self, cache: WeightCache) -> Iterator[None]:
+        """After a failure in here, what was freed is so again. The next try would take its new values for the old."""
+        freed = [weight for weight in self.revision.tags if weight.variable is None and not cache.holds(weight)]
+        try:
+            yield
+        except BaseException:
+            for weight in freed:
+                weight.free()
+            raise
 
     def fill(self, cache: WeightCache, context: Context) -> tuple[list[Weight], list[str]]:
         """Gives each of its weights a variable. Returns those that a rewind had kept, and the paths of the new ones."""

@@ -1,6 +1,7 @@
 """Carrying out the page's requests."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from regraft.widget.controller import Controller
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
 from regraft.widget.watching import Watch, Watching
+
+_ON_THE_GRAPH = {*messages.GESTURES, "preview", "apply", "discard", "undo", "redo", "travel"}
 
 
 class Desk:
@@ -36,6 +39,11 @@ class Desk:
         return [*self.editor.selected, *(self._drafted if self.drafts.sketch else ())]
 
     def perform(self, kind: str, fields: dict[str, Any]) -> Any:
+        """Requests may come on several threads at once."""
+        with self.drafts.lock if kind in _ON_THE_GRAPH else nullcontext():
+            return self._perform(kind, fields)
+
+    def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
         editor, drafts, trainer = self.editor, self.drafts, self.surgery.trainer
         if kind in messages.GESTURES:
             gesture, selected = self._gestures.read(kind, fields, drafts.graph()), self.selected
@@ -62,7 +70,7 @@ class Desk:
             case "step":
                 trainer.step(fields["epochs"], replace(trainer.last_options, verbose="auto"))
             case "pause":
-                trainer.pause()
+                trainer.pause(waits=not trainer.progress.preparing)
             case "resume":
                 trainer.resume()
             case "stop":
@@ -124,9 +132,15 @@ class Desk:
 
     def _select(self, paths: list[str]) -> None:
         """A layer that has gone since the click is left out."""
-        real, shown = (dict(graph.walk()) for graph in (self.surgery.revision.checked.graph, self.drafts.graph()))
+        graph = self.surgery.revision.checked.graph
+        real, shown = dict(graph.walk()), dict(self.drafts.graph().walk())
         self._drafted = [path for path in paths if path in shown and path not in real]
-        self.editor.set_trait("selected", [path for path in paths if path in shown and path in real])
+        try:
+            self.editor.set_trait("selected", [path for path in paths if path in shown and path in real])
+        except EditError:
+            if graph is self.surgery.revision.checked.graph:
+                raise
+            self._select(paths)  # Another thread has edited meanwhile.
 
     def _preview(self, kind: str, fields: dict[str, Any]) -> Any:
         if self.drafts.sketch:

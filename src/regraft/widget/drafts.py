@@ -1,6 +1,7 @@
 """Gestures that leave the graph half wired. They wait, with the last valid model in force, until it is whole again."""
 
 import re
+import threading
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.sketch import NO_INPUT, UNUSED, loose_ends, without_downstream
 from regraft.graph.structure import Graph
 from regraft.keras_bridge.check import check
-from regraft.versions.surgery import Surgery
+from regraft.versions.surgery import BatchResult, Surgery
 from regraft.widget.controller import Controller
 from regraft.widget.gestures import Gesture, Gestures
 
@@ -40,10 +41,11 @@ class _Unfinished(Exception):
 
 
 class Drafts:
-    """`notice` says why a draft had to go."""
+    """`notice` says why a draft had to go. Whoever changes a draft holds `lock`, and takes it outside a turn."""
 
     def __init__(self, editor: Controller, surgery: Surgery, gestures: Gestures) -> None:
         self._editor, self._surgery, self._gestures = editor, surgery, gestures
+        self.lock = threading.RLock()
         self._sketch: Sketch | None = None
         self._tried_on: CheckedGraph | None = None
         self.undone: list[Gesture] = []
@@ -90,34 +92,41 @@ class Drafts:
 
     def follow(self) -> None:
         """Moves the draft on to a model that was edited in another way."""
-        sketch = self._sketch
-        if sketch and self._tried_on is None and sketch.base is not self._surgery.revision.checked:
+        # It never waits for the lock, whose holder may be waiting for this thread, and follows when it is done.
+        while self._is_behind and not self._surgery.trainer.turns.mine and self.lock.acquire(blocking=False):
             try:
-                self._attempt(sketch.gestures, commits=False)
+                if self._is_behind and (sketch := self._sketch):
+                    self._attempt(sketch.gestures, commits=False)
             except EditError as error:
                 self.discard()
                 self.notice = f"The draft was dropped, since the model was edited under it. {error}"
+            finally:
+                self.lock.release()
+
+    @property
+    def _is_behind(self) -> bool:
+        sketch = self._sketch
+        return sketch is not None and self._tried_on is None and sketch.base is not self._surgery.revision.checked
 
     def _attempt(self, gestures: tuple[Gesture, ...], commits: bool = True) -> None:
         """Raises `EditError`, and leaves the draft as it was, if the gestures give no graph at all."""
-        before, graph = None, None
+        before, graph, result = None, None, BatchResult()
         try:
-            with self._editor.batch():
+            with self._editor.batch() as result:
                 before = self._tried_on = self._surgery.revision.checked
                 for gesture in gestures:
                     gesture.perform()
                 graph = self._whole()
                 if loose_ends(graph) or not commits:
                     raise _Unfinished
-            self._sketch = None
         except (_Unfinished, EditError) as failure:
-            # If the model has changed all the same, it was an observer that failed.
-            if before is None or graph is None or self._surgery.revision.checked is not before:
+            # If there is a report, it was an observer that failed.
+            if before is None or graph is None or result.report is not None:
                 raise
             found = self._examine(graph, before, str(failure))
             self._sketch = Sketch(gestures, before, graph, *found) if gestures else None
         finally:
-            self._sketch, self._tried_on = self.sketch, None
+            self._sketch, self._tried_on = self._sketch if result.report is None else None, None
 
     def _whole(self) -> Graph:
         """The batch's graph. On an empty canvas, the one layer that nothing uses becomes the output."""
@@ -136,7 +145,7 @@ class Drafts:
         broken, checked = [path for path, trouble in troubles.items() if trouble == NO_INPUT], None
         for _ in range(_MOST_TROUBLES):
             try:
-                with self._surgery.trainer.live.context.active():
+                with self._surgery.trainer.turns.take(), self._surgery.trainer.live.context.active():
                     checked = check(without_downstream(graph, broken), before)
                 break
             except EditError as error:

@@ -11,6 +11,7 @@ import anywidget
 import traitlets
 
 from regraft.errors import EditError, FormatError, cause_of
+from regraft.training.interrupts import indivisible, tell_listeners, uninterrupted
 from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots, timeline
 from regraft.widget.controller import Controller
@@ -83,8 +84,9 @@ class EditorWidget(anywidget.AnyWidget):
     def _refresh(self) -> None:
         """Sends whatever has changed, in one message. It waits for a training step only to move a draft on."""
         if (desk := self._desk) is not None:
-            desk.drafts.follow()
-        with self._sending, self.hold_sync():
+            with indivisible():
+                desk.drafts.follow()
+        with uninterrupted(), self._sending, self.hold_sync():
             if self._desk is not None:
                 self._show(self._desk)
 
@@ -178,8 +180,9 @@ class EditorWidget(anywidget.AnyWidget):
             return
         if (control := desk.control) is not None:
             control.give_way()
-        state = desk.surgery.trainer.progress.state
-        turned = state != self._progress["state"]
+        progress, shown = desk.surgery.trainer.progress, self._progress
+        state = progress.state
+        turned = state != shown["state"] or progress.preparing != shown["preparing"]
         if turned or not self._pace.wait:
             desk.watching.look(paced=not turned or state == "training")
         self._behind = True
@@ -225,10 +228,13 @@ class EditorWidget(anywidget.AnyWidget):
     def _answer(self, _widget: Any, message: Any, _buffers: Any) -> None:
         hold(self)
         request = message.get("id") if isinstance(message, dict) else None
-        if isinstance(request, str):
+        if (request := request if isinstance(request, str) else None) is not None:
             self._heard.append(request)
-        with self._in_answer(), full_collections_put_off():
-            self._reply(request if isinstance(request, str) else None, lambda: self._perform(*messages.parse(message)))
+        try:
+            with uninterrupted(), self._in_answer(), full_collections_put_off():
+                self._reply(request, lambda: self._perform(*messages.parse(message)))
+        except KeyboardInterrupt:  # No cell is running, so it is meant for training, as when the kernel is idle.
+            tell_listeners()
 
     @contextmanager
     def _in_answer(self) -> Iterator[None]:
@@ -247,8 +253,12 @@ class EditorWidget(anywidget.AnyWidget):
         except Exception as failure:
             self.log.exception("A request from the page failed")
             error = f"{type(failure).__name__}: {cause_of(failure)}"
-        self._refresh()
-        self.send({"request": request, "error": error, "result": result})
+        except KeyboardInterrupt:
+            error = "The kernel was interrupted before this was done."
+            raise
+        finally:
+            self._refresh()
+            self.send({"request": request, "error": error, "result": result})
 
     def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
         if self._desk is None:

@@ -67,9 +67,9 @@ class Watching:
 
     def look(self, paced: bool) -> None:
         """Brings the sights up to date. If `paced`, one that is only older than the weights waits until it is due."""
-        if not self._watches:
-            return
         trainer = self._trainer
+        if not self._watches or trainer.progress.preparing:  # Stop would queue behind a request that waits to look.
+            return
         history = trainer.history
         stamp = (
             trainer.live.version,
