@@ -1,5 +1,6 @@
 """What the page shows while the kernel is busy, out of reach or gone, and when messages are lost."""
 
+import random
 import secrets
 from contextlib import contextmanager
 
@@ -186,6 +187,57 @@ def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
     expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
     view.expect_layers(*WITHOUT_SECOND)
     assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
+
+
+def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view):
+    gate, status = lab.folder / secrets.token_hex(4), view.root.locator(".regraft-status")
+    notebook.run(
+        "def slow_to_trace(y_true, y_pred):\n"
+        f"    while editor._trainer.progress.preparing and not pathlib.Path({gate.name!r}).exists():\n"
+        "        time.sleep(0.02)\n"
+        "    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)\n"
+        "editor.compile(loss=slow_to_trace)"
+    )
+    view.button("Train").click()
+    try:
+        expect(status).to_have_text("Keras is preparing the model…")
+        view.button("Stop").click()
+        expect(status).to_have_text("Stopping once Keras has prepared the model…")
+        delete(view, "second")
+        expect(waiting_in(view)).to_contain_text("remove second. Keras is preparing the model")
+        keep_picture(view, "preparing")
+    finally:
+        gate.touch()
+    view.expect_layers(*WITHOUT_SECOND)
+    view.expect_state("idle")
+
+
+@pytest.mark.thorough
+def test_after_edits_from_both_sides_during_training_the_page_shows_the_kernels_layers(notebook, view):
+    notebook.run(
+        "import random\n"
+        "def meddle(rng):\n"
+        "    for number in range(40):\n"
+        "        name = rng.choice(editor.layers[:-1])\n"
+        "        insert = lambda: editor.insert(keras.layers.Dense(4, name=f'new_{number}'), after=name)\n"
+        "        others = [lambda: editor.remove(name), lambda: editor.rename(name, f'was_{number}'), editor.undo]\n"
+        "        try: rng.choice([insert] * 2 * (len(editor.layers) < 6) + others)()\n"
+        "        except regraft.EditError: pass\n"
+        "        time.sleep(0.3)\n"
+        "meddler = threading.Thread(target=meddle, args=(random.Random(0),))"
+    )
+    train_without_end(view)
+    notebook.run("meddler.start()")
+    rng, clicks = random.Random(0), 0
+    while notebook.value("meddler.is_alive()"):
+        view.button(rng.choice(["Undo", "Redo", "Pause", "Train", "Train"])).dispatch_event("click")
+        clicks += 1
+    view.button("Stop").click()
+    view.expect_state("idle")
+    expect(waiting_in(view)).to_have_count(0)
+    assert clicks > 5 and notebook.value("editor.wait() or editor._surgery.version") > 20
+    view.expect_layers(*notebook.value("editor.layers"))
+    assert epochs_in(view) == notebook.value("len(editor.history['loss'])")
 
 
 @contextmanager

@@ -26,7 +26,10 @@ export function Notices() {
       setDismissed([...dismissed, seen.error]);
     setSeen({ edits, error: progress.error });
   }
-  const cause = kernel === "unreachable" ? "It is out of reach." : "If a cell is running, this follows when it ends.";
+  const busy = progress.preparing
+    ? "Keras is preparing the model, and this follows when it is done."
+    : "If a cell is running, this follows when it ends.";
+  const cause = kernel === "unreachable" ? "It is out of reach." : busy;
   return (
     <>
       {waiting.length > 0 && <Notice kind="warning" text={`Waiting for the kernel: ${waiting.join("; ")}. ${cause}`} />}

@@ -20,7 +20,7 @@ export function Toolbar({ epochs: { typed, type, count }, fullScreen, onFullScre
     useTrait("_drafting"),
   ];
   const [ask, readOnly] = [useAsk(), useReadOnly()];
-  const { state, batch, batches } = progress;
+  const { state, batch, batches, preparing } = progress;
   const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
   const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
   const [undo, redo] = draft
@@ -59,13 +59,19 @@ export function Toolbar({ epochs: { typed, type, count }, fullScreen, onFullScre
         onPress={onFullScreen}
       />
       {state !== "idle" && !readOnly && (
-        <progress aria-label="Epoch progress" max={batches ?? 1} value={batches ? batch : undefined} />
+        <progress aria-label="Epoch progress" max={batches ?? 1} value={batches && !preparing ? batch : undefined} />
       )}
     </div>
   );
 }
 
-function describe({ state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left }: Progress): string {
+function describe(progress: Progress): string {
+  const { state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left, preparing, stopping } = progress;
+  if (preparing) {
+    const next = stopping ? "Stopping once " : state === "paused" ? "Pausing once " : "";
+    return next ? `${next}Keras has prepared the model…` : "Keras is preparing the model…";
+  }
+  if (stopping) return "Stopping…";
   const where = `${state === "paused" ? "Paused in epoch" : "Epoch"} ${epoch} of ${last}`;
   const when =
     state === "paused"

@@ -134,6 +134,9 @@ export interface Progress {
   batch: number;
   batches: number | null;
   seconds_left: number | null;
+  /** Whether a model is in its first steps, in which Keras traces it. Edits and Stop wait for that. */
+  preparing: boolean;
+  stopping: boolean;
   logs: Record<string, number>;
   error: string | null;
   warnings: string[];
