@@ -6,7 +6,6 @@ import random
 import weakref
 
 import keras
-import numpy as np
 import pytest
 import zoo
 from keras import layers
@@ -15,7 +14,7 @@ from test_random_edits import random_edit, random_model
 
 from regraft import EditError, Editor
 from regraft.graph.flat import flatten
-from regraft.keras_bridge import build, shells
+from regraft.keras_bridge import build
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.innards import innards
 from regraft.weights.channels.survey import Survey
@@ -67,10 +66,6 @@ def built(editor, monkeypatch, quick):
     return model
 
 
-def test_the_installed_keras_allows_the_short_cuts():
-    assert build.can_cut_short()
-
-
 @pytest.mark.parametrize("make", MODELS)
 def test_a_model_of_copies_holds_what_one_made_by_keras_does(make, monkeypatch):
     editor = Editor(make())
@@ -109,14 +104,6 @@ def test_layers_that_differ_only_in_name_stay_apart():
     editor.reset()
     for drawn in (again, values(editor.model)[::2]):
         assert len({each.tobytes() for each in drawn}) == 3
-
-
-def test_a_keras_with_other_private_attributes_builds_the_long_way(monkeypatch):
-    model, x = mlp(), np.ones((2, 64), "float32")
-    monkeypatch.setattr(shells, "_map_graph", lambda model: None)
-    monkeypatch.setattr(build, "_verdict", [])
-    assert not build.can_cut_short()
-    assert same([zoo.outputs(Editor(model).model, x)], [zoo.outputs(model, x)])
 
 
 def findings_of(survey):

@@ -99,8 +99,8 @@ class Lens:
             yield
 
     def _study(self) -> Study:
-        live, study = self._trainer.live, self._kept
-        if study is None or study.revision is not live.revision or study.recipe is not live.recipe:
+        study = self._kept
+        if study is None or not study.is_current:
             study = self._kept = Study(self._trainer)
         return study
 

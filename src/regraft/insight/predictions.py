@@ -10,7 +10,8 @@ from keras import ops
 from regraft.graph.flat import Wire
 from regraft.insight.effort import Effort
 from regraft.insight.task import Task
-from regraft.keras_bridge.passes import Passes, mask_of
+from regraft.keras_bridge.passes import Passes
+from regraft.keras_bridge.symbols import mask_of
 from regraft.keras_bridge.tracing import Function
 
 

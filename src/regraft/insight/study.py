@@ -28,6 +28,15 @@ class Study:
         self._from_data: dict[object, tuple[object, Any]] = {}
         self._data: list[weakref.ref[Any] | None] = [None] * 3
 
+    @property
+    def is_current(self) -> bool:
+        """A model that is built on copies of the weights puts its variables in the place of those that were there."""
+        live = self._trainer.live
+        if self.revision is not live.revision or self.recipe is not live.recipe:
+            return False
+        held = self.passes.variables.items() if "passes" in vars(self) else ()
+        return all(self.revision.weights[key].variable is variable for key, variable in held)
+
     @cached_property
     def passes(self) -> Passes:
         return Passes(self.index.flat, self.revision.variables(), self._trainer.live.context)

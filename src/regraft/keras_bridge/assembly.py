@@ -5,14 +5,15 @@ from contextlib import nullcontext
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
 
 from regraft.graph.order import Source, call_order
 from regraft.graph.shapes import CheckedGraph, TensorSpec
 from regraft.graph.structure import Call, Graph, Node, Ref, map_refs
 from regraft.keras_bridge import shells
 from regraft.keras_bridge.instantiate import arguments, spec_of
+from regraft.keras_bridge.parts import set_own_flag
 from regraft.keras_bridge.replays import Replay
+from regraft.keras_bridge.symbols import mask_of
 
 Replays = Mapping[int, Replay | None]
 """By node identity."""
@@ -37,7 +38,7 @@ def assemble(checked: CheckedGraph, graph: Graph, layers: Mapping[int, Any], rep
         stock = graph.began_sequential or graph.model_class is None
         make: Any = graph.model_class if not stock else shells.functional if quick else keras.Model
         model = make(map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor), name=name)
-    vars(model)["_trainable"] = graph.settings["trainable"]  # The setter would overwrite each layer's own flag.
+    set_own_flag(model, graph.settings["trainable"])
     return model
 
 
@@ -45,7 +46,7 @@ class _Calls:
     """Makes each call of a graph. `last` is what the last one gave, in its own structure."""
 
     def __init__(self, checked: CheckedGraph, graph: Graph, named: Mapping[str, Any], replays: Replays | None) -> None:
-        self._facts, self._graph = checked.facts, graph
+        self._facts, self._graph, self._may_replay = checked.facts, graph, replays is not None
         self._tensors: dict[Source, list[Any]] = {}
         self._specs: dict[Source, tuple[TensorSpec | None, ...]] = {}  # None for a tensor with a mask.
         self.last: Any = None
@@ -83,7 +84,8 @@ class _Calls:
         with keras.name_scope(graph.settings["name"]) if graph.is_sequential else nullcontext():
             self.last = layer(*args, **kwargs) if call.refs else layer.output
         outputs = self._tensors[source] = keras.tree.flatten(self.last)
-        self._specs[source] = tuple(
-            spec_of(each) if isinstance(each, keras.KerasTensor) and get_keras_mask(each) is None else None
-            for each in outputs
-        )
+        if self._may_replay:
+            self._specs[source] = tuple(
+                spec_of(each) if isinstance(each, keras.KerasTensor) and mask_of(each) is None else None
+                for each in outputs
+            )

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from regraft.keras_bridge.variables import beside, read
+from regraft.keras_bridge.privates import Use
+from regraft.keras_bridge.variables import beside, put, read
+from regraft.keras_bridge.verdict import trusts
 
 F = TypeVar("F")
 Blend = Callable[[Sequence[Any], Sequence[Any], Any], None]
@@ -27,8 +29,9 @@ def is_tracing() -> bool:
 
 
 def unconverted(function: F) -> F:
-    """As `tf.autograph.experimental.do_not_convert`, without TensorFlow. AutoGraph would rewrite all that it calls."""
-    vars(function)["autograph_info__"] = None
+    """Within a `tf.function`, AutoGraph would rewrite it and all that it calls."""
+    if keras.backend.backend() == "tensorflow":
+        function = sys.modules["tensorflow"].autograph.experimental.do_not_convert(function)
     return function
 
 
@@ -60,7 +63,7 @@ def read_all(variables: Sequence[Any]) -> list[Any]:
         return [read(variable) for variable in variables]
     values = [variable.value for variable in variables]
     with beside(variables[0]):
-        return list(_tf_reader(tuple(each.dtype for each in values))._call_flat([each.handle for each in values], []))
+        return list(_call(_tf_reader(tuple(each.dtype for each in values)), [each.handle for each in values]))
 
 
 def blender() -> Blend:
@@ -97,7 +100,12 @@ class _TensorFlowBlend:
             body = functools.partial(_tf_body, [each.value.dtype for each in targets], whole, by_handle)
             specs = [tf.TensorSpec(each.shape, each.dtype) for each in inputs]
             traced = self._traced[whole, by_handle] = tf.function(body, autograph=False).get_concrete_function(*specs)
-        traced._call_flat(inputs, [])  # The public call spends longer on each argument than its assignment takes.
+        _call(traced, inputs)
+
+
+def _call(traced: Any, inputs: list[Any]) -> Any:
+    """The public call spends longer on each argument than its assignment takes."""
+    return traced._call_flat(inputs, []) if trusts(Use.TENSORFLOW) else traced(*inputs)
 
 
 @functools.lru_cache(maxsize=16)
@@ -167,7 +175,7 @@ def _jax_blend(sources: Sequence[Any], targets: Sequence[Any], tau: float) -> No
     copy, mix = _jax_functions()
     mixed = copy(values) if tau == 1 else mix(values, [target.value for target in targets], tau)
     for target, value in zip(targets, mixed, strict=True):
-        target._value = value
+        put(target, value)
 
 
 @functools.cache

@@ -3,22 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import keras
-
 from regraft.errors import EditError, cause_of
 from regraft.graph.shapes import CheckedGraph, LayerFacts
 from regraft.graph.structure import Node
 from regraft.keras_bridge.assembly import assemble
-from regraft.keras_bridge.check import build_alone, check
-from regraft.keras_bridge.describe import LiveLayers, LiveVariables, describe_model, variables_in
+from regraft.keras_bridge.check import build_alone, build_sublayers
+from regraft.keras_bridge.describe import LiveLayers, LiveVariables
 from regraft.keras_bridge.hollow import Hollow, hollow
-from regraft.keras_bridge.innards import innards
 from regraft.keras_bridge.instantiate import instantiate, settle
+from regraft.keras_bridge.privates import Use
 from regraft.keras_bridge.shells import in_no_scope
 from regraft.keras_bridge.stamps import Mould, mould_of
-from regraft.keras_bridge.variables import adopt, variables_of
-
-_verdict: list[bool] = []
+from regraft.keras_bridge.variables import adopt, copy_into, variables_of
+from regraft.keras_bridge.verdict import shares, trusts
 
 
 def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dict[str, Any]:
@@ -26,7 +23,7 @@ def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dic
     mould = facts.spare.mould if facts.spare and can_cut_short() else None
     undrawn, made = mould.undrawn() if mould else None, Hollow()
     if undrawn is None:
-        layer, _, made, _ = build_alone(node, facts.first_call)
+        layer, _, made, _ = build_alone(node, facts.first_call, allocating=not shares())
         undrawn = variables_of(layer)
     variables = {path: variable for path, variable in undrawn.items() if path in paths}
     for path, variable in variables.items():
@@ -39,31 +36,32 @@ def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dic
 
 
 def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[str, Any], path: str) -> Any:
-    """One layer, in no model, that holds the given variables."""
+    """One layer, in no model, that holds the given variables, or else copies of them."""
     facts = checked.facts[node.identity]
     if can_cut_short() and (mould := _mould_for(node, facts)):
         return mould.stamp(variables, path)
     if node.is_operation:
         return instantiate(node)
-    layer, _, made, _ = build_alone(node, facts.first_call)
-    adopt(layer, variables, path)
+    layer, _, made, _ = build_alone(node, facts.first_call, allocating=not shares())
+    if shares():
+        adopt(layer, variables, path)
+    else:
+        copy_into(layer, variables)
     made.fill_rest()
     return layer
 
 
 def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
-    """A model of new layer objects that hold the given variables, and those layers.
+    """A model of new layer objects that hold the given variables, or else copies of them, and those layers.
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
-    return _build(checked, variables, can_cut_short())
+    return model_of(checked, variables, can_cut_short()) if shares() else _model_of_copies(checked, variables)
 
 
 def can_cut_short() -> bool:
-    """Whether layers, calls and models may be copied, and not made by Keras. The first answer takes a while."""
-    if not _verdict and in_no_scope():
-        _verdict.append(_short_cuts_hold())
-    return _verdict[:1] == [True]
+    """Whether layers, calls and models may be copied, and not made by Keras."""
+    return trusts(Use.SHORT_CUTS)
 
 
 def _mould_for(node: Node, facts: LayerFacts) -> Mould | None:
@@ -76,7 +74,7 @@ def _mould_for(node: Node, facts: LayerFacts) -> Mould | None:
     return mould
 
 
-def _build(checked: CheckedGraph, variables: LiveVariables, quick: bool) -> tuple[Any, LiveLayers]:
+def model_of(checked: CheckedGraph, variables: LiveVariables, quick: bool) -> tuple[Any, LiveLayers]:
     layers, replays, adopting, early = {}, {}, [], []
     for path, node in checked.graph.walk():
         if node.inner:
@@ -104,20 +102,21 @@ def _build(checked: CheckedGraph, variables: LiveVariables, quick: bool) -> tupl
     return model, layers
 
 
-def _short_cuts_hold() -> bool:
-    """They rest on Keras' private attributes, so a small model is built both ways, and must come out the same."""
-    try:
-        graph, layers = describe_model(_probe(), None)
-        checked, variables = check(graph), variables_in(layers)
-        quick, plain = (innards(_build(checked, variables, quick)[0]) for quick in (True, False))
-    except Exception:
-        return False
-    return quick == plain
-
-
-def _probe() -> Any:
-    x, twice = keras.Input((2,), name="x"), keras.layers.Identity(name="twice")
-    dense = keras.layers.Dense(2, kernel_initializer="zeros", name="dense")
-    chain = keras.Sequential([keras.Input((2,), name="in"), dense], name="chain")
-    y = keras.layers.Add(name="add")([twice(twice(x)), chain(x)])
-    return keras.Model(x, [keras.layers.Identity(name="last")(y), y], name="probe")
+def _model_of_copies(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
+    """A layer that is also in a nested model is one object, as it was in the user's: nothing else can tie weights."""
+    nodes = [node for _, node in checked.graph.walk() if not node.inner]
+    given = {
+        node.identity: {name: variables[node.identity, name] for name in checked.variables_of(node)} for node in nodes
+    }
+    layers, made = {}, dict[object, Any]()
+    for node in nodes:
+        own = given[node.identity]
+        key = (node.name, repr(node.spec), *map(id, own.values())) if own else node.identity
+        layers[node.identity] = made[key] = made[key] if key in made else instantiate(node)
+    model = assemble(checked, checked.graph, layers, None)
+    for node in nodes:
+        if checked.facts[node.identity].builds_alone:
+            build_sublayers(layers[node.identity], checked.facts[node.identity].first_call)
+        settle(layers[node.identity], node)
+        copy_into(layers[node.identity], given[node.identity])
+    return model, layers

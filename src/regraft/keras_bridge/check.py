@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-from keras.src.backend import compute_output_spec
 
 from regraft.errors import EditError, cause_of, suggest
 from regraft.graph.nests import leaves, sharing
@@ -19,14 +18,19 @@ from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
 from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
 from regraft.keras_bridge.lookalikes import Lookalikes
+from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.safety import Claims, admit_node
 from regraft.keras_bridge.stamps import mould_of
+from regraft.keras_bridge.stock import defined_in, home_of
+from regraft.keras_bridge.symbols import trace_shapes
 from regraft.keras_bridge.variables import describe_variables
 
 Specs = tuple[TensorSpec, ...]
-_FAMILIES = ("activations", "convolutional", "normalization", "pooling", "regularization", "reshaping")
-_CORE = ("core.dense", "core.einsum_dense", "core.embedding", "core.masking")
-_TAKE_ONE_TENSOR = tuple(f"keras.src.layers.{module}" for module in _FAMILIES + _CORE)
+_FAMILIES = ("ReLU", "Conv2D", "BatchNormalization", "MaxPooling2D", "Dropout", "Flatten")
+_TAKE_ONE_TENSOR = (
+    *(home_of(getattr(keras.layers, name)) for name in _FAMILIES),
+    *(f"{getattr(keras.layers, name).__module__}." for name in ("Dense", "EinsumDense", "Embedding", "Masking")),
+)
 
 
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
@@ -35,7 +39,7 @@ def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
     return CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
 
 
-def build_alone(node: Node, first_call: Any) -> tuple[Any, Specs, Hollow, bool]:
+def build_alone(node: Node, first_call: Any, *, allocating: bool = False) -> tuple[Any, Specs, Hollow, bool]:
     """The node's layer, built without values: the layer, its outputs, its variables, and `LayerFacts.builds_alone`."""
 
     def make() -> tuple[Any, Specs, bool]:
@@ -46,21 +50,21 @@ def build_alone(node: Node, first_call: Any) -> tuple[Any, Specs, Hollow, bool]:
         except Exception as error:
             raise EditError(explain(node, error)) from error
         outputs = (spec_of(layer.output),) if node.is_input else _call(node, layer, first_call)
-        return layer, outputs, _build_sublayers(layer, first_call)
+        return layer, outputs, build_sublayers(layer, first_call)
 
-    (layer, outputs, traced), made, allocates = make_hollow(make)
+    (layer, outputs, traced), made, allocates = (make(), Hollow(), True) if allocating else make_hollow(make)
     settle(layer, node)
     return layer, outputs, made, allocates or traced
 
 
-def _build_sublayers(layer: Any, call: Any) -> bool:
+def build_sublayers(layer: Any, call: Any) -> bool:
     """Traces a layer whose `build` leaves a sublayer unbuilt, such as a PReLU that is given as an activation."""
-    if not isinstance(layer, keras.Layer) or all(part.built for part in layer._flatten_layers()):
+    if all(part.built for part in layers_within(layer)):
         return False
     count = len(layer.variables)
     args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
     with suppress(Exception):  # Its shapes are known already. What cannot be traced here is built by its first batch.
-        compute_output_spec(layer.call, *args, **kwargs)
+        trace_shapes(layer.call, *args, **kwargs)
     return len(layer.variables) > count
 
 
@@ -96,10 +100,7 @@ def _remedy(node: Node, call: Any) -> str:
 
 def _refuse_a_list(node: Node, layer: Any, call: Any) -> None:
     """Some of these layers take a list when shapes are worked out, and then stack it along the batch."""
-    if (
-        type(layer).__module__.startswith(_TAKE_ONE_TENSOR)
-        and (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1
-    ):
+    if defined_in(type(layer), _TAKE_ONE_TENSOR) and (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
         raise EditError(
             f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
         )

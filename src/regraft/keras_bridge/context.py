@@ -10,10 +10,12 @@ from functools import partial
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
 
 from regraft.graph.names import looks_automatic
 from regraft.keras_bridge.placement import Placement
+from regraft.keras_bridge.privates import global_state
+from regraft.keras_bridge.symbols import operation_of
+from regraft.keras_bridge.verdict import shares
 from regraft.keras_bridge.workers import has_several_workers
 
 _drawing = threading.RLock()  # Python's generator is one for all threads.
@@ -73,7 +75,7 @@ class Context:
         if self._random is None:
             yield
             return
-        with _drawing_aside():
+        with drawing_aside():
             random.seed(self._random.getrandbits(64))
             yield
 
@@ -97,14 +99,14 @@ class Context:
     def trying_out(self) -> Iterator[None]:
         """For objects that are made only to be looked at. They use up no random numbers and no automatic names."""
         counts, policy = _name_counts(), keras.config.dtype_policy()
-        global_state.set_global_attribute("object_name_uids", None)
+        _set_name_counts(None)
         keras.config.set_dtype_policy("float32")
         try:
-            with _drawing_aside(), custom_objects(self._objects), self.placement.local():
+            with drawing_aside(), custom_objects(self._objects), self.placement.local():
                 yield
         finally:
             keras.config.set_dtype_policy(policy)
-            global_state.set_global_attribute("object_name_uids", counts or None)
+            _set_name_counts(counts or None)
 
     @property
     def is_float32(self) -> bool:
@@ -119,9 +121,11 @@ class Context:
     def named_by_keras(self, layer: Any) -> bool:
         """Whether Keras has handed out this layer's name since the editor opened, so the user did not choose it."""
         if isinstance(layer, keras.KerasTensor):
-            layer = layer._keras_history[0]
+            layer = operation_of(layer)
         if not looks_automatic(layer.name, type(layer).__name__):
             return False
+        if not shares():
+            return True
         stem, _, number = layer.name.rpartition("_")
         stem, index = (stem, int(number)) if number.isdigit() else (layer.name, 0)
         count, at_opening = _name_counts().get(stem, 0), self._name_counts.get(stem, 0)
@@ -135,7 +139,7 @@ def custom_objects(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _drawing_aside() -> Iterator[None]:
+def drawing_aside() -> Iterator[None]:
     with _drawing:
         state = random.getstate()
         try:
@@ -145,8 +149,16 @@ def _drawing_aside() -> Iterator[None]:
 
 
 def scoped_objects() -> Mapping[str, Any]:
-    return global_state.get_global_attribute("custom_objects_scope_dict") or {}
+    if shares():
+        return global_state.get_global_attribute("custom_objects_scope_dict") or {}
+    with keras.saving.custom_object_scope({}) as scope:
+        return getattr(scope, "backup", {})
 
 
 def _name_counts() -> Mapping[str, int]:
-    return global_state.get_global_attribute("object_name_uids") or {}
+    return (shares() and global_state.get_global_attribute("object_name_uids")) or {}
+
+
+def _set_name_counts(counts: Mapping[str, int] | None) -> None:
+    if shares():
+        global_state.set_global_attribute("object_name_uids", counts)

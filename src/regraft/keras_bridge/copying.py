@@ -14,7 +14,8 @@ from operator import itemgetter
 from typing import Any
 
 import keras
-from keras.src.utils import tracking
+
+from regraft.keras_bridge.privates import tracking
 
 Step = tuple[int, Callable[..., Any], tuple[int, ...]]
 """Where a result goes, what makes it, and where its arguments are."""

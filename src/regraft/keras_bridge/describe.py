@@ -10,18 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.ops.function import make_node_key
-from keras.src.saving.serialization_lib import serialize_with_public_class
-from keras.src.utils.python_utils import func_dump
 
 from regraft.errors import EditError, cause_of
 from regraft.graph.nests import as_json, substitute
 from regraft.graph.read import HEADER_KEYS, is_model, read_config
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Call, Graph, Json, Node
-from regraft.keras_bridge.stock import find_stock, is_model_part, is_stock
+from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.privates import Use, make_node_key
+from regraft.keras_bridge.stock import find_stock, is_model_part, is_stock, public_name
+from regraft.keras_bridge.symbols import mask_of, operation_of
 from regraft.keras_bridge.variables import trainable_flags, variables_of
+from regraft.keras_bridge.verdict import shares, trusts
 
 LiveVariables = dict[tuple[int, str], Any]
 """Variables by node identity and path within the layer."""
@@ -42,8 +42,15 @@ def serialize(thing: Any) -> Any:
         if isinstance(thing, keras.Model):
             # Leaves out `compile_config`, which fails on a schedule that has no config.
             config = keras.saving.serialize_keras_object(thing.get_config())
-            return as_json(serialize_with_public_class(type(thing), config))
+            return as_json(_entry_around(type(thing), config))
         return as_json(keras.saving.serialize_keras_object(thing))
+
+
+def _entry_around(cls: type, config: Json) -> Json:
+    module, name = public_name(cls)
+    is_public = is_stock(cls) and module != cls.__module__
+    registered = None if is_public else keras.saving.get_registered_name(cls)
+    return {"module": module, "class_name": name, "config": config, "registered_name": registered}
 
 
 def spec_from(entry: Json) -> Json:
@@ -65,8 +72,8 @@ def describe_model(model: Any, sample: TensorSpec | None) -> tuple[Graph, LiveLa
 
 
 def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
-    if isinstance(layer, keras.KerasTensor) and isinstance(layer._keras_history[0], keras.layers.InputLayer):
-        layer = layer._keras_history[0]
+    if isinstance(layer, keras.KerasTensor) and isinstance(operation_of(layer), keras.layers.InputLayer):
+        layer = operation_of(layer)
     if not isinstance(layer, keras.Layer):
         given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {type(layer).__name__}"
         raise EditError(f"a layer is needed, such as keras.layers.Dense(32), but this is {given}.")
@@ -154,10 +161,12 @@ def _with_given_masks(node: Node, layer: Any, model: Any) -> Node:
     """Older Keras writes the mask that a tensor carries into the call, where it would not follow an edit."""
     if not any(key.endswith("mask") for call in node.calls for key in call.kwargs):
         return node
+    if not (shares() and trusts(Use.ROUTINES)):
+        return node
     made = [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
     calls = []
     for call, live in zip(node.calls, made, strict=True):
-        carried = {id(get_keras_mask(tensor)) for tensor in live.arguments.keras_tensors} | {id(None)}
+        carried = {id(mask_of(tensor)) for tensor in live.arguments.keras_tensors} | {id(None)}
         masks = {key: keras.tree.flatten(value) for key, value in live.arguments.kwargs.items() if key.endswith("mask")}
         automatic = {key for key, tensors in masks.items() if carried.issuperset(map(id, tensors))}
         kwargs = {key: value for key, value in call.kwargs.items() if key not in automatic or not Call([value]).refs}
@@ -170,7 +179,7 @@ def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:
         return replace(node, inner=_attach(node.inner, layer, layers))
     first = next((identity for identity, seen in layers.items() if seen is layer), node.identity)
     layers[node.identity] = layer
-    parts = layer._flatten_layers() if isinstance(layer, keras.Layer) else [layer]
+    parts = layers_within(layer) or [layer]
     attributes = (value for part in parts for value in vars(part).values())
     # Keras puts a wrapper of `build` on each layer, which would keep that layer and its weights alive.
     objects = live_objects([*parts, *(each for each in attributes if not _wraps_a_method(each))])
@@ -188,11 +197,11 @@ def _with_vocabulary(node: Node, layer: Any) -> Node:
     """An adapted vocabulary is neither a weight nor in the config, so it is written there. So is one from a file."""
     if not hasattr(layer, "get_vocabulary") or not isinstance(node.settings.get("vocabulary", ()), str | None):
         return node
-    lookup = getattr(layer, "_lookup_layer", layer)
     if not layer.get_vocabulary(include_special_tokens=False):
         return node
     learned = {"vocabulary": layer.get_vocabulary()}
     if node.settings.get("output_mode") == "tf_idf":
+        lookup = next(part for part in layers_within(layer) if hasattr(part, "idf_weights_const"))
         learned["idf_weights"] = lookup.idf_weights_const.numpy()[: len(learned["vocabulary"])]
     return node.with_settings(as_json(learned))
 
@@ -204,7 +213,7 @@ def live_objects(values: Any) -> dict[str, Any]:
         if isinstance(value, types.FunctionType):
             if value.__name__ == "<lambda>":
                 with suppress(TypeError, ValueError):  # Then no config holds it either.
-                    objects[_key_of_dump(serialize(list(func_dump(value))))] = value
+                    objects[lambda_key(serialize(value))] = value
             elif not _is_found_by_name(value):
                 objects[keras.saving.get_registered_name(value)] = value
         elif not isinstance(value, type) and hasattr(type(value), "get_config") and not is_model_part(type(value)):

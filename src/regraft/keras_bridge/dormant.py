@@ -5,7 +5,9 @@ from typing import Any
 
 import keras
 
+from regraft.keras_bridge.optimizer_parts import no_decay_pattern
 from regraft.keras_bridge.optimizers import compilation, core, set_rate, state_of
+from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.statistics import is_stale, normalizers
 from regraft.keras_bridge.variables import alias, beside, bookmark_settings
 
@@ -16,7 +18,7 @@ class Dormant:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._compilation = compilation(model)
-        self._attributes = [(layer, dict(vars(layer))) for layer in model._flatten_layers(include_self=False)]
+        self._attributes = [(layer, dict(vars(layer))) for layer in layers_within(model)[1:]]
         self._restore_settings = bookmark_settings(model.variables)
         self._optimizer_settings = _plain_settings(model.optimizer)
 
@@ -55,7 +57,7 @@ def _plain_settings(optimizer: Any) -> dict[str, Any]:
     inner = core(optimizer)
     public = {name: value for name, value in vars(inner).items() if name[0] != "_" and name not in ("built", "name")}
     plain = {name: value for name, value in public.items() if isinstance(value, bool | int | float | str | None)}
-    return plain | {"no decay": getattr(inner, "_exclude_from_weight_decay_pattern", None)}
+    return plain | {"no decay": no_decay_pattern(inner)}
 
 
 def _same_objects(then: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.variables import beside, brought_here, nbytes, read
+from regraft.keras_bridge.variables import autocasts, beside, brought_here, nbytes, read
+from regraft.keras_bridge.verdict import shares
 
 
 @dataclass(eq=False)
@@ -74,8 +75,8 @@ def traits_of(variable: Any) -> dict[str, Any]:
     flags = [variable.trainable, getattr(variable, "_regraft_can_train", False)]
     return {
         "name": variable.name,
-        "trainable": any([*flags, getattr(variable._value, "trainable", False)]),
-        "autocast": variable._autocast,
+        "trainable": any(flags) or (shares() and getattr(variable._value, "trainable", False)),
+        "autocast": autocasts(variable),
         "aggregation": variable.aggregation,
     }
 

@@ -10,6 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.keras_bridge.privates import Use
+from regraft.keras_bridge.verdict import trusts
+
 _MOST_SHAPES = 64
 
 
@@ -34,7 +37,7 @@ class GraphStep:
 
     def _spec(self, part: Any) -> Hashable:
         if isinstance(part, self._tf.Tensor):
-            return part.dtype, part._shape_tuple()
+            return part.dtype, part._shape_tuple() if trusts(Use.TENSORFLOW) else tuple(part.shape)
         return None if part is None else self._tf.type_spec_from_value(part)
 
     def _of_any_rows(self, part: Any) -> Any:
@@ -49,6 +52,8 @@ def as_tensors(batch: Any) -> Any:
     def tensor(part: Any) -> Any:
         if isinstance(part, np.ndarray | np.generic):
             return tf.constant(part)
-        return None if isinstance(part, tf.experimental.Optional) else part
+        if part is None or isinstance(part, tf.experimental.Optional):
+            return None
+        return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
 
     return tf.nest.map_structure(tensor, batch)

@@ -6,11 +6,10 @@ import types
 from typing import Any
 
 import keras
-from keras.src.ops.node import Node
-from keras.src.ops.symbolic_arguments import SymbolicArguments
-from keras.src.utils.tracking import Tracker
 
-_OPENED = (keras.Operation, keras.KerasTensor, keras.random.SeedGenerator, Node, SymbolicArguments, Tracker)
+from regraft.keras_bridge.privates import KerasNode, SymbolicArguments, tracking
+
+_PUBLIC = (keras.Operation, keras.KerasTensor, keras.random.SeedGenerator)
 _AUTOMATIC = re.compile(r"_\d+$")
 _ADDRESS = re.compile(r"\d{9,}")
 
@@ -18,9 +17,10 @@ _ADDRESS = re.compile(r"\d{9,}")
 def innards(model: Any) -> list[Any]:
     """The class and attributes of each object that the model holds. Objects go by their place in this list."""
     objects, places = [model], {id(model): 0}
+    opened = (*_PUBLIC, KerasNode, SymbolicArguments, tracking.Tracker)
 
     def plain(part: Any) -> Any:
-        if isinstance(part, _OPENED):
+        if isinstance(part, opened):
             if places.setdefault(id(part), len(objects)) == len(objects):
                 objects.append(part)
             return "object", places[id(part)]

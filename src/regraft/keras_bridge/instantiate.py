@@ -12,6 +12,7 @@ from regraft.graph.nests import substitute
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Node
 from regraft.keras_bridge.context import custom_objects
+from regraft.keras_bridge.parts import set_own_flag
 from regraft.keras_bridge.safety import admit, admit_node
 from regraft.keras_bridge.strides import stride_first
 from regraft.keras_bridge.variables import mark_trainable_kind, parts_of, trainable_flags
@@ -49,7 +50,7 @@ def settle(layer: Any, node: Node) -> None:
     for path, part in parts_of(layer).items():
         stride_first(part)
         if path in flags and isinstance(part, keras.Layer):
-            part._trainable = flags[path]
+            set_own_flag(part, flags[path])
         elif path in flags:
             part.trainable = flags[path]
 

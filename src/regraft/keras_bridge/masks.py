@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
 
 from regraft.graph.flat import Flat, StepKey, Wire
 from regraft.graph.settings import setting_at
@@ -14,6 +13,7 @@ from regraft.keras_bridge.check import build_alone
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import arguments, symbolic
 from regraft.keras_bridge.running import quiet_about_masks
+from regraft.keras_bridge.symbols import mask_of
 
 
 @dataclass
@@ -54,7 +54,7 @@ def masks_in(flat: Flat) -> Masks:
         except Exception:
             continue  # It cannot be called symbolically with a mask, so nothing can be said of it.
         tensors.update(zip(step.outputs, outputs, strict=True))
-        found.wires.update(wire for wire in step.outputs if get_keras_mask(tensors[wire]) is not None)
+        found.wires.update(wire for wire in step.outputs if mask_of(tensors[wire]) is not None)
         if given and any(name.endswith("mask") for name in inspect.signature(layer.call).parameters):
             found.users.add(step.key)
     return found

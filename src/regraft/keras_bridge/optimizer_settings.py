@@ -1,31 +1,30 @@
 """An optimizer's settings as plain data, those that its config leaves out included."""
 
-import re
 from typing import Any
 
 import keras
 
 from regraft.graph.structure import Json
 from regraft.keras_bridge.describe import serialize
-from regraft.keras_bridge.optimizers import core, successor
+from regraft.keras_bridge.optimizer_parts import core, counter_of, no_decay_pattern, rate_of, without_rate
+from regraft.keras_bridge.optimizers import successor
 from regraft.keras_bridge.stock import is_stock
 
 
 def settings_of(optimizer: Any) -> tuple[Json, Any]:
     """The settings, and the learning rate: a number, a schedule or a function."""
     inner = core(successor(optimizer, share=False))
-    rate, inner._learning_rate = inner._learning_rate, None
-    entry = serialize(inner)
+    rate, entry = rate_of(inner), serialize(without_rate(inner))
     entry["config"].pop("learning_rate", None)
     if is_stock(type(inner)):  # On PyTorch, Keras swaps classes of that backend in for its public ones.
         entry |= {"module": "keras.optimizers", "registered_name": None}
-    pattern, scaling = inner._exclude_from_weight_decay_pattern, None
+    scaling = None
     if core(optimizer) is not optimizer:
         scaling = {"initial_scale": optimizer.initial_scale, "dynamic_growth_steps": optimizer.dynamic_growth_steps}
     settings = {
         "optimizer": entry,
         "attributes": {name: value for name, value in _attributes(inner).items() if name not in entry["config"]},
-        "no_decay_pattern": pattern and pattern.pattern,
+        "no_decay_pattern": no_decay_pattern(inner),
         "loss_scaling": scaling,
     }
     return settings, float(keras.ops.convert_to_numpy(rate)) if isinstance(rate, keras.Variable) else rate
@@ -37,12 +36,9 @@ def with_settings(optimizer: Any, settings: Json, rate: Any, step: int) -> Any:
         if type(value := settings["attributes"].get(name)) is type(default):
             setattr(optimizer, name, value)
     if pattern := settings["no_decay_pattern"]:
-        optimizer._exclude_from_weight_decay_pattern = re.compile(pattern)
-    optimizer._iterations.assign(step)
-    if callable(rate):
-        optimizer._learning_rate = rate
-    else:
-        optimizer._learning_rate.assign(rate)
+        optimizer.exclude_from_weight_decay(var_names=[pattern])
+    counter_of(optimizer).assign(step)
+    optimizer.learning_rate = rate
     if scaling := settings["loss_scaling"]:
         scale, steps = float(scaling["initial_scale"]), int(scaling["dynamic_growth_steps"])
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale, steps)

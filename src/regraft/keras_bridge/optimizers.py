@@ -10,13 +10,24 @@ import keras
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.fetching import tensor_of
 from regraft.keras_bridge.hollow import Hollow, hollow
+from regraft.keras_bridge.optimizer_parts import (
+    AVERAGE,
+    counter_of,
+    give_rate_variable,
+    no_decay_pattern,
+    rate_of,
+    weights_of,
+    without_rate,
+)
+from regraft.keras_bridge.optimizer_parts import Schedule as Schedule
+from regraft.keras_bridge.optimizer_parts import core as core
+from regraft.keras_bridge.optimizer_parts import skips_weight_decay as skips_weight_decay
+from regraft.keras_bridge.optimizer_parts import state_of as state_of
 from regraft.keras_bridge.placement import is_in_place
 from regraft.keras_bridge.stock import is_stock
-from regraft.keras_bridge.variables import alias, copy_of, read
+from regraft.keras_bridge.variables import alias, brought_here, copy_of, read
+from regraft.keras_bridge.verdict import shares
 
-Schedule = keras.optimizers.schedules.LearningRateSchedule
-_NOT_STATE = ("_variables", "_trainable_variables", "_learning_rate")
-_AVERAGE = "_model_variables_moving_average"
 _BUILDS_HOLLOW: dict[object, bool] = {}
 
 ADAM_MOMENT = "_velocities"
@@ -31,52 +42,21 @@ FACTORED_SLOTS = {"_r": -1, "_c": -2}
 """Adafactor's slots, each with the weight's axis that it lacks."""
 
 
-def core(optimizer: Any) -> Any:
-    """The optimizer that does the updates, inside any loss scaling."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
-
-
 def mirrors_of(optimizer: Any) -> set[str]:
     """The slots that hold a version of the weight itself."""
-    return {_AVERAGE, *(["_momentums"] if "ScheduleFree" in type(core(optimizer)).__name__ else [])}
-
-
-def state_of(optimizer: Any) -> Iterator[tuple[Any | None, str, Any]]:
-    """Each variable of an optimizer: the weight that it belongs to (None for a counter), its key, and itself."""
-    parts = {"": core(optimizer)} | ({"scaling.": optimizer} if core(optimizer) is not optimizer else {})
-    for prefix, part in parts.items():
-        weights = list(part._trainable_variables)
-        for name, value in list(vars(part).items()):
-            if name in _NOT_STATE or name.startswith("_self_"):
-                continue
-            if isinstance(value, keras.Variable):
-                yield None, prefix + name, value
-                continue
-            if isinstance(value, Mapping):
-                pairs = [(weight, value.get(weight.path, value.get(part._var_key(weight)))) for weight in weights]
-            else:
-                pairs = list(zip(weights, value, strict=True)) if _one_each(value, weights) else []
-            yield from ((weight, prefix + name, slot) for weight, slot in pairs if isinstance(slot, keras.Variable))
-
-
-def _one_each(value: Any, weights: Sequence[Any]) -> bool:
-    return isinstance(value, list | tuple) and len(value) == len(weights)
+    return {AVERAGE, *(["_momentums"] if "ScheduleFree" in type(core(optimizer)).__name__ else [])}
 
 
 def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = False) -> Any:
     """An unbuilt optimizer with the same settings, step count and learning rate: the same variables, or copies."""
-    inner = core(optimizer)
-    # A stand-in with a plain rate gives the settings even where a schedule has no config.
-    stand_in = object.__new__(type(inner))
-    vars(stand_in).update(vars(inner), _learning_rate=None)
-    rate = inner._learning_rate
+    inner, rate = core(optimizer), rate_of(optimizer)
     constant = isinstance(rate, keras.Variable)
     # Making two variables only to replace them would be half of the cost, and this runs in every edit.
-    borrows = share and is_stock(type(inner))
+    borrows = share and shares() and is_stock(type(inner))
     first_rate = rate if not constant else float if borrows else 0.0  # Keras makes no variable for a function.
     try:
-        with _lending(inner._iterations) if borrows else nullcontext():
-            fresh = type(inner).from_config({**stand_in.get_config(), "learning_rate": first_rate})
+        with _lending(counter_of(inner)) if borrows else nullcontext():
+            fresh = type(inner).from_config({**without_rate(inner).get_config(), "learning_rate": first_rate})
     except (TypeError, NotImplementedError) as error:
         raise EditError(
             f"each edit needs a new {type(inner).__name__}, so give it a get_config() that makes one. {cause_of(error)}"
@@ -88,14 +68,22 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
         placeholder = object.__new__(type(rate))
         alias(placeholder, rate)
         fresh._learning_rate = placeholder
-    for name in ("_iterations", "_learning_rate") if constant else ("_iterations",):
-        alias(getattr(fresh, name), getattr(inner, name) if share else copy_of(getattr(inner, name)))
+    for part_of in (counter_of, rate_of) if constant else (counter_of,):
+        _hand_over(part_of(fresh), part_of(inner) if share or not shares() else copy_of(part_of(inner)))
     if from_step_zero:
-        fresh._iterations.assign(0)
-    fresh._exclude_from_weight_decay_pattern = getattr(inner, "_exclude_from_weight_decay_pattern", None)
+        counter_of(fresh).assign(0)
+    if pattern := no_decay_pattern(inner):
+        fresh.exclude_from_weight_decay(var_names=[pattern])
     if inner is optimizer:
         return fresh
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
+
+
+def _hand_over(new: Any, old: Any) -> None:
+    if shares():
+        alias(new, old)
+    else:
+        new.assign(brought_here(read(old)))
 
 
 def _lending(counter: Any) -> AbstractContextManager[Any]:
@@ -112,6 +100,8 @@ def _lending(counter: Any) -> AbstractContextManager[Any]:
 
 def moved_here(optimizer: Any) -> Any:
     """An unbuilt optimizer, with its step count and rate on the device or under the strategy that is in scope."""
+    if not shares():
+        return optimizer if is_in_place(counter_of(optimizer)) else successor(optimizer)
     for part in {id(each): each for each in (optimizer, core(optimizer))}.values():
         for variable in part._variables:
             if not is_in_place(variable):
@@ -122,13 +112,7 @@ def moved_here(optimizer: Any) -> Any:
 
 
 def serves_any(optimizer: Any, weights: Sequence[Any]) -> bool:
-    return bool({id(each) for each in core(optimizer)._trainable_variables} & {id(each) for each in weights})
-
-
-def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
-    inner = core(optimizer)
-    excluded = getattr(inner, "_exclude_from_weight_decay", None)
-    return bool(excluded and inner._var_key(weight) in excluded)
+    return bool({id(each) for each in weights_of(core(optimizer))} & {id(each) for each in weights})
 
 
 def build_optimizer(
@@ -143,10 +127,11 @@ def build_optimizer(
     A new slot is filled with the `typical` value for its key, if there is one.
     """
     inner = core(optimizer)
-    excluded = {inner._var_key(weight) for weight in no_decay}
-    inner._exclude_from_weight_decay = excluded | set(getattr(inner, "_exclude_from_weight_decay", ()))
+    if no_decay:
+        pattern, already = no_decay_pattern(inner), [each for each in weights if skips_weight_decay(inner, each)]
+        inner.exclude_from_weight_decay([*no_decay, *already], [pattern] if pattern else None)
     made = Hollow()
-    if _builds_hollow(optimizer, weights):
+    if shares() and _builds_hollow(optimizer, weights):
         with hollow() as made, _moments_handed_over(inner, earlier):
             optimizer.build(list(weights))
     else:
@@ -155,8 +140,8 @@ def build_optimizer(
     for weight, key, variable in state_of(optimizer):
         kept = earlier(weight, key)
         if kept is not None and tuple(kept.shape) == tuple(variable.shape):
-            alias(variable, kept)
-        elif key == _AVERAGE:
+            _hand_over(variable, kept)
+        elif key == AVERAGE:
             made.fill(variable)
             variable.assign(read(weight))  # An average that began at zero would later be written over the weight.
         elif key in typical:
@@ -212,16 +197,16 @@ def _try_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
 
 
 def step_count(optimizer: Any) -> int:
-    return int(keras.ops.convert_to_numpy(tensor_of(core(optimizer)._iterations)))
+    return int(keras.ops.convert_to_numpy(tensor_of(counter_of(optimizer))))
 
 
 def schedule_of(optimizer: Any) -> Any | None:
-    rate = core(optimizer)._learning_rate
+    rate = rate_of(optimizer)
     return rate if isinstance(rate, Schedule) else None
 
 
 def rate_variable(optimizer: Any) -> Any | None:
-    rate = core(optimizer)._learning_rate
+    rate = rate_of(optimizer)
     return rate if isinstance(rate, keras.Variable) else None
 
 
@@ -234,20 +219,27 @@ def set_rate(optimizer: Any, rate: Any) -> bool:
         variable.assign(rate)
         return False
     else:
-        inner._learning_rate = keras.Variable(
-            rate, name="learning_rate", dtype=keras.config.floatx(), trainable=False, aggregation="only_first_replica"
-        )
-        inner._variables.insert(1, inner._variables.pop())  # Where a saved model expects it: after the step count.
+        traits = {"name": "learning_rate", "trainable": False, "aggregation": "only_first_replica"}
+        give_rate_variable(inner, keras.Variable(rate, dtype=keras.config.floatx(), **traits))
     return True
 
 
 def compilation(model: Any) -> object | None:
     """An object that is new with each call of `compile`."""
-    return getattr(model, "_compile_config", None)
+    if shares():
+        return getattr(model, "_compile_config", None)
+    return next((each for each in vars(model).values() if _is_compilation(each)), None)
+
+
+def _is_compilation(held: Any) -> bool:
+    arguments = vars(held).get("config") if hasattr(held, "__dict__") else None
+    return isinstance(arguments, dict) and {"optimizer", "loss", "metrics"} <= arguments.keys()
 
 
 def compile_arguments(model: Any) -> dict[str, Any] | None:
     """What a compiled model was compiled with."""
     if not model.compiled:
         return None
-    return {**model._compile_config.config, "optimizer": model.optimizer}
+    held: Any = compilation(model)
+    arguments = held.config if held else keras.saving.deserialize_keras_object(model.get_compile_config())
+    return {**arguments, "optimizer": model.optimizer}

@@ -1,24 +1,25 @@
 """Passes through a graph that are repeated many times a second, on layer objects that are in no model."""
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.models import functional
-from keras.src.random.seed_generator import global_seed_generator
 
 from regraft.graph.flat import Flat, Step, StepKey, Wire
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.fetching import fetch
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.privates import seed_generator
 from regraft.keras_bridge.randomness import generators_kept, torch_generators_kept
 from regraft.keras_bridge.running import Key, quiet_about_masks
-from regraft.keras_bridge.tracing import Function, Warming, stateless
-from regraft.keras_bridge.variables import settings_kept
+from regraft.keras_bridge.tracing import Function, Warming, stand_in, stateless
+from regraft.keras_bridge.variables import settings_kept, variables_of
+from regraft.keras_bridge.verdict import shares
 
 _MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
 _FUNCTIONS_KEPT = 12
@@ -32,6 +33,7 @@ class Passes:
         self.traces = len(flat.steps) <= _MOST_STEPS_TRACED
         self._layers: dict[int, Any] = {}
         self._penalties: dict[int, tuple[Any, Any]] = {}
+        self._copies: list[tuple[Any, Any]] = []  # Where a layer has its own variable: that, and the one to go by.
         self._functions: dict[Hashable, tuple[Warming, Any]] = {}
         self._runs_user_code = any(_is_users(step) for step in flat.steps.values())
         self._pinned = _pinned_to_inference(flat)
@@ -62,11 +64,13 @@ class Passes:
         """Each tensor as it is worked out. To be run in a `stateless` scope."""
         tensors = dict(zip(self.flat.inputs, inputs, strict=True))
         last_user = {wire: step for step in steps for wire in step.inputs}
+        for copy, variable in self._copies:
+            stand_in(copy, variable.value)
         yield from tensors.copy().items()
         for step in steps:
             layer = self._layers[step.node.identity]
             args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
-            if getattr(layer, "_call_has_training_arg", False):
+            if _takes_training(layer.__class__):
                 kwargs["training"] = training and step.key not in self._pinned
             outputs = list(zip(step.outputs, keras.tree.flatten(layer(*args, **kwargs)), strict=True))
             tensors.update((wire, tensor) for wire, tensor in outputs if wire in last_user)
@@ -87,11 +91,13 @@ class Passes:
         identity, specs = step.node.identity, self.flat.checked.variables_of(step.node)
         own = {name: self.variables[identity, name] for name in specs}
         with settings_kept(own.values()):
-            self._layers[identity] = build_layer(self.flat.checked, step.node, own, step.path)
+            layer = self._layers[identity] = build_layer(self.flat.checked, step.node, own, step.path)
             # Until the live model is built again, the variables themselves have the settings from before the edit.
-            for name, variable in own.items():
-                if specs[name].trainable and variable.regularizer is not None:
-                    self._penalties[id(variable)] = variable, variable.regularizer
+            for name, held in (own if shares() else variables_of(layer)).items():
+                if held is not own[name]:
+                    self._copies.append((held, own[name]))
+                if specs[name].trainable and held.regularizer is not None:
+                    self._penalties[id(own[name])] = own[name], held.regularizer
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -101,12 +107,21 @@ class Passes:
                 scopes.enter_context(torch_generators_kept())
             if self._runs_user_code:
                 scopes.enter_context(generators_kept())
-                global_seed_generator()  # Made on first use, which must not be in a stateless scope.
+                _make_global_generator()
             yield
 
 
-def mask_of(tensor: Any) -> Any:
-    return get_keras_mask(tensor)
+@functools.lru_cache(maxsize=256)
+def _takes_training(kind: Any) -> bool:
+    return issubclass(kind, keras.Layer) and "training" in inspect.signature(kind.call).parameters
+
+
+def _make_global_generator() -> None:
+    """Keras makes it on first use, which must not be in a stateless scope."""
+    if shares():
+        seed_generator.global_seed_generator()
+    else:
+        keras.random.uniform(())
 
 
 def _is_users(step: Step) -> bool:
@@ -115,7 +130,7 @@ def _is_users(step: Step) -> bool:
 
 def _pinned_to_inference(flat: Flat) -> set[StepKey]:
     """The steps that are called with `training=False`, themselves or through a nested model."""
-    if hasattr(functional, "operation_fn"):  # With this, older releases overrule that argument.
+    if hasattr(sys.modules.get("keras.src.models.functional"), "operation_fn"):  # It overrules that argument.
         return set()
     nested = ((path, node.calls) for path, node in flat.checked.graph.walk() if node.inner)
     within = tuple(f"{path}/" for path, calls in nested if all(call.kwargs.get("training") is False for call in calls))

@@ -12,7 +12,9 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.variables import default_device, device_of, on_device
+from regraft.keras_bridge.privates import Use
+from regraft.keras_bridge.variables import default_device, device_of, has_value, on_device
+from regraft.keras_bridge.verdict import shares, trusts
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Placement:
     @staticmethod
     def of(model: Any | None) -> "Placement":
         """Where the model is. With no model, where one would be made now. It allocates nothing."""
-        variables = [] if model is None else [each for each in model.variables if each._value is not None]
+        variables = [] if model is None else [each for each in model.variables if has_value(each)]
         strategy = scoped_strategy() if model is None else _strategy_of(model, variables)
         if strategy is not None:
             return Placement(strategy.extended.worker_devices[0].rpartition("device:")[2].lower(), strategy)
@@ -67,13 +69,20 @@ def is_in_place(variable: Any) -> bool:
 
 def _strategy_of(model: Any, variables: list[Any]) -> Any | None:
     """A model that was put together outside the scope may have layers that were built inside it."""
-    return next(filter(None, map(strategy_of, variables)), getattr(model, "_distribute_strategy", None))
+    return next(filter(None, map(strategy_of, variables)), strategy_at_birth(model))
+
+
+def strategy_at_birth(model: Any) -> Any | None:
+    """The one in whose scope the model was made."""
+    if shares():
+        return getattr(model, "_distribute_strategy", None)
+    return next(filter(None, map(strategy_of, model.variables)), None)
 
 
 @contextmanager
 def _no_strategy() -> Iterator[None]:
     """Steps out of the scope that the caller is in, for which TensorFlow has no call."""
-    if scoped_strategy() is None:
+    if scoped_strategy() is None or not trusts(Use.TENSORFLOW):
         yield
         return
     graph = sys.modules["tensorflow"].compat.v1.get_default_graph()

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 import keras
 import numpy as np
-from keras.src.backend.common import global_state
+
+from regraft.keras_bridge.privates import global_state
+from regraft.keras_bridge.verdict import shares
 
 _KERAS_GENERATOR = "global_seed_generator"
 
@@ -19,14 +21,15 @@ def generators_kept() -> Iterator[None]:
     Keep it short: what another thread draws meanwhile is taken back too.
     """
     python, numpy = random.getstate(), np.random.get_state()
-    of_keras = global_state.get_global_attribute(_KERAS_GENERATOR)  # Made on first use, from Python's generator.
+    of_keras = shares() and global_state.get_global_attribute(_KERAS_GENERATOR)  # Made on first use, from Python's.
     try:
         with torch_generators_kept():
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        global_state.set_global_attribute(_KERAS_GENERATOR, of_keras)
+        if shares():
+            global_state.set_global_attribute(_KERAS_GENERATOR, of_keras)
 
 
 @contextmanager

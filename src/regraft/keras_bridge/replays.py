@@ -6,15 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.ops.node import KerasHistory, Node
-from keras.src.ops.symbolic_arguments import SymbolicArguments
-from keras.src.utils.naming import uniquify
-from keras.src.utils.tracking import TrackedList
 
 from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import TensorSpec
 from regraft.keras_bridge.instantiate import spec_of
+from regraft.keras_bridge.privates import KerasHistory, KerasNode, SymbolicArguments, masking, tracking, uniquify
 
 _PLAIN = (str, int, float, bool, type(None))
 _new: Any = object.__new__
@@ -57,7 +53,7 @@ class Replay:
     def _link(self, layer: Any, args: tuple[Any, ...], tensors: list[Any], outputs: list[Any]) -> None:
         single = len(args) == 1 == len(tensors) and args[0] is tensors[0]
         flat = tensors if single else [each for arg in args for each in (arg if isinstance(arg, list) else (arg,))]
-        arguments, node = _new(SymbolicArguments), _new(Node)
+        arguments, node = _new(SymbolicArguments), _new(KerasNode)
         arguments.args = args
         arguments.kwargs = copy.deepcopy(self.kwargs) if self.kwargs else {}
         arguments._flat_arguments = [*flat, *self.flat_kwargs]
@@ -90,7 +86,7 @@ def replay_of(layer: Any, first_call: Any) -> Replay | None:
     for tensor in node.outputs:
         attributes = {key: value for key, value in vars(tensor).items() if key != "_keras_history"}
         plain = all(type(value) in (*_PLAIN, tuple) for value in attributes.values())
-        if not plain or type(tensor) is not keras.KerasTensor or get_keras_mask(tensor) is not None:
+        if not plain or type(tensor) is not keras.KerasTensor or masking.get_keras_mask(tensor) is not None:
             return None
         outputs.append(attributes)
     return Replay(kwargs, flat_kwargs, tuple(outputs))
@@ -103,7 +99,7 @@ def _are_simple(args: Sequence[Any]) -> bool:
 
 def _append(nodes: Any, node: Any) -> None:
     """Keras' own list would ask whether a node is a weight or a layer."""
-    if type(nodes) is TrackedList:
+    if type(nodes) is tracking.TrackedList:
         list.append(nodes, node)
     else:
         nodes.append(node)

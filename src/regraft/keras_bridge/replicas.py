@@ -14,13 +14,17 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
+from regraft.keras_bridge.graph_steps import as_tensors
+from regraft.keras_bridge.parts import layers_within, own_variables, trainable_kind
+from regraft.keras_bridge.placement import strategy_at_birth
+from regraft.keras_bridge.readiness import build_for
 from regraft.keras_bridge.workers import has_several_workers, level
 
 Kind = Literal["train", "test"]
 
 
 def is_distributed(model: Any) -> bool:
-    return getattr(model, "_distribute_strategy", None) is not None
+    return strategy_at_birth(model) is not None
 
 
 def is_on_several_workers(model: Any) -> bool:
@@ -30,14 +34,14 @@ def is_on_several_workers(model: Any) -> bool:
 def step(model: Any, kind: Kind, batch: Any) -> dict[str, Any]:
     """`batch` is the whole of it, on every worker. The logs are tensors, and the same on every worker."""
     tf, strategy = sys.modules["tensorflow"], model.distribute_strategy
-    batch = keras.tree.map_structure(_as_tensor, batch)
+    batch = as_tensors(batch)
     rows = next(int(tf.shape(part)[0]) for part in keras.tree.flatten(batch) if part is not None)
     getattr(model, f"make_{kind}_function")()
     # Kept on Keras' function, so that whatever puts that out of date does the same to this.
     kept = vars(getattr(model, f"{kind}_function"))
     with strategy.scope():
         if "on_replicas" not in kept:
-            model._symbolic_build(data_batch=batch)
+            build_for(model, batch)
             run = partial(_on_replicas, model, kind)
             kept["on_replicas"] = run if model.run_eagerly else _traced(run)
         replicas = strategy.num_replicas_in_sync
@@ -56,26 +60,22 @@ def predicting_alone(model: Any) -> Iterator[None]:
     """Under no strategy, `model.predict` then takes all rows on this worker, and waits for no other."""
     state = vars(model)
     model.make_predict_function()
-    strategy, function = model._distribute_strategy, model.predict_function
-    state.update(_distribute_strategy=None, predict_function=vars(function).get("alone"))
+    function, strategy = (
+        model.predict_function,
+        {key: each for key, each in state.items() if each is model.distribute_strategy},
+    )
+    state.update(dict.fromkeys(strategy), predict_function=vars(function).get("alone"))
     try:
         yield
     finally:
         vars(function)["alone"] = model.predict_function
-        state.update(_distribute_strategy=strategy, predict_function=function)
+        state.update(strategy, predict_function=function)
 
 
 def _traced(run: Any) -> Any:
     return sys.modules["tensorflow"].function(
         lambda batch, shares: run(batch, shares), autograph=False, reduce_retracing=True
     )
-
-
-def _as_tensor(part: Any) -> Any:
-    tf = sys.modules["tensorflow"]
-    if part is None or isinstance(part, tf.experimental.Optional):
-        return None
-    return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
 
 
 def _shares(rows: int, replicas: int, needs_rows: bool) -> Any:
@@ -88,7 +88,7 @@ def _shares(rows: int, replicas: int, needs_rows: bool) -> Any:
 
 
 def _takes_batch_statistics(model: Any) -> bool:
-    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in model._flatten_layers())
+    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers_within(model))
 
 
 def _on_replicas(model: Any, kind: Kind, batch: Any, shares: Any) -> dict[str, Any]:
@@ -141,6 +141,7 @@ def _rows(part: Any, start: Any, stop: Any) -> Any:
 
 def _running_statistics(model: Any) -> list[Any]:
     """Keras lets each replica move its own, so the model that it validates is not the one that it saves."""
-    layers = [each for each in model._flatten_layers() if not isinstance(each, keras.layers.Normalization)]
-    variables = [each for layer in layers if layer.trainable for each in layer._non_trainable_variables]
-    return [each for each in variables if each.aggregation == "none"]
+    layers = [each for each in layers_within(model) if not isinstance(each, keras.layers.Normalization)]
+    variables = [each for layer in layers if layer.trainable for each in own_variables(layer)]
+    trained = set(map(id, trainable_kind(model)))
+    return [each for each in variables if each.aggregation == "none" and id(each) not in trained]

@@ -7,14 +7,16 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from regraft.graph.flat import Flat, Step, Wire
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.stock import is_stock
+from regraft.keras_bridge.symbols import mask_of, with_mask
 from regraft.keras_bridge.variables import settings_kept, variables_of
+from regraft.keras_bridge.verdict import shares
 
 Key = tuple[int, str]
 
@@ -28,6 +30,7 @@ class Layers:
     def __init__(self, checked: CheckedGraph, built: Mapping[int, Any]) -> None:
         self._facts, self._built = checked.facts, built
         self._layers: dict[tuple[int, ...], Any] = {}
+        self._keyed: list[Any] = []  # A layer that holds copies would not keep these, and their ids, from going.
 
     def of(self, checked: CheckedGraph, step: Step, variables: Mapping[str, Any]) -> Any:
         identity = step.node.identity
@@ -37,6 +40,7 @@ class Layers:
             if _forgets_calls(layer) and tuple(map(id, variables_of(layer).values())) == key[1:]:
                 self._layers[key] = layer
         if key not in self._layers:
+            self._keyed += variables.values()
             with settings_kept(variables.values()):
                 self._layers[key] = build_layer(checked, step.node, variables, step.path)
         return self._layers[key]
@@ -82,13 +86,14 @@ class Runner:
         layer = self._layers.of(self._flat.checked, step, own)
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
         kwargs |= {"training": False} if "training" in kwargs else {}
+        own = own if shares() else variables_of(layer)
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
         with keras.StatelessScope(values, initialize_variables=False), _no_gradients(), quiet_about_masks():
             return list(keras.tree.flatten(layer(*args, **kwargs)))
 
 
 def _forgets_calls(layer: Any) -> bool:
-    parts = layer._flatten_layers() if isinstance(layer, keras.Layer) else [layer]
+    parts = layers_within(layer) or [layer]
     return all(is_stock(type(part)) and not getattr(part, "stateful", False) for part in parts)
 
 
@@ -101,9 +106,9 @@ def joined_batches(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     whole = keras.ops.concatenate(parts, axis=0)
-    if get_keras_mask(parts[0]) is not None:
-        set_keras_mask(whole, keras.ops.concatenate([get_keras_mask(part) for part in parts], axis=0))
-    return whole
+    if mask_of(parts[0]) is None:
+        return whole
+    return with_mask(whole, keras.ops.concatenate([mask_of(part) for part in parts], axis=0))
 
 
 def on_host(tensor: Any) -> Any:

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from keras.src.backend.common import global_state
-from keras.src.random import seed_generator
-
-from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.context import Context, drawing_aside, scoped_objects
+from regraft.keras_bridge.privates import global_state, seed_generator
+from regraft.keras_bridge.verdict import shares
 
 
 class _Bypass(threading.local):
@@ -35,6 +34,11 @@ _BYPASS = _Bypass()
 @contextmanager
 def scratch(context: Context, seed: str = "") -> Iterator[None]:
     """Inside, the editor's dtype policy and custom objects hold, and Keras' default seeds follow from `seed`."""
+    if not shares():  # Automatic names are then used up, and what other threads draw meanwhile is taken back.
+        with drawing_aside(), warnings.catch_warnings(action="ignore"), context.local():
+            random.seed(seed)
+            yield
+        return
     seed_generator.python_random = _BYPASS
     state = vars(global_state.GLOBAL_STATE_TRACKER)
     saved, outer = dict(state), _BYPASS.generator
@@ -56,4 +60,4 @@ def scratch(context: Context, seed: str = "") -> Iterator[None]:
 
 def custom_objects_of(context: Context) -> list[Any]:
     with scratch(context):
-        return list(global_state.get_global_attribute("custom_objects_scope_dict", {}).values())
+        return list(scoped_objects().values())

@@ -10,22 +10,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.ops.function import make_node_key
-from keras.src.utils import tracking
-from keras.src.utils.naming import uniquify
 
 from regraft.graph.nests import leaves
 from regraft.keras_bridge.copying import Copier
 from regraft.keras_bridge.hollow import hollow
+from regraft.keras_bridge.privates import global_state, make_node_key, tracking, uniquify
 
-_SCOPES = ("name_scope_stack", "remat_scope_stack", "distribution")
+_SCOPES = ("name_scope_stack", "remat_scope_stack")
 _OF_THE_GRAPH = ("_inputs", "_outputs", "_nodes", "_nodes_by_depth", "_operations", "_operations_by_depth")
 
 
 def in_no_scope() -> bool:
     """Whether nothing is open that a new model or a symbolic call would take note of."""
-    if any(map(global_state.get_global_attribute, _SCOPES)):
+    if any(map(global_state.get_global_attribute, _SCOPES)) or keras.distribution.distribution():
         return False
     return keras.backend.backend() != "tensorflow" or not sys.modules["tensorflow"].distribute.has_strategy()
 

@@ -10,14 +10,16 @@ from operator import attrgetter
 from typing import Any
 
 import keras
-from keras.src.utils import tracking
 
 from regraft.keras_bridge.copying import Copier
+from regraft.keras_bridge.privates import Use, tracking
 from regraft.keras_bridge.replays import Replay, replay_of
-from regraft.keras_bridge.stock import is_stock
+from regraft.keras_bridge.stock import defined_in, home_of, is_stock
 from regraft.keras_bridge.variables import SETTINGS, take_settings, variables_of
+from regraft.keras_bridge.verdict import trusts
 
 _settings_of = attrgetter(*SETTINGS)
+_SIMPLE, _PREPROCESSING = (home_of(keras.Layer), home_of(keras.Operation)), (home_of(keras.layers.Rescaling),)
 _new: Any = object.__new__
 _ON_TORCH = keras.backend.backend() == "torch"
 
@@ -89,7 +91,7 @@ class Mould:
 
 def mould_of(layer: Any, first_call: Any, assigns: bool) -> Mould | None:
     """For a layer that has been called once, with `first_call`. The layer forgets that call."""
-    if not _is_simple(layer):
+    if not trusts(Use.SHORT_CUTS) or not _is_simple(layer):
         return None
     is_input, placeholders = isinstance(layer, keras.layers.InputLayer), variables_of(layer)
     try:
@@ -118,5 +120,4 @@ def _ready_for_tracking(layer: Any) -> None:
 
 
 def _is_simple(layer: Any) -> bool:
-    module = type(layer).__module__
-    return module.startswith(("keras.src.layers.", "keras.src.ops.")) and "preprocessing" not in module
+    return defined_in(type(layer), _SIMPLE) and not defined_in(type(layer), _PREPROCESSING)

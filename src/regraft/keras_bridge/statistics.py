@@ -6,10 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-
-def layers_within(layer: Any) -> list[Any]:
-    """The layer or model, and every layer in it at any depth."""
-    return list(layer._flatten_layers())
+from regraft.keras_bridge.parts import layers_within
 
 
 def normalizers(layers: Iterable[Any]) -> list[Any]:

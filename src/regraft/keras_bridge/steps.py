@@ -14,8 +14,10 @@ from regraft.keras_bridge import replicas
 from regraft.keras_bridge.dial import Dial
 from regraft.keras_bridge.graph_steps import GraphStep, as_tensors
 from regraft.keras_bridge.optimizers import core
+from regraft.keras_bridge.readiness import build_for
 from regraft.keras_bridge.replicas import Kind
-from regraft.keras_bridge.variables import is_random_state, read, write
+from regraft.keras_bridge.variables import is_random_state, put, read, write
+from regraft.keras_bridge.verdict import shares
 
 Logs = dict[str, Any]
 
@@ -41,7 +43,7 @@ class Stepper:
 
         JAX compiles each operation of an eager step. XLA draws other random numbers from the same seed.
         """
-        if self._is_distributed or not self._has_graph("train"):
+        if self._is_distributed or not shares() or not self._has_graph("train"):
             return False
         return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
 
@@ -50,7 +52,7 @@ class Stepper:
             return _plain(replicas.step(self.model, "train", batch))
         model = self._ready(batch)
         function = self._function("train")
-        if self._dial is None and self._compiles and _is_stock(model, "train_step"):
+        if self._dial is None and shares() and self._compiles and _is_stock(model, "train_step"):
             self._dial = Dial(model.optimizer)
         with self._dial.turned() if self._dial else nullcontext():
             if self._backend == "jax":
@@ -124,7 +126,7 @@ class Stepper:
 
     def _ready(self, batch: Any) -> Any:
         if not self._prepared and self._backend != "tensorflow":
-            self.model._symbolic_build(data_batch=batch)
+            build_for(self.model, batch)
         self._prepared = True
         return self.model
 
@@ -132,7 +134,7 @@ class Stepper:
         logs, state = function(tuple([variable.value for variable in group] for group in groups), iter([batch]))
         for group, values in zip(groups, state, strict=True):
             for variable, value in zip(group, values, strict=True):
-                variable._value = value
+                put(variable, value)
         return _plain(logs)
 
 

@@ -1,21 +1,32 @@
 """Which of Keras' own classes and functions a config may name. They are found without importing anything."""
 
+import functools
 import sys
 import types
 from typing import Any
 
 import keras
-from keras.src.api_export import get_name_from_symbol
+
+from regraft.keras_bridge.privates import Use, get_name_from_symbol
+from regraft.keras_bridge.verdict import trusts
+
+
+def home_of(thing: Any) -> str:
+    """The private package in which something public is defined, as the start of a module's name."""
+    package = str(thing.__module__).rpartition(".")[0]
+    return f"{package if package.count('.') > 1 else thing.__module__}."
+
 
 # By where they are defined, since any module also holds what it imports. The layers that load files or wrap foreign
 # code (TFSMLayer, TorchModuleWrapper, JaxLayer) are defined elsewhere.
-_BOTH = ("activations", "ops", "losses", "metrics", "random")
+_APPLICATIONS = (home_of(keras.applications.VGG16),)
+_BOTH = (keras.activations.relu, keras.Operation, keras.Loss, keras.Metric, keras.random.SeedGenerator)
+_SETTINGS = (keras.Initializer, keras.Regularizer, keras.constraints.Constraint, keras.DTypePolicy, keras.Quantizer)
 _CLASSES = (
-    *_BOTH,
-    *("layers", "models", "applications", "legacy.layers", "legacy.losses", "optimizers"),
-    *("initializers", "regularizers", "constraints", "dtype_policies", "quantizers"),
+    *map(home_of, (*_BOTH, *_SETTINGS, keras.Layer, keras.Model, keras.Optimizer)),
+    *(*_APPLICATIONS, "keras.src.legacy.layers.", "keras.src.legacy.losses."),
 )
-_FUNCTIONS = (*_BOTH, "layers.merging")
+_FUNCTIONS = tuple(map(home_of, (*_BOTH, keras.layers.Add)))
 _LOADERS = ("get", "serialize", "deserialize")
 
 UNSAID = ""
@@ -30,7 +41,7 @@ _FUNCTION_HOMES = ("keras.activations", "keras.losses", "keras.metrics")
 
 
 def is_stock(thing: Any) -> bool:
-    return str(thing.__module__).startswith("keras.src.")
+    return in_keras(thing.__module__)
 
 
 def in_keras(module: object) -> bool:
@@ -40,11 +51,11 @@ def in_keras(module: object) -> bool:
 def is_model_part(thing: Any) -> bool:
     """Whether it is a class or function of Keras' that only computes."""
     if isinstance(thing, type):
-        return _defined_in(thing, _CLASSES) and hasattr(thing, "from_config")
-    if not isinstance(thing, types.FunctionType) or thing.__name__ in _LOADERS or not get_name_from_symbol(thing):
+        return defined_in(thing, _CLASSES) and hasattr(thing, "from_config")
+    if not isinstance(thing, types.FunctionType) or thing.__name__ in _LOADERS or not _exported_as(thing):
         return False
-    prepares_images = thing.__name__ == "preprocess_input" and _defined_in(thing, ("applications",))
-    return prepares_images or _defined_in(thing, _FUNCTIONS)
+    prepares_images = thing.__name__ == "preprocess_input" and defined_in(thing, _APPLICATIONS)
+    return prepares_images or defined_in(thing, _FUNCTIONS)
 
 
 def find_stock(module: object, name: str, *, function: bool) -> Any | None:
@@ -61,12 +72,34 @@ def find_stock(module: object, name: str, *, function: bool) -> Any | None:
 
 def public_name(thing: Any) -> tuple[str, str]:
     """The module and the name under which Keras' deserializer finds exactly this."""
-    module, _, name = (get_name_from_symbol(thing) or f"{thing.__module__}.{thing.__name__}").rpartition(".")
+    module, _, name = (_exported_as(thing) or f"{thing.__module__}.{thing.__name__}").rpartition(".")
     return module, name
 
 
-def _defined_in(thing: Any, packages: tuple[str, ...]) -> bool:
-    return f"{thing.__module__}.".startswith(tuple(f"keras.src.{package}." for package in packages))
+def defined_in(thing: Any, homes: tuple[str, ...]) -> bool:
+    return f"{thing.__module__}.".startswith(homes)
+
+
+def _exported_as(thing: Any) -> str | None:
+    name: str | None = get_name_from_symbol(thing) if trusts(Use.ROUTINES) else _exports().get(thing)
+    return name
+
+
+@functools.cache
+def _exports() -> dict[Any, str]:
+    """Keras' public classes and functions, each under its own name if it can be, and as near to the top as it is."""
+    found: list[tuple[Any, str, str]] = []
+    modules = [("keras", keras)]
+    for path, module in modules:
+        for name, each in list(vars(module).items()):
+            if name.startswith("_") or name in ("api", "legacy", "src"):
+                continue
+            if isinstance(each, types.ModuleType) and in_keras(each.__name__):
+                modules += [] if any(each is seen for _, seen in modules) else [(f"{path}.{name}", each)]
+            elif isinstance(each, type | types.FunctionType) and is_stock(each):
+                found.append((each, path, name))
+    found.sort(key=lambda entry: entry[0].__name__ != entry[2])
+    return {each: f"{path}.{name}" for each, path, name in reversed(found)}
 
 
 def _loaded(name: str) -> types.ModuleType | None:

@@ -1,14 +1,22 @@
 """Batches from the data sets that Keras knows: `tf.data`, `PyDataset`, a PyTorch `DataLoader` and the like."""
 
+import itertools
+import random
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.trainers import data_adapters
-from keras.src.trainers.data_adapters import data_adapter_utils
 
 from regraft.errors import EditError
+from regraft.keras_bridge.privates import Use, class_weight_to_sample_weights, get_data_adapter
+from regraft.keras_bridge.verdict import trusts
+
+_CLASSES = {
+    "tensorflow": ("DatasetV2",),
+    "torch": ("DataLoader",),
+    "grain": ("MapDataset", "IterDataset", "DataLoader"),
+}
 
 
 def is_stream(data: Any) -> bool:
@@ -18,19 +26,29 @@ def is_stream(data: Any) -> bool:
         raise EditError(
             "the editor splits each batch over the replicas itself. Give the data set before it is distributed."
         )
-    tests = (
-        getattr(data_adapters, name, None) for name in ("is_tf_dataset", "is_torch_dataloader", "is_grain_dataset")
-    )
-    return any(test(data) for test in tests if test)
+    return any(_is_one_of(data, library) for library in _CLASSES)
+
+
+def _is_one_of(data: Any, library: str) -> bool:
+    """By name, since the library need not be installed."""
+    bases = type(data).__mro__
+    return any(base.__name__ in _CLASSES[library] and base.__module__.partition(".")[0] == library for base in bases)
 
 
 def batch_count(stream: Any) -> int | None:
-    count = data_adapters.get_data_adapter(stream).num_batches
-    return None if count is None else int(count)
+    if trusts(Use.DATA):
+        count = get_data_adapter(stream).num_batches
+        return None if count is None else int(count)
+    if isinstance(stream, keras.utils.PyDataset):
+        return None if stream.num_batches is None else int(stream.num_batches)
+    try:
+        return len(stream)
+    except TypeError:
+        return None
 
 
 def is_endless(stream: Any) -> bool:
-    if data_adapters.is_tf_dataset(stream):
+    if _is_one_of(stream, "tensorflow"):
         return int(stream.cardinality()) == -1
     return isinstance(stream, keras.utils.PyDataset) and stream.num_batches is None
 
@@ -43,20 +61,27 @@ def first_batch(stream: Any) -> Any | None:
 
 def is_repeatable(stream: Any) -> bool:
     """False if it may be a wrapper around an iterator, from which a look would take batches for good."""
-    if data_adapters.is_tf_dataset(stream):
+    if _is_one_of(stream, "tensorflow"):
         pending = [stream]
         while pending:
             part = pending.pop()
-            if _reads_a_generator(part):
+            if _may_read_a_generator(part):
                 return False
             pending.extend(part._inputs())
         return True
     return batch_count(stream) is not None and not hasattr(getattr(stream, "dataset", None), "__next__")
 
 
-def _reads_a_generator(dataset: Any) -> bool:
+def _may_read_a_generator(dataset: Any) -> bool:
+    """TensorFlow makes such a data set as a flat map, of a function that only private attributes lead to."""
+    if not hasattr(dataset, "_inputs"):
+        return True
     function = getattr(getattr(dataset, "_map_func", None), "_func", None)
-    return "_from_generator" in getattr(function, "__qualname__", "")
+    return (
+        "FlatMap" in type(dataset).__name__
+        if function is None
+        else "_from_generator" in getattr(function, "__qualname__", "")
+    )
 
 
 def peek(stream: Any) -> Iterator[Any]:
@@ -68,11 +93,14 @@ def peek(stream: Any) -> Iterator[Any]:
 
 
 def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
-    if data_adapters.is_tf_dataset(stream) and keras.backend.backend() == "tensorflow":
+    if _is_one_of(stream, "tensorflow") and keras.backend.backend() == "tensorflow":
         yield from stream
         return
     shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)
-    adapter = data_adapters.get_data_adapter(stream, shuffle=shuffle)
+    if not trusts(Use.DATA):
+        yield from _plain_pass(stream, shuffle)
+        return
+    adapter = get_data_adapter(stream, shuffle=shuffle)
     adapter.on_epoch_begin()
     try:
         yield from adapter.get_numpy_iterator()
@@ -80,5 +108,26 @@ def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
         adapter.on_epoch_end()
 
 
+def _plain_pass(stream: Any, shuffle: bool) -> Iterator[Any]:
+    if not isinstance(stream, keras.utils.PyDataset):
+        yield from (keras.tree.map_structure(_as_array, batch) for batch in stream)
+        return
+    count = stream.num_batches
+    order = itertools.count() if count is None else random.sample(range(count), count) if shuffle else range(count)
+    stream.on_epoch_begin()
+    try:
+        yield from (stream[index] for index in order)
+    finally:
+        stream.on_epoch_end()
+
+
+def _as_array(part: Any) -> Any:
+    return (part.cpu() if hasattr(part, "is_cuda") else part).numpy() if hasattr(part, "numpy") else part
+
+
 def weights_by_class(labels: Any, class_weight: Any) -> Any:
-    return data_adapter_utils.class_weight_to_sample_weights(labels, class_weight)
+    if trusts(Use.DATA):
+        return class_weight_to_sample_weights(labels, class_weight)
+    labels, weights = np.asarray(_as_array(labels)), {int(key): weight for key, weight in class_weight.items()}
+    classes = labels.argmax(-1) if labels.ndim > 1 and labels.shape[-1] != 1 else labels.round().ravel()
+    return np.array([weights.get(int(each), 1.0) for each in classes], keras.config.floatx())

@@ -18,7 +18,7 @@ def stride_first(layer: Any) -> None:
     """Changes how this one object computes, if it is at risk. Its class and config stay as they are."""
     if not (isinstance(layer, _KINDS) and layer.built and type(layer).convolution_op is _KINDS[0].convolution_op):
         return
-    if max(layer.kernel_size) == 1 < max(layer.strides) and layer._kernel.shape[-2] < _SAFE_CHANNELS:
+    if max(layer.kernel_size) == 1 < max(layer.strides) and layer.kernel.shape[-2] < _SAFE_CHANNELS:
         layer.convolution_op = partial(_convolve, tuple(layer.strides), layer.data_format)
 
 

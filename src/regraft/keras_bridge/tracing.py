@@ -1,17 +1,19 @@
 """Compiling a function of a few small layers, once it has been called often enough to pay for that."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
-from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 Function = Callable[[Sequence[Any]], list[Any]]
 
 # A trace takes as long as five to ten eager calls, and is then five to ten times as quick.
 # JAX compiles each operation even when it is eager, which takes longer than compiling the whole.
 _EAGER_CALLS = {"tensorflow": 3, "jax": 0}
+_open: ContextVar[Any] = ContextVar("stateless scope", default=None)
 
 
 class Warming:
@@ -34,11 +36,22 @@ class Warming:
         return self._function(tensors)
 
 
-def stateless(values: dict[int, Any] | None = None) -> Any:
+@contextmanager
+def stateless(values: dict[int, Any] | None = None) -> Iterator[Any]:
     """A scope that takes every write to a variable. `values` stand in for variables by id, as do an outer scope's."""
-    scope, outer = keras.StatelessScope(collect_losses=True, initialize_variables=False), get_stateless_scope()
+    scope, outer = keras.StatelessScope(collect_losses=True, initialize_variables=False), _open.get()
     scope.state_mapping = {**(outer.state_mapping if outer else {}), **(values or {})}
-    return scope
+    token = _open.set(scope)
+    try:
+        with scope:
+            yield scope
+    finally:
+        _open.reset(token)
+
+
+def stand_in(variable: Any, value: Any) -> None:
+    """For the rest of the `stateless` scope that is open."""
+    _open.get().add_update((variable, value))
 
 
 def traced(function: Function, variables: Sequence[Any], example: Sequence[Any]) -> Function:

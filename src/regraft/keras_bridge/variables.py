@@ -12,6 +12,8 @@ import numpy as np
 
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
+from regraft.keras_bridge.parts import layers_within, own_variables, random_states, sublayers, trainable_kind
+from regraft.keras_bridge.verdict import shares
 
 SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
@@ -23,8 +25,7 @@ def parts_of(layer: Any) -> dict[str, Any]:
 
     def visit(layer: Any, prefix: str) -> None:
         names: set[str] = set()
-        states = [generator.state for generator in layer._seed_generators]
-        for part in (*layer._trainable_variables, *layer._non_trainable_variables, *states, *layer._layers):
+        for part in (*own_variables(layer), *random_states(layer), *sublayers(layer)):
             if id(part) in seen:
                 continue
             seen.add(id(part))
@@ -44,27 +45,21 @@ def variables_of(layer: Any) -> dict[str, Any]:
     return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
 
 
-def own_variables(layer: Any) -> list[Any]:
-    """A layer's weights, without those of its sublayers."""
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
-
-
 def is_random_state(variable: Any) -> bool:
     return bool(variable.name == "seed_generator_state")
 
 
 def trainable_flags(layer: Any) -> dict[str, bool]:
     """The flag of each part that can be frozen."""
-    can_train = {id(variable) for part in _layers_in(layer) for variable in part._trainable_variables}
+    can_train = set(map(id, trainable_kind(layer)))
     parts = parts_of(layer).items()
     return {path: part.trainable for path, part in parts if isinstance(part, keras.Layer) or id(part) in can_train}
 
 
 def mark_trainable_kind(layer: Any) -> None:
     """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
-    for part in _layers_in(layer):
-        for variable in part._trainable_variables:
-            variable._regraft_can_train = True
+    for variable in trainable_kind(layer):
+        variable._regraft_can_train = True
 
 
 def describe_variables(layer: Any) -> dict[str, VariableSpec]:
@@ -75,7 +70,8 @@ def describe_variables(layer: Any) -> dict[str, VariableSpec]:
 
 
 def nbytes(variable: Any) -> int:
-    if isinstance(variable, keras.Variable):  # Its properties make a TensorShape and look for an autocast scope.
+    # Its properties make a TensorShape and look for an autocast scope.
+    if isinstance(variable, keras.Variable) and shares():
         return math.prod(variable._shape) * _itemsize(variable._dtype)
     return math.prod(variable.shape) * _itemsize(variable.dtype)
 
@@ -112,6 +108,23 @@ def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
             variable.assign(value)
 
 
+def put(variable: Any, value: Any) -> None:
+    """For JAX: an array of the right shape, dtype and device, which nothing else holds."""
+    if shares():
+        variable._value = value
+    else:
+        variable.assign(value)
+
+
+def has_value(variable: Any) -> bool:
+    return not shares() or variable._value is not None
+
+
+def autocasts(variable: Any) -> bool:
+    """It matters only for a variable that a layer is given."""
+    return not shares() or bool(variable._autocast)
+
+
 def copy_of(variable: Any, value: Any | None = None) -> Any:
     """A variable like this one, with its value or with another, which may have another shape."""
     value = brought_here(read(variable) if value is None else value)
@@ -122,7 +135,7 @@ def copy_of(variable: Any, value: Any | None = None) -> Any:
         shape=tuple(value.shape),
         dtype=variable.dtype,
         trainable=can_train,
-        autocast=variable._autocast,
+        autocast=autocasts(variable),
         aggregation=variable.aggregation,
         name=variable.name,
     )
@@ -139,9 +152,9 @@ def all_sound(variables: Sequence[Any]) -> bool:
 
 
 def _magnitude(variable: Any) -> Any:
-    if keras.backend.backend() == "tensorflow" and variable._dtype == "float32":
+    if keras.backend.backend() == "tensorflow" and variable.dtype == "float32":
         raw = sys.modules["tensorflow"].raw_ops  # Keras' operations spend several times as long on their arguments.
-        return raw.Sum(input=raw.Abs(x=read(variable)), axis=np.arange(len(variable._shape), dtype=np.int32))
+        return raw.Sum(input=raw.Abs(x=read(variable)), axis=np.arange(variable.ndim, dtype=np.int32))
     return keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32")))
 
 
@@ -218,7 +231,7 @@ def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
 
 def bookmark_settings(variables: Iterable[Any]) -> Callable[[], None]:
     """A function that gives the variables back the settings and paths that they have now."""
-    names = (*SETTINGS, "_path")
+    names = (*SETTINGS, "_path") if shares() else SETTINGS
     saved = [(each, [getattr(each, name) for name in names]) for each in variables]
 
     def restore() -> None:
@@ -247,7 +260,7 @@ def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
         alias(placeholder, variable)  # For references that cannot be reached below, as in a closure.
     if not swaps:
         return
-    for part in _layers_in(layer):
+    for part in layers_within(layer):
         for store in ("trainable_variables", "non_trainable_variables"):
             part._tracker.stored_ids[store] = {id(variable) for variable in _swapped(getattr(part, f"_{store}"), swaps)}
         for holder in (part, *part._seed_generators):
@@ -258,9 +271,13 @@ def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
             part.finalize_state()  # It computes with a copy of its weights.
 
 
-def _layers_in(layer: Any) -> Iterator[Any]:
-    if isinstance(layer, keras.Layer):
-        yield from layer._flatten_layers()
+def copy_into(layer: Any, variables: Mapping[str, Any]) -> None:
+    """Gives the variables that the layer was built with the values of `variables`."""
+    for name, own in variables_of(layer).items():
+        own.assign(brought_here(read(variables[name])))
+    for part in layers_within(layer):
+        if isinstance(part, keras.layers.Normalization):
+            part.finalize_state()
 
 
 def _swap_attributes(holder: Any, swaps: Mapping[int, Any]) -> None:

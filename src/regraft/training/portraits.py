@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras
 
 from regraft.keras_bridge.describe import describe_settings
+from regraft.keras_bridge.optimizer_parts import no_decay_keys, no_decay_pattern
 from regraft.keras_bridge.optimizers import core, successor
 from regraft.keras_bridge.stock import is_stock
 
@@ -68,8 +69,7 @@ def _has_more_than_its_config(thing: Any) -> bool:
     if not isinstance(thing, keras.Optimizer):
         return False
     inner = core(thing)
-    excludes = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
-    if any(getattr(inner, name, None) for name in excludes):
+    if no_decay_keys(inner) or no_decay_pattern(inner):
         return True
     remade, whole = type(inner).from_config(inner.get_config()), core(successor(thing))
     return any(isinstance(value, Real | str) and value != getattr(remade, key) for key, value in vars(whole).items())

@@ -7,8 +7,9 @@ from typing import Any
 
 from regraft.errors import EditError, refusing, some
 from regraft.keras_bridge.blending import value_for
+from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.placement import Placement
-from regraft.keras_bridge.statistics import layers_within, normalizers, refresh_statistics
+from regraft.keras_bridge.statistics import normalizers, refresh_statistics
 from regraft.keras_bridge.variables import copy_of, read, write
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Unwritten

@@ -15,7 +15,7 @@ from regraft.errors import EditError
 from regraft.graph.flat import Flat, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
 from regraft.graph.structure import Node
-from regraft.keras_bridge.build import can_cut_short, draw_variables
+from regraft.keras_bridge.build import draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.variables import copy_of, is_random_state
@@ -118,6 +118,18 @@ class Revision:
     def variables(self) -> LiveVariables:
         return {key: weight.variable for key, weight in self.weights.items()}
 
+    def move_into(self, copies: LiveVariables) -> None:
+        """From now on each weight is its copy, in every revision that has it."""
+        chosen: dict[Weight, Any] = {}
+        for key, place in self.places.items():
+            if chosen.setdefault(self.weights[key], copies[key]) is not copies[key] and place.spec.is_weight:
+                raise EditError(
+                    f'"{place.path}" is shared with another layer, which regraft cannot keep with this release of '
+                    "Keras. Install an earlier Keras, or a later regraft."
+                )
+        for weight, variable in chosen.items():
+            weight.variable = variable
+
 
 def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, context: Context) -> Revision:
     """Adopts or copies the variables of the user's model. Those that it has not built yet are drawn."""
@@ -136,8 +148,8 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
             f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().'
         )
     revision = _completed(checked, places, weights, context)
-    with context.local():  # The first edit would otherwise wait for both.
-        _ = revision.survey, can_cut_short()
+    with context.local():  # The first edit would otherwise wait for it.
+        _ = revision.survey
     return revision
 
 

@@ -14,6 +14,7 @@ from regraft.files.export.folders import replacing_in
 from regraft.files.export.formats import Format
 from regraft.files.export.snapshot import snapshot
 from regraft.files.export.twins import first_twins
+from regraft.keras_bridge.readiness import count_as_called
 from regraft.training.trainer import Trainer
 from regraft.weights.revision import Revision
 
@@ -59,7 +60,7 @@ def _run(model: Any, path: Path, chosen: Format) -> None:
     elif chosen.name == "weights":
         model.save_weights(path)
     else:
-        model._called = True  # Keras wants a call only to learn the inputs' shapes, which a graph has.
+        count_as_called(model)
         model.export(str(path), format=chosen.name, verbose=False)
 
 

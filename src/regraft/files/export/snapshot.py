@@ -12,7 +12,8 @@ from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.build import build_model
-from regraft.keras_bridge.describe import LiveLayers
+from regraft.keras_bridge.describe import LiveLayers, variables_in
+from regraft.keras_bridge.optimizer_parts import counter_of
 from regraft.keras_bridge.variables import copy_of
 from regraft.training.live import LiveModel
 from regraft.training.rates import Restarted
@@ -30,16 +31,17 @@ def snapshot(trainer: Trainer, *, compiled: bool = False) -> Snapshot:
     """A layer that is also in a nested model becomes two, since Keras cannot load a file in which it is one."""
     live = trainer.live
     with trainer.turns.take(), live.context.trying_out(), live.context.local():
+        original = live.model() if compiled else None
         checked, originals = live.revision.checked, live.revision.variables()
         copies = {key: copy_of(variable) for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
-        if compiled:
-            _compile_like(live, model, {id(copies[key]): id(originals[key]) for key in copies})
+        if original is not None:
+            origins = {id(each): id(originals[key]) for key, each in variables_in(layers).items()}
+            _compile_like(live, original, model, origins)
         return Snapshot(checked, model, layers)
 
 
-def _compile_like(live: LiveModel, model: Any, origins: Mapping[int, int]) -> None:
-    original = live.model()
+def _compile_like(live: LiveModel, original: Any, model: Any, origins: Mapping[int, int]) -> None:
     try:
         arguments = live.recipe.arguments(live.sample)
     except EditError:
@@ -64,8 +66,7 @@ def _unwrap_schedule(optimizer: Any) -> None:
     """Keras has no schedule that starts late, so the steps are counted from the schedule's start."""
     if isinstance(schedule := optimizers.schedule_of(optimizer), Restarted):
         optimizers.set_rate(optimizer, schedule.schedule)
-        counter = next(variable for _, key, variable in optimizers.state_of(optimizer) if key == "_iterations")
-        counter.assign(optimizers.step_count(optimizer) - schedule.start)
+        counter_of(optimizer).assign(optimizers.step_count(optimizer) - schedule.start)
 
 
 def _is_torch_module(part: Any) -> bool:

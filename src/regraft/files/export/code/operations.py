@@ -12,6 +12,7 @@ import keras
 
 from regraft.graph.structure import Json
 from regraft.keras_bridge.describe import serialize
+from regraft.keras_bridge.symbols import operation_of
 from regraft.versions.script.syntax import call, keywords
 
 Write = Callable[[Any], str]
@@ -33,7 +34,7 @@ def expression(operation: Any, args: list[Any], kwargs: Json, write: Write) -> s
     for path, function in _functions_for(type(operation)):
         positional, named = _arguments(function, args, {**settings, **kwargs})
         with suppress(Exception):
-            made = keras.tree.flatten(function(*positional, **named))[0]._keras_history[0]
+            made = operation_of(keras.tree.flatten(function(*positional, **named))[0])
             if type(made) is type(operation) and serialize(_settings(made)) == serialize(settings):
                 return call(path, [*map(write, positional), *keywords({k: write(v) for k, v in named.items()})])
     return None
