@@ -8,11 +8,12 @@ import time
 import weakref
 from collections.abc import Callable
 
-import ipywidgets
 import keras
 import numpy as np
 from peers import BATCH, Edit, data_for, editor_of, mlp, stock_rebuild
 from timing import MIB, Targets, resident
+
+from regraft.widget.holding import open_widgets
 
 BUDGET, STEPS, EVERY = 4 * MIB, 3, 10
 
@@ -77,7 +78,7 @@ def stock_cycles(_: Targets) -> None:
 def freed(targets: Targets) -> None:
     """What is left of an editor with a widget that has been edited and has trained in the background."""
     for how in ("closed", "unreferenced"):
-        threads, comms = threading.active_count(), len(ipywidgets.widgets.widget._instances)
+        threads, comms = threading.active_count(), len(open_widgets())
         editor = editor_of(model := mlp(), data_for(model, BATCH * STEPS))
         held = [weakref.ref(editor.widget)]
         for width in (64, 96):
@@ -92,6 +93,4 @@ def freed(targets: Targets) -> None:
             gc.collect()
         gc.collect()  # TensorFlow lets go of a graph's variables when the graph has been collected.
         left = sum(each() is not None for each in held) + threading.active_count() - threads
-        targets.at_most(
-            f"weights, threads and comms, once {how}", left + len(ipywidgets.widgets.widget._instances) - comms, 0
-        )
+        targets.at_most(f"weights, threads and comms, once {how}", left + len(open_widgets()) - comms, 0)

@@ -223,7 +223,8 @@ def exported(tmp_path_factory):
 def assert_close(name, outputs, wanted):
     tolerance = 1e-2 if name == "mixed precision" else 2e-5
     for place, (got, each) in enumerate(zip(outputs, wanted, strict=True)):
-        assert_allclose(got, each, rtol=tolerance, atol=tolerance, strict=True, err_msg=f"output {place}")
+        assert (got.shape, got.dtype) == (each.shape, each.dtype), f"output {place}"
+        assert_allclose(got, each, rtol=tolerance, atol=tolerance, err_msg=f"output {place}")
 
 
 @pytest.mark.parametrize("name", MODELS)

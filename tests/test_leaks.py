@@ -9,6 +9,7 @@ from models import mlp
 
 from regraft import Editor
 from regraft.keras_bridge import leftovers
+from regraft.widget.holding import open_widgets
 
 pytestmark = pytest.mark.core
 
@@ -43,7 +44,7 @@ def test_a_model_that_is_kept_for_undo_does_not_hold_what_the_budget_has_freed(f
 
 @pytest.mark.parametrize("how", ["closed", "closed while training", "unreferenced", "unreferenced with a widget"])
 def test_an_editor_that_is_done_with_leaves_no_weight_thread_or_comm(how, few):
-    threads, widgets = set(threading.enumerate()), set(ipywidgets.widgets.widget._instances)
+    threads, widgets = set(threading.enumerate()), set(open_widgets())
     editor = Editor(mlp(), few, repair=False)
     widget = weakref.ref(editor.widget) if how != "unreferenced" else lambda: None
     editor.fit(verbose=0)
@@ -62,7 +63,7 @@ def test_an_editor_that_is_done_with_leaves_no_weight_thread_or_comm(how, few):
         gc.collect()
     assert alive(held) == 0
     assert set(threading.enumerate()) <= threads
-    assert set(ipywidgets.widgets.widget._instances) <= widgets
+    assert set(open_widgets()) <= widgets
 
 
 @pytest.mark.parametrize("where", ["alone", "in a box"])

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import anywidget
+import ipywidgets
 import nbformat
 import pytest
 from hosts import (
@@ -39,6 +40,9 @@ model = keras.Sequential([keras.Input((2,)), layers.Dense(8, name="first"), body
 editor = regraft.Editor(model, (x, y))
 editor
 """
+in_a_box = pytest.mark.skipif(
+    ipywidgets.__version__.startswith("7."), reason="JupyterLab 4 cannot draw the boxes of ipywidgets 7"
+)
 
 
 def edit_and_train(view, truth):
@@ -85,6 +89,7 @@ def test_jupyterlab(notebook):
     keep_picture(view, "jupyterlab")
 
 
+@in_a_box
 def test_in_a_vbox_a_slider_is_linked_both_ways(notebook):
     view = show(
         notebook,
@@ -108,6 +113,7 @@ def expect_graph_to_fill(view, container):
         expect(view.layer(name)).to_be_in_viewport(ratio=0.99)
 
 
+@in_a_box
 def test_in_an_hbox_it_takes_the_room_that_is_left(notebook):
     view = show(notebook, "ipywidgets.HBox([ipywidgets.Button(description='Beside'), editor.widget])")
     view.expect_layers(*CHAIN)
@@ -117,6 +123,7 @@ def test_in_an_hbox_it_takes_the_room_that_is_left(notebook):
     assert beside.evaluate("button => button.scrollWidth <= button.clientWidth")
 
 
+@in_a_box
 def test_in_a_hidden_tab_it_catches_up_when_shown(notebook):
     view = show(notebook, "ipywidgets.Tab([ipywidgets.Label('Hello'), editor.widget], titles=['Words', 'Model'])")
     notebook.run("editor.update('first', units=5)\neditor.fit(epochs=2, verbose=0)")

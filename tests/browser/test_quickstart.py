@@ -14,7 +14,9 @@ def state(name):
     return [id(weight) for weight in weights], slots
 
 def ports():
-    return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+    process = psutil.Process()
+    connections = process.net_connections() if psutil.version_info >= (6,) else process.connections()
+    return {each.laddr for each in connections if each.status == "LISTEN"}
 
 ports_before, start = ports(), model.get_weights()
 """

@@ -68,6 +68,8 @@ class Compiling:
                 self.lost[part if isinstance(part, str) else str(settings_of(part).get("name", part))] = None
                 return None
 
+        if outputs == 1 and isinstance(nest, list) and len(nest) == 1 and isinstance(nest[0], list):
+            nest = nest[0]  # Older Keras 3 takes a list for each output only if there are several.
         if self._legacy and outputs > 1 and nest and isinstance(nest, list) and all(map(_is_one, nest)):
             nest = [nest] * outputs  # Keras 2 measured every output with each.
         return _without_none(self._by_output(substitute(nest, _is_one, metric))) or None
