@@ -3,6 +3,7 @@
 python run.py demo [JupyterLab options]   opens the quickstart notebook
 python run.py test [pytest options]       runs the tests
 python run.py backends [pytest options]   runs the core of them on JAX and on PyTorch
+python run.py oldest [pytest options]     runs them in `.venv-oldest`, on the lowest versions that are declared
 python run.py lint                        runs ruff, mypy and import-linter
 python run.py docs                        builds the manual into site/
 """
@@ -15,16 +16,18 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-VENV = ROOT / ".venv"
+VENV = ROOT / (".venv-oldest" if sys.argv[1:2] == ["oldest"] else ".venv")
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
-PYTEST = [PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]
+# xdist would otherwise leave the files with few, slow tests (the browser's) for the end.
+PYTEST = [PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
 CORE = [*PYTEST, "-m", "core and not thorough", "--ignore=tests/browser"]
 
-# Each name is also an extra in pyproject.toml.
+# Each name but "oldest" is also an extra in pyproject.toml.
 COMMANDS = {
     "demo": [[PYTHON, "-m", "jupyterlab", "notebooks/quickstart.ipynb"]],
     "test": [PYTEST],
+    "oldest": [PYTEST],
     "backends": [["KERAS_BACKEND=jax", *CORE], ["KERAS_BACKEND=torch", *CORE]],
     "lint": [
         [PYTHON, "-m", "ruff", "check"],
@@ -50,6 +53,17 @@ def run(command: list[str]) -> None:
         sys.exit(process.returncode)
 
 
+def lower_bounds() -> list[str]:
+    """What the package and its demo need, each at exactly its lower bound."""
+    import tomllib  # Only once the version of Python has been checked.
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["demo"]]
+    if unbounded := [each for each in needs if ">=" not in each]:
+        sys.exit(f"pyproject.toml gives no lower bound for {', '.join(unbounded)}.")
+    return [each.replace(">=", "==") for each in needs]
+
+
 def install(extra: str) -> None:
     """Installs once for each state of pyproject.toml, so that later runs work offline."""
     stamp = VENV / f"installed-{extra}"
@@ -58,8 +72,9 @@ def install(extra: str) -> None:
         return
     if not any(PROGRAMS.glob("pip*")):
         venv.create(VENV, with_pip=True)
-    print(f"Installing into {VENV}. The first time takes a few minutes.", flush=True)
-    run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"])
+    print(f"Installing into {VENV.name}. The first time takes a few minutes.", flush=True)
+    wants = [".[test]", *lower_bounds()] if extra == "oldest" else [f".[{extra}]"]
+    run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", *wants])
     stamp.write_text(wanted, encoding="ascii")
 
 
@@ -68,6 +83,8 @@ def main(arguments: list[str]) -> None:
         sys.exit("regraft needs Python 3.11 or later.")
     if not arguments or arguments[0] not in COMMANDS:
         sys.exit(__doc__)
+    if arguments[0] == "oldest" and sys.version_info >= (3, 13):
+        sys.exit("The oldest TensorFlow has no wheel for this Python. Run this with 3.11 or 3.12.")
     install(arguments[0])
     for command in COMMANDS[arguments[0]]:
         run(command + arguments[1:])

@@ -26,14 +26,20 @@ def needs(backend):
 
 def cases_in(script, prefix="case_"):
     """Read from the text, since importing the script would set up its devices here."""
-    names = [node.name for node in ast.parse((SCRIPTS / script).read_text()).body if isinstance(node, ast.FunctionDef)]
+    names = [
+        node.name for node in ast.parse((SCRIPTS / script).read_text("utf-8")).body if isinstance(node, ast.FunctionDef)
+    ]
     return [name for name in names if name.startswith(prefix)]
 
 
+def search_path(*first):
+    return os.pathsep.join(filter(None, [*map(str, first), str(SCRIPTS.parent), os.environ.get("PYTHONPATH")]))
+
+
 def start(script, *arguments, **environment):
-    paths = os.pathsep.join(filter(None, [str(SCRIPTS.parent), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": paths, "TF_CPP_MIN_LOG_LEVEL": "2", **environment}
-    command, log = [sys.executable, str(SCRIPTS / script), *map(str, arguments)], tempfile.TemporaryFile("w+")  # noqa: SIM115
+    environment = {**os.environ, "PYTHONPATH": search_path(), "TF_CPP_MIN_LOG_LEVEL": "2", **environment}
+    command = [sys.executable, str(SCRIPTS / script), *map(str, arguments)]
+    log = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
     return subprocess.Popen(command, env=environment, stdout=log, stderr=log), log
 
 

@@ -64,7 +64,12 @@ def test_a_scheduler_takes_one_step_per_epoch_across_an_edit(editor):
 def test_a_csv_log_keeps_the_epochs_from_before_an_edit(editor, tmp_path):
     logger = callbacks.CSVLogger(tmp_path / "log.csv")
     editor.fit(epochs=3, verbose=0, callbacks=[logger, after_batch(6, lambda: editor.remove("hidden_2"))])
-    assert [line.split(",")[0] for line in (tmp_path / "log.csv").read_text().split()] == ["epoch", "0", "1", "2"]
+    assert [line.split(",")[0] for line in (tmp_path / "log.csv").read_text("utf-8").split()] == [
+        "epoch",
+        "0",
+        "1",
+        "2",
+    ]
     assert not logger.append
 
 

@@ -1,8 +1,8 @@
+import io
 import json
 import subprocess
 import sys
 import warnings
-import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,7 +33,12 @@ def model():
 
 @pytest.mark.parametrize(("option", "text"), [("--version", f"regraft {version('regraft')}"), ("--help", "convert")])
 def test_help_and_version_do_not_wait_for_keras(option, text):
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "regraft", option], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "regraft", option],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
     assert (done.returncode, text in done.stdout) == (0, True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "regraft.cli" in imported
@@ -126,8 +131,33 @@ def test_the_demo_is_a_fresh_copy_once_the_last_was_changed():
     assert "import os, " in first.read_text(encoding="utf-8")
 
 
-def test_the_wheel_has_what_the_commands_need(tmp_path):
-    builders = pytest.importorskip("hatchling.builders.wheel")
-    [wheel] = builders.WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
-    with zipfile.ZipFile(wheel) as archive:
-        assert {"regraft/launch/quickstart.ipynb", "regraft/launch/first_cell.js"} <= set(archive.namelist())
+def lessons_in(folder):
+    return {each.name: each.read_bytes() for each in (folder / "lessons").glob("*.ipynb")}
+
+
+def test_the_demo_brings_the_lessons_and_overwrites_none():
+    folder, shipped = notebooks.quickstart().parent, lessons_in(ROOT / "notebooks")
+    assert lessons_in(folder) == shipped and len(shipped) == 7
+    changed, deleted = sorted(shipped)[:2]
+    Path("lessons", changed).write_bytes(b"mine")
+    Path("lessons", deleted).unlink()
+    notebooks.quickstart()
+    assert lessons_in(folder) == {**shipped, changed: b"mine"}
+
+
+def test_a_file_in_the_place_of_the_lessons_does_not_stop_the_demo(capsys):
+    Path("lessons").write_bytes(b"mine")
+    assert notebooks.quickstart().is_file()
+    assert "the lessons cannot be put in" in capsys.readouterr().err
+    assert Path("lessons").read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize(("file", "name"), [("con!.h5", "model_con"), ("(NUL).v2.h5", "NUL_.v2"), ("conv.h5", "conv")])
+def test_a_notebook_is_not_named_after_a_device_of_windows(file, name):
+    assert notebooks.for_model(Path(file), None, is_workspace=False)[0].stem == name
+
+
+def test_a_console_that_lacks_a_letter_gets_an_escape(model, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["convert", "m.keras", "é模.svg"]) == 0
+    assert console.buffer.getvalue().strip() == b'Wrote "\xe9\\u6a21.svg".'

@@ -98,7 +98,9 @@ def exported(tmp_path_factory, few):
         x = zoo.inputs_for(editor.model)
         np.savez(root / name / "x.npz", *keras.tree.flatten(x))
         wanted[name] = zoo.outputs(editor.model, x)
-    done = subprocess.run([sys.executable, "-c", WITHOUT_REGRAFT, root], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_REGRAFT, root], capture_output=True, encoding="utf-8", errors="replace"
+    )
     assert done.returncode == 0, done.stderr
     return root, wanted
 

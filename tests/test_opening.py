@@ -78,7 +78,9 @@ def test_importing_regraft_does_not_load_keras():
     code = (
         "import sys, regraft; print(regraft.__all__, {'keras', 'tensorflow', 'numpy', 'ipywidgets'} & set(sys.modules))"
     )
-    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, encoding="utf-8", errors="replace", check=True
+    ).stdout
     assert (
         output.strip()
         == "['EditError', 'Editor', 'FormatError', 'Report', 'load', 'read_model', 'sync', 'transfer'] set()"

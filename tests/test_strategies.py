@@ -37,7 +37,7 @@ def test_a_script_replayed_on_two_workers_gives_both_the_recorded_weights(few, t
     editor.insert(keras.layers.Dense(12, name="new"), before="out")
     editor.learning_rate = 0.05
     editor.fit(epochs=2, verbose=0)
-    (tmp_path / "script.py").write_text(editor.script())
+    (tmp_path / "script.py").write_text(editor.script(), "utf-8")
     np.savez(tmp_path / "data.npz", *few)
 
     ports = free_ports()

@@ -267,7 +267,9 @@ def test_a_new_process_goes_on_and_neither_a_full_disk_nor_a_kill_harms_the_file
     editor.save(path)
     saved, data = path.read_bytes(), path.with_name("data.npz")
     np.savez(data, x=few[0], y=few[1])
-    ended = subprocess.run([sys.executable, "-c", _ELSEWHERE, path, data], capture_output=True, text=True)
+    ended = subprocess.run(
+        [sys.executable, "-c", _ELSEWHERE, path, data], capture_output=True, encoding="utf-8", errors="replace"
+    )
     assert ended.returncode == -9, ended.stderr
     assert ended.stdout.splitlines() == [repr(editor.fit(verbose=0)["loss"]), repr(["data.npz", "work.regraft"])]
     assert path.read_bytes() == saved

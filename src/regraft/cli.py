@@ -1,6 +1,7 @@
 """The command line. Keras takes seconds to import, so each command imports what it needs."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -24,12 +25,14 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a letter of a file's name.
     parser = _parser()
     given, others = parser.parse_known_args(arguments)
     if given.command == "convert" and others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if given.command != "convert" and not lab.is_installed():
-        return _fail(f'"{given.command}" needs JupyterLab. Run `pip install jupyterlab scikit-learn`.')
+        return _fail(f'"{given.command}" needs JupyterLab. Run `pip install jupyterlab matplotlib scikit-learn`.')
     try:
         if given.command == "convert":
             _convert(given.source, given.target, given.weights, given.format)
@@ -61,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     converting.add_argument("--format", help="where OUT's name does not say, such as tfjs or tf_saved_model")
     for each in (opening, converting):
         each.add_argument("--weights", metavar="FILE", type=_path, help="a weights file for an architecture")
-    command("demo", "start JupyterLab on a copy of the quickstart notebook", _PASSED_ON)
+    command("demo", "start JupyterLab on a copy of the quickstart notebook and the lessons", _PASSED_ON)
     return parser
 
 
@@ -91,7 +94,7 @@ def _convert(source: Path, target: Path, weights: Path | None, format: str | Non
 
 
 def _open(file: Path, weights: Path | None, options: list[str]) -> None:
-    print(f'Reading "{file}"…', flush=True)
+    print(f'Reading "{file}"...', flush=True)
     # In a process that ends, since this one would hold the model and the GPU for as long as JupyterLab runs.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool, refusing_file("read", file):
         try:

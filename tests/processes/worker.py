@@ -35,7 +35,7 @@ with strategy.scope():
     model = mlp(optimizer="sgd")
 keras.utils.set_random_seed(100 + index)
 editor = Editor(model, (x, y), (x, y), seed=0)
-exec((folder / "script.py").read_text(), {"editor": editor})
+exec((folder / "script.py").read_text("utf-8"), {"editor": editor})
 keep("replayed", editor)
 
 # With no seed, with statistics, with a short last batch, and with clocks that disagree.

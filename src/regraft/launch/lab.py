@@ -20,7 +20,8 @@ def is_installed() -> bool:
 def start(notebook: Path, options: Sequence[str], run: str | None = None) -> None:
     """Returns when JupyterLab ends. If the notebook's first cell is `run`, it is run once the page has opened."""
     print(f'Opening "{notebook}" in JupyterLab.', flush=True)
-    with tempfile.TemporaryDirectory(prefix="regraft-") as folder:
+    # Windows does not delete a file that a kernel still has open.
+    with tempfile.TemporaryDirectory(prefix="regraft-", ignore_cleanup_errors=True) as folder:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         kernel = {"argv": command, "display_name": "Python 3", "language": "python", "metadata": {"debugger": True}}
         _write(Path(folder, "kernels", "python3", "kernel.json"), kernel)

@@ -4,15 +4,19 @@ import itertools
 import json
 import os
 import re
+import shutil
+import sys
 import tempfile
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 _PACKAGE = Path(__file__).parent
-# A wheel has it beside this file. A checkout has it with the other notebooks.
-_QUICKSTARTS = (_PACKAGE / "quickstart.ipynb", _PACKAGE.parent.parent.parent / "notebooks" / "quickstart.ipynb")
+# A wheel has the quickstart and the lessons beside this file. A checkout has them in a folder of their own.
+_HOMES = (_PACKAGE, _PACKAGE.parent.parent.parent / "notebooks")
+_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)\d)(?=\.|$)", re.IGNORECASE)  # On Windows, whatever the suffix.
 _NEXT_STEPS = """\
 # To train, give it data, and press Train:
 # editor.data = (x, y)
@@ -35,17 +39,35 @@ def for_model(file: Path, weights: Path | None, *, is_workspace: bool) -> tuple[
         "nbformat_minor": 5,
     }
     stem = re.sub(r"[^\w.-]+", "_", file.resolve().stem).strip("._-")[:100] or "model"
+    stem = f"model_{stem}" if _DEVICE.match(stem) else stem
     return _placed(folder, stem, json.dumps(notebook, indent=1), lambda cells: cells[:1] == [cell]), cell
 
 
 def quickstart() -> Path:
-    """A copy. One that has been changed is left alone."""
-    text = next(path for path in _QUICKSTARTS if path.is_file()).read_text(encoding="utf-8")
-    return _placed(_writable_folder(), "quickstart", text, lambda cells: cells == _sources(json.loads(text)))
+    """A copy, with the lessons beside it. What has been changed is left alone."""
+    home, folder = next(each for each in _HOMES if (each / "quickstart.ipynb").is_file()), _writable_folder()
+    try:
+        _copy_lessons(home / "lessons", folder / "lessons")
+    except OSError as error:
+        print(
+            f'regraft: warning: the lessons cannot be put in "{folder / "lessons"}". {error.strerror}.', file=sys.stderr
+        )
+    text = (home / "quickstart.ipynb").read_text(encoding="utf-8")
+    return _placed(folder, "quickstart", text, lambda cells: cells == _sources(json.loads(text)))
+
+
+def _copy_lessons(source: Path, target: Path) -> None:
+    """Each keeps its name, to which the quickstart links."""
+    target.mkdir(exist_ok=True)
+    for lesson in source.glob("*.ipynb"):
+        if not os.path.lexists(target / lesson.name):
+            shutil.copyfile(lesson, target / lesson.name)
 
 
 def _writable_folder() -> Path:
-    with suppress(OSError), tempfile.TemporaryFile(dir=Path.cwd()):
+    with suppress(OSError):  # On Windows, `tempfile` takes a refusal for a name that is taken, and tries for hours.
+        (probe := Path.cwd() / f".regraft-{uuid.uuid4().hex}").touch(exist_ok=False)
+        probe.unlink()
         return Path.cwd()
     return Path(tempfile.mkdtemp(prefix="regraft-"))
 
