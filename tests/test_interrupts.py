@@ -275,7 +275,7 @@ def test_a_predict_that_is_cut_short_loses_no_weight(failure, few):
     model = keras.Sequential([keras.Input((64,)), layers.Dense(2), layers.Lambda(check, output_shape=(2,))])
     editor, before = Editor(model, batch_size=16), values(model)
     for rows in (3, 18):
-        with pytest.raises(KeyboardInterrupt if failure == "interrupt" else ZeroDivisionError):
+        with pytest.raises(KeyboardInterrupt) if failure == "interrupt" else pytest.raises(EditError, match="by zero"):
             editor.predict(few[0][:rows])
         assert same(values(editor.model), before)
     assert np.isfinite(values(editor.model)[0]).all()

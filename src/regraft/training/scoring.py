@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from regraft.data.failures import running_on_data
 from regraft.data.feed import Feed
 from regraft.data.sources import Arrays, source_of
 from regraft.errors import EditError, refusing
@@ -33,7 +34,7 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         live.recipe.check(source, live.sample or source.sample)
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
-        with live.context.active(), stepper.own_metrics():
+        with live.context.active(), stepper.own_metrics(), running_on_data():
             for batch in Feed(source, trainer.batch_size, steps).epoch():
                 raise_held()
                 logs = stepper.test(live.recipe.arranged(batch).packed())
@@ -62,5 +63,5 @@ def predict(trainer: Trainer, x: Any) -> Any:
 
 def _predict(live: LiveModel, x: Any, batch_size: int | None) -> Any:
     model, context = live.model(), live.context
-    with context.local(), predicting_alone(model) if context.has_several_workers else nullcontext():
+    with context.local(), predicting_alone(model) if context.has_several_workers else nullcontext(), running_on_data():
         return predictions(model, x, batch_size, before_batch=raise_held)
