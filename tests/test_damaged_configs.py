@@ -1,39 +1,59 @@
-"""Configs that are damaged at random."""
+"""Configs that are damaged, given as a dict or as text. `test_fuzzing.py` damages them at random."""
 
-import contextlib
+import json
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from models import mlp, nested, residual
+import keras
+import numpy as np
+import pytest
+from keras import layers
 
 from regraft import EditError, Editor
 
-QUICK = settings(derandomize=True, database=None, deadline=None)
-JUNK = [None, True, -1, 2.5, "", "stem", "<b>", [], {}, [[]], ["stem", 0, 0], {"class_name": "Dense", "config": None}]
+
+@pytest.fixture(scope="module")
+def editor():
+    parts = [layers.Normalization(name="centre"), layers.Rescaling(2, name="scale"), layers.Dense(2, name="out")]
+    return Editor(keras.Sequential([keras.Input((3,), name="x"), *parts], name="model"))
 
 
-def spots(part):
-    for key, value in part.items() if isinstance(part, dict) else enumerate(part):
-        yield part, key
-        if isinstance(value, dict | list):
-            yield from spots(value)
+def changed(editor, place, **settings):
+    config = editor.config
+    config["config"]["layers"][place]["config"] |= settings
+    return config
 
 
-EDITORS = [Editor(make()) for make in (mlp, residual, nested)]
-
-
-@settings(QUICK, max_examples=400)
-@given(st.sampled_from(EDITORS), st.randoms(use_true_random=False))
-def test_a_damaged_config_is_refused_or_gives_a_model_that_builds(editor, random):
-    start, config = editor.config, editor.config
-    holder, key = random.choice(list(spots(config)))
-    if random.random() < 0.2:
-        del holder[key]
-    else:
-        holder[key] = random.choice(JUNK)
-    with contextlib.suppress(EditError):
-        editor.config = config
-    if editor.config != start:
-        assert editor.model.built
-        editor.undo()
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"units": 10**400}, "a whole number of 1329 bits"),
+        ({"activation": "\ud800"}, "not valid Unicode"),
+        ({"activation": json.loads("[" * 600 + "]" * 600)}, "nested deeper than the limit"),
+    ],
+    ids=["number", "text", "depth"],
+)
+def test_what_no_config_can_hold_is_refused(editor, settings, cause):
+    start, config = editor.config, changed(editor, 3, **settings)
+    for source in (config, json.dumps(config)):
+        with pytest.raises(EditError, match=cause):
+            Editor(source)
+        with pytest.raises(EditError, match=cause):
+            editor.config = source
     assert editor.config == start
+
+
+def test_a_config_opens_within_the_limits_of_a_file(editor, monkeypatch):
+    with pytest.raises(EditError, match=r'"centre" \(Normalization\) would fill more than'):
+        Editor(changed(editor, 0, batch_shape=[None, 10**12]))
+    monkeypatch.setattr("regraft.files.limits.MAX_CALLS", 3)
+    with pytest.raises(EditError, match="more layers than the limit"):
+        Editor(json.dumps(editor.config))
+
+
+def test_a_setting_that_fails_only_on_data_is_traced_to_its_layer(editor):
+    opened, x = Editor(changed(editor, 2, offset={"x": 1})), np.ones((2, 3))
+    with pytest.raises(EditError, match="Cannot predict: the model fails on this data, in a Rescaling"):
+        opened.predict(x)
+    with pytest.raises(EditError, match="Cannot evaluate: the model fails on this data, in a Rescaling"):
+        opened.evaluate((x, x[:, :2]))
+    opened.update("scale", offset=0)
+    assert opened.predict(x).shape == (2, 2)

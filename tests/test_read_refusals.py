@@ -5,12 +5,15 @@ import os
 import pickle
 import random
 import zipfile
+from functools import reduce
+from operator import getitem
 
 import h5py
 import keras
 import numpy as np
 import pytest
 from keras import layers
+from mutations import mutated_json
 
 from regraft import Editor, FormatError, read_model
 
@@ -87,6 +90,9 @@ def refusal(source, **options):
         (b'{"format": "graph-model", "modelTopology": {}}', "graph model"),
         (b'{"class_name": "Dense", "config": {"units": 1}}', "a Dense, not a model"),
         (b'{"class_name": "Seq', "truncated"),
+        (b'{"class_name": "Sequential",\n}', "Mend that place"),
+        (b'```json\n{"class_name": "Sequential"}\n```', "code fence"),
+        (b'// My model\n{"class_name": "Sequential"}', "comment"),
         (b"[" * 200 + b"]" * 200, "nested deeper"),
         (b"[" * 10**6, "nested deeper"),
         (b"PK\3\4" + bytes(26) + b"workspace.json", "truncated workspace"),
@@ -246,29 +252,36 @@ def test_a_metric_that_asks_for_too_much_is_not_made(good, tmp_path):
         assert not read_model(rezipped(good / "m.keras", tmp_path / "m", change)).compiled
 
 
+WEIGHT, LAYER = ("weightsManifest", 0, "weights", 0), ("modelTopology", "config", "layers", 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "cause"),
+    [
+        (["weightsManifest"], True, '"weightsManifest" is not a list'),
+        (["weightsManifest", 0, "paths"], "shard", '"paths" is not a list of names'),
+        (WEIGHT, [], '"weights" is not a list of objects'),
+        ([*WEIGHT, "name"], None, 'a weight has no "name"'),
+        ([*WEIGHT, "shape"], 3, '"g/kernel" no true shape'),
+        (WEIGHT, {"name": "g/kernel", "shape": [12], "quantization": {"dtype": "uint8"}}, '"scale" and "min" of "g/'),
+        ([*LAYER, "class_name"], [], 'lacks a "class_name"'),
+        ([*LAYER, "class_name"], "Bidirectional", 'lacks a "class_name"'),
+        ([*LAYER, "name"], ["g"], "the name of a GRU is not text"),
+        (["modelTopology", "config", "output_layers", 0, 1], 5, 'call 5 of "a"'),
+    ],
+)
+def test_damage_to_a_tensorflow_js_model_is_named(keys, value, cause, good, tmp_path):
+    content = json.loads((good / "model.json").read_bytes())
+    reduce(getitem, keys[:-1], content)[keys[-1]] = value
+    (tmp_path / "model.json").write_text(json.dumps(content), encoding="utf-8")
+    (tmp_path / "shard").write_bytes((good / "shard").read_bytes())
+    assert cause in refusal(tmp_path)
+
+
 def test_the_editor_refuses_alike(tmp_path):
     (tmp_path / "m.h5").touch()
     with pytest.raises(FormatError, match="empty"):
         Editor(str(tmp_path / "m.h5"))
-
-
-ODD = [None, True, -1, 0, 3, 10**15, 0.5, float("nan"), "", "x", "../x", [], [None], [[]], {}, {"class_name": "x"}]
-
-
-def mutated(content, draw):
-    """One value somewhere is removed or replaced."""
-    places, waiting = [], [content]
-    while waiting:
-        nest = waiting.pop()
-        for key in list(nest) if isinstance(nest, dict) else range(len(nest)):
-            places.append((nest, key))
-            waiting += [nest[key]] if isinstance(nest[key], dict | list) else []
-    nest, key = draw.choice(places)
-    if draw.random() < 0.25:
-        del nest[key]
-    else:
-        nest[key] = draw.choice(ODD)
-    return json.dumps(content)
 
 
 def opens_or_is_refused(path):
@@ -280,31 +293,28 @@ def opens_or_is_refused(path):
     return True
 
 
-@pytest.mark.parametrize("name", ["m.json", "model.json", "m.keras", "m.h5"])
+@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
 def test_a_mutated_config_opens_or_gets_a_format_error(name, good, tmp_path):
+    """The formats that regraft reads by itself are in `test_fuzzing.py`."""
     draw, path, results = random.Random(name), tmp_path / name, set()
-    (tmp_path / "shard").write_bytes((good / "shard").read_bytes())
 
     def change(holder, key):
-        holder[key] = mutated(json.loads(holder[key]), draw)
+        holder[key] = mutated_json(holder[key], draw)[0].decode()
 
     for _ in range(ROUNDS):
-        path.write_bytes((good / name).read_bytes())
         if name == "m.keras":
             rezipped(good / name, path, lambda members: change(members, "config.json"))
-        elif name == "m.h5":
+        else:
+            path.write_bytes((good / name).read_bytes())
             with h5py.File(path, "r+") as file:
                 change(file.attrs, draw.choice(["model_config", "training_config"]))
-        else:
-            path.write_text(mutated(json.loads(path.read_bytes()), draw), encoding="utf-8")
         results.add(opens_or_is_refused(path))
     assert results == {True, False}
 
 
-@pytest.mark.parametrize("name", ["model.json", "m.keras", "m.h5"])
+@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
 def test_mutated_bytes_open_or_get_a_format_error(name, good, tmp_path):
     draw, results = random.Random(name), set()
-    (tmp_path / "shard").write_bytes((good / "shard").read_bytes())
     for _ in range(ROUNDS):
         data = bytearray((good / name).read_bytes())
         for _ in range(draw.choice([1, 4, 16])):

@@ -1,6 +1,5 @@
 import io
 import json
-import random
 import zipfile
 
 import numpy as np
@@ -53,6 +52,7 @@ def npy(array):
 
 
 BODY = ("config", "config", "layers", 1, "config")
+ADAM = ("optimizer", "optimizer", "config")
 FOREIGN = {"module": "this", "class_name": "function", "config": "s", "registered_name": "s"}
 
 
@@ -68,6 +68,14 @@ FOREIGN = {"module": "this", "class_name": "function", "config": "s", "registere
         (STATE, ["compile", "arguments", "loss"], FOREIGN, '"this" is never imported'),
         (STATE, ["optimizer", "learning_rate"], FOREIGN, '"this" is never imported'),
         (STATE, ["weights"], {}, '"body" has 2 weights here, but 0 were saved'),
+        (STATE, ["weights", "body/bias", "dtype"], "bool", "holds float32 and is listed as bool"),
+        (STATE, ["weights", "body/bias", "slots", "_momentums", "dtype"], "string", '"momentums" is of type string'),
+        (STATE, [*ADAM, "epsilon"], [], r'"epsilon" is \[\], and must be a number'),
+        (STATE, [*ADAM, "beta_2"], None, '"beta_2" is None, and must be a number'),
+        (STATE, [*ADAM, "global_clipnorm"], "1", "\"global_clipnorm\" is '1', and must be a number"),
+        (STATE, ["compile", "inputs"], {}, '"ends" is missing'),
+        (INDEX, ["script", "imports", "keras"], "../x", "script is not Python"),
+        (INDEX, ["checkpoints", 0], "\ud800", "not valid Unicode"),
         (STATE, ["history", "epochs"], 7, "a value for each epoch"),
         ("states/1.json", ["weights", "body/bias", "member"], "../x", 'checkpoint "kept".*no "../x".*read_model'),
     ],
@@ -82,6 +90,19 @@ def test_tensors_are_only_numbers_that_are_there(members, written):
     for content, says in ((npy(np.array([print])), "declares"), (enormous, "declares"), (None, "incomplete")):
         with pytest.raises(FormatError, match=says):
             regraft.load(written({"tensors/0.npy": content}))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bool", "complex64", "S8", "float16"])
+def test_a_tensor_of_another_type_is_not_taken_for_the_weight(members, written, dtype):
+    other = {"tensors/0.npy": npy(np.ones((64, 16), dtype))}
+    with pytest.raises(FormatError, match=r'"tensors/0.npy" holds \w+ and is listed as float32'):
+        regraft.load(written(other))
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"{", b"z"), (b"), }", b"    "), (b"'<f4'", b"[[ ]]"), (b"NUMPY", b"LUMPY")])
+def test_a_broken_header_of_a_tensor_is_named(members, written, old, new):
+    with pytest.raises(FormatError, match=r'"tensors/0\.npy" does not begin with the header'):
+        regraft.load(written({"tensors/0.npy": members["tensors/0.npy"].replace(old, new, 1)}))
 
 
 def test_a_truncated_file_and_a_flipped_bit_are_noticed(members, written):
@@ -101,39 +122,22 @@ def test_load_sends_other_files_to_editor(tmp_path):
         regraft.load(path)
 
 
-def places(nest, keys=()):
-    items = nest.items() if isinstance(nest, dict) else enumerate(nest[:2]) if isinstance(nest, list) else ()
-    for key, item in items:
-        yield (*keys, key)
-        if (*keys, key) != ("config",):  # Damaged configs have tests of their own.
-            yield from places(item, (*keys, key))
-
-
-def test_whatever_is_changed_it_opens_whole_or_is_a_format_error(members, written):
-    chance, refused = random.Random(0), 0
-    everywhere = [(name, keys) for name in (INDEX, STATE) for keys in places(json.loads(members[name]))]
-    for name, keys in chance.sample(everywhere, 80):
-        value = chance.choice([None, -1, 10**30, 0.5, "x", [], {}, [[]], True, {"class_name": "x"}])
-        try:
-            editor = regraft.load(written(changed(members, name, keys, value)))
-        except FormatError:
-            refused += 1
-        else:
-            assert "editor.fit" in editor.script() or "lines" in keys
-            assert editor.model.count_params() == 1227
-    assert refused > 40
-
-
 @pytest.mark.parametrize(
     ("limit", "low"),
-    [("MAX_CALLS", 1), ("MAX_SCRATCH_BYTES", 8), ("MAX_DEPTH", 3), ("MAX_JSON_BYTES", 99), ("MAX_PARTS", 3)],
+    [
+        ("MAX_CALLS", 1),
+        ("MAX_SCRATCH_BYTES", 8),
+        ("graph.nests.MAX_DEPTH", 3),
+        ("MAX_JSON_BYTES", 99),
+        ("MAX_PARTS", 3),
+    ],
 )
 def test_save_refuses_what_load_would_refuse_and_keeps_the_old_file(limit, low, tmp_path, monkeypatch):
     editor, path = Editor(Sequential([Input((3,)), layers.Normalization(), layers.Dense(2)])), tmp_path / "a.regraft"
     editor.save(path)
     before = path.read_bytes()
     editor.remove(editor.layers[-1])
-    monkeypatch.setattr(f"regraft.files.limits.{limit}", low)
+    monkeypatch.setattr(f"regraft.{limit}" if "." in limit else f"regraft.files.limits.{limit}", low)
     with pytest.raises(FormatError, match=r"Cannot save.*limit"):
         editor.save(path)
     assert path.read_bytes() == before

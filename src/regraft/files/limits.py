@@ -5,14 +5,13 @@ import math
 from typing import Any
 
 from regraft.errors import FormatError
-from regraft.graph.nests import leaves
+from regraft.graph.nests import MAX_DEPTH, flaw_in, leaves
 from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.check import Checker
 from regraft.keras_bridge.dialect import installed_dialect
 
 MAX_JSON_BYTES = 64 * 2**20
-MAX_DEPTH = 100
 MAX_CALLS = 10_000
 MAX_PARTS = 100_000
 """Members of a zip, or groups and arrays of an HDF5 file."""
@@ -41,10 +40,12 @@ def read_json(data: bytes | str) -> Any:
     try:
         value = json.loads(data.lstrip("\ufeff") if isinstance(data, str) else data)
     except RecursionError:
-        raise _too_deep() from None
+        raise FormatError(f"its JSON is nested deeper than the limit of {MAX_DEPTH} levels.") from None
     except ValueError as error:
-        raise FormatError(f"its JSON is truncated or damaged ({error}). Download or save it again.") from None
-    check_depth(value)
+        raise FormatError(
+            f"its JSON is truncated or damaged ({error}). Mend that place, or get the file again."
+        ) from None
+    check_values(value)
     return value
 
 
@@ -53,18 +54,9 @@ def check_json_size(size: int) -> None:
         raise FormatError(f"it has {in_words(size)} of JSON, and the limit is {in_words(MAX_JSON_BYTES)}.")
 
 
-def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
-        if not nests:
-            return
-        level = [item for nest in nests for item in nest]
-    raise _too_deep()
-
-
-def _too_deep() -> FormatError:
-    return FormatError(f"its JSON is nested deeper than the limit of {MAX_DEPTH} levels, which no real model needs.")
+def check_values(nest: Any) -> None:
+    if flaw := flaw_in(nest):
+        raise FormatError(f"its JSON {flaw}.")
 
 
 def check_expansion(declared: int, stored: int) -> None:

@@ -1,15 +1,20 @@
 """From whatever `Editor` is given, a file or not, to its first state."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.data.sources import Source
-from regraft.errors import FormatError, refusing
+from regraft.errors import EditError, FormatError, refusing
 from regraft.files.kinds import Kind, kind_of
+from regraft.files.limits import check_within_limits
 from regraft.files.read.reading import is_config, model_from, needs_conversion
 from regraft.files.workspace.reading import open_workspace
+from regraft.graph.read import config_json
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph
+from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import Context
 from regraft.versions.opening import count_or_none, open_source
 from regraft.versions.surgery import Surgery
@@ -37,8 +42,22 @@ def open_any(
     if _is_path(source) or weights is not None or needs_conversion(source):
         with Context(None, None, seed).seeded():  # An architecture alone gets new weights.
             source, copy = model_from(source, weights, custom_objects), False
-    surgery = open_source(source, data, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed)
+    checks: Callable[[Graph], CheckedGraph] = check
+    if isinstance(source, dict | str):
+        with refusing("open the model"):
+            source, checks = config_json(source), _checked_within_limits
+    surgery = open_source(
+        source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
+    )
     return Opened(surgery, is_workspace=False)
+
+
+def _checked_within_limits(graph: Graph) -> CheckedGraph:
+    """A config that is given as a dict or as text may come from anyone's file, too."""
+    try:
+        return check_within_limits(graph, None)
+    except FormatError as error:
+        raise EditError(str(error)) from None
 
 
 def check_is_workspace(path: Any) -> None:

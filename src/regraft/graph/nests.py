@@ -1,11 +1,16 @@
 """Lists, tuples and dicts within each other, walked in the order that Keras walks them."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+MAX_DEPTH = 100
+_MOST_BITS = 128  # Of an editor's seed.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def leaves(nest: Any, kind: type[T]) -> Iterator[T]:
@@ -45,6 +50,26 @@ def sharing(new: Any, old: Any) -> Any:
 def as_json(nest: Any) -> Any:
     """A copy as JSON would return it. NumPy's numbers and arrays become plain ones."""
     return json.loads(json.dumps(nest, default=_plain))
+
+
+def flaw_in(nest: Any) -> str | None:
+    """What JSON allows but no config can hold, as the end of a sentence about it."""
+    level = [nest]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for part in level:
+            if isinstance(part, str):
+                if not part.isascii() and _SURROGATE.search(part):
+                    return f"has the text {part[:40]!a}, which is not valid Unicode"
+            elif isinstance(part, dict):
+                below += part.values()
+            elif isinstance(part, list):
+                below += part
+            elif isinstance(part, int) and part.bit_length() > _MOST_BITS:
+                return f"has a whole number of {part.bit_length()} bits, which is too large for any setting"
+        if not (level := below):
+            return None
+    return f"is nested deeper than the limit of {MAX_DEPTH} levels, which no real model needs"
 
 
 def _plain(value: Any) -> Any:

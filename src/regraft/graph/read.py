@@ -7,7 +7,7 @@ from typing import Any
 
 from regraft.errors import EditError, quoted, suggest
 from regraft.graph.names import check_new_name, free_name, stem_of
-from regraft.graph.nests import as_json, substitute
+from regraft.graph.nests import as_json, flaw_in, substitute
 from regraft.graph.structure import Call, Graph, Json, Node, Ref
 from regraft.graph.wiring import main_input
 
@@ -23,6 +23,18 @@ def read_config(config: object, previous: Graph | None = None, known: KnownObjec
     Against a `previous` graph, layers of the same name and type keep their identity and live objects, and the
     neighbours of layers that are gone are joined.
     """
+    plain = config_json(config) if previous else _as_model_json(config)
+    return _read_model(plain, previous, known or {})
+
+
+def config_json(config: object) -> Json:
+    """A copy of a config that someone has given, as a dict or JSON text."""
+    if flaw := flaw_in(plain := _as_model_json(config)):
+        raise EditError(f"the config {flaw}.")
+    return plain
+
+
+def _as_model_json(config: object) -> Json:
     try:
         plain = json.loads(config.lstrip("\ufeff")) if isinstance(config, str) else as_json(config)
     except (ValueError, TypeError, RecursionError) as error:
@@ -32,7 +44,7 @@ def read_config(config: object, previous: Graph | None = None, known: KnownObjec
             'a config is a dict with "class_name", and a "config" that has a list of "layers", '
             "as json.loads(model.to_json()) gives."
         )
-    return _read_model(plain, previous, known or {})
+    return dict(plain)
 
 
 def is_model(entry: Any) -> bool:

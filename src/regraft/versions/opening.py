@@ -1,6 +1,6 @@
 """From what the user hands to `Editor` to a first revision, ready to train."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -11,10 +11,9 @@ from regraft.data.sources import Source
 from regraft.errors import EditError, refusing
 from regraft.graph.edits import FIRST_INPUT, Insert
 from regraft.graph.read import read_config
-from regraft.graph.shapes import TensorSpec
+from regraft.graph.shapes import CheckedGraph, TensorSpec
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
-from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
 from regraft.keras_bridge.fidelity import check_nothing_is_lost
@@ -30,6 +29,7 @@ from regraft.weights.revision import first_revision
 def open_source(
     source: Any,
     data: Source | None,
+    check: Callable[[Graph], CheckedGraph],
     *,
     copy: bool,
     custom_objects: Mapping[str, Any] | None,

@@ -40,6 +40,9 @@ _BEGINNINGS = {
     rb'(\xef\xbb\xbf)?\s*("""|import \w|from [\w.]+ import )': (
         "it is Python code, which regraft never runs. Build the model with it, and give that to regraft.Editor."
     ),
+    rb"(\xef\xbb\xbf)?\s*(```|//|/\*).*[{\[]": (
+        "it begins with a comment or a code fence, which JSON does not allow. Remove all but the JSON itself."
+    ),
     rb"backend: \w+\r?\nclass_name:": (
         "it is an architecture in YAML, which Keras no longer reads. "
         "Turn it into JSON: json.dump(yaml.safe_load(text), file)."

@@ -9,7 +9,7 @@ from typing import Any
 
 from regraft.errors import EditError, FormatError, cause_of, refusing_file
 from regraft.files.kinds import Kind, kind_of
-from regraft.files.limits import check_depth, read_json
+from regraft.files.limits import check_values, read_json
 from regraft.files.read import contents, topology, zipped
 from regraft.files.read.assembly import assembled, origin_of
 from regraft.files.read.contents import Contents, Weights
@@ -83,7 +83,7 @@ def _reading(label: object) -> Iterator[None]:
 
 def _config_from(source: Any) -> dict[str, Any]:
     content = read_json(source) if isinstance(source, str) else as_json(source)
-    check_depth(content)
+    check_values(content)
     return model_config_in(content)
 
 

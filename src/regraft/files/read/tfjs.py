@@ -20,9 +20,9 @@ def arrays_in(manifest: Any, folder: Path) -> tuple[list[StoredArray], list[Stor
     weights: list[StoredArray] = []
     state: list[StoredArray] = []
     seen: set[Path] = set()
-    for group in manifest:
-        shards = [_shard(folder, name, seen) for name in group["paths"]]
-        specs = [(spec, _stored_type(spec)) for spec in group["weights"]]
+    for group in _listed(manifest, dict, "weightsManifest"):
+        shards = [_shard(folder, name, seen) for name in _listed(group.get("paths"), str, "paths")]
+        specs = [(spec, _stored_type(spec)) for spec in _listed(group.get("weights"), dict, "weights")]
         sizes = [_count(spec) * dtype.itemsize for spec, dtype in specs]
         if sum(sizes) != (held := sum(shard.stat().st_size for shard in shards)):
             last = (
@@ -44,25 +44,40 @@ def arrays_in(manifest: Any, folder: Path) -> tuple[list[StoredArray], list[Stor
     return weights, state
 
 
+def _listed(items: Any, kind: type, key: str) -> list[Any]:
+    if not (isinstance(items, list) and all(isinstance(each, kind) for each in items)):
+        raise _damaged(f'its "{key}" is not a list of {"names" if kind is str else "objects"}')
+    return items
+
+
+def _damaged(what: str) -> FormatError:
+    return FormatError(f"{what}, so its manifest is damaged. Convert the model again.")
+
+
 def _shard(folder: Path, name: str, seen: set[Path]) -> Path:
     path = beside(folder, name)
     if not path.is_file():
         raise FormatError(f'its shard "{name}" is missing. Put all the shards in the same folder as the model\'s JSON.')
     if path.resolve() in seen:
-        raise FormatError(f'its manifest lists the shard "{name}" twice, so it is damaged. Convert the model again.')
+        raise _damaged(f'it lists the shard "{name}" twice')
     seen.add(path.resolve())
     return path
 
 
 def _count(spec: Any) -> int:
-    if len(spec["shape"]) > 32 or not all(isinstance(size, int) and size >= 0 for size in spec["shape"]):
-        raise FormatError(f'its manifest gives "{spec["name"]}" no true shape, so it is damaged.')
-    return int(math.prod(spec["shape"]))
+    shape = spec.get("shape")
+    if not isinstance(shape, list) or len(shape) > 32 or not all(type(size) is int and size >= 0 for size in shape):
+        raise _damaged(f'it gives "{spec["name"]}" no true shape')
+    return int(math.prod(shape))
 
 
 def _stored_type(spec: Any) -> Any:
-    table, name = (_QUANTISED, spec["quantization"]["dtype"]) if spec.get("quantization") else (_TYPES, spec["dtype"])
-    if name not in table:
+    if not isinstance(spec.get("name"), str) or not isinstance(spec.get("quantization") or {}, dict):
+        raise _damaged('a weight has no "name", or a "quantization" that is not an object')
+    table, name = (
+        (_QUANTISED, spec["quantization"].get("dtype")) if spec.get("quantization") else (_TYPES, spec.get("dtype"))
+    )
+    if str(name) not in table:
         raise FormatError(f'its weight "{spec["name"]}" is stored as {name}, which no layer has. Convert it again.')
     return np.dtype(table[name])
 
@@ -71,5 +86,8 @@ def _restored(raw: Any, spec: Any) -> Any:
     if not (quantisation := spec.get("quantization")):
         return raw
     if raw.dtype.kind == "u":
-        raw = raw * float(quantisation["scale"]) + float(quantisation["min"])
-    return np.round(raw).astype("int32") if spec["dtype"] == "int32" else raw.astype("float32")
+        scale, lowest = quantisation.get("scale"), quantisation.get("min")
+        if not all(isinstance(each, int | float) and math.isfinite(each) for each in (scale, lowest)):
+            raise _damaged(f'the "scale" and "min" of "{spec["name"]}" are not both numbers')
+        raw = raw * float(scale) + float(lowest)
+    return np.round(raw).astype("int32") if spec.get("dtype") == "int32" else raw.astype("float32")

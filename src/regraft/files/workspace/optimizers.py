@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.files.read.settings import parameters_of
 from regraft.files.workspace.fields import count, damaged, field, finite
 from regraft.files.workspace.objects import read_objects, write_objects
 from regraft.files.workspace.tensors import TensorReader, TensorWriter
@@ -12,8 +13,12 @@ from regraft.graph.structure import Json
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.frozen import Frozen
 from regraft.keras_bridge.optimizer_settings import settings_of, with_settings
+from regraft.keras_bridge.stock import is_stock
 from regraft.training.rates import Restarted
 from regraft.weights.slots import OptimizerState
+
+_OPTIONAL_NUMBERS = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "ema_overwrite_frequency")
+_LARGEST = float(np.finfo("float32").max)
 
 
 def write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
@@ -36,6 +41,8 @@ def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
     )
     if not isinstance(bare, keras.Optimizer):
         raise damaged('"optimizer" is not one')
+    if is_stock(type(bare)):
+        _check_numbers(bare)
     if start := count(written, "schedule_start"):
         rate = Restarted(rate, start)
     state = OptimizerState(
@@ -50,7 +57,20 @@ def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
     return state
 
 
+def _check_numbers(optimizer: Any) -> None:
+    """Keras' optimizers take anything for a number, and fail at their first step."""
+    kind: type = type(optimizer)
+    for key, default in parameters_of(kind).items():
+        is_optional = key in _OPTIONAL_NUMBERS or key.endswith("weight_decay")
+        if key != "learning_rate" and (is_optional or isinstance(default, float)):
+            value = getattr(optimizer, key, 0.0)
+            if not (is_optional if value is None else isinstance(value, int | float) and abs(value) <= _LARGEST):
+                raise damaged(f'the optimizer\'s "{key}" is {value!r:.40}, and must be a number that float32 holds')
+
+
 def read_slot(reference: Any, key: str, tensors: TensorReader) -> Frozen:
     traits = {"name": key.strip("_"), "trainable": False, "aggregation": "none"}
-    counts = field(reference, "dtype", str).startswith("int")
+    counts = (dtype := field(reference, "dtype", str)).startswith("int")
+    if not counts and "float" not in dtype and "complex" not in dtype:
+        raise damaged(f'the optimizer\'s "{traits["name"]}" is of type {dtype[:40]}')
     return tensors.frozen(reference, traits, keras.backend.standardize_dtype("int") if counts else None)

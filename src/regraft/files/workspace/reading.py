@@ -83,8 +83,10 @@ def _opened(path: Path) -> Iterator[tuple[Archive, Json]]:
             yield archive, index
         except (EditError, FormatError):
             raise
+        except KeyError as error:
+            raise damaged(f'"{error.args[0]!s:.40}" is missing, or is unknown') from error
         except _MALFORMED as error:
-            raise damaged(cause_of(error).rstrip(".")) from error
+            raise damaged(f"a value is not as regraft writes it ({cause_of(error).rstrip('.')})") from error
 
 
 @contextmanager

@@ -50,8 +50,9 @@ def read_script(written: Json) -> Prologue:
         for key in ("imports", "wanted")
     )
     try:
-        ast.parse("\n".join(lines))
-    except (SyntaxError, MemoryError) as error:
+        for part in ("\n".join(lines), *imports.values()):
+            ast.parse(part)
+    except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
         raise damaged("its script is not Python") from error
     numbered = {int(place): (str(name), str(kind)) for place, name, kind in written["numbered"]}
     return Prologue(numbered, lines, imports, wanted)

@@ -1,6 +1,7 @@
 """Values as `.npy` members of the zip."""
 
 import math
+import tokenize
 import zipfile
 from typing import IO, Any
 
@@ -10,6 +11,9 @@ from regraft.files.archives import Archive
 from regraft.files.workspace.fields import damaged, field
 from regraft.graph.structure import Json
 from regraft.keras_bridge.frozen import Frozen
+
+_EXOTIC = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+"""NumPy's format has no name for these, so their bits are stored as integers."""
 
 
 def member(name: str, compression: int = zipfile.ZIP_STORED) -> zipfile.ZipInfo:
@@ -36,8 +40,8 @@ class TensorWriter:
             array = value.array()  # One at a time, so that the host never holds the whole model.
             if value.dtype == "string":
                 array = array.astype(bytes)
-            elif _is_exotic(value.dtype):
-                array = array.view(f"u{array.itemsize}")
+            elif value.dtype in _EXOTIC:
+                array = array.view(_EXOTIC[value.dtype])
             with archive.open(member(name), "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
 
@@ -55,7 +59,10 @@ class TensorReader:
         if key not in self._read:
             with self._archive.open(name) as file:
                 array = _read_array(file, name, self._archive.getinfo(name).file_size)
-            if _is_exotic(stored):
+            held = "string" if array.dtype.kind == "S" else array.dtype.name
+            if held != _EXOTIC.get(stored, stored) or _family_of(stored) != _family_of(key[1]):
+                raise damaged(f'"{name}" holds {held} and is listed as {stored[:40]}, where {key[1][:40]} is needed')
+            if stored in _EXOTIC:
                 array = array.view(stored)
             if key[1] != "string":
                 array = array.astype(key[1], copy=False)
@@ -64,14 +71,17 @@ class TensorReader:
 
 
 def _read_array(file: IO[bytes], name: str, size: int) -> Any:
-    np.lib.format.read_magic(file)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    try:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    except (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError) as error:
+        raise damaged(f'"{name}" does not begin with the header of a NumPy array') from error
     if dtype.kind not in "biufcS" or math.prod(shape) * dtype.itemsize != size - file.tell():
         raise damaged(f'"{name}" does not hold the numbers that it declares')
     file.seek(0)
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _is_exotic(dtype: str) -> bool:
-    """NumPy's format has no name for these, so their bits are stored as integers."""
-    return dtype.startswith(("bfloat", "float8"))
+def _family_of(dtype: str) -> str:
+    """Backends differ in the width of a number, and in whether random state has a sign."""
+    return next((family for family in ("int", "float", "complex") if family in dtype), dtype)

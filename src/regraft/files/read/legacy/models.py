@@ -61,6 +61,7 @@ class Upgrade:
         config = _model_settings(entry)
         if not is_model(entry) and "layers" not in config:  # A subclass, which only its own code can rebuild.
             return dict(self.layers.value(entry))
+        _check_entries(config.get("layers"))
         entries: dict[str, Json] = {}
         for each in config["layers"]:
             old = each.get("name") or settings_of(each).get("name") or self._fresh(stem_of(each["class_name"]))
@@ -142,6 +143,18 @@ class Upgrade:
         dtype = settings["dtype"] if isinstance(settings.get("dtype"), str) else "float32"
         shape = settings["batch_input_shape"]
         return layer_entry("InputLayer", batch_shape=shape, dtype=dtype, name=self.new_name(old), **kinds)
+
+
+def _check_entries(entries: Any) -> None:
+    """Those of a model's layers, and of the layers that they wrap."""
+    for entry in entries if isinstance(entries, list) else [None]:
+        kind = entry.get("class_name") if isinstance(entry, dict) else None
+        if not (isinstance(entry, dict) and isinstance(kind, str) and isinstance(entry.get("config"), dict | list)):
+            raise FormatError('one of its layers lacks a "class_name" or a "config", so it is damaged.')
+        if not all(isinstance(each.get("name") or "", str) for each in (entry, settings_of(entry))):
+            raise FormatError(f"the name of a {kind} is not text, so it is damaged.")
+        if kind in ("TimeDistributed", "Bidirectional"):
+            _check_entries([settings_of(entry).get("layer")])
 
 
 def plain(nest: Any) -> Any:

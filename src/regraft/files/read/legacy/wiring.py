@@ -34,6 +34,8 @@ def wiring_of(config: Json, entries: dict[str, Json]) -> Wiring:
         ref = waiting.pop()
         if ref.layer not in entries:
             raise FormatError(f'its config uses a layer "{ref.layer}" that it does not have, so it is damaged.')
+        if calls[ref.layer] and ref.call - first[ref.layer] >= len(calls[ref.layer]):
+            raise FormatError(f'its config uses call {ref.call} of "{ref.layer}", which is not called that often.')
         if ref.call not in used.setdefault(ref.layer, set()):
             used[ref.layer].add(ref.call)
             waiting += calls[ref.layer][ref.call - first[ref.layer]].refs if calls[ref.layer] else ()
