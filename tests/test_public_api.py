@@ -30,7 +30,7 @@ def signature(function):
 
 
 def public(thing, inherited=object):
-    return [name for name in dir(thing) if not name.startswith("_") and not hasattr(inherited, name)]
+    return [name for name in dir(thing) if not name.startswith("_") and name not in dir(inherited)]
 
 
 def member(thing, name):
