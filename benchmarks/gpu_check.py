@@ -20,9 +20,9 @@ import numpy as np
 import probes
 
 from regraft import Editor
+from regraft.keras_bridge.devices import default_device, on_device
 from regraft.keras_bridge.fetching import tensor_of
-from regraft.keras_bridge.optimizers import state_of
-from regraft.keras_bridge.variables import default_device, on_device
+from regraft.keras_bridge.optimizer_parts import state_of
 
 MIB = 2**20
 HIDDEN, ROWS = 6, 256

@@ -16,6 +16,7 @@ from processes import tour
 
 import regraft
 from regraft.keras_bridge import optimizers, privates, shells, stock, variables, verdict
+from regraft.keras_bridge.optimizer_parts import state_of
 from regraft.keras_bridge.privates import ATTRIBUTES, IMPORTED, Use
 from regraft.keras_bridge.storage import stored_paths
 
@@ -117,9 +118,7 @@ def test_slots_have_the_same_keys_by_the_public_api(name, monkeypatch):
         settings = {"Adam": {"amsgrad": True, "gradient_accumulation_steps": 2}, "SGD": {"momentum": 0.1}}
         optimizer = getattr(keras.optimizers, name)(**settings.get(name, {}))
     optimizer.build(zoo.chain((2,)).weights)
-    private, public = both_ways(
-        lambda: [(id(a), key, id(b)) for a, key, b in optimizers.state_of(optimizer)], monkeypatch
-    )
+    private, public = both_ways(lambda: [(id(a), key, id(b)) for a, key, b in state_of(optimizer)], monkeypatch)
     assert private == public != []
 
 

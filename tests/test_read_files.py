@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import sample
 
 from regraft import Editor, FormatError, read_model
-from regraft.files.read.reading import needs_conversion
 from regraft.files.read.weightfiles import weights_in
+from regraft.files.reading import needs_conversion
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = np.float32([[[1, 2], [3, -1], [0, 0]], [[-2, 1], [1, 1], [2, 0]]])

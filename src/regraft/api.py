@@ -6,8 +6,8 @@ from typing import Any
 
 from regraft.editor import Editor
 from regraft.files.opening import check_is_workspace
-from regraft.files.read.reading import model_from
-from regraft.keras_bridge.blending import unconverted
+from regraft.files.reading import model_from
+from regraft.keras_bridge.tf_function import unconverted
 from regraft.transplants import syncing, transferring
 from regraft.transplants.reporting import TransferReport
 

@@ -1,4 +1,4 @@
-"""Traits whose value lives elsewhere, or that refuse bad values with an `EditError`."""
+"""Traits whose value lives elsewhere, and telling their observers."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar

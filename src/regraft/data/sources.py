@@ -53,6 +53,10 @@ class Source(Protocol):
     @property
     def endless(self) -> bool: ...
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether a second reader would leave the first all of its batches."""
+
     def batch_count(self, batch_size: int) -> int | None: ...
 
     def rows_vary(self, batch_size: int) -> bool:
@@ -80,7 +84,7 @@ def source_of(data: Any) -> Source:
 
 
 class Arrays:
-    endless = False
+    endless, repeatable = False, True
 
     def __init__(self, arrays: Batch) -> None:
         self.sample = arrays
@@ -137,7 +141,7 @@ class Arrays:
 class _Batches:
     """Data that comes in batches. Its first ones are kept, up to a limit, as the excerpt."""
 
-    endless = False
+    endless = repeatable = False
 
     def __init__(self, first: Any) -> None:
         self.sample = _unpack(first)
@@ -173,9 +177,9 @@ class _Batches:
 class _Stream(_Batches):
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._repeatable = streams.is_repeatable(stream)
+        self.repeatable = streams.is_repeatable(stream)
         self._begun: Iterator[Any] | None = None
-        if self._repeatable or isinstance(stream, keras.utils.PyDataset):
+        if self.repeatable or isinstance(stream, keras.utils.PyDataset):
             first = streams.first_batch(stream)
         else:  # The pass that is looked at is the first to be trained on, since there may be no second.
             first = next(rest := streams.one_pass(stream, shuffle=False), None)
@@ -193,12 +197,12 @@ class _Stream(_Batches):
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         begun, self._begun = self._begun, None
         for batch in map(_unpack, begun or streams.one_pass(self._stream, shuffle is not None)):
-            if not self._repeatable:
+            if not self.repeatable:
                 self._keep(batch)
             yield self._keys.on(batch)
 
     def excerpt(self, rows: int) -> list[Batch]:
-        if self._repeatable and not self._kept:
+        if self.repeatable and not self._kept:
             for batch in streams.peek(self._stream):
                 if not self._keep(_unpack(batch)):
                     break

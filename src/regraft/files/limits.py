@@ -1,10 +1,10 @@
 """How much a file may ask for. A small file can declare far more than any machine holds."""
 
 import json
-import math
 from typing import Any
 
 from regraft.errors import FormatError
+from regraft.files.costs import allocated_by, calls_in, calls_within
 from regraft.graph.nests import MAX_DEPTH, flaw_in, leaves
 from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
@@ -69,7 +69,7 @@ def check_expansion(declared: int, stored: int) -> None:
 
 def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
     """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
-    _check_calls(_calls_in(graph))
+    _check_calls(calls_in(graph))
     checker = _WaryChecker(graph, None)
     checked = CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
     check_sizes(checked, stored_bytes)
@@ -78,7 +78,7 @@ def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
 
 def check_reopens(checked: CheckedGraph) -> None:
     """Refuses a live graph that `check_within_limits` would refuse once it is in a file."""
-    _check_calls(_calls_in(checked.graph))
+    _check_calls(calls_in(checked.graph))
     for _, node in checked.graph.walk():
         if not node.inner:
             _check_building(node, checked.facts[node.identity].first_call)
@@ -111,7 +111,7 @@ def check_declared(declared: int, stored_bytes: int | None, largest: str) -> Non
 
 def check_cost(config: Any) -> None:
     """For what has no graph to check: compile settings, or a model without inputs."""
-    _check_calls(_calls_within(config))
+    _check_calls(calls_within(config))
     _check_filling("its config", config, [])
 
 
@@ -126,74 +126,11 @@ def _check_building(node: Node, call: Any) -> None:
 
 
 def _check_filling(label: str, config: Any, shape: list[int]) -> None:
-    if 4 * _allocated_by(config, shape) > MAX_SCRATCH_BYTES:
+    if 4 * allocated_by(config, shape) > MAX_SCRATCH_BYTES:
         raise FormatError(f"{label} would fill more than the limit of {in_words(MAX_SCRATCH_BYTES)} on being built.")
-
-
-def _calls_in(graph: Graph) -> int:
-    return sum(
-        len(node.calls) * (1 + _calls_in(node.inner) if node.inner else max(1, _calls_within(node.spec)))
-        for node in graph.nodes.values()
-    )
-
-
-def _calls_within(part: Any) -> int:
-    """Wrappers hold layers and models too, and a Bidirectional makes its layer three times."""
-    if not isinstance(part, dict):
-        return sum(map(_calls_within, part)) if isinstance(part, list) else 0
-    calls, settings = part.get("inbound_nodes"), part.get("config")
-    inside = _calls_within(list(part.values())) * (3 if part.get("class_name") == "Bidirectional" else 1)
-    is_layer = bool(calls) or (isinstance(settings, dict) and "name" in settings and "trainable" in settings)
-    is_layer = is_layer or part.get("class_name") == "Bidirectional"
-    return (len(calls) if isinstance(calls, list) and calls else 1) * (is_layer + inside)
 
 
 class _WaryChecker(Checker):
     def _examine(self, node: Node, call: Any) -> LayerFacts:
         _check_building(node, call)
         return super()._examine(node, call)
-
-
-_PYTHON_OBJECT = 2**14
-"""The cost of an object in numbers, set so that about 8,000 are within the limit."""
-
-
-def _allocated_by(part: Any, shape: list[int]) -> int:
-    """How many numbers a layer, or one that it wraps, makes while it is built, outside its variables."""
-    if isinstance(part, list):
-        return sum(_allocated_by(each, shape) for each in part)
-    if not isinstance(part, dict):
-        return 0
-    own, settings = 0, part.get("config")
-    if isinstance(settings, dict):
-
-        def count(*keys: str) -> int:
-            return max((abs(settings[key]) for key in keys if isinstance(settings.get(key), int)), default=1)
-
-        def along(axes: Any) -> int:
-            return math.prod(shape[axis] for axis in leaves(axes, int) if -len(shape) <= axis < len(shape))
-
-        match part.get("class_name"):
-            case "Normalization":
-                own = along(settings.get("axis", -1))
-            case "Split" | "ArraySplit" | "Hsplit" | "Vsplit" | "Dsplit":
-                own = _PYTHON_OBJECT * count("indices_or_sections")
-            case "Unstack":
-                own = _PYTHON_OBJECT * max(count("num"), along(settings.get("axis", 0)))
-            case "StringLookup" | "IntegerLookup" | "TextVectorization":
-                padded = count("max_tokens") if settings.get("pad_to_max_tokens") else 1
-                own = max(padded, 16 * count("num_oov_indices"))
-            case str(kind) if kind.endswith("IoU"):
-                own = count("num_classes") ** 2
-        if "num_thresholds" in settings:
-            own = 16 * count("num_thresholds") * count("num_labels")
-        if settings.get("stateful"):
-            widths = [each for key in ("units", "filters") for each in _values_of(settings, key)]
-            own = along(0) * sum(widths) * (math.prod(shape[2:]) if "filters" in settings else 1)
-    return own + sum(_allocated_by(each, shape) for each in part.values())
-
-
-def _values_of(part: Any, key: str) -> list[int]:
-    if isinstance(part, dict):
-        return [part[key]] if isinstance(part.get(key), int) else _values_of(list(part.values()), key)
-    return [value for each in part for value in _values_of(each, key)] if isinstance(part, list) else []

@@ -9,7 +9,7 @@ from regraft.data.sources import Source
 from regraft.errors import EditError, FormatError, refusing
 from regraft.files.kinds import Kind, kind_of
 from regraft.files.limits import check_within_limits
-from regraft.files.read.reading import is_config, model_from, needs_conversion
+from regraft.files.reading import is_config, model_from, needs_conversion
 from regraft.files.workspace.reading import open_workspace
 from regraft.graph.read import config_json
 from regraft.graph.shapes import CheckedGraph

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from regraft.errors import EditError, quoted
 from regraft.graph.ends import continued, reach, trimmed, with_port, without_idle_inputs, without_input, without_ports
-from regraft.graph.names import check_new_name, find, free_name, relative, stem_of, within
+from regraft.graph.names import check_new_name, find, free_name, last_name, relative, stem_of, within
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order, upstream
 from regraft.graph.read import KnownObjects, read_config
@@ -93,7 +93,7 @@ class Insert:
             target, cut = None, [Ref(place, index) for index in range(len(graph.nodes[place].calls))]
             node = replace(node, ends_branch=graph.nodes[place].ends_branch)
         else:
-            target = graph.nodes[_last(self.before)]
+            target = graph.nodes[last_name(self.before)]
             cut = self._edges_into(target)
         spliced = {ref: Ref(node.name, index) for index, ref in enumerate(cut)}
 
@@ -118,7 +118,7 @@ class Insert:
                 sources = quoted(ref.layer for ref in merged)
                 raise EditError(f'"{target.name}" has several inputs: {sources}. Name one with after=.')
             return list(dict.fromkeys(refs[0] for refs in feeds))
-        cut = dict.fromkeys(ref for call in target.calls for ref in call.refs if ref.layer == _last(self.after))
+        cut = dict.fromkeys(ref for call in target.calls for ref in call.refs if ref.layer == last_name(self.after))
         if not cut:
             sources = quoted(ref.layer for refs in feeds for ref in refs)
             raise EditError(f'"{self.after}" does not feed "{self.before}", whose input comes from {sources}.')
@@ -268,10 +268,6 @@ class Assign:
         return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
 
 
-def _last(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
 def _rename(graph: Graph, name: str, new: str) -> Graph:
     if new == name:
         return graph
@@ -324,5 +320,5 @@ def _with_trainable_models(graph: Graph) -> Graph:
     if graph.settings["trainable"]:
         return graph
     layers = (node for node in graph.nodes.values() if not (node.is_input or node.is_operation))
-    thawed = any(node.flags.get("", node.settings.get("trainable", True)) for node in layers)
+    thawed = any(node.trainable for node in layers)
     return replace(graph, settings={**graph.settings, "trainable": True}) if thawed else graph

@@ -32,6 +32,10 @@ def holder_of(graph: Graph, path: str) -> Graph:
     return (find(graph, parent).inner if parent else None) or graph
 
 
+def last_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
 def as_names(given: Any) -> tuple[Any, ...]:
     """None, one name or several, as a tuple. `find` refuses whatever in it is not a name."""
     if given is None:

@@ -112,6 +112,15 @@ class Node:
     def settings(self) -> Json:
         return self.inner.settings if self.inner else dict(self.spec["config"])
 
+    @property
+    def own_settings(self) -> Json:
+        """Of a TimeDistributed, those of the layer that it wraps."""
+        return dict(self.settings["layer"]["config"]) if self.class_name == "TimeDistributed" else self.settings
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self.flags.get("", self.settings.get("trainable", True)))
+
     @cached_property
     def is_input(self) -> bool:
         return self.class_name == "InputLayer"

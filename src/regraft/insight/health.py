@@ -113,10 +113,8 @@ def _trained(index: LayerIndex, path: str) -> list[Key]:
 
 def _can_die(index: LayerIndex, wire: Wire) -> bool:
     node = index.flat.steps[wire.step].node
-    settings = node.settings["layer"]["config"] if node.class_name == "TimeDistributed" else node.settings
-    return (
-        settings.get("activation", node.class_name.lower()) in _RECTIFIERS and len(index.flat.spec_of(wire).shape) > 1
-    )
+    activation = node.own_settings.get("activation", node.class_name.lower())
+    return activation in _RECTIFIERS and len(index.flat.spec_of(wire).shape) > 1
 
 
 def _dead_share(tensor: Any, channels_first: bool) -> Any:

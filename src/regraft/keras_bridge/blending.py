@@ -3,16 +3,17 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
 
+from regraft.keras_bridge.devices import beside
 from regraft.keras_bridge.privates import Use
-from regraft.keras_bridge.variables import beside, put, read
+from regraft.keras_bridge.tf_function import is_tracing
+from regraft.keras_bridge.variables import put, read
 from regraft.keras_bridge.verdict import trusts
 
-F = TypeVar("F")
 Blend = Callable[[Sequence[Any], Sequence[Any], Any], None]
 """Takes sources (variables or their values), targets and `tau`."""
 
@@ -21,22 +22,6 @@ _WIDE = ("float32", "float64")
 
 def is_float(dtype: str) -> bool:
     return bool(keras.backend.is_float_dtype(dtype))
-
-
-def is_tracing() -> bool:
-    """Whether this is inside a `tf.function`."""
-    return keras.backend.backend() == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly()
-
-
-def unconverted(function: F) -> F:
-    """Within a `tf.function`, AutoGraph would rewrite it and all that it calls."""
-    if keras.backend.backend() == "tensorflow":
-        function = sys.modules["tensorflow"].autograph.experimental.do_not_convert(function)
-    return function
-
-
-def outside_trace() -> Any:
-    return sys.modules["tensorflow"].init_scope()
 
 
 def value_for(target: Any, source: Any) -> Any:

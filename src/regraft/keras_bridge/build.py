@@ -6,6 +6,7 @@ from typing import Any
 from regraft.errors import EditError, cause_of
 from regraft.graph.shapes import CheckedGraph, LayerFacts
 from regraft.graph.structure import Node
+from regraft.keras_bridge.adoption import adopt, copy_into
 from regraft.keras_bridge.assembly import assemble
 from regraft.keras_bridge.check import build_alone, build_sublayers
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables
@@ -14,7 +15,7 @@ from regraft.keras_bridge.instantiate import instantiate, settle
 from regraft.keras_bridge.privates import Use
 from regraft.keras_bridge.shells import in_no_scope
 from regraft.keras_bridge.stamps import Mould, mould_of
-from regraft.keras_bridge.variables import adopt, copy_into, variables_of
+from regraft.keras_bridge.variables import variables_of
 from regraft.keras_bridge.verdict import shares, trusts
 
 

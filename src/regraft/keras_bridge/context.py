@@ -53,8 +53,6 @@ class Context:
         """Operations run, and new variables land, on the model's device or under its strategy."""
         return self._within(self.placement.entered())
 
-    allocating = active
-
     def local(self) -> AbstractContextManager[None]:
         """As `active`, but under no strategy. For looks and copies, which one worker may take without the others."""
         return self._within(self.placement.local())

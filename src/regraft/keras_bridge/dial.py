@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.optimizers import core, rate_variable
+from regraft.keras_bridge.devices import beside
+from regraft.keras_bridge.optimizer_parts import core, rate_variable
 from regraft.keras_bridge.tracing import Function, traced
-from regraft.keras_bridge.variables import beside, read
+from regraft.keras_bridge.variables import read
 
 
 class Dial:

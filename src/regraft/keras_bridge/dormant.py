@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.optimizer_parts import no_decay_pattern
-from regraft.keras_bridge.optimizers import compilation, core, set_rate, state_of
+from regraft.keras_bridge.adoption import alias, bookmark_settings
+from regraft.keras_bridge.compilation import compilation
+from regraft.keras_bridge.devices import beside
+from regraft.keras_bridge.optimizer_parts import core, no_decay_pattern, plain_settings, set_rate, state_of
 from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.statistics import is_stale, normalizers
-from regraft.keras_bridge.variables import alias, beside, bookmark_settings
 
 
 class Dormant:
@@ -20,14 +21,14 @@ class Dormant:
         self._compilation = compilation(model)
         self._attributes = [(layer, dict(vars(layer))) for layer in layers_within(model)[1:]]
         self._restore_settings = bookmark_settings(model.variables)
-        self._optimizer_settings = _plain_settings(model.optimizer)
+        self._optimizer_settings = _constants(model.optimizer)
 
     def is_intact(self, optimizer: Any, slot_of: Callable[[Any, str], Any | None]) -> bool:
         """Whether it computes what a new model would, with `optimizer` and the slots that `slot_of` gives."""
         own = self._model.optimizer
         if compilation(self._model) is not self._compilation or (core(own) is own) != (core(optimizer) is optimizer):
             return False
-        if not self._optimizer_settings == _plain_settings(own) == _plain_settings(optimizer):
+        if not self._optimizer_settings == _constants(own) == _constants(optimizer):
             return False
         if not all(_same_objects(then, vars(layer)) for layer, then in self._attributes):
             return False
@@ -52,12 +53,11 @@ class Dormant:
         return True
 
 
-def _plain_settings(optimizer: Any) -> dict[str, Any]:
+def _constants(optimizer: Any) -> dict[str, Any]:
     """Those that a trace holds as constants."""
     inner = core(optimizer)
-    public = {name: value for name, value in vars(inner).items() if name[0] != "_" and name not in ("built", "name")}
-    plain = {name: value for name, value in public.items() if isinstance(value, bool | int | float | str | None)}
-    return plain | {"no decay": no_decay_pattern(inner)}
+    unset = {name: None for name, value in vars(inner).items() if value is None and name[0] != "_"}
+    return plain_settings(inner) | unset | {"name": None, "no decay": no_decay_pattern(inner)}
 
 
 def _same_objects(then: dict[str, Any], now: dict[str, Any]) -> bool:

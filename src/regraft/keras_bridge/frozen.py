@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.variables import autocasts, beside, brought_here, nbytes, read
+from regraft.keras_bridge.devices import beside, brought_here
+from regraft.keras_bridge.variables import autocasts, nbytes, read
 from regraft.keras_bridge.verdict import shares
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from regraft.keras_bridge.fetching import tensor_of
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.verdict import shares
 
@@ -159,3 +160,37 @@ def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
     asked = keras.optimizers.SGD(name="asked")
     asked.exclude_from_weight_decay([weight])
     return not excluded.isdisjoint(no_decay_keys(asked))
+
+
+def step_count(optimizer: Any) -> int:
+    return int(keras.ops.convert_to_numpy(tensor_of(counter_of(optimizer))))
+
+
+def schedule_of(optimizer: Any) -> Any | None:
+    rate = rate_of(optimizer)
+    return rate if isinstance(rate, Schedule) else None
+
+
+def rate_variable(optimizer: Any) -> Any | None:
+    rate = rate_of(optimizer)
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def set_rate(optimizer: Any, rate: Any) -> bool:
+    """Sets a number or a schedule. Returns whether traced steps are out of date."""
+    inner, variable = core(optimizer), rate_variable(optimizer)
+    if isinstance(rate, Schedule):
+        inner.learning_rate = rate
+    elif variable is not None:
+        variable.assign(rate)
+        return False
+    else:
+        traits = {"name": "learning_rate", "trainable": False, "aggregation": "only_first_replica"}
+        give_rate_variable(inner, keras.Variable(rate, dtype=keras.config.floatx(), **traits))
+    return True
+
+
+def plain_settings(optimizer: Any) -> dict[str, Any]:
+    """Its public numbers, flags and words, with those that its `get_config` leaves out."""
+    public = {name: value for name, value in vars(optimizer).items() if name != "built" and name[0] != "_"}
+    return {name: value for name, value in public.items() if isinstance(value, bool | int | float | str)}

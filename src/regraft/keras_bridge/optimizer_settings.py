@@ -6,7 +6,14 @@ import keras
 
 from regraft.graph.structure import Json
 from regraft.keras_bridge.describe import serialize
-from regraft.keras_bridge.optimizer_parts import core, counter_of, no_decay_pattern, rate_of, without_rate
+from regraft.keras_bridge.optimizer_parts import (
+    core,
+    counter_of,
+    no_decay_pattern,
+    plain_settings,
+    rate_of,
+    without_rate,
+)
 from regraft.keras_bridge.optimizers import successor
 from regraft.keras_bridge.stock import is_stock
 
@@ -23,7 +30,7 @@ def settings_of(optimizer: Any) -> tuple[Json, Any]:
         scaling = {"initial_scale": optimizer.initial_scale, "dynamic_growth_steps": optimizer.dynamic_growth_steps}
     settings = {
         "optimizer": entry,
-        "attributes": {name: value for name, value in _attributes(inner).items() if name not in entry["config"]},
+        "attributes": {name: value for name, value in plain_settings(inner).items() if name not in entry["config"]},
         "no_decay_pattern": no_decay_pattern(inner),
         "loss_scaling": scaling,
     }
@@ -32,7 +39,7 @@ def settings_of(optimizer: Any) -> tuple[Json, Any]:
 
 def with_settings(optimizer: Any, settings: Json, rate: Any, step: int) -> Any:
     """`optimizer` was made from the config in `settings`."""
-    for name, default in _attributes(optimizer).items():
+    for name, default in plain_settings(optimizer).items():
         if type(value := settings["attributes"].get(name)) is type(default):
             setattr(optimizer, name, value)
     if pattern := settings["no_decay_pattern"]:
@@ -43,8 +50,3 @@ def with_settings(optimizer: Any, settings: Json, rate: Any, step: int) -> Any:
         scale, steps = float(scaling["initial_scale"]), int(scaling["dynamic_growth_steps"])
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale, steps)
     return successor(optimizer)  # It is made with its rate, so it has no variable for one that it does not use.
-
-
-def _attributes(optimizer: Any) -> Json:
-    public = {name: value for name, value in vars(optimizer).items() if name != "built" and name[0] != "_"}
-    return {name: value for name, value in public.items() if isinstance(value, bool | int | float | str)}

@@ -8,24 +8,24 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, cause_of
-from regraft.keras_bridge.fetching import tensor_of
+from regraft.keras_bridge.adoption import alias
+from regraft.keras_bridge.devices import brought_here
 from regraft.keras_bridge.hollow import Hollow, hollow
 from regraft.keras_bridge.optimizer_parts import (
     AVERAGE,
+    core,
     counter_of,
-    give_rate_variable,
     no_decay_pattern,
+    plain_settings,
     rate_of,
+    skips_weight_decay,
+    state_of,
     weights_of,
     without_rate,
 )
-from regraft.keras_bridge.optimizer_parts import Schedule as Schedule
-from regraft.keras_bridge.optimizer_parts import core as core
-from regraft.keras_bridge.optimizer_parts import skips_weight_decay as skips_weight_decay
-from regraft.keras_bridge.optimizer_parts import state_of as state_of
 from regraft.keras_bridge.placement import is_in_place
 from regraft.keras_bridge.stock import is_stock
-from regraft.keras_bridge.variables import alias, brought_here, copy_of, read
+from regraft.keras_bridge.variables import copy_of, read
 from regraft.keras_bridge.verdict import shares
 
 _BUILDS_HOLLOW: dict[object, bool] = {}
@@ -61,8 +61,8 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
         raise EditError(
             f"each edit needs a new {type(inner).__name__}, so give it a get_config() that makes one. {cause_of(error)}"
         ) from error
-    for name, value in vars(inner).items():  # Settings that its get_config leaves out.
-        if name in vars(fresh) and name != "built" and name[0] != "_" and isinstance(value, bool | int | float | str):
+    for name, value in plain_settings(inner).items():
+        if name in vars(fresh):
             setattr(fresh, name, value)
     if borrows and constant:
         placeholder = object.__new__(type(rate))
@@ -194,52 +194,3 @@ def _try_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
     except (ValueError, AttributeError):
         return False
     return True
-
-
-def step_count(optimizer: Any) -> int:
-    return int(keras.ops.convert_to_numpy(tensor_of(counter_of(optimizer))))
-
-
-def schedule_of(optimizer: Any) -> Any | None:
-    rate = rate_of(optimizer)
-    return rate if isinstance(rate, Schedule) else None
-
-
-def rate_variable(optimizer: Any) -> Any | None:
-    rate = rate_of(optimizer)
-    return rate if isinstance(rate, keras.Variable) else None
-
-
-def set_rate(optimizer: Any, rate: Any) -> bool:
-    """Sets a number or a schedule. Returns whether traced steps are out of date."""
-    inner, variable = core(optimizer), rate_variable(optimizer)
-    if isinstance(rate, Schedule):
-        inner.learning_rate = rate
-    elif variable is not None:
-        variable.assign(rate)
-        return False
-    else:
-        traits = {"name": "learning_rate", "trainable": False, "aggregation": "only_first_replica"}
-        give_rate_variable(inner, keras.Variable(rate, dtype=keras.config.floatx(), **traits))
-    return True
-
-
-def compilation(model: Any) -> object | None:
-    """An object that is new with each call of `compile`."""
-    if shares():
-        return getattr(model, "_compile_config", None)
-    return next((each for each in vars(model).values() if _is_compilation(each)), None)
-
-
-def _is_compilation(held: Any) -> bool:
-    arguments = vars(held).get("config") if hasattr(held, "__dict__") else None
-    return isinstance(arguments, dict) and {"optimizer", "loss", "metrics"} <= arguments.keys()
-
-
-def compile_arguments(model: Any) -> dict[str, Any] | None:
-    """What a compiled model was compiled with."""
-    if not model.compiled:
-        return None
-    held: Any = compilation(model)
-    arguments = held.config if held else keras.saving.deserialize_keras_object(model.get_compile_config())
-    return {**arguments, "optimizer": model.optimizer}

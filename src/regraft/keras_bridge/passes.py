@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from regraft.graph.flat import Flat, Step, StepKey, Wire
+from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.fetching import fetch
@@ -18,7 +19,7 @@ from regraft.keras_bridge.privates import seed_generator
 from regraft.keras_bridge.randomness import generators_kept, torch_generators_kept
 from regraft.keras_bridge.running import Key, quiet_about_masks
 from regraft.keras_bridge.tracing import Function, Warming, stand_in, stateless
-from regraft.keras_bridge.variables import settings_kept, variables_of
+from regraft.keras_bridge.variables import variables_of
 from regraft.keras_bridge.verdict import shares
 
 _MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.

@@ -12,8 +12,9 @@ from typing import Any
 
 import keras
 
+from regraft.keras_bridge.devices import default_device, device_of, on_device
 from regraft.keras_bridge.privates import Use
-from regraft.keras_bridge.variables import default_device, device_of, has_value, on_device
+from regraft.keras_bridge.variables import has_value
 from regraft.keras_bridge.verdict import shares, trusts
 
 

@@ -11,10 +11,11 @@ from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.build import build_model, draw_variables, model_of
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import describe_model, variables_in
+from regraft.keras_bridge.devices import on_device
 from regraft.keras_bridge.innards import innards
+from regraft.keras_bridge.optimizer_parts import state_of
 from regraft.keras_bridge.privates import ATTRIBUTES, IMPORTED, Use
 from regraft.keras_bridge.specimens import specimens
-from regraft.keras_bridge.variables import on_device
 
 
 def find_faults(faults: dict[Use, str]) -> None:
@@ -72,7 +73,7 @@ def _sharing_holds() -> bool:
     model, _ = build_model(checked, {(node.identity, name): each for name, each in drawn.items()})
     first = keras.optimizers.Adam(name="adam")
     optimizers.build_optimizer(first, model.trainable_variables, (), lambda weight, key: None, {})
-    slots = {(id(weight), key): slot for weight, key, slot in optimizers.state_of(first) if weight is not None}
+    slots = {(id(weight), key): slot for weight, key, slot in state_of(first) if weight is not None}
     second = optimizers.successor(first)
     optimizers.build_optimizer(second, model.trainable_variables, (), lambda at, key: slots.get((id(at), key)), {})
     for variable in (model.layers[0].kernel, *second.variables):

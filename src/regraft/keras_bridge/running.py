@@ -1,5 +1,6 @@
 """Running some of a graph's layers on a batch, one by one and in inference mode. No variable is written."""
 
+import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +11,13 @@ import numpy as np
 
 from regraft.graph.flat import Flat, Step, Wire
 from regraft.graph.shapes import CheckedGraph
+from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.symbols import mask_of, with_mask
-from regraft.keras_bridge.variables import settings_kept, variables_of
+from regraft.keras_bridge.variables import variables_of
 from regraft.keras_bridge.verdict import shares
 
 Key = tuple[int, str]
@@ -119,5 +121,5 @@ def on_host(tensor: Any) -> Any:
 def _no_gradients() -> AbstractContextManager[Any]:
     if keras.backend.backend() != "torch":
         return nullcontext()
-    scope: AbstractContextManager[Any] = __import__("torch").no_grad()
+    scope: AbstractContextManager[Any] = sys.modules["torch"].no_grad()
     return scope

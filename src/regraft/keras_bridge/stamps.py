@@ -11,11 +11,12 @@ from typing import Any
 
 import keras
 
+from regraft.keras_bridge.adoption import SETTINGS, take_settings
 from regraft.keras_bridge.copying import Copier
 from regraft.keras_bridge.privates import Use, tracking
 from regraft.keras_bridge.replays import Replay, replay_of
 from regraft.keras_bridge.stock import defined_in, home_of, is_stock
-from regraft.keras_bridge.variables import SETTINGS, take_settings, variables_of
+from regraft.keras_bridge.variables import variables_of
 from regraft.keras_bridge.verdict import trusts
 
 _settings_of = attrgetter(*SETTINGS)

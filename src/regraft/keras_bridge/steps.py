@@ -13,7 +13,7 @@ import keras
 from regraft.keras_bridge import replicas
 from regraft.keras_bridge.dial import Dial
 from regraft.keras_bridge.graph_steps import GraphStep, as_tensors
-from regraft.keras_bridge.optimizers import core
+from regraft.keras_bridge.optimizer_parts import core
 from regraft.keras_bridge.readiness import build_for
 from regraft.keras_bridge.replicas import Kind
 from regraft.keras_bridge.variables import is_random_state, put, read, write

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from regraft.keras_bridge.optimizers import core
+from regraft.keras_bridge.optimizer_parts import core
 
 
 @contextmanager

@@ -1,10 +1,9 @@
-"""Finding, copying and swapping `keras.Variable`s, all on the device."""
+"""Finding, reading, writing and copying `keras.Variable`s, all on the device."""
 
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,10 +11,9 @@ import numpy as np
 
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
-from regraft.keras_bridge.parts import layers_within, own_variables, random_states, sublayers, trainable_kind
+from regraft.keras_bridge.devices import beside, brought_here
+from regraft.keras_bridge.parts import own_variables, random_states, sublayers, trainable_kind
 from regraft.keras_bridge.verdict import shares
-
-SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
 
 def parts_of(layer: Any) -> dict[str, Any]:
@@ -156,145 +154,3 @@ def _magnitude(variable: Any) -> Any:
         raw = sys.modules["tensorflow"].raw_ops  # Keras' operations spend several times as long on their arguments.
         return raw.Sum(input=raw.Abs(x=read(variable)), axis=np.arange(variable.ndim, dtype=np.int32))
     return keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32")))
-
-
-def device_of(variable: Any) -> str:
-    """A name that `keras.device` takes, such as `"gpu:0"`."""
-    return _device_name(variable.value)
-
-
-def default_device() -> str:
-    """Where a variable would land now, found without taking memory there."""
-    match keras.backend.backend():
-        case "tensorflow":
-            tf = sys.modules["tensorflow"]
-            with tf.init_scope():
-                return _device_name(tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=()))
-        case "torch":
-            return _device_name(keras.ops.zeros((0,)))
-        case _:
-            return f"{_jax_device().platform}:{_jax_device().id}"
-
-
-def brought_here(value: Any) -> Any:
-    """JAX leaves an array where it is when it becomes a variable. The others move it to the device in scope."""
-    if keras.backend.backend() != "jax" or isinstance(value, np.ndarray):
-        return value
-    stays = len(value.devices()) > 1 or _jax_device() in value.devices()
-    return value if stays else sys.modules["jax"].device_put(value, _jax_device())
-
-
-def _jax_device() -> Any:
-    jax = sys.modules["jax"]
-    chosen = jax.config.jax_default_device
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
-
-
-def _device_name(value: Any) -> str:
-    match keras.backend.backend():
-        case "tensorflow":
-            return str(value.device).rpartition("device:")[2].lower()
-        case "torch":
-            return f"{value.device.type.replace('cuda', 'gpu')}:{value.device.index or 0}"
-        case _:
-            device = min(value.devices(), key=lambda device: device.id)
-            return f"{device.platform}:{device.id}"
-
-
-def on_device(name: str) -> Any:
-    """A scope in which new variables land on the device that `device_of` named."""
-    # To PyTorch "cpu:0" is not where "cpu" is, and it would move each new parameter.
-    return keras.device("cpu" if name == "cpu:0" and keras.backend.backend() == "torch" else name)
-
-
-def beside(held: Any) -> Any:
-    """A scope in which operations run where a variable or tensor is, so it is not copied to the default device."""
-    value = held.value if isinstance(held, keras.Variable) else held
-    return nullcontext() if isinstance(value, np.ndarray) else on_device(_device_name(value))
-
-
-def alias(placeholder: Any, variable: Any) -> None:
-    """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
-    if "_regraft_aliased" not in vars(variable):
-        # Python 3.13.0 keeps attributes inside the object, and collects them with it even if another shares its dict.
-        variable.__dict__ = {**vars(variable), "_regraft_aliased": True}
-    placeholder.__dict__ = variable.__dict__
-
-
-def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
-    """Gives `variable` what a layer's config put on the one that it replaces."""
-    for setting in SETTINGS:
-        setattr(variable, setting, getattr(placeholder, setting))
-    variable._path = path  # PyTorch keys its parameters by path, so paths must not collide.
-    return variable
-
-
-def bookmark_settings(variables: Iterable[Any]) -> Callable[[], None]:
-    """A function that gives the variables back the settings and paths that they have now."""
-    names = (*SETTINGS, "_path") if shares() else SETTINGS
-    saved = [(each, [getattr(each, name) for name in names]) for each in variables]
-
-    def restore() -> None:
-        for variable, values in saved:
-            for name, value in zip(names, values, strict=True):
-                setattr(variable, name, value)
-
-    return restore
-
-
-@contextmanager
-def settings_kept(variables: Iterable[Any]) -> Iterator[None]:
-    """For building a layer that is not going to be used around variables that are."""
-    restore = bookmark_settings(variables)
-    try:
-        yield
-    finally:
-        restore()
-
-
-def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
-    """Puts `variables` in the place of those that the layer was built with."""
-    swaps = {}
-    for name, placeholder in variables_of(layer).items():
-        variable = swaps[id(placeholder)] = take_settings(variables[name], placeholder, f"{path}/{name}")
-        alias(placeholder, variable)  # For references that cannot be reached below, as in a closure.
-    if not swaps:
-        return
-    for part in layers_within(layer):
-        for store in ("trainable_variables", "non_trainable_variables"):
-            part._tracker.stored_ids[store] = {id(variable) for variable in _swapped(getattr(part, f"_{store}"), swaps)}
-        for holder in (part, *part._seed_generators):
-            _swap_attributes(holder, swaps)
-        if keras.backend.backend() == "torch":
-            part._track_variables()
-        if isinstance(part, keras.layers.Normalization):
-            part.finalize_state()  # It computes with a copy of its weights.
-
-
-def copy_into(layer: Any, variables: Mapping[str, Any]) -> None:
-    """Gives the variables that the layer was built with the values of `variables`."""
-    for name, own in variables_of(layer).items():
-        own.assign(brought_here(read(variables[name])))
-    for part in layers_within(layer):
-        if isinstance(part, keras.layers.Normalization):
-            part.finalize_state()
-
-
-def _swap_attributes(holder: Any, swaps: Mapping[int, Any]) -> None:
-    attributes = vars(holder)
-    for name, value in list(attributes.items()):
-        if id(value) in swaps and hasattr(holder, "_track_trackable"):
-            holder._track_trackable(swaps[id(value)], name, overwrite=True)
-        attributes[name] = _swapped(value, swaps)
-
-
-def _swapped(value: Any, swaps: Mapping[int, Any]) -> Any:
-    kind = type(value)
-    if kind is tuple:
-        return tuple(_swapped(item, swaps) for item in value)
-    # TensorFlow's own containers refuse to be saved once changed. The alias serves there.
-    if kind in (list, dict) or kind.__name__ in ("TrackedList", "TrackedDict", "TrackedOrderedDict"):
-        base: Any = list if isinstance(value, list) else dict
-        for key, item in list(enumerate(value) if base is list else value.items()):
-            base.__setitem__(value, key, _swapped(item, swaps))
-    return swaps.get(id(value), value)

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import keras
 
@@ -11,6 +11,8 @@ from regraft.keras_bridge.privates import Use
 
 _lock, _prober = threading.Lock(), threading.local()
 _distrusted: frozenset[Use] | None = None
+probes: list[Callable[[dict[Use, str]], None]] = []
+"""Each notes the faults that it finds. The package adds them, since they try out the modules that ask here."""
 
 
 def trusts(use: Use) -> bool:
@@ -27,11 +29,11 @@ def _judge() -> frozenset[Use]:
     global _distrusted
     if hasattr(_prober, "faults"):
         return frozenset(_prober.faults)
-    from regraft.keras_bridge.probes import find_faults  # They try out the code that asks here.
 
     def probe() -> dict[Use, str]:
         _prober.faults = faults = dict[Use, str]()
-        find_faults(faults)
+        for find_faults in probes:
+            find_faults(faults)
         return faults
 
     with _lock:

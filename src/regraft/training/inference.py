@@ -38,5 +38,4 @@ def last_activation(graph: Graph, ref: Ref) -> str:
         return last_activation(node.inner, node.inner.output_refs[min(ref.output, len(node.inner.output_refs) - 1)])
     if node.class_name in _PASSES_VALUES_ON:
         return last_activation(graph, graph.call_at(ref.source).refs[0])
-    settings = node.settings["layer"]["config"] if node.class_name == "TimeDistributed" else node.settings
-    return str(settings.get("activation", node.class_name.lower()))
+    return str(node.own_settings.get("activation", node.class_name.lower()))

@@ -8,17 +8,11 @@ import keras
 from regraft.data.sources import Batch
 from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
+from regraft.keras_bridge.compilation import compilation, compile_arguments
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveLayers, variables_in
-from regraft.keras_bridge.optimizers import (
-    compilation,
-    compile_arguments,
-    core,
-    mirrors_of,
-    schedule_of,
-    step_count,
-    successor,
-)
+from regraft.keras_bridge.optimizer_parts import core, schedule_of, step_count
+from regraft.keras_bridge.optimizers import mirrors_of, successor
 from regraft.keras_bridge.steps import Stepper
 from regraft.keras_bridge.verdict import shares
 from regraft.training import rates
@@ -105,7 +99,7 @@ class LiveModel:
         """The part of a switch that allocates, and so may fail. `heir` is the next revision, if the course goes on."""
         self.catch_up()
         if (state := self._state) is not None:
-            with self.context.allocating():
+            with self.context.active():
                 if self._model is not None:
                     state.gather(self._owners())
                 if heir is not None and state.has_history and _lacks_slots(heir):
@@ -142,7 +136,7 @@ class LiveModel:
                 raise EditError(
                     "a MultiOptimizer has no single learning rate or step count. Compile with one optimizer."
                 )
-            with self.context.allocating():
+            with self.context.active():
                 successor(optimizer)  # Refused now, if at all, and not in the middle of a later edit.
                 self._cache.forget_slots(self.course.token)
                 for weight in self.revision.tags:
@@ -176,8 +170,8 @@ class LiveModel:
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
-        with self.context.allocating():
-            if rates.set_rate(self._optimizer_state().optimizer, rate) and self._model is not None:
+        with self.context.active():
+            if rates.change_rate(self._optimizer_state().optimizer, rate) and self._model is not None:
                 (self._stepper or Stepper(self._model)).rate_was_replaced()
         self.read_rate()
 
@@ -213,7 +207,7 @@ class LiveModel:
 
     def _optimizer_state(self) -> OptimizerState:
         if self.course.optimizer is None:
-            with self.context.allocating():
+            with self.context.active():
                 self.course.optimizer = OptimizerState(keras.optimizers.Adam(_DEFAULT_RATE))
         return self.course.optimizer
 
@@ -242,7 +236,7 @@ class LiveModel:
             return
         bare = [weight for weight in self.revision.tags if not weight.slots]
         try:
-            with self.context.allocating():
+            with self.context.active():
                 state.build(variables, self._owners())
         except BaseException:
             self._drop_model()
@@ -262,7 +256,7 @@ class LiveModel:
         except EditError:
             return  # The labels do not match the outputs. The model still predicts, and training says why it cannot.
         state = self._optimizer_state()
-        with self.context.allocating():
+        with self.context.active():
             try:
                 self._model.compile(optimizer=state.optimizer, **arguments)
             finally:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import keras
 
 from regraft.keras_bridge.describe import describe_settings
-from regraft.keras_bridge.optimizer_parts import no_decay_keys, no_decay_pattern
-from regraft.keras_bridge.optimizers import core, successor
+from regraft.keras_bridge.optimizer_parts import core, no_decay_keys, no_decay_pattern
+from regraft.keras_bridge.optimizers import successor
 from regraft.keras_bridge.stock import is_stock
 
 _serials = itertools.count()

@@ -11,7 +11,8 @@ from typing import Any
 
 from keras import ops
 
-from regraft.keras_bridge.optimizers import ADAM_MOMENT, core
+from regraft.keras_bridge.optimizer_parts import core
+from regraft.keras_bridge.optimizers import ADAM_MOMENT
 from regraft.keras_bridge.steps import Stepper
 from regraft.keras_bridge.updates import before_update, dense
 from regraft.keras_bridge.variables import read

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError
-from regraft.keras_bridge import optimizers
+from regraft.keras_bridge.optimizer_parts import Schedule, schedule_of, set_rate, step_count
 
 
 @keras.saving.register_keras_serializable(package="regraft")
@@ -27,8 +27,8 @@ class Restarted(keras.optimizers.schedules.LearningRateSchedule):
 
 def from_the_start(optimizer: Any) -> Any:
     """The optimizer, whose step count is 0 again, with its schedule at its own step 0."""
-    if isinstance(schedule := optimizers.schedule_of(optimizer), Restarted):
-        optimizers.set_rate(optimizer, schedule.schedule)
+    if isinstance(schedule := schedule_of(optimizer), Restarted):
+        set_rate(optimizer, schedule.schedule)
     return optimizer
 
 
@@ -37,21 +37,21 @@ def current_rate(optimizer: Any) -> float:
     return float(str(keras.ops.convert_to_numpy(optimizer.learning_rate)))
 
 
-def set_rate(optimizer: Any, rate: Any) -> bool:
+def change_rate(optimizer: Any, rate: Any) -> bool:
     """Returns whether traced steps are out of date."""
-    if isinstance(rate, optimizers.Schedule):
-        start = optimizers.step_count(optimizer)
-        return optimizers.set_rate(optimizer, Restarted(rate, start) if start else rate)
+    if isinstance(rate, Schedule):
+        start = step_count(optimizer)
+        return set_rate(optimizer, Restarted(rate, start) if start else rate)
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
         raise EditError(
             f"Cannot set the learning rate to {rate!r}: it is a number from 0 up, or a LearningRateSchedule."
         )
-    return optimizers.set_rate(optimizer, float(rate))
+    return set_rate(optimizer, float(rate))
 
 
 def has_run_down(optimizer: Any, *, steps_ago: int) -> bool:
     """Whether the rate has fallen to zero for good. A warm-up that starts from zero has not."""
-    step, schedule = optimizers.step_count(optimizer) - steps_ago, optimizers.schedule_of(optimizer)
+    step, schedule = step_count(optimizer) - steps_ago, schedule_of(optimizer)
     if step <= 0:
         return False
     rates = [schedule(step), schedule(step + 1)] if schedule else [optimizer.learning_rate]

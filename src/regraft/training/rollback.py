@@ -6,7 +6,7 @@ The loss may never show it: on some CPUs a ReLU turns NaN into 0.
 import time
 from typing import Any, NamedTuple
 
-from regraft.keras_bridge.optimizers import rate_variable
+from regraft.keras_bridge.optimizer_parts import rate_variable
 from regraft.keras_bridge.replicas import is_on_several_workers, level_workers
 from regraft.keras_bridge.variables import all_sound, read, write
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from regraft.data.gaps import gap_in
 from regraft.data.sources import Arrays, Batch, Source
-from regraft.keras_bridge.optimizers import core
+from regraft.keras_bridge.optimizer_parts import core
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.callbacks import CallbackRuns

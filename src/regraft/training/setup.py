@@ -87,7 +87,7 @@ class Setup:
         return old, new
 
     def compile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        with self.turns.take(), refusing("compile"), self.live.context.allocating():
+        with self.turns.take(), refusing("compile"), self.live.context.active():
             keywords = compile_keywords(args, kwargs)
             self.live.recipe.check_outputs_are_named(keywords)
             live, optimizer = self.live, keywords.get("optimizer")

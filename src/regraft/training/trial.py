@@ -8,10 +8,11 @@ import keras
 
 from regraft.data.sources import Arrays, Batch, Source
 from regraft.errors import EditError, cause_of
+from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.steps import Logs, Stepper
-from regraft.keras_bridge.variables import copy_of, settings_kept
+from regraft.keras_bridge.variables import copy_of
 from regraft.training.interrupts import raise_held
 from regraft.training.recipe import Recipe
 from regraft.training.sampling import held_out_rows, training_rows

@@ -10,6 +10,7 @@ import keras
 from regraft.errors import FormatError, refusing_file
 from regraft.files.kinds import Kind, kind_of
 from regraft.files.read.weightfiles import StoredArray, StoredLayer, weights_in
+from regraft.files.reading import model_from
 from regraft.graph.names import free_name, stem_of
 from regraft.transplants.anatomy import MODEL, Held, Part, part_of_model
 
@@ -24,8 +25,6 @@ def part_of_file(given: str | os.PathLike[str]) -> Part:
     if kind is Kind.ARCHITECTURE:
         with refusing_file("transfer from", path):
             raise FormatError("it holds an architecture and no weights. Give the weights file that goes with it.")
-    from regraft.files.read.reading import model_from
-
     return part_of_model(model_from(path, None, None), "source")
 
 

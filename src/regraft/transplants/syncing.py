@@ -10,10 +10,11 @@ import keras
 import numpy as np
 
 from regraft.errors import EditError, refusing
-from regraft.keras_bridge.blending import blender, fetch_state, is_tracing, outside_trace, read_all
+from regraft.keras_bridge.blending import blender, fetch_state, read_all
+from regraft.keras_bridge.devices import beside
 from regraft.keras_bridge.parts import layers_within, own_variables
 from regraft.keras_bridge.statistics import is_stale, normalizers, refresh_statistics
-from regraft.keras_bridge.variables import beside
+from regraft.keras_bridge.tf_function import is_tracing, outside_trace
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Journal, Unwritten
 from regraft.transplants.anatomy import Part, check_is_model, part_of_model, part_of_revision

@@ -62,7 +62,7 @@ def _into_editor(source: Part, surgery: Surgery, mapping: Mapping[str, str | Non
 
     def choose(revision: Revision) -> tuple[Revision, TransferReport]:
         matching, report = _plan(part_of_revision(revision), source, mapping, action)
-        with live.context.allocating():
+        with live.context.active():
             copies = {id(old): copy_of(old, value) for old, value in zip(*_values(matching), strict=True)}
         live.gather_slots()  # To learn which weights skip decay.
         # With no slots, as for a drawn weight: the old moments would push towards where the old values were going.

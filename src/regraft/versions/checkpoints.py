@@ -125,7 +125,7 @@ class Checkpoints:
         taken = []
         live.gather_slots()
         if self._can_keep(edits.revision):
-            with live.context.allocating():
+            with live.context.active():
                 course = replace(edits.course_then, optimizer=edits.course.optimizer).copy()
                 before = Snapshot(self.freezer.freeze(edits.revision, done), course, edits.draws)
             taken.append((edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))

@@ -31,5 +31,5 @@ class Elsewhere:
 
     def take_back(self, context: Context) -> list[Weight]:
         """Fills the weights that the cache has freed, and returns them."""
-        with context.allocating():
+        with context.active():
             return [frozen.thaw_into(weight) for weight, frozen in self.on_host.items() if weight.variable is None]

@@ -42,6 +42,6 @@ def _from_scratch(live: LiveModel, cache: WeightCache) -> LiveModel:
     revision.set_trainable()
     for key, weight in revision.weights.items():
         weight.skips_decay = old.weights[key].skips_decay
-    with context.allocating():
+    with context.active():
         fresh = state and OptimizerState(from_the_start(successor(state.optimizer, share=False, from_step_zero=True)))
     return LiveModel(revision, cache, context, Course(live.recipe, fresh))

@@ -14,10 +14,10 @@ from regraft.graph.read import read_config
 from regraft.graph.shapes import CheckedGraph, TensorSpec
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
+from regraft.keras_bridge.compilation import compile_arguments
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
 from regraft.keras_bridge.fidelity import check_nothing_is_lost
-from regraft.keras_bridge.optimizers import compile_arguments
 from regraft.keras_bridge.placement import strategy_of
 from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer

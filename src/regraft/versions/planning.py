@@ -102,7 +102,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
         before.survey, plain.survey, donated, recalled, masks[0].users ^ masks[1].users, sample is not None
     )
     raise_held()
-    with live.context.allocating():
+    with live.context.active():
         repaired = repair(before, plain, lineage, sample, live.gather_slots())
     repaired.notes[:0] = notes
     return repaired

@@ -50,7 +50,7 @@ class Snapshot:
 
     def thaw(self, context: Context, *, slots: bool = True) -> Revision:
         """A revision of new variables."""
-        with context.allocating():
+        with context.active():
             thawed = {each: each.thaw_into(Weight(None), slots=slots) for each in set(self.weights.values())}
         revision = Revision(self.checked, {key: thawed[each] for key, each in self.weights.items()})
         revision.set_trainable()
@@ -59,5 +59,5 @@ class Snapshot:
     def resume(self, context: Context, cache: WeightCache) -> LiveModel:
         """For a new editor, which goes on from here."""
         context.draws = self.draws
-        with context.allocating():
+        with context.active():
             return LiveModel(self.thaw(context), cache, context, self.course.copy())

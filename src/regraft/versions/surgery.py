@@ -167,7 +167,7 @@ class Surgery:
             snapshot = self.checkpoints.find(name).snapshot
             revision = self._room.attempt(lambda: snapshot.thaw(context))
             self.checkpoints.freezer.remember(revision, snapshot.weights)
-            with context.allocating():
+            with context.active():
                 elsewhere = Elsewhere(snapshot.course.copy(), snapshot.draws)
             planned = Repair(revision, fates=dict.fromkeys(revision.tags, "kept"))
             with _point_of_no_return():

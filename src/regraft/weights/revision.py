@@ -217,7 +217,7 @@ def _new_initializer(previous: Revision, place: Place) -> bool:
 def _taken_from(source: LiveVariables, places: list[Place], context: Context, copy: bool) -> dict[Key, Weight]:
     by_variable: dict[int, Weight] = {}
     weights = {}
-    with context.allocating() if source else nullcontext():
+    with context.active() if source else nullcontext():
         for place in places:
             variable = source.get(place.key)
             if variable is not None and (tuple(variable.shape), variable.dtype) == (place.spec.shape, place.spec.dtype):
@@ -245,7 +245,7 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
         by_layer.setdefault(place.key[0], []).append(place)
     for identity, own in by_layer.items():
         node, names = own[0].node, [place.key[1] for place in own]
-        with context.allocating(), context.seeded():
+        with context.active(), context.seeded():
             drawn = draw_variables(node, checked.facts[identity], names)
         for name, variable in drawn.items():
             twin = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))

@@ -6,7 +6,9 @@ from typing import Any
 import keras
 
 from regraft.keras_bridge import optimizers
-from regraft.keras_bridge.variables import beside, copy_of, nbytes
+from regraft.keras_bridge.devices import beside
+from regraft.keras_bridge.optimizer_parts import skips_weight_decay, state_of
+from regraft.keras_bridge.variables import copy_of, nbytes
 from regraft.weights.cache import Weight
 
 _SAMPLED_WEIGHTS = 16
@@ -112,10 +114,10 @@ class OptimizerState:
     def _gather(self, optimizer: Any, weights: Owners, copy: bool) -> None:
         by_id = {id(variable): weight for variable, weight in weights}
         for variable, weight in weights:
-            weight.skips_decay |= optimizers.skips_weight_decay(optimizer, variable)
+            weight.skips_decay |= skips_weight_decay(optimizer, variable)
         if not optimizer.built:
             return
-        for variable, key, slot in optimizers.state_of(optimizer):
+        for variable, key, slot in state_of(optimizer):
             if variable is None:
                 self.counters[key] = copy_of(slot) if copy else slot
             elif owner := by_id.get(id(variable)):

@@ -39,7 +39,7 @@ def _on_host(variable: Any) -> Frozen:
 
 
 def _thaw(frozen: FrozenWeight, context: Context, weight: Weight, with_slots: bool) -> None:
-    with context.allocating():
+    with context.active():
         thawed = frozen.thaw_into(Weight(None), slots=with_slots)
     weight.variable, weight.slots = thawed.variable, thawed.slots
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import keras
 
-from regraft.data.sources import Arrays, Source
+from regraft.data.sources import Arrays
 from regraft.errors import EditError, refusing, some
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
@@ -25,7 +25,7 @@ class ControlRun:
             self._epochs = main.history.epochs or positive("epochs", epochs)
             main.live.check_has_layers()
             sources = [each for each in options.sources(main.data, main.validation_data) if each is not None]
-            if not all(map(_can_be_read_again, sources)):
+            if not all(each.repeatable for each in sources):
                 raise EditError(
                     "the data comes from a generator, so the control could use up the editor's batches. "
                     "Give arrays, or a data set that can be read more than once."
@@ -79,10 +79,6 @@ class ControlRun:
     @property
     def _must_wait(self) -> bool:
         return self._gives_way and self._main.progress.state != "idle"
-
-
-def _can_be_read_again(source: Source) -> bool:
-    return isinstance(source, Arrays) or getattr(source, "_repeatable", False)
 
 
 def _trained_in(checked: CheckedGraph) -> list[tuple[str, str]]:

@@ -1,12 +1,8 @@
-"""Keeping work for the page to a share of the training loop's time, and answers to it prompt."""
+"""Keeping work for the page to a share of the training loop's time."""
 
-import gc
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-_putting_off = threading.Lock()
 
 
 class Pace:
@@ -30,19 +26,3 @@ class Pace:
             # The lesser of the last two, since the first time after an edit says little of the next.
             cost, self._last_cost = min(self._last_cost, end - start), end - start
             self._due = end + max(self._shortest_wait, cost / self._share)
-
-
-@contextmanager
-def full_collections_put_off() -> Iterator[None]:
-    """With TensorFlow loaded, one takes a fifth of a second. It comes when the answer is on its way instead."""
-    if not _putting_off.acquire(blocking=False):
-        yield
-        return
-    thresholds = gc.get_threshold()
-    try:
-        gc.set_threshold(*thresholds[:2], 2**30)
-        yield
-        time.sleep(0.002)  # Lets the kernel's sending thread run.
-    finally:
-        gc.set_threshold(*thresholds)
-        _putting_off.release()

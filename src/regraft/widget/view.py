@@ -14,10 +14,11 @@ from regraft.errors import EditError, FormatError, cause_of
 from regraft.training.interrupts import indivisible, tell_listeners, uninterrupted
 from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots, timeline
+from regraft.widget.collecting import full_collections_put_off
 from regraft.widget.controller import Controller
 from regraft.widget.desk import Desk
 from regraft.widget.holding import hold, hold_weakly
-from regraft.widget.pace import Pace, full_collections_put_off
+from regraft.widget.pace import Pace
 from regraft.widget.summary import summary_of
 
 _STATIC = files("regraft.widget") / "static"

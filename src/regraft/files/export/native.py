@@ -10,9 +10,9 @@ from typing import Any
 from regraft.errors import EditError, FormatError, cause_of, some
 from regraft.files.atomic import replacing
 from regraft.files.export import saved_model
+from regraft.files.export.copies import private_copy
 from regraft.files.export.folders import replacing_in
 from regraft.files.export.formats import Format
-from regraft.files.export.snapshot import snapshot
 from regraft.files.export.twins import first_twins
 from regraft.keras_bridge.readiness import count_as_called
 from regraft.training.trainer import Trainer
@@ -21,7 +21,7 @@ from regraft.weights.revision import Revision
 
 def write(trainer: Trainer, path: Path, chosen: Format) -> None:
     with _explained(chosen), trainer.live.context.local():
-        model = snapshot(trainer, compiled=chosen.name == "keras").model
+        model = private_copy(trainer, compiled=chosen.name == "keras").model
         if chosen.suffix is None:
             with replacing_in(path, saved_model.INDEX, saved_model.files_in) as draft:
                 _run(model, draft, chosen)

@@ -10,8 +10,8 @@ from regraft.files.workspace.fields import count, damaged, field, finite
 from regraft.files.workspace.objects import read_objects, write_objects
 from regraft.files.workspace.tensors import TensorReader, TensorWriter
 from regraft.graph.structure import Json
-from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.frozen import Frozen
+from regraft.keras_bridge.optimizer_parts import step_count
 from regraft.keras_bridge.optimizer_settings import settings_of, with_settings
 from regraft.keras_bridge.stock import is_stock
 from regraft.training.rates import Restarted
@@ -26,7 +26,7 @@ def write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
     rate, start = (rate.schedule, rate.start) if isinstance(rate, Restarted) else (rate, 0)
     return {
         **settings,
-        "step": optimizers.step_count(state.optimizer),
+        "step": step_count(state.optimizer),
         "learning_rate": write_objects(rate, "learning_rate"),
         "schedule_start": start,
         "counters": {key: tensors.refer_to(Frozen.of(each)) for key, each in state.counters.items()},

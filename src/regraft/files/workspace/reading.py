@@ -33,7 +33,7 @@ def open_workspace(
     with _opened(path) as (archive, index):
         settings = field(index, "settings", dict)
         context = _context(settings, objects, seed)
-        with context.allocating():
+        with context.active():
             reader = StateReader(TensorReader(archive), objects or {})
             present, checkpoints = reader.whole(_state(archive, 0)), []
             for place, name in enumerate(field(index, "checkpoints", list), 1):
@@ -58,7 +58,7 @@ def model_in(path: Path, objects: Mapping[str, Any] | None) -> Any:
     """The editor's model. Checkpoints are not read, and it comes uncompiled if a loss or the like is not at hand."""
     with _opened(path) as (archive, index):
         context, state = _context(field(index, "settings", dict), objects, None), _state(archive, 0)
-        with context.allocating():
+        with context.active():
             reader = StateReader(TensorReader(archive), objects or {})
             snapshot = reader.model(state)
             try:

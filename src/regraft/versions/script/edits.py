@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from regraft.graph import edits, rewiring
-from regraft.graph.names import looks_automatic
+from regraft.graph.names import last_name, looks_automatic
 from regraft.graph.structure import Node
 from regraft.training.journal import Applied
 from regraft.training.portraits import Given
@@ -22,7 +22,7 @@ def undo_step(applied: tuple[Applied, ...], values: Values) -> list[str]:
 def _in_full(applied: Applied) -> list[Applied]:
     """`replace` takes a name such as "dense_3" only if Keras has not handed it out, which depends on the notebook."""
     edit = applied.edit
-    if not isinstance(edit, edits.Replace) or edit.automatic_name or edit.node.name == _last(edit.path):
+    if not isinstance(edit, edits.Replace) or edit.automatic_name or edit.node.name == last_name(edit.path):
         return [applied]
     if not looks_automatic(edit.node.name, edit.node.class_name):
         return [applied]
@@ -39,7 +39,7 @@ def _edit(applied: Applied, values: Values) -> list[str]:
             given = keywords({key: literal(place) for key, place in places.items() if place is not None})
             return naming + statement("editor.insert", [layer, *given])
         case edits.Replace():
-            name = _last(edit.path) if edit.automatic_name else None
+            name = last_name(edit.path) if edit.automatic_name else None
             naming, layer = _layer(edit.node, name, applied.brings_weights, values)
             return naming + statement("editor.replace", [text(edit.path), layer])
         case edits.Update():
@@ -98,7 +98,3 @@ def _constructor(node: Node, values: Values) -> str:
         raise Unwritable
     parts = ", ".join(_constructor(layer, values) for layer in layers)
     return call("keras.Sequential", [f"[{parts}]", f"name={text(node.name)}"])
-
-
-def _last(path: str) -> str:
-    return path.rpartition("/")[2]

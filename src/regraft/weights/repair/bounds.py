@@ -1,8 +1,7 @@
 """What is known of a tensor's values from the graph alone, such as that a ReLU's are not negative."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from regraft.graph.flat import Step
 from regraft.graph.names import stem_of
@@ -39,12 +38,6 @@ _MOVES = (
 )
 
 
-def own_settings(step: Step) -> Mapping[str, Any]:
-    """Of a TimeDistributed, those of the layer that it wraps."""
-    settings = step.node.settings
-    return settings["layer"]["config"] if step.node.class_name == "TimeDistributed" else settings
-
-
 def is_idle(step: Step) -> bool:
     """Whether the layer gives its input back unchanged, except in training."""
     name = step.node.class_name
@@ -59,7 +52,7 @@ def is_activation(step: Step) -> bool:
 
 def activation_keeps(step: Step, given: Bounds) -> bool:
     """Whether the layer's activation leaves such values as they are."""
-    settings = own_settings(step)
+    settings = step.node.own_settings
     match step.node.class_name:
         case "ReLU":
             limit = settings["max_value"]
@@ -81,7 +74,7 @@ def _moves(class_name: str) -> bool:
 
 
 def bounds_of(step: Step, given: list[Bounds]) -> Bounds:
-    name, settings = step.node.class_name, own_settings(step)
+    name, settings = step.node.class_name, step.node.own_settings
     if rule_for(step.node.spec) is None or "recurrent_activation" in settings or not given:
         return Bounds()
     if name == "ReLU" and not settings["negative_slope"]:

@@ -18,7 +18,6 @@ from regraft.weights.repair.bounds import (
     follows_inputs,
     is_activation,
     is_idle,
-    own_settings,
 )
 from regraft.weights.repair.lineage import Lineage
 
@@ -126,7 +125,7 @@ def _start_as_identity(step: Step, given: Bounds, lineage: Lineage, starts: Star
     if not kernels or not set(kernels) <= {"kernel", "depthwise_kernel", "pointwise_kernel"}:
         return False
     window = [axis for axes in kernels.values() for axis in axes if isinstance(axis, Taps)]
-    axis = -len(window) - 1 if own_settings(step).get("data_format") == "channels_first" else -1
+    axis = -len(window) - 1 if step.node.own_settings.get("data_format") == "channels_first" else -1
     x, y = survey.axes[step.operands[0]], survey.axes[step.outputs[0]]
     if len(x) != len(y) or (name == "EinsumDense" and not found.projections):
         return False

@@ -103,7 +103,7 @@ def _freezing(model: Any, revision: Revision) -> Iterator[str]:
         model.trainable = False
         yield "model.trainable = False"
     for node, layer, getter in _layers(model, graph):
-        wanted = node.flags.get("", node.settings.get("trainable", True))
+        wanted = node.trainable
         own = {} if node.inner else variables_of(layer)
         specs = revision.checked.variables_of(node)
         if layer.trainable != wanted or (not wanted and any(each.trainable for each in own.values())):

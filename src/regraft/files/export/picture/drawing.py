@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from regraft.files.export.picture.layout import Point, arrange
 from regraft.graph.order import upstream
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Graph, Node
+from regraft.graph.structure import Graph
 
 _MARGIN, _PAD, _HEAD, _BOX_HEIGHT, _LEAST_WIDTH, _LONGEST_TEXT = 20, 14, 46, 42, 220, 70
 _INK, _FAINT, _WIRE, _FRAME, _OTHER = "#1f2328", "#59636e", "#8c959f", "#8a6fd1", "#9a8570"
@@ -71,7 +71,7 @@ def _call(checked: CheckedGraph, graph: Graph, source: tuple[str, int], prefix: 
     node = graph.nodes[source[0]]
     facts = [" ".join(str(spec.shape) for spec in checked.tensors[node.identity][source[1]])]
     if params := checked.params_of(node):
-        facts += [f"{params:,} params"] + ["frozen"] * _is_frozen(node)
+        facts += [f"{params:,} params"] + ["frozen"] * (not node.trainable)
     facts += [f"call {source[1] + 1} of {len(node.calls)}"] * (len(node.calls) > 1)
     facts += ["output"] * any(ref.source == source for ref in graph.output_refs)
     activation = node.settings.get("activation")
@@ -92,10 +92,6 @@ def _call(checked: CheckedGraph, graph: Graph, source: tuple[str, int], prefix: 
         _element(group, "rect", width=width, height=height, rx=6, fill=colour, fill_opacity=0.1, stroke=colour)
     _label(group, lines, _PAD, 0)
     return _Figure(group, width, height)
-
-
-def _is_frozen(node: Node) -> bool:
-    return not node.flags.get("", node.settings.get("trainable", True))
 
 
 def _label(parent: Element, lines: Sequence[str], x: float, y: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from regraft.errors import FormatError
-from regraft.files.export.snapshot import Snapshot
+from regraft.files.export.copies import PrivateCopy
 from regraft.files.export.tfjs import activations, basic, masking, operations, recurrent, spatial
 from regraft.files.export.tfjs.given_masks import given_masks
 from regraft.files.export.tfjs.site import ELSEWHERE, Rule, Site
@@ -22,7 +22,7 @@ from regraft.keras_bridge.stock import is_stock
 _IGNORE_MASKS = ("Softmax", "Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum")
 
 
-def translate(copy: Snapshot) -> tuple[Json, dict[str, Any]]:
+def translate(copy: PrivateCopy) -> tuple[Json, dict[str, Any]]:
     """The model's config, and its weights by name."""
     _refuse_subclasses(copy)
     flat = flatten(copy.checked)
@@ -144,7 +144,7 @@ def _time_distributed(site: Site, wrapper: Any, x: Port) -> Port:
     return x
 
 
-def _refuse_subclasses(copy: Snapshot) -> None:
+def _refuse_subclasses(copy: PrivateCopy) -> None:
     graph = copy.checked.graph
     for each in (graph, *(node.inner for _, node in graph.walk() if node.inner)):
         own: Any = each.model_class

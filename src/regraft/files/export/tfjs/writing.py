@@ -7,8 +7,8 @@ from pathlib import Path
 import keras
 
 from regraft.errors import FormatError
+from regraft.files.export.copies import private_copy
 from regraft.files.export.folders import replacing_in
-from regraft.files.export.snapshot import snapshot
 from regraft.files.export.tfjs.translating import translate
 from regraft.training.trainer import Trainer
 
@@ -20,7 +20,7 @@ _DIALECT = "2.15.0"  # Other readers go by this to tell what the settings mean.
 def write_tfjs(trainer: Trainer, folder: Path) -> None:
     context = trainer.live.context
     with context.local():
-        config, weights = translate(snapshot(trainer))
+        config, weights = translate(private_copy(trainer))
     data = memoryview(b"".join(value.astype("<f4").tobytes() for value in weights.values()))
     starts = range(0, len(data), _SHARD_BYTES)
     shards = {

@@ -8,7 +8,7 @@ import numpy as np
 from regraft.files.read.legacy.weights import Scaling
 from regraft.files.read.topology import dicts_in, settings_of
 from regraft.files.read.weightfiles import StoredArray
-from regraft.keras_bridge.optimizers import core, state_of
+from regraft.keras_bridge.optimizer_parts import core, state_of
 from regraft.keras_bridge.variables import write
 
 # Each slot, in the stored order, with the power of a weight's scale that it goes with.

@@ -15,6 +15,7 @@ from regraft.files.read.assembly import assembled, origin_of
 from regraft.files.read.contents import Contents, Weights
 from regraft.files.read.settings import fit_keras_3
 from regraft.files.read.topology import json_in, model_config_in
+from regraft.files.workspace.reading import model_in
 from regraft.graph.nests import as_json
 
 _CONFIG = "config"
@@ -36,8 +37,6 @@ def model_from(source: Any, weights: Any, custom_objects: Mapping[str, Any] | No
     kind = kind_of(path)
     with _reading(path):
         if kind is Kind.WORKSPACE and weights is None:
-            from regraft.files.workspace.reading import model_in
-
             return model_in(path, custom_objects)
         if kind is Kind.KERAS:
             return _from_keras(path, weights, given)

@@ -13,7 +13,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.describe import LiveLayers, variables_in
-from regraft.keras_bridge.optimizer_parts import counter_of
+from regraft.keras_bridge.optimizer_parts import counter_of, schedule_of, set_rate, state_of, step_count
 from regraft.keras_bridge.variables import copy_of
 from regraft.training.live import LiveModel
 from regraft.training.rates import Restarted
@@ -21,13 +21,13 @@ from regraft.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class PrivateCopy:
     checked: CheckedGraph
     model: Any
     layers: LiveLayers
 
 
-def snapshot(trainer: Trainer, *, compiled: bool = False) -> Snapshot:
+def private_copy(trainer: Trainer, *, compiled: bool = False) -> PrivateCopy:
     """A layer that is also in a nested model becomes two, since Keras cannot load a file in which it is one."""
     live = trainer.live
     with trainer.turns.take(), live.context.trying_out(), live.context.local():
@@ -38,7 +38,7 @@ def snapshot(trainer: Trainer, *, compiled: bool = False) -> Snapshot:
         if original is not None:
             origins = {id(each): id(originals[key]) for key, each in variables_in(layers).items()}
             _compile_like(live, original, model, origins)
-        return Snapshot(checked, model, layers)
+        return PrivateCopy(checked, model, layers)
 
 
 def _compile_like(live: LiveModel, original: Any, model: Any, origins: Mapping[int, int]) -> None:
@@ -48,7 +48,7 @@ def _compile_like(live: LiveModel, original: Any, model: Any, origins: Mapping[i
         return
     if not original.compiled:
         return
-    slots = {(id(weight), key): slot for weight, key, slot in optimizers.state_of(original.optimizer)}
+    slots = {(id(weight), key): slot for weight, key, slot in state_of(original.optimizer)}
 
     def earlier(weight: Any, key: str) -> Any:
         slot = slots.get((origins.get(id(weight), id(None)), key))
@@ -64,9 +64,9 @@ def _compile_like(live: LiveModel, original: Any, model: Any, origins: Mapping[i
 
 def _unwrap_schedule(optimizer: Any) -> None:
     """Keras has no schedule that starts late, so the steps are counted from the schedule's start."""
-    if isinstance(schedule := optimizers.schedule_of(optimizer), Restarted):
-        optimizers.set_rate(optimizer, schedule.schedule)
-        counter_of(optimizer).assign(optimizers.step_count(optimizer) - schedule.start)
+    if isinstance(schedule := schedule_of(optimizer), Restarted):
+        set_rate(optimizer, schedule.schedule)
+        counter_of(optimizer).assign(step_count(optimizer) - schedule.start)
 
 
 def _is_torch_module(part: Any) -> bool:
