@@ -13,7 +13,7 @@ from keras.src.backend.common import global_state
 from keras.src.utils.python_utils import func_dump
 from models import array, keras_config, mlp
 
-from regraft import EditError, Editor
+from regraft import EditError, Editor, FormatError
 from regraft.keras_bridge.safety import admit
 
 X = np.array([[1.0, -2.0]], "float32")
@@ -187,7 +187,23 @@ def triple(x):
     return x * 3
 
 
-@pytest.mark.parametrize("given", [lambda x: x * 3, triple])
+NO_SOURCE = eval("lambda x: x * 3")
+
+
+def test_a_lambda_that_has_no_source_works_in_a_lambda_layer_and_is_named_where_keras_cannot_write_it(tmp_path):
+    editor = Editor(keras.Sequential([keras.Input((2,)), layers.Lambda(NO_SOURCE, name="odd")]))
+    editor.insert(layers.Activation("relu", name="last"))
+    assert editor.predict(X).tolist() == [[3, 0]]
+    with pytest.raises(EditError, match=r"lambda that has no source.*with def"):
+        editor.update("last", activation=NO_SOURCE)
+    with pytest.raises(EditError, match=r"lambda that has no source.*with def"):
+        editor.insert(layers.Activation(NO_SOURCE))
+    editor.compile(loss=eval("lambda truth, guess: truth - guess"))
+    with pytest.raises(FormatError, match=r"lambda that has no source.*with def"):
+        editor.export(tmp_path / "model.keras")
+
+
+@pytest.mark.parametrize("given", [lambda x: x * 3, triple, NO_SOURCE])
 def test_a_lambda_is_supplied_under_its_layers_name_and_survives_edits(given, marker):
     config = chain(lambda_entry(marker))
     assert array(loaded(config, {"odd": given})(X)).tolist() == [[3, -6]]

@@ -43,6 +43,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 def cause_of(error: BaseException) -> str:
     """What went wrong, without the config dumps, stack frames and terminal colours that Keras wraps around it."""
+    if isinstance(error, OSError) and str(error) in ("could not get source code", "source code not available"):
+        return "Keras cannot write a lambda that has no source, as at a Python prompt. Define the function with def."
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     text = re.split(r"Exception encountered: |Exception encountered when calling \S+|Stack trace:", text)[-1]
     if "Graph execution error" in text:

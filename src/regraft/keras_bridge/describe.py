@@ -213,7 +213,8 @@ def live_objects(values: Any) -> dict[str, Any]:
         if isinstance(value, types.FunctionType):
             if value.__name__ == "<lambda>":
                 with suppress(TypeError, ValueError):  # Then no config holds it either.
-                    objects[lambda_key(serialize(value))] = value
+                    # Unlike `serialize`, a Lambda does not ask for the function's source, which there may not be.
+                    objects[lambda_key(keras.layers.Lambda(value, name="key").get_config()["function"])] = value
             elif not _is_found_by_name(value):
                 objects[keras.saving.get_registered_name(value)] = value
         elif not isinstance(value, type) and hasattr(type(value), "get_config") and not is_model_part(type(value)):

@@ -79,7 +79,7 @@ def _sharing_holds() -> bool:
     for variable in (model.layers[0].kernel, *second.variables):
         variable.assign(keras.ops.ones(variable.shape, variable.dtype))
     shared = (drawn["kernel"], *first.variables)
-    return model.weights[0] is drawn["kernel"] and all((each.numpy() == 1).all() for each in shared)
+    return model.weights[0] is drawn["kernel"] and all(keras.ops.all(keras.ops.equal(each, 1)) for each in shared)
 
 
 def _chain() -> Any:

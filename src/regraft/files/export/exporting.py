@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from regraft.errors import FormatError, refusing_file
+from regraft.errors import FormatError, cause_of, refusing_file
 from regraft.files.atomic import replacing
 from regraft.files.export import native
 from regraft.files.export.code.writing import write_code
@@ -40,9 +40,8 @@ def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = 
                 else:
                     native.write(surgery.trainer, target, chosen)
         except OSError as error:
-            raise FormatError(
-                f"it cannot be written ({error.strerror or error}). Whatever was there is unchanged."
-            ) from error
+            cause = error.strerror or cause_of(error).removesuffix(".")
+            raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
 
 
 def _place(target: Path, chosen: Format) -> Path:
