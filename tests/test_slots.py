@@ -86,3 +86,22 @@ def test_new_weights_take_no_larger_steps_than_under_a_new_adam(case, long_train
     editor.fit(steps_per_epoch=12, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note)])
     sizes = np.quantile(np.abs(np.diff(kernels, axis=0)), 0.95, axis=(1, 2)) / editor.learning_rate
     assert 0.05 < sizes.max() < 1.2, sizes
+
+
+@pytest.mark.parametrize("first_step", ["eager", "compiled"])
+def test_a_body_that_is_unfrozen_after_its_head_has_trained_learns_at_the_learning_rate(first_step, few):
+    """Its gradients are far smaller than the head's, whose second moments would all but hold it still."""
+    body = layers.Dense(16, "tanh", name="body", trainable=False)
+    head = layers.Dense(10, "softmax", kernel_initializer=keras.initializers.RandomNormal(stddev=1e-3))
+    model = keras.Sequential([keras.Input((64,)), body, head])
+    model.compile(keras.optimizers.Adam(1e-5, amsgrad=first_step == "eager"), "sparse_categorical_crossentropy")
+    editor = Editor(model, few, batch_size=128, seed=0)
+    editor.fit(epochs=20, verbose=0)
+    editor.unfreeze()
+    if first_step == "compiled":
+        editor._trainer.live.course.just_edited = False
+    before = array(editor.model.get_layer("body").kernel)
+    editor.fit(epochs=20, verbose=0)
+    # With a steady gradient, a new Adam moves a weight by the learning rate in each step.
+    moved = np.abs(array(editor.model.get_layer("body").kernel) - before) / (20 * 1e-5)
+    assert 0.2 < np.quantile(moved, 0.95) < 1.2

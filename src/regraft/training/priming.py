@@ -1,8 +1,9 @@
 """Second moments for new weights, from the gradients of their first batch.
 
 A typical second moment is too small where the edit has raised the loss: Adam's steps were then up to four times the
-learning rate. An eager step shows its gradients. Of a compiled one, a trial that is taken back does, with no further
-trace.
+learning rate. It is too large for a body that is unfrozen after its head has trained: that would hardly move for
+thousands of steps. An eager step shows its gradients. Of a compiled one, a trial that is taken back does, with no
+further trace.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,30 +12,36 @@ from typing import Any
 
 from keras import ops
 
-from regraft.keras_bridge.optimizer_parts import core
-from regraft.keras_bridge.optimizers import ADAM_MOMENT
+from regraft.keras_bridge.optimizer_parts import core, step_count
+from regraft.keras_bridge.optimizers import ADAM_MOMENT, SECOND_MOMENTS
 from regraft.keras_bridge.steps import Stepper
 from regraft.keras_bridge.updates import before_update, dense
 from regraft.keras_bridge.variables import read
 from regraft.training.rollback import Rollback
 from regraft.weights.cache import Weight
 
+_MOST_OVER_THE_BATCH = 10
+"""How far a guess may stay above the first batch's mean square, since that batch may be an easy one."""
+
 
 def prime(stepper: Stepper, weights: Iterable[Weight], step: Callable[[], object]) -> None:
-    """Raises the second moments that are only a guess to what a new Adam would go by. `step` trains one batch."""
+    """Brings the second moments that are only a guess to what a new Adam would go by. `step` trains one batch."""
     if not (guessed := _guessed(stepper, weights)):
         return
     decay, slots = core(stepper.model.optimizer).beta_2, [weight.slots[ADAM_MOMENT] for weight in guessed]
     before, rollback = [read(slot) for slot in slots], Rollback(stepper.model)
     rollback.keep(0, 0)
     try:
+        for slot in slots:  # Beside a large guess, small gradients would be lost in rounding.
+            slot.assign(ops.zeros(slot.shape, slot.dtype))
         with stepper.own_metrics():
             step()
         after = [read(slot) for slot in slots]
     finally:
         rollback.restore()
+    filled = _filled(stepper)
     for weight, old, new in zip(guessed, before, after, strict=True):
-        _raise_moment(weight, old, (new - decay * old) / (1 - decay))
+        _size_moment(weight, old, filled * new / (1 - decay))
         weight.guessed_moments = False
 
 
@@ -42,11 +49,12 @@ def prime(stepper: Stepper, weights: Iterable[Weight], step: Callable[[], object
 def priming(stepper: Stepper, weights: Iterable[Weight]) -> Iterator[None]:
     """The same, within an eager step."""
     guessed = {id(weight.variable): weight for weight in _guessed(stepper, weights)}
+    filled = _filled(stepper) if guessed else 1.0
 
     def look(variable: Any, gradient: Any) -> None:
         if weight := guessed.get(id(variable)):
             old = read(weight.slots[ADAM_MOMENT])
-            _raise_moment(weight, old, ops.square(ops.cast(dense(gradient), old.dtype)))
+            _size_moment(weight, old, filled * ops.square(ops.cast(dense(gradient), old.dtype)))
 
     with before_update(stepper.model.optimizer, look):
         yield
@@ -60,7 +68,16 @@ def _guessed(stepper: Stepper, weights: Iterable[Weight]) -> list[Weight]:
     return [weight for weight in weights if weight.guessed_moments and ADAM_MOMENT in weight.slots]
 
 
-def _raise_moment(weight: Weight, old: Any, squares: Any) -> None:
-    # One batch says little of a single entry, so none is taken to be below the mean.
-    sized = ops.maximum(old, ops.maximum(squares, ops.mean(squares)))
-    weight.slots[ADAM_MOMENT].assign(ops.where(ops.isfinite(sized), sized, old))
+def _filled(stepper: Stepper) -> float:
+    """The share of a steady gradient's square that a second moment has reached by now. Adam divides by it."""
+    optimizer = core(stepper.model.optimizer)
+    return float(1 - optimizer.beta_2 ** (step_count(optimizer) // (optimizer.gradient_accumulation_steps or 1)))
+
+
+def _size_moment(weight: Weight, old: Any, squares: Any) -> None:
+    # One batch says little of a single entry, so none is taken to be below the mean. With no gradient it says nothing.
+    mean = ops.mean(squares)
+    sized = ops.maximum(ops.minimum(old, _MOST_OVER_THE_BATCH * mean), ops.maximum(squares, mean))
+    sized = ops.where(ops.logical_and(ops.isfinite(sized), mean > 0), sized, old)
+    for key in SECOND_MOMENTS.intersection(weight.slots):  # AMSGrad keeps the largest so far, too.
+        weight.slots[key].assign(ops.copy(sized))
