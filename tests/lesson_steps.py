@@ -235,7 +235,12 @@ MOUSE = {
     "1_depth_and_width": {
         "small": [train(60)],
         "wide": [update("hidden_1", units=320), train(60)],
-        "deep": [update("hidden_1", units=24), on("duplicate", "hidden_1"), on("duplicate", "hidden_2"), train(60)],
+        "deep": [
+            update("hidden_1", units=24),
+            on("duplicate", "hidden_1"),
+            on("duplicate", "hidden_1_copy"),
+            train(60),
+        ],
         "overfit": [train(200)],
         "cure": [
             ask("insert", class_name="GaussianNoise", settings={"stddev": 0.4}, after="point", before="hidden_1"),

@@ -1,5 +1,8 @@
 """A traced step is used again wherever it is still right, and nowhere else."""
 
+import importlib
+import logging.handlers
+
 import keras
 import numpy as np
 import pytest
@@ -111,3 +114,19 @@ def test_having_keras_trace_again_reaches_the_editors_step(few):
     before = array(kernel)
     train(editor)
     assert np.array_equal(array(kernel), before)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="The warning is TensorFlow's.")
+def test_a_trace_after_each_edit_brings_no_warning_but_the_users_own_traces_do(editor, few, monkeypatch):
+    tracing = importlib.import_module("tensorflow.python.eager.polymorphic_function.polymorphic_function")
+    monkeypatch.setattr(tracing, "FREQUENT_TRACING_WARNING_THRESHOLD", 1)
+    monkeypatch.setattr(tracing, "FREQUENT_TRACING_WARNING_MAX_WARNING_PER_DETECTOR", 10**9)
+    handler = logging.handlers.BufferingHandler(100)
+    monkeypatch.setattr(logging.getLogger("tensorflow"), "handlers", [handler])
+    editor.remove("hidden_2")
+    editor.fit(verbose=0)
+    editor.predict(few[0])
+    assert handler.buffer == []
+    editor.remove("hidden_3")
+    editor.model.predict(few[0][:2], verbose=0)
+    assert "retracing" in handler.buffer[0].msg

@@ -40,7 +40,8 @@ class Kernel:
         return self.client.execute_cell(cell, 0).outputs
 
     def value(self, expression):
-        return ast.literal_eval(self.run(f"print(repr({expression}))")[-1].text)
+        outputs = self.run(f"print(repr({expression}))")
+        return ast.literal_eval("".join(each.text for each in outputs if each.get("name") == "stdout"))
 
     def play(self, cell):
         outputs = self.run(cell.source)

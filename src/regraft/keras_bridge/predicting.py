@@ -5,11 +5,14 @@ from typing import Any
 
 import keras
 
+from regraft.keras_bridge.tf_function import retracing_expected
+
 
 def predictions(model: Any, x: Any, batch_size: int | None, before_batch: Callable[[], None]) -> Any:
     keeper = _Keeper(model.variables, before_batch)
     try:
-        return model.predict(x, batch_size=batch_size, verbose=0, callbacks=[keeper])
+        with retracing_expected():
+            return model.predict(x, batch_size=batch_size, verbose=0, callbacks=[keeper])
     finally:
         keeper.put_back()
 

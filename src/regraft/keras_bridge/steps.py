@@ -16,6 +16,7 @@ from regraft.keras_bridge.graph_steps import GraphStep, as_tensors
 from regraft.keras_bridge.optimizer_parts import core
 from regraft.keras_bridge.readiness import build_for
 from regraft.keras_bridge.replicas import Kind
+from regraft.keras_bridge.tf_function import retracing_expected
 from regraft.keras_bridge.variables import is_random_state, put, read, write
 from regraft.keras_bridge.verdict import shares
 
@@ -49,7 +50,7 @@ class Stepper:
 
     def train(self, batch: Any, rows_vary: bool = False) -> Logs:
         if self._is_distributed:
-            return _plain(replicas.step(self.model, "train", batch))
+            return self._on_replicas("train", batch)
         model = self._ready(batch)
         function = self._function("train")
         if self._dial is None and shares() and self._compiles and _is_stock(model, "train_step"):
@@ -67,7 +68,7 @@ class Stepper:
 
     def test(self, batch: Any, rows_vary: bool = False) -> Logs:
         if self._is_distributed:
-            return _plain(replicas.step(self.model, "test", batch))
+            return self._on_replicas("test", batch)
         model = self._ready(batch)
         function = self._function("test")
         if self._backend == "jax":
@@ -129,6 +130,10 @@ class Stepper:
             build_for(self.model, batch)
         self._prepared = True
         return self.model
+
+    def _on_replicas(self, kind: Kind, batch: Any) -> Logs:
+        with retracing_expected():
+            return _plain(replicas.step(self.model, kind, batch))
 
     def _jax(self, function: Any, groups: list[list[Any]], batch: Any) -> Logs:
         logs, state = function(tuple([variable.value for variable in group] for group in groups), iter([batch]))

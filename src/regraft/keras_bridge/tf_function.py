@@ -1,6 +1,10 @@
-"""For code that a user may call inside their own `tf.function`."""
+"""Living with `tf.function`: being called inside a user's own, and its warning about new traces."""
 
+import logging
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import keras
@@ -22,3 +26,18 @@ def unconverted(function: F) -> F:
 
 def outside_trace() -> Any:
     return sys.modules["tensorflow"].init_scope()
+
+
+@contextmanager
+def retracing_expected() -> Iterator[None]:
+    """Each edit needs a trace. At the fifth, TensorFlow would print a warning that the user can do nothing about."""
+    logger, thread = logging.getLogger("tensorflow"), threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread or "triggered tf.function retracing" not in str(record.msg)
+
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)
