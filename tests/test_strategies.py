@@ -29,6 +29,7 @@ def free_ports():
         return one.getsockname()[1], other.getsockname()[1]
 
 
+@pytest.mark.thorough
 def test_a_script_replayed_on_two_workers_gives_both_the_recorded_weights(few, tmp_path):
     editor = Editor(mlp(optimizer="sgd"), few, few, seed=0)
     editor.remove("hidden_2")

@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from lab import Lab, Notebook, environment_in, until
 from models import mlp
 
@@ -57,6 +58,7 @@ def test_open_shows_the_graph_with_no_click_and_a_reload_keeps_the_edits(browser
         assert notebook.value("editor.layers") == ["pixels", "hidden_1", "hidden_3", "out"]
 
 
+@pytest.mark.thorough
 def test_demo_opens_a_copy_of_the_quickstart(browser, tmp_path):
     with running(tmp_path, browser, "demo") as notebook:
         cells = json.loads((Path(__file__).parents[2] / "notebooks/quickstart.ipynb").read_bytes())["cells"]

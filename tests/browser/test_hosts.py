@@ -230,6 +230,7 @@ def explore_read_only(view):
 
 
 @pytest.mark.skipif(not (PACKAGES / "@jupyter-widgets/html-manager").exists(), reason="needs `npm ci` in js/")
+@pytest.mark.thorough
 def test_nbconverts_html_is_read_only_and_says_so(browser, converted):
     scripts = {
         "**/require.min.js": PACKAGES / "requirejs/require.js",
