@@ -2,7 +2,7 @@
 
 import type { Boundary, Picture } from "./kernel/protocol";
 
-export const COLOURS = [
+const COLOURS = [
   "#e8710a",
   "#1a82e2",
   "#1e9e5a",

@@ -14,7 +14,7 @@ export interface Course {
   middle: Point;
 }
 
-export interface Knot {
+interface Knot {
   centres: Point[];
   /** One for each link. */
   courses: Course[];

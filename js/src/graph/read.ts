@@ -3,7 +3,7 @@
 import type { Facts, Json, LayerEntry, ModelConfig, Settings } from "../kernel/protocol";
 
 /** One output of a layer in the same model. A ghost is not drawn, and only keeps a layer in its place. */
-export interface Source {
+interface Source {
   path: string;
   output: number;
   ghost?: boolean;

@@ -55,7 +55,7 @@ interface Hop {
   users: number;
 }
 
-export interface Staging {
+interface Staging {
   items: Item[];
   /** The wires among `items`, ghosts included. */
   laidWires: Wire[];

@@ -4,7 +4,7 @@ import { describeRequest } from "../text";
 import type { Model, Presence } from "./host";
 import type { Reply, Request } from "./protocol";
 
-export interface LineState {
+interface LineState {
   /** "none" if there never was a kernel, "gone" if there was. */
   kernel: "live" | "busy" | "unreachable" | "none" | "gone";
   /** What the user has asked for and is still waiting for. */
@@ -18,7 +18,7 @@ interface Open {
   settle: (reply: Reply) => void;
 }
 
-export const TICK_MS = 200;
+const TICK_MS = 200;
 const PATIENCE_MS = 1000;
 /** The page asks these of its own accord, so the user is not told when they wait or fail. */
 const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "fitting", "preview"]);

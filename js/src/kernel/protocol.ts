@@ -230,7 +230,7 @@ export interface Entry {
   merges: boolean;
 }
 
-export type Catalog = { layers: Entry[] } & Record<Exclude<Family, "layers">, string[]>;
+type Catalog = { layers: Entry[] } & Record<Exclude<Family, "layers">, string[]>;
 
 export interface Field {
   name: string;
@@ -291,7 +291,7 @@ export interface Outcome {
 }
 
 /** Something that the kernel has looked at, with the `Setup.version` of the model that it saw. */
-export type Sight<Seen> = Partial<Seen & { version: number; reason: string | null }>;
+type Sight<Seen> = Partial<Seen & { version: number; reason: string | null }>;
 
 /** Those that are text hold JSON: a `ModelConfig`, `Facts` by path, the batches' places and losses, and `Overlay`s. */
 export interface Traits {

@@ -6,7 +6,7 @@ import { useAsk, useFields, useTrait } from "../kernel/hooks";
 import type { Entry, Field, Json, Settings } from "../kernel/protocol";
 import { formatSetting, parseSetting } from "../text";
 
-export interface ControlProps {
+interface ControlProps {
   field: Field;
   value: Json;
   /** `part` is set where one setting of an object was changed. */
@@ -23,7 +23,7 @@ export function fieldFor(name: string, value: Json): Field {
   return { name, help: "", control, start: value, required: false, nullable: true, common };
 }
 
-export const isObject = (value: Json): value is Settings =>
+const isObject = (value: Json): value is Settings =>
   typeof value === "object" && value !== null && !Array.isArray(value);
 
 export function Control({ field, value, onCommit, onTyping, within }: ControlProps) {
