@@ -161,6 +161,20 @@ def test_a_schedule_starts_from_its_step_zero_and_a_number_replaces_it(editor):
     assert steps(editor) == 12
 
 
+@pytest.mark.parametrize("first_rate", ["fast", [0.1, 0.2]])
+def test_a_schedule_that_gives_no_number_is_refused_and_the_moments_stay(editor, first_rate):
+    editor.fit(verbose=0)
+    broken, before = optimizers.schedules.ExponentialDecay(first_rate, 2, 0.5), moments(editor, "out")
+    with pytest.raises(EditError, match=r"^Cannot set the learning rate: .*schedule gives no number"):
+        editor.learning_rate = broken
+    with pytest.raises(EditError, match=r"^Cannot compile.*schedule gives no number"):
+        editor.compile(optimizers.SGD(broken))
+    with pytest.raises(EditError, match=r"^Cannot .*schedule gives no number"):
+        Editor(mlp(optimizer=optimizers.SGD(broken)))
+    assert editor.learning_rate == 0.001
+    assert same(moments(editor, "out"), before)
+
+
 def test_a_schedule_needs_no_config(few):
     class Halving(optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):

@@ -53,6 +53,7 @@ def npy(array):
 
 BODY = ("config", "config", "layers", 1, "config")
 ADAM = ("optimizer", "optimizer", "config")
+SCHEDULE = ("optimizer", "learning_rate", "config")
 FOREIGN = {"module": "this", "class_name": "function", "config": "s", "registered_name": "s"}
 
 
@@ -67,6 +68,8 @@ FOREIGN = {"module": "this", "class_name": "function", "config": "s", "registere
         (STATE, [*BODY, "activation"], FOREIGN, '"this" is never imported'),
         (STATE, ["compile", "arguments", "loss"], FOREIGN, '"this" is never imported'),
         (STATE, ["optimizer", "learning_rate"], FOREIGN, '"this" is never imported'),
+        (STATE, [*SCHEDULE, "initial_learning_rate"], " ", "schedule gives no number"),
+        ("states/1.json", [*SCHEDULE, "alpha"], [1, 2], 'checkpoint "kept".*schedule gives no number'),
         (STATE, ["weights"], {}, '"body" has 2 weights here, but 0 were saved'),
         (STATE, ["weights", "body/bias", "dtype"], "bool", "holds float32 and is listed as bool"),
         (STATE, ["weights", "body/bias", "slots", "_momentums", "dtype"], "string", '"momentums" is of type string'),

@@ -137,7 +137,8 @@ class LiveModel:
                     "a MultiOptimizer has no single learning rate or step count. Compile with one optimizer."
                 )
             with self.context.active():
-                successor(optimizer)  # Refused now, if at all, and not in the middle of a later edit.
+                # Refused now, if at all, and not in the middle of a later edit.
+                rates.current_rate(successor(optimizer))
                 self._cache.forget_slots(self.course.token)
                 for weight in self.revision.tags:
                     weight.slots, weight.skips_decay, weight.guessed_moments = {}, False, False

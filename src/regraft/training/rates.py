@@ -1,12 +1,14 @@
 """Reading and setting the learning rate."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import keras
 
-from regraft.errors import EditError
+from regraft.errors import EditError, cause_of, refusing
+from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.optimizer_parts import Schedule, schedule_of, set_rate, step_count
 
 
@@ -33,13 +35,24 @@ def from_the_start(optimizer: Any) -> Any:
 
 
 def current_rate(optimizer: Any) -> float:
-    # Through text, so that a float32 0.001 reads as 0.001.
-    return float(str(keras.ops.convert_to_numpy(optimizer.learning_rate)))
+    return _number_from(lambda: optimizer.learning_rate)
+
+
+def _number_from(rate: Callable[[], Any]) -> float:
+    """Keras' schedules take anything for a setting, and fail when they are called."""
+    try:
+        return float(str(keras.ops.convert_to_numpy(rate())))  # Through text, so that a float32 0.001 reads as 0.001.
+    except Exception as error:
+        if exhaustion_in(error):
+            raise
+        raise EditError(f"the learning rate's schedule gives no number. {cause_of(error)}") from error
 
 
 def change_rate(optimizer: Any, rate: Any) -> bool:
     """Returns whether traced steps are out of date."""
     if isinstance(rate, Schedule):
+        with refusing("set the learning rate"):
+            _number_from(lambda: rate(keras.ops.convert_to_tensor(0, "int")))
         start = step_count(optimizer)
         return set_rate(optimizer, Restarted(rate, start) if start else rate)
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:

@@ -14,7 +14,7 @@ from regraft.keras_bridge.frozen import Frozen
 from regraft.keras_bridge.optimizer_parts import step_count
 from regraft.keras_bridge.optimizer_settings import settings_of, with_settings
 from regraft.keras_bridge.stock import is_stock
-from regraft.training.rates import Restarted
+from regraft.training.rates import Restarted, current_rate
 from regraft.weights.slots import OptimizerState
 
 _OPTIONAL_NUMBERS = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "ema_overwrite_frequency")
@@ -48,6 +48,7 @@ def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
     state = OptimizerState(
         with_settings(bare, written, rate if callable(rate) else finite(rate), count(written, "step"))
     )
+    current_rate(state.optimizer)  # Refused now, if at all, and not in a later rewind.
     counters = {key: read_slot(each, key, tensors) for key, each in field(written, "counters", dict).items()}
     if any(each.shape for each in counters.values()):
         raise damaged("a counter is not one number")
