@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import ipywidgets
 import nbformat
 from playwright.sync_api import expect
 
@@ -22,6 +23,10 @@ NO_CHROMIUM = (
     "Chromium was not found. Put chromium or Chrome on PATH, set REGRAFT_CHROMIUM to it, "
     "or run `python -m playwright install chromium` in .venv"
 )
+
+# JupyterLab 4 has none of the models of ipywidgets 7. It says so of each widget's Layout, and draws ours without it.
+HAS_OLD_WIDGETS = ipywidgets.__version__.startswith("7.")
+OLD_LAYOUT = "Module @jupyter-widgets/base, version ^1.2.0 is not registered"
 
 # Everything that the page sends is late by this many milliseconds, as on a distant server. It brings races out.
 LAG = int(os.environ.get("REGRAFT_LAG", "0"))
@@ -129,12 +134,16 @@ class Notebook:
     def __init__(self, lab, page, name):
         self.page = page
         self.problems, self.requests = [], []
-        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("pageerror", lambda error: self.note(str(error)))
         page.on("request", lambda request: self.requests.append(request.url))
         if LAG:
             page.add_init_script(DELAY)
         page.goto(f"{lab.url}/lab/workspaces/{Path(name).stem}/tree/{name}?token={lab.token}")
         self.wait_for_kernel()
+
+    def note(self, problem):
+        if not (HAS_OLD_WIDGETS and OLD_LAYOUT in problem):
+            self.problems.append(problem)
 
     def wait_for_kernel(self):
         self.page.wait_for_function(

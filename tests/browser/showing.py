@@ -27,7 +27,7 @@ def prepared_notebook(lab, browser):
     with open_notebook(lab, browser, 2) as notebook:
         notebook.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         notebook.run(SETUP)
-        notebook.page.on("console", lambda said: said.type == "error" and notebook.problems.append(said.text))
+        notebook.page.on("console", lambda said: said.type == "error" and notebook.note(said.text))
         yield notebook
 
 

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import anywidget
-import ipywidgets
 import nbformat
 import pytest
 from hosts import (
@@ -28,7 +27,7 @@ from hosts import (
     show,
 )
 from jupyterlab._version import version_info
-from lab import View, environment_in, jupyterlab, serving, until, write_notebook
+from lab import HAS_OLD_WIDGETS, View, environment_in, jupyterlab, serving, until, write_notebook
 from playwright.sync_api import expect
 
 PACKAGES = Path(__file__).parents[2] / "js" / "node_modules"
@@ -40,9 +39,7 @@ model = keras.Sequential([keras.Input((2,)), layers.Dense(8, name="first"), body
 editor = regraft.Editor(model, (x, y))
 editor
 """
-in_a_box = pytest.mark.skipif(
-    ipywidgets.__version__.startswith("7."), reason="JupyterLab 4 cannot draw the boxes of ipywidgets 7"
-)
+in_a_box = pytest.mark.skipif(HAS_OLD_WIDGETS, reason="JupyterLab 4 cannot draw the boxes of ipywidgets 7")
 
 
 def edit_and_train(view, truth):
