@@ -22,7 +22,11 @@ export const formatLarge = (count: number) => scaled(count, 1000, ["", " k", " M
 
 export const formatBytes = (bytes: number) => scaled(bytes, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
 
-export const formatShare = (share: number) => `${Math.round(100 * share)}%`;
+/** Only all is 100%, and only none is 0%. */
+export function formatShare(share: number): string {
+  const rounded = Math.round(100 * share);
+  return `${share > 0 && share < 1 ? Math.min(99, Math.max(1, rounded)) : rounded}%`;
+}
 
 export const counted = (count: number, thing: string) => `${formatCount(count)} ${thing}${count === 1 ? "" : "s"}`;
 

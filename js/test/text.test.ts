@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { formatSetting, parseSetting } from "../src/text";
+import { formatSetting, formatShare, parseSetting } from "../src/text";
 
 test.each([
   ["64", 64],
@@ -23,4 +23,8 @@ test("Keras objects are shown by name", () => {
   expect(formatSetting({ class_name: "GlorotUniform", config: { seed: null } })).toBe("GlorotUniform");
   expect(formatSetting({ class_name: "DTypePolicy", config: { name: "float32" } })).toBe("float32");
   expect(formatSetting([null, [1, 2]])).toBe("(None, (1, 2))");
+});
+
+test("a share is not rounded to all or none", () => {
+  expect([0, 0.001, 0.426, 0.995, 1].map(formatShare)).toEqual(["0%", "1%", "43%", "99%", "100%"]);
 });

@@ -64,6 +64,26 @@ def test_search_goes_to_a_layer_and_an_edit_there_moves_nothing_above_it(noteboo
     assert notebook.value("feeds('block30_b')") == ["dropout"]
 
 
+def test_a_wire_held_at_the_edge_brings_the_rest_of_the_graph_into_view(notebook):
+    view = show(notebook, "keras.Sequential([keras.Input((8,)), *(layers.Dense(8, name=f'd{n}') for n in range(14))])")
+    view.root.scroll_into_view_if_needed()
+    pane, mouse = view.root.locator(".regraft-pane"), notebook.page.mouse
+    box = pane.bounding_box()
+    assert not (view.layer("d13").count() and inside(view.layer("d13"), pane))
+    view.root.locator('[data-port="d0"]').hover()
+    mouse.down()
+    mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] + 30, steps=4)
+    end = view.root.locator("[data-output]")
+    until(lambda: end.count() and inside(end, pane))
+    notebook.page.wait_for_timeout(300)
+    assert inside(view.layer("d12"), pane)  # It has stopped where the graph ends.
+    view.layer("d13").hover(force=True)
+    mouse.up()
+    view.button("Add them (skip connection)").click()
+    notebook.until("'add' in editor.layers")
+    assert notebook.value("[feeds('d13'), feeds('add')]") == [["add"], ["d12", "d0"]]
+
+
 def test_only_what_is_on_screen_is_drawn_and_pictured(notebook, large):
     large.button("Unfold all").click()
     expect(large.layer("block0_a").locator("canvas")).to_be_visible()

@@ -14,6 +14,7 @@ import {
   inSight,
   overlap,
   type Point,
+  pullOf,
   revealing,
   type Size,
   seenBy,
@@ -22,6 +23,8 @@ import type { Scene } from "../graph/scene";
 
 const ZOOM: [number, number] = [1e-4, 3];
 const LEAST_READABLE = 0.72;
+/** In pixels of the screen. */
+const [EDGE, MOST_PULL_A_SECOND] = [16, 900];
 
 export type CameraControls = ReturnType<typeof useCamera>["controls"];
 
@@ -92,6 +95,13 @@ export function useCamera(
       panBy({ x, y }: Point) {
         const { camera } = now.current;
         move({ ...camera, x: camera.x - x, y: camera.y - y });
+      },
+      /** Pans towards a drag that is at an edge. Returns whether it did. */
+      follow(pointer: Point, seconds: number): boolean {
+        const { camera, scene } = now.current;
+        const [{ x, y }, most] = [pullOf(pointer, seen(), scene.bounds, EDGE / camera.k), MOST_PULL_A_SECOND * seconds];
+        if (x || y) move({ ...camera, x: camera.x - x * most, y: camera.y - y * most });
+        return Boolean(x || y);
       },
       centreOn: (point: Point) => move(centredOn(point, view(), now.current.camera.k)),
       reveal(box: Box) {

@@ -1,6 +1,6 @@
 /** The three drags on the graph: a wire from a layer's port, a box around layers, and a layer from the palette. */
 
-import { type DragEvent, type MouseEvent, type PointerEvent, useRef, useState } from "react";
+import { type DragEvent, type MouseEvent, type PointerEvent, useEffect, useRef, useState } from "react";
 import { type Spot, useActions } from "../editing";
 import { type Box, boundsOf, centreOf, overlap, type Point } from "../graph/geometry";
 import { LAYER, type Placed, type Route, type Scene } from "../graph/scene";
@@ -22,17 +22,36 @@ export function spotOn({ wires }: Route): (Spot & { kind: "wire" }) | null {
   };
 }
 
+const isShort = ({ start, end }: Drag) => Math.hypot(end.x - start.x, end.y - start.y) < SHORTEST_DRAG;
+
 const cornerFor = ({ x, y }: Point) => ({ x: x - LAYER.width / 2, y: y - LAYER.height / 2 });
 
 export function useDrags(scene: Scene, camera: CameraControls) {
   const actions = useActions();
   const [drag, setDrag] = useState<Drag | null>(null);
   const dragged = useRef(false);
+  const pointer = useRef({ clientX: 0, clientY: 0 });
   const [dropOn, setDropOn] = useState<Route | undefined>();
   const solid = (box: Box) => scene.placed.filter((placed) => !placed.open && overlap(placed, box));
 
+  function endAtPointer() {
+    const end = camera.pointAt(pointer.current);
+    const under = solid({ x: end.x - 6, y: end.y - 6, width: 12, height: 12 }).at(-1);
+    setDrag((old) => old && { ...old, end, over: old.from ? under : undefined });
+  }
+
+  // Each pan moves the drag's end, and so asks for the next frame.
+  useEffect(() => {
+    if (!drag || isShort(drag)) return;
+    const asked = performance.now();
+    const frame = requestAnimationFrame(() => {
+      const seconds = Math.min(0.1, Math.max(1 / 120, (performance.now() - asked) / 1000));
+      if (camera.follow(drag.end, seconds)) endAtPointer();
+    });
+    return () => cancelAnimationFrame(frame);
+  });
+
   function finish({ start, end, from, over }: Drag) {
-    if (Math.hypot(end.x - start.x, end.y - start.y) < SHORTEST_DRAG) return;
     if (!from)
       return actions.select(solid(boundsOf([start, end])).flatMap(({ item }) => item.members.map(({ path }) => path)));
     const source = from.item.members.at(-1)?.path ?? "";
@@ -67,17 +86,12 @@ export function useDrags(scene: Scene, camera: CameraControls) {
       const start = from ? camera.pointAt({ clientX: port.x, clientY: port.y }) : point;
       setDrag({ start, end: point, from, over: undefined });
     },
-    onPointerMove(event: PointerEvent) {
-      if (!drag) return;
-      const end = camera.pointAt(event);
-      setDrag({
-        ...drag,
-        end,
-        over: drag.from ? solid({ x: end.x - 6, y: end.y - 6, width: 12, height: 12 }).at(-1) : undefined,
-      });
+    onPointerMove({ clientX, clientY }: PointerEvent) {
+      pointer.current = { clientX, clientY };
+      if (drag) endAtPointer();
     },
     onPointerUp() {
-      if (drag) finish(drag);
+      if (drag && !isShort(drag)) finish(drag);
       setDrag(null);
     },
     onClickCapture(event: MouseEvent) {

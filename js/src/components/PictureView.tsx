@@ -19,6 +19,7 @@ export function PictureView({ picture, label, pixels }: Props) {
     <canvas
       ref={canvas}
       className="regraft-picture"
+      data-thin={picture.channels === 1 && Math.max(width, height) > 4 * Math.min(width, height)}
       width={width}
       height={height}
       role="img"

@@ -96,6 +96,17 @@ export function revealing(box: Box, camera: Camera, view: Size): Camera {
   };
 }
 
+/** The way to pan while a drag is at an edge or past it, from -1 to 1 on each axis. It is 0 where the graph ends. */
+export function pullOf(pointer: Point, seen: Box, graph: Box, edge: number): Point {
+  const pull = (axis: "x" | "y", size: "width" | "height") => {
+    const [first, last] = [seen[axis] + edge, seen[axis] + seen[size] - edge];
+    const past = pointer[axis] - Math.min(last, Math.max(first, pointer[axis]));
+    const hasMore = past < 0 ? graph[axis] < first : graph[axis] + graph[size] > last;
+    return hasMore ? Math.min(1, Math.max(-1, past / (3 * edge))) : 0;
+  };
+  return { x: pull("x", "width"), y: pull("y", "height") };
+}
+
 /** Moves across the flow just enough that no branch is cut off, if the graph nearly fits. */
 export function inSight(graph: Box, camera: Camera, view: Size, direction: Direction): Camera {
   const [axis, size] = direction === "down" ? (["x", "width"] as const) : (["y", "height"] as const);
