@@ -41,6 +41,14 @@ def test_what_no_config_can_hold_is_refused(editor, settings, cause):
     assert editor.config == start
 
 
+def test_an_input_has_one_output_in_a_nested_model_too():
+    inner = keras.Model(start := keras.Input((3,), name="start"), layers.Dense(2)(start))
+    config = Editor(keras.Sequential([keras.Input((3,)), inner])).config
+    config["config"]["layers"][1]["config"]["input_layers"] = ["start", 0, 257]
+    with pytest.raises(EditError, match='output 257 of the input "start", which has only output 0'):
+        Editor(config)
+
+
 def test_a_config_opens_within_the_limits_of_a_file(editor, monkeypatch):
     with pytest.raises(EditError, match=r'"centre" \(Normalization\) would fill more than'):
         Editor(changed(editor, 0, batch_shape=[None, 10**12]))

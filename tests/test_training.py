@@ -122,6 +122,8 @@ def test_the_model_can_be_compiled_and_fitted_directly(editor, few):
         (lambda editor: editor.compile(optimiser="sgd"), "optimiser"),
         (lambda editor: editor.compile(loss={"oot": LOSS}), 'Did you mean "out"'),
         (lambda editor: editor.compile(loss=[LOSS, LOSS]), "2 entries"),
+        (lambda editor: editor.compile(loss=keras.activations.relu), "relu is not a loss"),
+        (lambda editor: editor.compile(metrics=[keras.initializers.Ones()]), "Ones is not a metric"),
         (lambda editor: editor.compile(loss_weights="x"), "numbers"),
         (lambda editor: editor.fit(class_weight=[1, 2]), "dict"),
         (lambda editor: editor.predict(None), "None"),

@@ -205,6 +205,8 @@ def _resolve(ref: Ref, nodes: Mapping[str, Node], previous: Graph | None) -> Ref
         ref = main_input(previous, ref.source)
     if ref.call >= len(nodes[ref.layer].calls):
         raise EditError(f'the config uses call {ref.call} of "{ref.layer}", which is not called that often.')
+    if ref.output and nodes[ref.layer].is_input:
+        raise EditError(f'the config uses output {ref.output} of the input "{ref.layer}", which has only output 0.')
     return ref
 
 

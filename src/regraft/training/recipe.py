@@ -16,6 +16,7 @@ from regraft.data.sources import Batch, Keys, Source
 from regraft.errors import EditError, cause_of, quoted, suggest
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
+from regraft.keras_bridge.optimizer_parts import Schedule
 from regraft.training.inference import infer, last_activation
 
 _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
@@ -29,10 +30,10 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
         if "optimizer" in given:
             given["optimizer"] = keras.optimizers.get(given["optimizer"])
         for loss in keras.tree.flatten(given.get("loss")):
-            keras.losses.get(loss)
+            _check_kind(keras.losses.get(loss), "loss")
         for metric in keras.tree.flatten([given.get("metrics"), given.get("weighted_metrics")]):
             if metric not in ("accuracy", "acc"):
-                keras.metrics.get(metric)
+                _check_kind(keras.metrics.get(metric), "metric")
     except (TypeError, ValueError) as error:
         raise EditError(cause_of(error)) from error
     for key in ("metrics", "weighted_metrics"):
@@ -41,6 +42,15 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
     if any(not isinstance(weight, Real | None) for weight in keras.tree.flatten(given.get("loss_weights"))):
         raise EditError(f"loss_weights must be numbers, not {given['loss_weights']!r}.")
     return given
+
+
+def _check_kind(thing: Any, kind: str) -> None:
+    """Keras takes anything that can be called."""
+    others = keras.Initializer, keras.Regularizer, keras.constraints.Constraint, Schedule
+    is_activation = callable(thing) and any(thing is each for each in vars(keras.activations).values())
+    if is_activation or isinstance(thing, others):
+        name = getattr(thing, "__name__", type(thing).__name__)
+        raise ValueError(f"{name} is not a {kind}. A {kind} takes the labels and the model's outputs.")
 
 
 @dataclass(frozen=True)
