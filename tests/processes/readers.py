@@ -11,7 +11,6 @@ import sys
 import traceback
 import warnings
 import zipfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -142,6 +141,18 @@ def use(editor):
     return outputs_of(editor)
 
 
+def train(editor):
+    """A sound file may hold a model that fails on data. `fit` then gives Keras' error, and `evaluate` must say why."""
+    editor.data = data_for(editor)
+    try:
+        editor.fit(verbose=0)
+    except FloatingPointError:
+        pass  # A weight or a rate may be any number.
+    except Exception:
+        editor.evaluate(editor.data)
+        raise
+
+
 def mutated_file(data, draw):
     return (mutations.mutated_bytes if draw.random() < 0.1 else mutations.mutated_json)(data, draw)
 
@@ -202,9 +213,7 @@ def workspace(make, draw, folder):
         editor.rewind(editor.checkpoints[0])
         use(editor)
     if all(part is not None for part in data_for(editor)):
-        editor.data = data_for(editor)
-        with suppress(FloatingPointError):  # A weight or a rate may be any number.
-            editor.fit(verbose=0)
+        train(editor)
 
 
 def tfjs(make, draw, folder):
