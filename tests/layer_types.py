@@ -34,7 +34,8 @@ def _layer(kind):
         "AlphaDropout Dropout GaussianDropout SpatialDropout": {"rate": 0.5},
         "AveragePooling MaxPooling": {"pool_size": 2},
         "Bidirectional": {"layer": layers.LSTM(WIDTH // 2, **sequences)},
-        "CenterCrop RandomCrop Resizing": {"height": 2, "width": 2},
+        "CenterCrop Resizing": {"height": 2, "width": 2},
+        "RandomCrop": {"height": 3, "width": 3},  # The input's size, since Keras 3.16 crops only in training.
         "Cropping": {"cropping": 1},
         "Conv ConvTranspose SeparableConv": {"filters": WIDTH, **_SAME},
         "ConvLSTM": {"filters": WIDTH, **_SAME, **sequences},
