@@ -143,8 +143,10 @@ def test_the_memory_that_close_gives_back_serves_the_next_editor(kernel):
 
 def test_two_editors_that_train_at_once_get_the_weights_that_each_would_get_alone(kernel):
     kernel.run(
+        # On PyTorch a Dropout with no seed draws from one generator for all threads.
+        "middle = lambda: [keras.layers.Dropout(0.3, seed=5 if keras.backend.backend() == 'torch' else None)]\n"
         "def pair():\n"
-        "    return [new_editor(seed, lambda: [keras.layers.Dropout(0.3)], eagerly=False) for seed in (1, 2)]\n"
+        "    return [new_editor(seed, middle, eagerly=False) for seed in (1, 2)]\n"
         "alone, together, meeting = pair(), pair(), threading.Barrier(2, timeout=100)\n"
         "for each in alone: each.fit(epochs=10, verbose=0)\n"
         "for each in together: display(each)\n"
