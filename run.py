@@ -10,6 +10,7 @@ python run.py docs                        builds the manual into site/
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -74,7 +75,9 @@ def install(extra: str) -> None:
         venv.create(VENV, with_pip=True)
     print(f"Installing into {VENV.name}. The first time takes a few minutes.", flush=True)
     wants = [".[test]", *lower_bounds()] if extra == "oldest" else [f".[{extra}]"]
-    run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", *wants])
+    uv = shutil.which("uv", path=PROGRAMS)  # CI puts it there.
+    installer = [uv, "pip", "install", "--python", PYTHON] if uv else [PYTHON, "-m", "pip", "install"]
+    run([*installer, "--quiet", "--editable", *wants])
     stamp.write_text(wanted, encoding="ascii")
 
 

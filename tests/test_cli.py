@@ -77,6 +77,7 @@ def test_an_error_is_one_line_and_a_status(arguments, message, model, capsys):
     assert [each.name for each in Path().iterdir()] == ["m.keras"]
 
 
+@pytest.mark.thorough
 def test_open_refuses_a_bad_file_before_it_writes_or_starts_anything(monkeypatch, capfd):
     monkeypatch.setattr(lab, "is_installed", lambda: True)
     Path("empty.keras").touch()

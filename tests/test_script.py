@@ -63,7 +63,6 @@ def step(editor, batches, epochs=3):
             time.sleep(0.002)
 
 
-@pytest.mark.core
 def test_it_reads_as_a_person_would_write_it(opened):
     editor = opened()
     editor.insert(layers.Dense(32, activation="relu", name="dense"), after="hidden_1")

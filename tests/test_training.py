@@ -23,8 +23,9 @@ def assert_close(model, other):
         np.testing.assert_allclose(one, two, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
-@pytest.mark.core
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.core] * (kind in ("adam", "scaled"))) for kind in OPTIMIZERS]
+)
 def test_training_across_an_edit_equals_keras_with_no_edit(kind, few):
     stock = mlp(optimizer=OPTIMIZERS[kind]())
     editor = Editor(stock, few, few)

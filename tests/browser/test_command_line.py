@@ -43,6 +43,7 @@ def running(folder, browser, *arguments):
         server.wait(60)
 
 
+@pytest.mark.thorough
 def test_open_shows_the_graph_with_no_click_and_a_reload_keeps_the_edits(browser, tmp_path):
     mlp().save(tmp_path / "my model.keras")
     with running(tmp_path, browser, "open", "my model.keras") as notebook:

@@ -137,6 +137,7 @@ def test_in_a_hidden_tab_it_catches_up_when_shown(notebook):
 
 
 @pytest.mark.skipif(version_info < (4, 4), reason="subshells came with JupyterLab 4.4")
+@pytest.mark.thorough
 def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_path):
     with jupyterlab(tmp_path, subshells="perCommTarget") as lab, new_page(browser) as page:
         notebook = opened(page, lab, "lab/tree")

@@ -131,6 +131,7 @@ def test_the_wheel_scrolls_the_notebook_and_zooms_only_with_ctrl(notebook, view)
     until(lambda: camera(view) != before)
 
 
+@pytest.mark.thorough
 def test_nothing_sticks_out_at_600_pixels(notebook, view):
     view.root.evaluate("root => root.parentElement.style.maxWidth = '600px'")
     view.train(1, total=1)
