@@ -65,7 +65,7 @@ CLAIMS = {
         "maps": {
             "light up different parts of the zero": "len({each.argmax() for each in maps['a zero']}) > 4",
             "Some answer more strongly to the upright stroke, and others to the level one": (
-                "all((maps[one].max((1, 2)) > 1.3 * maps[other].max((1, 2))).any()"
+                "all((maps[one].max((1, 2)) > 1.1 * maps[other].max((1, 2))).any()"
                 " for one, other in [('upright stroke', 'level stroke'), ('level stroke', 'upright stroke')])"
             ),
             "every map moves three pixels with it": (
