@@ -62,7 +62,7 @@ def lower_bounds() -> list[str]:
     needs = [*project["dependencies"], *project["optional-dependencies"]["demo"]]
     if unbounded := [each for each in needs if ">=" not in each]:
         sys.exit(f"pyproject.toml gives no lower bound for {', '.join(unbounded)}.")
-    return [each.replace(">=", "==") for each in needs]
+    return [each.partition(",")[0].replace(">=", "==") for each in needs]
 
 
 def install(extra: str) -> None:

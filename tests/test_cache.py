@@ -8,7 +8,6 @@ from keras import layers
 from models import cnn, keras_config, mlp, moments, same, steps, values
 
 from regraft import EditError, Editor
-from regraft.keras_bridge import verdict
 from regraft.training import live
 
 HIDDEN = (16 * 16 + 16) * 4
@@ -44,10 +43,9 @@ def test_no_weight_goes_through_numpy(monkeypatch, few):
         monkeypatch.setattr(keras.Variable, name, forbid(getattr(keras.Variable, name)))
     with pytest.raises(AssertionError):
         model.get_weights()
-    monkeypatch.setattr(verdict, "_distrusted", None)  # The first editor of a process also tries Keras out.
     editor = Editor(model)
     editor.update("hidden_2", units=4)
-    assert editor.optimizer.built and verdict.shares()
+    assert editor.optimizer.built
     editor.undo()
     assert editor.model.count_params() == TOTAL // 4
 

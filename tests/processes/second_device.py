@@ -21,7 +21,6 @@ from keras import layers
 import regraft
 from regraft import Editor
 from regraft.insight.lens import Lens
-from regraft.keras_bridge.verdict import shares
 
 ON_JAX = keras.backend.backend() == "jax"
 if ON_JAX:
@@ -35,7 +34,6 @@ else:
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 
-assert shares()  # The one trial of Keras is made on the host, which here is the first device.
 
 X = np.random.default_rng(0).normal(size=(16, 6)).astype("float32")
 Y = X[:, :3].argmax(axis=1)

@@ -6,10 +6,8 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.devices import brought_here
 from regraft.keras_bridge.parts import layers_within
-from regraft.keras_bridge.variables import read, variables_of
-from regraft.keras_bridge.verdict import shares
+from regraft.keras_bridge.variables import variables_of
 
 SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
@@ -32,7 +30,7 @@ def take_settings(variable: Any, placeholder: Any, path: str) -> Any:
 
 def bookmark_settings(variables: Iterable[Any]) -> Callable[[], None]:
     """A function that gives the variables back the settings and paths that they have now."""
-    names = (*SETTINGS, "_path") if shares() else SETTINGS
+    names = (*SETTINGS, "_path")
     saved = [(each, [getattr(each, name) for name in names]) for each in variables]
 
     def restore() -> None:
@@ -70,15 +68,6 @@ def adopt(layer: Any, variables: Mapping[str, Any], path: str) -> None:
             part._track_variables()
         if isinstance(part, keras.layers.Normalization):
             part.finalize_state()  # It computes with a copy of its weights.
-
-
-def copy_into(layer: Any, variables: Mapping[str, Any]) -> None:
-    """Gives the variables that the layer was built with the values of `variables`."""
-    for name, own in variables_of(layer).items():
-        own.assign(brought_here(read(variables[name])))
-    for part in layers_within(layer):
-        if isinstance(part, keras.layers.Normalization):
-            part.finalize_state()
 
 
 def _swap_attributes(holder: Any, swaps: Mapping[int, Any]) -> None:

@@ -9,10 +9,8 @@ import keras
 import numpy as np
 
 from regraft.keras_bridge.devices import beside
-from regraft.keras_bridge.privates import Use
 from regraft.keras_bridge.tf_function import is_tracing
 from regraft.keras_bridge.variables import put, read
-from regraft.keras_bridge.verdict import trusts
 
 Blend = Callable[[Sequence[Any], Sequence[Any], Any], None]
 """Takes sources (variables or their values), targets and `tau`."""
@@ -90,7 +88,7 @@ class _TensorFlowBlend:
 
 def _call(traced: Any, inputs: list[Any]) -> Any:
     """The public call spends longer on each argument than its assignment takes."""
-    return traced._call_flat(inputs, []) if trusts(Use.TENSORFLOW) else traced(*inputs)
+    return traced._call_flat(inputs, [])
 
 
 @functools.lru_cache(maxsize=16)

@@ -6,17 +6,15 @@ from typing import Any
 from regraft.errors import EditError, cause_of
 from regraft.graph.shapes import CheckedGraph, LayerFacts
 from regraft.graph.structure import Node
-from regraft.keras_bridge.adoption import adopt, copy_into
+from regraft.keras_bridge.adoption import adopt
 from regraft.keras_bridge.assembly import assemble
-from regraft.keras_bridge.check import build_alone, build_sublayers
+from regraft.keras_bridge.check import build_alone
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables
 from regraft.keras_bridge.hollow import Hollow, hollow
 from regraft.keras_bridge.instantiate import instantiate, settle
-from regraft.keras_bridge.privates import Use
 from regraft.keras_bridge.shells import in_no_scope
 from regraft.keras_bridge.stamps import Mould, mould_of
 from regraft.keras_bridge.variables import variables_of
-from regraft.keras_bridge.verdict import shares, trusts
 
 
 def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dict[str, Any]:
@@ -24,7 +22,7 @@ def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dic
     mould = facts.spare.mould if facts.spare and can_cut_short() else None
     undrawn, made = mould.undrawn() if mould else None, Hollow()
     if undrawn is None:
-        layer, _, made, _ = build_alone(node, facts.first_call, allocating=not shares())
+        layer, _, made, _ = build_alone(node, facts.first_call, allocating=False)
         undrawn = variables_of(layer)
     variables = {path: variable for path, variable in undrawn.items() if path in paths}
     for path, variable in variables.items():
@@ -43,11 +41,8 @@ def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[str, Any],
         return mould.stamp(variables, path)
     if node.is_operation:
         return instantiate(node)
-    layer, _, made, _ = build_alone(node, facts.first_call, allocating=not shares())
-    if shares():
-        adopt(layer, variables, path)
-    else:
-        copy_into(layer, variables)
+    layer, _, made, _ = build_alone(node, facts.first_call, allocating=False)
+    adopt(layer, variables, path)
     made.fill_rest()
     return layer
 
@@ -57,12 +52,12 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, L
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
-    return model_of(checked, variables, can_cut_short()) if shares() else _model_of_copies(checked, variables)
+    return model_of(checked, variables, can_cut_short())
 
 
 def can_cut_short() -> bool:
     """Whether layers, calls and models may be copied, and not made by Keras."""
-    return trusts(Use.SHORT_CUTS)
+    return True
 
 
 def _mould_for(node: Node, facts: LayerFacts) -> Mould | None:
@@ -100,24 +95,4 @@ def model_of(checked: CheckedGraph, variables: LiveVariables, quick: bool) -> tu
         adopt(layers[node.identity], own, path)
     for each in (*early, made):
         each.fill_rest()  # Such as a metric that a layer keeps.
-    return model, layers
-
-
-def _model_of_copies(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
-    """A layer that is also in a nested model is one object, as it was in the user's: nothing else can tie weights."""
-    nodes = [node for _, node in checked.graph.walk() if not node.inner]
-    given = {
-        node.identity: {name: variables[node.identity, name] for name in checked.variables_of(node)} for node in nodes
-    }
-    layers, made = {}, dict[object, Any]()
-    for node in nodes:
-        own = given[node.identity]
-        key = (node.name, repr(node.spec), *map(id, own.values())) if own else node.identity
-        layers[node.identity] = made[key] = made[key] if key in made else instantiate(node)
-    model = assemble(checked, checked.graph, layers, None)
-    for node in nodes:
-        if checked.facts[node.identity].builds_alone:
-            build_sublayers(layers[node.identity], checked.facts[node.identity].first_call)
-        settle(layers[node.identity], node)
-        copy_into(layers[node.identity], given[node.identity])
     return model, layers

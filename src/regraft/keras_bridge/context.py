@@ -15,7 +15,6 @@ from regraft.graph.names import looks_automatic
 from regraft.keras_bridge.placement import Placement
 from regraft.keras_bridge.privates import global_state
 from regraft.keras_bridge.symbols import operation_of
-from regraft.keras_bridge.verdict import shares
 from regraft.keras_bridge.workers import has_several_workers
 
 _drawing = threading.RLock()  # Python's generator is one for all threads.
@@ -122,8 +121,6 @@ class Context:
             layer = operation_of(layer)
         if not looks_automatic(layer.name, type(layer).__name__):
             return False
-        if not shares():
-            return True
         stem, _, number = layer.name.rpartition("_")
         stem, index = (stem, int(number)) if number.isdigit() else (layer.name, 0)
         count, at_opening = _name_counts().get(stem, 0), self._name_counts.get(stem, 0)
@@ -147,16 +144,12 @@ def drawing_aside() -> Iterator[None]:
 
 
 def scoped_objects() -> Mapping[str, Any]:
-    if shares():
-        return global_state.get_global_attribute("custom_objects_scope_dict") or {}
-    with keras.saving.custom_object_scope({}) as scope:
-        return getattr(scope, "backup", {})
+    return global_state.get_global_attribute("custom_objects_scope_dict") or {}
 
 
 def _name_counts() -> Mapping[str, int]:
-    return (shares() and global_state.get_global_attribute("object_name_uids")) or {}
+    return (global_state.get_global_attribute("object_name_uids")) or {}
 
 
 def _set_name_counts(counts: Mapping[str, int] | None) -> None:
-    if shares():
-        global_state.set_global_attribute("object_name_uids", counts)
+    global_state.set_global_attribute("object_name_uids", counts)

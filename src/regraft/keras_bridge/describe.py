@@ -17,11 +17,10 @@ from regraft.graph.read import HEADER_KEYS, is_model, read_config
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Call, Graph, Json, Node
 from regraft.keras_bridge.parts import layers_within
-from regraft.keras_bridge.privates import Use, make_node_key
+from regraft.keras_bridge.privates import make_node_key
 from regraft.keras_bridge.stock import find_stock, is_model_part, is_stock, public_name
 from regraft.keras_bridge.symbols import mask_of, operation_of
 from regraft.keras_bridge.variables import trainable_flags, variables_of
-from regraft.keras_bridge.verdict import shares, trusts
 
 LiveVariables = dict[tuple[int, str], Any]
 """Variables by node identity and path within the layer."""
@@ -160,8 +159,6 @@ def _attach(graph: Graph, model: Any, layers: LiveLayers) -> Graph:
 def _with_given_masks(node: Node, layer: Any, model: Any) -> Node:
     """Older Keras writes the mask that a tensor carries into the call, where it would not follow an edit."""
     if not any(key.endswith("mask") for call in node.calls for key in call.kwargs):
-        return node
-    if not (shares() and trusts(Use.ROUTINES)):
         return node
     made = [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
     calls = []

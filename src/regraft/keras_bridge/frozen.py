@@ -11,7 +11,6 @@ import numpy as np
 
 from regraft.keras_bridge.devices import beside, brought_here
 from regraft.keras_bridge.variables import autocasts, nbytes, read
-from regraft.keras_bridge.verdict import shares
 
 
 @dataclass(eq=False)
@@ -76,7 +75,7 @@ def traits_of(variable: Any) -> dict[str, Any]:
     flags = [variable.trainable, getattr(variable, "_regraft_can_train", False)]
     return {
         "name": variable.name,
-        "trainable": any(flags) or (shares() and getattr(variable._value, "trainable", False)),
+        "trainable": any(flags) or (getattr(variable._value, "trainable", False)),
         "autocast": autocasts(variable),
         "aggregation": variable.aggregation,
     }

@@ -7,8 +7,7 @@ from typing import Any
 import keras
 
 from regraft.keras_bridge.fetching import tensor_of
-from regraft.keras_bridge.privates import Use, get_loss
-from regraft.keras_bridge.verdict import trusts
+from regraft.keras_bridge.privates import get_loss
 
 LossAndRest = Callable[[dict[int, Any]], tuple[Any, list[Any]]]
 
@@ -45,26 +44,5 @@ def squared_gradients(function: LossAndRest, variables: Sequence[Any]) -> tuple[
 
 def loss_value(loss: Any, labels: Any, output: Any, sample_weight: Any) -> Any:
     """`loss` is in any form that `compile` takes for one output."""
-    made = get_loss(loss, labels, output) if trusts(Use.ROUTINES) else _loss_object(loss, labels, output)
+    made = get_loss(loss, labels, output)
     return made(labels, output, sample_weight)
-
-
-def _loss_object(loss: Any, labels: Any, output: Any) -> Any:
-    if str(loss).lower() in ("crossentropy", "ce"):
-        is_sparse = len(labels.shape) < len(output.shape) or labels.shape[-1] == 1
-        kind = "binary" if output.shape[-1] == 1 else "sparse_categorical" if is_sparse else "categorical"
-        loss = f"{kind}_crossentropy"
-    found = keras.losses.get(loss)
-    return found if isinstance(found, keras.Loss) else _FunctionLoss(found)
-
-
-class _FunctionLoss(keras.Loss):
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        super().__init__(name="loss")
-        self._function = function
-
-    def call(self, labels: Any, output: Any) -> Any:
-        """As in Keras, one label for each row goes with an output of one column."""
-        if len(labels.shape) == len(output.shape) - 1 and output.shape[-1] == 1:
-            labels = keras.ops.expand_dims(labels, -1)
-        return self._function(labels, output)

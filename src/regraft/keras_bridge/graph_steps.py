@@ -10,9 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.privates import Use
-from regraft.keras_bridge.verdict import trusts
-
 _MOST_SHAPES = 64
 
 
@@ -37,7 +34,7 @@ class GraphStep:
 
     def _spec(self, part: Any) -> Hashable:
         if isinstance(part, self._tf.Tensor):
-            return part.dtype, part._shape_tuple() if trusts(Use.TENSORFLOW) else tuple(part.shape)
+            return part.dtype, part._shape_tuple()
         return None if part is None else self._tf.type_spec_from_value(part)
 
     def _of_any_rows(self, part: Any) -> Any:

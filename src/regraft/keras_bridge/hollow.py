@@ -6,11 +6,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from regraft.keras_bridge.aside import aside
-from regraft.keras_bridge.context import custom_objects, scoped_objects
 from regraft.keras_bridge.privates import global_state
 from regraft.keras_bridge.variables import has_value
-from regraft.keras_bridge.verdict import shares
 
 T = TypeVar("T")
 _WAITING, _GENERATOR = "uninitialized_variables", "global_seed_generator"
@@ -42,11 +39,7 @@ class Hollow:
 
 @contextmanager
 def hollow() -> Iterator[Hollow]:
-    """Unless variables can be shared, this does nothing, and those that are made in here have values."""
     made = Hollow()
-    if not shares():
-        yield made
-        return
     # Keras makes its generator on first use. One that is made in here has no value, so it must not stay.
     generator = global_state.get_global_attribute(_GENERATOR)
     # Keras lists these variables per thread, and the next stateless scope would allocate them all.
@@ -64,25 +57,9 @@ def hollow() -> Iterator[Hollow]:
 def make_hollow(make: Callable[[], T]) -> tuple[T, Hollow, bool]:
     """Runs `make` without allocating or, if it creates variables from values, with. The flag says it allocated."""
     try:
-        if not shares():
-            return *_made_aside(make), False
         with hollow() as made:
             return make(), made, False
     except Exception as error:
         if "stateless scope" not in str(error):
             raise
     return make(), Hollow(), True
-
-
-def _made_aside(make: Callable[[], T]) -> tuple[T, Hollow]:
-    """Keras' list of the variables that wait for a value ends with the thread. They can never be filled."""
-    policy, objects, made = keras.config.dtype_policy(), scoped_objects(), Hollow()
-
-    def run() -> T:
-        keras.config.set_dtype_policy(policy)
-        with custom_objects(objects), keras.StatelessScope(initialize_variables=False):
-            return make()
-
-    result = aside(run)
-    made.variables = result.variables if isinstance(result, keras.Layer) else []
-    return result, made

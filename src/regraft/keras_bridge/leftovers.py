@@ -10,8 +10,7 @@ import sys
 import keras
 
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.privates import EAGER_CONTEXT, Use
-from regraft.keras_bridge.verdict import trusts
+from regraft.keras_bridge.privates import EAGER_CONTEXT
 
 # A sweep takes about 300 ms, and each traced function in the process takes longer over its next call.
 _BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
@@ -33,5 +32,5 @@ def sweep() -> None:
     global _edits
     _edits = 0
     gc.collect()
-    if keras.backend.backend() == "tensorflow" and trusts(Use.TENSORFLOW):
+    if keras.backend.backend() == "tensorflow":
         sys.modules[EAGER_CONTEXT].context().clear_kernel_cache()

@@ -1,33 +1,16 @@
-"""What an optimizer holds. Where Keras' private names cannot be trusted, each part is known by what it is."""
+"""What an optimizer holds."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from regraft.keras_bridge.fetching import tensor_of
-from regraft.keras_bridge.stock import is_stock
-from regraft.keras_bridge.verdict import shares
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 # A slot's key is the private name of its list in Keras 3.16, and stays that in every workspace.
 STEPS, AVERAGE = "_iterations", "_model_variables_moving_average"
-_KEYS = {
-    "gradient_accumulator": "_accumulated_gradients",
-    "accumulated_delta_var": "_accumulated_delta_vars",
-    "accumulated_grad": "_accumulated_grads",
-    "accumulator": "_accumulators",
-    "average": AVERAGE,
-    "average_gradient": "_average_gradients",
-    "linear": "_linears",
-    "momentum": "_momentums",
-    "norm": "_u",
-    "velocity": "_velocities",
-    "velocity_hat": "_velocity_hats",
-}
-"""By the end of a slot's public name."""
 
 
 def core(optimizer: Any) -> Any:
@@ -37,19 +20,12 @@ def core(optimizer: Any) -> Any:
 
 def counter_of(optimizer: Any) -> Any:
     """The variable that counts its steps."""
-    return core(optimizer)._iterations if shares() else core(optimizer).variables[0]
+    return core(optimizer)._iterations
 
 
 def rate_of(optimizer: Any) -> Any:
     """A variable, a schedule or a function."""
-    inner = core(optimizer)
-    if shares():
-        return inner._learning_rate
-    held = [value for name, value in vars(inner).items() if name.startswith("_") and callable(value)]
-    schedule = next((each for each in held if isinstance(each, Schedule)), None)
-    if schedule is None and isinstance(rate := inner.learning_rate, keras.Variable):
-        return rate
-    return schedule or held[0]
+    return core(optimizer)._learning_rate
 
 
 def without_rate(optimizer: Any) -> Any:
@@ -70,18 +46,14 @@ def give_rate_variable(optimizer: Any, variable: Any) -> None:
 
 def weights_of(part: Any) -> list[Any]:
     """Those that it was built for."""
-    if shares():
-        return list(part._trainable_variables)
-    own = set(map(id, part.variables))
-    lists = (value for value in vars(part).values() if isinstance(value, list | tuple) and value)
-    return next((list(each) for each in lists if isinstance(each[0], keras.Variable) and id(each[0]) not in own), [])
+    return list(part._trainable_variables)
 
 
 def state_of(optimizer: Any) -> Iterator[tuple[Any | None, str, Any]]:
     """Each variable of an optimizer: the weight that it belongs to (None for a counter), its key, and itself."""
     parts = {"": core(optimizer)} | ({"scaling.": optimizer} if core(optimizer) is not optimizer else {})
     for prefix, part in parts.items():
-        for weight, key, variable in _state_by_name(part) if shares() else _state_by_kind(part):
+        for weight, key, variable in _state_by_name(part):
             yield weight, prefix + key, variable
 
 
@@ -99,39 +71,6 @@ def _state_by_name(part: Any) -> Iterator[tuple[Any | None, str, Any]]:
             yield from _paired(weights, name, value)
 
 
-def _state_by_kind(part: Any) -> Iterator[tuple[Any | None, str, Any]]:
-    weights, own = weights_of(part), set(map(id, part.variables))
-    is_inner, factors = core(part) is part, iter(("_r", "_c"))
-    for name, value in list(vars(part).items()):
-        if isinstance(value, keras.Variable):
-            if value.name == "iteration":
-                yield None, STEPS, value
-            elif is_inner and value is not rate_of(part):
-                yield None, "_u_product" if type(part).__name__ == "Nadam" else name, value
-            elif not name.startswith("_"):
-                yield None, name, value
-            continue
-        items = [value.get(weight.path) for weight in weights] if isinstance(value, Mapping) else value
-        found = [entry for entry in _paired(weights, name, items) if id(entry[2]) in own]
-        if found and found[0][2].name != "iteration":
-            key = _key_of(part, name, found[0][2], factors) if name.startswith("_") else name
-            yield from ((weight, key, slot) for weight, _, slot in found)
-
-
-def _key_of(part: Any, name: str, slot: Any, factors: Iterator[str]) -> str:
-    key = next((key for end, key in _KEYS.items() if slot.name.endswith(f"_{end}")), None)
-    match next(base.__name__ for base in type(part).__mro__ if is_stock(base)), key:
-        case "Optimizer", _ if key not in (AVERAGE, "_accumulated_gradients"):
-            return name  # The user's own, which Keras cannot have renamed.
-        case "Adafactor", None:
-            return next(factors, name)
-        case "Adafactor", "_velocities":
-            return "_v"
-        case "Adamax", "_momentums":
-            return "_m"
-    return key or name
-
-
 def _paired(weights: Sequence[Any], key: str, slots: Any) -> Iterator[tuple[Any, str, Any]]:
     if isinstance(slots, list | tuple) and len(slots) == len(weights):
         pairs = zip(weights, slots, strict=True)
@@ -140,26 +79,19 @@ def _paired(weights: Sequence[Any], key: str, slots: Any) -> Iterator[tuple[Any,
 
 def no_decay_pattern(optimizer: Any) -> str | None:
     """For the names of the weights that are excluded from weight decay."""
-    attributes = vars(core(optimizer))
-    held = [attributes.get("_exclude_from_weight_decay_pattern")] if shares() else attributes.values()
-    return next((str(each.pattern) for each in held if isinstance(each, re.Pattern)), None)
+    pattern = getattr(core(optimizer), "_exclude_from_weight_decay_pattern", None)
+    return None if pattern is None else str(pattern.pattern)
 
 
 def no_decay_keys(optimizer: Any) -> set[Any]:
     """Keras' keys for the weights that are excluded from weight decay one by one."""
-    attributes = vars(core(optimizer))
-    held = [attributes.get("_exclude_from_weight_decay")] if shares() else attributes.values()
-    return {key for each in held if isinstance(each, set) for key in each}
+    return set(getattr(core(optimizer), "_exclude_from_weight_decay", ()))
 
 
 def skips_weight_decay(optimizer: Any, weight: Any) -> bool:
     if not (excluded := no_decay_keys(optimizer)):
         return False
-    if shares():
-        return core(optimizer)._var_key(weight) in excluded
-    asked = keras.optimizers.SGD(name="asked")
-    asked.exclude_from_weight_decay([weight])
-    return not excluded.isdisjoint(no_decay_keys(asked))
+    return core(optimizer)._var_key(weight) in excluded
 
 
 def step_count(optimizer: Any) -> int:

@@ -9,7 +9,6 @@ import keras
 
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.adoption import alias
-from regraft.keras_bridge.devices import brought_here
 from regraft.keras_bridge.hollow import Hollow, hollow
 from regraft.keras_bridge.optimizer_parts import (
     AVERAGE,
@@ -26,7 +25,6 @@ from regraft.keras_bridge.optimizer_parts import (
 from regraft.keras_bridge.placement import is_in_place
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import copy_of, read
-from regraft.keras_bridge.verdict import shares
 
 _BUILDS_HOLLOW: dict[object, bool] = {}
 
@@ -52,7 +50,7 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     inner, rate = core(optimizer), rate_of(optimizer)
     constant = isinstance(rate, keras.Variable)
     # Making two variables only to replace them would be half of the cost, and this runs in every edit.
-    borrows = share and shares() and is_stock(type(inner))
+    borrows = share and is_stock(type(inner))
     first_rate = rate if not constant else float if borrows else 0.0  # Keras makes no variable for a function.
     try:
         with _lending(counter_of(inner)) if borrows else nullcontext():
@@ -69,7 +67,7 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
         alias(placeholder, rate)
         fresh._learning_rate = placeholder
     for part_of in (counter_of, rate_of) if constant else (counter_of,):
-        _hand_over(part_of(fresh), part_of(inner) if share or not shares() else copy_of(part_of(inner)))
+        alias(part_of(fresh), part_of(inner) if share else copy_of(part_of(inner)))
     if from_step_zero:
         counter_of(fresh).assign(0)
     if pattern := no_decay_pattern(inner):
@@ -77,13 +75,6 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     if inner is optimizer:
         return fresh
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
-
-
-def _hand_over(new: Any, old: Any) -> None:
-    if shares():
-        alias(new, old)
-    else:
-        new.assign(brought_here(read(old)))
 
 
 def _lending(counter: Any) -> AbstractContextManager[Any]:
@@ -100,8 +91,6 @@ def _lending(counter: Any) -> AbstractContextManager[Any]:
 
 def moved_here(optimizer: Any) -> Any:
     """An unbuilt optimizer, with its step count and rate on the device or under the strategy that is in scope."""
-    if not shares():
-        return optimizer if is_in_place(counter_of(optimizer)) else successor(optimizer)
     for part in {id(each): each for each in (optimizer, core(optimizer))}.values():
         for variable in part._variables:
             if not is_in_place(variable):
@@ -131,7 +120,7 @@ def build_optimizer(
         pattern, already = no_decay_pattern(inner), [each for each in weights if skips_weight_decay(inner, each)]
         inner.exclude_from_weight_decay([*no_decay, *already], [pattern] if pattern else None)
     made = Hollow()
-    if shares() and _builds_hollow(optimizer, weights):
+    if _builds_hollow(optimizer, weights):
         with hollow() as made, _moments_handed_over(inner, earlier):
             optimizer.build(list(weights))
     else:
@@ -140,7 +129,7 @@ def build_optimizer(
     for weight, key, variable in state_of(optimizer):
         kept = earlier(weight, key)
         if kept is not None and tuple(kept.shape) == tuple(variable.shape):
-            _hand_over(variable, kept)
+            alias(variable, kept)
         elif key == AVERAGE:
             made.fill(variable)
             variable.assign(read(weight))  # An average that began at zero would later be written over the weight.

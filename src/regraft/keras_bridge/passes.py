@@ -18,9 +18,7 @@ from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.privates import seed_generator
 from regraft.keras_bridge.randomness import generators_kept, torch_generators_kept
 from regraft.keras_bridge.running import Key, quiet_about_masks
-from regraft.keras_bridge.tracing import Function, Warming, stand_in, stateless
-from regraft.keras_bridge.variables import variables_of
-from regraft.keras_bridge.verdict import shares
+from regraft.keras_bridge.tracing import Function, Warming, stateless
 
 _MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
 _FUNCTIONS_KEPT = 12
@@ -34,7 +32,6 @@ class Passes:
         self.traces = len(flat.steps) <= _MOST_STEPS_TRACED
         self._layers: dict[int, Any] = {}
         self._penalties: dict[int, tuple[Any, Any]] = {}
-        self._copies: list[tuple[Any, Any]] = []  # Where a layer has its own variable: that, and the one to go by.
         self._functions: dict[Hashable, tuple[Warming, Any]] = {}
         self._runs_user_code = any(_is_users(step) for step in flat.steps.values())
         self._pinned = _pinned_to_inference(flat)
@@ -65,8 +62,6 @@ class Passes:
         """Each tensor as it is worked out. To be run in a `stateless` scope."""
         tensors = dict(zip(self.flat.inputs, inputs, strict=True))
         last_user = {wire: step for step in steps for wire in step.inputs}
-        for copy, variable in self._copies:
-            stand_in(copy, variable.value)
         yield from tensors.copy().items()
         for step in steps:
             layer = self._layers[step.node.identity]
@@ -92,11 +87,9 @@ class Passes:
         identity, specs = step.node.identity, self.flat.checked.variables_of(step.node)
         own = {name: self.variables[identity, name] for name in specs}
         with settings_kept(own.values()):
-            layer = self._layers[identity] = build_layer(self.flat.checked, step.node, own, step.path)
+            self._layers[identity] = build_layer(self.flat.checked, step.node, own, step.path)
             # Until the live model is built again, the variables themselves have the settings from before the edit.
-            for name, held in (own if shares() else variables_of(layer)).items():
-                if held is not own[name]:
-                    self._copies.append((held, own[name]))
+            for name, held in own.items():
                 if specs[name].trainable and held.regularizer is not None:
                     self._penalties[id(own[name])] = own[name], held.regularizer
 
@@ -108,21 +101,13 @@ class Passes:
                 scopes.enter_context(torch_generators_kept())
             if self._runs_user_code:
                 scopes.enter_context(generators_kept())
-                _make_global_generator()
+                seed_generator.global_seed_generator()  # Keras makes it on first use, but not in a stateless scope.
             yield
 
 
 @functools.lru_cache(maxsize=256)
 def _takes_training(kind: Any) -> bool:
     return issubclass(kind, keras.Layer) and "training" in inspect.signature(kind.call).parameters
-
-
-def _make_global_generator() -> None:
-    """Keras makes it on first use, which must not be in a stateless scope."""
-    if shares():
-        seed_generator.global_seed_generator()
-    else:
-        keras.random.uniform(())
 
 
 def _is_users(step: Step) -> bool:

@@ -13,9 +13,7 @@ from typing import Any
 import keras
 
 from regraft.keras_bridge.devices import default_device, device_of, on_device
-from regraft.keras_bridge.privates import Use
 from regraft.keras_bridge.variables import has_value
-from regraft.keras_bridge.verdict import shares, trusts
 
 
 @dataclass(frozen=True)
@@ -75,15 +73,13 @@ def _strategy_of(model: Any, variables: list[Any]) -> Any | None:
 
 def strategy_at_birth(model: Any) -> Any | None:
     """The one in whose scope the model was made."""
-    if shares():
-        return getattr(model, "_distribute_strategy", None)
-    return next(filter(None, map(strategy_of, model.variables)), None)
+    return getattr(model, "_distribute_strategy", None)
 
 
 @contextmanager
 def _no_strategy() -> Iterator[None]:
     """Steps out of the scope that the caller is in, for which TensorFlow has no call."""
-    if scoped_strategy() is None or not trusts(Use.TENSORFLOW):
+    if scoped_strategy() is None:
         yield
         return
     graph = sys.modules["tensorflow"].compat.v1.get_default_graph()

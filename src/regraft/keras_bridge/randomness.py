@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from regraft.keras_bridge.privates import global_state
-from regraft.keras_bridge.verdict import shares
 
 _KERAS_GENERATOR = "global_seed_generator"
 
@@ -21,15 +20,14 @@ def generators_kept() -> Iterator[None]:
     Keep it short: what another thread draws meanwhile is taken back too.
     """
     python, numpy = random.getstate(), np.random.get_state()
-    of_keras = shares() and global_state.get_global_attribute(_KERAS_GENERATOR)  # Made on first use, from Python's.
+    of_keras = global_state.get_global_attribute(_KERAS_GENERATOR)  # Made on first use, from Python's.
     try:
         with torch_generators_kept():
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        if shares():
-            global_state.set_global_attribute(_KERAS_GENERATOR, of_keras)
+        global_state.set_global_attribute(_KERAS_GENERATOR, of_keras)
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.symbols import mask_of, with_mask
 from regraft.keras_bridge.variables import variables_of
-from regraft.keras_bridge.verdict import shares
 
 Key = tuple[int, str]
 
@@ -32,7 +31,6 @@ class Layers:
     def __init__(self, checked: CheckedGraph, built: Mapping[int, Any]) -> None:
         self._facts, self._built = checked.facts, built
         self._layers: dict[tuple[int, ...], Any] = {}
-        self._keyed: list[Any] = []  # A layer that holds copies would not keep these, and their ids, from going.
 
     def of(self, checked: CheckedGraph, step: Step, variables: Mapping[str, Any]) -> Any:
         identity = step.node.identity
@@ -42,7 +40,6 @@ class Layers:
             if _forgets_calls(layer) and tuple(map(id, variables_of(layer).values())) == key[1:]:
                 self._layers[key] = layer
         if key not in self._layers:
-            self._keyed += variables.values()
             with settings_kept(variables.values()):
                 self._layers[key] = build_layer(checked, step.node, variables, step.path)
         return self._layers[key]
@@ -88,7 +85,6 @@ class Runner:
         layer = self._layers.of(self._flat.checked, step, own)
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
         kwargs |= {"training": False} if "training" in kwargs else {}
-        own = own if shares() else variables_of(layer)
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
         with keras.StatelessScope(values, initialize_variables=False), _no_gradients(), quiet_about_masks():
             return list(keras.tree.flatten(layer(*args, **kwargs)))

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from regraft.keras_bridge.context import Context, drawing_aside, scoped_objects
+from regraft.keras_bridge.context import Context, scoped_objects
 from regraft.keras_bridge.privates import global_state, seed_generator
-from regraft.keras_bridge.verdict import shares
 
 
 class _Bypass(threading.local):
@@ -34,11 +33,6 @@ _BYPASS = _Bypass()
 @contextmanager
 def scratch(context: Context, seed: str = "") -> Iterator[None]:
     """Inside, the editor's dtype policy and custom objects hold, and Keras' default seeds follow from `seed`."""
-    if not shares():  # Automatic names are then used up, and what other threads draw meanwhile is taken back.
-        with drawing_aside(), warnings.catch_warnings(action="ignore"), context.local():
-            random.seed(seed)
-            yield
-        return
     seed_generator.python_random = _BYPASS
     state = vars(global_state.GLOBAL_STATE_TRACKER)
     saved, outer = dict(state), _BYPASS.generator

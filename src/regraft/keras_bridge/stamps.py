@@ -13,11 +13,10 @@ import keras
 
 from regraft.keras_bridge.adoption import SETTINGS, take_settings
 from regraft.keras_bridge.copying import Copier
-from regraft.keras_bridge.privates import Use, tracking
+from regraft.keras_bridge.privates import tracking
 from regraft.keras_bridge.replays import Replay, replay_of
 from regraft.keras_bridge.stock import defined_in, home_of, is_stock
 from regraft.keras_bridge.variables import variables_of
-from regraft.keras_bridge.verdict import trusts
 
 _settings_of = attrgetter(*SETTINGS)
 _SIMPLE, _PREPROCESSING = (home_of(keras.Layer), home_of(keras.Operation)), (home_of(keras.layers.Rescaling),)
@@ -92,7 +91,7 @@ class Mould:
 
 def mould_of(layer: Any, first_call: Any, assigns: bool) -> Mould | None:
     """For a layer that has been called once, with `first_call`. The layer forgets that call."""
-    if not trusts(Use.SHORT_CUTS) or not _is_simple(layer):
+    if not _is_simple(layer):
         return None
     is_input, placeholders = isinstance(layer, keras.layers.InputLayer), variables_of(layer)
     try:

@@ -18,7 +18,6 @@ from regraft.keras_bridge.readiness import build_for
 from regraft.keras_bridge.replicas import Kind
 from regraft.keras_bridge.tf_function import retracing_expected
 from regraft.keras_bridge.variables import is_random_state, put, read, write
-from regraft.keras_bridge.verdict import shares
 
 Logs = dict[str, Any]
 
@@ -44,7 +43,7 @@ class Stepper:
 
         JAX compiles each operation of an eager step. XLA draws other random numbers from the same seed.
         """
-        if self._is_distributed or not shares() or not self._has_graph("train"):
+        if self._is_distributed or not self._has_graph("train"):
             return False
         return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
 
@@ -53,7 +52,7 @@ class Stepper:
             return self._on_replicas("train", batch)
         model = self._ready(batch)
         function = self._function("train")
-        if self._dial is None and shares() and self._compiles and _is_stock(model, "train_step"):
+        if self._dial is None and self._compiles and _is_stock(model, "train_step"):
             self._dial = Dial(model.optimizer)
         with self._dial.turned() if self._dial else nullcontext():
             if self._backend == "jax":

@@ -1,14 +1,12 @@
 """Which of Keras' own classes and functions a config may name. They are found without importing anything."""
 
-import functools
 import sys
 import types
 from typing import Any
 
 import keras
 
-from regraft.keras_bridge.privates import Use, get_name_from_symbol
-from regraft.keras_bridge.verdict import trusts
+from regraft.keras_bridge.privates import get_name_from_symbol
 
 
 def home_of(thing: Any) -> str:
@@ -81,25 +79,8 @@ def defined_in(thing: Any, homes: tuple[str, ...]) -> bool:
 
 
 def _exported_as(thing: Any) -> str | None:
-    name: str | None = get_name_from_symbol(thing) if trusts(Use.ROUTINES) else _exports().get(thing)
+    name: str | None = get_name_from_symbol(thing)
     return name
-
-
-@functools.cache
-def _exports() -> dict[Any, str]:
-    """Keras' public classes and functions, each under its own name if it can be, and as near to the top as it is."""
-    found: list[tuple[Any, str, str]] = []
-    modules = [("keras", keras)]
-    for path, module in modules:
-        for name, each in list(vars(module).items()):
-            if name.startswith("_") or name in ("api", "legacy", "src"):
-                continue
-            if isinstance(each, types.ModuleType) and in_keras(each.__name__):
-                modules += [] if any(each is seen for _, seen in modules) else [(f"{path}.{name}", each)]
-            elif isinstance(each, type | types.FunctionType) and is_stock(each):
-                found.append((each, path, name))
-    found.sort(key=lambda entry: entry[0].__name__ != entry[2])
-    return {each: f"{path}.{name}" for each, path, name in reversed(found)}
 
 
 def _loaded(name: str) -> types.ModuleType | None:

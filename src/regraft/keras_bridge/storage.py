@@ -1,16 +1,14 @@
 """Where Keras 3 puts a layer's variables in a weights file, which gives them numbers and no names."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import keras
 
 from regraft.graph.names import free_name, stem_of
 from regraft.keras_bridge.parts import own_variables
-from regraft.keras_bridge.privates import Use, walk_saveable
+from regraft.keras_bridge.privates import walk_saveable
 from regraft.keras_bridge.variables import variables_of
-from regraft.keras_bridge.verdict import trusts
 
 
 def stored_paths(layer: Any) -> dict[str, str]:
@@ -21,7 +19,7 @@ def stored_paths(layer: Any) -> dict[str, str]:
         if isinstance(thing, keras.Layer) and id(thing) not in seen:
             seen.add(id(thing))
             yield from ((id(each), f"{prefix}vars/{at}") for at, each in enumerate(own_variables(thing)))
-            for name, child in walk_saveable(thing) if trusts(Use.ROUTINES) else _attributes(thing):
+            for name, child in walk_saveable(thing):
                 yield from visit(child, f"{prefix}{name}/")
         elif isinstance(thing, list | tuple | dict):
             names: set[str] = set()
@@ -33,13 +31,3 @@ def stored_paths(layer: Any) -> dict[str, str]:
 
     found = dict(visit(layer, ""))
     return {path: found[id(variable)] for path, variable in variables_of(layer).items() if id(variable) in found}
-
-
-def _attributes(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Those that not every layer has, in the order in which Keras saves them: the public ones first."""
-    if isinstance(layer, keras.Model):
-        yield "layers", layer.layers
-    names = set(dir(layer)) - set(dir(keras.Layer(name="bare")))
-    for name in sorted(names, key=lambda name: (name.startswith("_"), name)):
-        with suppress(Exception):  # A property may raise anything.
-            yield name, getattr(layer, name)

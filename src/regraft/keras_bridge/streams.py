@@ -1,7 +1,5 @@
 """Batches from the data sets that Keras knows: `tf.data`, `PyDataset`, a PyTorch `DataLoader` and the like."""
 
-import itertools
-import random
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -9,8 +7,7 @@ import keras
 import numpy as np
 
 from regraft.errors import EditError
-from regraft.keras_bridge.privates import Use, class_weight_to_sample_weights, get_data_adapter
-from regraft.keras_bridge.verdict import trusts
+from regraft.keras_bridge.privates import class_weight_to_sample_weights, get_data_adapter
 
 _CLASSES = {
     "tensorflow": ("DatasetV2",),
@@ -36,15 +33,8 @@ def _is_one_of(data: Any, library: str) -> bool:
 
 
 def batch_count(stream: Any) -> int | None:
-    if trusts(Use.DATA):
-        count = get_data_adapter(stream).num_batches
-        return None if count is None else int(count)
-    if isinstance(stream, keras.utils.PyDataset):
-        return None if stream.num_batches is None else int(stream.num_batches)
-    try:
-        return len(stream)
-    except TypeError:
-        return None
+    count = get_data_adapter(stream).num_batches
+    return None if count is None else int(count)
 
 
 def is_endless(stream: Any) -> bool:
@@ -97,9 +87,6 @@ def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
         yield from stream
         return
     shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)
-    if not trusts(Use.DATA):
-        yield from _plain_pass(stream, shuffle)
-        return
     adapter = get_data_adapter(stream, shuffle=shuffle)
     adapter.on_epoch_begin()
     try:
@@ -108,26 +95,5 @@ def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
         adapter.on_epoch_end()
 
 
-def _plain_pass(stream: Any, shuffle: bool) -> Iterator[Any]:
-    if not isinstance(stream, keras.utils.PyDataset):
-        yield from (keras.tree.map_structure(_as_array, batch) for batch in stream)
-        return
-    count = stream.num_batches
-    order = itertools.count() if count is None else random.sample(range(count), count) if shuffle else range(count)
-    stream.on_epoch_begin()
-    try:
-        yield from (stream[index] for index in order)
-    finally:
-        stream.on_epoch_end()
-
-
-def _as_array(part: Any) -> Any:
-    return (part.cpu() if hasattr(part, "is_cuda") else part).numpy() if hasattr(part, "numpy") else part
-
-
 def weights_by_class(labels: Any, class_weight: Any) -> Any:
-    if trusts(Use.DATA):
-        return class_weight_to_sample_weights(labels, class_weight)
-    labels, weights = np.asarray(_as_array(labels)), {int(key): weight for key, weight in class_weight.items()}
-    classes = labels.argmax(-1) if labels.ndim > 1 and labels.shape[-1] != 1 else labels.round().ravel()
-    return np.array([weights.get(int(each), 1.0) for each in classes], keras.config.floatx())
+    return class_weight_to_sample_weights(labels, class_weight)

@@ -5,21 +5,14 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.privates import Use, masking
-from regraft.keras_bridge.verdict import trusts
+from regraft.keras_bridge.privates import masking
 
 
 def mask_of(tensor: Any) -> Any:
-    if trusts(Use.ROUTINES):
-        return masking.get_keras_mask(tensor)
-    seen: list[Any] = []
-    _Masker(seen.append)(tensor)
-    return seen[0]
+    return masking.get_keras_mask(tensor)
 
 
 def with_mask(tensor: Any, mask: Any) -> Any:
-    if not trusts(Use.ROUTINES):
-        return _Masker(lambda _: mask)(tensor)
     masking.set_keras_mask(tensor, mask)
     return tensor
 
@@ -35,22 +28,3 @@ def trace_shapes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     operation = keras.Operation(name="trace")
     operation.call = function
     return operation.compute_output_spec(*args, **kwargs)
-
-
-class _Masker(keras.Layer):
-    """Shows `see` the mask of its input, and gives an input that has none the mask that `see` returns."""
-
-    def __init__(self, see: Callable[[Any], Any]) -> None:
-        super().__init__(name="masker", autocast=False)
-        self.see = see
-
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        self.see(mask)
-        return inputs
-
-    def compute_output_spec(self, inputs: Any, mask: Any = None) -> Any:
-        self.see(mask)
-        return keras.KerasTensor(inputs.shape, inputs.dtype)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return self.see(previous_mask)

@@ -49,11 +49,6 @@ def stateless(values: dict[int, Any] | None = None) -> Iterator[Any]:
         _open.reset(token)
 
 
-def stand_in(variable: Any, value: Any) -> None:
-    """For the rest of the `stateless` scope that is open."""
-    _open.get().add_update((variable, value))
-
-
 def traced(function: Function, variables: Sequence[Any], example: Sequence[Any]) -> Function:
     if keras.backend.backend() == "tensorflow":
         wrapped = sys.modules["tensorflow"].function(lambda *tensors: function(tensors), autograph=False)

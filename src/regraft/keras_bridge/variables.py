@@ -13,7 +13,6 @@ from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
 from regraft.keras_bridge.devices import beside, brought_here
 from regraft.keras_bridge.parts import own_variables, random_states, sublayers, trainable_kind
-from regraft.keras_bridge.verdict import shares
 
 
 def parts_of(layer: Any) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def describe_variables(layer: Any) -> dict[str, VariableSpec]:
 
 def nbytes(variable: Any) -> int:
     # Its properties make a TensorShape and look for an autocast scope.
-    if isinstance(variable, keras.Variable) and shares():
+    if isinstance(variable, keras.Variable):
         return math.prod(variable._shape) * _itemsize(variable._dtype)
     return math.prod(variable.shape) * _itemsize(variable.dtype)
 
@@ -108,19 +107,16 @@ def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
 
 def put(variable: Any, value: Any) -> None:
     """For JAX: an array of the right shape, dtype and device, which nothing else holds."""
-    if shares():
-        variable._value = value
-    else:
-        variable.assign(value)
+    variable._value = value
 
 
 def has_value(variable: Any) -> bool:
-    return not shares() or variable._value is not None
+    return variable._value is not None
 
 
 def autocasts(variable: Any) -> bool:
     """It matters only for a variable that a layer is given."""
-    return not shares() or bool(variable._autocast)
+    return bool(variable._autocast)
 
 
 def copy_of(variable: Any, value: Any | None = None) -> Any:

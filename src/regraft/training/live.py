@@ -10,11 +10,10 @@ from regraft.errors import EditError
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.compilation import compilation, compile_arguments
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import LiveLayers, variables_in
+from regraft.keras_bridge.describe import LiveLayers
 from regraft.keras_bridge.optimizer_parts import core, schedule_of, step_count
 from regraft.keras_bridge.optimizers import mirrors_of, successor
 from regraft.keras_bridge.steps import Stepper
-from regraft.keras_bridge.verdict import shares
 from regraft.training import rates
 from regraft.training.course import Course
 from regraft.training.journal import Called, Journal, Prologue, Unwritten
@@ -106,7 +105,7 @@ class LiveModel:
                     state.note_typical(self.revision.tags)
                 if self._model is not None:
                     state.renew()
-        if self._stepper is not None and self._stepper.has_trace and shares():
+        if self._stepper is not None and self._stepper.has_trace:
             self.spares.keep(self.revision, self._stepper, self.layers, self.recipe)
         self._drop_model()
 
@@ -219,8 +218,6 @@ class LiveModel:
                 if self._state is not None:
                     self._state.renew_if_half_built()
                 model, layers = build_model(self.revision.checked, self.revision.variables())
-                if not shares():
-                    self.revision.move_into(variables_in(layers))
                 self._model, self.layers = model, layers
         self._notice_direct_compile()
         if self._stepper is None and (self.recipe.given or self.sample is not None):

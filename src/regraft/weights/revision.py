@@ -118,18 +118,6 @@ class Revision:
     def variables(self) -> LiveVariables:
         return {key: weight.variable for key, weight in self.weights.items()}
 
-    def move_into(self, copies: LiveVariables) -> None:
-        """From now on each weight is its copy, in every revision that has it."""
-        chosen: dict[Weight, Any] = {}
-        for key, place in self.places.items():
-            if chosen.setdefault(self.weights[key], copies[key]) is not copies[key] and place.spec.is_weight:
-                raise EditError(
-                    f'"{place.path}" is shared with another layer, which regraft cannot keep with this release of '
-                    "Keras. Install an earlier Keras, or a later regraft."
-                )
-        for weight, variable in chosen.items():
-            weight.variable = variable
-
 
 def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, context: Context) -> Revision:
     """Adopts or copies the variables of the user's model. Those that it has not built yet are drawn."""

@@ -9,14 +9,12 @@ import keras
 import pytest
 import zoo
 from keras import layers
-from models import array, cnn, keras_config, mlp, nested, same, two_heads, values
+from models import array, keras_config, mlp, same, values
 from test_random_edits import random_edit, random_model
 
 from regraft import EditError, Editor
 from regraft.graph.flat import flatten
-from regraft.keras_bridge import build
 from regraft.keras_bridge.check import check
-from regraft.keras_bridge.innards import innards
 from regraft.weights.channels.survey import Survey
 from regraft.weights.repair import identity, lineage
 
@@ -37,61 +35,6 @@ def keyed():
     return keras.Model({"b": b, "a": a}, {"y": layers.Dense(1)(both), "x": layers.Lambda(keras.ops.abs)(b)})
 
 
-MODELS = [
-    cnn,
-    nested,
-    two_heads,
-    masked,
-    mixed_precision,
-    keyed,
-    zoo.resnet,
-    zoo.transformer,
-    zoo.siamese,
-    zoo.shared_with_nested,
-    lambda: zoo.chain(zoo.SEQUENCE, zoo.encoder_decoder),
-    lambda: zoo.chain(zoo.SEQUENCE, zoo.operations),
-]
-
-
-def built(editor, monkeypatch, quick):
-    revision = editor._surgery.revision
-    with monkeypatch.context() as patch:
-        patch.setattr(build, "can_cut_short", lambda: quick)
-        model, made = build.build_model(revision.checked, revision.variables())
-    for layer in (
-        each for each in made.values() if each._outbound_nodes
-    ):  # Keras' own call leaves a cast of its input behind, which is in no model.
-        unused = [node for node in layer._outbound_nodes if type(node.operation).__name__ == "Cast"]
-        layer._outbound_nodes[:] = [n for n in layer._outbound_nodes if n not in unused or n.operation._outbound_nodes]
-    return model
-
-
-@pytest.mark.parametrize("make", MODELS)
-def test_a_model_of_copies_holds_what_one_made_by_keras_does(make, monkeypatch):
-    editor = Editor(make())
-    assert innards(built(editor, monkeypatch, True)) == innards(built(editor, monkeypatch, False))
-
-
-def test_two_models_have_no_list_or_layer_in_common(monkeypatch):
-    editor = Editor(cnn())
-    first, second = built(editor, monkeypatch, True), built(editor, monkeypatch, True)
-    before = innards(first)
-    second.add(layers.Dense(2))
-    second.get_layer("conv")(keras.Input((8, 8, 1)))
-    second.get_layer("norm").trainable = True
-    assert innards(first) == before == innards(built(editor, monkeypatch, True))
-
-
-@pytest.mark.parametrize("make", [cnn, lambda: zoo.chain(zoo.IMAGE, layers.SeparableConv2D(4, 3), layers.PReLU())])
-def test_a_seed_draws_the_same_weights_either_way(make, monkeypatch):
-    editor = Editor(make(), seed=1)
-    twin = editor.fork()
-    editor.reset()
-    monkeypatch.setattr(build, "can_cut_short", lambda: False)
-    twin.reset()
-    assert same(values(editor.model), values(twin.model))
-
-
 def test_layers_that_differ_only_in_name_stay_apart():
     def twins():
         return [layers.Dense(64, name=name) for name in "abc"] + [layers.Identity(name=name) for name in "de"]
@@ -99,7 +42,6 @@ def test_layers_that_differ_only_in_name_stay_apart():
     model = keras.Sequential([keras.Input((64,)), *twins()])
     editor = Editor(model)
     assert editor.config == keras_config(model) == keras_config(editor.model)
-    assert [layer.path for layer in editor.model.layers[:3]] == list("abc")
     again = [array(layer.kernel_initializer((3, 3))) for layer in editor.model.layers[:3]]
     editor.reset()
     for drawn in (again, values(editor.model)[::2]):
@@ -134,7 +76,6 @@ def test_random_edits_come_to_the_same_with_nothing_reused(seed, monkeypatch):
         afresh = check(revision.checked.graph)
         assert afresh.tensors == revision.checked.tensors
         assert findings_of(Survey(flatten(afresh))) == findings_of(revision.survey)
-        assert innards(built(editor, monkeypatch, True)) == innards(built(editor, monkeypatch, False))
 
     reports, weights = edited(seed, compare)
     monkeypatch.setattr(lineage, "_reached", lambda old, new: set(new.flat.calls))
@@ -152,15 +93,3 @@ def test_an_edit_shares_what_it_does_not_reach_and_undo_holds_no_studies():
     gc.collect()
     assert survey() is None
     assert editor._surgery.revision.checked.graph.nodes["hidden_1"] is node
-
-
-def test_a_revision_that_has_lost_its_moulds_builds_the_same_model(monkeypatch):
-    editor = Editor(mlp(optimizer=None))
-    first, before = editor._surgery.revision, innards(built(editor, monkeypatch, True))
-    editor.update("hidden_2", units=3)
-    editor.update("hidden_2", units=4)
-    lost = {path for path, node in first.checked.graph.walk() if first.checked.facts[node.identity].template is None}
-    assert lost == {"hidden_2", "hidden_3"}
-    editor.undo()
-    editor.undo()
-    assert innards(built(editor, monkeypatch, True)) == before
