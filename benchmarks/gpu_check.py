@@ -67,9 +67,7 @@ def by_path(model: keras.Model) -> dict[str, Any]:
 
 
 class Regraft:
-    """By default nothing is kept for undo, so that all memory which is not given back is a leak."""
-
-    def __init__(self, model: keras.Model, data: Any, cache_bytes: int | None = 0) -> None:
+    def __init__(self, model: keras.Model, data: Any, cache_bytes: int | None = None) -> None:
         self.editor, self._data = Editor(model, data, batch_size=ROWS, cache_bytes=cache_bytes, seed=0), data
 
     @property
@@ -218,14 +216,16 @@ def run(width: int, rounds: int) -> bool:
         ("None crosses in a refit", lambda subject: host_with_data(subject, edits, device), False),
         ("Memory returns to its level", lambda subject: memory(subject, edits, device), True),
     ):
+        if leaks:  # With nothing kept on the device for undo, all memory that is not given back is a leak.
+            ours.editor.close()
+            ours = Regraft(model, data, cache_bytes=0)
         (passed, seen), (missed, control) = check(ours), check(RoundTrip(model, leaks))
         all_well &= passed and not missed
         print(f"\n{title}\n  {'ok    ' if passed else 'FAILED'}  regraft: {seen}")
         print(f"  {'MISSED' if missed else 'caught'}  NumPy round trip{', old models held' * leaks}: {control}")
 
     if rounds:
-        # With the default cache, since giving back large weights at once costs a garbage collection.
-        timed = Regraft(model, data, cache_bytes=None), RoundTrip(model, leaks=False)
+        timed = Regraft(model, data), RoundTrip(model, leaks=False)
         print(f"\n{f'Median of {rounds}, in ms':20} {'regraft':>9} {'round trip':>11}")
         for edit, *both in zip(edits, *(milliseconds(each, edits, rounds) for each in timed), strict=True):
             print(f"  {edit.label:18} {both[0]:9.1f} {both[1]:11.1f}")

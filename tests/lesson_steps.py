@@ -178,11 +178,11 @@ CLAIMS = {
         "budget": {
             "The cache stays within its budget": "1 < full['cached'] <= 1.5",
             "`big_2` comes back as it was": "'big_2/kernel' in first_undo.kept",
-            "with new, random weights, and the report says so": (
-                "'big_1/kernel' in second_undo.new and 'cache_bytes' in str(second_undo)"
-                " and not np.allclose(tight.model.get_layer('big_1').get_weights()[0], original)"
+            "and so does `big_1`": (
+                "'big_1/kernel' in second_undo.kept"
+                " and np.array_equal(tight.model.get_layer('big_1').get_weights()[0], original)"
             ),
-            "still brings the real `big_1` back": (
+            "still brings it all back": (
                 "tight.rewind('start') and np.array_equal(tight.model.get_layer('big_1').get_weights()[0], original)"
             ),
         },

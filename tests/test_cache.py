@@ -9,6 +9,7 @@ from models import cnn, keras_config, mlp, moments, same, steps, values
 
 from regraft import EditError, Editor
 from regraft.training import live
+from regraft.weights import cache
 
 HIDDEN = (16 * 16 + 16) * 4
 TOTAL = (64 * 16 + 16 + 16 * 10 + 10) * 4 + 2 * HIDDEN
@@ -61,9 +62,11 @@ def test_memory_counts_live_cached_and_optimizer_bytes(editor):
     assert memory.optimizer_bytes == pytest.approx(2 * (TOTAL - HIDDEN), abs=8)
 
 
-def test_past_the_budget_the_oldest_are_freed_and_undo_says_so(few):
+@pytest.mark.core
+def test_past_the_budget_the_oldest_leave_the_device_and_undo_brings_them_back(few):
     editor = Editor(mlp(), few, repair=False, cache_bytes=3 * HIDDEN)
     editor.fit(verbose=0)
+    trained, slots = values(editor.model), moments(editor, "hidden_2")
     oldest = weakref.ref(editor.model.get_layer("hidden_2").kernel)
     newest = editor.model.get_layer("hidden_3").kernel
     editor.remove("hidden_2")
@@ -74,16 +77,38 @@ def test_past_the_budget_the_oldest_are_freed_and_undo_says_so(few):
 
     assert editor.undo().new == ()
     assert editor.model.get_layer("hidden_3").kernel is newest
-    report = editor.undo()
-    assert report.new == ("hidden_2/kernel", "hidden_2/bias")
-    assert 'Could not bring back "hidden_2/kernel", "hidden_2/bias"' in report.notes[0]
-    assert np.isfinite(editor.fit(verbose=0)["loss"][-1])
+    assert editor.undo().new == ()
+    assert same(values(editor.model), trained) and same(moments(editor, "hidden_2"), slots)
 
 
-def test_an_edit_says_when_its_own_weights_find_no_room():
-    editor = Editor(mlp(), cache_bytes=0)
-    assert "cannot come back" in editor.remove("hidden_2").notes[-1]
+def test_with_no_room_on_the_device_or_the_host_they_go_into_a_file(few, monkeypatch):
+    monkeypatch.setattr(cache, "_SMALLEST_DEFAULT", 0)
+    editor, states = Editor(mlp(), few, cache_bytes=0), []
+    for _ in range(8):
+        states.append(values(editor.model))
+        editor.reset()
     assert editor.memory().cached_bytes == 0
+    offloaded = editor._surgery.cache.offloaded(editor._surgery.cache.weights()).values()
+    in_memory = [each.value.value.nbytes for each in offloaded if not isinstance(each.value.value.base, np.memmap)]
+    assert len(offloaded) == 8 * 8 and sum(in_memory) <= 4 * TOTAL
+    for then in reversed(states):
+        editor.undo()
+        assert same(values(editor.model), then)
+
+
+def test_the_default_budget_grows_with_the_model(few, monkeypatch):
+    monkeypatch.setattr(cache, "_SMALLEST_DEFAULT", 0)
+    editor = Editor(mlp(), few)
+    editor.update("hidden_2", units=2000)
+    editor.fit(verbose=0)
+    kernel, trained = editor.model.get_layer("hidden_2").kernel, values(editor.model)
+    editor.remove("hidden_2")
+    editor.fit(verbose=0)
+    assert editor.checkpoints[-2:] == ["before_edit_2", "after_edit_2"]
+    editor.undo()
+    assert editor.model.get_layer("hidden_2").kernel is kernel
+    editor.rewind("before_edit_2")
+    assert same(values(editor.model), trained)
 
 
 def test_undo_leaves_other_weights_their_training(editor):

@@ -14,7 +14,7 @@ from models import mlp, same, values
 from regraft import EditError, Editor
 from regraft.catalog.catalog import Catalog
 from regraft.graph.shapes import TensorSpec
-from regraft.keras_bridge.describe import serialize
+from regraft.keras_bridge.originals import serialize
 
 VECTOR = TensorSpec((None, 64), "float32")
 SEQUENCE = TensorSpec((None, 12, 32), "float32")
@@ -286,7 +286,7 @@ def test_asking_leaves_a_seeded_run_as_it_was(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_another_thread_draws_and_warns_as_usual_meanwhile():
+def test_another_thread_warns_as_usual_meanwhile_and_draws_no_number_twice():
     drawn = []
 
     def meanwhile():
@@ -307,5 +307,5 @@ def test_another_thread_draws_and_warns_as_usual_meanwhile():
         catalog.fitting([VECTOR])
     drawn.append(keras.initializers.HeNormal().seed)
     random.seed(5)
-    assert drawn == [keras.initializers.HeNormal().seed for _ in range(2)]
+    assert drawn[0] != drawn[1] == keras.initializers.HeNormal().seed
     assert [str(each.message) for each in seen] == ["from the other thread"]

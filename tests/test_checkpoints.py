@@ -181,7 +181,7 @@ def test_nothing_is_called_before_an_edit_once_a_custom_loop_has_trained(editor)
     assert editor.checkpoints == []
 
 
-def test_past_the_budget_automatic_ones_go_and_named_ones_move_to_the_host(few):
+def test_past_the_budget_they_move_off_the_device(few):
     budget = int(2.5 * MLP_BYTES)
     editor = Editor(mlp(optimizer="sgd"), data=few, cache_bytes=budget)
     editor.freeze("out")
@@ -191,9 +191,8 @@ def test_past_the_budget_automatic_ones_go_and_named_ones_move_to_the_host(few):
     for name in "abcde":
         kept[editor.checkpoint(name)] = state(editor)
         assert 0 < editor.memory().cached_bytes <= budget
-        assert ("before_edit_1" in editor.checkpoints) == (name == "a")
         editor.fit(verbose=0)
-    assert editor.checkpoints == list("abcde")
+    assert editor.checkpoints == ["before_edit_1", "after_edit_1", *"abcde"]
     for name, then in kept.items():
         editor.rewind(name)
         assert state(editor) == then

@@ -1,4 +1,4 @@
-"""An edit redoes only what it reaches, and a model is made of copies. Both must come to what the long way gives."""
+"""An edit redoes only what it reaches, which must come to what the long way gives."""
 
 import gc
 import os
@@ -17,22 +17,6 @@ from regraft.graph.flat import flatten
 from regraft.keras_bridge.check import check
 from regraft.weights.channels.survey import Survey
 from regraft.weights.repair import identity, lineage
-
-
-def masked():
-    parts = layers.Embedding(9, 4, mask_zero=True), layers.Dense(4), layers.LSTM(3), layers.Dense(2)
-    return keras.Sequential([keras.Input((6,), dtype="int32"), *parts])
-
-
-def mixed_precision():
-    half = layers.Dense(4, dtype="mixed_float16", activity_regularizer="l2")
-    return zoo.chain((5,), half, layers.Dropout(0.1), layers.Activation("relu", dtype="float32"))
-
-
-def keyed():
-    a, b = keras.Input((3,), name="a"), keras.Input((3,), name="b")
-    both = layers.Dropout(0.5)(layers.Concatenate()([a, b]), training=True)
-    return keras.Model({"b": b, "a": a}, {"y": layers.Dense(1)(both), "x": layers.Lambda(keras.ops.abs)(b)})
 
 
 def test_layers_that_differ_only_in_name_stay_apart():

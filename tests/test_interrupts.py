@@ -174,15 +174,15 @@ def test_an_edit_that_fails_as_it_is_switched_in_uses_up_no_random_numbers(error
     assert same(values(editor.model), values(twin.model))
 
 
-def test_an_undo_that_fails_as_it_is_switched_in_still_says_what_cannot_come_back(few, monkeypatch):
+def test_an_undo_that_fails_as_it_is_switched_in_still_brings_the_weights_back(few, monkeypatch):
     editor, twin = (Editor(mlp(), few, cache_bytes=0, repair=False, seed=0) for _ in range(2))
     for each in (editor, twin):
         each.remove("hidden_2")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(LiveModel, "let_go", lambda *_: 1 / 0)
         editor.undo()
-    assert editor.undo().notes == twin.undo().notes and "Could not bring back" in editor.last_report.notes[0]
-    assert same(values(editor.model), values(twin.model))
+    assert editor.undo().notes == twin.undo().notes
+    assert same(values(editor.model), values(mlp()))
 
 
 def test_a_second_interrupt_gets_out_of_code_that_is_stuck_in_a_batch(few):

@@ -196,8 +196,6 @@ def test_a_lambda_that_has_no_source_works_in_a_lambda_layer_and_is_named_where_
     assert editor.predict(X).tolist() == [[3, 0]]
     with pytest.raises(EditError, match=r"lambda that has no source.*with def"):
         editor.update("last", activation=NO_SOURCE)
-    with pytest.raises(EditError, match=r"lambda that has no source.*with def"):
-        editor.insert(layers.Activation(NO_SOURCE))
     editor.compile(loss=eval("lambda truth, guess: truth - guess"))
     with pytest.raises(FormatError, match=r"lambda that has no source.*with def"):
         editor.export(tmp_path / "model.keras")

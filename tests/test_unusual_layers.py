@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 from models import array, mlp, same, values
 
-from regraft import EditError, Editor
+from regraft import Editor, FormatError
 
 
 class Block(keras.Layer):
@@ -112,7 +112,7 @@ def test_layers_that_return_by_config_have_their_own_functions_and_classes(few):
     assert np.array_equal(editor.predict(few[0]), wanted)
 
 
-def test_values_outside_keras_weights_are_refused_unless_the_config_gives_them_again():
+def test_values_outside_keras_weights_stay_and_are_saved_if_the_config_gives_them_again(few, tmp_path):
     class Fourier(keras.Layer):
         def __init__(self, seed=None, **kwargs):
             super().__init__(**kwargs)
@@ -121,14 +121,20 @@ def test_values_outside_keras_weights_are_refused_unless_the_config_gives_them_a
         def call(self, x):
             return x + self.phases
 
-    with pytest.raises(EditError, match=r'"waves" holds values in "phases".*add_weight'):
-        Editor(chain(Fourier(name="waves")))
-    assert Editor(chain(Fourier(seed=1, name="waves"))).layers[1] == "waves"
+    editor = Editor(model := chain(Fourier(name="waves")))
+    editor.rename("waves", "phases")
+    assert np.array_equal(editor.predict(few[0]), model.predict(few[0], verbose=0))
+    with pytest.raises(FormatError, match='lacks "phases"'):
+        editor.save(tmp_path / "a.regraft")
+    Editor(chain(Fourier(seed=1, name="waves"))).save(tmp_path / "a.regraft")
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="lookups need TensorFlow")
-def test_an_adapted_vocabulary_in_a_sublayer_is_refused():
+def test_an_adapted_vocabulary_in_a_sublayer_stays(tmp_path):
     lookup = layers.IntegerLookup()
-    lookup.adapt([3, 5])
-    with pytest.raises(EditError, match="adapted vocabulary in a sublayer"):
-        Editor(keras.Sequential([keras.Input((1,), dtype="int64"), layers.Pipeline([lookup])]))
+    lookup.adapt([3, 3, 5])
+    editor = Editor(keras.Sequential([keras.Input((1,), dtype="int64"), layers.Pipeline([lookup])]))
+    editor.insert(layers.Identity())
+    assert editor.predict(np.array([[5], [3], [4]])).tolist() == [[2], [1], [0]]
+    with pytest.raises(FormatError, match="integer_lookup/vocabulary"):
+        editor.save(tmp_path / "a.regraft")

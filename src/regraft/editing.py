@@ -7,7 +7,13 @@ from typing import Any
 from regraft.errors import refusing
 from regraft.graph import edits, rewiring
 from regraft.graph.names import as_names
-from regraft.keras_bridge.describe import LiveVariables, describe_layer, describe_settings
+from regraft.keras_bridge.describe import (
+    LiveVariables,
+    call_parameters,
+    describe_layer,
+    describe_settings,
+    live_settings,
+)
 from regraft.report import Report
 from regraft.versions.surgery import Surgery
 
@@ -94,7 +100,8 @@ class Edits:
         Args:
             name: The layer.
             **settings: Keys of its config, such as `units=64` or `kernel_regularizer=L2()`. An input takes `shape`.
-                A wrapper, such as Bidirectional, passes a setting on to its layer.
+                A wrapper, such as Bidirectional, passes a setting on to its layer. An argument of the layer's call,
+                such as `training` or `use_causal_mask`, is set for each of its calls, and `None` takes it away.
 
         Returns:
             What the edit did to the weights.
@@ -104,7 +111,9 @@ class Edits:
         """
         with refusing(f'update "{name}"'):
             plain, objects = describe_settings(settings)
-        return self._edit(edits.Update(name, plain, objects))
+            assigned = live_settings(settings)
+        node = dict(self._surgery.graph().walk()).get(name) if isinstance(name, str) else None
+        return self._edit(edits.Update(name, plain, objects, assigned, call_parameters(node) if node else ()))
 
     def rename(self, name: str, new: str) -> Report:
         """Renames a layer, which keeps its weights. Data and losses in dicts follow the new name.

@@ -69,7 +69,8 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         weights: A weights file for an architecture.
         custom_objects: Your own classes and functions that a file or config names. A lambda goes by its layer's name.
             Those in a live model or layer are found by themselves.
-        cache_bytes: The budget for undo and checkpoints. By default four times the weights, and at least 256 MiB.
+        cache_bytes: How much undo and checkpoints may hold on the device. The rest moves off it, and is not lost. By
+            default four times the weights of the largest model so far, and at least 256 MiB.
         seed: Makes edits, dropout and the order of batches repeatable. Without it, they follow
             `keras.utils.set_random_seed`.
 
@@ -135,6 +136,8 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
         Reading it builds no model. Its observers fire once per edit, undo and redo, on the thread that made it.
         """
+        if self._trainer.progress.state == "idle":
+            self._surgery.catch_up()
         return dict(json.loads(self._surgery.config_text()))
 
     @config.setter
@@ -228,7 +231,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @property
     def optimizer(self) -> Any:
         """The optimizer of `model`, built. A custom loop reads both again when `config` fires."""
-        with self._trainer.turns.take():
+        with self._caught_up.turns.take():
             return self._trainer.live.optimizer()
 
     @property
@@ -272,7 +275,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Other weights keep their training. With no training in between, the model comes back bit for bit.
 
         Returns:
-            What it did to the weights. Those that were freed to stay within `cache_bytes` are `new`.
+            What it did to the weights.
 
         Raises:
             EditError: If there is nothing to undo, or a batch is open.
@@ -330,7 +333,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
         """
-        self._trainer.compile(args, kwargs)
+        self._caught_up.compile(args, kwargs)
         self._refresh_widget()
 
     def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
@@ -350,7 +353,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)
-        trainer = self._trainer  # A callback may close the editor.
+        trainer = self._caught_up  # A callback may close the editor.
         trainer.fit(epochs, options, background)
         return trainer.history.columns()
 
@@ -397,7 +400,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is no data, or it does not fit the model or repeats for ever.
         """
-        return scoring.evaluate(self._trainer, data)
+        return scoring.evaluate(self._caught_up, data)
 
     def predict(self, x: Any) -> Any:
         """Runs the model as it is now, in inference mode. Training may be running.
@@ -411,7 +414,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If `x` does not fit the model, or repeats for ever.
         """
-        return scoring.predict(self._trainer, x)
+        return scoring.predict(self._caught_up, x)
 
     # Lifetime
 
@@ -468,6 +471,12 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     def _trainer(self) -> Trainer:
         return self._surgery.trainer
 
+    @property
+    def _caught_up(self) -> Trainer:
+        """After what has been done to `model` directly is taken up."""
+        self._surgery.catch_up()
+        return self._trainer
+
     @traitlets.observe("repair")
     def _switch_repair(self, _change: object) -> None:
         if self._open is not None:
@@ -482,7 +491,8 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         self._refresh_widget()
         if is_observed(self, "config"):
             announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
-        announce(self, "last_report", change.earlier_report, change.report)
+        if change.report:
+            announce(self, "last_report", change.earlier_report, change.report)
         self._announce_if_new("selected", selected, self.selected)
         if change.rates:
             self._announce_if_new("learning_rate", *change.rates)

@@ -76,6 +76,6 @@ class Catalog:
 
     def _yours(self, family: Family) -> dict[str, type]:
         # The editor forgets a class once another layer of the user's takes the name of the last that had it.
-        objects = [each for objects in list(self._known_objects.values()) for each in objects.values()]
+        objects = [each for node in list(self._known_objects.values()) for each in node.objects.values()]
         self._seen = seen = self._seen | dict.fromkeys(each for each in objects if isinstance(each, type))
         return user_classes(family, seen)

@@ -15,6 +15,7 @@ from regraft.data.arrays import as_arrays, is_values, shapes_of, with_arrays
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
 from regraft.keras_bridge import streams
+from regraft.keras_bridge.randomness import own_generators
 
 _EXCERPT_ROWS, _EXCERPT_BYTES = 2048, 64 * 2**20
 
@@ -203,9 +204,10 @@ class _Stream(_Batches):
 
     def excerpt(self, rows: int) -> list[Batch]:
         if self.repeatable and not self._kept:
-            for batch in streams.peek(self._stream):
-                if not self._keep(_unpack(batch)):
-                    break
+            with own_generators():  # The user's pipeline may shuffle and augment.
+                for batch in streams.peek(self._stream):
+                    if not self._keep(_unpack(batch)):
+                        break
         return super().excerpt(rows)
 
 

@@ -9,7 +9,6 @@ from regraft.graph.nests import MAX_DEPTH, flaw_in, leaves
 from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.check import Checker
-from regraft.keras_bridge.dialect import installed_dialect
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_CALLS = 10_000
@@ -70,8 +69,7 @@ def check_expansion(declared: int, stored: int) -> None:
 def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
     """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
     _check_calls(calls_in(graph))
-    checker = _WaryChecker(graph, None)
-    checked = CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
+    checked = _WaryChecker(graph, None).checked()
     check_sizes(checked, stored_bytes)
     return checked
 
@@ -131,6 +129,6 @@ def _check_filling(label: str, config: Any, shape: list[int]) -> None:
 
 
 class _WaryChecker(Checker):
-    def _examine(self, node: Node, call: Any) -> LayerFacts:
+    def _examine(self, node: Node, call: Any) -> tuple[Node, LayerFacts]:
         _check_building(node, call)
         return super()._examine(node, call)

@@ -11,7 +11,7 @@ from regraft.graph.names import check_new_name, find, free_name, last_name, rela
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order, upstream
 from regraft.graph.read import KnownObjects, read_config
-from regraft.graph.settings import with_flag, with_updates
+from regraft.graph.settings import paths_of, with_flag, with_updates
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
 from regraft.graph.wiring import bypass, call_on, main_input
 
@@ -172,15 +172,20 @@ class Replace:
         calls = old.calls
         if old.class_name != self.node.class_name and not old.is_loose:
             calls = tuple(_call_for(self.node, graph, (name, index)) for index in range(len(calls)))
+        calls = tuple(call.with_argument("training", len(call.args), None) for call in calls)
         graph = graph.with_node(replace(self.node.named(name).in_place_of(old), calls=calls))
         return graph if self.automatic_name else _rename(graph, name, self.node.name)
 
 
 @dataclass(frozen=True)
 class Update:
+    """`assigned` is for `Node.assigned`. A setting that is among the `parameters` of its call is an argument."""
+
     path: str
     settings: Mapping[str, Any]
     objects: Mapping[str, Any] = field(default_factory=dict)
+    assigned: Mapping[str, Any] = field(default_factory=dict)
+    parameters: tuple[str, ...] = ()
 
     @property
     def action(self) -> str:
@@ -197,11 +202,16 @@ class Update:
 
         node = find(graph, self.path)
         new_name = settings.pop("name", node.name)
+        for key in [key for key in settings if key in self.parameters[1:] and not paths_of(key, node.settings)]:
+            value, place = settings.pop(key), self.parameters.index(key)
+            calls = tuple(call.with_argument(key, place, value) for call in find(graph, self.path).calls)
+            graph = within(graph, self.path, partial(_with_calls, calls=calls))
         if node.inner and settings:
             raise EditError(f'"{node.name}" is a nested model. Update a layer inside it, as "{self.path}/<layer>".')
 
         def change(node: Node) -> Node:
-            return replace(with_updates(node, settings), objects={**node.objects, **self.objects})
+            assigned = {**node.assigned, **{key: self.assigned.get(key) for key in settings}}
+            return replace(with_updates(node, settings), objects={**node.objects, **self.objects}, assigned=assigned)
 
         graph = _change_layers(graph, (self.path,), change) if settings else graph
         return Rename(self.path, new_name).apply(graph)
@@ -268,6 +278,10 @@ class Assign:
         return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
 
 
+def _with_calls(graph: Graph, name: str, calls: tuple[Call, ...]) -> Graph:
+    return graph.with_node(replace(graph.nodes[name], calls=calls))
+
+
 def _rename(graph: Graph, name: str, new: str) -> Graph:
     if new == name:
         return graph
@@ -278,10 +292,10 @@ def _rename(graph: Graph, name: str, new: str) -> Graph:
 
 
 def _call_for(node: Node, graph: Graph, source: tuple[str, int]) -> Call:
-    """Only the inputs and `training` mean the same to every type of layer. Recurrent ones share more."""
+    """Only the inputs mean the same to every type of layer. Recurrent ones share more."""
     call = graph.call_at(source)
     merged = call.args[:1] and isinstance(call.args[0], list)
-    kwargs = {key: value for key, value in call.kwargs.items() if key == "training"}
+    kwargs = {}
     if node.class_name in _STATES and graph.nodes[source[0]].class_name in _STATES:
         kwargs = dict(call.kwargs)
         if states := list(leaves(kwargs.get("initial_state"), Ref)):

@@ -13,8 +13,9 @@ from regraft.graph.wiring import main_input
 
 HEADER_KEYS = ("module", "class_name", "registered_name")
 
-KnownObjects = Mapping[str, Mapping[str, Any]]
-"""The live objects of layers that a model has or has had, by layer name."""
+_GRAPH_KEYS = ("name", "trainable", "dtype", "layers", "input_layers", "output_layers", "build_input_shape")
+KnownObjects = Mapping[str, Node]
+"""The layers that a model has or has had, by name, for their live objects."""
 
 
 def read_config(config: object, previous: Graph | None = None, known: KnownObjects | None = None) -> Graph:
@@ -78,7 +79,7 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
         elif sequential:
             calls = (Call.on(Ref(_last_in_chain(nodes))),)
         else:
-            calls = _read_calls(layer.get("inbound_nodes"), node.name)
+            calls = read_calls(layer.get("inbound_nodes"), node.name)
         nodes[node.name] = replace(node, calls=calls)
     if sequential:
         outputs, inputs = Ref(_last_in_chain(nodes)), Ref(next(iter(nodes)))
@@ -93,21 +94,34 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
         settings={
             "name": previous.settings["name"] if previous else stem_of(class_name),
             "trainable": True,
+            **({"dtype": previous.settings["dtype"]} if previous and "dtype" in previous.settings else {}),
             **settings,
         },
         nodes=nodes,
         inputs=inputs,
         outputs=outputs,
         began_sequential=sequential,
-        model_class=previous.model_class if previous and same_class else None,
+        arguments=arguments_in(config),
     )
     if previous and previous.began_sequential and not previous.is_sequential and not sequential:
-        graph = replace(graph, header=previous.header, began_sequential=True, model_class=previous.model_class)
+        graph, same_class = replace(graph, header=previous.header, began_sequential=True), True
+    elif previous and same_class and graph.arguments != previous.arguments:
+        raise EditError(f'a config cannot change what "{class_name}" was made with. Set it on editor.model.')
+    if previous and same_class:
+        kept = ("model_class", "own", "arguments", "config_has_graph")
+        graph = replace(graph, **{name: getattr(previous, name) for name in kept})
+    elif previous and previous.model_class is None:
+        graph = replace(graph, own=previous.own)
     graph = graph.rewired(lambda ref: _resolve(ref, nodes, previous))
     declared = sorted(ref.layer for ref in graph.input_refs)
     if declared != (present := sorted(name for name, node in nodes.items() if node.is_input)):
         raise EditError(f"the model's inputs are {quoted(declared)}, but its InputLayers are {quoted(present)}.")
     return graph
+
+
+def arguments_in(config: Json) -> Json:
+    """What a subclass has added to a model's config."""
+    return {key: value for key, value in config.items() if key not in _GRAPH_KEYS}
 
 
 def _last_in_chain(nodes: Mapping[str, Node]) -> str:
@@ -136,8 +150,10 @@ def _read_node(
     else:
         header = {"module": "keras.layers", "registered_name": None} | {k: entry[k] for k in HEADER_KEYS if k in entry}
         spec = {**header, "config": entry["config"]}
-        pools = [*known.values(), known.get(name, {}), old.objects if old else {}]
-        node = Node(name, spec, objects={key: each for pool in pools for key, each in pool.items()})
+        namesakes = [each for each in (known.get(name), old) if each]
+        objects = {key: thing for each in (*known.values(), *namesakes) for key, thing in each.objects.items()}
+        originals = [each.original for each in namesakes if each.class_name == entry["class_name"]]
+        node = Node(name, spec, objects=objects, original=originals[-1] if originals else None)
     if old and (old.class_name == node.class_name or (old.inner and node.inner)):
         flags = old.flags if old.settings.get("trainable") == node.settings.get("trainable") else {}
         node = replace(node, identity=old.identity, flags=flags, shared_as=old.shared_as)
@@ -147,7 +163,7 @@ def _read_node(
     return node.named(name)
 
 
-def _read_calls(inbound: Any, name: str) -> tuple[Call, ...]:
+def read_calls(inbound: Any, name: str) -> tuple[Call, ...]:
     def tensor(part: Json) -> Ref:
         history = part["config"].get("keras_history") if isinstance(part.get("config"), dict) else None
         if not _is_ref(history):

@@ -15,18 +15,19 @@ def with_updates(node: Node, updates: Mapping[str, Any]) -> Node:
     for key, value in updates.items():
         if node.is_input and key == "shape" and isinstance(value, list) and "batch_shape" in settings:
             key, value = "batch_shape", [settings["batch_shape"][0], *value]
-        for path in _paths_of(key, settings) or [(key,)]:
+        for path in paths_of(key, settings) or [(key,)]:
             settings = with_setting(settings, path, value)
     return node.with_settings(settings)
 
 
-def _paths_of(key: str, settings: Any) -> list[SettingPath]:
+def paths_of(key: str, settings: Any) -> list[SettingPath]:
+    """Where a setting is: in the layer's own config, or else in those of the layers that it wraps."""
     if not isinstance(settings, dict):
         return []
     if key in settings:
         return [(key,)]
     wrapped = {name: setting_at(settings, (name, "config")) for name in _WRAPPED}
-    return [(name, "config", *path) for name, inner in wrapped.items() for path in _paths_of(key, inner)]
+    return [(name, "config", *path) for name, inner in wrapped.items() for path in paths_of(key, inner)]
 
 
 def setting_at(settings: Any, path: SettingPath) -> Any:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from regraft.graph.nests import leaves
 from regraft.graph.structure import Graph, Json, Node, Ref
@@ -40,13 +39,6 @@ class VariableSpec:
         return math.prod(self.shape) if self.is_weight else 0
 
 
-@dataclass(slots=True, eq=False)
-class Spare:
-    """Holds a mould, or None while only undo has a use for the layer. The builder then makes it again."""
-
-    mould: Any | None
-
-
 @dataclass(frozen=True)
 class LayerFacts:
     """What one layer does with the inputs that it has.
@@ -55,8 +47,6 @@ class LayerFacts:
         spec: The layer's serialized form, with defaults filled in.
         first_call: The arguments that built it, with a `TensorSpec` for each tensor.
         variables: By path within the layer.
-        builds_alone: Whether it must be built before its model: it makes variables from values, or only when traced.
-        spare: For what the builder can copy to save making the layer from `spec`. None if it cannot be copied.
     """
 
     spec: Json
@@ -64,17 +54,10 @@ class LayerFacts:
     first_call: object
     first_outputs: tuple[TensorSpec, ...]
     variables: Mapping[str, VariableSpec]
-    builds_alone: bool
-    spare: Spare | None
 
     @cached_property
     def first_inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(leaves(self.first_call, TensorSpec))
-
-    @property
-    def template(self) -> Any | None:
-        """The layer, with variables that have no values, if it can be had by copying."""
-        return mould.blank() if (mould := self.spare and self.spare.mould) else None
 
 
 @dataclass(frozen=True)
@@ -92,7 +75,7 @@ class CheckedGraph:
     """A graph that is known to work.
 
     Attributes:
-        facts: By node identity, for every node that is not a nested model.
+        facts: By node identity, for each of the graph's `layers`.
         tensors: By node identity, the outputs of each call.
     """
 
@@ -100,13 +83,6 @@ class CheckedGraph:
     facts: Mapping[int, LayerFacts]
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
     dialect: Dialect
-
-    def shelve(self, in_use: "Sequence[CheckedGraph]") -> None:
-        """Lets go of what can be worked out again, other than the moulds that graphs `in_use` need."""
-        self.graph.shelve()
-        for identity, facts in self.facts.items():
-            if facts.spare and not any(other.facts.get(identity) is facts for other in in_use):
-                facts.spare.mould = None
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
         return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]

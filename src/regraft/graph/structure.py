@@ -7,14 +7,16 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from regraft.graph.nests import leaves, substitute
 
 Json = dict[str, Any]
 
 new_identity: Callable[[], int] = itertools.count().__next__
-_LONGEST_LINEAGE = 8  # Only the replacements within one batch matter.
+_LONGEST_LINEAGE = 8  # Only the replacements within one batch matter, and the first, which a `Reference` may name.
+OUTERMOST = -1
+"""The identity of the model that is not nested in any."""
 _OPERAND_ORDER = ("query", "value", "key")
 
 
@@ -70,10 +72,47 @@ class Call:
         args, named = map_refs([self.args, named], lambda _: next(rest))
         return Call(args, {**self.kwargs, **named})
 
+    def with_argument(self, name: str, place: int, value: Any) -> Call:
+        """`place` is where the parameter comes, if it is given by position. None leaves it to its default."""
+        if place < len(self.args):
+            return Call([*self.args[:place], value, *self.args[place + 1 :]], self.kwargs)
+        if value is None and name not in self.kwargs:
+            return self
+        kwargs = {key: each for key, each in self.kwargs.items() if key != name}
+        return Call(self.args, kwargs if value is None else {**kwargs, name: value})
+
     def rewired(self, change: Callable[[Ref], Ref]) -> Call:
         if all(change(ref) == ref for ref in self.refs):
             return self
         return Call(map_refs(self.args, change), map_refs(self.kwargs, change))
+
+
+class Reference(NamedTuple):
+    """Stands for a layer, a part of one or a model, in an object that uses it from outside, as a closure does."""
+
+    identity: int
+    path: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """A layer object that is in no model, and whose variables have no values. Each model gets a copy of it.
+
+    Attributes:
+        spec: Its serialized form. If it has no config, that holds only what all layers have.
+        calls: Arguments that it is known to take, with a `TensorSpec` for each tensor, and the outputs for them. The
+            first built it.
+        uses: What it uses of the rest of the model.
+        is_its_config: Whether it is known to hold nothing that `spec` leaves out.
+    """
+
+    layer: Any
+    spec: Json
+    build_config: Json | None = None
+    flags: Mapping[str, bool] = field(default_factory=dict)
+    calls: tuple[tuple[Any, Any], ...] = ()
+    uses: frozenset[Reference] = frozenset()
+    is_its_config: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +123,8 @@ class Node:
         spec: Keras' serialized form, without wiring and `build_config`. Empty for a nested model.
         inner: The graph of a nested model.
         objects: The live classes and functions that `spec` names.
+        original: The live layer as it last was. After an edit, checking the graph brings it up to date.
+        assigned: The settings that an edit has given since then, each with its live value if JSON cannot hold that.
         flags: `trainable` where `spec` does not give it, by path within the layer. The layer's own is at "".
         shared_as: The same in each node that stands for one layer object, in a model and in one nested in it.
         identity: Weights belong to this number: it survives a rename, and changes with a reset.
@@ -97,6 +138,8 @@ class Node:
     calls: tuple[Call, ...] = ()
     inner: Graph | None = None
     objects: Mapping[str, Any] = field(default_factory=dict)
+    original: Original | None = None
+    assigned: Mapping[str, Any] = field(default_factory=dict)
     flags: Mapping[str, bool] = field(default_factory=dict)
     shared_as: int | None = None
     identity: int = field(default_factory=new_identity)
@@ -156,7 +199,8 @@ class Node:
         return node.with_settings({"name": name}) if "name" in self.settings or self.is_input else node
 
     def in_place_of(self, old: Node) -> Node:
-        return replace(self, replaces=(old.identity, *old.replaces[:_LONGEST_LINEAGE]), ends_branch=old.ends_branch)
+        lineage = dict.fromkeys((old.identity, *old.replaces[:_LONGEST_LINEAGE], *old.replaces[-1:]))
+        return replace(self, replaces=tuple(lineage), ends_branch=old.ends_branch)
 
     def rewired(self, change: Callable[[Ref], Ref]) -> Node:
         calls = tuple(call.rewired(change) for call in self.calls)
@@ -175,6 +219,9 @@ class Graph:
         began_sequential: Whether it is to be built as a Sequential whenever it is a chain.
         model_class: The user's class, for a subclass of a Sequential or Functional model.
         began_empty: Whether it may be bare, as it was at first.
+        own: A node with no calls, for what the model object itself holds: attributes, weights, other layers.
+        arguments: What the user's class adds to the config.
+        config_has_graph: Whether Keras writes the layers into that class's config.
     """
 
     header: Json
@@ -185,6 +232,9 @@ class Graph:
     began_sequential: bool = False
     model_class: type | None = None
     began_empty: bool = False
+    own: Node | None = None
+    arguments: Json = field(default_factory=dict)
+    config_has_graph: bool = True
 
     @property
     def is_bare(self) -> bool:
@@ -240,6 +290,20 @@ class Graph:
         """Every node with its path, those inside nested models included."""
         return iter(self._by_path.items())
 
+    def layers(self) -> Iterator[tuple[str, Node]]:
+        """Each node that stands for one layer, and each model's `own`, with what its weights' paths begin with."""
+        if self.own:
+            yield "", self.own
+        for path, node in self.walk():
+            if layer := node.inner.own if node.inner else node:
+                yield f"{path}/", layer
+
+    @cached_property
+    def by_identity(self) -> dict[int, Node]:
+        """Those of `walk` and `layers`, also under the identities of those whose place they took."""
+        nodes = [node for _, node in (*self.walk(), *self.layers())]
+        return {was: node for node in nodes for was in node.replaces} | {node.identity: node for node in nodes}
+
     @cached_property
     def paths(self) -> dict[int, str]:
         """By identity."""
@@ -252,7 +316,7 @@ class Graph:
 
     def shelve(self) -> None:
         """Lets go of what can be worked out again."""
-        for name in ("paths", "memo", "_by_path"):
+        for name in ("paths", "by_identity", "memo", "_by_path"):
             vars(self).pop(name, None)
         for node in self.nodes.values():
             if node.inner:

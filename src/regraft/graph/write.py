@@ -33,7 +33,7 @@ class _Writer:
         config = {**graph.settings, "layers": [self._chained(node) for node in reversed(chain)]}
         if self._dialect.writes_build_input_shape:
             config["build_input_shape"] = shape
-        return {**graph.header, "config": config, "build_config": {"input_shape": shape}}
+        return {**graph.header, "config": config | graph.arguments, "build_config": {"input_shape": shape}}
 
     def _chained(self, node: Node) -> Json:
         """Keras would lose the name of a layer that leaves it out of its config, and layers match by name."""
@@ -62,6 +62,7 @@ class _Writer:
                 "layers": [entry(node) for node in graph.nodes.values()],
                 "input_layers": ports(graph.inputs),
                 "output_layers": ports(graph.outputs),
+                **({} if graph.began_sequential else graph.arguments),
             },
             "build_config": {"input_shape": None},
         }

@@ -36,16 +36,8 @@ class Term(NamedTuple):
 def terms_of(live: LiveModel, source: Source) -> Sequence[Term]:
     outputs = live.recipe.outputs
     try:
-        arguments = live.recipe.arguments(live.sample or source.sample)
+        arguments = live.recipe.arguments(live.sample or source.sample, {})
     except EditError:
         arguments = {}
     losses, weights = (outputs.spread(arguments.get(key)) for key in ("loss", "loss_weights"))
     return [Term(loss, 1.0 if weight is None else weight) for loss, weight in zip(losses, weights, strict=True)]
-
-
-def has_own_loss(model_class: type | None) -> bool:
-    """Whether a subclass works out its loss in its own way, which cannot be followed layer by layer."""
-    methods = ("train_step", "compute_loss")
-    return model_class is not None and any(
-        getattr(model_class, name) is not getattr(keras.Model, name) for name in methods
-    )

@@ -4,18 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
 
 import keras
 import numpy as np
 
 from regraft.data.sources import Arrays, Batch, Source, rows_in
 from regraft.graph.nests import substitute
-from regraft.keras_bridge.randomness import generators_kept
 from regraft.training.recipe import Recipe
 
 MOST_ROWS = 1024
-_excerpted: WeakSet[Source] = WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +36,7 @@ class Sample:
 
 
 def row_count(source: Source) -> int:
-    return source.rows if isinstance(source, Arrays) else sum(map(rows_in, _excerpt(source)))
+    return source.rows if isinstance(source, Arrays) else sum(map(rows_in, source.excerpt(MOST_ROWS)))
 
 
 def sample_of(source: Source, recipe: Recipe, rows: int) -> Sample:
@@ -57,21 +54,13 @@ def rows_of(source: Source, recipe: Recipe, numbers: Any) -> Sample:
     # Batches that are padded to different lengths cannot be joined, so the commonest length is taken.
     by_shape: dict[object, list[Sample]] = defaultdict(list)
     start = 0
-    for batch in _excerpt(source):
+    for batch in source.excerpt(MOST_ROWS):
         own = np.arange(start, start := start + rows_in(batch))
         if (wanted := np.isin(own, numbers)).any():
             part = _arranged(batch, recipe, own).take(wanted)
             by_shape[tuple(each.shape[1:] for each in (*part.inputs, *part.labels) if each is not None)].append(part)
     whole = _joined(max(by_shape.values(), key=lambda parts: sum(map(len, parts))))
     return whole.take(np.searchsorted(whole.numbers, numbers[np.isin(numbers, whole.numbers)]))
-
-
-def _excerpt(source: Source) -> list[Batch]:
-    if source in _excerpted:
-        return source.excerpt(MOST_ROWS)
-    _excerpted.add(source)
-    with generators_kept():  # The first excerpt runs the user's pipeline, which may shuffle and augment.
-        return source.excerpt(MOST_ROWS)
 
 
 def _arranged(batch: Batch, recipe: Recipe, numbers: Any) -> Sample:

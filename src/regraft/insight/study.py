@@ -10,7 +10,7 @@ import numpy as np
 from regraft.data.sources import Arrays, Source
 from regraft.insight.effort import Effort
 from regraft.insight.layers import LayerIndex
-from regraft.insight.objective import Term, has_own_loss, terms_of
+from regraft.insight.objective import Term, terms_of
 from regraft.insight.outcome import Exam
 from regraft.insight.sample import MOST_ROWS, Sample, row_count, rows_of, sample_of
 from regraft.keras_bridge.passes import Passes
@@ -64,7 +64,7 @@ class Study:
                 batch = batch.take(np.arange(rows) % len(batch))
             pairs = zip(terms, batch.labels, strict=True)
             unlabelled = any(term.loss is not None and labels is None for term, labels in pairs)
-            if unlabelled or has_own_loss(self.recipe.checked.graph.model_class):
+            if unlabelled or self.recipe.has_own_loss or self.recipe.uses:
                 return batch, None
             if (by_class := self._trainer.last_options.class_weight) is not None and len(terms) == 1:
                 batch.weights[0] = np.asarray(weights_by_class(batch.labels[0], by_class))

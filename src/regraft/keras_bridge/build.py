@@ -1,98 +1,154 @@
 """Building a model around variables that exist, and making the variables that do not."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import keras
 
 from regraft.errors import EditError, cause_of
-from regraft.graph.shapes import CheckedGraph, LayerFacts
-from regraft.graph.structure import Node
-from regraft.keras_bridge.adoption import adopt
-from regraft.keras_bridge.assembly import assemble
-from regraft.keras_bridge.check import build_alone
+from regraft.graph.order import Source, call_order
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import OUTERMOST, Graph, Node, Ref, Reference, map_refs
+from regraft.keras_bridge.adoption import can_be_drawn, placeholder_for
+from regraft.keras_bridge.check import blank_parts, policy_of
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables
-from regraft.keras_bridge.hollow import Hollow, hollow
-from regraft.keras_bridge.instantiate import instantiate, settle
-from regraft.keras_bridge.shells import in_no_scope
-from regraft.keras_bridge.stamps import Mould, mould_of
-from regraft.keras_bridge.variables import variables_of
+from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.originals import copier_for
+from regraft.keras_bridge.parts import set_own_flag
+from regraft.keras_bridge.privates import Functional
+from regraft.keras_bridge.randomness import own_generators_for
+from regraft.keras_bridge.remaking import remake
+from regraft.keras_bridge.variables import is_random_state, parts_of, variables_of
+
+_STORES = ("trainable_variables", "non_trainable_variables", "layers", "metrics", "seed_generators")
 
 
-def draw_variables(node: Node, facts: LayerFacts, paths: Collection[str]) -> dict[str, Any]:
+def draw_variables(checked: CheckedGraph, node: Node, paths: Collection[str]) -> dict[str, Any]:
     """New variables for some of a layer's paths, from the layer's own initializers."""
-    mould = facts.spare.mould if facts.spare and can_cut_short() else None
-    undrawn, made = mould.undrawn() if mould else None, Hollow()
-    if undrawn is None:
-        layer, _, made, _ = build_alone(node, facts.first_call, allocating=False)
-        undrawn = variables_of(layer)
-    variables = {path: variable for path, variable in undrawn.items() if path in paths}
-    for path, variable in variables.items():
+    remade = remake(node, checked.facts[node.identity].first_call, blank_parts(checked.graph))
+    undrawn, specs = variables_of(remade.layer), checked.variables_of(node)
+    if undrawn.keys() != specs.keys():  # A layer may name its sublayers after itself, and has been renamed.
+        undrawn = dict(zip(specs, undrawn.values(), strict=False))
+    for path in paths:
+        variable = undrawn[path]
         try:
-            made.fill(variable)
+            if not can_be_drawn(variable) and is_random_state(variable):
+                undrawn[path] = keras.random.SeedGenerator().state
+                continue
+            if not can_be_drawn(variable):
+                raise ValueError("Its __init__ makes it, and no get_config() has the arguments of that.")
+            remade.variables.fill(variable)
         except Exception as error:
             shape = tuple(variable.shape)
             raise EditError(f'{node.label} cannot make its "{path}" of shape {shape}. {cause_of(error)}') from error
-    return variables
+    return {path: undrawn[path] for path in paths}
 
 
-def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[str, Any], path: str) -> Any:
-    """One layer, in no model, that holds the given variables, or else copies of them."""
-    facts = checked.facts[node.identity]
-    if can_cut_short() and (mould := _mould_for(node, facts)):
-        return mould.stamp(variables, path)
-    if node.is_operation:
-        return instantiate(node)
-    layer, _, made, _ = build_alone(node, facts.first_call, allocating=False)
-    adopt(layer, variables, path)
-    made.fill_rest()
-    return layer
+def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[tuple[int, str], Any]) -> Any:
+    """One layer, in no model, that holds its variables."""
+    return _Builder(checked, variables).part(Reference(node.identity))
 
 
 def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
-    """A model of new layer objects that hold the given variables, or else copies of them, and those layers.
+    """A model of new layer objects that hold the given variables, and those objects, the models included.
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
     """
-    return model_of(checked, variables, can_cut_short())
+    builder = _Builder(checked, variables)
+    with own_generators_for(node for _, node in checked.graph.layers()):
+        return builder.part(Reference(OUTERMOST)), builder.layers
 
 
-def can_cut_short() -> bool:
-    """Whether layers, calls and models may be copied, and not made by Keras."""
-    return True
+def blank_model(checked: CheckedGraph) -> tuple[Any, LiveLayers]:
+    """The same, with variables that have no values."""
+    originals = ((node.identity, node.original) for _, node in checked.graph.layers())
+    found = ((identity, variables_of(original.layer)) for identity, original in originals if original)
+    placeholders = {(identity, path): placeholder_for(each) for identity, own in found for path, each in own.items()}
+    return build_model(checked, placeholders)
 
 
-def _mould_for(node: Node, facts: LayerFacts) -> Mould | None:
-    if facts.spare is None:
-        return None
-    mould: Mould | None = facts.spare.mould
-    if mould is None:
-        layer, _, made, _ = build_alone(node, facts.first_call)
-        mould = facts.spare.mould = mould_of(layer, facts.first_call, bool(made.assigned))
-    return mould
+def part_in(layers: LiveLayers, graph: Graph, reference: Reference) -> Any:
+    """What a reference stands for in a model that has been built from `graph`."""
+    identity = OUTERMOST if reference.identity == OUTERMOST else graph.by_identity[reference.identity].identity
+    return parts_of(layers[identity])[reference.path] if reference.path else layers[identity]
 
 
-def model_of(checked: CheckedGraph, variables: LiveVariables, quick: bool) -> tuple[Any, LiveLayers]:
-    layers, replays, adopting, early = {}, {}, [], []
-    for path, node in checked.graph.walk():
+class _Builder:
+    """Makes each layer and model when it is first asked for, by the graph or by another that uses it."""
+
+    def __init__(self, checked: CheckedGraph, variables: Mapping[tuple[int, str], Any]) -> None:
+        self.layers: LiveLayers = {}
+        self._checked, self._variables = checked, variables
+        self._copiers: dict[int, Callable[[Any], Any]] = {}
+
+    def part(self, reference: Reference) -> Any:
+        graph = self._checked.graph
+        if reference.identity == OUTERMOST:
+            return self._model(OUTERMOST, graph)
+        return self._of(graph.by_identity[reference.identity], reference.path)
+
+    def _of(self, node: Node, path: str = "") -> Any:
         if node.inner:
-            continue
-        identity = node.identity
-        facts = checked.facts[identity]
-        own = {name: variables[identity, name] for name in facts.variables}
-        if quick and (mould := _mould_for(node, facts)):
-            layers[identity], replays[identity] = mould.stamp(own, path), mould.replay
-            continue
-        adopting.append((node, own, path))
-        if facts.builds_alone:
-            layer, _, its_own, _ = build_alone(node, facts.first_call)
-            layers[identity] = layer
-            early.append(its_own)
-            layer._inbound_nodes.clear()
-    with hollow() as made:
-        layers |= {node.identity: instantiate(node) for node, _, _ in adopting if node.identity not in layers}
-        model = assemble(checked, checked.graph, layers, replays if quick and in_no_scope() else None)
-    for node, own, path in adopting:
-        settle(layers[node.identity], node)
-        adopt(layers[node.identity], own, path)
-    for each in (*early, made):
-        each.fill_rest()  # Such as a metric that a layer keeps.
-    return model, layers
+            return self._model(node.identity, node.inner)
+        original, identity = node.original, node.identity
+        assert original is not None
+        if identity not in self._copiers:
+            own = {name: self._variables[identity, name] for name in self._checked.facts[identity].variables}
+            self._copiers[identity] = copier_for(original, own, self.part)
+            self.layers[identity] = self._copiers[identity](original.layer)
+        return self._copiers[identity](parts_of(original.layer)[path] if path else original.layer)
+
+    def _model(self, identity: int, graph: Graph) -> Any:
+        """Keras' own constructor wires it. The user's would set its attributes anew, so it only gets that class."""
+        if identity in self.layers:
+            return self.layers[identity]
+        stock = keras.Sequential if graph.is_sequential else Functional
+        model = self.layers[identity] = stock.__new__(stock)
+        name = graph.settings["name"]
+        if graph.is_sequential:
+            stock.__init__(model, [self._of(graph.nodes[layer]) for layer, _ in call_order(graph)], name=name)
+        else:
+            stock.__init__(model, *self._ends(graph), name=name)
+        set_own_flag(model, graph.settings["trainable"])
+        if "dtype" in graph.settings:
+            vars(model)["_dtype_policy"] = policy_of(graph)
+        if graph.model_class and (graph.is_sequential or not graph.began_sequential):
+            object.__setattr__(model, "__class__", graph.model_class)
+        if graph.own:
+            _take_over(model, self._of(graph.own))
+        if not graph.config_has_graph:
+            vars(model)["get_config"] = partial(_refuse_a_config, graph.header["class_name"])
+        return model
+
+    def _ends(self, graph: Graph) -> tuple[Any, Any]:
+        tensors: dict[Source, list[Any]] = {}
+
+        def tensor(ref: Ref) -> Any:
+            return tensors[ref.source][ref.output]
+
+        for source in call_order(graph):
+            layer, call = self._of(graph.nodes[source[0]]), graph.call_at(source)
+            args, kwargs = arguments(call.args, call.kwargs, Ref, tensor)
+            tensors[source] = keras.tree.flatten(layer(*args, **kwargs) if call.refs else layer.output)
+        return map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor)
+
+
+def _take_over(model: Any, own: Any) -> None:
+    """Gives a model the attributes, weights, layers and metrics that a `ModelAttributes` holds for it."""
+    for store in _STORES:
+        for part in getattr(own, f"_{store}"):
+            model._tracker.add_to_store(store, part)
+    for name, value in own.attributes.items():
+        if isinstance(value, keras.Layer) and id(value) in model._tracker.stored_ids["layers"]:
+            setattr(model, name, value)
+        else:  # Keras would track what it holds a second time, or the model itself.
+            vars(model)[name] = value
+    vars(model).get("_modules", {}).pop("_torch_params", None)  # On PyTorch, Keras lists them again when it needs them.
+
+
+def _refuse_a_config(class_name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"The config of a {class_name} is the arguments of its constructor, which would build it as it was before any "
+        "edit. Save its weights alone, or let its __init__ take (*args, **kwargs) and hand those on to keras.Model."
+    )

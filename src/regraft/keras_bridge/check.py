@@ -1,7 +1,7 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,21 +11,22 @@ import keras
 from regraft.errors import EditError, cause_of, suggest
 from regraft.graph.nests import leaves, sharing
 from regraft.graph.order import call_order
-from regraft.graph.shapes import CheckedGraph, LayerFacts, Spare, TensorSpec, sizes_agree
-from regraft.graph.structure import Call, Graph, Node, Ref, map_refs
-from regraft.keras_bridge.describe import serialize, spec_from
+from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec, sizes_agree
+from regraft.graph.structure import OUTERMOST, Call, Graph, Node, Original, Ref, Reference, map_refs
+from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.dialect import installed_dialect
-from regraft.keras_bridge.hollow import Hollow, hollow, make_hollow
-from regraft.keras_bridge.instantiate import arguments, explain, instantiate, settle, spec_of, symbolic
-from regraft.keras_bridge.lookalikes import Lookalikes
-from regraft.keras_bridge.parts import layers_within
-from regraft.keras_bridge.safety import Claims, admit_node
-from regraft.keras_bridge.stamps import mould_of
-from regraft.keras_bridge.stock import defined_in, home_of
-from regraft.keras_bridge.symbols import trace_shapes
-from regraft.keras_bridge.variables import describe_variables
+from regraft.keras_bridge.hollow import hollow
+from regraft.keras_bridge.instantiate import call_symbolically, set_flags
+from regraft.keras_bridge.originals import blank_copy, original_of
+from regraft.keras_bridge.parts import layers_within, sublayers
+from regraft.keras_bridge.randomness import own_generators, own_generators_for
+from regraft.keras_bridge.remaking import CannotTake, has_other_settings, remake
+from regraft.keras_bridge.safety import Claims, admit, admit_node
+from regraft.keras_bridge.stock import defined_in, find_stock, home_of, is_stock
+from regraft.keras_bridge.variables import describe_variables, parts_of, trainable_flags
 
 Specs = tuple[TensorSpec, ...]
+_INPUT_ALIASES = ("shape", "ragged", "optional")
 _FAMILIES = ("ReLU", "Conv2D", "BatchNormalization", "MaxPooling2D", "Dropout", "Flatten")
 _TAKE_ONE_TENSOR = (
     *(home_of(getattr(keras.layers, name)) for name in _FAMILIES),
@@ -35,52 +36,65 @@ _TAKE_ONE_TENSOR = (
 
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
     """Raises `EditError` unless every layer can be made and takes its inputs."""
-    checker = Checker(graph, previous)
-    return CheckedGraph(checker.check(graph), checker.facts, checker.tensors, installed_dialect())
+    return Checker(graph, previous).checked()
 
 
-def build_alone(node: Node, first_call: Any, *, allocating: bool = False) -> tuple[Any, Specs, Hollow, bool]:
-    """The node's layer, built without values: the layer, its outputs, its variables, and `LayerFacts.builds_alone`."""
+def blank_parts(graph: Graph, known: Mapping[int, Node] | None = None) -> Callable[[Reference], Any]:
+    """Resolves references to parts that have no values. `known` are nodes that are further on than the graph's."""
 
-    def make() -> tuple[Any, Specs, bool]:
-        try:
-            layer = instantiate(node)
-        except EditError:
-            raise
-        except Exception as error:
-            raise EditError(explain(node, error)) from error
-        outputs = (spec_of(layer.output),) if node.is_input else _call(node, layer, first_call)
-        return layer, outputs, build_sublayers(layer, first_call)
+    def resolve(reference: Reference) -> Any:
+        node = graph.by_identity.get(reference.identity)
+        node = node and (known or {}).get(node.identity, node)
+        return parts_of(node.original.layer).get(reference.path, reference) if node and node.original else reference
 
-    (layer, outputs, traced), made, allocates = (make(), Hollow(), True) if allocating else make_hollow(make)
-    settle(layer, node)
-    return layer, outputs, made, allocates or traced
+    return resolve
 
 
-def build_sublayers(layer: Any, call: Any) -> bool:
-    """Traces a layer whose `build` leaves a sublayer unbuilt, such as a PReLU that is given as an activation."""
-    if all(part.built for part in layers_within(layer)):
-        return False
-    count = len(layer.variables)
-    args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
-    with suppress(Exception):  # Its shapes are known already. What cannot be traced here is built by its first batch.
-        trace_shapes(layer.call, *args, **kwargs)
-    return len(layer.variables) > count
-
-
-def _call(node: Node, layer: Any, call: Any) -> Specs:
-    _refuse_a_list(node, layer, call)
+def policy_of(graph: Graph) -> Any:
+    """The dtype policy of a model whose settings have one."""
+    written, objects = admit(graph.settings["dtype"], None)
     try:
-        args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
-        outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(layer(*args, **kwargs)))
-        if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
-            raise ValueError(f"Its output would be empty, with shape {empty.shape}")
+        with custom_objects(objects):
+            return keras.dtype_policies.get(written)
     except Exception as error:
+        raise EditError(f'the model "{graph.settings["name"]}" cannot have this dtype. {cause_of(error)}') from error
+
+
+def check_uses(graph: Graph, user: str, uses: Iterable[Reference]) -> None:
+    """Refuses a graph that lacks a layer or weight which something uses from outside, as a closure does."""
+    for identity, path in uses:
+        node = graph.by_identity.get(identity)
+        if identity != OUTERMOST and (
+            not node or (path and path not in parts_of(node.original and node.original.layer))
+        ):
+            raise EditError(f"{user} uses a layer or weight that would be gone. Change that first.")
+
+
+@contextmanager
+def _taking(node: Node, call: Any) -> Iterator[None]:
+    """Says why a layer does not take its inputs."""
+    _refuse_a_list(node, call)
+    try:
+        yield
+    except EditError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, CannotTake) else error
+        assert cause is not None
         shapes = " and ".join(str(spec.shape) for spec in leaves(call, TensorSpec))
         raise EditError(
-            f"{node.label} cannot take input of shape {shapes}. {cause_of(error)}{_remedy(node, call)}"
-        ) from error
+            f"{node.label} cannot take input of shape {shapes}. {cause_of(cause)}{_remedy(node, call)}"
+        ) from cause
+
+
+def _not_empty(outputs: Specs) -> Specs:
+    if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
+        raise ValueError(f"Its output would be empty, with shape {empty.shape}")
     return outputs
+
+
+def _shapes_in(call: Any) -> list[Any]:
+    return [spec.shape for spec in leaves(call, TensorSpec)]
 
 
 def _remedy(node: Node, call: Any) -> str:
@@ -98,12 +112,14 @@ def _remedy(node: Node, call: Any) -> str:
     return ""
 
 
-def _refuse_a_list(node: Node, layer: Any, call: Any) -> None:
+def _refuse_a_list(node: Node, call: Any) -> None:
     """Some of these layers take a list when shapes are worked out, and then stack it along the batch."""
-    if defined_in(type(layer), _TAKE_ONE_TENSOR) and (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
-        raise EditError(
-            f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
-        )
+    if (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
+        cls = find_stock(node.spec.get("module"), node.class_name, function=False)
+        if cls and defined_in(cls, _TAKE_ONE_TENSOR):
+            raise EditError(
+                f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
+            )
 
 
 @contextmanager
@@ -119,26 +135,61 @@ def _inside(model: Node) -> Iterator[None]:
 
 
 def _same_layer(old: Node, new: Node) -> bool:
-    return (old.name, old.spec, old.objects, old.flags) == (new.name, new.spec, new.objects, new.flags)
+    alike = (old.name, old.spec, old.flags, old.original) == (new.name, new.spec, new.flags, new.original)
+    return alike and old.objects == new.objects and not new.assigned and not _uses_others(new)
+
+
+def _uses_others(node: Node) -> bool:
+    """Such a layer is checked each time, since what it uses may have changed."""
+    return bool(node.original and node.original.uses)
 
 
 def _same_objects(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     return old.keys() == new.keys() and all(old[key] is new[key] for key in old)
 
 
+def _freezing(node: Node) -> tuple[Any, Mapping[str, bool]]:
+    return node.settings.get("trainable"), node.flags
+
+
+def _is_built_for(original: Original, call: Any) -> bool:
+    if not all(part.built for part in layers_within(original.layer)[:1]):
+        return False
+    return any(_shapes_in(known) == _shapes_in(call) for known, _ in original.calls)
+
+
+def _refuse_to_lose_methods(cls: type) -> None:
+    """A Sequential that is no longer a chain is built as a plain Functional model."""
+    own = (name for base in cls.__mro__ if not is_stock(base) for name in vars(base))
+    if lost := [name for name in own if name[0] != "_" and hasattr(keras.Model, name) and "config" not in name]:
+        raise EditError(
+            f'a {cls.__name__} is a Sequential, which must stay a chain. Otherwise it would lose its "{lost[0]}".'
+        )
+
+
 class Checker:
+    """Use `check`, unless each layer is to be vetted before it is made."""
+
     def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
         self._graph = graph
         self._claims: Claims = {}
-        self._lookalikes = Lookalikes()
+        self._nodes: dict[int, Node] = {}
+        self._resolve = blank_parts(graph, self._nodes)
         self._previous = previous.facts if previous else {}
         self._old_tensors = previous.tensors if previous else {}
         self._old_nodes = {node.identity: node for _, node in previous.graph.walk()} if previous else {}
-        self._layers: dict[int, Any] = {}
         self.facts: dict[int, LayerFacts] = {}
         self.tensors: dict[int, Mapping[int, Specs]] = {}
 
-    def check(self, graph: Graph) -> Graph:
+    def checked(self) -> CheckedGraph:
+        graph = self._check(self._graph)
+        for prefix, node in graph.layers():
+            if node.original and node.original.uses:
+                user = node.label if node.calls else f'an attribute of "{prefix[:-1] or graph.settings["name"]}"'
+                check_uses(graph, user, node.original.uses)
+        return CheckedGraph(graph, self.facts, self.tensors, installed_dialect())
+
+    def _check(self, graph: Graph) -> Graph:
         """Records facts and shapes, and returns the graph with every layer's defaults filled in."""
         nodes = dict(graph.nodes)
         found = self._flow(graph, nodes, {})
@@ -146,6 +197,13 @@ class Checker:
             own = {index: found[name, index] for index in range(len(node.calls))}
             old = self._old_tensors.get(node.identity)
             self.tensors[node.identity] = old if old == own else own  # Shared, since undo keeps every revision.
+        if "dtype" in graph.settings:
+            policy_of(graph)
+        if graph.own and graph.own.original:
+            variables = describe_variables(graph.own.original.layer)
+            self.facts[graph.own.identity] = LayerFacts(graph.own.spec, None, (), (), variables)
+        if graph.model_class and graph.began_sequential and not graph.is_sequential:
+            _refuse_to_lose_methods(graph.model_class)
         return graph.with_nodes(nodes.values())
 
     def _flow(self, graph: Graph, nodes: dict[str, Node], given: dict[str, TensorSpec]) -> dict[tuple[str, int], Specs]:
@@ -164,6 +222,7 @@ class Checker:
             if (
                 facts
                 and len(node.calls) == 1
+                and not _uses_others(node)
                 and name not in given
                 and not self._has_changed(node, facts, call, tensor)
             ):
@@ -192,45 +251,71 @@ class Checker:
         if facts is None:
             facts = self._previous.get(node.identity)
             if facts is None or facts.first_call != call or not _same_layer(self._old_nodes[node.identity], node):
-                node, facts = self._learn(node, call)
+                node, facts = self._examine(node, call)
             self.facts[node.identity] = facts
-            node = node if node.spec is facts.spec else replace(node, spec=facts.spec)
+            node = self._nodes[node.identity] = node if node.spec is facts.spec else replace(node, spec=facts.spec)
         if facts.first_call == call:
             return node, facts.first_outputs
-        if node.identity not in self._layers:
-            self._layers[node.identity] = build_alone(node, facts.first_call)[0]
-        with hollow():
-            return node, _call(node, self._layers[node.identity], call)
+        return node, self._outputs(self._nodes.get(node.identity, node), call)
 
-    def _learn(self, node: Node, call: Any) -> tuple[Node, LayerFacts]:
-        facts = self._lookalikes.facts_for(node, call)
-        if facts is None:
+    def _outputs(self, node: Node, call: Any) -> Specs:
+        assert node.original is not None
+        known = next((outputs for its_call, outputs in node.original.calls if its_call == call), None)
+        if known is not None and not (self._previous and _uses_others(node)):
+            return tuple(known)
+        layer = blank_copy(node.original, self._resolve)
+        with _taking(node, call), own_generators_for([node]), hollow():
+            return _not_empty(call_symbolically(node, layer, call))
+
+    def _examine(self, node: Node, call: Any) -> tuple[Node, LayerFacts]:
+        """The node with an original that has its settings and takes `call`."""
+        old = node.original
+        if old and _is_built_for(old, call) and not has_other_settings(node):
+            node = replace(
+                node, spec=old.spec if node.spec == old.spec else node.spec, original=self._renamed_or_frozen(node, old)
+            )
+            outputs = self._outputs(node, call)
+        else:
+            node, outputs = self._remade(node, call)
+        original = node.original
+        assert original is not None
+        return node, LayerFacts(node.spec, original.build_config, call, outputs, describe_variables(original.layer))
+
+    def _renamed_or_frozen(self, node: Node, old: Original) -> Original:
+        if (old.layer.name, old.spec, old.flags) == (node.name, node.spec, node.flags):
+            return old
+        layer = blank_copy(old)
+        layer.name = node.name
+        if isinstance(layer, keras.Layer) and (old.spec["config"].get("trainable"), old.flags) != _freezing(node):
+            flags = dict.fromkeys(trainable_flags(layer), node.trainable)
+            set_flags(layer, {**flags, **(node.flags or self._frozen_from_the_start(node, old))})
+        return replace(old, layer=layer, spec=node.spec, flags=node.flags)
+
+    def _frozen_from_the_start(self, node: Node, old: Original) -> Mapping[str, bool]:
+        """Unfreezing leaves frozen what the layer itself has made so, such as the kernel under a LoRA."""
+        if node.trainable and (sublayers(old.layer) or getattr(old.layer, "lora_enabled", False)):
+            with suppress(Exception), own_generators():  # No config makes it.
+                plain = replace(node, original=None)
+                return trainable_flags(remake(plain, old.calls[0][0], self._resolve).layer)
+        return {}
+
+    def _remade(self, node: Node, call: Any) -> tuple[Node, Specs]:
+        if node.original is None or has_other_settings(node):
             admitted = admit_node(node, self._graph.paths[node.identity], self._claims)
-            facts = self._examine(admitted, call)
-            node = node if _same_objects(node.objects, admitted.objects) else replace(node, objects=admitted.objects)
-            self._lookalikes.note(node, facts)
-        return node, replace(facts, spec=sharing(facts.spec, node.spec))
-
-    def _examine(self, node: Node, call: Any) -> LayerFacts:
-        layer, outputs, made, builds_alone = build_alone(node, call)
-        self._layers[node.identity] = layer
-        try:
-            entry = serialize(layer)
-        except Exception as error:
-            raise EditError(explain(node, error)) from error
-        if node.is_input and (ignored := [key for key in node.settings if key not in entry["config"]]):
-            known = list(entry["config"])
-            if unknown := [key for key in ignored if key not in ("shape", "ragged", "optional")]:
-                raise EditError(f'{node.label} has no setting "{unknown[0]}". {suggest(unknown[0], known)}')
-        return LayerFacts(
-            spec_from(entry),
-            entry.get("build_config"),
-            call,
-            outputs,
-            describe_variables(layer),
-            builds_alone,
-            Spare(mould) if not builds_alone and (mould := mould_of(layer, call, bool(made.assigned))) else None,
-        )
+            node = (
+                replace(admitted, objects=node.objects) if _same_objects(node.objects, admitted.objects) else admitted
+            )
+        with _taking(node, call), own_generators(node.name):
+            remade = remake(node, call, self._resolve)
+            outputs = _not_empty(remade.outputs)
+        outside = {id(self._resolve(each)): each for each in (node.original.uses if node.original else ())}
+        original = original_of(remade.layer, outside, ((call, outputs),))
+        written = original.spec["config"]
+        if node.is_input and (unknown := [key for key in node.settings if key not in (*written, *_INPUT_ALIASES)]):
+            raise EditError(f'{node.label} has no setting "{unknown[0]}". {suggest(unknown[0], written)}')
+        spec = sharing(original.spec, node.spec)
+        original = replace(original, spec=spec, flags=node.flags, is_its_config=remade.is_its_config)
+        return replace(node, spec=spec, original=original, assigned={}), outputs
 
     def _nested(self, node: Node, call: Any) -> tuple[Node, Specs]:
         inner = node.inner
@@ -249,7 +334,7 @@ class Checker:
         if first:
             self.tensors[node.identity] = {}
             with _inside(node):
-                inner = self.check(inner)
+                inner = self._check(inner)
         # The model may declare (None, None, 3) and be given (32, 32, 3), so its outputs follow what it is given.
         given = {
             name: replace(self.tensors[inner.nodes[name].identity][0][0], shape=spec.shape)

@@ -3,7 +3,6 @@
 import copy
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -14,10 +13,9 @@ import keras
 from regraft.graph.names import looks_automatic
 from regraft.keras_bridge.placement import Placement
 from regraft.keras_bridge.privates import global_state
+from regraft.keras_bridge.randomness import following_generator, own_generators
 from regraft.keras_bridge.symbols import operation_of
 from regraft.keras_bridge.workers import has_several_workers
-
-_drawing = threading.RLock()  # Python's generator is one for all threads.
 
 
 class Context:
@@ -66,15 +64,9 @@ class Context:
         finally:
             keras.config.set_dtype_policy(policy)
 
-    @contextmanager
-    def seeded(self) -> Iterator[None]:
+    def seeded(self) -> AbstractContextManager[None]:
         """Layers made in here follow the editor's seed. Keras seeds its initializers from Python's generator."""
-        if self._random is None:
-            yield
-            return
-        with drawing_aside():
-            random.seed(self._random.getrandbits(64))
-            yield
+        return own_generators((self._random or following_generator()).getrandbits(64))
 
     @contextmanager
     def training(self, batch: int) -> Iterator[None]:
@@ -99,7 +91,7 @@ class Context:
         _set_name_counts(None)
         keras.config.set_dtype_policy("float32")
         try:
-            with drawing_aside(), custom_objects(self._objects), self.placement.local():
+            with own_generators(), custom_objects(self._objects), self.placement.local():
                 yield
         finally:
             keras.config.set_dtype_policy(policy)
@@ -112,7 +104,7 @@ class Context:
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes back whatever is drawn from now on, so that the same is drawn again."""
-        generator = self._random or random
+        generator = self._random or following_generator()
         return partial(generator.setstate, generator.getstate())
 
     def named_by_keras(self, layer: Any) -> bool:
@@ -131,16 +123,6 @@ def custom_objects(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     """Adds to the custom objects in scope. Keras' own scope replaces them."""
     scope: AbstractContextManager[Any] = keras.saving.custom_object_scope({**scoped_objects(), **objects})
     return scope
-
-
-@contextmanager
-def drawing_aside() -> Iterator[None]:
-    with _drawing:
-        state = random.getstate()
-        try:
-            yield
-        finally:
-            random.setstate(state)
 
 
 def scoped_objects() -> Mapping[str, Any]:

@@ -1,241 +1,317 @@
-"""Copying a Keras object many times over. It is walked once, to give a flat list of steps that make it again.
+"""Copying a live layer, loss or metric around other variables, with no call of its constructor and no config.
 
-Only what is known to be safe is copied or shared. Anything else could go on pointing at the original.
+Its sublayers, and the lists and dicts in its attributes, are copied. Anything else is shared, unless it leads to
+something that the copy has another of: a closure, a bound method or a helper object must not go on using the original.
 """
 
 import collections
 import copy
-import dataclasses
+import dis
 import functools
-import inspect
+import sys
 import types
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 
-from regraft.keras_bridge.privates import tracking
+from regraft.graph.structure import Reference
+from regraft.keras_bridge.parts import layers_within, own_variables, sublayers
+from regraft.keras_bridge.privates import KerasHistory, KerasNode, SymbolicArguments, make_node_key, tracking
+from regraft.keras_bridge.variables import copy_of, has_value
 
-Step = tuple[int, Callable[..., Any], tuple[int, ...]]
-"""Where a result goes, what makes it, and where its arguments are."""
-
-_ATOMS = frozenset({str, int, float, bool, bytes, type(None), type(...), slice, types.ModuleType, inspect.Signature})
-_SETTINGS = (
-    keras.Initializer,
-    keras.Regularizer,
-    keras.constraints.Constraint,
-    keras.DTypePolicy,
-    keras.InputSpec,
-    type,
+_ATOMS = frozenset({str, int, float, bool, bytes, type(None), type(...), slice})
+_LIBRARIES = {"keras", "tensorflow", "jax", "jaxlib", "torch", "numpy", "pandas", "regraft", *sys.stdlib_module_names}
+_TRACKED: tuple[Any, ...] = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet)
+_TRACKED += (getattr(tracking, "TrackedOrderedDict", tracking.TrackedDict),)
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_PARTS = (
+    *(keras.KerasTensor, KerasNode, SymbolicArguments, keras.random.SeedGenerator),
+    *(keras.Regularizer, keras.constraints.Constraint, keras.Operation, keras.Metric, tracking.Tracker),
 )
-_WRAPPERS = ("build", "quantize")
-_new: Any = object.__new__
-
-
-class Uncopyable(Exception):
-    """The object holds something that can be neither copied nor shared."""
+PER_CALL = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_losses_override")
+"""What a layer notes of its calls. A copy has had none."""
+_UNCOMPILED = {"compiled": False} | dict.fromkeys(
+    (
+        "loss",
+        "_compile_loss",
+        "_compile_metrics",
+        "_loss_tracker",
+        "train_function",
+        "test_function",
+        "predict_function",
+    )
+)
+OF_TRAINING = (
+    *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting", "_compile_config"),
+    *("_compiled_trainable_state", "_eval_epoch_iterator", "_jax_state", "_jax_state_synced", "_quantization_report"),
+    *(f"_{kind}_variable_shardings" for kind in ("trainable", "non_trainable", "optimizer", "metrics")),
+)
+"""What `compile`, `fit` and the like add to a model."""
 
 
 class Copier:
-    """Makes copies of `original`, each with other objects in the place of those that are `exchanged`."""
+    """Makes one copy of each object that it is given, and of all that those hold.
 
-    __slots__ = ("_attributes", "_steps", "_values")
+    Args:
+        layers: The layers to copy. One that is only mentioned, as in a closure, is not.
+        variables: What takes the place of each variable, by its id.
+        outside: The rest of the model, by id. A copy gets the `Reference` in the place of any such object.
+        resolve: What takes the place of a `Reference`.
 
-    def __init__(self, original: Any, exchanged: Sequence[Any], may_copy: Callable[[Any], bool]) -> None:
-        """`may_copy` is asked about each layer or operation, the original included."""
-        walk = _Walk(exchanged, may_copy)
-        walk.slot(original)
-        self._steps, self._values = _compiled(tuple(walk.steps)), tuple(walk.values)
-        self._attributes = _interned(walk.attributes)
+    Attributes:
+        uses: The references that it has come across.
+    """
 
-    def __call__(self, *exchanged: Any) -> Any:
-        made = [*exchanged, *self._values[len(exchanged) :]]
-        for slot, make, arguments in self._steps:
-            made[slot] = make(*arguments(made))
-        return made[len(exchanged)]
+    def __init__(
+        self,
+        layers: Iterable[Any],
+        variables: Mapping[int, Any],
+        outside: Mapping[int, Reference] = types.MappingProxyType({}),
+        resolve: Callable[[Reference], Any] = lambda reference: reference,
+    ) -> None:
+        self.uses: set[Reference] = set()
+        self._own = {id(part) for layer in layers for part in (layer, *layers_within(layer))}
+        self._made, self._outside, self._resolve = dict(variables), outside, resolve
+        self._unfinished: list[Any] = []
+        self._seen: list[Any] = []  # The id of a container that was freed could come to mean another.
 
-    def altered(self, change: Callable[[str, Any], Any]) -> "Copier":
-        """One whose copies have `change(name, value)` for each attribute that they would share with the original."""
-        twin, values = copy.copy(self), list(self._values)
-        for name, slot in self._attributes:
-            if values[slot] is not None:
-                values[slot] = change(name, values[slot])
-        twin._values = tuple(values)
-        return twin
+    def __call__(self, thing: Any) -> Any:
+        made = self._copy(thing)
+        while self._unfinished:
+            _finish(self._unfinished.pop())
+        return made
 
-
-@functools.lru_cache(maxsize=256)
-def _compiled(steps: tuple[Step, ...]) -> tuple[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]], ...]:
-    """Layers of one type have the same steps, and so share them."""
-
-    def getter(slots: tuple[int, ...]) -> Callable[[list[Any]], Any]:
-        if len(slots) > 1:
-            return itemgetter(*slots)
-        return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
-
-    return tuple((slot, make, getter(slots)) for slot, make, slots in steps)
-
-
-class _Walk:
-    """`values` has a slot for each part: the part itself if copies share it, or else None for a step to fill."""
-
-    def __init__(self, exchanged: Sequence[Any], may_copy: Callable[[Any], bool]) -> None:
-        self.values: list[Any] = [None] * len(exchanged)
-        self.steps: list[Step] = []
-        self.attributes: tuple[tuple[str, int], ...] = ()  # The slots of the last object to be filled: the original.
-        self._slots = {id(each): slot for slot, each in enumerate(exchanged)}
-        self._may_copy = may_copy
-
-    def slot(self, part: Any, attribute: str = "") -> int:
+    def _copy(self, part: Any) -> Any:
         kind = type(part)
         if kind in _ATOMS:
-            return self._shared(part)
-        if id(part) in self._slots:
-            return self._slots[id(part)]
-        if _is_constant(part):
-            return self._shared(part)
-        if isinstance(part, keras.Operation | keras.random.SeedGenerator | tracking.Tracker):
+            return part
+        if (key := id(part)) in self._made:
+            return self._made[key]
+        if key in self._own:
             return self._object(part)
-        make, arguments = self._recipe(part, attribute)
-        if id(part) not in self._slots:  # It may have been reached again through what it holds.
-            self._slots[id(part)] = self._step(make, arguments)
-        return self._slots[id(part)]
+        if kind is Reference or key in self._outside:
+            self.uses.add(reference := part if kind is Reference else self._outside[key])
+            return self._resolve(reference)
+        if isinstance(part, _CONTAINERS):
+            return self._container(part, self._copy)
+        if kind.__name__ == "TrackableReference":  # TensorFlow's
+            return kind(part.name, self._copy(part.ref))
+        if _is_part(kind):
+            return self._object(part)
+        return self._shared(part)
 
-    def _shared(self, part: Any) -> int:
-        self.values.append(part)
-        return len(self.values) - 1
+    def _shared(self, part: Any) -> Any:
+        """The object itself, or else a copy in which only what leads to the original is another."""
+        if not self._leads_to_original(part):
+            return part
+        if self._is_replaced(part):
+            return self._copy(part)
+        if isinstance(part, _CONTAINERS):
+            return self._container(part, self._shared)
+        if isinstance(part, types.FunctionType):
+            return self._function(part)
+        if isinstance(part, types.MethodType):
+            return types.MethodType(self._shared(part.__func__), self._shared(part.__self__))
+        if isinstance(part, functools.partial):
+            return functools.partial(self._shared(part.func), *self._shared(part.args), **self._shared(part.keywords))
+        if isinstance(part, keras.Operation | keras.Metric):
+            return self._object(part)
+        if _is_compiled_function(part):
+            return self._shared(part.__wrapped__)
+        made = self._made[id(part)] = copy.copy(part)
+        vars(made).update({name: self._shared(value) for name, value in vars(part).items()})
+        return made
 
-    def _step(self, make: Callable[..., Any], arguments: Sequence[int]) -> int:
-        self.steps.append((slot := self._shared(None), make, tuple(arguments)))
-        return slot
+    def _is_replaced(self, part: Any) -> bool:
+        return id(part) in self._made or id(part) in self._own or id(part) in self._outside or type(part) is Reference
 
-    def _object(self, part: Any) -> int:
+    def _leads_to_original(self, part: Any) -> bool:
+        return any(map(self._is_replaced, _reached_from(part)))
+
+    def _object(self, part: Any) -> Any:
         """It is made empty and filled later, since what it holds may point back at it."""
-        if isinstance(part, keras.Operation) and not self._may_copy(part):
-            raise Uncopyable(type(part).__name__)
-        slot = self._slots[id(part)] = self._shared(None)
-        self.steps.append((slot, _new, (self._shared(type(part)),)))
-        attributes, held = vars(part), {}
-        if isinstance(part, tracking.Tracker):
-            if part.stored_ids != _stored_ids(part.config):
-                raise Uncopyable("stored_ids")
-            held["stored_ids"] = self._step(_stored_ids, [self.slot(part.config)])
-            held["exclusions"] = self._shared(part.exclusions)
-        slots = [held[name] if name in held else self.slot(value, name) for name, value in attributes.items()]
-        self._step(_fill, [slot, self._shared(_interned(tuple(attributes))), *slots])
-        self.attributes = tuple(zip(attributes, slots, strict=True))
-        return slot
+        made = self._made[id(part)] = object.__new__(type(part))
+        attributes, copied = dict(vars(part)), self._copy
+        if isinstance(part, keras.Operation):
+            attributes.update({name: _emptied(attributes[name]) for name in PER_CALL if name in attributes})
+            if isinstance(part, keras.layers.InputLayer):
+                attributes["_inbound_nodes"] = part._inbound_nodes[:1]
+            if isinstance(part, keras.Model):
+                _leave_out_training(attributes)
+            if "_modules" in attributes:  # PyTorch's list of parameters, which Keras makes again when it is needed.
+                attributes["_modules"] = {k: v for k, v in attributes["_modules"].items() if k != "_torch_params"}
+        elif isinstance(part, keras.Metric):
+            self._made.update({id(each): _own_total(each) for each in part._variables if id(each) not in self._made})
+        elif not _is_of_library(type(part)):
+            copied = self._shared
+        vars(made).update({name: each if type(each) in _ATOMS else copied(each) for name, each in attributes.items()})
+        if isinstance(made, tracking.Tracker | keras.Function):
+            self._unfinished.append(made)
+        return made
 
-    def _recipe(self, part: Any, attribute: str) -> tuple[Callable[..., Any], list[int]]:
-        kind = type(part)
-        if kind in (list, set, dict, collections.OrderedDict) and not part:
-            return kind, []
-        if kind is list or kind is tuple:
-            return _list if kind is list else _tuple, self._each(part)
-        if kind is dict:
-            return _dict, self._items(part)
-        if kind is tracking.TrackedList:
-            return _tracked_list, self._each((part.tracker, *part))
-        if kind is tracking.TrackedDict:
-            return _tracked_dict, [self.slot(part.tracker), *self._items(part)]
-        if kind in (set, tracking.TrackedSet) and all(type(item) is str for item in part):
-            items = self._shared(_interned(tuple(sorted(part))))
-            return (set, [items]) if kind is set else (_tracked_set, [self.slot(part.tracker), items])
-        if kind is collections.defaultdict and not part:
-            return kind, [self.slot(part.default_factory)]
-        if kind is types.MethodType and attribute in _WRAPPERS:
-            return kind, [self._shared(part.__func__), self.slot(part.__self__)]
-        if kind is types.FunctionType and attribute in _WRAPPERS and hasattr(part, "__wrapped__"):
-            held = [part.__wrapped__, *(cell.cell_contents for cell in part.__closure__)]
-            code = self._shared(part.__code__), self._shared(part.__globals__)
-            return _wrapper, [*code, *(self.slot(each, attribute) for each in held)]
-        match kind.__name__:  # TensorFlow's own
-            case "TrackableReference":
-                return kind, self._each((part.name, part.ref))
-            case "ListWrapper":
-                return kind, [self._step(_list, self._each(part))]
-            case "_DictWrapper":
-                return kind, [self._step(_dict, self._items(part))]
-        raise Uncopyable(kind.__name__)
+    def _container(self, part: Any, copied: Callable[[Any], Any]) -> Any:
+        kind: Any = type(part)
+        if isinstance(part, tuple | frozenset):
+            items, plain = [copied(item) for item in part], getattr(part, "__wrapped__", part)
+            made = type(plain)(*items) if hasattr(plain, "_fields") else type(plain)(items)
+            return made if plain is part else kind(made)
+        if kind.__name__ in ("ListWrapper", "_DictWrapper"):  # TensorFlow's, which look into what they are given.
+            made = self._made[id(part)] = kind(self._container(_plain(part), copied))
+            return made
+        if kind in _TRACKED:  # Their constructors would track each item again.
+            made = self._made[id(part)] = kind.__new__(kind)
+            made.tracker = self._copy(part.tracker)
+        else:
+            made = self._made[id(part)] = copy.copy(part)
+            made.clear()
+        self._seen.append(part)
+        if not part:
+            return made
+        base: Any = next(each for each in (collections.OrderedDict, *_CONTAINERS) if isinstance(part, each))
+        if isinstance(part, dict):
+            for key, item in part.items():
+                base.__setitem__(made, copied(key), copied(item))
+        else:
+            (set.update if base is set else base.extend)(made, [copied(item) for item in part])
+        return made
 
-    def _each(self, parts: Any) -> list[int]:
-        return [self.slot(part) for part in parts]
-
-    def _items(self, part: Any) -> list[int]:
-        if not _is_constant(keys := tuple(part)):
-            raise Uncopyable("keys")
-        return [self._shared(keys), *self._each(part[key] for key in keys)]
-
-
-def _is_constant(part: Any) -> bool:
-    """Whether it points at no layer, and nothing changes it."""
-    kind = type(part)
-    if kind is tuple:
-        return all(map(_is_constant, part))
-    if kind is types.FunctionType:
-        return not part.__closure__
-    if kind is functools.partial:
-        return _is_constant((part.func, *part.args, *part.keywords.values()))
-    if kind.__name__ in ("SerializableDict", "RematMode"):
-        return True
-    if hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen:
-        return all(_is_constant(getattr(part, field.name)) for field in dataclasses.fields(kind))
-    return kind in _ATOMS or issubclass(kind, _SETTINGS)
+    def _function(self, function: types.FunctionType) -> Any:
+        cells = {
+            at: types.CellType()
+            for at, cell in enumerate(function.__closure__ or ())
+            if any(map(self._leads_to_original, _contents([cell])))
+        }
+        closure = tuple(cells.get(at, cell) for at, cell in enumerate(function.__closure__ or ()))
+        named = {name: value for name, value in _globals_of(function).items() if self._leads_to_original(value)}
+        scope = _Globals(function.__globals__) if named else function.__globals__
+        made = self._made[id(function)] = types.FunctionType(function.__code__, scope, function.__name__, None, closure)
+        for at, cell in cells.items():
+            cell.cell_contents = self._shared((function.__closure__ or ())[at].cell_contents)
+        scope.update({name: self._shared(value) for name, value in named.items()})
+        for name in ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__"):
+            setattr(made, name, self._shared(getattr(function, name)))
+        vars(made).update({name: self._shared(value) for name, value in vars(function).items()})
+        return made
 
 
-@functools.lru_cache(maxsize=256)
-def _interned(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-    return parts
+class _Globals(dict[str, Any]):
+    """A function's globals, of which a few are its own. In a notebook, `model` is a global."""
+
+    def __init__(self, others: dict[str, Any]) -> None:
+        super().__init__({name: others[name] for name in ("__name__", "__builtins__") if name in others})
+        self.others: dict[str, Any] = others.others if isinstance(others, _Globals) else others
+
+    def __missing__(self, name: str) -> Any:
+        return self.others[name]
 
 
-def _fill(empty: Any, names: tuple[str, ...], *values: Any) -> None:
-    object.__setattr__(empty, "__dict__", dict(zip(names, values, strict=False)))
+def is_users(thing: Any) -> bool:
+    """Whether it is a function, or an instance of a class, that comes from none of the libraries that Keras runs on."""
+    if isinstance(thing, types.FunctionType):
+        return str(thing.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
+    return not _is_of_library(type(thing))
 
 
-def _stored_ids(config: dict[str, tuple[Any, list[Any]]]) -> dict[str, set[int]]:
-    return {name: set(map(id, store)) if store else set() for name, (_, store) in config.items()}
+def _is_of_library(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _LIBRARIES and kind is not types.SimpleNamespace
 
 
-def _list(*items: Any) -> list[Any]:
-    return [*items]
+def _is_part(kind: type) -> bool:
+    """Whether an object of this class belongs to the layer that holds it."""
+    return issubclass(kind, _PARTS) and not issubclass(kind, keras.Layer)
 
 
-def _tuple(*items: Any) -> tuple[Any, ...]:
-    return items
+def _is_compiled_function(part: Any) -> bool:
+    """As `tf.function` and `jax.jit` give. The step that calls it is compiled anyway."""
+    return callable(part) and _is_of_library(type(part)) and "__wrapped__" in getattr(part, "__dict__", ())
 
 
-def _dict(keys: tuple[Any, ...], *values: Any) -> dict[Any, Any]:
-    return dict(zip(keys, values, strict=False))
+def references_in(thing: Any) -> set[Reference]:
+    return {each for each in _reached_from(thing) if type(each) is Reference}
 
 
-# The constructors of Keras' containers would look at each item again, to see whether it is to be tracked.
-def _tracked_list(tracker: Any, *items: Any) -> Any:
-    made: Any = list.__new__(tracking.TrackedList)
-    made.tracker = tracker
-    if items:
-        list.extend(made, items)
-    return made
+def _reached_from(thing: Any) -> Iterator[Any]:
+    pending, seen = [thing], set()
+    while pending:
+        if type(each := pending.pop()) not in _ATOMS and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            pending.extend(_held_by(each))
 
 
-def _tracked_dict(tracker: Any, keys: tuple[Any, ...], *values: Any) -> Any:
-    made: Any = dict.__new__(tracking.TrackedDict)
-    made.tracker = tracker
-    if keys:
-        dict.update(made, zip(keys, values, strict=False))
-    return made
+def _held_by(part: Any) -> Iterable[Any]:
+    if isinstance(part, types.FunctionType):
+        defaults = part.__defaults__, part.__kwdefaults__
+        return *_contents(part.__closure__ or ()), *defaults, *_globals_of(part).values()
+    if isinstance(part, _CONTAINERS):
+        return part.values() if isinstance(part, dict) else part
+    if isinstance(part, types.MethodType):
+        return part.__func__, part.__self__
+    if isinstance(part, functools.partial):
+        return part.func, part.args, part.keywords
+    if isinstance(part, keras.Layer):
+        return *sublayers(part), *own_variables(part)
+    if isinstance(part, keras.Loss | keras.Metric) or (is_users(part) and not isinstance(part, type | keras.Optimizer)):
+        return getattr(part, "__dict__", {}).values()
+    return (part.__wrapped__,) if _is_compiled_function(part) else ()
 
 
-def _tracked_set(tracker: Any, items: tuple[str, ...]) -> Any:
-    made: Any = set.__new__(tracking.TrackedSet)
-    made.tracker = tracker
-    if items:
-        set.update(made, items)
-    return made
+def _contents(cells: Iterable[types.CellType]) -> Iterator[Any]:
+    return (cell.cell_contents for cell in cells if cell != types.CellType())
 
 
-def _wrapper(code: types.CodeType, scope: dict[str, Any], method: Any, *held: Any) -> Any:
-    """Keras gives each layer object wrappers of its own methods, which close over it."""
-    return functools.update_wrapper(
-        types.FunctionType(code, scope, None, None, tuple(map(types.CellType, held))), method
-    )
+def _globals_of(function: types.FunctionType) -> dict[str, Any]:
+    if not is_users(function):
+        return {}
+    scope = collections.ChainMap(function.__globals__, getattr(function.__globals__, "others", {}))
+    return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return frozenset(own).union(*(_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
+def _plain(wrapper: Any) -> Any:
+    return dict(wrapper) if isinstance(wrapper, dict) else list(wrapper)
+
+
+def _emptied(notes: Any) -> Any:
+    return set() if isinstance(notes, set) else []
+
+
+def _leave_out_training(attributes: dict[str, Any]) -> None:
+    """A model inside another is not compiled: its optimizer and its traces are for the original's variables."""
+    for name in OF_TRAINING:
+        attributes.pop(name, None)
+    attributes.update(_UNCOMPILED)
+    if (tracked := attributes.get("_self_unconditional_dependency_names")) is not None:
+        names = {name: each for name, each in tracked.items() if attributes.get(name) is not None}
+        listed = [each for each in attributes["_self_unconditional_checkpoint_dependencies"] if each.name in names]
+        attributes.update(
+            _self_unconditional_dependency_names=names, _self_unconditional_checkpoint_dependencies=listed
+        )
+
+
+def _own_total(variable: Any) -> Any:
+    """Two models must not count into one metric."""
+    return copy_of(variable, None if has_value(variable) else variable.value)
+
+
+def _finish(made: Any) -> None:
+    """Keras knows what is tracked, and which calls are a model's, by ids."""
+    if isinstance(made, tracking.Tracker):
+        made.stored_ids = {name: set(map(id, store)) for name, (_, store) in made.config.items()}
+    elif isinstance(made, keras.Function):
+        made._nodes.clear()
+        for node in (
+            node for depth in sorted(made._nodes_by_depth, reverse=True) for node in made._nodes_by_depth[depth]
+        ):
+            if isinstance(operation := node.operation, keras.Operation):
+                if node not in operation._inbound_nodes:
+                    operation._inbound_nodes.append(node)
+                made._nodes.add(make_node_key(operation, at := operation._inbound_nodes.index(node)))
+                for index, tensor in enumerate(node.outputs):
+                    tensor._keras_history = KerasHistory(operation, at, index)

@@ -1,10 +1,8 @@
 """From live Keras objects to graph nodes."""
 
 import inspect
-import json
 import types
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,62 +10,52 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, cause_of
-from regraft.graph.nests import as_json, substitute
-from regraft.graph.read import HEADER_KEYS, is_model, read_config
+from regraft.graph.names import check_new_name
+from regraft.graph.nests import leaves, substitute
+from regraft.graph.read import arguments_in
 from regraft.graph.shapes import TensorSpec
-from regraft.graph.structure import Call, Graph, Json, Node
-from regraft.keras_bridge.parts import layers_within
-from regraft.keras_bridge.privates import make_node_key
-from regraft.keras_bridge.stock import find_stock, is_model_part, is_stock, public_name
-from regraft.keras_bridge.symbols import mask_of, operation_of
-from regraft.keras_bridge.variables import trainable_flags, variables_of
+from regraft.graph.structure import OUTERMOST, Call, Graph, Json, Node, Original, Ref, Reference, new_identity
+from regraft.keras_bridge.attributes import ModelAttributes, all_attributes, attributes_in, lacking_in
+from regraft.keras_bridge.live_objects import live_objects, without_tuples
+from regraft.keras_bridge.originals import header_of, original_of, serialize, unallocated
+from regraft.keras_bridge.parts import layers_within, sublayers
+from regraft.keras_bridge.privates import Functional, functional_like_constructor, make_node_key
+from regraft.keras_bridge.remaking import lacking_in_config
+from regraft.keras_bridge.stock import is_stock
+from regraft.keras_bridge.symbols import mask_of, operation_of, spec_of
+from regraft.keras_bridge.variables import parts_of, variables_of
+
+_TENSOR = "__keras_tensor__"
+_WRAPPERS = ("TorchModuleWrapper", "TFSMLayer")
+_OF_A_SUBCLASS = ("_call_", "call_signature", "_compute_loss_has", "_auto_config", "_supports_masking")
 
 LiveVariables = dict[tuple[int, str], Any]
 """Variables by node identity and path within the layer."""
 
 
 LiveLayers = dict[int, Any]
-"""The user's layer objects, by node identity."""
+"""Layer objects and models, by node identity."""
 
 
-def variables_in(layers: LiveLayers) -> LiveVariables:
-    return {(identity, path): each for identity, layer in layers.items() for path, each in variables_of(layer).items()}
+def variables_in(graph: Graph, layers: LiveLayers) -> LiveVariables:
+    found = ((node.identity, variables_of(layers.get(node.identity))) for _, node in graph.layers())
+    return {(identity, path): each for identity, own in found for path, each in own.items()}
 
 
-def serialize(thing: Any) -> Any:
-    with warnings.catch_warnings():
-        # The lambda itself travels with the node, so its bytecode is never loaded.
-        warnings.filterwarnings("ignore", message="The object being serialized includes a `lambda`")
-        if isinstance(thing, keras.Model):
-            # Leaves out `compile_config`, which fails on a schedule that has no config.
-            config = keras.saving.serialize_keras_object(thing.get_config())
-            return as_json(_entry_around(type(thing), config))
-        return as_json(keras.saving.serialize_keras_object(thing))
+def describe_model(
+    model: Any, sample: TensorSpec | None, known: Mapping[int, Node] | None = None, changed: Container[int] = ()
+) -> tuple[Graph, LiveLayers]:
+    """The model's graph and layers. A Sequential with no input yet gets one like `sample`.
 
-
-def _entry_around(cls: type, config: Json) -> Json:
-    module, name = public_name(cls)
-    is_public = is_stock(cls) and module != cls.__module__
-    registered = None if is_public else keras.saving.get_registered_name(cls)
-    return {"module": module, "class_name": name, "config": config, "registered_name": registered}
-
-
-def spec_from(entry: Json) -> Json:
-    return {key: entry[key] for key in (*HEADER_KEYS, "config")}
-
-
-def describe_model(model: Any, sample: TensorSpec | None) -> tuple[Graph, LiveLayers]:
-    """The model's graph and layers. A Sequential with no input yet gets one like `sample`."""
-    if not isinstance(model, keras.Sequential | keras.Function) or not is_model(entry := _entry_of(model)):
+    `known` are the nodes that its layers were built from, by the layers' ids. Those that have not `changed` stay.
+    """
+    if not _has_graph(model):
         raise EditError(
             f'"{model.name}" is a subclassed model ({type(model).__name__}), so it has no graph of layers. '
             "Trace one, with the same weights: x = keras.Input(shape); Editor(keras.Model(x, model.call(x)))."
         )
-    layers = entry["config"]["layers"]
-    if sample and layers and layers[0]["class_name"] != "InputLayer":
-        layers.insert(0, _input_entry(sample.shape, sample.dtype, model))
-    live: LiveLayers = {}
-    return _attach(read_config(entry), model, live), live
+    reader = _Reader(model, OUTERMOST, known or {}, changed)
+    return reader.graph(model, sample), reader.layers
 
 
 def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
@@ -76,152 +64,243 @@ def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
     if not isinstance(layer, keras.Layer):
         given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {type(layer).__name__}"
         raise EditError(f"a layer is needed, such as keras.layers.Dense(32), but this is {given}.")
-    entry = _entry_of(layer)
-    if isinstance(layer, keras.Sequential) and layer.layers and not layer.built:
-        # A stand-in: a nested model's input follows whatever feeds it.
-        layers = entry["config"]["layers"]
-        if layers[0]["class_name"] != "InputLayer":
-            layers.insert(0, _input_entry((), layer.layers[0].compute_dtype, layer))
-    node = Node(layer.name, {}, inner=read_config(entry)) if is_model(entry) else Node(layer.name, spec_from(entry))
-    live: LiveLayers = {}
-    return _attach_node(node, layer, live), variables_in(live)
+    reader = _Reader(layer, identity := new_identity(), {}, ())
+    node = reader.node(layer, identity, layer._inbound_nodes[:1])
+    return node, variables_in(Graph({}, {}, {node.name: node}, [], []), reader.layers)
+
+
+def describe_own(model: Any, identity: int, known: Mapping[int, Node]) -> tuple[Node | None, LiveLayers]:
+    """What a model holds besides its graph, whose layers are the `known` ones."""
+    reader = _Reader(model, identity, known, ())
+    return reader.own(model), reader.layers
+
+
+def nodes_of(graph: Graph, layers: LiveLayers) -> dict[int, Node]:
+    """The node that each layer or model was built from, by the object's id."""
+    nodes = {OUTERMOST: Node("", {}, inner=graph, identity=OUTERMOST), **graph.by_identity}
+    return {id(layer): nodes[identity] for identity, layer in layers.items()}
+
+
+def references_to(graph: Graph, layers: LiveLayers) -> dict[int, Reference]:
+    """For each part of a live model, by id."""
+    found = ((node.identity, parts_of(layers[node.identity])) for _, node in graph.layers() if node.identity in layers)
+    parts = {id(part): Reference(identity, path) for identity, own in found for path, part in own.items()}
+    return parts | {id(each): Reference(identity) for identity, each in layers.items()}
+
+
+def _has_graph(layer: Any) -> bool:
+    return isinstance(layer, keras.Sequential | Functional)
+
+
+def _operations_of(model: Any) -> list[Any]:
+    return list(model._layers if isinstance(model, keras.Sequential) else model.operations)
+
+
+class _Reader:
+    """Reads the layers' calls from Keras' nodes and not from a config, which a layer need not have."""
+
+    def __init__(self, root: Any, identity: int, known: Mapping[int, Node], changed: Container[int]) -> None:
+        self.layers: LiveLayers = {identity: root}
+        self._known, self._changed = known, changed
+        self._identities: dict[tuple[int, int], int] = {}
+        self._outside = {id(root): Reference(identity)}
+        if _has_graph(root):
+            self._number(root)
+
+    def _number(self, model: Any) -> None:
+        for layer in _operations_of(model):
+            identity = self._known[id(layer)].identity if id(layer) in self._known else new_identity()
+            identity = new_identity() if identity in self.layers else identity
+            self.layers[identity], self._identities[id(model), id(layer)] = layer, identity
+            self._outside.setdefault(id(layer), Reference(identity))
+            if _has_graph(layer):
+                self._number(layer)
+            else:
+                for path, part in parts_of(layer).items():
+                    self._outside.setdefault(id(part), Reference(identity, path))
+
+    def graph(self, model: Any, sample: TensorSpec | None) -> Graph:
+        is_sequential = isinstance(model, keras.Sequential)
+        nodes, inputs, outputs = self._chain(model, sample) if is_sequential else self._wiring(model)
+        settings = {"name": model.name, "trainable": model.trainable, "dtype": serialize(model.dtype_policy)}
+        graph = Graph(header_of(type(model)), settings, nodes, inputs, outputs, began_sequential=is_sequential)
+        if (was := self._known.get(id(model))) and was.inner:
+            graph = replace(was.inner, settings=settings, nodes=nodes, inputs=inputs, outputs=outputs)
+        if not is_stock(type(model)):
+            config = _config_of(model)
+            has_graph = is_sequential or functional_like_constructor(type(model))
+            graph = replace(graph, model_class=type(model), arguments=arguments_in(config), config_has_graph=has_graph)
+        return replace(graph, own=self.own(model))
+
+    def node(self, layer: Any, identity: int, made: Sequence[Any]) -> Node:
+        """`made` are Keras' nodes for its calls."""
+        old = self._known.get(id(layer))
+        if _has_graph(layer):
+            # An unbuilt Sequential gets a stand-in: a nested model's input follows whatever feeds it.
+            inner = self.graph(layer, TensorSpec((), keras.config.floatx()))
+            return (
+                replace(old, name=layer.name, inner=inner)
+                if old
+                else Node(layer.name, {}, (), inner, identity=identity)
+            )
+        if old and id(layer) not in self._changed:
+            return old
+        parts = layers_within(layer) or [layer]
+        if foreign := next((type(each).__name__ for each in parts if type(each).__name__ in _WRAPPERS), None):
+            raise EditError(f'"{layer.name}" keeps its weights inside a {foreign}, where no edit can reach them.')
+        calls = tuple(
+            ([call.args, call.kwargs], tuple(map(spec_of, each.outputs)))
+            for each in made
+            for call in [_call_of(each, spec_of)]
+        )
+        original = original_of(layer, self._outside, calls)
+        attributes = (value for part in parts for value in all_attributes(part).values())
+        # Keras puts a wrapper of `build` on each layer, which would keep that layer and its weights alive.
+        objects = live_objects([*parts, *(each for each in attributes if not _wraps_a_method(each))])
+        base = old or Node("", {}, identity=identity, shared_as=self._outside[id(layer)].identity)
+        objects = {**base.objects, **objects}
+        return replace(
+            base, name=layer.name, spec=original.spec, objects=objects, original=original, flags=original.flags
+        )
+
+    def _chain(self, model: Any, sample: TensorSpec | None) -> tuple[dict[str, Node], Ref, Ref]:
+        layers, nodes = _operations_of(model), dict[str, Node]()
+        if not (layers and isinstance(layers[0], keras.layers.InputLayer)):
+            if not (layers and sample):
+                raise EditError("a Sequential must start with an input. Add keras.Input(shape) as its first layer.")
+            dtype = layers[0].compute_dtype if sample.dtype != "string" else sample.dtype
+            config = {"batch_shape": list(sample.shape), "dtype": dtype, "name": "input"}
+            nodes["input"] = Node("input", {**header_of(keras.layers.InputLayer), "config": config}, (Call(),))
+        for layer in layers:
+            if layer.name in nodes:
+                check_new_name(layer.name, nodes)
+            made = _calls_in(model._functional, layer) if model._functional else layer._inbound_nodes[:1]
+            node = self.node(layer, self._identities[id(model), id(layer)], made)
+            nodes[layer.name] = replace(node, calls=(Call.on(Ref(next(reversed(nodes)))) if nodes else Call(),))
+        return nodes, Ref(next(iter(nodes))), Ref(next(reversed(nodes)))
+
+    def _wiring(self, model: Any) -> tuple[dict[str, Node], Any, Any]:
+        made = {layer: _calls_in(model, layer) for layer in model.operations}
+
+        def ref(tensor: Any) -> Ref:
+            layer, index, output = tensor._keras_history
+            return Ref(layer.name, made[layer].index(layer._inbound_nodes[index]), output)
+
+        nodes = {
+            layer.name: replace(
+                self.node(layer, self._identities[id(model), id(layer)], calls),
+                calls=tuple(_call_of(each, ref) for each in calls),
+            )
+            for layer, calls in made.items()
+        }
+        inputs, outputs = (
+            substitute(each, _is_symbolic, ref) for each in (model._inputs_struct, model._outputs_struct)
+        )
+        return nodes, inputs, outputs
+
+    def own(self, model: Any) -> Node | None:
+        """What the model object holds besides its graph, if anything."""
+        attributes = own_attributes(model)
+        stores = {
+            store: [each for each in held if id(each) not in self._outside]
+            for store, (_, held) in model._tracker.config.items()
+        }
+        stores["layers"] = list(dict.fromkeys(self._apart_from_graph(stores["layers"])))
+        if not attributes and not any(stores.values()):
+            return None
+        holder: Any = ModelAttributes(name="model")
+        vars(holder).update(attributes=attributes, built=True)
+        for store, held in stores.items():
+            for each in held:
+                holder._tracker.add_to_store(store, each)
+        old = (was := self._known.get(id(model))) and was.inner and was.inner.own
+        layer, uses = unallocated(holder, self._outside)
+        spec = {"class_name": type(model).__name__, "config": {}}
+        node = replace(old or Node("", spec), name=model.name, original=Original(layer, spec, uses=uses))
+        self.layers[node.identity] = holder
+        return replace(node, objects=live_objects([*layers_within(holder)[1:], *attributes.values()]))
+
+    def _apart_from_graph(self, layers: Sequence[Any]) -> Iterator[Any]:
+        """Of a second model on the same layers, such as an encoder, only what it adds to them."""
+        for layer in (each for each in layers if id(each) not in self._outside):
+            is_apart = not any(id(part) in self._outside for part in layers_within(layer))
+            yield from [layer] if is_apart else self._apart_from_graph(sublayers(layer))
+
+
+def own_attributes(model: Any) -> dict[str, Any]:
+    """Those that a plain model of the same graph does not have. What Keras notes of a subclass's methods is one."""
+    usual = {"activity_regularizer": None, "autocast": True, "supports_jit": True, "_supports_masking": False}
+    found = {
+        name: value
+        for name, value in attributes_in(model).items()
+        if name not in ("_dtype_policy", "get_config") and (name not in usual or value is not usual[name])
+    }
+    if is_stock(type(model)):
+        return {name: value for name, value in found.items() if name != "_supports_masking"}
+    return found | {name: value for name, value in vars(model).items() if name.startswith(_OF_A_SUBCLASS)}
+
+
+def _config_of(model: Any) -> Json:
+    with suppress(Exception):  # Whatever its get_config, or that of a layer, raises. Only files need one.
+        return dict(serialize(arguments_in(type(model).get_config(model))))
+    return {}
+
+
+def _calls_in(model: Any, layer: Any) -> list[Any]:
+    return [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
+
+
+def _is_symbolic(part: Any) -> bool:
+    return isinstance(part, keras.KerasTensor)
+
+
+def _call_of(made: Any, stand_in: Callable[[Any], Any]) -> Call:
+    """The arguments of one of Keras' nodes as JSON, with `stand_in(tensor)` for each tensor."""
+    tensors, (args, kwargs) = made.arguments.keras_tensors, (made.arguments.args, made.arguments.kwargs)
+    if not tensors:
+        return Call()
+    if next(leaves([args, kwargs], keras.Variable), None) is not None:
+        raise EditError(f'"{made.operation.name}" is called on a variable. Use it inside a layer, such as a Lambda.')
+    # Older Keras writes the mask that a tensor carries into the call, where it would not follow an edit.
+    carried = {id(mask_of(tensor)) for tensor in tensors} | {id(None)}
+    masks = {key: keras.tree.flatten(value) for key, value in kwargs.items() if key.endswith("mask")}
+    automatic = [key for key, each in masks.items() if any(map(_is_symbolic, each)) and carried >= set(map(id, each))]
+    kwargs = {key: value for key, value in kwargs.items() if key not in automatic}
+    places = {id(tensor): at for at, tensor in enumerate(tensors)}
+    marked = substitute([list(args), kwargs], _is_symbolic, lambda tensor: {_TENSOR: places[id(tensor)]})
+    written = substitute(
+        serialize(marked),
+        lambda part: isinstance(part, dict) and _TENSOR in part,
+        lambda part: stand_in(tensors[part[_TENSOR]]),
+    )
+    return Call(*written)
+
+
+def call_parameters(node: Node) -> tuple[str, ...]:
+    """The names of the arguments that its layer can be called with."""
+    cls = type(node.original.layer) if node.original else keras.Sequential if node.inner else None
+    return tuple(inspect.signature(cls.call).parameters)[1:] if cls else ()
+
+
+def live_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For `Node.assigned`: each setting with its value if a config does not hold all of that, and else with None."""
+    for key, layer in settings.items():
+        is_layer = isinstance(layer, keras.Layer) and not _has_graph(layer)
+        if is_layer and (lack := lacking_in_config(describe_layer(layer)[0], strict=False)):
+            raise EditError(f"the {key} {lack} Use replace instead.")
+    return {
+        key: each if not isinstance(each, keras.Layer) and lacking_in(each) else None for key, each in settings.items()
+    }
 
 
 def describe_settings(settings: Mapping[str, Any]) -> tuple[Json, dict[str, Any]]:
     """Settings as JSON, and the live objects that they name."""
     try:
-        plain = _without_tuples(serialize(dict(settings)))
+        plain = without_tuples(serialize(dict(settings)))
     except Exception as error:
         raise EditError(f"a setting cannot be written into a config. {cause_of(error)}") from error
     return plain, live_objects(settings.values())
 
 
-def lambda_key(entry: Json) -> str:
-    """The name under which a node keeps the live lambda that `entry` was written from."""
-    config = entry["config"]
-    return _key_of_dump(config.get("value") or [config.get(key) for key in ("code", "defaults", "closure")])
-
-
-def _key_of_dump(dump: Any) -> str:
-    return f"<lambda {json.dumps(_without_tuples(dump))}>"
-
-
-def _without_tuples(nest: Any) -> Any:
-    """Older Keras writes a tuple as an object."""
-    return substitute(nest, _is_tuple, lambda part: _without_tuples(part["config"]["value"]))
-
-
-def _is_tuple(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("class_name") == "__tuple__"
-
-
-def _entry_of(layer: Any) -> Json:
-    try:
-        return _with_names(dict(serialize(layer)), layer)
-    except Exception as error:
-        raise EditError(
-            f'"{layer.name}" cannot be written as a config. Give each custom layer a get_config(). {cause_of(error)}'
-        ) from error
-
-
-def _with_names(entry: Json, layer: Any) -> Json:
-    """A custom `get_config` may leave out the name, and a Sequential's config then has it nowhere."""
-    if isinstance(layer, keras.Model) and is_model(entry):
-        entries = [each for each in entry["config"]["layers"] if each["class_name"] != "InputLayer"]
-        parts = layer.layers if isinstance(layer, keras.Sequential) else layer.operations
-        parts = [part for part in parts if not isinstance(part, keras.layers.InputLayer)]
-        for each, part in zip(entries, parts, strict=True):
-            _with_names(each, part)["name"] = part.name
-    return entry
-
-
-def _input_entry(shape: Any, dtype: str, model: Any) -> Json:
-    dtype = model.layers[0].compute_dtype if dtype != "string" else dtype
-    return {"class_name": "InputLayer", "config": {"batch_shape": list(shape), "dtype": dtype, "name": "input"}}
-
-
-def _attach(graph: Graph, model: Any, layers: LiveLayers) -> Graph:
-    """Adds what JSON cannot hold."""
-    sequential = isinstance(model, keras.Sequential)
-    live = {layer.name: layer for layer in (model.layers if sequential else model.operations)}
-    nodes = {
-        name: _attach_node(node, live[name], layers) if name in live else node for name, node in graph.nodes.items()
-    }
-    graph = replace(graph, nodes=nodes, model_class=None if is_stock(type(model)) else type(model))
-    if sequential:
-        return graph
-    graph = replace(graph, nodes={name: _with_given_masks(node, live[name], model) for name, node in nodes.items()})
-    # Configs do not tell a tuple from a list nor, in older Keras, one tensor from a list of one.
-    inputs = keras.tree.pack_sequence_as(model.input, graph.input_refs)
-    return replace(graph, inputs=inputs, outputs=keras.tree.pack_sequence_as(model.output, graph.output_refs))
-
-
-def _with_given_masks(node: Node, layer: Any, model: Any) -> Node:
-    """Older Keras writes the mask that a tensor carries into the call, where it would not follow an edit."""
-    if not any(key.endswith("mask") for call in node.calls for key in call.kwargs):
-        return node
-    made = [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
-    calls = []
-    for call, live in zip(node.calls, made, strict=True):
-        carried = {id(mask_of(tensor)) for tensor in live.arguments.keras_tensors} | {id(None)}
-        masks = {key: keras.tree.flatten(value) for key, value in live.arguments.kwargs.items() if key.endswith("mask")}
-        automatic = {key for key, tensors in masks.items() if carried.issuperset(map(id, tensors))}
-        kwargs = {key: value for key, value in call.kwargs.items() if key not in automatic or not Call([value]).refs}
-        calls.append(Call(call.args, kwargs))
-    return replace(node, calls=tuple(calls))
-
-
-def _attach_node(node: Node, layer: Any, layers: LiveLayers) -> Node:
-    if node.inner:
-        return replace(node, inner=_attach(node.inner, layer, layers))
-    first = next((identity for identity, seen in layers.items() if seen is layer), node.identity)
-    layers[node.identity] = layer
-    parts = layers_within(layer) or [layer]
-    attributes = (value for part in parts for value in vars(part).values())
-    # Keras puts a wrapper of `build` on each layer, which would keep that layer and its weights alive.
-    objects = live_objects([*parts, *(each for each in attributes if not _wraps_a_method(each))])
-    written = node.settings.get("trainable", True)
-    flags = {} if node.is_input else trainable_flags(layer)
-    flags = flags if any(flag != written for flag in flags.values()) else {}
-    return replace(_with_vocabulary(node, layer), objects=objects, flags=flags, shared_as=first)
-
-
 def _wraps_a_method(value: Any) -> bool:
     return isinstance(value, types.FunctionType) and isinstance(inspect.unwrap(value), types.MethodType)
-
-
-def _with_vocabulary(node: Node, layer: Any) -> Node:
-    """An adapted vocabulary is neither a weight nor in the config, so it is written there. So is one from a file."""
-    if not hasattr(layer, "get_vocabulary") or not isinstance(node.settings.get("vocabulary", ()), str | None):
-        return node
-    if not layer.get_vocabulary(include_special_tokens=False):
-        return node
-    learned = {"vocabulary": layer.get_vocabulary()}
-    if node.settings.get("output_mode") == "tf_idf":
-        lookup = next(part for part in layers_within(layer) if hasattr(part, "idf_weights_const"))
-        learned["idf_weights"] = lookup.idf_weights_const.numpy()[: len(learned["vocabulary"])]
-    return node.with_settings(as_json(learned))
-
-
-def live_objects(values: Any) -> dict[str, Any]:
-    """The functions and classes among `values` that a config alone cannot name, by the names that it gives them."""
-    objects: dict[str, Any] = {}
-    for value in values:
-        if isinstance(value, types.FunctionType):
-            if value.__name__ == "<lambda>":
-                with suppress(TypeError, ValueError):  # Then no config holds it either.
-                    # Unlike `serialize`, a Lambda does not ask for the function's source, which there may not be.
-                    objects[lambda_key(keras.layers.Lambda(value, name="key").get_config()["function"])] = value
-            elif not _is_found_by_name(value):
-                objects[keras.saving.get_registered_name(value)] = value
-        elif not isinstance(value, type) and hasattr(type(value), "get_config") and not is_model_part(type(value)):
-            objects[keras.saving.get_registered_name(type(value))] = type(value)
-    return objects
-
-
-def _is_found_by_name(function: Any) -> bool:
-    """Older Keras writes no module for a function, so one from `keras.ops` would be lost."""
-    if not is_model_part(function):
-        return False
-    entry = keras.saving.serialize_keras_object(function)
-    return find_stock(entry["module"], entry["config"], function=True) is function

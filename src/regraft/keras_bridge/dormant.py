@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.adoption import alias, bookmark_settings
+from regraft.keras_bridge.adoption import alias, bookmark_settings, settings_kept
 from regraft.keras_bridge.compilation import compilation
 from regraft.keras_bridge.devices import beside
+from regraft.keras_bridge.direct_changes import ModelWatch
 from regraft.keras_bridge.optimizer_parts import core, no_decay_pattern, plain_settings, set_rate, state_of
 from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.statistics import is_stale, normalizers
@@ -16,10 +17,9 @@ from regraft.keras_bridge.statistics import is_stale, normalizers
 class Dormant:
     """The user may hold the model meanwhile, and change it. Later models put their own settings on its variables."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, watch: ModelWatch) -> None:
+        self._model, self.watch = model, watch
         self._compilation = compilation(model)
-        self._attributes = [(layer, dict(vars(layer))) for layer in layers_within(model)[1:]]
         self._restore_settings = bookmark_settings(model.variables)
         self._optimizer_settings = _constants(model.optimizer)
 
@@ -30,9 +30,11 @@ class Dormant:
             return False
         if not self._optimizer_settings == _constants(own) == _constants(optimizer):
             return False
-        if not all(_same_objects(then, vars(layer)) for layer, then in self._attributes):
-            return False
-        found = normalizers(layer for layer, _ in self._attributes)
+        with settings_kept(self._model.variables):
+            self._restore_settings()
+            if self.watch.changed():
+                return False
+        found = normalizers(layers_within(self._model))
         if any(is_stale(layer, layer.adapt_mean, layer.adapt_variance) for layer in found):
             return False
         slots = ((slot, slot_of(weight, key)) for weight, key, slot in state_of(own) if weight is not None)
@@ -58,10 +60,6 @@ def _constants(optimizer: Any) -> dict[str, Any]:
     inner = core(optimizer)
     unset = {name: None for name, value in vars(inner).items() if value is None and name[0] != "_"}
     return plain_settings(inner) | unset | {"name": None, "no decay": no_decay_pattern(inner)}
-
-
-def _same_objects(then: dict[str, Any], now: dict[str, Any]) -> bool:
-    return then.keys() == now.keys() and all(now[name] is value for name, value in then.items())
 
 
 def _are_one(one: Any, other: Any) -> bool:

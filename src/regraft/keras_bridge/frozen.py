@@ -10,12 +10,12 @@ import keras
 import numpy as np
 
 from regraft.keras_bridge.devices import beside, brought_here
-from regraft.keras_bridge.variables import autocasts, nbytes, read
+from regraft.keras_bridge.variables import nbytes, read, traits_of, variable_of
 
 
 @dataclass(eq=False)
 class Frozen:
-    """`value` is a tensor on the device or an array on the host. `traits` are arguments of `keras.Variable`."""
+    """`value` is a tensor on the device or an array on the host. `traits` are as `traits_of` gives them."""
 
     value: Any
     dtype: str
@@ -27,6 +27,11 @@ class Frozen:
         if earlier is not None and earlier.equals(variable):
             return earlier
         return Frozen(read(variable), variable.dtype, traits_of(variable))
+
+    @staticmethod
+    def on_the_host(variable: Any) -> "Frozen":
+        """With no copy on the device, where there may be no room for one."""
+        return Frozen(np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, traits_of(variable))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,7 +64,7 @@ class Frozen:
                 value = value.clone()
             case "jax":
                 value = value.copy()
-        return keras.Variable(lambda shape, dtype: value, shape=self.shape, dtype=self.dtype, **self.traits)
+        return variable_of(value, self.dtype, self.traits)
 
     def equals(self, variable: Any) -> bool:
         if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):
@@ -68,17 +73,6 @@ class Frozen:
         if keras.backend.backend() == "tensorflow":
             return bool(sys.modules["tensorflow"].reduce_all(one == other))
         return bool((one == other).all())
-
-
-def traits_of(variable: Any) -> dict[str, Any]:
-    """It may have no value yet. TensorFlow cannot later watch a variable that was created frozen."""
-    flags = [variable.trainable, getattr(variable, "_regraft_can_train", False)]
-    return {
-        "name": variable.name,
-        "trainable": any(flags) or (getattr(variable._value, "trainable", False)),
-        "autocast": autocasts(variable),
-        "aggregation": variable.aggregation,
-    }
 
 
 def distance(pairs: list[tuple[Frozen, Frozen]]) -> float:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 
 from regraft.keras_bridge.privates import global_state
-from regraft.keras_bridge.variables import has_value
+from regraft.keras_bridge.variables import can_train, has_value
 
 T = TypeVar("T")
 _WAITING, _GENERATOR = "uninitialized_variables", "global_seed_generator"
@@ -26,7 +26,7 @@ class Hollow:
             return
         # TensorFlow fixes at creation whether a tape watches a variable, so a frozen one could never be unfrozen.
         trainable = variable.trainable
-        variable.trainable = trainable or getattr(variable, "_regraft_can_train", False)
+        variable.trainable = can_train(variable)
         variable._deferred_initialize()
         variable.trainable = trainable
         if id(variable) in self.assigned:

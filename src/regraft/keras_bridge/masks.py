@@ -9,9 +9,11 @@ import keras
 from regraft.graph.flat import Flat, StepKey, Wire
 from regraft.graph.settings import setting_at
 from regraft.graph.structure import Node
-from regraft.keras_bridge.check import build_alone
+from regraft.keras_bridge.check import blank_parts
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import arguments, symbolic
+from regraft.keras_bridge.originals import blank_copy
+from regraft.keras_bridge.randomness import own_generators_for
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.symbols import mask_of
 
@@ -45,11 +47,11 @@ def masks_in(flat: Flat) -> Masks:
         given = not found.wires.isdisjoint(step.inputs)
         if not given and not makes_mask(step.node):
             continue
-        facts = flat.checked.facts[step.node.identity]
-        layer = facts.template or build_alone(step.node, facts.first_call)[0]
+        assert step.node.original is not None
+        layer = blank_copy(step.node.original, blank_parts(flat.checked.graph))
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensor)
         try:
-            with hollow(), quiet_about_masks():
+            with own_generators_for([step.node]), hollow(), quiet_about_masks():
                 outputs = keras.tree.flatten(layer(*args, **kwargs))
         except Exception:
             continue  # It cannot be called symbolically with a mask, so nothing can be said of it.

@@ -126,3 +126,15 @@ def plain_settings(optimizer: Any) -> dict[str, Any]:
     """Its public numbers, flags and words, with those that its `get_config` leaves out."""
     public = {name: value for name, value in vars(optimizer).items() if name != "built" and name[0] != "_"}
     return {name: value for name, value in public.items() if isinstance(value, bool | int | float | str)}
+
+
+def optimizer_attributes(optimizer: Any) -> dict[str, Any]:
+    """Its public attributes that are not its state, such as lists of names, which `plain_settings` leaves out."""
+    public = {
+        name: value for name, value in vars(optimizer).items() if name not in ("built", "name") and name[0] != "_"
+    }
+    return {
+        name: value
+        for name, value in public.items()
+        if not any(isinstance(each, keras.Variable | keras.Optimizer) for each in keras.tree.flatten(value))
+    }

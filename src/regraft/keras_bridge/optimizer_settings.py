@@ -5,7 +5,6 @@ from typing import Any
 import keras
 
 from regraft.graph.structure import Json
-from regraft.keras_bridge.describe import serialize
 from regraft.keras_bridge.optimizer_parts import (
     core,
     counter_of,
@@ -15,6 +14,7 @@ from regraft.keras_bridge.optimizer_parts import (
     without_rate,
 )
 from regraft.keras_bridge.optimizers import successor
+from regraft.keras_bridge.originals import serialize
 from regraft.keras_bridge.stock import is_stock
 
 

@@ -15,7 +15,7 @@ from regraft.keras_bridge.optimizer_parts import (
     core,
     counter_of,
     no_decay_pattern,
-    plain_settings,
+    optimizer_attributes,
     rate_of,
     skips_weight_decay,
     state_of,
@@ -59,8 +59,8 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
         raise EditError(
             f"each edit needs a new {type(inner).__name__}, so give it a get_config() that makes one. {cause_of(error)}"
         ) from error
-    for name, value in plain_settings(inner).items():
-        if name in vars(fresh):
+    for name, value in {"name": inner.name, **optimizer_attributes(inner)}.items():
+        if name in vars(fresh) and vars(fresh)[name] is not value:
             setattr(fresh, name, value)
     if borrows and constant:
         placeholder = object.__new__(type(rate))

@@ -16,7 +16,7 @@ from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.fetching import fetch
 from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.privates import seed_generator
-from regraft.keras_bridge.randomness import generators_kept, torch_generators_kept
+from regraft.keras_bridge.randomness import own_generators, torch_generators_kept
 from regraft.keras_bridge.running import Key, quiet_about_masks
 from regraft.keras_bridge.tracing import Function, Warming, stateless
 
@@ -52,10 +52,9 @@ class Passes:
     def steps_to(self, wires: Collection[Wire]) -> list[Step]:
         """The steps that give those tensors, with their layers made: that cannot be done within a trace."""
         steps = [step for step in self.flat.leading_to(wires) if not step.node.is_input]
-        with generators_kept():
-            for step in steps:
-                if step.node.identity not in self._layers:
-                    self._make_layer(step)
+        for step in steps:
+            if step.node.identity not in self._layers:
+                self._make_layer(step)
         return steps
 
     def forward(self, steps: Sequence[Step], inputs: Sequence[Any], training: bool) -> Iterator[tuple[Wire, Any]]:
@@ -87,7 +86,7 @@ class Passes:
         identity, specs = step.node.identity, self.flat.checked.variables_of(step.node)
         own = {name: self.variables[identity, name] for name in specs}
         with settings_kept(own.values()):
-            self._layers[identity] = build_layer(self.flat.checked, step.node, own, step.path)
+            self._layers[identity] = build_layer(self.flat.checked, step.node, self.variables)
             # Until the live model is built again, the variables themselves have the settings from before the edit.
             for name, held in own.items():
                 if specs[name].trainable and held.regularizer is not None:
@@ -100,7 +99,7 @@ class Passes:
                 scopes.enter_context(sys.modules["torch"].no_grad())
                 scopes.enter_context(torch_generators_kept())
             if self._runs_user_code:
-                scopes.enter_context(generators_kept())
+                scopes.enter_context(own_generators())
                 seed_generator.global_seed_generator()  # Keras makes it on first use, but not in a stateless scope.
             yield
 

@@ -2,7 +2,7 @@
 
 from keras.src.api_export import get_name_from_symbol
 from keras.src.backend.common import global_state, masking
-from keras.src.models.functional import Functional
+from keras.src.models.functional import Functional, functional_like_constructor
 from keras.src.ops.function import make_node_key
 from keras.src.ops.node import KerasHistory
 from keras.src.ops.node import Node as KerasNode
@@ -13,7 +13,6 @@ from keras.src.trainers.compile_utils import get_loss
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 from keras.src.utils import tracking
-from keras.src.utils.naming import uniquify
 
 __all__ = [
     "EAGER_CONTEXT",
@@ -22,6 +21,7 @@ __all__ = [
     "KerasNode",
     "SymbolicArguments",
     "class_weight_to_sample_weights",
+    "functional_like_constructor",
     "get_data_adapter",
     "get_loss",
     "get_name_from_symbol",
@@ -30,7 +30,6 @@ __all__ = [
     "masking",
     "seed_generator",
     "tracking",
-    "uniquify",
     "walk_saveable",
 ]
 

@@ -15,6 +15,7 @@ from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.randomness import own_generators_for
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.symbols import mask_of, with_mask
 from regraft.keras_bridge.variables import variables_of
@@ -32,16 +33,19 @@ class Layers:
         self._facts, self._built = checked.facts, built
         self._layers: dict[tuple[int, ...], Any] = {}
 
-    def of(self, checked: CheckedGraph, step: Step, variables: Mapping[str, Any]) -> Any:
-        identity = step.node.identity
-        key = (id(checked.facts[identity]), *map(id, variables.values()))
+    def of(self, checked: CheckedGraph, step: Step, variables: Mapping[Key, Any]) -> Any:
+        identity, original = step.node.identity, step.node.original
+        used = (
+            variables if original and original.uses else [(identity, name) for name in checked.variables_of(step.node)]
+        )
+        key = (id(checked.facts[identity]), *(id(variables[each]) for each in used))
         if key not in self._layers and identity in self._built and checked.facts[identity] is self._facts[identity]:
             layer = self._built[identity]
             if _forgets_calls(layer) and tuple(map(id, variables_of(layer).values())) == key[1:]:
                 self._layers[key] = layer
         if key not in self._layers:
-            with settings_kept(variables.values()):
-                self._layers[key] = build_layer(checked, step.node, variables, step.path)
+            with settings_kept(variables[each] for each in used):
+                self._layers[key] = build_layer(checked, step.node, variables)
         return self._layers[key]
 
 
@@ -82,11 +86,12 @@ class Runner:
     def _call(self, step: Step, tensors: Mapping[Wire, Any]) -> list[Any]:
         identity = step.node.identity
         own = {name: self._variables[identity, name] for name in self._flat.checked.variables_of(step.node)}
-        layer = self._layers.of(self._flat.checked, step, own)
+        layer = self._layers.of(self._flat.checked, step, self._variables)
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
         kwargs |= {"training": False} if "training" in kwargs else {}
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
-        with keras.StatelessScope(values, initialize_variables=False), _no_gradients(), quiet_about_masks():
+        scope = keras.StatelessScope(values, initialize_variables=False)
+        with own_generators_for([step.node]), scope, _no_gradients(), quiet_about_masks():
             return list(keras.tree.flatten(layer(*args, **kwargs)))
 
 

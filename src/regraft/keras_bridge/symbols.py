@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from regraft.graph.shapes import TensorSpec
 from regraft.keras_bridge.privates import masking
 
 
@@ -28,3 +29,7 @@ def trace_shapes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     operation = keras.Operation(name="trace")
     operation.call = function
     return operation.compute_output_spec(*args, **kwargs)
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), tensor.dtype, bool(tensor.sparse), getattr(tensor, "ragged", False))

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -57,6 +57,16 @@ def mark_trainable_kind(layer: Any) -> None:
     """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
     for variable in trainable_kind(layer):
         variable._regraft_can_train = True
+
+
+def can_train(variable: Any) -> bool:
+    """Whether it trains when nothing is frozen. TensorFlow cannot later watch a variable that was created frozen."""
+    flags = variable.trainable, getattr(variable, "_regraft_can_train", False), getattr(variable._value, "trainable", 0)
+    return any(flags)
+
+
+def set_path(variable: Any, path: str) -> None:
+    variable._path = path
 
 
 def describe_variables(layer: Any) -> dict[str, VariableSpec]:
@@ -114,27 +124,26 @@ def has_value(variable: Any) -> bool:
     return variable._value is not None
 
 
-def autocasts(variable: Any) -> bool:
-    """It matters only for a variable that a layer is given."""
-    return bool(variable._autocast)
-
-
 def copy_of(variable: Any, value: Any | None = None) -> Any:
     """A variable like this one, with its value or with another, which may have another shape."""
     value = brought_here(read(variable) if value is None else value)
-    # Made trainable first, because TensorFlow cannot later watch a variable that was created frozen.
-    can_train = variable.trainable or getattr(variable.value, "trainable", False)
-    copy = keras.Variable(
-        lambda shape, dtype: value,
-        shape=tuple(value.shape),
-        dtype=variable.dtype,
-        trainable=can_train,
-        autocast=autocasts(variable),
-        aggregation=variable.aggregation,
-        name=variable.name,
-    )
+    copy = variable_of(value, variable.dtype, traits_of(variable))
     copy.trainable = variable.trainable
     return copy
+
+
+def traits_of(variable: Any) -> dict[str, Any]:
+    """Its path, and the arguments of `keras.Variable` that make one like it. It may have no value yet."""
+    traits = {"name": variable.name, "path": variable.path, "trainable": can_train(variable)}
+    traits |= {"autocast": variable._autocast, "aggregation": variable.aggregation}
+    return traits | {key: getattr(variable, key) for key in ("synchronization",) if hasattr(variable, key)}
+
+
+def variable_of(value: Any, dtype: str, traits: Mapping[str, Any]) -> Any:
+    arguments = {key: each for key, each in traits.items() if key != "path"}
+    variable = keras.Variable(lambda shape, dtype: value, shape=tuple(value.shape), dtype=dtype, **arguments)
+    set_path(variable, traits.get("path", variable.path))
+    return variable
 
 
 def all_sound(variables: Sequence[Any]) -> bool:

@@ -1,16 +1,21 @@
 """The Keras model and optimizer for the current revision, built when someone needs them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
 
 from regraft.data.sources import Batch
-from regraft.errors import EditError
+from regraft.errors import EditError, refusing, some
+from regraft.graph.structure import Reference
+from regraft.graph.wiring import settled
 from regraft.keras_bridge.build import build_model
-from regraft.keras_bridge.compilation import compilation, compile_arguments
+from regraft.keras_bridge.check import check
+from regraft.keras_bridge.compilation import compilation, compile_arguments, detached
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import LiveLayers
+from regraft.keras_bridge.describe import LiveLayers, describe_model, nodes_of, references_to, variables_in
+from regraft.keras_bridge.direct_changes import ModelWatch
 from regraft.keras_bridge.optimizer_parts import core, schedule_of, step_count
 from regraft.keras_bridge.optimizers import mirrors_of, successor
 from regraft.keras_bridge.steps import Stepper
@@ -22,7 +27,7 @@ from regraft.training.recipe import Recipe
 from regraft.training.room import Room
 from regraft.training.spares import Spares
 from regraft.weights.cache import WeightCache
-from regraft.weights.revision import Revision
+from regraft.weights.revision import Revision, revision_of
 from regraft.weights.slots import OptimizerState, Owners
 
 _DEFAULT_RATE = 0.001
@@ -36,6 +41,7 @@ class LiveModel:
         architecture: Goes up with every edit other than freezing and unfreezing.
         sample: The data from which a loss is inferred.
         layers: Those of the model, once it is built.
+        on_direct_change: Hears of the revisions before and after what was done to the model itself is taken up.
         known_rate: The learning rate when it was last set or read. It needs no turn.
     """
 
@@ -51,7 +57,9 @@ class LiveModel:
         self.journal = Journal(Prologue.of(revision.checked.graph))
         self.spares = Spares()
         self.room = Room(context.device, may_retry=not context.has_several_workers)
+        self.on_direct_change: Callable[[Revision, Revision], None] = lambda before, after: None
         self._cache = cache
+        self._watch: ModelWatch | None = None
         self._model: Any | None = None
         self._stepper: Stepper | None = None
         self._compiled_with: Any | None = None
@@ -65,6 +73,11 @@ class LiveModel:
     @property
     def _state(self) -> OptimizerState | None:
         return self.course.optimizer
+
+    @property
+    def can_compile(self) -> bool:
+        """If the labels do not match the outputs, the model still predicts, and training says why it cannot."""
+        return self.recipe.resolves(self.sample)
 
     def check_has_layers(self) -> None:
         if self.revision.checked.graph.is_bare:
@@ -105,8 +118,8 @@ class LiveModel:
                     state.note_typical(self.revision.tags)
                 if self._model is not None:
                     state.renew()
-        if self._stepper is not None and self._stepper.has_trace:
-            self.spares.keep(self.revision, self._stepper, self.layers, self.recipe)
+        if self._stepper is not None and self._stepper.has_trace and self._watch:
+            self.spares.keep(self.revision, self._stepper, self.layers, self.recipe, self._watch)
         self._drop_model()
 
     def switch(self, revision: Revision, same_architecture: bool, course: Course | None = None) -> None:
@@ -121,11 +134,22 @@ class LiveModel:
             spare = self.spares.take(revision, self.course)
         if spare:
             self._model, self.layers, self._stepper = spare.stepper.model, spare.layers, spare.stepper
-            self._compiled_with = compilation(self._model)
+            self._compiled_with, self._watch = compilation(self._model), spare.dormant.watch
         self.spares.trim()
 
-    def compile(self, given: Mapping[str, Any], *, known_as: Owners | None = None, copy: bool = False) -> None:
-        """A new optimizer starts afresh, or from its own state. `known_as` is for one that served another model."""
+    def compile(
+        self,
+        given: Mapping[str, Any],
+        *,
+        known_as: Owners | None = None,
+        copy: bool = False,
+        references: Mapping[int, Reference] | None = None,
+    ) -> None:
+        """A new optimizer starts afresh, or from its own state.
+
+        `known_as` is for one that served another model. Arguments that are read off a model come with `references` to
+        its parts.
+        """
         optimizer = given.get("optimizer")
         is_new = optimizer is not None and not self.is_optimizer(optimizer)
         if known_as is None:
@@ -147,7 +171,9 @@ class LiveModel:
                     self.course.optimizer = OptimizerState.taken_from(optimizer, known_as, copy=copy)
             self.read_rate()
             self.journal.step, self.journal.has_new_moments = self.step_count, False
-        self.course.recipe = self.recipe.compiled_with(given)
+        with self.context.local():
+            recipe = self.recipe.compiled_with(detached(given, references or self._references()))
+        self.course.recipe = replace(recipe, is_from_model=recipe.is_from_model or references is not None)
         self.spares.clear()
         self._outdate()
         if known_as is None:
@@ -219,13 +245,14 @@ class LiveModel:
                     self._state.renew_if_half_built()
                 model, layers = build_model(self.revision.checked, self.revision.variables())
                 self._model, self.layers = model, layers
+                self._watch = ModelWatch(self.revision.checked.graph, layers)
         self._notice_direct_compile()
         if self._stepper is None and (self.recipe.given or self.sample is not None):
             self._compile()
         return self._model
 
     def _drop_model(self) -> None:
-        self._model, self._compiled_with, self.layers = None, None, {}
+        self._model, self._compiled_with, self._watch, self.layers = None, None, None, {}
         self._outdate()
 
     def _build_optimizer(self, variables: list[Any]) -> None:
@@ -249,31 +276,62 @@ class LiveModel:
 
     def _compile(self) -> None:
         assert self._model is not None
-        try:
-            arguments = self.recipe.arguments(self.sample)
-        except EditError:
-            return  # The labels do not match the outputs. The model still predicts, and training says why it cannot.
+        if not self.can_compile:
+            return
         state = self._optimizer_state()
         with self.context.active():
             try:
-                self._model.compile(optimizer=state.optimizer, **arguments)
+                self.recipe.compile(self._model, self.layers, self.sample, optimizer=state.optimizer)
             finally:
                 self._compiled_with = compilation(self._model)
+            if self.revision.checked.graph.model_class and not self.recipe.is_from_model and self._watch:
+                self._watch.accept(self._model)  # Its own `compile` may have set attributes.
             state.optimizer = self._model.optimizer  # Keras may have wrapped it in loss scaling.
             if state.has_history:
                 self._build_optimizer(self._model.trainable_variables)
         self._stepper = Stepper(self._model)
 
     def catch_up(self) -> None:
-        """Notes in the journal what has been done to the model and optimizer directly."""
+        """Takes up what has been done to the model and optimizer directly, and notes it in the journal."""
+        self._take_up_layers()
         self._notice_direct_compile()
         self.journal.account_for(self.step_count)
+
+    def _take_up_layers(self) -> None:
+        """The model stays the same object. Its traces go, since they hold what it was."""
+        if self._model is None or self._watch is None or not (changed := self._watch.changed()):
+            return
+        before, model = self.revision, self._model
+        with refusing("take up what was done to editor.model"):
+            with self.context.local():
+                graph, layers = describe_model(model, None, nodes_of(before.checked.graph, self.layers), changed)
+            with self.context.active():
+                checked = check(settled(graph), before.checked)
+        after = revision_of(before, checked, variables_in(checked.graph, layers))
+        if self._state is not None and compilation(model) is self._compiled_with:
+            with self.context.active():
+                self._state.gather(self._owners())
+                if self._state.has_history and _lacks_slots(after):
+                    self._state.note_typical(before.tags)
+                self._state.renew()
+        self.revision, self.course.recipe = after, self.recipe.after_edit(checked)
+        self.layers = {key: each for key, each in layers.items() if key in checked.graph.by_identity or each is model}
+        self._watch = ModelWatch(checked.graph, self.layers)
+        model.train_function = model.test_function = model.predict_function = None
+        self._outdate()
+        paths = [checked.graph.paths.get(key, model.name) for key, each in layers.items() if id(each) in changed]
+        self.journal.add(Unwritten(f"Your own code changed {some(paths or [model.name])} here, on editor.model."))
+        self.on_direct_change(before, after)
+
+    def _references(self) -> dict[int, Reference]:
+        return references_to(self.revision.checked.graph, self.layers)
 
     def _notice_direct_compile(self) -> None:
         """`editor.model.compile(…)` counts as `editor.compile(…)`."""
         if self._model is not None and compilation(self._model) is not self._compiled_with:
+            self._take_up_layers()
             self._compiled_with = compilation(self._model)
-            self.compile(compile_arguments(self._model) or {})
+            self.compile(compile_arguments(self._model) or {}, references=self._references())
 
     def _outdate(self) -> None:
         self._stepper = None

@@ -1,6 +1,5 @@
 """What the journal keeps of a user's object in place of the object: its config, or only which one it was."""
 
-import inspect
 import itertools
 import weakref
 from collections.abc import Hashable, Mapping
@@ -10,10 +9,9 @@ from typing import Any, NamedTuple
 
 import keras
 
+from regraft.keras_bridge.attributes import lacking_in
 from regraft.keras_bridge.describe import describe_settings
 from regraft.keras_bridge.optimizer_parts import core, no_decay_keys, no_decay_pattern
-from regraft.keras_bridge.optimizers import successor
-from regraft.keras_bridge.stock import is_stock
 
 _serials = itertools.count()
 _seen: dict[int, tuple[weakref.ref[Any], int]] = {}
@@ -62,17 +60,10 @@ def portrait(thing: Any, name: str) -> Any:
 
 
 def _has_more_than_its_config(thing: Any) -> bool:
-    if hasattr(thing, "get_config") and not is_stock(type(thing)):
-        parameters, config = inspect.signature(type(thing)).parameters.values(), thing.get_config()
-        if any(each.name not in config for each in parameters if each.kind is not each.VAR_KEYWORD):
-            return True
-    if not isinstance(thing, keras.Optimizer):
-        return False
-    inner = core(thing)
-    if no_decay_keys(inner) or no_decay_pattern(inner):
+    is_optimizer = isinstance(thing, keras.Optimizer)
+    if is_optimizer and (no_decay_keys(thing) or no_decay_pattern(thing)):
         return True
-    remade, whole = type(inner).from_config(inner.get_config()), core(successor(thing))
-    return any(isinstance(value, Real | str) and value != getattr(remade, key) for key, value in vars(whole).items())
+    return bool(lacking_in(core(thing) if is_optimizer else thing))
 
 
 def _identity(thing: Any) -> Hashable:

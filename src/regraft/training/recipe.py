@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,8 +16,12 @@ from regraft.data.matching import input_needs, labels_need
 from regraft.data.ports import Ports
 from regraft.data.sources import Batch, Keys, Source
 from regraft.errors import EditError, cause_of, quoted, suggest
-from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Reference
+from regraft.keras_bridge.build import part_in
+from regraft.keras_bridge.compilation import attached
+from regraft.keras_bridge.copying import references_in
+from regraft.keras_bridge.describe import LiveLayers
 from regraft.keras_bridge.optimizer_parts import Schedule
 from regraft.training.inference import infer, last_activation
 
@@ -55,13 +61,19 @@ def _check_kind(thing: Any, kind: str) -> None:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`given_for` are the outputs as they were when the losses and metrics were given."""
+    """Its losses and metrics are as `detached` gives them.
+
+    Attributes:
+        given_for: The outputs as they were when the losses and metrics were given.
+        is_from_model: Whether they were read off a compiled model, and so have been through its class's `compile`.
+    """
 
     checked: CheckedGraph
     inputs: Ports
     outputs: Ports
     given: Mapping[str, Any] = field(default_factory=dict)
     given_for: Ports | None = None
+    is_from_model: bool = False
 
     @staticmethod
     def of(checked: CheckedGraph) -> Recipe:
@@ -109,23 +121,43 @@ class Recipe:
         """The name of each output's loss, which is empty if it has none."""
         return list(map(_named, self.outputs.spread(self.loss(sample))))
 
+    def resolves(self, sample: Batch | None) -> bool:
+        with suppress(EditError):
+            return bool(self._resolved(sample))
+        return False
+
     def loss(self, sample: Batch | None) -> Any:
         try:
             return self._resolved(sample)["loss"]
         except EditError:
             return None
 
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the model works out its loss in its own way, by its class or by a method that was set on it."""
+        graph = self.checked.graph
+        attributes = graph.own.original.layer.attributes if graph.own and graph.own.original else {}
+        methods, cls = ("train_step", "test_step", "compute_loss"), graph.model_class or keras.Model
+        return any(name in attributes or getattr(cls, name) is not getattr(keras.Model, name) for name in methods)
+
     def infers_loss(self, sample: Batch | None) -> bool:
-        own_steps = self.checked.graph.model_class is not None and "loss" in self.given
+        own_steps = (self.has_own_loss or self.checked.graph.model_class is not None) and "loss" in self.given
         open_ended = self.given.get("loss") is None or bool(self._added())
         return open_ended and sample is not None and sample.y is not None and not own_steps
 
-    def arguments(self, sample: Batch | None) -> dict[str, Any]:
-        """For `model.compile`. Every step is one batch, so that an edit can come between any two."""
-        arguments = {**self._resolved(sample), "steps_per_execution": 1}
-        for key in ("metrics", "weighted_metrics"):
-            arguments[key] = substitute(arguments[key], lambda part: isinstance(part, keras.Metric), _fresh)
-        return arguments
+    @property
+    def uses(self) -> set[Reference]:
+        """What the losses and metrics use of the model, as a closure over one of its layers does."""
+        return references_in(dict(self.given))
+
+    def arguments(self, sample: Batch | None, layers: LiveLayers) -> dict[str, Any]:
+        """For `compile`, of the model that has `layers`. A step is one batch, so an edit can come between any two."""
+        resolve = partial(part_in, layers, self.checked.graph) if layers else lambda reference: reference
+        return {**attached(self._resolved(sample), resolve), "steps_per_execution": 1}
+
+    def compile(self, model: Any, layers: LiveLayers, sample: Batch | None, **others: Any) -> None:
+        """What a subclass's `compile` has once set is in the model's attributes, and must not be set anew."""
+        (keras.Model if self.is_from_model else type(model)).compile(model, **self.arguments(sample, layers) | others)
 
     def _resolved(self, sample: Batch | None) -> dict[str, Any]:
         """What was given, under the outputs' present names, with an inferred loss if there is none."""
@@ -189,7 +221,7 @@ class Recipe:
 
     def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:
         losses = self.outputs.spread(self._resolved(inferred_from)["loss"])
-        if all(loss is None for loss in losses) or self.checked.graph.model_class:
+        if all(loss is None for loss in losses) or self.checked.graph.model_class or self.has_own_loss:
             return
         if sample.y is None:
             raise EditError("the loss needs labels, but the data has none. Give it as (x, y).")
@@ -207,11 +239,3 @@ class Recipe:
 def _named(losses: Any) -> str:
     given = (loss for loss in keras.tree.flatten(losses) if loss is not None)
     return ", ".join(getattr(loss, "name", None) or getattr(loss, "__name__", str(loss)) for loss in given)
-
-
-def _fresh(metric: Any) -> Any:
-    """A metric holds running totals, which two models must not share."""
-    try:
-        return type(metric).from_config(metric.get_config())
-    except (NotImplementedError, TypeError, ValueError):
-        return metric

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables
+from regraft.keras_bridge.direct_changes import ModelWatch
 from regraft.keras_bridge.dormant import Dormant
 from regraft.keras_bridge.steps import Stepper
 from regraft.training.course import Course
@@ -29,8 +30,8 @@ class Spares:
     def __init__(self) -> None:
         self._kept: weakref.WeakKeyDictionary[Revision, Spare] = weakref.WeakKeyDictionary()
 
-    def keep(self, revision: Revision, stepper: Stepper, layers: LiveLayers, recipe: Recipe) -> None:
-        self._kept[revision] = Spare(stepper, layers, revision.variables(), recipe, Dormant(stepper.model))
+    def keep(self, revision: Revision, stepper: Stepper, layers: LiveLayers, recipe: Recipe, watch: ModelWatch) -> None:
+        self._kept[revision] = Spare(stepper, layers, revision.variables(), recipe, Dormant(stepper.model, watch))
 
     def trim(self) -> None:
         for oldest in list(self._kept)[:-_MOST]:

@@ -31,7 +31,7 @@ class Stint:
         if eagerly and (logs := self._train_eagerly(batch)) is not None:
             return logs
         if not stepper.has_trace:
-            leftovers.sweep_if_due(live.context, before_trace=True)
+            leftovers.sweep_if_due(before_trace=True)
         compiled = partial(stepper.train, batch, rows_vary)
         if not self.rollback.has_snapshot:
             prime(stepper, live.revision.tags, compiled)

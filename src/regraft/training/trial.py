@@ -10,6 +10,7 @@ from regraft.data.sources import Arrays, Batch, Source
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_model
+from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.variables import copy_of
@@ -31,8 +32,7 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
         raise EditError("there is no data.")
     recipe, inferred_from = recipe or live.recipe.after_edit(revision.checked), live.sample or source.sample
     recipe.check(source, inferred_from, verb="would give")
-    arguments = recipe.arguments(inferred_from)
-    if arguments["loss"] is None and revision.checked.graph.model_class is None:
+    if recipe.loss(inferred_from) is None and not recipe.has_own_loss:
         raise EditError("there is no loss.")
     variables = revision.variables()
     with live.context.local(), settings_kept(variables.values()), quiet_about_masks():
@@ -41,11 +41,11 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
         for key, place in revision.places.items():
             if not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
                 variables[key] = copy_of(variables[key])
-        model, _ = build_model(revision.checked, variables)
-        model.compile(**{**arguments, "optimizer": None, "run_eagerly": True, "jit_compile": False})
+        model, layers = build_model(revision.checked, variables)
+        recipe.compile(model, layers, inferred_from, optimizer=None, run_eagerly=True, jit_compile=False)
         stepper, logs = Stepper(model), {}
         try:
-            with stepper.own_metrics():
+            with stepper.own_metrics(), own_generators():
                 for batch in _batches(source, revision, trainer.batch_size, rows):
                     raise_held()
                     logs = stepper.test(_as_tensors(recipe.arranged(batch).packed()))

@@ -12,10 +12,8 @@ import keras
 
 from regraft.errors import EditError
 from regraft.graph.names import free_name, looks_automatic
-from regraft.graph.shapes import LayerFacts
-from regraft.graph.structure import Graph, Json
+from regraft.graph.structure import Graph, Json, Node
 from regraft.keras_bridge.blending import fetch_state
-from regraft.keras_bridge.check import build_alone
 from regraft.keras_bridge.variables import is_random_state, variables_of
 from regraft.weights.revision import Revision
 
@@ -41,7 +39,6 @@ class Part:
         weights: By their paths within it. A layer's include those of its sublayers, and a model's are only its own.
         parts: A model's layers in Keras' order, without inputs and operations.
         origin: The live layer or the node. None in a weights file.
-        facts: Those of the node.
         nameless: Whether the file has no name for it, so that only its place can match.
     """
 
@@ -51,7 +48,6 @@ class Part:
     weights: Mapping[str, Held] = field(default_factory=dict)
     parts: tuple[Part, ...] = ()
     origin: Any = None
-    facts: LayerFacts | None = None
     nameless: bool = False
 
     @cached_property
@@ -83,7 +79,7 @@ class Part:
 
     def layer(self) -> Any:
         """The live layer or, for a node, one like it that has no values."""
-        return build_alone(self.origin, self.facts.first_call)[0] if self.facts else self.origin
+        return self.origin.original.layer if isinstance(self.origin, Node) and self.origin.original else self.origin
 
     def walk(self) -> Iterator[Part]:
         """The layers and models in it, at any depth."""
@@ -123,9 +119,7 @@ def part_of_revision(revision: Revision, values: Mapping[Any, Any] | None = None
                         weight = revision.weights[node.identity, key]
                         value = weight.variable if values is None else values[weight]
                         weights[key] = Held(f"{path}/{key}", spec.shape, spec.dtype, value)
-                yield Part(
-                    name, path, node.class_name, weights, origin=node, facts=revision.checked.facts[node.identity]
-                )
+                yield Part(name, path, node.class_name, weights, origin=node)
 
     graph = revision.checked.graph
     return Part(graph.settings["name"], "", MODEL, parts=tuple(parts(graph, "")))

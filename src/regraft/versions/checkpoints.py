@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from regraft.errors import EditError, suggest
 from regraft.graph.names import free_name
+from regraft.keras_bridge.variables import nbytes
 from regraft.training.course import Course
 from regraft.training.history import History
 from regraft.training.live import LiveModel
 from regraft.versions.snapshot import Snapshot
-from regraft.weights.cache import Weight, WeightCache
-from regraft.weights.freezing import Freezer, FrozenWeight
+from regraft.weights.cache import WeightCache
+from regraft.weights.freezing import Freezer
 from regraft.weights.revision import Revision
-from regraft.weights.stowing import stow
 
-_MOST_AUTOMATIC = 50
+_FEWEST_AUTOMATIC, _MOST_AUTOMATIC = 2, 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,15 +121,15 @@ class Checkpoints:
             return
         first, more = self.edits - len(edits.actions) + 1, len(edits.actions) - 1
         what = edits.actions[0] + (f" and {more} more edit{'s' * (more > 1)}" if more else "")
-        done: dict[Weight, FrozenWeight] = {}
+        done = self._cache.offloaded(edits.revision.tags)
         taken = []
         live.gather_slots()
-        if self._can_keep(edits.revision):
+        if not edits.revision.checked.graph.is_bare:
             with live.context.active():
                 course = replace(edits.course_then, optimizer=edits.course.optimizer).copy()
                 before = Snapshot(self.freezer.freeze(edits.revision, done), course, edits.draws)
             taken.append((edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))
-        if self._can_keep(live.revision):
+        if not live.revision.checked.graph.is_bare:
             after = Snapshot.of(live, self.freezer, done)
             taken.append((live.revision, Checkpoint(f"after_edit_{self.edits}", f"After {what}", after, (first, 0))))
         for revision, checkpoint in taken:
@@ -137,32 +137,28 @@ class Checkpoints:
                 self.freezer.remember(revision, checkpoint.snapshot.weights)
                 self.add(checkpoint)
 
-    def stow(self) -> None:
+    def clear_device(self) -> None:
         """Takes them off the device, and the cache too."""
-        stow(self._cache, [part for each in self._snapshots() for part in each.parts()], self._live.context)
+        self._cache.clear_device([part for each in self._snapshots() for part in each.parts()])
         self._set(self._all)
 
     def keep_to_budget(self) -> None:
-        """They get what undo leaves of it. Automatic ones go, and then the others move to the host, oldest first."""
-        room = self._room
+        """On the device they get what undo leaves of the budget. The rest are offloaded, automatic ones first."""
         automatic = sorted((each for each in self._all.values() if each.rank), key=lambda each: each.rank or ())
-        while automatic and (self.device_bytes > room or len(automatic) > _MOST_AUTOMATIC):
+        while len(automatic) > _FEWEST_AUTOMATIC and (
+            len(automatic) > _MOST_AUTOMATIC or self._bytes_of(automatic) > self._cache.default_budget
+        ):
             self.forget(automatic.pop(0).name)
-        for snapshot in self._snapshots():
-            if self.device_bytes <= room:
+        for each in (*automatic, *self._all.values()):
+            if self.device_bytes <= max(0, self._cache.budget - self._cache.cached_bytes):
                 break
-            for part in snapshot.parts():
-                part.move_to_host()
+            self._cache.offload(each.snapshot.parts())
             self._set(self._all)
 
-    @property
-    def _room(self) -> int:
-        return max(0, self._cache.budget - self._cache.cached_bytes)
-
-    def _can_keep(self, revision: Revision) -> bool:
-        if revision.checked.graph.is_bare or any(weight.variable is None for weight in revision.tags):
-            return False
-        return sum(weight.nbytes for weight in revision.tags) <= self._room
+    def _bytes_of(self, automatic: list[Checkpoint]) -> int:
+        """Wherever they are, apart from the values that named ones hold too."""
+        named = {part for each in self._all.values() if not each.rank for part in each.snapshot.parts()}
+        return sum(map(nbytes, {part for each in automatic for part in each.snapshot.parts()} - named))
 
     def _snapshots(self) -> list[Snapshot]:
         return [each.snapshot for each in self._all.values()]

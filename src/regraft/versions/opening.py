@@ -1,6 +1,7 @@
 """From what the user hands to `Editor` to a first revision, ready to train."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -16,9 +17,11 @@ from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.compilation import compile_arguments
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import describe_layer, describe_model, serialize, variables_in
-from regraft.keras_bridge.fidelity import check_nothing_is_lost
+from regraft.keras_bridge.describe import describe_layer, describe_model, references_to, variables_in
+from regraft.keras_bridge.originals import serialize
 from regraft.keras_bridge.placement import strategy_of
+from regraft.keras_bridge.stock import is_stock
+from regraft.keras_bridge.subclasses import with_own_attributes
 from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery
@@ -40,32 +43,45 @@ def open_source(
         model = source if isinstance(source, keras.Model) else None
         context = Context(model, custom_objects, seed)
         if model is not None:
-            graph, layers = describe_model(model, _input_like(data))
+            with context.local():
+                graph, layers = describe_model(model, _input_like(data))
         elif source is None:
             graph, layers = _canvas(data), {}
         elif isinstance(source, dict | str):
-            graph, layers = read_config(source), {}
+            with context.local():
+                graph, layers = _with_model_classes(read_config(source)), {}
         else:
             raise EditError(f"a Keras 3 model, its config or a file is needed, but this is a {type(source).__name__}.")
         with context.active():
-            checked = check(settled(graph))
-            check_nothing_is_lost(checked, layers)
-        variables = variables_in(layers)
+            checked = with_own_attributes(check(settled(graph)))
+        variables = variables_in(graph, layers)
         if not copy and any(strategy_of(each) is not context.strategy for each in variables.values()):
             raise EditError(
                 "some of its weights were made outside its strategy's scope, so they cannot be trained under it. "
                 "Build it all inside the scope, or open it with copy=True."
             )
         revision = first_revision(checked, variables, copy, context)
-        cache = WeightCache(cache_bytes, revision.live_bytes)
+        cache = WeightCache(cache_bytes, context)
         live = LiveModel(revision, cache, context)
         if model is not None and (given := compile_arguments(model)):
             live.compile(
                 given,
                 known_as=[(each, revision.weights[key]) for key, each in variables.items() if key in revision.weights],
                 copy=copy,
+                references=references_to(graph, layers),
             )
     return Surgery(Trainer(live), cache)
+
+
+def _with_model_classes(graph: Graph) -> Graph:
+    """A config names a model's class, which is among the custom objects if the user has supplied it."""
+    graph = graph.with_nodes(
+        each.with_inner(_with_model_classes(each.inner)) if each.inner else each for each in graph.nodes.values()
+    )
+    names = (graph.header.get(key) for key in ("registered_name", "class_name"))
+    cls = next(filter(None, map(keras.saving.get_registered_object, names)), None)
+    is_own = isinstance(cls, type) and issubclass(cls, keras.Model) and not is_stock(cls)
+    return replace(graph, model_class=cls) if is_own else replace(graph, arguments={})
 
 
 def inputs_for(data: Source) -> list[Any]:

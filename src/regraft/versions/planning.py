@@ -10,7 +10,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
 from regraft.graph.write import config_text
-from regraft.keras_bridge.check import check
+from regraft.keras_bridge.check import check, check_uses
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.training.interrupts import raise_held
 from regraft.training.sampling import training_sample
@@ -77,6 +77,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     ):
         raise EditError("nothing would use its output. Say with before= which layer is to take it.")
     edited = live.recipe.after_edit(checked)
+    check_uses(checked.graph, "a loss or metric", edited.uses)
     notes += dropped_losses(live.recipe, edited, live.sample) + vet(live.recipe, edited, trainer.data)
     notes += new_mismatches(live.recipe, edited, live.sample)
     recalls = draft.has(Assign) and not draft.has(Insert, Replace, Reset)

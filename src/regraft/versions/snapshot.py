@@ -9,8 +9,8 @@ from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.frozen import Frozen
 from regraft.training.course import Course
 from regraft.training.live import LiveModel
-from regraft.weights.cache import Weight, WeightCache
-from regraft.weights.freezing import Freezer, FrozenWeight
+from regraft.weights.cache import FrozenWeight, Weight, WeightCache
+from regraft.weights.freezing import Freezer
 from regraft.weights.revision import Key, Revision, places_of
 
 

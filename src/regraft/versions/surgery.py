@@ -1,15 +1,16 @@
 """The one path that every edit takes: check, apply, publish. It happens whole or not at all, between two batches."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
-from regraft.errors import EditError, refusing, some
+from regraft.errors import EditError, refusing
 from regraft.graph.edits import Assign, Edit, Insert, SetTrainable
 from regraft.graph.nests import as_json
-from regraft.graph.structure import Graph
+from regraft.graph.structure import Graph, Node
 from regraft.graph.write import config_text, unchecked_config_text
 from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.describe import LiveVariables
@@ -20,11 +21,10 @@ from regraft.training.journal import Applied, Called, Setting
 from regraft.training.journal import Change as Entry
 from regraft.training.trainer import Trainer
 from regraft.versions.checkpoints import Checkpoints
-from regraft.versions.elsewhere import Elsewhere
 from regraft.versions.planning import Draft, checked_draft, plan
 from regraft.versions.preview import preview_of
-from regraft.versions.undo import Step
-from regraft.weights.cache import Departure, WeightCache
+from regraft.versions.undo import Elsewhere, Step
+from regraft.weights.cache import Departure, Weight, WeightCache
 from regraft.weights.changes import report_change, restored_in
 from regraft.weights.repair.repairing import Repair
 from regraft.weights.revision import Revision
@@ -33,11 +33,14 @@ T = TypeVar("T")
 
 
 class Change(NamedTuple):
-    """`rates` are the learning rates before and after, where the optimizer was replaced."""
+    """`rates` are the learning rates before and after, where the optimizer was replaced.
+
+    What was done to the model directly has no `report`.
+    """
 
     before: Revision
     after: Revision
-    report: Report
+    report: Report | None
     earlier_report: Report | None
     rates: tuple[float, float] | None = None
 
@@ -72,17 +75,25 @@ class Surgery:
         self.last_report: Report | None = None
         self.undoable: list[Step] = []
         self.redoable: list[Step] = []
-        self.known_objects: dict[str, Mapping[str, Any]] = {}
+        self.known_objects: dict[str, Node] = {}
         self.repairs = True
-        self._concluded: Change | None = None
+        self._unpublished: list[Change] = []
         self._draft: Draft | None = None
+        self._graph_before_draft = self.revision.checked.graph
         self._results: list[BatchResult] = []
         self._applied: list[Applied] = []
+        trainer.live.on_direct_change = self._note_direct_change
+        self.cache.follow(self.revision.live_bytes)
         self._remember_objects()
 
     @property
     def revision(self) -> Revision:
         return self.trainer.live.revision
+
+    def catch_up(self) -> None:
+        """Takes up what has been done to the model directly, and publishes that."""
+        with self._changing():
+            self.trainer.live.catch_up()
 
     def set_repairs(self, repairs: bool) -> None:
         with self.trainer.turns.take():
@@ -128,8 +139,10 @@ class Surgery:
         """A preview inside a batch is of the batch so far together with its own edits."""
         result = BatchResult()
         with self._changing():
+            self.trainer.live.catch_up()
             outer, waiting = self._draft, len(self._results)
             start = outer or Draft(self.revision.checked.graph)
+            self._graph_before_draft = self._graph_before_draft if outer else start.graph
             draft = self._draft = Draft(start.graph, list(start.edits), dict(start.donors))
             earlier, self._applied = self._applied, list(self._applied)
             try:
@@ -142,6 +155,11 @@ class Surgery:
                 self._applied = applied
                 self._results += [*inner, result]
                 return
+            self.trainer.live.catch_up()
+            if (
+                self.revision.checked.graph is not self._graph_before_draft
+            ):  # The block has changed the model directly, too.
+                draft.graph = reduce(lambda graph, edit: edit.apply(graph), draft.edits, self.revision.checked.graph)
             report = self._preview(draft) if preview else self._commit(draft, tuple(applied))
             for each in (*inner, result):
                 each.report = report
@@ -150,12 +168,11 @@ class Surgery:
         self, action: str, choose: Callable[[Revision], tuple[Revision, Report]], record: Entry
     ) -> Report:
         """An edit that leaves the graph alone. `choose` gives the next revision and its report, in a turn."""
-        with self._changing(), self.outside_batch(action):
+        with self.outside_batch(action):
             after, report = self._room.attempt(lambda: choose(self.revision))
             with _point_of_no_return():
                 change = self._advance(Step(action, after, same_architecture=False), Repair(after))
                 self.trainer.journal.add(record)
-                report = replace(report, notes=report.notes + change.report.notes)
                 return self._conclude(change._replace(report=report))
 
     def rewind(self, name: str) -> Report:
@@ -163,7 +180,7 @@ class Surgery:
         with self.outside_batch(action):
             self.checkpoints.find(name)
         self.trainer.stop()
-        with self._changing(), self.outside_batch(action):
+        with self.outside_batch(action):
             snapshot = self.checkpoints.find(name).snapshot
             revision = self._room.attempt(lambda: snapshot.thaw(context))
             self.checkpoints.freezer.remember(revision, snapshot.weights)
@@ -178,9 +195,10 @@ class Surgery:
     @contextmanager
     def outside_batch(self, action: str) -> Iterator[None]:
         """A turn for something that cannot be part of a batch."""
-        with self.trainer.turns.take(), refusing(action):
+        with self._changing(), refusing(action):
             if self._draft is not None:
                 raise EditError("a batch is open.")
+            self.trainer.live.catch_up()
             yield
 
     def undo(self) -> Report:
@@ -234,13 +252,19 @@ class Surgery:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """A turn, after which the change that was concluded in it is published, even if an interrupt has come."""
+        """A turn, after which the changes that were made in it are published, even if an interrupt has come."""
         with uninterrupted():
-            with self.trainer.turns.take():
-                yield
-                change, self._concluded = self._concluded, None
-            if change:
-                self._publish(change)
+            is_outermost, changes = not self.trainer.turns.mine, list[Change]()
+            try:
+                with self.trainer.turns.take():
+                    try:
+                        yield
+                    finally:
+                        if is_outermost or self._draft is None:
+                            changes, self._unpublished = self._unpublished, []
+            finally:
+                for change in changes:
+                    self._publish(change)
 
     def _advance(self, step: Step, planned: Repair, draws: Any = None) -> Change:
         change, back = self._switch(step.action, step, planned, draws)
@@ -251,20 +275,18 @@ class Surgery:
     def _travel(self, verb: str, source: list[Step], target: list[Step]) -> Report:
         if any(step.elsewhere for step in source[-1:]) and not self.trainer.turns.mine:
             self.trainer.stop()
-        with self._changing(), self.outside_batch(verb):
+        with self.outside_batch(verb):
             if not source:
                 raise EditError(f"there is nothing to {verb}.")
-            step = source[-1]
-            with self._drawing(), step.filling(self.cache):
-                returned, lost = self._attempt(lambda: step.fill(self.cache, self.trainer.live.context))
-                note = f"Could not bring back {some(lost)}: they were freed to stay within cache_bytes, and are new."
-                planned = Repair(step.revision, fates=dict.fromkeys(returned, "kept"), notes=[note] if lost else [])
-                with _point_of_no_return():
-                    change, back = self._switch(f"{verb} {step.action}", step, planned)
-                    self.trainer.journal.add_edits(verb)
-                    source.pop()
-                    target.append(back)
-                    return self._conclude(change)
+            with self.trainer.live.context.active():
+                step = source[-1].with_direct_changes(self.revision)
+            self._room.attempt(lambda: self.cache.bring_back(step.revision.tags))
+            with _point_of_no_return():
+                change, back = self._switch(f"{verb} {step.action}", step, Repair(step.revision))
+                self.trainer.journal.add_edits(verb)
+                source.pop()
+                target.append(back)
+                return self._conclude(change)
 
     def _switch(self, action: str, step: Step, planned: Repair, draws: Any = None) -> tuple[Change, Step]:
         """Also gives the step that leads back. `draws` is the generator's state from before the edit was planned."""
@@ -283,48 +305,53 @@ class Surgery:
             rate = live.learning_rate
             live.switch(after, step.same_architecture, there.course)
             live.context.draws, rates = there.draws, (rate, live.learning_rate)
-            for earlier in (*self.undoable, *self.redoable):
-                if earlier.elsewhere:
-                    earlier.elsewhere.on_host.clear()
         after.set_trainable()
-        leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
-        in_use = {tag: weight for weight, tag in after.tags.items()}
-        freed = set(self.cache.exchange(leaving, restored, in_use, departure)).difference(here.on_host if here else ())
-        if freed or here:
-            live.spares.drop_gutted()
-        self.checkpoints.keep_to_budget()
-        if lost := [
-            place.path for key, place in before.places.items() if before.weights[key] in freed and place.spec.is_weight
-        ]:
-            notes = [*notes, f"No room within cache_bytes, so these cannot come back: {some(lost)}."]
+        self._retire(before, after, restored, departure)
         for earlier in (*self.undoable[-1:], *self.redoable[-1:]):  # `before` stays ready: undo often comes next.
             if earlier.revision is not after:
-                earlier.revision.shelve(after)
+                earlier.revision.shelve()
         self._remember_objects()
         report = report_change(title, before, after, restored, notes, planned.fates)
-        back = step._replace(revision=before, elsewhere=here, untrained=untrained)
+        back = step._replace(revision=before, elsewhere=here, untrained=untrained, start=after)
         return Change(before, after, report, self.last_report, rates), back
 
+    def _retire(self, before: Revision, after: Revision, restored: set[Weight], departure: Departure) -> None:
+        """Hands the cache the weights that have left the model."""
+        self.cache.follow(after.live_bytes)
+        leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
+        if self.cache.exchange(leaving, restored, {tag: weight for weight, tag in after.tags.items()}, departure):
+            self.trainer.live.spares.drop_gutted()
+        self.checkpoints.keep_to_budget()
+
+    def _note_direct_change(self, before: Revision, after: Revision) -> None:
+        live = self.trainer.live
+        self._retire(before, after, set(), Departure(live.journal.step, live.course.token, whole=False))
+        self._remember_objects()
+        self._unpublished.append(Change(before, after, None, None))
+        self.version += 1
+
     def _conclude(self, change: Change) -> Report:
-        self._concluded, self.last_report = change, change.report
+        assert change.report is not None
+        self._unpublished.append(change)
+        self.last_report = change.report
         self.version += 1
         return change.report
 
     def _let_go(self, step: Step) -> Elsewhere | None:
         live = self.trainer.live
-        self.cache.bring_back(step.revision.tags)  # If making room has just stowed them.
-        here = Elsewhere.leaving(live, self.cache.budget) if step.elsewhere else None
+        self.cache.bring_back(step.revision.tags)  # If making room has just offloaded them.
+        here = Elsewhere(live.course, live.context.draws) if step.elsewhere else None
         live.let_go(None if step.elsewhere else step.revision)
         return here
 
     def _clear_device(self) -> None:
         self.trainer.live.spares.clear()
-        self.checkpoints.stow()
+        self.checkpoints.clear_device()
 
     def _remember_objects(self) -> None:
         """A config names custom classes and functions, and may bring back a layer that is long gone."""
         self.known_objects.update(
-            {node.name: node.objects for _, node in self.revision.checked.graph.walk() if node.objects}
+            {node.name: node for _, node in self.revision.checked.graph.walk() if _has_own_objects(node)}
         )
 
     def _publish(self, change: Change) -> None:
@@ -332,7 +359,11 @@ class Surgery:
             self.listener(change)
         self.cache.collect()
         leftovers.count_edit()
-        leftovers.sweep_if_due(self.trainer.live.context, before_trace=False)
+        leftovers.sweep_if_due(before_trace=False)
+
+
+def _has_own_objects(node: Node) -> bool:
+    return bool(node.objects or (node.original and not node.original.is_its_config))
 
 
 def _point_of_no_return() -> AbstractContextManager[None]:

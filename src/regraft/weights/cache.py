@@ -2,12 +2,15 @@
 
 import gc
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.frozen import Frozen
 from regraft.keras_bridge.variables import nbytes
+from regraft.weights.offloading import HostMemory
 
 # A dropped model frees its variables only in a full collection, which takes about 300 ms.
 _COLLECT_AFTER_BYTES = 64 * 2**20
@@ -30,7 +33,7 @@ class Departure:
 
 @dataclass(eq=False)
 class Weight:
-    """A variable, or None once it has been freed, with the optimizer's slots for it.
+    """A variable, or None while the cache has it off the device, with the optimizer's slots for it.
 
     Attributes:
         guessed_moments: Whether its second moments are those of other weights, since it has not trained yet.
@@ -59,23 +62,32 @@ class Weight:
     def nbytes(self) -> int:
         return self.variable_bytes + self.slot_bytes
 
-    def free(self) -> None:
-        self.variable = None
-        self.slots = {}
 
+@dataclass(frozen=True, eq=False)
+class FrozenWeight:
+    value: Frozen
+    slots: Mapping[str, Frozen]
+    skips_decay: bool = False
+    guessed_moments: bool = False
 
-Thaw = Callable[[Weight, bool], None]
-"""Gives a weight its variable back, and if the flag is set its slots."""
+    def parts(self) -> Iterator[Frozen]:
+        yield self.value
+        yield from self.slots.values()
+
+    def thaw_into(self, weight: Weight, *, slots: bool = True) -> Weight:
+        weight.variable = self.value.thaw()
+        weight.slots = {key: slot.thaw() for key, slot in self.slots.items() if slots}
+        weight.skips_decay, weight.guessed_moments = self.skips_decay, self.guessed_moments
+        return weight
 
 
 @dataclass
 class _Entry:
-    """`thaw` is set while the weight is off the device."""
+    """`offloaded` is set while the weight is off the device."""
 
     tag: Hashable
     nbytes: int
-    thaw: Thaw | None = None
-    keeps_slots: bool = True
+    offloaded: FrozenWeight | None = None
 
 
 class WeightCache:
@@ -84,26 +96,41 @@ class WeightCache:
     Totals are kept as it goes, so that an edit costs the same however many came before.
     """
 
-    def __init__(self, chosen_budget: int | None, model_bytes: int = 0) -> None:
+    def __init__(self, chosen_budget: int | None, context: Context) -> None:
         self.chosen_budget = chosen_budget
-        # By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides.
-        self.budget = max(_SMALLEST_DEFAULT, 4 * model_bytes) if chosen_budget is None else chosen_budget
-        self._entries: OrderedDict[weakref.ref[Weight], _Entry] = OrderedDict()
+        self.default_budget = _SMALLEST_DEFAULT
+        self._context, self._host = context, HostMemory()
+        self._entries: dict[weakref.ref[Weight], _Entry] = {}
+        self._on_device: dict[weakref.ref[Weight], _Entry] = {}
         self._dead: deque[weakref.ref[Weight]] = deque()  # A collection may add to it, on any thread.
-        self._bytes = self._stowed_bytes = self._uncollected = 0
+        self._bytes = self._uncollected = 0
+
+    @property
+    def budget(self) -> int:
+        """For the device."""
+        return self.default_budget if self.chosen_budget is None else self.chosen_budget
 
     @property
     def cached_bytes(self) -> int:
         """On the device."""
         while self._dead:
             self._drop(self._dead.popleft())
-        return self._bytes - self._stowed_bytes
+        return self._bytes
+
+    def follow(self, model_bytes: int) -> None:
+        """By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides."""
+        self.default_budget = max(self.default_budget, 4 * model_bytes)
 
     def weights(self) -> list[Weight]:
         return [weight for ref in self._entries if (weight := ref())]
 
     def holds(self, weight: Weight) -> bool:
         return weakref.ref(weight) in self._entries
+
+    def offloaded(self, weights: Iterable[Weight]) -> dict[Weight, FrozenWeight]:
+        """The values of those that are off the device."""
+        entries = ((weight, self._entries.get(weakref.ref(weight))) for weight in weights if weight.variable is None)
+        return {weight: entry.offloaded for weight, entry in entries if entry and entry.offloaded}
 
     def recall(self, tag: Hashable) -> Weight | None:
         """The latest weight that was retired under this tag."""
@@ -126,43 +153,50 @@ class WeightCache:
         returning: Iterable[Weight],
         in_use: Mapping[Hashable, Weight],
         departure: Departure,
-    ) -> list[Weight]:
-        """Takes weights in and out, then frees the oldest until the rest fit. Returns those that it freed."""
+    ) -> bool:
+        """Takes weights in and out, then offloads the oldest until the rest fit. Returns whether it offloaded any."""
         for weight in returning:
             self._drop(weakref.ref(weight))
-        freed = []
         for weight, tag in leaving.items():
             weight.departure = departure
             replaced = tag in in_use and not departure.whole
             weight.made_way = replaced and (weight.repaired or in_use[tag].repaired)
-            entry = self._entries[weakref.ref(weight, self._dead.append)] = _Entry(tag, weight.nbytes)
-            self._bytes += entry.nbytes
-            if entry.nbytes > self.budget:  # It could never fit, and must not push out those that can.
-                freed.append(self._free(weight))
-        while self.cached_bytes + self._stowed_bytes > self.budget:
-            if oldest := next(iter(self._entries))():
-                freed.append(self._free(oldest))
-        return freed
+            ref = weakref.ref(weight, self._dead.append)
+            self._entries[ref] = self._on_device[ref] = _Entry(tag, weight.nbytes)
+            self._bytes += weight.nbytes
+        if self.cached_bytes <= self.budget:
+            return False
+        # One that could never fit must not push out those that can.
+        for weight in (each for each in leaving if each.nbytes > self.budget):
+            self._offload(weight)
+        while self.cached_bytes > self.budget:
+            if oldest := next(iter(self._on_device))():
+                self._offload(oldest)
+        return True
 
-    def stow(self, take_off_device: Callable[[Weight], Thaw]) -> None:
-        """A stowed weight has no variable until it is brought back. It still counts against the budget."""
-        for weight in self.weights():
-            if (entry := self._entries[weakref.ref(weight)]).thaw is None:
-                entry.thaw = take_off_device(weight)
-                self._stowed_bytes += entry.nbytes
-                weight.free()
+    def offload(self, parts: Iterable[Frozen]) -> None:
+        """For values that checkpoints hold."""
+        self._host.take(parts, self.default_budget)
+
+    def clear_device(self, others: Iterable[Frozen]) -> None:
+        """Offloads all that it holds, and the `others`. If the host is the device, they go into a file."""
+        for weight in filter(None, [ref() for ref in self._on_device]):
+            self._offload(weight)
+        self._host.take(others, 0 if self._context.device.startswith("cpu") else self.default_budget)
 
     def bring_back(self, weights: Iterable[Weight]) -> None:
-        """Puts those that are stowed on the device again."""
-        for weight in weights if self._stowed_bytes else ():
-            if (entry := self._entries.get(weakref.ref(weight))) and entry.thaw:
-                entry.thaw(weight, entry.keeps_slots)
-                self._stowed_bytes -= entry.nbytes
-                entry.thaw = None
-                self._recount(weight)
+        """Puts those that are offloaded on the device again."""
+        for weight, frozen in self.offloaded(weights).items():
+            with self._context.active():
+                thawed = frozen.thaw_into(Weight(None))
+            weight.variable, weight.slots = thawed.variable, thawed.slots
+            ref = weakref.ref(weight, self._dead.append)
+            entry = self._on_device[ref] = self._entries[ref]
+            entry.offloaded, entry.nbytes = None, weight.nbytes
+            self._bytes += entry.nbytes
 
     def collect(self) -> None:
-        """Gives the memory of freed weights back, if there is enough of it to be worth the wait."""
+        """Gives the device's memory back, if there is enough of it to be worth the wait."""
         if self._uncollected >= _COLLECT_AFTER_BYTES:
             self._uncollected = 0
             gc.collect()
@@ -171,21 +205,23 @@ class WeightCache:
         """Those of another course stay, since undoing a rewind brings its optimizer back."""
         for weight in self.weights():
             if weight.departure is not None and weight.departure.course is course:
-                weight.slots, self._entries[weakref.ref(weight)].keeps_slots = {}, False
-                self._recount(weight)
+                entry, weight.slots = self._entries[weakref.ref(weight)], {}
+                if entry.offloaded:
+                    entry.offloaded = replace(entry.offloaded, slots={})
+                else:
+                    self._bytes += weight.nbytes - entry.nbytes
+                    entry.nbytes = weight.nbytes
 
-    def _recount(self, weight: Weight) -> None:
-        if (entry := self._entries[weakref.ref(weight)]).thaw is None:
-            self._bytes += weight.nbytes - entry.nbytes
-            entry.nbytes = weight.nbytes
-
-    def _free(self, weight: Weight) -> Weight:
-        self._uncollected += weight.nbytes
-        self._drop(weakref.ref(weight))
-        weight.free()
-        return weight
+    def _offload(self, weight: Weight) -> None:
+        slots = {key: Frozen.on_the_host(slot) for key, slot in weight.slots.items()}
+        frozen = FrozenWeight(Frozen.on_the_host(weight.variable), slots, weight.skips_decay, weight.guessed_moments)
+        entry = self._on_device.pop(weakref.ref(weight))
+        entry.offloaded, weight.variable, weight.slots = frozen, None, {}
+        self._bytes -= entry.nbytes
+        self._uncollected += entry.nbytes
+        self.offload(frozen.parts())
 
     def _drop(self, ref: "weakref.ref[Weight]") -> None:
-        if entry := self._entries.pop(ref, None):
+        self._entries.pop(ref, None)
+        if entry := self._on_device.pop(ref, None):
             self._bytes -= entry.nbytes
-            self._stowed_bytes -= entry.nbytes if entry.thaw else 0

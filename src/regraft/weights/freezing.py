@@ -1,32 +1,13 @@
 """Weights as they were at one moment. What has not changed since it was last frozen is shared."""
 
 import weakref
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from regraft.keras_bridge.frozen import Frozen
-from regraft.weights.cache import Weight
+from regraft.weights.cache import FrozenWeight, Weight
 from regraft.weights.revision import Key, Revision
 
 _VALUE = ""
-
-
-@dataclass(frozen=True, eq=False)
-class FrozenWeight:
-    value: Frozen
-    slots: Mapping[str, Frozen]
-    skips_decay: bool = False
-    guessed_moments: bool = False
-
-    def parts(self) -> Iterator[Frozen]:
-        yield self.value
-        yield from self.slots.values()
-
-    def thaw_into(self, weight: Weight, *, slots: bool = True) -> Weight:
-        weight.variable = self.value.thaw()
-        weight.slots = {key: slot.thaw() for key, slot in self.slots.items() if slots}
-        weight.skips_decay, weight.guessed_moments = self.skips_decay, self.guessed_moments
-        return weight
 
 
 class Freezer:

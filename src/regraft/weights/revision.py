@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
@@ -18,7 +19,8 @@ from regraft.graph.structure import Node
 from regraft.keras_bridge.build import draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
-from regraft.keras_bridge.variables import copy_of, is_random_state
+from regraft.keras_bridge.subclasses import draw_own_variables
+from regraft.keras_bridge.variables import copy_of, set_path
 from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
 
@@ -38,11 +40,9 @@ class Place(NamedTuple):
 
 def places_of(checked: CheckedGraph, earlier: Mapping[Key, Place] | None = None) -> Iterator[Place]:
     """A place that is as it was in `earlier` is the same object."""
-    for path, node in checked.graph.walk():
-        if node.inner:
-            continue
+    for prefix, node in checked.graph.layers():
         for name, spec in checked.facts[node.identity].variables.items():
-            key, whole = (node.identity, name), f"{path}/{name}"
+            key, whole = (node.identity, name), prefix + name
             old = earlier.get(key) if earlier else None
             if old is not None and old.node is node and old.spec is spec and old.path == whole:
                 yield old
@@ -84,7 +84,7 @@ class Revision:
     def following(self, previous: Revision, places: list[Place]) -> Revision:
         """Lets it start its studies from those of `previous`, for as long as that holds them."""
         earlier = dict(vars(previous).get("_earlier", {}))
-        studies = {name: vars(previous).get(name) for name in ("checked", "flat", "survey")}
+        studies = {name: vars(previous).get(name) for name in ("flat", "survey")}
         earlier |= {name: weakref.ref(study) for name, study in studies.items() if study}
         vars(self).update(places={place.key: place for place in places}, _earlier=earlier)
         return self
@@ -95,14 +95,11 @@ class Revision:
         vars(revision).update({name: vars(self)[name] for name in known})
         return revision
 
-    def shelve(self, present: Revision) -> None:
-        """Lets go of what can be worked out again, since undo may hold many revisions.
-
-        What `present` needs stays, and so does what the revision before that needs: undo often comes next.
-        """
+    def shelve(self) -> None:
+        """Lets go of what can be worked out again, since undo may hold many revisions."""
         for name in _STUDIES:
             vars(self).pop(name, None)
-        self.checked.shelve([each for each in (present.checked, present._earlier_study("checked")) if each])
+        self.checked.graph.shelve()
 
     def _earlier_study(self, name: str) -> Any:
         reference = vars(self).get("_earlier", {}).get(name)
@@ -123,19 +120,8 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
     """Adopts or copies the variables of the user's model. Those that it has not built yet are drawn."""
     places = list(places_of(checked))
     weights = _taken_from(source, places, context, copy)
-    built = {identity for identity, _ in source}
-    for place in places:
-        if place.key not in weights and place.key[0] in built and place.spec.is_weight:
-            raise EditError(
-                f'{place.node.label}, made again from its config, has a weight "{place.path}" of shape '
-                f"{place.spec.shape}, which the model's own layer does not have. Check its get_config()."
-            )
-    if lost := [key for key in source if key not in weights and not is_random_state(source[key])]:
-        path = next(path for path, node in checked.graph.walk() if node.identity == lost[0][0])
-        raise EditError(
-            f'made again from its config, "{path}" has no place for its "{lost[0][1]}". Check its get_config().'
-        )
     revision = _completed(checked, places, weights, context)
+    _keep_paths(None, revision, places)
     with context.local():  # The first edit would otherwise wait for it.
         _ = revision.survey
     return revision
@@ -164,15 +150,37 @@ def next_revision(
     weights |= recall(places, weights) if recall else {}
     # A new initializer is tried now, so that it does not fail in a later reset or undo.
     _drawn(checked, [place for place in changed if place.key in weights and _new_initializer(previous, place)], context)
-    return _completed(checked, changed, weights, context).following(previous, places)
+    revision = _completed(checked, changed, weights, context).following(previous, places)
+    _keep_paths(previous, revision, changed)
+    return revision
 
 
-def refill(revision: Revision, context: Context) -> list[Place]:
-    """Draws new values for those of a revision's weights that the cache has freed, and returns their places."""
-    freed = [place for key, place in revision.places.items() if revision.weights[key].variable is None]
-    for key, drawn in _drawn(revision.checked, freed, context).items():
-        revision.weights[key].variable = drawn.variable
-    return freed
+def revision_of(previous: Revision, checked: CheckedGraph, variables: LiveVariables) -> Revision:
+    """For the model of `previous`, after it has been changed directly and so has these `variables`."""
+    known, places = {id(weight.variable): weight for weight in previous.tags}, list(places_of(checked))
+    weights = {key: known.setdefault(id(each), Weight(each)) for key, each in variables.items()}
+    return Revision(checked, weights).following(previous, places)
+
+
+def _keep_paths(previous: Revision | None, revision: Revision, places: list[Place]) -> None:
+    """A new variable has the path of the one whose place it takes. No two have one: PyTorch and Muon go by paths."""
+    had = previous.tags if previous else {}
+    new = {revision.weights[place.key]: place for place in places if revision.weights[place.key] not in had}
+    taken = (
+        {weight.variable.path for weight in revision.tags if weight not in new and weight.variable is not None}
+        if new
+        else set()
+    )
+    for weight, place in new.items():
+        earlier = (
+            (identity, place.key[1]) for identity in (place.key[0], *place.node.replaces[: place.node.was_reset])
+        )
+        old = next((previous.weights[key] for key in earlier if previous and key in previous.weights), weight)
+        assert old.variable is not None
+        head, _, name = old.variable.path.rpartition("/")
+        paths = (f"{head or place.node.name}_{number}/{name}" for number in itertools.count(1))
+        taken.add(path := next(each for each in itertools.chain([old.variable.path], paths) if each not in taken))
+        set_path(weight.variable, path)
 
 
 def _completed(checked: CheckedGraph, places: list[Place], weights: dict[Key, Weight], context: Context) -> Revision:
@@ -234,7 +242,7 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
     for identity, own in by_layer.items():
         node, names = own[0].node, [place.key[1] for place in own]
         with context.active(), context.seeded():
-            drawn = draw_variables(node, checked.facts[identity], names)
+            drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, names)
         for name, variable in drawn.items():
             twin = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
             weights[identity, name] = shared.setdefault(twin, Weight(variable))

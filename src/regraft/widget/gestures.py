@@ -8,12 +8,14 @@ from typing import Any
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, quoted, refusing
 from regraft.graph.duplicates import duplicated
-from regraft.graph.names import find, free_name, holder_of, stem_of
+from regraft.graph.names import find, free_name, holder_of, last_name, stem_of
 from regraft.graph.sketch import outputs_of, sources_of
 from regraft.graph.structure import Graph, Node, Ref
 from regraft.graph.wiring import call_on
 from regraft.graph.write import unchecked_config_text
 from regraft.keras_bridge.instantiate import instantiate
+from regraft.keras_bridge.randomness import own_generators
+from regraft.keras_bridge.remaking import lacking_in_config
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
 
@@ -104,10 +106,11 @@ class Gestures:
         """Plain layers are inserted, which reads best in a script. Only a config can say the rest."""
         graph, copies = duplicated(self._surgery.graph(), paths)
         if not all(_is_plain(find(graph, path)) for path in copies):
+            self._surgery.known_objects.update({last_name(path): find(graph, path) for path in copies})
             self._editor.set_trait("config", unchecked_config_text(graph, self._surgery.revision.checked.dialect))
             return
         for path, after in copies.items():
-            with self._surgery.trainer.live.context.active():
+            with self._surgery.trainer.live.context.active(), own_generators():
                 layer = instantiate(find(graph, path))
             sources = sources_of(graph, path)
             self._editor.insert(layer, after=after, inputs=None if sources == [after] else sources)
@@ -159,7 +162,9 @@ def _ends(graph: Graph, fields: dict[str, Any]) -> tuple[str, str]:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether `insert` would make the same call."""
+    """Whether `insert` would make the same layer from its config, and the same call."""
+    if lacking_in_config(node, strict=False):
+        return False
     (call,) = node.calls
     refs = [Ref(name) for name in dict.fromkeys(ref.layer for ref in call.refs)]
     options = [value for value in call.kwargs.values() if value is not None]

@@ -30,7 +30,7 @@ def choose_loss(editor: Controller, trainer: Trainer, catalog: Catalog, class_na
         kind = catalog.class_of("losses", class_name)
         if not 0 <= output < len(graph.output_refs):
             raise EditError(f"there is no output {output}.")
-        arguments = recipe.arguments(sample)
+        arguments = recipe.arguments(sample, {})
         losses = recipe.outputs.spread(arguments["loss"])
         settings = losses[output].get_config() if type(losses[output]) is kind else {}
         if "from_logits" in inspect.signature(kind).parameters:

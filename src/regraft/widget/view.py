@@ -14,7 +14,6 @@ from regraft.errors import EditError, FormatError, cause_of
 from regraft.training.interrupts import indivisible, tell_listeners, uninterrupted
 from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots, timeline
-from regraft.widget.collecting import full_collections_put_off
 from regraft.widget.controller import Controller
 from regraft.widget.desk import Desk
 from regraft.widget.holding import hold, hold_weakly
@@ -232,7 +231,7 @@ class EditorWidget(anywidget.AnyWidget):
         if (request := request if isinstance(request, str) else None) is not None:
             self._heard.append(request)
         try:
-            with uninterrupted(), self._in_answer(), full_collections_put_off():
+            with uninterrupted(), self._in_answer():
                 self._reply(request, lambda: self._perform(*messages.parse(message)))
         except KeyboardInterrupt:  # No cell is running, so it is meant for training, as when the kernel is idle.
             tell_listeners()

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from regraft.errors import EditError
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge import optimizers
@@ -36,17 +35,13 @@ def private_copy(trainer: Trainer, *, compiled: bool = False) -> PrivateCopy:
         copies = {key: copy_of(variable) for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
         if original is not None:
-            origins = {id(each): id(originals[key]) for key, each in variables_in(layers).items()}
-            _compile_like(live, original, model, origins)
+            origins = {id(each): id(originals[key]) for key, each in variables_in(checked.graph, layers).items()}
+            _compile_like(live, original, model, layers, origins)
         return PrivateCopy(checked, model, layers)
 
 
-def _compile_like(live: LiveModel, original: Any, model: Any, origins: Mapping[int, int]) -> None:
-    try:
-        arguments = live.recipe.arguments(live.sample)
-    except EditError:
-        return
-    if not original.compiled:
+def _compile_like(live: LiveModel, original: Any, model: Any, layers: LiveLayers, origins: Mapping[int, int]) -> None:
+    if not original.compiled or not live.can_compile:
         return
     slots = {(id(weight), key): slot for weight, key, slot in state_of(original.optimizer)}
 
@@ -54,7 +49,7 @@ def _compile_like(live: LiveModel, original: Any, model: Any, origins: Mapping[i
         slot = slots.get((origins.get(id(weight), id(None)), key))
         return None if slot is None else copy_of(slot)
 
-    model.compile(optimizer=optimizers.successor(original.optimizer, share=False), **arguments)
+    live.recipe.compile(model, layers, live.sample, optimizer=optimizers.successor(original.optimizer, share=False))
     # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
     optimizers.build_optimizer(model.optimizer, model.trainable_variables, (), earlier, {})
     _unwrap_schedule(model.optimizer)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import keras
+
 from regraft.errors import FormatError, cause_of, refusing_file
 from regraft.files.atomic import replacing
 from regraft.files.export import native
@@ -13,7 +15,11 @@ from regraft.files.export.formats import Format, format_for
 from regraft.files.export.picture.drawing import svg_of
 from regraft.files.export.tfjs.writing import write_tfjs
 from regraft.graph.write import config_text
+from regraft.keras_bridge.compilation import check_comes_back
+from regraft.keras_bridge.optimizer_parts import schedule_of
 from regraft.keras_bridge.running import quiet_about_masks
+from regraft.keras_bridge.subclasses import check_configs
+from regraft.training.live import LiveModel
 from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery
 
@@ -31,7 +37,9 @@ def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = 
         chosen = format_for(target.name, format)
         if obstacle := chosen.obstacle:
             raise FormatError(obstacle)
+        surgery.catch_up()
         surgery.trainer.live.check_has_layers()
+        _check_comes_back(surgery.trainer.live, chosen)
         try:
             target = _place(target, chosen)
             with quiet_about_masks():
@@ -42,6 +50,18 @@ def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = 
         except OSError as error:
             cause = error.strerror or cause_of(error).removesuffix(".")
             raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
+
+
+def _check_comes_back(live: LiveModel, chosen: Format) -> None:
+    """For the formats from which layers are made again by their configs."""
+    with live.context.trying_out():
+        if chosen.name in ("keras", "json", "py", "tfjs"):
+            check_configs(live.revision.checked, strict=True)
+        for key, given in live.recipe.given.items() if chosen.name == "keras" else ():
+            for each in keras.tree.flatten(given):
+                check_comes_back(each, key)
+        if chosen.name == "keras" and live.course.optimizer:
+            check_comes_back(schedule_of(live.course.optimizer.optimizer), "learning_rate")
 
 
 def _place(target: Path, chosen: Format) -> Path:

@@ -35,7 +35,7 @@ def built(
         variables: dict[tuple[int, str], Any] = {}
         for _, node in checked.graph.walk():
             if paths := checked.variables_of(node):
-                drawn = draw_variables(node, checked.facts[node.identity], paths)
+                drawn = draw_variables(checked, node, paths)
                 variables |= {(node.identity, path): each for path, each in drawn.items()}
         return build_model(checked, variables)[0]
 

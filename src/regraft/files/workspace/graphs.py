@@ -75,6 +75,8 @@ def _model(graph: Graph, numbering: Numbering) -> Json:
         "header": graph.header,
         "settings": graph.settings,
         "own_class": graph.model_class and keras.saving.get_registered_name(graph.model_class),
+        "arguments": without_bytecode(graph.arguments),
+        "config_has_graph": graph.config_has_graph,
         "sequential": graph.began_sequential,
         "began_empty": graph.began_empty,
         "bare": graph.is_bare,
@@ -109,6 +111,7 @@ def _completed(graph: Graph, extras: Json, numbering: Numbering, objects: Mappin
     agrees = graph.is_bare or ends == [graph.input_refs, graph.output_refs]
     if layers.keys() != graph.nodes.keys() or not agrees:
         raise damaged('"graph" and "config" disagree')
+    model_class = _model_class(extras["own_class"], objects, graph) if extras["own_class"] else None
     return Graph(
         header={key: extras["header"][key] for key in HEADER_KEYS},
         settings=settings | {"name": field(settings, "name", str), "trainable": field(settings, "trainable", bool)},
@@ -116,7 +119,9 @@ def _completed(graph: Graph, extras: Json, numbering: Numbering, objects: Mappin
         inputs=inputs,
         outputs=outputs,
         began_sequential=field(extras, "sequential", bool),
-        model_class=_model_class(extras["own_class"], objects, graph) if extras["own_class"] else None,
+        model_class=model_class,
+        arguments=typed(extras.get("arguments", {}), dict, "arguments") if model_class else {},
+        config_has_graph=typed(extras.get("config_has_graph", True), bool, "config_has_graph") or not model_class,
         began_empty=field(extras, "began_empty", bool),
     )
 

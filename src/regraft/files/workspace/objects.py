@@ -7,7 +7,8 @@ import keras
 
 from regraft.errors import EditError, cause_of
 from regraft.graph.nests import substitute
-from regraft.keras_bridge.describe import serialize
+from regraft.keras_bridge.compilation import check_comes_back
+from regraft.keras_bridge.originals import serialize
 from regraft.keras_bridge.safety import admit
 from regraft.training.portraits import Given, portrait
 
@@ -22,14 +23,15 @@ def without_bytecode(nest: Any) -> Any:
 
 
 def write_objects(nest: Any, what: str) -> Any:
-    """Lists and dicts stay as they are. An object that its config does not describe is asked for by name."""
+    """Lists and dicts stay as they are. Code that has no config, such as a partial, is asked for by name."""
 
     def write(thing: Any) -> Any:
+        check_comes_back(thing, what)
         if not isinstance(plain := portrait(thing, what), Given):
             return plain if isinstance(plain, int | float) else without_bytecode(serialize(thing))
         name = getattr(thing, "__name__", type(thing).__name__)
         warnings.warn(
-            f'The {what} "{name}" has no get_config() that describes it, so the workspace holds only its name. '
+            f'The {what} "{name}" is code with no config, so the workspace holds only its name. '
             f'Load it with custom_objects={{"{name}": the object itself}}.',
             stacklevel=2,
         )

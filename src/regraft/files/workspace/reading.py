@@ -17,7 +17,6 @@ from regraft.files.workspace.states import StateReader
 from regraft.files.workspace.tensors import TensorReader
 from regraft.graph.structure import Json
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.variables import nbytes
 from regraft.training.trainer import Trainer
 from regraft.versions.checkpoints import Checkpoint
 from regraft.versions.surgery import Surgery
@@ -40,7 +39,7 @@ def open_workspace(
                 with _in_checkpoint(typed(name, str, "checkpoints")):
                     checkpoints.append(Checkpoint(name, name, reader.whole(_state(archive, place))))
         budget = optional_count(settings, "cache_bytes") if cache_bytes is None else cache_bytes
-        cache = WeightCache(budget, sum(nbytes(weight.value) for weight in set(present.weights.values())))
+        cache = WeightCache(budget, context)
         drawn_so_far, live = context.draws, present.resume(context, cache)
         if seed not in (None, settings["seed"]):
             context.draws = drawn_so_far
@@ -65,7 +64,7 @@ def model_in(path: Path, objects: Mapping[str, Any] | None) -> Any:
                 snapshot = reader.whole(state, snapshot)
             except EditError as error:
                 warnings.warn(f'The model in "{path}" comes uncompiled: {error}', stacklevel=2)
-        return snapshot.resume(context, WeightCache(0)).model()
+        return snapshot.resume(context, WeightCache(0, context)).model()
 
 
 @contextmanager

@@ -17,13 +17,13 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json, Node
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.build import draw_variables
-from regraft.keras_bridge.check import build_alone
-from regraft.keras_bridge.frozen import Frozen, traits_of
-from regraft.keras_bridge.variables import nbytes, variables_of
+from regraft.keras_bridge.frozen import Frozen
+from regraft.keras_bridge.subclasses import draw_own_variables, with_own_attributes
+from regraft.keras_bridge.variables import nbytes, traits_of, variables_of
 from regraft.training.course import Course
 from regraft.training.recipe import Recipe
 from regraft.versions.snapshot import Snapshot
-from regraft.weights.freezing import FrozenWeight
+from regraft.weights.cache import FrozenWeight
 from regraft.weights.revision import Key, places_of
 
 
@@ -33,7 +33,9 @@ def write_state(snapshot: Snapshot, numbering: Numbering, tensors: TensorWriter)
         weight = snapshot.weights[place.key]
         weights[place.path] = {
             **tensors.refer_to(weight.value),
+            "path": weight.value.traits["path"],
             "slots": {key: tensors.refer_to(slot) for key, slot in weight.slots.items()},
+            "of_model": not place.node.calls,
             "random_state": not place.spec.is_weight,
             "skips_decay": weight.skips_decay,
             "guessed_moments": weight.guessed_moments,
@@ -62,7 +64,7 @@ class StateReader:
         text, stored = json.dumps([state["config"], state["graph"]]), self._tensors.stored_bytes
         if text not in self._graphs:
             graph = settled(read_graph(state, self._numbering, self._objects))
-            self._graphs[text] = check_within_limits(graph, stored)
+            self._graphs[text] = with_own_attributes(check_within_limits(graph, stored))
         checked = self._graphs[text]
         snapshot = Snapshot(self._weights(field(state, "weights", dict), checked), Course(Recipe.of(checked)))
         check_declared(sum(map(nbytes, snapshot.parts())), stored, "the optimizer")
@@ -81,17 +83,20 @@ class StateReader:
 
     def _weights(self, written: Json, checked: CheckedGraph) -> dict[Key, FrozenWeight]:
         by_layer: dict[str, Json] = {}
-        nodes = dict(checked.graph.walk())
+        nodes = dict(checked.graph.layers())
+        models = {"", *(f"{path}/" for path, node in checked.graph.walk() if node.inner)}
         for path, entry in written.items():
-            layer = path
-            while layer not in nodes and "/" in layer:
-                layer = layer.rpartition("/")[0]
-            if layer not in nodes or nodes[layer].inner:
+            prefixes = (path[: at + 1] for at in reversed(range(-1, len(path))) if at < 0 or path[at] == "/")
+            prefix = next(each for each in prefixes if each in nodes or each in models)
+            if prefix in nodes:
+                by_layer.setdefault(prefix, {})[path[len(prefix) :]] = entry
+            elif not entry.get("of_model"):  # With keras.Model given for its class, a model does without its own.
                 raise damaged(f'the weight "{path}" belongs to no layer')
-            by_layer.setdefault(layer, {})[path[len(layer) + 1 :]] = entry
         weights, shared = {}, dict[Frozen, FrozenWeight]()
-        for path, node in nodes.items():
-            for name, weight in self._of_layer(node, path, by_layer.get(path, {}), checked).items():
+        for prefix, node in nodes.items():
+            for name, weight in self._of_layer(
+                node, prefix[:-1] or node.name, by_layer.get(prefix, {}), checked
+            ).items():
                 weights[node.identity, name] = shared.setdefault(weight.value, weight)
         return weights
 
@@ -101,20 +106,22 @@ class StateReader:
         stored = [name for name, entry in written.items() if not entry["random_state"]]
         if set(needed) != set(stored) and len(needed) == len(stored):  # A class has renamed its variables since.
             written = written | {name: written[old] for name, old in zip(needed, stored, strict=True)}
-        elif len(needed) != len(stored):
+        elif len(needed) != len(stored) and (node.calls or stored):
             raise FormatError(
                 f'"{path}" has {len(needed)} weights here, but {len(stored)} were saved. Its class must be as it was.'
             )
         if not specs:
             return {}
-        facts = checked.facts[node.identity]
-        placeholders = variables_of(facts.template or build_alone(node, facts.first_call)[0])
+        assert node.original is not None
+        placeholders, draw = variables_of(node.original.layer), draw_variables if node.calls else draw_own_variables
         weights = {}
         for name, spec in specs.items():
-            if (entry := written.get(name)) is None:  # Random state, which releases of Keras keep in different places.
-                weights[name] = FrozenWeight(Frozen.of(draw_variables(node, facts, [name])[name]), {})
+            if (entry := written.get(name)) is None:
+                # Releases of Keras keep random state in different places, and a file may lack a model's own weights.
+                weights[name] = FrozenWeight(Frozen.of(draw(checked, node, [name])[name]), {})
                 continue
-            value = self._tensors.frozen(entry, traits_of(placeholders[name]), spec.dtype)
+            traits = traits_of(placeholders[name]) | {"path": typed(entry.get("path", f"{path}/{name}"), str, "path")}
+            value = self._tensors.frozen(entry, traits, spec.dtype)
             if value.shape != spec.shape:
                 raise FormatError(
                     f'"{path}/{name}" has shape {spec.shape} here, but was saved with shape {value.shape}. '

@@ -16,6 +16,7 @@ from regraft.files.workspace.graphs import Numbering
 from regraft.files.workspace.records import write_script
 from regraft.files.workspace.states import write_state
 from regraft.files.workspace.tensors import TensorWriter, member
+from regraft.keras_bridge.subclasses import check_configs
 from regraft.versions.script.writer import written
 from regraft.versions.snapshot import Snapshot
 from regraft.versions.surgery import Surgery
@@ -55,7 +56,11 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
         "checkpoints": [each.name for each in named],
         "script": write_script(written(trainer.journal.prologue, entries, context)),
     }
-    with context.local():
+    with refusing_file("save", where), context.trying_out():
+        checked = set[int]()
+        for each in snapshots:
+            check_configs(each.checked, strict=False, done=checked)
+    with refusing_file("save", where), context.local():
         states = {state_member(place): write_state(each, numbering, tensors) for place, each in enumerate(snapshots)}
     texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
     with refusing_file("save", where):

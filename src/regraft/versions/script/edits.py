@@ -6,6 +6,7 @@ from contextlib import suppress
 from regraft.graph import edits, rewiring
 from regraft.graph.names import last_name, looks_automatic
 from regraft.graph.structure import Node
+from regraft.keras_bridge.remaking import lacking_in_config
 from regraft.training.journal import Applied
 from regraft.training.portraits import Given
 from regraft.versions.script.configs import assignment
@@ -65,13 +66,16 @@ def _edit(applied: Applied, values: Values) -> list[str]:
 
 def _setting(edit: edits.Update, key: str, values: Values) -> str:
     value, owner = edit.settings[key], text(edit.path)
+    unknown = Given(key, f"the {key} that {owner} was updated with", id(edit))
+    if edit.assigned.get(key) is not None:
+        return values.names.of_given(unknown)
     if isinstance(value, str) and key.endswith("activation") and value in edit.objects:
         return values.names.of_object(edit.objects[value], owner)
     with suppress(Unwritable):
         return values.of_entry(value, edit.objects, owner)
     if not edit.objects:
         return literal(value)
-    return values.names.of_given(Given(key, f"the {key} that {owner} was updated with", id(edit)))
+    return values.names.of_given(unknown)
 
 
 def _layer(node: Node, name: str | None, brings_weights: bool, values: Values) -> tuple[list[str], str]:
@@ -87,14 +91,14 @@ def _layer(node: Node, name: str | None, brings_weights: bool, values: Values) -
 
 
 def _constructor(node: Node, values: Values) -> str:
-    if node.flags:
+    if node.flags or lacking_in_config(node, strict=True):
         raise Unwritable
     if (inner := node.inner) is None:
         entry = {**node.spec, "config": {**node.settings, "name": node.name}}
         return values.of_entry(entry, node.objects, text(node.name))
     first, *layers = inner.nodes.values()
     is_unbuilt = inner.is_sequential and first.settings.get("batch_shape") == []
-    if not is_unbuilt or inner.model_class or not inner.settings["trainable"]:
+    if not is_unbuilt or inner.model_class or inner.own or not inner.settings["trainable"]:
         raise Unwritable
     parts = ", ".join(_constructor(layer, values) for layer in layers)
     return call("keras.Sequential", [f"[{parts}]", f"name={text(node.name)}"])

@@ -17,7 +17,8 @@ import numpy as np
 from regraft.graph.names import looks_automatic
 from regraft.graph.structure import Json
 from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import lambda_key, serialize
+from regraft.keras_bridge.live_objects import lambda_key
+from regraft.keras_bridge.originals import serialize
 from regraft.training.portraits import Given, Serialized
 from regraft.versions.script.names import Names
 from regraft.versions.script.syntax import call, is_name, keywords, literal, text

@@ -41,7 +41,7 @@ _MOVES = (
 def is_idle(step: Step) -> bool:
     """Whether the layer gives its input back unchanged, except in training."""
     name = step.node.class_name
-    idle = name in _IDLE or (name == "Activation" and step.node.spec["config"]["activation"] == "linear")
+    idle = name in _IDLE or (name == "Activation" and step.node.settings.get("activation") == "linear")
     return idle and len(step.operands) == 1 and rule_for(step.node.spec) is not None
 
 

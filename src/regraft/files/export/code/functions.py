@@ -13,9 +13,9 @@ from regraft.files.export.code.wrapping import wrapped
 from regraft.graph.order import upstream
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Call, Graph, Node, Ref
-from regraft.keras_bridge.describe import serialize
 from regraft.keras_bridge.hollow import make_hollow
 from regraft.keras_bridge.instantiate import arguments, instantiate, symbolic
+from regraft.keras_bridge.originals import serialize
 from regraft.versions.script.syntax import call, indented, keywords, literal, statement, text
 from regraft.versions.script.values import Unwritable, Values
 
@@ -86,12 +86,15 @@ class _Function:
         own = graph.model_class if graph.is_sequential or not graph.began_sequential else None
         kind = own and self._program.values.names.of_object(own, "the model")
         settings = [f"name={text(name)}"]
+        for key, value in graph.arguments.items() if own else ():
+            objects = graph.own.objects if graph.own else {}
+            settings += keywords({key: self._program.values.of_entry(value, objects, text(name))})
         # Weights are filed under the class of a nested model, so a Sequential stays one there.
         if graph.is_sequential and (nested or kind):
             layers = [line for each, _ in self._order for line in wrapped(f"{self._layer(graph.nodes[each])},")]
             return [], [
                 f"{kind or 'keras.Sequential'}(",
-                *indented(["[", *indented(layers), "],", f"{settings[0]},"]),
+                *indented(["[", *indented(layers), "],", *(f"{each}," for each in settings)]),
                 ")",
             ]
         for source, following in zip(self._order, [*self._order[1:], None], strict=True):

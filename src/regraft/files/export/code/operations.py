@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from regraft.graph.structure import Json
-from regraft.keras_bridge.describe import serialize
+from regraft.keras_bridge.originals import serialize
 from regraft.keras_bridge.symbols import operation_of
 from regraft.versions.script.syntax import call, keywords
 

@@ -1,0 +1,283 @@
+"""Making a layer anew, for other settings or inputs or for new weights, with all that its config leaves out.
+
+What it leaves out is found by comparing the live layer with one from its own config. Each such attribute goes to the
+new layer, unless the edit changes that very attribute.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from regraft.errors import EditError, cause_of, some
+from regraft.graph.nests import leaves
+from regraft.graph.settings import setting_at, with_flag
+from regraft.graph.shapes import TensorSpec
+from regraft.graph.structure import Node, Original
+from regraft.keras_bridge.attributes import (
+    ABSENT,
+    Difference,
+    all_attributes,
+    cannot_be_made,
+    carry,
+    differences,
+    lacks,
+    same,
+    value_at,
+)
+from regraft.keras_bridge.copying import is_users
+from regraft.keras_bridge.exhaustion import exhaustion_in
+from regraft.keras_bridge.hollow import Hollow, make_hollow
+from regraft.keras_bridge.instantiate import call_symbolically, explain, instantiate, set_flags, trace_call
+from regraft.keras_bridge.originals import Resolve, blank_copy
+from regraft.keras_bridge.parts import layers_within, sublayers
+from regraft.keras_bridge.randomness import own_generators
+from regraft.keras_bridge.variables import mark_trainable_kind, parts_of
+
+_SETTINGS = (keras.Initializer, keras.Regularizer, keras.constraints.Constraint)
+_STORES = ("_layers", "_trainable_variables", "_non_trainable_variables", "_modules")
+
+
+class Remade(NamedTuple):
+    """`variables` have initializers and no values. `is_its_config` says that nothing had to be carried."""
+
+    layer: Any
+    outputs: tuple[TensorSpec, ...]
+    variables: Hollow
+    is_its_config: bool
+
+
+class CannotTake(Exception):
+    """The new layer fails on its inputs. The cause says why."""
+
+
+class _NotTheSame(Exception):
+    """This way of making a layer does not give one like the live one."""
+
+
+def has_other_settings(node: Node) -> bool:
+    """Whether more than its name and what is frozen differs from its original's."""
+    assert node.original is not None
+    if node.spec is node.original.spec:
+        return bool(node.assigned)
+    now, then = (with_flag({**spec["config"], "name": None}, True) for spec in (node.spec, node.original.spec))
+    return bool(node.assigned) or now != then
+
+
+def remake(node: Node, call: Any, resolve: Resolve) -> Remade:
+    """Raises `EditError` if its settings make no layer, and `CannotTake` if that does not take `call`."""
+    (layer, outputs, is_its_config), variables, _ = make_hollow(lambda: _remake(node, call, resolve))
+    layer.name = node.name
+    mark_trainable_kind(layer)
+    set_flags(layer, node.flags)
+    return Remade(layer, outputs, variables, is_its_config)
+
+
+def lacking_in_config(node: Node, resolve: Resolve = lambda reference: reference, *, strict: bool) -> str | None:
+    """Why the node's config would not bring its layer back, as the end of a sentence about it. None if it would."""
+    original = node.original
+    if original is None or original.is_its_config:
+        return None
+
+    def compare() -> list[Difference]:
+        remade = instantiate(node, strict=strict)
+        if original.calls:
+            call_symbolically(node, remade, original.calls[0][0])
+        return differences(blank_copy(original, resolve), remade)
+
+    try:
+        with own_generators():
+            lacking = make_hollow(compare)[0]
+    except Exception as error:
+        if exhaustion_in(error):
+            raise
+        return cannot_be_made(error)
+    results = written_by_call(original, resolve) if lacking else set()
+    lacking = [each for each in lacking if each not in results]
+    return lacks(list(map(str, lacking))) if lacking else None
+
+
+def written_by_call(original: Original, resolve: Resolve) -> set[Difference]:
+    """The attributes in which a layer keeps a result or a count of its calls. They are not its state."""
+    if not original.calls:
+        return set()
+    layer = blank_copy(original, resolve)
+    parts = {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Layer)}
+    before = {path: {k: (v, _length(v)) for k, v in all_attributes(part).items()} for path, part in parts.items()}
+    with own_generators():
+        make_hollow(lambda: trace_call(layer, original.calls[0][0]))
+    return {
+        Difference(path, name)
+        for path, part in parts.items()
+        for name, value in all_attributes(part).items()
+        if (then := before[path].get(name)) is None or then[0] is not value or then[1] != _length(value)
+    }
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list | dict | set) else 0
+
+
+def _remake(node: Node, call: Any, resolve: Resolve) -> tuple[Any, tuple[TensorSpec, ...], bool]:
+    original = node.original
+    if original is None or original.is_its_config:
+        layer = _from_config(node)
+        return layer, _build(node, layer, call), not node.objects and not any(node.assigned.values())
+    # A layer may name its sublayers after itself, and they keep their paths.
+    name = original.spec["config"].get("name", original.layer.name)
+    live, then = blank_copy(original, resolve), original.spec["config"]
+    # A constraint or the like of the user's may have no config that makes it.
+    given = {key: each for key in then if is_users(each := vars(live).get(key)) and isinstance(each, _SETTINGS)}
+    was = replace(node, spec=original.spec, assigned=given).named(name)
+    staying = {key: each for key, each in given.items() if _object_in(node.settings, key) == _object_in(then, key)}
+    now = replace(node, assigned={**staying, **node.assigned}).named(name)
+    try:
+        return _carrying(live, node, call, lambda: instantiate(was), lambda: _from_config(now))
+    except _NotTheSame as error:
+        reason = f"{error} Give it a get_config() that has the arguments of its __init__."
+    if not has_other_settings(node):
+
+        def unbuilt() -> Any:
+            return _unbuilt(blank_copy(original, resolve))
+
+        try:
+            return *_carrying(live, node, call, unbuilt, unbuilt)[:2], False
+        except _NotTheSame:
+            pass
+    raise EditError(f"{node.label} must be made anew for this, and its config does not give the same layer. {reason}")
+
+
+def _object_in(settings: Mapping[str, Any], key: str) -> tuple[Any, Any]:
+    """Vetting a config rewrites where an entry's class is to be found."""
+    return setting_at(settings, (key, "class_name")), setting_at(settings, (key, "config"))
+
+
+def _carrying(
+    live: Any, node: Node, call: Any, make_old: Callable[[], Any], make_new: Callable[[], Any]
+) -> tuple[Any, tuple[TensorSpec, ...], bool]:
+    """`make_old` gives an unbuilt layer with the settings of `live`, and `make_new` one with those of `node`."""
+    assert node.original is not None
+    old_call = node.original.calls[0][0] if node.original.calls else call if live.built else None
+
+    def old_layer(early: Collection[Difference] = ()) -> tuple[Any, dict[str, Any], dict[str, dict[str, Any]]]:
+        """Built like `live`. Also its parts, and their attributes, from before it was built."""
+        try:
+            layer = make_old()
+            parts = parts_of(layer)
+            attributes = {path: dict(all_attributes(part)) for path, part in parts.items()}
+            carry(live, layer, early)
+            if old_call is not None:
+                _build(node, layer, old_call)
+        except Exception as error:
+            if exhaustion_in(error):
+                raise
+            raise _NotTheSame(cause_of(error.__cause__ or error)) from error
+        return layer, parts, attributes
+
+    base, unbuilt_parts, given = old_layer()
+    if not (lacking := differences(live, base)):
+        new = make_new()
+        return new, _build(node, new, call), not node.objects and not any(node.assigned.values())
+
+    # What the constructor sets goes in before the build, which may depend on it. The rest goes in afterwards.
+    def is_left_by_build(each: Difference) -> bool:
+        if not each.attribute or each.path not in unbuilt_parts:
+            return False
+        now = all_attributes(unbuilt_parts[each.path]).get(each.attribute, ABSENT)
+        return isinstance(unbuilt_parts[each.path], keras.Layer) and now is given[each.path].get(each.attribute, ABSENT)
+
+    early = list(filter(is_left_by_build, lacking))
+    again = old_layer()[0]
+    carry(live, new := make_new(), _unchanged(early, base, again, new, node.assigned))
+    twin = old_layer(early)[0]
+    outputs = _build(node, new, call)
+    for layer in (twin, new):
+        _repeat_lora_and_quantize(live, layer)
+    late = differences(live, twin)
+    if node.original.calls and (missing := [each for each in late if _cannot_be_carried(each)]):
+        raise _NotTheSame(f"It differs in {some(list(map(str, missing)))}.")
+    late = [each for each in late if not _cannot_be_carried(each)]
+    if not node.original.calls:  # The shapes that it was built for are not known, nor so what followed from them.
+        late = [each for each in late if isinstance(parts_of(live)[each.path], keras.Variable)]
+    carry(live, new, _unchanged(late, twin, old_layer(early)[0] if late else twin, new, node.assigned))
+    return new, outputs, False
+
+
+def _cannot_be_carried(difference: Difference) -> bool:
+    return difference.attribute in ("", "vocabulary")
+
+
+def _unchanged(
+    found: Collection[Difference], old: Any, again: Any, new: Any, assigned: Collection[str]
+) -> list[Difference]:
+    """Those that the edit leaves alone. Where `old` and `again` differ it is random, and stays if its shape does."""
+    layers = [parts_of(each) for each in (old, again, new)]
+    paths = {id(part): path for parts in layers for path, part in parts.items()}
+
+    def stays(each: Difference) -> bool:
+        then, repeated, now = (value_at(parts, each) for parts in layers)
+        if each.path not in layers[2] or each.attribute in assigned:
+            return False
+        return same(then, now, paths) or (not same(then, repeated, paths) and np.shape(then) == np.shape(now))
+
+    return list(filter(stays, found))
+
+
+def _repeat_lora_and_quantize(live: Any, new: Any) -> None:
+    """Of a sublayer, no config says so."""
+    theirs = parts_of(new)
+    for path, part in parts_of(live).items():
+        if isinstance(twin := theirs.get(path), keras.Layer) and type(twin) is type(part) and twin.built:
+            if part.quantization_mode and not twin.quantization_mode:
+                config = getattr(part, "quantization_config", None)
+                twin.quantize(part.quantization_mode, **({"config": config} if config else {}))
+            if getattr(part, "lora_enabled", False) and not twin.lora_enabled and not sublayers(part):
+                twin.enable_lora(part.lora_rank, *([part.lora_alpha] if hasattr(part, "lora_alpha") else []))
+
+
+def _from_config(node: Node) -> Any:
+    try:
+        return instantiate(node)
+    except EditError:
+        raise
+    except Exception as error:
+        raise EditError(explain(node, error)) from error
+
+
+def _build(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ...]:
+    """What a second `build` makes takes the place of what the first made."""
+    before = {part: _held_by(part) for part in layers_within(layer)}
+    try:
+        outputs = call_symbolically(node, layer, call)
+    except Exception as error:
+        raise CannotTake(str(error)) from error
+    for part, held in before.items():
+        for key in held.keys() - _held_by(part).keys():
+            part._tracker.untrack(held[key])
+    return outputs
+
+
+def _held_by(layer: Any) -> Mapping[int, Any]:
+    values = [each for name, each in all_attributes(layer).items() if name not in _STORES and name[:6] != "_self_"]
+    return {id(each): each for kind in (keras.Layer, keras.Variable) for each in leaves(values, kind)}
+
+
+def _unbuilt(layer: Any) -> Any:
+    """For a layer that no config makes: the copy, which its next call builds again."""
+    pending = [layer] if isinstance(layer, keras.Layer) else []
+    while pending:
+        part = pending.pop()
+        if isinstance(part, keras.Function | keras.Sequential) and part.built:
+            continue
+        part._tracker.unlock()
+        attributes = vars(part)
+        attributes.update(built=False, _input_spec=None)
+        if attributes.get("lora_enabled"):
+            attributes["lora_enabled"] = False
+        for name, value in attributes.items():
+            if isinstance(value, keras.Initializer) and not is_users(value):  # One with no seed has drawn its own.
+                attributes[name] = value.from_config(value.get_config())
+        pending += sublayers(part)
+    return layer
