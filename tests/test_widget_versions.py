@@ -150,6 +150,12 @@ def test_a_control_trains_all_layers_from_scratch_as_the_editor_was_trained(edit
     assert "before your latest edits" in page.widget._control["notes"][-1]
 
 
+def test_a_control_has_the_rates_that_a_callback_gave_the_editor(editor, page):
+    rates = [0.5, 0.125, 2**-20]
+    editor.fit(epochs=3, verbose=0, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch: rates[epoch])])
+    assert run_control(page).history["learning_rate"] == rates
+
+
 class Quarters(keras.utils.PyDataset):
     def __init__(self, data):
         super().__init__()

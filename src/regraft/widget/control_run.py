@@ -1,5 +1,6 @@
 """The control: the same architecture, trained in the background from new weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from regraft.errors import EditError, refusing, some
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
 from regraft.training.options import positive
+from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
 
@@ -35,9 +37,11 @@ class ControlRun:
             main.live.context.seed is not None and keras.backend.backend() == "torch"
         )
         self._waits = False
-        self._options = replace(options, verbose=0, callbacks=())
+        self._options = replace(options, verbose=0, callbacks=_rates_of(main))
         self._checked = surgery.revision.checked
         self._notes = ["It runs without the callbacks of your last fit."] if options.callbacks else []
+        if self._options.callbacks:
+            self._notes.append("Each epoch has the learning rate that it had in your run.")
         self.fork = editor.fork(reset=True)
         self.trainer = self.fork._surgery.trainer
 
@@ -79,6 +83,16 @@ class ControlRun:
     @property
     def _must_wait(self) -> bool:
         return self._gives_way and self._main.progress.state != "idle"
+
+
+def _rates_of(trainer: Trainer) -> tuple[keras.callbacks.Callback, ...]:
+    """Repeats the rates that a callback has set and logged. At the last of them, new weights might hardly learn."""
+    logged = enumerate(trainer.history.columns().get("learning_rate", ()))
+    rates = {epoch: rate for epoch, rate in logged if math.isfinite(rate)}
+    if not rates or trainer.live.has_schedule:
+        return ()
+    rates.setdefault(0, rates[min(rates)])
+    return (keras.callbacks.LearningRateScheduler(rates.get),)
 
 
 def _trained_in(checked: CheckedGraph) -> list[tuple[str, str]]:
