@@ -116,7 +116,7 @@ def test_it_trains_as_in_keras_and_serves_all_along_the_way(kind, page_of):
     page.watch(mode="activations", paths=["x", "out"], inside="first", outcome=0)
     outcome, inside = page.widget._outcome, page.widget._inside["layers"]["first"]
     assert (outcome["reason"], outcome["rows"], inside["rows"]) == (None, len(x), len(x))
-    assert list(page.widget._pictures["activations"]) == ["x", "out"] and inside["health"]["gradient_norm"] > 0
+    assert list(page.widget._activations["layers"]) == ["x", "out"] and inside["health"]["gradient_norm"] > 0
     if plain == "values":
         assert sorted(outcome["scatter"]["true"]) == sorted(y[:, 0])
     else:

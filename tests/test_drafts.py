@@ -72,6 +72,61 @@ def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
     assert 'no layer "hidden_2"' in editor.widget._drafting["notice"]
 
 
+def test_a_draft_keeps_what_can_still_be_made_after_an_edit_from_python(editor, page):
+    page.place("Dense", source="hidden_2")
+    name = page.place("Dropout", source="hidden_1")
+    editor.remove("hidden_2")
+    assert page.troubles == {name: "Nothing uses it"}
+    assert 'no layer "hidden_2"' in editor.widget._drafting["notice"]
+
+
+def test_redo_goes_back_through_edits_and_drafts_in_the_order_that_undo_came(editor, page):
+    editor.rename("out", "digit")
+    editor.remove("hidden_2")
+    editor.undo()
+    page.ask("unwire", source="hidden_1", target="hidden_2")
+    assert "nothing in the draft" in page.refusal("redo")
+    name, whole = page.place("Dense"), editor.layers
+    states = [(editor.layers, page.troubles)]
+    for _ in range(3):
+        page.ask("undo")
+        states.append((editor.layers, page.troubles))
+    assert name in states[0][1] and states[2] == (whole, None) and "out" in states[3][0]
+    for state in states[-2::-1]:
+        page.ask("redo")
+        assert (editor.layers, page.troubles) == state
+
+
+def test_an_edit_after_a_draft_was_undone_is_what_redo_brings_back(editor, page):
+    page.ask("unwire", source="hidden_1", target="hidden_2")
+    page.ask("undo")
+    editor.remove("hidden_3")
+    assert "nothing to redo" in page.refusal("redo")
+    page.ask("undo")
+    page.ask("redo")
+    assert "hidden_3" not in editor.layers and page.troubles is None
+
+
+def test_only_a_gesture_that_would_reach_the_model_has_a_preview(editor, page):
+    cut = {"source": "hidden_1", "target": "hidden_2"}
+    assert page.ask("preview", gesture={"type": "unwire", **cut}) is None
+    page.ask("wire", source="hidden_1", target="out", how="instead")
+    draft = editor.widget._draft
+    assert page.ask("preview", gesture={"type": "remove", "names": ["hidden_3"]}) is None
+    report = page.ask("preview", gesture={"type": "remove", "names": ["hidden_2", "hidden_3"]})
+    assert editor.widget._draft == draft and editor.last_report is None
+    page.ask("remove", names=["hidden_2", "hidden_3"])
+    assert report["dropped"] == list(editor.last_report.dropped) != []
+    assert report["after"]["loss"] == pytest.approx(editor.evaluate()["loss"], rel=1e-4)
+
+
+def test_no_file_is_written_that_would_lack_the_open_draft(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page.place("Dense")
+    assert "a draft is open" in page.refusal("export", format="workspace", name="today", replace=False)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_draft_that_python_has_mended_waits_for_apply(editor, page):
     editor.update("hidden_1", units=8)
     page.ask("wire", source="hidden_1", target="out", how="Add")
@@ -182,7 +237,7 @@ def test_random_gestures_are_done_drafted_or_refused_and_the_script_repeats_them
             assert refusal.startswith("Cannot"), (kind, fields)
             assert (editor.config, editor.widget._draft) == (config, draft)
         elif page.troubles is not None:
-            assert editor.config == config or kind == "redo"
+            assert editor.config == config
     again = opened()
     exec(editor.script(), {"editor": again})
     assert again.config["config"]["layers"] == editor.config["config"]["layers"]

@@ -37,7 +37,7 @@ def assert_shows(picture, expected):
         assert_array_equal(levels.reshape(shape) > 0, shown)
     share = (levels - 1) / 254 if picture["channels"] == 1 else levels / 255
     assert_allclose((low + share * (high - low)).reshape(shape)[shown], expected[shown], atol=(high - low) / 254)
-    assert low == -high if expected[shown].min() < 0 else low >= 0
+    assert low == -high if expected[shown].min() < 0 else low == 0
 
 
 def side_by_side(tiles, across):
@@ -223,3 +223,12 @@ def test_without_data_or_fitting_labels_there_are_no_gradients(few):
     assert lens.health(["body"]) == {"body": {"gradient_norm": None, "dead_share": None}}
     editor.data = few[0], [few[1], few[0].sum(1)]
     assert lens.health(["body"])["body"]["gradient_norm"] > 0
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "softmax", "tanh", "linear"])
+def test_a_small_output_is_not_stretched_to_full_colour(activation):
+    width = 1 if activation == "linear" else 100
+    model = stack((width,), layers.Activation(activation), layers.Dropout(0.5, name="out"))
+    rows = np.linspace(0.001, 0.002, width)[None] - 7 * (activation == "sigmoid")
+    picture = lens_on(model, (rows, rows)).activations(["out"], 0, 32)["out"]
+    assert (picture["low"], picture["high"]) == (0, 1) and max(base64.b64decode(picture["data"])) <= 4

@@ -44,6 +44,7 @@ def test_confusion_and_samples_of_a_classifier(digits, few, activation, one_hot)
     assert outcome["confusion"] == {
         "classes": list(range(10)),
         "counts": confusion_matrix(y, chances.argmax(1)).tolist(),
+        "totals": np.bincount(y).tolist(),
         "total_classes": 10,
         "accuracy": np.mean(y == chances.argmax(1)),
     }

@@ -173,6 +173,72 @@ def test_a_long_history_is_thinned_and_keeps_its_last_epoch(editor):
     assert curves["columns"]["loss"] == [epoch - 1 for epoch in curves["epochs"]]
 
 
+def test_a_long_history_keeps_its_spikes_and_a_metric_that_few_epochs_have(editor):
+    for epoch in range(1, 600):
+        editor.log(loss=9.0 if epoch == 302 else 1.0, **({} if epoch % 2 else {"val_loss": 2.0}))
+    editor.widget._refresh()
+    curves = editor.widget._curves
+    assert curves["columns"]["loss"][curves["epochs"].index(302)] == 9
+    assert curves["columns"]["val_loss"].count(2) >= 40
+
+
+@pytest.mark.parametrize(
+    ("shape", "old", "new", "settings"),
+    [
+        ((4,), lambda: layers.Dense(3, "softmax", False), "Dense", {"activation": "softmax", "use_bias": False}),
+        ((4,), lambda: layers.Dense(3), "Dense", {"units": 3, "activation": "linear"}),
+        (
+            (4,),
+            lambda: layers.Dense(1, bias_initializer=keras.initializers.Constant(np.ones(1))),
+            "Dense",
+            {"units": 1},
+        ),
+        ((4,), layers.Identity, "Hashing", {"num_bins": 16}),
+        ((4,), layers.Softmax, "Dense", {"activation": "softmax"}),
+        ((4, 2), lambda: layers.LSTM(3, dropout=0.5), "GRU", {"units": 3, "dropout": 0.5, "return_sequences": False}),
+        ((6, 6, 2), lambda: layers.Conv2D(3, 5), "SeparableConv2D", {"kernel_size": (5, 5), "padding": "valid"}),
+        ((6, 2), lambda: layers.Dense(3, "tanh"), "Conv1D", {"activation": "tanh", "kernel_size": (3,)}),
+        ((4,), layers.LayerNormalization, "BatchNormalization", {"axis": -1}),
+    ],
+)
+def test_a_replacement_starts_from_the_settings_that_both_types_have(page_of, shape, old, new, settings):
+    editor = Editor(keras.Sequential([keras.Input(shape), old()]))
+    page_of(editor).ask("replace", class_name=new, settings={}, name=editor.layers[-1])
+    config = editor.model.layers[-1].get_config()
+    assert type(editor.model.layers[-1]).__name__ == new and {key: config[key] for key in settings} == settings
+
+
+def test_a_chosen_optimizer_keeps_clipping_and_weight_decay(editor, page):
+    editor.compile(optimizer=keras.optimizers.AdamW(0.5))
+    page.ask("set", name="optimizer", value="SGD")
+    assert editor.optimizer.weight_decay is None
+
+    old = keras.optimizers.Adam(0.5, clipnorm=1e-12, weight_decay=0.25)
+    old.exclude_from_weight_decay([editor.model.get_layer("out").kernel], ["bias"])
+    editor.compile(optimizer=old)
+    page.ask("set", name="optimizer", value="SGD")
+    editor.model.set_weights([np.ones_like(each) for each in values(editor.model)])
+    editor.fit(batch_size=128, verbose=0)
+    assert [each.mean() for each in values(editor.model)] == pytest.approx([0.875, 1] * 3 + [1, 1])
+
+
+def test_choosing_an_optimizer_does_not_drop_a_schedule(editor, page):
+    editor.learning_rate = keras.optimizers.schedules.ExponentialDecay(0.1, 10, 0.5)
+    assert "schedule" in page.refusal("set", name="optimizer", value="SGD")
+    assert editor.widget._progress["scheduled"] and editor.widget._setup["optimizer"] == "Adam"
+
+
+def test_what_is_seen_of_the_rows_reaches_each_view_and_is_no_part_of_the_state(editor, page):
+    state = editor.widget.get_state()
+    for view in ("first", "second"):
+        page.sent.clear()
+        page.watch(view, mode="activations", paths=["pixels"], inside="pixels", outcome=0)
+        (sights,) = (each["content"]["sights"] for each in page.sent if "sights" in each.get("content", ()))
+        assert sights["activations"]["layers"]["pixels"]["width"] == 8 and len(sights["outcome"]["samples"]) == 12
+        assert sights["inside"]["layers"]["pixels"]["activations"]["width"] == 8
+    assert editor.widget.get_state() | {"_memory": {}} == state
+
+
 def test_one_heads_loss_changes_and_the_rest_stays(few, page_of):
     editor = Editor(two_heads(), data=(few[0], [few[1], few[0].mean(1)]))
     page_of(editor).ask("loss", class_name="Huber", output=1)

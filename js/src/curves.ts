@@ -17,6 +17,9 @@ export interface Series {
   badge?: string;
 }
 
+/** How far past a ceiling a line is drawn. Any further, and the canvas may not draw it at all. */
+const HEADROOM = 20;
+
 export const scaleOf = (metric: string) => (/(^|_)loss$/.test(metric) ? "loss" : "metric");
 
 export function seriesOf({ epochs, columns }: Curves, [x = [], values = []]: [number[]?, Values?]): Series[] {
@@ -34,13 +37,63 @@ export function seriesOf({ epochs, columns }: Curves, [x = [], values = []]: [nu
   return x.length ? [byBatch, ...byEpoch] : byEpoch;
 }
 
+/** The highest value that an axis makes room for, and the highest of those past it. */
+export type Ceilings = Partial<Record<Series["scale"], { top: number; peak: number }>>;
+
+/**
+ * For the axes on which something blew up and came down again: a stretch that rose to `factor` times the level at which
+ * training began and now stands. With room for that, all else would be one flat line.
+ */
+export function ceilingsOf(series: Series[], factor: number): Ceilings {
+  const ceilings: Ceilings = {};
+  const blown = new Set<number>();
+  for (const scale of ["loss", "metric"] as const) {
+    const lines = series
+      .filter((each) => each.scale === scale)
+      .map(({ x, values, style }) => ({
+        style,
+        points: values.flatMap((value, index) =>
+          value === null ? [] : [{ at: x[index] ?? 0, size: Math.abs(value) }],
+        ),
+      }));
+    // The first epoch may be the one that blew up. The first batch comes before any update.
+    const batches = lines.filter(({ style }) => style === "batch");
+    const starts = (batches.length ? batches : lines).map(({ points }) => points.find(({ at }) => !blown.has(at)));
+    // The last epoch may have been wound back, so a new level takes two.
+    const ends = lines
+      .filter(({ style, points }) => style !== "batch" && points.length > (batches.length ? 1 : 0))
+      .map(({ points }) => Math.min(...points.slice(-2).map(({ size }) => size)));
+    const level = Math.max(0, ...starts.map((point) => point?.size ?? 0), ...ends);
+    let [top, peak] = [level, 0];
+    for (const { points } of level ? lines : []) {
+      let stretch: typeof points = [];
+      for (const point of [...points, { at: 0, size: 0 }]) {
+        if (point.size > 2 * level) {
+          stretch.push(point);
+          continue;
+        }
+        const highest = Math.max(0, ...stretch.map(({ size }) => size));
+        if (highest > factor * level) {
+          peak = Math.max(peak, highest);
+          for (const { at } of stretch) blown.add(at);
+        } else top = Math.max(top, highest);
+        [top, stretch] = [Math.max(top, point.size), []];
+      }
+    }
+    if (peak > top) ceilings[scale] = { top, peak };
+  }
+  return ceilings;
+}
+
 /** The series over one x. On a log scale, a loss that is not positive has no place. */
-export function aligned(series: Series[], log: boolean): [number[], ...Values[]] {
+export function aligned(series: Series[], log: boolean, ceilings: Ceilings = {}): [number[], ...Values[]] {
   const xs = [...new Set(series.flatMap(({ x }) => x))].sort((one, other) => one - other);
   const columns = series.map(({ x, values, scale }) => {
     const known = new Map(x.map((at, index) => [at, values[index] ?? null]));
+    const most = HEADROOM * (ceilings[scale]?.top ?? Number.POSITIVE_INFINITY);
     return xs
       .map((at) => known.get(at) ?? null)
+      .map((value) => (value !== null && Math.abs(value) > most ? Math.sign(value) * most : value))
       .map((value) => (log && scale === "loss" && (value ?? 0) <= 0 ? null : value));
   });
   return [xs, ...columns];

@@ -1,7 +1,8 @@
 /** Making edits, and previewing them first. */
 
-import { createContext, useCallback, useContext, useEffect, useMemo, useRef, useState } from "react";
+import { createContext, useCallback, useContext, useEffect, useRef, useState } from "react";
 import type { Point } from "./graph/geometry";
+import type { Preview } from "./kernel/confirming";
 import { KernelContext } from "./kernel/hooks";
 import type { Gesture, Report } from "./kernel/protocol";
 
@@ -18,10 +19,12 @@ export function describeSpot(spot: Spot): string {
 }
 
 export interface Actions {
-  /** Resolves to whether it was done or, where edits are confirmed first, put up for that. */
+  /** Resolves to whether it was done. With "Ask first", that is once the question has been answered. */
   edit: (gesture: Gesture, at?: Point) => Promise<boolean>;
   /** Shows what a gesture would do, if that is quick. Null takes it away. */
   hint: (gesture: Gesture | null) => void;
+  /** Takes back a gesture that waits for its answer, or else what was last done. */
+  undo: () => void;
   select: (paths: string[]) => void;
   /** Opens the palette. */
   add: (spot: Spot) => void;
@@ -31,51 +34,34 @@ export interface Actions {
 export const ActionsContext = createContext<Actions>(null as never);
 export const useActions = () => useContext(ActionsContext);
 
-export interface Preview {
-  gesture: Gesture;
-  /** Whether it waits for Apply or Cancel. */
-  pinned: boolean;
-  report: Report | null;
-  error: string | null;
-}
-
 const HOVER_MS = 350;
-const SAFE = new Set<Gesture["type"]>(["rename", "freeze", "unfreeze", "place", "unwire"]);
+const SAFE = new Set<Gesture["type"]>(["rename", "freeze", "unfreeze"]);
 export const mayLoseWeights = ({ type }: Gesture) => !SAFE.has(type);
 
-/** A preview lasts until the model changes. */
-export function usePreview() {
+/** The preview that comes unasked. It lasts until the model changes. */
+export function useHint() {
   const { model, line } = useContext(KernelContext);
   const [preview, setPreview] = useState<Preview | null>(null);
   const timer = useRef<ReturnType<typeof setTimeout>>(undefined);
-  const pinned = useRef(false);
 
-  const clear = useCallback(() => {
-    clearTimeout(timer.current);
-    pinned.current = false;
-    setPreview(null);
-  }, []);
+  const hint = useCallback(
+    (gesture: Gesture | null) => {
+      clearTimeout(timer.current);
+      setPreview(null);
+      if (!gesture || !model.get("_edits").light || model.get("_draft") || line.state.kernel !== "live") return;
+      timer.current = setTimeout(async () => {
+        const asked = { gesture, report: null, error: null };
+        setPreview(asked);
+        const { result: report, error } = await line.ask<Report>({ type: "preview", gesture });
+        setPreview((latest) => (latest === asked ? (report || error ? { gesture, report, error } : null) : latest));
+      }, HOVER_MS);
+    },
+    [model, line],
+  );
   useEffect(() => {
+    const clear = () => hint(null);
     model.on("change:_edits", clear);
     return () => model.off("change:_edits", clear);
-  }, [model, clear]);
-
-  const controls = useMemo(() => {
-    const show = async (gesture: Gesture, pin: boolean) => {
-      clearTimeout(timer.current);
-      pinned.current = pin;
-      const asked = { gesture, pinned: pin, report: null, error: null };
-      setPreview(asked);
-      const { result: report, error } = await line.ask<Report>({ type: "preview", gesture });
-      setPreview((latest) => (latest === asked ? { ...asked, report, error } : latest));
-    };
-    const hint = (gesture: Gesture | null) => {
-      if (pinned.current) return;
-      clear();
-      const quick = model.get("_edits").light && !model.get("_draft") && line.state.kernel === "live";
-      if (gesture && quick) timer.current = setTimeout(() => show(gesture, false), HOVER_MS);
-    };
-    return { hint, pin: (gesture: Gesture) => show(gesture, true), clear };
-  }, [model, line, clear]);
-  return [preview, controls] as const;
+  }, [model, hint]);
+  return [preview, hint] as const;
 }

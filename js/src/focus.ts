@@ -1,7 +1,7 @@
 /** Keeping the keyboard in the widget, and the widget on the whole screen. */
 
 import { type RefObject, useEffect, useState } from "react";
-import { actionFor } from "./keys";
+import { actionFor, type Focus } from "./keys";
 
 /** When the focused element is removed, the focus would fall to the page, and Ctrl+Z with it. */
 export function useKeptFocus(root: RefObject<HTMLElement | null>) {
@@ -28,8 +28,11 @@ export function useKeptFocus(root: RefObject<HTMLElement | null>) {
 
 const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 
-export const isTyping = (target: EventTarget | null) =>
-  target instanceof Element && target.matches("input:not([type=checkbox]), select, textarea");
+/** Of the boxes, only those of a layer hold what Undo takes back. */
+export function focusOf(target: Element): Focus {
+  if (target.matches('select:not([data-typed="true"]), .regraft-inspector [data-typed="false"]')) return "field";
+  return target.matches("input:not([type=checkbox]), select, textarea") ? "text" : "other";
+}
 
 /** Notebook 7 takes its shortcuts before the widget hears the key, unless the focused element has this mark. */
 export function useOwnKeys(root: RefObject<HTMLElement | null>) {
@@ -39,7 +42,7 @@ export function useOwnKeys(root: RefObject<HTMLElement | null>) {
       const { target } = event;
       marked?.removeAttribute(NO_SHORTCUTS);
       const ours = target instanceof Element && root.current?.contains(target);
-      marked = ours && actionFor(event, isTyping(target)) !== "pass" ? target : null;
+      marked = ours && actionFor(event, focusOf(target)) !== "pass" ? target : null;
       marked?.setAttribute(NO_SHORTCUTS, "");
     };
     addEventListener("keydown", mark, true);

@@ -13,11 +13,16 @@ const PLAIN: Record<string, KeyAction> = {
   "+": "add",
 };
 
+/** A "field" shows a value and has nothing typed that Ctrl+Z could take back. In "text" there is. */
+export type Focus = "text" | "field" | "other";
+
 /** "keep" leaves the key to the browser and hides it from the notebook. "pass" lets the notebook have it. */
-export function actionFor(pressed: Key, typing: boolean): KeyAction | "keep" | "pass" {
+export function actionFor(pressed: Key, focus: Focus): KeyAction | "keep" | "pass" {
   const { key, ctrlKey, metaKey, shiftKey, altKey } = pressed;
   const [command, letter] = [ctrlKey || metaKey, key.toLowerCase()];
-  if (typing) return command && letter === "s" ? "pass" : "keep";
-  if (command) return letter === "z" && shiftKey ? "redo" : (COMMANDS[letter] ?? "pass");
+  const action = command ? (letter === "z" && shiftKey ? "redo" : COMMANDS[letter]) : undefined;
+  if (focus === "field" && (action === "undo" || action === "redo")) return action;
+  if (focus !== "other") return command && letter === "s" ? "pass" : "keep";
+  if (command) return action ?? "pass";
   return altKey || (shiftKey && key === "Enter") ? "pass" : (PLAIN[key] ?? "keep");
 }

@@ -1,7 +1,7 @@
 /** How uPlot draws the chart. */
 
 import uPlot from "uplot";
-import type { Series } from "./curves";
+import type { Ceilings, Series } from "./curves";
 import type { Size } from "./graph/geometry";
 import { spread } from "./overlays";
 import { colourFor } from "./pixels";
@@ -17,6 +17,7 @@ export function options(
   size: Size,
   em: number,
   log: boolean,
+  ceilings: Ceilings,
   onHover: (at: number | null) => void,
 ): uPlot.Options {
   const font = `${Math.round(0.85 * em)}px sans-serif`;
@@ -25,7 +26,7 @@ export function options(
   const side = (scale: Series["scale"]): uPlot.Axis => {
     const first = on(scale);
     const values = (_: uPlot, splits: (number | null)[]) =>
-      splits.map((value) => (value === null ? "" : formatShort(value)));
+      splits.map((value) => (value === null ? "" : formatShort(value, splits)));
     return {
       ...axis,
       scale,
@@ -36,7 +37,13 @@ export function options(
       stroke: first && first.style !== "run" ? colourFor(first.colour) : GREY,
     };
   };
-  const fromZero: uPlot.Range.Function = (_, min, max) => uPlot.rangeNum(Math.min(0, min ?? 0), max || 1, 0.05, true);
+  const range =
+    (scale: Series["scale"]): uPlot.Range.Function =>
+    (_, min, max) => {
+      const top = ceilings[scale]?.top ?? Number.POSITIVE_INFINITY;
+      if (log && scale === "loss") return [0.9 * (min || 0.1), 1.1 * Math.min(max || 1, top)];
+      return uPlot.rangeNum(Math.max(-top, Math.min(0, min ?? 0)), Math.min(max || 1, top), 0.05, true);
+    };
   const fraction = series.every(({ metric, scale }) => scale === "loss" || /(accuracy|acc)$/.test(metric));
   const spare = (scale: Series["scale"]) => (on(scale) ? 0 : PADDING.axis * em);
   return {
@@ -50,8 +57,8 @@ export function options(
     },
     scales: {
       x: { time: false, range: (chart) => [0, endOf(chart.data[0].at(-1) ?? 0)] },
-      loss: log ? { distr: 3, range: (_, min, max) => [0.9 * (min || 0.1), 1.1 * (max || 1)] } : { range: fromZero },
-      metric: { range: fraction ? [0, 1] : fromZero },
+      loss: { distr: log ? 3 : 1, range: range("loss") },
+      metric: { range: fraction ? [0, 1] : range("metric") },
     },
     axes: [
       {

@@ -1,9 +1,10 @@
 /** What one view is in the middle of: its selection, its open panel, and the gestures that take more than one step. */
 
-import { useContext, useMemo, useRef, useState } from "react";
-import { type Actions, mayLoseWeights, type Spot, usePreview } from "./editing";
+import { useContext, useEffect, useMemo, useRef, useState } from "react";
+import { type Actions, mayLoseWeights, type Spot, useHint } from "./editing";
 import type { Point } from "./graph/geometry";
-import { KernelContext, useSelection } from "./kernel/hooks";
+import { Confirmations, type Waiting } from "./kernel/confirming";
+import { KernelContext, useSelection, useTrait } from "./kernel/hooks";
 import type { Gesture } from "./kernel/protocol";
 import { Sender } from "./kernel/sender";
 import type { Stage } from "./stage";
@@ -20,32 +21,42 @@ export function useSession(stage: Stage) {
   const [joining, setJoining] = useState<{ source: string; target: string } | null>(null);
   const [confirms, setConfirms] = useState(false);
   const [typedEpochs, setTypedEpochs] = useState("5");
-  const [preview, previews] = usePreview();
+  const [hinted, hint] = useHint();
+  const [waiting, setWaiting] = useState<Waiting[]>([]);
+  const [askedFrom, setAskedFrom] = useState<Element | null>(null);
+  const [confirmations] = useState(() => new Confirmations(line, setWaiting));
+  const [edits, draft] = [useTrait("_edits"), useTrait("_draft")];
+  useEffect(() => void confirmations.preview(), [confirmations, edits, draft]);
 
   const latest = useRef({ stage, confirms });
   latest.current = { stage, confirms };
-  const { actions, send, cancel } = useMemo(() => {
+  const { actions, cancel } = useMemo(() => {
     const sender = new Sender(line);
     const cancel = () => {
       setCalled(null);
       setJoining(null);
-      previews.clear();
+      hint(null);
     };
     const send = async (gesture: Gesture, at?: Point) => {
-      previews.clear();
       if (at) latest.current.stage.expectAt(at);
       const error = await sender.send(gesture);
       if (at && error !== null) latest.current.stage.expectAt(null);
       if (error === null && (gesture.type === "insert" || gesture.type === "place")) setTab("Layer");
+      if (error === null && gesture.type === "rename") confirmations.rename(gesture);
       return error === null;
     };
     const actions: Actions = {
-      hint: previews.hint,
-      async edit(gesture, at) {
-        if (!latest.current.confirms || !mayLoseWeights(gesture) || model.get("_draft")) return send(gesture, at);
-        previews.pin(gesture);
-        return true;
+      hint,
+      edit(gesture, at) {
+        hint(null);
+        // In a draft, any gesture may be the one that puts it in force.
+        const asks = latest.current.confirms && (mayLoseWeights(gesture) || model.get("_draft"));
+        if (!asks) return send(gesture, at);
+        // While the focus is on its way out of a field, the page has it.
+        setAskedFrom(document.activeElement === document.body ? null : document.activeElement);
+        return confirmations.add(gesture, (confirmed) => send(confirmed, at));
       },
+      undo: () => confirmations.undo() || line.ask({ type: "undo" }),
       select(paths) {
         cancel();
         pick(paths);
@@ -65,8 +76,8 @@ export function useSession(stage: Stage) {
         else actions.edit({ type: "wire", source, target, how: "also" });
       },
     };
-    return { actions, send, cancel };
-  }, [model, line, pick, previews]);
+    return { actions, cancel };
+  }, [model, line, pick, hint, confirmations]);
 
   const last =
     selected.length === 1 ? selected[0] : stage.graph.outputs.length === 1 ? stage.graph.outputs[0]?.path : undefined;
@@ -91,9 +102,12 @@ export function useSession(stage: Stage) {
       type: setTypedEpochs,
       count: /^[1-9]\d{0,8}$/.test(typedEpochs) ? Number(typedEpochs) : null,
     },
-    preview,
+    preview: waiting[0] ?? hinted,
+    /** How many gestures wait for an answer. The preview is of the first. */
+    waiting: waiting.length,
+    askedFrom,
+    answer: confirmations.answer,
     actions,
-    send,
     cancel,
   };
 }

@@ -4,13 +4,33 @@ import type { Control, Json, Request, Shape } from "./kernel/protocol";
 
 export const formatCount = (count: number) => count.toLocaleString("en-US");
 
-export const formatMetric = (value: number) =>
-  value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e5) ? value.toExponential(2) : value.toFixed(3);
+type Others = (number | null)[];
 
-export const formatShort = (value: number) => {
-  const short = Number(value.toPrecision(3));
-  return short !== 0 && (Math.abs(short) < 1e-3 || Math.abs(short) >= 1e5) ? short.toExponential(1) : String(short);
-};
+/** The text with the fewest further digits, up to `most`, that no other value of those beside it has. */
+function apart(value: number, others: Others, most: number, format: (value: number, further: number) => string) {
+  const shared = (further: number) =>
+    others.some((other) => other !== null && other !== value && format(other, further) === format(value, further));
+  let further = 0;
+  while (further < most && shared(further)) further++;
+  return shared(further) ? format(value, 0) : format(value, further);
+}
+
+const isFar = (value: number, limit: number) => value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(value) >= limit);
+
+/** Only 1 is 1.000. Past six decimals, a difference is one of rounding. */
+export function formatMetric(value: number | null, beside: Others = []): string {
+  if (value === null) return "–";
+  return apart(value, value < 1 ? [1, ...beside] : beside, 3, (each, further) =>
+    isFar(each, 1e5) ? each.toExponential(2 + further) : each.toFixed(3 + further),
+  );
+}
+
+/** Three digits, or as many as it takes to round none before the point and to differ from what stands `beside` it. */
+export const formatShort = (value: number, beside: Others = []) =>
+  apart(value, beside, 9, (each, further) => {
+    if (isFar(each, 1e6)) return Number(each.toPrecision(3 + further)).toExponential();
+    return String(Number(Math.abs(each) < 10 ? each.toPrecision(3 + further) : each.toFixed(1 + further)));
+  });
 
 function scaled(value: number, base: number, units: string[]): string {
   let [size, power] = [value, 0];
@@ -57,7 +77,9 @@ export const formatShape = (shape: Shape) =>
 /** A Keras object, such as an initializer, is shown by its name. */
 export function formatSetting(value: Json): string {
   if (value === null) return "None";
-  if (Array.isArray(value)) return `(${value.map(formatSetting).join(", ")})`;
+  if (Array.isArray(value)) {
+    return `(${value.map((item) => (typeof item === "string" ? JSON.stringify(item) : formatSetting(item))).join(", ")})`;
+  }
   if (typeof value !== "object") return String(value);
   const { class_name: type, config } = value;
   if (type === "function") return String(config);
@@ -78,7 +100,7 @@ export function parseSetting(typed: string): Json {
   const text = typed.trim();
   if (text === "") return null;
   const json = text
-    .replace(/"[^"]*"|'[^']*'|\b(?:None|True|False)\b|[()]|(?<![\w.])\.(?=\d)/g, (word) =>
+    .replace(/"(?:[^"\\]|\\.)*"|'[^']*'|\b(?:None|True|False)\b|[()]|(?<![\w.])\.(?=\d)/g, (word) =>
       word === "." ? "0." : word.startsWith("'") ? JSON.stringify(word.slice(1, -1)) : (PYTHON_WORDS.get(word) ?? word),
     )
     .replace(/,\s*]/g, "]");

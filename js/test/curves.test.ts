@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { aligned, marksOf, seriesOf, valueAt } from "../src/curves";
+import { aligned, ceilingsOf, marksOf, seriesOf, valueAt } from "../src/curves";
 
 test("a metric and its validation twin share a colour and an axis", () => {
   const columns = { accuracy: [1], loss: [2], val_accuracy: [3], val_loss: [4], learning_rate: [5] };
@@ -37,3 +37,22 @@ test("edits that are close together share a mark", () => {
     { at: 7, titles: ["edit 2"] },
   ]);
 });
+
+const run = (columns: Record<string, number[]>, batches: number[]) =>
+  seriesOf({ epochs: [1, 2, 3], columns, marks: [] }, [batches.map((_, index) => (index + 1) / 2), batches]);
+
+test("what blew up and came down again does not set the scale, on either axis", () => {
+  const series = run({ loss: [5e16, 3, 1], mae: [1e8, 1.5, 0.5] }, [2, 1e17, 500, 1.5, 3, 1]);
+  const ceilings = ceilingsOf(series, 1e3);
+  expect(ceilings).toEqual({ loss: { top: 3, peak: 1e17 }, metric: { top: 1.5, peak: 1e8 } });
+  expect(Math.max(...aligned(series, false, ceilings).slice(1).flat().map(Number))).toBeLessThan(100);
+});
+
+test("a last epoch that was wound back is off the scale at once", () =>
+  expect(ceilingsOf(run({ loss: [2, 1, 1e17] }, [3, 2, 1, 1, 1e9, 2e17]), 1e3).loss).toEqual({ top: 3, peak: 2e17 }));
+
+test.each([
+  ["falls from a high start", [4e6, 10, 1], [5e6, 3e6, 20, 5, 1, 1]],
+  ["stays on another level", [1, 2e8, 1e8], [2, 1, 3e8, 2e8, 1e8, 1e8]],
+  ["rose at an edit", [0.02, 1.5, 0.02], [0.02, 0.02, 2.3, 1, 0.03, 0.02]],
+])("a loss that %s is shown whole", (_, loss, batches) => expect(ceilingsOf(run({ loss }, batches), 1e3)).toEqual({}));

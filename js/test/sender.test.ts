@@ -12,7 +12,7 @@ function kernel(renameError: string | null = null) {
   return { heard, sender: new Sender({ ask } as Pick<Line, "ask">) };
 }
 
-test("a double click is one gesture, and the same gesture later is another", async () => {
+test("a gesture that is repeated while it waits is one, and the same gesture later is another", async () => {
   const { heard, sender } = kernel();
   const duplicate = () => sender.send({ type: "duplicate", names: ["a"] });
   await Promise.all([duplicate(), duplicate()]);

@@ -353,3 +353,169 @@ def test_names_stay_text(notebook):
         view.open(tab)
         expect(view.root.get_by_role("tabpanel")).to_contain_text(name)
         expect(notebook.page.locator(".jp-OutputArea img")).to_have_count(0)
+
+
+def edits(notebook):
+    return notebook.value("[step.action for step in editor._surgery.undoable]")
+
+
+def press(notebook, *keys):
+    for key in keys:
+        notebook.page.keyboard.press(key)
+
+
+def test_redo_brings_back_the_cut_that_was_undone_last(notebook, view):
+    notebook.run("editor.remove('hidden_2'); editor.undo()")
+    view.button("Disconnect hidden_1 from hidden_2").click()
+    expect(view.field("Draft")).to_be_visible()
+    view.button("Undo").click()
+    expect(view.field("Draft")).to_have_count(0)
+    view.button("Redo").click()
+    assert notebook.value("editor.layers") == CHAIN
+    expect(view.root.locator(".regraft-trouble > span")).to_have_text(["Nothing uses it", "Has no input"])
+
+
+def test_keys_act_on_what_has_the_focus(notebook, view):
+    view.layer("hidden_1").click()
+    for control in (view.field("Ask first"), view.button("Train"), view.field("activation")):
+        control.focus()
+        press(notebook, "Delete", "Backspace", "Control+d")
+    assert edits(notebook) == []
+
+    view.layer("hidden_1").click()
+    press(notebook, "ArrowDown", "Delete")
+    view.expect_layers("pixels", "hidden_1", "hidden_3", "out")
+    view.layer("hidden_3").click()
+    press(notebook, "Control+d")
+    expect(view.layer("hidden_3_copy")).to_be_focused()
+    # A click that takes a layer out of the selection does not make it the one to go.
+    for _ in range(2):
+        view.layer("hidden_1").click(modifiers=["Shift"])
+    press(notebook, "Delete")
+    assert notebook.value("editor.layers") == ["pixels", "hidden_1", "hidden_3", "out"]
+
+
+def test_one_choice_in_a_menu_is_one_edit_and_ctrl_z_takes_it_back(notebook, view):
+    notebook.run("editor.fit(verbose=0); before = state(editor)")
+    view.layer("hidden_1").click()
+    for menu in ("Optimizer", "Loss", "activation"):
+        view.field(menu).focus()
+        press(notebook, "ArrowDown", "ArrowDown", "ArrowUp", "ArrowUp", "Tab")
+    view.field("activation").focus()
+    press(notebook, "End", "Escape")
+    expect(view.field("activation")).to_have_value("relu")
+    assert notebook.value("state(editor) == before") and edits(notebook) == []
+
+    press(notebook, "ArrowDown", "ArrowDown", "Enter")
+    assert edits(notebook) == ["update \"hidden_1\" (activation='tanh')"]
+    press(notebook, "Control+z")
+    expect(view.field("activation")).to_have_value("relu")
+    view.type("units", 4)
+    press(notebook, "Control+z", "Tab")
+    assert setting(notebook, "hidden_1", "units") == 16
+    assert edits(notebook) == []
+
+
+def test_the_form_for_a_replacement_starts_from_the_old_layer(notebook, view):
+    view.layer("out").click()
+    view.button("Replace").click()
+    view.field("Search the palette").fill("Dense")
+    view.button("Dense").click()
+    expect(view.field("units")).to_have_value("10")
+    expect(view.field("activation")).to_have_value("softmax")
+    view.type("units", 12)
+    expect(view.layer("out")).to_contain_text("(None, 12)")
+    assert setting(notebook, "out", "activation") == "softmax"
+
+
+def double_click(notebook, target):
+    """The kernel has answered the first click before the second comes."""
+    target.hover()
+    for count in (1, 2):
+        notebook.page.mouse.down(click_count=count)
+        notebook.page.mouse.up(click_count=count)
+        notebook.run("")
+
+
+def test_a_double_click_or_a_held_key_acts_once(notebook, view):
+    view.open("Timeline")
+    double_click(notebook, view.button("Take checkpoint"))
+    assert notebook.value("editor.checkpoints") == ["checkpoint_1"]
+    double_click(notebook, view.root.get_by_title('Rewind to "checkpoint_1"'))
+    view.layer("hidden_2").click()
+    double_click(notebook, view.button("Freeze"))
+    double_click(notebook, view.button("Duplicate"))
+    view.button("Reset").focus()
+    for _ in range(3):
+        notebook.page.keyboard.down("Enter")
+        notebook.run("")
+    notebook.page.keyboard.up("Enter")
+    assert [action.split()[0] for action in edits(notebook)] == ["rewind", "freeze", "insert", "reset"]
+    double_click(notebook, view.button("Undo"))
+    assert len(edits(notebook)) == 2
+
+
+def test_ask_first_holds_the_gesture_that_completes_a_draft(notebook, view):
+    view.field("Ask first").check()
+    view.add("between hidden_3 and out", "Add")
+    expect(view.root.locator(".regraft-trouble")).to_have_text("Needs a second input")
+    for answer in ("Cancel", "Apply"):
+        view.wire("hidden_1", "add")
+        expect(view.field("Preview")).to_contain_text(re.compile(r"loss \d.* → \d"))
+        assert notebook.value("editor.layers") == CHAIN
+        view.button(answer).click()
+    expect(view.field("Draft")).to_have_count(0)
+    assert notebook.value("feeds('add')") == ["hidden_3", "hidden_1"]
+
+
+def test_a_typed_change_is_made_wherever_the_click_lands(notebook, view):
+    pane = view.root.locator(".regraft-pane")
+    clicks = [
+        lambda: pane.click(position=EMPTY_PLACE),
+        lambda: view.layer("out").click(),
+        lambda: view.wire("hidden_2", EMPTY_PLACE),
+        lambda: view.open("History"),
+    ]
+    for units, click in enumerate(clicks, 17):
+        view.layer("hidden_1").click()
+        view.field("units").fill(str(units))
+        click()
+        expect(view.layer("hidden_1")).to_contain_text(f"(None, {units})")
+
+
+def test_with_ask_first_typed_changes_wait_for_their_answers(notebook, view):
+    view.field("Ask first").check()
+    view.layer("hidden_1").click()
+    view.type("units", 2)
+    expect(view.button("Apply")).to_be_focused()
+    expect(view.field("units")).to_have_value("2")
+    view.field("units").fill("8")
+    press(notebook, "Tab")
+    expect(view.field("Preview")).to_contain_text("units=8")
+    expect(view.field("activation")).to_be_focused()
+    view.layer("hidden_2").click()
+    view.field("units").fill("12")
+    view.root.locator(".regraft-pane").click(position={"x": 20, "y": 20})
+    notebook.run("editor.freeze('out')")
+    for change in ('"hidden_1" (units=8)', '"hidden_2" (units=12)'):
+        expect(view.field("Preview")).to_contain_text(change)
+        view.button("Apply").click()
+    assert edits(notebook) == ['freeze "out"', 'update "hidden_1" (units=8)', 'update "hidden_2" (units=12)']
+
+
+def test_changes_that_are_quicker_than_the_kernel_all_count(notebook, view, tmp_path):
+    notebook.run("editor.update('hidden_1', kernel_regularizer=keras.regularizers.L1L2(0.5, 0.5))")
+    view.layer("hidden_1").click()
+    view.root.get_by_text("More settings").click()
+    expect(view.field("kernel_regularizer l2")).to_be_visible()
+    notebook.run_cell(1, f"print('begun')\nwhile not pathlib.Path({str(tmp_path)!r}, 'end').exists(): time.sleep(0.02)")
+    try:
+        expect(notebook.page.locator(".jp-OutputArea-output").last).to_have_text("begun")
+        view.type("kernel_regularizer l1", 0.25)
+        view.type("kernel_regularizer l2", 0.125)
+        for units in (20, 16):
+            view.type("units", units)
+    finally:
+        (tmp_path / "end").touch()
+    assert setting(notebook, "hidden_1", "kernel_regularizer")["config"] == {"l1": 0.25, "l2": 0.125}
+    assert setting(notebook, "hidden_1", "units") == 16

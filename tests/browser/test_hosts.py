@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import json
 import re
 import shutil
 import subprocess
@@ -255,7 +256,13 @@ def saved(notebook, lab):
     notebook.command("notebook:clear-all-cell-outputs")
     notebook.run_cell(0, FOLDED)
     expect(notebook.view().layer("body")).to_be_visible()
-    notebook.view().train(2, total=2)
+    view = notebook.view()
+    view.train(2, total=2)
+    view.field("Show on each layer").select_option("Activations")
+    view.layer(notebook.value("editor.layers[0]")).click()
+    view.open("Inside")
+    expect(view.field("Inside the layer").locator("canvas")).to_be_visible()
+    expect(view.field("Decision boundary")).to_be_visible()
     notebook.page.evaluate("window.jupyterapp.commands.execute('@jupyter-widgets/jupyterlab-manager:saveWidgetState')")
 
     def with_state():
@@ -288,3 +295,11 @@ def test_a_table_stands_in_where_widgets_do_not_render(browser, lab, saved):
 def test_the_saved_notebook_has_the_table_as_text_too(saved):
     [output] = nbformat.read(saved, 4).cells[0].outputs
     assert re.search(r"first +Dense +\(None, 8\) +24", output.data["text/plain"])
+
+
+def test_the_saved_notebook_holds_nothing_of_the_rows(notebook, saved):
+    state = nbformat.read(saved, 4).metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
+    (ours,) = (each["state"] for each in state.values() if "_facts" in each["state"])
+    text = json.dumps({name: value for name, value in ours.items() if name != "_esm"})
+    assert [value for value in notebook.value("abs(x).ravel().tolist()") if str(value)[:9] in text] == []
+    assert re.findall(r'"caption": "\d+ values"', text) == []

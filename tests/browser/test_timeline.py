@@ -24,6 +24,8 @@ def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(not
 
     view.button(f"Compare {name} with now").click()
     expect(view.field("Comparison").locator("[data-group=removed]")).to_contain_text("hidden_2")
+    notebook.run("editor.remove('hidden_3')")
+    expect(view.field("Comparison").locator("[data-group=removed]")).to_contain_text("hidden_3")
     view.button("Back").click()
     row.click()
     view.expect_layers(*CHAIN)

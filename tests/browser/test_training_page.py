@@ -180,3 +180,71 @@ def test_an_interrupt_stops_what_the_train_button_started(notebook, view, waitin
     expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
     view.expect_state("idle")
     assert notebook.value("editor.wait()") is None
+
+
+def test_results_tell_close_numbers_apart_and_each_axis_has_its_own_values(notebook):
+    notebook.run("""
+years = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
+guessed, true = np.array([[2003.6], [1500.0], [1990.01]]), np.array([1998.2, 2010.0, 1990.04])""")
+    view = show(notebook, "years, (guessed, true)")
+    view.open("Results")
+    samples = view.field("Sample predictions").get_by_role("button")
+    expect(samples).to_have_count(3)
+    assert sorted(samples.all_text_contents()) == ["1500true 2010", "1990.01true 1990.04", "2003.6true 1998.2"]
+    axes = view.field("Predicted against true").locator("text")
+    expect(axes).to_have_text(["true, 1990 to 2010", "predicted, 1500 to 2003.6"])
+
+
+def test_a_sigmoid_output_is_painted_by_its_value(notebook):
+    notebook.run("chance = keras.Sequential([keras.Input((1,)), layers.Activation('sigmoid', name='out')])")
+    view = show(notebook, "chance, (np.array([[-6.9], [6.9]]), np.array([0, 1]))")
+    view.layer("out").click()
+    view.open("Inside")
+    opacity = "canvas => canvas.getContext('2d').getImageData(0, 0, 1, 1).data[3]"
+    assert view.field("Activations of out").evaluate(opacity) == 0
+    view.field("Sample").fill("1")
+    until(lambda: view.field("Activations of out").evaluate(opacity) == 255)
+
+
+def test_the_sample_box_and_results_follow_a_click_and_new_data(notebook, view):
+    notebook.page.set_viewport_size({"width": 2000, "height": 1500})
+    try:
+        view.layer("hidden_1").click()
+        view.open("Inside")
+        expect(view.field("Sample")).to_have_value("0")
+        sample = view.field("Sample predictions").get_by_role("button").last
+        row = re.findall(r"\d+", sample.get_attribute("aria-label"))[0]
+        sample.click()
+        expect(view.field("Sample")).to_have_value(row)
+        notebook.run("editor.validation_data = data[0][:3], data[1][:3]")
+        expect(view.field("Results")).to_contain_text("On 3 rows")
+        expect(view.field("Sample")).to_have_value("0")
+        expect(view.field("Activations of hidden_1")).to_be_visible()
+    finally:
+        notebook.page.set_viewport_size({"width": 1440, "height": 1500})
+
+
+def test_copied_goes_when_the_code_changes(notebook, view):
+    view.button("Copy as code").click()
+    expect(view.root.get_by_role("tabpanel")).to_contain_text("Copied.")
+    view.type("Batch size", 64)
+    expect(view.field("Script")).to_have_value(re.compile("batch_size = 64"))
+    expect(view.root.get_by_role("tabpanel")).not_to_contain_text("Copied.")
+
+
+def test_a_loss_that_blew_up_and_was_wound_back_leaves_the_chart_readable(notebook):
+    view = show(notebook, "keras.Sequential([keras.Input((64,)), layers.Dense(1)]), (data[0], data[0].mean(1))")
+    notebook.run("editor.compile(keras.optimizers.SGD(0.01), 'mse'); editor.fit(epochs=2, verbose=0)")
+    view.type("Learning rate", 1000)
+    view.button("Train").click()
+    expect(view.root.get_by_role("alert")).to_contain_text("The weights are back as they were")
+    view.type("Learning rate", 0.01)
+    view.train(2, total=notebook.value("len(editor.history['loss'])") + 2)
+    # On a flattened chart the loss is painted only along the foot, and at the spike.
+    raised = """canvas => {
+        const [width, height] = [canvas.width / 10, canvas.height / 2];
+        const { data } = canvas.getContext("2d").getImageData(1.2 * width, 0, width, height);
+        return data.filter((red, at) => at % 4 === 0 && red > 200 && data[at + 2] < 60).length;
+    }"""
+    until(lambda: view.root.locator(".uplot canvas").evaluate(raised) > 10)
+    expect(view.root.locator(".regraft-chart")).to_contain_text(re.compile(r"off the scale: [\d.]+e\+\d\d"))

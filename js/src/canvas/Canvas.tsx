@@ -6,7 +6,7 @@ import { type Item, withOpen } from "../graph/groups";
 import { neighbourOf } from "../graph/neighbours";
 import { parentOf } from "../graph/read";
 import { LAYER } from "../graph/scene";
-import { useReadOnly, useStale, useTrait } from "../kernel/hooks";
+import { useReadOnly, useSight, useStale, useTrait } from "../kernel/hooks";
 import type { Mode } from "../kernel/protocol";
 import { useSize } from "../size";
 import type { Stage } from "../stage";
@@ -39,7 +39,9 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   const { scene, draft } = stage;
   const [pane, world] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
   const [actions, editable, pictures] = [useActions(), !useReadOnly(), useTrait("_pictures")];
-  const stale = useStale(pictures);
+  const activations = useSight("activations");
+  const stale = useStale(mode === "activations" ? activations : pictures);
+  const thumbnails = mode === "activations" ? activations.layers : mode === "weights" ? pictures.weights : undefined;
   const size = useSize(pane);
   const { drawn, controls: camera } = useCamera(pane, world, scene, size);
   const { drag, dropOn, handlers } = useDrags(scene, camera);
@@ -83,12 +85,14 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   const { setFolds } = stage;
   const events = useMemo(
     (): NodeEvents => ({
-      pick({ id, members }, extend) {
+      pick({ id, members }, extend, byPointer) {
         const [paths, old] = [members.map(({ path }) => path), latest.current];
         const toggled = paths.every((path) => old.has(path))
           ? [...old].filter((path) => !paths.includes(path))
           : [...new Set([...old, ...paths])];
         setCurrent(id);
+        // Delete is then about those that are left, and not the one that was clicked away.
+        if (extend && byPointer && toggled.length < old.size) pane.current?.focus({ preventScroll: true });
         wanted.ignore(extend ? toggled : paths);
         actions.select(extend ? toggled : paths);
       },
@@ -98,7 +102,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
       },
       makeOutput: (name) => actions.edit({ type: "output", name, instead: null }),
     }),
-    [actions, setFolds, wanted],
+    [actions, setFolds, wanted, pane],
   );
 
   const troubles = useMemo(() => {
@@ -111,10 +115,10 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
 
   function onKeyDown(event: KeyboardEvent) {
     const from = scene.shown.get((event.target as HTMLElement).dataset.item ?? "/");
-    if (!from || !/^(Arrow|Home|End)/.test(event.key)) return;
+    if (!(from || event.target === pane.current) || !/^(Arrow|Home|End)/.test(event.key)) return;
     event.preventDefault();
-    const next = neighbourOf(scene, from, event.key);
-    if (next) wanted.go(next.item.id);
+    const next = from ? neighbourOf(scene, from, event.key)?.item.id : stop;
+    if (next !== undefined) wanted.go(next);
   }
 
   function onClick(event: MouseEvent) {
@@ -138,6 +142,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
         <div
           className="regraft-pane"
           ref={pane}
+          tabIndex={-1}
           role="group"
           aria-label="Graph of layers. Arrow keys move, Enter selects, + adds a layer."
           data-dragging={Boolean(drag)}
@@ -171,7 +176,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
                     editable={editable}
                     fate={together(paths.map((path) => fates.get(path)))}
                     trouble={troubles.size ? paths.map((path) => troubles.get(path)).find(Boolean) : undefined}
-                    picture={mode === "weights" || mode === "activations" ? of(pictures[mode], item) : undefined}
+                    picture={of(thumbnails, item)}
                     health={mode === "gradients" ? of(pictures.gradients, item) : undefined}
                     events={events}
                   />

@@ -3,32 +3,30 @@
 import { useEffect, useRef } from "react";
 import { Button } from "../components/Button";
 import { ReportLine } from "../components/ReportView";
-import { type Preview, useActions } from "../editing";
+import { useActions } from "../editing";
 import type { Layer } from "../graph/read";
+import type { Preview } from "../kernel/confirming";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { Draft, Joining } from "../kernel/protocol";
 import { capitalised, describeRequest, formatMetric } from "../text";
 
-/** Takes the keyboard's focus when it appears. */
-function useFirstButton(takes: boolean) {
-  const card = useRef<HTMLElement>(null);
-  useEffect(() => {
-    if (takes) card.current?.querySelector("button")?.focus({ preventScroll: true });
-  }, [takes]);
-  return card;
+interface PreviewProps {
+  preview: Preview;
+  /** How many gestures wait for an answer. With none, this is only a hint. */
+  waiting: number;
+  /** What had the focus when the latest of them was made. */
+  from: Element | null;
+  onAnswer: (yes: boolean) => void;
 }
 
-export function PreviewCard({
-  preview,
-  onApply,
-  onCancel,
-}: {
-  preview: Preview;
-  onApply: () => void;
-  onCancel: () => void;
-}) {
-  const { report, error, pinned, gesture } = preview;
-  const card = useFirstButton(pinned);
+export function PreviewCard({ preview: { report, error, gesture }, waiting, from, onAnswer }: PreviewProps) {
+  // Apply takes the focus once there is something to judge by, unless the user has gone on since the gesture.
+  const apply = useRef<HTMLButtonElement>(null);
+  const ready = waiting > 0 && (report ?? error) !== null;
+  useEffect(() => {
+    if (!ready || !from || from.matches('[data-typed="true"]')) return;
+    if (from === document.activeElement || !from.isConnected) apply.current?.focus({ preventScroll: true });
+  }, [ready, from]);
   const metrics = Object.keys(report?.after ?? {}).sort(
     (one, other) => Number(other === "loss") - Number(one === "loss"),
   );
@@ -36,28 +34,30 @@ export function PreviewCard({
     <section
       className="regraft-card"
       data-kind="preview"
-      data-pinned={pinned}
+      data-pinned={waiting > 0}
       aria-label="Preview"
       aria-live="polite"
-      ref={card}
     >
       <strong>{report?.title ?? `Preview of ${describeRequest(gesture)}`}</strong>
       {report ? <ReportLine report={report} /> : <p>{error ?? "Working it out…"}</p>}
       {report && metrics.length > 0 && (
         <p className="regraft-scores">
-          {metrics.slice(0, 3).map((name) => (
-            <span key={name}>
-              {name} {name in report.before ? formatMetric(report.before[name] ?? 0) : "–"} →{" "}
-              <b>{formatMetric(report.after[name] ?? 0)}</b>{" "}
-            </span>
-          ))}
+          {metrics.slice(0, 3).map((name) => {
+            const [before = null, after = 0] = [report.before[name], report.after[name]];
+            return (
+              <span key={name}>
+                {name} {formatMetric(before, [after])} → <b>{formatMetric(after, [before])}</b>{" "}
+              </span>
+            );
+          })}
         </p>
       )}
       {report && metrics.length === 0 && <p>{report.notes.at(-1)}</p>}
-      {pinned && (
+      {waiting > 0 && (
         <footer>
-          <Button name="Apply" primary onPress={onApply} />
-          <Button name="Cancel" onPress={onCancel} />
+          <Button name="Apply" primary onPress={() => onAnswer(true)} ref={apply} />
+          <Button name="Cancel" onPress={() => onAnswer(false)} />
+          {waiting > 1 && <small>{waiting - 1} more after this</small>}
         </footer>
       )}
     </section>
@@ -85,7 +85,8 @@ export function DraftCard({ draft }: { draft: Draft }) {
 }
 
 export function JoinCard({ source, target, onDone }: { source: string; target: Layer; onDone: () => void }) {
-  const [card, actions] = [useFirstButton(true), useActions()];
+  const [card, actions] = [useRef<HTMLElement>(null), useActions()];
+  useEffect(() => card.current?.querySelector("button")?.focus({ preventScroll: true }), []);
   const single = new Set(target.sources.map(({ path }) => path)).size === 1;
   const troubled = Boolean(useTrait("_draft")?.troubles[target.path]);
   const ways: [Joining, string, boolean][] = [

@@ -8,7 +8,7 @@ import { counted, formatCount, formatLarge, formatShape, formatShare, formatShor
 import { colourOf } from "./kinds";
 
 export interface NodeEvents {
-  pick: (item: Item, extend: boolean) => void;
+  pick: (item: Item, extend: boolean, byPointer: boolean) => void;
   fold: (item: Item, open: boolean) => void;
   makeOutput: (path: string) => void;
 }
@@ -69,7 +69,7 @@ export const Node = memo(function Node(props: Props) {
         title={`${label}: ${type} ${shapes}`}
         onClick={(event) => {
           event.currentTarget.focus({ preventScroll: true }); // Safari does not focus a button on a click.
-          events.pick(item, event.shiftKey || event.ctrlKey || event.metaKey);
+          events.pick(item, event.shiftKey || event.ctrlKey || event.metaKey, event.detail > 0);
         }}
         onDoubleClick={() => folds && events.fold(item, !open)}
       >

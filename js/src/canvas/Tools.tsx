@@ -51,8 +51,8 @@ export function Tools({ stage, camera, mode, onMode, onFound }: Props) {
         icon={across ? "right" : "down"}
         onPress={() => setDirection(across ? "right" : "down")}
       />
-      <IconButton name="Zoom out" icon="minus" onPress={() => camera.zoomBy(1 / 1.3)} />
-      <IconButton name="Zoom in" icon="plus" onPress={() => camera.zoomBy(1.3)} />
+      <IconButton name="Zoom out" icon="minus" data-repeats onPress={() => camera.zoomBy(1 / 1.3)} />
+      <IconButton name="Zoom in" icon="plus" data-repeats onPress={() => camera.zoomBy(1.3)} />
       <IconButton name="Fit to view" icon="fit" onPress={camera.fit} />
     </div>
   );

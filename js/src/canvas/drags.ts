@@ -79,6 +79,7 @@ export function useDrags(scene: Scene, camera: CameraControls) {
       const from = scene.shown.get(target.dataset.port ?? "/") ?? null;
       if (event.button || !(from || (event.shiftKey && !target.closest("button")))) return;
       event.preventDefault();
+      event.currentTarget.focus({ preventScroll: true }); // As any press would, so that typing in a box ends.
       dragged.current = true;
       event.currentTarget.setPointerCapture(event.pointerId);
       const [point, { left, top, width, height }] = [camera.pointAt(event), target.getBoundingClientRect()];

@@ -18,6 +18,16 @@ export function useWanted(
     known.current = only;
   }, [only]);
 
+  // Keys act on what has the focus, so within the graph it goes along with a selection that was made in another way.
+  const picked = useRef("");
+  useEffect(() => {
+    const [key, from] = [JSON.stringify(selected), document.activeElement];
+    if (key === picked.current) return;
+    picked.current = key;
+    if (selected[0] === undefined || !from?.matches('[data-item][aria-pressed="false"]')) return;
+    if (pane.current?.contains(from)) setWanted({ id: selected[0], focus: true });
+  }, [selected, pane]);
+
   // The view starts afresh in a new direction.
   useEffect(() => {
     if (only !== undefined) setWanted((old) => old ?? { id: only, focus: false });
@@ -42,6 +52,7 @@ export function useWanted(
       go: (id: string) => setWanted({ id, focus: true }),
       ignore(paths: string[]) {
         known.current = paths[0];
+        picked.current = JSON.stringify(paths);
       },
     }),
     [],

@@ -1,8 +1,8 @@
-import { type KeyboardEvent, useCallback, useContext, useMemo, useRef, useState } from "react";
+import { type KeyboardEvent, type MouseEvent, useCallback, useContext, useMemo, useRef, useState } from "react";
 import { Canvas } from "../canvas/Canvas";
 import { DraftCard, JoinCard, PreviewCard } from "../canvas/Cards";
 import { ActionsContext } from "../editing";
-import { isTyping, useFullScreen, useKeptFocus, useOwnKeys } from "../focus";
+import { focusOf, useFullScreen, useKeptFocus, useOwnKeys } from "../focus";
 import { fatesOf } from "../graph/fates";
 import { KernelContext, useReadOnly, useTrait, useWatch } from "../kernel/hooks";
 import type { Mode, Watch } from "../kernel/protocol";
@@ -21,13 +21,22 @@ import { Toolbar } from "./Toolbar";
 /** From this width on, results have a column of their own. */
 const WIDE = 1400;
 const TABS: Tab[] = ["Add", "Layer", "Inside", "Results", "History", "Timeline", "Code"];
+/** The buttons that people press several times in a row, and mean each time. */
+const REPEATS = "[data-repeats], [data-repeats] *";
+
+/** Whatever the second click of a double click lands on. The first may have put something else under the pointer. */
+function ignoreSecondClick(event: MouseEvent) {
+  if (event.detail < 2 || (event.target as Element).matches(REPEATS)) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
 
 export function App() {
   const root = useRef<HTMLElement>(null);
   const [{ line }, { report, light }, readOnly] = [useContext(KernelContext), useTrait("_edits"), useReadOnly()];
   const stage = useStage();
   const session = useSession(stage);
-  const { selected, actions, preview, joining } = session;
+  const { selected, actions, preview, waiting, joining } = session;
   const [fullScreen, toggleFullScreen] = useFullScreen(root, line.complain);
   useKeptFocus(root);
   useOwnKeys(root);
@@ -63,22 +72,27 @@ export function App() {
 
   function onKeyDown(event: KeyboardEvent) {
     const target = event.target as HTMLElement;
-    const action = actionFor(event, isTyping(target));
+    if (event.repeat && event.key === "Enter" && !target.matches(REPEATS)) event.preventDefault();
+    const action = actionFor(event, focusOf(target));
     if (action === "pass") return;
     event.stopPropagation();
     if (action === "keep") return;
     event.preventDefault();
-    const after = stage.scene.shown.get(target.dataset.item ?? "/")?.item.members.at(-1)?.path;
-    const names = selected;
+    const focused = stage.scene.shown.get(target.dataset.item ?? "/")?.item.members.map(({ path }) => path);
+    const after = focused?.at(-1);
+    // A selected layer stands for the whole selection, and so does the background.
+    const onSelection = focused?.every((path) => selected.includes(path)) ?? target.matches(".regraft, .regraft-pane");
+    const names = onSelection ? selected : (focused ?? []);
     const acts: Record<KeyAction, () => unknown> = {
       remove: () => names.length && actions.edit({ type: "remove", names }),
       duplicate: () => names.length && actions.edit({ type: "duplicate", names }),
-      undo: () => line.ask({ type: "undo" }),
+      undo: actions.undo,
       redo: () => line.ask({ type: "redo" }),
       selectAll: () => actions.select(stage.graph.layers.filter(({ isInput }) => !isInput).map(({ path }) => path)),
       search: () => root.current?.querySelector<HTMLElement>(".regraft-search input")?.focus(),
       add: () => actions.add(after === undefined ? session.spot : { kind: "wire", after, before: null }),
-      escape: () => (preview?.pinned || joining || tab === "Add" ? session.cancel() : actions.select([])),
+      escape: () =>
+        waiting ? session.answer(false) : joining || tab === "Add" ? session.cancel() : actions.select([]),
     };
     if (!event.repeat) acts[action]();
   }
@@ -93,10 +107,13 @@ export function App() {
         tabIndex={-1}
         data-wide={wide}
         onKeyDown={onKeyDown}
+        onClickCapture={ignoreSecondClick}
+        onPointerEnter={line.attend}
       >
         <Watcher watch={useOnScreen(root) && !readOnly ? watch : null} />
         <Toolbar
           epochs={session.epochs}
+          waiting={waiting > 0}
           fullScreen={fullScreen}
           onFullScreen={toggleFullScreen}
           onCode={() => {
@@ -121,15 +138,11 @@ export function App() {
               {stage.draft && <DraftCard draft={stage.draft} />}
               {joined && <JoinCard source={joining.source} target={joined} onDone={session.cancel} />}
               {preview && (
-                <PreviewCard
-                  preview={preview}
-                  onApply={() => session.send(preview.gesture)}
-                  onCancel={session.cancel}
-                />
+                <PreviewCard preview={preview} waiting={waiting} from={session.askedFrom} onAnswer={session.answer} />
               )}
             </div>
           </Canvas>
-          <Side {...{ stage, session, tabs, tab, row, code, results }} onRow={setRow} />
+          <Side {...{ stage, session, tabs, tab, code, results }} onRow={setRow} />
           <div className="regraft-watch">
             <Chart />
             {light && (wide ? results : <Glimpse />)}

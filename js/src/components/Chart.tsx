@@ -1,6 +1,6 @@
 import { useEffect, useMemo, useRef, useState } from "react";
 import uPlot from "uplot";
-import { aligned, marksOf, seriesOf, valueAt } from "../curves";
+import { aligned, ceilingsOf, marksOf, seriesOf, valueAt } from "../curves";
 import { useReadOnly, useTrait } from "../kernel/hooks";
 import { metricsOf, overlaid, runsOf } from "../overlays";
 import { colourFor } from "../pixels";
@@ -21,24 +21,27 @@ export function Chart() {
   );
   const [log, setLog] = useState(false);
   const [hover, setHover] = useState<number | null>(null);
-  const data = useMemo(() => aligned(series, log), [series, log]);
+  const ceilings = useMemo(() => ceilingsOf(series, log ? 1e6 : 1e3), [series, log]);
+  const data = useMemo(() => aligned(series, log, ceilings), [series, log, ceilings]);
+  const peak = (ceilings.loss ?? ceilings.metric)?.peak;
   const frame = useRef<HTMLDivElement>(null);
   const size = useSize(frame);
   const plot = useRef<{ chart: uPlot; key: string } | null>(null);
 
   useEffect(() => {
     if (!frame.current || !size) return;
-    const key = JSON.stringify([size, log, series.map(({ name, metric, badge }) => [name, metric, badge])]);
+    const key = JSON.stringify([size, log, ceilings, series.map(({ name, metric, badge }) => [name, metric, badge])]);
     if (plot.current?.key === key) return plot.current.chart.setData(data);
     plot.current?.chart.destroy();
     plot.current = null;
     // A rewind can go back to before any training.
     if (series.length === 0) return;
     const em = Number.parseFloat(getComputedStyle(frame.current).fontSize);
-    plot.current = { chart: new uPlot(options(series, size, em, log, setHover), data, frame.current), key };
-  }, [series, data, size, log]);
+    plot.current = { chart: new uPlot(options(series, size, em, log, ceilings, setHover), data, frame.current), key };
+  }, [series, data, size, log, ceilings]);
   useEffect(() => () => plot.current?.chart.destroy(), []);
 
+  const compared = metric === undefined ? [] : series.map((each) => valueAt(each, hover));
   const end = endOf(data[0].at(-1) ?? 0);
   return (
     <figure className="regraft-chart" aria-label="Loss and metrics by epoch" data-epochs={curves.epochs.at(-1) ?? 0}>
@@ -51,14 +54,15 @@ export function Chart() {
           </select>
         )}
         {series.map((each) => {
-          const value = valueAt(each, hover);
+          const value = formatMetric(valueAt(each, hover), compared);
           return (
             <span key={each.badge ?? each.name} data-style={each.style} data-ended={valueAt(each, null) === null}>
               {each.style === "run" ? <Swatch look={each} /> : <i style={{ borderColor: colourFor(each.colour) }} />}
-              <span title={each.name}>{each.name}</span> <b>{value === null ? "–" : formatMetric(value)}</b>
+              <span title={each.name}>{each.name}</span> <b>{value}</b>
             </span>
           );
         })}
+        {peak !== undefined && <small>off the scale: {formatShort(peak)}</small>}
       </figcaption>
       <div className="regraft-plot" ref={frame}>
         {series.length === 0 ? (
@@ -75,7 +79,7 @@ export function Chart() {
                 <span title={titles.join("\n")}>{titles.length > 1 ? `${titles.length} edits` : titles[0]}</span>
               </div>
             ))}
-            {hover !== null && <output>epoch {formatShort(hover)}</output>}
+            {hover !== null && <output>epoch {formatShort(hover, [Math.round(hover)])}</output>}
           </div>
         )}
       </div>

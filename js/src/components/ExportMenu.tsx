@@ -2,14 +2,14 @@
 
 import { type FormEvent, type KeyboardEvent, useEffect, useId, useRef, useState } from "react";
 import { renamed } from "../filenames";
-import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import { useAsk, useReadOnly } from "../kernel/hooks";
 import type { Format, Formats, Written } from "../kernel/protocol";
 import { Button, Question } from "./Button";
 
 type Outcome = { state: "busy" | "exists" | "written" | "failed"; text: string };
 
 export function ExportMenu() {
-  const [ask, readOnly, draft, id] = [useAsk(), useReadOnly(), useTrait("_draft"), useId()];
+  const [ask, readOnly, id] = [useAsk(), useReadOnly(), useId()];
   const root = useRef<HTMLDivElement>(null);
   const [wanted, setWanted] = useState(false);
   const [offer, setOffer] = useState<Formats | null>(null);
@@ -104,9 +104,7 @@ export function ExportMenu() {
                   Write
                 </button>
               </div>
-              <p>
-                Into {offer.folder} {draft && "· The draft's changes are not in it."}
-              </p>
+              <p>Into {offer.folder}</p>
             </>
           ) : (
             !outcome && <p>Asking the kernel…</p>

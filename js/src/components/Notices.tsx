@@ -1,4 +1,5 @@
 import { type ReactNode, useState } from "react";
+import { useActions } from "../editing";
 import { useAsk, useLine, useTrait } from "../kernel/hooks";
 import { Button, IconButton } from "./Button";
 
@@ -50,7 +51,7 @@ export function Notices() {
 
 /** Advice on the model, with a button that follows it. */
 export function Hints() {
-  const [{ hints }, ask] = [useTrait("_setup"), useAsk()];
+  const [{ hints }, ask, { edit }] = [useTrait("_setup"), useAsk(), useActions()];
   const [dismissed, setDismissed] = useState<string[]>([]);
   return hints
     .filter(({ text }) => !dismissed.includes(text))
@@ -61,7 +62,7 @@ export function Hints() {
         text={text}
         onDismiss={() => setDismissed([...dismissed, text])}
       >
-        <Button name={button} onPress={() => ask(request)} />
+        <Button name={button} onPress={() => (request.type === "loss" ? ask(request) : edit(request))} />
       </Notice>
     ));
 }

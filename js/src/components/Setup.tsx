@@ -3,6 +3,7 @@
 import { useId } from "react";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import { parseSetting } from "../text";
+import { Menu } from "./Menu";
 import { TypedInput } from "./TypedInput";
 
 const ALIASES: Record<string, string> = { mse: "meansquarederror", mae: "meanabsoluteerror" };
@@ -71,20 +72,23 @@ interface ChoiceProps {
   names: string[];
   /** A class, or a function such as `mean_squared_error`. */
   value: string;
-  onChoose: (name: string) => void;
+  onChoose: (name: string) => Promise<unknown>;
 }
 
 function Choice({ label, title, names, value, onChoose }: ChoiceProps) {
+  const id = useId();
   const plain = ALIASES[value] ?? value.replaceAll("_", "").toLowerCase();
   const known = names.find((name) => name.toLowerCase() === plain);
   return (
-    <label title={title}>
+    <label title={title} htmlFor={id}>
       {label}
-      <select aria-label={label} value={known ?? value} onChange={(event) => onChoose(event.target.value)}>
-        {(known ? names : [value, ...names]).map((name) => (
-          <option key={name}>{name}</option>
-        ))}
-      </select>
+      <Menu
+        id={id}
+        aria-label={label}
+        options={known ? names : [value, ...names]}
+        value={known ?? value}
+        onChoose={onChoose}
+      />
     </label>
   );
 }

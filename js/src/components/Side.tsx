@@ -20,13 +20,12 @@ interface Props {
   session: Session;
   tabs: Tab[];
   tab: Tab;
-  row: number;
   onRow: (row: number) => void;
   code: Parameters<typeof Code>[0];
   results: ReactNode;
 }
 
-export function Side({ stage, session, tabs, tab, row, onRow, code, results }: Props) {
+export function Side({ stage, session, tabs, tab, onRow, code, results }: Props) {
   const { report } = useTrait("_edits");
   const readOnly = useReadOnly();
   const { selected, spot, called, open } = session;
@@ -56,7 +55,7 @@ export function Side({ stage, session, tabs, tab, row, onRow, code, results }: P
       {tab === "Layer" && report && <ReportView report={report} />}
       {tab === "Inside" &&
         (layer ? (
-          <Inside layer={layer} row={row} onRow={onRow} />
+          <Inside layer={layer} onRow={onRow} />
         ) : (
           <p className="regraft-section">Select one layer to see its weights, activations and gradient.</p>
         ))}

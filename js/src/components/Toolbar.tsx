@@ -1,3 +1,4 @@
+import { useActions } from "../editing";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { Progress, Request } from "../kernel/protocol";
 import type { Session } from "../session";
@@ -7,25 +8,26 @@ import { ExportMenu } from "./ExportMenu";
 
 interface Props {
   epochs: Session["epochs"];
+  /** Whether a gesture waits for its answer. */
+  waiting: boolean;
   fullScreen: boolean;
   onFullScreen: () => void;
   onCode: () => void;
 }
 
-export function Toolbar({ epochs: { typed, type, count }, fullScreen, onFullScreen, onCode }: Props) {
+export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, onFullScreen, onCode }: Props) {
   const [progress, edits, draft, drafting] = [
     useTrait("_progress"),
     useTrait("_edits"),
     useTrait("_draft"),
     useTrait("_drafting"),
   ];
-  const [ask, readOnly] = [useAsk(), useReadOnly()];
+  const [ask, readOnly, actions] = [useAsk(), useReadOnly(), useActions()];
   const { state, batch, batches, preparing } = progress;
   const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
   const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
-  const [undo, redo] = draft
-    ? ["The draft's last change", drafting.can_redo ? "In the draft" : undefined]
-    : [edits.done.at(-1), edits.undone[0]];
+  const undo = waiting ? "The change that waits for Apply" : draft ? "The draft's last change" : edits.done.at(-1);
+  const redo = drafting.can_redo ? "The draft's change that was undone" : draft ? undefined : edits.undone[0];
   return (
     <div className="regraft-toolbar" data-state={state}>
       <Button
@@ -37,6 +39,7 @@ export function Toolbar({ epochs: { typed, type, count }, fullScreen, onFullScre
       <Button
         name="Step"
         title="Train on one batch"
+        data-repeats
         onPress={when(startable || state !== "idle", { type: "step", epochs })}
       />
       <Button name="Stop" onPress={when(state !== "idle", { type: "stop" })} />
@@ -45,8 +48,8 @@ export function Toolbar({ epochs: { typed, type, count }, fullScreen, onFullScre
         <input type="number" min={1} value={typed} disabled={readOnly} onChange={(event) => type(event.target.value)} />
       </label>
       <span className="regraft-status">{state !== "idle" && !readOnly && describe(progress)}</span>
-      <Button name="Undo" title={undo} onPress={when(undo, { type: "undo" })} />
-      <Button name="Redo" title={redo} onPress={when(redo, { type: "redo" })} />
+      <Button name="Undo" title={undo} data-repeats onPress={undo && !readOnly ? actions.undo : null} />
+      <Button name="Redo" title={redo} data-repeats onPress={when(redo, { type: "redo" })} />
       <Button
         name="Copy as code"
         title="Python that repeats all that was done here"

@@ -1,4 +1,5 @@
-import { type ComponentProps, useRef, useState } from "react";
+import { type ComponentProps, useState } from "react";
+import { useUnanswered } from "../kernel/hooks";
 
 interface Props extends Omit<ComponentProps<"input">, "value"> {
   /** The actual value: one text for each box. */
@@ -13,22 +14,20 @@ interface Props extends Omit<ComponentProps<"input">, "value"> {
  * actual value until the kernel has answered, yes or no, so no update can take it away.
  */
 export function TypedInput({ texts, onCommit, onTyping, id, "aria-label": label, ...rest }: Props) {
+  const [committed, send] = useUnanswered(texts, onCommit);
   const [typed, setTyped] = useState<string[] | null>(null);
-  const sent = useRef<string[] | null>(null);
 
-  async function commit() {
-    if (typed === null || typed === sent.current) return;
-    sent.current = typed;
-    onTyping?.(null);
-    if (typed.join("\n") !== texts.join("\n")) await onCommit(typed);
-    setTyped((now) => (now === typed ? null : now));
+  function commit() {
+    if (typed === null) return;
+    type(null);
+    if (typed.join("\n") !== committed.join("\n")) send(typed);
   }
   function type(next: string[] | null) {
     setTyped(next);
     onTyping?.(next);
   }
 
-  const shown = typed?.length === texts.length ? typed : texts;
+  const shown = [typed, committed].find((each) => each?.length === texts.length) ?? texts;
   return (
     <span className="regraft-boxes">
       {shown.map((text, index) => (
@@ -37,12 +36,13 @@ export function TypedInput({ texts, onCommit, onTyping, id, "aria-label": label,
           id={index ? undefined : id}
           aria-label={index ? `${label}, part ${index + 1}` : label}
           value={text}
+          data-typed={typed !== null}
           spellCheck={false}
           autoComplete="off"
           onChange={(event) => type(shown.with(index, event.target.value))}
-          // When the whole window loses the focus, the typing is not over.
+          // When the whole window loses the focus, the box keeps it, and the typing is not over.
           onBlur={({ currentTarget, relatedTarget }) =>
-            document.hasFocus() && !currentTarget.parentNode?.contains(relatedTarget) && commit()
+            document.activeElement !== currentTarget && !currentTarget.parentNode?.contains(relatedTarget) && commit()
           }
           onKeyDown={({ key }) => (key === "Enter" ? commit() : key === "Escape" && type(null))}
           {...rest}

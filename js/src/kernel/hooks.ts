@@ -3,7 +3,7 @@
 import { createContext, useCallback, useContext, useEffect, useRef, useState, useSyncExternalStore } from "react";
 import type { Model } from "./host";
 import type { Line } from "./line";
-import type { Family, Field, Request, Traits, Watch } from "./protocol";
+import type { Family, Field, Request, Sights, Traits, Watch } from "./protocol";
 
 export interface Kernel {
   model: Model;
@@ -27,6 +27,11 @@ export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
   return useSyncExternalStore(subscribe, () => model.get(name));
 }
 
+export function useSight<Topic extends keyof Sights>(topic: Topic): Sights[Topic] {
+  const { line } = useContext(KernelContext);
+  return useSyncExternalStore(line.subscribe, () => line.sights[topic]);
+}
+
 export function useLine() {
   const { line } = useContext(KernelContext);
   return { ...useSyncExternalStore(line.subscribe, () => line.state), dismiss: line.dismiss };
@@ -41,6 +46,21 @@ export function useReadOnly(): boolean {
 export function useStale(sight: { version?: number }): boolean {
   const { version } = useTrait("_setup");
   return (sight.version ?? version) !== version;
+}
+
+/** A value that the kernel holds, and a way to change it. The latest change stands in for it until it is answered. */
+export function useUnanswered<Value, More extends unknown[]>(
+  actual: Value,
+  send: (value: Value, ...more: More) => Promise<unknown> | undefined,
+) {
+  const [unanswered, setUnanswered] = useState<{ value: Value } | null>(null);
+  async function change(value: Value, ...more: More) {
+    const sent = { value };
+    setUnanswered(sent);
+    await send(value, ...more);
+    setUnanswered((latest) => (latest === sent ? null : latest));
+  }
+  return [unanswered ? unanswered.value : actual, change] as const;
 }
 
 /** The selected paths. A click shows at once, and stands until the kernel has answered that very click. */
@@ -58,10 +78,11 @@ export function useSelection(): [string[], (names: string[]) => void] {
   return [unanswered ?? confirmed, pick];
 }
 
-/** The answer to a question, or null until it has come. A `lasting` one is asked for only once. */
+/** The answer to a question, or null until it has come. It is asked again after each edit, unless it is `lasting`. */
 export function useAnswer<Result>(request: Request | null, lasting = false): Result | null {
   const { line, known } = useContext(KernelContext);
   const key = JSON.stringify(request);
+  const [edits, draft] = [useTrait("_edits"), useTrait("_draft")];
   const [answer, setAnswer] = useState<[string, unknown]>();
   useEffect(() => {
     if (key === "null" || known.has(key)) return;
@@ -73,7 +94,7 @@ export function useAnswer<Result>(request: Request | null, lasting = false): Res
     return () => {
       wanted = false;
     };
-  }, [line, known, key, lasting]);
+  }, [line, known, key, lasting, edits, draft]);
   return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as Result | null;
 }
 
@@ -86,7 +107,7 @@ const SETTLE_MS = 150;
 export function useWatch(watch: Watch | null) {
   const ask = useAsk();
   const [view] = useState(() => Math.random().toString(36).slice(2));
-  const key = JSON.stringify([watch, useTrait("_setup").version, useTrait("_progress").has_data]);
+  const key = JSON.stringify([watch, useTrait("_setup").version, useTrait("_progress").data_version]);
   const latest = useRef<Promise<unknown>>(Promise.resolve());
   useEffect(() => {
     let wanted = true;

@@ -2,7 +2,7 @@
 
 import { describeRequest } from "../text";
 import type { Model, Presence } from "./host";
-import type { Reply, Request } from "./protocol";
+import type { Reply, Request, Sights } from "./protocol";
 
 interface LineState {
   /** "none" if there never was a kernel, "gone" if there was. */
@@ -21,13 +21,14 @@ interface Open {
 const TICK_MS = 200;
 const PATIENCE_MS = 1000;
 /** The page asks these of its own accord, so the user is not told when they wait or fail. */
-const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "fitting", "preview"]);
+const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "inherited", "fitting", "preview"]);
 /** These may take long, and their own panels show that they wait or have failed. */
 const SELF_REPORTING = new Set<Request["type"]>(["compare", "formats", "export"]);
 const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints"];
 
 export class Line {
   state: LineState = { kernel: "live", waiting: [], error: null };
+  sights: Sights = { activations: {}, inside: {}, outcome: {} };
   presence: () => Presence = () => "idle";
   private readonly open = new Map<string, Open>();
   private readonly listeners = new Set<() => void>();
@@ -46,10 +47,13 @@ export class Line {
   /** Starts listening, and returns what stops it. */
   listen(): () => void {
     // Every view of the widget hears every reply, and takes only its own.
-    const hear = (reply: Reply) => {
+    const hear = (message: Reply | { sights: Partial<Sights> }) => {
       this.answered = true;
-      if (reply.request === null) this.tell(reply.error, this.errors);
-      else this.open.get(reply.request)?.settle(reply);
+      if ("sights" in message) {
+        this.sights = { ...this.sights, ...message.sights };
+        for (const listener of this.listeners) listener();
+      } else if (message.request === null) this.tell(message.error, this.errors);
+      else this.open.get(message.request)?.settle(message);
     };
     const notice = () => {
       this.lossy = this.syncing;
@@ -73,6 +77,11 @@ export class Line {
   };
 
   dismiss = () => this.tell(null, this.errors);
+
+  /** Someone has turned to the widget, so it asks for anything that was lost while nothing trained. */
+  attend = () => {
+    this.unsettled = true;
+  };
 
   complain = (error: string) => this.tell(error, this.errors);
 

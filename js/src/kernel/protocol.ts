@@ -43,6 +43,7 @@ export type Request =
   | { type: "sync"; awaited: string[] }
   | { type: "watch"; view: string; watch: Watch | null }
   | { type: "fields"; family: Family; class_name: string }
+  | { type: "inherited"; class_name: string; name: string }
   | { type: "fitting"; sources: string[] }
   | { type: "script" }
   | { type: "checkpoint"; name: string | null }
@@ -124,7 +125,7 @@ export interface Setup {
   optimizer: string;
   losses: { output: string; name: string }[];
   inferred: boolean;
-  hints: { text: string; button: string; request: Request }[];
+  hints: { text: string; button: string; request: Gesture | Extract<Request, { type: "loss" }> }[];
 }
 
 export interface Progress {
@@ -145,6 +146,8 @@ export interface Progress {
   batch_size: number;
   repair: boolean;
   has_data: boolean;
+  /** Changes when other training or validation data is assigned. */
+  data_version: string;
 }
 
 export interface Columns {
@@ -285,13 +288,35 @@ export interface Outcome {
   rows: number;
   source: string;
   boundary: Boundary | null;
-  confusion: { classes: number[]; counts: number[][]; total_classes: number; accuracy: number } | null;
+  confusion: {
+    classes: number[];
+    counts: number[][];
+    totals: number[];
+    total_classes: number;
+    accuracy: number;
+  } | null;
   samples: { row: number; picture: Picture | null; label: number; predicted: number; confidence: number | null }[];
   scatter: { true: number[]; predicted: number[] } | null;
 }
 
 /** Something that the kernel has looked at, with the `Setup.version` of the model that it saw. */
 type Sight<Seen> = Partial<Seen & { version: number; reason: string | null }>;
+
+interface Inside {
+  rows: number;
+  /** The one that `activations` is of. */
+  row: number;
+  weights: Weight[];
+  activations: Picture | null;
+  health: Health | null;
+}
+
+/** What is seen of the user's rows. It comes in messages, since a saved notebook holds every trait. */
+export interface Sights {
+  activations: Sight<{ layers: Record<string, Picture> }>;
+  inside: Sight<{ layers: Record<string, Inside> }>;
+  outcome: Sight<Outcome>;
+}
 
 /** Those that are text hold JSON: a `ModelConfig`, `Facts` by path, the batches' places and losses, and `Overlay`s. */
 export interface Traits {
@@ -316,12 +341,7 @@ export interface Traits {
   _fields: Record<string, Field[]>;
   _pictures: Sight<{
     weights: Record<string, Picture>;
-    activations: Record<string, Picture>;
     gradients: Record<string, Health>;
   }>;
-  _inside: Sight<{
-    layers: Record<string, { rows: number; weights: Weight[]; activations: Picture | null; health: Health | null }>;
-  }>;
-  _outcome: Sight<Outcome>;
   _memory: Sight<{ live_bytes: number; cached_bytes: number; optimizer_bytes: number; device: string }>;
 }

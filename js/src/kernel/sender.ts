@@ -5,23 +5,35 @@ import type { Line } from "./line";
 import type { Gesture } from "./protocol";
 
 type Outcome = Promise<string | null>;
+type Rename = Extract<Gesture, { type: "rename" }>;
+
+/** A gesture that was made before a rename had come through, with the new name for the old. */
+export function afterRename(gesture: Gesture, { name, to }: Rename): Gesture {
+  const parent = parentOf(name);
+  const moved = (path: unknown): unknown => {
+    if (Array.isArray(path)) return path.map(moved);
+    if (typeof path !== "string" || !`${path}/`.startsWith(`${name}/`)) return path;
+    return (parent ? `${parent}/${to}` : to) + path.slice(name.length);
+  };
+  const fields = Object.entries(gesture).map(([key, value]) => [key, PATHS.has(key) ? moved(value) : value]);
+  return Object.fromEntries(fields);
+}
+
+const PATHS = new Set(["name", "names", "after", "before", "source", "target", "instead"]);
 
 export class Sender {
   private last: { key: string; outcome: Outcome } | null = null;
-  private renaming: { from: string; to: string; outcome: Outcome } | null = null;
+  private renaming: { gesture: Rename; outcome: Outcome } | null = null;
 
   constructor(private readonly line: Pick<Line, "ask">) {}
 
-  /** Resolves to the kernel's refusal, if any. The second half of a double click is not sent. */
+  /** Resolves to the kernel's refusal, if any. A gesture that is repeated while it waits is not sent again. */
   async send(gesture: Gesture): Outcome {
     const key = JSON.stringify(gesture);
     if (this.last?.key === key) return this.last.outcome;
     const outcome = this.deliver(gesture);
     this.last = { key, outcome };
-    if (gesture.type === "rename") {
-      const parent = parentOf(gesture.name);
-      this.renaming = { from: gesture.name, to: parent ? `${parent}/${gesture.to}` : gesture.to, outcome };
-    }
+    if (gesture.type === "rename") this.renaming = { gesture, outcome };
     await outcome;
     if (this.last?.outcome === outcome) this.last = null;
     if (this.renaming?.outcome === outcome) this.renaming = null;
@@ -31,12 +43,8 @@ export class Sender {
   /** A click that ends the typing of a name still has the old one, and waits to hear which is right. */
   private async deliver(gesture: Gesture): Outcome {
     const { renaming } = this;
-    const named = "names" in gesture ? gesture.names : "name" in gesture ? [gesture.name] : [];
-    if (!renaming || !named.includes(renaming.from) || (await renaming.outcome) !== null) {
-      return (await this.line.ask(gesture)).error;
-    }
-    const names = named.map((name) => (name === renaming.from ? renaming.to : name));
-    return (await this.line.ask({ ...gesture, ...("names" in gesture ? { names } : { name: names[0] }) } as Gesture))
-      .error;
+    const moved = renaming ? afterRename(gesture, renaming.gesture) : gesture;
+    const renamed = JSON.stringify(moved) !== JSON.stringify(gesture) && (await renaming?.outcome) === null;
+    return (await this.line.ask(renamed ? moved : gesture)).error;
   }
 }

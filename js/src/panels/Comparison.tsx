@@ -1,28 +1,38 @@
-import { useCallback, useEffect, useRef, useState } from "react";
+import { useEffect, useRef, useState } from "react";
 import { Button } from "../components/Button";
-import { useAsk, useReadOnly } from "../kernel/hooks";
+import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { Comparison, Reply } from "../kernel/protocol";
 import { formatCount, formatMetric, formatSetting, formatShort } from "../text";
 
-/** A checkpoint, or with no name the control run, beside the model as it was when the kernel was asked. */
+/** A checkpoint, or with no name the control run, beside the present. It is worked out again once training rests. */
 export function ComparisonView({ name, onBack }: { name: string | null; onBack: () => void }) {
   const [ask, readOnly] = [useAsk(), useReadOnly()];
-  const [reply, setReply] = useState<Reply<Comparison> | null>(null);
+  const [progress, control, { version }] = [useTrait("_progress"), useTrait("_control"), useTrait("_setup")];
+  const training = progress.state === "training" || (name === null && control?.state === "training");
+  const reached = [
+    progress.epoch,
+    progress.batch,
+    useTrait("_curves").epochs.at(-1),
+    name === null && control?.reached,
+  ];
+  const now = JSON.stringify([version, progress.data_version, reached]);
+  const [[reply, asked], setReply] = useState<[Reply<Comparison> | null, string | null]>([null, null]);
   const root = useRef<HTMLElement>(null);
-  const compare = useCallback(async () => {
-    setReply(null);
-    setReply(await ask<Comparison>({ type: "compare", name }));
-  }, [ask, name]);
+  async function compare() {
+    setReply([null, now]);
+    setReply([await ask<Comparison>({ type: "compare", name }), now]);
+  }
+  const stale = reply !== null && asked !== now;
+  useEffect(() => root.current?.querySelector("button")?.focus(), []);
   useEffect(() => {
-    root.current?.querySelector("button")?.focus();
-    compare();
-  }, [compare]);
+    if (asked === null || (stale && !training && !readOnly)) compare();
+  });
   return (
-    <section className="regraft-section regraft-comparison" aria-label="Comparison" ref={root}>
+    <section className="regraft-section regraft-comparison" aria-label="Comparison" data-stale={stale} ref={root}>
       <div className="regraft-row">
         <Button name="Back" onPress={onBack} />
         <Button name="Compare again" onPress={reply && !readOnly ? compare : null} />
-        <p role="status">{reply === null && "Evaluating both…"}</p>
+        <p role="status">{reply === null ? "Evaluating both…" : stale && "Training has gone on since."}</p>
       </div>
       {reply?.error && (
         <div role="alert" data-kind="error">
@@ -36,10 +46,10 @@ export function ComparisonView({ name, onBack }: { name: string | null; onBack: 
 
 function Sides({ comparison }: { comparison: Comparison }) {
   const { names, epochs, params, metrics, added, removed, renamed, changed, moved, notes } = comparison;
-  const rows: [string, (number | null)[], (value: number) => string][] = [
-    ["epochs", epochs, formatCount],
-    ["parameters", params, formatCount],
-    ...metrics.map(([name, ...values]): (typeof rows)[0] => [name, values, formatMetric]),
+  const rows: [string, string[]][] = [
+    ["epochs", epochs.map(formatCount)],
+    ["parameters", params.map(formatCount)],
+    ...metrics.map(([name, ...values]): [string, string[]] => [name, values.map((each) => formatMetric(each, values))]),
   ];
   const differences: [string, string, string[]][] = [
     ["added", "new", added],
@@ -67,11 +77,11 @@ function Sides({ comparison }: { comparison: Comparison }) {
           </tr>
         </thead>
         <tbody>
-          {rows.map(([name, values, format], row) => (
+          {rows.map(([name, texts], row) => (
             <tr key={row}>
               <th scope="row">{name}</th>
-              {values.map((value, side) => (
-                <td key={side}>{value === null ? "–" : format(value)}</td>
+              {texts.map((text, side) => (
+                <td key={side}>{text}</td>
               ))}
             </tr>
           ))}

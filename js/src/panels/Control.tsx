@@ -1,8 +1,9 @@
 /** The control that suits one setting. */
 
 import { type ReactNode, useId, useState } from "react";
+import { Menu } from "../components/Menu";
 import { TypedInput } from "../components/TypedInput";
-import { useAsk, useFields, useTrait } from "../kernel/hooks";
+import { useAsk, useFields, useTrait, useUnanswered } from "../kernel/hooks";
 import type { Entry, Field, Json, Settings } from "../kernel/protocol";
 import { formatSetting, parseSetting } from "../text";
 
@@ -26,7 +27,9 @@ export function fieldFor(name: string, value: Json): Field {
 const isObject = (value: Json): value is Settings =>
   typeof value === "object" && value !== null && !Array.isArray(value);
 
-export function Control({ field, value, onCommit, onTyping, within }: ControlProps) {
+export function Control({ field, value: actual, onCommit: send, onTyping, within }: ControlProps) {
+  // A change to one part of an object is made on top of those that the kernel has yet to answer.
+  const [value, onCommit] = useUnanswered(actual, send);
   const id = useId();
   const { name, help, control, nullable } = field;
   const shared = {
@@ -78,15 +81,12 @@ export function Control({ field, value, onCommit, onTyping, within }: ControlPro
       [...(field.choices ?? []), ...(nullable ? [null] : [])].map((each) => [formatSetting(each), each]),
     );
     input = (
-      <select
+      <Menu
         {...shared}
+        options={[...new Set([...choices.keys(), formatSetting(value)])]}
         value={formatSetting(value)}
-        onChange={(event) => onCommit(choices.get(event.target.value) ?? null)}
-      >
-        {[...new Set([...choices.keys(), formatSetting(value)])].map((choice) => (
-          <option key={choice}>{choice}</option>
-        ))}
-      </select>
+        onChoose={(choice) => onCommit(choices.get(choice) ?? null)}
+      />
     );
   }
   return (
@@ -131,17 +131,14 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
   return (
     <>
       <Row id={id} field={field}>
-        <select
+        <Menu
           id={id}
           aria-label={label}
           aria-describedby={`${id}-help`}
+          options={[...new Set([...(field.nullable ? ["None"] : []), ...names, shown])]}
           value={shown}
-          onChange={(event) => choose(event.target.value)}
-        >
-          {[...new Set([...(field.nullable ? ["None"] : []), ...names, shown])].map((name) => (
-            <option key={name}>{name}</option>
-          ))}
-        </select>
+          onChoose={choose}
+        />
       </Row>
       <div className="regraft-parts">
         {parts.filter(offered).map((part) => (

@@ -1,13 +1,14 @@
 /** One layer's weights, activations and health. */
 
+import { useState } from "react";
 import { PictureView } from "../components/PictureView";
 import type { Layer } from "../graph/read";
-import { useReadOnly, useStale, useTrait } from "../kernel/hooks";
+import { useReadOnly, useSight, useStale } from "../kernel/hooks";
 import type { Picture, Weight } from "../kernel/protocol";
 import { formatShape, formatShare, formatShort } from "../text";
 
-export function Inside({ layer, row, onRow }: { layer: Layer; row: number; onRow: (row: number) => void }) {
-  const [sight, readOnly] = [useTrait("_inside"), useReadOnly()];
+export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) => void }) {
+  const [sight, readOnly] = [useSight("inside"), useReadOnly()];
   const stale = useStale(sight);
   const inside = sight.layers && Object.hasOwn(sight.layers, layer.path) ? sight.layers[layer.path] : undefined;
   if (!inside)
@@ -33,16 +34,7 @@ export function Inside({ layer, row, onRow }: { layer: Layer; row: number; onRow
               <b>activations</b>
             </figcaption>
             <Heat picture={inside.activations} label={`Activations of ${layer.name}`} />
-            <label>
-              Sample{" "}
-              <input
-                type="number"
-                min={0}
-                max={inside.rows - 1}
-                defaultValue={row}
-                onChange={({ target }) => target.value && target.validity.valid && onRow(target.valueAsNumber)}
-              />
-            </label>
+            <Sample row={inside.row} rows={inside.rows} onRow={onRow} />
           </figure>
         )}
         {inside.weights.map((weight) => (
@@ -57,6 +49,27 @@ export function Inside({ layer, row, onRow }: { layer: Layer; row: number; onRow
       </div>
       {inside.rows === 0 && <p>With data, this also shows activations and gradients.</p>}
     </section>
+  );
+}
+
+/** It says which row the picture is of, however that was chosen. A number that is no row goes with the focus. */
+function Sample({ row, rows, onRow }: { row: number; rows: number; onRow: (row: number) => void }) {
+  const [typed, setTyped] = useState<string | null>(null);
+  return (
+    <label>
+      Sample{" "}
+      <input
+        type="number"
+        min={0}
+        max={rows - 1}
+        value={typed ?? row}
+        onChange={({ target }) => {
+          setTyped(target.value);
+          if (target.value && target.validity.valid) onRow(target.valueAsNumber);
+        }}
+        onBlur={() => setTyped(null)}
+      />
+    </label>
   );
 }
 
@@ -78,7 +91,8 @@ function Histogram({ weight: { name, histogram, mean, std } }: { weight: Weight 
   if (!histogram) return null;
   const { counts, low, high } = histogram;
   const most = Math.max(1, ...counts);
-  const spread = mean === null || std === null ? "" : `${formatShort(mean)} ± ${formatShort(std)}`;
+  const spread =
+    mean === null || std === null ? "" : `${formatShort(mean, [mean - std, mean + std])} ± ${formatShort(std)}`;
   return (
     <>
       <svg
@@ -91,7 +105,7 @@ function Histogram({ weight: { name, histogram, mean, std } }: { weight: Weight 
         <path d={counts.map((count, bin) => `M${bin},1h0.9v${-count / most}h-0.9z`).join("")} />
       </svg>
       <small className="regraft-scale">
-        <span>{formatShort(low)}</span> <span>{formatShort(high)}</span>
+        <span>{formatShort(low, [high])}</span> <span>{formatShort(high, [low])}</span>
       </small>
     </>
   );

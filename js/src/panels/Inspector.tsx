@@ -25,7 +25,7 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
     return <Button name={name} {...events} onPress={possible && !readOnly ? () => actions.edit(gesture) : null} />;
   };
   return (
-    <section className="regraft-section" aria-label="Layer settings">
+    <section className="regraft-section regraft-inspector" aria-label="Layer settings">
       <header className="regraft-title">
         {layer ? (
           <>
@@ -85,8 +85,10 @@ function LayerSettings({ layer }: { layer: Layer }) {
   const { name: _name, trainable: _trainable, batch_shape: shape, ...settings } = layer.settings;
   if (Array.isArray(shape)) settings.shape = shape.slice(1);
   const others = Object.entries(settings).filter(([key]) => !described.some(({ name }) => name === key));
+  // Keras leaves a setting out of a config only at its default. Of a user's layer, such a value is not known.
+  const known = ({ name, start }: Field) => name in settings || start === null || layer.kind.startsWith("keras.");
   const fields = [
-    ...described,
+    ...described.filter(known),
     ...others.map(([key, value]) => ({ ...fieldFor(key, value), ...(described.length ? { common: false } : {}) })),
   ];
 

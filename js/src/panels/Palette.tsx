@@ -129,7 +129,12 @@ function NewLayer({
   onBack: () => void;
   onDone: () => void;
 }) {
-  const [actions, fields] = [useActions(), useFields("layers", entry.name)];
+  const [actions, described] = [useActions(), useFields("layers", entry.name)];
+  const replaces = spot.kind === "instead";
+  const inherited = useAnswer<Settings>(
+    replaces ? { type: "inherited", class_name: entry.name, name: spot.name } : null,
+  );
+  const fields = replaces && !inherited ? null : described;
   const [settings, setSettings] = useState<Settings>({});
   // Enter commits a field and submits the form in one go, before the state has caught up.
   const latest = useRef(settings);
@@ -151,11 +156,12 @@ function NewLayer({
     if (await actions.edit(gesture(), spot.kind === "loose" ? spot.at : undefined)) onDone();
     sending.current = false;
   }
+  const shown = { ...inherited, ...settings };
   const render = (field: Field) => (
     <Control
       key={field.name}
       field={field}
-      value={field.name in settings ? (settings[field.name] ?? null) : field.start}
+      value={field.name in shown ? (shown[field.name] ?? null) : field.start}
       onCommit={(value) => {
         latest.current = { ...latest.current, [field.name]: value };
         setSettings(latest.current);
@@ -164,7 +170,7 @@ function NewLayer({
     />
   );
   const previews = {
-    onPointerEnter: () => spot.kind === "instead" && actions.hint(gesture()),
+    onPointerEnter: () => replaces && actions.hint(gesture()),
     onPointerLeave: () => actions.hint(null),
   };
   return (
@@ -183,7 +189,7 @@ function NewLayer({
       <Controls fields={fields ?? []} render={render} />
       <footer className="regraft-row">
         <button type="submit" className="regraft-primary" {...previews}>
-          {spot.kind === "instead" ? "Replace" : "Add"}
+          {replaces ? "Replace" : "Add"}
         </button>
         <Button name="Back" onPress={onBack} />
       </footer>

@@ -34,10 +34,14 @@ export function BoundaryPlot({ boundary }: { boundary: Boundary }) {
   );
 }
 
-export function ScatterPlot({ scatter }: { scatter: NonNullable<Outcome["scatter"]> }) {
-  const all = [...scatter.true, ...scatter.predicted];
-  const [low, high] = [Math.min(...all), Math.max(...all)];
-  const place = (value: number) => 10 + 0.86 * percent(value, [low, high]);
+const rangeOf = (values: number[]): [number, number] => [Math.min(...values), Math.max(...values)];
+const formatRange = (range: [number, number]) => range.map((end) => formatShort(end, range)).join(" to ");
+
+/** The line is where the two are equal. The upright axis leaves room for all of it, however far off the predictions. */
+export function ScatterPlot({ scatter: { true: truths, predicted } }: { scatter: NonNullable<Outcome["scatter"]> }) {
+  const [x, y] = [rangeOf(truths), rangeOf([...truths, ...predicted])];
+  const across = (value: number) => 10 + 0.86 * percent(value, x);
+  const up = (value: number) => 90 - 0.86 * percent(value, y);
   return (
     <svg
       className="regraft-square regraft-scatter"
@@ -45,33 +49,26 @@ export function ScatterPlot({ scatter }: { scatter: NonNullable<Outcome["scatter
       role="img"
       aria-label="Predicted against true"
     >
-      <line x1={10} y1={90} x2={96} y2={4} />
-      <path
-        d={scatter.true.map((value, row) => dot(place(value), 100 - place(scatter.predicted[row] ?? low))).join("")}
-      />
+      <line x1={across(x[0])} y1={up(x[0])} x2={across(x[1])} y2={up(x[1])} />
+      <path d={truths.map((value, row) => dot(across(value), up(predicted[row] ?? value))).join("")} />
       <text x={53} y={98}>
-        true, {formatShort(low)} to {formatShort(high)}
+        true, {formatRange(x)}
       </text>
-      <text transform="translate(6 47) rotate(-90)">predicted</text>
+      <text transform="translate(6 50) rotate(-90)">predicted, {formatRange(rangeOf(predicted))}</text>
     </svg>
   );
 }
 
 /** Rows are true classes. Each cell is shaded by its share of its row. A small one has no room for numbers. */
 export function Confusion({
-  confusion: { classes, counts },
+  confusion: { classes, counts, totals },
   small,
 }: {
   confusion: NonNullable<Outcome["confusion"]>;
   small?: boolean;
 }) {
   const shade = (row: number[], truth: number, guess: number) => {
-    const share =
-      (row[guess] ?? 0) /
-      Math.max(
-        1,
-        row.reduce((sum, count) => sum + count, 0),
-      );
+    const share = (row[guess] ?? 0) / (totals[truth] || 1);
     return {
       "--rg-cell": truth === guess ? colourFor(1) : colourFor(4),
       "--rg-share": formatShare((small ? 1 : 0.55) * Math.sqrt(share)),

@@ -1,11 +1,11 @@
 import { PictureView } from "../components/PictureView";
-import { useReadOnly, useStale, useTrait } from "../kernel/hooks";
+import { useReadOnly, useSight, useStale } from "../kernel/hooks";
 import { counted, formatShare, formatShort } from "../text";
 import { BoundaryPlot, Confusion, ScatterPlot } from "./Plots";
 
 /** The one picture that says most, to stand beside the chart. */
 export function Glimpse() {
-  const outcome = useTrait("_outcome");
+  const outcome = useSight("outcome");
   const [stale, { boundary, confusion, scatter }] = [useStale(outcome), outcome];
   if (!boundary && !confusion && !scatter) return null;
   return (
@@ -30,7 +30,7 @@ interface Props {
 }
 
 export function Results({ glimpsed, onOutput, onRow }: Props) {
-  const [outcome, readOnly] = [useTrait("_outcome"), useReadOnly()];
+  const [outcome, readOnly] = [useSight("outcome"), useReadOnly()];
   const stale = useStale(outcome);
   const { outputs = [], output, rows, source, reason, boundary, confusion, samples = [], scatter } = outcome;
   const cut = confusion && confusion.total_classes > confusion.classes.length;
@@ -73,7 +73,8 @@ export function Results({ glimpsed, onOutput, onRow }: Props) {
         >
           {samples.map(({ row, picture, label, predicted, confidence }) => {
             const wrong = Boolean(confusion) && predicted !== label;
-            const words = `Sample ${row}: predicted ${formatShort(predicted)}, true ${formatShort(label)}`;
+            const [guess, truth] = [formatShort(predicted, [label]), formatShort(label, [predicted])];
+            const words = `Sample ${row}: predicted ${guess}, true ${truth}`;
             return (
               <li key={row}>
                 <button
@@ -84,11 +85,9 @@ export function Results({ glimpsed, onOutput, onRow }: Props) {
                   onClick={() => onRow(row)}
                 >
                   {picture && !boundary && <PictureView picture={picture} />}
-                  <b>{confusion ? predicted : formatShort(predicted)}</b>
+                  <b>{guess}</b>
                   <small>
-                    {wrong || confidence === null
-                      ? `${wrong ? "not" : "true"} ${formatShort(label)}`
-                      : formatShare(confidence)}
+                    {wrong || confidence === null ? `${wrong ? "not" : "true"} ${truth}` : formatShare(confidence)}
                   </small>
                 </button>
               </li>

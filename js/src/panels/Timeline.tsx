@@ -1,10 +1,10 @@
 import { type FormEvent, useState } from "react";
 import { Button, IconButton, Question } from "../components/Button";
 import { Swatch } from "../components/Swatch";
-import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
 import type { Checkpoint } from "../kernel/protocol";
 import { lookOf } from "../overlays";
-import { counted, formatMetric, formatShort } from "../text";
+import { counted, formatMetric } from "../text";
 import { ComparisonView } from "./Comparison";
 import { ControlRun } from "./ControlRun";
 
@@ -88,21 +88,16 @@ function Taking({ names }: { names: string[] }) {
 function Row({ checkpoint, onCompare }: { checkpoint: Checkpoint; onCompare: () => void }) {
   const [ask, readOnly] = [useAsk(), useReadOnly()];
   const [asking, setAsking] = useState(false);
-  // A tick shows at once, and stands until the kernel has answered.
-  const [ticked, setTicked] = useState<boolean | null>(null);
   const { name, title, automatic, on_host: onHost, epoch, params, metric } = checkpoint;
   const slot = useTrait("_overlaid").indexOf(name);
+  const [ticked, tick] = useUnanswered(slot >= 0, (shown) => ask({ type: "overlay", name, shown }));
+  const others = useTrait("_checkpoints").map((each) => each.metric?.[1] ?? null);
   const facts = [
-    `epoch ${Number.isInteger(epoch) ? epoch : formatShort(epoch)}`,
+    `epoch ${epoch}`,
     counted(params, "parameter"),
-    metric && `${metric[0]}${checkpoint.changed_since ? " was" : ""} ${formatMetric(metric[1])}`,
+    metric && `${metric[0]}${checkpoint.changed_since ? " was" : ""} ${formatMetric(metric[1], others)}`,
     onHost && "on the host",
   ];
-  async function tick(shown: boolean) {
-    setTicked(shown);
-    await ask({ type: "overlay", name, shown });
-    setTicked((latest) => (latest === shown ? null : latest));
-  }
   return (
     <li data-automatic={automatic}>
       <Button
@@ -118,7 +113,7 @@ function Row({ checkpoint, onCompare }: { checkpoint: Checkpoint; onCompare: () 
         <input
           type="checkbox"
           aria-label={`Overlay ${title}`}
-          checked={ticked ?? slot >= 0}
+          checked={ticked}
           disabled={readOnly}
           onChange={(event) => tick(event.target.checked)}
         />

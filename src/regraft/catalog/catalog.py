@@ -5,14 +5,16 @@ from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
-from regraft.catalog.classes import BASES, Family, stock_classes, user_classes
+from regraft.catalog.classes import BASES, YOURS, Family, stock_classes, user_classes
 from regraft.catalog.entries import Entry, entry_of, stock_entries
 from regraft.catalog.fields import Field, fields_of
 from regraft.catalog.fitting import output_shape
-from regraft.catalog.making import make_layer
+from regraft.catalog.making import can_make, make_layer
+from regraft.catalog.replacing import inherited
 from regraft.catalog.starts import unknowns_of
 from regraft.errors import EditError, suggest
 from regraft.graph.shapes import Shape, TensorSpec
+from regraft.graph.structure import Json, Node
 from regraft.keras_bridge.scratch import custom_objects_of, scratch
 from regraft.keras_bridge.stock import is_stock
 from regraft.versions.surgery import Surgery
@@ -48,6 +50,22 @@ class Catalog:
         cls = self._classes(family).get(class_name)
         with scratch(self._context):
             return deepcopy(fields_of(cls)) if cls else []
+
+    def layer_fields(self, module: str, class_name: str) -> list[Field]:
+        """The settings of a layer in the model. One of the user's may have the name of one of Keras'."""
+        yours = [] if module.partition(".")[0] == "keras" else self.fields("layers", class_name + YOURS)
+        return yours or self.fields("layers", class_name)
+
+    def inherited(self, class_name: str, old: Node, activation: str) -> Json:
+        """The settings with which a layer starts in the place of `old`, whose output has that activation."""
+        new, settings = self.fields("layers", class_name), dict(old.settings)
+        if any(field["name"] == "activation" and activation in field.get("choices", ()) for field in new):
+            settings.setdefault("activation", activation)
+        taken = inherited(settings, self.layer_fields(str(old.spec.get("module")), old.class_name), new)
+        # An array or a function cannot be made here. One in sight, such as the activation, stays and is refused.
+        common = {field["name"] for field in new if field["common"]}
+        with scratch(self._context):
+            return {key: value for key, value in taken.items() if key in common or can_make(value, self._classes)}
 
     def make(self, class_name: str, settings: Mapping[str, Any], name: str) -> Any:
         """An unbuilt layer, from the starting values overlaid with `settings`."""

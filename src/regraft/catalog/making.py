@@ -26,6 +26,14 @@ def make_layer(cls: type, settings: Json, name: str, classes: Classes) -> Any:
     return layer
 
 
+def can_make(setting: Any, classes: Classes) -> bool:
+    try:
+        _revived(setting, classes)
+    except EditError:
+        return False
+    return True
+
+
 def _construct(cls: type, settings: Json, classes: Classes) -> Any:
     unknowns = unknowns_of(cls)
     if unknowns and is_stock(cls):

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from regraft.graph.flat import Wire
+from regraft.graph.names import holder_of
+from regraft.graph.structure import Ref
 from regraft.insight.layers import LayerIndex
 from regraft.insight.pictures import Picture
 from regraft.insight.sample import Sample
@@ -14,8 +16,10 @@ from regraft.insight.windows import Window, activation_window
 from regraft.keras_bridge.fetching import is_small
 from regraft.keras_bridge.passes import Passes
 from regraft.keras_bridge.tracing import Function
+from regraft.training.inference import last_activation
 
 _SMALLEST_FLAT_IMAGE = 25
+_BOUNDED = ("sigmoid", "hard_sigmoid", "sparse_sigmoid", "softmax", "sparsemax", "tanh", "hard_tanh", "softsign")
 
 
 def activations(index: LayerIndex, passes: Passes, row: Sample, paths: Sequence[str], size: int) -> dict[str, Picture]:
@@ -26,9 +30,10 @@ def activations(index: LayerIndex, passes: Passes, row: Sample, paths: Sequence[
         copies = max(index.flat.spec_of(wire).shape[0] or 1 for wire in fed)  # For a model with a fixed batch size.
         inputs = [np.repeat(array, copies, axis=0) for array in row.inputs]
         parts, windows = passes.run(("activations", inner, size), lambda: _cutter(index, passes, inner, size), inputs)
+        bounded = {wire for path, wire in wires.items() if _activation_of(index, path) in _BOUNDED}
         for (wire, (window, was_cut)), part in zip(windows.items(), parts, strict=True):
             part = part[0] if part.ndim else part
-            pictures[wire] = window.draw(part if was_cut else part[window.slices])
+            pictures[wire] = window.draw(part if was_cut else part[window.slices], wire in bounded)
     return {path: picture for path, wire in wires.items() if (picture := pictures.get(wire))}
 
 
@@ -63,6 +68,10 @@ def _cutter(index: LayerIndex, passes: Passes, wires: Sequence[Wire], size: int)
         return parts
 
     return cut, windows
+
+
+def _activation_of(index: LayerIndex, path: str) -> str:
+    return last_activation(holder_of(index.flat.checked.graph, path), Ref(index.nodes[path].name))
 
 
 def _follows_a_kernel(index: LayerIndex, wire: Wire) -> bool:

@@ -58,7 +58,8 @@ class Plane:
         predicted, confidence, _ = self._predictor(self._grid)
         predicted, labels = predicted.reshape(self._side, self._side), None
         if confidence is None:
-            span = span_of(np.append(predicted[np.isfinite(predicted)], self._label_range))
+            values = np.append(predicted[np.isfinite(predicted)], self._label_range)
+            span = (float(values.min()), float(values.max())) if 0 <= values.min() < values.max() else span_of(values)
             drawn = picture(predicted, "predicted value", span)
         else:
             drawn = picture(confidence.reshape(predicted.shape), "probability of the predicted class", (0.0, 1.0))

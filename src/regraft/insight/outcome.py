@@ -23,8 +23,11 @@ _MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _EXAMPLE_SIZE = 20, 12, 300, 32
 
 
 class Confusion(TypedDict):
+    """`totals` are of each true class, and so include what was predicted as a class that is not shown."""
+
     classes: list[int]
     counts: list[list[int]]
+    totals: list[int]
     total_classes: int
     accuracy: float
 
@@ -112,4 +115,10 @@ def _confusion(truth: Any, predicted: Any, classes: int) -> Confusion:
     cells = (rows * len(shown) + columns)[(rows >= 0) & (columns >= 0)]
     counts = np.bincount(cells, minlength=len(shown) ** 2).reshape(len(shown), -1)
     accuracy = float(np.mean(truth == predicted))
-    return Confusion(classes=shown.tolist(), counts=counts.tolist(), total_classes=int(classes), accuracy=accuracy)
+    return Confusion(
+        classes=shown.tolist(),
+        counts=counts.tolist(),
+        totals=rows_of[shown].tolist(),
+        total_classes=int(classes),
+        accuracy=accuracy,
+    )

@@ -32,12 +32,13 @@ def picture(cells: Any, caption: str, span: tuple[float, float] | None = None) -
     )
 
 
-def span_of(values: Any) -> tuple[float, float]:
-    """A range that holds these finite values and is not empty. It has zero in the middle if any is negative."""
-    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-    if low < 0:
-        return -max(-low, high), max(-low, high)
-    return (low, high) if low < high else (0.0, high or 1.0)
+def span_of(values: Any, least: float = 0.0) -> tuple[float, float]:
+    """A range that holds these finite values and reaches at least `least`.
+
+    Zero is drawn clear, so it is the low end, or the middle if any value is negative.
+    """
+    high = float(np.abs(values).max(initial=least)) or 1.0
+    return -high if (values < 0).any() else 0.0, high
 
 
 def encoded(levels: Any) -> str:

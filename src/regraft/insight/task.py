@@ -43,7 +43,7 @@ def task_of(labels: Any, output: Shape, activation: str, term: Term) -> tuple[Ta
     """The task, and the right answers: rows by positions, with NaN for those that do not count."""
     if labels.dtype.kind not in "biuf":
         raise EditError("the labels are not numbers.")
-    values, alike = labels.astype(np.float32), shapes_fit(shape_of(labels), output)
+    values, alike = labels.astype(np.float64), shapes_fit(shape_of(labels), output)
     width, loss = (output[-1] or 1) if len(output) > 1 else 1, term.kind
     logits = activation not in PROBABILITIES and not (term.is_cross_entropy and not term.setting("from_logits"))
     rows = len(values)

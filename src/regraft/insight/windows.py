@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.insight.pictures import Picture, picture, tiled, tiles_that_fit, wrapped
+from regraft.insight.pictures import Picture, picture, span_of, tiled, tiles_that_fit, wrapped
 from regraft.keras_bridge.fetching import Slices
 
 _ALL = slice(None)
@@ -21,8 +21,11 @@ class Window(NamedTuple):
     arrange: Callable[[Any], Any]
     caption: str
 
-    def draw(self, part: Any) -> Picture:
-        return picture(self.arrange(part), self.caption)
+    def draw(self, part: Any, bounded: bool = False) -> Picture:
+        """`bounded` values lie within 1 of zero. They, and a value alone, are not stretched to full colour."""
+        cells = self.arrange(part)
+        caption = self.caption + (f": {cells.item():.6g}" if cells.size == 1 else "")
+        return picture(cells, caption, span_of(cells[np.isfinite(cells)], float(bounded or cells.size == 1)))
 
 
 def weight_window(shape: Sequence[int], name: str, layer_type: str, size: int) -> Window:

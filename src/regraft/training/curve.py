@@ -27,7 +27,10 @@ class OwnLoss:
 
 
 class Means:
-    """Points in order of x. Neighbours merge into their mean, in bins of one width that doubles as needed."""
+    """Points in order of x. Neighbours merge into their mean, in bins of one width that doubles as needed.
+
+    The first stays as it is: the chart judges by it whether a later loss blew up.
+    """
 
     def __init__(self, bins: Iterable[tuple[float, float, int]] = (), width: float = 0.0) -> None:
         self._bins = list(bins)
@@ -35,7 +38,7 @@ class Means:
 
     def add(self, x: float, y: float, count: int = 1) -> None:
         bins, width = self._bins, self.width
-        if bins and width and math.ceil(bins[-1][0] / width) == math.ceil(x / width):
+        if len(bins) > 1 and width and math.ceil(bins[-1][0] / width) == math.ceil(x / width):
             last_x, last_y, last_count = bins[-1]
             share = count / (count + last_count)
             bins[-1] = (last_x + (x - last_x) * share, last_y + (y - last_y) * share, count + last_count)

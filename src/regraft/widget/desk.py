@@ -60,7 +60,7 @@ class Desk:
             case "undo":
                 (drafts if drafts.sketch else editor).undo()
             case "redo":
-                (drafts if drafts.sketch and drafts.undone else editor).redo()
+                (drafts if drafts.sketch or drafts.can_redo else editor).redo()
             case "travel":
                 self._travel(fields["to"])
             case "select":
@@ -76,7 +76,7 @@ class Desk:
             case "stop":
                 trainer.stop(waits=False)
             case "set":
-                tuning.tune(editor, self.catalog, **fields)
+                tuning.tune(editor, trainer, self.catalog, **fields)
             case "loss":
                 tuning.choose_loss(editor, trainer, self.catalog, **fields)
             case "sync":
@@ -87,6 +87,8 @@ class Desk:
                 self.watching.look(paced=False)
             case "fields":
                 return self.catalog.fields(**fields)
+            case "inherited":
+                return self._gestures.inherited(drafts.graph(), **fields)
             case "fitting":
                 return self._fitting(fields["sources"])
             case "script":
@@ -105,6 +107,8 @@ class Desk:
                 self.remove_control()
             case "formats":
                 return exports.offer(self.surgery)
+            case "export" if drafts.sketch:
+                raise EditError("Cannot export while a draft is open, which the file would lack. Finish or discard it.")
             case "export":
                 return exports.write(editor, **fields)
         return None
@@ -143,12 +147,7 @@ class Desk:
             self._select(paths)  # Another thread has edited meanwhile.
 
     def _preview(self, kind: str, fields: dict[str, Any]) -> Any:
-        if self.drafts.sketch:
-            raise EditError("Cannot preview while a draft is open. Finish or discard it.")
-        gesture = self._gestures.read(kind, fields, self.drafts.graph())
-        with self.editor.batch(preview=True) as result:
-            gesture.perform()
-        return snapshots.report_of(result.report)
+        return snapshots.report_of(self.drafts.preview(self._gestures.read(kind, fields, self.drafts.graph())))
 
     def _travel(self, to: int) -> None:
         """Undoes or redoes until that many edits are in force."""

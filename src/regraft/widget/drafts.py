@@ -2,7 +2,9 @@
 
 import re
 import threading
+import weakref
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 
 from regraft.errors import EditError, refusing
@@ -12,6 +14,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.sketch import NO_INPUT, UNUSED, loose_ends, without_downstream
 from regraft.graph.structure import Graph
 from regraft.keras_bridge.check import check
+from regraft.report import Report
 from regraft.versions.surgery import BatchResult, Surgery
 from regraft.widget.controller import Controller
 from regraft.widget.gestures import Gesture, Gestures
@@ -41,14 +44,15 @@ class _Unfinished(Exception):
 
 
 class Drafts:
-    """`notice` says why a draft had to go. Whoever changes a draft holds `lock`, and takes it outside a turn."""
+    """`notice` says why a gesture had to go. Whoever changes a draft holds `lock`, and takes it outside a turn."""
 
     def __init__(self, editor: Controller, surgery: Surgery, gestures: Gestures) -> None:
         self._editor, self._surgery, self._gestures = editor, surgery, gestures
         self.lock = threading.RLock()
         self._sketch: Sketch | None = None
         self._tried_on: CheckedGraph | None = None
-        self.undone: list[Gesture] = []
+        self._undone: list[Gesture] = []
+        self._undone_at: list[object] = []
         self.notice: str | None = None
 
     @property
@@ -63,14 +67,28 @@ class Drafts:
     def make(self, gesture: Gesture) -> None:
         """Applies the gesture with those that wait, or adds it to them. A gesture that is no wiring is just an edit."""
         waiting = self.sketch.gestures if self.sketch else ()
-        if gesture.mends and waiting and waiting[-1].cuts == gesture.mends:
-            self._attempt(waiting[:-1])  # So the call comes back with all its arguments.
-        elif waiting or gesture.wires:
-            self._attempt((*waiting, gesture))
+        if waiting or gesture.wires:
+            self._attempt(_joined(waiting, gesture))
         else:
             with self._editor.batch():
                 gesture.perform()
-        self.undone, self.notice = [], None
+        self._undone, self.notice = [], None
+
+    def preview(self, gesture: Gesture) -> Report | None:
+        """What `make` would do to the model. None if that is nothing, since the gesture would only change the draft."""
+        waiting, graph = self.sketch.gestures if self.sketch else (), None
+        if not (gestures := _joined(waiting, gesture)):
+            return None
+        try:
+            with self._editor.batch(preview=True) as result:
+                for each in gestures:
+                    each.perform()
+                if (waiting or gesture.wires) and loose_ends(graph := self._whole()):
+                    raise _Unfinished
+        except (_Unfinished, EditError):
+            if graph is None:
+                raise
+        return result.report
 
     def apply(self) -> None:
         if self.sketch:
@@ -80,15 +98,22 @@ class Drafts:
         assert self.sketch is not None
         *rest, last = self.sketch.gestures
         self._attempt(tuple(rest), commits=False)
-        self.undone = [*self.undone, last] if rest else []
+        self._undone, self._undone_at = [*self._undone, last], self._position()
+
+    @property
+    def can_redo(self) -> bool:
+        """Whether a gesture is the last thing that was undone. It may be the one that began the draft."""
+        return bool(self._undone) and (self.sketch is not None or self._undone_at == self._position())
 
     def redo(self) -> None:
-        *rest, last = self.undone
+        if not self.can_redo:
+            raise EditError("Cannot redo: nothing in the draft has been undone.")
+        *rest, last = self._undone
         self.make(last)
-        self.undone = rest
+        self._undone = rest
 
     def discard(self) -> None:
-        self._sketch, self.undone, self.notice = None, [], None
+        self._sketch, self._undone, self.notice = None, [], None
 
     def follow(self) -> None:
         """Moves the draft on to a model that was edited in another way."""
@@ -96,12 +121,27 @@ class Drafts:
         while self._is_behind and not self._surgery.trainer.turns.mine and self.lock.acquire(blocking=False):
             try:
                 if self._is_behind and (sketch := self._sketch):
-                    self._attempt(sketch.gestures, commits=False)
-            except EditError as error:
-                self.discard()
-                self.notice = f"The draft was dropped, since the model was edited under it. {error}"
+                    self._remake(sketch.gestures)
             finally:
                 self.lock.release()
+
+    def _remake(self, gestures: tuple[Gesture, ...]) -> None:
+        """Keeps each gesture that can still be made."""
+        with suppress(EditError):
+            return self._attempt(gestures, commits=False)
+        self.discard()
+        kept: tuple[Gesture, ...] = ()
+        for gesture in gestures:
+            try:
+                self._attempt((*kept, gesture), commits=False)
+                kept = (*kept, gesture)
+            except EditError as error:
+                self.notice = self.notice or f"The model was edited, so a change in the draft had to go. {error}"
+
+    def _position(self) -> list[object]:
+        """Where the editor stands among its edits. It is the same again after an undo and its redo, and only then."""
+        revisions = [self._surgery.revision, *(step.revision for step in self._surgery.redoable[-1:])]
+        return [weakref.ref(revision) for revision in revisions]
 
     @property
     def _is_behind(self) -> bool:
@@ -159,6 +199,11 @@ class Drafts:
             cause = re.sub(r'^Cannot ("[^"]*"|[^":])*: ', "", refusal)
             troubles[_blamed(cause, paths)] = cause
         return checked, troubles
+
+
+def _joined(waiting: tuple[Gesture, ...], gesture: Gesture) -> tuple[Gesture, ...]:
+    """A wire that mends the last cut cancels it, so the call comes back with all its arguments."""
+    return waiting[:-1] if gesture.mends and waiting and waiting[-1].cuts == gesture.mends else (*waiting, gesture)
 
 
 def _blamed(message: str, paths: Container[str]) -> str:

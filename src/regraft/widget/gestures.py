@@ -10,12 +10,13 @@ from regraft.errors import EditError, quoted, refusing
 from regraft.graph.duplicates import duplicated
 from regraft.graph.names import find, free_name, holder_of, last_name, stem_of
 from regraft.graph.sketch import outputs_of, sources_of
-from regraft.graph.structure import Graph, Node, Ref
+from regraft.graph.structure import Graph, Json, Node, Ref
 from regraft.graph.wiring import call_on
 from regraft.graph.write import unchecked_config_text
 from regraft.keras_bridge.instantiate import instantiate
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.remaking import lacking_in_config
+from regraft.training.inference import last_activation
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
 
@@ -59,7 +60,8 @@ class Gestures:
             case "replace":
                 with refusing(f'replace "{fields["name"]}"'):
                     name = find(graph, fields["name"]).name
-                    layer = self._catalog.make(fields["class_name"], fields["settings"], name)
+                    settings = self.inherited(graph, fields["class_name"], fields["name"]) | fields["settings"]
+                    layer = self._catalog.make(fields["class_name"], settings, name)
                 return Gesture(partial(editor.replace, fields["name"], layer), self.merges(fields["class_name"]))
             case "update":
                 return Gesture(lambda: editor.update(fields["name"], **fields["settings"]))
@@ -84,6 +86,12 @@ class Gestures:
                 return Gesture(partial(self._output, **fields), True)
             case _:
                 return Gesture(partial(getattr(editor, kind), *fields["names"]))
+
+    def inherited(self, graph: Graph, class_name: str, name: str) -> Json:
+        """The settings with which a layer of that type starts in the place of the named one."""
+        node = find(graph, name)
+        activation = "" if node.is_loose else last_activation(holder_of(graph, name), Ref(node.name))
+        return self._catalog.inherited(class_name, node, activation)
 
     def merges(self, class_name: str) -> bool:
         return any(entry["merges"] for entry in self._catalog.entries() if entry["name"] == class_name)

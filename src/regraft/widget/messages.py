@@ -1,7 +1,8 @@
 """What the page can ask for. `js/src/kernel/protocol.ts` has the same list.
 
 Each request is `{"id": text, "type": one of these, ...its fields}`, and is answered with
-`{"request": that id, "error": text or null, "result": any}`.
+`{"request": that id, "error": text or null, "result": any}`. What is seen of the user's rows goes to the page unasked,
+as `{"sights": {topic: sight}}`.
 """
 
 from types import NoneType
@@ -48,6 +49,7 @@ REQUESTS: dict[str, Fields] = {
     "sync": {"awaited": (list,)},
     "watch": {"view": (str,), "watch": (dict, NoneType)},
     "fields": {"family": (str,), "class_name": (str,)},
+    "inherited": {"class_name": (str,), "name": _NAME},
     "fitting": {"sources": _NAMES},
     "script": {},
     "checkpoint": {"name": _NAME_OR_NONE},

@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, Final
 
+import numpy as np
+
 from regraft.catalog.catalog import Catalog
-from regraft.catalog.classes import YOURS
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Json
@@ -19,7 +20,7 @@ from regraft.widget.drafts import Sketch
 from regraft.widget.hints import hints_of
 from regraft.widget.watching import is_light
 
-_MOST_EPOCHS, _MOST_MARKS = 400, 200
+_MOST_EPOCHS, _STRETCHES, _MOST_MARKS = 300, 40, 200
 _FAMILIES: Final = ("initializers", "regularizers", "constraints", "optimizers", "losses")
 
 
@@ -94,12 +95,7 @@ def kinds_in(graph: Graph) -> list[tuple[str, str]]:
 
 def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> Json:
     """These are sent ahead, so that no control changes its form under someone who has begun to type."""
-
-    def fields(module: str, name: str) -> list[Any]:
-        yours = [] if module.partition(".")[0] == "keras" else catalog.fields("layers", name + YOURS)
-        return yours or catalog.fields("layers", name)
-
-    return {f"{module}.{name}": fields(module, name) for module, name in kinds}
+    return {f"{module}.{name}": catalog.layer_fields(module, name) for module, name in kinds}
 
 
 def progress_of(surgery: Surgery) -> Json:
@@ -114,6 +110,7 @@ def progress_of(surgery: Surgery) -> Json:
         "batch_size": trainer.last_options.batch_size or trainer.batch_size,
         "repair": surgery.repairs,
         "has_data": (trainer.last_options.x or trainer.data) is not None,
+        "data_version": f"{id(trainer.data)} {id(trainer.validation_data)}",
     }
 
 
@@ -123,10 +120,15 @@ def curves_of(history: History) -> Json:
 
 
 def columns_of(history: History) -> Json:
-    """Of many epochs, evenly spaced ones and the last."""
+    """Of many epochs, evenly spaced ones up to the last, and in each stretch every metric's highest and lowest."""
     columns = history.columns()
     count = max(map(len, columns.values()), default=0)
-    chosen = range(count - 1, -1, -math.ceil(count / _MOST_EPOCHS) or -1)[::-1]
+    kept = set(range(count - 1, -1, -math.ceil(count / _MOST_EPOCHS) or -1))
+    for values in map(np.array, columns.values() if count > _MOST_EPOCHS else ()):
+        for stretch in np.array_split(np.flatnonzero(np.isfinite(values)), _STRETCHES):
+            if stretch.size:
+                kept.update(stretch[[values[stretch].argmin(), values[stretch].argmax()]].tolist())
+    chosen = sorted(kept)
     return {
         "epochs": [index + 1 for index in chosen],
         "columns": {name: [rounded(column[index]) for index in chosen] for name, column in columns.items()},

@@ -5,21 +5,45 @@ from typing import Any
 
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, cause_of, refusing
+from regraft.keras_bridge.optimizer_parts import core, no_decay_pattern, skips_weight_decay
 from regraft.training.inference import PROBABILITIES, last_activation
 from regraft.training.trainer import Trainer
 from regraft.widget.controller import Controller
 
+_SHARED = (
+    *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"),
+    *("use_ema", "ema_momentum", "ema_overwrite_frequency", "loss_scale_factor"),
+)
 
-def tune(editor: Controller, catalog: Catalog, name: str, value: Any) -> None:
-    """A new optimizer starts afresh, at the present learning rate."""
+
+def tune(editor: Controller, trainer: Trainer, catalog: Catalog, name: str, value: Any) -> None:
     if name == "optimizer":
         with refusing(f"use {value}"):
-            optimizer = _made(catalog.class_of("optimizers", value), learning_rate=float(f"{editor.learning_rate:.7g}"))
+            optimizer = _next_optimizer(editor, trainer, catalog.class_of("optimizers", value))
         editor.compile(optimizer=optimizer)
     elif name in ("learning_rate", "batch_size") or (name == "repair" and isinstance(value, bool)):
         editor.set_trait(name, value)
     else:
         raise EditError(f'Cannot set "{name}" to {value!r}.')
+
+
+def _next_optimizer(editor: Controller, trainer: Trainer, kind: type) -> Any:
+    """It has no moments. It keeps the rate, and what was set of that which all optimizers take, such as clipping."""
+    if trainer.live.has_schedule:
+        raise EditError(
+            "a new optimizer would start the learning rate's schedule again. "
+            "Type a rate first, or give optimizer and schedule to editor.compile."
+        )
+    old = core(editor.optimizer)
+    defaults = {name: each.default for name, each in inspect.signature(type(old)).parameters.items()}
+    kept = {
+        name: value for name in _SHARED if (value := getattr(old, name)) != defaults.get(name) and value is not None
+    }
+    optimizer = _made(kind, learning_rate=float(f"{editor.learning_rate:.7g}"), **kept)
+    spared, pattern = [each for each in editor.model.weights if skips_weight_decay(old, each)], no_decay_pattern(old)
+    if spared or pattern:
+        optimizer.exclude_from_weight_decay(spared, pattern and [pattern])
+    return optimizer
 
 
 def choose_loss(editor: Controller, trainer: Trainer, catalog: Catalog, class_name: str, output: int) -> None:

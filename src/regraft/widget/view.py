@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
@@ -22,6 +22,7 @@ from regraft.widget.summary import summary_of
 
 _STATIC = files("regraft.widget") / "static"
 _SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
+_OF_ROWS = ("_activations", "_inside", "_outcome")
 
 
 def _synced(trait: Any) -> Any:
@@ -55,9 +56,9 @@ class EditorWidget(anywidget.AnyWidget):
     _catalog = _synced(traitlets.Dict())
     _fields = _synced(traitlets.Dict())
     _pictures = _synced(traitlets.Dict())
-    _inside = _synced(traitlets.Dict())
-    _outcome = _synced(traitlets.Dict())
     _memory = _synced(traitlets.Dict())
+    # These show the user's rows. A saved notebook holds every synced trait, so they travel as messages.
+    _activations, _inside, _outcome = traitlets.Dict(), traitlets.Dict(), traitlets.Dict()
 
     def __init__(self, editor: Controller, surgery: Surgery) -> None:
         self._desk: Desk | None = Desk(editor, surgery, self._control_moved)
@@ -70,6 +71,7 @@ class EditorWidget(anywidget.AnyWidget):
         self._answering: set[int] = set()
         self._heard: deque[str] = deque(maxlen=1000)
         self._maybe_lost: set[str] = set()
+        self._unsent: set[str] = set()
         super().__init__()
         if hasattr(self.comm, "_reply_subshell_for"):
             # ipykernel 7.4 queues the page's messages behind whichever shell last sent one. In a foreground `fit`
@@ -86,9 +88,11 @@ class EditorWidget(anywidget.AnyWidget):
         if (desk := self._desk) is not None:
             with indivisible():
                 desk.drafts.follow()
-        with uninterrupted(), self._sending, self.hold_sync():
+        with uninterrupted(), self._sending:
             if self._desk is not None:
-                self._show(self._desk)
+                with self.hold_sync():
+                    self._show(self._desk)
+                self._send_sights()
 
     def close(self) -> None:
         if (desk := self._desk) is not None:
@@ -109,10 +113,23 @@ class EditorWidget(anywidget.AnyWidget):
         self.send_state([key for key in written if key in self.keys])
 
     def send_state(self, key: Any = None) -> None:
+        self._note_sent([key] if isinstance(key, str) else key or ())
+        super().send_state(key)
+
+    def _note_sent(self, names: Iterable[str]) -> None:
         """Colab loses what a background thread sends, so that is sent again when the page next asks."""
         if threading.current_thread() is not threading.main_thread() and threading.get_ident() not in self._answering:
-            self._maybe_lost.update([key] if isinstance(key, str) else key or ())
-        super().send_state(key)
+            self._maybe_lost.update(names)
+
+    @traitlets.observe(*_OF_ROWS)
+    def _sight_changed(self, change: Any) -> None:
+        self._unsent.add(change.name)
+
+    def _send_sights(self) -> None:
+        names, self._unsent = self._unsent, set()
+        if sights := {name[1:]: sight for name in names if (sight := getattr(self, name))}:
+            self._note_sent(names)
+            self.send({"sights": sights})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" and value is not self._shown.get("sent") and self._desk is not None:
@@ -155,7 +172,7 @@ class EditorWidget(anywidget.AnyWidget):
         self._show_versions(desk)
         for topic, sight in desk.watching.sights.items():
             setattr(self, f"_{topic}", sight)
-        self._drafting = {"can_redo": bool(drafts.undone), "notice": drafts.notice}
+        self._drafting = {"can_redo": drafts.can_redo, "notice": drafts.notice}
         self._selected = desk.selected
         self._progress = snapshots.progress_of(surgery)
 
@@ -263,13 +280,18 @@ class EditorWidget(anywidget.AnyWidget):
     def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
         if self._desk is None:
             raise EditError("This editor is closed.")
+        is_new_view = kind == "watch" and not self._desk.watching.knows(fields["view"])
         result = self._desk.perform(kind, fields)
+        if is_new_view and fields["watch"]:
+            with self._sending:
+                self._unsent.update(_OF_ROWS)
         if kind != "sync":
             return result
         with self._sending:
             lost, self._maybe_lost = self._maybe_lost, set()
+            self._unsent.update(lost.intersection(_OF_ROWS))
         self._refresh()
-        if lost:
+        if lost := lost.difference(_OF_ROWS):
             with self._sending:
                 self.send_state(lost)
         return [request for request in fields["awaited"] if request not in self._heard]

@@ -18,7 +18,7 @@ _THUMBNAIL, _LARGE = 32, 96
 _MOST_VIEWS, _MOST_PATHS, _FIRST_SCREEN = 4, 60, 8
 _LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
 _UNHEARD = ""
-_SHARES = {"outcome": 0.012, "inside": 0.008, "pictures": 0.005, "memory": 0.0005}
+_SHARES = {"outcome": 0.012, "inside": 0.008, "activations": 0.005, "pictures": 0.005, "memory": 0.0005}
 """Of the time, while training runs."""
 
 
@@ -58,6 +58,9 @@ class Watching:
         """A page that is reloaded leaves its views behind, so only the latest few count."""
         others = [(key, each) for key, each in self._watches.items() if key not in (view, _UNHEARD)][1 - _MOST_VIEWS :]
         self._watches = dict(others + ([(view, watch)] if watch else []))
+
+    def knows(self, view: str) -> bool:
+        return view in self._watches
 
     def expect_view(self) -> None:
         """A view cannot say what it shows until its cell has ended, and that cell may go on to train."""
@@ -109,24 +112,33 @@ class Watching:
             wanted["outcome"] = (outputs[-1], lambda: dict(self._lens.outcome(outputs[-1])))
         if inside:
             wanted["inside"] = ((inside, row), lambda: {"layers": {path: self._inside(path, row) for path in inside}})
+        if paths := shown.pop("activations", None):
+            wanted["activations"] = ((paths, row), lambda: {"layers": self._activations(paths, row, _THUMBNAIL)})
         if shown:
-            wanted["pictures"] = ((shown, row), lambda: self._pictures(shown, row))
+            wanted["pictures"] = (shown, lambda: self._pictures(shown))
         self._seen = {topic: seen for topic, seen in self._seen.items() if topic in wanted}
         return wanted
 
-    def _pictures(self, shown: dict[str, list[str]], row: int) -> Json:
+    def _pictures(self, shown: dict[str, list[str]]) -> Json:
         lens = self._lens
         ways: dict[str, Callable[[list[str]], Any]] = {
             "weights": lambda paths: lens.thumbnails(paths, _THUMBNAIL),
-            "activations": lambda paths: lens.activations(paths, row, _THUMBNAIL),
             "gradients": lens.health,
         }
         return {mode: ways[mode](paths) for mode, paths in shown.items() if mode in ways}
 
+    def _row(self, wanted: int) -> int:
+        """The data may have been replaced by fewer rows."""
+        return wanted if wanted < self._lens.rows() else 0
+
+    def _activations(self, paths: list[str], row: int, size: int) -> Json:
+        return self._lens.activations(paths, self._row(row), size)
+
     def _inside(self, path: str, row: int) -> Json:
         return {
             "rows": self._lens.rows(),
+            "row": self._row(row),
             "weights": self._lens.weights(path, _LARGE),
-            "activations": self._lens.activations([path], row, _LARGE).get(path),
+            "activations": self._activations([path], row, _LARGE).get(path),
             "health": self._lens.health([path]).get(path),
         }
