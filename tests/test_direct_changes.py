@@ -110,7 +110,7 @@ def test_a_new_vocabulary(way, tmp_path):
     words = layers.TextVectorization(5, output_mode="count", pad_to_max_tokens=True, name="words")
     words.adapt(["a b c"])
     editor = Editor(keras.Sequential([keras.Input((1,), dtype="string"), words, layers.Identity()]))
-    x = np.array([["x x y a"]], object)
+    x = keras.ops.convert_to_tensor([["x x y a"]])
     editor.predict(x)
     getattr(editor.model.get_layer("words"), way)(["x", "y"] if way == "set_vocabulary" else ["x x y"])
     for found in everywhere(editor, x, tmp_path):

@@ -13,6 +13,18 @@ from regraft.graph.nests import substitute
 _MOST_SHAPES = 6
 
 
+class Table(np.ndarray[Any, Any]):
+    """The values of a DataFrame. `columns` is empty if they have no names, and in any array that is made from it."""
+
+    columns: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(values: Any, columns: Sequence[Any]) -> "Table":
+        table: Table = values.view(Table)
+        table.columns = () if type(columns).__name__ == "RangeIndex" else tuple(map(str, columns))
+        return table
+
+
 def as_arrays(nest: Any) -> Any:
     """The same lists and dicts, with an array for each table, tensor or list of numbers."""
     return substitute(nest, lambda part: is_values(part) or not isinstance(part, list | tuple | dict), _as_array)
@@ -41,10 +53,12 @@ def shapes_of(arrays: Sequence[Any]) -> str:
 def _as_array(part: Any) -> Any:
     if part is None:
         return None
+    if is_composite(part):
+        return part
     if hasattr(part, "tocsr"):
         return part.tocsr()
     if _is_pandas(part) and part.ndim == 2:
-        return _from_frame(part)
+        return Table.of(_from_frame(part), part.columns)
     array = _plain(part, f"a {type(part).__name__} in the data")
     if not array.ndim:
         raise EditError(
@@ -52,6 +66,20 @@ def _as_array(part: Any) -> Any:
             "a PyDataset, a DataLoader or a generator."
         )
     return array
+
+
+def is_composite(part: Any) -> bool:
+    return type(part).__name__ in ("RaggedTensor", "SparseTensor")
+
+
+def plain(nest: Any) -> Any:
+    """For Keras, which takes no `Table`, and on TensorFlow takes text only as a tensor."""
+
+    def convert(array: Any) -> Any:
+        is_text = array.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
+        return keras.ops.convert_to_tensor(np.asarray(array), "string") if is_text else np.asarray(array)
+
+    return substitute(nest, lambda part: isinstance(part, np.ndarray), convert)
 
 
 def _is_pandas(part: Any) -> bool:

@@ -19,6 +19,10 @@ class Feed:
         self._rest: Iterator[Batch] = iter(())
 
     def epoch(self, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
+        with self.source.epoch():
+            yield from self._batches(shuffle)
+
+    def _batches(self, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         if self._steps is None:
             yield from self.source.batches(self.batch_size, shuffle)
             return

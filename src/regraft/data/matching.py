@@ -54,7 +54,7 @@ def input_needs(array: Any, spec: TensorSpec) -> str | None:
 
 def labels_need(labels: Any, output: Shape, loss: Any) -> str | None:
     """What the labels need of an output, if this one will not do. Only Keras' own losses are judged."""
-    kind, shape = _kind_of(loss), shape_of(labels)
+    kind, shape = kind_of_loss(loss), shape_of(labels)
     if kind in (_SPARSE, *_LABELS_LIKE_OUTPUT) and is_text(labels):
         return "the labels are text, and they must be numbers. np.unique(y, return_inverse=True) numbers them."
     if kind == _SPARSE:
@@ -119,10 +119,11 @@ def _span_of(values: Any) -> str:
     return f"from {int(values.min())} to {int(values.max())}"
 
 
-def _kind_of(loss: Any) -> str | None:
+def kind_of_loss(loss: Any) -> str | None:
+    """The name of one of Keras' own, however it is given, in lower case and with no underscores."""
     if not isinstance(loss, str):
         named: Any = type(loss) if isinstance(loss, keras.Loss) else loss
         if not str(getattr(named, "__module__", "")).startswith("keras."):
             return None
-        loss = named.__name__
+        loss = getattr(named, "__name__", "")
     return str(loss).replace("_", "").lower()

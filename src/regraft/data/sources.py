@@ -1,17 +1,16 @@
 """The forms that data comes in, behind one interface."""
 
-import dis
-import inspect
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 
-from regraft.data.arrays import as_arrays, is_values, shapes_of, with_arrays
+from regraft.data.arrays import Table, as_arrays, is_composite, is_values, shapes_of, with_arrays
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
 from regraft.keras_bridge import streams
@@ -30,10 +29,14 @@ class Batch(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """The keys for the arrays in a list or dict of inputs, and in one of labels or sample weights."""
+    """The keys for the arrays in a list or dict of inputs, and in one of labels or sample weights.
+
+    `in_order` puts the columns of a batch's tables in order.
+    """
 
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
+    in_order: Callable[[Batch], Batch] | None = None
 
     def on(self, batch: Batch) -> Batch:
         def keyed(part: Any, keys: Sequence[str] | None) -> Any:
@@ -43,7 +46,8 @@ class Keys(NamedTuple):
             fits = keys is not None and isinstance(part, list | tuple) and len(part) == len(keys)
             return dict(zip(keys or (), part, strict=True)) if fits else part
 
-        return Batch(*map(keyed, batch, (self.inputs, self.outputs, self.outputs)))
+        batch = Batch(*map(keyed, batch, (self.inputs, self.outputs, self.outputs)))
+        return self.in_order(batch) if self.in_order else batch
 
 
 class Source(Protocol):
@@ -65,6 +69,9 @@ class Source(Protocol):
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         """One pass over the data."""
+
+    def epoch(self) -> AbstractContextManager[None]:
+        """Tells a data set that cares of an epoch's beginning and end, which need not be those of a pass."""
 
     def use_keys(self, keys: Keys) -> None:
         """From now on, its lists and dicts come as dicts with these keys."""
@@ -112,6 +119,9 @@ class Arrays:
             rows = slice(start, start + batch_size)
             yield self._take(rows if order is None else order[rows], dense=True)
 
+    def epoch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def use_keys(self, keys: Keys) -> None:
         self.sample = keys.on(self.sample)
 
@@ -130,7 +140,15 @@ class Arrays:
         floatx = keras.config.floatx()
 
         def take(array: Any) -> Any:
-            part = array[rows]
+            part = (
+                streams.rows_of(array, rows)
+                if is_composite(array)
+                else np.asarray(array)[rows]
+                if isinstance(array, Table)
+                else array[rows]
+            )
+            if is_composite(part):
+                return part
             if not dense:
                 return part
             part = part.toarray() if hasattr(part, "toarray") else part
@@ -155,8 +173,11 @@ class _Batches:
         self._kept: list[Batch] = []
         self._room = _EXCERPT_ROWS, _EXCERPT_BYTES
 
+    def epoch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def use_keys(self, keys: Keys) -> None:
-        self._keys = Keys(self._keys.inputs or keys.inputs, self._keys.outputs or keys.outputs)
+        self._keys = Keys(self._keys.inputs or keys.inputs, self._keys.outputs or keys.outputs, keys.in_order)
         self.sample = self._keys.on(self.sample)
 
     def excerpt(self, rows: int) -> list[Batch]:
@@ -168,7 +189,7 @@ class _Batches:
         """Whether there is room for another."""
         if min(self._room) > 0:
             # Copied, since a generator may fill the same array again.
-            batch = Batch(*substitute(tuple(batch), lambda part: isinstance(part, np.ndarray), np.array))
+            batch = Batch(*substitute(tuple(batch), lambda part: isinstance(part, np.ndarray), _copied))
             size = sum(math.prod(n or 1 for n in part.shape) for part in _arrays_in(batch))
             self._kept.append(batch)
             self._room = self._room[0] - rows_in(batch), self._room[1] - 4 * size
@@ -187,6 +208,9 @@ class _Stream(_Batches):
             self._begun = itertools.chain([first], rest)
         super().__init__(first)
         self.endless = streams.is_endless(stream)
+
+    def epoch(self) -> AbstractContextManager[None]:
+        return streams.epoch_of(self._stream)
 
     def batch_count(self, batch_size: int) -> int | None:
         return None if self.endless else streams.batch_count(self._stream)
@@ -235,13 +259,14 @@ class _OneShot(_Batches):
 
 
 def _never_ends(iterator: Iterator[Any]) -> bool:
-    """False if that cannot be told. Python compiles no return after a `while True` that has no way out."""
-    if inspect.isgenerator(iterator):
-        names = {each.opname for each in dis.get_instructions(iterator.gi_code)}
-        return not any(name.startswith("RETURN_") for name in names - {"RETURN_GENERATOR"})
+    """False if that cannot be told, as of any generator."""
     if isinstance(iterator, itertools.repeat):
         return operator.length_hint(iterator, -1) < 0
     return isinstance(iterator, itertools.cycle)
+
+
+def _copied(array: Any) -> Any:
+    return Table.of(np.array(array), array.columns) if isinstance(array, Table) else np.array(array)
 
 
 def rows_in(batch: Batch) -> int:

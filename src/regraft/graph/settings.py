@@ -15,6 +15,8 @@ def with_updates(node: Node, updates: Mapping[str, Any]) -> Node:
     for key, value in updates.items():
         if node.is_input and key == "shape" and isinstance(value, list) and "batch_shape" in settings:
             key, value = "batch_shape", [settings["batch_shape"][0], *value]
+        if key == "vocabulary" and "vocabulary_size" in settings:  # Keras would hold the new one to it.
+            settings["vocabulary_size"] = None
         for path in paths_of(key, settings) or [(key,)]:
             settings = with_setting(settings, path, value)
     return node.with_settings(settings)

@@ -47,6 +47,7 @@ class LayerFacts:
         spec: The layer's serialized form, with defaults filled in.
         first_call: The arguments that built it, with a `TensorSpec` for each tensor.
         variables: By path within the layer.
+        unquantized: What they would be with nothing quantised, if anything is.
     """
 
     spec: Json
@@ -54,6 +55,7 @@ class LayerFacts:
     first_call: object
     first_outputs: tuple[TensorSpec, ...]
     variables: Mapping[str, VariableSpec]
+    unquantized: Mapping[str, VariableSpec] | None = None
 
     @cached_property
     def first_inputs(self) -> tuple[TensorSpec, ...]:

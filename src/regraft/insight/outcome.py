@@ -17,7 +17,7 @@ from regraft.insight.sample import Sample
 from regraft.insight.task import task_of
 from regraft.keras_bridge.fetching import SMALL
 from regraft.keras_bridge.passes import Passes
-from regraft.training.inference import last_activation
+from regraft.training.heads import last_activation
 
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _EXAMPLE_SIZE = 20, 12, 300, 32
 

@@ -10,7 +10,7 @@ from regraft.data.matching import shape_of, shapes_fit
 from regraft.errors import EditError
 from regraft.graph.shapes import Shape
 from regraft.insight.objective import Term
-from regraft.training.inference import PROBABILITIES
+from regraft.training.heads import PROBABILITIES
 
 
 class Task(NamedTuple):

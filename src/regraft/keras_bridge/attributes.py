@@ -17,15 +17,16 @@ from regraft.keras_bridge.adoption import settings_of
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.copying import OF_TRAINING, Copier, is_users
 from regraft.keras_bridge.live_objects import live_objects
-from regraft.keras_bridge.optimizer_parts import optimizer_attributes
+from regraft.keras_bridge.optimizer_parts import optimizer_attributes, without_rate
 from regraft.keras_bridge.privates import Functional, tracking
 from regraft.keras_bridge.randomness import own_generators
+from regraft.keras_bridge.strides import is_stride_apart
 from regraft.keras_bridge.variables import is_random_state, parts_of
 
 ABSENT = object()
 _CHOSEN = {"activity_regularizer", "autocast", "supports_jit", "_supports_masking", "_dtype_policy"}
 """Of the attributes that all layers have, those that a user may set."""
-_BOOKKEEPING = {"quantize", "convolution_op", "lora_enabled", "_input_shape_arg", "_manual_input_spec", *OF_TRAINING}
+_BOOKKEEPING = {"quantize", "lora_enabled", "_input_shape_arg", "_manual_input_spec", *OF_TRAINING}
 
 
 class ModelAttributes(keras.Layer):
@@ -59,11 +60,10 @@ def all_attributes(thing: Any) -> dict[str, Any]:
 
 
 def attributes_in(layer: Any) -> dict[str, Any]:
-    """All but those that Keras keeps for itself."""
+    """All but those that Keras or regraft keeps for itself."""
     skipped = keras_attributes()
-    return {
-        name: value for name, value in all_attributes(layer).items() if name not in skipped and name[:6] != "_self_"
-    }
+    found = {name: each for name, each in all_attributes(layer).items() if name not in skipped and name[:6] != "_self_"}
+    return {name: each for name, each in found.items() if not is_stride_apart(each)}
 
 
 def attributes_of(part: Any) -> dict[str, Any]:
@@ -174,7 +174,7 @@ def lacking_in(thing: Any) -> str | None:
     objects = live_objects([thing, *vars(thing).values()])
     try:
         with custom_objects(objects), own_generators():
-            config = thing.get_config()
+            config = without_rate(thing).get_config() if isinstance(thing, keras.Optimizer) else thing.get_config()
             remade = type(thing).from_config(config) if hasattr(thing, "from_config") else type(thing)(**config)
     except Exception as error:
         # Keras' own fail on a lambda. That goes by its name, as does an object that holds nothing.

@@ -17,9 +17,10 @@ from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.originals import copier_for
 from regraft.keras_bridge.parts import set_own_flag
 from regraft.keras_bridge.privates import Functional
+from regraft.keras_bridge.quantization import KERNELS, quantized, quantized_parts
 from regraft.keras_bridge.randomness import own_generators_for
 from regraft.keras_bridge.remaking import remake
-from regraft.keras_bridge.variables import is_random_state, parts_of, variables_of
+from regraft.keras_bridge.variables import is_random_state, parts_of, variables_of, write
 
 _STORES = ("trainable_variables", "non_trainable_variables", "layers", "metrics", "seed_generators")
 
@@ -42,6 +43,10 @@ def draw_variables(checked: CheckedGraph, node: Node, paths: Collection[str]) ->
         except Exception as error:
             shape = tuple(variable.shape)
             raise EditError(f'{node.label} cannot make its "{path}" of shape {shape}. {cause_of(error)}') from error
+    for prefix, part in quantized_parts(remade.layer).items():  # Their own initializers give zeros.
+        if any(prefix + name in paths for name in KERNELS):
+            values = {prefix + name: value for name, value in quantized(part).items() if prefix + name in paths}
+            write([undrawn[path] for path in values], list(values.values()))
     return {path: undrawn[path] for path in paths}
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import call_symbolically, set_flags
 from regraft.keras_bridge.originals import blank_copy, original_of
 from regraft.keras_bridge.parts import layers_within, sublayers
+from regraft.keras_bridge.quantization import unquantized_specs
 from regraft.keras_bridge.randomness import own_generators, own_generators_for
 from regraft.keras_bridge.remaking import CannotTake, has_other_settings, remake
 from regraft.keras_bridge.safety import Claims, admit, admit_node
@@ -279,7 +280,11 @@ class Checker:
             node, outputs = self._remade(node, call)
         original = node.original
         assert original is not None
-        return node, LayerFacts(node.spec, original.build_config, call, outputs, describe_variables(original.layer))
+        variables = describe_variables(original.layer)
+        is_quantized = any(part.quantization_mode for part in layers_within(original.layer))
+        with own_generators() if is_quantized else nullcontext():
+            unquantized = unquantized_specs(original.layer, variables) if is_quantized else None
+        return node, LayerFacts(node.spec, original.build_config, call, outputs, variables, unquantized)
 
     def _renamed_or_frozen(self, node: Node, old: Original) -> Original:
         if (old.layer.name, old.spec, old.flags) == (node.name, node.spec, node.flags):

@@ -27,7 +27,10 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
         return None
     held: Any = compilation(model)
     arguments = held.config if held else keras.saving.deserialize_keras_object(model.get_compile_config())
-    return {**arguments, "optimizer": model.optimizer}
+    is_unscaled = (
+        model.dtype_policy.name == "mixed_float16" and model.optimizer and core(model.optimizer) is model.optimizer
+    )
+    return {**arguments, "optimizer": model.optimizer} | ({"auto_scale_loss": False} if is_unscaled else {})
 
 
 def detached(arguments: Mapping[str, Any], references: Mapping[int, Reference]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from regraft.graph.structure import Node
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.parts import layers_within, set_own_flag
 from regraft.keras_bridge.safety import admit, admit_node
+from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.symbols import spec_of, trace_shapes
 from regraft.keras_bridge.variables import parts_of, trainable_flags
 
@@ -97,6 +98,8 @@ def call_symbolically(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ..
 
 def trace_call(layer: Any, call: Any) -> None:
     args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
+    if is_stock(type(layer)) and "training" in inspect.signature(layer.call).parameters:
+        kwargs["training"] = False  # An augmentation may take minutes to trace otherwise.
     with suppress(Exception):  # What cannot be traced here is built by its first batch.
         trace_shapes(layer.call, *args, **kwargs)
 

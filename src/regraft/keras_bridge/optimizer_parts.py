@@ -9,6 +9,7 @@ from regraft.keras_bridge.fetching import tensor_of
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 
+_NO_SETTINGS = ("built", "name", "save_own_variables", "load_own_variables")
 # A slot's key is the private name of its list in Keras 3.16, and stays that in every workspace.
 STEPS, AVERAGE = "_iterations", "_model_variables_moving_average"
 
@@ -130,9 +131,7 @@ def plain_settings(optimizer: Any) -> dict[str, Any]:
 
 def optimizer_attributes(optimizer: Any) -> dict[str, Any]:
     """Its public attributes that are not its state, such as lists of names, which `plain_settings` leaves out."""
-    public = {
-        name: value for name, value in vars(optimizer).items() if name not in ("built", "name") and name[0] != "_"
-    }
+    public = {name: value for name, value in vars(optimizer).items() if name not in _NO_SETTINGS and name[0] != "_"}
     return {
         name: value
         for name, value in public.items()

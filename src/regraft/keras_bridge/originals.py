@@ -14,7 +14,7 @@ from regraft.keras_bridge.adoption import placeholder_for, set_settings, setting
 from regraft.keras_bridge.copying import Copier
 from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.stock import is_stock, public_name
-from regraft.keras_bridge.strides import stride_first
+from regraft.keras_bridge.strides import stride_apart
 from regraft.keras_bridge.variables import mark_trainable_kind, trainable_flags, variables_of
 
 _SPECIAL = ("", "[UNK]", -1, 0)
@@ -60,7 +60,7 @@ def unallocated(layer: Any, outside: Mapping[int, Reference]) -> tuple[Any, froz
         set_settings(new, copier(settings_of(old)))
     mark_trainable_kind(copy)
     for part in layers_within(copy):
-        stride_first(part)
+        stride_apart(part)
     return copy, frozenset(copier.uses)
 
 

@@ -1,7 +1,5 @@
 """Passes through a graph that are repeated many times a second, on layer objects that are in no model."""
 
-import functools
-import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +15,7 @@ from regraft.keras_bridge.fetching import fetch
 from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.privates import seed_generator
 from regraft.keras_bridge.randomness import own_generators, torch_generators_kept
-from regraft.keras_bridge.running import Key, quiet_about_masks
+from regraft.keras_bridge.running import Key, quiet_about_masks, takes_training
 from regraft.keras_bridge.tracing import Function, Warming, stateless
 
 _MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
@@ -65,7 +63,7 @@ class Passes:
         for step in steps:
             layer = self._layers[step.node.identity]
             args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
-            if _takes_training(layer.__class__):
+            if takes_training(layer.__class__):
                 kwargs["training"] = training and step.key not in self._pinned
             outputs = list(zip(step.outputs, keras.tree.flatten(layer(*args, **kwargs)), strict=True))
             tensors.update((wire, tensor) for wire, tensor in outputs if wire in last_user)
@@ -102,11 +100,6 @@ class Passes:
                 scopes.enter_context(own_generators())
                 seed_generator.global_seed_generator()  # Keras makes it on first use, but not in a stateless scope.
             yield
-
-
-@functools.lru_cache(maxsize=256)
-def _takes_training(kind: Any) -> bool:
-    return issubclass(kind, keras.Layer) and "training" in inspect.signature(kind.call).parameters
 
 
 def _is_users(step: Step) -> bool:

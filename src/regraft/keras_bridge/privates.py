@@ -12,7 +12,7 @@ from keras.src.saving.saving_lib import _walk_saveable as walk_saveable
 from keras.src.trainers.compile_utils import get_loss
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
-from keras.src.utils import tracking
+from keras.src.utils import file_utils, tracking
 
 __all__ = [
     "EAGER_CONTEXT",
@@ -21,6 +21,7 @@ __all__ = [
     "KerasNode",
     "SymbolicArguments",
     "class_weight_to_sample_weights",
+    "file_utils",
     "functional_like_constructor",
     "get_data_adapter",
     "get_loss",

@@ -1,5 +1,7 @@
 """Running some of a graph's layers on a batch, one by one and in inference mode. No variable is written."""
 
+import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,11 +13,13 @@ import numpy as np
 
 from regraft.graph.flat import Flat, Step, Wire
 from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Original
 from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.originals import blank_copy
 from regraft.keras_bridge.parts import layers_within
-from regraft.keras_bridge.randomness import own_generators_for
+from regraft.keras_bridge.randomness import own_generators, own_generators_for
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.symbols import mask_of, with_mask
 from regraft.keras_bridge.variables import variables_of
@@ -88,7 +92,7 @@ class Runner:
         own = {name: self._variables[identity, name] for name in self._flat.checked.variables_of(step.node)}
         layer = self._layers.of(self._flat.checked, step, self._variables)
         args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
-        kwargs |= {"training": False} if "training" in kwargs else {}
+        kwargs |= {"training": False} if "training" in kwargs or takes_training(layer.__class__) else {}
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
         scope = keras.StatelessScope(values, initialize_variables=False)
         with own_generators_for([step.node]), scope, _no_gradients(), quiet_about_masks():
@@ -124,3 +128,24 @@ def _no_gradients() -> AbstractContextManager[Any]:
         return nullcontext()
     scope: AbstractContextManager[Any] = sys.modules["torch"].no_grad()
     return scope
+
+
+def run_with_random_weights(original: Original, args: Any, kwargs: Any, generator: np.random.Generator) -> list[Any]:
+    """A layer's outputs, to see what kind of values it gives whatever it has learned."""
+    layer = blank_copy(original)
+    weights = [each for each in variables_of(layer).values() if "float" in each.dtype]
+    drawn = [generator.standard_normal(each.shape, np.float32) for each in weights]
+    values = [(each, abs(new) if "variance" in each.name else new) for each, new in zip(weights, drawn, strict=True)]
+    with (
+        own_generators(),
+        keras.StatelessScope(values, initialize_variables=False),
+        _no_gradients(),
+        quiet_about_masks(),
+    ):
+        return list(keras.tree.flatten(layer(*args, **kwargs)))
+
+
+@functools.lru_cache(maxsize=256)
+def takes_training(kind: Any) -> bool:
+    """Left to its default, an augmentation takes it to be training."""
+    return issubclass(kind, keras.Layer) and "training" in inspect.signature(kind.call).parameters

@@ -4,6 +4,8 @@
 call. Between two steps every variable holds its value, on every backend.
 """
 
+import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -52,7 +54,7 @@ class Stepper:
             return self._on_replicas("train", batch)
         model = self._ready(batch)
         function = self._function("train")
-        if self._dial is None and self._compiles and _is_stock(model, "train_step"):
+        if self._dial is None and self._compiles and is_keras_own(model, "train_step"):
             self._dial = Dial(model.optimizer)
         with self._dial.turned() if self._dial else nullcontext():
             if self._backend == "jax":
@@ -76,6 +78,18 @@ class Stepper:
         if self._backend == "torch":
             model.eval()
         return _plain(function(batch, rows_vary) if isinstance(function, GraphStep) else function([batch]))
+
+    def totals(self, logs: Logs) -> Logs:
+        """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""
+        if not logs or (is_keras_own(self.model, "train_step") and is_keras_own(self.model, "test_step")):
+            return logs
+        return _plain(self.model._get_metrics_result_or_logs(logs))
+
+    def is_running_mean(self, loss: float) -> bool:
+        """Whether a training step's loss is over the epoch so far, as it is from Keras' own."""
+        if is_keras_own(self.model, "train_step"):
+            return True
+        return math.isclose(_plain(self.model.get_metrics_result()).get("loss", math.nan), loss, rel_tol=1e-5)
 
     def rate_was_replaced(self) -> None:
         """The model's own `fit` must trace again. With a dial, the steps here need not."""
@@ -112,7 +126,7 @@ class Stepper:
         return self._backend == "tensorflow" or bool(self.model.jit_compile)
 
     def _has_graph(self, kind: Kind) -> bool:
-        return self._backend == "tensorflow" and self._compiles and _is_stock(self.model, f"make_{kind}_function")
+        return self._backend == "tensorflow" and self._compiles and is_keras_own(self.model, f"make_{kind}_function")
 
     def _function(self, kind: Kind) -> Callable[..., Any]:
         model = self.model
@@ -120,6 +134,8 @@ class Stepper:
         of_keras = getattr(model, f"{kind}_function")
         if self._functions.get(kind, (None,))[0] is not of_keras:
             ours = GraphStep(getattr(model, f"{kind}_step"), model.jit_compile) if self._has_graph(kind) else of_keras
+            if self._backend == "jax":
+                ours = _on_one_batch(of_keras, self._compiles)
             self._functions[kind] = of_keras, ours
         function: Callable[..., Any] = self._functions[kind][1]
         return function
@@ -135,14 +151,24 @@ class Stepper:
             return _plain(replicas.step(self.model, kind, batch))
 
     def _jax(self, function: Any, groups: list[list[Any]], batch: Any) -> Logs:
-        logs, state = function(tuple([variable.value for variable in group] for group in groups), iter([batch]))
+        logs, state = function(tuple([variable.value for variable in group] for group in groups), batch)
+        logs, state = _plain(logs), sys.modules["jax"].block_until_ready(state)  # A failure may show only now.
         for group, values in zip(groups, state, strict=True):
             for variable, value in zip(group, values, strict=True):
                 put(variable, value)
-        return _plain(logs)
+        return logs
 
 
-def _is_stock(model: Any, method: str) -> bool:
+def _on_one_batch(function: Any, compiles: bool) -> Any:
+    """Keras donates the variables' buffers to its step, and a step that fails has used them up. In here it cannot."""
+
+    def step(state: Any, batch: Any) -> Any:
+        return function(state, iter([batch]))
+
+    return sys.modules["jax"].jit(step) if compiles else step
+
+
+def is_keras_own(model: Any, method: str) -> bool:
     return method not in vars(model) and getattr(type(model), method) is getattr(keras.Model, method)
 
 

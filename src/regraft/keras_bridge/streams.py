@@ -1,6 +1,8 @@
 """Batches from the data sets that Keras knows: `tf.data`, `PyDataset`, a PyTorch `DataLoader` and the like."""
 
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -88,11 +90,39 @@ def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
         return
     shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)
     adapter = get_data_adapter(stream, shuffle=shuffle)
-    adapter.on_epoch_begin()
+    _without_hooks(adapter, adapter.on_epoch_begin)
     try:
         yield from adapter.get_numpy_iterator()
     finally:
-        adapter.on_epoch_end()
+        _without_hooks(adapter, adapter.on_epoch_end)
+
+
+def _without_hooks(adapter: Any, call: Callable[[], None]) -> None:
+    """Starts or stops the workers of a PyDataset, which hears of epochs from `epoch_of`."""
+    dataset, adapter.py_dataset = getattr(adapter, "py_dataset", None), keras.utils.PyDataset()
+    try:
+        call()
+    finally:
+        adapter.py_dataset = dataset
+
+
+@contextmanager
+def epoch_of(stream: Any) -> Iterator[None]:
+    hooks = stream if isinstance(stream, keras.utils.PyDataset) else keras.utils.PyDataset()
+    hooks.on_epoch_begin()
+    try:
+        yield
+    finally:
+        hooks.on_epoch_end()
+
+
+def rows_of(tensor: Any, rows: Any) -> Any:
+    """Of one of TensorFlow's ragged or sparse tensors, by a slice or an array of numbers."""
+    tf, numbers = sys.modules["tensorflow"], np.arange(tensor.shape[0])[rows]
+    if isinstance(tensor, tf.RaggedTensor):
+        return tf.gather(tensor, numbers)
+    size = [1, *tensor.shape[1:]]
+    return tf.sparse.concat(0, [tf.sparse.slice(tensor, [row] + [0] * (len(size) - 1), size) for row in numbers])
 
 
 def weights_by_class(labels: Any, class_weight: Any) -> Any:

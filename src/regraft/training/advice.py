@@ -6,7 +6,7 @@ import keras
 
 from regraft.data.matching import highest_of, values_of
 from regraft.data.sources import Batch
-from regraft.training.inference import PROBABILITIES, last_activation
+from regraft.training.heads import PROBABILITIES, last_activation, takes_logits
 from regraft.training.recipe import Recipe
 
 
@@ -23,11 +23,11 @@ def mismatches(recipe: Recipe, sample: Batch | None) -> list[Mismatch]:
     losses = recipe.outputs.spread(recipe.loss(sample))
     graph, found = recipe.checked.graph, []
     for output, (ref, loss) in enumerate(zip(graph.output_refs, losses, strict=True)):
-        takes_logits, activation = _takes_logits(loss), last_activation(graph, ref)
-        if takes_logits is False and activation == "linear":
+        of_logits, activation = takes_logits(loss), last_activation(graph, ref)
+        if of_logits is False and activation == "linear":
             text = f'"{ref.layer}" gives logits, but its loss takes probabilities. Compile with from_logits=True.'
             found.append(Mismatch(output, loss, text))
-        elif takes_logits and activation in PROBABILITIES:
+        elif of_logits and activation in PROBABILITIES:
             text = f'"{ref.layer}" gives probabilities, but its loss takes logits. Compile with from_logits=False.'
             found.append(Mismatch(output, loss, text))
     return found
@@ -47,10 +47,3 @@ def missing_classes(recipe: Recipe, rows: Batch) -> int | None:
     if loss.startswith("binary"):
         return None if activation in ("linear", "sigmoid") or shape[-1] != 1 else 2
     return None if shape[-1] == classes and activation in ("linear", "softmax") else int(classes)
-
-
-def _takes_logits(loss: Any) -> bool | None:
-    if isinstance(loss, keras.Loss) and type(loss).__module__.startswith("keras."):
-        setting: bool | None = loss.get_config().get("from_logits")
-        return setting
-    return False if isinstance(loss, str) and loss.endswith("crossentropy") else None

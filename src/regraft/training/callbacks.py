@@ -1,40 +1,49 @@
 """Keras callbacks across edits. They see one run, from `on_train_begin` to `on_train_end`, per architecture."""
 
+import csv
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
+from regraft.keras_bridge.privates import file_utils
+from regraft.training.backups import BackedUp, Backups
 
-class BestScores:
-    """For each ModelCheckpoint, the architecture that set its best score."""
+
+class CallbackNotes:
+    """What an editor knows of callbacks from its earlier runs.
+
+    Attributes:
+        loggers: The CSVLoggers that have written, with their columns.
+    """
 
     def __init__(self) -> None:
-        self._seen: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()
+        self.backups: dict[str, BackedUp] = {}
+        self.loggers: weakref.WeakKeyDictionary[Any, list[str] | None] = weakref.WeakKeyDictionary()
+        self._best: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()
 
-    def note(self, callback: Any, architecture: int) -> None:
+    def note_best(self, callback: Any, architecture: int) -> None:
         best = callback.best
-        if best is not None and math.isfinite(best) and self._seen.get(callback, (None,))[0] != best:
-            self._seen[callback] = (best, architecture)
+        if best is not None and math.isfinite(best) and self._best.get(callback, (None,))[0] != best:
+            self._best[callback] = (best, architecture)
 
-    def predates(self, callback: Any, architecture: int) -> bool:
+    def best_predates(self, callback: Any, architecture: int) -> bool:
         if callback.params is not None:
-            self.note(callback, 0)  # It has run before, and if not here, then on the model that the editor opened.
-        best, seen_at = self._seen.get(callback, (None, architecture))
+            self.note_best(callback, 0)  # It has run before, and if not here, then on the model that the editor opened.
+        best, seen_at = self._best.get(callback, (None, architecture))
         return bool(seen_at != architecture and callback.best == best)
 
 
 class CallbackRuns:
     """`current` is the `CallbackList` to call."""
 
-    def __init__(self, callbacks: Sequence[Any], verbose: Any, scores: BestScores, warn: Callable[[str], None]) -> None:
+    def __init__(self, callbacks: Sequence[Any], verbose: Any, notes: CallbackNotes, backups: Backups) -> None:
         self.current: Any = None
         self._callbacks = list(callbacks)
         self._verbose = verbose
-        self._scores = scores
-        self._warn = warn
+        self._notes, self._backups = notes, backups
         self._architecture = 0
         self._last = _Last()
 
@@ -44,18 +53,18 @@ class CallbackRuns:
         if self.current is not None and architecture == self._architecture:
             self.current.set_model(model)
             return
-        # A CSVLogger would start its file again.
-        rewriting = [logger for logger in self._of(keras.callbacks.CSVLogger) if self.current and not logger.append]
+        is_restart = self.current is not None
         self.end(None, architecture)
-        for stopping in self._of(keras.callbacks.EarlyStopping):
-            if stopping.monitor_op is not None:  # Older Keras keeps the best score from one run to the next.
-                stopping.best = math.inf if stopping.monitor_op(0, 1) else -math.inf
-        for checkpoint in self._checkpoints():
-            if self._scores.predates(checkpoint, architecture):
-                self._warn(
-                    f"ModelCheckpoint's best {checkpoint.monitor}, {checkpoint.best:.4g}, predates the edit. Its file "
-                    "keeps the earlier architecture until the edited model beats that. Use a new ModelCheckpoint."
-                )
+        self._backups.before_begin(is_restart)
+        # Older Keras keeps an EarlyStopping's best score from one run to the next.
+        outdated = [each for each in self._with_best() if self._notes.best_predates(each, architecture)]
+        for callback in (*self._of(keras.callbacks.EarlyStopping), *outdated):
+            if callback.monitor_op is not None:
+                callback.best = math.inf if callback.monitor_op(0.0, 1.0) else -math.inf
+        # A CSVLogger would start its file again.
+        rewriting = [
+            each for each in self._of(keras.callbacks.CSVLogger) if each in self._notes.loggers and not each.append
+        ]
         self._architecture = architecture
         self.current = keras.callbacks.CallbackList(
             [*self._callbacks, self._last],
@@ -72,6 +81,9 @@ class CallbackRuns:
         self.current.on_train_begin()
         for logger in rewriting:
             logger.append = False
+        for logger in self._of(keras.callbacks.CSVLogger):
+            logger.keys = self._notes.loggers.setdefault(logger, None)
+        self._backups.after_begin(model)
         model.stop_training |= stop
         for callback in self.current.callbacks:
             # The others have had this epoch's call, and one that edits in it must not edit again.
@@ -97,12 +109,29 @@ class CallbackRuns:
         current, self.current = self.current, None
         current.on_train_end(logs)
 
-    def note_scores(self) -> None:
-        for checkpoint in self._checkpoints():
-            self._scores.note(checkpoint, self._architecture)
+    def make_room_for(self, logs: Mapping[str, Any]) -> None:
+        """A CSVLogger writes only the columns that it began with, and an edit may bring others."""
+        for logger in self._of(keras.callbacks.CSVLogger):
+            if logger.keys and (new := sorted(logs.keys() - set(logger.keys))):
+                logger.csv_file.close()
+                with file_utils.File(logger.filename, "r") as file:
+                    header, *rows = [row for row in csv.reader(file, delimiter=logger.sep) if row] or [
+                        ["epoch", *logger.keys]
+                    ]
+                logger.csv_file = file_utils.File(logger.filename, "w")
+                csv.writer(logger.csv_file, delimiter=logger.sep).writerows(
+                    [header + new, *(row + ["NA"] * len(new) for row in rows)]
+                )
+                logger.keys, logger.writer, logger.append_header = [*logger.keys, *new], None, False
 
-    def _checkpoints(self) -> list[Any]:
-        return [each for each in self._of(keras.callbacks.ModelCheckpoint) if each.save_best_only]
+    def note_scores(self) -> None:
+        for callback in self._with_best():
+            self._notes.note_best(callback, self._architecture)
+        self._notes.loggers.update({logger: logger.keys for logger in self._of(keras.callbacks.CSVLogger)})
+
+    def _with_best(self) -> list[Any]:
+        checkpoints = [each for each in self._of(keras.callbacks.ModelCheckpoint) if each.save_best_only]
+        return checkpoints + self._of(keras.callbacks.ReduceLROnPlateau)
 
     def _of(self, kind: type) -> list[Any]:
         return [callback for callback in self._callbacks if isinstance(callback, kind)]

@@ -5,12 +5,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.data.matching import is_whole, shape_of, shapes_fit, values_of
+from regraft.data.matching import is_whole, kind_of_loss, shape_of, shapes_fit, values_of
+from regraft.errors import EditError
 from regraft.graph.shapes import Shape
-from regraft.graph.structure import Graph, Ref
+from regraft.training.heads import PROBABILITIES, UNKNOWN, takes_logits
 
-PROBABILITIES = ("softmax", "sigmoid")
-_PASSES_VALUES_ON = ("Dropout", "Reshape", "Flatten", "Identity", "Permute")
+_ASK = "Choose the loss: editor.compile(loss=…)."
 
 
 def infer(labels: Any, output: Shape, activation: str) -> tuple[Any, Any]:
@@ -21,6 +21,10 @@ def infer(labels: Any, output: Shape, activation: str) -> tuple[Any, Any]:
     binary = whole and known is not None and known.min(initial=0) >= 0 and known.max(initial=0) <= 1
     alike = shapes_fit(shape, output) and not (activation == "softmax" and output[-1] == 1)
     logits = activation not in PROBABILITIES
+    if whole and activation == UNKNOWN and (binary or not alike):
+        raise EditError(f"it cannot be told whether the model gives probabilities or logits. {_ASK}")
+    if binary and alike and logits and known is not None and known.size and known.min() == known.max():
+        raise EditError(f"the labels at hand are all {known.min():g}, so they may be classes or amounts. {_ASK}")
     if whole and not alike and (len(shape) == 1 or shape[-1] == 1 or shapes_fit(shape, output[:-1])):
         return keras.losses.SparseCategoricalCrossentropy(from_logits=logits), "accuracy"
     one_hot = binary and values is not None and values.ndim > 1 and shape[-1] != 1 and bool(np.all(values.sum(-1) == 1))
@@ -32,10 +36,20 @@ def infer(labels: Any, output: Shape, activation: str) -> tuple[Any, Any]:
     return keras.losses.MeanSquaredError(), "mae"
 
 
-def last_activation(graph: Graph, ref: Ref) -> str:
-    node = graph.nodes[ref.layer]
-    if node.inner:
-        return last_activation(node.inner, node.inner.output_refs[min(ref.output, len(node.inner.output_refs) - 1)])
-    if node.class_name in _PASSES_VALUES_ON:
-        return last_activation(graph, graph.call_at(ref.source).refs[0])
-    return str(node.own_settings.get("activation", node.class_name.lower()))
+def check_still_fits(labels: Any, loss: Any) -> None:
+    """For a later batch of a data set, of which `infer` saw the first."""
+    values, kind = values_of(labels), str(kind_of_loss(loss))
+    if values is None or "crossentropy" not in kind:
+        return
+    values = np.nan_to_num(values)
+    if kind.startswith("sparse"):
+        fits = is_whole(values)
+    else:
+        fits = values.min(initial=0) >= 0 and values.max(initial=0) <= 1
+        fits &= not takes_logits(loss) or (
+            is_whole(values) and (kind.startswith("binary") or values.sum(-1).max() <= 1)
+        )
+    if not fits:
+        raise EditError(
+            f"the loss was inferred to be {loss.name} from the first batch, and a later one has other labels. {_ASK}"
+        )

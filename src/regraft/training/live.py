@@ -18,7 +18,8 @@ from regraft.keras_bridge.describe import LiveLayers, describe_model, nodes_of, 
 from regraft.keras_bridge.direct_changes import ModelWatch
 from regraft.keras_bridge.optimizer_parts import core, schedule_of, step_count
 from regraft.keras_bridge.optimizers import mirrors_of, successor
-from regraft.keras_bridge.steps import Stepper
+from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.steps import Stepper, is_keras_own
 from regraft.training import rates
 from regraft.training.course import Course
 from regraft.training.journal import Called, Journal, Prologue, Unwritten
@@ -125,6 +126,7 @@ class LiveModel:
     def switch(self, revision: Revision, same_architecture: bool, course: Course | None = None) -> None:
         """After `let_go`. With a `course`, the present one is left as it is, to be taken up again."""
         if course is not None:
+            course.recipe = replace(course.recipe, columns={**self.recipe.columns, **course.recipe.columns})
             self.course = course
             self.read_rate()
             self.journal.step = self.step_count
@@ -280,6 +282,11 @@ class LiveModel:
             return
         state = self._optimizer_state()
         with self.context.active():
+            if self._lacks_loss_scaling(state.optimizer):
+                state.gather(self._owners())
+                state.optimizer = keras.optimizers.LossScaleOptimizer(
+                    successor(state.optimizer), name="loss_scale_optimizer"
+                )
             try:
                 self.recipe.compile(self._model, self.layers, self.sample, optimizer=state.optimizer)
             finally:
@@ -287,9 +294,20 @@ class LiveModel:
             if self.revision.checked.graph.model_class and not self.recipe.is_from_model and self._watch:
                 self._watch.accept(self._model)  # Its own `compile` may have set attributes.
             state.optimizer = self._model.optimizer  # Keras may have wrapped it in loss scaling.
+            rates.count_from_restart(state.optimizer)
             if state.has_history:
                 self._build_optimizer(self._model.trainable_variables)
         self._stepper = Stepper(self._model)
+
+    def _lacks_loss_scaling(self, optimizer: Any) -> bool:
+        """Keras goes by the model's own policy, which is not its layers' in one that was loaded or edited.
+
+        A training step of the user's would have to scale the loss itself.
+        """
+        if core(optimizer) is not optimizer or not self.recipe.given.get("auto_scale_loss", True):
+            return False
+        halves = (each.compute_dtype == "float16" for each in layers_within(self._model)[1:])
+        return any(halves) and is_keras_own(self._model, "train_step")
 
     def catch_up(self) -> None:
         """Takes up what has been done to the model and optimizer directly, and notes it in the journal."""

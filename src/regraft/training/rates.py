@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import keras
+import numpy as np
 
 from regraft.errors import EditError, cause_of, refusing
 from regraft.keras_bridge.exhaustion import exhaustion_in
-from regraft.keras_bridge.optimizer_parts import Schedule, schedule_of, set_rate, step_count
+from regraft.keras_bridge.optimizer_parts import Schedule, core, counter_of, schedule_of, set_rate, step_count
 
 
 @keras.saving.register_keras_serializable(package="regraft")
 class Restarted(keras.optimizers.schedules.LearningRateSchedule):
-    """A schedule whose step 0 is the optimizer's step `start`."""
+    """A schedule whose step 0 is the optimizer's step `start`. To Keras' files it is that schedule itself.
+
+    It is registered for the files that name it.
+    """
 
     def __init__(self, schedule: Any, start: int) -> None:
         self.schedule = keras.saving.deserialize_keras_object(schedule) if isinstance(schedule, dict) else schedule
@@ -24,7 +29,36 @@ class Restarted(keras.optimizers.schedules.LearningRateSchedule):
         return self.schedule(keras.ops.subtract(step, self.start))
 
     def get_config(self) -> dict[str, Any]:
-        return {"schedule": keras.saving.serialize_keras_object(self.schedule), "start": self.start}
+        return dict(self.schedule.get_config())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.schedule.__class__
+
+
+def count_from_restart(optimizer: Any) -> None:
+    """Has the files that Keras writes count steps from the schedule's start, since Keras has none that starts late."""
+    if isinstance(schedule_of(optimizer), Restarted):
+        for part in (optimizer, core(optimizer)):
+            vars(part).update(save_own_variables=partial(_save, part), load_own_variables=partial(_load, part))
+
+
+def _save(optimizer: Any, store: Any) -> None:
+    type(optimizer).save_own_variables(optimizer, values := dict[str, Any]())
+    for key, value in _shifted(optimizer, values, -1).items():
+        store[key] = value
+
+
+def _load(optimizer: Any, store: Any) -> None:
+    type(optimizer).load_own_variables(optimizer, _shifted(optimizer, {key: store[key] for key in store.keys()}, 1))  # noqa: SIM118
+
+
+def _shifted(optimizer: Any, values: dict[str, Any], sign: int) -> dict[str, Any]:
+    schedule, counter = schedule_of(optimizer), counter_of(optimizer)
+    key = next(str(at) for at, each in enumerate(optimizer.variables) if each is counter)
+    if not isinstance(schedule, Restarted) or key not in values:
+        return values
+    return {**values, key: np.asarray(values[key]) + sign * schedule.start}
 
 
 def from_the_start(optimizer: Any) -> Any:
@@ -53,8 +87,10 @@ def change_rate(optimizer: Any, rate: Any) -> bool:
     if isinstance(rate, Schedule):
         with refusing("set the learning rate"):
             _number_from(lambda: rate(keras.ops.convert_to_tensor(0, "int")))
-        start = step_count(optimizer)
-        return set_rate(optimizer, Restarted(rate, start) if start else rate)
+        start, rate = step_count(optimizer), rate.schedule if isinstance(rate, Restarted) else rate
+        is_outdated = set_rate(optimizer, Restarted(rate, start) if start else rate)
+        count_from_restart(optimizer)
+        return is_outdated
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
         raise EditError(
             f"Cannot set the learning rate to {rate!r}: it is a number from 0 up, or a LearningRateSchedule."

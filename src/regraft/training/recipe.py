@@ -12,10 +12,13 @@ from typing import Any
 
 import keras
 
-from regraft.data.matching import input_needs, labels_need
+from regraft.data.gaps import deals_with_gaps, gap_in_batch
+from regraft.data.matching import input_needs, kind_of_loss, labels_need
 from regraft.data.ports import Ports
 from regraft.data.sources import Batch, Keys, Source
+from regraft.data.tables import in_order, tables_in
 from regraft.errors import EditError, cause_of, quoted, suggest
+from regraft.graph.flat import flatten
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Reference
 from regraft.keras_bridge.build import part_in
@@ -23,7 +26,8 @@ from regraft.keras_bridge.compilation import attached
 from regraft.keras_bridge.copying import references_in
 from regraft.keras_bridge.describe import LiveLayers
 from regraft.keras_bridge.optimizer_parts import Schedule
-from regraft.training.inference import infer, last_activation
+from regraft.training.heads import PROBABILITIES, UNKNOWN, last_activation, loss_for, metric_for, takes_logits
+from regraft.training.inference import check_still_fits, infer
 
 _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
@@ -65,6 +69,7 @@ class Recipe:
 
     Attributes:
         given_for: The outputs as they were when the losses and metrics were given.
+        columns: The order of a table's columns, by the number of the input or output that it is for.
         is_from_model: Whether they were read off a compiled model, and so have been through its class's `compile`.
     """
 
@@ -74,6 +79,7 @@ class Recipe:
     given: Mapping[str, Any] = field(default_factory=dict)
     given_for: Ports | None = None
     is_from_model: bool = False
+    columns: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
 
     @staticmethod
     def of(checked: CheckedGraph) -> Recipe:
@@ -83,7 +89,33 @@ class Recipe:
     def after_edit(self, checked: CheckedGraph) -> Recipe:
         graph = checked.graph
         inputs, outputs = Ports.of(graph, graph.inputs, self.inputs), Ports.of(graph, graph.outputs, self.outputs)
-        return replace(self, checked=checked, inputs=inputs, outputs=outputs)
+        return replace(self, checked=checked, inputs=inputs, outputs=outputs)._following_heads(self)
+
+    def _following_heads(self, before: Recipe) -> Recipe:
+        """Where an output has gone from probabilities to logits or back, its loss and metrics do too."""
+        if self.given.get("loss") is None or self.checked is before.checked:
+            return self
+        then, graph, old = self.given_for or self.outputs, self.checked.graph, before.checked.graph
+        given = dict(self.given)
+        places = zip(
+            graph.output_refs, self.outputs.places_in(then), self.outputs.places_in(before.outputs), strict=True
+        )
+        for ref, place, earlier in places:
+            losses = then.spread(given["loss"], "loss")
+            if place is None or (of_logits := takes_logits(losses[place])) is None:
+                continue
+            gives = last_activation(graph, ref)
+            logits = gives not in PROBABILITIES
+            was = None if earlier is None else last_activation(old, old.output_refs[earlier]) not in PROBABILITIES
+            if gives == UNKNOWN or logits in (of_logits, was):
+                continue
+            loss = losses[place] = loss_for(logits, losses[place])
+            given["loss"] = then.packed(losses)
+            for key in (key for key in ("metrics", "weighted_metrics") if given.get(key)):
+                metrics: list[Any] = [keras.tree.flatten(each) if each else [] for each in then.spread(given[key], key)]
+                metrics[place] = [metric_for(logits, each, loss) for each in metrics[place]]
+                given[key] = then.packed(metrics)
+        return self if given["loss"] is self.given["loss"] else replace(self, given=given)
 
     def compiled_with(self, given: Mapping[str, Any]) -> Recipe:
         """Without a new loss, the old loss and its metrics stay."""
@@ -101,7 +133,23 @@ class Recipe:
     def adopt(self, source: Source | None) -> None:
         """Ties a source's lists and dicts to the inputs and outputs that the model has now, whatever later edits do."""
         if source is not None:
-            source.use_keys(Keys(self.inputs.keys_for(source.sample.x), self.outputs.keys_for(source.sample.y)))
+            keys = self.inputs.keys_for(source.sample.x), self.outputs.keys_for(source.sample.y)
+            source.use_keys(Keys(*keys, partial(in_order, self.inputs, self.outputs, self.columns)))
+
+    def knowing_columns_of(self, source: Source | None) -> Recipe:
+        """The first table for an input or output sets the order, and so does one after an edit of that width."""
+        graph, columns = self.checked.graph, dict(self.columns)
+        sides = (self.inputs, graph.input_refs), (self.outputs, graph.output_refs)
+        for (ports, refs), part in zip(sides, source.sample[:2], strict=True) if source else ():
+            for place, table in tables_in(ports, part):
+                number, names = ports.each[place].number, table.columns
+                known, width = columns.get(number, ()), self.checked.spec_of(refs[place]).shape[-1]
+                if not known or len(known) != len(names) == width:
+                    columns[number] = (
+                        *(each for each in known if each in names),
+                        *(each for each in names if each not in known),
+                    )
+        return replace(self, columns=columns)
 
     def check_outputs_are_named(self, given: Mapping[str, Any]) -> None:
         """Refuses losses, weights or metrics for outputs that the model does not have."""
@@ -218,6 +266,27 @@ class Recipe:
         for ref, array in zip(self.checked.graph.input_refs, arrays, strict=True):
             if need := input_needs(array, self.checked.spec_of(ref)):
                 raise EditError(f'the input "{ref.layer}" {need}')
+
+    def check_inferred_loss(self, batch: Batch, sample: Batch | None) -> None:
+        """Refuses a batch that shows a loss which was inferred from `sample` to be the wrong one."""
+        if batch.y is not None and self.infers_loss(sample):
+            labels, losses = (
+                keras.tree.flatten(self.outputs.arranged(batch.y, "labels for")),
+                self.outputs.spread(self.loss(sample)),
+            )
+            for place in self._added() if self.given.get("loss") is not None else range(len(losses)):
+                check_still_fits(labels[place], losses[place])
+
+    def check_finite(self, batch: Batch, sample: Batch | None, what: str, first_row: int = 0) -> None:
+        """Refuses NaN and infinity, unless the model or a loss of the user's may be meant to deal with them."""
+        x = keras.tree.flatten(self.inputs.arranged(batch.x, "inputs"))
+        if gap_in_batch(Batch(x), first_row):
+            flat = flatten(self.checked)
+            x = [None if deals_with_gaps(flat, wire) else each for wire, each in zip(flat.inputs, x, strict=True)]
+        losses = keras.tree.flatten(self.loss(sample))
+        y = batch.y if all(map(kind_of_loss, losses)) and not self.has_own_loss else None
+        if gap := gap_in_batch(Batch(x, y, batch.sample_weight), first_row):
+            raise EditError(f"{what} has {gap}. Drop or fill such values.")
 
     def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:
         losses = self.outputs.spread(self._resolved(inferred_from)["loss"])

@@ -11,10 +11,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 from regraft.data.gaps import gap_in
-from regraft.data.sources import Arrays, Batch, Source
+from regraft.data.sources import Arrays, Batch
 from regraft.keras_bridge.optimizer_parts import core
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.streams import weights_by_class
+from regraft.training.backups import Backups
 from regraft.training.callbacks import CallbackRuns
 from regraft.training.curve import OwnLoss
 from regraft.training.gate import Gate
@@ -25,7 +26,7 @@ from regraft.training.pace import Pace
 from regraft.training.rates import has_run_down
 from regraft.training.setup import Setup
 from regraft.training.stint import Stint
-from regraft.training.supply import Supply
+from regraft.training.supply import VALIDATION_DATA, Supply, finite_batches
 
 
 class Host(Protocol):
@@ -40,7 +41,6 @@ class _Stopped(Exception):
 
 class Run:
     def __init__(self, setup: Setup, host: Host, epochs: int, options: FitOptions, gate: Gate) -> None:
-        self.epochs = range(setup.history.epochs, setup.history.epochs + epochs)
         self.stopping = False
         self.interrupted = False
         self.ended = threading.Event()
@@ -48,7 +48,8 @@ class Run:
         self._host = host
         self._live, self._turns, self._history, self._journal = setup.live, setup.turns, setup.history, setup.journal
         self._options = options
-        self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, setup.scores, host.warn)
+        self._backups = Backups(options.own_callbacks, setup.live, setup.callback_notes.backups)
+        self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, setup.callback_notes, self._backups)
         self._supply = Supply(setup, options)
         self._before_step = setup.before_step
         self._stint: Stint | None = None
@@ -61,6 +62,7 @@ class Run:
         self._was_stopped = False
         # Now, so that an edit meets the same state whether or not it comes before the loop's first turn.
         setup.live.optimizer()
+        self.epochs = self._backups.epochs_to_run(epochs)
         self.record = Fit(self.epochs, {}, Moment(self.epochs.start, 0))
 
     def loop(self) -> None:
@@ -75,6 +77,8 @@ class Run:
     def _loop(self) -> None:
         logs = None
         try:
+            if not self.epochs:  # A backup has them all, and is still to be restored.
+                self._follow_edits()
             for epoch in self.epochs:
                 if (logs := self._epoch(epoch)) is None or self._callbacks.stop_requested:
                     break
@@ -88,6 +92,7 @@ class Run:
                     stint.stepper.finish()
             self._end_record(None)
         self._callbacks.end(logs, architecture)
+        self._backups.finish()
 
     def _end_record(self, error: type[BaseException] | None) -> None:
         step = self._journal.step
@@ -138,6 +143,7 @@ class Run:
         logs = self._end_epoch(Moment(epoch, index + 1, ended=True), logs)
         self._within_epoch = None
         self._warn_of_zero_rate(steps_ago=1)
+        self._callbacks.make_room_for(logs)
         self._callbacks.current.on_epoch_end(epoch, logs)
         self._history.amend(self._callbacks.latest_logs())
         self._callbacks.note_scores()
@@ -153,6 +159,8 @@ class Run:
         with self._turns.take():
             assert self._stint is not None
             self._check_weights(self._stint)
+            with self._live.context.active():
+                logs = self._stint.stepper.totals(logs)
         while True:
             version: int | None = None
             scores: Logs = {}
@@ -168,6 +176,8 @@ class Run:
 
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
         self._latest.append(batch)
+        if not isinstance(self._supply.feed.source, Arrays):
+            self._live.recipe.check_inferred_loss(batch, self._live.sample)
         if self._options.class_weight is not None:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
@@ -185,7 +195,8 @@ class Run:
                     stint, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
                 )
             stint.rollback.step_was_finite()
-            self._history.add_batch(self._own_loss.of(batch, logs.get("loss")))
+            is_mean = "loss" in logs and stint.stepper.is_running_mean(loss)
+            self._history.add_batch(self._own_loss.of(batch, loss) if is_mean else logs.get("loss"))
             self.gate.count_batch()
             self._journal.has_new_moments = False
             self._journal.reach(Moment(epoch, index + 1))
@@ -209,12 +220,13 @@ class Run:
         while True:
             stint = self._follow_edits()
             callbacks = self._callbacks.current
+            stint.stepper.model.stop_evaluating = False
             callbacks.on_test_begin()
             with self._turns.take(), self._live.context.active():
                 stint.stepper.model.reset_metrics()
             logs: Logs | None = {}
             feed = self._supply.validation_feed()
-            for index, batch in enumerate(feed.epoch()):
+            for index, batch in enumerate(finite_batches(feed, self._live, VALIDATION_DATA)):
                 callbacks.on_test_batch_begin(index)
                 packed = self._live.recipe.arranged(batch).packed()
                 is_first = stint.stepper.model.test_function is None
@@ -222,17 +234,18 @@ class Run:
                 if logs is None:
                     break
                 callbacks.on_test_batch_end(index, logs)
+                if stint.stepper.model.stop_evaluating:
+                    break
+            with self._turns.take(), self._live.context.active():
+                logs = logs and stint.stepper.totals(logs)
             callbacks.on_test_end(logs)
             if logs is not None:
-                self._warn_of_validation(feed.source, logs)
+                if not logs:
+                    self._host.warn(
+                        "The validation data has run out, so there is no score. A generator can be read only once."
+                    )
                 # A callback that edits in on_test_end would otherwise never let it end.
                 return None if self._options.own_callbacks else stint.version, logs
-
-    def _warn_of_validation(self, source: Source, logs: Logs) -> None:
-        if not logs:
-            self._host.warn("The validation data has run out, so there is no score. A generator can be read only once.")
-        elif not math.isfinite(logs.get("loss", 0.0)) and (gap := gap_in(source)):
-            self._host.warn(f"The validation data has {gap}, so its loss is no number.")
 
     def _in_turn(self, stint: Stint, step: Callable[[Stint], Logs], prepares: bool) -> Logs | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""

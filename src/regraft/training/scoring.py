@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from regraft.data.arrays import plain
 from regraft.data.failures import running_on_data
 from regraft.data.feed import Feed
 from regraft.data.sources import Arrays, source_of
@@ -15,6 +16,7 @@ from regraft.keras_bridge.streams import is_stream
 from regraft.training.interrupts import raise_held
 from regraft.training.live import LiveModel
 from regraft.training.sampling import held_out_rows
+from regraft.training.supply import finite_batches
 from regraft.training.trainer import Trainer
 
 _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100) or itertools.islice(data, 100)."
@@ -35,9 +37,10 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         live.infer_from(live.sample or source.sample)
         stepper, logs = live.stepper(), {}
         with live.context.active(), stepper.own_metrics(), running_on_data():
-            for batch in Feed(source, trainer.batch_size, steps).epoch():
+            for batch in finite_batches(Feed(source, trainer.batch_size, steps), live, "the data"):
                 raise_held()
                 logs = stepper.test(live.recipe.arranged(batch).packed())
+            logs = stepper.totals(logs)
         if not logs:
             raise EditError("the data has run out. A generator can be read only once.")
         return logs
@@ -51,14 +54,24 @@ def predict(trainer: Trainer, x: Any) -> Any:
         live.recipe.adopt(source)
         live.recipe.check_inputs(source.sample.x)
         if isinstance(source, Arrays):
-            x = live.recipe.inputs.arranged(source.sample.x, "inputs")
-            return _predict(live, x, trainer.batch_size)
+            live.recipe.check_finite(source.sample, None, "the data")
+            return _predict(live, plain(live.recipe.inputs.arranged(source.sample.x, "inputs")), trainer.batch_size)
         if source.endless:
             raise EditError(_ENDLESS)
-        if isinstance(x, Iterator) or isinstance(source.sample.x, dict):
-            batches = source.batches(trainer.batch_size, None)
-            x = ((live.recipe.inputs.arranged(batch.x, "inputs"),) for batch in batches)
-        return _predict(live, x, None)
+        refusals: list[EditError] = []
+
+        def inputs() -> Iterator[Any]:
+            try:
+                for batch in finite_batches(Feed(source, trainer.batch_size, None), live, "the data", labels=False):
+                    yield (plain(live.recipe.inputs.arranged(batch.x, "inputs")),)
+            except EditError as error:  # TensorFlow would wrap it in an error of its own.
+                refusals.append(error)
+
+        try:
+            return _predict(live, inputs(), None)
+        finally:
+            if refusals:
+                raise refusals[0]
 
 
 def _predict(live: LiveModel, x: Any, batch_size: int | None) -> Any:

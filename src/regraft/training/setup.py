@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft.data.sources import Source
 from regraft.errors import refusing
-from regraft.training.callbacks import BestScores
+from regraft.training.callbacks import CallbackNotes
 from regraft.training.history import History
 from regraft.training.journal import Journal, Setting
 from regraft.training.live import LiveModel
@@ -25,7 +25,7 @@ class Setup:
     def __init__(self, live: LiveModel) -> None:
         self.live = live
         self.turns = Turns()
-        self.scores = BestScores()
+        self.callback_notes = CallbackNotes()
         self.data: Source | None = None
         self.validation_data: Source | None = None
         self.batch_size = DEFAULT_BATCH_SIZE
@@ -50,19 +50,26 @@ class Setup:
         """What came before is part of opening the editor."""
         self.live.journal = Journal(self.journal.prologue, self.live.step_count)
 
+    def adopt(self, *sources: Source | None) -> None:
+        """For data to train or validate on. The caller holds a turn."""
+        recipe = self.live.recipe
+        for source in sources:
+            recipe = recipe.knowing_columns_of(source)
+            recipe.adopt(source)
+            recipe.check(source)
+        self.live.course.recipe = recipe
+
     def set_data(self, source: Source | None, origin: Any = None) -> None:
         """`origin` is the data as it was given."""
         with self.turns.take():
-            self.live.recipe.adopt(source)
-            self.live.recipe.check(source)
+            self.adopt(source)
             self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
             self.live.infer_from(source.sample if source else None)
             self._record_data("data", source, origin)
 
     def set_validation_data(self, source: Source | None, origin: Any = None) -> None:
         with self.turns.take():
-            self.live.recipe.adopt(source)
-            self.live.recipe.check(source)
+            self.adopt(source)
             self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
             self._record_data("validation_data", source, origin)
 

@@ -5,10 +5,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from regraft.data.feed import Feed
-from regraft.data.sources import Batch, Source
+from regraft.data.sources import Arrays, Batch, Source, rows_in
 from regraft.keras_bridge.workers import agreed_number
+from regraft.training.live import LiveModel
 from regraft.training.options import FitOptions
 from regraft.training.setup import Setup
+
+VALIDATION_DATA = "the validation data"
+
+
+def finite_batches(feed: Feed, live: LiveModel, what: str, *, labels: bool = True) -> Iterator[Batch]:
+    """One epoch, which is refused where it has NaN or infinity: arrays at once, and a data set at that batch."""
+    if whole := isinstance(feed.source, Arrays):
+        live.recipe.check_finite(feed.source.sample, live.sample, what)
+    row = 0
+    for batch in feed.epoch():
+        if not whole:
+            live.recipe.check_finite(batch if labels else Batch(batch.x), live.sample, what, row)
+            row += rows_in(batch)
+        yield batch
 
 
 class Supply:
@@ -36,10 +51,19 @@ class Supply:
             self.feed = Feed(data, batch_size or setup.batch_size, options.steps_per_epoch)
             setup.live.infer_from((options.x or setup.data or data).sample)
             self.check()
+            if isinstance(self.validation, Arrays):
+                setup.live.recipe.check_finite(
+                    self.validation.sample, setup.live.sample, VALIDATION_DATA, self._held_out_from(data)
+                )
             if setup.live.context.seed is not None:
                 # Taking a sample moves a reshuffling stream on by a pass, so it is taken whether or not anyone looks.
                 data.excerpt(0)
             self._chosen_from = chosen_from
+
+    def _held_out_from(self, data: Source) -> int:
+        """The number of the first validation row among those that the user gave."""
+        is_split = self._options.validation_split and self._options.validation_data is None
+        return data.rows if is_split and isinstance(data, Arrays) else 0
 
     def epoch(self, batches_done: int) -> Iterator[Batch]:
         """The order goes by how far training has got, so a stop, a save or a rewind between epochs leaves it alone."""

@@ -91,8 +91,7 @@ class Trainer(Setup):
             check_metrics_add_up(self.live.context.strategy)
             self.live.check_has_layers()
             self.live.catch_up()
-            self.live.recipe.adopt(options.x)
-            self.live.recipe.adopt(options.validation_data)
+            self.adopt(options.x, options.validation_data)
             # In the background, its prints would land in whichever cell ran last.
             verbose = 0 if background and options.verbose == "auto" else options.verbose
             run = Run(self, self, positive("epochs", epochs), replace(options, verbose=verbose), Gate(self._note_state))

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from regraft.data.arrays import plain
 from regraft.data.sources import Arrays, Batch, Source
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.adoption import settings_kept
@@ -34,6 +35,7 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
     recipe.check(source, inferred_from, verb="would give")
     if recipe.loss(inferred_from) is None and not recipe.has_own_loss:
         raise EditError("there is no loss.")
+    recipe.check_finite(source.sample, inferred_from, "the data")
     variables = revision.variables()
     with live.context.local(), settings_kept(variables.values()), quiet_about_masks():
         # A layer that is called with training=True moves its state on even here.
@@ -49,6 +51,7 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
                 for batch in _batches(source, revision, trainer.batch_size, rows):
                     raise_held()
                     logs = stepper.test(_as_tensors(recipe.arranged(batch).packed()))
+                logs = stepper.totals(logs)
         except Exception as error:  # The user's layers and losses run here, on the user's data.
             raise EditError(cause_of(error)) from error
     return logs
@@ -68,4 +71,6 @@ def _batches(source: Source, revision: Revision, batch_size: int, rows: int | No
 
 
 def _as_tensors(batch: Any) -> Any:
-    return keras.tree.map_structure(lambda part: None if part is None else keras.ops.convert_to_tensor(part), batch)
+    return keras.tree.map_structure(
+        lambda part: None if part is None else keras.ops.convert_to_tensor(part), plain(batch)
+    )

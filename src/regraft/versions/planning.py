@@ -6,24 +6,29 @@ from typing import Any
 from regraft.errors import EditError, some
 from regraft.graph.edits import Assign, Edit, Insert, Rename, Replace, Reset, SetTrainable
 from regraft.graph.ends import with_inputs_in_use
+from regraft.graph.flat import flatten
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import settled
 from regraft.graph.write import config_text
 from regraft.keras_bridge.check import check, check_uses
 from regraft.keras_bridge.describe import LiveVariables
+from regraft.keras_bridge.running import Layers
 from regraft.training.interrupts import raise_held
 from regraft.training.sampling import training_sample
 from regraft.training.trainer import Trainer
 from regraft.versions.damage import masks_of, quiet_damage
 from regraft.versions.initializers import without_outgrown_initializers
+from regraft.versions.new_heads import with_heads_reset
 from regraft.versions.vetting import dropped_losses, new_mismatches, vet
 from regraft.weights.cache import WeightCache
-from regraft.weights.channels.following import followed
+from regraft.weights.channels.following import followed, with_values
 from regraft.weights.recall import Recall
+from regraft.weights.repair.fitting import noise_for
 from regraft.weights.repair.lineage import Lineage
 from regraft.weights.repair.notes import CHANGED
 from regraft.weights.repair.repairing import Repair, repair
+from regraft.weights.repair.vocabularies import sizes_for_vocabularies
 from regraft.weights.revision import Place, next_revision
 
 
@@ -56,6 +61,14 @@ def checked_draft(draft: Draft, trainer: Trainer, repairs: bool) -> tuple[Checke
     with live.context.active():
         follows = repairs and not draft.only(Rename, Reset, SetTrainable)
         result, notes = followed(live.revision.survey, draft.graph, checked) if follows else (checked(draft.graph), [])
+        if follows and any("vocabulary" in node.spec.get("config", ()) for _, node in result.graph.walk()):
+            result = checked(with_values(result.graph, sizes_for_vocabularies(live.revision.flat, flatten(result))))
+        graph, heads = (
+            with_heads_reset(live.revision.survey, result, live.recipe, live.sample) if follows else (None, [])
+        )
+        if graph and heads:
+            result = checked(graph)
+            notes.append(f"Starts afresh, since it is for other classes: {some(heads)}.")
         graph, outgrown = without_outgrown_initializers(live.revision.checked, result)
         if outgrown:
             result = checked(graph)
@@ -102,6 +115,8 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     lineage = Lineage(
         before.survey, plain.survey, donated, recalled, masks[0].users ^ masks[1].users, sample is not None
     )
+    if sample is None and lineage.greyed:
+        sample = noise_for(lineage, Layers(before.checked, live.layers))
     raise_held()
     with live.context.active():
         repaired = repair(before, plain, lineage, sample, live.gather_slots())

@@ -4,6 +4,7 @@ from regraft.data.sources import Batch, Source
 from regraft.errors import EditError
 from regraft.graph.structure import Graph
 from regraft.training.advice import mismatches
+from regraft.training.heads import takes_logits
 from regraft.training.recipe import Recipe
 
 
@@ -29,7 +30,16 @@ def new_mismatches(recipe: Recipe, edited: Recipe, sample: Batch | None) -> list
     """Notes on outputs that an edit has turned from probabilities to logits, or back, under a given loss."""
     found = mismatches(edited, sample)
     known = {each.text for each in mismatches(recipe, sample)} if found else set()
-    return [each.text for each in found if each.text not in known]
+    notes = [each.text for each in found if each.text not in known]
+    if edited.given is not recipe.given:
+        losses = (edited.outputs.spread(edited.loss(sample)), recipe.outputs.spread(recipe.loss(sample)))
+        for name, loss, place in zip(
+            edited.outputs.present, losses[0], edited.outputs.places_in(recipe.outputs), strict=True
+        ):
+            if place is not None and takes_logits(loss) != takes_logits(losses[1][place]):
+                kind = "logits" if takes_logits(loss) else "probabilities"
+                notes.append(f'"{name}" gives {kind}, so its loss now has from_logits={takes_logits(loss)}.')
+    return notes
 
 
 def dropped_losses(recipe: Recipe, edited: Recipe, sample: Batch | None) -> list[str]:

@@ -12,10 +12,10 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.describe import LiveLayers, variables_in
-from regraft.keras_bridge.optimizer_parts import counter_of, schedule_of, set_rate, state_of, step_count
+from regraft.keras_bridge.optimizer_parts import state_of
 from regraft.keras_bridge.variables import copy_of
 from regraft.training.live import LiveModel
-from regraft.training.rates import Restarted
+from regraft.training.rates import count_from_restart
 from regraft.training.trainer import Trainer
 
 
@@ -52,16 +52,9 @@ def _compile_like(live: LiveModel, original: Any, model: Any, layers: LiveLayers
     live.recipe.compile(model, layers, live.sample, optimizer=optimizers.successor(original.optimizer, share=False))
     # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
     optimizers.build_optimizer(model.optimizer, model.trainable_variables, (), earlier, {})
-    _unwrap_schedule(model.optimizer)
+    count_from_restart(model.optimizer)
     config = substitute(model.get_compile_config(), _is_torch_module, lambda _: "keras.optimizers")
     model.get_compile_config = lambda: config
-
-
-def _unwrap_schedule(optimizer: Any) -> None:
-    """Keras has no schedule that starts late, so the steps are counted from the schedule's start."""
-    if isinstance(schedule := schedule_of(optimizer), Restarted):
-        set_rate(optimizer, schedule.schedule)
-        counter_of(optimizer).assign(step_count(optimizer) - schedule.start)
 
 
 def _is_torch_module(part: Any) -> bool:

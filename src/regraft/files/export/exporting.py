@@ -16,10 +16,11 @@ from regraft.files.export.picture.drawing import svg_of
 from regraft.files.export.tfjs.writing import write_tfjs
 from regraft.graph.write import config_text
 from regraft.keras_bridge.compilation import check_comes_back
-from regraft.keras_bridge.optimizer_parts import schedule_of
+from regraft.keras_bridge.optimizer_parts import core, schedule_of
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.subclasses import check_configs
 from regraft.training.live import LiveModel
+from regraft.training.rates import Restarted
 from regraft.training.trainer import Trainer
 from regraft.versions.surgery import Surgery
 
@@ -61,7 +62,9 @@ def _check_comes_back(live: LiveModel, chosen: Format) -> None:
             for each in keras.tree.flatten(given):
                 check_comes_back(each, key)
         if chosen.name == "keras" and live.course.optimizer:
-            check_comes_back(schedule_of(live.course.optimizer.optimizer), "learning_rate")
+            schedule = schedule_of(optimizer := live.course.optimizer.optimizer)
+            check_comes_back(schedule.schedule if isinstance(schedule, Restarted) else schedule, "learning_rate")
+            check_comes_back(core(optimizer), "optimizer")
 
 
 def _place(target: Path, chosen: Format) -> Path:

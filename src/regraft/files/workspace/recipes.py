@@ -23,6 +23,7 @@ def write_recipe(recipe: Recipe, numbering: Numbering) -> Json:
         "backend": keras.backend.backend(),
         "arguments": {key: write_objects(value, key) for key, value in recipe.given.items()},
         "given_for": recipe.given_for and write(recipe.given_for),
+        "columns": [[numbering.in_file(number), names] for number, names in recipe.columns.items()],
         "inputs": write(recipe.inputs),
         "outputs": write(recipe.outputs),
     }
@@ -51,6 +52,10 @@ def read_recipe(written: Json, checked: CheckedGraph, numbering: Numbering) -> R
         plain,
         inputs=read(written["inputs"], plain.inputs),
         outputs=read(written["outputs"], plain.outputs),
+        columns={
+            numbering.here(number): tuple(typed(name, str, "columns") for name in names)
+            for number, names in written.get("columns", ())
+        },
         given=compile_keywords((), given),
         given_for=written["given_for"] and read(written["given_for"]),
     )

@@ -29,7 +29,7 @@ def followed(old: Survey, graph: Graph, check: Callable[[Graph], CheckedGraph]) 
     if not earlier:
         return check(graph), []
     try:
-        unwidened = _with_values(graph, earlier)
+        unwidened = with_values(graph, earlier)
         survey = old if unwidened == old.checked.graph else Survey(flatten(check(unwidened), old.flat), old)
     except EditError:
         return check(graph), []
@@ -46,7 +46,7 @@ def followed(old: Survey, graph: Graph, check: Callable[[Graph], CheckedGraph]) 
                 values.setdefault(identity, {})[path] = value
                 (tied if setting.chosen and identity not in earlier else repeating).append(step.path)
     try:
-        checked = check(_with_values(graph, values))
+        checked = check(with_values(graph, values))
     except EditError as refusal:
         try:
             return check(graph), []  # A layer with no rule may not pass on the width that it was taken to.
@@ -73,10 +73,10 @@ def _earlier_widths(old: Survey, node: Node) -> dict[SettingPath, Any]:
     return {path: then for path, (then, now) in values.items() if then != now and type(then) is type(now)}
 
 
-def _with_values(graph: Graph, values: Values) -> Graph:
+def with_values(graph: Graph, values: Values) -> Graph:
     def changed(node: Node) -> Node:
         if node.inner:
-            return node.with_inner(_with_values(node.inner, values))
+            return node.with_inner(with_values(node.inner, values))
         for path, value in values.get(node.identity, {}).items():
             node = node.with_settings(with_setting(node.settings, path, value))
         return node

@@ -64,6 +64,7 @@ class Maps:
         self._heirs, self._foreign = heirs, foreign
         self._passing: dict[Units, Layout] = {}
         self._choices: Choices = {}
+        self._reordered: dict[Units, Any] = {}
         self._labels: dict[Layout, Any] = {}
 
     def pass_on(self, units: Layout, channels: Layout) -> None:
@@ -71,6 +72,11 @@ class Maps:
         if isinstance(units, Units):
             self._passing[units] = channels
             self._labels.clear()
+
+    def reorder(self, units: Units, index: Any) -> None:
+        """Each of these units is the old one at that place of `index`, or new where that is -1."""
+        self._reordered[units] = index
+        self._labels.clear()
 
     def choose(self, choices: Choices) -> None:
         self._choices = choices
@@ -93,10 +99,13 @@ class Maps:
             return AxisMap(None if old.size == new.size else new.index_in(old), old.size, reads=True)
         assert not isinstance(old, Taps) and not isinstance(new, Taps)
         then, now, reads = layout_of(old), layout_of(new), isinstance(new, Reads)
-        if then == now and self.old.ties.resolve(then) == self.new.ties.resolve(now):
+        stays = not self._reordered or self._reordered.keys().isdisjoint(units_in(now))
+        if stays and then == now and self.old.ties.resolve(then) == self.new.ties.resolve(now):
             return AxisMap(None, size_of(then), reads)
         root, kept = self.old.ties.resolve(then), self._kept_whole(now)
-        if kept is not None and isinstance(root, Units) and not (root.minor or kept.minor):  # No labels are needed.
+        if (
+            stays and kept is not None and isinstance(root, Units) and not (root.minor or kept.minor)
+        ):  # No labels are needed.
             return AxisMap(None if kept == root else np.full(kept.size, -1), size_of(then), reads)
         before, after = self._old_labels(root), self._new_labels(now)
         return AxisMap(None if np.array_equal(before, after) else _matched(before, after), size_of(then), reads)
@@ -142,6 +151,8 @@ class Maps:
             kept = self._new_labels(root)
         elif (was := self._before(units) or self._known_by_root.get(root)) is not None:
             kept = self._old_labels(self.old.ties.resolve(was))
+            if (index := self._reordered.get(units)) is not None:
+                return np.where(index >= 0, kept[np.maximum(index, 0)], labels)
             if units.size < was.size and isinstance(root, Units) and (root, was.size) in self._choices:
                 kept = kept[self._choices[root, was.size]]
         else:

@@ -70,6 +70,7 @@ class Findings:
         mixes: Axes of which each channel affects the others, so that adding one changes the function.
         positions: Axes of space or time, which do not follow a change of width.
         ordered: Axes whose channels have a meaning by their place, so that the first ones stay.
+        stretched: Axes of one channel that a broadcast repeats.
         guessed: Whether the layer has no rule.
     """
 
@@ -80,6 +81,7 @@ class Findings:
     mixes: list[Layout] = field(default_factory=list)
     positions: list[Layout] = field(default_factory=list)
     ordered: list[Layout] = field(default_factory=list)
+    stretched: list[Layout] = field(default_factory=list)
     guessed: bool = False
 
     @property
@@ -144,10 +146,21 @@ class Site:
                 if spec.shape != tuple(a.size if isinstance(a, Taps) else size_of(layout_of(a)) for a in axes):
                     raise NoFit
                 self.found.weights[self.prefix + name] = WeightAxes(path, axes, gain)
+                self._low_rank(name, axes, gain)
                 return
 
+    def _low_rank(self, name: str, axes: tuple[Axis, ...], gain: float) -> None:
+        """A LoRA adds the product of two weights to a kernel."""
+        folder, slash, last = name.rpartition("/")
+        stem, path = f"{folder}{slash}lora_{last}", self.found.weights[self.prefix + name].path
+        if spec := self.variables.get(f"{path.removesuffix(last)}lora_{last}_b"):
+            self.weight(f"{stem}_a", *axes[:-1], rank := Fixed(spec.shape[0]), gain=gain)
+            self.weight(f"{stem}_b", Reads(rank), axes[-1])
+
     def projects(self, operand: int, kernel: str, bias: str, **geometry: Any) -> None:
-        if self.prefix + kernel in self.found.weights:
+        folder, slash, last = kernel.rpartition("/")
+        is_under_lora = f"{self.prefix}{folder}{slash}lora_{last}_a" in self.found.weights
+        if self.prefix + kernel in self.found.weights and not is_under_lora:
             wire = self.step.operands[operand]
             self.found.projections.append(Projection(wire, self.prefix + kernel, self.prefix + bias, **geometry))
 

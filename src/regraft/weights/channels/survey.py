@@ -39,7 +39,8 @@ class Survey:
         first_of_layer: dict[int, Findings] = {}
         for key, step in self.flat.steps.items():
             operands = [self.axes[wire] for wire in step.operands or step.inputs]
-            variables, result = self.checked.facts[key[0]].variables, known.get(key)
+            facts = self.checked.facts[key[0]]
+            variables, result = facts.unquantized or facts.variables, known.get(key)
             if result is None or not self._holds(result, step, variables, operands):
                 result = self._examine(step, variables, operands)
             self._results[key] = result
@@ -67,6 +68,12 @@ class Survey:
         named = (layout for found in self.findings.values() for layout in found.ordered)
         return self._roots(given) | self._roots(named) | self.at_outputs | self.positions
 
+    @cached_property
+    def stretched(self) -> set[Layout]:
+        """The units of one channel that a broadcast repeats, such as a gate's."""
+        roots = self._roots(layout for found in self.findings.values() for layout in found.stretched)
+        return {units for units in self.units.values() if self.ties.resolve(units) in roots} if roots else set()
+
     def layer(self, identity: int) -> Findings:
         return self.findings[identity, 0]
 
@@ -91,6 +98,9 @@ class Survey:
             described = sum(bool(weight.axes) for weight in site.found.weights.values())
             if rule is guess or (described == weights and _agree(outputs, step)):
                 break
+        if self.checked.facts[step.key[0]].unquantized:  # It rounds its input by the largest of all channels.
+            site.found.projections.clear()
+            site.mixes(*(axes[-1] for axes in operands if step.node.class_name != "Embedding"))
         axes = dict(zip(step.outputs, outputs, strict=True))
         ties = [tie for tie in self.ties.log[logged:] if tie[0] != tie[1]]
         return _Result(step, variables, operands, site.found, axes, ties)

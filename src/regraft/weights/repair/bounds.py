@@ -1,12 +1,12 @@
 """What is known of a tensor's values from the graph alone, such as that a ReLU's are not negative."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from regraft.graph.flat import Step
 from regraft.graph.names import stem_of
 from regraft.weights.channels.rules import rule_for
-from regraft.weights.channels.rules.elementwise import IDLE
+from regraft.weights.channels.rules.elementwise import AUGMENTATIONS, IDLE
 
 
 class Bounds(NamedTuple):
@@ -20,7 +20,7 @@ _GIVES = {
     "relu6": Bounds(0, 6),
 }
 _KEEPS = {**dict.fromkeys(("relu", "leaky_relu", "elu", "celu"), Bounds(0)), "relu6": Bounds(0, 6), "linear": Bounds()}
-_IDLE = frozenset(IDLE.split())
+_IDLE = frozenset(f"{IDLE} {AUGMENTATIONS}".split())
 _MOVES = (
     "Pooling",
     "Padding",
@@ -40,9 +40,16 @@ _MOVES = (
 
 def is_idle(step: Step) -> bool:
     """Whether the layer gives its input back unchanged, except in training."""
-    name = step.node.class_name
-    idle = name in _IDLE or (name == "Activation" and step.node.settings.get("activation") == "linear")
-    return idle and len(step.operands) == 1 and rule_for(step.node.spec) is not None
+    return len(step.operands) == 1 == len(step.specs) and _is_idle(step.node.spec)
+
+
+def _is_idle(entry: Any) -> bool:
+    name, settings = entry.get("class_name"), entry.get("config", {})
+    if str(entry.get("module")).partition(".")[0] != "keras":
+        return False
+    if name == "Pipeline":
+        return all(map(_is_idle, settings["layers"]))
+    return name in _IDLE or (name == "Activation" and settings.get("activation") == "linear")
 
 
 def is_activation(step: Step) -> bool:

@@ -3,21 +3,27 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
+from regraft.keras_bridge.adoption import settings_kept
+from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.optimizers import FACTORED_SLOTS, SECOND_MOMENTS
+from regraft.keras_bridge.quantization import KERNELS, dequantized, quantized_parts
 from regraft.keras_bridge.variables import copy_of, gather, read
 from regraft.weights.cache import Weight
 from regraft.weights.channels.maps import AxisMap
+from regraft.weights.revision import Key, Revision
 
 
 def carried_value(old: Any, axes: Sequence[AxisMap], drawn: Any, gain: float = 1.0) -> Any:
     """A new unit has `drawn` incoming weights, and what the old units read from it is zero."""
+    old = read(old) if isinstance(old, keras.Variable) else old
     moved = [at for at, axis in enumerate(axes) if axis.index is not None]
     if len(moved) == 1 and gain == 1 and axes[moved[0]].only_grows:
-        return _grown(ops.cast(read(old), drawn.dtype), moved[0], axes[moved[0]].reads, drawn)
-    value = ops.cast(_gathered(read(old), axes), drawn.dtype)
+        return _grown(ops.cast(old, drawn.dtype), moved[0], axes[moved[0]].reads, drawn)
+    value = ops.cast(_gathered(old, axes), drawn.dtype)
     value = value if gain == 1 else value * gain
     for reads in (True, False):
         if (known := _known([axis if axis.reads == reads else None for axis in axes])) is not None:
@@ -48,6 +54,30 @@ def carried_slots(
             value = ops.where(known, _gathered(value, own) * (gain if key in mirrors else 1.0), filler)
         slots[key] = copy_of(slot, value)
     return slots
+
+
+def is_quantized(revision: Revision, key: Key) -> bool:
+    return quantized_part(revision, key)[1] is not None
+
+
+def quantized_part(revision: Revision, key: Key) -> tuple[str, Any | None]:
+    """If the weight is a quantised kernel: what its path begins with, and its layer, which has no values."""
+    original = revision.places[key].node.original
+    prefix, name = key[1][: key[1].rfind("/") + 1], key[1].rpartition("/")[2]
+    if original and name in KERNELS and revision.checked.facts[key[0]].unquantized:
+        part = quantized_parts(original.layer).get(prefix)
+        return prefix if part else "", part
+    return "", None
+
+
+def as_floats(revision: Revision, key: Key) -> Any:
+    """The weight's variable or, if it is a quantised kernel, the values that it stands for."""
+    prefix, part = quantized_part(revision, key)
+    if part is None:
+        return revision.weights[key].variable
+    variables = revision.variables()
+    with settings_kept(each for (identity, _), each in variables.items() if identity == key[0]):
+        return dequantized(quantized_parts(build_layer(revision.checked, revision.places[key].node, variables))[prefix])
 
 
 def _grown(value: Any, axis: int, reads: bool, drawn: Any) -> Any:

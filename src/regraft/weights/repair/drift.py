@@ -52,6 +52,8 @@ class Drift:
         self._altered: set[Wire] = set()
         self._exempt: set[Wire] = set()
         self._untouched: set[Wire] = set()  # Those with nothing but still layers behind them.
+        readers = (step for each in lineage.vocabularies.values() for step in each.readers)
+        self._encodings = {step.node.identity for step in readers if step.node.class_name != "Embedding"}
         for step in self._new.flat.steps.values():
             self._visit(step)
         grown = len(self._new.flat.outputs) - len(self._old.flat.outputs)
@@ -69,6 +71,8 @@ class Drift:
             self._passes(step, step.operands[0], bit_for_bit=True)
             if output in self.same and identity in self._lineage.still and self._untouched.issuperset(step.inputs):
                 self._untouched.add(output)
+        elif identity in self._lineage.vocabularies or identity in self._encodings:
+            self._visit_lookup(step)
         elif identity in self._lineage.still and self._untouched.issuperset(step.inputs):
             self._untouched.update(step.outputs)
             for wire in step.outputs:
@@ -92,6 +96,11 @@ class Drift:
         for group in (self._zero, self._altered):
             if wire in group:
                 group.add(output)
+
+    def _visit_lookup(self, step: Step) -> None:
+        """Weights follow their tokens, so known ones give what they gave, and there is nothing to make up for."""
+        if (was := self._lineage.old_step(step)) is not None and self._is_fed_alike(step, was):
+            self._equals.update({new: {old} for new, old in zip(step.outputs, was.outputs, strict=False)})
 
     def _visit_new(self, step: Step) -> None:
         identity, name, output = step.node.identity, step.node.class_name, step.outputs[0]

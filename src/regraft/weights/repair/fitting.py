@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from keras import ops
 
 from regraft.graph.flat import Step, Wire
 from regraft.keras_bridge.running import Layers, Runner, joined_batches, on_host
@@ -19,6 +20,7 @@ from regraft.weights.repair.refit import Fit, Refit
 from regraft.weights.revision import Key
 
 _FEWEST_FOR_STATISTICS = 16
+_NOISE_ROWS, _NOISE_SIDE = 64, 64
 
 
 class Sample(NamedTuple):
@@ -27,6 +29,22 @@ class Sample(NamedTuple):
     inputs: Callable[[int], list[Any]]
     batch_size: int
     layers: Layers
+
+
+def noise_for(lineage: Lineage, layers: Layers) -> Sample | None:
+    """With no data, random pixels serve to fit a grey input, since what scales each colour is linear."""
+    shapes = [lineage.old.flat.spec_of(wire).shape[1:] for wire in lineage.old.flat.inputs]
+    reached = lineage.new.flat.calls.keys() - lineage.carried.keys() or lineage.old.flat.calls.keys() - set(
+        lineage.carried.values()
+    )
+    if reached or len(lineage.greyed) != len(shapes) or lineage.maps.narrowed():
+        return None
+
+    def inputs(rows: int) -> list[Any]:
+        sizes = ((min(rows, _NOISE_ROWS), *(size or _NOISE_SIDE for size in shape)) for shape in shapes)
+        return [np.random.default_rng(0).uniform(0, 255, size).astype(np.float32) for size in sizes]
+
+    return Sample(inputs, _NOISE_ROWS // 4, layers)
 
 
 @dataclass
@@ -42,7 +60,12 @@ class Fitting:
 
     def __init__(self, lineage: Lineage, drift: Drift, starts: Starts, old: Mapping[Key, Any], sample: Sample) -> None:
         self._lineage, self._starts, self._old_variables = lineage, starts, old
-        self._same, self._layers = drift.same, sample.layers
+        grey = {
+            wire: was.outputs[0]
+            for wire in lineage.greyed
+            if (was := lineage.old_step(lineage.new.flat.steps[wire.step]))
+        }
+        self._same, self._layers = drift.same | grey, sample.layers
         before, after = lineage.old, lineage.new
         self._targets = [target for target in drift.targets if self._can_reach(target.new.wire)]
         upstream = {step.key for step in after.flat.leading_to([t.new.wire for t in self._targets], self._same)}
@@ -111,6 +134,9 @@ class Fitting:
         held = [*declared, *(flat.spec_of(wire).shape for wire in wanted), *passing]
         fixed = declared[0][0] if any(step.node.settings.get("stateful") for step in (*steps, *self._steps)) else None
         inputs = sample.inputs(fixed or budget.rows(cost, held))
+        for wire, axis in self._lineage.greyed.items():  # The old model is shown the colour copy of a grey image.
+            x = inputs[at := flat.inputs.index(self._same[wire])]
+            inputs[at] = np.broadcast_to(x.mean(axis, keepdims=True), x.shape)
         self.rows, at_once = len(inputs[0]), budget.rows_at_once(step.specs[0].shape for step in steps)
         runner, parts = Runner(flat, self._layers, self._old_variables, {}), []
         for start in range(0, self.rows, at_once):
@@ -123,6 +149,9 @@ class Fitting:
         fitted, lineage = Fitted(dict(values)), self._lineage
         runner = Runner(lineage.new.flat, self._layers, variables, fitted.values)
         tensors = {wire: self._seen[self._same[wire]] for wire in self._entries}
+        tensors |= {
+            wire: ops.take(tensors[wire], [0], axis) for wire, axis in lineage.greyed.items() if wire in tensors
+        }
         targets: dict[tuple[int, int], list[Target]] = {}
         for target in self._targets:
             targets.setdefault(target.step.key, []).append(target)

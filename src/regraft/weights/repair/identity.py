@@ -112,7 +112,7 @@ def _start_as_identity(step: Step, given: Bounds, lineage: Lineage, starts: Star
     """Returns whether it is exactly the identity. One that is nearly so is still a better start than a random one."""
     identity, found, survey = step.node.identity, lineage.new.findings[step.key], lineage.new
     name, settings = step.node.class_name, step.node.settings
-    if found.guessed:
+    if found.guessed or survey.checked.facts[identity].unquantized:
         return False
     if name == "BatchNormalization":
         starts.values[identity] = norm_as_identity(settings, np.zeros(()), np.ones(()))

@@ -1,23 +1,31 @@
 """Which layer of the edited model goes back to which old one, and how each weight carries over."""
 
 import math
+import operator
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from regraft.graph.flat import Step, StepKey
-from regraft.weights.channels.maps import AxisMap, Maps
-from regraft.weights.channels.site import Findings
+import numpy as np
+
+from regraft.graph.flat import Step, StepKey, Wire
+from regraft.weights.channels.layouts import Layout, Units
+from regraft.weights.channels.maps import AxisMap, Choices, Maps
+from regraft.weights.channels.site import Axis, Findings
 from regraft.weights.channels.survey import Survey
+from regraft.weights.repair.vocabularies import NewVocabulary, new_vocabularies
 from regraft.weights.revision import Key
+
+_COLOURS = 3
 
 
 @dataclass(frozen=True)
 class Passage:
-    """How one weight comes from an old one."""
+    """How one weight comes from an old one. What the maps in `summed` take from that is added."""
 
     old: Key
     axes: tuple[AxisMap, ...]
     gain: float
+    summed: tuple[tuple[AxisMap, ...], ...] = ()
 
     @property
     def is_foreign(self) -> bool:
@@ -53,6 +61,8 @@ class Lineage:
         solved: Replacements that are fitted to the layer that they replace.
         restarted: Layers that are reset, or back from the cache. Nothing after them is to make up for that.
         fresh: Inserted layers, and other replacements, that bring no weights.
+        vocabularies: The lookup layers that have other tokens now.
+        greyed: The inputs that have gone from colour to grey, each with its axis of channels.
         still: Layers that the edit has not reached: each call is as it was, and no channel of theirs has moved.
     """
 
@@ -92,6 +102,11 @@ class Lineage:
         heirs = self.carried | self.solved | {new: was for new, was in reset.items() if was is not None}
         self.maps = Maps(old, new, heirs, with_own_weights)
         self.still = self.carried.keys() - _reached(old, new) - with_own_weights - {key[0] for key in remasked}
+        self.vocabularies = {each.lookup.node.identity: each for each in new_vocabularies(old.flat, new.flat)}
+        self.greyed = {wire: axis for wire in new.flat.inputs if (axis := self._greyed_axis(wire)) is not None}
+        self._rows: dict[Layout, AxisMap] = {}
+        for vocabulary in self.vocabularies.values():
+            self._follow_tokens(vocabulary)
 
     def old_step(self, step: Step) -> Step | None:
         identity, call = step.key
@@ -107,16 +122,75 @@ class Lineage:
             for role, weight in self.new.layer(identity).weights.items():
                 old = before.get(role)
                 if old and len(old.axes) == len(weight.axes):
-                    axes = tuple(map(self.maps.between, old.axes, weight.axes))
+                    axes = tuple(map(self._between, old.axes, weight.axes))
                     gain = 1.0 if math.isclose(weight.gain, old.gain) else weight.gain / old.gain
                     found[identity, weight.path] = Passage((was, old.path), axes, gain)
         return {key: passage for key, passage in found.items() if key not in self.given}
+
+    def summing(self, passages: Mapping[Key, Passage], choices: Choices) -> Mapping[Key, Passage]:
+        """What read three colours reads their sum from the one grey channel."""
+        found = dict(passages)
+        for wire, axis in self.greyed.items():
+            root = self.new.ties.resolve(self.new.axes[wire][axis])
+            if not isinstance(root, Units):
+                continue
+            for colour in range(1, _COLOURS):
+                self.maps.choose({**choices, (root, _COLOURS): np.array([colour])})
+                for key, other in self.passages().items():
+                    if summed := _further_reads(passages[key], other):
+                        found[key] = replace(found[key], summed=(*found[key].summed, summed))
+        self.maps.choose(choices)
+        return found
+
+    def _between(self, old: Axis, new: Axis) -> AxisMap:
+        if isinstance(new, Units) and new in self._rows:
+            return self._rows[new]
+        if isinstance(old, Units) and isinstance(new, Units) and old.size == 1 < new.size and old in self.old.stretched:
+            return AxisMap(np.zeros(new.size, np.int64), 1)  # Each of the channels that it served gets a copy.
+        return self.maps.between(old, new)
+
+    def _greyed_axis(self, wire: Wire) -> int | None:
+        was = self.old_step(self.new.flat.steps[wire.step])
+        then, now = was.specs[0].shape if was else (), self.new.flat.spec_of(wire).shape
+        changed = [axis for axis in (-1, 1) if len(then) == len(now) > 3 and (then[axis], now[axis]) == (_COLOURS, 1)]
+        return changed[0] if changed else None
+
+    def _follow_tokens(self, vocabulary: NewVocabulary) -> None:
+        """A new token starts from the row that it had as an unknown one."""
+        encodings = (
+            vocabulary.readers if vocabulary.lookup.node.settings.get("output_mode") == "int" else [vocabulary.lookup]
+        )
+        for step in encodings:
+            if (was := self.old_step(step)) is None:
+                continue
+            self.still.discard(step.node.identity)
+            if step.node.class_name == "Embedding":
+                if weight := self.new.findings[step.key].weights.get("embeddings"):
+                    rows, old_rows = (each.node.settings["input_dim"] for each in (step, was))
+                    assert isinstance(weight.axes[0], Units)
+                    self._rows[weight.axes[0]] = AxisMap(
+                        vocabulary.index_for(rows, old_rows, vocabulary.unknown), old_rows
+                    )
+            elif isinstance(units := self.new.axes[step.outputs[0]][-1], Units):
+                self.maps.reorder(units, vocabulary.index_for(units.size, was.specs[0].shape[-1] or 0, -1))
+                self.still -= {key[0] for key, found in self.new.findings.items() if units in found.involved}
 
     def _takes_over(self, step: Step, was: Step) -> bool:
         if step.node.class_name != was.node.class_name:
             return False
         roots = [root for units in self.new.findings[step.key].units for root in self.new.ties.roots(units)]
         return not self.new.checked.params_of(step.node) or any(root in self.new.at_outputs for root in roots)
+
+
+def _further_reads(first: Passage, other: Passage) -> tuple[AxisMap, ...]:
+    """The maps of `other`, if it reads other entries than `first`, and then with those entries alone."""
+    axes = [
+        replace(b, index=np.where(a.entries() == b.entries(), -1, b.entries()))
+        if a.reads and not np.array_equal(a.entries(), b.entries())
+        else a
+        for a, b in zip(first.axes, other.axes, strict=True)
+    ]
+    return tuple(axes) if any(map(operator.is_not, axes, first.axes)) else ()
 
 
 def _reached(old: Survey, new: Survey) -> set[int]:

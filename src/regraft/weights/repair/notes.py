@@ -1,8 +1,11 @@
 """What a report says of a repair."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from regraft.errors import some
+from regraft.graph.structure import Graph
+from regraft.keras_bridge.running import takes_training
 from regraft.weights.repair.drift import Drift
 from regraft.weights.repair.fitting import Fitted
 from regraft.weights.repair.identity import Starts
@@ -34,7 +37,7 @@ def notes_on(
     listed = {
         "Starts as the identity: {}.": starts.passing & starts.values.keys(),
         "Starts at zero, so that the new branch adds nothing until it has trained: {}.": starts.silent,
-        "Keeps the weights of the classes that it shares with the old head, unless you reset it: {}.": set(heads),
+        "Keeps the weights of the old head's units, unless you reset it: {}.": set(heads),
         "Starts from a fit to the layer that it replaces: {}.": solved & lineage.solved.keys(),
         "There is no rule for the type of {}, so weights whose shape changed are new.": {
             identity for identity in unruled if survey.layer(identity).guessed
@@ -43,13 +46,46 @@ def notes_on(
     notes = [text.format(paths(identities)) for text, identities in listed.items() if identities]
     fits = [fit for target, fit in fitted.fits if target.step.node.identity in lineage.carried]
     exact = len(fitted.fits) == len(drift.targets) and fits and all(fit and fit.was_exact for fit in fits)
-    if drift.changed and (drift.reaches_output or lineage.restarted or not exact):
-        causes = "; ".join(list(dict.fromkeys(drift.causes))[:2])
+    if lineage.greyed:
+        notes.append("The kernels of the three colours are summed, so that a grey image does what its colour copy did.")
+    beyond_repair = list(_changes_beyond_repair(lineage))
+    if beyond_repair or (drift.changed and (drift.reaches_output or lineage.restarted or not exact)):
+        causes = "; ".join(list(dict.fromkeys([*beyond_repair, *drift.causes]))[:2])
         notes.append(f"{CHANGED[:-1]}: {causes}." if causes else CHANGED)
         notes += _refit_notes(paths(solved & lineage.carried.keys()), fitted, drift, lineage, rows, failure)
     elif drift.changed:
         notes.append(f"On the {rows:,} rows that were tried, the outputs are unchanged.")
     return notes
+
+
+def _changes_beyond_repair(lineage: Lineage) -> Iterator[str]:
+    """Those that no refit is to make up for, and that its sample would not show."""
+    for each in lineage.vocabularies.values():
+        is_embedded = each.readers and all(step.node.class_name == "Embedding" for step in each.readers)
+        if each.loses_tokens or not is_embedded or each.unknown < 0:
+            yield f"{each.lookup.label} has other tokens"
+    then, now = (_in_training(survey.checked.graph) for survey in (lineage.old, lineage.new))
+    if then != now:
+        yield "what is called with training=True is not the same"
+    for identity in lineage.carried.keys() - lineage.still:
+        step, was = lineage.new.flat.calls[identity][0], lineage.old.flat.calls[lineage.carried[identity]][0]
+        policies = [
+            each.node.original and getattr(each.node.original.layer, "dtype_policy", None) for each in (step, was)
+        ]
+        if len({policy and policy.name for policy in policies}) > 1:
+            yield f"{step.label} computes with other precision"
+
+
+def _in_training(graph: Graph, is_inside: bool = False) -> list[Any]:
+    """The settings of the layers that act as in training even when the model predicts."""
+    found: list[Any] = []
+    for node in graph.nodes.values():
+        is_training = is_inside or any(call.kwargs.get("training") for call in node.calls)
+        if node.inner:
+            found += _in_training(node.inner, is_training)
+        elif is_training and node.original and takes_training(node.original.layer.__class__):
+            found.append((node.class_name, {**node.settings, "name": None}))
+    return found
 
 
 def _refit_notes(

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
@@ -10,11 +11,12 @@ import keras
 from regraft.errors import EditError, cause_of
 from regraft.graph.settings import setting_at
 from regraft.keras_bridge.exhaustion import exhaustion_in
+from regraft.keras_bridge.quantization import quantized
 from regraft.keras_bridge.variables import copy_of
 from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
 from regraft.weights.repair import importance
-from regraft.weights.repair.carry import carried_slots, carried_value
+from regraft.weights.repair.carry import as_floats, carried_slots, carried_value, is_quantized, quantized_part
 from regraft.weights.repair.drift import Drift
 from regraft.weights.repair.fitting import Fitted, Fitting, Sample
 from regraft.weights.repair.identity import Starts, started, starts_of
@@ -48,13 +50,17 @@ def repair(
             fitting = Fitting(lineage, drift, starts, old, sample)
         except Exception as error:  # The user's layers run here, on the user's data.
             failure = _why_no_refit(error)
+    choices = {}
     if narrowed := lineage.maps.narrowed():
         choices = dict(fitting.choices(narrowed)) if fitting else {}
         for key in narrowed.keys() - choices.keys():
-            choices[key] = importance.by_magnitude(before.survey, narrowed[key], key[0].size, old.__getitem__)
+            choices[key] = importance.by_magnitude(
+                before.survey, narrowed[key], key[0].size, partial(as_floats, before)
+            )
         lineage.maps.choose(choices)
     if narrowed or fitting:
         passages = lineage.passages(also=solvable if fitting else ())
+    passages = lineage.summing(passages, choices)
     draft = _Draft(before, plain)
     draft.carry(passages)
     draft.start(starts, plain.survey)
@@ -76,6 +82,12 @@ def _why_no_refit(error: Exception) -> str:
             f"The refit does not fit; set editor.repair = False to do without. {cause_of(error)}"
         ) from error
     return cause_of(error)
+
+
+def _carried(old: Any, passage: Passage, drawn: Any) -> Any:
+    assert passage.indices is not None
+    value = carried_value(old, passage.indices, drawn, passage.gain)
+    return sum((carried_value(old, axes, keras.ops.zeros_like(value), passage.gain) for axes in passage.summed), value)
 
 
 class _Draft:
@@ -104,10 +116,20 @@ class _Draft:
             if new in self.fates or passage.indices is None or (new is old and not passage.moves):
                 continue
             assert old.variable is not None and new.variable is not None
+            if is_quantized(self._before, passage.old) or is_quantized(self._plain, key):
+                self._carry_quantized(key, passage)
+                continue
             if not passage.moves and old.variable.dtype == new.variable.dtype:
                 self._swap(new, old)
             else:
-                self._set(key, carried_value(old.variable, passage.indices, self._fresh(key), passage.gain), "resized")
+                self._set(key, _carried(old.variable, passage, self._fresh(key)), "resized")
+
+    def _carry_quantized(self, key: Key, passage: Passage) -> None:
+        """By way of floats. The scales that go with the kernel are resized with it."""
+        value = _carried(as_floats(self._before, passage.old), passage, as_floats(self._plain, key))
+        prefix, part = quantized_part(self._plain, key)
+        for name, each in quantized(part, value).items() if part else [(key[1], value)]:
+            self._set((key[0], prefix + name), each, "resized")
 
     def _fresh(self, key: Key) -> Any:
         """Values for new units. With incoming weights that are zero, or all alike, they would never come to differ."""
@@ -135,7 +157,7 @@ class _Draft:
             old, new = self._before.weights[passage.old], self._weights[key]
             if new is not old:
                 new.skips_decay = old.skips_decay
-            if new in self.fates and not new.slots and not passage.is_foreign:
+            if new in self.fates and not new.slots and not passage.is_foreign and not is_quantized(self._plain, key):
                 new.guessed_moments = old.guessed_moments
                 new.slots = carried_slots(old, new.variable, passage.axes, passage.gain, mirrors)
                 for stale in mirrors if self.fates[new] == "refitted" else ():

@@ -7,6 +7,15 @@ from regraft.weights.channels.site import NoFit, Site
 IDLE = "Identity Dropout AlphaDropout GaussianDropout GaussianNoise ActivityRegularization StochasticDepth"
 IDLE += " SpatialDropout1D SpatialDropout2D SpatialDropout3D"
 """The layers that give their input back unchanged, except in training."""
+AUGMENTATIONS = (
+    "AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter RandomContrast"
+)
+AUGMENTATIONS += (
+    " RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert"
+)
+AUGMENTATIONS += " RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear"
+AUGMENTATIONS += " RandomTranslation RandomZoom Solarization"
+"""So do these, of images."""
 
 _ACROSS_CHANNELS = ("softmax", "log_softmax", "sparsemax")
 
@@ -41,6 +50,9 @@ def broadcast(site: Site) -> list[Axes]:
         first, *others = [layout for layout in given if size_of(layout) == (size or 0)] or [Fixed(size)]
         for other in others:
             site.tie(first, other)
+        stretched = [layout for layout in given if size_of(layout) == 1 != size and not isinstance(layout, Fixed)]
+        site.found.stretched += stretched
+        site.mixes(*stretched)
         axes.insert(0, first)
     return [(site.x[0], *axes)]
 
