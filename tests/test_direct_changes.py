@@ -147,3 +147,18 @@ def test_loaded_weights_and_a_fit_of_the_model_itself(few, tmp_path):
         model.fit(*few, shuffle=False, verbose=0)
     for found in everywhere(editor, few[0], tmp_path):
         assert_allclose(found, other.predict(few[0], verbose=0), atol=1e-5)
+
+
+def test_the_page_follows(editor, page, few):
+    editor.fit(epochs=15, verbose=0)
+    page.watch(outcome=0)
+    editor.predict(few[0])
+    trained = page.widget._outcome
+    editor.model.set_weights(mlp().get_weights())
+    editor.predict(few[0])
+    page.watch(outcome=0)
+    right = np.mean(editor.predict(few[0]).argmax(1) == few[1])
+    assert page.widget._outcome["accuracy"] == pytest.approx(right, abs=0.005) != trained["accuracy"]
+    CHANGES["freeze"](editor.model)
+    editor.evaluate()
+    assert page.widget.config == keras_config(editor.model)

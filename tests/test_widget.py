@@ -256,14 +256,16 @@ def test_a_chosen_loss_knows_whether_it_gets_logits(editor, page):
         assert editor.model.loss.get_config()["from_logits"] == (activation == "linear")
 
 
-def test_an_output_that_turns_to_logits_is_noted_and_the_loss_can_follow(editor, page):
+def test_a_loss_that_was_compiled_for_another_head_can_be_adapted(editor, page):
     before = editor.evaluate()["loss"]
-    assert '"out" gives logits, but its loss takes probabilities' in editor.update("out", activation="linear").notes[0]
+    editor.update("out", activation="linear")
+    assert editor.widget._setup["hints"] == []
+    editor.compile(loss="sparse_categorical_crossentropy")
     (hint,) = editor.widget._setup["hints"]
+    assert '"out" gives logits, but its loss takes probabilities' in hint["text"]
     page.reply(hint["request"])
     assert editor.widget._setup["hints"] == []
     assert editor.evaluate()["loss"] == pytest.approx(before, rel=1e-4)
-    assert "takes logits" in editor.update("out", activation="softmax").notes[0]
 
 
 @pytest.mark.parametrize(

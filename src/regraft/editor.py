@@ -231,7 +231,8 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @property
     def optimizer(self) -> Any:
         """The optimizer of `model`, built. A custom loop reads both again when `config` fires."""
-        with self._caught_up.turns.take():
+        self._surgery.catch_up()
+        with self._trainer.turns.take():
             return self._trainer.live.optimizer()
 
     @property
@@ -333,7 +334,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
         """
-        self._caught_up.compile(args, kwargs)
+        self._catch_up().compile(args, kwargs)
         self._refresh_widget()
 
     def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
@@ -353,7 +354,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)
-        trainer = self._caught_up  # A callback may close the editor.
+        trainer = self._catch_up()  # A callback may close the editor.
         trainer.fit(epochs, options, background)
         return trainer.history.columns()
 
@@ -400,7 +401,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is no data, or it does not fit the model or repeats for ever.
         """
-        return scoring.evaluate(self._caught_up, data)
+        return scoring.evaluate(self._catch_up(), data)
 
     def predict(self, x: Any) -> Any:
         """Runs the model as it is now, in inference mode. Training may be running.
@@ -414,7 +415,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If `x` does not fit the model, or repeats for ever.
         """
-        return scoring.predict(self._caught_up, x)
+        return scoring.predict(self._catch_up(), x)
 
     # Lifetime
 
@@ -471,10 +472,11 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     def _trainer(self) -> Trainer:
         return self._surgery.trainer
 
-    @property
-    def _caught_up(self) -> Trainer:
-        """After what has been done to `model` directly is taken up."""
+    def _catch_up(self) -> Trainer:
+        """Takes up what has been done to `model` directly."""
         self._surgery.catch_up()
+        if self._widget is not None:
+            self._widget._follow_model()
         return self._trainer
 
     @traitlets.observe("repair")

@@ -23,6 +23,9 @@ class Versions:
     @abstractmethod
     def _refresh_widget(self) -> None: ...
 
+    @abstractmethod
+    def _catch_up(self) -> object: ...
+
     @property
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints, oldest first.
@@ -116,11 +119,12 @@ class Versions:
             path: The file, usually ending in `.regraft`.
 
         Raises:
-            FormatError: If the path is a folder or has another format's suffix, or the file would be past a limit
-                for reading it.
+            FormatError: If the path is a folder or has another format's suffix, the file would be past a limit
+                for reading it, or an object holds something that its `get_config` lacks.
             OSError: If it cannot be written, as on a full disk.
             EditError: If a batch is open.
         """
+        self._catch_up()
         save(self._surgery, path)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
@@ -132,7 +136,8 @@ class Versions:
             format: Where the suffix does not say, as for the folders of `"tfjs"` and `"tf_saved_model"`.
 
         Raises:
-            FormatError: If the format is unknown, needs a package that is missing or cannot hold this model, or the
-                file cannot be written.
+            FormatError: If the format is unknown, needs a package that is missing or cannot hold this model, as when
+                an object holds something that its `get_config` lacks, or the file cannot be written.
         """
+        self._catch_up()
         export(self._surgery, path, format)

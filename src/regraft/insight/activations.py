@@ -16,7 +16,7 @@ from regraft.insight.windows import Window, activation_window
 from regraft.keras_bridge.fetching import is_small
 from regraft.keras_bridge.passes import Passes
 from regraft.keras_bridge.tracing import Function
-from regraft.training.inference import last_activation
+from regraft.training.heads import last_activation
 
 _SMALLEST_FLAT_IMAGE = 25
 _BOUNDED = ("sigmoid", "hard_sigmoid", "sparse_sigmoid", "softmax", "sparsemax", "tanh", "hard_tanh", "softsign")

@@ -14,6 +14,8 @@ from regraft.graph.shapes import VariableSpec
 from regraft.keras_bridge.devices import beside, brought_here
 from regraft.keras_bridge.parts import own_variables, random_states, sublayers, trainable_kind
 
+_SAMPLED_VALUES = 4096
+
 
 def parts_of(layer: Any) -> dict[str, Any]:
     """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config."""
@@ -152,6 +154,16 @@ def all_sound(variables: Sequence[Any]) -> bool:
         return True
     with beside(variables[0]):
         return bool((keras.ops.convert_to_numpy(keras.ops.stack(list(map(_magnitude, variables)))) < 1e19).all())
+
+
+def checksums(variables: Sequence[Any]) -> bytes:
+    """Of a sample of each one's values: enough to tell that they have been trained or loaded."""
+    sums = []
+    for variable in (each for each in variables if has_value(each) and each.dtype != "string"):
+        with beside(variable):
+            sample = keras.ops.reshape(variable.value, (-1,))[:: 1 + math.prod(variable.shape) // _SAMPLED_VALUES]
+            sums.append(keras.ops.convert_to_numpy(keras.ops.sum(keras.ops.abs(keras.ops.cast(sample, "float32")))))
+    return np.array(sums).tobytes()
 
 
 def _magnitude(variable: Any) -> Any:

@@ -16,7 +16,7 @@ from regraft.graph.write import unchecked_config_text
 from regraft.keras_bridge.instantiate import instantiate
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.remaking import lacking_in_config
-from regraft.training.inference import last_activation
+from regraft.training.heads import last_activation
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
 

@@ -3,12 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import Any
 
 import anywidget
 import traitlets
+from IPython.core.getipython import get_ipython
 
 from regraft.errors import EditError, FormatError, cause_of
 from regraft.training.interrupts import indivisible, tell_listeners, uninterrupted
@@ -66,6 +67,7 @@ class EditorWidget(anywidget.AnyWidget):
         self._shown: dict[str, Any] = {}
         self._config_text = "{}"
         self._pace = Pace(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
+        self._events: Any = None
         self._behind = False
         self._trailing: threading.Timer | None = None
         self._answering: set[int] = set()
@@ -94,8 +96,22 @@ class EditorWidget(anywidget.AnyWidget):
                     self._show(self._desk)
                 self._send_sights()
 
+    def _follow_model(self, *, at_once: bool = False) -> None:
+        """For when the user's code may have done something to the model directly."""
+        if (desk := self._desk) is not None:
+            desk.watching.weights_may_have_moved = self._behind = True
+            self._update(at_once)
+
+    def _after_cell(self, _result: Any = None) -> None:
+        if (desk := self._desk) is not None and desk.surgery.trainer.progress.state == "idle":
+            with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
+                desk.surgery.catch_up()
+            self._follow_model(at_once=True)
+
     def close(self) -> None:
         if (desk := self._desk) is not None:
+            if self._events is not None:
+                self._events.unregister("post_run_cell", self._after_cell)
             desk.remove_control()  # Outside the lock, which its thread may want before it ends.
         with self._sending:
             if self._desk is not None:
@@ -143,6 +159,9 @@ class EditorWidget(anywidget.AnyWidget):
             return bundle, metadata
         hold(self)
         self._desk.watching.expect_view()
+        if self._events is None and (shell := get_ipython()) is not None:
+            self._events = shell.events
+            self._events.register("post_run_cell", self._after_cell)
         return bundle | summary_of(self._desk.surgery.revision.checked), metadata
 
     def _show(self, desk: Desk) -> None:
@@ -221,6 +240,8 @@ class EditorWidget(anywidget.AnyWidget):
         if at_once or not self._pace.wait:
             self._behind = False
             with self._pace.spending():
+                if (desk := self._desk) is not None:
+                    desk.watching.follow_weights()
                 self._refresh()
         elif self._trailing is None:
             with self._sending:

@@ -10,6 +10,7 @@ from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
 from regraft.insight.lens import Lens
+from regraft.keras_bridge.variables import checksums
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
 from regraft.widget.pace import Pace
@@ -52,6 +53,8 @@ class Watching:
         self._watches: dict[str, Watch] = {}
         self._paces = {topic: Pace(share) for topic, share in _SHARES.items()}
         self._seen: dict[str, tuple[object, object]] = {}
+        self.weights_may_have_moved = False
+        self._checksums: bytes | None = None
         self.sights: dict[str, Json] = {topic: {} for topic in _SHARES}
 
     def watch(self, view: str, watch: Watch | None) -> None:
@@ -68,11 +71,23 @@ class Watching:
         if not self._watches and is_light(checked):
             self.watch(_UNHEARD, Watch("weights", list(checked.graph.nodes)[:_FIRST_SCREEN], None, 0, 0))
 
+    def follow_weights(self) -> None:
+        """The user's own code may have trained or loaded them, and then all that was seen is out of date."""
+        trainer = self._trainer
+        if self.weights_may_have_moved and self._watches and trainer.progress.state == "idle":
+            with trainer.turns.take(), trainer.live.context.local():
+                self.weights_may_have_moved = False
+                found = checksums([each.variable for each in trainer.live.revision.tags] if trainer.live.layers else [])
+                if found != self._checksums and trainer.progress.state == "idle":
+                    self._checksums = found
+                    trainer.live.version += 1
+
     def look(self, paced: bool) -> None:
         """Brings the sights up to date. If `paced`, one that is only older than the weights waits until it is due."""
         trainer = self._trainer
         if not self._watches or trainer.progress.preparing:  # Stop would queue behind a request that waits to look.
             return
+        self.follow_weights()
         history = trainer.history
         stamp = (
             trainer.live.version,

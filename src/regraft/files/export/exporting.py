@@ -38,7 +38,6 @@ def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = 
         chosen = format_for(target.name, format)
         if obstacle := chosen.obstacle:
             raise FormatError(obstacle)
-        surgery.catch_up()
         surgery.trainer.live.check_has_layers()
         _check_comes_back(surgery.trainer.live, chosen)
         try:
