@@ -510,3 +510,44 @@ def test_what_a_layer_notes_of_its_calls_is_no_obstacle_and_no_change(tmp_path):
     step = editor.model.train_function
     editor.save(tmp_path / "a.regraft")
     assert editor.model.train_function is step
+
+
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="on JAX, Keras itself keeps no state between batches")
+def test_a_stateful_rnn_goes_on_from_its_state_and_shares_it_with_nothing(tmp_path):
+    x = X[:6].reshape(2, 3, 5)
+    model = keras.Sequential(
+        [keras.Input((3, 5), batch_size=2), layers.GRU(4, stateful=True), layers.Dense(1, name="out")]
+    )
+    model.predict(x, verbose=0)
+    editor = Editor(model, (x, Y[:2]), batch_size=2)
+    editor.preview.rename("out", "other")
+    editor.checkpoint("second")
+    editor.save(tmp_path / "a.regraft")
+    found = [editor.predict(x)]
+    editor.rename("out", "other")
+    found.append(editor.predict(x))
+    expected = [model.predict(x, verbose=0) for _ in range(2)]
+    assert_allclose(found, expected, atol=1e-6)
+    editor.rewind("second")
+    for each in (editor, regraft.load(tmp_path / "a.regraft")):
+        assert_allclose(each.predict(x), expected[0], atol=1e-6)
+
+
+def test_layers_that_share_a_weight_do_not_come_apart():
+    class Transposed(layers.Layer):
+        def __init__(self, dense, **kwargs):
+            super().__init__(**kwargs)
+            self.dense = dense
+
+        def call(self, x):
+            return ops.matmul(x, ops.transpose(self.dense.kernel))
+
+    x, encoder = keras.Input((5,)), layers.Dense(3, name="encoder")
+    editor = Editor(keras.Model(x, Transposed(encoder, name="decoder")(encoder(x))), (X, X))
+    editor.fit(verbose=0)
+    kernel, bias = map(array, editor.model.get_layer("encoder").weights)
+    assert_allclose(editor.predict(X), (X @ kernel + bias) @ kernel.T, atol=1e-5)
+    with pytest.raises(EditError, match='"decoder'):
+        editor.update("encoder", units=4)
+    with pytest.raises(EditError, match="are one weight"):
+        editor.update("encoder", dtype="float64")

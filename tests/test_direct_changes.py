@@ -158,7 +158,11 @@ def test_the_page_follows(editor, page, few):
     editor.predict(few[0])
     page.watch(outcome=0)
     right = np.mean(editor.predict(few[0]).argmax(1) == few[1])
-    assert page.widget._outcome["accuracy"] == pytest.approx(right, abs=0.005) != trained["accuracy"]
+    assert (
+        page.widget._outcome["confusion"]["accuracy"]
+        == pytest.approx(right, abs=0.005)
+        != trained["confusion"]["accuracy"]
+    )
     CHANGES["freeze"](editor.model)
     editor.evaluate()
     assert page.widget.config == keras_config(editor.model)

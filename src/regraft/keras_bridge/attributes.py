@@ -21,7 +21,7 @@ from regraft.keras_bridge.optimizer_parts import optimizer_attributes, without_r
 from regraft.keras_bridge.privates import Functional, tracking
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.strides import is_stride_apart
-from regraft.keras_bridge.variables import is_random_state, parts_of
+from regraft.keras_bridge.variables import is_weight, parts_of
 
 ABSENT = object()
 _CHOSEN = {"activity_regularizer", "autocast", "supports_jit", "_supports_masking", "_dtype_policy"}
@@ -87,9 +87,9 @@ def differences(live: Any, remade: Any) -> list[Difference]:
     """Where two layers differ, apart from their weights' values and what is frozen."""
     these, those = parts_of(live), parts_of(remade)
     paths = {id(part): path for parts in (these, those) for path, part in parts.items()}
-    found = [Difference(path) for path in those if path not in these and not _is_random(those[path])]
+    found = [Difference(path) for path in those if path not in these and not _is_state(those[path])]
     for path, part in these.items():
-        if _is_random(part):
+        if _is_state(part):
             continue
         if _form_of(part) != _form_of(those.get(path)):
             found.append(Difference(path))
@@ -212,8 +212,8 @@ def _form_of(part: Any) -> object:
     return type(part).__qualname__
 
 
-def _is_random(part: Any) -> bool:
-    return isinstance(part, keras.Variable) and is_random_state(part)
+def _is_state(part: Any) -> bool:
+    return isinstance(part, keras.Variable) and not is_weight(part)
 
 
 def _is_nan(value: Any) -> bool:

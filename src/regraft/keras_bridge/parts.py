@@ -25,6 +25,12 @@ def random_states(layer: Any) -> list[Any]:
     return [each.state for each in layer._seed_generators]
 
 
+def running_states(layer: Any) -> list[Any]:
+    """Those of a stateful RNN, which Keras does not list among its variables."""
+    states = keras.tree.flatten(vars(layer).get("states")) if isinstance(layer, keras.layers.RNN) else ()
+    return [each for each in states if isinstance(each, keras.Variable)]
+
+
 def trainable_kind(layer: Any) -> list[Any]:
     """The variables, at any depth, that train when nothing is frozen."""
     return [variable for part in layers_within(layer) for variable in part._trainable_variables]

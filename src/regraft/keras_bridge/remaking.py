@@ -72,6 +72,10 @@ def remake(node: Node, call: Any, resolve: Resolve) -> Remade:
     layer.name = node.name
     mark_trainable_kind(layer)
     set_flags(layer, node.flags)
+    tracked = set(map(id, parts_of(layer).values()))
+    for held in (each for part in layers_within(layer) for each in _held_by(part).values() if id(each) not in tracked):
+        if isinstance(held, keras.Variable):  # One that Keras does not track is no weight, and all copies share it.
+            variables.fill(held)
     return Remade(layer, outputs, variables, is_its_config)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
 from regraft.keras_bridge.devices import beside, brought_here
-from regraft.keras_bridge.parts import own_variables, random_states, sublayers, trainable_kind
+from regraft.keras_bridge.parts import own_variables, random_states, running_states, sublayers, trainable_kind
 
 _SAMPLED_VALUES = 4096
 
@@ -24,7 +24,7 @@ def parts_of(layer: Any) -> dict[str, Any]:
 
     def visit(layer: Any, prefix: str) -> None:
         names: set[str] = set()
-        for part in (*own_variables(layer), *random_states(layer), *sublayers(layer)):
+        for part in (*own_variables(layer), *random_states(layer), *running_states(layer), *sublayers(layer)):
             if id(part) in seen:
                 continue
             seen.add(id(part))
@@ -40,12 +40,17 @@ def parts_of(layer: Any) -> dict[str, Any]:
 
 
 def variables_of(layer: Any) -> dict[str, Any]:
-    """A layer's weights and random state."""
+    """A layer's weights and state."""
     return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
 
 
 def is_random_state(variable: Any) -> bool:
     return bool(variable.name == "seed_generator_state")
+
+
+def is_weight(variable: Any) -> bool:
+    """Random state, and that of a stateful RNN, are carried like weights and are none."""
+    return not is_random_state(variable) and variable.name != "rnn_state"
 
 
 def trainable_flags(layer: Any) -> dict[str, bool]:
@@ -73,7 +78,7 @@ def set_path(variable: Any, path: str) -> None:
 
 def describe_variables(layer: Any) -> dict[str, VariableSpec]:
     return {
-        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, not is_random_state(each))
+        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, is_weight(each))
         for path, each in variables_of(layer).items()
     }
 

@@ -14,7 +14,7 @@ from regraft.errors import EditError
 from regraft.graph.names import free_name, looks_automatic
 from regraft.graph.structure import Graph, Json, Node
 from regraft.keras_bridge.blending import fetch_state
-from regraft.keras_bridge.variables import is_random_state, variables_of
+from regraft.keras_bridge.variables import is_weight, variables_of
 from regraft.weights.revision import Revision
 
 MODEL = "Model"
@@ -132,7 +132,7 @@ def _live(layer: Any, path: str) -> Part:
     weights = {
         name: Held(prefix + name, tuple(each.shape), each.dtype, each)
         for name, each in variables_of(layer).items()
-        if not is_random_state(each)
+        if is_weight(each)
     }
     if path and not has_graph:
         return Part(layer.name, path, type(layer).__name__, weights, origin=layer)

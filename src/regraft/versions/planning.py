@@ -20,7 +20,7 @@ from regraft.training.trainer import Trainer
 from regraft.versions.damage import masks_of, quiet_damage
 from regraft.versions.initializers import without_outgrown_initializers
 from regraft.versions.new_heads import with_heads_reset
-from regraft.versions.vetting import dropped_losses, new_mismatches, vet
+from regraft.versions.vetting import check_still_shared, dropped_losses, new_mismatches, vet
 from regraft.weights.cache import WeightCache
 from regraft.weights.channels.following import followed, with_values
 from regraft.weights.recall import Recall
@@ -96,6 +96,7 @@ def plan(draft: Draft, trainer: Trainer, cache: WeightCache, repairs: bool) -> R
     recalls = draft.has(Assign) and not draft.has(Insert, Replace, Reset)
     recall = Recall(before, cache, live.step_count, repairs) if recalls else None
     plain = next_revision(before, checked, draft.donors, recall, live.context)
+    check_still_shared(before, plain)
     remaining = {path for path, _ in checked.graph.walk()}
     if cut_off := [path for path, _ in draft.graph.walk() if path not in remaining]:
         notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")

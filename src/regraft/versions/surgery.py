@@ -14,7 +14,7 @@ from regraft.graph.structure import Graph, Node
 from regraft.graph.write import config_text, unchecked_config_text
 from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.describe import LiveVariables
-from regraft.keras_bridge.variables import is_random_state
+from regraft.keras_bridge.variables import is_weight
 from regraft.report import Report
 from regraft.training.interrupts import indivisible, raise_held, uninterrupted
 from regraft.training.journal import Applied, Called, Setting
@@ -212,7 +212,7 @@ class Surgery:
         if isinstance(edit, Insert) and edit.automatic_name:
             name = next(node.name for _, node in draft.graph.walk() if node.identity == edit.node.identity)
         base = self.revision.checked.graph if isinstance(edit, Assign) and not draft.edits else None
-        return Applied(edit, name, not all(map(is_random_state, donors.values())), base)
+        return Applied(edit, name, any(map(is_weight, donors.values())), base)
 
     def _preview(self, draft: Draft) -> Report:
         rewind = self.trainer.live.context.bookmark()

@@ -1,11 +1,13 @@
 """Whether an edit leaves the model able to train on its data."""
 
 from regraft.data.sources import Batch, Source
-from regraft.errors import EditError
+from regraft.errors import EditError, quoted
 from regraft.graph.structure import Graph
 from regraft.training.advice import mismatches
 from regraft.training.heads import takes_logits
 from regraft.training.recipe import Recipe
+from regraft.weights.cache import Weight
+from regraft.weights.revision import Key, Revision
 
 
 def vet(recipe: Recipe, edited: Recipe, data: Source | None) -> list[str]:
@@ -65,3 +67,14 @@ def _misfit(recipe: Recipe, data: Source) -> str | None:
 def _ends(graph: Graph) -> list[object]:
     nodes = [graph.nodes[ref.layer] for ref in graph.input_refs + graph.output_refs]
     return [_ends(node.inner) if node.inner else node.spec for node in nodes]
+
+
+def check_still_shared(before: Revision, after: Revision) -> None:
+    """Refuses an edit after which two layers that shared a weight would each have their own."""
+    first: dict[Weight, Key] = {}
+    for key, weight in before.weights.items() if len(before.tags) < len(before.weights) else ():
+        if key in after.weights and after.weights[twin := first.setdefault(weight, key)] is not after.weights[key]:
+            paths = [after.places[each].path for each in (twin, key)]
+            raise EditError(
+                f"{quoted(paths)} are one weight, and only one of the two can follow. Replace a layer first."
+            )
