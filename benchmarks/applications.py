@@ -65,7 +65,7 @@ def survive(name: str) -> Iterator[str]:
     width = "units" if hasattr(head, "units") else "filters"
     editor.replace(head.name, type(head).from_config({**head.get_config(), width: 3}))
     kernel = keras.ops.convert_to_numpy(editor.model.get_layer(head.name).kernel)
-    _require(np.array_equal(kernel, keras.ops.convert_to_numpy(head.kernel)[..., :3]), "shared classes lost weights")
+    _require(not np.array_equal(kernel, keras.ops.convert_to_numpy(head.kernel)[..., :3]), "old classes live on")
 
     yield "train"
     editor.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)

@@ -73,17 +73,18 @@ def test_a_csv_log_keeps_the_epochs_from_before_an_edit(editor, tmp_path):
     assert not logger.append
 
 
-def test_a_checkpoint_whose_best_score_predates_the_edit_warns(editor, tmp_path, recwarn):
+def test_a_best_score_from_before_an_edit_does_not_stand_for_the_new_model(editor, tmp_path):
+    def saved_layers():
+        return len(keras.saving.load_model(tmp_path / "best.keras").layers)
+
     checkpoint = callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True)
     editor.fit(verbose=0, callbacks=[checkpoint])
+    checkpoint.best = 0.0
     editor.fit(verbose=0, callbacks=[checkpoint])
-    assert len(keras.saving.load_model(tmp_path / "best.keras").layers) == 4
+    assert saved_layers() == 4 and checkpoint.best == 0
     editor.remove("hidden_2")
-    fresh = callbacks.ModelCheckpoint(tmp_path / "new.keras", save_best_only=True, initial_value_threshold=9.0)
-    editor.fit(verbose=0, callbacks=[fresh])
-    assert not [each for each in recwarn if "predates" in str(each.message)]
-    with pytest.warns(UserWarning, match="ModelCheckpoint's best val_loss.*predates the edit"):
-        editor.fit(verbose=0, callbacks=[checkpoint])
+    history = editor.fit(verbose=0, callbacks=[checkpoint])
+    assert saved_layers() == 3 and checkpoint.best == pytest.approx(history["val_loss"][-1])
 
 
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_begin"])

@@ -62,6 +62,6 @@ def test_a_setting_that_fails_only_on_data_is_traced_to_its_layer(editor):
     with pytest.raises(EditError, match="Cannot predict: the model fails on this data, in a Rescaling"):
         opened.predict(x)
     with pytest.raises(EditError, match="Cannot evaluate: the model fails on this data, in a Rescaling"):
-        opened.evaluate((x, x[:, :2]))
+        opened.evaluate((x, x[:, :2] * 2.5))
     opened.update("scale", offset=0)
     assert opened.predict(x).shape == (2, 2)

@@ -143,9 +143,11 @@ def test_the_loss_is_inferred_and_shown(units, activation, labels, loss, few, ca
 
 def test_an_edit_that_upsets_the_inferred_loss_says_so(few):
     editor = Editor(mlp(optimizer=None), few)
-    assert "no longer fits" in editor.update("out", units=1).notes[0]
+    assert "no longer fits" in str(editor.update("out", units=1))
     editor.undo()
-    assert editor.update("out", units=1, activation="linear").notes[0] == "The inferred loss is now mean_squared_error."
+    assert (
+        editor.update("out", units=1, activation="linear").notes[-1] == "The inferred loss is now mean_squared_error."
+    )
 
 
 def test_a_stream_of_dicts_predicts_after_its_input_is_renamed(editor, few):

@@ -212,8 +212,8 @@ def test_the_page_shows_and_edits_a_model_that_its_labels_do_not_suit(labels, pa
 
 
 GAPS = {
-    "NaN in row 9, column 1 of its inputs": (frame(rooms=pd.array(spoiled(Y, 9), "Int64")), Y * 0.5),
-    "NaN in row 4, column 2 of its inputs": (frame(sold=pd.array(spoiled(Y == 1, 4, None), "boolean")), Y * 0.5),
+    'NaN in row 9, column "rooms" of its inputs': (frame(rooms=pd.array(spoiled(Y, 9), "Int64")), Y * 0.5),
+    'NaN in row 4, column "sold" of its inputs': (frame(sold=pd.array(spoiled(Y == 1, 4, None), "boolean")), Y * 0.5),
     "infinity in row 3, column 0 of its inputs": (spoiled(X, (3, 0), -np.inf), Y * 0.5),
     "NaN in row 11 of its labels": (X, spoiled(Y * 0.5, 11, None).tolist()),
     "infinity in row 2 of its labels": (X, spoiled(Y, 2, 1e300)),
@@ -243,7 +243,7 @@ def test_nan_in_a_stream_or_in_validation_data_is_named_too():
     editor = Editor(network(LOSS), for_ever(spoiled(X, (9, 2)), Y))
     with pytest.raises(FloatingPointError, match="The data has NaN in column 2 of its inputs"):
         editor.fit(steps_per_epoch=2, verbose=0)
-    with pytest.warns(UserWarning, match="validation data has NaN in row 9, column 2 of its inputs"):
+    with pytest.raises(EditError, match="validation data has NaN in row 9, column 2 of its inputs"):
         editor.fit(x=X, y=Y, validation_data=(spoiled(X, (9, 2)), Y), verbose=0)
     editor.learning_rate = 1e38
     with pytest.raises(FloatingPointError, match="Lower the learning rate, or scale the data"):
@@ -264,10 +264,11 @@ def test_data_that_repeats_for_ever_needs_steps_and_then_trains_as_in_keras(kind
     editor = Editor(network(LOSS), make(), make())
     page = page_of(editor)
     page.watch(mode="activations", paths=editor.layers, outcome=0)
-    assert "editor.fit(steps_per_epoch=" in page.refusal("train", epochs=1)
-    for act in (lambda: editor.fit(steps_per_epoch=2), editor.evaluate, lambda: editor.predict(make())):
-        with pytest.raises(EditError, match="repeats for ever"):
-            act()
+    if "generator" not in kind:  # A generator does not say whether it ends.
+        assert "editor.fit(steps_per_epoch=" in page.refusal("train", epochs=1)
+        for act in (lambda: editor.fit(steps_per_epoch=2), editor.evaluate, lambda: editor.predict(make())):
+            with pytest.raises(EditError, match="repeats for ever"):
+                act()
     editor.fit(steps_per_epoch=2, validation_steps=2, verbose=0)
     page.ask("train", epochs=1)
     editor.wait()

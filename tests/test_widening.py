@@ -202,14 +202,13 @@ def test_more_input_channels_leave_the_old_function_intact():
     assert difference(outputs(editor.model, x), outputs(model, x[..., :3])) < 1e-5
 
 
-@pytest.mark.parametrize("classes", [2, 7])
 @pytest.mark.parametrize("by", ["update", "replace"])
-def test_a_head_with_other_classes_keeps_the_shared_ones(by, classes):
+def test_a_head_with_more_classes_keeps_those_that_it_had(by):
     model = chain((5,), dense(6, "a"))
-    x, editor, shared = inputs_for(model), Editor(model), min(4, classes)
-    report = editor.update("out", units=classes) if by == "update" else editor.replace("out", layers.Dense(classes))
+    x, editor = inputs_for(model), Editor(model)
+    report = editor.update("out", units=7) if by == "update" else editor.replace("out", layers.Dense(7))
     assert report.resized == ("out/kernel", "out/bias")
-    assert difference(outputs(editor.model, x)[:, :shared], outputs(model, x)[:, :shared]) < 1e-6
+    assert difference(outputs(editor.model, x)[:, :4], outputs(model, x)) < 1e-6
 
 
 def test_a_layer_with_no_rule_still_works_and_the_report_says_so():

@@ -215,7 +215,8 @@ def test_a_control_can_be_stopped_and_removing_it_frees_it(page):
 
 
 def test_a_control_that_fails_says_why_and_the_editor_does_not(few, page_of):
-    editor = Editor(keras.Sequential([keras.Input((64,)), layers.Dense(1)]), (few[0] * np.nan, few[0][:, :1]))
+    x, y = few[0], few[0].mean(axis=1)
+    editor = Editor(keras.Sequential([keras.Input((64,)), layers.Dense(1)]), (x * np.nan, y), (x, y))
     page = page_of(editor)
     with pytest.raises(FloatingPointError):
         run_control(page)

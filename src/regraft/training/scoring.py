@@ -29,7 +29,8 @@ def evaluate(trainer: Trainer, data: Any) -> Logs:
         source = held_out_rows(trainer) if data is None else source_of(data)
         if source is None:
             raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
-        steps = trainer.last_options.validation_steps if data is None and source.endless else None
+        may_not_end = source.endless or not source.repeatable
+        steps = trainer.last_options.validation_steps if data is None and may_not_end else None
         if source.endless and not steps:
             raise EditError(_ENDLESS)
         live.recipe.adopt(source)
