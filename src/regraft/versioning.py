@@ -119,9 +119,9 @@ class Versions:
             path: The file, usually ending in `.regraft`.
 
         Raises:
-            FormatError: If the path is a folder or has another format's suffix, the file would be past a limit
-                for reading it, or an object holds something that its `get_config` lacks.
-            OSError: If it cannot be written, as on a full disk.
+            FormatError: If the path is a folder, a file of another kind or has another format's suffix, the file would
+                be past a limit for reading it, or an object holds something that its `get_config` lacks.
+            OSError: If it cannot be written, as on a full disk or over a write-protected file.
             EditError: If a batch is open.
         """
         self._catch_up()
@@ -137,7 +137,8 @@ class Versions:
 
         Raises:
             FormatError: If the format is unknown, needs a package that is missing or cannot hold this model, as when
-                an object holds something that its `get_config` lacks, or the file cannot be written.
+                an object holds something that its `get_config` lacks, or the file cannot be written or would replace
+                one of another kind.
         """
         self._catch_up()
         export(self._surgery, path, format)

@@ -4,6 +4,7 @@ import enum
 import json
 import re
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 from regraft.errors import FormatError, refusing_file
@@ -36,6 +37,21 @@ def kind_of(path: Path) -> Kind:
             raise
         except (OSError, ValueError) as error:
             raise FormatError(f"it cannot be opened ({getattr(error, 'strerror', None) or error}).") from error
+
+
+def is_of_kind(path: Path, kind: Kind) -> bool:
+    try:
+        return kind_of(path) is kind
+    except FormatError:
+        return False
+
+
+def check_replaceable(path: Path, wanted: str, is_wanted: Callable[[Path], bool]) -> None:
+    """Refuses to write over anything but a file of the `wanted` kind, or an empty one such as `tempfile` makes."""
+    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_wanted(path))):
+        raise FormatError(
+            f"the file that is there is not {wanted}, and would be lost. Move it, or choose another name."
+        )
 
 
 def _kind_of_folder(path: Path) -> Kind:

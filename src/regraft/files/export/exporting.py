@@ -12,8 +12,10 @@ from regraft.files.atomic import replacing
 from regraft.files.export import native
 from regraft.files.export.code.writing import write_code
 from regraft.files.export.formats import Format, format_for
+from regraft.files.export.occupants import REPLACEABLE
 from regraft.files.export.picture.drawing import svg_of
 from regraft.files.export.tfjs.writing import write_tfjs
+from regraft.files.kinds import check_replaceable
 from regraft.graph.write import config_text
 from regraft.keras_bridge.compilation import check_comes_back
 from regraft.keras_bridge.optimizer_parts import core, schedule_of
@@ -73,6 +75,8 @@ def _place(target: Path, chosen: Format) -> Path:
         raise FormatError(f'it is a folder. Name a file, such as "{target / f"model{chosen.suffix}"}".')
     if not chosen.suffix and target.exists() and not target.is_dir():
         raise FormatError(f'it is a file, and the format "{chosen.name}" is a folder. Choose another name.')
+    if chosen.suffix:
+        check_replaceable(target, *REPLACEABLE[chosen.name])
     return target
 
 

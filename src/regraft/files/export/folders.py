@@ -1,12 +1,12 @@
 """Replacing an export that is several files, in a folder that may hold other things too."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from regraft.errors import FormatError
+from regraft.files.atomic import check_not_protected, hidden_folder
 
 
 @contextmanager
@@ -16,9 +16,9 @@ def replacing_in(folder: Path, index: str, earlier: Callable[[Path], Iterable[Pa
     `index` is the file by which readers know a model. It goes first and comes back last, so that none sees a mixture.
     """
     folder = Path(os.path.realpath(folder))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".regraft-", dir=folder if folder.exists() else folder.parent) as hidden:
-        draft, aside = Path(hidden, "new"), Path(hidden, "old")
+    check_not_protected(folder)
+    with hidden_folder(folder if folder.exists() else folder.parent, folder) as hidden:
+        draft, aside = hidden / "new", hidden / "old"
         draft.mkdir()
         yield draft
         new = [each.relative_to(draft) for each in draft.rglob("*") if each.is_file()]
@@ -34,6 +34,8 @@ def replacing_in(folder: Path, index: str, earlier: Callable[[Path], Iterable[Pa
                 f'its "{taken.as_posix()}" is no part of an earlier export, and would be overwritten. '
                 "Move that, or choose another folder."
             )
+        for each in old:
+            check_not_protected(folder / each)
         outgoing = [(folder / each, aside / each) for each in sorted(old, key=lambda each: each != Path(index))]
         incoming = [(draft / each, folder / each) for each in sorted(new, key=lambda each: each == Path(index))]
         _move_all(outgoing + incoming)

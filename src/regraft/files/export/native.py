@@ -1,6 +1,7 @@
 """The formats that Keras writes by itself."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import EditError, FormatError, cause_of, some
-from regraft.files.atomic import replacing
+from regraft.files.atomic import check_not_protected, replacing
 from regraft.files.export import saved_model
 from regraft.files.export.copies import private_copy
 from regraft.files.export.folders import replacing_in
@@ -48,8 +49,9 @@ def _write_file(model: Any, path: Path, chosen: Format) -> None:
         named.replace(draft)
         companions = [each for each in draft.parent.iterdir() if each != draft]  # Such as OpenVINO's weights.
         for each in companions:
-            if path.with_name(each.name).exists() and not path.exists():
+            if os.path.lexists(path.with_name(each.name)) and not (path.exists() and path.stat().st_size):
                 raise FormatError(f'its weights would overwrite "{each.name}". Move that, or choose another name.')
+            check_not_protected(path.with_name(each.name))
         for each in companions:
             each.replace(path.with_name(each.name))
 
@@ -74,4 +76,5 @@ def _explained(chosen: Format) -> Iterator[None]:
         raise FormatError(f'the format "{chosen.name}" needs a package that is missing. {cause_of(error)}') from error
     except Exception as error:
         way = "Each of your own classes needs a get_config()." if chosen.name == "keras" else "Try a .keras file."
-        raise FormatError(f'Keras cannot write this model as "{chosen.name}". {cause_of(error)} {way}') from error
+        cause = re.sub(r"\.regraft-\w+[/\\]+(new[/\\]+)?", "", cause_of(error))  # Paths as they would have been.
+        raise FormatError(f'Keras cannot write this model as "{chosen.name}". {cause} {way}') from error

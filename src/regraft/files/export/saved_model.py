@@ -6,7 +6,7 @@ the same model gets longer names, and a larger file, the later it is exported.
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,23 @@ _ARGUMENT_NAME = "_user_specified_name"
 _UNNAMED = ("tensor", "shape", "meta_info_def")
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    """The files of the SavedModel in a folder. Of `assets`, only those that it names."""
-    named = [folder / name for name in (INDEX, _FINGERPRINT, "keras_metadata.pb")]
-    graphs = _read(folder).meta_graphs
+def files_in(folder: Path) -> list[Path]:
+    """The files of the exported SavedModel in a folder. Of `assets`, only those that it names.
+
+    None, if it is something else. What Keras 2 saved in this form is a model to train on, which an export is not.
+    """
+    from google.protobuf.message import DecodeError
+
+    try:
+        graphs = _read(folder).meta_graphs
+    except DecodeError:
+        return []
+    if not graphs or (folder / "keras_metadata.pb").exists():
+        return []
     assets = {each.filename for graph in graphs for each in graph.asset_file_def}
+    named = [folder / name for name in (INDEX, _FINGERPRINT, "variables/variables.index")]
     named += [each for each in folder.glob("assets/*") if each.name in assets]
-    return (each for each in [*named, *folder.glob("variables/variables.*")] if each.is_file())
+    return [each for each in [*named, *folder.glob("variables/variables.data-?????-of-?????")] if each.is_file()]
 
 
 def renumber(folder: Path) -> None:

@@ -14,6 +14,8 @@ _SAVED_MODEL = (
     'exported from. If Keras 2 saved it, tf_keras.models.load_model(folder).save("model.h5") makes one.'
 )
 _PYTORCH = f"it is a PyTorch file, not a Keras model. Rebuild the model in Keras. {KNOWN}"
+LITERT_HEAD = rb"....TFL3"
+ONNX_HEAD = rb"\x08[\x03-\x10][\x12\x1a\x22\x28\x3a]"
 _TABLE_FOOTER = bytes.fromhex("57fb808b247547db")
 
 _BEGINNINGS = {
@@ -28,9 +30,9 @@ _BEGINNINGS = {
         "it is a Python pickle, and opening one runs code. "
         'If you trust it and it holds a Keras model, unpickle it yourself and model.save("model.keras").'
     ),
-    rb"....TFL3": f"it is a TensorFlow Lite model, {NO_LAYERS}",
+    LITERT_HEAD: f"it is a TensorFlow Lite model, {NO_LAYERS}",
     rb"\x08\x01\x12|saved_model_schema_version": _SAVED_MODEL,
-    rb"\x08[\x03-\x10][\x12\x1a\x22\x28\x3a]": f"it is an ONNX model, {NO_LAYERS}",
+    ONNX_HEAD: f"it is an ONNX model, {NO_LAYERS}",
     rb"\x0a.{1,2}\x0a.{2,200}\x12(\x0bPlaceholder|\x05Const)": f"it is a frozen TensorFlow graph, {NO_LAYERS}",
     rb'....\0\0\0\0\{"': f"it is a safetensors file, which holds arrays and no architecture. {KNOWN}",
     rb"\x93NUMPY": f"it is a NumPy array, not a model. {KNOWN}",

@@ -11,6 +11,7 @@ import keras
 from regraft.errors import FormatError, refusing_file
 from regraft.files import limits
 from regraft.files.atomic import replacing
+from regraft.files.kinds import Kind, check_replaceable, is_of_kind
 from regraft.files.workspace.fields import INDEX, VERSION, state_member
 from regraft.files.workspace.graphs import Numbering
 from regraft.files.workspace.records import write_script
@@ -35,6 +36,7 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
             )
         if path.is_dir():
             raise FormatError('it is a folder. Name a file, such as "model.regraft".')
+        check_replaceable(path, Kind.WORKSPACE.value, lambda file: is_of_kind(file, Kind.WORKSPACE))
     context, numbering, tensors = trainer.live.context, Numbering(), TensorWriter()
     with surgery.outside_batch("save"), context.active():
         named = [each for each in surgery.checkpoints.listing() if not each.automatic]

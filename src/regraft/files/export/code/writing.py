@@ -16,6 +16,7 @@ from regraft.errors import FormatError, cause_of
 from regraft.files.atomic import replacing
 from regraft.files.export.code.functions import Program
 from regraft.files.export.code.naming import layer_names
+from regraft.files.export.occupants import sealed
 from regraft.files.export.twins import first_twins
 from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.variables import read, variables_of
@@ -45,7 +46,7 @@ def write_code(trainer: Trainer, path: Path) -> None:
     head = [_DOCSTRING, "", "from pathlib import Path", "", *names.preamble(body), ""]
     head.append(f"WEIGHTS = Path(__file__).with_name({text(weights.name)})")
     with replacing(path) as code_draft, replacing(weights) as weights_draft:
-        code_draft.write_text(_joined([head, [body]]) + "\n", encoding="utf-8")
+        code_draft.write_text(sealed(_joined([head, [body]]) + "\n\n"), encoding="utf-8")
         named = weights_draft.with_name("draft.weights.h5")
         with context.local():
             model.save_weights(named)
@@ -117,10 +118,12 @@ def _freezing(model: Any, revision: Revision) -> Iterator[str]:
 
 
 def _weights_path(code: Path) -> Path:
-    """The first name that is free, or that holds the weights of an earlier export to the same file."""
+    """The first name that is free, or that holds the weights of the code that is being replaced."""
     stems = itertools.chain([code.stem], (f"{code.stem}-{number}" for number in itertools.count(2)))
     paths = (code.with_name(f"{stem}.weights.h5") for stem in stems)
-    return next(path for path in paths if not os.path.lexists(path) or _owner_of(path) == ascii(code.name))
+    # Code that was moved away still loads the weights that it was written with.
+    owner = ascii(code.name) if code.exists() else ""
+    return next(path for path in paths if not os.path.lexists(path) or _owner_of(path) == owner)
 
 
 def _owner_of(path: Path) -> object:

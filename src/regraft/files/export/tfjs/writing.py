@@ -10,6 +10,8 @@ from regraft.errors import FormatError
 from regraft.files.export.copies import private_copy
 from regraft.files.export.folders import replacing_in
 from regraft.files.export.tfjs.translating import translate
+from regraft.files.limits import read_json
+from regraft.files.read.topology import decoded, unwrapped
 from regraft.training.trainer import Trainer
 
 _INDEX = "model.json"
@@ -46,11 +48,11 @@ def write_tfjs(trainer: Trainer, folder: Path) -> None:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Those of the model that is there. None, if its `model.json` is something else."""
+    """Those of the layers model that is there. None, if its `model.json` is something else, such as a graph model."""
     try:
-        model = json.loads((folder / _INDEX).read_bytes())
+        model = decoded(read_json((folder / _INDEX).read_bytes()))
+        unwrapped(model["modelTopology"])
         named = {name for group in model.get("weightsManifest", ()) for name in group["paths"]}
-    except (ValueError, AttributeError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError):
         return []
-    files = [each for each in folder.iterdir() if each.name in {_INDEX, *named} and each.is_file()]
-    return files if "modelTopology" in model else []
+    return [each for each in folder.iterdir() if each.name in {_INDEX, *named} and each.is_file()]
