@@ -1,6 +1,8 @@
 """Files from Keras 3, the published samples in an editor, and the forms that JSON comes in."""
 
+import hashlib
 import json
+import os
 import zipfile
 
 import keras
@@ -230,3 +232,53 @@ def test_published_models_can_be_edited_and_trained(name):
 def test_the_other_published_files_are_refused_for_what_they_are(name, cause):
     with pytest.raises(FormatError, match=cause):
         Editor(sample(name))
+
+
+def snapshot_of(folder, cache, *, shared=False):
+    """The folder as Hugging Face caches it: each file is a link to a blob, which is named for its content."""
+    repository = cache / "models--someone--net"
+    for file in (each for each in folder.rglob("*") if each.is_file()):
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
+        blob = cache / "blobs" / digest[:2] / digest if shared else repository / "blobs" / digest
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        blob.write_bytes(file.read_bytes())
+        if shared:
+            link(repository / "blobs" / digest, blob)
+        link(repository / "snapshots/0a1b" / file.relative_to(folder), repository / "blobs" / digest)
+    return repository / "snapshots/0a1b"
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        path.symlink_to(os.path.relpath(target, path.parent))
+    except OSError:
+        pytest.skip("Links need a privilege here.")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_hugging_face_snapshot_opens_and_still_cannot_point_elsewhere(shared, model, tmp_path):
+    model.save(tmp_path / "plain", zipped=False)
+    snapshot = snapshot_of(tmp_path / "plain", tmp_path / "hub", shared=shared)
+    assert_allclose(outputs(read_model(snapshot)), outputs(model), rtol=1e-6)
+    for path in ((snapshot / "model.weights.h5").resolve(), snapshot / "model.weights.h5"):
+        link(path, tmp_path / "plain/model.weights.h5")
+        with pytest.raises(FormatError, match="outside the model's folder"):
+            read_model(snapshot)
+
+
+def test_a_snapshot_of_a_tensorflow_js_model_whose_equal_shards_are_one_blob(tmp_path):
+    (folder := tmp_path / "plain/web").mkdir(parents=True)
+    layer = {"class_name": "Dense", "config": {"name": "out", "units": 1, "batch_input_shape": [None, 1]}}
+    specs = [
+        {"name": f"out/{name}", "shape": shape, "dtype": "float32"}
+        for name, shape in (("kernel", [1, 1]), ("bias", [1]))
+    ]
+    content = {"modelTopology": [layer], "weightsManifest": [{"paths": ["a.bin", "b.bin"], "weights": specs}]}
+    (folder / "model.json").write_text(json.dumps(content), encoding="utf-8")
+    for name in ("a.bin", "b.bin"):
+        (folder / name).write_bytes(np.float32(3).tobytes())
+    snapshot = snapshot_of(folder.parent, tmp_path / "hub")
+    for path in (snapshot / "web", snapshot / "web/model.json"):
+        assert outputs(read_model(path), np.float32([[2]])) == 9

@@ -13,6 +13,7 @@ from regraft.files.limits import MAX_PARTS, check_expansion, check_json_size, re
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error)
 _AGAIN = "Download or save it again."
+_ZIP64_END_BYTES = 56 + 20 + 22  # That record, its locator, and the record that every zip ends with.
 
 
 class Archive(zipfile.ZipFile):
@@ -35,6 +36,7 @@ class Archive(zipfile.ZipFile):
 def opened_zip(path: Path) -> Iterator[Archive]:
     """The archive, unless it is a bomb. Damage that is met inside the block becomes a `FormatError`."""
     with _headers():
+        _check_count(_declared_count(path))
         archive = Archive(path)
     try:
         with archive:
@@ -50,9 +52,21 @@ def stays_inside(name: str) -> bool:
     return not (path.drive or path.root or ".." in path.parts or ":" in name or "\0" in name)
 
 
+def _declared_count(path: Path) -> int:
+    """Opening a zip lists all its members. One with more than 65,535 says how many in a record near its end."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _ZIP64_END_BYTES))
+        end = file.read()
+    return int.from_bytes(end[32:40], "little") if end.startswith(b"PK\6\6") else 0
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_PARTS:
+        raise FormatError(f"the archive has {count} members, and the limit is {MAX_PARTS}.")
+
+
 def _vet(members: list[zipfile.ZipInfo], size: int) -> None:
-    if len(members) > MAX_PARTS:
-        raise FormatError(f"the archive has {len(members)} members, and the limit is {MAX_PARTS}.")
+    _check_count(len(members))
     for member in members:
         if not stays_inside(member.filename):
             raise FormatError(f'its member "{member.filename}" points outside the archive, as no saved model does.')

@@ -1,6 +1,7 @@
 """What a config would cost to build, worked out without building it."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from regraft.graph.nests import leaves
@@ -12,6 +13,19 @@ def calls_in(graph: Graph) -> int:
         len(node.calls) * (1 + calls_in(node.inner) if node.inner else max(1, calls_within(node.spec)))
         for node in graph.nodes.values()
     )
+
+
+def calls_listed(config: Any) -> Iterator[int]:
+    """The calls of each layer in a config that nothing has vetted yet, with a nested model counted once."""
+    waiting = [config]
+    while waiting:
+        settings = waiting.pop().get("config")
+        if isinstance(settings, dict):
+            settings = settings.get("layers") or ([settings["layer"]] if "layer" in settings else None)
+        for entry in settings if isinstance(settings, list) else ():
+            calls = entry.get("inbound_nodes") if isinstance(entry, dict) else None
+            yield len(calls) if isinstance(calls, list) and calls else 1
+            waiting += [entry] if isinstance(entry, dict) else []
 
 
 def calls_within(part: Any) -> int:

@@ -1,14 +1,17 @@
 """How much a file may ask for. A small file can declare far more than any machine holds."""
 
 import json
+from itertools import accumulate
 from typing import Any
 
 from regraft.errors import FormatError
-from regraft.files.costs import allocated_by, calls_in, calls_within
+from regraft.files.costs import allocated_by, calls_in, calls_listed, calls_within
 from regraft.graph.nests import MAX_DEPTH, flaw_in, leaves
 from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.check import Checker
+from regraft.keras_bridge.placement import Placement
+from regraft.memory import host_memory
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_CALLS = 10_000
@@ -66,10 +69,24 @@ def check_expansion(declared: int, stored: int) -> None:
         )
 
 
+def check_length(config: Any) -> None:
+    """Comes before all other work on a config, and stops counting at the limit."""
+    for count in accumulate(calls_listed(config)):
+        _check_calls(count)
+
+
+def check_fits_in_memory(needed: int) -> None:
+    if needed > (free := host_memory().free):
+        raise FormatError(
+            f"its weights need {in_words(needed)} of memory, and {in_words(free)} is free for this process. "
+            "Close other models, or give it more."
+        )
+
+
 def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
     """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
     _check_calls(calls_in(graph))
-    checked = _WaryChecker(graph, None).checked()
+    checked = _WaryChecker(graph, stored_bytes).checked()
     check_sizes(checked, stored_bytes)
     return checked
 
@@ -93,6 +110,12 @@ def check_sizes(checked: CheckedGraph, stored_bytes: int | None) -> None:
 
 
 def check_declared(declared: int, stored_bytes: int | None, largest: str) -> None:
+    _check_against_stored(declared, stored_bytes, largest)
+    if Placement.of(None).device.startswith("cpu"):  # Any other device raises when it is full.
+        check_fits_in_memory(declared)
+
+
+def _check_against_stored(declared: int, stored_bytes: int | None, largest: str) -> None:
     if declared <= (MAX_UNSTORED_BYTES if stored_bytes is None else ALLOWANCE + MAX_WIDENING * stored_bytes):
         return
     claim = f'it declares {in_words(declared)} of weights, with the most in "{largest}"'
@@ -129,6 +152,17 @@ def _check_filling(label: str, config: Any, shape: list[int]) -> None:
 
 
 class _WaryChecker(Checker):
+    """Stops at the first layer that passes a limit."""
+
+    def __init__(self, graph: Graph, stored_bytes: int | None) -> None:
+        super().__init__(graph, None)
+        self._paths, self._stored_bytes = graph.paths, stored_bytes
+        self._declared, self._largest = 0, (0, "")
+
     def _examine(self, node: Node, call: Any) -> tuple[Node, LayerFacts]:
         _check_building(node, call)
-        return super()._examine(node, call)
+        node, facts = super()._examine(node, call)
+        size = sum(variable.nbytes for variable in facts.variables.values())
+        self._declared, self._largest = self._declared + size, max(self._largest, (size, self._paths[node.identity]))
+        _check_against_stored(self._declared, self._stored_bytes, self._largest[1])
+        return node, facts

@@ -1,14 +1,15 @@
 """From whatever `Editor` is given, a file or not, to its first state."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.data.sources import Source
 from regraft.errors import EditError, FormatError, refusing
 from regraft.files.kinds import Kind, kind_of
-from regraft.files.limits import check_within_limits
+from regraft.files.limits import check_length, check_within_limits
 from regraft.files.reading import is_config, model_from, needs_conversion
 from regraft.files.workspace.reading import open_workspace
 from regraft.graph.read import config_json
@@ -44,8 +45,9 @@ def open_any(
             source, copy = model_from(source, weights, custom_objects), False
     checks: Callable[[Graph], CheckedGraph] = check
     if isinstance(source, dict | str):
-        with refusing("open the model"):
+        with refusing("open the model"), _limits_of_files():
             source, checks = config_json(source), _checked_within_limits
+            check_length(source)
     surgery = open_source(
         source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
     )
@@ -53,9 +55,15 @@ def open_any(
 
 
 def _checked_within_limits(graph: Graph) -> CheckedGraph:
+    with _limits_of_files():
+        return check_within_limits(graph, None)
+
+
+@contextmanager
+def _limits_of_files() -> Iterator[None]:
     """A config that is given as a dict or as text may come from anyone's file, too."""
     try:
-        return check_within_limits(graph, None)
+        yield
     except FormatError as error:
         raise EditError(str(error)) from None
 

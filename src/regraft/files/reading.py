@@ -57,7 +57,7 @@ def needs_conversion(source: Any) -> bool:
         return False
     try:
         content = read_json(source) if isinstance(source, str) else source
-        config = model_config_in(content)
+        config = topology.unwrapped(content)
         return topology.is_legacy(config) or not (isinstance(content, dict) and "class_name" in content)
     except (FormatError, RecursionError):
         return False
@@ -81,8 +81,10 @@ def _reading(label: object) -> Iterator[None]:
 
 
 def _config_from(source: Any) -> dict[str, Any]:
-    content = read_json(source) if isinstance(source, str) else as_json(source)
-    check_values(content)
+    if isinstance(source, str):
+        return model_config_in(read_json(source))
+    model_config_in(source)  # Too long a one is refused before it is copied.
+    check_values(content := as_json(source))
     return model_config_in(content)
 
 
@@ -104,8 +106,8 @@ def _contents_of(path: Path, kind: Kind, *, with_weights: bool) -> Contents:
 
 
 def _from_keras(path: Path, weights: Any, given: dict[str, Any]) -> Any:
+    config = contents.config_in_keras(path)
     with zipped.unpacked(path) as folder:
-        config = contents.config_in_keras(folder)
         if weights is None and not topology.is_legacy(config):
             fit_keras_3(config, origin_of(config, given).supplies)
             return zipped.load_keras_3(folder, config, given, str(path))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,8 +84,19 @@ def looks_automatic(name: str, class_name: str) -> bool:
 
 
 def free_name(stem: str, taken: Container[str]) -> str:
-    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
-    return next(name for name in names if name not in taken)
+    return FreeNames().next(stem, taken)
+
+
+class FreeNames:
+    """Hands out many names in linear time: the numbers of each stem go on from where they were."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, Iterator[int]] = {}
+
+    def next(self, stem: str, *taken: Container[str]) -> str:
+        numbers = self._numbers.setdefault(stem, itertools.count())
+        names = (f"{stem}_{number}" if number else stem for number in numbers)
+        return next(name for name in names if not any(name in each for each in taken))
 
 
 def follow(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:

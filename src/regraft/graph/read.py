@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from regraft.errors import EditError, quoted, suggest
-from regraft.graph.names import check_new_name, free_name, stem_of
+from regraft.graph.names import FreeNames, check_new_name, stem_of
 from regraft.graph.nests import as_json, flaw_in, substitute
 from regraft.graph.structure import Call, Graph, Json, Node, Ref
 from regraft.graph.wiring import main_input
@@ -72,8 +72,9 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
     if previous and settings.get("name", previous.settings["name"]) != previous.settings["name"]:
         check_new_name(settings["name"], ())
     nodes: dict[str, Node] = {}
+    names = FreeNames()
     for position, layer in enumerate(config["layers"]):
-        node = _read_node(layer, position, nodes, previous, known)
+        node = _read_node(layer, position, nodes, names, previous, known)
         if node.is_input:
             calls: tuple[Call, ...] = (Call(),)
         elif sequential:
@@ -124,14 +125,14 @@ def arguments_in(config: Json) -> Json:
     return {key: value for key, value in config.items() if key not in _GRAPH_KEYS}
 
 
-def _last_in_chain(nodes: Mapping[str, Node]) -> str:
+def _last_in_chain(nodes: dict[str, Node]) -> str:
     if not nodes:
         raise EditError("a Sequential must start with an input. Add keras.Input(shape) as its first layer.")
-    return next(reversed(list(nodes)))
+    return next(reversed(nodes))
 
 
 def _read_node(
-    entry: Any, position: int, taken: Mapping[str, Node], previous: Graph | None, known: KnownObjects
+    entry: Any, position: int, taken: Mapping[str, Node], names: FreeNames, previous: Graph | None, known: KnownObjects
 ) -> Node:
     if not (
         isinstance(entry, dict) and isinstance(entry.get("class_name"), str) and isinstance(entry.get("config"), dict)
@@ -139,7 +140,7 @@ def _read_node(
         raise EditError(f'entry {position} of "layers" must be a dict with a "class_name" and a "config" dict.')
     name = entry["config"].get("name", entry.get("name"))
     if name is None:
-        name = free_name(stem_of(entry["class_name"]), {*taken, *(previous.nodes if previous else ())})
+        name = names.next(stem_of(entry["class_name"]), taken, previous.nodes if previous else ())
     if entry.get("name", name) != name:
         raise EditError(f'one entry is named both "{entry["name"]}" and "{name}". Use rename to change a name.')
     if not isinstance(name, str) or name in taken or (previous and name not in previous.nodes):

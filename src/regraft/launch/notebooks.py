@@ -38,7 +38,7 @@ def for_model(file: Path, weights: Path | None, *, is_workspace: bool) -> tuple[
         "nbformat": 4,
         "nbformat_minor": 5,
     }
-    stem = re.sub(r"[^\w.-]+", "_", file.resolve().stem).strip("._-")[:100] or "model"
+    stem = re.sub(r"[^\w.-]+", "_", Path(os.path.normpath(file.absolute())).stem).strip("._-")[:100] or "model"
     stem = f"model_{stem}" if _DEVICE.match(stem) else stem
     return _placed(folder, stem, json.dumps(notebook, indent=1), lambda cells: cells[:1] == [cell]), cell
 

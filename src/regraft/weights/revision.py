@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import psutil
-
 from regraft.errors import EditError
 from regraft.graph.flat import Flat, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
@@ -21,6 +19,7 @@ from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
 from regraft.keras_bridge.subclasses import draw_own_variables
 from regraft.keras_bridge.variables import copy_of, set_path
+from regraft.memory import host_memory
 from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey
 
@@ -226,14 +225,13 @@ def _taken_from(source: LiveVariables, places: list[Place], context: Context, co
 def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict[Key, Weight]:
     if not places:
         return {}
-    # Past this, the operating system would end the kernel, and every weight with it.
-    needed, free = sum(place.spec.nbytes for place in places), psutil.virtual_memory().available
+    needed, (free, total) = sum(place.spec.nbytes for place in places), host_memory()
     if context.device.startswith("cpu") and needed > free:
         largest = max(places, key=lambda place: place.spec.nbytes)
         raise EditError(
             f'"{largest.path}" would have shape {largest.spec.shape}. The new weights need {needed / 2**30:,.1f} GiB, '
             f"and {free / 2**30:,.1f} GiB is free."
-        ) from (MemoryError() if needed < psutil.virtual_memory().total else None)  # Making room may be enough.
+        ) from (MemoryError() if needed < total else None)  # Making room may be enough.
     weights: dict[Key, Weight] = {}
     shared: dict[Hashable, Weight] = {}
     by_layer: dict[int, list[Place]] = {}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import FormatError
-from regraft.files.limits import read_json
+from regraft.files.limits import check_fits_in_memory, read_json
 from regraft.files.read import tfjs, zipped
 from regraft.files.read.hdf5 import Hdf5, opened_hdf5
 from regraft.files.read.topology import json_in, model_config_in
@@ -60,12 +60,15 @@ def from_tfjs(path: Path, *, with_weights: bool = True) -> Contents:
     return Contents(config, Weights(arrays=arrays, state=state), training)
 
 
-def config_in_keras(folder: Path) -> Json:
-    config = json_in(folder / zipped.CONFIG)
+def config_in_keras(path: Path) -> Json:
+    config = zipped.json_part(path, zipped.CONFIG)
     if not (isinstance(config, dict) and "class_name" in config and "config" in config):
         raise FormatError(f'its "{zipped.CONFIG}" describes no Keras model. Save the model again with model.save.')
-    metadata = json_in(folder / zipped.METADATA) if (folder / zipped.METADATA).exists() else {}
-    return model_config_in({"keras_version": metadata.get("keras_version"), "model_config": config})
+    return model_config_in({"keras_version": version_of_keras(path), "model_config": config})
+
+
+def version_of_keras(path: Path) -> str:
+    return str((zipped.json_part(path, zipped.METADATA) or {}).get("keras_version") or "")
 
 
 def from_weights(path: Path) -> Weights:
@@ -75,6 +78,7 @@ def from_weights(path: Path) -> Weights:
 
 def _weights_of(file: Hdf5) -> Weights:
     backend, version = (file.text(key) or file.text(key, "model_weights") or "" for key in ("backend", "keras_version"))
+    check_fits_in_memory(file.stored_bytes)
     layers = layers_in(file)
     # The last releases of Keras 2 could write the layout of Keras 3, but put no names in it.
     from_keras_3 = version.startswith("3.") or any(each.class_hint and each.name for each in layers)

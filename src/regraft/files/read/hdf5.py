@@ -86,6 +86,8 @@ def opened_hdf5(path: Path) -> Iterator[Hdf5]:
     except FormatError:
         raise
     except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # h5py wraps one that falls within a callback.
+            raise error.__cause__ from None
         cause = cause_of(error).rstrip(".")
         raise FormatError(f"its HDF5 data is truncated or damaged ({cause}). Download or save it again.") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from regraft.errors import FormatError
-from regraft.files.limits import in_words
+from regraft.files.limits import check_fits_in_memory, in_words
 from regraft.files.read.topology import beside
 from regraft.files.read.weightfiles import StoredArray
 
@@ -35,6 +35,7 @@ def arrays_in(manifest: Any, folder: Path) -> tuple[list[StoredArray], list[Stor
                 f"its manifest declares {in_words(sum(sizes))} of weights in {last}, but there are {in_words(held)} "
                 f"({held - sum(sizes):+} bytes). A shard {cause}. Download the whole folder again."
             )
+        check_fits_in_memory(2 * held)  # Joining the shards copies them.
         data, offset = b"".join(shard.read_bytes() for shard in shards), 0
         for (spec, dtype), size in zip(specs, sizes, strict=True):
             raw = np.frombuffer(data, dtype, size // dtype.itemsize, offset).reshape(spec["shape"])
@@ -58,9 +59,9 @@ def _shard(folder: Path, name: str, seen: set[Path]) -> Path:
     path = beside(folder, name)
     if not path.is_file():
         raise FormatError(f'its shard "{name}" is missing. Put all the shards in the same folder as the model\'s JSON.')
-    if path.resolve() in seen:
+    if path in seen:  # By name, since a cache keeps equal shards as links to one file.
         raise _damaged(f'it lists the shard "{name}" twice')
-    seen.add(path.resolve())
+    seen.add(path)
     return path
 
 

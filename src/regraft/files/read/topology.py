@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft.errors import FormatError
 from regraft.files.archives import stays_inside
-from regraft.files.limits import check_json_size, read_json
+from regraft.files.limits import check_json_size, check_length, read_json
 from regraft.files.read.foreign import KNOWN, NO_LAYERS
 from regraft.graph.structure import Json
 
@@ -16,12 +16,22 @@ _WRAPPERS = ("modelTopology", "model_config")
 def beside(folder: Path, name: str) -> Path:
     """The file that a model names, which must be in the model's own folder, also once links are followed."""
     path = folder / name.replace("\\", "/")
-    if not stays_inside(name) or not path.resolve().is_relative_to(folder.resolve()):
+    if not stays_inside(name) or not any(map(path.resolve().is_relative_to, _homes(folder.resolve()))):
         raise FormatError(
             f'"{name}" leads outside the model\'s folder, which is not allowed. '
             "Copy the file into the folder, and list it by its name."
         )
     return path
+
+
+def _homes(folder: Path) -> Iterator[Path]:
+    """In Hugging Face's cache, a snapshot's files are links to the blobs of its repository, or of the whole cache."""
+    yield folder
+    for above in folder.parents:
+        if above.name == "snapshots":
+            yield above.parent / "blobs"
+            if "--" in above.parent.name:
+                yield above.parent.parent / "blobs"
 
 
 def json_in(path: Path) -> Any:
@@ -39,6 +49,12 @@ def decoded(content: Any) -> Any:
 
 
 def model_config_in(content: Any) -> Json:
+    """`unwrapped`, unless it has more layers than the limit."""
+    check_length(config := unwrapped(content))
+    return config
+
+
+def unwrapped(content: Any) -> Json:
     """The model as `{"class_name", "config"}`, with the `keras_version` and `backend` if the content has them."""
     origin: Json = {}
     while isinstance(content := decoded(content), dict):

@@ -17,13 +17,21 @@ from regraft.files.limits import check_cost
 from regraft.files.read.building import vetted
 from regraft.files.read.hdf5 import opened_hdf5
 from regraft.files.read.notes import tell
-from regraft.files.read.topology import beside, dicts_in, settings_of
+from regraft.files.read.topology import beside, decoded, dicts_in, json_in, settings_of
 from regraft.graph.names import stem_of
 from regraft.graph.structure import Json
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.safety import admit
 
 CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
+
+
+def json_part(path: Path, name: str) -> Any:
+    """None if there is no such part. Nothing else is unpacked for it."""
+    if path.is_dir():
+        return json_in(part) if (part := beside(path, name)).is_file() else None
+    with opened_zip(path) as archive:
+        return decoded(archive.json(name)) if name == CONFIG or name in archive.namelist() else None
 
 
 @contextmanager

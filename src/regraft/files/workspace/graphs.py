@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from regraft.errors import FormatError
+from regraft.files.limits import check_length
 from regraft.files.workspace.fields import damaged, field, typed
 from regraft.files.workspace.objects import without_bytecode
 from regraft.graph.nests import leaves
@@ -40,6 +41,7 @@ def write_graph(checked: CheckedGraph, numbering: Numbering) -> Json:
 
 def read_graph(state: Json, numbering: Numbering, objects: Mapping[str, Any]) -> Graph:
     config, extras = field(state, "config", dict), field(state, "graph", dict)
+    check_length(config)
     graph = _completed(_bare(config) if extras.get("bare") else read_config(config), extras, numbering, objects)
     identities = [node.identity for _, node in graph.walk()]
     if len(set(identities)) != len(identities):

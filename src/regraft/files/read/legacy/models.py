@@ -9,7 +9,7 @@ from regraft.files.read.legacy.origin import Origin
 from regraft.files.read.legacy.wiring import wiring_of
 from regraft.files.read.settings import layer_entry
 from regraft.files.read.topology import dicts_in, settings_of
-from regraft.graph.names import free_name, stem_of
+from regraft.graph.names import FreeNames, stem_of
 from regraft.graph.nests import substitute
 from regraft.graph.structure import Call, Json, Ref, map_refs
 
@@ -45,6 +45,7 @@ class Upgrade:
         self.notes: list[str] = []
         self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
         self._new_names: dict[str, str] = {}
+        self._free_names = FreeNames()
         self.config = self._model(config)
 
     def new_name(self, old: str) -> str:
@@ -54,7 +55,7 @@ class Upgrade:
         return self._new_names[old]
 
     def _fresh(self, stem: str) -> str:
-        self._taken.add(name := free_name(stem, self._taken))
+        self._taken.add(name := self._free_names.next(stem, self._taken))
         return name
 
     def _model(self, entry: Json) -> Json:
