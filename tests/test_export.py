@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zoo
 from keras import layers
-from models import LOSS, after_batch, array, cnn, keras_config, mlp, moments, same, steps, values
+from models import LOSS, after_batch, array, cnn, keras_config, mlp, same, steps, values
 from numpy.testing import assert_allclose
 
 from regraft import Editor, FormatError
@@ -52,19 +52,29 @@ def test_a_schedule_that_began_late_goes_on_with_no_class_of_ours(editor, tmp_pa
     assert (steps(editor), editor.learning_rate) == (12, pytest.approx(0.02))
 
 
-def test_a_layer_shared_with_a_nested_model_becomes_two_and_says_so(tmp_path):
-    model = zoo.shared_with_nested()
-    model.compile("adam", "mse")
-    editor = Editor(model, data=(zoo.inputs_for(model), np.ones((8, 4), "float32")))
-    editor.fit(verbose=0)
-    with pytest.warns(RuntimeWarning, match='"inner/a".*share weights'):
-        editor.export(tmp_path / "m.keras")
+def two_towers():
+    shared, x = layers.Dense(4, "tanh", name="shared"), keras.Input((5,))
+    towers = [keras.Sequential([keras.Input((5,)), shared, layers.Dense(4)], name=name) for name in ("left", "right")]
+    return keras.Model(x, [tower(x) for tower in towers])
+
+
+@pytest.mark.parametrize("make", [zoo.shared_with_nested, two_towers])
+def test_a_layer_that_is_in_two_models_stays_one_and_trains_as_one(make, tmp_path):
+    model = make()
+    model.compile("adam", dict.fromkeys(model.output_names, "mse"))
+    x, y = zoo.inputs_for(model), {name: np.ones((8, 4), "float32") for name in model.output_names}
+    y = y if len(y) > 1 else y[model.output_names[0]]
+    model.train_on_batch(x, y)
+    editor = Editor(model)
+    editor.export(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
-    optimizer = loaded.optimizer
-    for layer in (loaded.get_layer("a"), loaded.get_layer("inner").get_layer("a")):
-        assert same(
-            [array(optimizer._momentums[optimizer._get_variable_index(layer.kernel)])], moments(editor, "a")[:1]
-        )
+    assert (loaded.count_params(), loaded.output_names) == (model.count_params(), model.output_names)
+    for each in (model, loaded):
+        each.train_on_batch(x, y)
+    assert_allclose(loaded.predict(x, verbose=0), model.predict(x, verbose=0), atol=1e-6)
+    with pytest.raises(FormatError, match="are one layer, which an architecture cannot say"):
+        editor.export(tmp_path / "m.json")
+    assert list(contents(tmp_path)) == ["m.keras"]
 
 
 def map_array(variables):

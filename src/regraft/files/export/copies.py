@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.files.export.twins import first_twins, opened_up
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.build import build_model
+from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveLayers, variables_in
 from regraft.keras_bridge.optimizer_parts import state_of
 from regraft.keras_bridge.variables import copy_of
@@ -27,11 +29,13 @@ class PrivateCopy:
 
 
 def private_copy(trainer: Trainer, *, compiled: bool = False) -> PrivateCopy:
-    """A layer that is also in a nested model becomes two, since Keras cannot load a file in which it is one."""
+    """A copy that is `compiled` is for a `.keras` file, from which Keras cannot load a layer that is in two models."""
     live = trainer.live
     with trainer.turns.take(), live.context.trying_out(), live.context.local():
         original = live.model() if compiled else None
         checked, originals = live.revision.checked, live.revision.variables()
+        if compiled and first_twins(live.revision):
+            checked = check(opened_up(live.revision), checked)
         copies = {key: copy_of(variable) for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
         if original is not None:

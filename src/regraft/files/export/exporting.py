@@ -15,6 +15,7 @@ from regraft.files.export.formats import Format, format_for
 from regraft.files.export.occupants import REPLACEABLE
 from regraft.files.export.picture.drawing import svg_of
 from regraft.files.export.tfjs.writing import write_tfjs
+from regraft.files.export.twins import refuse_twins
 from regraft.files.kinds import check_replaceable
 from regraft.graph.write import config_text
 from regraft.keras_bridge.compilation import check_comes_back
@@ -81,7 +82,9 @@ def _place(target: Path, chosen: Format) -> Path:
 
 
 def _write_architecture(trainer: Trainer, path: Path) -> None:
-    _write_text(path, json.dumps(json.loads(config_text(trainer.live.revision.checked)), indent=2) + "\n")
+    revision = trainer.live.revision
+    refuse_twins(revision, "which an architecture cannot say")
+    _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
 
 
 def _write_picture(trainer: Trainer, path: Path) -> None:

@@ -2,22 +2,19 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import EditError, FormatError, cause_of, some
+from regraft.errors import EditError, FormatError, cause_of
 from regraft.files.atomic import check_not_protected, replacing
 from regraft.files.export import saved_model
 from regraft.files.export.copies import private_copy
 from regraft.files.export.folders import replacing_in
 from regraft.files.export.formats import Format
-from regraft.files.export.twins import first_twins
 from regraft.keras_bridge.readiness import count_as_called
 from regraft.training.trainer import Trainer
-from regraft.weights.revision import Revision
 
 
 def write(trainer: Trainer, path: Path, chosen: Format) -> None:
@@ -29,15 +26,6 @@ def write(trainer: Trainer, path: Path, chosen: Format) -> None:
                 saved_model.renumber(draft)
         else:
             _write_file(model, Path(os.path.realpath(path)), chosen)
-    if chosen.name == "keras":
-        _warn_of_twins(trainer.live.revision)
-
-
-def _warn_of_twins(revision: Revision) -> None:
-    twins = first_twins(revision)
-    if paths := [path for path, node in revision.checked.graph.walk() if node.identity in twins]:
-        message = f"{some(paths)} share weights. In a .keras file they are copies that train apart, unlike in .py."
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 def _write_file(model: Any, path: Path, chosen: Format) -> None:
