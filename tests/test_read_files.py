@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import sample
 
 from regraft import Editor, FormatError, read_model
-from regraft.files.read.weightfiles import weights_in
+from regraft.files.read.contents import from_weights
 from regraft.files.reading import needs_conversion
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -80,6 +80,22 @@ def test_an_unknown_loss_costs_only_the_training_settings(tmp_path):
     assert read_model(tmp_path / "m.keras", custom_objects={"mine": mine}).loss is mine
 
 
+def test_an_unknown_metric_costs_only_itself(tmp_path):
+    def mine(truth, guess):
+        return truth - guess
+
+    model, y = keras.Sequential([keras.Input((3, 2)), layers.Flatten(), layers.Dense(1)]), np.float32([[1], [0]])
+    model.compile(keras.optimizers.Adam(0.05), keras.losses.Huber(0.1), metrics=[mine, "mae"], run_eagerly=True)
+    model.train_on_batch(X, y)
+    model.save(tmp_path / "m.keras")
+    with pytest.warns(UserWarning, match='metrics "mine"'):
+        read = read_model(tmp_path / "m.keras")
+    model.reset_metrics()
+    expected = model.train_on_batch(X, y, return_dict=True)
+    assert read.train_on_batch(X, y, return_dict=True) == pytest.approx({key: expected[key] for key in ("loss", "mae")})
+    assert_allclose(read.get_weights()[0], model.get_weights()[0], atol=1e-6)
+
+
 class Gain(keras.Layer):
     def build(self, shape):
         self.gain = self.add_weight(shape=shape[-1:], initializer="random_normal")
@@ -137,7 +153,7 @@ def test_a_weights_file_lists_layers_with_their_arrays_in_order(tmp_path):
     model = keras.Sequential([keras.Input((3, 2)), *(layers.Dense(n) for n in range(1, 13))])
     model.add(layers.Bidirectional(layers.GRU(2)))
     model.save_weights(tmp_path / "m.weights.h5")
-    stored = weights_in(tmp_path / "m.weights.h5")
+    stored = from_weights(tmp_path / "m.weights.h5").layers
     assert [each.class_hint for each in stored] == ["bidirectional", *["dense"] * 12]
     for layer, each in zip([model.layers[-1], *model.layers[:-1]], stored, strict=True):
         for weight, array in zip(layer.get_weights(), each.arrays, strict=True):

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from old_models import inputs_for, scramble, zoo
 from samples import sample
 
-from regraft import Editor, FormatError, read_model
+from regraft import EditError, Editor, FormatError, read_model
 
 on_tensorflow = keras.backend.backend() == "tensorflow"
 k = pytest.importorskip("tf_keras")
@@ -212,6 +212,9 @@ def test_graph_nodes_from_tensorflow_2_0(tmp_path):
 OPTIMIZERS = {
     "adam": lambda: k.optimizers.Adam(0.01, amsgrad=True),
     "rmsprop": lambda: k.optimizers.RMSprop(0.01, momentum=0.5, centered=True),
+    "ftrl": lambda: k.optimizers.Ftrl(0.1),
+    "old ftrl": lambda: k.optimizers.legacy.Ftrl(0.1),
+    "adafactor": lambda: k.optimizers.Adafactor(0.1),
     "old adam": lambda: k.optimizers.legacy.Adam(0.01, decay=0.3),
     "old sgd": lambda: k.optimizers.legacy.SGD(0.1, momentum=0.9, nesterov=True),
 }
@@ -244,6 +247,20 @@ def test_every_output_keeps_its_loss_and_metrics(tmp_path):
     assert found == pytest.approx({key.replace("/", "_"): value for key, value in expected.items()}, rel=1e-5)
 
 
+def assert_asks_for_a_loss(path, old, cause):
+    """No loss is inferred in the place of the file's."""
+    x = inputs_for(old)
+    y = np.ones(old(x).shape, "float32")
+    with Editor(path, data=(x, y), validation_data=(x, y)) as editor:
+        for attempt in (editor.fit, editor.evaluate):
+            with pytest.raises(EditError, match=cause):
+                attempt()
+        editor.insert(keras.layers.Dropout(0.1), after=editor.layers[-1])
+        assert_allclose(editor.predict(x), old(x), atol=1e-6)
+        editor.compile(loss="mae")
+        assert editor.evaluate()["loss"] == pytest.approx(np.abs(old(x) - y).mean(), rel=1e-5)
+
+
 def test_an_unknown_loss_costs_only_the_training_settings(tmp_path):
     def dice(truth, guess):
         return truth * guess
@@ -253,18 +270,60 @@ def test_an_unknown_loss_costs_only_the_training_settings(tmp_path):
     with pytest.warns(UserWarning, match="without its training settings.*dice"):
         assert_same(read_model(saved(old, tmp_path)), old)
     assert read_model(tmp_path / "old.h5", custom_objects={"dice": dice}).loss is dice
+    assert_asks_for_a_loss(tmp_path / "old.h5", old, "dice")
     old.compile("adam", "mse", metrics=[dice])
     with pytest.warns(UserWarning, match='metrics "dice"'):
         assert read_model(saved(old, tmp_path)).loss == "mse"
 
 
-def test_a_term_from_add_loss_is_left_out_aloud(tmp_path):
+def test_a_model_does_not_train_without_the_term_from_add_loss(tmp_path):
     x = k.Input((3,))
     code = L.Dense(2)(x)
     old = scramble(k.Model(x, L.Dense(3)(code)))
     old.add_loss(tf.reduce_mean(tf.math.lgamma(code)))
     with pytest.warns(UserWarning, match="add_loss"):
         assert_same(read_model(saved(old, tmp_path)), old)
+    assert_asks_for_a_loss(tmp_path / "old.h5", old, "add_loss")
+
+
+@pytest.mark.parametrize("application", ["vgg16", "mobilenet", "densenet"], ids=["caffe", "tf", "torch"])
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+@pytest.mark.parametrize("form", ["operations", "lambda", "keras 3"])
+def test_an_applications_preprocessing_opens_and_is_exported_as_stock_keras(application, data_format, form, tmp_path):
+    library = keras if form == "keras 3" else k
+    prepare, image = getattr(library.applications, application).preprocess_input, library.Input((3, 3, 3))
+    if form == "lambda":
+        prepared = L.Lambda(prepare, arguments={"data_format": data_format})(image)
+    else:
+        prepared = prepare(image, data_format)
+    model = library.Model(image, library.layers.Flatten()(prepared))
+    x = np.random.default_rng(0).uniform(0, 255, (2, 3, 3, 3)).astype("float32")
+    expected = getattr(k.applications, application).preprocess_input(x.copy(), data_format).reshape(2, -1)
+    with Editor(model if form == "keras 3" else saved(model, tmp_path)) as editor:
+        editor.export(tmp_path / "new.keras")
+    assert_gives(keras.saving.load_model(tmp_path / "new.keras"), x, expected)
+
+
+def test_preprocessing_as_graph_nodes_from_tensorflow_2_0():
+    """The nodes are taken from a graph that TensorFlow itself has made."""
+    from google.protobuf.json_format import MessageToDict
+
+    def prepare(x):
+        return k.applications.vgg16.preprocess_input(x)[:, 1:, 0, None]
+
+    graph = tf.function(prepare).get_concrete_function(tf.TensorSpec((None, 3, 3, 3), name="x")).graph
+    first = {"batch_input_shape": [None, 3, 3, 3]}
+    layers = [{"class_name": "InputLayer", "name": "x", "config": first, "inbound_nodes": []}]
+    for node in (each for each in graph.get_operations() if each.type in ("StridedSlice", "BiasAdd")):
+        constants = {str(at): tf.get_static_value(each).tolist() for at, each in enumerate(node.inputs) if at}
+        config = {"name": node.name, "node_def": MessageToDict(node.node_def), "constants": constants}
+        inbound = [[[layers[-1]["name"], 0, 0, {}]]]
+        layers.append(
+            {"class_name": "TensorFlowOpLayer", "name": node.name, "config": config, "inbound_nodes": inbound}
+        )
+    model = read_model({"layers": layers, "input_layers": [["x", 0, 0]], "output_layers": [[layers[-1]["name"], 0, 0]]})
+    x = np.random.default_rng(0).uniform(0, 255, (2, 3, 3, 3)).astype("float32")
+    assert_gives(model, x, prepare(x.copy()))
 
 
 def test_bytecode_is_never_run_and_the_function_can_be_given(tmp_path):
@@ -288,6 +347,30 @@ def test_a_class_of_ones_own_wins_over_a_later_one_of_keras(tmp_path):
 
     old = scramble(k.Sequential([define(L.Layer)(input_shape=(3,))]))
     assert_same(read_model(saved(old, tmp_path), custom_objects={"Attention": define(keras.Layer)}), old)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_model_of_ones_own_class_is_not_taken_for_a_plain_one(nested, tmp_path):
+    def define(library):
+        class Doubling(library.Sequential):
+            def call(self, x, training=None, mask=None):
+                return 2 * super().call(x)
+
+        return Doubling
+
+    old = scramble(define(k)([k.Input((3,)), L.Dense(2)]))
+    old = k.Sequential([k.Input((3,)), old]) if nested else old
+    with pytest.raises(FormatError, match=r'custom_objects=\{"Doubling"'):
+        read_model(saved(old, tmp_path))
+    assert_same(read_model(tmp_path / "old.h5", custom_objects={"Doubling": define(keras)}), old)
+
+
+def test_an_activation_of_ones_own_can_be_given(tmp_path):
+    def cube(x):
+        return x**3
+
+    old = scramble(k.Sequential([L.Dense(2, cube, input_dim=3)]))
+    assert_same(read_model(saved(old, tmp_path), custom_objects={"cube": cube}), old)
 
 
 def test_a_function_with_no_equal_can_be_given(tmp_path):

@@ -71,6 +71,24 @@ SOURCES = {
         normal(2, 3),
     ),
 }
+OPTIMIZERS = {
+    "momentum(0.1, 0.9)": lambda: keras.optimizers.SGD(0.1, 0.9),
+    "rmsprop(0.1, 0.8, 0, 1e-7, true)": lambda: keras.optimizers.RMSprop(0.1, 0.8, centered=True),
+    "rmsprop(0.1, 0.8, 0.5, 1e-7)": lambda: keras.optimizers.RMSprop(0.1, 0.8, 0.5),
+    "adagrad(1, 0.2)": lambda: keras.optimizers.Adagrad(1.0, 0.2),
+}
+# The labels are far off, so the gradients are the same whatever the weights are.
+SOURCES |= {
+    name: (
+        chain(
+            "L.dense({units: 1, inputShape: [2]})",
+            then=f"model.compile({{optimizer: tf.train.{name}, loss: 'meanAbsoluteError'}});"
+            "return model.fit(tf.tensor([[2, -3]]), tf.tensor([[99]]), {epochs: 3, verbose: 0}).then(() => model)",
+        ),
+        normal(2, 2),
+    )
+    for name in OPTIMIZERS
+}
 PUBLISHED = {"tfjs-mobilenet-55-shards": normal(1, 64, 64, 1), "tfjs-lenet-multi-output": normal(2, 28, 28)}
 QUANTISED = ("uint8", "uint16", "float16")
 
@@ -127,6 +145,19 @@ def test_training_settings_and_state_come_along(asked):
     assert model.loss == "categorical_crossentropy"
     assert (type(model.optimizer).__name__, int(model.optimizer.iterations.numpy())) == ("Adam", 3)
     assert float(model.optimizer.learning_rate.numpy()) == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimizer_takes_the_step_that_comes_next(name, asked):
+    def step(model):
+        before = model.get_weights()[0]
+        model.train_on_batch(np.float32([[2, -3]]), np.float32([[99]]))
+        return model.get_weights()[0] - before
+
+    twin = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    twin.compile(OPTIMIZERS[name](), "mae", run_eagerly=True)
+    fourth = [step(twin) for _ in range(4)][-1]
+    assert_allclose(step(read_model(asked[0][name].folder)), fourth, rtol=1e-3)
 
 
 def changed(path, change):

@@ -313,12 +313,35 @@ def test_a_layer_that_is_in_two_places_stays_one():
     assert same(values(editor.model), values(source))
 
 
-@needs_tensorflow
-def test_another_vocabulary_is_pointed_out():
-    def embedding(words):
-        parts = [layers.IntegerLookup(vocabulary=words, name="lookup"), layers.Embedding(3, 2)]
-        return keras.Sequential([keras.Input((1,), dtype="int64"), *parts])
+def reader(words, *parts, mode="int"):
+    lookup = layers.IntegerLookup(vocabulary=words, output_mode=mode, name="lookup")
+    return scrambled(keras.Sequential([keras.Input((1,), dtype="int64"), lookup, *parts]))
 
-    for wrap in (lambda model: model, Editor):
-        assert "vocabulary" not in repr(regraft.transfer(embedding([7, 9]), wrap(embedding([7, 9]))))
-        assert 'than the source: "lookup"' in repr(regraft.transfer(embedding([7, 9]), wrap(embedding([9, 7]))))
+
+@needs_tensorflow
+@pytest.mark.parametrize("wrap", [lambda model: model, Editor], ids=["model", "editor"])
+@pytest.mark.parametrize("mode", ["int", "multi_hot"])
+def test_rows_follow_their_tokens_into_another_vocabulary(mode, wrap):
+    def make(words):
+        first = keras.Sequential([layers.Embedding(4, 2)], name="inner") if mode == "int" else layers.Dense(2)
+        return reader(words, first, layers.Dense(2), mode=mode)
+
+    source, target, x = make([7, 9, 5]), wrap(make([9, 8, 7])), np.array([[7], [9], [8], [1]])
+    assert "by token" in repr(regraft.transfer(source, target))
+    np.testing.assert_allclose(target.predict(x), source.predict(x), rtol=1e-6)
+    assert "token" not in repr(regraft.transfer(source, wrap(make([7, 9, 5]))))
+
+
+@needs_tensorflow
+def test_weights_that_cannot_follow_their_tokens_are_refused():
+    def make(words):
+        return reader(words, layers.CategoryEncoding(3), layers.Dense(2, name="a"), layers.Dense(2, name="b"))
+
+    source, target = make([7, 9]), make([9, 7])
+    before = values(target)
+    with pytest.raises(EditError, match=r'"lookup".*another vocabulary.*mapping=\{"a": None\}'):
+        regraft.transfer(source, target)
+    with pytest.raises(EditError, match="another vocabulary"):
+        regraft.sync(source, target)
+    assert same(values(target), before)
+    assert regraft.transfer(source, target, {"a": None}).kept == ("b/kernel", "b/bias")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from regraft.data.sources import Source
 from regraft.errors import EditError, FormatError, refusing
 from regraft.files.kinds import Kind, kind_of
 from regraft.files.limits import check_length, check_within_limits
+from regraft.files.read.notes import why_uncompiled
 from regraft.files.reading import is_config, model_from, needs_conversion
 from regraft.files.workspace.reading import open_workspace
 from regraft.graph.read import config_json
@@ -51,6 +53,8 @@ def open_any(
     surgery = open_source(
         source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
     )
+    course = surgery.trainer.live.course
+    course.recipe = replace(course.recipe, lost_loss=why_uncompiled(source))
     return Opened(surgery, is_workspace=False)
 
 

@@ -32,7 +32,7 @@ def model_from(source: Any, weights: Any, custom_objects: Mapping[str, Any] | No
     if is_config(source):
         with _reading(_CONFIG):
             config = _config_from(source)
-            return assembled(Contents(config, None if weights is None else _weights_at(weights)), given, _CONFIG)
+            return assembled(Contents(config, None if weights is None else weights_at(weights)), given, _CONFIG)
     path = Path(source).expanduser()
     kind = kind_of(path)
     with _reading(path):
@@ -41,7 +41,7 @@ def model_from(source: Any, weights: Any, custom_objects: Mapping[str, Any] | No
         if kind is Kind.KERAS:
             return _from_keras(path, weights, given)
         found = _contents_of(path, kind, with_weights=weights is None)
-        return assembled(found if weights is None else replace(found, weights=_weights_at(weights)), given, str(path))
+        return assembled(found if weights is None else replace(found, weights=weights_at(weights)), given, str(path))
 
 
 def is_config(source: Any) -> bool:
@@ -112,11 +112,15 @@ def _from_keras(path: Path, weights: Any, given: dict[str, Any]) -> Any:
             fit_keras_3(config, origin_of(config, given).supplies)
             return zipped.load_keras_3(folder, config, given, str(path))
         zipped.add_vocabularies(config, folder / zipped.ASSETS)
-        stored = contents.from_weights(folder / zipped.WEIGHTS) if weights is None else _weights_at(weights)
+        stored = (
+            contents.from_weights(folder / zipped.WEIGHTS, contents.version_of_keras(path))
+            if weights is None
+            else weights_at(weights)
+        )
         return assembled(Contents(config, stored, config.get("compile_config")), given, str(path))
 
 
-def _weights_at(source: Any) -> Weights:
+def weights_at(source: Any) -> Weights:
     if not isinstance(source, str | os.PathLike):
         raise FormatError(f"weights= takes the path of a weights file, not a {type(source).__name__}.")
     path = Path(source).expanduser()
@@ -126,7 +130,7 @@ def _weights_at(source: Any) -> Weights:
             return contents.from_weights(path)
         if kind is Kind.KERAS:
             with zipped.unpacked(path) as folder:
-                return contents.from_weights(folder / zipped.WEIGHTS)
+                return contents.from_weights(folder / zipped.WEIGHTS, contents.version_of_keras(path))
         if kind is Kind.TFJS and (found := contents.from_tfjs(path).weights):
             return found
         raise FormatError(f"it is {kind.value}, and weights= needs a file such as model.save_weights writes.")

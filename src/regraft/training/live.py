@@ -96,7 +96,9 @@ class LiveModel:
         self.model()
         if self._stepper is None:
             raise EditError(
-                "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
+                f"there is no loss. Call editor.compile(loss=…). {self.recipe.lost_loss}"
+                if self.recipe.lost_loss
+                else "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
             )
         return self._stepper
 

@@ -71,6 +71,7 @@ class Recipe:
         given_for: The outputs as they were when the losses and metrics were given.
         columns: The order of a table's columns, by the number of the input or output that it is for.
         is_from_model: Whether they were read off a compiled model, and so have been through its class's `compile`.
+        lost_loss: Why the loss in the model's file cannot be used. No other is then inferred in its place.
     """
 
     checked: CheckedGraph
@@ -80,6 +81,7 @@ class Recipe:
     given_for: Ports | None = None
     is_from_model: bool = False
     columns: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    lost_loss: str = ""
 
     @staticmethod
     def of(checked: CheckedGraph) -> Recipe:
@@ -190,7 +192,7 @@ class Recipe:
 
     def infers_loss(self, sample: Batch | None) -> bool:
         own_steps = (self.has_own_loss or self.checked.graph.model_class is not None) and "loss" in self.given
-        open_ended = self.given.get("loss") is None or bool(self._added())
+        open_ended = bool(self._added()) if self.given.get("loss") is not None else not self.lost_loss
         return open_ended and sample is not None and sample.y is not None and not own_steps
 
     @property
@@ -200,6 +202,8 @@ class Recipe:
 
     def arguments(self, sample: Batch | None, layers: LiveLayers) -> dict[str, Any]:
         """For `compile`, of the model that has `layers`. A step is one batch, so an edit can come between any two."""
+        if self.lost_loss and "loss" not in self.given:
+            raise EditError(self.lost_loss)
         resolve = partial(part_in, layers, self.checked.graph) if layers else lambda reference: reference
         return {**attached(self._resolved(sample), resolve), "steps_per_execution": 1}
 

@@ -1,18 +1,39 @@
 """Which layers of two models stand in the same place, where their names cannot tell."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 
 from regraft.graph.names import stem_of
-from regraft.transplants.anatomy import Part
+from regraft.transplants.anatomy import MODEL, Part
 
 Pair = tuple[Part, Part]
 """A target and its source."""
 
 
 def same_kind(target: Part, source: Part) -> bool:
-    """A file gives the class in snake case, or not at all."""
+    """A file gives the class in snake case, or not at all. In Keras 2's, a layer that holds others is a model."""
+    if source.in_any_order and any("/" in name for name in target.weights):
+        return True
     return stem_of(target.kind) == stem_of(source.kind) or not (target.kind and source.kind)
+
+
+def as_made(targets: Sequence[Part], sources: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+    """The layers of a model and of its weights in a file of Keras 2, in an order that freezing does not change.
+
+    That is the order of the numbers in their names. The file does not show the models within a nested one.
+    """
+    named = {part.name for part in sources if not part.parts}
+
+    def opened(parts: Sequence[Part]) -> Iterator[Part]:
+        for part in parts:
+            yield from opened(part.parts) if part.kind == MODEL and part.name not in named else [part]
+
+    def place(part: Part) -> tuple[bool, list[int], str]:
+        numbers = [int(each) for each in re.findall(r"\d{1,9}", part.name)]
+        return part.automatic, numbers if part.automatic else [], part.name
+
+    return sorted(opened(targets), key=place), sorted(opened(sources), key=place)
 
 
 def by_structure(targets: Sequence[Part], sources: Sequence[Part]) -> list[Pair]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import keras
 
 from regraft.errors import EditError
-from regraft.graph.names import free_name, looks_automatic
+from regraft.files.read.contents import Weights
+from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.structure import Graph, Json, Node
 from regraft.keras_bridge.blending import fetch_state
 from regraft.keras_bridge.variables import is_weight, variables_of
@@ -19,15 +20,22 @@ from regraft.weights.revision import Revision
 
 MODEL = "Model"
 """The kind of every model, since a Sequential and a Functional one can be twins."""
+STOCK_CLASSES = {stem_of(each): each for each in dir(keras.layers) if each[0].isupper()}
+"""By the start of the names that Keras gives their layers."""
 
 
 class Held(NamedTuple):
-    """A weight at one path. `value` is a variable, a tensor or an array, and the same object wherever it is shared."""
+    """A weight at one path. `value` is a variable, a tensor or an array, and the same object wherever it is shared.
+
+    One from a weights file of Keras 2 has the name that it is `stored_as`, and the `backend` that wrote it.
+    """
 
     path: str
     shape: tuple[int, ...]
     dtype: str
     value: Any
+    stored_as: str = ""
+    backend: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +48,8 @@ class Part:
         parts: A model's layers in Keras' order, without inputs and operations.
         origin: The live layer or the node. None in a weights file.
         nameless: Whether the file has no name for it, so that only its place can match.
+        in_any_order: Whether it is a nested model in a weights file of Keras 2, which lists what was frozen last.
+        file: What the weights file holds, for the whole of one.
     """
 
     name: str
@@ -49,6 +59,8 @@ class Part:
     parts: tuple[Part, ...] = ()
     origin: Any = None
     nameless: bool = False
+    in_any_order: bool = False
+    file: Weights | None = None
 
     @cached_property
     def all_weights(self) -> dict[str, Held]:

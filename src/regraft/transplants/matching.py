@@ -8,7 +8,7 @@ from dataclasses import replace
 from regraft.errors import EditError, suggest
 from regraft.graph.names import stem_of
 from regraft.keras_bridge.blending import is_float
-from regraft.transplants.aligning import Pair, automatic_pairs, same_kind
+from regraft.transplants.aligning import Pair, as_made, automatic_pairs, same_kind
 from regraft.transplants.anatomy import MODEL, Held, Part
 from regraft.transplants.counterparts import counterparts
 
@@ -61,6 +61,8 @@ class Matching:
             stored = (part for part in source.parts if not part.origin and _stem(part.name) == _stem(target.name))
             self._weights(target, replace(source, weights=source.weights or next(stored, source).weights), False)
         targets, sources = ([part for part in side.parts if part.all_weights] for side in (target, source))
+        if source.in_any_order:
+            targets, sources = ([part for part in side if part.all_weights] for side in as_made(targets, sources))
         kinds = {stem_of(part.kind): part.kind for part in targets}
         # Where a file does not give a layer's class, its automatic name does.
         sources = [part if part.kind else replace(part, kind=kinds.get(_stem(part.name), "")) for part in sources]

@@ -51,8 +51,9 @@ def report_of(matching: Matching, title: str, notes: list[str]) -> TransferRepor
     if not matching.sources:
         raise EditError(_why_nothing(matching))
     weights = matching.target.all_weights
-    used = {id(held.value) for held in matching.sources.values()}
-    unused = tuple(path for path, held in matching.source.all_weights.items() if id(held.value) not in used)
+    taken, theirs = {held.path for held in matching.sources.values()}, matching.source.all_weights
+    used = {id(held.value) for held in theirs.values() if held.path in taken}
+    unused = tuple(path for path, held in theirs.items() if id(held.value) not in used)
     params = sum({id(held.value): math.prod(held.shape) for held in weights.values()}.values())
     return TransferReport(
         kept=tuple(matching.sources),

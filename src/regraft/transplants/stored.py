@@ -3,16 +3,15 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-
-import keras
 
 from regraft.errors import FormatError, refusing_file
 from regraft.files.kinds import Kind, kind_of
-from regraft.files.read.weightfiles import StoredArray, StoredLayer, weights_in
-from regraft.files.reading import model_from
-from regraft.graph.names import free_name, stem_of
-from regraft.transplants.anatomy import MODEL, Held, Part, part_of_model
+from regraft.files.read.weightfiles import StoredArray, StoredLayer
+from regraft.files.reading import model_from, weights_at
+from regraft.graph.names import free_name
+from regraft.transplants.anatomy import MODEL, STOCK_CLASSES, Held, Part, part_of_model
 
 _MODELS = ("sequential", "functional", "model")
 
@@ -21,14 +20,15 @@ def part_of_file(given: str | os.PathLike[str]) -> Part:
     path = Path(given).expanduser()
     kind = kind_of(path)
     if kind is Kind.WEIGHTS:
-        return _model(path.name, "", weights_in(path))
+        stored = weights_at(path)
+        return replace(_model(path.name, "", stored.layers, stored.backend), file=stored)
     if kind is Kind.ARCHITECTURE:
         with refusing_file("transfer from", path):
             raise FormatError("it holds an architecture and no weights. Give the weights file that goes with it.")
     return part_of_model(model_from(path, None, None), "source")
 
 
-def _model(name: str, path: str, layers: Sequence[StoredLayer]) -> Part:
+def _model(name: str, path: str, layers: Sequence[StoredLayer], backend: str) -> Part:
     prefix, own = f"{path}/" if path else "", {}
     if any(layer.class_hint is None and _is_numbered(layer.arrays[0]) for layer in layers):
         # A subclassed model's layers are stored by the alphabet. Their numbers say in which order they were made.
@@ -36,20 +36,20 @@ def _model(name: str, path: str, layers: Sequence[StoredLayer]) -> Part:
     parts: dict[str, Part] = {}
     for layer in layers:
         if layer.name == "top_level_model_weights":
-            own = _weights(layer, prefix)
+            own = _weights(layer, prefix, backend)
         else:
             key = free_name(layer.name or layer.class_hint or "layer", parts)
-            parts[key] = _part(layer, key, prefix + key)
+            parts[key] = _part(layer, key, prefix + key, backend)
     return Part(name, path, MODEL, own, tuple(parts.values()))
 
 
-def _part(layer: StoredLayer, name: str, path: str) -> Part:
+def _part(layer: StoredLayer, name: str, path: str, backend: str) -> Part:
     stem = layer.class_hint or _split(name)[0]
+    kind = STOCK_CLASSES.get(stem, layer.class_hint or "")
     if inside := _inside(layer, stem):
-        return _model(name, path, inside)
-    classes = {stem_of(each): each for each in dir(keras.layers) if each[0].isupper()}
-    kind = classes.get(stem, layer.class_hint or "")
-    return Part(name, path, kind, _weights(layer, f"{path}/"), nameless=layer.name is None)
+        model = replace(_model(name, path, inside, backend), nameless=layer.name is None)
+        return model if _is_numbered(layer.arrays[0]) else replace(model, kind=kind or MODEL, in_any_order=True)
+    return Part(name, path, kind, _weights(layer, f"{path}/", backend), nameless=layer.name is None)
 
 
 def _inside(layer: StoredLayer, stem: str) -> Sequence[StoredLayer]:
@@ -65,14 +65,15 @@ def _inside(layer: StoredLayer, stem: str) -> Sequence[StoredLayer]:
     return [StoredLayer(name, None, tuple(arrays)) for name, arrays in groups.items()]
 
 
-def _weights(layer: StoredLayer, prefix: str) -> dict[str, Held]:
+def _weights(layer: StoredLayer, prefix: str, backend: str) -> dict[str, Held]:
     weights: dict[str, Held] = {}
     for array in layer.arrays:
         name = array.name
         if not _is_numbered(array):  # Keras 2's begin with the layer's scope.
             name = re.sub(r"(_\d+)?:\d+$", "", name.partition("/")[2] or name)
         name = free_name(name, weights)
-        weights[name] = Held(prefix + name, array.value.shape, array.value.dtype.name, array.value)
+        stored_as = "" if _is_numbered(array) else array.name
+        weights[name] = Held(prefix + name, array.value.shape, array.value.dtype.name, array.value, stored_as, backend)
     return weights
 
 

@@ -1,12 +1,22 @@
 """Copying the weights that fit into a model or an editor, whole or not at all."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
-from regraft.errors import EditError, refusing, some
+import keras
+import numpy as np
+
+from regraft.errors import EditError, refusing, refusing_file, some
+from regraft.files.read.assembly import scalings_for
+from regraft.files.read.legacy import hard_sigmoid
+from regraft.graph.flat import flatten
+from regraft.graph.wiring import settled
 from regraft.keras_bridge.blending import value_for
+from regraft.keras_bridge.check import check
+from regraft.keras_bridge.describe import describe_model
 from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.placement import Placement
 from regraft.keras_bridge.statistics import normalizers, refresh_statistics
@@ -17,11 +27,10 @@ from regraft.transplants.anatomy import Part, check_is_model, part_of_model, par
 from regraft.transplants.matching import Matching
 from regraft.transplants.reporting import TransferReport, report_of
 from regraft.transplants.stored import part_of_file
+from regraft.transplants.vocabularies import values_by_token
 from regraft.versions.surgery import Surgery
 from regraft.weights.cache import Weight
 from regraft.weights.revision import Revision
-
-_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 
 
 def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None) -> TransferReport:
@@ -39,8 +48,9 @@ def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None)
     if isinstance(target, Surgery):
         return _into_editor(origin, target, mapping or {}, action)
     with refusing(action):
-        matching, report = _plan(part_of_model(target, "target"), origin, mapping or {}, action)
-    variables, values = _values(matching)
+        pairs, report = _plan(part_of_model(target, "target"), origin, mapping or {}, action, lambda: target)
+    # All are read before any is written, as two may swap.
+    variables, values = [variable for variable, _ in pairs], [value_for(*pair) for pair in pairs]
     with uninterrupted(), place.local():
         write(variables, values)
         refresh_statistics(target, normalizers(layers_within(target)))
@@ -61,9 +71,11 @@ def _into_editor(source: Part, surgery: Surgery, mapping: Mapping[str, str | Non
     live = surgery.trainer.live
 
     def choose(revision: Revision) -> tuple[Revision, TransferReport]:
-        matching, report = _plan(part_of_revision(revision), source, mapping, action)
+        if source.file:
+            live.model()  # Building may give the revision other variables.
         with live.context.active():
-            copies = {id(old): copy_of(old, value) for old, value in zip(*_values(matching), strict=True)}
+            pairs, report = _plan(part_of_revision(revision), source, mapping, action, live.model)
+            copies = {id(old): copy_of(old, value_for(old, value)) for old, value in pairs}
         live.gather_slots()  # To learn which weights skip decay.
         # With no slots, as for a drawn weight: the old moments would push towards where the old values were going.
         new = {
@@ -80,27 +92,47 @@ def _into_editor(source: Part, surgery: Surgery, mapping: Mapping[str, str | Non
 
 
 def _plan(
-    target: Part, source: Part, mapping: Mapping[str, str | None], action: str
-) -> tuple[Matching, TransferReport]:
+    target: Part, source: Part, mapping: Mapping[str, str | None], action: str, model: Callable[[], Any]
+) -> tuple[list[tuple[Any, Any]], TransferReport]:
+    """Each variable to write, once, with what goes into it. `model` gives the target as a Keras model."""
     matching, notes = Matching(target, source, mapping), []
     if unbuilt := [part.path for part in target.walk() if not getattr(part.origin, "built", True)]:
         notes.append(f"Not built yet, so nothing could be copied into them: {some(unbuilt)}.")
-    theirs = list(_vocabularies(source).values())
-    if theirs and (other := [path for path, words in _vocabularies(target).items() if words not in theirs]):
-        notes.append(
-            f"A vocabulary is not a weight, and these have another than the source: {some(other)}. "
-            "Give them the source's, or the rows that were copied stand for other words."
-        )
-    return matching, report_of(matching, action.replace("t", "T", 1), notes)
+    by_token = values_by_token(matching, cache(lambda: flatten(check(settled(describe_model(model(), None)[0])))))
+    if by_token:
+        notes.append(f"Their rows were matched by token, since the vocabularies differ: {some(list(by_token))}.")
+    weights = target.all_weights
+    variables = {path: weights[path].value for path in matching.sources}
+    factors = _factors(source, {id(each) for each in variables.values()}, model) if variables else {}
+    if scaled := [path for path, each in variables.items() if id(each) in factors]:
+        notes.append(f"Scaled so that hard_sigmoid gives what it gave in Keras 2: {some(scaled)}.")
+    report = report_of(matching, action.replace("t", "T", 1), notes)
+    pairs: dict[int, tuple[Any, Any]] = {}
+    for path, variable in variables.items():
+        value = by_token.get(path, matching.sources[path].value)
+        value = keras.ops.convert_to_numpy(value) * factors[id(variable)] if id(variable) in factors else value
+        pairs.setdefault(id(variable), (variable, value))
+    return list(pairs.values()), report
 
 
-def _vocabularies(root: Part) -> dict[str, list[Any]]:
-    lookups = [part for part in root.walk() if part.kind in _LOOKUPS and part.origin is not None]
-    return {part.path: list(part.layer().get_vocabulary()) for part in lookups}
+def _factors(source: Part, copied: set[int], model: Callable[[], Any]) -> dict[int, Any]:
+    """By the id of a target's variable, what makes up for the steeper `hard_sigmoid` of Keras 2."""
+
+    def matters(layer: Any) -> bool:
+        return not layer.weights or any(id(weight) in copied for weight in layer.weights)
+
+    with refusing_file("transfer from", source.name):
+        if source.file and not source.file.from_keras_3:
+            return {id(variable): each for variable, each in scalings_for(model(), source.file, matters)}
+        # A model that was read from Keras 2 has its weights scaled, but for a layer that stands before the activation.
+        if any(map(_makes_up_for_keras_2, source.walk())):
+            return {id(variable): each for variable, each in hard_sigmoid.feeder_scalings(model())}
+    return {}
 
 
-def _values(matching: Matching) -> tuple[list[Any], list[Any]]:
-    """Each variable to write, once, and its value. All are read before any is written, as two may swap."""
-    weights = matching.target.all_weights
-    pairs = {id(weights[path].value): (weights[path].value, held.value) for path, held in matching.sources.items()}
-    return [variable for variable, _ in pairs.values()], [value_for(*pair) for pair in pairs.values()]
+def _makes_up_for_keras_2(part: Part) -> bool:
+    """Whether it is the Rescaling that reading puts before a `hard_sigmoid`, and names after it."""
+    if part.kind not in ("Rescaling", "TimeDistributed") or part.origin is None or part.weights:
+        return False
+    settings = part.settings["layer"]["config"] if part.kind == "TimeDistributed" else part.settings
+    return not part.automatic and np.array_equal(settings.get("scale", 1), hard_sigmoid.SCALE)

@@ -6,6 +6,7 @@ from typing import Any
 from regraft.errors import EditError
 from regraft.keras_bridge.describe import describe_settings
 from regraft.transplants.anatomy import MODEL, Part
+from regraft.transplants.vocabularies import vocabulary_of
 
 # Settings that give the same weights another meaning. Rates and regularizers, which only training feels, may differ.
 _MEANINGS = ("activation", "recurrent_activation", "strides", "padding", "dilation_rate", "pool_size", "go_backwards")
@@ -47,6 +48,8 @@ def _difference(target: Part, source: Part) -> str | None:
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             one, other = (ours.dtype, theirs.dtype) if ours.shape == theirs.shape else (ours.shape, theirs.shape)
             return f'{who} differs: "{theirs.path}" is {other} in the source and {one} in the target.'
+    if vocabulary_of(target) != vocabulary_of(source):
+        return f"{who} has another vocabulary in the source than in the target."
     meanings = _meanings(target), _meanings(source)
     for key in meanings[0].keys() & meanings[1].keys():
         if (one := meanings[0][key]) != (other := meanings[1][key]):

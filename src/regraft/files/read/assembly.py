@@ -1,10 +1,8 @@
 """From what a file holds to a model that predicts as it did, and goes on training."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
-
-import keras
 
 from regraft.errors import FormatError, some
 from regraft.files.limits import read_json
@@ -14,46 +12,55 @@ from regraft.files.read.contents import Contents, Weights
 from regraft.files.read.filling import Filling
 from regraft.files.read.legacy import slots
 from regraft.files.read.legacy.compiling import Compiling
+from regraft.files.read.legacy.hard_sigmoid import (
+    GIVE_THE_OLD,
+    Scaling,
+    hard_sigmoid_scalings,
+    unequal_penalty,
+)
 from regraft.files.read.legacy.masks import with_old_masks
 from regraft.files.read.legacy.models import Upgrade
 from regraft.files.read.legacy.origin import Origin
-from regraft.files.read.legacy.weights import Scaling, hard_sigmoid_scalings
-from regraft.files.read.notes import tell
-from regraft.files.read.parts import Outline, everything_in
+from regraft.files.read.notes import leave_uncompiled, tell, tell_unknown_metrics
+from regraft.files.read.parts import Outline
 from regraft.files.read.settings import fit_keras_3
 from regraft.files.read.topology import dicts_in, is_legacy
-from regraft.files.read.zipped import tell_uncompiled
 from regraft.graph.structure import Json
 
 
-def origin_of(config: Json, given: Mapping[str, Any]) -> Origin:
-    return Origin(config.get("keras_version", ""), config.get("backend", ""), given)
+def origin_of(config: Json, given: Mapping[str, Any], weights: Weights | None = None) -> Origin:
+    """A bare config does not say which release of Keras 2 wrote it, but its weights file may."""
+    stored = weights.version if weights and not weights.from_keras_3 else ""
+    return Origin(config.get("keras_version") or stored, config.get("backend", ""), given)
 
 
 def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
-    config, weights, origin = contents.config, contents.weights, origin_of(contents.config, given)
+    config, weights, origin = contents.config, contents.weights, origin_of(contents.config, given, contents.weights)
     for entry in list(dicts_in(config)):
         entry.pop("compile_config", None)
     upgrade = Upgrade(config, origin) if is_legacy(config) else None
     if upgrade is None:
         fit_keras_3(config, origin.supplies)
-    outline = Outline(upgrade.old_names, upgrade.places) if upgrade else Outline()
-    amend = partial(with_old_masks, notes=upgrade.notes) if upgrade else None
+    outline = Outline(upgrade.old_names, upgrade.places, upgrade.classes, upgrade.held_frozen) if upgrade else Outline()
+    amend = partial(with_old_masks, upgrade=upgrade) if upgrade else None
     model = built(upgrade.config if upgrade else config, given, weights.nbytes if weights else None, amend)
     sources = _fill(model, weights, outline, upgrade.left_out if upgrade else []) if weights else {}
-    notes, scalings = [], []
     if upgrade:
-        scalings = [] if weights and weights.from_keras_3 else list(hard_sigmoid_scalings(model))
-        for variable, factors in scalings:
-            variable.assign(variable * factors.astype(variable.dtype))
-        notes = upgrade.notes + _hard_sigmoid_notes(model, outline, scalings, weights is not None)
-    if contents.training:
-        try:
+        scalings = [] if weights and weights.from_keras_3 else hard_sigmoid_scalings(model)
+    else:
+        scalings = scalings_for(model, weights) if weights else []
+    for variable, factors in scalings:
+        variable.assign(variable * factors.astype(variable.dtype))
+    notes = _notes(model, outline, scalings, upgrade, trained=weights is not None)
+    try:
+        if upgrade:
+            _check_trains_alike(model, upgrade, scalings)
+        if contents.training:
             training = read_json(contents.training) if isinstance(contents.training, str) else contents.training
-            compiling = Compiling(origin, {old: new for new, old in outline.old_names.items()}, legacy=bool(upgrade))
+            names = {old: new for new, old in outline.old_names.items()} | (upgrade.output_names if upgrade else {})
+            compiling = Compiling(origin, names, legacy=bool(upgrade))
             compiling.compile(model, training)
-            if lost := list(compiling.lost):
-                notes.append(f"the metrics {some(lost)} are unknown and left out. Give them in custom_objects.")
+            tell_unknown_metrics(label, list(compiling.lost))
             if weights and weights.state:
                 trained = [each for leaf in outline.distinct_leaves(model) for each in leaf.trainable_weights]
                 if not (
@@ -61,12 +68,24 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
                     if not weights.from_keras_3
                     else slots.restore_keras_3(model, weights.state)
                 ):
-                    notes.append("the optimizer's state cannot be carried over, so it starts afresh.")
-        except Exception as error:
-            tell_uncompiled(label, error)
+                    notes.append("the optimizer's state does not fit the weights that train, so it starts afresh.")
+    except Exception as error:
+        leave_uncompiled(model, label, error)
     for note in notes + channel_notes(model):
         tell(f'In "{label}", {note}')
     return model
+
+
+def scalings_for(model: Any, weights: Weights, matters: Callable[[Any], bool] = lambda layer: True) -> list[Scaling]:
+    """What stored weights need in a model that was made in Keras 3. `matters` says whether a layer is given any."""
+    scalings = [] if weights.from_keras_3 else hard_sigmoid_scalings(model, matters)
+    if scalings and not weights.version:
+        raise FormatError(
+            "the weights feed a hard_sigmoid, which differs between Keras 2 and 3, and their file does not say which "
+            "wrote it. If Keras 2 did, give it as weights= with the architecture from Keras 2. If Keras 3 did, use "
+            "model.load_weights."
+        )
+    return scalings
 
 
 def _fill(model: Any, weights: Weights, outline: Outline, left_out: list[str]) -> dict[int, str]:
@@ -75,26 +94,38 @@ def _fill(model: Any, weights: Weights, outline: Outline, left_out: list[str]) -
             "its model has no input shape, so its weights have no place yet. "
             'Add "batch_input_shape" to the first layer\'s config, or save a model that starts with keras.Input.'
         )
-    filling = Filling(model, outline, weights.backend)
+    filling, unused = Filling(model, outline, weights.backend, saved_together=weights.with_config), set(left_out)
     if weights.arrays:
-        filling.from_names([each for each in weights.arrays if each.name.split("/")[0] not in left_out])
+        filling.from_names([each for each in weights.arrays if each.name.split("/")[0] not in unused])
     else:
-        filling.from_layers([each for each in weights.layers if each.name not in left_out])
+        filling.from_layers([each for each in weights.layers if each.name not in unused])
     return filling.sources
 
 
-def _hard_sigmoid_notes(model: Any, outline: Outline, scalings: list[Scaling], trained: bool) -> list[str]:
-    scaled = {id(variable) for variable, _ in scalings}
-    leaves = outline.distinct_leaves(model)
-    names = [leaf.name for leaf in leaves if any(id(weight) in scaled for weight in leaf.weights)]
-    own = [
-        part.name
-        for part in everything_in(model)
-        if not type(part).__module__.startswith("keras.")
-        and any(each is keras.activations.hard_sigmoid for each in vars(part).values())
-    ]
-    old = "the hard_sigmoid of Keras 2, which is 1.2 times as steep as that of Keras 3."
-    scaled_now = "The weights that feed it are multiplied by 1.2, so predictions are unchanged."
-    later = "Give any weights from Keras 2 here, as weights=, which converts them. load_weights and transfer do not."
-    notes = [f"{some(names)} used {old} {scaled_now if trained else later}"] if names else []
-    return notes + ([f"your own {some(own)} used {old} Make its code compute the old one."] if own else [])
+def _check_trains_alike(model: Any, upgrade: Upgrade, scalings: list[Scaling]) -> None:
+    if upgrade.added_losses:
+        raise FormatError(
+            f"{some(upgrade.added_losses)} added a term to the loss, and Keras 3 has no add_loss on a finished model. "
+            "Insert a layer of your own that calls add_loss."
+        )
+    if name := unequal_penalty(model, scalings):
+        raise FormatError(
+            f'"{name}" has a regularizer or a constraint, which would act otherwise on weights that are scaled for '
+            f"hard_sigmoid. To train as Keras 2 did, give {GIVE_THE_OLD}."
+        )
+
+
+def _notes(
+    model: Any, outline: Outline, scalings: list[Scaling], upgrade: Upgrade | None, *, trained: bool
+) -> list[str]:
+    notes, scaled = [], {id(variable) for variable, _ in scalings}
+    if upgrade and upgrade.left_out:
+        notes.append(f"{some(upgrade.left_out)} led to no output, and are left out.")
+    if names := [leaf.name for leaf in outline.distinct_leaves(model) if not scaled.isdisjoint(map(id, leaf.weights))]:
+        now = "The weights that feed it are multiplied by 1.2, so predictions are unchanged."
+        later = "Give any weights from Keras 2 as weights= or to regraft.transfer, which convert them."
+        notes.append(
+            f"{some(names)} used the hard_sigmoid of Keras 2, which is 1.2 times as steep as that of Keras 3. "
+            f"{now if trained else later}"
+        )
+    return notes

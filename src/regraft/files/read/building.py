@@ -1,6 +1,7 @@
 """From a config that a file holds to a model, once it is known to be safe and within the limits."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.hollow import make_hollow
 from regraft.keras_bridge.safety import admit
+from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.variables import nbytes
 
 
@@ -42,9 +44,9 @@ def built(
 
 def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
     """Refuses an admitted config that is no model or is too large. None for a model that has no graph with shapes."""
-    graph = _with_inputs(config)
+    graph = with_inputs(config)
     if graph is not None:
-        return check_within_limits(read_config(graph), stored_bytes)
+        return check_within_limits(_with_own_classes(read_config(graph)), stored_bytes)
     check_cost(config)
     model, made, _ = make_hollow(lambda: keras.saving.deserialize_keras_object(config))
     if not isinstance(model, keras.Model):
@@ -54,11 +56,18 @@ def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
     return None
 
 
-def _with_inputs(entry: Json, *, nested: bool = False) -> Json | None:
+def _with_own_classes(graph: Graph) -> Graph:
+    """For each model whose class the user has given."""
+    own = graph.header.get("registered_name") and keras.saving.get_registered_object(graph.header["registered_name"])
+    nodes = (node.with_inner(_with_own_classes(node.inner)) if node.inner else node for node in graph.nodes.values())
+    return replace(graph.with_nodes(nodes), model_class=own if own and not is_stock(own) else None)
+
+
+def with_inputs(entry: Json, *, nested: bool = False) -> Json | None:
     """A Sequential may lack an input. That of a nested one follows whatever feeds it, so any will do."""
     if not is_model(entry):
         return entry if nested else None
-    layers = [_with_inputs(each, nested=True) for each in entry["config"]["layers"]]
+    layers = [with_inputs(each, nested=True) for each in entry["config"]["layers"]]
     if "input_layers" not in entry["config"] and not (layers and (layers[0] or {}).get("class_name") == "InputLayer"):
         shape = entry["config"].get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")
         if not nested and not shape:

@@ -1,6 +1,6 @@
 """What a file of any format holds, as data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,21 @@ class Weights:
 
     Attributes:
         state: The optimizer's arrays.
-        from_keras_3: Whether they were saved from a model in Keras 3, whatever its config is in.
+        version: That of the Keras which saved them, whatever their config is in. It is empty for a `.weights.h5` with
+            no names in it, which the last releases of Keras 2 and the first of Keras 3 write alike.
+        with_config: Whether they were saved together with the config that they are for.
     """
 
     layers: list[StoredLayer] = field(default_factory=list)
     arrays: list[StoredArray] = field(default_factory=list)
     state: list[StoredArray] = field(default_factory=list)
     backend: str = ""
-    from_keras_3: bool = False
+    version: str = ""
+    with_config: bool = False
+
+    @property
+    def from_keras_3(self) -> bool:
+        return self.version.startswith("3")
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +53,7 @@ def from_h5(path: Path) -> Contents:
     with opened_hdf5(path) as file:
         origin = {key: file.text(key) or file.text(key, "model_weights") for key in ("keras_version", "backend")}
         config = model_config_in({**origin, "model_config": read_json(file.text("model_config") or "")})
-        return Contents(config, _weights_of(file), file.text("training_config"))
+        return Contents(config, replace(_weights_of(file), with_config=True), file.text("training_config"))
 
 
 def from_tfjs(path: Path, *, with_weights: bool = True) -> Contents:
@@ -57,7 +64,7 @@ def from_tfjs(path: Path, *, with_weights: bool = True) -> Contents:
     if not with_weights:
         return Contents(config, None, training)
     arrays, state = tfjs.arrays_in(content["weightsManifest"], path if path.is_dir() else path.parent)
-    return Contents(config, Weights(arrays=arrays, state=state), training)
+    return Contents(config, Weights(arrays=arrays, state=state, version=config.get("keras_version") or "2"), training)
 
 
 def config_in_keras(path: Path) -> Json:
@@ -71,15 +78,19 @@ def version_of_keras(path: Path) -> str:
     return str((zipped.json_part(path, zipped.METADATA) or {}).get("keras_version") or "")
 
 
-def from_weights(path: Path) -> Weights:
+def from_weights(path: Path, version: str = "") -> Weights:
+    """`version` is that of the `.keras` file which they are a part of."""
     with opened_hdf5(path) as file:
-        return _weights_of(file)
+        weights = _weights_of(file)
+    return replace(weights, version=version or weights.version)
 
 
 def _weights_of(file: Hdf5) -> Weights:
     backend, version = (file.text(key) or file.text(key, "model_weights") or "" for key in ("backend", "keras_version"))
     check_fits_in_memory(file.stored_bytes)
     layers = layers_in(file)
-    # The last releases of Keras 2 could write the layout of Keras 3, but put no names in it.
-    from_keras_3 = version.startswith("3.") or any(each.class_hint and each.name for each in layers)
-    return Weights(layers, [], optimizer_arrays_in(file), backend, from_keras_3)
+    if not version and file.has_named_layers:
+        version = "2"
+    elif not version and any(each.class_hint and each.name for each in layers):
+        version = "3"
+    return Weights(layers, [], optimizer_arrays_in(file), backend, version)

@@ -8,9 +8,11 @@ import numpy as np
 
 from regraft.errors import FormatError, cause_of, some
 from regraft.files.read.legacy.weights import in_new_layout
+from regraft.files.read.pairing import AmbiguousError, Named, names_within, pair_by_name, role_of
 from regraft.files.read.parts import Outline, distinct, everything_in, model_in
 from regraft.files.read.weightfiles import StoredArray, StoredLayer
 from regraft.graph.names import stem_of
+from regraft.keras_bridge.variables import variables_of
 
 Pairs = list[tuple[Any, list[StoredArray]]]
 """Layers that are not models, each with its arrays."""
@@ -19,9 +21,13 @@ _WAY = "Check that the weights were saved from this architecture. To copy those 
 
 
 class Filling:
-    """`sources` gets the name of the array that went into each weight, by the weight's id."""
+    """`sources` gets the name of the array that went into each weight, by the weight's id.
 
-    def __init__(self, model: Any, outline: Outline, backend: str = "") -> None:
+    `saved_together` says that the arrays were saved with the model's config, and so with the same layers frozen.
+    """
+
+    def __init__(self, model: Any, outline: Outline, backend: str, *, saved_together: bool) -> None:
+        self._saved_together = saved_together
         self._model = model
         self._outline = outline
         self._backend = backend
@@ -41,7 +47,7 @@ class Filling:
         pairs, strays = self._by_name(self._model, arrays)
         if strays:
             raise FormatError(f"its weights {some([each.name for each in strays])} belong to no layer. {_WAY}")
-        self._assign([(layer, _by_role(layer, own)) for layer, own in pairs])
+        self._assign([pair for layer, own in pairs for pair in self._paired(layer, own)])
         self._finish()
 
     def _matched(self, layers: list[Any], stored: Sequence[StoredLayer]) -> list[tuple[Any, StoredLayer]]:
@@ -61,24 +67,51 @@ class Filling:
     def _spread(self, layer: Any, arrays: list[StoredArray]) -> Pairs:
         """Keras 2 stores a nested model as one list, whose order depends on what was frozen when it was saved."""
         if model_in(layer) is None:
-            return [(layer, _by_role(layer, arrays))]
+            return self._paired(layer, arrays)
         pairs, strays = self._by_name(layer, arrays)
-        if not strays and all(len(own) == len(leaf.weights) for leaf, own in pairs):
-            return [(leaf, _by_role(leaf, own)) for leaf, own in pairs]
+        if strays or any(len(own) != len(leaf.weights) for leaf, own in pairs):
+            if not self._saved_together or (in_order := self._as_frozen(layer, arrays)) is None:
+                return self._paired(layer, arrays)
+            pairs = in_order
+        return [pair for leaf, own in pairs for pair in self._paired(leaf, own)]
+
+    def _as_frozen(self, layer: Any, arrays: list[StoredArray]) -> Pairs | None:
+        """By the order that the model's own flags give. Releases differ in what freezing all of it did to that."""
         leaves = self._outline.distinct_leaves(layer)
         weights = [each for leaf in leaves for each in leaf.weights]
-        if len(weights) != len(arrays):
-            raise FormatError(f'"{layer.name}" has {len(weights)} weights, but {len(arrays)} are stored. {_WAY}')
+        thawed = {id(each) for leaf in leaves if self._outline.was_trainable(leaf) for each in leaf.weights}
+        statistics = {id(each) for each in weights if each.name.startswith("moving_")}
         orders = [
+            sorted(weights, key=lambda each: id(each) not in thawed or id(each) in statistics),
             sorted(weights, key=lambda each: not each.trainable),
-            weights,
-            sorted(weights, key=lambda each: each.name.startswith("moving_")),
+            sorted(weights, key=lambda each: id(each) in statistics),
         ]
-        for order in orders:
+        for order in orders if len(weights) == len(arrays) else ():
             found = {id(weight): array for weight, array in zip(order, arrays, strict=True)}
             if all(_could_be(weight, found[id(weight)]) for weight in weights):
                 return [(leaf, [found[id(each)] for each in _in_stored_order(leaf)]) for leaf in leaves]
-        raise FormatError(f'the arrays stored for "{layer.name}" fit its layers neither by name nor in order. {_WAY}')
+        return None
+
+    def _paired(self, layer: Any, arrays: list[StoredArray]) -> Pairs:
+        """The layer, or each that is in it, with its arrays in the order of its weights."""
+        leaves, named = self._outline.distinct_leaves(layer), dict[int, Named]()
+        for leaf, above in self._outline.leaves(layer):
+            names = names_within(leaf)
+            paths = {id(each): names[path] for path, each in variables_of(leaf).items()}
+            for weight in _in_stored_order(leaf):
+                name = "/".join([*above, self._outline.name_of(leaf), paths[id(weight)]])
+                named.setdefault(id(weight), Named(name, tuple(weight.shape)))
+        if len(named) != len(arrays):
+            raise FormatError(f'"{layer.name}" has {len(named)} weights, but {len(arrays)} are stored. {_WAY}')
+        try:
+            places = pair_by_name(list(named.values()), [Named(each.name, each.value.shape) for each in arrays])
+        except AmbiguousError as error:
+            raise FormatError(
+                f'its arrays {some(error.args, 3)} fit several layers in "{layer.name}", and their order depends on '
+                "what was frozen when they were saved. Give those layers the names that they have in the file."
+            ) from None
+        found = {key: arrays[place] for key, place in zip(named, places, strict=True)}
+        return [(leaf, [found[id(each)] for each in _in_stored_order(leaf)]) for leaf in leaves]
 
     def _by_name(self, model: Any, arrays: list[StoredArray]) -> tuple[Pairs, list[StoredArray]]:
         known: dict[str, list[tuple[Any, tuple[str, ...]]]] = {}
@@ -101,13 +134,10 @@ class Filling:
     def _assign(self, pairs: Pairs) -> None:
         for layer, arrays in pairs:
             weights = _in_stored_order(layer)
-            if len(arrays) != len(weights):
-                raise FormatError(f'"{layer.name}" has {len(weights)} weights, but {len(arrays)} are stored. {_WAY}')
-            values = in_new_layout(layer, [_numbers(array) for array in arrays], self._backend)
-            for weight, value, array in zip(weights, values, arrays, strict=True):
-                self.sources[id(weight)] = array.name
-                if value.ndim == 4 and len(weight.shape) == 3 and value.shape[1] == 1:
-                    value = value[:, 0]  # Early releases ran Conv1D as Conv2D.
+            stored = {id(weight): _numbers(array) for weight, array in zip(weights, arrays, strict=True)}
+            values = in_new_layout(layer, stored, self._backend)
+            for weight, array in zip(weights, arrays, strict=True):
+                self.sources[id(weight)], value = array.name, values[id(weight)]
                 if value.shape != tuple(weight.shape):
                     raise FormatError(
                         f'"{layer.name}/{weight.name}" has shape {tuple(weight.shape)}, '
@@ -124,7 +154,7 @@ class Filling:
         for layer in self._outline.weighted(model):
             if all(id(weight) in done for weight in layer.weights):
                 continue
-            if not (queue := waiting.get(_key(type(layer).__name__))):
+            if not (queue := waiting.get(_key(self._outline.class_of(model, layer)))):
                 raise FormatError(f'no weights are stored for "{layer.name}" ({type(layer).__name__}). {_WAY}')
             self._load(layer, queue.pop(0), done)
         if extra := [each.name or each.class_hint or "the model" for queue in waiting.values() for each in queue]:
@@ -160,30 +190,10 @@ def _in_stored_order(layer: Any) -> list[Any]:
     return distinct([*layer.trainable_weights, *layer.non_trainable_weights])
 
 
-def _role(name: str) -> str:
-    """`"kernel"` for `"dense_1/kernel_2:0"`. A depthwise kernel is the plain one of its layer in Keras 3."""
-    return re.sub(r"(_\d+)?(:\d+)?$", "", name.rpartition("/")[2]).replace("depthwise_", "")
-
-
-def _by_role(layer: Any, arrays: list[StoredArray]) -> list[StoredArray]:
-    """In the order of the layer's weights, where the names tell it."""
-    weights, waiting = _in_stored_order(layer), sorted(arrays, key=_side)
-    if sorted(_role(each.name) for each in weights) != sorted(_role(each.name) for each in arrays):
-        return arrays
-    by_role: dict[str, list[StoredArray]] = {}
-    for array in waiting:
-        by_role.setdefault(_role(array.name), []).append(array)
-    return [by_role[_role(weight.name)].pop(0) for weight in weights]
-
-
-def _side(array: StoredArray) -> bool:
-    return "/backward_" in array.name
-
-
 def _could_be(weight: Any, array: StoredArray) -> bool:
-    role = _role(array.name)
+    role = role_of(array.name)
     named = role in ("kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance")
-    return array.value.shape == tuple(weight.shape) and (not named or role == _role(weight.name))
+    return array.value.shape == tuple(weight.shape) and (not named or role == role_of(weight.name))
 
 
 def _numbers(array: StoredArray) -> Any:

@@ -3,6 +3,9 @@
 import inspect
 import warnings
 from pathlib import Path
+from typing import Any
+
+from regraft.errors import EditError, FormatError, cause_of, some
 
 
 def tell(note: str) -> None:
@@ -11,3 +14,21 @@ def tell(note: str) -> None:
     while frame and (frame.f_code.co_filename.startswith(package) or frame.f_globals.get("__name__") == "contextlib"):
         frame, level = frame.f_back, level + 1
     warnings.warn(note, stacklevel=level)
+
+
+def tell_unknown_metrics(label: str, names: list[str]) -> None:
+    if names:
+        tell(f'In "{label}", the metrics {some(names)} are unknown and left out. Give them in custom_objects.')
+
+
+def leave_uncompiled(model: Any, label: str, error: Exception) -> None:
+    """The model keeps the cause, so that an editor asks for a loss and does not train it with an inferred one."""
+    cause = str(error) if isinstance(error, EditError | FormatError) else cause_of(error)
+    model._regraft_uncompiled = note = (
+        f'"{label}" is opened without its training settings, so compile it again. They cannot be used: {cause}'
+    )
+    tell(note)
+
+
+def why_uncompiled(model: Any) -> str:
+    return str(getattr(model, "_regraft_uncompiled", ""))

@@ -1,6 +1,6 @@
 """The layers within a live model, in the order and under the names that its file has for them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,20 @@ class Outline:
 
     old_names: Mapping[str, str] = field(default_factory=dict)
     places: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    classes: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    held_frozen: Container[str] = ()
 
     def name_of(self, layer: Any) -> str:
         return self.old_names.get(layer.name, layer.name)
+
+    def class_of(self, model: Any, layer: Any) -> str:
+        """A nested Sequential that is handed a mask becomes Functional."""
+        was_sequential = self.classes.get((model.name, layer.name)) == "Sequential"
+        return "Sequential" if was_sequential else type(layer).__name__
+
+    def was_trainable(self, layer: Any) -> bool:
+        """By its own flag, though the model around it may have been frozen."""
+        return bool(layer.trainable) or layer.name in self.held_frozen
 
     def weighted(self, model: Any) -> list[Any]:
         layers = [layer for layer in model.layers if layer.weights]

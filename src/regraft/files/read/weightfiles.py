@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from regraft.errors import FormatError, refusing_file
-from regraft.files.read.hdf5 import Hdf5, opened_hdf5
+from regraft.errors import FormatError
+from regraft.files.read.hdf5 import Hdf5
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 _NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics", "_loss_tracker"}
@@ -38,12 +37,6 @@ class StoredLayer:
     class_hint: str | None
     arrays: tuple[StoredArray, ...]
     layers: tuple["StoredLayer", ...] = ()
-
-
-def weights_in(path: Path) -> list[StoredLayer]:
-    """What `save_weights` of Keras 2 or 3 wrote to an HDF5 file, or the weights of a whole `.h5` model."""
-    with refusing_file("read", path), opened_hdf5(path) as file:
-        return layers_in(file)
 
 
 def layers_in(file: Hdf5) -> list[StoredLayer]:

@@ -11,12 +11,12 @@ from typing import Any
 
 import keras
 
-from regraft.errors import EditError, FormatError, cause_of
+from regraft.errors import EditError, FormatError
 from regraft.files.archives import opened_zip
 from regraft.files.limits import check_cost
 from regraft.files.read.building import vetted
 from regraft.files.read.hdf5 import opened_hdf5
-from regraft.files.read.notes import tell
+from regraft.files.read.notes import leave_uncompiled, tell_unknown_metrics
 from regraft.files.read.topology import beside, decoded, dicts_in, json_in, settings_of
 from regraft.graph.names import stem_of
 from regraft.graph.structure import Json
@@ -93,14 +93,39 @@ def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: st
         return load(config, objects)
     try:
         check_cost(compile_config)
-        whole, objects_too = admit({**config, "compile_config": compile_config}, {**given, **objects})
-        return load(whole, objects_too)
+        try:
+            whole, unknown = admit({**config, "compile_config": compile_config}, {**given, **objects}), list[str]()
+        except EditError:
+            compile_config, unknown = _with_known_metrics(compile_config, {**given, **objects})
+            whole = admit({**config, "compile_config": compile_config}, {**given, **objects})
+        model = load(*whole)
     except Exception as error:
-        model = load(config, objects)
-        tell_uncompiled(label, error)
-        return model
+        leave_uncompiled(model := load(config, objects), label, error)
+    else:
+        tell_unknown_metrics(label, unknown)
+    return model
 
 
-def tell_uncompiled(label: str, error: Exception) -> None:
-    cause = str(error) if isinstance(error, EditError | FormatError) else cause_of(error)
-    tell(f'"{label}" is opened without its training settings, so compile it again. They cannot be used: {cause}')
+def _with_known_metrics(compile_config: Json, given: Mapping[str, Any]) -> tuple[Json, list[str]]:
+    """And the names of those that are left out."""
+    unknown = []
+
+    def is_unknown(key: str, part: Any) -> bool:
+        if not (isinstance(part, dict) and "class_name" in part) or part["class_name"] == "__tuple__":
+            return False
+        try:
+            admit({"compile_config": {key: part}}, given)
+        except EditError:
+            unknown.append(str(settings_of(part).get("name") or part.get("registered_name") or key))
+            return True
+        return False
+
+    def known(key: str, nest: Any) -> Any:
+        if isinstance(nest, list):
+            return [known(key, each) for each in nest if not is_unknown(key, each)]
+        if isinstance(nest, dict) and "class_name" not in nest:
+            return {name: known(key, each) for name, each in nest.items() if not is_unknown(key, each)}
+        return nest
+
+    metrics = {key: known(key, compile_config.get(key)) or None for key in ("metrics", "weighted_metrics")}
+    return compile_config | metrics, unknown

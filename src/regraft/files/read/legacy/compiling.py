@@ -114,6 +114,8 @@ class Compiling:
         if name is None or self._origin.supplies(kind):
             return self._revived(self._layers.value(entry))
         settings = {_RENAMED.get(key, key): each for key, each in old.items() if key not in _IDLE}
+        if isinstance(settings.get("learning_rate"), int):  # JavaScript writes 1.0 as 1.
+            settings["learning_rate"] = float(settings["learning_rate"])
         if self._origin.is_tfjs and name == "RMSprop":
             settings["rho"] = settings.pop("decay", 0.9)
         if not settings.get("use_ema"):

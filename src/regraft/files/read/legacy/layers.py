@@ -1,5 +1,6 @@
 """One layer of Keras 2 as the stock layers of Keras 3 that compute the same."""
 
+import base64
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 import keras
 
 from regraft.errors import FormatError
+from regraft.files.read.legacy import hard_sigmoid
 from regraft.files.read.legacy.origin import Origin
 from regraft.files.read.settings import known_to, layer_entry, stock_class, stock_entry
 from regraft.files.read.topology import settings_of
 from regraft.graph.nests import substitute
 from regraft.graph.structure import Json
 
-HARD_SIGMOID_SCALE = 1.2
-"""Keras 2's is clip(x / 5 + 0.5, 0, 1) and Keras 3's is clip(x / 6 + 0.5, 0, 1), so the old is the new of 1.2 x."""
+MODEL_CLASSES = ("Model", "Functional", "Sequential")
 
 _RENAMED = {
     "SyncBatchNormalization": "BatchNormalization",
@@ -57,7 +58,7 @@ class Layers:
             return (
                 [own]
                 if self._origin.supplies("hard_sigmoid")
-                else [layer_entry("Rescaling", scale=HARD_SIGMOID_SCALE, offset=0.0), own]
+                else [layer_entry("Rescaling", scale=hard_sigmoid.SCALE, offset=0.0), own]
             )
         if kind == "UpSampling2D" and settings.get("interpolation") == "bilinear":
             return _from_the_corner(own["config"]) if self._origin.resizes_from_the_corner else [own]
@@ -94,24 +95,43 @@ class Layers:
             return {"module": None, "class_name": kind, "config": settings, "registered_name": registered}
         settings = {key: each for key, each in old.items() if key not in _IDLE}
         if cls is keras.layers.Lambda:  # Its functions are put in Keras 3's form when the config is vetted.
+            settings |= {} if self._origin.supplies(str(old.get("name"))) else _preprocessing(settings)
             return stock_entry(cls, settings | {"dtype": self.value(settings.get("dtype"))})
         if self._origin.is_tfjs:  # It writes null for whatever was left at its default.
             settings = {key: each for key, each in settings.items() if each is not None or key == "merge_mode"}
         settings = self.value(settings)
         if issubclass(cls, keras.Layer):
             _mend_layer(kind, name, settings, label)
+            for key, value in settings.items():  # Keras 3 looks a plain name up among its own functions only.
+                if key.endswith("activation") and isinstance(value, str) and self._origin.supplies(value):
+                    settings[key] = {"module": "builtins", "class_name": "function", "config": value}
+            _mend_hard_sigmoid(name, settings, label)
         elif not issubclass(cls, keras.Metric):
             settings.pop("dtype", None)
         return stock_entry(cls, known_to(cls, settings, label))
 
 
 def is_model(entry: Json) -> bool:
-    return entry["class_name"] in ("Model", "Functional", "Sequential") or "input_layers" in settings_of(entry)
+    listed = settings_of(entry).get("layers")
+    has_input = isinstance(listed, list) and any("batch_input_shape" in settings_of(each) for each in listed[:1])
+    return entry["class_name"] in MODEL_CLASSES or "input_layers" in settings_of(entry) or has_input
 
 
 def plain_name(name: str) -> str:
     """Keras 3 takes no slash in a name, and TensorFlow cannot train one with much else."""
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip("_.-") or "layer"
+
+
+def _preprocessing(settings: Json) -> Json:
+    """Keras 2 wrote even its own functions as bytecode. An application's `preprocess_input` is known by its module."""
+    found = re.fullmatch(
+        r"(?:tensorflow\.python\.|tf_)?keras(?:\.src)?[._]applications\.(\w+)", str(settings.get("module"))
+    )
+    dump = settings.get("function")
+    if not (found and isinstance(dump, list) and b"preprocess_input" in base64.b64decode(dump[0])):
+        return {}
+    function = {"module": f"keras.applications.{found[1]}", "class_name": "function", "config": "preprocess_input"}
+    return {"function": function, "function_type": None}
 
 
 def _mend_layer(kind: str, name: str, settings: Json, label: str) -> None:
@@ -130,11 +150,6 @@ def _mend_layer(kind: str, name: str, settings: Json, label: str) -> None:
     if name.startswith(("Separable", "Depthwise")):  # Inherited from Conv, and never used.
         for key in ("kernel_initializer", "kernel_regularizer", "kernel_constraint"):
             settings.pop(key, None)
-    if "LSTM" in name and settings.get("activation") == "hard_sigmoid":
-        raise FormatError(
-            f"{label} puts its state through the hard_sigmoid of Keras 2, for which Keras 3 has no equal. Give it: "
-            'custom_objects={"hard_sigmoid": …}, a function of another name that gives clip(0.2 * x + 0.5, 0, 1).'
-        )
     match kind:
         case "RNN" if "units" in settings:  # TensorFlow.js repeats the cell's settings.
             for key in set(settings_of(settings["cell"])) - {"name", "trainable", "dtype"} | {"units"}:
@@ -162,6 +177,18 @@ def _mend_layer(kind: str, name: str, settings: Json, label: str) -> None:
                     "Reshape them into one axis around it, and save the model again."
                 )
             settings["axis"] = axes[0]
+
+
+def _mend_hard_sigmoid(name: str, settings: Json, label: str) -> None:
+    if settings.get("activation") != "hard_sigmoid":
+        return
+    if "LSTM" in name:
+        raise FormatError(
+            f"{label} puts its state through the hard_sigmoid of Keras 2, for which Keras 3 has no equal. "
+            f"Give it: {hard_sigmoid.GIVE_THE_OLD}."
+        )
+    if settings.get("recurrent_activation", "hard_sigmoid") == "hard_sigmoid":  # Then all its weights are scaled.
+        hard_sigmoid.scale_penalties(name, settings)
 
 
 def _from_the_corner(settings: Json) -> list[Json]:

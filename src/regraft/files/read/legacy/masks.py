@@ -1,133 +1,378 @@
-"""Masks that go as far as they went in Keras 2.
+"""Masks that go as far as they went in Keras 2, and do what they did there.
 
-Some releases of Keras 3 drop a mask at a recurrent layer or a TimeDistributed, and its merges keep a step that any
-input keeps, where those of Keras 2 wanted all. So past those, a layer is handed its mask as an argument.
+Keras 3 drops a mask at some layers, carries it past others that dropped it, and lets it change what a merge gives. So
+the graph is written again such that each tensor carries either its old mask or none. A layer that would do otherwise
+with one is fed a plain copy, and one that needs a mask which is not carried is handed it as an argument.
 """
 
 import inspect
-from dataclasses import dataclass, replace
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
+from keras import layers
 
-from regraft.errors import some
-from regraft.files.read.settings import operation_entry
-from regraft.graph.names import free_name
+from regraft.errors import FormatError
+from regraft.files.read.building import with_inputs
+from regraft.files.read.legacy import mask_tensors as formulas
+from regraft.files.read.legacy.mask_tensors import Formula, Incoming, Mask, OutOfReach, all_of, operation
+from regraft.files.read.legacy.models import Upgrade
+from regraft.files.read.legacy.operations import WRAPPERS
+from regraft.files.read.settings import layer_entry, stock_entry
+from regraft.files.read.topology import dicts_in
+from regraft.graph.names import FreeNames
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order
-from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Call, Graph, Node, Ref
+from regraft.graph.read import is_model, read_config
+from regraft.graph.shapes import CheckedGraph, TensorSpec
+from regraft.graph.structure import Call, Graph, Json, Node, Ref, map_refs
+from regraft.graph.write import config_text
+from regraft.keras_bridge.check import check
 from regraft.keras_bridge.hollow import make_hollow
 from regraft.keras_bridge.instantiate import instantiate
-from regraft.keras_bridge.masks import makes_mask
+from regraft.keras_bridge.stock import in_keras, is_stock
 
-_USERS = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GlobalAveragePooling1D, keras.layers.Attention)
+_DROPPED_BY = (*WRAPPERS, "Identity", "Normalization", "Rescaling")
+_MERGES = (layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum)
+_USED_SINCE = {"Softmax": 4, "MultiHeadAttention": 10, "BatchNormalization": 12}
+"""The release of Keras 2 from which each took notice of a mask."""
+_CARRIERS = ("Dense", "Activation", "Dropout")
 
-
-@dataclass(frozen=True)
-class _Mask:
-    """`sources` are the calls that made it, and `carried` says whether Keras 3 brings it along by itself."""
-
-    sources: frozenset[tuple[str, int]]
-    carried: bool
+Masks = list[Mask | None]
 
 
-def with_old_masks(checked: CheckedGraph, notes: list[str]) -> Graph:
-    """The same graph if nothing needs a mask handed to it."""
-    if not any(makes_mask(node) for _, node in checked.graph.walk()):
-        return checked.graph
-    return _Masking(checked.graph, notes).rewired()
+def with_old_masks(checked: CheckedGraph, upgrade: Upgrade) -> Graph:
+    """The same graph if Keras 3 already does the same with it."""
+    return _Masking(checked, checked.graph, upgrade, {}, is_outermost=True).graph
+
+
+def _may_make_a_mask(node: Node) -> bool:
+    if node.inner:
+        return any(map(_may_make_a_mask, node.inner.nodes.values()))
+    return any(key.endswith("mask") for call in node.calls for key in call.kwargs) or any(
+        part.get("mask_zero")
+        or part.get("mask")
+        or part.get("class_name") == "Masking"
+        or ("class_name" in part and "module" in part and not in_keras(part["module"]))
+        for part in dicts_in(node.spec)
+    )
 
 
 class _Masking:
-    def __init__(self, graph: Graph, notes: list[str]) -> None:
-        self._graph = graph
-        self._notes = notes
-        self._nodes = dict(graph.nodes)
-        self._masks: dict[Ref, _Mask] = {}
-        self._tensors: dict[frozenset[tuple[str, int]], Ref] = {}
+    """Writes one model again, on being made. `given` has the masks of its inputs, by name.
 
-    def rewired(self) -> Graph:
-        unsure: list[str] = []
-        for name, index in call_order(self._graph):
-            node = self._nodes[name]
-            given = [self._masks[ref] for ref in node.calls[index].refs if ref in self._masks]
-            if node.inner or (node.class_name == "TimeDistributed" and makes_mask(node)):
-                inside = [each for _, each in node.inner.walk()] if node.inner else [node]
-                unsure += [name] if given or any(map(makes_mask, inside)) else []
-                if node.inner and not index and (inner := _Masking(node.inner, []).rewired()) is not node.inner:
-                    self._nodes[name] = replace(node, inner=inner)
-            elif makes_mask(node):
-                self._masks[Ref(name, index)] = _Mask(frozenset({(name, index)}), True)
-            elif given:
-                self._pass(node, index)
-        if unsure:
-            self._notes.append(
-                f"a mask goes into or out of {some(unsure)}, and Keras 3 may not carry it as far as Keras 2 did. "
-                "Check predictions on padded input."
-            )
-        if ends := [
-            ref.layer for ref in self._graph.output_refs if ref in self._masks and not self._masks[ref].carried
-        ]:
-            self._notes.append(
-                f"this Keras does not bring the mask to {some(ends)}, so padding counts in the loss. "
-                "Train with a sample_weight of 0 for it."
-            )
-        same = all(node is self._graph.nodes.get(name) for name, node in self._nodes.items())
-        return self._graph if same else replace(self._graph, nodes=self._nodes)
+    Attributes:
+        graph: The result.
+        output_masks: In the order of its outputs.
+        wanted: The masks that it now takes as further inputs.
+        uses_a_mask: Whether any layer in it does more than pass one on.
+    """
 
-    def _pass(self, node: Node, index: int) -> None:
-        layer, call = make_hollow(lambda: instantiate(node))[0], node.calls[index]
+    def __init__(
+        self, checked: CheckedGraph, old: Graph, upgrade: Upgrade, given: Mapping[str, Mask], *, is_outermost: bool
+    ) -> None:
+        self._checked, self._old, self._upgrade = checked, old, upgrade
+        self._nodes = {name: replace(node, calls=()) for name, node in old.nodes.items()}
+        self._names = FreeNames()
+        self._new: dict[Ref, Ref] = {}
+        self._specs: dict[Ref, TensorSpec] = {}
+        self._masks = {Ref(name): mask for name, mask in given.items()}
+        self._tensors: dict[Formula, Ref] = {}
+        self._copies: dict[Ref, Ref] = {}
+        self._carriers: dict[Ref, Ref] = {}
+        self._shared: set[Ref] = set()
+        self._patterns: dict[str, Any] = {}
+        self._uses = Counter([*old.output_refs, *(ref for at in call_order(old) for ref in old.call_at(at).refs)])
+        self.wanted: list[Incoming] = []
+        self.uses_a_mask = False
+        # The loss takes its mask from the outputs. It is put back before the last layers, so they stay the outputs.
+        restoring = {self._start_of_tail(ref) for ref in old.output_refs} if is_outermost else set()
+        for name, index in call_order(old):
+            call = old.nodes[name].calls[index].rewired(self._new.__getitem__)
+            self._visit(name, index, self._restored(call) if name in restoring else call)
+        outputs = map_refs(old.outputs, self._output if is_outermost else self._new.__getitem__)
+        self.output_masks = [self._masks.get(ref) for ref in leaves(outputs, Ref)]
+        inputs = [*old.input_refs, *map(self._tensors.get, self.wanted)] if self.wanted else old.inputs
+        is_same = self._nodes == old.nodes
+        self.graph = old if is_same else replace(old, nodes=self._nodes, inputs=inputs, outputs=outputs)
+
+    def _start_of_tail(self, ref: Ref) -> str | None:
+        name = None
+        while (node := self._old.nodes[ref.layer]).class_name in _CARRIERS and len(node.calls) == self._uses[ref] == 1:
+            name, ref = node.name, node.calls[0].refs[0]
+        return name
+
+    def _output(self, old: Ref) -> Ref:
+        ref = self._with_mask(self._new[old])
+        if ref.layer != old.layer:
+            self._upgrade.output_names[self._upgrade.old_names.get(old.layer, old.layer)] = ref.layer
+        return ref
+
+    def _visit(self, name: str, index: int, call: Call) -> None:
+        node = self._old.nodes[name]
+        results, masks = self._calls(node, call)
+        for output, spec in enumerate(self._checked.tensors[node.identity][index]):
+            old, ref = Ref(name, index, output), results[output] if output < len(results) else None
+            ref = self._new[old] = ref or replace(results[0], output=output)
+            self._specs[ref] = spec
+            self._shared |= {ref} if self._uses[old] > 1 else set()
+            if output < len(masks) and (mask := masks[output]):
+                self._masks[ref] = mask
+
+    def _calls(self, node: Node, call: Call) -> tuple[list[Ref], Masks]:
+        """Adds what stands for one call. Returns its first outputs, and their masks."""
+        masks: Masks = []
+        if not node.is_operation and (_may_make_a_mask(node) or not self._masks.keys().isdisjoint(call.refs)):
+            layer = None if node.inner else make_hollow(lambda: instantiate(node))[0]
+            if type(layer) is layers.MultiHeadAttention:
+                return self._attention(node, call)
+            if isinstance(layer, layers.TimeDistributed):
+                return self._time_distributed(node, layer, call)
+            call, masks = self._nested(node, call) if node.inner else self._layer(node, layer, call)
+        return [self._call(node.name, call)], masks
+
+    # What each kind of layer did with a mask
+
+    def _layer(self, node: Node, layer: Any, call: Call) -> tuple[Call, Masks]:
         if not isinstance(layer, keras.Layer):
-            return
-        first = list(leaves(call.args[0], Ref))
-        if handed := self._arguments(layer, first, call):
-            calls = [*node.calls[:index], Call(call.args, {**call.kwargs, **handed}), *node.calls[index + 1 :]]
-            self._nodes[node.name] = replace(node, calls=tuple(calls))
-        operands = first[:1] if isinstance(layer, keras.layers.Attention) else first
-        masks = [self._masks[ref] for ref in operands if ref in self._masks]
-        recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
-        if recurrent:
-            passes = layer.return_sequences
-        else:
-            passes = isinstance(layer, keras.layers.TimeDistributed) or layer.supports_masking
-        if masks and passes and not isinstance(layer, keras.layers.GlobalAveragePooling1D | keras.layers.Dot):
-            carried = layer.supports_masking and masks[0].carried and masks == [masks[0]] * len(operands)
-            mask = _Mask(frozenset().union(*(each.sources for each in masks)), carried)
-            for output in range(2 if recurrent and getattr(layer, "merge_mode", "") is None else 1):
-                self._masks[Ref(node.name, index, output)] = mask
+            return call, []
+        masks, kind = self._incoming(call), type(layer).__name__
+        if self._upgrade.classes.get((self._old.settings["name"], node.name)) in _DROPPED_BY and is_stock(type(layer)):
+            return self._plain(call) if layer.supports_masking else call, []
+        if isinstance(layer, (*_MERGES, layers.Concatenate)):
+            return self._merge(node, layer, call)
+        if isinstance(layer, layers.RNN | layers.Bidirectional):
+            count = 2 if getattr(layer, "merge_mode", "") is None else 1
+            return self._handed(call), [_past(layer, masks[0])] * count * bool(layer.return_sequences)
+        if isinstance(layer, layers.Embedding | layers.Masking | layers.Lambda) or not is_stock(type(layer)):
+            return self._own(layer, call)
+        if kind in _USED_SINCE and self._upgrade.origin.is_before(_USED_SINCE[kind]) and not call.kwargs.get("mask"):
+            return self._plain(call), [masks[0] and replace(masks[0], carried=False)]
+        if isinstance(layer, layers.GlobalAveragePooling1D):
+            return self._handed(call), []
+        if _takes_a_mask(layer.call):
+            return self._handed(call), [_past(layer, masks[0])]
+        return call, masks[:1] if layer.supports_masking and not isinstance(layer, layers.Dot) else []
 
-    def _arguments(self, layer: Any, first: list[Ref], call: Call) -> dict[str, Any]:
-        def is_lost(ref: Any) -> bool:
-            return isinstance(ref, Ref) and ref in self._masks and not self._masks[ref].carried
+    def _own(self, layer: Any, call: Call) -> tuple[Call, Masks]:
+        """The layer's own code says what it does, in the same words as in Keras 2."""
+        is_lambda = isinstance(layer, layers.Lambda)
+        takes = _takes_a_mask(layer.function if is_lambda else layer.call) or (is_lambda and callable(layer.mask))
+        is_own = not is_stock(type(layer))
+        self.uses_a_mask |= is_own
+        # The layers within it may look for a mask on their input.
+        call = self._restored(call) if is_own and not takes else call
+        operands = _operands(call)
+        masks = {ref: mask for ref, mask in zip(operands, self._incoming(call), strict=True) if mask}
+        call = self._handed(call) if takes else call
+        if not (layer.supports_masking and operands):
+            return call, []
+        specs = {ref: self._specs[ref] for ref in operands}
+        return call, formulas.traced(layer, call.args[0], specs, masks, is_given=takes)
 
-        def tensor(ref: Ref) -> Ref | None:
-            return self._tensor(self._masks[ref].sources) if ref in self._masks else None
+    def _merge(self, node: Node, layer: Any, call: Call) -> tuple[Call, Masks]:
+        """Keras 2 kept a step that all inputs kept, and merged the values of the others too."""
+        masks, stem = self._incoming(call), f"{node.name}_mask"
+        if not (present := [mask for mask in masks if mask]):
+            return call, []
+        formula, rank = all_of(stem, [mask.formula for mask in present]), present[0].rank
+        if isinstance(layer, layers.Concatenate):
+            axis = layer.axis % len(self._specs[call.refs[0]].shape)
+            if axis < rank:
+                formula = operation(stem, "Concatenate", [each.formula for each in present], axis=axis - rank)
+                formula = formula if len(present) == len(masks) else OutOfReach(node.name)
+            elif present[0].carried and masks == present[:1] * len(masks):
+                return call, masks[:1]
+        return self._plain(call), [Mask(formula, rank)]
 
-        if isinstance(layer, keras.layers.MultiHeadAttention):
-            operands = {"query": first[0], "value": call.kwargs.get("value"), "key": call.kwargs.get("key")}
-            return {f"{key}_mask": tensor(ref) for key, ref in operands.items() if ref and is_lost(ref)}
-        is_own = not type(layer).__module__.startswith("keras.") and "mask" in inspect.signature(layer.call).parameters
-        if (isinstance(layer, _USERS) or is_own) and call.kwargs.get("mask") is None and any(map(is_lost, first)):
-            return {"mask": [tensor(ref) for ref in first] if isinstance(call.args[0], list) else tensor(first[0])}
-        return {}
+    def _attention(self, node: Node, call: Call) -> tuple[list[Ref], Masks]:
+        """Keras 3's takes the masks off its inputs, which other layers may still need."""
+        named = {"query": call.args[0], "value": call.kwargs.get("value"), "key": call.kwargs.get("key")}
+        masks = {key: self._masks[ref] for key, ref in named.items() if ref in self._masks}
+        masks = {} if self._upgrade.origin.is_before(_USED_SINCE["MultiHeadAttention"]) else masks
+        stem, call = f"{node.name}_mask", self._plain(call)
+        parts: list[Formula] = [
+            operation(stem, "ExpandDims", formula, axis=-1 if is_query else -2)
+            for formula, is_query in dict.fromkeys((mask.formula, key == "query") for key, mask in masks.items())
+        ]
+        parts += leaves(call.kwargs.get("attention_mask"), Ref)
+        if not parts:
+            return [self._call(node.name, call)], []
+        self.uses_a_mask = True
+        allowed = all_of(stem, parts)
+        attended = self._call(node.name, Call(call.args, {**call.kwargs, "attention_mask": self._tensor(allowed)}))
+        passed = [Mask(masks["query"].formula, masks["query"].rank) if "query" in masks else None]
+        if any(len(self._specs[ref].shape) != 3 for ref in leaves([*named.values(), *parts], Ref)):
+            return [attended], passed
+        # A step that may attend to none gets zeros in Keras 3. In Keras 2 it attended to all alike, as to their mean.
+        means = {
+            key: self._tensor(operation(f"{node.name}_mean", "Mean", call.kwargs[key], axis=1, keepdims=True))
+            for key in ("value", "key")
+            if named[key]
+        }
+        evenly = self._call(node.name, Call(call.args[:1], means))
+        attends = operation(stem, "Any", allowed, axis=-1, keepdims=True)
+        result = self._tensor(operation(f"{node.name}_padded", "Where", attends, attended, evenly))
+        return [result, replace(attended, output=1)], passed
 
-    def _tensor(self, sources: frozenset[tuple[str, int]]) -> Ref:
-        if sources not in self._tensors:
-            source, *rest = sorted(sources)
-            node = self._nodes[source[0]]
-            if rest:
-                parts = [self._tensor(frozenset([source])), self._tensor(frozenset(rest))]
-                mask = self._operation("masks", "LogicalAnd", parts)
+    def _nested(self, node: Node, call: Call) -> tuple[Call, Masks]:
+        assert node.inner is not None
+        masks = self._incoming(call)
+        inside, outside = self._within(self._checked, node.inner, masks, _operands(call))
+        pattern = [mask and (mask.rank, mask.carried) for mask in masks] if inside.graph is not node.inner else None
+        if self._patterns.setdefault(node.name, pattern) != pattern:
+            raise FormatError(
+                f"{node.label} is called on inputs that are masked in different ways, which Keras 3 cannot do as "
+                "Keras 2 did. Give each call a copy of it, and save the model again."
+            )
+        if not self._nodes[node.name].calls:
+            self._nodes[node.name] = self._nodes[node.name].with_inner(inside.graph)
+        if inside.wanted:
+            call = Call([[*_operands(call), *(self._tensor(outside[each]) for each in inside.wanted)]], call.kwargs)
+        results = inside.output_masks
+        return call, [
+            each and replace(each, formula=formulas.rebased(each.formula, outside, node.name)) for each in results
+        ]
+
+    def _time_distributed(self, node: Node, layer: Any, call: Call) -> tuple[list[Ref], Masks]:
+        mask, [x] = self._incoming(call)[0], _operands(call)
+        spec, wrapped = self._specs[x], node.settings["layer"]
+        checked = check(_graph_around(wrapped, replace(spec, shape=(spec.shape[0], *spec.shape[2:]))))
+        within = mask and Mask(mask.formula, mask.rank - 1, carried=True)
+        inside, outside = self._within(checked, checked.graph, [within], [x])
+        if is_model(wrapped) and inside.graph is not checked.graph:
+            if inside.wanted:
+                raise _out_of_reach(node.name)
+            rewritten = json.loads(config_text(check(inside.graph, checked)))
+            self._nodes[node.name] = self._nodes[node.name].with_settings({"layer": rewritten})
+        if result := inside.output_masks[0]:
+            result = Mask(formulas.rebased(result.formula, outside, node.name, per_step=True), result.rank + 1)
+        elif mask:
+            result = Mask(mask.formula, mask.rank)
+            while result.rank > 2:
+                result = Mask(operation(f"{node.name}_mask", "Any", result.formula, axis=-1), result.rank - 1)
+        is_passed = bool(mask and result and result.formula == mask.formula)
+        call = self._handed(call) if inside.uses_a_mask else call
+        made = self._call(node.name, call)
+        if not (layer.supports_masking and mask and (mask.carried or inside.uses_a_mask)):
+            return [made], [result]
+        # Some releases hand on whatever mask it is given.
+        if is_passed:
+            return [made], [replace(mask, carried=True)]
+        return [self._tensor(operation(f"{node.name}_unmasked", "Multiply", made, 1))], [result]
+
+    def _within(
+        self, checked: CheckedGraph, graph: Graph, masks: Masks, operands: list[Ref]
+    ) -> tuple["_Masking", dict[Formula, Formula]]:
+        """A model that is called on `operands`, and what its inputs and their masks stand for out here."""
+        outside: dict[Formula, Formula] = dict(zip(graph.input_refs, operands, strict=True))
+        given = {}
+        for ref, mask in zip(graph.input_refs, masks, strict=True):
+            if mask:
+                given[ref.layer] = replace(mask, formula=Incoming(ref.layer, mask.rank))
+                outside[given[ref.layer].formula] = mask.formula
+        inside = _Masking(checked, graph, self._upgrade, given, is_outermost=False)
+        self.uses_a_mask |= inside.uses_a_mask
+        return inside, outside
+
+    # Changing a call
+
+    def _incoming(self, call: Call) -> Masks:
+        """The mask of each tensor in the first argument. One that the call names takes the place of the tensor's."""
+        operands, named = _operands(call), call.kwargs.get("mask")
+        named = [*(named if isinstance(named, list) else [named]), *[None] * len(operands)]
+        return [
+            Mask(own, len(self._specs[own].shape), carried=True) if isinstance(own, Ref) else self._masks.get(ref)
+            for ref, own in zip(operands, named, strict=False)
+        ] or [None]
+
+    def _handed(self, call: Call) -> Call:
+        masks = self._incoming(call)
+        self.uses_a_mask |= any(masks)
+        if all(mask is None or mask.carried for mask in masks):
+            return call
+        tensors = iter([mask and self._tensor(mask.formula) for mask in masks])
+        return Call(call.args, {**call.kwargs, "mask": map_refs(call.args[0], lambda _: next(tensors))})
+
+    def _plain(self, call: Call) -> Call:
+        return call.rewired(lambda ref: self._copy(ref) if ref in self._masks and self._masks[ref].carried else ref)
+
+    def _restored(self, call: Call) -> Call:
+        return Call([map_refs(call.args[0], self._with_mask), *call.args[1:]], call.kwargs) if call.args else call
+
+    # Adding to the graph
+
+    def _copy(self, ref: Ref) -> Ref:
+        """An operation gives a tensor with no mask."""
+        copy = self._copies.get(ref) or self._tensor(operation(f"{ref.layer}_unmasked", "Multiply", ref, 1))
+        self._copies[ref], self._specs[copy] = copy, self._specs[ref]
+        return copy
+
+    def _with_mask(self, ref: Ref) -> Ref:
+        """The tensor with its mask on it. A model puts the mask that it is handed on its input."""
+        if (mask := self._masks.get(ref)) is None or mask.carried:
+            return ref
+        if ref not in self._carriers:
+            spec, name = self._specs[ref], self._names.next(f"{ref.layer}_masked", self._nodes)
+            inner = _graph_around(layer_entry("Identity", name=f"{name}_identity", dtype=spec.dtype), spec, name)
+            x = self._tensor(operation(f"{ref.layer}_copy", "Multiply", ref, 1)) if ref in self._shared else ref
+            self._nodes[name] = Node(name, {}, inner=inner)
+            made = self._carriers[ref] = self._call(name, Call([x], {"mask": self._tensor(mask.formula)}))
+            self._masks[made], self._specs[made] = replace(mask, carried=True), spec
+        return self._carriers[ref]
+
+    def _tensor(self, formula: Formula) -> Ref:
+        if isinstance(formula, Ref):
+            return formula
+        if isinstance(formula, OutOfReach):
+            raise _out_of_reach(formula.layer)
+        if formula not in self._tensors:
+            if isinstance(formula, Incoming):
+                name, call = self._names.next(f"{formula.input}_mask", self._nodes), Call()
+                shape = list(self._specs[Ref(formula.input)].shape[: formula.rank])
+                spec = layer_entry("InputLayer", batch_shape=shape, dtype="bool", name=name)
+                self.wanted.append(formula)
             else:
-                operands = [node.calls[source[1]].refs[0], node.settings.get("mask_value", 0)]
-                mask = self._operation(f"{node.name}_mask", "NotEqual", operands)
-                if node.class_name == "Masking":
-                    mask = self._operation(f"{node.name}_steps", "Any", [mask], axis=-1)
-            self._tensors[sources] = mask
-        return self._tensors[sources]
+                call = Call(*formulas.map_formulas([formula.call.args, formula.call.kwargs], self._tensor))
+                name, spec = self._names.next(formula.stem, self._nodes), formula.spec
+            self._nodes[name] = Node(name, spec)
+            self._tensors[formula] = self._call(name, call)
+        return self._tensors[formula]
 
-    def _operation(self, stem: str, kind: str, operands: list[Any], **settings: Any) -> Ref:
-        name = free_name(stem, self._nodes)
-        self._nodes[name] = Node(name, operation_entry(kind, **settings) or {}, (Call(operands),))
-        return Ref(name)
+    def _call(self, name: str, call: Call) -> Ref:
+        node = self._nodes[name]
+        self._nodes[name] = replace(node, calls=(*node.calls, call))
+        return Ref(name, len(node.calls))
+
+
+def _operands(call: Call) -> list[Ref]:
+    return list(leaves(call.args[:1], Ref))
+
+
+def _takes_a_mask(function: Any) -> bool:
+    return "mask" in inspect.signature(function).parameters
+
+
+def _past(layer: Any, mask: Mask | None) -> Mask | None:
+    """For a layer that gets its mask one way or the other, and that passed it on in Keras 2."""
+    return mask and replace(mask, carried=layer.supports_masking)
+
+
+def _graph_around(entry: Json, spec: TensorSpec, name: str = "wrapped") -> Graph:
+    """A model's graph, or one of just this layer, for input of that kind."""
+    whole = entry if is_model(entry) else stock_entry(keras.Sequential, {"name": name, "layers": [entry]})
+    graph = read_config(with_inputs(whole, nested=True))
+    first = graph.nodes[graph.input_refs[0].layer]
+    if first.settings["batch_shape"]:
+        return graph
+    return graph.with_node(first.with_settings({"batch_shape": list(spec.shape), "dtype": spec.dtype}))
+
+
+def _out_of_reach(name: str) -> FormatError:
+    return FormatError(
+        f'a mask that goes into or out of "{name}" is needed past a layer at which Keras 3 drops it, and cannot be '
+        "brought there. In Keras 2, make the mask beside the layers that use it, and save the model again."
+    )

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from regraft.errors import FormatError, some
-from regraft.files.read.legacy.layers import Layers, is_model, plain_name
+from regraft.errors import FormatError
+from regraft.files.read.legacy.layers import MODEL_CLASSES, Layers, is_model, plain_name
 from regraft.files.read.legacy.operations import WRAPPERS, operation
 from regraft.files.read.legacy.origin import Origin
 from regraft.files.read.legacy.wiring import wiring_of
@@ -24,8 +24,11 @@ class Upgrade:
         config: The result.
         old_names: What the file calls each layer, by its new name.
         places: Where the file lists each layer, by the names of its model and itself.
+        classes: The class that each layer stands for in the file, by the same names.
         left_out: The old names of layers that lead to no output.
-        notes: What the user should know.
+        added_losses: Those of them that stand for a call of `add_loss`.
+        output_names: For outputs that are now those of another layer, its name by the old one.
+        held_frozen: The layers that were set to train within a frozen model, where Keras 2 did not train them.
     """
 
     def __init__(self, config: Json, origin: Origin) -> None:
@@ -42,11 +45,15 @@ class Upgrade:
         self.old_names: dict[str, str] = {}
         self.places: dict[tuple[str, str], int] = {}
         self.left_out: list[str] = []
-        self.notes: list[str] = []
+        self.added_losses: list[str] = []
+        self.output_names: dict[str, str] = {}
+        self.held_frozen: set[str] = set()
+        self.classes: dict[tuple[str, str], str] = {}
         self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
         self._new_names: dict[str, str] = {}
         self._free_names = FreeNames()
         self.config = self._model(config)
+        self._freeze_within(self.config, frozen=False)
 
     def new_name(self, old: str) -> str:
         if old not in self._new_names:
@@ -57,6 +64,16 @@ class Upgrade:
     def _fresh(self, stem: str) -> str:
         self._taken.add(name := self._free_names.next(stem, self._taken))
         return name
+
+    def _freeze_within(self, entry: Json, *, frozen: bool) -> None:
+        """Keras 3 goes by each layer's own flag."""
+        settings = settings_of(entry)
+        if frozen and settings.get("trainable") is True:
+            settings["trainable"] = False
+            self.held_frozen.add(str(settings.get("name")))
+        inside = [settings["layer"]] if entry.get("class_name") == "TimeDistributed" else []
+        for each in settings["layers"] if "layers" in settings and is_model(entry) else inside:
+            self._freeze_within(each, frozen=frozen or settings.get("trainable") is False)
 
     def _model(self, entry: Json) -> Json:
         config = _model_settings(entry)
@@ -77,6 +94,10 @@ class Upgrade:
         else:
             header = {"module": "keras", "class_name": "Sequential"}
             settings["layers"] = self._sequential(entry, entries)
+        self.classes |= {(name, self.new_name(old)): each["class_name"] for old, each in entries.items()}
+        if entry["class_name"] not in MODEL_CLASSES:  # A subclass, whose code may change what the layers compute.
+            own = entry.get("registered_name") or entry["class_name"]
+            return {"module": None, "class_name": entry["class_name"], "config": settings, "registered_name": own}
         return {**header, "config": settings, "registered_name": None}
 
     def _sequential(self, model: Json, entries: dict[str, Json]) -> list[Json]:
@@ -96,12 +117,8 @@ class Upgrade:
 
     def _functional(self, config: Json, entries: dict[str, Json]) -> Json:
         wiring = wiring_of(config, entries)
-        if wiring.unused:
-            self.left_out += wiring.unused
-            self.notes.append(
-                f"{some(wiring.unused)} led to no output and are left out. If add_loss or add_metric used them, "
-                "which Keras 3 does not offer on a finished model, training goes on without that term."
-            )
+        self.left_out += wiring.unused
+        self.added_losses += [name for name in wiring.unused if entries[name]["class_name"] == "AddLoss"]
 
         def renamed(ref: Ref) -> Ref:
             return Ref(self.new_name(ref.layer), ref.call, ref.output)

@@ -1,5 +1,6 @@
 """The TensorFlow functions that Keras 2 wrapped as layers, as layers and operations of Keras 3."""
 
+import base64
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def operation(entry: Json, name: str, calls: list[Call], origin: Origin) -> tupl
         tensors = [Call.on(call.refs[0] if len(call.refs) == 1 else list(call.refs)) for call in calls]
         return layer_entry("Lambda", function=own, name=name), tensors
     function = settings["node_def"]["op"] if "node_def" in settings else settings["function"]
-    made = [_convert(function, _with_constants(call, settings) if "node_def" in settings else call) for call in calls]
+    made = [_convert(*_as_function(call, settings) if "node_def" in settings else (function, call)) for call in calls]
     found = [each for each in made if each]
     if not found or len(found) < len(made) or any(each[0] != found[0][0] for each in found):
         raise FormatError(
@@ -48,13 +49,36 @@ def operation(entry: Json, name: str, calls: list[Call], origin: Origin) -> tupl
     return named, [call for _, call in found]
 
 
-def _with_constants(call: Call, settings: Json) -> Call:
+def _as_function(call: Call, settings: Json) -> tuple[str, Call]:
     """TensorFlow 2.0 to 2.3 stored a node of the graph. Those without attributes are their Python namesakes."""
     operands: list[Any] = list(call.refs)
     for index, value in sorted(settings.get("constants", {}).items()):
         operands.insert(int(index), value)
-    attributes = {key: True for key in settings["node_def"].get("attr", {}) if key != "T" and key[0] != "_"}
-    return Call(operands[:1], {**dict(zip(("y", "z"), operands[1:], strict=False)), **attributes})
+    kind, attributes = settings["node_def"]["op"], settings["node_def"].get("attr", {})
+    if kind == "BiasAdd":
+        layout = base64.b64decode(attributes["data_format"]["s"]).decode() if "data_format" in attributes else "NHWC"
+        return "bias_add", Call(operands[:1], {"bias": operands[1], "data_format": layout})
+    if kind == "StridedSlice" and len(call.refs) == 1:
+        return "getitem", Call(operands[:1], {"slice_spec": _slice_spec(operands[1:], attributes)})
+    others = {key: True for key in attributes if key != "T" and key[0] != "_"}
+    return kind, Call(operands[:1], {**dict(zip(("y", "z"), operands[1:], strict=False)), **others})
+
+
+def _slice_spec(bounds: list[Any], attributes: Json) -> list[Any]:
+    """In the form that later releases wrote. Each attribute has a bit for each entry."""
+    spec: list[Any] = []
+    for place, (start, stop, step) in enumerate(zip(*bounds, strict=True)):
+        flags = {key for key, value in attributes.items() if int(value.get("i", 0)) >> place & 1}
+        if "ellipsis_mask" in flags:
+            spec.append({})
+        elif "new_axis_mask" in flags:
+            spec.append(None)
+        elif "shrink_axis_mask" in flags:
+            spec.append(start)
+        else:
+            start, stop = None if "begin_mask" in flags else start, None if "end_mask" in flags else stop
+            spec.append({"start": start, "stop": stop, "step": None if step == 1 else step})
+    return spec
 
 
 def _convert(function: str, call: Call) -> tuple[Json, Call] | None:
@@ -68,6 +92,10 @@ def _convert(function: str, call: Call) -> tuple[Json, Call] | None:
         entry = operation_entry(_UNARY[name])
     elif name in _BINARY and (key := next((key for key in ("y", "b", "other") if key in rest), None)):
         entry, args = operation_entry(_BINARY[name]), [*args, _constant(rest.pop(key))]
+    elif name == "bias_add" and isinstance(rest.get("bias"), list):
+        layout = rest.pop("data_format", "NHWC")  # Such as "NCHW": the bias is for the axis "C".
+        bias = np.reshape(rest.pop("bias"), [-1, *[1] * len(layout.rpartition("C")[2])])
+        entry, args = operation_entry("Add"), [x, _constant(bias.tolist())]
     elif name in _REDUCTIONS:
         entry = operation_entry(_REDUCTIONS[name], axis=rest.pop("axis", None), keepdims=rest.pop("keepdims", False))
     elif name == "getitem" and not list(leaves(rest, Ref)):

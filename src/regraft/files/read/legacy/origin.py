@@ -25,6 +25,11 @@ class Origin:
         """Whether its bilinear resizing was that of TensorFlow 1, which does not centre the pixels."""
         return self.is_tfjs or re.fullmatch(r"2\.[0-3]\.\d+|2\.[01]\.\d+-tf", self.version) is not None
 
+    def is_before(self, minor: int) -> bool:
+        """Whether it is known to be from before Keras 2.`minor`."""
+        found = re.match(r"2\.(\d{1,9})", self.version)
+        return found is not None and int(found[1]) < minor
+
     def supplies(self, name: str) -> bool:
         """Whether the user has an object of their own by that name. Many wrote an "Attention" before Keras had one."""
         found = keras.saving.get_registered_object(name, dict(self.custom_objects))

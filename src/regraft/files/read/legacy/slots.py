@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from regraft.files.read.legacy.weights import Scaling
+from regraft.files.read.legacy.hard_sigmoid import Scaling
 from regraft.files.read.topology import dicts_in, settings_of
 from regraft.files.read.weightfiles import StoredArray
+from regraft.graph.structure import Json
 from regraft.keras_bridge.optimizer_parts import core, state_of
 from regraft.keras_bridge.variables import write
 
@@ -23,7 +24,11 @@ _SLOTS = {
     "Adadelta": {"_accumulated_grads": -2, "_accumulated_delta_vars": 2},
     "SGD": {"momentums": 1},
     "Lion": {"_momentums": -1},
+    "Ftrl": {"_accumulators": -2, "_linears": -1},
+    "Adafactor": {"_r": 0, "_c": -2, "_v": -2},
 }
+_TOGETHER = {"RMSprop": 0, "Adafactor": 3}
+"""How many of a weight's slots follow each other since Keras 2.11, where that is not two. Ftrl's always did."""
 
 
 def restore_keras_3(model: Any, arrays: Sequence[StoredArray]) -> bool:
@@ -47,10 +52,20 @@ def restore(
     """Whether the arrays fit. `weights` are in the file's order, and `sources` has their names there, by id."""
     # The optimizers of Keras 2.11, known by this setting, alternate two slots. Keras 2.0 sorted the weights by name.
     paired = any("jit_compile" in each for each in dicts_in(training))
-    if "learningRate" in settings_of(training.get("optimizer_config")) and type(model.optimizer).__name__ != "Adam":
-        return False  # The other optimizers of TensorFlow.js keep slots that mean something else.
+    if "learningRate" in (settings := settings_of(training.get("optimizer_config"))):
+        arrays = list(_from_tensorflow_js(arrays, type(model.optimizer).__name__, settings))
     orders = (weights, sorted(weights, key=lambda weight: sources.get(id(weight), "")))
     return any(_restore(model, order, arrays, paired, scalings) for order in orders)
+
+
+def _from_tensorflow_js(arrays: Sequence[StoredArray], kind: str, settings: Json) -> Iterator[StoredArray]:
+    for array in arrays:
+        if not array.name.endswith("/momentum"):
+            yield array
+        elif kind == "SGD":  # It sums gradients, where Keras sums steps.
+            yield StoredArray(array.name, array.value * -settings["learningRate"])
+        elif settings.get("momentum"):  # Its RMSprop keeps the slot even if it has no use for it.
+            yield array
 
 
 def _restore(
@@ -67,16 +82,19 @@ def _restore(
     keys = [key for key in powers if (id(weights[0]), key) in slots]
     counters = [array.value for array in arrays if array.value.ndim == 0]
     values = [array.value for array in arrays if array.value.ndim]
-    wanted = list(
-        _order([each for each in weights if len(each.shape)], keys, paired and type(optimizer).__name__ != "RMSprop")
-    )
+    kind = type(optimizer).__name__
+    order = _order(weights, keys, _TOGETHER.get(kind, 2) if paired or kind == "Ftrl" else 0)
+    wanted = [(weight, key) for weight, key in order if len(slots[id(weight), key].shape)]
     wanted = wanted if values else []  # It had not yet taken a step.
     # More may follow: zeros for slots that the settings leave unused.
-    if [tuple(weight.shape) for weight, _ in wanted] != [value.shape for value in values[: len(wanted)]]:
+    if [tuple(slots[id(weight), key].shape) for weight, key in wanted] != [
+        value.shape for value in values[: len(wanted)]
+    ]:
         return False
     factors = {id(variable): factor for variable, factor in scalings}
     for (weight, key), value in zip(wanted, values, strict=False):
-        slots[id(weight), key].assign((value * factors.get(id(weight), 1.0) ** powers[key]).astype(weight.dtype))
+        factor = factors.get(id(weight), 1.0) ** powers[key] if powers[key] else 1.0
+        slots[id(weight), key].assign((value * factor).astype(weight.dtype))
     if counters:
         slots[id(None), "_iterations"].assign(int(counters[0]))
     if len(counters) > 1 and (product := slots.get((id(None), "_u_product"))) is not None:
@@ -84,7 +102,6 @@ def _restore(
     return True
 
 
-def _order(weights: list[Any], keys: list[str], paired: bool) -> Iterator[tuple[Any, str]]:
-    together = 2 if paired else 0
+def _order(weights: list[Any], keys: list[str], together: int) -> Iterator[tuple[Any, str]]:
     yield from ((weight, key) for weight in weights for key in keys[:together])
     yield from ((weight, key) for key in keys[together:] for weight in weights)

@@ -1,45 +1,31 @@
-"""Weights that meant something else to the Keras that stored them."""
+"""Weights that were laid out otherwise by the Keras that stored them."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from regraft.files.read.legacy.layers import HARD_SIGMOID_SCALE
 from regraft.files.read.parts import everything_in
 
-Scaling = tuple[Any, Any]
-"""A variable, and the factors along its last axis."""
-
-# Whether each block of a recurrent layer's weights feeds a gate.
-_GATES = {"LSTMCell": (True, True, False, True), "GRUCell": (True, True, False), "SimpleRNNCell": (False,)}
 _CONVOLUTIONS = ("Conv1D", "Conv2D", "Conv3D", "Conv2DTranspose", "Conv3DTranspose", "ConvLSTM2D")
 
 
-def hard_sigmoid_scalings(layer: Any) -> Iterator[Scaling]:
-    """What makes the `hard_sigmoid` of Keras 3 in a layer give what that of Keras 2 gave."""
+def in_new_layout(layer: Any, stored: Mapping[int, Any], backend: str) -> dict[int, Any]:
+    """Arrays for a layer's weights, by their ids. They may come from cuDNN, from Theano or from an early release."""
+    values = dict(stored)
     for part in everything_in(layer):
-        kind = type(part).__name__
-        gates = _GATES.get("LSTMCell" if kind.startswith("ConvLSTM") and kind.endswith("Cell") else kind, (False,))
-        if hasattr(part, "cell") or not type(part).__module__.startswith("keras."):
-            continue
-        used = [getattr(part, "recurrent_activation" if gate else "activation", None) for gate in gates]
-        blocks = [HARD_SIGMOID_SCALE if each is keras.activations.hard_sigmoid else 1.0 for each in used]
-        for variable in part.weights if max(blocks) > 1 else ():
-            if not (kind.startswith("Separable") and variable.name == "depthwise_kernel"):
-                yield variable, np.repeat(blocks, variable.shape[-1] // len(blocks))
-
-
-def in_new_layout(layer: Any, values: list[Any], backend: str) -> list[Any]:
-    """One layer's arrays, which may come from cuDNN or Theano."""
-    inner = getattr(layer, "forward_layer", None) or getattr(layer, "layer", layer)
-    if isinstance(inner, keras.layers.LSTM | keras.layers.GRU) and len(values) % 3 == 0:
-        gates = 4 if isinstance(inner, keras.layers.LSTM) else 3
-        if all(bias.shape == (2 * gates * inner.units,) for bias in values[2::3]):
-            return [each for at in range(0, len(values), 3) for each in _from_cudnn(values[at : at + 3], gates)]
-    if backend == "theano" and type(inner).__name__ in _CONVOLUTIONS:  # It convolved, where the others correlate.
-        return [np.flip(each, tuple(range(each.ndim - 2))) if each.ndim > 2 else each for each in values]
+        own = [id(weight) for weight in part.weights if id(weight) in values]
+        if isinstance(part, keras.layers.LSTM | keras.layers.GRU) and len(own) == 3:
+            gates = 4 if isinstance(part, keras.layers.LSTM) else 3
+            if [values[key].shape for key in own[1:]] == [(part.units, gates * part.units), (2 * gates * part.units,)]:
+                values.update(zip(own, _from_cudnn([values[key] for key in own], gates), strict=True))
+        for key in own if type(part).__name__ in _CONVOLUTIONS else ():
+            value = values[key]
+            if isinstance(part, keras.layers.Conv1D) and value.ndim == 4 and value.shape[1] == 1:
+                value = value[:, 0]  # Early releases ran Conv1D as Conv2D.
+            # Theano convolved, where the others correlate.
+            values[key] = np.flip(value, tuple(range(value.ndim - 2))) if backend == "theano" else value
     return values
 
 
