@@ -290,14 +290,16 @@ def test_a_model_does_not_train_without_the_term_from_add_loss(tmp_path):
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
 @pytest.mark.parametrize("form", ["operations", "lambda", "keras 3"])
 def test_an_applications_preprocessing_opens_and_is_exported_as_stock_keras(application, data_format, form, tmp_path):
-    library = keras if form == "keras 3" else k
-    prepare, image = getattr(library.applications, application).preprocess_input, library.Input((3, 3, 3))
+    if form == "lambda" and keras.__version__.startswith("3.8."):
+        pytest.skip("Keras 3.8 cannot load a Lambda of an application's function.")
+    library, shape = keras if form == "keras 3" else k, (3, 4, 5) if data_format == "channels_first" else (4, 5, 3)
+    prepare, image = getattr(library.applications, application).preprocess_input, library.Input(shape)
     if form == "lambda":
         prepared = L.Lambda(prepare, arguments={"data_format": data_format})(image)
     else:
         prepared = prepare(image, data_format)
     model = library.Model(image, library.layers.Flatten()(prepared))
-    x = np.random.default_rng(0).uniform(0, 255, (2, 3, 3, 3)).astype("float32")
+    x = np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype("float32")
     expected = getattr(k.applications, application).preprocess_input(x.copy(), data_format).reshape(2, -1)
     with Editor(model if form == "keras 3" else saved(model, tmp_path)) as editor:
         editor.export(tmp_path / "new.keras")

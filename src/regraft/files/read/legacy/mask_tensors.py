@@ -45,11 +45,17 @@ Formula = Ref | Operation | Incoming | OutOfReach
 
 @dataclass(frozen=True)
 class Mask:
-    """The mask that a tensor had in Keras 2. `carried` says whether Keras 3 brings it along by itself."""
+    """The mask that a tensor had in Keras 2.
+
+    Attributes:
+        carried: Whether Keras 3 brings it along by itself.
+        may_be_carried: Whether some releases do. They differ in whether a layer passes on a mask that it is handed.
+    """
 
     formula: Formula
     rank: int
     carried: bool = False
+    may_be_carried: bool = False
 
 
 def operation(stem: str, kind: str, *operands: Any, **settings: Any) -> Operation:
@@ -82,10 +88,8 @@ def rebased(formula: Formula, leaves: Mapping[Formula, Formula], layer: str, *, 
     return visit(formula)
 
 
-def traced(
-    layer: Any, first: Any, specs: Mapping[Ref, TensorSpec], masks: Mapping[Ref, Mask], *, is_given: bool
-) -> list[Mask | None]:
-    """What the layer's own `compute_mask` makes for each output. `is_given` says whether it will get all `masks`."""
+def traced(layer: Any, first: Any, specs: Mapping[Ref, TensorSpec], masks: Mapping[Ref, Mask]) -> list[Mask | None]:
+    """What the layer's own `compute_mask` makes for each output."""
     sources: dict[str, Formula] = {}
 
     def placeholder(formula: Formula, shape: Any, dtype: str) -> Any:
@@ -100,7 +104,7 @@ def traced(
         return [None if each is None else Mask(OutOfReach(layer.name), 2, carried=True) for each in results]
     inputs = [*tensors.values(), *given.values()]
     graph = read_config(serialize(keras.Model(inputs, [*made, *inputs], name="masks")))
-    lost = set() if is_given else {mask.formula for mask in masks.values() if not mask.carried}
+    lost = {mask.formula for mask in masks.values() if not mask.carried}
     needs_lost = False
 
     def formula(ref: Ref) -> Formula:
@@ -115,4 +119,4 @@ def traced(
         return Operation(f"{layer.name}_mask", spec, Call(*map_refs([call.args, call.kwargs], formula)))
 
     formulas = iter([formula(ref) for ref in graph.output_refs[: len(made)]])
-    return [None if each is None else Mask(next(formulas), len(each.shape), not needs_lost) for each in results]
+    return [None if each is None else Mask(next(formulas), len(each.shape), not needs_lost, True) for each in results]

@@ -150,7 +150,7 @@ class _Masking:
         if isinstance(layer, layers.Embedding | layers.Masking | layers.Lambda) or not is_stock(type(layer)):
             return self._own(layer, call)
         if kind in _USED_SINCE and self._upgrade.origin.is_before(_USED_SINCE[kind]) and not call.kwargs.get("mask"):
-            return self._plain(call), [masks[0] and replace(masks[0], carried=False)]
+            return self._plain(call), [masks[0] and Mask(masks[0].formula, masks[0].rank)]
         if isinstance(layer, layers.GlobalAveragePooling1D):
             return self._handed(call), []
         if _takes_a_mask(layer.call):
@@ -171,7 +171,7 @@ class _Masking:
         if not (layer.supports_masking and operands):
             return call, []
         specs = {ref: self._specs[ref] for ref in operands}
-        return call, formulas.traced(layer, call.args[0], specs, masks, is_given=takes)
+        return call, formulas.traced(layer, call.args[0], specs, masks)
 
     def _merge(self, node: Node, layer: Any, call: Call) -> tuple[Call, Masks]:
         """Keras 2 kept a step that all inputs kept, and merged the values of the others too."""
@@ -222,7 +222,11 @@ class _Masking:
         assert node.inner is not None
         masks = self._incoming(call)
         inside, outside = self._within(self._checked, node.inner, masks, _operands(call))
-        pattern = [mask and (mask.rank, mask.carried) for mask in masks] if inside.graph is not node.inner else None
+        pattern = (
+            [mask and (mask.rank, mask.carried, mask.may_be_carried) for mask in masks]
+            if inside.graph is not node.inner
+            else None
+        )
         if self._patterns.setdefault(node.name, pattern) != pattern:
             raise FormatError(
                 f"{node.label} is called on inputs that are masked in different ways, which Keras 3 cannot do as "
@@ -257,11 +261,11 @@ class _Masking:
         is_passed = bool(mask and result and result.formula == mask.formula)
         call = self._handed(call) if inside.uses_a_mask else call
         made = self._call(node.name, call)
-        if not (layer.supports_masking and mask and (mask.carried or inside.uses_a_mask)):
+        if not (layer.supports_masking and mask and (mask.carried or mask.may_be_carried or inside.uses_a_mask)):
             return [made], [result]
         # Some releases hand on whatever mask it is given.
         if is_passed:
-            return [made], [replace(mask, carried=True)]
+            return [made], [_past(layer, mask)]
         return [self._tensor(operation(f"{node.name}_unmasked", "Multiply", made, 1))], [result]
 
     def _within(
@@ -285,7 +289,9 @@ class _Masking:
         operands, named = _operands(call), call.kwargs.get("mask")
         named = [*(named if isinstance(named, list) else [named]), *[None] * len(operands)]
         return [
-            Mask(own, len(self._specs[own].shape), carried=True) if isinstance(own, Ref) else self._masks.get(ref)
+            Mask(own, len(self._specs[own].shape), may_be_carried=True)
+            if isinstance(own, Ref)
+            else self._masks.get(ref)
             for ref, own in zip(operands, named, strict=False)
         ] or [None]
 
@@ -298,7 +304,8 @@ class _Masking:
         return Call(call.args, {**call.kwargs, "mask": map_refs(call.args[0], lambda _: next(tensors))})
 
     def _plain(self, call: Call) -> Call:
-        return call.rewired(lambda ref: self._copy(ref) if ref in self._masks and self._masks[ref].carried else ref)
+        masked = {ref for ref in call.refs if (mask := self._masks.get(ref)) and (mask.carried or mask.may_be_carried)}
+        return call.rewired(lambda ref: self._copy(ref) if ref in masked else ref)
 
     def _restored(self, call: Call) -> Call:
         return Call([map_refs(call.args[0], self._with_mask), *call.args[1:]], call.kwargs) if call.args else call
@@ -358,7 +365,7 @@ def _takes_a_mask(function: Any) -> bool:
 
 def _past(layer: Any, mask: Mask | None) -> Mask | None:
     """For a layer that gets its mask one way or the other, and that passed it on in Keras 2."""
-    return mask and replace(mask, carried=layer.supports_masking)
+    return mask and Mask(mask.formula, mask.rank, mask.carried and layer.supports_masking, layer.supports_masking)
 
 
 def _graph_around(entry: Json, spec: TensorSpec, name: str = "wrapped") -> Graph:
