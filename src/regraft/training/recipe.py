@@ -172,6 +172,8 @@ class Recipe:
         return list(map(_named, self.outputs.spread(self.loss(sample))))
 
     def resolves(self, sample: Batch | None) -> bool:
+        if self.lost_loss and "loss" not in self.given:
+            return False
         with suppress(EditError):
             return bool(self._resolved(sample))
         return False
@@ -202,8 +204,6 @@ class Recipe:
 
     def arguments(self, sample: Batch | None, layers: LiveLayers) -> dict[str, Any]:
         """For `compile`, of the model that has `layers`. A step is one batch, so an edit can come between any two."""
-        if self.lost_loss and "loss" not in self.given:
-            raise EditError(self.lost_loss)
         resolve = partial(part_in, layers, self.checked.graph) if layers else lambda reference: reference
         return {**attached(self._resolved(sample), resolve), "steps_per_execution": 1}
 

@@ -49,7 +49,7 @@ def open_source(
             graph, layers = _canvas(data), {}
         elif isinstance(source, dict | str):
             with context.local():
-                graph, layers = _with_model_classes(read_config(source)), {}
+                graph, layers = with_model_classes(read_config(source)), {}
         else:
             raise EditError(f"a Keras 3 model, its config or a file is needed, but this is a {type(source).__name__}.")
         with context.active():
@@ -73,10 +73,10 @@ def open_source(
     return Surgery(Trainer(live), cache)
 
 
-def _with_model_classes(graph: Graph) -> Graph:
+def with_model_classes(graph: Graph) -> Graph:
     """A config names a model's class, which is among the custom objects if the user has supplied it."""
     graph = graph.with_nodes(
-        each.with_inner(_with_model_classes(each.inner)) if each.inner else each for each in graph.nodes.values()
+        each.with_inner(with_model_classes(each.inner)) if each.inner else each for each in graph.nodes.values()
     )
     names = (graph.header.get(key) for key in ("registered_name", "class_name"))
     cls = next(filter(None, map(keras.saving.get_registered_object, names)), None)

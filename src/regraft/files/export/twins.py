@@ -33,7 +33,7 @@ def opened_up(revision: Revision) -> Graph:
     graph, flat, twins = revision.checked.graph, revision.flat, first_twins(revision)
     for path, node in graph.walk():
         arguments = [value for call in node.calls for key, value in call.kwargs.items() if key != "inputs"]
-        if node.inner and (node.inner.model_class or any(each is not None for each in arguments)):
+        if node.inner and (node.inner.model_class or node.inner.own or any(each is not None for each in arguments)):
             refuse_twins(revision, f'and Keras loads that only without nested models, but "{path}" cannot be opened up')
     nodes: dict[str, Node] = {}
     names: dict[int, str] = {}

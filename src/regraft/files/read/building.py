@@ -1,7 +1,6 @@
 """From a config that a file holds to a model, once it is known to be safe and within the limits."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -19,8 +18,9 @@ from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.hollow import make_hollow
 from regraft.keras_bridge.safety import admit
-from regraft.keras_bridge.stock import is_stock
+from regraft.keras_bridge.subclasses import draw_own_variables, with_own_attributes
 from regraft.keras_bridge.variables import nbytes
+from regraft.versions.opening import with_model_classes
 
 
 def built(
@@ -34,10 +34,11 @@ def built(
             return keras.saving.deserialize_keras_object(config)
         if amend and (graph := amend(checked)) is not checked.graph:
             checked = check(graph, checked)
+        checked = with_own_attributes(checked)
         variables: dict[tuple[int, str], Any] = {}
-        for _, node in checked.graph.walk():
+        for _, node in checked.graph.layers():
             if paths := checked.variables_of(node):
-                drawn = draw_variables(checked, node, paths)
+                drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, paths)
                 variables |= {(node.identity, path): each for path, each in drawn.items()}
         return build_model(checked, variables)[0]
 
@@ -46,7 +47,7 @@ def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
     """Refuses an admitted config that is no model or is too large. None for a model that has no graph with shapes."""
     graph = with_inputs(config)
     if graph is not None:
-        return check_within_limits(_with_own_classes(read_config(graph)), stored_bytes)
+        return check_within_limits(with_model_classes(read_config(graph)), stored_bytes)
     check_cost(config)
     model, made, _ = make_hollow(lambda: keras.saving.deserialize_keras_object(config))
     if not isinstance(model, keras.Model):
@@ -54,13 +55,6 @@ def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
     if made.variables:
         check_declared(sum(map(nbytes, made.variables)), stored_bytes, max(made.variables, key=nbytes).path)
     return None
-
-
-def _with_own_classes(graph: Graph) -> Graph:
-    """For each model whose class the user has given."""
-    own = graph.header.get("registered_name") and keras.saving.get_registered_object(graph.header["registered_name"])
-    nodes = (node.with_inner(_with_own_classes(node.inner)) if node.inner else node for node in graph.nodes.values())
-    return replace(graph.with_nodes(nodes), model_class=own if own and not is_stock(own) else None)
 
 
 def with_inputs(entry: Json, *, nested: bool = False) -> Json | None:

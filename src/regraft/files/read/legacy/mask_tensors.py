@@ -13,7 +13,7 @@ from regraft.graph.nests import substitute
 from regraft.graph.read import read_config
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Call, Json, Ref, map_refs
-from regraft.keras_bridge.describe import serialize
+from regraft.keras_bridge.originals import serialize
 
 
 @dataclass(frozen=True, eq=False)
