@@ -43,6 +43,7 @@ nav:
       - cli.md
       - performance.md
       - architecture.md
+      - Changes: CHANGELOG.md
 
 exclude_docs: |
   build/*.py

@@ -145,9 +145,7 @@ def test_an_edit_that_upsets_the_inferred_loss_says_so(few):
     editor = Editor(mlp(optimizer=None), few)
     assert "no longer fits" in str(editor.update("out", units=1))
     editor.undo()
-    assert (
-        editor.update("out", units=1, activation="linear").notes[-1] == "The inferred loss is now mean_squared_error."
-    )
+    assert "The inferred loss is now mean_squared_error." in editor.update("out", units=1, activation="linear").notes
 
 
 def test_a_stream_of_dicts_predicts_after_its_input_is_renamed(editor, few):

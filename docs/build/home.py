@@ -1,4 +1,4 @@
-"""A hook for MkDocs: the README is the manual's home page."""
+"""A hook for MkDocs: the README is the manual's home page, and the changelog one of its pages."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from mkdocs.structure.files import File, Files
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    readme = (Path(config.docs_dir).parent / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for name, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (Path(config.docs_dir).parent / name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
     return files
