@@ -252,7 +252,8 @@ def assert_asks_for_a_loss(path, old, cause):
     x = inputs_for(old)
     y = np.ones(old(x).shape, "float32")
     with Editor(path, data=(x, y), validation_data=(x, y)) as editor:
-        for attempt in (editor.fit, editor.evaluate):
+        editor.save(path.with_suffix(".regraft"))
+        for attempt in (editor.fit, editor.evaluate, Editor(path.with_suffix(".regraft"), (x, y)).fit):
             with pytest.raises(EditError, match=cause):
                 attempt()
         editor.insert(keras.layers.Dropout(0.1), after=editor.layers[-1])

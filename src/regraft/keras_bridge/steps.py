@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 
 from regraft.keras_bridge import replicas
 from regraft.keras_bridge.dial import Dial
@@ -136,6 +137,8 @@ class Stepper:
             ours = GraphStep(getattr(model, f"{kind}_step"), model.jit_compile) if self._has_graph(kind) else of_keras
             if self._backend == "jax":
                 ours = _on_one_batch(of_keras, self._compiles)
+            elif self._backend == "torch":
+                ours = _on_tensors(of_keras)
             self._functions[kind] = of_keras, ours
         function: Callable[..., Any] = self._functions[kind][1]
         return function
@@ -166,6 +169,16 @@ def _on_one_batch(function: Any, compiles: bool) -> Any:
         return function(state, iter([batch]))
 
     return sys.modules["jax"].jit(step) if compiles else step
+
+
+def _on_tensors(function: Any) -> Any:
+    """A step or a `compute_loss` of the user's gets tensors from `model.fit`, and may use their methods."""
+
+    def tensor(part: Any) -> Any:
+        is_numbers = isinstance(part, np.ndarray) and part.dtype.kind in "biufc"
+        return keras.ops.convert_to_tensor(part) if is_numbers else part
+
+    return lambda batches: function(keras.tree.map_structure(tensor, batches))
 
 
 def is_keras_own(model: Any, method: str) -> bool:

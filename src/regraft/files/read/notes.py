@@ -4,8 +4,13 @@ import inspect
 import warnings
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
 
 from regraft.errors import EditError, FormatError, cause_of, some
+
+_why_uncompiled: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def tell(note: str) -> None:
@@ -22,13 +27,13 @@ def tell_unknown_metrics(label: str, names: list[str]) -> None:
 
 
 def leave_uncompiled(model: Any, label: str, error: Exception) -> None:
-    """The model keeps the cause, so that an editor asks for a loss and does not train it with an inferred one."""
+    """The cause is kept, so that an editor asks for a loss and does not train it with an inferred one."""
     cause = str(error) if isinstance(error, EditError | FormatError) else cause_of(error)
-    model._regraft_uncompiled = note = (
+    _why_uncompiled[model] = note = (
         f'"{label}" is opened without its training settings, so compile it again. They cannot be used: {cause}'
     )
     tell(note)
 
 
 def why_uncompiled(model: Any) -> str:
-    return str(getattr(model, "_regraft_uncompiled", ""))
+    return _why_uncompiled.get(model, "") if isinstance(model, keras.Model) else ""

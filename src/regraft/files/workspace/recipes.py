@@ -24,6 +24,7 @@ def write_recipe(recipe: Recipe, numbering: Numbering) -> Json:
         "arguments": {key: write_objects(value, key) for key, value in recipe.given.items()},
         "given_for": recipe.given_for and write(recipe.given_for),
         "columns": [[numbering.in_file(number), names] for number, names in recipe.columns.items()],
+        "lost_loss": recipe.lost_loss,
         "inputs": write(recipe.inputs),
         "outputs": write(recipe.outputs),
     }
@@ -56,6 +57,7 @@ def read_recipe(written: Json, checked: CheckedGraph, numbering: Numbering) -> R
             numbering.here(number): tuple(typed(name, str, "columns") for name in names)
             for number, names in written.get("columns", ())
         },
+        lost_loss=typed(written.get("lost_loss", ""), str, "lost_loss"),
         given=compile_keywords((), given),
         given_for=written["given_for"] and read(written["given_for"]),
     )
