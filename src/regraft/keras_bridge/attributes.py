@@ -62,8 +62,11 @@ def all_attributes(thing: Any) -> dict[str, Any]:
 def attributes_in(layer: Any) -> dict[str, Any]:
     """All but those that Keras or regraft keeps for itself."""
     skipped = keras_attributes()
-    found = {name: each for name, each in all_attributes(layer).items() if name not in skipped and name[:6] != "_self_"}
-    return {name: each for name, each in found.items() if not is_stride_apart(each)}
+    return {
+        name: each
+        for name, each in all_attributes(layer).items()
+        if name not in skipped and name[:6] != "_self_" and not is_stride_apart(each)
+    }
 
 
 def attributes_of(part: Any) -> dict[str, Any]:

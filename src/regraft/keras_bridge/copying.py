@@ -27,7 +27,7 @@ _TRACKED += (getattr(tracking, "TrackedOrderedDict", tracking.TrackedDict),)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _PARTS = (
     *(keras.KerasTensor, KerasNode, SymbolicArguments, keras.random.SeedGenerator),
-    *(keras.Regularizer, keras.constraints.Constraint, keras.Operation, keras.Metric, tracking.Tracker),
+    *(keras.Regularizer, keras.constraints.Constraint, keras.Operation, keras.Metric),
 )
 PER_CALL = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_losses_override")
 """What a layer notes of its calls. A copy has had none."""
@@ -97,16 +97,18 @@ class Copier:
             return self._container(part, self._copy)
         if kind.__name__ == "TrackableReference":  # TensorFlow's
             return kind(part.name, self._copy(part.ref))
+        if kind is tracking.Tracker:
+            return self._tracker(part)
         if _is_part(kind):
             return self._object(part)
         return self._shared(part)
 
     def _shared(self, part: Any) -> Any:
         """The object itself, or else a copy in which only what leads to the original is another."""
-        if not self._leads_to_original(part):
-            return part
         if self._is_replaced(part):
             return self._copy(part)
+        if type(part) in _ATOMS or not self._leads_to_original(part):
+            return part
         if isinstance(part, _CONTAINERS):
             return self._container(part, self._shared)
         if isinstance(part, types.FunctionType):
@@ -146,8 +148,15 @@ class Copier:
         elif not _is_of_library(type(part)):
             copied = self._shared
         vars(made).update({name: each if type(each) in _ATOMS else copied(each) for name, each in attributes.items()})
-        if isinstance(made, tracking.Tracker | keras.Function):
+        if isinstance(made, keras.Function):
             self._unfinished.append(made)
+        return made
+
+    def _tracker(self, tracker: Any) -> Any:
+        made = self._made[id(tracker)] = object.__new__(type(tracker))
+        stores = {name: (takes, self._copy(store)) for name, (takes, store) in tracker.config.items()}
+        vars(made).update(vars(tracker), config=stores)
+        self._unfinished.append(made)
         return made
 
     def _container(self, part: Any, copied: Callable[[Any], Any]) -> Any:
@@ -162,18 +171,22 @@ class Copier:
         if kind in _TRACKED:  # Their constructors would track each item again.
             made = self._made[id(part)] = kind.__new__(kind)
             made.tracker = self._copy(part.tracker)
+        elif kind in (list, dict, set):
+            made = self._made[id(part)] = kind()
         else:
             made = self._made[id(part)] = copy.copy(part)
             made.clear()
         self._seen.append(part)
         if not part:
             return made
-        base: Any = next(each for each in (collections.OrderedDict, *_CONTAINERS) if isinstance(part, each))
+        base = _base_of(kind)
         if isinstance(part, dict):
             for key, item in part.items():
                 base.__setitem__(made, copied(key), copied(item))
         else:
-            (set.update if base is set else base.extend)(made, [copied(item) for item in part])
+            (set.update if base is set else base.extend)(
+                made, [item if type(item) in _ATOMS else copied(item) for item in part]
+            )
         return made
 
     def _function(self, function: types.FunctionType) -> Any:
@@ -215,6 +228,11 @@ def is_users(thing: Any) -> bool:
 
 def _is_of_library(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] in _LIBRARIES and kind is not types.SimpleNamespace
+
+
+@functools.lru_cache(maxsize=256)
+def _base_of(container: type) -> Any:
+    return next(each for each in (collections.OrderedDict, *_CONTAINERS) if issubclass(container, each))
 
 
 def _is_part(kind: type) -> bool:

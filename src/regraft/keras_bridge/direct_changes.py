@@ -8,7 +8,7 @@ import keras
 
 from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.adoption import settings_of
-from regraft.keras_bridge.attributes import Difference, ModelAttributes, attributes_in
+from regraft.keras_bridge.attributes import ABSENT, Difference, ModelAttributes, attributes_in
 from regraft.keras_bridge.check import blank_parts
 from regraft.keras_bridge.copying import is_users
 from regraft.keras_bridge.describe import LiveLayers
@@ -63,7 +63,8 @@ def _parts(identity: int, layer: Any, graph: Graph) -> list[Any]:
     return [*within[isinstance(layer, ModelAttributes) :], *variables]
 
 
-def _attributes(part: Any) -> dict[str, list[Any]]:
+def _attributes(part: Any) -> dict[str, Any]:
+    """Each is a plain value, or a list of the objects that make it up."""
     if isinstance(part, keras.Variable):
         found = settings_of(part)
     elif isinstance(part, keras.Layer):
@@ -71,7 +72,7 @@ def _attributes(part: Any) -> dict[str, list[Any]]:
         found = attributes_in(part) | {"name": part.name, "trainable": part.trainable, "parts": held}
     else:
         found = attributes_in(part)
-    return {name: [each] if type(each) in _PLAIN else list(_inside(each, 0)) for name, each in found.items()}
+    return {name: each if type(each) in _PLAIN else list(_inside(each, 0)) for name, each in found.items()}
 
 
 def _inside(value: Any, depth: int) -> Iterator[Any]:
@@ -86,13 +87,14 @@ def _inside(value: Any, depth: int) -> Iterator[Any]:
         yield from (item,) if type(item) in _PLAIN else _inside(item, depth + 1)
 
 
-def _differing(then: dict[str, list[Any]], now: dict[str, list[Any]]) -> list[str]:
-    def stays(one: list[Any], other: list[Any] | None) -> bool:
-        if other is None or len(one) != len(other):
-            return False
-        pairs = zip(one, other, strict=True)
-        return all(map(operator.is_, one, other)) or all(
-            a is b or (type(a) in _PLAIN and type(a) is type(b) and a == b) for a, b in pairs
-        )
+def _differing(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changed = (
+        name for name, each in now.items() if (was := then.get(name, ABSENT)) is not each and not _stays(was, each)
+    )
+    return [*changed, *then.keys() - now.keys()]
 
-    return [name for name, each in now.items() if not stays(each, then.get(name))] + list(then.keys() - now.keys())
+
+def _stays(then: Any, now: Any) -> bool:
+    if type(then) is list and type(now) is list:
+        return len(then) == len(now) and (all(map(operator.is_, then, now)) or all(map(_stays, then, now)))
+    return then is now or (type(then) in _PLAIN and type(then) is type(now) and then == now)

@@ -111,8 +111,10 @@ class LiveModel:
         return mirrors_of(self._state.optimizer)
 
     def let_go(self, heir: Revision | None) -> None:
-        """The part of a switch that allocates, and so may fail. `heir` is the next revision, if the course goes on."""
-        self.catch_up()
+        """The part of a switch that allocates, and so may fail. `heir` is the next revision, if the course goes on.
+
+        Call `catch_up` before the next revision is planned.
+        """
         if (state := self._state) is not None:
             with self.context.active():
                 if self._model is not None:

@@ -120,7 +120,7 @@ class Surgery:
             return unchecked_config_text(self._draft.graph, self.revision.checked.dialect)
 
     def edit(self, edit: Edit, donors: LiveVariables | None = None, *, preview: bool = False) -> Report:
-        with self.batch(preview) as result:
+        with self.batch(preview, runs_users_code=False) as result:
             assert self._draft is not None
             raise_held()
             with refusing(edit.action):
@@ -135,7 +135,7 @@ class Surgery:
         )
 
     @contextmanager
-    def batch(self, preview: bool = False) -> Iterator[BatchResult]:
+    def batch(self, preview: bool = False, *, runs_users_code: bool = True) -> Iterator[BatchResult]:
         """A preview inside a batch is of the batch so far together with its own edits."""
         result = BatchResult()
         with self._changing():
@@ -155,10 +155,9 @@ class Surgery:
                 self._applied = applied
                 self._results += [*inner, result]
                 return
-            self.trainer.live.catch_up()
-            if (
-                self.revision.checked.graph is not self._graph_before_draft
-            ):  # The block has changed the model directly, too.
+            if runs_users_code:  # It may have changed the model directly, too.
+                self.trainer.live.catch_up()
+            if self.revision.checked.graph is not self._graph_before_draft:
                 draft.graph = reduce(lambda graph, edit: edit.apply(graph), draft.edits, self.revision.checked.graph)
             report = self._preview(draft) if preview else self._commit(draft, tuple(applied))
             for each in (*inner, result):

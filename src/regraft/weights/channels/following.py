@@ -1,6 +1,7 @@
 """Carrying a change of width to the settings that must change with it."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from regraft.errors import EditError, some
@@ -78,7 +79,8 @@ def with_values(graph: Graph, values: Values) -> Graph:
         if node.inner:
             return node.with_inner(with_values(node.inner, values))
         for path, value in values.get(node.identity, {}).items():
-            node = node.with_settings(with_setting(node.settings, path, value))
+            assigned = {key: live for key, live in node.assigned.items() if (key,) != path or live is not None}
+            node = replace(node.with_settings(with_setting(node.settings, path, value)), assigned=assigned)
         return node
 
     return graph.with_nodes(
