@@ -1,7 +1,9 @@
 """What lies outside a config goes through opening, edits and undo, and a file that would lose it is refused."""
 
+import dataclasses
 import functools
 import json
+import weakref
 
 import keras
 import numpy as np
@@ -366,6 +368,61 @@ def test_a_layer_s_closure_over_its_sublayer_uses_the_copy():
     editor.reset("middle")
     first, middle, _ = editor.model.layers
     assert_allclose(array(middle(first(X))), 3 * array(first(X)) @ array(middle.dense.kernel), atol=1e-5)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Holder:
+    held: object
+
+    def __call__(self):
+        return self.held
+
+
+@pytest.mark.parametrize("hold", [Holder, weakref.ref])
+@pytest.mark.parametrize("of_its_own", [True, False])
+def test_a_layer_that_is_held_in_a_slot_or_weakly_is_the_one_that_trains(hold, of_its_own):
+    class Indirect(layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.dense = layers.Dense(4)
+            self.finder = hold(self.dense)
+
+        def call(self, x):
+            return self.finder()(x)
+
+    model = chain(Indirect(name="middle"))
+    if not of_its_own:
+        model.get_layer("middle").other = hold(model.get_layer("first"))
+    before = model.get_weights()
+    editor = Editor(model, (X, Y))
+    editor.insert(layers.Identity(), after="middle")
+    editor.fit(verbose=0)
+    middle = editor.model.get_layer("middle")
+    assert middle.finder() is middle.dense
+    assert of_its_own or middle.other() is editor.model.get_layer("first")
+    assert not np.array_equal(array(middle.dense.kernel), array(model.get_layer("middle").dense.kernel))
+    for now, then in zip(model.get_weights(), before, strict=True):
+        assert_array_equal(now, then)
+
+
+def test_what_is_in_slots_stays_and_a_file_that_would_lose_it_is_refused(tmp_path):
+    class Slotted(layers.Layer):
+        __slots__ = ("gain",)
+
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.gain, self.options = 1.0, Holder(0.0)
+
+        def call(self, x):
+            return x * self.gain + self.options.held
+
+    middle = Slotted(name="middle")
+    middle.gain, middle.options = 3.0, Holder(2.0)
+    editor = Editor(model := chain(middle))
+    editor.update("first", units=9)
+    assert_allclose(editor.predict(X), array(model(X)), atol=1e-5)
+    with pytest.raises(FormatError, match=r'"options".*"gain"'):
+        editor.save(tmp_path / "a.regraft")
 
 
 def test_a_model_s_attributes_are_its_present_layers():

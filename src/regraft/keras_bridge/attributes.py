@@ -18,6 +18,7 @@ from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.copying import OF_TRAINING, Copier, is_users
 from regraft.keras_bridge.live_objects import live_objects
 from regraft.keras_bridge.optimizer_parts import optimizer_attributes, without_rate
+from regraft.keras_bridge.parts import instance_attributes, put_attributes
 from regraft.keras_bridge.privates import Functional, tracking
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.strides import is_stride_apart
@@ -56,7 +57,7 @@ def keras_attributes() -> frozenset[str]:
 
 def all_attributes(thing: Any) -> dict[str, Any]:
     """PyTorch keeps sublayers apart from the others."""
-    return {**vars(thing), **vars(thing).get("_modules", {})}
+    return {**instance_attributes(thing), **vars(thing).get("_modules", {})}
 
 
 def attributes_in(layer: Any) -> dict[str, Any]:
@@ -118,7 +119,7 @@ def carry(live: Any, new: Any, which: Collection[Difference]) -> None:
         if isinstance(part, keras.Variable):
             setattr(part, each.attribute, value)
         else:
-            vars(part)[each.attribute] = value
+            put_attributes(part, {each.attribute: value})
 
 
 def same(one: Any, other: Any, paths: Mapping[int, str], seen: frozenset[int] = frozenset()) -> bool:
@@ -162,7 +163,7 @@ def _contents(thing: Any) -> dict[Any, Any]:
     if isinstance(thing, keras.Optimizer):
         return optimizer_attributes(thing)
     if is_users(thing):
-        own = getattr(thing, "__dict__", {})
+        own = instance_attributes(thing)
         unseeded = isinstance(thing, keras.Initializer) and own.get("_init_seed", 0) is None  # It has drawn its own.
         return {name: value for name, value in own.items() if not (unseeded and name == "seed")}
     if hasattr(type(thing), "get_config") and not isinstance(thing, keras.random.SeedGenerator):
@@ -174,14 +175,14 @@ def lacking_in(thing: Any) -> str | None:
     """Why its config would not bring back a loss, metric, schedule or the like, as the end of a sentence about it."""
     if isinstance(thing, type) or not hasattr(thing, "get_config"):
         return None
-    objects = live_objects([thing, *vars(thing).values()])
+    objects = live_objects([thing, *instance_attributes(thing).values()])
     try:
         with custom_objects(objects), own_generators():
             config = without_rate(thing).get_config() if isinstance(thing, keras.Optimizer) else thing.get_config()
             remade = type(thing).from_config(config) if hasattr(thing, "from_config") else type(thing)(**config)
     except Exception as error:
         # Keras' own fail on a lambda. That goes by its name, as does an object that holds nothing.
-        return cannot_be_made(error) if is_users(thing) and vars(thing) else None
+        return cannot_be_made(error) if is_users(thing) and instance_attributes(thing) else None
     theirs = _contents(remade)
     names = [str(key) for key, value in _contents(thing).items() if not same(value, theirs.get(key, ABSENT), {})]
     return lacks(names) if names else None
@@ -201,7 +202,7 @@ def cannot_be_made(error: Exception) -> str:
 def _settings(scorer: Any) -> Iterator[tuple[str, Any]]:
     """A metric's totals are none. Keras' own classes have all theirs in public attributes or a config."""
     totals = set(map(id, getattr(scorer, "variables", ())))
-    for name, value in vars(scorer).items():
+    for name, value in instance_attributes(scorer).items():
         is_total = id(value) in totals or isinstance(value, tracking.Tracker) or name in ("_variables", "_metrics")
         if not is_total and name not in ("name", "_built") and (is_users(scorer) or name.startswith("_fn")):
             yield name, value

@@ -15,7 +15,7 @@ from regraft.keras_bridge.check import blank_parts, policy_of
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables
 from regraft.keras_bridge.instantiate import arguments
 from regraft.keras_bridge.originals import copier_for
-from regraft.keras_bridge.parts import set_own_flag
+from regraft.keras_bridge.parts import put_attributes, set_own_flag
 from regraft.keras_bridge.privates import Functional
 from regraft.keras_bridge.quantization import KERNELS, quantized, quantized_parts
 from regraft.keras_bridge.randomness import own_generators_for
@@ -148,7 +148,7 @@ def _take_over(model: Any, own: Any) -> None:
         if isinstance(value, keras.Layer) and id(value) in model._tracker.stored_ids["layers"]:
             setattr(model, name, value)
         else:  # Keras would track what it holds a second time, or the model itself.
-            vars(model)[name] = value
+            put_attributes(model, {name: value})
     vars(model).get("_modules", {}).pop("_torch_params", None)  # On PyTorch, Keras lists them again when it needs them.
 
 

@@ -10,13 +10,14 @@ import dis
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 
 from regraft.graph.structure import Reference
-from regraft.keras_bridge.parts import layers_within, own_variables, sublayers
+from regraft.keras_bridge.parts import instance_attributes, layers_within, own_variables, put_attributes, sublayers
 from regraft.keras_bridge.privates import KerasHistory, KerasNode, SymbolicArguments, make_node_key, tracking
 from regraft.keras_bridge.variables import copy_of, has_value
 
@@ -117,12 +118,15 @@ class Copier:
             return types.MethodType(self._shared(part.__func__), self._shared(part.__self__))
         if isinstance(part, functools.partial):
             return functools.partial(self._shared(part.func), *self._shared(part.args), **self._shared(part.keywords))
+        if type(part) is weakref.ref:
+            target = self._shared(part())
+            return (lambda: target) if type(target) is Reference else weakref.ref(target)  # A tuple can have none.
         if isinstance(part, keras.Operation | keras.Metric):
             return self._object(part)
         if _is_compiled_function(part):
             return self._shared(part.__wrapped__)
         made = self._made[id(part)] = copy.copy(part)
-        vars(made).update({name: self._shared(value) for name, value in vars(part).items()})
+        put_attributes(made, {name: self._shared(value) for name, value in instance_attributes(part).items()})
         return made
 
     def _is_replaced(self, part: Any) -> bool:
@@ -134,7 +138,7 @@ class Copier:
     def _object(self, part: Any) -> Any:
         """It is made empty and filled later, since what it holds may point back at it."""
         made = self._made[id(part)] = object.__new__(type(part))
-        attributes, copied = dict(vars(part)), self._copy
+        attributes, copied = instance_attributes(part), self._copy
         if isinstance(part, keras.Operation):
             attributes.update({name: _emptied(attributes[name]) for name in PER_CALL if name in attributes})
             if isinstance(part, keras.layers.InputLayer):
@@ -147,7 +151,9 @@ class Copier:
             self._made.update({id(each): _own_total(each) for each in part._variables if id(each) not in self._made})
         elif not _is_of_library(type(part)):
             copied = self._shared
-        vars(made).update({name: each if type(each) in _ATOMS else copied(each) for name, each in attributes.items()})
+        put_attributes(
+            made, {name: each if type(each) in _ATOMS else copied(each) for name, each in attributes.items()}
+        )
         if isinstance(made, keras.Function):
             self._unfinished.append(made)
         return made
@@ -268,10 +274,12 @@ def _held_by(part: Any) -> Iterable[Any]:
         return part.__func__, part.__self__
     if isinstance(part, functools.partial):
         return part.func, part.args, part.keywords
+    if type(part) is weakref.ref:
+        return (part(),)
     if isinstance(part, keras.Layer):
         return *sublayers(part), *own_variables(part)
     if isinstance(part, keras.Loss | keras.Metric) or (is_users(part) and not isinstance(part, type | keras.Optimizer)):
-        return getattr(part, "__dict__", {}).values()
+        return instance_attributes(part).values()
     return (part.__wrapped__,) if _is_compiled_function(part) else ()
 
 

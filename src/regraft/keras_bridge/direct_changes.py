@@ -12,7 +12,7 @@ from regraft.keras_bridge.attributes import ABSENT, Difference, ModelAttributes,
 from regraft.keras_bridge.check import blank_parts
 from regraft.keras_bridge.copying import is_users
 from regraft.keras_bridge.describe import LiveLayers
-from regraft.keras_bridge.parts import layers_within, own_variables, sublayers
+from regraft.keras_bridge.parts import instance_attributes, layers_within, own_variables, sublayers
 from regraft.keras_bridge.remaking import written_by_call
 from regraft.keras_bridge.variables import parts_of
 
@@ -82,7 +82,7 @@ def _inside(value: Any, depth: int) -> Iterator[Any]:
     else:
         yield value
         is_open = isinstance(value, keras.Regularizer | keras.constraints.Constraint) or is_users(value)
-        items = getattr(value, "__dict__", {}).values() if is_open and not isinstance(value, _WATCHED_APART) else ()
+        items = instance_attributes(value).values() if is_open and not isinstance(value, _WATCHED_APART) else ()
     for item in items if depth < _DEEPEST else ():
         yield from (item,) if type(item) in _PLAIN else _inside(item, depth + 1)
 

@@ -1,8 +1,34 @@
-"""What a layer itself holds: its sublayers and variables, and which of those are frozen."""
+"""What a layer itself holds: its attributes, sublayers and variables, and which of those are frozen."""
 
+import functools
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import keras
+
+
+def instance_attributes(thing: Any) -> dict[str, Any]:
+    """Like `vars`, with those in `__slots__` too. It takes any object."""
+    kind: type = type(thing)
+    slots = {name: getattr(thing, name) for name in _slots_of(kind) if hasattr(thing, name)}
+    return {**getattr(thing, "__dict__", {}), **slots}
+
+
+def put_attributes(thing: Any, attributes: Mapping[str, Any]) -> None:
+    """Passes by the class's `__setattr__`, which would track each value again, or refuse it."""
+    kind: type = type(thing)
+    slots = _slots_of(kind)
+    for name in slots & attributes.keys():
+        object.__setattr__(thing, name, attributes[name])
+    if others := {name: value for name, value in attributes.items() if name not in slots} if slots else attributes:
+        vars(thing).update(others)
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: Any) -> frozenset[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
+    return frozenset(each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
 
 
 def sublayers(layer: Any) -> list[Any]:
