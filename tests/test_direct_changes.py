@@ -149,12 +149,21 @@ def test_loaded_weights_and_a_fit_of_the_model_itself(few, tmp_path):
         assert_allclose(found, other.predict(few[0], verbose=0), atol=1e-5)
 
 
-def test_the_page_follows(editor, page, few):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: mlp().get_weights(),
+        lambda weights: [-each for each in weights],
+        lambda weights: [*weights[:-2], *(np.roll(each, 1, axis=-1) for each in weights[-2:])],
+    ],
+    ids=["others", "negated", "classes in another order"],
+)
+def test_the_page_follows(change, editor, page, few):
     editor.fit(epochs=15, verbose=0)
     page.watch(outcome=0)
     editor.predict(few[0])
     trained = page.widget._outcome
-    editor.model.set_weights(mlp().get_weights())
+    editor.model.set_weights(change(editor.model.get_weights()))
     editor.predict(few[0])
     page.watch(outcome=0)
     right = np.mean(editor.predict(few[0]).argmax(1) == few[1])

@@ -236,8 +236,12 @@ def test_the_menu_saves_and_exports_and_asks_before_it_replaces(editor, page, fo
     page.ask("export", format=offered[".regraft"], name="runs/today", replace=False)
     assert same(values(regraft.load(folder / "runs" / "today.regraft").model), values(editor.model))
     (file := folder / "mine.keras").write_bytes(b"precious")
-    assert not page.ask("export", format=offered[".keras"], name="mine.keras", replace=False)["written"]
+    assert "mine.keras" in page.refusal("export", format=offered[".keras"], name="mine.keras", replace=True)
     assert file.read_bytes() == b"precious"
+    keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save(file)
+    older = file.read_bytes()
+    assert not page.ask("export", format=offered[".keras"], name="mine.keras", replace=False)["written"]
+    assert file.read_bytes() == older
     assert page.ask("export", format=offered[".keras"], name="mine.keras", replace=True)["path"] == str(file)
     assert same(values(keras.saving.load_model(file)), values(editor.model))
 

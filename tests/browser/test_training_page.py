@@ -253,7 +253,7 @@ def test_a_loss_that_blew_up_and_was_wound_back_leaves_the_chart_readable(notebo
 def test_results_follow_weights_that_a_cell_has_loaded(notebook, view):
     view.train(2, total=2)
     view.open("Results")
-    notebook.run("editor.model.set_weights([0 * each for each in editor.model.get_weights()])")
+    notebook.run_cell(1, "editor.model.set_weights([0 * each for each in editor.model.get_weights()])")
     rows = notebook.value("[int((data[1] == each).sum()) for each in range(10)]")
     counts = [str(count) if guess == 0 else "" for count in rows for guess in range(10)]
     expect(view.field("Confusion matrix").locator("tbody td")).to_have_text(counts)

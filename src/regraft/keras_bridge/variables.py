@@ -162,12 +162,14 @@ def all_sound(variables: Sequence[Any]) -> bool:
 
 
 def checksums(variables: Sequence[Any]) -> bytes:
-    """Of a sample of each one's values: enough to tell that they have been trained or loaded."""
-    sums = []
+    """Worked out on the device. The sum of all values shows a change, and a weighted sample shows another order."""
+    ops, sums = keras.ops, []
     for variable in (each for each in variables if has_value(each) and each.dtype != "string"):
         with beside(variable):
-            sample = keras.ops.reshape(variable.value, (-1,))[:: 1 + math.prod(variable.shape) // _SAMPLED_VALUES]
-            sums.append(keras.ops.convert_to_numpy(keras.ops.sum(keras.ops.abs(keras.ops.cast(sample, "float32")))))
+            values = ops.cast(ops.reshape(variable.value, (-1,)), "float32")
+            sample = values[:: 1 + values.shape[0] // _SAMPLED_VALUES]
+            weighted = sample * ops.arange(sample.shape[0], dtype="float32")
+            sums.append(ops.convert_to_numpy(ops.stack([ops.sum(values), ops.sum(weighted)])))
     return np.array(sums).tobytes()
 
 

@@ -34,7 +34,7 @@ def offer(surgery: Surgery) -> Json:
 
 
 def write(editor: Controller, format: str, name: str, replace: bool) -> Json:
-    """The format's suffix is added if the name lacks it, so no file of another kind can be replaced."""
+    """The format's suffix is added if the name lacks it."""
     if (chosen := _FORMATS.get(format)) is None:
         raise EditError(f'Cannot export: there is no format "{format}".')
     if not (name := name.strip()):
