@@ -245,7 +245,7 @@ def test_a_new_vocabulary_keeps_what_each_known_token_had(how, tokens, mode):
 def test_a_text_vectorization_s_tokens_keep_their_rows():
     vectorize = layers.TextVectorization(output_sequence_length=3, name="text")
     vectorize.adapt(["b b a c"])
-    parts = vectorize, layers.Embedding(20, 3), layers.Flatten(), layers.Dense(2)
+    parts = vectorize, layers.Embedding(20, 3), layers.Dense(2)
     editor, x = Editor(keras.Sequential([keras.Input((), dtype="string"), *parts])), ["a b", "c d a"]
     before = editor.predict(x)
     editor.update("text", vocabulary=["d", "c", "b", "a"])

@@ -116,7 +116,8 @@ def _with_known_metrics(compile_config: Json, given: Mapping[str, Any]) -> tuple
         try:
             admit({"compile_config": {key: part}}, given)
         except EditError:
-            unknown.append(str(settings_of(part).get("name") or part.get("registered_name") or key))
+            name = part.get("config") if part["class_name"] == "function" else settings_of(part).get("name")
+            unknown.append(str(name or part.get("registered_name") or key))
             return True
         return False
 
