@@ -85,14 +85,16 @@ def test_an_unknown_metric_costs_only_itself(tmp_path):
         return truth - guess
 
     model, y = keras.Sequential([keras.Input((3, 2)), layers.Flatten(), layers.Dense(1)]), np.float32([[1], [0]])
-    model.compile(keras.optimizers.Adam(0.05), keras.losses.Huber(0.1), metrics=[mine, "mae"], run_eagerly=True)
+    model.compile(keras.optimizers.Adam(0.05), keras.losses.LogCosh(), metrics=[mine, "mae"], run_eagerly=True)
     model.train_on_batch(X, y)
     model.save(tmp_path / "m.keras")
     with pytest.warns(UserWarning, match='metrics "mine"'):
         read = read_model(tmp_path / "m.keras")
     model.reset_metrics()
     expected = model.train_on_batch(X, y, return_dict=True)
-    assert read.train_on_batch(X, y, return_dict=True) == pytest.approx({key: expected[key] for key in ("loss", "mae")})
+    assert read.train_on_batch(X, y, return_dict=True) == pytest.approx(
+        {key: float(expected[key]) for key in ("loss", "mae")}
+    )
     assert_allclose(read.get_weights()[0], model.get_weights()[0], atol=1e-6)
 
 
