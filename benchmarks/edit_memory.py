@@ -42,7 +42,7 @@ def few_widths(targets: Targets) -> None:
 def _cycles(targets: Targets, widths: range) -> None:
     """Nothing is reseeded, since that would empty TensorFlow's cache of kernels."""
     model, draw = mlp(), random.Random(0)
-    editor, models, times = editor_of(model, data_for(model, BATCH * STEPS), cache_bytes=BUDGET), [], []
+    editor, models, times, kept = editor_of(model, data_for(model, BATCH * STEPS), cache_bytes=BUDGET), [], [], []
 
     def cycle(number: int) -> None:
         start, width = time.perf_counter(), draw.choice(widths)
@@ -55,9 +55,14 @@ def _cycles(targets: Targets, widths: range) -> None:
         times.append(time.perf_counter() - start)
         editor.fit(verbose=0)
         models.append(weakref.ref(editor.model))
+        if number in (300, 1000):
+            cache = editor._surgery.cache
+            offloaded = cache.offloaded(cache.weights()).values()
+            kept.append(sum(part.value.nbytes for weight in offloaded for part in weight.parts()))
         assert number != 200 or editor.memory().cached_bytes > 0.9 * BUDGET, "The budget is not yet full."
 
     targets.at_most("MiB per cycle, from the 300th", growth_per_cycle(cycle, 1000, 300), 0.05)
+    print(f"  Undo's weights take {(kept[-1] - kept[0]) / 700 / MIB:.3f} MiB per cycle, on the host or in a file")
     targets.at_most("old models alive", sum(each() is not None for each in models[:-1]), 8)
     early, late = statistics.median(times[9:39]), statistics.median(times[-30:])
     targets.at_most(f"the last 30 edits over 30 from the 10th ({1000 * early:.0f} ms)", late / early, 1.2)

@@ -152,8 +152,9 @@ class Checkpoints:
         for each in (*automatic, *self._all.values()):
             if self.device_bytes <= max(0, self._cache.budget - self._cache.cached_bytes):
                 break
-            self._cache.offload(each.snapshot.parts())
-            self._set(self._all)
+            if not each.on_host:
+                self._cache.offload(each.snapshot.parts())
+                self._set(self._all)
 
     def _bytes_of(self, automatic: list[Checkpoint]) -> int:
         """Wherever they are, apart from the values that named ones hold too."""

@@ -2,6 +2,7 @@
 
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -13,29 +14,38 @@ _SMALLEST_FILE = 256 * 2**20
 
 
 class HostMemory:
-    """The values that have left the device. They go by themselves when nothing else holds them."""
+    """The values that have left the device. They go by themselves when nothing else holds them.
+
+    The total is kept as it goes, so that taking one costs the same however many came before.
+    """
 
     def __init__(self) -> None:
-        self._in_memory: weakref.WeakSet[Frozen] = weakref.WeakSet()
+        self._in_memory: dict[weakref.ref[Frozen], int] = {}
+        self._dead: deque[weakref.ref[Frozen]] = deque()  # A collection may add to it, on any thread.
+        self._bytes = 0
 
     def take(self, parts: Iterable[Frozen], budget: int) -> None:
         """Past the budget, all of them go into one file, since each file that is open takes a descriptor."""
-        held = sum(part.value.nbytes for part in self._in_memory)
+        while self._dead:
+            self._bytes -= self._in_memory.pop(self._dead.popleft(), 0)
         for part in parts:
-            if part not in self._in_memory and not isinstance(getattr(part.value, "base", None), np.memmap):
-                part.move_to_host()
-                self._in_memory.update([part] if part.value.size and part.value.dtype != object else [])
-                held += part.value.nbytes
-                if held > max(budget, _SMALLEST_FILE):
-                    held = 0
-                    self._page_out()
-        if held > budget:
+            if weakref.ref(part) in self._in_memory or isinstance(getattr(part.value, "base", None), np.memmap):
+                continue
+            part.move_to_host()
+            if part.value.size and part.value.dtype != object:
+                self._in_memory[weakref.ref(part, self._dead.append)] = part.value.nbytes
+                self._bytes += part.value.nbytes
+            if self._bytes > max(budget, _SMALLEST_FILE):
+                self._page_out()
+        if self._bytes > budget:
             self._page_out()
 
     def _page_out(self) -> None:
-        if not (parts := list(self._in_memory)):
+        """With no room on the disk they stay in memory, and it is tried again after another budget's worth."""
+        self._in_memory, self._bytes = dict.fromkeys(self._in_memory, 0), 0
+        if not (parts := [part for ref in self._in_memory if (part := ref())]):
             return
-        with suppress(OSError), tempfile.TemporaryFile() as file:  # With no room on the disk, they stay in memory.
+        with suppress(OSError), tempfile.TemporaryFile() as file:
             starts = []
             for part in parts:
                 starts.append(file.seek(-file.tell() % 64, 1))
