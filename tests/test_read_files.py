@@ -230,7 +230,7 @@ def test_published_models_can_be_edited_and_trained(name):
     with Editor(sample(name), repair=False) as editor:
         model = editor.model
         x = np.random.default_rng(0).random([size or 2 for size in model.input_shape]).astype("float32")
-        labels = [np.full((2, *each.shape[1:]), 1 / each.shape[-1], "float32") for each in model.outputs]
+        labels = [np.full((2, *each.shape[1:]), 1 / max(2, each.shape[-1]), "float32") for each in model.outputs]
         y = np.arange(2) if "sparse" in str(getattr(model, "loss", "")) else labels if len(labels) > 1 else labels[0]
         editor.data = x, y
         editor.insert(layers.Dropout(0.1, name="added"), after=editor.layers[0])

@@ -192,8 +192,11 @@ def further_what_was_moved_to_the_host_comes_back_to_the_device():
         editor.rewind("one")
         assert_in_place(editor)
         editor.undo()
+        before = editor.model.get_weights()
         editor.remove("b")
-        assert "Could not bring back" in editor.undo().notes[0]
+        editor.undo()
+        for now, then in zip(editor.model.get_weights(), before, strict=True):
+            np.testing.assert_array_equal(now, then)
         assert_in_place(editor)
 
 

@@ -31,7 +31,8 @@ class Frozen:
     @staticmethod
     def on_the_host(variable: Any) -> "Frozen":
         """With no copy on the device, where there may be no room for one."""
-        return Frozen(np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, traits_of(variable))
+        with beside(variable):
+            return Frozen(np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, traits_of(variable))
 
     @property
     def shape(self) -> tuple[int, ...]:
