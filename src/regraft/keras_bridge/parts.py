@@ -18,11 +18,14 @@ def instance_attributes(thing: Any) -> dict[str, Any]:
 def put_attributes(thing: Any, attributes: Mapping[str, Any]) -> None:
     """Passes by the class's `__setattr__`, which would track each value again, or refuse it."""
     kind: type = type(thing)
-    slots = _slots_of(kind)
-    for name in slots & attributes.keys():
-        object.__setattr__(thing, name, attributes[name])
-    if others := {name: value for name, value in attributes.items() if name not in slots} if slots else attributes:
-        vars(thing).update(others)
+    if not (slots := _slots_of(kind)):
+        vars(thing).update(attributes)
+        return
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(thing, name, value)
+        else:
+            vars(thing)[name] = value
 
 
 @functools.lru_cache(maxsize=256)
