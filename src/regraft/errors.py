@@ -14,6 +14,11 @@ class EditError(ValueError):
 
     __module__ = "regraft"
 
+    def __init__(self, *args: object, layer: str = "", cause: str = "") -> None:
+        super().__init__(*args)
+        self.layer = layer  # The path of the layer to blame, if there is one.
+        self.cause = cause or str(self)  # The message without its "Cannot …:".
+
 
 class FormatError(ValueError):
     """A file that cannot be read, or a model that cannot be written in the form that was asked for.
@@ -64,7 +69,7 @@ def refusing(action: str) -> Iterator[None]:
     try:
         yield
     except EditError as error:
-        raise EditError(f"Cannot {action}: {error}") from error.__cause__
+        raise EditError(f"Cannot {action}: {error}", layer=error.layer, cause=error.cause) from error.__cause__
 
 
 @contextmanager
