@@ -1,7 +1,5 @@
 """Models as Keras 2 built them, and weights that would show a mix-up."""
 
-from importlib.metadata import version
-
 import numpy as np
 
 
@@ -30,8 +28,6 @@ def inputs_for(model, rows=3):
 def zoo(k, tf):
     """`{name: builder}`, for `k` = tf_keras."""
     L = k.layers
-    # Keras 3.8 cannot load a layer that is an activation, and its Attention fails on a mask.
-    is_3_8 = version("keras").startswith("3.8.")
 
     def images():
         return k.Sequential(
@@ -49,9 +45,7 @@ def zoo(k, tf):
                 L.ThresholdedReLU(0.05),
                 L.Activation("hard_sigmoid"),
                 L.Flatten(data_format="channels_first"),
-                L.Dense(
-                    3, activation="tanh" if is_3_8 else L.LeakyReLU(0.5), bias_initializer=k.initializers.Constant(0.1)
-                ),
+                L.Dense(3, activation=L.LeakyReLU(0.5), bias_initializer=k.initializers.Constant(0.1)),
                 L.Softmax(),
             ]
         )
@@ -85,7 +79,7 @@ def zoo(k, tf):
         gaps = L.Masking(3.0)(L.Reshape((4, 1))(steps))
         y = L.Concatenate()([L.Embedding(5, 3, mask_zero=True)(ids), gaps])
         y = L.Dropout(0.1)(L.LSTM(3, return_sequences=True)(y))
-        attended = [L.MultiHeadAttention(1, 2)(y, y), *([] if is_3_8 else [L.Attention()([y, y])])]
+        attended = [L.MultiHeadAttention(1, 2)(y, y), L.Attention()([y, y])]
         return k.Model([ids, steps], [L.GRU(2)(y), *map(L.GlobalAveragePooling1D(), attended)])
 
     def nested():

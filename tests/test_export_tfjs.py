@@ -94,7 +94,7 @@ MODELS = {
             layers.Softmax(1),
             layers.Activation("hard_silu"),
         ),
-        *[layers.Dense(2, layers.LeakyReLU())] * (not keras.__version__.startswith("3.8.")),  # Which cannot load one.
+        layers.Dense(2, layers.LeakyReLU()),
     ),
     "norms": lambda: side_by_side(
         SEQUENCE,

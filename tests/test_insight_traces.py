@@ -67,7 +67,6 @@ def with_user_code():
 @pytest.mark.parametrize(("make", "wrap"), [(with_state, lambda x, y: (x, y)), (with_user_code, Jittered)])
 def test_seeded_training_is_the_same_with_and_without_looking(few, make, wrap):
     def train(looking):
-        keras.backend.clear_session(free_memory=False)  # Seeding alone does not reset older releases' generator.
         keras.utils.set_random_seed(0)
         model = make()
         model.compile("adam", LOSS, metrics=["accuracy"])

@@ -61,11 +61,8 @@ def test_widening_on_either_side_of_a_lora_keeps_the_function(kind):
 @pytest.mark.parametrize("kind", ["dense", "einsum"])
 def test_resizing_beside_a_quantised_layer_keeps_its_kernel(kind, mode):
     model = trained(KINDS[kind]())
-    try:
-        model.get_layer("it").quantize(mode)
-    except (ValueError, NotImplementedError):
-        pytest.skip(f"this Keras has no {mode}")
-    if kind == "einsum" and not hasattr(model.get_layer("it"), "_quantized_weight") and mode != "float8":
+    model.get_layer("it").quantize(mode)
+    if (mode == "int4" or (kind, mode) == ("einsum", "int8")) and not hasattr(layers.Dense, "_quantized_weight"):
         pytest.skip("this Keras cannot dequantise it, and the edit is refused")
     x, editor = noise(64, 6), Editor(model)
     expected = array(model(x))

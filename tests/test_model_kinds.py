@@ -45,8 +45,6 @@ def bent(x):
 
 
 def normalised(name):
-    if not hasattr(layers, name):
-        pytest.skip(f"This Keras has no {name}.")
     arguments = {"GroupNormalization": [2], "SpectralNormalization": [conv(6, "wrapped")]}.get(name, [])
     return chain(IMAGE, conv(6, "first"), getattr(layers, name)(*arguments))
 

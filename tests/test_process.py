@@ -10,7 +10,6 @@ from keras import layers
 from models import mlp, same, values
 
 from regraft import Editor
-from regraft.keras_bridge.privates import global_state
 
 
 class Noisy(layers.Layer):
@@ -22,11 +21,6 @@ class Noisy(layers.Layer):
         return x + 0 * np.random.random()
 
 
-def start_again():
-    keras.utils.set_random_seed(5)
-    global_state.set_global_attribute("global_seed_generator", None)  # Older Keras leaves it as it was.
-
-
 def drawn():
     return random.random(), np.random.random(), float(keras.ops.convert_to_numpy(keras.random.normal(())))
 
@@ -35,9 +29,9 @@ def drawn():
 @pytest.mark.parametrize("seed", [None, 1])
 def test_opening_and_editing_use_up_no_random_numbers(seed, few, tmp_path):
     model, new = mlp(), [layers.Dense(20, name="new"), Noisy(name="noisy"), layers.Dropout(0.1)]
-    start_again()
+    keras.utils.set_random_seed(5)
     expected = [drawn(), drawn()]
-    start_again()
+    keras.utils.set_random_seed(5)
     first, editor = drawn(), Editor(model, few, seed=seed)
     for layer in new:
         editor.insert(layer, after="hidden_1")

@@ -118,7 +118,7 @@ def plain(path):
 
 
 def without_defaults(config):
-    """Older Keras writes these into a call that was not given them."""
+    """Keras 3.13 writes these into a call that was not given them."""
     return re.sub(r'"(training": false|mask": (null|\[(null|, )*]))(, )?', "", json.dumps(config, sort_keys=True))
 
 

@@ -291,8 +291,6 @@ def test_a_model_does_not_train_without_the_term_from_add_loss(tmp_path):
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
 @pytest.mark.parametrize("form", ["operations", "lambda", "keras 3"])
 def test_an_applications_preprocessing_opens_and_is_exported_as_stock_keras(application, data_format, form, tmp_path):
-    if form == "lambda" and keras.__version__.startswith("3.8."):
-        pytest.skip("Keras 3.8 cannot load a Lambda of an application's function.")
     library, shape = keras if form == "keras 3" else k, (3, 4, 5) if data_format == "channels_first" else (4, 5, 3)
     prepare, image = getattr(library.applications, application).preprocess_input, library.Input(shape)
     if form == "lambda":

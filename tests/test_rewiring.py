@@ -28,8 +28,6 @@ def value_and_policy(form):
     labels = {"value": random.uniform(-1, 1, (64, 1)).astype("float32"), "policy": random.integers(0, 16, 64)}
 
     own_keys = {"value": "worth", "policy": "move"} if form == FORMS[-1] else {}
-    if own_keys and keras.__version__.startswith("3.8."):
-        pytest.skip("This Keras finds metrics only by the names of layers.")
 
     def arranged(by_name, as_dict=form != "list"):
         return {own_keys.get(name, name): item for name, item in by_name.items()} if as_dict else list(by_name.values())

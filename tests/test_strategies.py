@@ -13,17 +13,13 @@ from regraft import Editor
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="strategies are TensorFlow's")
 CASES, FURTHER = (apart.cases_in("mirrored.py", prefix) for prefix in ("case_", "further_"))
-IS_TOO_OLD = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 10)
-trains_on_replicas = pytest.mark.skipif(IS_TOO_OLD, reason="Training on replicas needs Keras 3.10.")
 
 
 def test_under_a_mirrored_strategy():
-    refusal = "case_a_keras_whose_metrics_overflow_on_replicas_is_named"
-    apart.assert_cases_pass("mirrored.py", [refusal] if IS_TOO_OLD else CASES)
+    apart.assert_cases_pass("mirrored.py", CASES)
 
 
 @pytest.mark.thorough
-@trains_on_replicas
 def test_further_cases_under_a_mirrored_strategy():
     apart.assert_cases_pass("mirrored.py", FURTHER)
 
@@ -34,7 +30,6 @@ def free_ports():
 
 
 @pytest.mark.thorough
-@trains_on_replicas
 def test_a_script_replayed_on_two_workers_gives_both_the_recorded_weights(few, tmp_path):
     editor = Editor(mlp(optimizer="sgd"), few, few, seed=0)
     editor.remove("hidden_2")

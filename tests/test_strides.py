@@ -38,7 +38,7 @@ def test_it_predicts_as_keras_does_and_learns_from_the_true_gradient(kind, sides
     [
         (layers.Conv1DTranspose, (31,), {"strides": 3}),
         (layers.Conv2DTranspose, (30, 30), {"strides": 2, "padding": "same"}),
-        (layers.Conv2DTranspose, (15, 16), {"strides": (3, 2), "output_padding": (2, 1)}),
+        (layers.Conv2DTranspose, (15, 16), {"strides": (3, 2), "output_padding": (1, 0)}),
         (layers.Conv3DTranspose, (5, 8, 8), {"strides": 2}),
     ],
 )

@@ -92,10 +92,6 @@ def test_a_layer_shared_with_a_nested_model_stays_one_layer(few):
 
 
 def test_a_layer_as_an_activation_keeps_its_weights(few):
-    try:
-        layers.Dense.from_config(layers.Dense(8, layers.PReLU()).get_config())
-    except TypeError:
-        pytest.skip("this Keras cannot read such a config")
     model = chain(layers.Dense(8, layers.PReLU("uniform")))
     wanted = array(model(few[0]))
     assert np.array_equal(array(Editor(model).model(few[0])), wanted)

@@ -96,19 +96,6 @@ class Counter(layers.Layer):
         return x
 
 
-def case_a_keras_whose_metrics_overflow_on_replicas_is_named():
-    editor = opened()
-    before = editor.model.get_weights()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(keras, "__version__", "3.9.2")
-        for act in (lambda: editor.fit(verbose=0), lambda: editor.evaluate((X, Y))):
-            with pytest.raises(EditError, match=r"^Cannot .*Keras 3\.9\.2 adds up .*keras>=3\.10"):
-                act()
-    for old, new in zip(before, editor.model.get_weights(), strict=True):
-        assert_array_equal(old, new)
-    assert editor.remove("b").refitted
-
-
 def case_each_replica_gets_its_share_of_a_batch():
     editor = opened(lambda: Counter(name="counter"))
     editor.fit(verbose=0)

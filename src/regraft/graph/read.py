@@ -201,7 +201,7 @@ def _read_ports(ports: Any, key: str, nodes: Mapping[str, Node], previous: Graph
 
 
 def _shaped_like(earlier: Any, ports: Any) -> Any:
-    """JSON does not tell a tuple from a list nor, in older Keras, one tensor from a list of one."""
+    """JSON does not tell a tuple from a list, and an old config has a list of one in the place of one tensor."""
     if isinstance(ports, list) and isinstance(earlier, Ref) and len(ports) == 1:
         return ports[0]
     return tuple(ports) if isinstance(ports, list) and isinstance(earlier, tuple) else ports

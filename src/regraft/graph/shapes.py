@@ -64,12 +64,10 @@ class LayerFacts:
 
 @dataclass(frozen=True)
 class Dialect:
-    """The ways in which releases of Keras differ when they write a config."""
+    """What a model's config takes from the installed Keras, and not from the graph."""
 
     functional_header: Json
-    lists_single_ports: bool
     writes_build_input_shape: bool
-    writes_empty_compile_config: bool
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,6 @@ class _Writer:
             return {"class_name": "__keras_tensor__", "config": {**known, "keras_history": history}}
 
         def ports(refs: Any) -> Any:
-            refs = [refs] if isinstance(refs, Ref) and self._dialect.lists_single_ports else refs
             return map_refs(refs, lambda ref: [ref.layer, ref.call + port_offset(graph.nodes[ref.layer]), ref.output])
 
         def entry(node: Node) -> Json:
@@ -69,7 +68,6 @@ class _Writer:
 
     def _node(self, node: Node) -> Json:
         if node.inner:
-            uncompiled: Json = {"compile_config": {}} if self._dialect.writes_empty_compile_config else {}
-            return {**self.model(node.inner), **uncompiled}
+            return {**self.model(node.inner), "compile_config": {}}
         build_config = self._checked.facts[node.identity].build_config if self._checked else None
         return node.spec if build_config is None else {**node.spec, "build_config": build_config}

@@ -26,7 +26,7 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     if not model.compiled:
         return None
     held: Any = compilation(model)
-    arguments = held.config if held else keras.saving.deserialize_keras_object(model.get_compile_config())
+    arguments = held.config
     is_unscaled = (
         model.dtype_policy.name == "mixed_float16" and model.optimizer and core(model.optimizer) is model.optimizer
     )

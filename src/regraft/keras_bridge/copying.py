@@ -46,7 +46,6 @@ _UNCOMPILED = {"compiled": False} | dict.fromkeys(
 OF_TRAINING = (
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting", "_compile_config"),
     *("_compiled_trainable_state", "_eval_epoch_iterator", "_jax_state", "_jax_state_synced", "_quantization_report"),
-    *(f"_{kind}_variable_shardings" for kind in ("trainable", "non_trainable", "optimizer", "metrics")),
 )
 """What `compile`, `fit` and the like add to a model."""
 

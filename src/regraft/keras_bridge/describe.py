@@ -16,7 +16,7 @@ from regraft.graph.read import arguments_in
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import OUTERMOST, Call, Graph, Json, Node, Original, Ref, Reference, new_identity
 from regraft.keras_bridge.attributes import ModelAttributes, all_attributes, attributes_in, lacking_in
-from regraft.keras_bridge.live_objects import live_objects, without_tuples
+from regraft.keras_bridge.live_objects import live_objects
 from regraft.keras_bridge.originals import header_of, original_of, serialize, unallocated
 from regraft.keras_bridge.parts import layers_within, sublayers
 from regraft.keras_bridge.privates import Functional, functional_like_constructor, make_node_key
@@ -261,7 +261,7 @@ def _call_of(made: Any, stand_in: Callable[[Any], Any]) -> Call:
         return Call()
     if next(leaves([args, kwargs], keras.Variable), None) is not None:
         raise EditError(f'"{made.operation.name}" is called on a variable. Use it inside a layer, such as a Lambda.')
-    # Older Keras writes the mask that a tensor carries into the call, where it would not follow an edit.
+    # Keras 3.13 writes the mask that a tensor carries into the call, where it would not follow an edit.
     carried = {id(mask_of(tensor)) for tensor in tensors} | {id(None)}
     masks = {key: keras.tree.flatten(value) for key, value in kwargs.items() if key.endswith("mask")}
     automatic = [key for key, each in masks.items() if any(map(_is_symbolic, each)) and carried >= set(map(id, each))]
@@ -296,7 +296,7 @@ def live_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def describe_settings(settings: Mapping[str, Any]) -> tuple[Json, dict[str, Any]]:
     """Settings as JSON, and the live objects that they name."""
     try:
-        plain = without_tuples(serialize(dict(settings)))
+        plain = serialize(dict(settings))
     except Exception as error:
         raise EditError(f"a setting cannot be written into a config. {cause_of(error)}") from error
     return plain, live_objects(settings.values())

@@ -16,7 +16,5 @@ def installed_dialect() -> Dialect:
     nested = written["config"]["layers"][1]
     return Dialect(
         functional_header={key: written[key] for key in HEADER_KEYS},
-        lists_single_ports=not isinstance(written["config"]["input_layers"][0], str),
         writes_build_input_shape="build_input_shape" in nested["config"],
-        writes_empty_compile_config="compile_config" in nested,
     )

@@ -121,7 +121,7 @@ def arguments(args: Any, kwargs: Any, kind: type[T], tensor: Callable[[T], Any])
 
 
 def symbolic(spec: TensorSpec) -> Any:
-    return keras.KerasTensor(spec.shape, spec.dtype, sparse=spec.sparse, **({"ragged": True} if spec.ragged else {}))
+    return keras.KerasTensor(spec.shape, spec.dtype, sparse=spec.sparse, ragged=spec.ragged)
 
 
 def explain(node: Node, error: Exception) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from regraft.graph.nests import substitute
 from regraft.graph.structure import Json
 from regraft.keras_bridge.stock import find_stock, is_model_part
 
@@ -15,20 +14,8 @@ from regraft.keras_bridge.stock import find_stock, is_model_part
 def lambda_key(entry: Json) -> str:
     """The name under which a node keeps the live lambda that `entry` was written from."""
     config = entry["config"]
-    return _key_of_dump(config.get("value") or [config.get(key) for key in ("code", "defaults", "closure")])
-
-
-def _key_of_dump(dump: Any) -> str:
-    return f"<lambda {json.dumps(without_tuples(dump))}>"
-
-
-def without_tuples(nest: Any) -> Any:
-    """Older Keras writes a tuple as an object."""
-    return substitute(nest, _is_tuple, lambda part: without_tuples(part["config"]["value"]))
-
-
-def _is_tuple(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("class_name") == "__tuple__"
+    dump = config.get("value") or [config.get(key) for key in ("code", "defaults", "closure")]
+    return f"<lambda {json.dumps(dump)}>"
 
 
 def live_objects(values: Any) -> dict[str, Any]:
@@ -48,7 +35,7 @@ def live_objects(values: Any) -> dict[str, Any]:
 
 
 def _is_found_by_name(function: Any) -> bool:
-    """Older Keras writes no module for a function, so one from `keras.ops` would be lost."""
+    """Keras 3.13 writes no module for a function, so one from `keras.ops` would be lost."""
     if not is_model_part(function):
         return False
     entry = keras.saving.serialize_keras_object(function)

@@ -6,7 +6,6 @@ from typing import Any
 def build_for(model: Any, batch: Any) -> None:
     """Builds its losses, metrics and optimizer. Nothing is computed."""
     model._symbolic_build(data_batch=batch)
-    return
 
 
 def count_as_called(model: Any) -> None:

@@ -238,7 +238,7 @@ def _repeat_lora_and_quantize(live: Any, new: Any) -> None:
                 config = getattr(part, "quantization_config", None)
                 twin.quantize(part.quantization_mode, **({"config": config} if config else {}))
             if getattr(part, "lora_enabled", False) and not twin.lora_enabled and not sublayers(part):
-                twin.enable_lora(part.lora_rank, *([part.lora_alpha] if hasattr(part, "lora_alpha") else []))
+                twin.enable_lora(part.lora_rank, part.lora_alpha)
 
 
 def _from_config(node: Node) -> Any:

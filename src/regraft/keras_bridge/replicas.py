@@ -14,7 +14,6 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from regraft.errors import EditError
 from regraft.keras_bridge.graph_steps import as_tensors
 from regraft.keras_bridge.parts import layers_within, own_variables, trainable_kind
 from regraft.keras_bridge.placement import strategy_at_birth
@@ -35,7 +34,6 @@ def is_on_several_workers(model: Any) -> bool:
 def step(model: Any, kind: Kind, batch: Any) -> dict[str, Any]:
     """`batch` is the whole of it, on every worker. The logs are tensors, and the same on every worker."""
     tf, strategy = sys.modules["tensorflow"], model.distribute_strategy
-    check_metrics_add_up(strategy)
     batch = as_tensors(batch)
     rows = next(int(tf.shape(part)[0]) for part in keras.tree.flatten(batch) if part is not None)
     getattr(model, f"make_{kind}_function")()
@@ -72,15 +70,6 @@ def predicting_alone(model: Any) -> Iterator[None]:
     finally:
         vars(function)["alone"] = model.predict_function
         state.update(strategy, predict_function=function)
-
-
-def check_metrics_add_up(strategy: Any | None) -> None:
-    """Before 3.10, each replica adds a metric's whole total to it again, so the loss is NaN within 128 batches."""
-    if strategy and strategy.num_replicas_in_sync > 1 and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 10):
-        raise EditError(
-            f"Keras {keras.__version__} adds up losses and metrics wrongly across replicas. "
-            'Run `pip install "keras>=3.10"`, or make the model under no strategy.'
-        )
 
 
 def _traced(run: Any) -> Any:

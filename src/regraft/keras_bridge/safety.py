@@ -89,7 +89,7 @@ class _Gate:
             return self._lambda(entry, place)
         if kind == "function":
             return self._function(entry, place)
-        if kind in _DATA:  # A release that does not know this kind would look for it in the module.
+        if kind in _DATA:  # Keras would look for a kind that it does not know in the module.
             entry = {key: each for key, each in entry.items() if key not in ("module", "registered_name")}
         else:
             entry, place = self._class(entry, place)
@@ -131,7 +131,7 @@ class _Gate:
             module, name = public_name(stock)
             return {"module": module, "class_name": "function", "config": name, "registered_name": name}
         registered = [key for key in self._supplied if key.endswith(f">{name}")]
-        if module == "builtins" and len(registered) == 1:  # Older Keras leaves out the package.
+        if module == "builtins" and len(registered) == 1:  # Old files leave out the package.
             return self._refer_to(self._supplied[registered[0]], registered[0])
         # A function that was given for a lambda is written under its own name, and may be given as before.
         if (function := self._given_for(place, name)) is None:

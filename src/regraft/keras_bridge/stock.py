@@ -64,7 +64,7 @@ def find_stock(module: object, name: str, *, function: bool) -> Any | None:
         homes = ("keras.optimizers",)  # On PyTorch an optimizer is written as a subclass that other backends lack.
     else:
         homes = (str(module),) if in_keras(module) else ()
-    found = (vars(home).get(name) for home in map(_loaded, homes) if home)
+    found = (vars(home).get(name) for home in map(sys.modules.get, homes) if home)
     return next((each for each in found if each is not None), None)
 
 
@@ -81,15 +81,3 @@ def defined_in(thing: Any, homes: tuple[str, ...]) -> bool:
 def _exported_as(thing: Any) -> str | None:
     name: str | None = get_name_from_symbol(thing)
     return name
-
-
-def _loaded(name: str) -> types.ModuleType | None:
-    """Older Keras has its public modules only as attributes."""
-    if name in sys.modules:
-        return sys.modules[name]
-    module: Any = keras
-    for part in name.split(".")[1:]:
-        module = vars(module).get(part)
-        if not (isinstance(module, types.ModuleType) and in_keras(module.__name__)):
-            return None
-    return module if isinstance(module, types.ModuleType) else None

@@ -32,4 +32,4 @@ def trace_shapes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def spec_of(tensor: Any) -> TensorSpec:
-    return TensorSpec(tuple(tensor.shape), tensor.dtype, bool(tensor.sparse), getattr(tensor, "ragged", False))
+    return TensorSpec(tuple(tensor.shape), tensor.dtype, bool(tensor.sparse), bool(tensor.ragged))

@@ -143,7 +143,7 @@ def traits_of(variable: Any) -> dict[str, Any]:
     """Its path, and the arguments of `keras.Variable` that make one like it. It may have no value yet."""
     traits = {"name": variable.name, "path": variable.path, "trainable": can_train(variable)}
     traits |= {"autocast": variable._autocast, "aggregation": variable.aggregation}
-    return traits | {key: getattr(variable, key) for key in ("synchronization",) if hasattr(variable, key)}
+    return traits | {"synchronization": variable.synchronization}
 
 
 def variable_of(value: Any, dtype: str, traits: Mapping[str, Any]) -> Any:

@@ -56,7 +56,7 @@ class CallbackRuns:
         is_restart = self.current is not None
         self.end(None, architecture)
         self._backups.before_begin(is_restart)
-        # Older Keras keeps an EarlyStopping's best score from one run to the next.
+        # Keras 3.13 keeps an EarlyStopping's best score from one run to the next.
         outdated = [each for each in self._with_best() if self._notes.best_predates(each, architecture)]
         for callback in (*self._of(keras.callbacks.EarlyStopping), *outdated):
             if callback.monitor_op is not None:

@@ -13,7 +13,6 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, cause_of, refusing
-from regraft.keras_bridge.replicas import check_metrics_add_up
 from regraft.training.gate import Gate
 from regraft.training.interrupts import (
     SECONDS_BETWEEN_LOOKS,
@@ -88,7 +87,6 @@ class Trainer(Setup):
                 raise EditError("training is already running. Call editor.wait() or editor.stop() first.")
             if background and self.live.context.has_several_workers:  # A pause would reach each at another batch.
                 raise EditError("on several workers, training cannot run in the background. Call editor.fit on each.")
-            check_metrics_add_up(self.live.context.strategy)
             self.live.check_has_layers()
             self.live.catch_up()
             self.adopt(options.x, options.validation_data)

@@ -195,5 +195,5 @@ def _input(node: Node, name: str) -> str:
 
 
 def _is_no_mask(key: str, value: Any) -> bool:
-    """Older Keras writes one into calls that had none."""
+    """Keras 3.13 writes one into calls that had none."""
     return key.endswith("mask") and all(each is None for each in keras.tree.flatten(value))

@@ -94,7 +94,7 @@ def _call(site: Site, layer: Any, flat: Flat, ports: dict[Wire, Port]) -> Port |
     kwargs = {key: value for key, value in kwargs.items() if not _is_unset(value)}
     parameters = inspect.signature(layer.call).parameters
     if "training" in parameters and parameters["training"].default is True:
-        kwargs.pop("training", None)  # Older Keras writes an image layer's default into its call.
+        kwargs.pop("training", None)  # Keras 3.13 writes an image layer's default into its call.
     if not args:
         args = [kwargs.pop(next(iter(parameters)), None)]
     if len(args) > 1 and step.node.class_name in recurrent.RULES:
