@@ -56,7 +56,7 @@ def catalog_of(editor):
 
 def opened_on(spec):
     inputs = keras.Input(spec.shape[1:], dtype=spec.dtype, name="in")
-    return Editor(keras.Model(inputs, layers.Identity(name="out")(inputs)), repair=False)
+    return Editor(keras.Model(inputs, layers.Identity(name="out")(inputs)))
 
 
 def by_name(items):
@@ -133,6 +133,9 @@ def test_keras_revives_each_class_of_the_other_families_from_its_starts(catalog,
         ("InputLayer", "shape", {"control": "tuple", "length": None, "required": True}),
         ("ZeroPadding2D", "padding", {"control": "value"}),
         ("EinsumDense", "equation", {"control": "text"}),
+        # Keras indents the docstrings of these unevenly.
+        ("RandomFlip", "mode", {"control": "choice", "choices": ["horizontal", "vertical", "horizontal_and_vertical"]}),
+        ("JaxLayer", "params", {"help": "A PyTree containing all the model trainable parameters."}),
     ],
 )
 def test_a_setting_gets_the_control_that_fits(catalog, class_name, name, expected):
@@ -259,6 +262,22 @@ def test_a_users_class_has_its_own_settings_and_those_that_it_hands_on():
     np.testing.assert_allclose(editor.predict(x), 3 * before, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "Args:\n    gain: What to\n        multiply by.",
+        "Args:\n    gain: What to\n    multiply by.",
+        "Arguments:\n  limit: Any.\n  gain (float): What to\n    multiply by.\n\nReturns:\n  gain: Not this.",
+        "Parameters:\n    limit, gain: What to multiply by.",
+    ],
+)
+def test_help_is_found_in_a_docstring_of_any_usual_form(arguments):
+    mine = type("Mine", (layers.Layer,), {"__doc__": f"Mine.\n\n{arguments}", "call": Gain.call})
+    mine.__init__ = lambda self, gain=1.0: None
+    [gain] = catalog_of(Editor(mlp(optimizer=None), custom_objects={"Mine": mine})).fields("layers", "Mine")
+    assert gain["help"] == "What to multiply by."
+
+
 def test_a_users_class_does_not_hide_keras_class_of_that_name():
     mine = type("Dense", (Gain,), {})
     catalog = catalog_of(Editor(mlp(optimizer=None), custom_objects={"Mine": mine}))
@@ -269,7 +288,7 @@ def test_a_users_class_does_not_hide_keras_class_of_that_name():
 def test_asking_leaves_a_seeded_run_as_it_was(capsys):
     def run(ask):
         keras.backend.clear_session(free_memory=False)
-        editor = Editor(mlp(optimizer=None), seed=1, repair=False)
+        editor = Editor(mlp(optimizer=None), seed=1)
         ask(catalog_of(editor))
         editor.insert(layers.Dense(16), after="hidden_1")
         noise = keras.ops.convert_to_numpy(keras.random.normal((3,)))

@@ -4,8 +4,10 @@ import inspect
 import re
 from functools import lru_cache
 
-_ARGUMENTS = re.compile(r"^( *)(?:Args|Arguments|Parameters):[ ]*\n((?:\1 +.*\n|\s*\n)+)", re.MULTILINE)
-_ITEM = re.compile(r"\*{0,2}(\w+(?:, \w+)*)(?: \((.*?)\))? ?:(.*)")
+from docstring_parser import ParseError
+from docstring_parser.google import GoogleParser, Section, SectionType
+
+_PARSER = GoogleParser([Section(title, "param", SectionType.MULTIPLE) for title in ("Args", "Arguments", "Parameters")])
 _SENTENCE_END = re.compile(r"(?<!e\.g\.)(?<!i\.e\.)(?<!al\.)(?<!etc\.)(?<!vs\.)(?<!a\.k\.a\.)(?<=\.) (?=[A-Z`\"(-])")
 _ONLY_A_TYPE = re.compile(
     r"(\W*\b(an?|or|of|to|optional|positive|python|scalar|single|int|integers?|floats?|bool|boolean|str|string|tuple"
@@ -46,21 +48,23 @@ def help_line(description: str) -> str:
 
 @lru_cache(maxsize=512)
 def described_in(doc: str) -> dict[str, str]:
-    section = _ARGUMENTS.search(inspect.cleandoc(doc) + "\n")
-    lines = [line for line in section[2].splitlines() if line.strip()] if section else []
-    found: dict[str, str] = {}
-    names: list[str] = []
-    for line in lines:
-        if _indent(line) <= _indent(lines[0]) + 1 and (item := _ITEM.match(line.strip())):
-            names = item[1].split(", ")
-            found |= dict.fromkeys(names, f"{item[2]}, {item[3]}" if item[2] else item[3])
-        else:
-            found |= {name: f"{found[name]} {line}" for name in names}
-    return {name: " ".join(text.split()) for name, text in found.items()}
+    """What a docstring says of each argument, on one line. Nothing, if it cannot be parsed."""
+    try:
+        arguments = _PARSER.parse(_evenly_indented(doc)).params
+    except ParseError:
+        return {}
+    return {
+        name.strip("* "): " ".join(", ".join(filter(None, (each.type_name, each.description))).split())
+        for each in arguments
+        for name in each.arg_name.split(",")
+    }
 
 
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())
+def _evenly_indented(doc: str) -> str:
+    """Keras pastes examples in with no indentation, and indents some arguments and their further lines wrongly."""
+    doc = inspect.cleandoc(re.sub(r"(?ms)^```.*?^```", "", doc))
+    doc = re.sub(r"(?m)^ {2,5}(?=\S)", " " * 4, doc)
+    return re.sub(r"(?m)^ {4}(?!\s|\**\w+(, \w+)*( \(.*\))? ?:)", " " * 8, doc)
 
 
 def _plain(markdown: str) -> str:

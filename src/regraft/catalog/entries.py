@@ -2,13 +2,9 @@
 
 import inspect
 import re
-from collections import Counter
 from contextlib import suppress
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any, TypedDict
-
-import keras
 
 from regraft.catalog.classes import module_of, stock_classes
 from regraft.catalog.docstrings import summary_of
@@ -19,7 +15,14 @@ _FIRST_GROUPS = (
     *("Core", "Convolutional", "Pooling", "Activations", "Normalization", "Regularization", "Reshaping", "Merging"),
     *("Recurrent", "Attention", "Preprocessing", "Image preprocessing"),
 )
-_USE = re.compile(r"([A-Z]\w+)\(")
+# Within its group, each of these comes before the rest, with its 1D and 3D forms after it.
+_MOST_USED = (
+    *("Dense", "Lambda", "Masking", "Identity", "Conv2D", "SeparableConv2D", "DepthwiseConv2D"),
+    *("GlobalAveragePooling2D", "MaxPooling2D", "AveragePooling2D", "Activation", "ReLU"),
+    *("BatchNormalization", "LayerNormalization", "ZeroPadding2D", "Flatten", "Reshape", "Cropping2D"),
+    *("Concatenate", "Add", "Multiply", "LSTM", "Rescaling", "Normalization"),
+    *("RandomZoom", "AutoContrast", "RandomRotation"),
+)
 
 
 class Entry(TypedDict):
@@ -37,13 +40,11 @@ def entry_of(name: str, cls: type) -> Entry:
 
 @cache
 def stock_entries() -> tuple[Entry, ...]:
-    uses = _uses()
-
     def place(entry: Entry) -> tuple[Any, ...]:
         name, group = entry["name"], entry["group"]
         kind = re.sub(r"\dD", "2D", name)
-        rank = _FIRST_GROUPS.index(group) if group in _FIRST_GROUPS else len(_FIRST_GROUPS)
-        return rank, group, "Cell" in name, -uses[kind], len(kind), kind, name != kind, name
+        by_use = "Cell" in name, _rank(kind, _MOST_USED), len(kind), kind
+        return _rank(group, _FIRST_GROUPS), group, by_use, name != kind, name
 
     return tuple(sorted((entry_of(name, cls) for name, cls in stock_classes("layers").items()), key=place))
 
@@ -61,13 +62,5 @@ def merges(cls: Any) -> bool:
     return False
 
 
-def _uses() -> Counter[str]:
-    """How often Keras itself uses each layer: in its ready-made models, and in the examples for other classes."""
-    uses: Counter[str] = Counter()
-    with suppress(OSError, TypeError):
-        for path in Path(inspect.getfile(keras.applications.ResNet50)).parent.glob("*.py"):
-            uses.update(_USE.findall(path.read_text(encoding="utf-8")))
-    # A cell's example can only be an RNN, which says nothing of how often that is used.
-    for cls in (cls for name, cls in stock_classes("layers").items() if "Cell" not in name):
-        uses.update(name for name in _USE.findall(cls.__doc__ or "") if name not in cls.__name__)
-    return uses
+def _rank(name: str, first: tuple[str, ...]) -> int:
+    return first.index(name) if name in first else len(first)

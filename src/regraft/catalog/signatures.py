@@ -26,7 +26,9 @@ def parameters_of(cls: type) -> dict[str, Parameter]:
         found |= {each.name: each for each in named[by_position:] if each.name not in {*found, *by_name}}
         if not any(each.kind is each.VAR_KEYWORD for each in given):
             break
-        if is_stock(base) and named:
+        if is_stock(base):
+            if not named:  # Such as Add, which hands everything on.
+                continue
             # The bases of Keras' classes take internals, such as a convolution's rank, beside these.
             if issubclass(cls, keras.Layer) and not issubclass(cls, keras.layers.InputLayer):
                 shared = parameters_of(keras.Layer) if base is not keras.Layer else {}
@@ -50,7 +52,7 @@ def _constructors(cls: type) -> list[type]:
 
 
 def _handed_on(cls: Any) -> tuple[int, set[str | None]]:
-    """What a constructor itself gives to its base's: how many arguments by position, and which by name or `**`."""
+    """What a user's constructor gives to its base's: how many arguments by position, and which by name or `**`."""
     with suppress(OSError, TypeError, SyntaxError):
         for call in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls.__init__)))):
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "__init__":
