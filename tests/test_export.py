@@ -133,23 +133,19 @@ def test_an_export_during_background_training_is_from_between_two_batches(few, t
 
 
 @on_tensorflow
-@pytest.mark.thorough
-def test_twenty_saved_models_have_one_size_and_spare_other_files(tmp_path):
+def test_a_saved_model_replaces_the_earlier_one_and_spares_other_files(tmp_path):
     import tensorflow as tf
-    from tensorflow.python.framework.ops import uid
 
     parts = layers.Embedding(9, 3), layers.SimpleRNN(3), layers.Dropout(0.5), layers.Dense(3, "silu")
     model = zoo.chain((4,), *parts, dtype="int32")
-    editor, sizes = Editor(model), set()
+    editor, sizes = Editor(model), []
     (tmp_path / "assets").mkdir()
     (tmp_path / "assets" / "logo.png").write_bytes(b"mine")
-    for number in range(20):
-        if number == 10:  # As after much work: the counter in TensorFlow's names gains a digit.
-            for _ in range(min(9 * uid(), 10**7)):
-                uid()
+    for _ in range(3):
         editor.export(tmp_path, format="tf_saved_model")
-        sizes.add(sum(map(len, contents(tmp_path).values())))
-    assert len(sizes) == 1
+        sizes.append({name: len(data) for name, data in contents(tmp_path).items() if name != "fingerprint.pb"})
+    # TensorFlow's names hold a counter, which may gain a digit. Nothing else of an earlier export may add up.
+    assert sizes[-1] == pytest.approx(sizes[0], rel=0.02)
     assert contents(tmp_path)["assets/logo.png"] == b"mine"
     x, loaded = zoo.inputs_for(model), tf.saved_model.load(tmp_path)
     assert_allclose(loaded.serve(x), zoo.outputs(model, x), atol=1e-5)

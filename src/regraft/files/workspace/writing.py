@@ -58,14 +58,14 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
         "checkpoints": [each.name for each in named],
         "script": write_script(written(trainer.journal.prologue, entries, context)),
     }
-    with refusing_file("save", where), context.trying_out():
-        checked = set[int]()
-        for each in snapshots:
-            check_configs(each.checked, strict=False, done=checked)
-    with refusing_file("save", where), context.local():
-        states = {state_member(place): write_state(each, numbering, tensors) for place, each in enumerate(snapshots)}
-    texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
     with refusing_file("save", where):
+        with context.trying_out():
+            checked = set[int]()
+            for each in snapshots:
+                check_configs(each.checked, strict=False, done=checked)
+        with context.local():
+            states = {state_member(at): write_state(each, numbering, tensors) for at, each in enumerate(snapshots)}
+        texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
         _check_it_would_open(snapshots, texts, len(tensors))
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, text in texts.items():

@@ -7,11 +7,10 @@ from pathlib import Path
 import keras
 
 from regraft.errors import FormatError
+from regraft.files.atomic import replacing_in
 from regraft.files.export.copies import private_copy
-from regraft.files.export.folders import replacing_in
 from regraft.files.export.tfjs.translating import translate
-from regraft.files.limits import read_json
-from regraft.files.read.topology import decoded, unwrapped
+from regraft.files.read.topology import json_in, unwrapped
 from regraft.training.trainer import Trainer
 
 _INDEX = "model.json"
@@ -50,7 +49,7 @@ def write_tfjs(trainer: Trainer, folder: Path) -> None:
 def _files_in(folder: Path) -> list[Path]:
     """Those of the layers model that is there. None, if its `model.json` is something else, such as a graph model."""
     try:
-        model = decoded(read_json((folder / _INDEX).read_bytes()))
+        model = json_in(folder / _INDEX)
         unwrapped(model["modelTopology"])
         named = {name for group in model.get("weightsManifest", ()) for name in group["paths"]}
     except (ValueError, TypeError, KeyError):
