@@ -29,15 +29,14 @@ nav:
       - repair.md
       - Layer types: layers.md
       - training.md
-      - Checkpoints: versions.md
-      - Transfer and sync: transplants.md
+      - Undo and checkpoints: versions.md
+      - Transfer and sync: transfer.md
       - script.md
       - devices.md
   - File formats and limits:
       - reading.md
       - export.md
       - workspace.md
-      - Safety: safety.md
   - Reference:
       - api.md
       - cli.md

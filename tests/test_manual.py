@@ -206,13 +206,9 @@ def test_the_sample_of_exported_code_exports_as_itself(code, tmp_path):
     assert code in (tmp_path / "digits.py").read_text(encoding="utf-8")
 
 
-class MyLayer(layers.Layer):
+class Capsule(layers.Layer):
     def call(self, x):
         return x + 1
-
-
-class Capsule(MyLayer):
-    pass
 
 
 @pytest.mark.thorough
@@ -223,17 +219,17 @@ def test_reading_files(code, few):
     editor.export("web", format="tfjs")
     editor.export("topology.json")
     model.save("weights.h5")
-    scale = layers.Lambda(lambda x: x / 255, name="scale")
-    keras.Sequential([keras.Input((2,)), scale, Capsule()]).save("net.h5")
-    left = run(code, x=few[0], y=few[1], Capsule=Capsule)
+    left = run(code, x=few[0], y=few[1])
     assert "lstm" in left.editor.layers
-    assert_allclose(outputs(left.model, np.array([[0.0, 255.0]])), [[1, 2]])
+    assert_array_equal(outputs(left.model, few[0]), outputs(model, few[0]))
 
 
-@runs("docs/safety.md", "Files and configs run no code")
-def test_giving_custom_objects(code):
-    keras.Sequential([keras.Input((2,)), layers.Lambda(lambda x: 2 * x, name="double"), MyLayer()]).save("model.keras")
-    assert_allclose(outputs(run(code, MyLayer=MyLayer).model, np.array([[1.0, 2.0]])), [[3, 5]])
+@runs("docs/reading.md", "Files and configs run no code")
+@pytest.mark.parametrize("name", ["net.h5", "net.keras"])
+def test_giving_custom_objects(code, name):
+    keras.Sequential([keras.Input((2,)), layers.Lambda(lambda x: x / 255, name="scale"), Capsule()]).save(name)
+    model = run(code.replace("net.h5", name), Capsule=Capsule).model
+    assert_allclose(outputs(model, np.array([[0.0, 255.0]])), [[1, 2]])
 
 
 @runs("docs/devices.md", "Devices and strategies")
