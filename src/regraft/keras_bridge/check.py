@@ -1,10 +1,9 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
@@ -16,7 +15,7 @@ from regraft.graph.structure import OUTERMOST, Call, Graph, Node, Original, Ref,
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import hollow
-from regraft.keras_bridge.instantiate import call_symbolically, set_flags
+from regraft.keras_bridge.instantiate import LayerError, call_symbolically, set_flags
 from regraft.keras_bridge.originals import blank_copy, original_of
 from regraft.keras_bridge.parts import layers_within, sublayers
 from regraft.keras_bridge.quantization import unquantized_specs
@@ -61,14 +60,14 @@ def policy_of(graph: Graph) -> Any:
         raise EditError(f'the model "{graph.settings["name"]}" cannot have this dtype. {cause_of(error)}') from error
 
 
-def check_uses(graph: Graph, user: str, uses: Iterable[Reference]) -> None:
+def check_uses(graph: Graph, user: str, uses: Iterable[Reference], layer: str = "") -> None:
     """Refuses a graph that lacks a layer or weight which something uses from outside, as a closure does."""
     for identity, path in uses:
         node = graph.by_identity.get(identity)
         if identity != OUTERMOST and (
             not node or (path and path not in parts_of(node.original and node.original.layer))
         ):
-            raise EditError(f"{user} uses a layer or weight that would be gone. Change that first.")
+            raise EditError(f"{user} uses a layer or weight that would be gone. Change that first.", layer=layer)
 
 
 @contextmanager
@@ -83,8 +82,8 @@ def _taking(node: Node, call: Any) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, CannotTake) else error
         assert cause is not None
         shapes = " and ".join(str(spec.shape) for spec in leaves(call, TensorSpec))
-        raise EditError(
-            f"{node.label} cannot take input of shape {shapes}. {cause_of(cause)}{_remedy(node, call)}"
+        raise LayerError(
+            node, f"cannot take input of shape {shapes}. {cause_of(cause)}{_remedy(node, call)}"
         ) from cause
 
 
@@ -118,21 +117,20 @@ def _refuse_a_list(node: Node, call: Any) -> None:
     if (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
         cls = find_stock(node.spec.get("module"), node.class_name, function=False)
         if cls and defined_in(cls, _TAKE_ONE_TENSOR):
-            raise EditError(
-                f"{node.label} takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
+            raise LayerError(
+                node, f"takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
             )
 
 
-@contextmanager
-def _inside(model: Node) -> Iterator[None]:
-    """Gives the whole path of the layer that an error begins with."""
-    try:
-        yield
-    except EditError as error:
-        text = str(error)
-        if not re.match(rf'"([^"]*/)?{re.escape(model.name)}/', text):  # A refusal of its config has the path.
-            text = f'"{model.name}/{text[1:]}' if text.startswith('"') else f'in "{model.name}", {text}'
-        raise EditError(text) from error.__cause__
+def _blamed(error: EditError, path: str, node: Node) -> EditError:
+    """The refusal of a layer, with its whole path. One that has a `layer` names that path already."""
+    if isinstance(error, LayerError):
+        return EditError(f'"{path}" ({node.class_name}) {error.problem}', layer=path)
+    return EditError(f"{'' if error.layer else _within(path.split('/')[:-1])}{error}", layer=path)
+
+
+def _within(models: list[str]) -> str:
+    return "".join(f'in "{name}", ' for name in models)
 
 
 def _same_layer(old: Node, new: Node) -> bool:
@@ -187,7 +185,7 @@ class Checker:
         for prefix, node in graph.layers():
             if node.original and node.original.uses:
                 user = node.label if node.calls else f'an attribute of "{prefix[:-1] or graph.settings["name"]}"'
-                check_uses(graph, user, node.original.uses)
+                check_uses(graph, user, node.original.uses, prefix[:-1])
         return CheckedGraph(graph, self.facts, self.tensors, installed_dialect())
 
     def _check(self, graph: Graph) -> Graph:
@@ -213,7 +211,8 @@ class Checker:
         def tensor(ref: Ref) -> TensorSpec:
             outputs = found[ref.source]
             if ref.output >= len(outputs):
-                raise EditError(f"output {ref.output} of {nodes[ref.layer].label} is in use, but it would be gone.")
+                with self._blaming(source := nodes[ref.layer]):
+                    raise EditError(f"output {ref.output} of {source.label} is in use, but it would be gone.")
             return outputs[ref.output]
 
         for name, index in call_order(graph):
@@ -236,12 +235,34 @@ class Checker:
             elif node.inner:
                 nodes[name], found[name, index] = self._nested(node, specs)
             else:
-                nodes[name], found[name, index] = self._layer(node, specs)
+                with self._blaming(node):
+                    nodes[name], found[name, index] = self._layer(node, specs)
             if graph.is_sequential and len(found[name, index]) > 1 and name != graph.outputs.layer:
-                raise EditError(f"{node.label} would give several outputs, but a Sequential passes on only one.")
+                self._refuse(node, "would give several outputs, but a Sequential passes on only one.")
         for ref in graph.output_refs:
             tensor(ref)
         return found
+
+    @contextmanager
+    def _blaming(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except EditError as error:
+            raise _blamed(error, self._graph.paths[node.identity], node) from error.__cause__
+
+    @contextmanager
+    def _inside(self, model: Node) -> Iterator[None]:
+        """What none of its layers is blamed for is the nested model's own fault."""
+        try:
+            yield
+        except EditError as error:
+            if error.layer:
+                raise
+            path = self._graph.paths[model.identity]
+            raise EditError(f"{_within(path.split('/'))}{error}", layer=path) from error.__cause__
+
+    def _refuse(self, node: Node, problem: str) -> NoReturn:
+        raise _blamed(LayerError(node, problem), self._graph.paths[node.identity], node)
 
     def _has_changed(self, node: Node, facts: LayerFacts, call: Call, tensor: Callable[[Ref], TensorSpec]) -> bool:
         """Whether a layer that the edit has left alone is fed other shapes, now or in an earlier call of its model."""
@@ -317,7 +338,7 @@ class Checker:
         original = original_of(remade.layer, outside, ((call, outputs),))
         written = original.spec["config"]
         if node.is_input and (unknown := [key for key in node.settings if key not in (*written, *_INPUT_ALIASES)]):
-            raise EditError(f'{node.label} has no setting "{unknown[0]}". {suggest(unknown[0], written)}')
+            raise LayerError(node, f'has no setting "{unknown[0]}". {suggest(unknown[0], written)}')
         spec = sharing(original.spec, node.spec)
         original = replace(original, spec=spec, flags=node.flags, is_its_config=remade.is_its_config)
         return replace(node, spec=spec, original=original, assigned={}), outputs
@@ -328,24 +349,24 @@ class Checker:
         incoming = list(leaves(call[0][:1] or call[1].get("inputs"), TensorSpec))
         names = [ref.layer for ref in inner.input_refs]
         if len(incoming) != len(names):
-            raise EditError(f"{node.label} takes {len(names)} inputs, but would get {len(incoming)}.")
+            self._refuse(node, f"takes {len(names)} inputs, but would get {len(incoming)}.")
         first = node.identity not in self.tensors
         for name, spec in zip(names, incoming, strict=True):
             declared = inner.nodes[name].settings.get("batch_shape")
             if isinstance(declared, list) and not sizes_agree(spec.shape, declared):
                 if not first:
-                    raise EditError(f"{node.label} is called on shapes {tuple(declared)} and {spec.shape}.")
+                    self._refuse(node, f"is called on shapes {tuple(declared)} and {spec.shape}.")
                 inner = inner.with_node(inner.nodes[name].with_settings({"batch_shape": list(spec.shape)}))
         if first:
             self.tensors[node.identity] = {}
-            with _inside(node):
+            with self._inside(node):
                 inner = self._check(inner)
         # The model may declare (None, None, 3) and be given (32, 32, 3), so its outputs follow what it is given.
         given = {
             name: replace(self.tensors[inner.nodes[name].identity][0][0], shape=spec.shape)
             for name, spec in zip(names, incoming, strict=True)
         }
-        with _inside(node):
+        with self._inside(node):
             found = self._flow(inner, dict(inner.nodes), given)
         outputs = tuple(found[ref.source][ref.output] for ref in inner.output_refs)
         return node.with_inner(inner), found[inner.outputs.source] if inner.is_sequential else outputs

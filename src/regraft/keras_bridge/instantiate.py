@@ -25,6 +25,14 @@ _BUILT = ("build_config", "compile_config")
 _NOT_SETTINGS = {"self", "args", "kwargs"}
 
 
+class LayerError(EditError):
+    """A refusal whose subject is one layer. `problem` is the rest of the sentence, for whoever knows its whole path."""
+
+    def __init__(self, node: Node, problem: str) -> None:
+        super().__init__(f"{node.label} {problem}")
+        self.problem = problem
+
+
 def instantiate(node: Node, *, strict: bool = False) -> Any:
     """A new, unbuilt layer. Unless it is to be as `strict` as Keras' loader, its `__init__` needs no `**kwargs`."""
 
@@ -45,7 +53,7 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
     with custom_objects(objects), _default_policy(untaken.get("dtype")):
         layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
     if not isinstance(layer, keras.Operation):
-        raise EditError(f"{node.label} is not a layer.")
+        raise LayerError(node, "is not a layer.")
     layer.name = node.name
     if untaken.get("trainable") is False:
         layer.trainable = False
@@ -125,14 +133,14 @@ def symbolic(spec: TensorSpec) -> Any:
 
 
 def explain(node: Node, error: Exception) -> str:
-    """Why the node's settings make no layer."""
+    """Why the node's settings make no layer, as the end of a sentence about it."""
     layer_class = getattr(keras.layers, node.class_name, None)
     if isinstance(layer_class, type) and "nrecognized keyword" in str(error):
         inits = (vars(base)["__init__"] for base in layer_class.__mro__ if "__init__" in vars(base))
         known = sorted({name for init in inits for name in inspect.signature(init).parameters} - _NOT_SETTINGS)
         if unknown := next((key for key in node.settings if key not in known), None):
-            return f'{node.label} has no setting "{unknown}". {suggest(unknown, known)}'
-    return f"{node.label} cannot have these settings. {cause_of(error)}"
+            return f'has no setting "{unknown}". {suggest(unknown, known)}'
+    return f"cannot have these settings. {cause_of(error)}"
 
 
 def _is_object(part: Any) -> bool:

@@ -30,7 +30,7 @@ from regraft.keras_bridge.attributes import (
 from regraft.keras_bridge.copying import is_users
 from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.hollow import Hollow, make_hollow
-from regraft.keras_bridge.instantiate import call_symbolically, explain, instantiate, set_flags, trace_call
+from regraft.keras_bridge.instantiate import LayerError, call_symbolically, explain, instantiate, set_flags, trace_call
 from regraft.keras_bridge.originals import Resolve, blank_copy
 from regraft.keras_bridge.parts import layers_within, sublayers
 from regraft.keras_bridge.randomness import own_generators
@@ -150,7 +150,7 @@ def _remake(node: Node, call: Any, resolve: Resolve) -> tuple[Any, tuple[TensorS
             return *_carrying(live, node, call, unbuilt, unbuilt)[:2], False
         except _NotTheSame:
             pass
-    raise EditError(f"{node.label} must be made anew for this, and its config does not give the same layer. {reason}")
+    raise LayerError(node, f"must be made anew for this, and its config does not give the same layer. {reason}")
 
 
 def _object_in(settings: Mapping[str, Any], key: str) -> tuple[Any, Any]:
@@ -247,7 +247,7 @@ def _from_config(node: Node) -> Any:
     except EditError:
         raise
     except Exception as error:
-        raise EditError(explain(node, error)) from error
+        raise LayerError(node, explain(node, error)) from error
 
 
 def _build(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ...]:

@@ -118,7 +118,8 @@ class _Gate:
             if hasattr(cls, "set_vocabulary") and isinstance(settings.get("vocabulary"), str):
                 raise EditError(
                     f'{own.label} would read its vocabulary from the file "{settings["vocabulary"]}", and a config '
-                    "may not name files. Give the vocabulary as a list."
+                    "may not name files. Give the vocabulary as a list.",
+                    layer=own.layer,
                 )
         return entry, own
 
@@ -145,7 +146,8 @@ class _Gate:
         if (function := self._given_for(place, code)) is None:
             raise EditError(
                 f"{place.label} holds a lambda as bytecode, which is never loaded. "
-                f'Give the function itself: custom_objects={{"{place.key}": …}}.'
+                f'Give the function itself: custom_objects={{"{place.key}": …}}.',
+                layer=place.layer,
             )
         return self._refer_to(function)
 
@@ -163,12 +165,15 @@ class _Gate:
             return None
         function = self._supplied[key]
         if isinstance(function, type) or not callable(function):
-            raise EditError(f'{place.label} needs a function, but custom_objects["{key}"] is {function!r}.')
+            raise EditError(
+                f'{place.label} needs a function, but custom_objects["{key}"] is {function!r}.', layer=place.layer
+            )
         first, its_code = self.claims.setdefault(key, (place, code))
         if first != place and (code is None or code != its_code):
             raise EditError(
                 f'{first.label} and {place.label} each hold a function, and "{key}" could mean either. '
-                f'Give both: custom_objects={{"{first.key}": …, "{place.key}": …}}.'
+                f'Give both: custom_objects={{"{first.key}": …, "{place.key}": …}}.',
+                layer=place.layer,
             )
         return function
 
@@ -230,7 +235,8 @@ def _refusal(place: Place, name: str, module: object, stock: Any, kind: str) -> 
     if stock is not None and ">" not in name:
         return EditError(
             f'{place.label} names Keras\' "{name}", which is not a plain part of a model and could read files or run '
-            f"code. If you trust the source, give it yourself: {remedy}."
+            f"code. If you trust the source, give it yourself: {remedy}.",
+            layer=place.layer,
         )
     known = [each for each in dir(keras.layers) if each[0].isupper()]
     hint = f" {suggest(name, known)}" if kind == "layer type" and (in_keras(module) or module == UNSAID) else ""
