@@ -6,6 +6,18 @@ import json
 import pytest
 
 
+def layers_in(text):
+    """The layers of a model's view by path, nested ones too, each with the values of its settings."""
+    view = json.loads(text)
+
+    def walk(graph):
+        for layer in graph["layers"]:
+            yield layer["path"], {**layer, "settings": view["settings"][layer["settings"]]["values"]}
+            yield from walk(layer["inner"]) if layer["inner"] else ()
+
+    return dict(walk(view["graph"]))
+
+
 class Page:
     def __init__(self, editor, monkeypatch):
         self.widget, self.sent, self._ids = editor.widget, [], itertools.count()
@@ -48,7 +60,7 @@ class Page:
 
     @property
     def troubles(self):
-        return self.widget._draft and self.widget._draft["troubles"]
+        return (draft := self.widget._draft) and {path: each["text"] for path, each in draft["troubles"].items()}
 
 
 class Mirror:
@@ -72,7 +84,7 @@ class Mirror:
         """For when nothing trains."""
         state, history, surgery = self.state(), editor.history, editor._surgery
         assert json.loads(state["config"]) == editor.config
-        assert list(json.loads(state["_facts"])) == editor.layers
+        assert list(layers_in(state["_model"])) == editor.layers
         assert [name for name in state["_selected"] if not state["_draft"] or name in editor.layers] == [
             *editor.selected
         ]

@@ -66,7 +66,7 @@ def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
 def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
     name = page.place("Dense", source="hidden_2")
     editor.update("hidden_2", units=5)
-    assert '["kernel",[5,64],' in editor.widget._draft["facts"] and name not in editor.layers
+    assert '["kernel",[5,64],' in editor.widget._draft["model"] and name not in editor.layers
     editor.remove("hidden_2")
     assert page.troubles is None
     assert 'no layer "hidden_2"' in editor.widget._drafting["notice"]

@@ -5,7 +5,6 @@ import json
 import re
 import threading
 import weakref
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -16,7 +15,6 @@ from keras.src.utils.python_utils import func_dump
 from models import cnn, mlp, same, steps, two_heads, values
 
 from regraft import EditError, Editor
-from regraft.widget.messages import REQUESTS
 
 
 @pytest.fixture
@@ -29,16 +27,10 @@ def ask(page):
     return lambda content: page.reply(content)["error"]
 
 
-def test_python_and_typescript_list_the_same_requests():
-    source = (Path(__file__).parents[1] / "js/src/kernel/protocol.ts").read_text(encoding="utf-8")
-    listed = {kind: re.findall(r"(\w+):", fields) for kind, fields in re.findall(r'\| \{ type: "(\w+)"(.*)\}', source)}
-    assert listed == {kind: list(fields) for kind, fields in REQUESTS.items()}
-
-
 def test_an_edit_is_one_message_of_strict_json(editor, sent):
     editor.insert(layers.ReLU(max_value=float("inf"), name="relu"), after="pixels")
     (message,) = sent
-    assert {"config", "_facts", "_edits", "_curves"} <= set(message["state"])
+    assert {"config", "_model", "_edits", "_curves"} <= set(message["state"])
     assert json.loads(message["state"]["config"], parse_constant=pytest.fail) == editor.widget.config
     editor.remove("relu")
     assert editor.widget.config == editor.config
@@ -233,7 +225,7 @@ def test_what_is_seen_of_the_rows_reaches_each_view_and_is_no_part_of_the_state(
     for view in ("first", "second"):
         page.sent.clear()
         page.watch(view, mode="activations", paths=["pixels"], inside="pixels", outcome=0)
-        (sights,) = (each["content"]["sights"] for each in page.sent if "sights" in each.get("content", ()))
+        (sights,) = (each["content"]["insights"] for each in page.sent if "insights" in each.get("content", ()))
         assert sights["activations"]["layers"]["pixels"]["width"] == 8 and len(sights["outcome"]["samples"]) == 12
         assert sights["inside"]["layers"]["pixels"]["activations"]["width"] == 8
     assert editor.widget.get_state() | {"_memory": {}} == state

@@ -1,6 +1,6 @@
 /** What the chart shows of the history. Its x is in epochs: the first ends at 1. */
 
-import type { Curves } from "./kernel/protocol";
+import type { CurvesView } from "./kernel/messages";
 
 export type Values = (number | null)[];
 
@@ -22,7 +22,7 @@ const HEADROOM = 20;
 
 export const scaleOf = (metric: string) => (/(^|_)loss$/.test(metric) ? "loss" : "metric");
 
-export function seriesOf({ epochs, columns }: Curves, [x = [], values = []]: [number[]?, Values?]): Series[] {
+export function seriesOf({ epochs, columns }: CurvesView, [x = [], values = []]: [number[]?, Values?]): Series[] {
   const base = (name: string) => name.replace(/^val_/, "");
   const names = Object.keys(columns).filter((name) => name !== "learning_rate");
   const bases = [...new Set(["loss", ...names.map(base)])];
@@ -109,7 +109,7 @@ export function valueAt({ x, values, style }: Series, at: number | null): number
 }
 
 /** Edits that are less than `apart` from each other share a mark. */
-export function marksOf({ marks }: Curves, apart: number): { at: number; titles: string[] }[] {
+export function marksOf({ marks }: CurvesView, apart: number): { at: number; titles: string[] }[] {
   const merged: { at: number; titles: string[] }[] = [];
   for (const { at, title } of marks) {
     const last = merged.at(-1);

@@ -4,7 +4,7 @@ import { createContext, useCallback, useContext, useEffect, useRef, useState } f
 import type { Point } from "./graph/geometry";
 import type { Preview } from "./kernel/confirming";
 import { KernelContext } from "./kernel/hooks";
-import type { Gesture, Report } from "./kernel/protocol";
+import type { GestureRequest } from "./kernel/messages";
 
 /** Where a layer from the palette is to go. */
 export type Spot =
@@ -20,9 +20,9 @@ export function describeSpot(spot: Spot): string {
 
 export interface Actions {
   /** Resolves to whether it was done. With "Ask first", that is once the question has been answered. */
-  edit: (gesture: Gesture, at?: Point) => Promise<boolean>;
+  edit: (gesture: GestureRequest, at?: Point) => Promise<boolean>;
   /** Shows what a gesture would do, if that is quick. Null takes it away. */
-  hint: (gesture: Gesture | null) => void;
+  hint: (gesture: GestureRequest | null) => void;
   /** Takes back a gesture that waits for its answer, or else what was last done. */
   undo: () => void;
   select: (paths: string[]) => void;
@@ -35,8 +35,8 @@ export const ActionsContext = createContext<Actions>(null as never);
 export const useActions = () => useContext(ActionsContext);
 
 const HOVER_MS = 350;
-const SAFE = new Set<Gesture["type"]>(["rename", "freeze", "unfreeze"]);
-export const mayLoseWeights = ({ type }: Gesture) => !SAFE.has(type);
+const SAFE = new Set<GestureRequest["type"]>(["rename", "freeze", "unfreeze"]);
+export const mayLoseWeights = ({ type }: GestureRequest) => !SAFE.has(type);
 
 /** The preview that comes unasked. It lasts until the model changes. */
 export function useHint() {
@@ -45,14 +45,14 @@ export function useHint() {
   const timer = useRef<ReturnType<typeof setTimeout>>(undefined);
 
   const hint = useCallback(
-    (gesture: Gesture | null) => {
+    (gesture: GestureRequest | null) => {
       clearTimeout(timer.current);
       setPreview(null);
       if (!gesture || !model.get("_edits").light || model.get("_draft") || line.state.kernel !== "live") return;
       timer.current = setTimeout(async () => {
         const asked = { gesture, report: null, error: null };
         setPreview(asked);
-        const { result: report, error } = await line.ask<Report>({ type: "preview", gesture });
+        const { result: report, error } = await line.ask({ type: "preview", gesture });
         setPreview((latest) => (latest === asked ? (report || error ? { gesture, report, error } : null) : latest));
       }, HOVER_MS);
     },

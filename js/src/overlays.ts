@@ -1,9 +1,9 @@
 /** Several runs on one chart: the present, checkpoints and the control run. There is one metric, and a line a run. */
 
 import { type Series, scaleOf } from "./curves";
-import type { Columns, Overlay } from "./kernel/protocol";
+import type { ColumnsView, OverlayView } from "./kernel/messages";
 
-export interface Run extends Columns {
+export interface Run extends ColumnsView {
   title: string;
   look: Look;
 }
@@ -33,7 +33,7 @@ export const lookOf = (slot: number): Look => ({
 });
 
 /** None if nothing is overlaid. */
-export function runsOf(present: Columns, overlays: Overlay[], control: Columns | null): Run[] {
+export function runsOf(present: ColumnsView, overlays: OverlayView[], control: ColumnsView | null): Run[] {
   const others = [
     ...(control ? [{ ...control, title: "Control", look: CONTROL }] : []),
     ...overlays.map((each) => ({ ...each, look: lookOf(each.slot) })),

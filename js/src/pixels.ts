@@ -1,6 +1,6 @@
 /** From the kernel's pictures to coloured pixels. Zero is clear, so the same colours suit both themes. */
 
-import type { Boundary, Picture } from "./kernel/protocol";
+import type { Boundary, Picture } from "./kernel/messages";
 
 const COLOURS = [
   "#e8710a",

@@ -3,9 +3,10 @@
 import { useContext, useEffect, useMemo, useRef, useState } from "react";
 import { type Actions, mayLoseWeights, type Spot, useHint } from "./editing";
 import type { Point } from "./graph/geometry";
+import { isInput } from "./graph/layers";
 import { Confirmations, type Waiting } from "./kernel/confirming";
 import { KernelContext, useSelection, useTrait } from "./kernel/hooks";
-import type { Gesture } from "./kernel/protocol";
+import type { GestureRequest } from "./kernel/messages";
 import { Sender } from "./kernel/sender";
 import type { Stage } from "./stage";
 
@@ -16,7 +17,7 @@ export function useSession(stage: Stage) {
   const { model, line } = useContext(KernelContext);
   const [picked, pick] = useSelection();
   const selected = useMemo(() => picked.filter((path) => stage.layers.has(path)), [picked, stage.layers]);
-  const [tab, setTab] = useState<Tab>(stage.graph.layers.every(({ isInput }) => isInput) ? "Add" : "Layer");
+  const [tab, setTab] = useState<Tab>(stage.graph.layers.every(isInput) ? "Add" : "Layer");
   const [called, setCalled] = useState<Spot | null>(null);
   const [joining, setJoining] = useState<{ source: string; target: string } | null>(null);
   const [confirms, setConfirms] = useState(false);
@@ -37,7 +38,7 @@ export function useSession(stage: Stage) {
       setJoining(null);
       hint(null);
     };
-    const send = async (gesture: Gesture, at?: Point) => {
+    const send = async (gesture: GestureRequest, at?: Point) => {
       if (at) latest.current.stage.expectAt(at);
       const error = await sender.send(gesture);
       if (at && error !== null) latest.current.stage.expectAt(null);
@@ -71,7 +72,7 @@ export function useSession(stage: Stage) {
         const layer = latest.current.stage.layers.get(target);
         const merges = model.get("_catalog").layers.some(({ name, merges }) => merges && name === layer?.type);
         // An operation takes no more than its two operands.
-        const hasRoom = merges && (!layer?.isOperation || Boolean(model.get("_draft")?.troubles[target]));
+        const hasRoom = merges && (layer?.role !== "operation" || Boolean(model.get("_draft")?.troubles[target]));
         if (layer?.sources.length && !hasRoom) setJoining({ source, target });
         else actions.edit({ type: "wire", source, target, how: "also" });
       },

@@ -3,9 +3,9 @@
 import { useMemo, useState } from "react";
 import type { Direction, Point } from "./graph/geometry";
 import { type Folds, itemsOf } from "./graph/groups";
-import { type Graph, type Layer, layersOf, moored, readGraph, wiresOf } from "./graph/read";
+import { type Graph, graphOf, type Layer, layersOf, moored, wiresOf } from "./graph/layers";
 import { clearOf, sceneOf } from "./graph/scene";
-import { useTrait } from "./kernel/hooks";
+import { parsed, useTrait } from "./kernel/hooks";
 
 /** A larger model starts folded. */
 const MOST_UNFOLDED = 40;
@@ -14,12 +14,9 @@ const foldsFor = (count: number): Folds => ({ open: count <= MOST_UNFOLDED, exce
 export type Stage = ReturnType<typeof useStage>;
 
 export function useStage() {
-  const [config, facts, draft] = [useTrait("config"), useTrait("_facts"), useTrait("_draft")];
-  const base = useMemo(() => readGraph(JSON.parse(config), JSON.parse(facts)), [config, facts]);
-  const graph = useMemo(
-    () => (draft ? readGraph(JSON.parse(draft.config), JSON.parse(draft.facts)) : base),
-    [draft, base],
-  );
+  const [model, draft] = [useTrait("_model"), useTrait("_draft")];
+  const base = useMemo(() => graphOf(parsed(model)), [model]);
+  const graph = useMemo(() => (draft ? graphOf(parsed(draft.model)) : base), [draft, base]);
   const layers = useMemo(() => layersOf(graph), [graph]);
 
   const [direction, setDirection] = useState<Direction>("down");

@@ -1,6 +1,6 @@
 /** Values as people read and type them. */
 
-import type { Control, Json, Request, Shape } from "./kernel/protocol";
+import type { ControlView, Json, ObjectSetting, Request, ShapeView } from "./kernel/messages";
 
 export const formatCount = (count: number) => count.toLocaleString("en-US");
 
@@ -64,27 +64,27 @@ export function describeRequest(request: Request): string {
   return `${request.type.replace("_", " ")} ${subjects.join(", ")}`.trim();
 }
 
-export function describeControl({ state, epochs, reached }: Control): string {
+export function describeControl({ state, epochs, reached }: ControlView): string {
   const done = Math.floor(reached);
   if (state === "paused") return "waits until your training ends";
   if (state === "training") return `epoch ${Math.min(done + 1, epochs)} of ${epochs}`;
   return done < epochs ? `stopped after ${done} of ${counted(epochs, "epoch")}` : counted(epochs, "epoch");
 }
 
-export const formatShape = (shape: Shape) =>
+export const formatShape = (shape: ShapeView) =>
   `(${shape.map((size) => size ?? "None").join(", ")}${shape.length === 1 ? "," : ""})`;
 
-/** A Keras object, such as an initializer, is shown by its name. */
+export const objectIn = (value: Json) =>
+  typeof value === "object" && value !== null && "made_from" in value ? (value as ObjectSetting) : null;
+
+/** An object, such as an initializer, is shown by its name. */
 export function formatSetting(value: Json): string {
   if (value === null) return "None";
   if (Array.isArray(value)) {
     return `(${value.map((item) => (typeof item === "string" ? JSON.stringify(item) : formatSetting(item))).join(", ")})`;
   }
   if (typeof value !== "object") return String(value);
-  const { class_name: type, config } = value;
-  if (type === "function") return String(config);
-  if (type === "DTypePolicy" && config && typeof config === "object" && "name" in config) return String(config.name);
-  return typeof type === "string" ? type : JSON.stringify(value);
+  return objectIn(value)?.label ?? JSON.stringify(value);
 }
 
 const PYTHON_WORDS = new Map([

@@ -1,7 +1,7 @@
 import { expect, test, vi } from "vitest";
 import { Confirmations } from "../src/kernel/confirming";
 import type { Line } from "../src/kernel/line";
-import type { Gesture, Request } from "../src/kernel/protocol";
+import type { GestureRequest, Request } from "../src/kernel/messages";
 
 /** In this kernel, a cut only changes the draft. */
 function connect() {
@@ -9,16 +9,16 @@ function connect() {
     const drafted = request.type === "preview" && request.gesture.type === "unwire";
     return { request: "", error: null, result: drafted ? null : { title: "Preview" } };
   };
-  const [sent, confirmations] = [[] as Gesture[], new Confirmations({ ask } as Pick<Line, "ask">, () => {})];
-  const add = (gesture: Gesture) => confirmations.add(gesture, async (confirmed) => sent.push(confirmed) > 0);
+  const [sent, confirmations] = [[] as GestureRequest[], new Confirmations({ ask } as Pick<Line, "ask">, () => {})];
+  const add = (gesture: GestureRequest) => confirmations.add(gesture, async (confirmed) => sent.push(confirmed) > 0);
   return { sent, confirmations, add };
 }
 
-const widen = (name: string, units: number): Gesture => ({ type: "update", name, settings: { units } });
+const widen = (name: string, units: number): GestureRequest => ({ type: "update", name, settings: { units } });
 
 test("a gesture that only changes the draft goes through, and the next waits", async () => {
   const { sent, confirmations, add } = connect();
-  const cut: Gesture = { type: "unwire", source: "a", target: "b" };
+  const cut: GestureRequest = { type: "unwire", source: "a", target: "b" };
   add(cut);
   add(widen("a", 8));
   await vi.waitFor(() => expect(confirmations.waiting[0]?.report).toEqual({ title: "Preview" }));

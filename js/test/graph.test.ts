@@ -1,25 +1,26 @@
 import { expect, test } from "vitest";
 import { fatesOf } from "../src/graph/fates";
 import { groupsAround, type Item, isOpen, itemsOf, withOpen } from "../src/graph/groups";
-import { type Graph, moored, readGraph, wiresOf } from "../src/graph/read";
+import { type Graph, graphOf, moored, wiresOf } from "../src/graph/layers";
 import { matching } from "../src/graph/search";
-import type { Facts, LayerEntry, Report } from "../src/kernel/protocol";
-import { entry, functional, graphOf, tower } from "./models";
+import type { LayerView, ReportView } from "../src/kernel/messages";
+import { entry, modelOf, tower, viewOf } from "./models";
 
 const wires = (graph: Graph) => wiresOf(graph).map(({ from, to, ghost }) => `${from}${ghost ? "~" : ">"}${to}`);
 const outline = ({ label, children }: Item): unknown => (children.length ? { [label]: children.map(outline) } : label);
 
-test("a Sequential is a chain that ends in the output", () => {
-  const chain = ["in", "a"].map((name) => ({ class_name: "Dense", config: { name } }));
-  const facts: Record<string, Facts> = { a: { shapes: [[null, 4]], flops: 36, weights: [["kernel", [5, 4], 80]] } };
-  const graph = readGraph({ config: { layers: chain } }, facts);
-  expect(wires(graph)).toEqual(["in>a", "a>/output/a"]);
-  expect(graph.layers[1]).toMatchObject({ name: "a", shapes: [[null, 4]], params: 20, bytes: 80 });
+test("a layer gets its name, its settings and its totals, and a nested model those of its layers", () => {
+  const dense: LayerView = { ...entry("block/a", "block/in"), settings: 1, weights: [["kernel", [5, 4], 80]] };
+  const block = { ...entry("block", "in"), inner: viewOf([entry("block/in"), dense]) };
+  const settings = [{}, { units: 4 }].map((values) => ({ fields: "", is_stock: true, values }));
+  const [, model] = graphOf({ graph: viewOf([entry("in"), block]), settings }).layers;
+  expect(model).toMatchObject({ name: "block", params: 20, bytes: 80 });
+  expect(model?.inner?.layers[1]).toMatchObject({ name: "a", settings: { values: { units: 4 } }, params: 20 });
 });
 
 test("wires go to and from the layers inside a nested model", () => {
-  const inner = functional([entry("x"), entry("y"), entry("sum", "x", "y")]);
-  const graph = graphOf([entry("p"), entry("q"), { ...entry("both", "p", "q"), ...inner } as LayerEntry]);
+  const inner = viewOf([entry("both/x"), entry("both/y"), entry("both/sum", "both/x", "both/y")]);
+  const graph = modelOf([entry("p"), entry("q"), { ...entry("both", "p", "q"), inner }]);
   expect(wires(graph)).toEqual([
     "p>both/x",
     "q>both/y",
@@ -31,23 +32,23 @@ test("wires go to and from the layers inside a nested model", () => {
 });
 
 test("a draft is laid out with ghosts of its cut wires, and without what floats", () => {
-  const base = graphOf([entry("in"), entry("a", "in"), entry("b", "a")]);
-  const draft = graphOf([entry("in"), entry("a", "in"), entry("new", "a"), entry("b", "new")]);
+  const base = modelOf([entry("in"), entry("a", "in"), entry("b", "a")]);
+  const draft = modelOf([entry("in"), entry("a", "in"), entry("new", "a"), entry("b", "new")]);
   expect(wires(moored(draft, base, new Map([["new", null]])))).toEqual(["in>a", "a~b", "b>/output/b"]);
 });
 
 test("repeated blocks are found and named, and one skip connection is left as it is", () => {
-  expect(itemsOf(graphOf(tower(2))).map(outline)).toEqual([
+  expect(itemsOf(modelOf(tower(2))).map(outline)).toEqual([
     "in",
     { res: [{ res0: ["res0_a", "res0_b", "res0_add"] }, { res1: ["res1_a", "res1_b", "res1_add"] }] },
   ]);
-  expect(itemsOf(graphOf(tower(1))).map(outline)).toEqual(["in", "res0_a", "res0_b", "res0_add"]);
+  expect(itemsOf(modelOf(tower(1))).map(outline)).toEqual(["in", "res0_a", "res0_b", "res0_add"]);
 });
 
 test("what is unfolded stays so when its first layer is removed", () => {
-  const folds = withOpen({ open: false, except: new Map() }, groupsAround(itemsOf(graphOf(tower(4))), "res0_b"), true);
-  const edited = tower(4).map((layer) => (layer.name === "res0_b" ? entry("res0_b", "first") : layer));
-  const [, run] = itemsOf(graphOf(edited.with(1, entry("first", "in"))));
+  const folds = withOpen({ open: false, except: new Map() }, groupsAround(itemsOf(modelOf(tower(4))), "res0_b"), true);
+  const edited = tower(4).map((layer) => (layer.path === "res0_b" ? entry("res0_b", "first") : layer));
+  const [, run] = itemsOf(modelOf(edited.with(1, entry("first", "in"))));
   expect([run, ...(run?.children ?? [])].map((item) => item && isOpen(item, folds))).toEqual([
     true,
     true,
@@ -64,7 +65,7 @@ test("a layer shows the most that was done to any of its weights", () => {
     refitted: ["e/two/kernel"],
     new: ["b/kernel", "c/kernel", "c/bias"],
     dropped: ["f/kernel"],
-  } as Report;
+  } as ReportView;
   const fates = {
     a: "kept",
     b: "partly new",

@@ -1,7 +1,7 @@
 import { afterEach, beforeEach, expect, test, vi } from "vitest";
 import { type Model, type Presence, presenceOf } from "../src/kernel/host";
 import { Line } from "../src/kernel/line";
-import type { Request } from "../src/kernel/protocol";
+import type { Request } from "../src/kernel/messages";
 
 type Sent = Request & { id: string };
 

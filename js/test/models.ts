@@ -1,30 +1,37 @@
 import type { Direction } from "../src/graph/geometry";
 import { type Folds, itemsOf } from "../src/graph/groups";
-import { type Graph, readGraph, wiresOf } from "../src/graph/read";
+import { type Graph, graphOf, wiresOf } from "../src/graph/layers";
 import { sceneOf } from "../src/graph/scene";
-import type { LayerEntry } from "../src/kernel/protocol";
+import type { GraphView, LayerView } from "../src/kernel/messages";
 
-const tensor = (name: string) => ({ class_name: "__keras_tensor__", config: { keras_history: [name, 0, 0] } });
+const tensor = (path: string) => ({ path, output: 0 });
 
-export const entry = (name: string, ...from: string[]): LayerEntry => ({
-  class_name: ["InputLayer", "Dense"][from.length] ?? "Add",
-  name,
-  config: { name },
-  inbound_nodes: [{ args: [from.map(tensor)], kwargs: {} }],
+export const entry = (path: string, ...from: string[]): LayerView => ({
+  path,
+  type: ["InputLayer", "Dense"][from.length] ?? "Add",
+  role: from.length ? "layer" : "input",
+  settings: 0,
+  frozen: false,
+  calls: 1,
+  sources: from.map(tensor),
+  shapes: [],
+  flops: null,
+  weights: [],
+  inner: null,
 });
 
-export function functional(layers: LayerEntry[], outputs = layers.slice(-1).map(({ name }) => name)) {
-  const ports = (names: (string | undefined)[]) => names.map((name) => [name ?? "", 0, 0]);
-  const inputs = layers.filter(({ class_name: type }) => type === "InputLayer").map(({ name }) => name);
-  return { config: { layers, input_layers: ports(inputs), output_layers: ports(outputs) } };
+export function viewOf(layers: LayerView[], outputs = layers.slice(-1).map(({ path }) => path)): GraphView {
+  const inputs = layers.filter(({ role }) => role === "input").map(({ path }) => path);
+  return { layers, inputs, outputs: outputs.map(tensor) };
 }
 
-export const graphOf = (layers: LayerEntry[], outputs?: string[]) => readGraph(functional(layers, outputs), {});
+export const modelOf = (layers: LayerView[], outputs?: string[]) =>
+  graphOf({ graph: viewOf(layers, outputs), settings: [] });
 
-export function tower(blocks: number): LayerEntry[] {
-  return Array.from({ length: blocks }).reduce<LayerEntry[]>(
+export function tower(blocks: number): LayerView[] {
+  return Array.from({ length: blocks }).reduce<LayerView[]>(
     (layers, _, block) => {
-      const [trunk = "", a, b] = [layers.at(-1)?.name, `res${block}_a`, `res${block}_b`];
+      const [trunk = "", a, b] = [layers.at(-1)?.path, `res${block}_a`, `res${block}_b`];
       layers.push(entry(a, trunk), entry(b, a), entry(`res${block}_add`, trunk, b));
       return layers;
     },

@@ -2,7 +2,7 @@ import { expect, test } from "vitest";
 import { contains, framing, grown, overlap, revealing } from "../src/graph/geometry";
 import { neighbourOf } from "../src/graph/neighbours";
 import type { Placed, Scene } from "../src/graph/scene";
-import { ALL_OPEN, entry, graphOf, staged, tower } from "./models";
+import { ALL_OPEN, entry, modelOf, staged, tower } from "./models";
 
 const corners = (scene: Scene, ...ids: string[]) => ids.map((id) => [scene.shown.get(id)?.x, scene.shown.get(id)?.y]);
 
@@ -17,7 +17,7 @@ function randomGraph(seed: number, count: number, reach: number) {
     place ? [...new Set([earlier(place), earlier(place)].slice(below(2)))] : [],
   );
   const ends = [...feeds.keys()].map((place) => `n${place}`).filter((name) => !feeds.flat().includes(name));
-  return graphOf(
+  return modelOf(
     feeds.map((from, place) => entry(`n${place}`, ...from)),
     ends,
   );
@@ -57,8 +57,8 @@ test.each(CASES)(
 test("a skip connection moves no layer sideways, and its + is clear of what it skips", () => {
   const chain = [entry("in"), entry("a", "in"), entry("b", "a")];
   const [plain, skipped] = [
-    staged(graphOf([...chain, entry("c", "b")])),
-    staged(graphOf([...chain, entry("c", "in", "b")])),
+    staged(modelOf([...chain, entry("c", "b")])),
+    staged(modelOf([...chain, entry("c", "in", "b")])),
   ];
   expect(corners(skipped, "in", "a", "b", "c")).toEqual(corners(plain, "in", "a", "b", "c"));
   const { middle } = skipped.routes.find(({ id }) => id === "in\nc") ?? {};
@@ -67,29 +67,29 @@ test("a skip connection moves no layer sideways, and its + is clear of what it s
 
 test("a head that grows moves no other", () => {
   const heads = [entry("in"), entry("a", "in"), entry("b", "in")];
-  const [even, longer] = [staged(graphOf(heads, ["a", "b"])), staged(graphOf([...heads, entry("c", "b")], ["a", "c"]))];
+  const [even, longer] = [staged(modelOf(heads, ["a", "b"])), staged(modelOf([...heads, entry("c", "b")], ["a", "c"]))];
   expect(corners(longer, "in", "a", "b").map(([x]) => x)).toEqual(corners(even, "in", "a", "b").map(([x]) => x));
 });
 
 test("a layer that is called twice keeps its place, with a wire that goes back", () => {
-  const scene = staged(graphOf([entry("in"), entry("twice", "in", "between"), entry("between", "twice")], ["twice"]));
+  const scene = staged(modelOf([entry("in"), entry("twice", "in", "between"), entry("between", "twice")], ["twice"]));
   const [first = 0, second = 0] = corners(scene, "twice", "between").map(([, y]) => y);
   expect(first).toBeLessThan(second);
   expect(scene.routes.map(({ id }) => id)).toContain("between\ntwice");
 });
 
 test("six thousand layers fold into one node, and unfold with a skip over all of them", () => {
-  expect(staged(graphOf(tower(2000)), { ...ALL_OPEN, open: false }).placed.map(({ item }) => item.kind)).toEqual([
+  expect(staged(modelOf(tower(2000)), { ...ALL_OPEN, open: false }).placed.map(({ item }) => item.kind)).toEqual([
     "layer",
     "run",
     "output",
   ]);
-  const scene = staged(graphOf([...tower(2000), entry("last", "in", "res1999_add")]));
+  const scene = staged(modelOf([...tower(2000), entry("last", "in", "res1999_add")]));
   expect(scene.placed.filter(({ item }) => item.kind === "layer").length).toBe(6002);
 });
 
 test("the down arrow stops at every layer and header", () => {
-  const scene = staged(graphOf(tower(2)));
+  const scene = staged(modelOf(tower(2)));
   const labels = [];
   for (let at = scene.shown.get("in"); at; at = neighbourOf(scene, at, "ArrowDown")) labels.push(at.item.label);
   expect(labels.join(" ")).toBe("in res res0 res0_a res0_b res0_add res1 res1_a res1_b res1_add");

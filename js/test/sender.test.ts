@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import type { Line } from "../src/kernel/line";
-import type { Request } from "../src/kernel/protocol";
+import type { Request } from "../src/kernel/messages";
 import { Sender } from "../src/kernel/sender";
 
 function kernel(renameError: string | null = null) {

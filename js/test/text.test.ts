@@ -20,8 +20,9 @@ test.each([
 ])("%j is read as %j", (typed, value) => expect(parseSetting(typed)).toEqual(value));
 
 test("Keras objects are shown by name", () => {
-  expect(formatSetting({ class_name: "GlorotUniform", config: { seed: null } })).toBe("GlorotUniform");
-  expect(formatSetting({ class_name: "DTypePolicy", config: { name: "float32" } })).toBe("float32");
+  const object = { label: "GlorotUniform", settings: { seed: null }, is_code: false, made_from: "initializers" };
+  expect(formatSetting(object)).toBe("GlorotUniform");
+  expect(formatSetting({ label: "plain" })).toBe('{"label":"plain"}');
   expect(formatSetting([null, [1, 2]])).toBe("(None, (1, 2))");
 });
 

@@ -299,7 +299,7 @@ def test_the_saved_notebook_has_the_table_as_text_too(saved):
 
 def test_the_saved_notebook_holds_nothing_of_the_rows(notebook, saved):
     state = nbformat.read(saved, 4).metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
-    (ours,) = (each["state"] for each in state.values() if "_facts" in each["state"])
+    (ours,) = (each["state"] for each in state.values() if "_edits" in each["state"])
     text = json.dumps({name: value for name, value in ours.items() if name != "_esm"})
     assert [value for value in notebook.value("abs(x).ravel().tolist()") if str(value)[:9] in text] == []
     assert re.findall(r'"caption": "\d+ values"', text) == []

@@ -3,11 +3,11 @@ import { type Spot, useActions } from "../editing";
 import { type Fate, together } from "../graph/fates";
 import { type Box, boundsOf, contains, grown, overlap, pathThrough } from "../graph/geometry";
 import { type Item, withOpen } from "../graph/groups";
+import { isInput, parentOf } from "../graph/layers";
 import { neighbourOf } from "../graph/neighbours";
-import { parentOf } from "../graph/read";
 import { LAYER } from "../graph/scene";
 import { useReadOnly, useSight, useStale, useTrait } from "../kernel/hooks";
-import type { Mode } from "../kernel/protocol";
+import type { PictureMode, TroubleView } from "../kernel/messages";
 import { useSize } from "../size";
 import type { Stage } from "../stage";
 import { useCamera } from "./camera";
@@ -28,8 +28,8 @@ interface Props {
   fates: Map<string, Fate | undefined>;
   selected: string[];
   spot: Spot | null;
-  mode: Mode;
-  onMode: (mode: Mode) => void;
+  mode: PictureMode;
+  onMode: (mode: PictureMode) => void;
   /** Hears which layers are on screen. */
   onSeen: (paths: string[]) => void;
   children: ReactNode;
@@ -106,7 +106,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   );
 
   const troubles = useMemo(() => {
-    const found = new Map<string, string>();
+    const found = new Map<string, TroubleView>();
     for (const [path, trouble] of Object.entries(draft?.troubles ?? {})) {
       for (let each = path; each; each = parentOf(each)) found.set(each, trouble);
     }
@@ -195,7 +195,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
             )}
           </div>
         </div>
-        {stage.graph.layers.every(({ isInput }) => isInput) && editable && (
+        {stage.graph.layers.every(isInput) && editable && (
           <p className="regraft-empty">
             {stage.layers.size
               ? "Press + to add the first layer, or drag one here from the Add tab."

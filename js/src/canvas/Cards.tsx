@@ -2,12 +2,12 @@
 
 import { useEffect, useRef } from "react";
 import { Button } from "../components/Button";
-import { ReportLine } from "../components/ReportView";
+import { ReportLine } from "../components/Report";
 import { useActions } from "../editing";
-import type { Layer } from "../graph/read";
+import type { Layer } from "../graph/layers";
 import type { Preview } from "../kernel/confirming";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
-import type { Draft, Joining } from "../kernel/protocol";
+import type { DraftView, Joining } from "../kernel/messages";
 import { capitalised, describeRequest, formatMetric } from "../text";
 
 interface PreviewProps {
@@ -64,9 +64,9 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
   );
 }
 
-export function DraftCard({ draft }: { draft: Draft }) {
+export function DraftCard({ draft }: { draft: DraftView }) {
   const [ask, readOnly, troubles] = [useAsk(), useReadOnly(), Object.entries(draft.troubles)];
-  const [path = "", trouble = ""] = troubles[0] ?? [];
+  const [path = "", { text: trouble = "" } = {}] = troubles[0] ?? [];
   const words = trouble.startsWith('"') || !path ? capitalised(trouble) : `${path}: ${trouble.replace(/\.?$/, ".")}`;
   return (
     <section className="regraft-card" data-kind="warning" aria-label="Draft">

@@ -2,8 +2,9 @@ import { type CSSProperties, memo } from "react";
 import { PictureView } from "../components/PictureView";
 import type { Fate } from "../graph/fates";
 import type { Item } from "../graph/groups";
+import { isInput } from "../graph/layers";
 import type { Placed } from "../graph/scene";
-import type { Health, Picture } from "../kernel/protocol";
+import type { Health, Picture, TroubleView } from "../kernel/messages";
 import { counted, formatCount, formatLarge, formatShape, formatShare, formatShort } from "../text";
 import { colourOf } from "./kinds";
 
@@ -21,13 +22,11 @@ interface Props {
   targeted: boolean;
   editable: boolean;
   fate: Fate | undefined;
-  trouble: string | undefined;
+  trouble: TroubleView | undefined;
   picture: Picture | undefined;
   health: Health | undefined;
   events: NodeEvents;
 }
-
-const UNUSED = "Nothing uses it";
 
 export const Node = memo(function Node(props: Props) {
   const { placed, selected, current, targeted, editable, fate, trouble, picture, health, events } = props;
@@ -44,10 +43,19 @@ export const Node = memo(function Node(props: Props) {
   const type = typeOf(item);
   const shapes = members.at(-1)?.shapes.map(formatShape).join(" ") || "(?)";
   const params = members.reduce((sum, member) => sum + member.params, 0);
-  const frozen = members.some(isFrozen) && members.every((member) => isFrozen(member) || member.params === 0);
+  const frozen =
+    members.some((member) => member.frozen) && members.every((member) => member.frozen || member.params === 0);
   const folds = item.children.length > 0;
   const shared = layer && layer.calls > 1 && `used ${layer.calls} times`;
-  const facts = [type, `output ${shapes}`, counted(params, "parameter"), shared, frozen && "frozen", fate, trouble];
+  const facts = [
+    type,
+    `output ${shapes}`,
+    counted(params, "parameter"),
+    shared,
+    frozen && "frozen",
+    fate,
+    trouble?.text,
+  ];
   return (
     <div
       className={open ? "regraft-frame" : "regraft-node"}
@@ -107,9 +115,9 @@ export const Node = memo(function Node(props: Props) {
         <span className="regraft-port" data-port={item.id} title="Drag to a layer, or to an empty place" />
       )}
       {trouble && !open && (
-        <span className="regraft-trouble" title={trouble}>
-          <span>{trouble}</span>
-          {trouble === UNUSED && layer && !layer.isInput && editable && (
+        <span className="regraft-trouble" title={trouble.text}>
+          <span>{trouble.text}</span>
+          {trouble.kind === "unused" && layer && !isInput(layer) && editable && (
             <button type="button" tabIndex={current ? 0 : -1} onClick={() => events.makeOutput(layer.path)}>
               Make it an output
             </button>
@@ -119,8 +127,6 @@ export const Node = memo(function Node(props: Props) {
     </div>
   );
 });
-
-const isFrozen = ({ settings }: Item["members"][number]) => settings.trainable === false;
 
 function typeOf({ kind, layer, members, children, repeats }: Item): string {
   if (layer) return layer.inner ? `model of ${layer.inner.layers.length - layer.inner.inputs.length}` : layer.type;

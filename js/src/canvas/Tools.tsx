@@ -1,14 +1,14 @@
 import { useId, useMemo, useState } from "react";
 import { IconButton } from "../components/Button";
 import { useActions } from "../editing";
-import type { Layer } from "../graph/read";
+import type { Layer } from "../graph/layers";
 import { matching } from "../graph/search";
-import type { Mode } from "../kernel/protocol";
+import type { PictureMode } from "../kernel/messages";
 import type { Stage } from "../stage";
 import { formatCount } from "../text";
 import type { CameraControls } from "./camera";
 
-const MODES: [Mode, string][] = [
+const MODES: [PictureMode, string][] = [
   ["weights", "Weights"],
   ["activations", "Activations"],
   ["gradients", "Gradients"],
@@ -19,8 +19,8 @@ const MOST_LISTED = 8;
 interface Props {
   stage: Stage;
   camera: CameraControls;
-  mode: Mode;
-  onMode: (mode: Mode) => void;
+  mode: PictureMode;
+  onMode: (mode: PictureMode) => void;
   onFound: (path: string) => void;
 }
 
@@ -32,7 +32,11 @@ export function Tools({ stage, camera, mode, onMode, onFound }: Props) {
   return (
     <div className="regraft-tools">
       <Search layers={layers} onFound={onFound} />
-      <select aria-label="Show on each layer" value={mode} onChange={(event) => onMode(event.target.value as Mode)}>
+      <select
+        aria-label="Show on each layer"
+        value={mode}
+        onChange={(event) => onMode(event.target.value as PictureMode)}
+      >
         {MODES.map(([value, name]) => (
           <option key={value} value={value}>
             {name}

@@ -4,8 +4,9 @@ import { DraftCard, JoinCard, PreviewCard } from "../canvas/Cards";
 import { ActionsContext } from "../editing";
 import { focusOf, useFullScreen, useKeptFocus, useOwnKeys } from "../focus";
 import { fatesOf } from "../graph/fates";
+import { isInput } from "../graph/layers";
 import { KernelContext, useReadOnly, useTrait, useWatch } from "../kernel/hooks";
-import type { Mode, Watch } from "../kernel/protocol";
+import type { PictureMode, Watch } from "../kernel/messages";
 import { actionFor, type KeyAction } from "../keys";
 import { Glimpse, Results } from "../panels/Results";
 import { type Tab, useSession } from "../session";
@@ -47,7 +48,7 @@ export function App() {
   const [copies, setCopies] = useState(false);
   const code = { copies, onCopied: useCallback(() => setCopies(false), []) };
 
-  const [mode, setMode] = useState<Mode>("weights");
+  const [mode, setMode] = useState<PictureMode>("weights");
   const [seen, setSeen] = useState("[]");
   const onSeen = useCallback((paths: string[]) => setSeen(JSON.stringify(paths)), []);
   const [[row, setRow], [output, setOutput]] = [useState(0), useState(0)];
@@ -88,7 +89,7 @@ export function App() {
       duplicate: () => names.length && actions.edit({ type: "duplicate", names }),
       undo: actions.undo,
       redo: () => line.ask({ type: "redo" }),
-      selectAll: () => actions.select(stage.graph.layers.filter(({ isInput }) => !isInput).map(({ path }) => path)),
+      selectAll: () => actions.select(stage.graph.layers.filter((layer) => !isInput(layer)).map(({ path }) => path)),
       search: () => root.current?.querySelector<HTMLElement>(".regraft-search input")?.focus(),
       add: () => actions.add(after === undefined ? session.spot : { kind: "wire", after, before: null }),
       escape: () =>

@@ -1,7 +1,7 @@
 import { useEffect, useMemo, useRef, useState } from "react";
 import uPlot from "uplot";
 import { aligned, ceilingsOf, marksOf, seriesOf, valueAt } from "../curves";
-import { useReadOnly, useTrait } from "../kernel/hooks";
+import { parsed, useReadOnly, useTrait } from "../kernel/hooks";
 import { metricsOf, overlaid, runsOf } from "../overlays";
 import { colourFor } from "../pixels";
 import { endOf, options, PADDING } from "../plotting";
@@ -12,11 +12,11 @@ import { Swatch } from "./Swatch";
 export function Chart() {
   const [curves, batches] = [useTrait("_curves"), useTrait("_batches")];
   const [overlays, control] = [useTrait("_overlays"), useTrait("_control_curves")];
-  const runs = useMemo(() => runsOf(curves, JSON.parse(overlays), control), [curves, overlays, control]);
+  const runs = useMemo(() => runsOf(curves, parsed(overlays), control), [curves, overlays, control]);
   const [metrics, [chosen, setChosen]] = [metricsOf(runs), useState("")];
   const metric = metrics.includes(chosen) ? chosen : metrics[0];
   const series = useMemo(
-    () => (metric === undefined ? seriesOf(curves, JSON.parse(batches)) : overlaid(runs, metric)),
+    () => (metric === undefined ? seriesOf(curves, parsed(batches)) : overlaid(runs, metric)),
     [curves, batches, runs, metric],
   );
   const [log, setLog] = useState(false);

@@ -3,7 +3,7 @@
 import { type FormEvent, type KeyboardEvent, useEffect, useId, useRef, useState } from "react";
 import { renamed } from "../filenames";
 import { useAsk, useReadOnly } from "../kernel/hooks";
-import type { Format, Formats, Written } from "../kernel/protocol";
+import type { FormatsView, FormatView } from "../kernel/messages";
 import { Button, Question } from "./Button";
 
 type Outcome = { state: "busy" | "exists" | "written" | "failed"; text: string };
@@ -12,8 +12,8 @@ export function ExportMenu() {
   const [ask, readOnly, id] = [useAsk(), useReadOnly(), useId()];
   const root = useRef<HTMLDivElement>(null);
   const [wanted, setWanted] = useState(false);
-  const [offer, setOffer] = useState<Formats | null>(null);
-  const [choice, setChoice] = useState<{ format: Format; name: string } | null>(null);
+  const [offer, setOffer] = useState<FormatsView | null>(null);
+  const [choice, setChoice] = useState<{ format: FormatView; name: string } | null>(null);
   const [outcome, setOutcome] = useState<Outcome | null>(null);
   const [open, busy] = [wanted && !readOnly, outcome?.state === "busy"];
 
@@ -28,7 +28,7 @@ export function ExportMenu() {
     setWanted(true);
     if (busy) return;
     setOutcome(null);
-    const { result, error } = await ask<Formats>({ type: "formats" });
+    const { result, error } = await ask({ type: "formats" });
     if (error !== null) setOutcome({ state: "failed", text: error });
     const format = result?.formats[0];
     if (!result || !format) return;
@@ -39,14 +39,14 @@ export function ExportMenu() {
     if (!choice || busy) return;
     const { format, name } = choice;
     setOutcome({ state: "busy", text: `Writing ${name}…` });
-    const { result, error } = await ask<Written>({ type: "export", format: format.name, name, replace });
+    const { result, error } = await ask({ type: "export", format: format.name, name, replace });
     if (!result) setOutcome({ state: "failed", text: error ?? "" });
     else if (result.written) setOutcome({ state: "written", text: `Wrote ${result.path}` });
     else setOutcome({ state: "exists", text: `"${result.name}" exists already.` });
     // It may have been closed meanwhile, and nobody should take a failure for a success.
     setWanted(true);
   }
-  function choose(format: Format, name: string) {
+  function choose(format: FormatView, name: string) {
     if (busy) return;
     setChoice({ format, name });
     setOutcome(null);

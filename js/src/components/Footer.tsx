@@ -1,6 +1,6 @@
 import { useLine, useTrait } from "../kernel/hooks";
 import { counted, formatBytes } from "../text";
-import { ReportLine } from "./ReportView";
+import { ReportLine } from "./Report";
 
 const KERNEL = {
   live: null,

@@ -1,5 +1,5 @@
 import { useLayoutEffect, useRef } from "react";
-import type { Picture } from "../kernel/protocol";
+import type { Picture } from "../kernel/messages";
 import { pixelsOf } from "../pixels";
 
 interface Props {

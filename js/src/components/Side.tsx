@@ -8,7 +8,7 @@ import { Palette } from "../panels/Palette";
 import { Timeline } from "../panels/Timeline";
 import type { Session, Tab } from "../session";
 import type { Stage } from "../stage";
-import { ReportView } from "./ReportView";
+import { ReportDetails } from "./Report";
 import { Tabs } from "./Tabs";
 
 const HINT =
@@ -52,7 +52,7 @@ export function Side({ stage, session, tabs, tab, onRow, code, results }: Props)
       {tab === "Layer" && layers.length === 0 && (
         <p className="regraft-section">{readOnly ? "Select a layer to see its settings." : HINT}</p>
       )}
-      {tab === "Layer" && report && <ReportView report={report} />}
+      {tab === "Layer" && report && <ReportDetails report={report} />}
       {tab === "Inside" &&
         (layer ? (
           <Inside layer={layer} onRow={onRow} />

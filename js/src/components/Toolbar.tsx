@@ -1,6 +1,6 @@
 import { useActions } from "../editing";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
-import type { Progress, Request } from "../kernel/protocol";
+import type { ProgressView, Request } from "../kernel/messages";
 import type { Session } from "../session";
 import { formatDuration, formatMetric } from "../text";
 import { Button, IconButton } from "./Button";
@@ -68,7 +68,7 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
   );
 }
 
-function describe(progress: Progress): string {
+function describe(progress: ProgressView): string {
   const { state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left, preparing, stopping } = progress;
   if (preparing) {
     const next = stopping ? "Stopping once " : state === "paused" ? "Pausing once " : "";

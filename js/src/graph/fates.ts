@@ -1,7 +1,7 @@
 /** What an edit did, or would do, to each layer. */
 
-import type { Report } from "../kernel/protocol";
-import { parentOf } from "./read";
+import type { ReportView } from "../kernel/messages";
+import { parentOf } from "./layers";
 
 export type Fate = "kept" | "resized" | "refitted" | "new" | "partly new" | "dropped" | "partly dropped";
 
@@ -19,7 +19,7 @@ export function together(fates: Iterable<Fate | undefined>): Fate | undefined {
 }
 
 /** By path, for layers and the models around them. A weight that has gone counts only in a preview. */
-export function fatesOf(report: Report | null, preview = false): Map<string, Fate | undefined> {
+export function fatesOf(report: ReportView | null, preview = false): Map<string, Fate | undefined> {
   const found = new Map<string, Set<Fate>>();
   for (const fate of GROUPS.filter((group) => preview || group !== "dropped")) {
     for (const weight of report?.[fate] ?? []) {
@@ -31,4 +31,4 @@ export function fatesOf(report: Report | null, preview = false): Map<string, Fat
   return new Map([...found].map(([path, fates]) => [path, together(fates)]));
 }
 
-export const groupsIn = (report: Report) => GROUPS.filter((group) => report[group].length > 0);
+export const groupsIn = (report: ReportView) => GROUPS.filter((group) => report[group].length > 0);

@@ -1,7 +1,7 @@
 /** What can be folded: nested models, blocks that fork and join, and runs of the same thing. */
 
+import { type Graph, isInput, type Layer, parentOf } from "./layers";
 import { cutsOf, type Pair, sorted } from "./order";
-import { type Graph, type Layer, parentOf } from "./read";
 
 export interface Item {
   id: string;
@@ -34,8 +34,7 @@ export function itemsOf(graph: Graph): Item[] {
     else if (stretch.length) stretches.push(stretch);
     start = cut + 1;
   }
-  const isBlock = (stretch: Layer[]) =>
-    stretch.length >= 3 && stretch.length <= LONGEST_SKIP && !stretch.some(({ isInput }) => isInput);
+  const isBlock = (stretch: Layer[]) => stretch.length >= 3 && stretch.length <= LONGEST_SKIP && !stretch.some(isInput);
   // Once any block repeats, all are blocks, so that one does not come apart when it is edited.
   const signatures = stretches.filter(isBlock).map(signatureOf);
   const blocky = new Set(signatures).size < signatures.length;
@@ -74,7 +73,7 @@ function group(kind: "block" | "run", children: Item[], repeats = 1): Item {
 function withRuns(items: Item[]): Item[] {
   // Blocks are alike if they work at one resolution. That finds a network's stages, and outlasts an edit in a block.
   const signatures = items.map(({ members, layer }) =>
-    layer ? (layer.isInput ? layer.path : layer.type) : `/${members.at(-1)?.extent}`,
+    layer ? (isInput(layer) ? layer.path : layer.type) : `/${members.at(-1)?.extent}`,
   );
   const result: Item[] = [];
   for (let start = 0; start < items.length; ) {

@@ -4,8 +4,8 @@ import { type Arrangement, arrange } from "./arrange";
 import { type Box, boundsOf, centreOf, type Direction, grown, overlap, type Point, type Size } from "./geometry";
 import { type Folds, type Item, isOpen, single } from "./groups";
 import { GAP } from "./knots";
+import { type Layer, outputId, type Wire } from "./layers";
 import type { Pair } from "./order";
-import { type Layer, outputId, type Wire } from "./read";
 
 export const LAYER: Size = { width: 244, height: 54 };
 const OUTPUT: Size = { width: 76, height: 24 };

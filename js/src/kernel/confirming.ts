@@ -1,23 +1,23 @@
 /** With "Ask first": the gestures that wait for an answer, in order. Only an answer takes one away. */
 
 import type { Line } from "./line";
-import type { Gesture, Report } from "./protocol";
+import type { GestureRequest, RenameRequest, ReportView } from "./messages";
 import { afterRename } from "./sender";
 
 export interface Preview {
-  gesture: Gesture;
-  report: Report | null;
+  gesture: GestureRequest;
+  report: ReportView | null;
   error: string | null;
 }
 
 export interface Waiting extends Preview {
   /** Sends the gesture, and resolves to whether it was done. */
-  send: (gesture: Gesture) => Promise<boolean>;
+  send: (gesture: GestureRequest) => Promise<boolean>;
   settle: (done: boolean | Promise<boolean>) => void;
 }
 
 /** The same for two gestures of which the later is meant in the place of the earlier. */
-const subjectOf = (gesture: Gesture) =>
+const subjectOf = (gesture: GestureRequest) =>
   JSON.stringify(gesture.type === "update" ? [gesture.name, Object.keys(gesture.settings)] : gesture);
 
 export class Confirmations {
@@ -30,7 +30,7 @@ export class Confirmations {
   ) {}
 
   /** Resolves to whether the gesture was done in the end. */
-  add = (gesture: Gesture, send: Waiting["send"]) =>
+  add = (gesture: GestureRequest, send: Waiting["send"]) =>
     new Promise<boolean>((settle) => {
       const added = { gesture, report: null, error: null, send, settle };
       const earlier = this.waiting.find((each) => subjectOf(each.gesture) === subjectOf(gesture));
@@ -56,7 +56,7 @@ export class Confirmations {
     return last !== undefined;
   };
 
-  rename(rename: Extract<Gesture, { type: "rename" }>) {
+  rename(rename: RenameRequest) {
     this.set(this.waiting.map((each) => ({ ...each, gesture: afterRename(each.gesture, rename) })));
     this.preview();
   }
@@ -65,7 +65,7 @@ export class Confirmations {
   preview = async () => {
     const [first, asked] = [this.waiting[0], ++this.asked];
     if (!first) return;
-    const { result: report, error } = await this.line.ask<Report>({ type: "preview", gesture: first.gesture });
+    const { result: report, error } = await this.line.ask({ type: "preview", gesture: first.gesture });
     if (asked !== this.asked || !this.waiting[0]) return;
     if (report === null && error === null) this.answer(true);
     else this.set(this.waiting.with(0, { ...first, report, error }));

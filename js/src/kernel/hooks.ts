@@ -2,8 +2,8 @@
 
 import { createContext, useCallback, useContext, useEffect, useRef, useState, useSyncExternalStore } from "react";
 import type { Model } from "./host";
-import type { Line } from "./line";
-import type { Family, Field, Request, Sights, Traits, Watch } from "./protocol";
+import type { Line, ResultOf, Sights } from "./line";
+import type { Family, JsonText, Request, Traits, Watch } from "./messages";
 
 export interface Kernel {
   model: Model;
@@ -26,6 +26,8 @@ export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
   );
   return useSyncExternalStore(subscribe, () => model.get(name));
 }
+
+export const parsed = <Value>(text: JsonText<Value>): Value => JSON.parse(text);
 
 export function useSight<Topic extends keyof Sights>(topic: Topic): Sights[Topic] {
   const { line } = useContext(KernelContext);
@@ -79,7 +81,7 @@ export function useSelection(): [string[], (names: string[]) => void] {
 }
 
 /** The answer to a question, or null until it has come. It is asked again after each edit, unless it is `lasting`. */
-export function useAnswer<Result>(request: Request | null, lasting = false): Result | null {
+export function useAnswer<Type extends Request["type"]>(request: (Request & { type: Type }) | null, lasting = false) {
   const { line, known } = useContext(KernelContext);
   const key = JSON.stringify(request);
   const [edits, draft] = [useTrait("_edits"), useTrait("_draft")];
@@ -95,11 +97,11 @@ export function useAnswer<Result>(request: Request | null, lasting = false): Res
       wanted = false;
     };
   }, [line, known, key, lasting, edits, draft]);
-  return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as Result | null;
+  return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as ResultOf<Type> | null;
 }
 
 export const useFields = (family: Family, type: string | null) =>
-  useAnswer<Field[]>(type === null ? null : { type: "fields", family, class_name: type }, true);
+  useAnswer(type === null ? null : { type: "fields", family, class_name: type }, true);
 
 const SETTLE_MS = 150;
 

@@ -1,7 +1,7 @@
 /** What the notebook's own widget manager knows of the kernel. anywidget does not tell, and not every host does. */
 
 import type { AnyModel } from "@anywidget/types";
-import type { Traits } from "./protocol";
+import type { Traits } from "./messages";
 
 export type Model = AnyModel<Traits>;
 export type Presence = "absent" | "unreachable" | "busy" | "idle";

@@ -2,7 +2,12 @@
 
 import { describeRequest } from "../text";
 import type { Model, Presence } from "./host";
-import type { Reply, Request, Sights } from "./protocol";
+import type { OutcomeInsight, Pushed, Reply, Request, Results, RowInsights } from "./messages";
+
+export type ResultOf<Type extends Request["type"]> = Type extends keyof Results ? Results[Type] : null;
+export type ReplyTo<Type extends Request["type"]> = Omit<Reply, "result"> & { result: ResultOf<Type> | null };
+/** The latest of each topic. Any part may be missing. */
+export type Sights = Required<RowInsights> & { outcome: Partial<OutcomeInsight> };
 
 interface LineState {
   /** "none" if there never was a kernel, "gone" if there was. */
@@ -47,10 +52,10 @@ export class Line {
   /** Starts listening, and returns what stops it. */
   listen(): () => void {
     // Every view of the widget hears every reply, and takes only its own.
-    const hear = (message: Reply | { sights: Partial<Sights> }) => {
+    const hear = (message: Reply | Pushed) => {
       this.answered = true;
-      if ("sights" in message) {
-        this.sights = { ...this.sights, ...message.sights };
+      if ("insights" in message) {
+        this.sights = { ...this.sights, ...message.insights };
         for (const listener of this.listeners) listener();
       } else if (message.request === null) this.tell(message.error, this.errors);
       else this.open.get(message.request)?.settle(message);
@@ -85,7 +90,7 @@ export class Line {
 
   complain = (error: string) => this.tell(error, this.errors);
 
-  ask = <Result = unknown>(request: Request): Promise<Reply<Result>> =>
+  ask = <Type extends Request["type"]>(request: Request & { type: Type }): Promise<ReplyTo<Type>> =>
     new Promise((resolve) => {
       const id = Math.random().toString(36).slice(2);
       const quiet = QUIET.has(request.type);
@@ -95,7 +100,7 @@ export class Line {
         this.open.delete(id);
         if (quiet || SELF_REPORTING.has(request.type)) this.update();
         else this.tell(reply.error, seen);
-        resolve(reply as Reply<Result>);
+        resolve(reply as ReplyTo<Type>);
       };
       this.open.set(id, { request, since: Date.now(), settle });
       if (this.presence() === "absent") return this.fail([id], "Not done, since there is no kernel");
@@ -138,7 +143,7 @@ export class Line {
   private async sync() {
     [this.lastSync, this.unsettled] = [Date.now(), false];
     const awaited = this.overdue().map(([id]) => id);
-    const { result } = await this.ask<string[]>({ type: "sync", awaited });
+    const { result } = await this.ask({ type: "sync", awaited });
     this.retryMs = 5 * PATIENCE_MS;
     if (result === null) return;
     this.fail(result, "Not done, since it was lost on its way to the kernel");

@@ -1,14 +1,13 @@
 /** Sending gestures from a hand that is quicker than the kernel. */
 
-import { parentOf } from "../graph/read";
+import { parentOf } from "../graph/layers";
 import type { Line } from "./line";
-import type { Gesture } from "./protocol";
+import type { GestureRequest, RenameRequest } from "./messages";
 
 type Outcome = Promise<string | null>;
-type Rename = Extract<Gesture, { type: "rename" }>;
 
 /** A gesture that was made before a rename had come through, with the new name for the old. */
-export function afterRename(gesture: Gesture, { name, to }: Rename): Gesture {
+export function afterRename(gesture: GestureRequest, { name, to }: RenameRequest): GestureRequest {
   const parent = parentOf(name);
   const moved = (path: unknown): unknown => {
     if (Array.isArray(path)) return path.map(moved);
@@ -23,12 +22,12 @@ const PATHS = new Set(["name", "names", "after", "before", "source", "target", "
 
 export class Sender {
   private last: { key: string; outcome: Outcome } | null = null;
-  private renaming: { gesture: Rename; outcome: Outcome } | null = null;
+  private renaming: { gesture: RenameRequest; outcome: Outcome } | null = null;
 
   constructor(private readonly line: Pick<Line, "ask">) {}
 
   /** Resolves to the kernel's refusal, if any. A gesture that is repeated while it waits is not sent again. */
-  async send(gesture: Gesture): Outcome {
+  async send(gesture: GestureRequest): Outcome {
     const key = JSON.stringify(gesture);
     if (this.last?.key === key) return this.last.outcome;
     const outcome = this.deliver(gesture);
@@ -41,7 +40,7 @@ export class Sender {
   }
 
   /** A click that ends the typing of a name still has the old one, and waits to hear which is right. */
-  private async deliver(gesture: Gesture): Outcome {
+  private async deliver(gesture: GestureRequest): Outcome {
     const { renaming } = this;
     const moved = renaming ? afterRename(gesture, renaming.gesture) : gesture;
     const renamed = JSON.stringify(moved) !== JSON.stringify(gesture) && (await renaming?.outcome) === null;

@@ -13,7 +13,7 @@ export function Code({ copies, onCopied }: { copies: boolean; onCopied: () => vo
   const [note, setNote] = useState({ text: "", about: "" });
   useEffect(() => {
     let wanted = news !== "";
-    ask<string>({ type: "script" }).then(async ({ result }) => {
+    ask({ type: "script" }).then(async ({ result }) => {
       if (!wanted || result === null) return;
       setScript(result);
       if (!copies) return;

@@ -1,11 +1,12 @@
 import { useEffect, useRef, useState } from "react";
 import { Button } from "../components/Button";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
-import type { Comparison, Reply } from "../kernel/protocol";
+import type { ReplyTo } from "../kernel/line";
+import type { ComparisonView } from "../kernel/messages";
 import { formatCount, formatMetric, formatSetting, formatShort } from "../text";
 
 /** A checkpoint, or with no name the control run, beside the present. It is worked out again once training rests. */
-export function ComparisonView({ name, onBack }: { name: string | null; onBack: () => void }) {
+export function Comparison({ name, onBack }: { name: string | null; onBack: () => void }) {
   const [ask, readOnly] = [useAsk(), useReadOnly()];
   const [progress, control, { version }] = [useTrait("_progress"), useTrait("_control"), useTrait("_setup")];
   const training = progress.state === "training" || (name === null && control?.state === "training");
@@ -16,11 +17,11 @@ export function ComparisonView({ name, onBack }: { name: string | null; onBack: 
     name === null && control?.reached,
   ];
   const now = JSON.stringify([version, progress.data_version, reached]);
-  const [[reply, asked], setReply] = useState<[Reply<Comparison> | null, string | null]>([null, null]);
+  const [[reply, asked], setReply] = useState<[ReplyTo<"compare"> | null, string | null]>([null, null]);
   const root = useRef<HTMLElement>(null);
   async function compare() {
     setReply([null, now]);
-    setReply([await ask<Comparison>({ type: "compare", name }), now]);
+    setReply([await ask({ type: "compare", name }), now]);
   }
   const stale = reply !== null && asked !== now;
   useEffect(() => root.current?.querySelector("button")?.focus(), []);
@@ -44,7 +45,7 @@ export function ComparisonView({ name, onBack }: { name: string | null; onBack: 
   );
 }
 
-function Sides({ comparison }: { comparison: Comparison }) {
+function Sides({ comparison }: { comparison: ComparisonView }) {
   const { names, epochs, params, metrics, added, removed, renamed, changed, moved, notes } = comparison;
   const rows: [string, string[]][] = [
     ["epochs", epochs.map(formatCount)],

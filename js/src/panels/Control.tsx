@@ -4,8 +4,8 @@ import { type ReactNode, useId, useState } from "react";
 import { Menu } from "../components/Menu";
 import { TypedInput } from "../components/TypedInput";
 import { useAsk, useFields, useTrait, useUnanswered } from "../kernel/hooks";
-import type { Entry, Field, Json, Settings } from "../kernel/protocol";
-import { formatSetting, parseSetting } from "../text";
+import type { Entry, Field, Json, ObjectSetting, Settings } from "../kernel/messages";
+import { formatSetting, objectIn, parseSetting } from "../text";
 
 interface ControlProps {
   field: Field;
@@ -23,9 +23,6 @@ export function fieldFor(name: string, value: Json): Field {
   const common = value !== null && (typeof value !== "object" || Array.isArray(value));
   return { name, help: "", control, start: value, required: false, nullable: true, common };
 }
-
-const isObject = (value: Json): value is Settings =>
-  typeof value === "object" && value !== null && !Array.isArray(value);
 
 export function Control({ field, value: actual, onCommit: send, onTyping, within }: ControlProps) {
   // A change to one part of an object is made on top of those that the kernel has yet to answer.
@@ -113,21 +110,27 @@ function Row({ id, field: { name, help }, children }: { id: string; field: Field
 /** An initializer, a regularizer, a constraint or a wrapped layer: its class, and below it that class's settings. */
 function ObjectControl({ field, value, onCommit, within }: ControlProps) {
   const [id, catalog, family = "initializers"] = [useId(), useTrait("_catalog"), field.family];
-  const [object, shown, ask] = [isObject(value) ? value : {}, formatSetting(value), useAsk()];
+  const [object, shown, ask] = [objectIn(value), formatSetting(value), useAsk()];
   const names = family === "layers" ? wrappable(catalog.layers, shown) : catalog[family];
-  const config = isObject(object.config ?? null) ? (object.config as Settings) : {};
+  const present = object?.settings ?? {};
   const parts = useFields(family, names.includes(shown) ? shown : null) ?? [];
   const label = within ? `${within} ${field.name}` : field.name;
+  const chosen = (label: string, settings: Settings): ObjectSetting => ({
+    label,
+    settings,
+    is_code: false,
+    made_from: family,
+  });
   async function choose(type: string) {
     if (type === "None") return onCommit(null);
     // A wrapped layer keeps the main settings that the new type has too, such as its units.
-    const { result } = await ask<Field[]>({ type: "fields", family, class_name: type });
+    const { result } = await ask({ type: "fields", family, class_name: type });
     const taken = (result ?? []).filter(({ required, common }) => required || (common && family === "layers"));
-    const settings = Object.fromEntries(taken.map(({ name, start }) => [name, config[name] ?? start]));
-    return onCommit({ module: `keras.${family}`, class_name: type, config: settings, registered_name: null });
+    const settings = Object.fromEntries(taken.map(({ name, start }) => [name, present[name] ?? start]));
+    return onCommit(chosen(type, settings));
   }
   const offered = ({ common, control, name }: Field) =>
-    family === "layers" ? common : control !== "value" || (config[name] ?? null) !== null;
+    family === "layers" ? common : control !== "value" || (present[name] ?? null) !== null;
   return (
     <>
       <Row id={id} field={field}>
@@ -146,9 +149,12 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
             key={`${shown} ${part.name}`}
             field={part}
             within={label}
-            value={part.name in config ? (config[part.name] ?? null) : part.start}
+            value={part.name in present ? (present[part.name] ?? null) : part.start}
             onCommit={(next) =>
-              onCommit({ ...object, config: { ...config, [part.name]: next } }, { [part.name]: next })
+              onCommit(
+                { ...(object ?? chosen(shown, {})), settings: { ...present, [part.name]: next } },
+                { [part.name]: next },
+              )
             }
           />
         ))}

@@ -2,9 +2,9 @@
 
 import { useState } from "react";
 import { PictureView } from "../components/PictureView";
-import type { Layer } from "../graph/read";
+import type { Layer } from "../graph/layers";
 import { useReadOnly, useSight, useStale } from "../kernel/hooks";
-import type { Picture, Weight } from "../kernel/protocol";
+import type { Picture, WeightView } from "../kernel/messages";
 import { formatShape, formatShare, formatShort } from "../text";
 
 export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) => void }) {
@@ -87,7 +87,7 @@ function Heat({ picture, label }: { picture: Picture; label: string }) {
   );
 }
 
-function Histogram({ weight: { name, histogram, mean, std } }: { weight: Weight }) {
+function Histogram({ weight: { name, histogram, mean, std } }: { weight: WeightView }) {
   if (!histogram) return null;
   const { counts, low, high } = histogram;
   const most = Math.max(1, ...counts);

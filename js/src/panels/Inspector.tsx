@@ -1,11 +1,11 @@
 import { Button } from "../components/Button";
 import { TypedInput } from "../components/TypedInput";
 import { useActions } from "../editing";
-import type { Layer } from "../graph/read";
+import { isInput, type Layer } from "../graph/layers";
 import { useReadOnly, useTrait } from "../kernel/hooks";
-import type { Field, Gesture, Json, Settings } from "../kernel/protocol";
+import type { Field, GestureRequest, Json, Settings } from "../kernel/messages";
 import type { Stage } from "../stage";
-import { counted, formatBytes, formatLarge, formatSetting, formatShape } from "../text";
+import { counted, formatBytes, formatLarge, formatShape, objectIn } from "../text";
 import { Control, Controls, fieldFor } from "./Control";
 import { Wiring } from "./Wiring";
 
@@ -13,13 +13,13 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
   const [actions, readOnly] = [useActions(), useReadOnly()];
   const [layer] = layers.length === 1 ? layers : [];
   const names = layers.map(({ path }) => path);
-  const trainable = layers.filter(({ isInput, isOperation }) => !isInput && !isOperation);
-  const frozen = trainable.length > 0 && trainable.every(({ settings }) => settings.trainable === false);
+  const trainable = layers.filter(({ role }) => role === "layer" || role === "model");
+  const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
   const sum = (size: (layer: Layer) => number) => layers.reduce((total, each) => total + size(each), 0);
   const [params, flops] = [sum((each) => each.params), sum((each) => each.flops ?? Number.NaN)];
   const trouble = layer && stage.draft?.troubles[layer.path];
 
-  const button = (name: string, gesture: Gesture, possible: boolean, previews = false) => {
+  const button = (name: string, gesture: GestureRequest, possible: boolean, previews = false) => {
     const [show, hide] = [() => previews && possible && actions.hint(gesture), () => previews && actions.hint(null)];
     const events = { onPointerEnter: show, onFocus: show, onPointerLeave: hide, onBlur: hide };
     return <Button name={name} {...events} onPress={possible && !readOnly ? () => actions.edit(gesture) : null} />;
@@ -44,17 +44,17 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
       </header>
       <div className="regraft-row">
         {button(frozen ? "Unfreeze" : "Freeze", { type: frozen ? "unfreeze" : "freeze", names }, trainable.length > 0)}
-        {button("Duplicate", { type: "duplicate", names }, !layers.some(({ isInput }) => isInput))}
+        {button("Duplicate", { type: "duplicate", names }, !layers.some(isInput))}
         {layer && (
           <Button
             name="Replace"
-            onPress={readOnly || layer.isInput ? null : () => actions.add({ kind: "instead", name: layer.path })}
+            onPress={readOnly || isInput(layer) ? null : () => actions.add({ kind: "instead", name: layer.path })}
           />
         )}
         {button("Reset", { type: "reset", names }, params > 0, true)}
         {button("Delete", { type: "remove", names }, true, true)}
       </div>
-      {typeof trouble === "string" && <p data-kind="warning">{trouble}</p>}
+      {trouble?.text && <p data-kind="warning">{trouble.text}</p>}
       <p className="regraft-facts">
         <span>{counted(params, "parameter")}</span> <span>{formatBytes(sum((each) => each.bytes))}</span>{" "}
         <span title="For one row, forward. A multiply-add counts as two.">
@@ -81,18 +81,17 @@ const isHuge = (value: Json) => typeof value === "number" && value > 2048;
 
 function LayerSettings({ layer }: { layer: Layer }) {
   const actions = useActions();
-  const described = useTrait("_fields")[layer.kind] ?? [];
-  const { name: _name, trainable: _trainable, batch_shape: shape, ...settings } = layer.settings;
-  if (Array.isArray(shape)) settings.shape = shape.slice(1);
+  const { fields: key, is_stock: isStock, values: settings } = layer.settings;
+  const described = useTrait("_fields")[key] ?? [];
   const others = Object.entries(settings).filter(([key]) => !described.some(({ name }) => name === key));
   // Keras leaves a setting out of a config only at its default. Of a user's layer, such a value is not known.
-  const known = ({ name, start }: Field) => name in settings || start === null || layer.kind.startsWith("keras.");
+  const known = ({ name, start }: Field) => name in settings || start === null || isStock;
   const fields = [
     ...described.filter(known),
     ...others.map(([key, value]) => ({ ...fieldFor(key, value), ...(described.length ? { common: false } : {}) })),
   ];
 
-  const update = (changes: Settings): Gesture => ({ type: "update", name: layer.path, settings: changes });
+  const update = (changes: Settings): GestureRequest => ({ type: "update", name: layer.path, settings: changes });
   const changesFor = ({ name, family }: Field, value: Json, part?: Settings): Settings => {
     if (family !== "layers") return { [name]: value };
     // A wrapper hands a setting on to all that it wraps, and makes its backward layer anew if it has none.
@@ -110,6 +109,6 @@ function LayerSettings({ layer }: { layer: Layer }) {
       }
     />
   );
-  const isCode = ({ name }: Field) => formatSetting(settings[name] ?? null) === "__lambda__";
+  const isCode = ({ name }: Field) => objectIn(settings[name] ?? null)?.is_code;
   return <Controls fields={fields.filter((field) => !isCode(field))} render={render} />;
 }

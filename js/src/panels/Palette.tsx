@@ -5,7 +5,7 @@ import { describeSpot, type Spot, useActions } from "../editing";
 import { matching } from "../graph/search";
 import { groupBy } from "../grouping";
 import { useAnswer, useFields, useTrait } from "../kernel/hooks";
-import type { Entry, Field, Gesture, Settings, Shape } from "../kernel/protocol";
+import type { Entry, Field, GestureRequest, Settings } from "../kernel/messages";
 import type { Stage } from "../stage";
 import { formatShape } from "../text";
 import { Control, Controls } from "./Control";
@@ -35,7 +35,7 @@ export function Palette({ spot: offered, called, stage, onDone }: Props) {
     spot.kind === "instead"
       ? (stage.layers.get(spot.name)?.sources.map(({ path }) => path) ?? [])
       : [spot.kind === "wire" ? spot.after : spot.source].filter((path) => path !== null);
-  const fitting = useAnswer<Record<string, Shape>>(sources.length ? { type: "fitting", sources } : null);
+  const fitting = useAnswer(sources.length ? { type: "fitting", sources } : null);
   const fits = ({ name }: Entry) => !fitting || Object.hasOwn(fitting, name);
   const found = matching(entries, query, ({ name, group, summary }) => [name, `${group} ${summary}`]);
   const groups = groupBy([...found.filter(fits), ...found.filter((entry) => !fits(entry))], (entry) => {
@@ -111,7 +111,7 @@ export function Palette({ spot: offered, called, stage, onDone }: Props) {
   );
 }
 
-function gestureFor(spot: Spot, layer: { class_name: string; settings: Settings }): Gesture {
+function gestureFor(spot: Spot, layer: { class_name: string; settings: Settings }): GestureRequest {
   if (spot.kind === "wire") return { type: "insert", ...layer, after: spot.after, before: spot.before };
   return spot.kind === "instead"
     ? { type: "replace", ...layer, name: spot.name }
@@ -131,9 +131,7 @@ function NewLayer({
 }) {
   const [actions, described] = [useActions(), useFields("layers", entry.name)];
   const replaces = spot.kind === "instead";
-  const inherited = useAnswer<Settings>(
-    replaces ? { type: "inherited", class_name: entry.name, name: spot.name } : null,
-  );
+  const inherited = useAnswer(replaces ? { type: "inherited", class_name: entry.name, name: spot.name } : null);
   const fields = replaces && !inherited ? null : described;
   const [settings, setSettings] = useState<Settings>({});
   // Enter commits a field and submits the form in one go, before the state has caught up.

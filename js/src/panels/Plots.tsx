@@ -3,12 +3,12 @@
 import { type CSSProperties, useMemo } from "react";
 import { PictureView } from "../components/PictureView";
 import { groupBy } from "../grouping";
-import type { Boundary, Outcome } from "../kernel/protocol";
+import type { Boundary, OutcomeInsight } from "../kernel/messages";
 import { boundaryPixels, colourFor, diverging } from "../pixels";
 import { formatShare, formatShort } from "../text";
 
 const dot = (x: number, y: number) => `M${x.toFixed(1)},${y.toFixed(1)}h0`;
-const percent = (value: number, [low, high]: [number, number]) => (100 * (value - low)) / (high - low || 1);
+const percent = (value: number, [low = 0, high = 0]: number[]) => (100 * (value - low)) / (high - low || 1);
 
 export function BoundaryPlot({ boundary }: { boundary: Boundary }) {
   const pixels = useMemo(() => boundaryPixels(boundary), [boundary]);
@@ -20,13 +20,13 @@ export function BoundaryPlot({ boundary }: { boundary: Boundary }) {
     return `color-mix(in srgb, rgb(${red} ${green} ${blue}) ${formatShare(alpha / 255)}, #ddd)`;
   };
   const path = (some: typeof points) =>
-    some.map(([across, up]) => dot(percent(across, x), 100 - percent(up, y))).join("");
+    some.map(([across = 0, up = 0]) => dot(percent(across, x), 100 - percent(up, y))).join("");
   return (
     <div className="regraft-square regraft-boundary">
       <PictureView picture={picture} pixels={pixels} label="Decision boundary" />
       <svg viewBox="0 0 100 100" aria-hidden="true">
         <path className="regraft-halos" d={path(points)} />
-        {[...groupBy(points, ([, , value]) => colourOf(value))].map(([colour, some]) => (
+        {[...groupBy(points, ([, , value = 0]) => colourOf(value))].map(([colour, some]) => (
           <path key={colour} style={{ stroke: colour }} d={path(some)} />
         ))}
       </svg>
@@ -38,7 +38,11 @@ const rangeOf = (values: number[]): [number, number] => [Math.min(...values), Ma
 const formatRange = (range: [number, number]) => range.map((end) => formatShort(end, range)).join(" to ");
 
 /** The line is where the two are equal. The upright axis leaves room for all of it, however far off the predictions. */
-export function ScatterPlot({ scatter: { true: truths, predicted } }: { scatter: NonNullable<Outcome["scatter"]> }) {
+export function ScatterPlot({
+  scatter: { true: truths, predicted },
+}: {
+  scatter: NonNullable<OutcomeInsight["scatter"]>;
+}) {
   const [x, y] = [rangeOf(truths), rangeOf([...truths, ...predicted])];
   const across = (value: number) => 10 + 0.86 * percent(value, x);
   const up = (value: number) => 90 - 0.86 * percent(value, y);
@@ -64,7 +68,7 @@ export function Confusion({
   confusion: { classes, counts, totals },
   small,
 }: {
-  confusion: NonNullable<Outcome["confusion"]>;
+  confusion: NonNullable<OutcomeInsight["confusion"]>;
   small?: boolean;
 }) {
   const shade = (row: number[], truth: number, guess: number) => {

@@ -2,10 +2,10 @@ import { type FormEvent, useState } from "react";
 import { Button, IconButton, Question } from "../components/Button";
 import { Swatch } from "../components/Swatch";
 import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
-import type { Checkpoint } from "../kernel/protocol";
+import type { CheckpointView } from "../kernel/messages";
 import { lookOf } from "../overlays";
 import { counted, formatMetric } from "../text";
-import { ComparisonView } from "./Comparison";
+import { Comparison } from "./Comparison";
 import { ControlRun } from "./ControlRun";
 
 /** Checkpoints, latest first, and the control run. `epochs` are the toolbar's. */
@@ -20,7 +20,7 @@ export function Timeline({ epochs }: { epochs: number | null }) {
   }
   return (
     <>
-      {compared && <ComparisonView name={compared.name} onBack={back} />}
+      {compared && <Comparison name={compared.name} onBack={back} />}
       <div hidden={compared !== null}>
         <ControlRun epochs={epochs} onCompare={() => compare(null)} />
         <section className="regraft-section">
@@ -85,7 +85,7 @@ function Taking({ names }: { names: string[] }) {
   );
 }
 
-function Row({ checkpoint, onCompare }: { checkpoint: Checkpoint; onCompare: () => void }) {
+function Row({ checkpoint, onCompare }: { checkpoint: CheckpointView; onCompare: () => void }) {
   const [ask, readOnly] = [useAsk(), useReadOnly()];
   const [asking, setAsking] = useState(false);
   const { name, title, automatic, on_host: onHost, epoch, params, metric } = checkpoint;

@@ -3,14 +3,14 @@
 import { useId, useMemo, useState } from "react";
 import { IconButton } from "../components/Button";
 import { describeSpot, useActions } from "../editing";
-import { type Layer, outputId, parentOf } from "../graph/read";
+import { type Layer, outputId, parentOf } from "../graph/layers";
 import { matching } from "../graph/search";
 import type { Stage } from "../stage";
 
 const MOST_SUGGESTED = 30;
 
 export function Wiring({
-  layer: { path, sources, isInput },
+  layer: { path, sources, role },
   stage: { layers, graph, scene },
 }: {
   layer: Layer;
@@ -29,7 +29,7 @@ export function Wiring({
   };
   return (
     <div className="regraft-row regraft-wiring">
-      {!isInput && <span>Input from</span>}
+      {role !== "input" && <span>Input from</span>}
       {[...new Set(sources.map((source) => source.path))].map((source) => {
         const spot = { kind: "wire", after: source, before: path } as const;
         return (
@@ -44,7 +44,7 @@ export function Wiring({
           </span>
         );
       })}
-      {!isInput && (
+      {role !== "input" && (
         <>
           <input
             aria-label="Connect from"

@@ -14,7 +14,8 @@ from regraft.widget.control_run import ControlRun
 from regraft.widget.controller import Controller
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
-from regraft.widget.watching import Watch, Watching
+from regraft.widget.graph_view import fields_for_page, settings_for_page
+from regraft.widget.watching import Watching
 
 _ON_THE_GRAPH = {*messages.GESTURES, "preview", "apply", "discard", "undo", "redo", "travel"}
 
@@ -82,13 +83,12 @@ class Desk:
             case "sync":
                 self.watching.look(paced=trainer.progress.state == "training")
             case "watch":
-                watch = None if fields["watch"] is None else messages.exactly(messages.WATCH, fields["watch"], kind)
-                self.watching.watch(fields["view"], None if watch is None else Watch(**watch))
+                self.watching.watch(fields["view"], fields["watch"])
                 self.watching.look(paced=False)
             case "fields":
-                return self.catalog.fields(**fields)
+                return fields_for_page(self.catalog.fields(**fields))
             case "inherited":
-                return self._gestures.inherited(drafts.graph(), **fields)
+                return settings_for_page(self._gestures.inherited(drafts.graph(), **fields))
             case "fitting":
                 return self._fitting(fields["sources"])
             case "script":

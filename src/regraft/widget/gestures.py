@@ -19,6 +19,7 @@ from regraft.keras_bridge.remaking import lacking_in_config
 from regraft.training.heads import last_activation
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
+from regraft.widget.graph_view import settings_from_page
 
 _MERGES = ("Add", "Concatenate")
 
@@ -48,6 +49,8 @@ class Gestures:
     def read(self, kind: str, fields: dict[str, Any], graph: Graph) -> Gesture:
         """`graph` is the one that the page shows."""
         editor = self._editor
+        if "settings" in fields:
+            fields = {**fields, "settings": settings_from_page(fields["settings"])}
         match kind:
             case "insert":
                 layer, path = self._new(fields["class_name"], fields["settings"], graph, fields["after"])

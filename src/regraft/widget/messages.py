@@ -1,86 +1,637 @@
-"""What the page can ask for. `js/src/kernel/protocol.ts` has the same list.
+"""All that passes between kernel and page. `js/generate_types.py` makes the TypeScript types from this file.
 
-Each request is `{"id": text, "type": one of these, ...its fields}`, and is answered with
-`{"request": that id, "error": text or null, "result": any}`. What is seen of the user's rows goes to the page unasked,
-as `{"sights": {topic: sight}}`.
+The page sends a `Request` with an `"id"`, and gets a `Reply`. The kernel's state goes to it as `Traits`, and what shows
+the user's rows as `Pushed` messages.
 """
 
-from types import NoneType
-from typing import Any
+import json
+from types import UnionType
+from typing import Any, Generic, Literal, TypedDict, TypeVar, get_args, get_origin, is_typeddict
 
+from regraft.catalog.classes import Family
+from regraft.catalog.entries import Entry
+from regraft.catalog.fields import Field
 from regraft.errors import EditError
+from regraft.insight.health import Health
+from regraft.insight.outcome import Outcome
+from regraft.insight.pictures import Picture
+from regraft.insight.weights import WeightView
 
-Fields = dict[str, tuple[type, ...]]
-_NAME, _NAMES, _NAME_OR_NONE = (str,), (list,), (str, NoneType)
-_NEW_LAYER: Fields = {"class_name": (str,), "settings": (dict,)}
+T = TypeVar("T")
 
-GESTURES: dict[str, Fields] = {
-    "insert": {**_NEW_LAYER, "after": _NAME, "before": _NAME_OR_NONE},
-    "place": {**_NEW_LAYER, "source": _NAME_OR_NONE},
-    "replace": {**_NEW_LAYER, "name": _NAME},
-    "update": {"name": _NAME, "settings": (dict,)},
-    "rename": {"name": _NAME, "to": (str,)},
-    "remove": {"names": _NAMES},
-    "duplicate": {"names": _NAMES},
-    "freeze": {"names": _NAMES},
-    "unfreeze": {"names": _NAMES},
-    "reset": {"names": _NAMES},
-    "wire": {"source": _NAME, "target": _NAME, "how": (str,)},
-    "unwire": {"source": _NAME, "target": _NAME_OR_NONE},
-    "output": {"name": _NAME, "instead": _NAME_OR_NONE},
-}
-
-REQUESTS: dict[str, Fields] = {
-    **GESTURES,
-    "preview": {"gesture": (dict,)},
-    "apply": {},
-    "discard": {},
-    "undo": {},
-    "redo": {},
-    "travel": {"to": (int,)},
-    "select": {"names": _NAMES},
-    "train": {"epochs": (int,)},
-    "step": {"epochs": (int,)},
-    "pause": {},
-    "resume": {},
-    "stop": {},
-    "set": {"name": (str,), "value": (bool, int, float, str)},
-    "loss": {"class_name": (str,), "output": (int,)},
-    "sync": {"awaited": (list,)},
-    "watch": {"view": (str,), "watch": (dict, NoneType)},
-    "fields": {"family": (str,), "class_name": (str,)},
-    "inherited": {"class_name": (str,), "name": _NAME},
-    "fitting": {"sources": _NAMES},
-    "script": {},
-    "checkpoint": {"name": _NAME_OR_NONE},
-    "rewind": {"name": _NAME},
-    "forget": {"name": _NAME},
-    "overlay": {"name": _NAME, "shown": (bool,)},
-    "compare": {"name": _NAME_OR_NONE},
-    "control": {"epochs": (int,)},
-    "stop_control": {},
-    "remove_control": {},
-    "formats": {},
-    "export": {"format": (str,), "name": _NAME, "replace": (bool,)},
-}
-
-WATCH: Fields = {"mode": (str,), "paths": _NAMES, "inside": _NAME_OR_NONE, "row": (int,), "outcome": (int, NoneType)}
+Settings = dict[str, Any]
+ShapeView = list[int | None]
+Joining = Literal["also", "instead", "Add", "Concatenate"]
+PictureMode = Literal["weights", "activations", "gradients", "nothing"]
+RunState = Literal["idle", "training", "paused"]
 
 
-def parse(message: Any, known: dict[str, Fields] = REQUESTS) -> tuple[str, dict[str, Any]]:
+class JsonText(str, Generic[T]):
+    """A large value as JSON text. ipywidgets would walk it on both sides, which can take longer than an edit."""
+
+    @staticmethod
+    def of(value: T) -> "JsonText[T]":
+        return JsonText(json.dumps(value, separators=(",", ":")))
+
+
+# What the page asks for.
+
+
+class InsertRequest(TypedDict):
+    type: Literal["insert"]
+    class_name: str
+    settings: Settings
+    after: str
+    before: str | None
+
+
+class PlaceRequest(TypedDict):
+    """Adds a layer that is on no wire."""
+
+    type: Literal["place"]
+    class_name: str
+    settings: Settings
+    source: str | None
+
+
+class ReplaceRequest(TypedDict):
+    type: Literal["replace"]
+    class_name: str
+    settings: Settings
+    name: str
+
+
+class UpdateRequest(TypedDict):
+    type: Literal["update"]
+    name: str
+    settings: Settings
+
+
+class RenameRequest(TypedDict):
+    type: Literal["rename"]
+    name: str
+    to: str
+
+
+class LayersRequest(TypedDict):
+    type: Literal["remove", "duplicate", "freeze", "unfreeze", "reset"]
+    names: list[str]
+
+
+class WireRequest(TypedDict):
+    """`how` says what becomes of an input that the target has already."""
+
+    type: Literal["wire"]
+    source: str
+    target: str
+    how: Joining
+
+
+class UnwireRequest(TypedDict):
+    """With no `target`, the source stops being an output."""
+
+    type: Literal["unwire"]
+    source: str
+    target: str | None
+
+
+class OutputRequest(TypedDict):
+    type: Literal["output"]
+    name: str
+    instead: str | None
+
+
+GestureRequest = (
+    InsertRequest
+    | PlaceRequest
+    | ReplaceRequest
+    | UpdateRequest
+    | RenameRequest
+    | LayersRequest
+    | WireRequest
+    | UnwireRequest
+    | OutputRequest
+)
+
+
+class PreviewRequest(TypedDict):
+    type: Literal["preview"]
+    gesture: GestureRequest
+
+
+class PlainRequest(TypedDict):
+    type: Literal[
+        "apply", "discard", "undo", "redo", "pause", "resume", "stop", "script", "stop_control", "remove_control",
+        "formats",
+    ]  # fmt: skip
+
+
+class TravelRequest(TypedDict):
+    """Undoes or redoes until that many edits are in force."""
+
+    type: Literal["travel"]
+    to: int
+
+
+class SelectRequest(TypedDict):
+    type: Literal["select"]
+    names: list[str]
+
+
+class TrainRequest(TypedDict):
+    type: Literal["train", "step", "control"]
+    epochs: int
+
+
+class SetRequest(TypedDict):
+    type: Literal["set"]
+    name: str
+    value: bool | int | float | str
+
+
+class LossRequest(TypedDict):
+    type: Literal["loss"]
+    class_name: str
+    output: int
+
+
+class SyncRequest(TypedDict):
+    """Asks for what may have been lost. Its result lists those of the `awaited` requests that never arrived."""
+
+    type: Literal["sync"]
+    awaited: list[str]
+
+
+class Watch(TypedDict):
+    """What one view shows: `mode` on the layers at `paths`, one layer in full, and the outcome of one output."""
+
+    mode: PictureMode
+    paths: list[str]
+    inside: str | None
+    row: int
+    outcome: int | None
+
+
+class WatchRequest(TypedDict):
+    type: Literal["watch"]
+    view: str
+    watch: Watch | None
+
+
+class FieldsRequest(TypedDict):
+    type: Literal["fields"]
+    family: Family
+    class_name: str
+
+
+class InheritedRequest(TypedDict):
+    """Asks for the settings with which a layer of that class starts in the place of the named one."""
+
+    type: Literal["inherited"]
+    class_name: str
+    name: str
+
+
+class FittingRequest(TypedDict):
+    """Asks which layers make sense after these, and the shape that each gives."""
+
+    type: Literal["fitting"]
+    sources: list[str]
+
+
+class CheckpointRequest(TypedDict):
+    """With no name, it takes an unnamed checkpoint, or compares the control run."""
+
+    type: Literal["checkpoint", "compare"]
+    name: str | None
+
+
+class NamedCheckpointRequest(TypedDict):
+    type: Literal["rewind", "forget"]
+    name: str
+
+
+class OverlayRequest(TypedDict):
+    type: Literal["overlay"]
+    name: str
+    shown: bool
+
+
+class ExportRequest(TypedDict):
+    type: Literal["export"]
+    format: str
+    name: str
+    replace: bool
+
+
+Request = (
+    GestureRequest
+    | PreviewRequest
+    | PlainRequest
+    | TravelRequest
+    | SelectRequest
+    | TrainRequest
+    | SetRequest
+    | LossRequest
+    | SyncRequest
+    | WatchRequest
+    | FieldsRequest
+    | InheritedRequest
+    | FittingRequest
+    | CheckpointRequest
+    | NamedCheckpointRequest
+    | OverlayRequest
+    | ExportRequest
+)
+
+
+# The graph.
+
+
+class ObjectSetting(TypedDict):
+    """A setting whose value is an object, such as an initializer, a function or a wrapped layer.
+
+    The page hands `made_from` back unread. For an object that it has chosen itself, that is the family of its class.
+    """
+
+    label: str
+    settings: Settings
+    is_code: bool
+    made_from: Any
+
+
+class TensorView(TypedDict):
+    """One output of a layer in the same model."""
+
+    path: str
+    output: int
+
+
+class LayerView(TypedDict):
+    """`settings` is a place in `ModelView.settings`. In a draft, a layer whose input is unknown has no `shapes`."""
+
+    path: str
+    type: str
+    role: Literal["input", "layer", "operation", "model"]
+    settings: int
+    frozen: bool
+    calls: int
+    sources: list[TensorView]
+    shapes: list[ShapeView]
+    flops: int | None
+    weights: list[tuple[str, list[int], int]]  # Name, shape and bytes.
+    inner: "GraphView | None"
+
+
+class GraphView(TypedDict):
+    layers: list[LayerView]
+    inputs: list[str]
+    outputs: list[TensorView]
+
+
+class SettingsView(TypedDict):
+    """What the inspector shows of a layer. `fields` is the key in `Traits._fields` that describes the values."""
+
+    fields: str
+    is_stock: bool
+    values: Settings
+
+
+class ModelView(TypedDict):
+    """Layers with like settings share one entry in `settings`."""
+
+    graph: GraphView
+    settings: list[SettingsView]
+
+
+class TroubleView(TypedDict):
+    kind: Literal["no input", "unused", "invalid"]
+    text: str
+
+
+class DraftView(TypedDict):
+    """`troubles` go by path. One that belongs to no layer is at ""."""
+
+    model: JsonText[ModelView]
+    troubles: dict[str, TroubleView]
+
+
+class DraftingView(TypedDict):
+    """`notice` says why a gesture had to leave the draft."""
+
+    can_redo: bool
+    notice: str | None
+
+
+class CatalogView(TypedDict):
+    layers: list[Entry]
+    initializers: list[str]
+    regularizers: list[str]
+    constraints: list[str]
+    optimizers: list[str]
+    losses: list[str]
+
+
+# Edits and training.
+
+
+class ReportView(TypedDict):
+    title: str
+    kept: list[str]
+    resized: list[str]
+    refitted: list[str]
+    new: list[str]
+    dropped: list[str]
+    params_before: int
+    params_after: int
+    notes: list[str]
+    before: dict[str, float]
+    after: dict[str, float]
+
+
+class EditsView(TypedDict):
+    """`light` says whether previews and predictions are quick enough to be made without being asked for."""
+
+    params: int
+    light: bool
+    done: list[str]
+    undone: list[str]
+    report: ReportView | None
+
+
+class LossView(TypedDict):
+    output: str
+    name: str
+
+
+class HintView(TypedDict):
+    """Advice, with a button that sends `request`."""
+
+    text: str
+    button: str
+    request: GestureRequest | LossRequest
+
+
+class SetupView(TypedDict):
+    version: int
+    optimizer: str
+    losses: list[LossView]
+    inferred: bool
+    hints: list[HintView]
+
+
+class ProgressView(TypedDict):
+    """A model is `preparing` in its first steps, in which Keras traces it. Edits and Stop wait for that.
+
+    `data_version` changes when other training or validation data is assigned.
+    """
+
+    state: RunState
+    epoch: int
+    last_epoch: int
+    batch: int
+    batches: int | None
+    seconds_left: float | None
+    preparing: bool
+    stopping: bool
+    logs: dict[str, float]
+    error: str | None
+    warnings: list[str]
+    learning_rate: float | None
+    scheduled: bool
+    batch_size: int
+    repair: bool
+    has_data: bool
+    data_version: str
+
+
+class ColumnsView(TypedDict):
+    epochs: list[int]
+    columns: dict[str, list[float | None]]
+
+
+class MarkView(TypedDict):
+    at: float
+    title: str
+
+
+class CurvesView(ColumnsView):
+    marks: list[MarkView]
+
+
+BatchLosses = tuple[list[float], list[float | None]]  # Each batch's place, in epochs, and its loss.
+
+
+# Versions and files.
+
+
+class CheckpointView(TypedDict):
+    """`changed_since` says whether an edit, a setting or more batches came after `metric`."""
+
+    name: str
+    title: str
+    automatic: bool
+    on_host: bool
+    params: int
+    epoch: float
+    metric: tuple[str, float] | None
+    changed_since: bool
+
+
+class OverlayView(ColumnsView):
+    """A checkpoint's curves. It keeps its slot, and so its look, while others come and go."""
+
+    title: str
+    slot: int
+
+
+class ControlView(TypedDict):
+    """It is "paused" while it waits for the editor's own training. `reached` is in fractional epochs."""
+
+    state: RunState
+    epochs: int
+    reached: float
+    error: str | None
+    notes: list[str]
+
+
+class ComparisonView(TypedDict):
+    """It has lists and not dicts, since JavaScript puts keys that look like numbers first.
+
+    A row of `changed` is a path, a setting and its two values. In `moved`, text says why there is no distance.
+    """
+
+    names: tuple[str, str]
+    epochs: tuple[int, int]
+    params: tuple[int, int]
+    metrics: list[tuple[str, float | None, float | None]]
+    added: list[str]
+    removed: list[str]
+    renamed: list[tuple[str, str]]
+    changed: list[tuple[str, str, Any, Any]]
+    moved: list[tuple[str, float | str]]
+    notes: list[str]
+
+
+class FormatView(TypedDict):
+    """`suffix` ends a suggested name, also a folder's. `obstacle` says why the format cannot be written here."""
+
+    name: str
+    label: str
+    suffix: str
+    folder: bool
+    obstacle: str | None
+
+
+class FormatsView(TypedDict):
+    folder: str
+    stem: str
+    formats: list[FormatView]
+
+
+class ExportView(TypedDict):
+    """It is not `written` if the name is taken and the request did not say to replace."""
+
+    name: str
+    path: str
+    written: bool
+
+
+# What the kernel finds by looking at the model.
+
+
+class Insight(TypedDict, total=False):
+    """`version` is the `SetupView.version` of the model that was looked at. `reason` says why there is nothing."""
+
+    version: int
+    reason: str | None
+
+
+class PicturesInsight(Insight, total=False):
+    weights: dict[str, Picture]
+    gradients: dict[str, Health]
+
+
+class MemoryInsight(Insight, total=False):
+    live_bytes: int
+    cached_bytes: int
+    optimizer_bytes: int
+    device: str
+
+
+class ActivationsInsight(Insight, total=False):
+    layers: dict[str, Picture]
+
+
+class InsideView(TypedDict):
+    """`activations` are of `row`, which is one of `rows`."""
+
+    rows: int
+    row: int
+    weights: list[WeightView]
+    activations: Picture | None
+    health: Health | None
+
+
+class InsideInsight(Insight, total=False):
+    layers: dict[str, InsideView]
+
+
+class OutcomeInsight(Outcome):
+    version: int
+
+
+class RowInsights(TypedDict, total=False):
+    activations: ActivationsInsight
+    inside: InsideInsight
+    outcome: OutcomeInsight | Insight
+
+
+# The three ways to the page.
+
+
+class Traits(TypedDict):
+    """`config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot."""
+
+    config: str
+    _id: str
+    _model: JsonText[ModelView]
+    _edits: EditsView
+    _draft: DraftView | None
+    _drafting: DraftingView
+    _selected: list[str]
+    _setup: SetupView
+    _progress: ProgressView
+    _curves: CurvesView
+    _batches: JsonText[BatchLosses]
+    _checkpoints: list[CheckpointView]
+    _overlaid: list[str | None]
+    _overlays: JsonText[list[OverlayView]]
+    _control: ControlView | None
+    _control_curves: ColumnsView | None
+    _catalog: CatalogView
+    _fields: dict[str, list[Field]]
+    _pictures: PicturesInsight
+    _memory: MemoryInsight
+
+
+class Pushed(TypedDict):
+    """What shows the user's rows is no trait, since a saved notebook holds every trait."""
+
+    insights: RowInsights
+
+
+class Results(TypedDict):
+    """By the type of the request. The other requests have none."""
+
+    preview: ReportView | None
+    sync: list[str]
+    fields: list[Field]
+    inherited: Settings
+    fitting: dict[str, ShapeView] | None
+    script: str
+    compare: ComparisonView
+    formats: FormatsView
+    export: ExportView
+
+
+class Reply(TypedDict):
+    """`request` is the id of the one that is answered. It is null for a `config` that the page has written."""
+
+    request: str | None
+    error: str | None
+    result: Any
+
+
+def _by_type(requests: Any) -> dict[str, Any]:
+    return {kind: each for each in get_args(requests) for kind in get_args(each.__annotations__["type"])}
+
+
+GESTURES, REQUESTS = _by_type(GestureRequest), _by_type(Request)
+
+
+def parse(message: Any, known: dict[str, Any] = REQUESTS) -> tuple[str, dict[str, Any]]:
     """A request's type and fields. Refuses anything that is not exactly one of those known."""
     kind = message.get("type") if isinstance(message, dict) else None
     if not isinstance(kind, str) or kind not in known:
         raise EditError("The page sent a message of no known type. Nothing has changed.")
-    return kind, exactly(known[kind], {key: value for key, value in message.items() if key not in ("id", "type")}, kind)
-
-
-def exactly(wanted: Fields, fields: dict[str, Any], kind: str) -> dict[str, Any]:
-    """Lists hold text."""
-    if (
-        fields.keys() != wanted.keys()
-        or any(type(fields[key]) not in wanted[key] for key in wanted)
-        or any(type(item) is not str for value in fields.values() if isinstance(value, list) for item in value)
-    ):
+    fields = {key: value for key, value in message.items() if key not in ("id", "type")}
+    if not _has_type({**fields, "type": kind}, known[kind]):
         raise EditError(f'The page sent a malformed "{kind}" message. Nothing has changed.')
-    return fields
+    return kind, fields
+
+
+def _has_type(value: Any, wanted: Any) -> bool:
+    """Which word a `Literal` holds, and what a dict of settings does, is for whoever carries the request out."""
+    origin, parts = get_origin(wanted), get_args(wanted)
+    if wanted == GestureRequest:  # It is parsed as a request of its own.
+        return type(value) is dict
+    if is_typeddict(wanted):
+        fields = wanted.__annotations__
+        has_keys = type(value) is dict and value.keys() == fields.keys()
+        return has_keys and all(_has_type(value[key], fields[key]) for key in fields)
+    if origin is UnionType:
+        return any(_has_type(value, part) for part in parts)
+    if origin is list:
+        return type(value) is list and all(_has_type(item, *parts) for item in value)
+    return type(value) is (str if origin is Literal else origin or wanted)

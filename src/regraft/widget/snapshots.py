@@ -1,57 +1,61 @@
-"""The editor's state as the JSON that the page draws. `js/src/kernel/protocol.ts` has the types."""
+"""The editor's state as the JSON that the page draws."""
 
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
 from regraft.catalog.catalog import Catalog
-from regraft.graph.flops import flops_of
+from regraft.catalog.fields import Field
 from regraft.graph.shapes import CheckedGraph
+from regraft.graph.sketch import NO_INPUT, UNUSED
 from regraft.graph.structure import Graph, Json
-from regraft.graph.write import config_text, unchecked_config_text
+from regraft.graph.write import config_text
 from regraft.report import Report
 from regraft.training.history import History
 from regraft.training.progress import Progress
 from regraft.versions.surgery import Surgery
 from regraft.widget.drafts import Sketch
+from regraft.widget.graph_view import GraphViewer, fields_for_page
 from regraft.widget.hints import hints_of
+from regraft.widget.messages import (
+    BatchLosses,
+    CatalogView,
+    ColumnsView,
+    CurvesView,
+    DraftView,
+    EditsView,
+    JsonText,
+    MarkView,
+    ProgressView,
+    ReportView,
+    TroubleView,
+)
 from regraft.widget.watching import is_light
 
 _MOST_EPOCHS, _STRETCHES, _MOST_MARKS = 300, 40, 200
-_FAMILIES: Final = ("initializers", "regularizers", "constraints", "optimizers", "losses")
+_LOOSE_ENDS = {NO_INPUT: TroubleView(kind="no input", text=NO_INPUT), UNUSED: TroubleView(kind="unused", text=UNUSED)}
 
 
 def config_of(checked: CheckedGraph) -> tuple[str, Json]:
-    return _strict(config_text(checked))
+    """As text and as a dict. JSON has no infinity, so a page could not read one."""
+    text = config_text(checked)
+    value = json.loads(text, parse_constant=str)
+    return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
 
 
-def facts_of(checked: CheckedGraph) -> str:
-    """What the config does not say of each layer, by path. It is text, which ipywidgets does not search for buffers."""
-    flops, facts = flops_of(checked), {}
-    for path, node in checked.graph.walk():
-        weights = {name: spec for name, spec in checked.variables_of(node).items() if spec.is_weight}
-        facts[path] = {
-            "shapes": [spec.shape for spec in checked.tensors[node.identity][0]],
-            "flops": flops.get(node.identity),
-            "weights": [(name, spec.shape, spec.nbytes) for name, spec in weights.items()],
-        }
-    return json.dumps(facts, separators=(",", ":"))
-
-
-def draft_of(sketch: Sketch | None) -> Json | None:
+def draft_of(sketch: Sketch | None) -> DraftView | None:
     if sketch is None:
         return None
-    return {
-        "config": _strict(unchecked_config_text(sketch.graph, sketch.base.dialect))[0],
-        "facts": facts_of(sketch.checked) if sketch.checked else "{}",
-        "troubles": sketch.troubles,
+    troubles = {
+        path: _LOOSE_ENDS.get(text) or TroubleView(kind="invalid", text=text) for path, text in sketch.troubles.items()
     }
+    return DraftView(model=GraphViewer().view(sketch.graph, sketch.checked), troubles=troubles)
 
 
-def edits_of(surgery: Surgery) -> Json:
+def edits_of(surgery: Surgery) -> EditsView:
     return {
         "params": surgery.revision.params,
         "light": is_light(surgery.revision.checked),
@@ -61,11 +65,22 @@ def edits_of(surgery: Surgery) -> Json:
     }
 
 
-def report_of(report: Report | None) -> Json | None:
+def report_of(report: Report | None) -> ReportView | None:
     if report is None:
         return None
-    fields = {key.lstrip("_"): value for key, value in vars(report).items()}
-    return fields | {moment: _finite(fields[moment] or {}) for moment in ("before", "after")}
+    return {
+        "title": report._title,
+        "kept": list(report.kept),
+        "resized": list(report.resized),
+        "refitted": list(report.refitted),
+        "new": list(report.new),
+        "dropped": list(report.dropped),
+        "params_before": report.params_before,
+        "params_after": report.params_after,
+        "notes": list(report.notes),
+        "before": _finite(report.before or {}),
+        "after": _finite(report.after or {}),
+    }
 
 
 def setup_of(surgery: Surgery) -> Json:
@@ -83,8 +98,15 @@ def setup_of(surgery: Surgery) -> Json:
     }
 
 
-def catalog_of(catalog: Catalog) -> Json:
-    return {"layers": catalog.entries(), **{family: catalog.names(family) for family in _FAMILIES}}
+def catalog_of(catalog: Catalog) -> CatalogView:
+    return {
+        "layers": catalog.entries(),
+        "initializers": catalog.names("initializers"),
+        "regularizers": catalog.names("regularizers"),
+        "constraints": catalog.names("constraints"),
+        "optimizers": catalog.names("optimizers"),
+        "losses": catalog.names("losses"),
+    }
 
 
 def kinds_in(graph: Graph) -> list[tuple[str, str]]:
@@ -93,16 +115,24 @@ def kinds_in(graph: Graph) -> list[tuple[str, str]]:
     return sorted({(str(node.spec["module"]), node.class_name) for node in layers})
 
 
-def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> Json:
+def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> dict[str, list[Field]]:
     """These are sent ahead, so that no control changes its form under someone who has begun to type."""
-    return {f"{module}.{name}": catalog.layer_fields(module, name) for module, name in kinds}
+    return {f"{module}.{name}": fields_for_page(catalog.layer_fields(module, name)) for module, name in kinds}
 
 
-def progress_of(surgery: Surgery) -> Json:
+def progress_of(surgery: Surgery) -> ProgressView:
     trainer = surgery.trainer
     progress: Progress = trainer.progress
     return {
-        **vars(progress),
+        "state": progress.state,
+        "epoch": progress.epoch,
+        "last_epoch": progress.last_epoch,
+        "batch": progress.batch,
+        "batches": progress.batches,
+        "seconds_left": progress.seconds_left,
+        "preparing": progress.preparing,
+        "stopping": progress.stopping,
+        "error": progress.error,
         "logs": _finite(progress.logs),
         "warnings": list(progress.warnings),
         "learning_rate": rounded(trainer.known_rate),
@@ -114,12 +144,12 @@ def progress_of(surgery: Surgery) -> Json:
     }
 
 
-def curves_of(history: History) -> Json:
-    marks = [{"at": mark.at, "title": mark.title} for mark in history.marks[-_MOST_MARKS:]]
+def curves_of(history: History) -> CurvesView:
+    marks = [MarkView(at=mark.at, title=mark.title) for mark in history.marks[-_MOST_MARKS:]]
     return {**columns_of(history), "marks": marks}
 
 
-def columns_of(history: History) -> Json:
+def columns_of(history: History) -> ColumnsView:
     """Of many epochs, evenly spaced ones up to the last, and in each stretch every metric's highest and lowest."""
     columns = history.columns()
     count = max(map(len, columns.values()), default=0)
@@ -135,19 +165,12 @@ def columns_of(history: History) -> Json:
     }
 
 
-def batches_of(history: History) -> str:
-    """Text, as with the facts."""
+def batches_of(history: History) -> JsonText[BatchLosses]:
     places, losses = history.batches()
-    return json.dumps([[round(place, 5) for place in places], list(map(rounded, losses))], separators=(",", ":"))
+    return JsonText.of(([round(place, 5) for place in places], list(map(rounded, losses))))
 
 
-def _strict(text: str) -> tuple[str, Json]:
-    """JSON has no infinity, so a page could not read one."""
-    value = json.loads(text, parse_constant=str)
-    return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
-
-
-def _finite(logs: Mapping[str, Any]) -> Json:
+def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)}
 
 

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from regraft.errors import EditError
-from regraft.graph.structure import Json
 from regraft.versions.checkpoints import Checkpoint
 from regraft.versions.comparison import Comparison
+from regraft.widget.graph_view import setting_for_page
+from regraft.widget.messages import CheckpointView, ComparisonView, JsonText, OverlayView
 from regraft.widget.snapshots import columns_of, rounded
 
 _MOST_OVERLAYS = 6
@@ -36,18 +38,17 @@ class Overlays:
         if not names.issuperset(filter(None, self.slots)):
             self.slots = tuple(name if name in names else None for name in self.slots)
 
-    def curves(self, checkpoints: Sequence[Checkpoint]) -> str:
-        """Text, which ipywidgets does not search for buffers."""
+    def curves(self, checkpoints: Sequence[Checkpoint]) -> JsonText[list[OverlayView]]:
         slots = self.slots
-        overlays = [
+        overlays: list[OverlayView] = [
             {"title": each.title, "slot": slots.index(each.name), **columns_of(each.history)}
             for each in checkpoints
             if each.name in slots
         ]
-        return json.dumps(overlays, separators=(",", ":"))
+        return JsonText.of(overlays)
 
 
-def checkpoint_of(checkpoint: Checkpoint) -> Json:
+def checkpoint_of(checkpoint: Checkpoint) -> CheckpointView:
     history = checkpoint.history
     last = {name: rounded(column[-1]) for name, column in history.columns().items() if column}
     known = [(name, value) for name, value in last.items() if value is not None and name != "learning_rate"]
@@ -63,20 +64,28 @@ def checkpoint_of(checkpoint: Checkpoint) -> Json:
     }
 
 
-def comparison_of(comparison: Comparison) -> Json:
-    """Lists and not dicts, since JavaScript puts keys that look like numbers first."""
+def comparison_of(comparison: Comparison) -> ComparisonView:
     changed = [
-        [path, setting, *json.loads(json.dumps(values), parse_constant=str)]
+        (path, setting, _setting(first), _setting(second))
         for path, settings in comparison.changed.items()
-        for setting, values in settings.items()
+        for setting, (first, second) in settings.items()
     ]
     return {
-        **{key: list(getattr(comparison, key)) for key in ("names", "epochs", "params", "added", "removed", "notes")},
-        "metrics": [[name, *map(rounded, values)] for name, values in comparison.metrics.items()],
+        "names": comparison.names,
+        "epochs": comparison.epochs,
+        "params": comparison.params,
+        "metrics": [(name, rounded(first), rounded(second)) for name, (first, second) in comparison.metrics.items()],
+        "added": list(comparison.added),
+        "removed": list(comparison.removed),
         "renamed": list(comparison.renamed.items()),
         "changed": changed,
-        "moved": [[path, _distance(distance)] for path, distance in comparison.moved.items()],
+        "moved": [(path, _distance(distance)) for path, distance in comparison.moved.items()],
+        "notes": list(comparison.notes),
     }
+
+
+def _setting(value: Any) -> Any:
+    return setting_for_page(json.loads(json.dumps(value), parse_constant=str))  # JSON has no infinity.
 
 
 def _distance(distance: float | None) -> float | str:

@@ -17,6 +17,7 @@ from regraft.versions.surgery import Surgery
 from regraft.widget import messages, snapshots, timeline
 from regraft.widget.controller import Controller
 from regraft.widget.desk import Desk
+from regraft.widget.graph_view import GraphViewer
 from regraft.widget.holding import hold, hold_weakly
 from regraft.widget.pace import Pace
 from regraft.widget.summary import summary_of
@@ -40,7 +41,7 @@ class EditorWidget(anywidget.AnyWidget):
     # It travels as text. ipywidgets walks a dict on both sides, which on ResNet50 takes longer than the edit.
     config = _synced(traitlets.Dict()).tag(to_json=lambda _config, widget: widget._config_text)
     _id = _synced(traitlets.Unicode())
-    _facts = _synced(traitlets.Unicode())
+    _model = _synced(traitlets.Unicode())
     _edits = _synced(traitlets.Dict())
     _draft = _synced(traitlets.Dict(None, allow_none=True))
     _drafting = _synced(traitlets.Dict())
@@ -66,6 +67,7 @@ class EditorWidget(anywidget.AnyWidget):
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
         self._config_text = "{}"
+        self._viewer = GraphViewer()
         self._pace = Pace(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
         self._events: Any = None
         self._behind = False
@@ -117,7 +119,7 @@ class EditorWidget(anywidget.AnyWidget):
             if self._desk is not None:
                 self._desk.surgery.trainer.listener = None
                 self.layout.close()
-            self._desk, self._shown = None, {}
+            self._desk, self._shown, self._viewer = None, {}, GraphViewer()
         self._end_trailing()
         super().close()
 
@@ -145,7 +147,7 @@ class EditorWidget(anywidget.AnyWidget):
         names, self._unsent = self._unsent, set()
         if sights := {name[1:]: sight for name in names if (sight := getattr(self, name))}:
             self._note_sent(names)
-            self.send({"sights": sights})
+            self.send({"insights": sights})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" and value is not self._shown.get("sent") and self._desk is not None:
@@ -172,7 +174,7 @@ class EditorWidget(anywidget.AnyWidget):
             desk.watching.forget()
             self._config_text, config = snapshots.config_of(revision.checked)
             self._shown["sent"] = config
-            self.config, self._facts = config, snapshots.facts_of(revision.checked)
+            self.config, self._model = config, self._viewer.view(revision.checked.graph, revision.checked)
             self._catalog = snapshots.catalog_of(desk.catalog)
         if self._is_news("edits", edits):
             self._edits = snapshots.edits_of(surgery)

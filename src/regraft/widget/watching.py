@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from regraft.errors import cause_of
 from regraft.graph.flops import flops_of
@@ -13,6 +13,7 @@ from regraft.insight.lens import Lens
 from regraft.keras_bridge.variables import checksums
 from regraft.versions.surgery import Surgery
 from regraft.widget.controller import Controller
+from regraft.widget.messages import Watch
 from regraft.widget.pace import Pace
 
 _THUMBNAIL, _LARGE = 32, 96
@@ -21,16 +22,6 @@ _LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
 _UNHEARD = ""
 _SHARES = {"outcome": 0.012, "inside": 0.008, "activations": 0.005, "pictures": 0.005, "memory": 0.0005}
 """Of the time, while training runs."""
-
-
-class Watch(NamedTuple):
-    """What one view shows: `mode` on the layers at `paths`, one layer in full, and the outcome of one output."""
-
-    mode: str
-    paths: list[str]
-    inside: str | None
-    row: int
-    outcome: int | None
 
 
 def is_light(checked: CheckedGraph) -> bool:
@@ -69,7 +60,8 @@ class Watching:
         """A view cannot say what it shows until its cell has ended, and that cell may go on to train."""
         checked = self._trainer.live.revision.checked
         if not self._watches and is_light(checked):
-            self.watch(_UNHEARD, Watch("weights", list(checked.graph.nodes)[:_FIRST_SCREEN], None, 0, 0))
+            paths = list(checked.graph.nodes)[:_FIRST_SCREEN]
+            self.watch(_UNHEARD, Watch(mode="weights", paths=paths, inside=None, row=0, outcome=0))
 
     def follow_weights(self) -> None:
         """The user's own code may have trained or loaded them, and then all that was seen is out of date."""
@@ -115,11 +107,11 @@ class Watching:
         watches = list(self._watches.values())
         modes: dict[str, dict[str, None]] = {}
         for watch in watches:
-            modes.setdefault(watch.mode, {}).update(dict.fromkeys(watch.paths[:_MOST_PATHS]))
+            modes.setdefault(watch["mode"], {}).update(dict.fromkeys(watch["paths"][:_MOST_PATHS]))
         shown = {mode: list(paths) for mode, paths in modes.items() if paths}
-        row = watches[-1].row if watches else 0
-        inside = list(dict.fromkeys(watch.inside for watch in watches if watch.inside is not None))
-        outputs = [watch.outcome for watch in watches if watch.outcome is not None]
+        row = watches[-1]["row"] if watches else 0
+        inside = list(dict.fromkeys(watch["inside"] for watch in watches if watch["inside"] is not None))
+        outputs = [watch["outcome"] for watch in watches if watch["outcome"] is not None]
         wanted: dict[str, tuple[object, Callable[[], Json]]] = {
             "memory": (self._checkpoints.version, lambda: dataclasses.asdict(self._editor.memory()))
         }

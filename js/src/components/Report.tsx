@@ -1,14 +1,14 @@
 import { groupsIn } from "../graph/fates";
-import type { Report } from "../kernel/protocol";
+import type { ReportView } from "../kernel/messages";
 import { formatCount } from "../text";
 
 const SHOWN = 8;
 
-const sizes = (report: Report) =>
+const sizes = (report: ReportView) =>
   `${formatCount(report.params_before)} → ${formatCount(report.params_after)} parameters`;
 
 /** How many weights met each fate. */
-export function ReportLine({ report }: { report: Report }) {
+export function ReportLine({ report }: { report: ReportView }) {
   return (
     <span className="regraft-counts">
       {groupsIn(report).map((group) => (
@@ -21,7 +21,7 @@ export function ReportLine({ report }: { report: Report }) {
   );
 }
 
-export function ReportView({ report }: { report: Report }) {
+export function ReportDetails({ report }: { report: ReportView }) {
   return (
     <section className="regraft-section" aria-label="Last edit">
       <header>

@@ -1,0 +1,109 @@
+/** The layers of a model and the wires between them. */
+
+import type { GraphView, LayerView, ModelView, SettingsView, TensorView } from "../kernel/messages";
+
+/** A hidden one is not drawn, and only keeps a layer in its place. */
+interface Source extends TensorView {
+  ghost?: boolean;
+}
+
+export interface Layer extends Omit<LayerView, "settings" | "sources" | "inner"> {
+  name: string;
+  settings: SettingsView;
+  /** The sizes of its output between batch and channels, such as an image's. */
+  extent: string | null;
+  params: number;
+  bytes: number;
+  sources: Source[];
+  inner: Graph | null;
+}
+
+export interface Graph {
+  layers: Layer[];
+  inputs: string[];
+  outputs: Source[];
+}
+
+/** `from` and `to` are the innermost layers at its ends, `after` and `before` what an edit calls them. */
+export interface Wire {
+  from: string;
+  to: string;
+  after: string;
+  /** Null where the wire is an output of the model. */
+  before: string | null;
+  ghost: boolean;
+}
+
+export const outputId = (path: string) => `/output/${path}`;
+export const parentOf = (path: string) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
+
+export const isInput = ({ role }: Layer) => role === "input";
+
+/** Gives each layer its settings and its totals. */
+export function graphOf({ graph, settings }: ModelView): Graph {
+  const completed = (view: GraphView): Graph => ({ ...view, layers: view.layers.map(layerOf) });
+  const layerOf = (view: LayerView): Layer => {
+    const inner = view.inner && completed(view.inner);
+    const sizes = inner?.layers ?? view.weights.map(([, shape, bytes]) => ({ params: product(shape), bytes }));
+    return {
+      ...view,
+      name: view.path.slice(view.path.lastIndexOf("/") + 1),
+      settings: settings[view.settings] as SettingsView,
+      extent: view.shapes[0]?.slice(1, -1).join() ?? null,
+      params: sizes.reduce((sum, { params }) => sum + params, 0),
+      bytes: sizes.reduce((sum, { bytes }) => sum + bytes, 0),
+      inner,
+    };
+  };
+  return completed(graph);
+}
+
+const product = (shape: number[]) => shape.reduce((count, size) => count * size, 1);
+
+/** Every layer by path, those inside nested models included. */
+export function layersOf(graph: Graph, found = new Map<string, Layer>()): Map<string, Layer> {
+  for (const layer of graph.layers) {
+    found.set(layer.path, layer);
+    if (layer.inner) layersOf(layer.inner, found);
+  }
+  return found;
+}
+
+export function wiresOf(graph: Graph): Wire[] {
+  const layers = layersOf(graph);
+  const innermost = ({ path, output }: Source): string => {
+    const outputs = layers.get(path)?.inner?.outputs;
+    const inner = outputs?.[output] ?? outputs?.[0];
+    return inner ? innermost(inner) : path;
+  };
+  const wire = (source: Source, to: string, before: string | null): Wire => {
+    return { from: innermost(source), to, after: source.path, before, ghost: Boolean(source.ghost) };
+  };
+  const into = ({ sources, inner, path }: Layer) =>
+    sources.map((source, index) => wire(source, inner?.inputs[index % inner.inputs.length] ?? path, path));
+  const out = graph.outputs.map((source) => wire(source, outputId(innermost(source)), null));
+  return [...[...layers.values()].flatMap(into), ...out];
+}
+
+/**
+ * A draft as it is laid out: without the layers that float where they were dropped, and with ghosts of the wires whose
+ * loss would set a layer adrift. So nothing moves while it is rewired.
+ */
+export function moored(draft: Graph, base: Graph, floating: ReadonlyMap<string, unknown>): Graph {
+  const present = new Set(draft.layers.map(({ path }) => path).filter((path) => !floating.has(path)));
+  const held = (sources: Source[]) => sources.filter(({ path }) => present.has(path));
+  const staying = draft.layers.filter(({ path }) => present.has(path));
+  const used = new Set([...staying.flatMap(({ sources }) => sources), ...draft.outputs].map(({ path }) => path));
+  const earlier = new Map(base.layers.map((layer) => [layer.path, layer]));
+  const layers = staying.map((layer) => {
+    const [sources, old] = [held(layer.sources), earlier.get(layer.path)];
+    const ghosts = held(old?.sources ?? []).filter(({ path }) => sources.length === 0 || !used.has(path));
+    return {
+      ...layer,
+      extent: old?.extent ?? layer.extent,
+      sources: [...sources, ...ghosts.map((source) => ({ ...source, ghost: true }))],
+      inner: layer.inner && old?.inner ? moored(layer.inner, old.inner, floating) : layer.inner,
+    };
+  });
+  return { ...draft, layers, outputs: held(draft.outputs) };
+}

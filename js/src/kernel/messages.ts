@@ -1,0 +1,610 @@
+// Generated from regraft/widget/messages.py by js/generate_types.py. Do not edit.
+
+export type Json = null | boolean | number | string | Json[] | { [key: string]: Json };
+
+/** JSON text that holds a `Value`. */
+export type JsonText<Value> = string & { readonly holds: Value };
+
+export type Family = "layers" | "initializers" | "regularizers" | "constraints" | "optimizers" | "losses";
+
+export type Settings = Record<string, Json>;
+
+export type ShapeView = Array<number | null>;
+
+export type Joining = "also" | "instead" | "Add" | "Concatenate";
+
+export type PictureMode = "weights" | "activations" | "gradients" | "nothing";
+
+export type RunState = "idle" | "training" | "paused";
+
+export type GestureRequest = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest;
+
+export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | CheckpointRequest | NamedCheckpointRequest | OverlayRequest | ExportRequest;
+
+export type BatchLosses = [Array<number>, Array<number | null>];
+
+export type InsertRequest = {
+  type: "insert";
+  class_name: string;
+  settings: Settings;
+  after: string;
+  before: string | null;
+};
+
+/** Adds a layer that is on no wire. */
+export type PlaceRequest = {
+  type: "place";
+  class_name: string;
+  settings: Settings;
+  source: string | null;
+};
+
+export type ReplaceRequest = {
+  type: "replace";
+  class_name: string;
+  settings: Settings;
+  name: string;
+};
+
+export type UpdateRequest = {
+  type: "update";
+  name: string;
+  settings: Settings;
+};
+
+export type RenameRequest = {
+  type: "rename";
+  name: string;
+  to: string;
+};
+
+export type LayersRequest = {
+  type: "remove" | "duplicate" | "freeze" | "unfreeze" | "reset";
+  names: Array<string>;
+};
+
+/** `how` says what becomes of an input that the target has already. */
+export type WireRequest = {
+  type: "wire";
+  source: string;
+  target: string;
+  how: Joining;
+};
+
+/** With no `target`, the source stops being an output. */
+export type UnwireRequest = {
+  type: "unwire";
+  source: string;
+  target: string | null;
+};
+
+export type OutputRequest = {
+  type: "output";
+  name: string;
+  instead: string | null;
+};
+
+export type PreviewRequest = {
+  type: "preview";
+  gesture: GestureRequest;
+};
+
+export type PlainRequest = {
+  type: "apply" | "discard" | "undo" | "redo" | "pause" | "resume" | "stop" | "script" | "stop_control" | "remove_control" | "formats";
+};
+
+/** Undoes or redoes until that many edits are in force. */
+export type TravelRequest = {
+  type: "travel";
+  to: number;
+};
+
+export type SelectRequest = {
+  type: "select";
+  names: Array<string>;
+};
+
+export type TrainRequest = {
+  type: "train" | "step" | "control";
+  epochs: number;
+};
+
+export type SetRequest = {
+  type: "set";
+  name: string;
+  value: boolean | number | string;
+};
+
+export type LossRequest = {
+  type: "loss";
+  class_name: string;
+  output: number;
+};
+
+/** Asks for what may have been lost. Its result lists those of the `awaited` requests that never arrived. */
+export type SyncRequest = {
+  type: "sync";
+  awaited: Array<string>;
+};
+
+/** What one view shows: `mode` on the layers at `paths`, one layer in full, and the outcome of one output. */
+export type Watch = {
+  mode: PictureMode;
+  paths: Array<string>;
+  inside: string | null;
+  row: number;
+  outcome: number | null;
+};
+
+export type WatchRequest = {
+  type: "watch";
+  view: string;
+  watch: Watch | null;
+};
+
+export type FieldsRequest = {
+  type: "fields";
+  family: Family;
+  class_name: string;
+};
+
+/** Asks for the settings with which a layer of that class starts in the place of the named one. */
+export type InheritedRequest = {
+  type: "inherited";
+  class_name: string;
+  name: string;
+};
+
+/** Asks which layers make sense after these, and the shape that each gives. */
+export type FittingRequest = {
+  type: "fitting";
+  sources: Array<string>;
+};
+
+/** With no name, it takes an unnamed checkpoint, or compares the control run. */
+export type CheckpointRequest = {
+  type: "checkpoint" | "compare";
+  name: string | null;
+};
+
+export type NamedCheckpointRequest = {
+  type: "rewind" | "forget";
+  name: string;
+};
+
+export type OverlayRequest = {
+  type: "overlay";
+  name: string;
+  shown: boolean;
+};
+
+export type ExportRequest = {
+  type: "export";
+  format: string;
+  name: string;
+  replace: boolean;
+};
+
+/**
+ * A setting whose value is an object, such as an initializer, a function or a wrapped layer.
+ *
+ * The page hands `made_from` back unread. For an object that it has chosen itself, that is the family of its class.
+ */
+export type ObjectSetting = {
+  label: string;
+  settings: Settings;
+  is_code: boolean;
+  made_from: Json;
+};
+
+/** One output of a layer in the same model. */
+export type TensorView = {
+  path: string;
+  output: number;
+};
+
+/** `settings` is a place in `ModelView.settings`. In a draft, a layer whose input is unknown has no `shapes`. */
+export type LayerView = {
+  path: string;
+  type: string;
+  role: "input" | "layer" | "operation" | "model";
+  settings: number;
+  frozen: boolean;
+  calls: number;
+  sources: Array<TensorView>;
+  shapes: Array<ShapeView>;
+  flops: number | null;
+  weights: Array<[string, Array<number>, number]>;
+  inner: GraphView | null;
+};
+
+export type GraphView = {
+  layers: Array<LayerView>;
+  inputs: Array<string>;
+  outputs: Array<TensorView>;
+};
+
+/** What the inspector shows of a layer. `fields` is the key in `Traits._fields` that describes the values. */
+export type SettingsView = {
+  fields: string;
+  is_stock: boolean;
+  values: Settings;
+};
+
+/** Layers with like settings share one entry in `settings`. */
+export type ModelView = {
+  graph: GraphView;
+  settings: Array<SettingsView>;
+};
+
+export type TroubleView = {
+  kind: "no input" | "unused" | "invalid";
+  text: string;
+};
+
+/** `troubles` go by path. One that belongs to no layer is at "". */
+export type DraftView = {
+  model: JsonText<ModelView>;
+  troubles: Record<string, TroubleView>;
+};
+
+/** `notice` says why a gesture had to leave the draft. */
+export type DraftingView = {
+  can_redo: boolean;
+  notice: string | null;
+};
+
+export type CatalogView = {
+  layers: Array<Entry>;
+  initializers: Array<string>;
+  regularizers: Array<string>;
+  constraints: Array<string>;
+  optimizers: Array<string>;
+  losses: Array<string>;
+};
+
+export type ReportView = {
+  title: string;
+  kept: Array<string>;
+  resized: Array<string>;
+  refitted: Array<string>;
+  new: Array<string>;
+  dropped: Array<string>;
+  params_before: number;
+  params_after: number;
+  notes: Array<string>;
+  before: Record<string, number>;
+  after: Record<string, number>;
+};
+
+/** `light` says whether previews and predictions are quick enough to be made without being asked for. */
+export type EditsView = {
+  params: number;
+  light: boolean;
+  done: Array<string>;
+  undone: Array<string>;
+  report: ReportView | null;
+};
+
+export type LossView = {
+  output: string;
+  name: string;
+};
+
+/** Advice, with a button that sends `request`. */
+export type HintView = {
+  text: string;
+  button: string;
+  request: InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | LossRequest;
+};
+
+export type SetupView = {
+  version: number;
+  optimizer: string;
+  losses: Array<LossView>;
+  inferred: boolean;
+  hints: Array<HintView>;
+};
+
+/**
+ * A model is `preparing` in its first steps, in which Keras traces it. Edits and Stop wait for that.
+ *
+ * `data_version` changes when other training or validation data is assigned.
+ */
+export type ProgressView = {
+  state: RunState;
+  epoch: number;
+  last_epoch: number;
+  batch: number;
+  batches: number | null;
+  seconds_left: number | null;
+  preparing: boolean;
+  stopping: boolean;
+  logs: Record<string, number>;
+  error: string | null;
+  warnings: Array<string>;
+  learning_rate: number | null;
+  scheduled: boolean;
+  batch_size: number;
+  repair: boolean;
+  has_data: boolean;
+  data_version: string;
+};
+
+export type ColumnsView = {
+  epochs: Array<number>;
+  columns: Record<string, Array<number | null>>;
+};
+
+export type MarkView = {
+  at: number;
+  title: string;
+};
+
+export type CurvesView = {
+  epochs: Array<number>;
+  columns: Record<string, Array<number | null>>;
+  marks: Array<MarkView>;
+};
+
+/** `changed_since` says whether an edit, a setting or more batches came after `metric`. */
+export type CheckpointView = {
+  name: string;
+  title: string;
+  automatic: boolean;
+  on_host: boolean;
+  params: number;
+  epoch: number;
+  metric: [string, number] | null;
+  changed_since: boolean;
+};
+
+/** A checkpoint's curves. It keeps its slot, and so its look, while others come and go. */
+export type OverlayView = {
+  epochs: Array<number>;
+  columns: Record<string, Array<number | null>>;
+  title: string;
+  slot: number;
+};
+
+/** It is "paused" while it waits for the editor's own training. `reached` is in fractional epochs. */
+export type ControlView = {
+  state: RunState;
+  epochs: number;
+  reached: number;
+  error: string | null;
+  notes: Array<string>;
+};
+
+/**
+ * It has lists and not dicts, since JavaScript puts keys that look like numbers first.
+ *
+ * A row of `changed` is a path, a setting and its two values. In `moved`, text says why there is no distance.
+ */
+export type ComparisonView = {
+  names: [string, string];
+  epochs: [number, number];
+  params: [number, number];
+  metrics: Array<[string, number | null, number | null]>;
+  added: Array<string>;
+  removed: Array<string>;
+  renamed: Array<[string, string]>;
+  changed: Array<[string, string, Json, Json]>;
+  moved: Array<[string, number | string]>;
+  notes: Array<string>;
+};
+
+/** `suffix` ends a suggested name, also a folder's. `obstacle` says why the format cannot be written here. */
+export type FormatView = {
+  name: string;
+  label: string;
+  suffix: string;
+  folder: boolean;
+  obstacle: string | null;
+};
+
+export type FormatsView = {
+  folder: string;
+  stem: string;
+  formats: Array<FormatView>;
+};
+
+/** It is not `written` if the name is taken and the request did not say to replace. */
+export type ExportView = {
+  name: string;
+  path: string;
+  written: boolean;
+};
+
+/** `version` is the `SetupView.version` of the model that was looked at. `reason` says why there is nothing. */
+export type Insight = {
+  version?: number;
+  reason?: string | null;
+};
+
+export type PicturesInsight = {
+  version?: number;
+  reason?: string | null;
+  weights?: Record<string, Picture>;
+  gradients?: Record<string, Health>;
+};
+
+export type MemoryInsight = {
+  version?: number;
+  reason?: string | null;
+  live_bytes?: number;
+  cached_bytes?: number;
+  optimizer_bytes?: number;
+  device?: string;
+};
+
+export type ActivationsInsight = {
+  version?: number;
+  reason?: string | null;
+  layers?: Record<string, Picture>;
+};
+
+/** `activations` are of `row`, which is one of `rows`. */
+export type InsideView = {
+  rows: number;
+  row: number;
+  weights: Array<WeightView>;
+  activations: Picture | null;
+  health: Health | null;
+};
+
+export type InsideInsight = {
+  version?: number;
+  reason?: string | null;
+  layers?: Record<string, InsideView>;
+};
+
+export type OutcomeInsight = {
+  outputs: Array<string>;
+  output: number;
+  rows: number;
+  source: string;
+  reason: string | null;
+  boundary: Boundary | null;
+  confusion: Confusion | null;
+  samples: Array<Example>;
+  scatter: Scatter | null;
+  version: number;
+};
+
+export type RowInsights = {
+  activations?: ActivationsInsight;
+  inside?: InsideInsight;
+  outcome?: OutcomeInsight | Insight;
+};
+
+/** `config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot. */
+export type Traits = {
+  config: string;
+  _id: string;
+  _model: JsonText<ModelView>;
+  _edits: EditsView;
+  _draft: DraftView | null;
+  _drafting: DraftingView;
+  _selected: Array<string>;
+  _setup: SetupView;
+  _progress: ProgressView;
+  _curves: CurvesView;
+  _batches: JsonText<BatchLosses>;
+  _checkpoints: Array<CheckpointView>;
+  _overlaid: Array<string | null>;
+  _overlays: JsonText<Array<OverlayView>>;
+  _control: ControlView | null;
+  _control_curves: ColumnsView | null;
+  _catalog: CatalogView;
+  _fields: Record<string, Array<Field>>;
+  _pictures: PicturesInsight;
+  _memory: MemoryInsight;
+};
+
+/** What shows the user's rows is no trait, since a saved notebook holds every trait. */
+export type Pushed = {
+  insights: RowInsights;
+};
+
+/** By the type of the request. The other requests have none. */
+export type Results = {
+  preview: ReportView | null;
+  sync: Array<string>;
+  fields: Array<Field>;
+  inherited: Settings;
+  fitting: Record<string, ShapeView> | null;
+  script: string;
+  compare: ComparisonView;
+  formats: FormatsView;
+  export: ExportView;
+};
+
+/** `request` is the id of the one that is answered. It is null for a `config` that the page has written. */
+export type Reply = {
+  request: string | null;
+  error: string | null;
+  result: Json;
+};
+
+export type Entry = {
+  name: string;
+  group: string;
+  summary: string;
+  merges: boolean;
+};
+
+/** With one channel, byte 0 is no cell, and 1 to 255 run from `low` to `high`. With three it is plain RGB. */
+export type Picture = {
+  width: number;
+  height: number;
+  channels: number;
+  data: string;
+  low: number;
+  high: number;
+  caption: string;
+};
+
+export type Health = {
+  gradient_norm: number | null;
+  dead_share: number | null;
+};
+
+export type WeightView = {
+  histogram: Histogram | null;
+  mean: number | null;
+  std: number | null;
+  name: string;
+  shape: Array<number>;
+  picture: Picture | null;
+};
+
+export type Boundary = {
+  picture: Picture;
+  classes: number;
+  labels: string | null;
+  x: Array<number>;
+  y: Array<number>;
+  points: Array<Array<number>>;
+};
+
+/** `totals` are of each true class, and so include what was predicted as a class that is not shown. */
+export type Confusion = {
+  classes: Array<number>;
+  counts: Array<Array<number>>;
+  totals: Array<number>;
+  total_classes: number;
+  accuracy: number;
+};
+
+export type Example = {
+  row: number;
+  picture: Picture | null;
+  label: number;
+  predicted: number;
+  confidence: number | null;
+};
+
+export type Scatter = {
+  true: Array<number>;
+  predicted: Array<number>;
+};
+
+export type Field = {
+  name: string;
+  help: string;
+  control: "integer" | "number" | "boolean" | "text" | "tuple" | "choice" | "object" | "value";
+  start: Json;
+  required: boolean;
+  nullable: boolean;
+  common: boolean;
+  choices?: Array<string>;
+  length?: number | null;
+  family?: Family;
+};
+
+export type Histogram = {
+  low: number;
+  high: number;
+  counts: Array<number>;
+};

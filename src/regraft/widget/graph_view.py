@@ -1,0 +1,150 @@
+"""The graph as the page draws it, and settings as its controls show them. The page reads no Keras config."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from regraft.catalog.fields import Field
+from regraft.graph.flops import flops_of
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph, Node, Ref
+from regraft.widget.messages import GraphView, JsonText, LayerView, ModelView, ObjectSetting, SettingsView, TensorView
+
+
+class _Described(NamedTuple):
+    """One layer, after the three objects that it was worked out from. `key` is the same for like settings."""
+
+    node: Node
+    facts: object
+    outputs: object
+    layer: LayerView
+    key: str
+
+
+class GraphViewer:
+    """Describes one graph after another. A layer that is as it was in the last is not described again."""
+
+    def __init__(self) -> None:
+        self._layers: dict[str, _Described] = {}
+        self._settings: dict[str, SettingsView] = {}
+
+    def view(self, graph: Graph, checked: CheckedGraph | None) -> JsonText[ModelView]:
+        """`checked` is as much of `graph` as has shapes. In a draft that may be a part, or nothing."""
+        flops = flops_of(checked) if checked else {}
+        layers: dict[str, _Described] = {}
+        places: dict[str, int] = {}
+
+        def graph_view(graph: Graph, prefix: str) -> GraphView:
+            return GraphView(
+                layers=[layer_view(node, prefix) for node in graph.nodes.values()],
+                inputs=[prefix + ref.layer for ref in graph.input_refs],
+                outputs=_tensor_views(graph.output_refs, prefix),
+            )
+
+        def layer_view(node: Node, prefix: str) -> LayerView:
+            path = prefix + node.name
+            layers[path] = described = _described(node, prefix, checked, self._layers.get(path))
+            return {
+                **described.layer,
+                "settings": places.setdefault(described.key, len(places)),
+                "flops": flops.get(node.identity),
+                "inner": graph_view(node.inner, f"{path}/") if node.inner else None,
+            }
+
+        outermost = graph_view(graph, "")
+        self._layers = layers
+        self._settings = {key: self._settings.get(key) or _settings_view(key) for key in places}
+        return JsonText.of(ModelView(graph=outermost, settings=list(self._settings.values())))
+
+
+def _described(node: Node, prefix: str, checked: CheckedGraph | None, earlier: _Described | None) -> _Described:
+    facts = checked.facts.get(node.identity) if checked else None
+    outputs = checked.tensors[node.identity][0] if checked and node.identity in checked.tensors else ()
+    if earlier and earlier.node is node and earlier.facts is facts and earlier.outputs == outputs:
+        return earlier
+    role, variables = _role_of(node), facts.variables if facts else {}
+    has_left_its_chain = node.inner and node.inner.began_sequential and not node.inner.is_sequential
+    layer = LayerView(
+        path=prefix + node.name,
+        type="Functional" if has_left_its_chain else node.class_name,
+        role=role,
+        settings=0,
+        frozen=role in ("layer", "model") and not node.trainable,
+        calls=len(node.calls),
+        sources=_tensor_views([ref for call in node.calls for ref in call.refs], prefix),
+        shapes=[list(spec.shape) for spec in outputs],
+        flops=None,
+        weights=[(name, list(spec.shape), spec.nbytes) for name, spec in variables.items() if spec.is_weight],
+        inner=None,
+    )
+    return _Described(node, facts, outputs, layer, _settings_key(node))
+
+
+def _role_of(node: Node) -> Literal["input", "layer", "operation", "model"]:
+    if node.inner:
+        return "model"
+    return "input" if node.is_input else "operation" if node.is_operation else "layer"
+
+
+def _tensor_views(refs: Sequence[Ref], prefix: str) -> list[TensorView]:
+    return [TensorView(path=prefix + ref.layer, output=ref.output) for ref in refs]
+
+
+def _settings_key(node: Node) -> str:
+    """The layer's module, class and settings, as JSON. Its name and `trainable` have controls of their own."""
+    settings = {} if node.inner else node.settings
+    shown = {key: value for key, value in settings.items() if key not in ("name", "trainable", "batch_shape")}
+    if isinstance(shape := settings.get("batch_shape"), list | tuple):
+        shown["shape"] = shape[1:]
+    return json.dumps([str(node.spec.get("module")), node.class_name, shown])
+
+
+def _settings_view(key: str) -> SettingsView:
+    module, class_name, settings = json.loads(key, parse_constant=str)  # JSON has no infinity.
+    return SettingsView(
+        fields=f"{module}.{class_name}", is_stock=module.startswith("keras."), values=settings_for_page(settings)
+    )
+
+
+def fields_for_page(fields: Sequence[Field]) -> list[Field]:
+    return [{**field, "start": setting_for_page(field["start"])} for field in fields]
+
+
+def settings_for_page(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: setting_for_page(value) for name, value in settings.items()}
+
+
+def setting_for_page(value: Any) -> Any:
+    """The value, with an `ObjectSetting` for each object that Keras has serialized."""
+    if isinstance(value, list | tuple):
+        return [setting_for_page(item) for item in value]
+    if not (isinstance(value, dict) and isinstance(label := value.get("class_name"), str)):
+        return value
+    config, is_code = value.get("config"), label == "__lambda__"
+    if not isinstance(config, dict):
+        return ObjectSetting(
+            label=str(config) if label == "function" else label, settings={}, is_code=is_code, made_from=value
+        )
+    label = str(config.get("name", label)) if label == "DTypePolicy" else label
+    return ObjectSetting(
+        label=label, settings=settings_for_page(config), is_code=is_code, made_from={**value, "config": {}}
+    )
+
+
+def settings_from_page(settings: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `settings_for_page`. It vets nothing: the edit does that, as for settings from anywhere."""
+    return {name: _setting_from_page(value) for name, value in settings.items()}
+
+
+def _setting_from_page(value: Any) -> Any:
+    match value:
+        case list():
+            return [_setting_from_page(item) for item in value]
+        case {"made_from": str(family), "label": label, "settings": dict(settings)}:
+            config = settings_from_page(settings)
+            return {"module": f"keras.{family}", "class_name": label, "config": config, "registered_name": None}
+        case {"made_from": {"config": dict()} as entry, "settings": dict(settings)}:
+            return {**entry, "config": settings_from_page(settings)}
+        case {"made_from": dict(entry)}:
+            return entry
+    return value
