@@ -140,15 +140,9 @@ class Arrays:
         floatx = keras.config.floatx()
 
         def take(array: Any) -> Any:
-            part = (
-                streams.rows_of(array, rows)
-                if is_composite(array)
-                else np.asarray(array)[rows]
-                if isinstance(array, Table)
-                else array[rows]
-            )
-            if is_composite(part):
-                return part
+            if is_composite(array):
+                return streams.rows_of(array, rows)
+            part = np.asarray(array)[rows] if isinstance(array, Table) else array[rows]
             if not dense:
                 return part
             part = part.toarray() if hasattr(part, "toarray") else part

@@ -66,4 +66,4 @@ def _without_ids(value: Any) -> Any:
 
 
 def _feeds(path: str, node: Node) -> list[str]:
-    return [path[: path.rfind("/") + 1] + ref.layer for call in node.calls for ref in call.refs]
+    return [path[: path.rfind("/") + 1] + name for name in node.feeders]

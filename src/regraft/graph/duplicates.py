@@ -33,21 +33,17 @@ def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str
     return within(graph, paths[0], repeat), {prefix + name: prefix + after for name, after in copies.items()}
 
 
-def _feeds(graph: Graph, name: str) -> set[Ref]:
-    return {ref for call in graph.nodes[name].calls for ref in call.refs}
-
-
 def _blocks(graph: Graph, names: Sequence[str]) -> list[list[str]]:
     blocks: list[list[str]] = []
     for name in (name for name in graph.nodes if name in names):
-        fed_by = {ref.layer for ref in _feeds(graph, name)}
+        fed_by = set(graph.nodes[name].feeders)
         joined = [block for block in blocks if fed_by.intersection(block)]
         blocks = [block for block in blocks if block not in joined] + [[*(n for block in joined for n in block), name]]
     return blocks
 
 
 def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
-    feeds = {ref for name in block for ref in _feeds(graph, name)}
+    feeds = {ref for name in block for call in graph.nodes[name].calls for ref in call.refs}
     ends = [name for name in block if Ref(name) not in feeds]
     if any(len(graph.nodes[name].calls) > 1 for name in block):
         raise EditError("a layer that is called more than once has no single place for its copy.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order
 from regraft.graph.shapes import CheckedGraph, TensorSpec
-from regraft.graph.structure import Graph, Node, Ref, map_refs
+from regraft.graph.structure import Graph, Node, Ref, map_refs, without_masks
 
 StepKey = tuple[int, int]
 
@@ -43,8 +43,7 @@ class Step:
     @cached_property
     def operands(self) -> tuple[Wire, ...]:
         """The inputs other than masks."""
-        named = {key: value for key, value in self.kwargs.items() if not key.endswith("mask")}
-        return tuple(leaves([self.args, named], Wire))
+        return tuple(leaves([self.args, without_masks(self.kwargs)], Wire))
 
     @cached_property
     def outputs(self) -> tuple[Wire, ...]:

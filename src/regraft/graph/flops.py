@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from regraft.graph.nests import leaves
 from regraft.graph.settings import setting_at
 from regraft.graph.shapes import CheckedGraph, Shape
-from regraft.graph.structure import Graph, Json, Node, Ref
+from regraft.graph.structure import Graph, Json, Node, Ref, is_keras_class
 
 
 class _Use(NamedTuple):
@@ -45,7 +45,7 @@ def flops_of(checked: CheckedGraph) -> dict[int, int | None]:
 
 
 def _of_layer(checked: CheckedGraph, graph: Graph, node: Node) -> int | None:
-    rule = _rule_for(node.spec.get("module"), node.spec["class_name"])
+    rule = _rule_for(node.spec)
     if rule is None or rule is _free:
         return rule and 0
     weights = {path: spec.shape for path, spec in checked.facts[node.identity].variables.items() if spec.is_weight}
@@ -133,7 +133,7 @@ def _recurrent(use: _Use) -> int:
     """Products and biases. The few operations per unit that combine the gates are left out."""
     inner = setting_at(use.settings, ("layer", "config")) or use.settings
     parts = (use.settings.get("layer"), use.settings.get("backward_layer"), inner.get("cell"))
-    if any(part and not _is_stock(part.get("module")) for part in parts):
+    if any(part and not is_keras_class(part) for part in parts):
         raise LookupError
     places = 1
     if "filters" in inner:
@@ -166,7 +166,7 @@ def _attention(use: _Use) -> int:
 
 def _wrapped(use: _Use) -> int:
     inner = use.settings["layer"]
-    if (rule := _rule_for(inner.get("module"), inner["class_name"])) is None:
+    if (rule := _rule_for(inner)) is None:
         raise LookupError
     weights = {path.rpartition("/")[2] if path.count("/") == 1 else path: shape for path, shape in use.weights.items()}
     return rule(use._replace(settings=inner["config"], weights=weights))
@@ -204,13 +204,10 @@ _RULES: dict[str, Callable[[_Use], int]] = {
 }
 
 
-def _is_stock(module: str | None) -> bool:
-    return str(module).startswith("keras.")
+def _rule_for(entry: Json) -> Callable[[_Use], int] | None:
+    return _rule_named(entry["class_name"]) if is_keras_class(entry) else None
 
 
 @cache
-def _rule_for(module: str | None, class_name: str) -> Callable[[_Use], int] | None:
-    """A class of the user's has no rule, whatever its name."""
-    if not _is_stock(module):
-        return None
+def _rule_named(class_name: str) -> Callable[[_Use], int] | None:
     return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, class_name)), None)

@@ -37,6 +37,15 @@ def map_refs(nest: Any, change: Callable[[Ref], Any]) -> Any:
     return substitute(nest, lambda part: isinstance(part, Ref), change)
 
 
+def without_masks(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if not key.endswith("mask")}
+
+
+def is_keras_class(entry: Mapping[str, Any]) -> bool:
+    """Whether a serialized object is of one of Keras' own classes, and not of a user's class with the same name."""
+    return str(entry.get("module")).partition(".")[0] == "keras"
+
+
 @dataclass(frozen=True)
 class Call:
     """The arguments of one call of a layer: JSON, with a `Ref` for each tensor."""
@@ -53,11 +62,6 @@ class Call:
         return tuple(leaves([self.args, self.kwargs], Ref))
 
     @cached_property
-    def is_plain(self) -> bool:
-        """Whether its tensors are its positional arguments, and nothing else is."""
-        return tuple(self.args) == self.refs
-
-    @cached_property
     def is_chained(self) -> bool:
         """Whether it is a call as a Sequential makes them."""
         return bool(self.refs) and self == Call.on(self.refs[0])
@@ -65,7 +69,7 @@ class Call:
     def with_operands(self, refs: Sequence[Ref]) -> Call | None:
         """The same call on other tensors, if it takes that many. Masks that are given by name stay."""
         named = {key: self.kwargs[key] for key in _OPERAND_ORDER if key in self.kwargs}
-        named |= {key: value for key, value in self.kwargs.items() if not key.endswith("mask")}
+        named |= without_masks(self.kwargs)
         if len(list(leaves([self.args, named], Ref))) != len(refs):
             return None
         rest = iter(refs)
@@ -199,8 +203,8 @@ class Node:
         return node.with_settings({"name": name}) if "name" in self.settings or self.is_input else node
 
     def in_place_of(self, old: Node) -> Node:
-        lineage = dict.fromkeys((old.identity, *old.replaces[:_LONGEST_LINEAGE], *old.replaces[-1:]))
-        return replace(self, replaces=tuple(lineage), ends_branch=old.ends_branch)
+        replaced = dict.fromkeys((old.identity, *old.replaces[:_LONGEST_LINEAGE], *old.replaces[-1:]))
+        return replace(self, replaces=tuple(replaced), ends_branch=old.ends_branch)
 
     def rewired(self, change: Callable[[Ref], Ref]) -> Node:
         calls = tuple(call.rewired(change) for call in self.calls)

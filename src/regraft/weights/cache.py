@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.frozen import Frozen
 from regraft.keras_bridge.variables import nbytes
-from regraft.weights.offloading import HostMemory
+from regraft.weights.offloading import ByteCount, HostMemory
 
 # A dropped model frees its variables only in a full collection, which takes about 300 ms.
 _COLLECT_AFTER_BYTES = 64 * 2**20
@@ -86,24 +85,19 @@ class _Entry:
     """`offloaded` is set while the weight is off the device."""
 
     tag: Hashable
-    nbytes: int
     offloaded: FrozenWeight | None = None
 
 
 class WeightCache:
-    """The weights that have left the model, oldest first. They go by themselves when no undo step holds them.
-
-    Totals are kept as it goes, so that an edit costs the same however many came before.
-    """
+    """The weights that have left the model, oldest first. They go by themselves when no undo step holds them."""
 
     def __init__(self, chosen_budget: int | None, context: Context) -> None:
         self.chosen_budget = chosen_budget
         self.default_budget = _SMALLEST_DEFAULT
         self._context, self._host = context, HostMemory()
-        self._entries: dict[weakref.ref[Weight], _Entry] = {}
-        self._on_device: dict[weakref.ref[Weight], _Entry] = {}
-        self._dead: deque[weakref.ref[Weight]] = deque()  # A collection may add to it, on any thread.
-        self._bytes = self._uncollected = 0
+        self._entries: weakref.WeakKeyDictionary[Weight, _Entry] = weakref.WeakKeyDictionary()
+        self._on_device = ByteCount[Weight]()
+        self._uncollected = 0
 
     @property
     def budget(self) -> int:
@@ -113,31 +107,30 @@ class WeightCache:
     @property
     def cached_bytes(self) -> int:
         """On the device."""
-        while self._dead:
-            self._drop(self._dead.popleft())
-        return self._bytes
+        return self._on_device.total
 
     def follow(self, model_bytes: int) -> None:
         """By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides."""
         self.default_budget = max(self.default_budget, 4 * model_bytes)
 
     def weights(self) -> list[Weight]:
-        return [weight for ref in self._entries if (weight := ref())]
+        # From a copy of the keys, since a collection on any thread may take one out.
+        return [weight for ref in self._entries.keyrefs() if (weight := ref())]
 
     def holds(self, weight: Weight) -> bool:
-        return weakref.ref(weight) in self._entries
+        return weight in self._entries
 
     def offloaded(self, weights: Iterable[Weight]) -> dict[Weight, FrozenWeight]:
         """The values of those that are off the device."""
-        entries = ((weight, self._entries.get(weakref.ref(weight))) for weight in weights if weight.variable is None)
+        entries = ((weight, self._entries.get(weight)) for weight in weights if weight.variable is None)
         return {weight: entry.offloaded for weight, entry in entries if entry and entry.offloaded}
 
-    def recall(self, tag: Hashable) -> Weight | None:
-        """The latest weight that was retired under this tag."""
-        tagged = (ref() for ref, entry in reversed(self._entries.items()) if entry.tag == tag)
-        if weight := next(filter(None, tagged), None):
-            self.bring_back([weight])
-        return weight
+    def recall(self, tags: Iterable[Hashable]) -> dict[Hashable, Weight]:
+        """For each of these tags that it has, the latest weight that left the model under it."""
+        latest = {self._entries[weight].tag: weight for weight in self.weights()}
+        found = {tag: latest[tag] for tag in tags if tag in latest}
+        self.bring_back(found.values())
+        return found
 
     def companions(self, returning: Collection[Weight]) -> dict[Hashable, Weight]:
         """The weights that were repaired to do without `returning`, as they were before. They come back too."""
@@ -145,7 +138,7 @@ class WeightCache:
             return {}
         found = [each for each in self.weights() if each.made_way and each.departure in departures]
         self.bring_back(found)
-        return {self._entries[weakref.ref(each)].tag: each for each in found}
+        return {self._entries[each].tag: each for each in found}
 
     def exchange(
         self,
@@ -156,21 +149,21 @@ class WeightCache:
     ) -> bool:
         """Takes weights in and out, then offloads the oldest until the rest fit. Returns whether it offloaded any."""
         for weight in returning:
-            self._drop(weakref.ref(weight))
+            self._entries.pop(weight, None)
+            self._on_device.pop(weight)
         for weight, tag in leaving.items():
             weight.departure = departure
             replaced = tag in in_use and not departure.whole
             weight.made_way = replaced and (weight.repaired or in_use[tag].repaired)
-            ref = weakref.ref(weight, self._dead.append)
-            self._entries[ref] = self._on_device[ref] = _Entry(tag, weight.nbytes)
-            self._bytes += weight.nbytes
+            self._entries[weight] = _Entry(tag)
+            self._on_device.set(weight, weight.nbytes)
         if self.cached_bytes <= self.budget:
             return False
         # One that could never fit must not push out those that can.
         for weight in (each for each in leaving if each.nbytes > self.budget):
             self._offload(weight)
         while self.cached_bytes > self.budget:
-            if oldest := next(iter(self._on_device))():
+            if oldest := next(iter(self._on_device), None):
                 self._offload(oldest)
         return True
 
@@ -180,7 +173,7 @@ class WeightCache:
 
     def clear_device(self, others: Iterable[Frozen]) -> None:
         """Offloads all that it holds, and the `others`. If the host is the device, they go into a file."""
-        for weight in filter(None, [ref() for ref in self._on_device]):
+        for weight in list(self._on_device):
             self._offload(weight)
         self._host.take(others, 0 if self._context.device.startswith("cpu") else self.default_budget)
 
@@ -190,10 +183,8 @@ class WeightCache:
             with self._context.active():
                 thawed = frozen.thaw_into(Weight(None))
             weight.variable, weight.slots = thawed.variable, thawed.slots
-            ref = weakref.ref(weight, self._dead.append)
-            entry = self._on_device[ref] = self._entries[ref]
-            entry.offloaded, entry.nbytes = None, weight.nbytes
-            self._bytes += entry.nbytes
+            self._entries[weight].offloaded = None
+            self._on_device.set(weight, weight.nbytes)
 
     def collect(self) -> None:
         """Gives the device's memory back, if there is enough of it to be worth the wait."""
@@ -205,23 +196,15 @@ class WeightCache:
         """Those of another course stay, since undoing a rewind brings its optimizer back."""
         for weight in self.weights():
             if weight.departure is not None and weight.departure.course is course:
-                entry, weight.slots = self._entries[weakref.ref(weight)], {}
+                entry, weight.slots = self._entries[weight], {}
                 if entry.offloaded:
                     entry.offloaded = replace(entry.offloaded, slots={})
                 else:
-                    self._bytes += weight.nbytes - entry.nbytes
-                    entry.nbytes = weight.nbytes
+                    self._on_device.set(weight, weight.nbytes)
 
     def _offload(self, weight: Weight) -> None:
         slots = {key: Frozen.on_the_host(slot) for key, slot in weight.slots.items()}
         frozen = FrozenWeight(Frozen.on_the_host(weight.variable), slots, weight.skips_decay, weight.guessed_moments)
-        entry = self._on_device.pop(weakref.ref(weight))
-        entry.offloaded, weight.variable, weight.slots = frozen, None, {}
-        self._bytes -= entry.nbytes
-        self._uncollected += entry.nbytes
+        self._entries[weight].offloaded, weight.variable, weight.slots = frozen, None, {}
+        self._uncollected += self._on_device.pop(weight)
         self.offload(frozen.parts())
-
-    def _drop(self, ref: "weakref.ref[Weight]") -> None:
-        self._entries.pop(ref, None)
-        if entry := self._on_device.pop(ref, None):
-            self._bytes -= entry.nbytes

@@ -3,8 +3,9 @@
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,38 +14,68 @@ from regraft.keras_bridge.frozen import Frozen
 _SMALLEST_FILE = 256 * 2**20
 
 
-class HostMemory:
-    """The values that have left the device. They go by themselves when nothing else holds them.
+T = TypeVar("T")
 
-    The total is kept as it goes, so that taking one costs the same however many came before.
+
+class ByteCount(Generic[T]):
+    """The sizes of objects that it holds weakly, oldest first.
+
+    The total is kept as it goes, so that an edit costs the same however many came before.
     """
 
     def __init__(self) -> None:
-        self._in_memory: dict[weakref.ref[Frozen], int] = {}
-        self._dead: deque[weakref.ref[Frozen]] = deque()  # A collection may add to it, on any thread.
-        self._bytes = 0
+        self._sizes: dict[weakref.ref[T], int] = {}
+        self._dead: deque[weakref.ref[T]] = deque()  # A collection may add to it, on any thread.
+        self._total = 0
+
+    def __contains__(self, item: T) -> bool:
+        return weakref.ref(item) in self._sizes
+
+    def __iter__(self) -> Iterator[T]:
+        return (item for ref in self._sizes if (item := ref()) is not None)
+
+    @property
+    def total(self) -> int:
+        while self._dead:
+            self._total -= self._sizes.pop(self._dead.popleft(), 0)
+        return self._total
+
+    def set(self, item: T, size: int) -> None:
+        """One that it has already keeps its place in the order."""
+        ref = weakref.ref(item, self._dead.append)
+        self._total += size - self._sizes.get(ref, 0)
+        self._sizes[ref] = size
+
+    def pop(self, item: T) -> int:
+        self._total -= (size := self._sizes.pop(weakref.ref(item), 0))
+        return size
+
+
+class HostMemory:
+    """The values that have left the device. They go by themselves when nothing else holds them."""
+
+    def __init__(self) -> None:
+        self._in_memory = ByteCount[Frozen]()
 
     def take(self, parts: Iterable[Frozen], budget: int) -> None:
         """Past the budget, all of them go into one file, since each file that is open takes a descriptor."""
-        while self._dead:
-            self._bytes -= self._in_memory.pop(self._dead.popleft(), 0)
         for part in parts:
-            if weakref.ref(part) in self._in_memory or isinstance(getattr(part.value, "base", None), np.memmap):
+            if part in self._in_memory or isinstance(getattr(part.value, "base", None), np.memmap):
                 continue
             part.move_to_host()
             if part.value.size and part.value.dtype != object:
-                self._in_memory[weakref.ref(part, self._dead.append)] = part.value.nbytes
-                self._bytes += part.value.nbytes
-            if self._bytes > max(budget, _SMALLEST_FILE):
+                self._in_memory.set(part, part.value.nbytes)
+            if self._in_memory.total > max(budget, _SMALLEST_FILE):
                 self._page_out()
-        if self._bytes > budget:
+        if self._in_memory.total > budget:
             self._page_out()
 
     def _page_out(self) -> None:
         """With no room on the disk they stay in memory, and it is tried again after another budget's worth."""
-        self._in_memory, self._bytes = dict.fromkeys(self._in_memory, 0), 0
-        if not (parts := [part for ref in self._in_memory if (part := ref())]):
+        if not (parts := list(self._in_memory)):
             return
+        for part in parts:
+            self._in_memory.set(part, 0)
         with suppress(OSError), tempfile.TemporaryFile() as file:
             starts = []
             for part in parts:
@@ -54,4 +85,4 @@ class HostMemory:
             pages = np.memmap(file, np.uint8, "c")  # The mapping keeps the file until its last value goes.
             for part, start in zip(parts, starts, strict=True):
                 part.value = np.ndarray(part.value.shape, part.value.dtype, pages, start)
-            self._in_memory.clear()
+                self._in_memory.pop(part)

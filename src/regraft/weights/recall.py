@@ -18,7 +18,8 @@ class Recall:
 
     def __call__(self, places: Sequence[Place], kept: Mapping[Key, Weight]) -> dict[Key, Weight]:
         wanted = [place for place in places if place.key not in kept]
-        found = {place.key: weight for place in wanted if (weight := self.cache.recall(place.tag))}
+        by_tag = self.cache.recall(place.tag for place in wanted)
+        found = {place.key: by_tag[place.tag] for place in wanted if place.tag in by_tag}
         if self.repairs and not self._takes_an_edit_back(wanted, found):
             # A layer that has stayed has learned since, and is better resized than put back.
             left_with = {weight.departure for key, weight in found.items() if key[0] not in self.previous.checked.facts}

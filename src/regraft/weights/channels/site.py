@@ -172,6 +172,10 @@ class Site:
     def mixes(self, *layouts: Layout) -> None:
         self.found.mixes += layouts
 
+    def keeps_order(self, layout: Layout) -> None:
+        """Its channels have a meaning by their place, so a narrowing keeps the first ones."""
+        self.found.ordered.append(layout)
+
     def slides_over(self, *layouts: Layout) -> None:
         self.found.positions += layouts
         self.mixes(*layouts)
@@ -193,7 +197,7 @@ class Site:
         if (size := self.shapes[output][axis]) is None or axis == 0:
             return Fixed(size)
         units = self.units(f"call {self.step.key[1]} output {output} axis {axis}", size)
-        self.found.ordered.append(units)
+        self.keeps_order(units)
         return units
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from regraft.graph.flat import Step
 from regraft.graph.names import stem_of
+from regraft.graph.structure import is_keras_class
 from regraft.weights.channels.rules import rule_for
 from regraft.weights.channels.rules.elementwise import AUGMENTATIONS, IDLE
 
@@ -45,7 +46,7 @@ def is_idle(step: Step) -> bool:
 
 def _is_idle(entry: Any) -> bool:
     name, settings = entry.get("class_name"), entry.get("config", {})
-    if str(entry.get("module")).partition(".")[0] != "keras":
+    if not is_keras_class(entry):
         return False
     if name == "Pipeline":
         return all(map(_is_idle, settings["layers"]))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from regraft.graph.structure import is_keras_class
 from regraft.weights.channels.rules import attention, elementwise, linear, norms, recurrent, reshaping
 from regraft.weights.channels.site import Rule
 
@@ -15,4 +16,4 @@ _RULES: dict[str, Rule] = {
 
 def rule_for(entry: Any) -> Rule | None:
     """The rule for a serialized layer or operation. A user's class has none, whatever its name."""
-    return _RULES.get(entry["class_name"]) if str(entry.get("module")).partition(".")[0] == "keras" else None
+    return _RULES.get(entry["class_name"]) if is_keras_class(entry) else None

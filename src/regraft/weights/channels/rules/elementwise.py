@@ -62,7 +62,7 @@ def per_channel_constants(site: Site, **fillers: float) -> None:
         values = site.settings.get(key)
         if isinstance(values, list) and len(values) == size_of(site.x[-1]) and not isinstance(values[0], list):
             site.setting((key,), site.x[-1], filler=filler)
-            site.found.ordered.append(site.x[-1])
+            site.keeps_order(site.x[-1])
 
 
 def rescaling(site: Site) -> list[Axes]:

@@ -40,7 +40,7 @@ def einsum_dense(site: Site) -> list[Axes]:
 
 def embedding(site: Site) -> list[Axes]:
     rows, units = site.width("input_dim", name="rows"), site.width("output_dim")
-    site.found.ordered.append(rows)
+    site.keeps_order(rows)
     site.weight("embeddings", rows, units)
     return [(*site.x, units)]
 

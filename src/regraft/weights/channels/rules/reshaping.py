@@ -116,7 +116,7 @@ def get_item(site: Site) -> list[Axes]:
         elif _is(item, "__slice__") and all(value is None for value in item["config"].values()):
             axes.append(given.pop(0))
         elif _is(item, "__slice__") or isinstance(item, int):
-            site.found.ordered.append(given[0])
+            site.keeps_order(given[0])
             site.mixes(given.pop(0))
             axes += [] if isinstance(item, int) else [site.opaque(0, len(axes))]
         else:
