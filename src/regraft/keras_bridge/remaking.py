@@ -148,8 +148,11 @@ def _remake(node: Node, call: Any, resolve: Resolve) -> tuple[Any, tuple[TensorS
 
         try:
             return *_carrying(live, node, call, unbuilt, unbuilt)[:2], False
-        except _NotTheSame:
-            pass
+        except _NotTheSame as error:
+            if (
+                isinstance(cause := error.__cause__, CannotTake) and not original.calls
+            ):  # `call` is all that it has had.
+                raise cause from cause.__cause__
     raise LayerError(node, f"must be made anew for this, and its config does not give the same layer. {reason}")
 
 
