@@ -12,8 +12,7 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import sample
 
-from regraft import Editor, FormatError, read_model
-from regraft.files.read.contents import from_weights
+from regraft import Editor, FormatError, read_model, transfer
 from regraft.files.reading import needs_conversion
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -151,15 +150,19 @@ def test_weights_of_another_model_are_refused(widths, cause, tmp_path):
         read_model(dense(widths).to_json(), weights=tmp_path / "m.weights.h5")
 
 
-def test_a_weights_file_lists_layers_with_their_arrays_in_order(tmp_path):
-    model = keras.Sequential([keras.Input((3, 2)), *(layers.Dense(n) for n in range(1, 13))])
-    model.add(layers.Bidirectional(layers.GRU(2)))
-    model.save_weights(tmp_path / "m.weights.h5")
-    stored = from_weights(tmp_path / "m.weights.h5").layers
-    assert [each.class_hint for each in stored] == ["bidirectional", *["dense"] * 12]
-    for layer, each in zip([model.layers[-1], *model.layers[:-1]], stored, strict=True):
-        for weight, array in zip(layer.get_weights(), each.arrays, strict=True):
-            assert_array_equal(array.value, weight)
+def test_layers_and_arrays_of_one_shape_keep_their_order(tmp_path):
+    """The file lists them by the alphabet: dense_10 before dense_2, and the backward layer before the forward one."""
+
+    def make():
+        dense = (layers.Dense(2, bias_initializer="uniform") for _ in range(12))
+        return keras.Sequential([keras.Input((3, 2)), *dense, layers.Bidirectional(layers.GRU(2))])
+
+    model, other, path = make(), make(), tmp_path / "m.weights.h5"
+    model.save_weights(path)
+    transfer(path, other)
+    for filled in (other, read_model(model.to_json(), weights=path)):
+        for weight, expected in zip(filled.get_weights(), model.get_weights(), strict=True):
+            assert_array_equal(weight, expected)
 
 
 def test_weights_need_a_config_and_not_a_model(model):
@@ -188,7 +191,7 @@ def test_json_in_any_encoding_and_wrapping(encoding, content, tmp_path):
     (tmp_path / "{model}").write_bytes(text.encode(encoding))
     model = read_model(str(tmp_path / "{model}"))
     assert (model.output_shape, model.layers[0].name) == ((None, 7), "gr__e_1")
-    assert needs_conversion(content)
+    assert Editor(content).model.output_shape == (None, 7)
 
 
 def test_a_config_of_keras_3_needs_no_conversion(model):
@@ -227,7 +230,7 @@ def test_published_keras_files_predict_as_in_keras(name):
     ],
 )
 def test_published_models_can_be_edited_and_trained(name):
-    with Editor(sample(name), repair=False) as editor:
+    with Editor(sample(name)) as editor:
         model = editor.model
         x = np.random.default_rng(0).random([size or 2 for size in model.input_shape]).astype("float32")
         labels = [np.full((2, *each.shape[1:]), 1 / max(2, each.shape[-1]), "float32") for each in model.outputs]

@@ -28,6 +28,8 @@ class FormatError(ValueError):
 
     __module__ = "regraft"
 
+    _names_file = False  # Whether `refusing_file` has put the file before the cause.
+
 
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names)
@@ -78,6 +80,8 @@ def refusing_file(verb: str, path: object) -> Iterator[None]:
     try:
         yield
     except (EditError, FormatError) as error:
-        if isinstance(error, FormatError) and str(error).startswith("Cannot "):
+        if isinstance(error, FormatError) and error._names_file:
             raise
-        raise FormatError(f'Cannot {verb} "{path}": {error}') from error.__cause__
+        refusal = FormatError(f'Cannot {verb} "{path}": {error}')
+        refusal._names_file = True
+        raise refusal from error.__cause__

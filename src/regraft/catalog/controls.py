@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from regraft.catalog.classes import Family
+from regraft.catalog.signatures import annotation_of
 from regraft.graph.structure import Json
 
 _FAMILIES: dict[str, Family] = {
@@ -49,7 +50,7 @@ def control_of(cls: type, parameter: inspect.Parameter, start: Any, description:
     is_several = _SEQUENCE.search(kind) or (name.endswith(("axes", "shape")) and described != "text")
     if isinstance(start, list) or (is_several and not isinstance(start, str)):
         return _sequence(name, start, description)
-    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation)).split(" |")[0]
+    annotation = annotation_of(parameter).split(" |")[0]
     if type(start) is int and (name == "max_value" or "number" in (described, _TYPES.get(annotation))):
         return {"control": "number"}
     if start is not None:

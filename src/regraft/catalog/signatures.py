@@ -47,6 +47,10 @@ def takes_name(cls: type) -> bool:
     return "name" in given or any(each.kind is each.VAR_KEYWORD for each in given.values())
 
 
+def annotation_of(parameter: Parameter) -> str:
+    return getattr(parameter.annotation, "__name__", str(parameter.annotation))
+
+
 def _constructors(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if inspect.isfunction(vars(base).get("__init__"))]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft.catalog.classes import Family, stock_classes
 from regraft.catalog.docstrings import descriptions_of
-from regraft.catalog.signatures import parameters_of
+from regraft.catalog.signatures import annotation_of, parameters_of
 from regraft.graph.structure import Json
 from regraft.keras_bridge.stock import is_stock
 
@@ -52,7 +52,7 @@ def starts_of(cls: type) -> Json:
     parameters, starts = parameters_of(cls), {}
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty:
-            annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+            annotation = annotation_of(parameter)
             guesses = (_wrapped(cls, name), _middle(cls, name), _REQUIRED.get(name), _BY_ANNOTATION.get(annotation))
             starts[name] = next((guess for guess in guesses if guess is not None), None)
         elif is_stock(cls):

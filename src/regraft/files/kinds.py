@@ -9,9 +9,9 @@ from pathlib import Path
 
 from regraft.errors import FormatError, refusing_file
 from regraft.files.archives import opened_zip
-from regraft.files.read.foreign import CHECKPOINT, KNOWN, refusal_of_archive, refusal_of_file, refusal_of_folder
+from regraft.files.read.foreign import CHECKPOINT, refusal_of_archive, refusal_of_file, refusal_of_folder
 from regraft.files.read.hdf5 import SIGNATURE, opened_hdf5
-from regraft.files.read.topology import json_in, model_config_in
+from regraft.files.read.topology import KNOWN, json_in, model_config_in
 
 _HEAD = 1024
 _FIRST_MEMBER = 30  # Where a zip's first name begins.

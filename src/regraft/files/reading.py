@@ -10,11 +10,18 @@ from typing import Any
 from regraft.errors import EditError, FormatError, cause_of, refusing_file
 from regraft.files.kinds import Kind, kind_of
 from regraft.files.limits import check_values, read_json
-from regraft.files.read import contents, topology, zipped
-from regraft.files.read.assembly import assembled, origin_of
-from regraft.files.read.contents import Contents, Weights
-from regraft.files.read.settings import fit_keras_3
-from regraft.files.read.topology import json_in, model_config_in
+from regraft.files.read.assembly import assembled, load_keras_3
+from regraft.files.read.contents import (
+    Contents,
+    Weights,
+    config_in_keras,
+    from_h5,
+    from_tfjs,
+    weights_in_hdf5,
+    weights_in_keras,
+)
+from regraft.files.read.topology import is_legacy, json_in, model_config_in, unwrapped
+from regraft.files.read.zipped import ASSETS, add_vocabularies, unpacked
 from regraft.files.workspace.reading import model_in
 from regraft.graph.nests import as_json
 
@@ -57,8 +64,8 @@ def needs_conversion(source: Any) -> bool:
         return False
     try:
         content = read_json(source) if isinstance(source, str) else source
-        config = topology.unwrapped(content)
-        return topology.is_legacy(config) or not (isinstance(content, dict) and "class_name" in content)
+        config = unwrapped(content)
+        return is_legacy(config) or not (isinstance(content, dict) and "class_name" in content)
     except (FormatError, RecursionError):
         return False
 
@@ -91,9 +98,9 @@ def _config_from(source: Any) -> dict[str, Any]:
 def _contents_of(path: Path, kind: Kind, *, with_weights: bool) -> Contents:
     match kind:
         case Kind.H5:
-            return contents.from_h5(path)
+            return from_h5(path)
         case Kind.TFJS:
-            return contents.from_tfjs(path, with_weights=with_weights)
+            return from_tfjs(path, with_weights=with_weights)
         case Kind.ARCHITECTURE:
             config = model_config_in(json_in(path))
             return Contents(config, None, config.get("compile_config"))
@@ -106,17 +113,12 @@ def _contents_of(path: Path, kind: Kind, *, with_weights: bool) -> Contents:
 
 
 def _from_keras(path: Path, weights: Any, given: dict[str, Any]) -> Any:
-    config = contents.config_in_keras(path)
-    with zipped.unpacked(path) as folder:
-        if weights is None and not topology.is_legacy(config):
-            fit_keras_3(config, origin_of(config, given).supplies)
-            return zipped.load_keras_3(folder, config, given, str(path))
-        zipped.add_vocabularies(config, folder / zipped.ASSETS)
-        stored = (
-            contents.from_weights(folder / zipped.WEIGHTS, contents.version_of_keras(path))
-            if weights is None
-            else weights_at(weights)
-        )
+    config = config_in_keras(path)
+    with unpacked(path) as folder:
+        if weights is None and not is_legacy(config):
+            return load_keras_3(folder, config, given, str(path))
+        add_vocabularies(config, folder / ASSETS)
+        stored = weights_in_keras(folder) if weights is None else weights_at(weights)
         return assembled(Contents(config, stored, config.get("compile_config")), given, str(path))
 
 
@@ -127,10 +129,10 @@ def weights_at(source: Any) -> Weights:
     kind = kind_of(path)
     with _reading(path):
         if kind in (Kind.WEIGHTS, Kind.H5):
-            return contents.from_weights(path)
+            return weights_in_hdf5(path)
         if kind is Kind.KERAS:
-            with zipped.unpacked(path) as folder:
-                return contents.from_weights(folder / zipped.WEIGHTS, contents.version_of_keras(path))
-        if kind is Kind.TFJS and (found := contents.from_tfjs(path).weights):
+            with unpacked(path) as folder:
+                return weights_in_keras(folder)
+        if kind is Kind.TFJS and (found := from_tfjs(path).weights):
             return found
         raise FormatError(f"it is {kind.value}, and weights= needs a file such as model.save_weights writes.")

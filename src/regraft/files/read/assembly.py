@@ -1,16 +1,20 @@
 """From what a file holds to a model that predicts as it did, and goes on training."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from regraft.errors import FormatError, some
-from regraft.files.limits import read_json
-from regraft.files.read.building import built
+import keras
+
+from regraft.errors import EditError, FormatError, some
+from regraft.files.limits import check_cost, read_json
+from regraft.files.read.building import built, vetted
 from regraft.files.read.channels import channel_notes
 from regraft.files.read.contents import Contents, Weights
 from regraft.files.read.filling import Filling
-from regraft.files.read.legacy import slots
+from regraft.files.read.hdf5 import opened_hdf5
 from regraft.files.read.legacy.compiling import Compiling
 from regraft.files.read.legacy.hard_sigmoid import (
     GIVE_THE_OLD,
@@ -21,27 +25,25 @@ from regraft.files.read.legacy.hard_sigmoid import (
 from regraft.files.read.legacy.masks import with_old_masks
 from regraft.files.read.legacy.models import Upgrade
 from regraft.files.read.legacy.origin import Origin
+from regraft.files.read.legacy.slots import restore_keras_2, restore_keras_3
 from regraft.files.read.notes import leave_uncompiled, tell, tell_unknown_metrics
 from regraft.files.read.parts import Outline
 from regraft.files.read.settings import fit_keras_3
-from regraft.files.read.topology import dicts_in, is_legacy
+from regraft.files.read.topology import dicts_in, is_legacy, settings_of
+from regraft.files.read.zipped import ASSETS, CONFIG, WEIGHTS
 from regraft.graph.structure import Json
-
-
-def origin_of(config: Json, given: Mapping[str, Any], weights: Weights | None = None) -> Origin:
-    """A bare config does not say which release of Keras 2 wrote it, but its weights file may."""
-    stored = weights.version if weights and not weights.from_keras_3 else ""
-    return Origin(config.get("keras_version") or stored, config.get("backend", ""), given)
+from regraft.keras_bridge.context import custom_objects
+from regraft.keras_bridge.safety import admit
 
 
 def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
-    config, weights, origin = contents.config, contents.weights, origin_of(contents.config, given, contents.weights)
-    for entry in list(dicts_in(config)):
-        entry.pop("compile_config", None)
+    config, weights = contents.config, contents.weights
+    origin = _origin_of(config, given, weights)
+    _drop_compile_configs(config)
     upgrade = Upgrade(config, origin) if is_legacy(config) else None
     if upgrade is None:
         fit_keras_3(config, origin.supplies)
-    outline = Outline(upgrade.old_names, upgrade.places, upgrade.classes, upgrade.held_frozen) if upgrade else Outline()
+    outline = upgrade.outline if upgrade else Outline()
     amend = partial(with_old_masks, upgrade=upgrade) if upgrade else None
     model = built(upgrade.config if upgrade else config, given, weights.nbytes if weights else None, amend)
     sources = _fill(model, weights, outline, upgrade.left_out if upgrade else []) if weights else {}
@@ -62,17 +64,51 @@ def assembled(contents: Contents, given: Mapping[str, Any], label: str) -> Any:
             compiling.compile(model, training)
             tell_unknown_metrics(label, list(compiling.lost))
             if weights and weights.state:
-                trained = [each for leaf in outline.distinct_leaves(model) for each in leaf.trainable_weights]
-                if not (
-                    slots.restore(model, weights.state, training, trained, sources, scalings)
-                    if not weights.from_keras_3
-                    else slots.restore_keras_3(model, weights.state)
-                ):
+                if weights.from_keras_3:
+                    fits = restore_keras_3(model, weights.state)
+                else:
+                    trained = [each for leaf in outline.distinct_leaves(model) for each in leaf.trainable_weights]
+                    fits = restore_keras_2(model, weights.state, training, trained, sources, scalings)
+                if not fits:
                     notes.append("the optimizer's state does not fit the weights that train, so it starts afresh.")
     except Exception as error:
         leave_uncompiled(model, label, error)
     for note in notes + channel_notes(model):
         tell(f'In "{label}", {note}')
+    return model
+
+
+def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: str) -> Any:
+    """Keras' own loader knows its layers' state best. It gets the vetted config in the place of the file's."""
+    fit_keras_3(config, _origin_of(config, given).supplies)
+    with opened_hdf5(folder / WEIGHTS) as file:
+        stored_bytes = file.stored_bytes
+    compile_config = config.get("compile_config")
+    _drop_compile_configs(config)
+    config, objects = admit(config, given)
+    with custom_objects(objects):
+        vetted(config, stored_bytes)
+    (folder / ASSETS).mkdir(exist_ok=True)
+
+    def load(config: Json, objects: Mapping[str, Any]) -> Any:
+        (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")
+        with custom_objects(objects):
+            return keras.saving.load_model(folder, safe_mode=True)
+
+    if not compile_config:
+        return load(config, objects)
+    try:
+        check_cost(compile_config)
+        try:
+            whole, unknown = admit({**config, "compile_config": compile_config}, {**given, **objects}), list[str]()
+        except EditError:
+            compile_config, unknown = _with_known_metrics(compile_config, {**given, **objects})
+            whole = admit({**config, "compile_config": compile_config}, {**given, **objects})
+        model = load(*whole)
+    except Exception as error:
+        leave_uncompiled(model := load(config, objects), label, error)
+    else:
+        tell_unknown_metrics(label, unknown)
     return model
 
 
@@ -86,6 +122,17 @@ def scalings_for(model: Any, weights: Weights, matters: Callable[[Any], bool] = 
             "model.load_weights."
         )
     return scalings
+
+
+def _origin_of(config: Json, given: Mapping[str, Any], weights: Weights | None = None) -> Origin:
+    """A bare config does not say which release of Keras 2 wrote it, but its weights file may."""
+    stored = weights.version if weights and not weights.from_keras_3 else ""
+    return Origin(config.get("keras_version") or stored, config.get("backend", ""), given)
+
+
+def _drop_compile_configs(config: Json) -> None:
+    for entry in list(dicts_in(config)):
+        entry.pop("compile_config", None)
 
 
 def _fill(model: Any, weights: Weights, outline: Outline, left_out: list[str]) -> dict[int, str]:
@@ -129,3 +176,29 @@ def _notes(
             f"{now if trained else later}"
         )
     return notes
+
+
+def _with_known_metrics(compile_config: Json, given: Mapping[str, Any]) -> tuple[Json, list[str]]:
+    """And the names of those that are left out."""
+    unknown = []
+
+    def is_unknown(key: str, part: Any) -> bool:
+        if not (isinstance(part, dict) and "class_name" in part) or part["class_name"] == "__tuple__":
+            return False
+        try:
+            admit({"compile_config": {key: part}}, given)
+        except EditError:
+            name = part.get("config") if part["class_name"] == "function" else settings_of(part).get("name")
+            unknown.append(str(name or part.get("registered_name") or key))
+            return True
+        return False
+
+    def known(key: str, nest: Any) -> Any:
+        if isinstance(nest, list):
+            return [known(key, each) for each in nest if not is_unknown(key, each)]
+        if isinstance(nest, dict) and "class_name" not in nest:
+            return {name: known(key, each) for name, each in nest.items() if not is_unknown(key, each)}
+        return nest
+
+    metrics = {key: known(key, compile_config.get(key)) or None for key in ("metrics", "weighted_metrics")}
+    return compile_config | metrics, unknown

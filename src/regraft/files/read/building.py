@@ -7,10 +7,8 @@ import keras
 
 from regraft.errors import FormatError
 from regraft.files.limits import check_cost, check_declared, check_within_limits
-from regraft.files.read.settings import layer_entry
-from regraft.files.read.topology import settings_of
-from regraft.graph.names import free_name
-from regraft.graph.read import is_model, read_config
+from regraft.files.read.settings import with_inputs
+from regraft.graph.read import read_config
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Json
 from regraft.keras_bridge.build import build_model, draw_variables
@@ -55,17 +53,3 @@ def vetted(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
     if made.variables:
         check_declared(sum(map(nbytes, made.variables)), stored_bytes, max(made.variables, key=nbytes).path)
     return None
-
-
-def with_inputs(entry: Json, *, nested: bool = False) -> Json | None:
-    """A Sequential may lack an input. That of a nested one follows whatever feeds it, so any will do."""
-    if not is_model(entry):
-        return entry if nested else None
-    layers = [with_inputs(each, nested=True) for each in entry["config"]["layers"]]
-    if "input_layers" not in entry["config"] and not (layers and (layers[0] or {}).get("class_name") == "InputLayer"):
-        shape = entry["config"].get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")
-        if not nested and not shape:
-            return None
-        name = free_name("input_layer", [str(settings_of(each).get("name")) for each in layers])
-        layers.insert(0, layer_entry("InputLayer", batch_shape=shape or [], name=name))
-    return {**entry, "config": {**entry["config"], "layers": layers}}

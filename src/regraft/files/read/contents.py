@@ -6,10 +6,11 @@ from typing import Any
 
 from regraft.errors import FormatError
 from regraft.files.limits import check_fits_in_memory, read_json
-from regraft.files.read import tfjs, zipped
 from regraft.files.read.hdf5 import Hdf5, opened_hdf5
+from regraft.files.read.tfjs import arrays_in
 from regraft.files.read.topology import json_in, model_config_in
 from regraft.files.read.weightfiles import StoredArray, StoredLayer, layers_in, optimizer_arrays_in
+from regraft.files.read.zipped import CONFIG, METADATA, WEIGHTS, json_part
 from regraft.graph.structure import Json
 
 
@@ -63,26 +64,26 @@ def from_tfjs(path: Path, *, with_weights: bool = True) -> Contents:
     training = content.get("trainingConfig") or (isinstance(topology, dict) and topology.get("training_config"))
     if not with_weights:
         return Contents(config, None, training)
-    arrays, state = tfjs.arrays_in(content["weightsManifest"], path if path.is_dir() else path.parent)
+    arrays, state = arrays_in(content["weightsManifest"], path if path.is_dir() else path.parent)
     return Contents(config, Weights(arrays=arrays, state=state, version=config.get("keras_version") or "2"), training)
 
 
 def config_in_keras(path: Path) -> Json:
-    config = zipped.json_part(path, zipped.CONFIG)
+    config = json_part(path, CONFIG)
     if not (isinstance(config, dict) and "class_name" in config and "config" in config):
-        raise FormatError(f'its "{zipped.CONFIG}" describes no Keras model. Save the model again with model.save.')
-    return model_config_in({"keras_version": version_of_keras(path), "model_config": config})
+        raise FormatError(f'its "{CONFIG}" describes no Keras model. Save the model again with model.save.')
+    return model_config_in({"keras_version": _version_of_keras(path), "model_config": config})
 
 
-def version_of_keras(path: Path) -> str:
-    return str((zipped.json_part(path, zipped.METADATA) or {}).get("keras_version") or "")
+def weights_in_keras(folder: Path) -> Weights:
+    """Those of a `.keras` file that is `unpacked`."""
+    weights = weights_in_hdf5(folder / WEIGHTS)
+    return replace(weights, version=_version_of_keras(folder) or weights.version)
 
 
-def from_weights(path: Path, version: str = "") -> Weights:
-    """`version` is that of the `.keras` file which they are a part of."""
+def weights_in_hdf5(path: Path) -> Weights:
     with opened_hdf5(path) as file:
-        weights = _weights_of(file)
-    return replace(weights, version=version or weights.version)
+        return _weights_of(file)
 
 
 def _weights_of(file: Hdf5) -> Weights:
@@ -94,3 +95,7 @@ def _weights_of(file: Hdf5) -> Weights:
     elif not version and any(each.class_hint and each.name for each in layers):
         version = "3"
     return Weights(layers, [], optimizer_arrays_in(file), backend, version)
+
+
+def _version_of_keras(path: Path) -> str:
+    return str((json_part(path, METADATA) or {}).get("keras_version") or "")

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path, PurePosixPath
 
-KNOWN = "regraft reads .keras, Keras .h5, architecture JSON, TensorFlow.js layers models and .regraft workspaces."
-NO_LAYERS = "which holds operations and no Keras layers. Open the .keras or .h5 file that it was made from."
+from regraft.files.read.topology import KNOWN, NO_LAYERS
+
 CHECKPOINT = (
     "it is a TensorFlow checkpoint, which holds weights and no architecture. "
     'Build the model with the code that wrote it, restore the checkpoint, and model.save("model.keras").'

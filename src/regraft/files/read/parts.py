@@ -1,6 +1,6 @@
 """The layers within a live model, in the order and under the names that its file has for them."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +9,21 @@ import keras
 from regraft.keras_bridge.variables import parts_of
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outline:
-    """Conversion renames layers and adds some, after which Keras may list them in another order."""
+    """Conversion renames layers and adds some, after which Keras may list them in another order.
 
-    old_names: Mapping[str, str] = field(default_factory=dict)
-    places: Mapping[tuple[str, str], int] = field(default_factory=dict)
-    classes: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    held_frozen: Container[str] = ()
+    Attributes:
+        old_names: What the file calls each layer, by its new name.
+        places: Where the file lists each layer, by the names of its model and itself.
+        classes: The class that each layer stands for in the file, by the same names.
+        held_frozen: The layers that were set to train within a frozen model, where Keras 2 did not train them.
+    """
+
+    old_names: dict[str, str] = field(default_factory=dict)
+    places: dict[tuple[str, str], int] = field(default_factory=dict)
+    classes: dict[tuple[str, str], str] = field(default_factory=dict)
+    held_frozen: set[str] = field(default_factory=set)
 
     def name_of(self, layer: Any) -> str:
         return self.old_names.get(layer.name, layer.name)

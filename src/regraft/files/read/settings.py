@@ -8,25 +8,16 @@ import keras
 
 from regraft.errors import FormatError
 from regraft.files.read.topology import dicts_in, settings_of
+from regraft.graph.names import free_name
+from regraft.graph.read import is_model
 from regraft.graph.structure import Json
 from regraft.keras_bridge.stock import UNSAID, find_stock, is_model_part, public_name
 
 _TAKEN_FROM_KWARGS = {"vocabulary_size"}
 _NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0, "axis": -1, "label_smoothing": 0, "oov_method": "floormod"}
 """Values with which a class does the same as in a release that lacks the setting."""
-_FITTED = tuple(
-    f"keras.{package}"
-    for package in (
-        "layers",
-        "src.ops.",
-        "initializers",
-        "regularizers",
-        "constraints",
-        "optimizers",
-        "losses",
-        "metrics",
-    )
-)
+_PACKAGES = ("layers", "src.ops.", "initializers", "regularizers", "constraints", "optimizers", "losses", "metrics")
+_FITTED = tuple(f"keras.{package}" for package in _PACKAGES)
 _OPERATIONS = ("numpy", "nn", "core", "math", "linalg", "image")
 
 
@@ -65,17 +56,13 @@ def parameters_of(cls: type) -> dict[str, Any]:
 
 def known_to(cls: Any, settings: Json, label: str) -> Json:
     """Without the settings that the class lacks, each of which must be switched off."""
-    known = parameters_of(cls)
-    kept = {}
-    for key, value in settings.items():
-        if key in known or key in _TAKEN_FROM_KWARGS:
-            kept[key] = value
-        elif not _is_off(key, value):
-            raise FormatError(
-                f"{label} has {key}={value!r}, which Keras {keras.__version__} has no setting for. Save the model "
-                f'without it or, if the class is your own, give it: custom_objects={{"{cls.__name__}": …}}.'
-            )
-    return kept
+    if unknown := _drop_switched_off(cls, settings):
+        key = unknown[0]
+        raise FormatError(
+            f"{label} has {key}={settings[key]!r}, which Keras {keras.__version__} has no setting for. Save the model "
+            f'without it or, if the class is your own, give it: custom_objects={{"{cls.__name__}": …}}.'
+        )
+    return settings
 
 
 def fit_keras_3(config: Json, supplied: Any) -> None:
@@ -98,16 +85,34 @@ def drop_unknown_settings(nest: Any) -> None:
         if not (settings and isinstance(name, str) and isinstance(module, str) and module.startswith(_FITTED)):
             continue
         cls = find_stock(module, name, function=False)
-        if not (isinstance(cls, type) and is_model_part(cls)):
-            continue
-        known = parameters_of(cls)
-        if "renorm" not in known and not settings.get("renorm"):
-            settings.pop("renorm_momentum", None)
-        if "name" not in known and module.startswith("keras.src.ops."):
-            settings.pop("name", None)  # The entry has it too.
-        for key in settings.keys() - known.keys() - _TAKEN_FROM_KWARGS:
-            if _is_off(key, settings[key]):
-                del settings[key]
+        if isinstance(cls, type) and is_model_part(cls):
+            _drop_switched_off(cls, settings)
+
+
+def with_inputs(entry: Json, *, nested: bool = False) -> Json | None:
+    """A Sequential may lack an input. That of a nested one follows whatever feeds it, so any will do."""
+    if not is_model(entry):
+        return entry if nested else None
+    layers = [with_inputs(each, nested=True) for each in entry["config"]["layers"]]
+    if "input_layers" not in entry["config"] and not (layers and (layers[0] or {}).get("class_name") == "InputLayer"):
+        shape = entry["config"].get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")
+        if not nested and not shape:
+            return None
+        name = free_name("input_layer", [str(settings_of(each).get("name")) for each in layers])
+        layers.insert(0, layer_entry("InputLayer", batch_shape=shape or [], name=name))
+    return {**entry, "config": {**entry["config"], "layers": layers}}
+
+
+def _drop_switched_off(cls: type, settings: Json) -> list[str]:
+    """Takes out the settings that the class lacks and that are off. Returns those that it lacks and that are on."""
+    known = parameters_of(cls)
+    if "renorm" not in known and not settings.get("renorm"):
+        settings.pop("renorm_momentum", None)
+    unknown = [key for key in settings if key not in known and key not in _TAKEN_FROM_KWARGS]
+    for key in unknown:
+        if _is_off(key, settings[key]):
+            del settings[key]
+    return [key for key in unknown if key in settings]
 
 
 def _is_off(key: str, value: Any) -> bool:

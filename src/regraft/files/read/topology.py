@@ -7,9 +7,10 @@ from typing import Any
 from regraft.errors import FormatError
 from regraft.files.archives import stays_inside
 from regraft.files.limits import check_json_size, check_length, read_json
-from regraft.files.read.foreign import KNOWN, NO_LAYERS
 from regraft.graph.structure import Json
 
+KNOWN = "regraft reads .keras, Keras .h5, architecture JSON, TensorFlow.js layers models and .regraft workspaces."
+NO_LAYERS = "which holds operations and no Keras layers. Open the .keras or .h5 file that it was made from."
 _WRAPPERS = ("modelTopology", "model_config")
 
 

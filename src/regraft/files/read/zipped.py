@@ -1,27 +1,18 @@
 """A `.keras` file, or the folder that it unzips to."""
 
-import json
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import keras
-
-from regraft.errors import EditError, FormatError
+from regraft.errors import FormatError
 from regraft.files.archives import opened_zip
-from regraft.files.limits import check_cost
-from regraft.files.read.building import vetted
-from regraft.files.read.hdf5 import opened_hdf5
-from regraft.files.read.notes import leave_uncompiled, tell_unknown_metrics
-from regraft.files.read.topology import beside, decoded, dicts_in, json_in, settings_of
+from regraft.files.read.topology import beside, decoded, json_in, settings_of
 from regraft.graph.names import stem_of
 from regraft.graph.structure import Json
-from regraft.keras_bridge.context import custom_objects
-from regraft.keras_bridge.safety import admit
 
 CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
 
@@ -70,63 +61,3 @@ def add_vocabularies(model: Json, assets: Path) -> None:
                 f'the vocabulary of "{settings["name"]}" is not in the file. '
                 "Give the layer vocabulary=layer.get_vocabulary(), and save the model again."
             )
-
-
-def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: str) -> Any:
-    """Keras' own loader knows its layers' state best. It gets the vetted config in the place of the file's."""
-    with opened_hdf5(folder / WEIGHTS) as file:
-        stored_bytes = file.stored_bytes
-    compile_config = config.get("compile_config")
-    for entry in list(dicts_in(config)):
-        entry.pop("compile_config", None)
-    config, objects = admit(config, given)
-    with custom_objects(objects):
-        vetted(config, stored_bytes)
-    (folder / ASSETS).mkdir(exist_ok=True)
-
-    def load(config: Json, objects: Mapping[str, Any]) -> Any:
-        (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")
-        with custom_objects(objects):
-            return keras.saving.load_model(folder, safe_mode=True)
-
-    if not compile_config:
-        return load(config, objects)
-    try:
-        check_cost(compile_config)
-        try:
-            whole, unknown = admit({**config, "compile_config": compile_config}, {**given, **objects}), list[str]()
-        except EditError:
-            compile_config, unknown = _with_known_metrics(compile_config, {**given, **objects})
-            whole = admit({**config, "compile_config": compile_config}, {**given, **objects})
-        model = load(*whole)
-    except Exception as error:
-        leave_uncompiled(model := load(config, objects), label, error)
-    else:
-        tell_unknown_metrics(label, unknown)
-    return model
-
-
-def _with_known_metrics(compile_config: Json, given: Mapping[str, Any]) -> tuple[Json, list[str]]:
-    """And the names of those that are left out."""
-    unknown = []
-
-    def is_unknown(key: str, part: Any) -> bool:
-        if not (isinstance(part, dict) and "class_name" in part) or part["class_name"] == "__tuple__":
-            return False
-        try:
-            admit({"compile_config": {key: part}}, given)
-        except EditError:
-            name = part.get("config") if part["class_name"] == "function" else settings_of(part).get("name")
-            unknown.append(str(name or part.get("registered_name") or key))
-            return True
-        return False
-
-    def known(key: str, nest: Any) -> Any:
-        if isinstance(nest, list):
-            return [known(key, each) for each in nest if not is_unknown(key, each)]
-        if isinstance(nest, dict) and "class_name" not in nest:
-            return {name: known(key, each) for name, each in nest.items() if not is_unknown(key, each)}
-        return nest
-
-    metrics = {key: known(key, compile_config.get(key)) or None for key in ("metrics", "weighted_metrics")}
-    return compile_config | metrics, unknown

@@ -3,6 +3,7 @@
 A function is tried out, and is written only if it gives the very operation that it stands for.
 """
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -54,10 +55,7 @@ def _settings(operation: Any) -> Json:
 
 def _functions_for(kind: type) -> Iterator[tuple[str, Any]]:
     for home in _HOMES:
-        module = keras
-        for part in home.split(".")[1:]:
-            module = getattr(module, part)
-        for name, function in vars(module).items():
+        for name, function in vars(importlib.import_module(home)).items():
             is_beside = inspect.isfunction(function) and function.__module__ == kind.__module__
             if is_beside and kind.__name__ in inspect.unwrap(function).__code__.co_names:
                 yield f"{home}.{name}", function

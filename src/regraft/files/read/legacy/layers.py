@@ -167,16 +167,13 @@ def _mend_layer(kind: str, name: str, settings: Json, label: str) -> None:
             settings["data_format"] = settings.get("data_format") or "channels_last"
         case "Attention" | "AdditiveAttention":
             settings.pop("causal", None)  # Now an argument of the call.
-    if name == "BatchNormalization":
-        if not settings.get("renorm"):
-            settings.pop("renorm_momentum", None)
-        if isinstance(axes := settings.get("axis"), list):
-            if len(axes) != 1:
-                raise FormatError(
-                    f"{label} normalizes the axes {axes} at once, and Keras 3 takes only one. "
-                    "Reshape them into one axis around it, and save the model again."
-                )
-            settings["axis"] = axes[0]
+    if name == "BatchNormalization" and isinstance(axes := settings.get("axis"), list):
+        if len(axes) != 1:
+            raise FormatError(
+                f"{label} normalizes the axes {axes} at once, and Keras 3 takes only one. "
+                "Reshape them into one axis around it, and save the model again."
+            )
+        settings["axis"] = axes[0]
 
 
 def _mend_hard_sigmoid(name: str, settings: Json, label: str) -> None:

@@ -16,12 +16,11 @@ import keras
 from keras import layers
 
 from regraft.errors import FormatError
-from regraft.files.read.building import with_inputs
 from regraft.files.read.legacy import mask_tensors as formulas
 from regraft.files.read.legacy.mask_tensors import Formula, Incoming, Mask, OutOfReach, all_of, operation
 from regraft.files.read.legacy.models import Upgrade
 from regraft.files.read.legacy.operations import WRAPPERS
-from regraft.files.read.settings import layer_entry, stock_entry
+from regraft.files.read.settings import layer_entry, stock_entry, with_inputs
 from regraft.files.read.topology import dicts_in
 from regraft.graph.names import FreeNames
 from regraft.graph.nests import leaves
@@ -108,7 +107,7 @@ class _Masking:
     def _output(self, old: Ref) -> Ref:
         ref = self._with_mask(self._new[old])
         if ref.layer != old.layer:
-            self._upgrade.output_names[self._upgrade.old_names.get(old.layer, old.layer)] = ref.layer
+            self._upgrade.output_names[self._upgrade.outline.old_names.get(old.layer, old.layer)] = ref.layer
         return ref
 
     def _visit(self, name: str, index: int, call: Call) -> None:
@@ -140,7 +139,8 @@ class _Masking:
         if not isinstance(layer, keras.Layer):
             return call, []
         masks, kind = self._incoming(call), type(layer).__name__
-        if self._upgrade.classes.get((self._old.settings["name"], node.name)) in _DROPPED_BY and is_stock(type(layer)):
+        old_kind = self._upgrade.outline.classes.get((self._old.settings["name"], node.name))
+        if old_kind in _DROPPED_BY and is_stock(type(layer)):
             return self._plain(call) if layer.supports_masking else call, []
         if isinstance(layer, (*_MERGES, layers.Concatenate)):
             return self._merge(node, layer, call)

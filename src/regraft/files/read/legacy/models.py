@@ -7,6 +7,7 @@ from regraft.files.read.legacy.layers import MODEL_CLASSES, Layers, is_model, pl
 from regraft.files.read.legacy.operations import WRAPPERS, operation
 from regraft.files.read.legacy.origin import Origin
 from regraft.files.read.legacy.wiring import wiring_of
+from regraft.files.read.parts import Outline
 from regraft.files.read.settings import layer_entry
 from regraft.files.read.topology import dicts_in, settings_of
 from regraft.graph.names import FreeNames, stem_of
@@ -22,13 +23,10 @@ class Upgrade:
 
     Attributes:
         config: The result.
-        old_names: What the file calls each layer, by its new name.
-        places: Where the file lists each layer, by the names of its model and itself.
-        classes: The class that each layer stands for in the file, by the same names.
+        outline: The layers as the file has them.
         left_out: The old names of layers that lead to no output.
         added_losses: Those of them that stand for a call of `add_loss`.
         output_names: For outputs that are now those of another layer, its name by the old one.
-        held_frozen: The layers that were set to train within a frozen model, where Keras 2 did not train them.
     """
 
     def __init__(self, config: Json, origin: Origin) -> None:
@@ -42,13 +40,10 @@ class Upgrade:
         config = plain(config)
         self.origin = origin
         self.layers = Layers(origin, self._model)
-        self.old_names: dict[str, str] = {}
-        self.places: dict[tuple[str, str], int] = {}
+        self.outline = Outline()
         self.left_out: list[str] = []
         self.added_losses: list[str] = []
         self.output_names: dict[str, str] = {}
-        self.held_frozen: set[str] = set()
-        self.classes: dict[tuple[str, str], str] = {}
         self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
         self._new_names: dict[str, str] = {}
         self._free_names = FreeNames()
@@ -58,7 +53,7 @@ class Upgrade:
     def new_name(self, old: str) -> str:
         if old not in self._new_names:
             self._new_names[old] = old if plain_name(old) == old else self._fresh(plain_name(old))
-            self.old_names[self._new_names[old]] = old
+            self.outline.old_names[self._new_names[old]] = old
         return self._new_names[old]
 
     def _fresh(self, stem: str) -> str:
@@ -70,7 +65,7 @@ class Upgrade:
         settings = settings_of(entry)
         if frozen and settings.get("trainable") is True:
             settings["trainable"] = False
-            self.held_frozen.add(str(settings.get("name")))
+            self.outline.held_frozen.add(str(settings.get("name")))
         inside = [settings["layer"]] if entry.get("class_name") == "TimeDistributed" else []
         for each in settings["layers"] if "layers" in settings and is_model(entry) else inside:
             self._freeze_within(each, frozen=frozen or settings.get("trainable") is False)
@@ -86,7 +81,7 @@ class Upgrade:
             if entries.setdefault(old, each) is not each:
                 raise FormatError(f'two layers are named "{old}". Give one of them another name.')
         name = self.new_name(config.get("name") or self._fresh("sequential"))
-        self.places |= {(name, self.new_name(old)): place for place, old in enumerate(entries)}
+        self.outline.places |= {(name, self.new_name(old)): place for place, old in enumerate(entries)}
         settings = {"name": name, "trainable": config.get("trainable", True)}
         if "input_layers" in config:
             header = {"module": "keras.src.models.functional", "class_name": "Functional"}
@@ -94,7 +89,7 @@ class Upgrade:
         else:
             header = {"module": "keras", "class_name": "Sequential"}
             settings["layers"] = self._sequential(entry, entries)
-        self.classes |= {(name, self.new_name(old)): each["class_name"] for old, each in entries.items()}
+        self.outline.classes |= {(name, self.new_name(old)): each["class_name"] for old, each in entries.items()}
         if entry["class_name"] not in MODEL_CLASSES:  # A subclass, whose code may change what the layers compute.
             own = entry.get("registered_name") or entry["class_name"]
             return {"module": None, "class_name": entry["class_name"], "config": settings, "registered_name": own}

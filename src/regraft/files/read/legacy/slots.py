@@ -41,7 +41,7 @@ def restore_keras_3(model: Any, arrays: Sequence[StoredArray]) -> bool:
     return True
 
 
-def restore(
+def restore_keras_2(
     model: Any,
     arrays: Sequence[StoredArray],
     training: Any,
