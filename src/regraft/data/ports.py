@@ -64,13 +64,13 @@ class Ports:
             pairs += [(now, then) for now, then in both if now.source == then.source]
             pairs += [(now, then) for now, then in both if now.names[0] == then.names[0]]
         pairs += zip(new, past, strict=True) if len(new) == len(past) else ()
-        heirs: dict[Port, Port] = {}
+        successors: dict[Port, Port] = {}
         for now, then in pairs:
-            if now not in heirs and all(then.number != heir.number for heir in heirs.values()):
-                heirs[now] = Port(then.number, now.source, tuple(dict.fromkeys(now.names + then.names)))
+            if now not in successors and all(then.number != successor.number for successor in successors.values()):
+                successors[now] = Port(then.number, now.source, tuple(dict.fromkeys(now.names + then.names)))
         if len(past) != len(new):
             older = (replace(earlier, earlier=()), *(ports for ports in older if ports.each != past))
-        return Ports(structure, tuple(heirs.get(port, port) for port in new), older)
+        return Ports(structure, tuple(successors.get(port, port) for port in new), older)
 
     @property
     def present(self) -> list[str]:

@@ -16,8 +16,8 @@ def counterparts(one: Graph, other: Graph) -> dict[str, str]:
         taken = set(pairs.values())
         free = {mark(path, node): path for path, node in those.items() if path not in taken}
         for path, node in these.items():
-            if path not in pairs and (twin := free.pop(mark(path, node), None)) is not None:
-                pairs[path] = twin
+            if path not in pairs and (other_path := free.pop(mark(path, node), None)) is not None:
+                pairs[path] = other_path
 
     pair_by(lambda _, node: node.identity)
     if not pairs and list(map(_outline, these.values())) == list(map(_outline, those.values())):
@@ -31,21 +31,21 @@ def changes(one: Graph, other: Graph, pairs: Mapping[str, str]) -> dict[str, dic
     these, those = dict(one.walk()), dict(other.walk())
     ends = [{ref.layer for ref in graph.output_refs} for graph in (one, other)]
     found = {}
-    for path, twin in pairs.items():
-        first, second = these[path], those[twin]
+    for path, other_path in pairs.items():
+        first, second = these[path], those[other_path]
         differing: dict[str, tuple[Any, Any]] = {}
         if first.class_name != second.class_name:
             differing["type"] = first.class_name, second.class_name
         else:
             a, b = _settings(first), _settings(second)
             differing |= {key: (a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)}
-        feeds = _feeds(path, first), _feeds(twin, second)
+        feeds = _feeds(path, first), _feeds(other_path, second)
         if [pairs.get(each) for each in feeds[0]] != feeds[1]:
             differing["inputs"] = feeds
-        if (path in ends[0]) != (twin in ends[1]):
-            differing["output"] = path in ends[0], twin in ends[1]
+        if (path in ends[0]) != (other_path in ends[1]):
+            differing["output"] = path in ends[0], other_path in ends[1]
         if differing:
-            found[twin] = differing
+            found[other_path] = differing
     return found
 
 

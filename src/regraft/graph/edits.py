@@ -319,8 +319,8 @@ def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node]
     inside = tuple(f"{path}/" for path in paths)
     named = {path for path in nodes if f"{path}/".startswith(inside)}
     shared = {nodes[path].shared_as for path in named} - {None}
-    twins = [path for path, node in nodes.items() if node.shared_as in shared and path not in named]
-    for path in (*paths, *twins):
+    copies = [path for path, node in nodes.items() if node.shared_as in shared and path not in named]
+    for path in (*paths, *copies):
         graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
     return graph
 
@@ -334,5 +334,5 @@ def _with_trainable_models(graph: Graph) -> Graph:
     if graph.settings["trainable"]:
         return graph
     layers = (node for node in graph.nodes.values() if not (node.is_input or node.is_operation))
-    thawed = any(node.trainable for node in layers)
-    return replace(graph, settings={**graph.settings, "trainable": True}) if thawed else graph
+    unfrozen = any(node.trainable for node in layers)
+    return replace(graph, settings={**graph.settings, "trainable": True}) if unfrozen else graph

@@ -29,7 +29,9 @@ def activations(index: LayerIndex, passes: Passes, row: Sample, paths: Sequence[
     if inner := tuple(sorted(set(wires.values()) - fed.keys())):
         copies = max(index.flat.spec_of(wire).shape[0] or 1 for wire in fed)  # For a model with a fixed batch size.
         inputs = [np.repeat(array, copies, axis=0) for array in row.inputs]
-        parts, windows = passes.run(("activations", inner, size), lambda: _cutter(index, passes, inner, size), inputs)
+        parts, windows = passes.run(
+            ("activations", inner, size), lambda: _window_function(index, passes, inner, size), inputs
+        )
         bounded = {wire for path, wire in wires.items() if _activation_of(index, path) in _BOUNDED}
         for (wire, (window, was_cut)), part in zip(windows.items(), parts, strict=True):
             part = part[0] if part.ndim else part
@@ -48,7 +50,7 @@ def input_picture(index: LayerIndex, wire: Wire, values: Any, size: int) -> Pict
     return window.draw(np.asarray(values[window.slices], np.float64))
 
 
-def _cutter(index: LayerIndex, passes: Passes, wires: Sequence[Wire], size: int) -> tuple[Function, Any]:
+def _window_function(index: LayerIndex, passes: Passes, wires: Sequence[Wire], size: int) -> tuple[Function, Any]:
     """A function that gives what there is to show of each tensor, and notes its window and whether it was cut to it."""
     steps = passes.steps_to(wires)
     windows: dict[Wire, tuple[Window, bool]] = {}

@@ -1,4 +1,4 @@
-"""How many rows a look can afford. It goes by shapes and not by the clock, so the sample stays the same."""
+"""How many rows an inspection can afford."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ _VALUES_AT_ONCE = 2**24
 
 
 class Effort(NamedTuple):
-    """For one row's forward pass. `fixed_batch` is the batch size that the model insists on, if it does."""
+    """The cost of one row's forward pass. `fixed_batch` is the batch size that the model insists on, if it does.
+
+    It goes by shapes and not by the clock, so the sample stays the same.
+    """
 
     work: float
     widest: int

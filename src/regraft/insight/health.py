@@ -49,7 +49,9 @@ def health(
     weighted = [at for at in scored if batch.weights[at] is not None]
     arrays = [*batch.inputs, *(batch.labels[at] for at in scored), *(batch.weights[at] for at in weighted)]
     purpose = ("health", *keys, *wires, *weighted, *(term.kind for term in scored.values()))
-    (results,), _ = passes.run(purpose, lambda: (_measurer(index, passes, keys, wires, scored, weighted), None), arrays)
+    (results,), _ = passes.run(
+        purpose, lambda: (_health_function(index, passes, keys, wires, scored, weighted), None), arrays
+    )
     squares, shares = dict(zip(keys, results, strict=False)), dict(zip(wires, results[len(keys) :], strict=True))
     for path, each in found.items():
         if trained[path]:
@@ -59,7 +61,7 @@ def health(
     return found
 
 
-def _measurer(
+def _health_function(
     index: LayerIndex,
     passes: Passes,
     keys: Sequence[Key],

@@ -31,13 +31,13 @@ class Predictor(NamedTuple):
         for start in range(0, rows, batch):
             chosen = np.arange(start, start + batch) % rows if self.effort.fixed_batch else slice(start, start + batch)
             purpose = ("answers", self.wire, self.task, self.step)
-            parts.append(self.passes.run(purpose, self._answerer, [array[chosen] for array in inputs])[0])
+            parts.append(self.passes.run(purpose, self._answer_function, [array[chosen] for array in inputs])[0])
         answers = [np.concatenate(column)[:rows] for column in zip(*parts, strict=True)]
         masked = len(answers) > (2 if self.task.kind == "classes" else 1)
         unmasked = answers.pop() > 0 if masked else np.ones(answers[0].shape, bool)
         return *self.task.read(answers), unmasked
 
-    def _answerer(self) -> tuple[Function, None]:
+    def _answer_function(self) -> tuple[Function, None]:
         steps = self.passes.steps_to([self.wire])
 
         def answer(inputs: Sequence[Any]) -> list[Any]:

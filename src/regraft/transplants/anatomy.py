@@ -19,7 +19,7 @@ from regraft.keras_bridge.variables import is_weight, variables_of
 from regraft.weights.revision import Revision
 
 MODEL = "Model"
-"""The kind of every model, since a Sequential and a Functional one can be twins."""
+"""The kind of every model, since a Sequential and a Functional one can hold the same weights."""
 STOCK_CLASSES = {stem_of(each): each for each in dir(keras.layers) if each[0].isupper()}
 """By the start of the names that Keras gives their layers."""
 
@@ -64,12 +64,12 @@ class Part:
 
     @cached_property
     def all_weights(self) -> dict[str, Held]:
-        below = {f"{part.name}/{name}": held for part in self.parts for name, held in part.all_weights.items()}
+        below = {f"{part.name}/{name}": weight for part in self.parts for name, weight in part.all_weights.items()}
         return {**self.weights, **below}
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(held.shape for held in self.all_weights.values())
+        return tuple(weight.shape for weight in self.all_weights.values())
 
     @cached_property
     def automatic(self) -> bool:
@@ -153,5 +153,5 @@ def _live(layer: Any, path: str) -> Part:
         if not isinstance(each, keras.layers.InputLayer):
             name = free_name(each.name, parts)  # Only a subclassed model can have two of one name.
             parts[name] = replace(_live(each, prefix + name), name=name)
-    own = {name: held for name, held in weights.items() if "/" not in name}
+    own = {name: weight for name, weight in weights.items() if "/" not in name}
     return Part(layer.name, path, MODEL, own, tuple(parts.values()), layer)

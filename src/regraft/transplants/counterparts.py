@@ -15,13 +15,13 @@ Weights = Mapping[str, Held]
 
 def counterparts(target: Part, ours: Weights, theirs: Weights) -> Weights:
     """The source's weights under the target's names, as far as that is certain."""
-    if any(held.stored_as for held in theirs.values()):
+    if any(weight.stored_as for weight in theirs.values()):
         return _in_new_layout(target, ours, _by_stored_name(target, ours, theirs))
     if ours.keys() == theirs.keys() or len(ours) != len(theirs):
         return theirs
     if all(re.search(r"(^|/)vars/\d+$", name) for name in theirs):
         # Keras 3 numbers a layer's arrays, and lists sublayers by the alphabet of their attributes.
-        stored = {_public(name): held for name, held in theirs.items()}
+        stored = {_public(name): weight for name, weight in theirs.items()}
         paths = stored_paths(target.layer()) if target.origin is not None else {}
         if all(_public(paths.get(name, "")) in stored for name in ours):
             return {name: stored[_public(paths[name])] for name in ours}
@@ -32,25 +32,28 @@ def counterparts(target: Part, ours: Weights, theirs: Weights) -> Weights:
 def _by_stored_name(target: Part, ours: Weights, theirs: Weights) -> Weights:
     """For a weights file of Keras 2."""
     if len(ours) != len(theirs):  # Then only names tell, other than those that Keras numbered.
-        return {name: held for name, held in theirs.items() if not any(map(_is_automatic, name.split("/")[:-1]))}
+        return {name: weight for name, weight in theirs.items() if not any(map(_is_automatic, name.split("/")[:-1]))}
     real: dict[str, str] = {}
     for part, layer in _layers(target):
         names = names_within(layer)
-        real |= {held.path: f"{part.path}/{names[key]}" for key, held in part.weights.items()}
-    weights, arrays = [Named(real.get(held.path, held.path), held.shape) for held in ours.values()], [*theirs.values()]
+        real |= {weight.path: f"{part.path}/{names[key]}" for key, weight in part.weights.items()}
+    weights, arrays = (
+        [Named(real.get(weight.path, weight.path), weight.shape) for weight in ours.values()],
+        [*theirs.values()],
+    )
     try:
-        places = pair_by_name(weights, [Named(held.stored_as, held.shape) for held in arrays])
+        places = pair_by_name(weights, [Named(weight.stored_as, weight.shape) for weight in arrays])
     except AmbiguousError:
         return {}
     pairs = zip(ours, (arrays[place] for place in places), strict=True)
-    return {name: held for name, held in pairs if role_of(name) == role_of(held.stored_as)}
+    return {name: weight for name, weight in pairs if role_of(name) == role_of(weight.stored_as)}
 
 
 def _in_new_layout(target: Part, ours: Weights, theirs: Weights) -> Weights:
-    found, names = dict(theirs), {held.path: name for name, held in ours.items() if name in theirs}
+    found, names = dict(theirs), {weight.path: name for name, weight in ours.items() if name in theirs}
     for part, layer in _layers(target):
         variables = variables_of(layer)
-        own = {id(variables[key]): names[held.path] for key, held in part.weights.items() if held.path in names}
+        own = {id(variables[key]): names[weight.path] for key, weight in part.weights.items() if weight.path in names}
         backend = next((theirs[name].backend for name in own.values()), "")
         for key, value in in_new_layout(layer, {key: theirs[name].value for key, name in own.items()}, backend).items():
             found[own[key]] = theirs[own[key]]._replace(value=value, shape=value.shape)

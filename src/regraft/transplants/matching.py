@@ -73,7 +73,7 @@ class Matching:
         for ours, theirs in automatic_pairs(targets, sources):
             waiting = self._open(ours.all_weights.values())
             self._pair(ours, theirs, guessed=True)
-            if ours.name != theirs.name and any(held.path in self.sources for held in waiting):
+            if ours.name != theirs.name and any(weight.path in self.sources for weight in waiting):
                 self.placed.append((ours, theirs))
 
     def _named(self, target: Part, source: Part) -> None:
@@ -101,31 +101,31 @@ class Matching:
         both_models = target.kind == source.kind == MODEL
         ours, theirs = (part.weights if both_models else part.all_weights for part in (target, source))
         theirs = counterparts(target, ours, theirs)
-        misfits = {name: _misfit(held, theirs[name]) for name, held in ours.items() if name in theirs}
+        misfits = {name: _misfit(weight, theirs[name]) for name, weight in ours.items() if name in theirs}
         spoiled = guessed and any(misfits.values())
-        for name, held in ours.items():
+        for name, weight in ours.items():
             if name not in theirs:
-                self._leave([held], f'{source.label} in the source has nothing that is known to be its "{name}"')
+                self._leave([weight], f'{source.label} in the source has nothing that is known to be its "{name}"')
             elif misfits[name] or spoiled:
                 other = f"{source.label} stands in its place in the source, but its other weights do not fit"
-                self._leave([held], misfits[name] or other)
-            elif self._open([held]):
-                self.sources[held.path] = theirs[name]
+                self._leave([weight], misfits[name] or other)
+            elif self._open([weight]):
+                self.sources[weight.path] = theirs[name]
 
     def _join_shared(self) -> None:
         """A variable that is in several places gets one value, from the first source that was found for it."""
-        weights = {held.path: held for held in self.target.all_weights.values()}
+        weights = {weight.path: weight for weight in self.target.all_weights.values()}
         first: dict[int, Held] = {}
         for path, source in self.sources.items():
             first.setdefault(id(weights[path].value), source)
-        self.sources = {path: first[id(held.value)] for path, held in weights.items() if id(held.value) in first}
+        self.sources = {path: first[id(weight.value)] for path, weight in weights.items() if id(weight.value) in first}
         self.reasons = {path: self.reasons[path] for path in weights if path not in self.sources}
 
     def _open(self, weights: Iterable[Held]) -> list[Held]:
-        return [held for held in weights if held.path not in self.sources and held.path not in self.reasons]
+        return [weight for weight in weights if weight.path not in self.sources and weight.path not in self.reasons]
 
     def _leave(self, weights: Iterable[Held], reason: str) -> None:
-        self.reasons |= {held.path: reason for held in self._open(weights)}
+        self.reasons |= {weight.path: reason for weight in self._open(weights)}
 
 
 def find(root: Part, name: object, role: str) -> Part:
@@ -141,7 +141,7 @@ def find(root: Part, name: object, role: str) -> Part:
     if found or name == root.name:
         return found[0] if found else root
     if inside := {
-        path[len(name) + 1 :]: held for path, held in root.all_weights.items() if path.startswith(f"{name}/")
+        path[len(name) + 1 :]: weight for path, weight in root.all_weights.items() if path.startswith(f"{name}/")
     }:
         return replace(root, name=name, path=name, kind="", weights=inside, parts=(), origin=None)
     known = {path[:at]: None for path in root.all_weights for at, letter in enumerate(path) if letter == "/"}

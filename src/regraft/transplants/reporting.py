@@ -51,10 +51,10 @@ def report_of(matching: Matching, title: str, notes: list[str]) -> TransferRepor
     if not matching.sources:
         raise EditError(_why_nothing(matching))
     weights = matching.target.all_weights
-    taken, theirs = {held.path for held in matching.sources.values()}, matching.source.all_weights
-    used = {id(held.value) for held in theirs.values() if held.path in taken}
-    unused = tuple(path for path, held in theirs.items() if id(held.value) not in used)
-    params = sum({id(held.value): math.prod(held.shape) for held in weights.values()}.values())
+    taken, theirs = {weight.path for weight in matching.sources.values()}, matching.source.all_weights
+    used = {id(weight.value) for weight in theirs.values() if weight.path in taken}
+    unused = tuple(path for path, weight in theirs.items() if id(weight.value) not in used)
+    params = sum({id(weight.value): math.prod(weight.shape) for weight in weights.values()}.values())
     return TransferReport(
         kept=tuple(matching.sources),
         new=tuple(matching.reasons),
@@ -63,7 +63,7 @@ def report_of(matching: Matching, title: str, notes: list[str]) -> TransferRepor
         params_after=params,
         notes=(*_notes(matching), *notes),
         _title=title,
-        copied={path: held.path for path, held in matching.sources.items()},
+        copied=_paths(matching),
         skipped=matching.reasons,
         unused=unused,
     )
@@ -75,10 +75,10 @@ def _notes(matching: Matching) -> list[str]:
         names = some([target.path for target, _ in matching.placed])
         notes.append(f"Matched by their place, since Keras numbered them differently: {names}.")
     layers = [part for part in matching.target.walk() if part.kind != MODEL]
-    if half := [part.path for part in layers if len({held.path in sources for held in part.weights.values()}) > 1]:
+    if half := [part.path for part in layers if len({weight.path in sources for weight in part.weights.values()}) > 1]:
         notes.append(f"Only some of their weights were copied, so these do not compute what they did: {some(half)}.")
     if cast := [
-        path for path, held in sources.items() if held.dtype != weights[path].dtype and "int" not in held.dtype
+        path for path, weight in sources.items() if weight.dtype != weights[path].dtype and "int" not in weight.dtype
     ]:
         notes.append(f"Converted from {sources[cast[0]].dtype} to {weights[cast[0]].dtype}: {some(cast)}.")
     return notes
@@ -105,18 +105,20 @@ def _likely_mapping(target: Part, source: Part) -> dict[str, str]:
     pairs = [(one, other) for one, other in by_structure(ours, theirs) if one.shapes == other.shapes]
     pairs = pairs or list(in_common(ours, theirs, lambda part: part.shapes))
     mapping = {one.path: other.path for one, other in pairs}
-    copied = Matching(target, source, mapping).sources
+    copied = _paths(Matching(target, source, mapping))
     nested = [
         [part.path for part in root.walk() if part.kind == MODEL and part.all_weights] for root in (target, source)
     ]
     for short in (*({path: source.name} for path in nested[0]), *({target.name: path} for path in nested[1])):
-        if copied and _paths(Matching(target, source, short)) == {path: held.path for path, held in copied.items()}:
+        if copied and _paths(Matching(target, source, short)) == copied:
             return short
-    return {one.path: other.path for one, other in pairs if any(held.path in copied for held in one.weights.values())}
+    return {
+        one.path: other.path for one, other in pairs if any(weight.path in copied for weight in one.weights.values())
+    }
 
 
 def _paths(matching: Matching) -> dict[str, str]:
-    return {path: held.path for path, held in matching.sources.items()}
+    return {path: weight.path for path, weight in matching.sources.items()}
 
 
 def _layers(root: Part) -> list[Part]:

@@ -43,8 +43,8 @@ def _difference(target: Part, source: Part) -> str | None:
     who = source.label if source.path == target.path else f'{source.label}, the target\'s "{target.path}",'
     for ours, theirs in zip_longest(target.weights.values(), source.weights.values()):
         if ours is None or theirs is None:
-            held, role = (ours, "target") if ours else (theirs, "source")
-            return f'{who} has "{held.path}" only in the {role}.'
+            weight, role = (ours, "target") if ours else (theirs, "source")
+            return f'{who} has "{weight.path}" only in the {role}.'
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             one, other = (ours.dtype, theirs.dtype) if ours.shape == theirs.shape else (ours.shape, theirs.shape)
             return f'{who} differs: "{theirs.path}" is {other} in the source and {one} in the target.'

@@ -36,7 +36,7 @@ def values_by_token(matching: Matching, flat: Callable[[], Flat]) -> dict[str, A
             continue
         for step, is_direct in _first_with_weights(flat(), lookup.path, parts):
             weights = parts[step.path].weights
-            if not any(held.path in matching.sources for held in weights.values()):
+            if not any(weight.path in matching.sources for weight in weights.values()):
                 continue
             gives_ids = lookup.settings.get("output_mode") == "int"
             kind, name = ("Embedding", "embeddings") if gives_ids else ("Dense", "kernel")

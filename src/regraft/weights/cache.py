@@ -38,7 +38,7 @@ class Weight:
         guessed_moments: Whether its second moments are those of other weights, since it has not trained yet.
         repaired: Whether a repair made it from another weight.
         departure: The same for all weights that last left the model in one edit.
-        made_way: Whether it then made way for a repair of itself, or for its unrepaired self.
+        replaced_by_repair: Whether a repair of it, or its unrepaired form, then took its place.
     """
 
     variable: Any | None
@@ -47,7 +47,7 @@ class Weight:
     guessed_moments: bool = False
     repaired: bool = False
     departure: Departure | None = None
-    made_way: bool = False
+    replaced_by_repair: bool = False
 
     @property
     def variable_bytes(self) -> int:
@@ -136,7 +136,7 @@ class WeightCache:
         """The weights that were repaired to do without `returning`, as they were before. They come back too."""
         if not (departures := {weight.departure for weight in returning}):
             return {}
-        found = [each for each in self.weights() if each.made_way and each.departure in departures]
+        found = [each for each in self.weights() if each.replaced_by_repair and each.departure in departures]
         self.bring_back(found)
         return {self._entries[each].tag: each for each in found}
 
@@ -154,7 +154,7 @@ class WeightCache:
         for weight, tag in leaving.items():
             weight.departure = departure
             replaced = tag in in_use and not departure.whole
-            weight.made_way = replaced and (weight.repaired or in_use[tag].repaired)
+            weight.replaced_by_repair = replaced and (weight.repaired or in_use[tag].repaired)
             self._entries[weight] = _Entry(tag)
             self._on_device.set(weight, weight.nbytes)
         if self.cached_bytes <= self.budget:

@@ -74,17 +74,17 @@ class Revision:
 
     @cached_property
     def survey(self) -> Survey:
-        return Survey(self.flat, self._earlier_study("survey"))
+        return Survey(self.flat, self._earlier_derived("survey"))
 
     @cached_property
     def flat(self) -> Flat:
-        return flatten(self.checked, self._earlier_study("flat"))
+        return flatten(self.checked, self._earlier_derived("flat"))
 
     def following(self, previous: Revision, places: list[Place]) -> Revision:
-        """Lets it start its studies from those of `previous`, for as long as that holds them."""
+        """Lets it derive its flat graph and channel layout from those of `previous`, for as long as that holds them."""
         earlier = dict(vars(previous).get("_earlier", {}))
-        studies = {name: vars(previous).get(name) for name in ("flat", "survey")}
-        earlier |= {name: weakref.ref(study) for name, study in studies.items() if study}
+        derived = {name: vars(previous).get(name) for name in ("flat", "survey")}
+        earlier |= {name: weakref.ref(value) for name, value in derived.items() if value}
         vars(self).update(places={place.key: place for place in places}, _earlier=earlier)
         return self
 
@@ -100,7 +100,7 @@ class Revision:
             vars(self).pop(name, None)
         self.checked.graph.shelve()
 
-    def _earlier_study(self, name: str) -> Any:
+    def _earlier_derived(self, name: str) -> Any:
         reference = vars(self).get("_earlier", {}).get(name)
         return reference and reference()
 
@@ -231,7 +231,7 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
         raise EditError(
             f'"{largest.path}" would have shape {largest.spec.shape}. The new weights need {needed / 2**30:,.1f} GiB, '
             f"and {free / 2**30:,.1f} GiB is free."
-        ) from (MemoryError() if needed < total else None)  # Making room may be enough.
+        ) from (MemoryError() if needed < total else None)  # Offloading may be enough.
     weights: dict[Key, Weight] = {}
     shared: dict[Hashable, Weight] = {}
     by_layer: dict[int, list[Place]] = {}
@@ -242,6 +242,6 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
         with context.active(), context.seeded():
             drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, names)
         for name, variable in drawn.items():
-            twin = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
-            weights[identity, name] = shared.setdefault(twin, Weight(variable))
+            shared_key = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
+            weights[identity, name] = shared.setdefault(shared_key, Weight(variable))
     return weights

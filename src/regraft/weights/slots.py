@@ -48,9 +48,9 @@ class OptimizerState:
         return cls(optimizers.moved_here(optimizer))
 
     def copy(self) -> "OptimizerState":
-        twin = OptimizerState(optimizers.successor(self.optimizer, share=False))
-        twin.counters, twin.typical = {key: copy_of(each) for key, each in self.counters.items()}, dict(self.typical)
-        return twin
+        state = OptimizerState(optimizers.successor(self.optimizer, share=False))
+        state.counters, state.typical = {key: copy_of(each) for key, each in self.counters.items()}, dict(self.typical)
+        return state
 
     @property
     def has_history(self) -> bool:

@@ -31,16 +31,16 @@ def followed(old: Survey, graph: Graph, check: Callable[[Graph], CheckedGraph]) 
         return check(graph), []
     try:
         unwidened = with_values(graph, earlier)
-        survey = old if unwidened == old.checked.graph else Survey(flatten(check(unwidened), old.flat), old)
+        channel_layout = old if unwidened == old.checked.graph else Survey(flatten(check(unwidened), old.flat), old)
     except EditError:
         return check(graph), []
-    sizes = _Solver(survey, earlier).solve(nodes)
+    sizes = _Solver(channel_layout, earlier).solve(nodes)
     values: dict[int, dict[SettingPath, Any]] = {}
     tied, repeating = list[str](), list[str]()
-    for (identity, call), found in survey.findings.items():
+    for (identity, call), found in channel_layout.findings.items():
         for path, setting in () if call else found.settings.items():
-            step = survey.flat.steps[identity, 0]
-            size = size_of(survey.ties.resolve(setting.layout), sizes)
+            step = channel_layout.flat.steps[identity, 0]
+            size = size_of(channel_layout.ties.resolve(setting.layout), sizes)
             if size != size_of(setting.layout) and path not in earlier.get(identity, ()):
                 given = setting_at(step.node.settings, path)
                 value = size if setting.filler is None else [*given, *[setting.filler] * size][:size]
@@ -91,27 +91,29 @@ def with_values(graph: Graph, values: Values) -> Graph:
 class _Solver:
     """Finds new sizes for units. A width that cannot be met is left alone, and checking then says where it fails."""
 
-    def __init__(self, survey: Survey, asked: Values) -> None:
-        self._survey, self._asked = survey, asked
+    def __init__(self, channel_layout: Survey, asked: Values) -> None:
+        self._channel_layout, self._asked = channel_layout, asked
         self._sizes: dict[Units, int] = {}
-        given = [wire for wire in survey.flat.inputs if wire.identity not in asked]
-        rigid = [*survey.ties.rigid, *(layout for wire in given for layout in survey.axes[wire])]
-        self._pinned = survey.positions | {root for layout in rigid for root in survey.ties.roots(layout)}
+        given = [wire for wire in channel_layout.flat.inputs if wire.identity not in asked]
+        rigid = [*channel_layout.ties.rigid, *(layout for wire in given for layout in channel_layout.axes[wire])]
+        self._pinned = channel_layout.positions | {
+            root for layout in rigid for root in channel_layout.ties.roots(layout)
+        }
 
     def solve(self, nodes: Mapping[int, Node]) -> dict[Units, int]:
-        wishes: list[tuple[Setting, Any]] = [
+        requests: list[tuple[Setting, Any]] = [
             (setting, setting_at(nodes[identity].settings, path))
             for identity, paths in self._asked.items()
-            if identity in self._survey.flat.calls
-            for path, setting in self._survey.layer(identity).settings.items()
+            if identity in self._channel_layout.flat.calls
+            for path, setting in self._channel_layout.layer(identity).settings.items()
             if path in paths and setting.filler is None
         ]
         # The user's own values for what repeats a width go first: they say how a product is to be split.
-        if any(setting.chosen for setting, _ in wishes):
-            for setting, size in sorted(wishes, key=lambda wish: wish[0].chosen):
+        if any(setting.chosen for setting, _ in requests):
+            for setting, size in sorted(requests, key=lambda request: request[0].chosen):
                 if isinstance(size, int) and size > 0:
                     pinned = self._pinned if setting.chosen else ()
-                    self._sizes |= self._resize(self._survey.ties.resolve(setting.layout), size, pinned) or {}
+                    self._sizes |= self._resize(self._channel_layout.ties.resolve(setting.layout), size, pinned) or {}
         return self._sizes
 
     def _resize(self, layout: Layout, size: int, pinned: Collection[Units]) -> dict[Units, int] | None:

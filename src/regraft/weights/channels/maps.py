@@ -59,9 +59,9 @@ class Maps:
         foreign: Layers whose units are unrelated to the old ones if their number has changed.
     """
 
-    def __init__(self, old: Survey, new: Survey, heirs: Mapping[int, int], foreign: Collection[int]) -> None:
+    def __init__(self, old: Survey, new: Survey, predecessors: Mapping[int, int], unrelated: Collection[int]) -> None:
         self.old, self.new = old, new
-        self._heirs, self._foreign = heirs, foreign
+        self._predecessors, self._unrelated = predecessors, unrelated
         self._passing: dict[Units, Layout] = {}
         self._choices: Choices = {}
         self._reordered: dict[Units, Any] = {}
@@ -116,8 +116,8 @@ class Maps:
         return len(np.unique(labels)) < len(labels)
 
     def _before(self, units: Units) -> Units | None:
-        was = self.old.units.get((self._heirs.get(units.owner, units.owner), units.name))
-        return None if was is None or (units.owner in self._foreign and was.size != units.size) else was
+        was = self.old.units.get((self._predecessors.get(units.owner, units.owner), units.name))
+        return None if was is None or (units.owner in self._unrelated and was.size != units.size) else was
 
     def _kept_whole(self, layout: Layout) -> Units | None:
         """The old units whose labels a new axis has, if it has all of them and no others."""
@@ -167,8 +167,8 @@ class Maps:
         return {self.new.ties.resolve(units): was for units, was in pairs if was is not None}
 
 
-def _own_labels(layout: Units | Fixed, era: str) -> Any:
-    seed = hash((era, layout.key if isinstance(layout, Units) else layout.size)) % 2**63
+def _own_labels(layout: Units | Fixed, side: str) -> Any:
+    seed = hash((side, layout.key if isinstance(layout, Units) else layout.size)) % 2**63
     labels = (np.arange(size_of(layout) or 1, dtype=np.uint64) + np.uint64(seed)) * np.uint64(0x9E3779B97F4A7C15)
     labels = (labels ^ (labels >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
     if (isinstance(layout, Units) and layout.minor) or layout == Fixed(1):

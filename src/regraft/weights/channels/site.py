@@ -49,7 +49,7 @@ class Projection:
 
     Attributes:
         axis: The input's axis of channels, from the end.
-        window: For a convolution, its taps.
+        window: For a convolution, the axes of its kernel.
         depthwise: A kernel that the input goes through first.
     """
 
@@ -85,7 +85,7 @@ class Findings:
     guessed: bool = False
 
     @property
-    def taps(self) -> list[Taps]:
+    def kernel_axes(self) -> list[Taps]:
         return [axis for weight in self.weights.values() for axis in weight.axes if isinstance(axis, Taps)]
 
     @cached_property
@@ -101,7 +101,15 @@ class NoFit(Exception):
 
 @dataclass
 class Site:
-    """`operands` are the axes of each input other than masks, and `shapes` are those of the outputs."""
+    """One call of a layer, as its rule sees it. The rule's calls of these methods fill `found`.
+
+    Attributes:
+        operands: The axes of each input other than masks.
+        shapes: Those of the outputs.
+        settings: The layer's config.
+        within: For a layer inside a wrapper, where its config is in the wrapper's.
+        prefix: For such a layer, what the paths of its variables start with.
+    """
 
     step: Step
     operands: Sequence[Axes]
@@ -116,6 +124,7 @@ class Site:
 
     @property
     def x(self) -> Axes:
+        """The axes of the first input."""
         return self.operands[0]
 
     def wrapped(self, key: str, prefix: str = "", **changes: Any) -> list[Axes]:
@@ -158,6 +167,7 @@ class Site:
             self.weight(f"{stem}_b", Reads(rank), axes[-1])
 
     def projects(self, operand: int, kernel: str, bias: str, **geometry: Any) -> None:
+        """The layer begins with a linear map of that input, which a refit can solve."""
         folder, slash, last = kernel.rpartition("/")
         is_under_lora = f"{self.prefix}{folder}{slash}lora_{last}_a" in self.found.weights
         if self.prefix + kernel in self.found.weights and not is_under_lora:
@@ -165,11 +175,13 @@ class Site:
             self.found.projections.append(Projection(wire, self.prefix + kernel, self.prefix + bias, **geometry))
 
     def tie(self, one: Layout, other: Layout) -> bool:
+        """The two axes must have the same channels, as in a merge. Returns whether they can."""
         if not (tied := self.ties.tie(one, other)):
             self.mixes(one, other)
         return tied
 
     def mixes(self, *layouts: Layout) -> None:
+        """Each channel of these axes affects the others, so that adding one changes the function."""
         self.found.mixes += layouts
 
     def keeps_order(self, layout: Layout) -> None:
@@ -177,6 +189,7 @@ class Site:
         self.found.ordered.append(layout)
 
     def slides_over(self, *layouts: Layout) -> None:
+        """These are axes of space or time, which do not follow a change of width."""
         self.found.positions += layouts
         self.mixes(*layouts)
 
@@ -202,6 +215,7 @@ class Site:
 
 
 Rule = Callable[[Site], list[Axes]]
+"""Describes a layer's weights, and returns the axes of each of its outputs."""
 
 
 def layout_of(axis: Layout | Reads) -> Layout:

@@ -27,7 +27,10 @@ class _Result(NamedTuple):
 
 
 class Survey:
-    """Where a rule would be shown just what it was in the `earlier` survey, its findings are the same object."""
+    """What each axis of every tensor and weight in a graph is made of.
+
+    Where a rule would be shown just what it was for the `earlier` layout, the `Findings` are the same object.
+    """
 
     def __init__(self, flat: Flat, earlier: "Survey | None" = None) -> None:
         self.flat, self.checked = flat, flat.checked
@@ -90,20 +93,20 @@ class Survey:
         shapes, logged = [spec.shape for spec in step.specs], len(self.ties.log)
         weights = sum(spec.is_weight and bool(spec.shape) for spec in variables.values())
         for rule in (_input if step.node.is_input else rule_for(step.node.spec) or guess, guess):
-            site = Site(step, operands, shapes, variables, self.ties, rule_for, step.node.spec["config"])
+            layer = Site(step, operands, shapes, variables, self.ties, rule_for, step.node.spec["config"])
             try:
-                outputs = rule(site)
+                outputs = rule(layer)
             except (NoFit, LookupError, TypeError, ValueError):
                 continue  # A form of the layer that the rule does not know, as a new Keras may bring.
-            described = sum(bool(weight.axes) for weight in site.found.weights.values())
+            described = sum(bool(weight.axes) for weight in layer.found.weights.values())
             if rule is guess or (described == weights and _agree(outputs, step)):
                 break
         if self.checked.facts[step.key[0]].unquantized:  # It rounds its input by the largest of all channels.
-            site.found.projections.clear()
-            site.mixes(*(axes[-1] for axes in operands if step.node.class_name != "Embedding"))
+            layer.found.projections.clear()
+            layer.mixes(*(axes[-1] for axes in operands if step.node.class_name != "Embedding"))
         axes = dict(zip(step.outputs, outputs, strict=True))
         ties = [tie for tie in self.ties.log[logged:] if tie[0] != tie[1]]
-        return _Result(step, variables, operands, site.found, axes, ties)
+        return _Result(step, variables, operands, layer.found, axes, ties)
 
     def _tie_calls(self, first: Findings, later: Findings) -> Findings:
         """One set of weights serves all calls of a layer."""
@@ -116,9 +119,9 @@ class Survey:
         return later
 
 
-def _input(site: Site) -> list[Axes]:
-    sizes = enumerate(site.shapes[0])
-    return [tuple(site.width("batch_shape", at, name=f"axis {at}") if at and n else Fixed(n) for at, n in sizes)]
+def _input(layer: Site) -> list[Axes]:
+    sizes = enumerate(layer.shapes[0])
+    return [tuple(layer.width("batch_shape", at, name=f"axis {at}") if at and n else Fixed(n) for at, n in sizes)]
 
 
 def _agree(outputs: list[Axes], step: Step) -> bool:

@@ -1,4 +1,4 @@
-"""Where a convolution's kernel looks, along one axis."""
+"""One axis of a convolution's kernel."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Taps:
-    """`extent` is the input's length on this axis, or 0 if it is not known."""
+    """Where a convolution's kernel looks, along one axis. `extent` is the input's length there, or 0 if unknown."""
 
     size: int = 1
     stride: int = 1
@@ -30,7 +30,7 @@ class Taps:
         return ((extent - self.span) if self.padding == "valid" else (extent - 1)) // self.stride + 1
 
     def offsets(self, extent: int) -> Any:
-        """How far each tap is from the position that the stride has reached."""
+        """How far each entry is from the position that the stride has reached."""
         if self.padding == "valid":
             before = 0
         elif self.padding == "causal":
@@ -42,7 +42,7 @@ class Taps:
         return np.arange(self.size) * self.dilation - before
 
     def sources(self, positions: Any, extent: int) -> Any:
-        """For each output position and tap, the input position, or -1 where it reads padding."""
+        """For each output position and entry, the input position, or -1 where it reads padding."""
         if self.transposed:
             found, rest = np.divmod(positions[:, None] - self.offsets(extent), self.stride)
             found = np.where(rest == 0, found, -1)
@@ -51,7 +51,7 @@ class Taps:
         return np.where((found >= 0) & (found < extent), found, -1)
 
     def index_in(self, old: Taps) -> Any:
-        """For each tap, the old one that looks at the same place, or -1."""
+        """For each entry, the old one that looks at the same place, or -1."""
         if self.size == old.size:
             return np.arange(self.size)
         if self.dilation == old.dilation and self.stride == old.stride:
@@ -63,7 +63,7 @@ class Taps:
         return np.where((index >= 0) & (index < old.size), index, -1)
 
     def sees_what(self, old: Taps) -> bool:
-        """Whether, with the taps of `index_in`, each output reads what it read before."""
+        """Whether, with the entries of `index_in`, each output reads what it read before."""
         index = self.index_in(old)
         if self.stride != old.stride or np.count_nonzero(index >= 0) < old.size:
             return False
@@ -76,7 +76,7 @@ class Taps:
 
     @property
     def middle(self) -> int:
-        """The tap that is nearest to the output's own position."""
+        """The entry that is nearest to the output's own position."""
         return int(np.argmin(np.abs(self._from_middle(self._extent))))
 
     @property

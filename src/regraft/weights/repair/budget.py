@@ -18,27 +18,30 @@ _PER_STEP, _PER_LAYER, _PER_PARAMETER, _PER_VALUE = 2e7, 2e6, 60, 40
 
 
 class Budget:
-    """`unknown` stands in for each size that the model leaves open."""
+    """The rows and equations that a refit can afford. `unknown` stands in for each size that the model leaves open."""
 
-    def __init__(self, survey: Survey, batch_size: int, unknown: int) -> None:
+    def __init__(self, channel_layout: Survey, batch_size: int, unknown: int) -> None:
         self.batch_size, self._unknown = batch_size, unknown
-        steps = survey.flat.steps.values()
-        params = sum(survey.checked.params_of(node) for node in survey.checked.graph.nodes.values())
-        per_row = sum(self.cost(survey, step) for step in steps)
+        steps = channel_layout.flat.steps.values()
+        params = sum(channel_layout.checked.params_of(node) for node in channel_layout.checked.graph.nodes.values())
+        per_row = sum(self.cost(channel_layout, step) for step in steps)
         self._step = 3 * batch_size * per_row + _PER_PARAMETER * params + _PER_LAYER * len(steps) + _PER_STEP
 
-    def cost(self, survey: Survey, step: Step) -> float:
+    def cost(self, channel_layout: Survey, step: Step) -> float:
         """Of one row through one layer."""
         values = self.values(step.specs[0].shape)
-        found = survey.findings[step.key]
+        found = channel_layout.findings[step.key]
         if not step.operands or step.node.class_name == "Embedding":
             return values * _PER_VALUE
-        if found.taps:
+        if found.kernel_axes:
             shape = step.specs[0].shape
             positions = values / (shape[1 if step.node.settings.get("data_format") == "channels_first" else -1] or 1)
         else:
-            positions = self.values(survey.flat.spec_of(step.operands[0]).shape[:-1])
-        return survey.checked.params_of(step.node) * positions * _has_kernel(survey, step) + values * _PER_VALUE
+            positions = self.values(channel_layout.flat.spec_of(step.operands[0]).shape[:-1])
+        return (
+            channel_layout.checked.params_of(step.node) * positions * _has_kernel(channel_layout, step)
+            + values * _PER_VALUE
+        )
 
     def values(self, shape: Shape) -> int:
         """In one row."""
@@ -70,5 +73,5 @@ class Budget:
         return channels**3 + 8 * channels * kept**2 <= _STEPS_FOR_CHOOSING * self._step + 1e9
 
 
-def _has_kernel(survey: Survey, step: Step) -> bool:
-    return any(len(spec.shape) > 1 for spec in survey.checked.variables_of(step.node).values())
+def _has_kernel(channel_layout: Survey, step: Step) -> bool:
+    return any(len(spec.shape) > 1 for spec in channel_layout.checked.variables_of(step.node).values())

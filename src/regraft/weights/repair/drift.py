@@ -27,63 +27,63 @@ class Target:
 
 
 class Drift:
-    """Found from the two graphs alone, with no data.
+    """Where the function changes, as found from the two graphs alone, with no data.
 
     Attributes:
         same: The tensors that are, bit for bit, a tensor of the old model.
         targets: The first linear layers after each change.
-        unsettled: BatchNormalization layers whose statistics are not those of their input.
+        stale_norms: BatchNormalization layers whose statistics are not those of their input.
         changed: Whether any old layer or output now gets other values.
         reaches_output: Whether a change gets to an output with no linear layer on the way.
         causes: What changed the function, where that is not plain from the edit.
     """
 
-    def __init__(self, lineage: Lineage, starts: Starts, passages: Mapping[Key, Passage]) -> None:
-        self._lineage, self._starts, self._passages = lineage, starts, passages
-        self._old, self._new = lineage.old, lineage.new
+    def __init__(self, match: Lineage, starts: Starts, weight_maps: Mapping[Key, Passage]) -> None:
+        self._match, self._starts, self._weight_maps = match, starts, weight_maps
+        self._old, self._new = match.old, match.new
         self.same: dict[Wire, Wire] = {}
         self.targets: list[Target] = []
-        self.unsettled: list[Step] = []
-        self.changed = bool(lineage.restarted)
+        self.stale_norms: list[Step] = []
+        self.changed = bool(match.restarted)
         self.causes: list[str] = []
         # The old tensors that a new one equals, on the channels that they share.
         self._equals: dict[Wire, set[Wire]] = {}
         self._zero: set[Wire] = set()
         self._altered: set[Wire] = set()
         self._exempt: set[Wire] = set()
-        self._untouched: set[Wire] = set()  # Those with nothing but still layers behind them.
-        readers = (step for each in lineage.vocabularies.values() for step in each.readers)
+        self._untouched: set[Wire] = set()  # Those with nothing but unaffected layers behind them.
+        readers = (step for each in match.vocabularies.values() for step in each.readers)
         self._encodings = {step.node.identity for step in readers if step.node.class_name != "Embedding"}
         for step in self._new.flat.steps.values():
             self._visit(step)
         grown = len(self._new.flat.outputs) - len(self._old.flat.outputs)
         given = set(map(self._origin, self._old.flat.outputs))
         outputs = [wire for wire in self._new.flat.outputs if wire not in self._exempt]
-        adrift = [wire for wire in outputs if given.isdisjoint(self._equals.get(wire, ()))]
-        self.reaches_output = len(adrift) > max(grown, 0)
+        differing = [wire for wire in outputs if given.isdisjoint(self._equals.get(wire, ()))]
+        self.reaches_output = len(differing) > max(grown, 0)
         self.changed |= self.reaches_output
 
     def _visit(self, step: Step) -> None:
         identity, output = step.node.identity, step.outputs[0]
-        if identity in self._lineage.restarted or (self._exempt and not self._exempt.isdisjoint(step.inputs)):
+        if identity in self._match.restarted or (self._exempt and not self._exempt.isdisjoint(step.inputs)):
             self._exempt.update(step.outputs)
         if is_idle(step):
             self._passes(step, step.operands[0], bit_for_bit=True)
-            if output in self.same and identity in self._lineage.still and self._untouched.issuperset(step.inputs):
+            if output in self.same and identity in self._match.unaffected and self._untouched.issuperset(step.inputs):
                 self._untouched.add(output)
-        elif identity in self._lineage.vocabularies or identity in self._encodings:
+        elif identity in self._match.vocabularies or identity in self._encodings:
             self._visit_lookup(step)
-        elif identity in self._lineage.still and self._untouched.issuperset(step.inputs):
+        elif identity in self._match.unaffected and self._untouched.issuperset(step.inputs):
             self._untouched.update(step.outputs)
             for wire in step.outputs:
                 self._equals[wire], self.same[wire] = {wire}, wire
-        elif (was := self._lineage.old_step(step)) is None:
+        elif (was := self._match.old_step(step)) is None:
             self._visit_new(step)
-        elif identity in self._lineage.solved:
+        elif identity in self._match.solved:
             self._altered.add(output)
-            self._aim_at(step, was)
-        elif identity in self._lineage.still:
-            self._visit_still(step)
+            self._add_targets(step, was)
+        elif identity in self._match.unaffected:
+            self._visit_unaffected(step)
         else:
             self._visit_carried(step, was)
 
@@ -99,19 +99,15 @@ class Drift:
 
     def _visit_lookup(self, step: Step) -> None:
         """Weights follow their tokens, so known ones give what they gave, and there is nothing to make up for."""
-        if (was := self._lineage.old_step(step)) is not None and self._is_fed_alike(step, was):
+        if (was := self._match.old_step(step)) is not None and self._is_fed_alike(step, was):
             self._equals.update({new: {old} for new, old in zip(step.outputs, was.outputs, strict=False)})
 
     def _visit_new(self, step: Step) -> None:
         identity, name, output = step.node.identity, step.node.class_name, step.outputs[0]
         operands = self._operands(step)
-        if (
-            name == "BatchNormalization"
-            and identity in self._lineage.fresh
-            and not self._new.findings[step.key].guessed
-        ):
-            self.unsettled.append(step)
-        if identity in self._starts.silent:
+        if name == "BatchNormalization" and identity in self._match.fresh and not self._new.findings[step.key].guessed:
+            self.stale_norms.append(step)
+        if identity in self._starts.zero:
             self._zero.add(output)
         elif identity in self._starts.passing or (len(operands) == 1 < len(step.operands)):
             self._passes(step, operands[0])
@@ -120,28 +116,28 @@ class Drift:
             self._equals[output] = set().union(*(self._equals.get(wire, ()) for wire in plain))
         else:
             self._altered.update(step.outputs)
-            if identity in self._lineage.fresh and len(operands) == 1 and not step.node.replaces:
+            if identity in self._match.fresh and len(operands) == 1 and not step.node.replaces:
                 self.causes.append(f"{step.label} cannot start as the identity")
 
-    def _visit_still(self, step: Step) -> None:
+    def _visit_unaffected(self, step: Step) -> None:
         """What `_visit_carried` comes to where only the values of the inputs can differ."""
         fed, is_norm = self._is_fed_alike(step, step), step.node.class_name == "BatchNormalization"
         self.changed |= not fed and step.outputs[0] not in self._exempt
-        if fed or self._aim_at(step, step):
+        if fed or self._add_targets(step, step):
             self._equals.update({wire: {wire} for wire in step.outputs})
-        elif is_norm and not self._new.findings[step.key].guessed and self._is_upset(step, step):
-            self.unsettled.append(step)
+        elif is_norm and not self._new.findings[step.key].guessed and self._has_other_input(step, step):
+            self.stale_norms.append(step)
         if fed and all(self.same.get(wire) == self._origin(wire) for wire in step.inputs):
             self.same.update({wire: wire for wire in step.outputs})
 
     def _visit_carried(self, step: Step, was: Step) -> None:
         found, before = self._new.findings[step.key], self._old.findings[was.key]
         fed = self._is_fed_alike(step, was)
-        own = {role: self._passages.get((step.node.identity, each.path)) for role, each in found.weights.items()}
-        aligned = all(new.sees_what(old) for old, new in zip(before.taps, found.taps, strict=False))
-        set_alike = computes_alike(step, found, was, before) and step.key not in self._lineage.remasked
+        own = {role: self._weight_maps.get((step.node.identity, each.path)) for role, each in found.weights.items()}
+        aligned = all(new.sees_what(old) for old, new in zip(before.kernel_axes, found.kernel_axes, strict=False))
+        set_alike = computes_alike(step, found, was, before) and step.key not in self._match.remasked
         mixes_alike = self._mixes_alike(before, found, fed)
-        lost = {role for role, passage in own.items() if passage is None or _loses(passage, fed)}
+        lost = {role for role, weight_map in own.items() if weight_map is None or _loses(weight_map, fed)}
         lost |= before.weights.keys() - own.keys()
         lost -= {"bias"} if "bias" not in before.weights and _starts_at_zero(step) else set()
         exact = fed and aligned and set_alike and mixes_alike and not lost
@@ -154,18 +150,22 @@ class Drift:
         if not set_alike or not aligned:
             self._altered.update(step.outputs)
         solvable = {role for each in found.projections for role in (each.kernel, each.bias, each.depthwise)}
-        cured = (not fed or bool(lost & solvable)) and self._aim_at(step, was) and lost <= solvable
+        refitted = (not fed or bool(lost & solvable)) and self._add_targets(step, was) and lost <= solvable
         positions = all(map(_same_size, found.positions, before.positions)) and (aligned or bool(lost))
-        if exact or (cured and set_alike and positions and self._mixes_alike(before, found, True)):
+        if exact or (refitted and set_alike and positions and self._mixes_alike(before, found, True)):
             self._equals.update({new: {old} for new, old in zip(step.outputs, was.outputs, strict=False)})
-        elif step.node.class_name == "BatchNormalization" and not found.guessed and (lost or self._is_upset(step, was)):
-            self.unsettled.append(step)
-        unmoved = not any(passage is None or passage.moves for passage in own.values())
+        elif (
+            step.node.class_name == "BatchNormalization"
+            and not found.guessed
+            and (lost or self._has_other_input(step, was))
+        ):
+            self.stale_norms.append(step)
+        unmoved = not any(weight_map is None or weight_map.moves for weight_map in own.values())
         alike = [self.same.get(wire) for wire in step.inputs] == [self._origin(wire) for wire in was.inputs]
         if exact and unmoved and alike and step.specs == was.specs:
             self.same.update(zip(step.outputs, was.outputs, strict=True))
 
-    def _aim_at(self, step: Step, was: Step) -> bool:
+    def _add_targets(self, step: Step, was: Step) -> bool:
         if step.outputs[0] in self._exempt:
             return False
         found, before = self._new.findings[step.key], self._old.findings[was.key]
@@ -194,7 +194,7 @@ class Drift:
             return all(map(operator.contains, given, wanted))
         return False
 
-    def _is_upset(self, step: Step, was: Step) -> bool:
+    def _has_other_input(self, step: Step, was: Step) -> bool:
         """Whether its input is another tensor, as against the same one with small errors from further up."""
         wire = step.operands[0]
         while is_idle(source := self._new.flat.steps[wire.step]):
@@ -208,22 +208,22 @@ class Drift:
 
     def _repeats_channels(self, concatenation: Step) -> bool:
         axes = self._new.axes[concatenation.outputs[0]]
-        return self._lineage.maps.repeats_channels(axes[concatenation.node.settings["axis"]])
+        return self._match.maps.repeats_channels(axes[concatenation.node.settings["axis"]])
 
     def _mixes_alike(self, before: Findings, found: Findings, fed: bool) -> bool:
         if len(before.mixes) != len(found.mixes):
             return False
-        maps = map(self._lineage.maps.between, before.mixes, found.mixes)
+        maps = map(self._match.maps.between, before.mixes, found.mixes)
         return all(
             each.index is None or (fed and each.is_foreign and len(each.index) == each.old_size) for each in maps
         )
 
 
-def _loses(passage: Passage, fed: bool) -> bool:
+def _loses(weight_map: Passage, fed: bool) -> bool:
     """Labels cannot follow every layer. Channels that only look foreign, in an equal tensor, are the same."""
-    if fed and passage.is_foreign and passage.indices is not None:
-        return any(axis.reads and axis.loses for axis in passage.indices)
-    return passage.is_foreign or passage.loses_input
+    if fed and weight_map.is_foreign and weight_map.indices is not None:
+        return any(axis.reads and axis.loses for axis in weight_map.indices)
+    return weight_map.is_foreign or weight_map.loses_input
 
 
 def _same_size(one: Any, other: Any) -> bool:

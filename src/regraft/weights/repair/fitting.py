@@ -31,13 +31,13 @@ class Sample(NamedTuple):
     layers: Layers
 
 
-def noise_for(lineage: Lineage, layers: Layers) -> Sample | None:
+def noise_for(match: Lineage, layers: Layers) -> Sample | None:
     """With no data, random pixels serve to fit a grey input, since what scales each colour is linear."""
-    shapes = [lineage.old.flat.spec_of(wire).shape[1:] for wire in lineage.old.flat.inputs]
-    reached = lineage.new.flat.calls.keys() - lineage.carried.keys() or lineage.old.flat.calls.keys() - set(
-        lineage.carried.values()
+    shapes = [match.old.flat.spec_of(wire).shape[1:] for wire in match.old.flat.inputs]
+    reached = match.new.flat.calls.keys() - match.carried.keys() or match.old.flat.calls.keys() - set(
+        match.carried.values()
     )
-    if reached or len(lineage.greyed) != len(shapes) or lineage.maps.narrowed():
+    if reached or len(match.greyed) != len(shapes) or match.maps.narrowed():
         return None
 
     def inputs(rows: int) -> list[Any]:
@@ -56,25 +56,23 @@ class Fitted:
 
 
 class Fitting:
-    """Runs the old model on the sample, as far as `drift` shows to be needed."""
+    """Runs the old model on the sample, as far as `change` shows to be needed."""
 
-    def __init__(self, lineage: Lineage, drift: Drift, starts: Starts, old: Mapping[Key, Any], sample: Sample) -> None:
-        self._lineage, self._starts, self._old_variables = lineage, starts, old
+    def __init__(self, match: Lineage, change: Drift, starts: Starts, old: Mapping[Key, Any], sample: Sample) -> None:
+        self._match, self._starts, self._old_variables = match, starts, old
         grey = {
-            wire: was.outputs[0]
-            for wire in lineage.greyed
-            if (was := lineage.old_step(lineage.new.flat.steps[wire.step]))
+            wire: was.outputs[0] for wire in match.greyed if (was := match.old_step(match.new.flat.steps[wire.step]))
         }
-        self._same, self._layers = drift.same | grey, sample.layers
-        before, after = lineage.old, lineage.new
-        self._targets = [target for target in drift.targets if self._can_reach(target.new.wire)]
+        self._same, self._layers = change.same | grey, sample.layers
+        before, after = match.old, match.new
+        self._targets = [target for target in change.targets if self._can_reach(target.new.wire)]
         upstream = {step.key for step in after.flat.leading_to([t.new.wire for t in self._targets], self._same)}
         self._norms = {
             step.key: step
-            for step in drift.unsettled
-            if (step.key in upstream or step.node.identity in lineage.fresh) and self._can_reach(step.operands[0])
+            for step in change.stale_norms
+            if (step.key in upstream or step.node.identity in match.fresh) and self._can_reach(step.operands[0])
         }
-        self._readers = {key: importance.readers_of(before, units) for key, units in lineage.maps.narrowed().items()}
+        self._readers = {key: importance.readers_of(before, units) for key, units in match.maps.narrowed().items()}
         visited = {step.key for step in (*self._norms.values(), *(target.step for target in self._targets))}
         wires = [wire for key in visited for wire in after.flat.steps[key].inputs if self._can_reach(wire)]
         needed = visited | {step.key for step in after.flat.leading_to(wires, self._same)}
@@ -87,22 +85,22 @@ class Fitting:
 
     def choices(self, sizes: Mapping[tuple[Units, int], Units]) -> Choices:
         """The channels to keep, for each narrowing that the sample can judge."""
-        survey, value, found = self._lineage.old, self._old_variables.__getitem__, {}
+        channel_layout, value, found = self._match.old, self._old_variables.__getitem__, {}
         for key, readers in self._readers.items():
             if readers and self.rows > 1 and self._budget.can_choose(key[1], key[0].size):
                 seen = {reader.projection.wire: on_host(self._seen[reader.projection.wire]) for reader in readers}
-                found[key] = importance.by_recovery(survey, sizes[key], key[0].size, value, readers, seen)
+                found[key] = importance.by_recovery(channel_layout, sizes[key], key[0].size, value, readers, seen)
         return found
 
-    def fit(self, variables: Mapping[Key, Any], passages: Mapping[Key, Passage]) -> Fitted:
+    def fit(self, variables: Mapping[Key, Any], weight_maps: Mapping[Key, Passage]) -> Fitted:
         if not self._steps:
             return Fitted()
-        fitted = self._pass(variables, passages, {}, solve=True)
-        own = {key: value for key, value in fitted.values.items() if key[0] not in self._lineage.carried}
-        calls = self._lineage.new.flat.calls
+        fitted = self._pass(variables, weight_maps, {}, solve=True)
+        own = {key: value for key, value in fitted.values.items() if key[0] not in self._match.carried}
+        calls = self._match.new.flat.calls
         # A solve is judged against its own starting point. These two have effects that it does not see.
         if any((key[0], 0) in self._norms or len(calls[key[0]]) > 1 for key in fitted.values.keys() - own.keys()):
-            plain = self._pass(variables, passages, own, solve=False)
+            plain = self._pass(variables, weight_maps, own, solve=False)
             pairs = [
                 (one, other) for (_, one), (_, other) in zip(fitted.fits, plain.fits, strict=True) if one and other
             ]
@@ -112,13 +110,13 @@ class Fitting:
 
     def _can_reach(self, wire: Wire) -> bool:
         """The sample has no values for an input that is new, or has another shape."""
-        flat = self._lineage.new.flat
+        flat = self._match.new.flat
         if all(each in self._same for each in flat.inputs):
             return True
         return not any(step.node.is_input for step in flat.leading_to([wire], self._same))
 
     def _run_old(self, wanted: set[Wire], sample: Sample) -> dict[Wire, Any]:
-        before, after = self._lineage.old, self._lineage.new
+        before, after = self._match.old, self._match.new
         flat, steps = before.flat, before.flat.leading_to(wanted, before.flat.inputs)
         declared = [flat.spec_of(wire).shape for wire in flat.inputs]
         sizes = (
@@ -134,7 +132,7 @@ class Fitting:
         held = [*declared, *(flat.spec_of(wire).shape for wire in wanted), *passing]
         fixed = declared[0][0] if any(step.node.settings.get("stateful") for step in (*steps, *self._steps)) else None
         inputs = sample.inputs(fixed or budget.rows(cost, held))
-        for wire, axis in self._lineage.greyed.items():  # The old model is shown the colour copy of a grey image.
+        for wire, axis in self._match.greyed.items():  # The old model is shown the colour copy of a grey image.
             x = inputs[at := flat.inputs.index(self._same[wire])]
             inputs[at] = np.broadcast_to(x.mean(axis, keepdims=True), x.shape)
         self.rows, at_once = len(inputs[0]), budget.rows_at_once(step.specs[0].shape for step in steps)
@@ -144,14 +142,12 @@ class Fitting:
         return {wire: joined_batches([part[wire] for part in parts]) for wire in wanted}
 
     def _pass(
-        self, variables: Mapping[Key, Any], passages: Mapping[Key, Passage], values: dict[Key, Any], *, solve: bool
+        self, variables: Mapping[Key, Any], weight_maps: Mapping[Key, Passage], values: dict[Key, Any], *, solve: bool
     ) -> Fitted:
-        fitted, lineage = Fitted(dict(values)), self._lineage
-        runner = Runner(lineage.new.flat, self._layers, variables, fitted.values)
+        fitted, match = Fitted(dict(values)), self._match
+        runner = Runner(match.new.flat, self._layers, variables, fitted.values)
         tensors = {wire: self._seen[self._same[wire]] for wire in self._entries}
-        tensors |= {
-            wire: ops.take(tensors[wire], [0], axis) for wire, axis in lineage.greyed.items() if wire in tensors
-        }
+        tensors |= {wire: ops.take(tensors[wire], [0], axis) for wire, axis in match.greyed.items() if wire in tensors}
         targets: dict[tuple[int, int], list[Target]] = {}
         for target in self._targets:
             targets.setdefault(target.step.key, []).append(target)
@@ -162,9 +158,9 @@ class Fitting:
             for target in targets.get(step.key, ()):
                 old = self._old_variables.__getitem__, on_host(self._seen[target.old.wire])
                 new = runner.value, on_host(tensors[target.new.wire])
-                passage = passages.get((identity, lineage.new.layer(identity).weights[target.new.kernel].path))
-                from_zero = passage is None or passage.is_foreign
-                refit = Refit(target, lineage, old, new)
+                weight_map = weight_maps.get((identity, match.new.layer(identity).weights[target.new.kernel].path))
+                from_zero = weight_map is None or weight_map.is_foreign
+                refit = Refit(target, match, old, new)
                 fit = refit.fit(self._budget, len(self._targets), from_zero=from_zero, solve=first)
                 fitted.values |= fit.values if fit else {}
                 fitted.fits.append((target, fit))
@@ -180,5 +176,5 @@ class Fitting:
         values = {"moving_mean": mean, "moving_variance": variance}
         if identity in self._starts.norms:
             values = norm_as_identity(settings, mean, variance)
-        paths = self._lineage.new.layer(identity).weights
+        paths = self._match.new.layer(identity).weights
         return {(identity, role): started(variables[identity, role], values[role]) for role in values if role in paths}

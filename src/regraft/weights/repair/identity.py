@@ -24,33 +24,33 @@ from regraft.weights.repair.lineage import Lineage
 
 @dataclass
 class Starts:
-    """Layers go by identity.
+    """How the inserted layers start. Layers go by identity.
 
     Attributes:
         values: By layer and role: the values to start from, with NaN where the drawn one is to stay.
         passing: Layers that give their input back, perhaps with further channels.
-        silent: Layers that give zero.
+        zero: Layers that give zero.
         norms: BatchNormalization layers that are the identity, and stay so when they are set from the data.
     """
 
     values: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     passing: set[int] = field(default_factory=set)
-    silent: set[int] = field(default_factory=set)
+    zero: set[int] = field(default_factory=set)
     norms: set[int] = field(default_factory=set)
 
 
-def starts_of(lineage: Lineage) -> Starts:
+def starts_of(match: Lineage) -> Starts:
     starts = Starts()
-    if not lineage.fresh:
+    if not match.fresh:
         return starts
-    spliced = _spliced(lineage)
+    spliced = _spliced(match)
     bounds: dict[Wire, Bounds] = {}
-    for step in _concerned(lineage):
+    for step in _concerned(match):
         identity, given = step.node.identity, [bounds.get(wire, Bounds()) for wire in step.operands]
-        if identity in lineage.fresh and len(given) == 1:
+        if identity in match.fresh and len(given) == 1:
             exact = is_activation(step) and activation_keeps(step, given[0])
             if identity in spliced and not exact:
-                exact = _start_as_identity(step, given[0], lineage, starts)
+                exact = _start_as_identity(step, given[0], match, starts)
             if exact and (step.key[1] == 0 or identity in starts.passing):
                 starts.passing.add(identity)
             else:
@@ -58,7 +58,7 @@ def starts_of(lineage: Lineage) -> Starts:
         passes = identity in starts.passing  # Further channels may have any value, since nothing reads them yet.
         bounds.update(dict.fromkeys(step.outputs, given[0] if passes else bounds_of(step, given)))
         if step.node.class_name == "Add":
-            _silence_branches(step, lineage, spliced, starts)
+            _silence_branches(step, match, spliced, starts)
     return starts
 
 
@@ -68,10 +68,10 @@ def started(drawn: Any, start: Any) -> Any:
     return ops.where(drawn_here, ops.convert_to_tensor(drawn), value) if drawn_here.any() else value
 
 
-def _concerned(lineage: Lineage) -> list[Step]:
+def _concerned(match: Lineage) -> list[Step]:
     """The fresh layers, the Adds that they feed, and the steps on which the bounds of their inputs depend."""
-    flat = lineage.new.flat
-    pending = [step for identity in lineage.fresh for step in flat.calls[identity]]
+    flat = match.new.flat
+    pending = [step for identity in match.fresh for step in flat.calls[identity]]
     needed = {step.key for step in pending}
     while pending:
         for wire in pending.pop().operands:
@@ -81,24 +81,24 @@ def _concerned(lineage: Lineage) -> list[Step]:
     return [
         step
         for key, step in flat.steps.items()
-        if key in needed or (step.node.class_name == "Add" and key[0] not in lineage.still)
+        if key in needed or (step.node.class_name == "Add" and key[0] not in match.unaffected)
     ]
 
 
-def _spliced(lineage: Lineage) -> set[int]:
+def _spliced(match: Lineage) -> set[int]:
     """The inserted layers that are on an edge of the old graph."""
-    flat, found = lineage.new.flat, set()
+    flat, found = match.new.flat, set()
 
     def is_new(wire: Wire) -> bool:
-        return wire.identity not in lineage.carried and not flat.steps[wire.step].node.replaces
+        return wire.identity not in match.carried and not flat.steps[wire.step].node.replaces
 
-    reached = [step for key, step in flat.steps.items() if key[0] not in lineage.still]
+    reached = [step for key, step in flat.steps.items() if key[0] not in match.unaffected]
     origins: dict[Wire, set[Wire]] = {}
     for step in reached:
         for wire in filter(is_new, step.outputs):
             origins[wire] = set().union(*(origins.get(each, {each}) for each in step.operands))
-    ends = [(flat.outputs, set(lineage.old.flat.outputs) - set(flat.outputs))]
-    ends += [(step.operands, set(was.operands)) for step in reached if (was := lineage.old_step(step))]
+    ends = [(flat.outputs, set(match.old.flat.outputs) - set(flat.outputs))]
+    ends += [(step.operands, set(was.operands)) for step in reached if (was := match.old_step(step))]
     for wires, before in ends:
         for wire in wires:
             if wire in origins and origins[wire] & (before - set(wires)):
@@ -108,11 +108,11 @@ def _spliced(lineage: Lineage) -> set[int]:
     return found
 
 
-def _start_as_identity(step: Step, given: Bounds, lineage: Lineage, starts: Starts) -> bool:
+def _start_as_identity(step: Step, given: Bounds, match: Lineage, starts: Starts) -> bool:
     """Returns whether it is exactly the identity. One that is nearly so is still a better start than a random one."""
-    identity, found, survey = step.node.identity, lineage.new.findings[step.key], lineage.new
+    identity, found, channel_layout = step.node.identity, match.new.findings[step.key], match.new
     name, settings = step.node.class_name, step.node.settings
-    if found.guessed or survey.checked.facts[identity].unquantized:
+    if found.guessed or channel_layout.checked.facts[identity].unquantized:
         return False
     if name == "BatchNormalization":
         starts.values[identity] = norm_as_identity(settings, np.zeros(()), np.ones(()))
@@ -126,16 +126,16 @@ def _start_as_identity(step: Step, given: Bounds, lineage: Lineage, starts: Star
         return False
     window = [axis for axes in kernels.values() for axis in axes if isinstance(axis, Taps)]
     axis = -len(window) - 1 if step.node.own_settings.get("data_format") == "channels_first" else -1
-    x, y = survey.axes[step.operands[0]], survey.axes[step.outputs[0]]
+    x, y = channel_layout.axes[step.operands[0]], channel_layout.axes[step.outputs[0]]
     if len(x) != len(y) or (name == "EinsumDense" and not found.projections):
         return False
     channels, made = size_of(x[axis]), size_of(y[axis])
-    exact = activation_keeps(step, given) and all(_is_centred(taps) for taps in window)
-    is_head = not exact and not set(survey.ties.roots(y[axis])).isdisjoint(survey.at_outputs)
+    exact = activation_keeps(step, given) and all(map(_is_centred, window))
+    is_head = not exact and not set(channel_layout.ties.roots(y[axis])).isdisjoint(channel_layout.at_outputs)
     if made < channels or is_head or not (values := _passing_kernels(found, channels, made)):
         return False
     starts.values[identity] = values
-    lineage.maps.pass_on(y[axis], x[axis])
+    match.maps.pass_on(y[axis], x[axis])
     return exact
 
 
@@ -147,14 +147,14 @@ def norm_as_identity(settings: Mapping[str, Any], mean: Any, variance: Any) -> d
     return {"moving_mean": mean, "beta": mean, "moving_variance": variance, "gamma": np.sqrt(variance + epsilon)}
 
 
-def _is_centred(taps: Taps) -> bool:
-    return taps.sees_what(Taps(transposed=taps.transposed))
+def _is_centred(axis: Taps) -> bool:
+    return axis.sees_what(Taps(transposed=axis.transposed))
 
 
 def _passing_kernels(found: Findings, channels: int, made: int) -> dict[str, Any]:
     """Each input channel goes to one output channel. Further ones stay as they are drawn."""
     values, multiplier = dict[str, Any](), 1
-    takers = np.arange(channels)
+    receivers = np.arange(channels)
     for role in ("depthwise_kernel", "pointwise_kernel", "kernel"):
         if role not in found.weights:
             continue
@@ -168,31 +168,31 @@ def _passing_kernels(found: Findings, channels: int, made: int) -> dict[str, Any
             view = kernel.reshape(*shape[:-2], channels, multiplier)
             view[..., 0] = 0
             view[*middle, :, 0] = 1
-            takers = sources * multiplier
+            receivers = sources * multiplier
             continue
         read = view.shape[-2]
         if read < channels and made != channels:
             return {}
-        takers = sources
-        view[..., takers] = 0
-        view[*middle, sources * multiplier % read, takers] = 1
+        receivers = sources
+        view[..., receivers] = 0
+        view[*middle, sources * multiplier % read, receivers] = 1
     values["bias"] = np.full(made, np.nan, "float32")
-    values["bias"][takers] = 0
+    values["bias"][receivers] = 0
     return values
 
 
-def _silence_branches(add: Step, lineage: Lineage, spliced: set[int], starts: Starts) -> None:
+def _silence_branches(add: Step, match: Lineage, spliced: set[int], starts: Starts) -> None:
     """A new branch into an Add starts at zero, if its last layer can still learn from there."""
-    flat, ends = lineage.new.flat, {}
+    flat, ends = match.new.flat, {}
     for wire in add.operands:
         step = flat.steps[wire.step]
-        while is_idle(step) and step.node.identity in lineage.fresh:
+        while is_idle(step) and step.node.identity in match.fresh:
             step = flat.steps[step.operands[0].step]
         identity = step.node.identity
-        if identity not in lineage.fresh or identity in spliced or step.node.replaces:
+        if identity not in match.fresh or identity in spliced or step.node.replaces:
             continue
         if len(flat.users[step.outputs[0]]) == 1 and step.outputs[0] not in flat.outputs:
-            roles = set(lineage.new.findings[step.key].weights)
+            roles = set(match.new.findings[step.key].weights)
             last = roles & {"gamma", "attention_output/kernel", "pointwise_kernel"}
             if not last and roles <= {"kernel", "bias"} and activation_keeps(step, Bounds()):
                 last = roles & {"kernel"}
@@ -200,4 +200,4 @@ def _silence_branches(add: Step, lineage: Lineage, spliced: set[int], starts: St
                 ends[identity] = last | (roles & {"bias", "beta", "attention_output/bias"})
     if len(ends) < len(add.operands):
         starts.values.update({identity: dict.fromkeys(roles, np.zeros(())) for identity, roles in ends.items()})
-        starts.silent.update(ends)
+        starts.zero.update(ends)

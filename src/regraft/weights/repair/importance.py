@@ -24,26 +24,26 @@ class Reader(NamedTuple):
     projection: Projection
 
 
-def readers_of(survey: Survey, units: Units) -> list[Reader]:
+def readers_of(channel_layout: Survey, units: Units) -> list[Reader]:
     """Some of the projections that read these channels, from the first to the last."""
     readers = [
-        Reader(survey.flat.steps[key], projection)
-        for key, found in survey.findings.items()
+        Reader(channel_layout.flat.steps[key], projection)
+        for key, found in channel_layout.findings.items()
         for projection in found.projections
-        if units in survey.ties.roots(survey.axes[projection.wire][projection.axis])
+        if units in channel_layout.ties.roots(channel_layout.axes[projection.wire][projection.axis])
     ]
     return [
         readers[int(at)] for at in np.unique(np.linspace(0, len(readers) - 1, min(len(readers), _MOST_READERS)) // 1)
     ]
 
 
-def by_magnitude(survey: Survey, units: Units, count: int, value: Lookup) -> Any:
+def by_magnitude(channel_layout: Survey, units: Units, count: int, value: Lookup) -> Any:
     """The channels with the largest product of incoming and outgoing weights. A normalisation's gain is incoming."""
     sums: dict[str, Any] = {}
-    for identity in survey.flat.calls:
-        for role, weight in survey.layer(identity).weights.items():
+    for identity in channel_layout.flat.calls:
+        for role, weight in channel_layout.layer(identity).weights.items():
             for at, axis in enumerate(weight.axes):
-                if isinstance(axis, Taps) or units not in survey.ties.roots(layout_of(axis)):
+                if isinstance(axis, Taps) or units not in channel_layout.ties.roots(layout_of(axis)):
                     continue
                 kind = "out" if isinstance(axis, Reads) else "gain" if role == "gamma" else "in"
                 if (kind == "in" and len(weight.axes) == 1) or (kind == "out" and role.endswith("recurrent_kernel")):
@@ -51,16 +51,16 @@ def by_magnitude(survey: Survey, units: Units, count: int, value: Lookup) -> Any
                 others = [each for each in range(len(weight.axes)) if each != at]
                 squares = ops.square(ops.cast(value((identity, weight.path)), "float32"))
                 squares = ops.convert_to_numpy(ops.sum(squares, others) if others else squares)
-                sums[kind] = sums.get(kind, 0) + squares[_places(survey, layout_of(axis), units)].sum(axis=1)
+                sums[kind] = sums.get(kind, 0) + squares[_places(channel_layout, layout_of(axis), units)].sum(axis=1)
     score = np.ones(units.size) * sums.get("out", 1) * sums.get("gain", sums.get("in", 1))
     return np.sort(np.argsort(-score, kind="stable")[:count])
 
 
 def by_recovery(
-    survey: Survey, units: Units, count: int, value: Lookup, readers: Sequence[Reader], seen: Mapping[Wire, Any]
+    channel_layout: Survey, units: Units, count: int, value: Lookup, readers: Sequence[Reader], seen: Mapping[Wire, Any]
 ) -> Any:
     """Adds, one at a time, the channel that lets a linear map recover most of what the readers compute."""
-    residuals = [_Residual(*moments, count) for moments in _moments(survey, units, value, readers, seen)]
+    residuals = [_Residual(*moments, count) for moments in _moments(channel_layout, units, value, readers, seen)]
     taken = np.zeros(units.size, bool)
     for _ in range(count):
         gains = sum(residual.gains() for residual in residuals)
@@ -104,7 +104,7 @@ class _Residual:
 
 
 def _moments(
-    survey: Survey, units: Units, value: Lookup, readers: Sequence[Reader], seen: Mapping[Wire, Any]
+    channel_layout: Survey, units: Units, value: Lookup, readers: Sequence[Reader], seen: Mapping[Wire, Any]
 ) -> Iterator[tuple[Any, Any]]:
     """For each reader: the channels' covariance, and the products of their outgoing weights."""
     for step, projection in readers:
@@ -112,13 +112,13 @@ def _moments(
         x = x.reshape(-1, x.shape[-1])
         most = max(256, min(8 * units.size, _VALUES // x.shape[-1]))
         x = x if len(x) <= most else x[np.random.default_rng(0).choice(len(x), most, replace=False)]
-        places = _places(survey, survey.axes[projection.wire][projection.axis], units)
+        places = _places(channel_layout, channel_layout.axes[projection.wire][projection.axis], units)
         x = x[np.isfinite(x).all(axis=1)]
         x = np.take(x - x.sum(axis=0) / max(len(x), 1), places.T, axis=1).reshape(-1, units.size).astype(np.float64)
-        weight = survey.findings[step.key].weights[projection.kernel]
+        weight = channel_layout.findings[step.key].weights[projection.kernel]
         at, axis = next((at, axis) for at, axis in enumerate(weight.axes) if isinstance(axis, Reads))
         kernel = ops.cast(value((step.node.identity, weight.path)), "float32")
-        kernel = gather(kernel, _places(survey, axis.layout, units).ravel(), at)
+        kernel = gather(kernel, _places(channel_layout, axis.layout, units).ravel(), at)
         kernel = ops.reshape(ops.moveaxis(kernel, at, 0) if at else kernel, (units.size, -1))
         yield (
             x.T @ x / max(len(x), 1),
@@ -126,9 +126,9 @@ def _moments(
         )
 
 
-def _places(survey: Survey, layout: Layout, units: Units) -> Any:
+def _places(channel_layout: Survey, layout: Layout, units: Units) -> Any:
     """For each channel, the entries of the axis that belong to it."""
-    channels = _channels(survey.ties.resolve(layout), units)
+    channels = _channels(channel_layout.ties.resolve(layout), units)
     order = np.argsort(channels, kind="stable")
     return order[channels[order] >= 0].reshape(units.size, -1)
 

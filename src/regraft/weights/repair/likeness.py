@@ -30,7 +30,7 @@ def computes_alike(step: Step, found: Findings, was: Step, before: Findings) -> 
         if None not in values and (setting.filler is None or all(a == b for a, b in zip(*values, strict=False))):
             now = with_setting(now, path, values[1])
     ignored = _ANY_LAYER if found.guessed else _ANY_LAYER | _KNOWN_LAYERS
-    if found.taps and now.get("output_padding") is None:
+    if found.kernel_axes and now.get("output_padding") is None:
         ignored = ignored | _WINDOW
 
     def cleaned(entry: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Passage:
 
 
 class Lineage:
-    """Layers go by identity.
+    """Which layer of the edited graph goes back to which old one. Layers go by identity.
 
     Args:
         donated: The weights that came with an inserted layer. No repair touches them.
@@ -63,7 +63,7 @@ class Lineage:
         fresh: Inserted layers, and other replacements, that bring no weights.
         vocabularies: The lookup layers that have other tokens now.
         greyed: The inputs that have gone from colour to grey, each with its axis of channels.
-        still: Layers that the edit has not reached: each call is as it was, and no channel of theirs has moved.
+        unaffected: Layers that the edit has not reached: each call is as it was, and no channel of theirs has moved.
     """
 
     def __init__(
@@ -99,9 +99,9 @@ class Lineage:
                 self.solved[identity] = was
             else:
                 self.fresh.add(identity)
-        heirs = self.carried | self.solved | {new: was for new, was in reset.items() if was is not None}
-        self.maps = Maps(old, new, heirs, with_own_weights)
-        self.still = self.carried.keys() - _reached(old, new) - with_own_weights - {key[0] for key in remasked}
+        predecessors = self.carried | self.solved | {new: was for new, was in reset.items() if was is not None}
+        self.maps = Maps(old, new, predecessors, with_own_weights)
+        self.unaffected = self.carried.keys() - _reached(old, new) - with_own_weights - {key[0] for key in remasked}
         self.vocabularies = {each.lookup.node.identity: each for each in new_vocabularies(old.flat, new.flat)}
         self.greyed = {wire: axis for wire in new.flat.inputs if (axis := self._greyed_axis(wire)) is not None}
         self._rows: dict[Layout, AxisMap] = {}
@@ -112,11 +112,11 @@ class Lineage:
         identity, call = step.key
         return self.old.flat.steps.get((self.carried.get(identity, self.solved.get(identity, -1)), call))
 
-    def passages(self, also: Collection[int] = ()) -> Mapping[Key, Passage]:
-        """Those of `still` layers move nothing, and are left out unless they are asked for with `also`."""
+    def weight_maps(self, also: Collection[int] = ()) -> Mapping[Key, Passage]:
+        """Those of `unaffected` layers move nothing, and are left out unless they are asked for with `also`."""
         found = {}
         for identity, was in self.carried.items():
-            if identity in self.still and identity not in also:
+            if identity in self.unaffected and identity not in also:
                 continue
             before = self.old.layer(was).weights
             for role, weight in self.new.layer(identity).weights.items():
@@ -125,19 +125,19 @@ class Lineage:
                     axes = tuple(map(self._between, old.axes, weight.axes))
                     gain = 1.0 if math.isclose(weight.gain, old.gain) else weight.gain / old.gain
                     found[identity, weight.path] = Passage((was, old.path), axes, gain)
-        return {key: passage for key, passage in found.items() if key not in self.given}
+        return {key: weight_map for key, weight_map in found.items() if key not in self.given}
 
-    def summing(self, passages: Mapping[Key, Passage], choices: Choices) -> Mapping[Key, Passage]:
+    def summing(self, weight_maps: Mapping[Key, Passage], choices: Choices) -> Mapping[Key, Passage]:
         """What read three colours reads their sum from the one grey channel."""
-        found = dict(passages)
+        found = dict(weight_maps)
         for wire, axis in self.greyed.items():
             root = self.new.ties.resolve(self.new.axes[wire][axis])
             if not isinstance(root, Units):
                 continue
             for colour in range(1, _COLOURS):
                 self.maps.choose({**choices, (root, _COLOURS): np.array([colour])})
-                for key, other in self.passages().items():
-                    if summed := _further_reads(passages[key], other):
+                for key, other in self.weight_maps().items():
+                    if summed := _further_reads(weight_maps[key], other):
                         found[key] = replace(found[key], summed=(*found[key].summed, summed))
         self.maps.choose(choices)
         return found
@@ -163,7 +163,7 @@ class Lineage:
         for step in encodings:
             if (was := self.old_step(step)) is None:
                 continue
-            self.still.discard(step.node.identity)
+            self.unaffected.discard(step.node.identity)
             if step.node.class_name == "Embedding":
                 if weight := self.new.findings[step.key].weights.get("embeddings"):
                     rows, old_rows = (each.node.settings["input_dim"] for each in (step, was))
@@ -173,7 +173,7 @@ class Lineage:
                     )
             elif isinstance(units := self.new.axes[step.outputs[0]][-1], Units):
                 self.maps.reorder(units, vocabulary.index_for(units.size, was.specs[0].shape[-1] or 0, -1))
-                self.still -= {key[0] for key, found in self.new.findings.items() if units in found.involved}
+                self.unaffected -= {key[0] for key, found in self.new.findings.items() if units in found.involved}
 
     def _takes_over(self, step: Step, was: Step) -> bool:
         if step.node.class_name != was.node.class_name:

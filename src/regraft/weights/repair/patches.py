@@ -17,15 +17,15 @@ class Patches:
     def __init__(self, projection: Projection, x: Any) -> None:
         self._x = np.moveaxis(x, projection.axis, -1)
         self._window = [*[Taps()] * (x.ndim - 2 - len(projection.window)), *projection.window]
-        self.grid = tuple(taps.length(n) for taps, n in zip(self._window, self._x.shape[1:-1], strict=True))
-        self.width = math.prod(taps.size for taps in self._window) * self._x.shape[-1]
+        self.grid = tuple(axis.length(n) for axis, n in zip(self._window, self._x.shape[1:-1], strict=True))
+        self.width = math.prod(axis.size for axis in self._window) * self._x.shape[-1]
 
     def at(self, rows: Any, positions: Sequence[Any]) -> Any:
         """One row for each of `rows`, with its entries in the kernel's order."""
         count = len(self._window)
         index, inside = [rows.reshape(-1, *[1] * count)], np.ones((), bool)
-        for axis, (taps, at) in enumerate(zip(self._window, positions, strict=True)):
-            sources = taps.sources(at, self._x.shape[axis + 1])
+        for axis, (kernel_axis, at) in enumerate(zip(self._window, positions, strict=True)):
+            sources = kernel_axis.sources(at, self._x.shape[axis + 1])
             index.append(sources.reshape(len(rows), *[-1 if each == axis else 1 for each in range(count)]))
             inside = inside & (index[-1] >= 0)
         found = self._x[tuple(index)]

@@ -42,9 +42,9 @@ class _Linear:
     """A projection with its weights, on one batch. The weights stay on the device."""
 
     def __init__(
-        self, survey: Survey, step_key: tuple[int, int], projection: Projection, value: Lookup, x: Any
+        self, channel_layout: Survey, step_key: tuple[int, int], projection: Projection, value: Lookup, x: Any
     ) -> None:
-        weights = survey.findings[step_key].weights
+        weights = channel_layout.findings[step_key].weights
         self.projection, self.axes = projection, weights[projection.kernel].axes
         self.kernel_key = step_key[0], weights[projection.kernel].path
         self.bias_key, depthwise = (
@@ -90,13 +90,13 @@ def _affine(inputs: Any, matrix: Any, bias: Any | None) -> Any:
 class Refit:
     """One target on one batch. `old_x` and `new_x` are what the projection is given in each model."""
 
-    def __init__(self, target: Target, lineage: Lineage, old: tuple[Lookup, Any], new: tuple[Lookup, Any]) -> None:
-        self._old = _Linear(lineage.old, target.old_step.key, target.old, *old)
-        self._new = _Linear(lineage.new, target.step.key, target.new, *new)
+    def __init__(self, target: Target, match: Lineage, old: tuple[Lookup, Any], new: tuple[Lookup, Any]) -> None:
+        self._old = _Linear(match.old, target.old_step.key, target.old, *old)
+        self._new = _Linear(match.new, target.step.key, target.new, *new)
         self._rows = len(old[1])
         old_axes, new_axes = self._old.made_axes, self._new.made_axes
         columns = np.zeros(1, np.int64) if len(old_axes) == len(new_axes) else np.full(self._new.outputs, -1)
-        for axis in map(lineage.maps.between, old_axes, new_axes) if len(old_axes) == len(new_axes) else ():
+        for axis in map(match.maps.between, old_axes, new_axes) if len(old_axes) == len(new_axes) else ():
             index = axis.entries()
             known = (columns[:, None] >= 0) & (index >= 0)
             columns = np.where(known, columns[:, None] * axis.old_size + index, -1).ravel()

@@ -37,46 +37,46 @@ class Repair:
 
 
 def repair(
-    before: Revision, plain: Revision, lineage: Lineage, sample: Sample | None, mirrors: Collection[str]
+    before: Revision, plain: Revision, match: Lineage, sample: Sample | None, mirrors: Collection[str]
 ) -> Repair:
     """Writes only into variables that this edit has made. `mirrors` are the slots that hold a version of a weight."""
-    starts, old = starts_of(lineage), before.variables()
-    passages = lineage.passages()
-    drift = Drift(lineage, starts, passages)
-    solvable = {step.node.identity for step in (*drift.unsettled, *(target.step for target in drift.targets))}
+    starts, old = starts_of(match), before.variables()
+    weight_maps = match.weight_maps()
+    change = Drift(match, starts, weight_maps)
+    solvable = {step.node.identity for step in (*change.stale_norms, *(target.step for target in change.targets))}
     fitting, fitted, failure = None, Fitted(), None
-    if sample is not None and (drift.targets or drift.unsettled):
+    if sample is not None and (change.targets or change.stale_norms):
         try:
-            fitting = Fitting(lineage, drift, starts, old, sample)
+            fitting = Fitting(match, change, starts, old, sample)
         except Exception as error:  # The user's layers run here, on the user's data.
             failure = _why_no_refit(error)
     choices = {}
-    if narrowed := lineage.maps.narrowed():
+    if narrowed := match.maps.narrowed():
         choices = dict(fitting.choices(narrowed)) if fitting else {}
         for key in narrowed.keys() - choices.keys():
             choices[key] = importance.by_magnitude(
                 before.survey, narrowed[key], key[0].size, partial(as_floats, before)
             )
-        lineage.maps.choose(choices)
+        match.maps.choose(choices)
     if narrowed or fitting:
-        passages = lineage.passages(also=solvable if fitting else ())
-    passages = lineage.summing(passages, choices)
+        weight_maps = match.weight_maps(also=solvable if fitting else ())
+    weight_maps = match.summing(weight_maps, choices)
     draft = _Draft(before, plain)
-    draft.carry(passages)
+    draft.carry(weight_maps)
     draft.start(starts, plain.survey)
     if fitting is not None:
         try:
-            fitted = fitting.fit(draft.revision().variables(), passages)
+            fitted = fitting.fit(draft.revision().variables(), weight_maps)
         except Exception as error:
             failure = _why_no_refit(error)
-    draft.refit(fitted.values, lineage.carried)
-    draft.carry_slots(passages, mirrors)
+    draft.refit(fitted.values, match.carried)
+    draft.carry_slots(weight_maps, mirrors)
     rows = fitting.rows if fitting else None if sample is None else 0
-    return Repair(draft.revision(), draft.fates, notes_on(lineage, starts, drift, draft.drawn(), fitted, rows, failure))
+    return Repair(draft.revision(), draft.fates, notes_on(match, starts, change, draft.drawn(), fitted, rows, failure))
 
 
 def _why_no_refit(error: Exception) -> str:
-    """Lack of memory is no reason to go without: the edit makes room, and tries again."""
+    """Lack of memory is no reason to go without: the edit offloads the cache, and tries again."""
     if exhaustion_in(error):
         raise EditError(
             f"The refit does not fit; set editor.repair = False to do without. {cause_of(error)}"
@@ -84,10 +84,12 @@ def _why_no_refit(error: Exception) -> str:
     return cause_of(error)
 
 
-def _carried(old: Any, passage: Passage, drawn: Any) -> Any:
-    assert passage.indices is not None
-    value = carried_value(old, passage.indices, drawn, passage.gain)
-    return sum((carried_value(old, axes, keras.ops.zeros_like(value), passage.gain) for axes in passage.summed), value)
+def _carried(old: Any, weight_map: Passage, drawn: Any) -> Any:
+    assert weight_map.indices is not None
+    value = carried_value(old, weight_map.indices, drawn, weight_map.gain)
+    return sum(
+        (carried_value(old, axes, keras.ops.zeros_like(value), weight_map.gain) for axes in weight_map.summed), value
+    )
 
 
 class _Draft:
@@ -110,23 +112,23 @@ class _Draft:
             if weight not in old and weight not in self.fates and places[key].spec.is_weight
         ]
 
-    def carry(self, passages: Mapping[Key, Passage]) -> None:
-        for key, passage in passages.items():
-            old, new = self._before.weights[passage.old], self._weights[key]
-            if new in self.fates or passage.indices is None or (new is old and not passage.moves):
+    def carry(self, weight_maps: Mapping[Key, Passage]) -> None:
+        for key, weight_map in weight_maps.items():
+            old, new = self._before.weights[weight_map.old], self._weights[key]
+            if new in self.fates or weight_map.indices is None or (new is old and not weight_map.moves):
                 continue
             assert old.variable is not None and new.variable is not None
-            if is_quantized(self._before, passage.old) or is_quantized(self._plain, key):
-                self._carry_quantized(key, passage)
+            if is_quantized(self._before, weight_map.old) or is_quantized(self._plain, key):
+                self._carry_quantized(key, weight_map)
                 continue
-            if not passage.moves and old.variable.dtype == new.variable.dtype:
+            if not weight_map.moves and old.variable.dtype == new.variable.dtype:
                 self._swap(new, old)
             else:
-                self._set(key, _carried(old.variable, passage, self._fresh(key)), "resized")
+                self._set(key, _carried(old.variable, weight_map, self._fresh(key)), "resized")
 
-    def _carry_quantized(self, key: Key, passage: Passage) -> None:
+    def _carry_quantized(self, key: Key, weight_map: Passage) -> None:
         """By way of floats. The scales that go with the kernel are resized with it."""
-        value = _carried(as_floats(self._before, passage.old), passage, as_floats(self._plain, key))
+        value = _carried(as_floats(self._before, weight_map.old), weight_map, as_floats(self._plain, key))
         prefix, part = quantized_part(self._plain, key)
         for name, each in quantized(part, value).items() if part else [(key[1], value)]:
             self._set((key[0], prefix + name), each, "resized")
@@ -141,9 +143,9 @@ class _Draft:
         seed = zlib.crc32(f"{place.path}{place.spec.shape}".encode()) % 2**31
         return keras.initializers.GlorotUniform(seed=seed)(place.spec.shape, place.spec.dtype)
 
-    def start(self, starts: Starts, survey: Survey) -> None:
+    def start(self, starts: Starts, channel_layout: Survey) -> None:
         for identity, values in starts.values.items():
-            for role, weight in survey.layer(identity).weights.items():
+            for role, weight in channel_layout.layer(identity).weights.items():
                 if role in values:
                     key = identity, weight.path
                     self._set(key, started(self._weights[key].variable, values[role]), None)
@@ -152,14 +154,14 @@ class _Draft:
         for key, value in values.items():
             self._set(key, value, "refitted" if key[0] in carried else None)
 
-    def carry_slots(self, passages: Mapping[Key, Passage], mirrors: Collection[str]) -> None:
-        for key, passage in passages.items():
-            old, new = self._before.weights[passage.old], self._weights[key]
+    def carry_slots(self, weight_maps: Mapping[Key, Passage], mirrors: Collection[str]) -> None:
+        for key, weight_map in weight_maps.items():
+            old, new = self._before.weights[weight_map.old], self._weights[key]
             if new is not old:
                 new.skips_decay = old.skips_decay
-            if new in self.fates and not new.slots and not passage.is_foreign and not is_quantized(self._plain, key):
+            if new in self.fates and not new.slots and not weight_map.is_foreign and not is_quantized(self._plain, key):
                 new.guessed_moments = old.guessed_moments
-                new.slots = carried_slots(old, new.variable, passage.axes, passage.gain, mirrors)
+                new.slots = carried_slots(old, new.variable, weight_map.axes, weight_map.gain, mirrors)
                 for stale in mirrors if self.fates[new] == "refitted" else ():
                     new.slots.pop(stale, None)
 

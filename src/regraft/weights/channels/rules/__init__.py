@@ -1,4 +1,4 @@
-"""The table of layer types. A rule takes a `Site`, describes the layer's weights, and returns its outputs' axes."""
+"""The table of layer types."""
 
 from typing import Any
 

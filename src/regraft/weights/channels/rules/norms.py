@@ -5,40 +5,40 @@ from regraft.weights.channels.rules.elementwise import axes_named, per_channel_c
 from regraft.weights.channels.site import Site
 
 
-def per_channel(site: Site) -> list[Axes]:
+def per_channel(layer: Site) -> list[Axes]:
     """Each weight has an entry for each channel of the setting `axis`."""
-    named = axes_named(site, site.settings["axis"]) if site.settings["axis"] is not None else []
-    axes = [site.x[axis] for axis in named]
-    for path, spec in site.variables.items():
+    named = axes_named(layer, layer.settings["axis"]) if layer.settings["axis"] is not None else []
+    axes = [layer.x[axis] for axis in named]
+    for path, spec in layer.variables.items():
         if spec.is_weight and spec.shape:
-            spread = [layout if axis in named else Fixed(1) for axis, layout in enumerate(site.x)]
-            site.weight(path, *(axes if len(spec.shape) == len(axes) else spread))
-    return [site.x]
+            spread = [layout if axis in named else Fixed(1) for axis, layout in enumerate(layer.x)]
+            layer.weight(path, *(axes if len(spec.shape) == len(axes) else spread))
+    return [layer.x]
 
 
-def adapted(site: Site) -> list[Axes]:
-    per_channel_constants(site, mean=0.0, variance=1.0)
-    return per_channel(site)
+def adapted(layer: Site) -> list[Axes]:
+    per_channel_constants(layer, mean=0.0, variance=1.0)
+    return per_channel(layer)
 
 
-def across_channels(site: Site) -> list[Axes]:
-    site.mixes(*(site.x[axis] for axis in axes_named(site, site.settings["axis"])))
-    return per_channel(site)
+def across_channels(layer: Site) -> list[Axes]:
+    layer.mixes(*(layer.x[axis] for axis in axes_named(layer, layer.settings["axis"])))
+    return per_channel(layer)
 
 
-def in_groups(site: Site) -> list[Axes]:
+def in_groups(layer: Site) -> list[Axes]:
     """Whole groups come and go if the width allows it, since that leaves the other groups as they are."""
-    channels, count = site.x[site.settings["axis"]], site.settings["groups"]
-    site.slides_over(*(layout for layout in site.x[1:] if layout is not channels))
+    channels, count = layer.x[layer.settings["axis"]], layer.settings["groups"]
+    layer.slides_over(*(layout for layout in layer.x[1:] if layout is not channels))
     if count != -1:
         groups, each = (
-            site.units("groups", count),
-            site.units("in a group", size_of(channels) // count, minor=True, steady=True),
+            layer.units("groups", count),
+            layer.units("in a group", size_of(channels) // count, minor=True, steady=True),
         )
-        if site.tie(channels, grid(groups, each)):
-            site.setting(("groups",), groups)
-            site.mixes(each)
-    return per_channel(site)
+        if layer.tie(channels, grid(groups, each)):
+            layer.setting(("groups",), groups)
+            layer.mixes(each)
+    return per_channel(layer)
 
 
 RULES = {
