@@ -1,0 +1,131 @@
+"""The JAX backend. A step takes all variables as arguments, and is given their buffers to use up."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from regraft.backend.interface import (
+    Backend,
+    Blend,
+    Loss,
+    StepFunction,
+    StepKind,
+    Store,
+    TensorFunction,
+    WithValues,
+    blending_dtype,
+)
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    empties_variables = True
+    eager_calls_before_trace = 0  # Each eager operation is compiled too, which takes longer than compiling the whole.
+
+    def device_of(self, tensor: Any) -> str:
+        return _name_of(min(tensor.devices(), key=lambda device: device.id))
+
+    def default_device(self) -> str:
+        return _name_of(_default_device())
+
+    def to_default_device(self, tensor: Any) -> Any:
+        if isinstance(tensor, np.ndarray) or len(tensor.devices()) > 1 or _default_device() in tensor.devices():
+            return tensor
+        return jax.device_put(tensor, _default_device())
+
+    def tensor_of(self, variable: Any) -> Any:
+        return variable.value
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.copy()  # JAX donates a variable's buffer to the next step, so no two may have the same.
+
+    def read(self, variable: Any) -> Any:
+        with self.beside(variable):
+            return variable.value.copy()
+
+    def value_for(self, target: Any, value: Any) -> Any:
+        return _placed_like(target, keras.ops.convert_to_tensor(value, target.dtype)).copy()
+
+    def blender(self, store: Store) -> Blend:
+        return partial(_blend, store)
+
+    def bitcast(self, tensor: Any, dtype: str) -> Any:
+        return tensor.view(dtype)
+
+    def compile(
+        self, function: TensorFunction, variables: Sequence[Any], example: Sequence[Any], with_values: WithValues
+    ) -> TensorFunction:
+        def pure(values: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+            with with_values(dict(zip(map(id, variables), values, strict=True))):
+                return function(tensors)
+
+        compiled = jax.jit(pure)
+        return lambda tensors: list(compiled([variable.value for variable in variables], tensors))
+
+    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        gradients, rest = jax.grad(loss, has_aux=True)(values)
+        return [(each.astype("float32") ** 2).sum() for each in gradients], rest
+
+    def compiles_steps(self, model: Any) -> bool:
+        return not model.run_eagerly and bool(model.jit_compile)
+
+    def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
+        of_keras = getattr(model, f"{kind}_function")
+
+        def on_one_batch(state: Any, batch: Any) -> Any:
+            return of_keras(state, iter([batch]))
+
+        # Keras donates the variables' buffers, and a step that fails has used them up. Within another `jit` it cannot.
+        function = jax.jit(on_one_batch) if self.compiles_steps(model) else on_one_batch
+
+        def step(batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+            of_optimizer = [model.optimizer.variables] if kind == "train" else []
+            groups = [model.trainable_variables, model.non_trainable_variables, *of_optimizer, model.metrics_variables]
+            results = function(tuple([variable.value for variable in group] for group in groups), batch)
+            logs, state = jax.block_until_ready(results)  # A failure may show only now.
+            for group, values in zip(groups, state, strict=True):
+                for variable, value in zip(group, values, strict=True):
+                    store(variable, value)
+            return dict(logs)
+
+        return step
+
+    def refill_variables(self, model: Any) -> None:
+        model.jax_state_sync()
+
+
+def _default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def _name_of(device: Any) -> str:
+    return f"{device.platform}:{device.id}"
+
+
+def _placed_like(variable: Any, tensor: Any) -> Any:
+    sharding = variable.value.sharding
+    return tensor if tensor.sharding == sharding else jax.device_put(tensor, sharding)
+
+
+def _blend(store: Store, sources: Sequence[Any], targets: Sequence[Any], tau: float) -> None:
+    values = [each.value if isinstance(each, keras.Variable) else each for each in sources]
+    values = [_placed_like(target, value) for value, target in zip(values, targets, strict=True)]
+    mixed = _copy_all(values) if tau == 1 else _mix_all(values, [target.value for target in targets], tau)
+    for target, value in zip(targets, mixed, strict=True):
+        store(target, value)
+
+
+def _mix(new: Any, old: Any, tau: Any) -> Any:
+    if not keras.backend.is_float_dtype(new.dtype.name):
+        return new.copy()
+    wide_new, wide_old = (each.astype(blending_dtype(new.dtype.name)) for each in (new, old))
+    return (wide_old + tau * (wide_new - wide_old)).astype(new.dtype)
+
+
+_copy_all = jax.jit(lambda values: [value.copy() for value in values])
+_mix_all = jax.jit(lambda new, old, tau: [_mix(*pair, tau) for pair in zip(new, old, strict=True)])

@@ -1,0 +1,283 @@
+"""The TensorFlow backend. A tensor shares its buffer with a variable until either is written, so none is copied."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.trackable.base import TrackableReference
+from tensorflow.python.trackable.data_structures import ListWrapper, _DictWrapper
+
+from regraft.backend.interface import (
+    Backend,
+    Blend,
+    F,
+    Loss,
+    Scope,
+    StepFunction,
+    StepKind,
+    Store,
+    TensorFunction,
+    WithValues,
+    blending_dtype,
+)
+
+_MOST_SHAPES = 64
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    has_text_tensors = True
+    may_lack_channels_first = True
+    builds_within_step = True
+    steps_eagerly = True
+    eager_calls_before_trace = 3  # A trace takes as long as five to ten, and is then five to ten times as quick.
+    own_prefixes = ("_self_",)
+    container_wrappers = (ListWrapper, _DictWrapper)
+    named_references = (TrackableReference,)
+
+    def device_of(self, tensor: Any) -> str:
+        return str(tensor.device).rpartition("device:")[2].lower()
+
+    def default_device(self) -> str:
+        with tf.init_scope():
+            return self.device_of(tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=()))
+
+    def strategy(self) -> Any:
+        return tf.distribute.get_strategy()
+
+    def scoped_strategy(self) -> Any | None:
+        return tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+
+    @contextmanager
+    def outside_strategy(self) -> Iterator[None]:
+        """TensorFlow has no call for that."""
+        if not tf.distribute.has_strategy():
+            yield
+            return
+        graph = tf.compat.v1.get_default_graph()
+        saved = graph._distribution_strategy_stack, graph._variable_creator_stack
+        graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+        try:
+            yield
+        finally:
+            graph._distribution_strategy_stack, graph._variable_creator_stack = saved
+
+    def tensor_of(self, variable: Any) -> Any:
+        return variable.value.value()  # `read_value` would copy it to the default device.
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor
+
+    def read_all(self, variables: Sequence[Any]) -> list[Any]:
+        """In one traced call."""
+        if not variables or _any_distributed(variables):
+            return super().read_all(variables)
+        values = [variable.value for variable in variables]
+        with self.beside(variables[0]):
+            return list(_call(_reader(tuple(each.dtype for each in values)), [each.handle for each in values]))
+
+    def value_for(self, target: Any, value: Any) -> Any:
+        value = tf.convert_to_tensor(value)
+        return value if target.dtype == "string" else keras.ops.cast(value, target.dtype)
+
+    def blender(self, store: Store) -> Blend:
+        return _TracedBlend()
+
+    def bitcast(self, tensor: Any, dtype: str) -> Any:
+        return tf.bitcast(tensor, dtype)
+
+    def are_equal(self, one: Any, other: Any) -> bool:
+        return bool(tf.reduce_all(one == other))
+
+    def to_numpy(self, tensor: Any) -> Any:
+        return tensor.numpy()
+
+    def gather(self, tensor: Any, index: Any, axis: int) -> Any:
+        """Keras' operations spend several times as long on their arguments as on a small weight."""
+        return tf.raw_ops.GatherV2(params=tensor, indices=index, axis=axis)
+
+    def absolute_sum(self, variable: Any) -> Any:
+        if variable.dtype != "float32":
+            return super().absolute_sum(variable)
+        sizes = tf.raw_ops.Abs(x=self.tensor_of(variable))
+        return tf.raw_ops.Sum(input=sizes, axis=np.arange(variable.ndim, dtype=np.int32))
+
+    def reusing(self, variable: Any) -> Scope:
+        def create(make: Any, **settings: Any) -> Any:
+            return variable.value if settings["name"] == variable.name else make(**settings)
+
+        scope: Scope = tf.variable_creator_scope(create)
+        return scope
+
+    def compile(
+        self, function: TensorFunction, variables: Sequence[Any], example: Sequence[Any], with_values: WithValues
+    ) -> TensorFunction:
+        concrete = tf.function(lambda *tensors: function(tensors), autograph=False).get_concrete_function(*example)
+        return lambda tensors: list(concrete(*tensors))
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def outside_trace(self) -> Scope:
+        scope: Scope = tf.init_scope()
+        return scope
+
+    def unconverted(self, function: F) -> F:
+        """AutoGraph would rewrite it and all that it calls."""
+        function = tf.autograph.experimental.do_not_convert(function)
+        return function
+
+    @contextmanager
+    def retracing_expected(self) -> Iterator[None]:
+        logger, thread = logging.getLogger("tensorflow"), threading.get_ident()
+
+        def passes(record: logging.LogRecord) -> bool:
+            return threading.get_ident() != thread or "triggered tf.function retracing" not in str(record.msg)
+
+        logger.addFilter(passes)
+        try:
+            yield
+        finally:
+            logger.removeFilter(passes)
+
+    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(values)
+            total, rest = loss(values)
+        gradients = tape.gradient(total, values, unconnected_gradients="zero")
+        return [tf.nn.l2_loss(tf.cast(self.dense(each), "float32")) * 2 for each in gradients], rest
+
+    def dense(self, gradient: Any) -> Any:
+        """An Embedding's comes as rows that may repeat, which converting adds up."""
+        return tf.convert_to_tensor(gradient)
+
+    def compiles_steps(self, model: Any) -> bool:
+        return not model.run_eagerly
+
+    def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
+        if is_stock and self.compiles_steps(model):
+            return _TracedStep(getattr(model, f"{kind}_step"), model.jit_compile)
+        of_keras = getattr(model, f"{kind}_function")
+        return lambda batch, rows_vary: of_keras([batch])
+
+    def as_tensors(self, batch: Any) -> Any:
+        return tf.nest.map_structure(_as_tensor, batch)
+
+    def untrack_missing(self, attributes: dict[str, Any]) -> None:
+        by_name, in_order = "_self_unconditional_dependency_names", "_self_unconditional_checkpoint_dependencies"
+        if (tracked := attributes.get(by_name)) is not None:
+            attributes[by_name] = {name: each for name, each in tracked.items() if attributes.get(name) is not None}
+            attributes[in_order] = [each for each in attributes[in_order] if each.name in attributes[by_name]]
+
+
+class _TracedStep:
+    """A model's `train_step` or `test_step` as a graph, traced once and called with little overhead.
+
+    Keras' own function, given batches one by one, is traced again for a smaller last batch.
+    """
+
+    def __init__(self, step: Callable[[Any], Any], jit_compile: bool) -> None:
+        self._function = tf.function(step, autograph=False, reduce_retracing=True, jit_compile=jit_compile)
+        self._by_shapes: dict[Hashable, Callable[[Any], Mapping[str, Any]]] = {}
+
+    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+        batch = tf.nest.map_structure(_as_tensor, batch)
+        shapes = tuple((path, _signature(part)) for path, part in keras.tree.flatten_with_path(batch))
+        if shapes not in self._by_shapes:
+            if len(self._by_shapes) == _MOST_SHAPES:
+                self._by_shapes.clear()
+            example = tf.nest.map_structure(_of_any_rows, batch) if rows_vary else batch
+            self._by_shapes[shapes] = self._function.get_concrete_function(example)
+        return self._by_shapes[shapes](batch)
+
+
+def _as_tensor(part: Any) -> Any:
+    if isinstance(part, np.ndarray | np.generic):
+        return tf.constant(part)
+    if part is None or isinstance(part, tf.experimental.Optional):
+        return None
+    return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
+
+
+def _signature(part: Any) -> Hashable:
+    if isinstance(part, tf.Tensor):
+        return part.dtype, part._shape_tuple()
+    return None if part is None else tf.type_spec_from_value(part)
+
+
+def _of_any_rows(part: Any) -> Any:
+    if isinstance(part, tf.Tensor) and part.shape.rank:
+        return tf.TensorSpec((None, *part.shape[1:]), part.dtype)
+    return part
+
+
+class _TracedBlend:
+    """One traced function per kind of call. Variables come in as handles: a captured one would never be freed."""
+
+    def __init__(self) -> None:
+        self._traced: dict[tuple[bool, bool], Any] = {}
+
+    def __call__(self, sources: Sequence[Any], targets: Sequence[Any], tau: Any) -> None:
+        whole, by_handle = isinstance(tau, float) and tau == 1, isinstance(sources[0], keras.Variable)
+        variables = [*targets, *(sources if by_handle else ())]
+        if not tf.executing_eagerly() or _any_distributed(variables):
+            for source, target in zip(sources, targets, strict=True):
+                value = tf.convert_to_tensor(source.value if by_handle else source)
+                target.value.assign(value if whole else _mix(value, target.value, tau))
+            return
+        inputs = [*(each.value.handle for each in variables), *(() if by_handle else sources)]
+        if not whole:  # Through NumPy, since TensorFlow keeps each Python number that it has converted.
+            inputs.append(tf.convert_to_tensor(np.array([tau], "float64")))
+        if (traced := self._traced.get((whole, by_handle))) is None:
+            body = functools.partial(_blend_handles, [each.value.dtype for each in targets], whole, by_handle)
+            specs = [tf.TensorSpec(each.shape, each.dtype) for each in inputs]
+            traced = self._traced[whole, by_handle] = tf.function(body, autograph=False).get_concrete_function(*specs)
+        _call(traced, inputs)
+
+
+def _blend_handles(dtypes: list[Any], whole: bool, by_handle: bool, *inputs: Any) -> None:
+    raw, count, tau = tf.raw_ops, len(dtypes), None if whole else inputs[-1][0]
+    for dtype, target, source in zip(dtypes, inputs[:count], inputs[count : 2 * count], strict=True):
+        value = raw.ReadVariableOp(resource=source, dtype=dtype) if by_handle else source
+        if whole:
+            raw.AssignVariableOp(resource=target, value=value)  # No copy is made until either is next written.
+            continue
+        old = raw.ReadVariableOp(resource=target, dtype=dtype)
+        if blending_dtype(dtype.name) == dtype.name:  # target -= tau * (target - source), in place.
+            raw.ResourceApplyGradientDescent(var=target, alpha=tf.cast(tau, dtype), delta=old - value)
+        else:
+            raw.AssignVariableOp(resource=target, value=_mix(value, old, tau))
+
+
+def _mix(source: Any, target: Any, tau: Any) -> Any:
+    """`tau` may be known only when the function runs."""
+    tau = tf.cast(tf.convert_to_tensor(tau, dtype_hint="float64"), "float64")
+    mixed = source
+    if source.dtype.is_floating:
+        new, old, share = (tf.cast(each, blending_dtype(source.dtype.name)) for each in (source, target, tau))
+        mixed = tf.where(tau >= 1, source, tf.cast(old + share * (new - old), source.dtype))
+    return tf.where(tau > 0, mixed, target)
+
+
+@functools.lru_cache(maxsize=16)
+def _reader(dtypes: tuple[Any, ...]) -> Any:
+    def body(*handles: Any) -> list[Any]:
+        return [tf.raw_ops.ReadVariableOp(resource=a, dtype=b) for a, b in zip(handles, dtypes, strict=True)]
+
+    return tf.function(body, autograph=False).get_concrete_function(*[tf.TensorSpec((), tf.resource)] * len(dtypes))
+
+
+def _call(traced: Any, inputs: list[Any]) -> Any:
+    """The public call spends longer on each argument than its assignment takes."""
+    return traced._call_flat(inputs, [])
+
+
+def _any_distributed(variables: Sequence[Any]) -> bool:
+    """Such a variable has a handle for each replica."""
+    return any(hasattr(variable.value, "distribute_strategy") for variable in variables)

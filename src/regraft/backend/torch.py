@@ -1,0 +1,113 @@
+"""The PyTorch backend. Nothing is compiled, and a Dropout with no seed draws from PyTorch's own generators."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from regraft.backend.interface import Backend, Blend, Loss, Scope, StepFunction, StepKind, Store
+
+_MODULES, _PARAMETERS = "_modules", "_torch_params"
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    threads_share_generator = True
+    sublayers_attribute = _MODULES
+
+    def device_of(self, tensor: Any) -> str:
+        return f"{tensor.device.type.replace('cuda', 'gpu')}:{tensor.device.index or 0}"
+
+    def default_device(self) -> str:
+        return self.device_of(keras.ops.zeros((0,)))
+
+    def on_device(self, name: str) -> Scope:
+        # To PyTorch "cpu:0" is not where "cpu" is, and it would move each new parameter.
+        return super().on_device("cpu" if name == "cpu:0" else name)
+
+    def tensor_of(self, variable: Any) -> Any:
+        return variable.value.detach()
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.clone()
+
+    def value_for(self, target: Any, value: Any) -> Any:
+        return keras.ops.convert_to_tensor(value, target.dtype).detach().to(target.value.device, copy=True)
+
+    def blender(self, store: Store) -> Blend:
+        return _blend
+
+    def bitcast(self, tensor: Any, dtype: str) -> Any:
+        return tensor.detach().view(getattr(torch, dtype))
+
+    def no_gradients(self) -> Scope:
+        scope: Scope = torch.no_grad()
+        return scope
+
+    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        with torch.enable_grad():
+            total, rest = loss([value.requires_grad_() for value in values])
+            gradients = torch.autograd.grad(total, values, materialize_grads=True)
+        return [each.float().square().sum() for each in gradients], rest
+
+    def compiles_steps(self, model: Any) -> bool:
+        return False
+
+    def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
+        of_keras = getattr(model, f"{kind}_function")
+
+        def step(batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+            model.train(kind == "train")
+            return dict(of_keras([self.as_tensors(batch)]))
+
+        return step
+
+    def as_tensors(self, batch: Any) -> Any:
+        """A step or a `compute_loss` of the user's may use the methods of a tensor."""
+
+        def tensor(part: Any) -> Any:
+            is_numbers = isinstance(part, np.ndarray) and part.dtype.kind in "biufc"
+            return keras.ops.convert_to_tensor(part) if is_numbers else part
+
+        return keras.tree.map_structure(tensor, batch)
+
+    @contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        # PyTorch lists those of the GPUs only once CUDA is in use, so this does not start it.
+        generators = (torch.default_generator, *torch.cuda.default_generators)
+        states = [(each.set_state, each.get_state()) for each in generators]
+        if torch.backends.mps.is_available():
+            states.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
+        try:
+            yield
+        finally:
+            for restore, state in states:
+                restore(state)
+
+    @contextmanager
+    def seeded(self, device: str, seed: int) -> Iterator[None]:
+        kind, _, index = device.partition(":")
+        generator = torch.cuda.default_generators[int(index)] if kind == "gpu" else torch.default_generator
+        state = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            generator.set_state(state)
+
+    def forget_parameters(self, attributes: dict[str, Any]) -> None:
+        if _MODULES in attributes:
+            attributes[_MODULES] = {name: each for name, each in attributes[_MODULES].items() if name != _PARAMETERS}
+
+
+def _blend(sources: Sequence[Any], targets: Sequence[Any], tau: float) -> None:
+    with torch.no_grad():
+        for source, target in zip(sources, targets, strict=True):
+            value, into = source.value if isinstance(source, keras.Variable) else source, target.value
+            if tau == 1 or not into.is_floating_point():
+                into.copy_(value)
+            else:
+                into.lerp_(value.to(into.device), tau)
