@@ -379,6 +379,7 @@ def weights_by_class(labels: Any, class_weight: Any) -> Any:
 
 STEP_COUNT, MOVING_AVERAGE, NADAM_PRODUCT = "_iterations", "_model_variables_moving_average", "_u_product"
 FIRST_MOMENT, SECOND_MOMENT = "_momentums", "_velocities"
+_NO_STATE = ("_variables", "_trainable_variables", "_learning_rate")
 
 _ADAM = {FIRST_MOMENT: -1, SECOND_MOMENT: -2, "_velocity_hats": -2}
 SLOTS_BY_OPTIMIZER = {
@@ -453,7 +454,7 @@ def state_of(optimizer: Any) -> Iterator[tuple[Any | None, str, Any]]:
     for prefix, part in parts.items():
         weights = optimized_weights(part)
         for name, value in list(vars(part).items()):
-            if name in ("_variables", "_trainable_variables", "_learning_rate") or name.startswith(backend.own_prefixes):
+            if name in _NO_STATE or name.startswith(backend.own_prefixes):
                 continue
             if isinstance(value, keras.Variable):
                 yield None, prefix + name, value
