@@ -56,12 +56,17 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Flat:
-    """The inputs of nested models are left out, since they only pass a tensor on."""
+    """A graph's calls. Nested models and their inputs only pass tensors on, so they have no steps.
+
+    Attributes:
+        passed_on: By the identity of such a node, the first tensor that it gives.
+    """
 
     checked: CheckedGraph
     steps: Mapping[StepKey, Step]
     inputs: tuple[Wire, ...]
     outputs: tuple[Wire, ...]
+    passed_on: Mapping[int, Wire]
 
     @cached_property
     def calls(self) -> dict[int, list[Step]]:
@@ -98,6 +103,7 @@ def flatten(checked: CheckedGraph, earlier: Flat | None = None) -> Flat:
     """A step that is as it was in `earlier` is the same object."""
     steps: dict[StepKey, Step] = {}
     counts: dict[int, int] = {}
+    passed_on: dict[int, Wire] = {}
     known = earlier.steps if earlier else {}
 
     def visit(graph: Graph, prefix: str, given: Mapping[str, Wire]) -> Callable[[Ref], Wire]:
@@ -111,6 +117,7 @@ def flatten(checked: CheckedGraph, earlier: Flat | None = None) -> Flat:
             call = node.calls[index]
             if name in given:
                 found[name, index] = (given[name],)
+                passed_on.setdefault(node.identity, given[name])
             elif node.inner:
                 args, kwargs = map_refs([call.args, call.kwargs], wire)
                 names = (ref.layer for ref in node.inner.input_refs)
@@ -120,6 +127,7 @@ def flatten(checked: CheckedGraph, earlier: Flat | None = None) -> Flat:
                 if node.inner.is_sequential:  # It gives every output of its last layer.
                     refs = [Ref(refs[0].layer, 0, at) for at in range(len(checked.tensors[node.identity][index]))]
                 found[name, index] = tuple(map(inner_wire, refs))
+                passed_on.setdefault(node.identity, found[name, index][0])
             else:
                 key = (node.identity, counts.get(node.identity, 0))
                 counts[node.identity] = key[1] + 1
@@ -133,4 +141,4 @@ def flatten(checked: CheckedGraph, earlier: Flat | None = None) -> Flat:
 
     outer = visit(checked.graph, "", {})
     inputs, outputs = (tuple(map(outer, refs)) for refs in (checked.graph.input_refs, checked.graph.output_refs))
-    return Flat(checked, steps, inputs, outputs)
+    return Flat(checked, steps, inputs, outputs, passed_on)

@@ -1,14 +1,9 @@
 """From a layer's path to its weights and its output."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 from regraft.graph.flat import Wire
-from regraft.graph.structure import Call, Graph, Ref
 from regraft.weights.revision import Place, Revision
-
-# The graphs from the outermost inwards, each with the call that feeds it.
-Nesting = Sequence[tuple[Graph, Call | None]]
 
 
 class LayerIndex:
@@ -28,13 +23,10 @@ class LayerIndex:
 
     def wire(self, path: str) -> Wire | None:
         """The first output of a layer's first call."""
-        if path not in self.nodes:
+        if (node := self.nodes.get(path)) is None:
             return None
-        nesting: list[tuple[Graph, Call | None]] = [(self.revision.checked.graph, None)]
-        for outer, node in self.nodes.items():
-            if node.inner and path.startswith(f"{outer}/"):
-                nesting.append((node.inner, node.calls[0]))
-        return self._traced_back(nesting, Ref(self.nodes[path].name))
+        steps = self.flat.calls.get(node.identity)
+        return steps[0].outputs[0] if steps else self.flat.passed_on.get(node.identity)
 
     def is_channels_first(self, wire: Wire) -> bool:
         """A layer with no `data_format` of its own, such as an activation, goes by the rest of the model."""
@@ -48,15 +40,3 @@ class LayerIndex:
     @cached_property
     def _has_channels_first(self) -> bool:
         return any(node.settings.get("data_format") == "channels_first" for node in self.nodes.values())
-
-    def _traced_back(self, nesting: Nesting, ref: Ref) -> Wire | None:
-        graph, call = nesting[-1]
-        node = graph.nodes[ref.layer]
-        if node.inner:
-            outputs = node.inner.output_refs
-            inside = [*nesting, (node.inner, node.calls[ref.call])]
-            return self._traced_back(inside, outputs[min(ref.output, len(outputs) - 1)])
-        if node.is_input and call is not None:
-            return self._traced_back(nesting[:-1], call.refs[graph.input_refs.index(ref)])
-        steps = self.flat.calls.get(node.identity)
-        return steps[min(ref.call, len(steps) - 1)].outputs[ref.output] if steps else None

@@ -100,6 +100,16 @@ class Part:
             yield from part.walk()
 
 
+def without_number(name: str) -> str:
+    """`dense` for `dense_2`."""
+    return re.sub(r"_\d+$", "", name)
+
+
+def is_numbered(name: str) -> bool:
+    """Whether it is the name of an array in a weights file of Keras 3, which numbers a layer's arrays."""
+    return re.search(r"(^|/)vars/\d+$", name) is not None
+
+
 def part_of_model(model: Any, role: str) -> Part:
     check_is_model(model, role)
     fetch_state(model)

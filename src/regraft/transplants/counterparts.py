@@ -8,7 +8,7 @@ from regraft.files.read.legacy.weights import in_new_layout
 from regraft.files.read.pairing import AmbiguousError, Named, names_within, pair_by_name, role_of
 from regraft.keras_bridge.storage import stored_paths
 from regraft.keras_bridge.variables import variables_of
-from regraft.transplants.anatomy import MODEL, STOCK_CLASSES, Held, Part
+from regraft.transplants.anatomy import MODEL, STOCK_CLASSES, Held, Part, is_numbered, without_number
 
 Weights = Mapping[str, Held]
 
@@ -19,7 +19,7 @@ def counterparts(target: Part, ours: Weights, theirs: Weights) -> Weights:
         return _in_new_layout(target, ours, _by_stored_name(target, ours, theirs))
     if ours.keys() == theirs.keys() or len(ours) != len(theirs):
         return theirs
-    if all(re.search(r"(^|/)vars/\d+$", name) for name in theirs):
+    if all(map(is_numbered, theirs)):
         # Keras 3 numbers a layer's arrays, and lists sublayers by the alphabet of their attributes.
         stored = {_public(name): weight for name, weight in theirs.items()}
         paths = stored_paths(target.layer()) if target.origin is not None else {}
@@ -32,7 +32,11 @@ def counterparts(target: Part, ours: Weights, theirs: Weights) -> Weights:
 def _by_stored_name(target: Part, ours: Weights, theirs: Weights) -> Weights:
     """For a weights file of Keras 2."""
     if len(ours) != len(theirs):  # Then only names tell, other than those that Keras numbered.
-        return {name: weight for name, weight in theirs.items() if not any(map(_is_automatic, name.split("/")[:-1]))}
+        return {
+            name: weight
+            for name, weight in theirs.items()
+            if STOCK_CLASSES.keys().isdisjoint(map(without_number, name.split("/")[:-1]))
+        }
     real: dict[str, str] = {}
     for part, layer in _layers(target):
         names = names_within(layer)
@@ -63,10 +67,6 @@ def _in_new_layout(target: Part, ours: Weights, theirs: Weights) -> Weights:
 def _layers(target: Part) -> list[tuple[Part, Any]]:
     parts = (target, *target.walk())
     return [(part, part.layer()) for part in parts if part.weights and part.origin is not None and part.kind != MODEL]
-
-
-def _is_automatic(name: str) -> bool:
-    return re.sub(r"_\d+$", "", name) in STOCK_CLASSES
 
 
 def _in_same_order(ours: Weights, theirs: Weights) -> bool:

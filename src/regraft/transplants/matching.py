@@ -1,6 +1,5 @@
 """Which weight of the source goes into which of the target, and why the others get none."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,7 +8,7 @@ from regraft.errors import EditError, suggest
 from regraft.graph.names import stem_of
 from regraft.keras_bridge.blending import is_float
 from regraft.transplants.aligning import Pair, as_made, automatic_pairs, same_kind
-from regraft.transplants.anatomy import MODEL, Held, Part
+from regraft.transplants.anatomy import MODEL, Held, Part, without_number
 from regraft.transplants.counterparts import counterparts
 
 _COUNTS = {"int32", "int64"}  # JAX has the one where the others have the other.
@@ -58,14 +57,20 @@ class Matching:
     def _models(self, target: Part, source: Part) -> None:
         if target.weights:
             # A weights file has a model's own weights as if they were those of a layer of its name.
-            stored = (part for part in source.parts if not part.origin and _stem(part.name) == _stem(target.name))
+            stored = (
+                part
+                for part in source.parts
+                if not part.origin and without_number(part.name) == without_number(target.name)
+            )
             self._weights(target, replace(source, weights=source.weights or next(stored, source).weights), False)
         targets, sources = ([part for part in side.parts if part.all_weights] for side in (target, source))
         if source.in_any_order:
             targets, sources = ([part for part in side if part.all_weights] for side in as_made(targets, sources))
         kinds = {stem_of(part.kind): part.kind for part in targets}
         # Where a file does not give a layer's class, its automatic name does.
-        sources = [part if part.kind else replace(part, kind=kinds.get(_stem(part.name), "")) for part in sources]
+        sources = [
+            part if part.kind else replace(part, kind=kinds.get(without_number(part.name), "")) for part in sources
+        ]
         by_name = {part.name: part for part in sources}
         for part in targets:
             if part.name in by_name and not (part.automatic and by_name[part.name].automatic):
@@ -146,10 +151,6 @@ def find(root: Part, name: object, role: str) -> Part:
         return replace(root, name=name, path=name, kind="", weights=inside, parts=(), origin=None)
     known = {path[:at]: None for path in root.all_weights for at, letter in enumerate(path) if letter == "/"}
     raise EditError(f'the {role} has no layer "{name}". {suggest(name, known)} A mapping is {{target: source}}.')
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"_\d+$", "", name)
 
 
 def _misfit(target: Held, source: Held) -> str | None:

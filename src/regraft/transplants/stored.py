@@ -11,7 +11,7 @@ from regraft.files.kinds import Kind, kind_of
 from regraft.files.read.weightfiles import StoredArray, StoredLayer
 from regraft.files.reading import model_from, weights_at
 from regraft.graph.names import free_name
-from regraft.transplants.anatomy import MODEL, STOCK_CLASSES, Held, Part, part_of_model
+from regraft.transplants.anatomy import MODEL, STOCK_CLASSES, Held, Part, is_numbered, part_of_model
 
 _MODELS = ("sequential", "functional", "model")
 
@@ -30,7 +30,7 @@ def part_of_file(given: str | os.PathLike[str]) -> Part:
 
 def _model(name: str, path: str, layers: Sequence[StoredLayer], backend: str) -> Part:
     prefix, own = f"{path}/" if path else "", {}
-    if any(layer.class_hint is None and _is_numbered(layer.arrays[0]) for layer in layers):
+    if any(layer.class_hint is None and is_numbered(layer.arrays[0].name) for layer in layers):
         # A subclassed model's layers are stored by the alphabet. Their numbers say in which order they were made.
         layers = sorted(layers, key=lambda layer: _split(layer.name or "")[1])
     parts: dict[str, Part] = {}
@@ -48,13 +48,13 @@ def _part(layer: StoredLayer, name: str, path: str, backend: str) -> Part:
     kind = STOCK_CLASSES.get(stem, layer.class_hint or "")
     if inside := _inside(layer, stem):
         model = replace(_model(name, path, inside, backend), nameless=layer.name is None)
-        return model if _is_numbered(layer.arrays[0]) else replace(model, kind=kind or MODEL, in_any_order=True)
+        return model if is_numbered(layer.arrays[0].name) else replace(model, kind=kind or MODEL, in_any_order=True)
     return Part(name, path, kind, _weights(layer, f"{path}/", backend), nameless=layer.name is None)
 
 
 def _inside(layer: StoredLayer, stem: str) -> Sequence[StoredLayer]:
     """The layers of a nested model. Keras 2 tells them only by the names of their weights."""
-    if _is_numbered(layer.arrays[0]):
+    if is_numbered(layer.arrays[0].name):
         return layer.layers if stem in _MODELS or layer.class_hint is None else ()
     groups: dict[str, list[StoredArray]] = {}
     for array in layer.arrays:
@@ -69,16 +69,12 @@ def _weights(layer: StoredLayer, prefix: str, backend: str) -> dict[str, Held]:
     weights: dict[str, Held] = {}
     for array in layer.arrays:
         name = array.name
-        if not _is_numbered(array):  # Keras 2's begin with the layer's scope.
+        if not is_numbered(array.name):  # Keras 2's begin with the layer's scope.
             name = re.sub(r"(_\d+)?:\d+$", "", name.partition("/")[2] or name)
         name = free_name(name, weights)
-        stored_as = "" if _is_numbered(array) else array.name
+        stored_as = "" if is_numbered(array.name) else array.name
         weights[name] = Held(prefix + name, array.value.shape, array.value.dtype.name, array.value, stored_as, backend)
     return weights
-
-
-def _is_numbered(array: StoredArray) -> bool:
-    return re.search(r"(^|/)vars/\d+$", array.name) is not None
 
 
 def _split(name: str) -> tuple[str, int]:
