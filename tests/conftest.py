@@ -1,9 +1,12 @@
 import gc
+import signal
+import time
 
 import keras
 import pytest
+from looking import View
 from models import mlp
-from page import Page
+from page import Page, shown
 from sklearn.datasets import load_digits
 
 from regraft import Editor
@@ -35,7 +38,7 @@ def few(digits):
 
 @pytest.fixture
 def editor(few):
-    editor = Editor(mlp(), data=few, validation_data=few, repair=False, seed=0)
+    editor = Editor(mlp(), data=few, validation_data=few, seed=0)
     yield editor
     editor.stop()
 
@@ -48,3 +51,36 @@ def page_of(monkeypatch):
 @pytest.fixture
 def page(editor, page_of):
     return page_of(editor)
+
+
+@pytest.fixture
+def view_of(page_of):
+    """Takes an editor, or the arguments for one."""
+
+    def view_of(source, *data, **options):
+        return View(page_of(source if isinstance(source, Editor) else Editor(source, *data, **options)))
+
+    return view_of
+
+
+@pytest.fixture
+def step(page_of):
+    """Presses Step that many times without waiting, and gives the progress that the page then comes to show."""
+
+    def step(editor, times=1, epochs=2):
+        page = page_of(editor)
+        for _ in range(times):
+            page.ask("step", epochs=epochs)
+        while (progress := shown(editor, "_progress"))["state"] == "training":
+            time.sleep(0.002)
+        return progress
+
+    return step
+
+
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores interrupts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler

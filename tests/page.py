@@ -4,6 +4,18 @@ import itertools
 import json
 
 import pytest
+from internals import undo_steps
+
+
+def shown(editor, trait):
+    """A trait of the widget, as it travels to the page."""
+    return editor.widget.get_state(trait)[trait]
+
+
+def layers_on_screen(editor):
+    """Those of the draft, if one is open."""
+    draft = shown(editor, "_draft")
+    return layers_in(draft["model"] if draft else shown(editor, "_model"))
 
 
 def layers_in(text):
@@ -58,6 +70,13 @@ class Page:
             watch={"mode": "weights", "paths": [], "inside": None, "row": 0, "outcome": None} | watch,
         )
 
+    def insight(self, topic):
+        """The latest that was sent of `pictures`, `activations`, `inside` or `outcome`."""
+        if topic == "pictures":
+            return self.widget.get_state("_pictures")["_pictures"]
+        insights = (message.get("content", {}).get("insights", {}) for message in reversed(self.sent))
+        return next(each[topic] for each in insights if topic in each)
+
     @property
     def troubles(self):
         return (draft := self.widget._draft) and {path: each["text"] for path, each in draft["troubles"].items()}
@@ -82,15 +101,15 @@ class Mirror:
 
     def assert_agrees_with(self, editor):
         """For when nothing trains."""
-        state, history, surgery = self.state(), editor.history, editor._surgery
+        state, history, (done, undone) = self.state(), editor.history, undo_steps(editor)
         assert json.loads(state["config"]) == editor.config
         assert list(layers_in(state["_model"])) == editor.layers
         assert [name for name in state["_selected"] if not state["_draft"] or name in editor.layers] == [
             *editor.selected
         ]
         assert [each["name"] for each in state["_checkpoints"]] == editor.checkpoints
-        assert state["_edits"]["done"] == [step.action for step in surgery.undoable]
-        assert state["_edits"]["undone"] == [step.action for step in surgery.redoable][::-1]
+        assert state["_edits"]["done"] == done
+        assert state["_edits"]["undone"] == undone[::-1]
         assert state["_edits"]["params"] == editor.model.count_params()
         assert (state["_edits"]["report"] or {}).get("title") == (editor.last_report and editor.last_report._title)
         assert state["_setup"]["optimizer"] == type(editor.optimizer).__name__

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ def note_of(editor):
         values = {path: array(each).tobytes() for path, each in variables.items()}
         moments = sorted(array(each).tobytes() for each in optimizer.variables if each.name != "learning_rate")
         config, steps = editor.config["config"], int(array(optimizer.iterations))
-        return Note(config, variables, values, frozen, moments, steps, editor._surgery.version)
+        return Note(config, variables, values, frozen, moments, steps, internals.changes_made(editor))
 
 
 class Trainee(keras.callbacks.Callback):
@@ -165,7 +166,6 @@ class Soak:
         self.is_traced = False
 
     def run(self, actions):
-        trainer = self.editor._trainer
         try:
             self.guarded("start", self.start)
             for number, kind in enumerate(self.kinds(actions)):
@@ -174,7 +174,8 @@ class Soak:
             for shell in self.shells:
                 shell.close(waits=True)
         finally:
-            trainer.stop(waits=False)
+            with suppress(EditError):  # It is closed, unless an action has failed.
+                internals.stop_without_waiting(self.editor)
             for shell in self.shells:
                 shell.close()
 
@@ -228,8 +229,7 @@ class Soak:
         self.agree()
         # Working everything out afresh shows whatever the page has not been told.
         shown = dict(self.mirror.state())
-        self.page.widget._shown.clear()
-        self.page.widget._refresh()
+        internals.work_out_every_trait_again(self.editor)
         stale = {trait: (shown[trait], now) for trait, now in self.mirror.state().items() if now != shown[trait]}
         assert not stale, stale
         self.predict()
@@ -241,12 +241,12 @@ class Soak:
         self.batches += 1
         if (seen := self.seen) is not None:
             seen.append(self.note())
-        while not (self.races or self.batches < self.target or self.editor._trainer.progress.stopping):
+        while not (self.races or self.batches < self.target or internals.progress_of(self.editor).stopping):
             time.sleep(0.003)
 
     @property
     def is_training(self):
-        progress = self.editor._trainer.progress
+        progress = internals.progress_of(self.editor)
         return progress.state != "idle" and not progress.stopping
 
     def train_on(self):
@@ -262,7 +262,7 @@ class Soak:
             )
         self.target = self.batches + 1 + self.is_traced
         while self.batches < self.target:
-            assert self.editor._trainer.progress.state == "training", self.editor._trainer.progress
+            assert internals.progress_of(self.editor).state == "training", internals.progress_of(self.editor)
             time.sleep(0.002)
 
     def note(self):
@@ -639,7 +639,7 @@ class Soak:
             future.result()
         assert len(self.reports) - reports == self.note().changes - self.before.changes
         assert json.loads(self.mirror["config"]) == editor.config
-        assert self.mirror["_edits"]["done"] == [step.action for step in editor._surgery.undoable]
+        assert self.mirror["_edits"]["done"] == internals.undo_steps(editor)[0]
         self.drop_draft()
         editor.resume()
         # Which came first is not known, and so neither is where undo leads.

@@ -87,7 +87,7 @@ def test_wait_raises_what_training_raised_once(editor, few):
 def test_an_edit_that_the_labels_do_not_fit_stops_training_and_says_why(editor, few):
     with pytest.raises(EditError, match=r"\(None, 3\).*\(None, 10\)"):
         editor.fit(verbose=0, callbacks=[after_batch(1, lambda: editor.update("out", units=3))])
-    assert "no longer fits" in editor.last_report.notes[0]
+    assert any("no longer fits" in note for note in editor.last_report.notes)
     editor.undo()
     assert is_usable(editor, few)
 

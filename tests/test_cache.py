@@ -1,6 +1,7 @@
 import gc
 import weakref
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -8,16 +9,14 @@ from keras import layers
 from models import cnn, keras_config, mlp, moments, same, steps, values
 
 from regraft import EditError, Editor
-from regraft.training import live
-from regraft.weights import cache
 
 HIDDEN = (16 * 16 + 16) * 4
 TOTAL = (64 * 16 + 16 + 16 * 10 + 10) * 4 + 2 * HIDDEN
 
 
 def test_twenty_edits_and_a_fit_build_one_model(editor, monkeypatch):
-    built, original = [], live.build_model
-    monkeypatch.setattr(live, "build_model", lambda *args: (built.append(1), original(*args))[1])
+    built, wire = [], keras.Function.__init__
+    monkeypatch.setattr(keras.Function, "__init__", lambda *args, **kwargs: built.append(wire(*args, **kwargs)))
     assert editor.widget.config
     for number in range(10):
         editor.insert(layers.Dense(8 + number, name="extra"), after="hidden_1")
@@ -58,13 +57,15 @@ def test_memory_counts_live_cached_and_optimizer_bytes(editor):
     editor.fit(verbose=0)
     editor.remove("hidden_2")
     memory = editor.memory()
-    assert (memory.live_bytes, memory.cached_bytes) == (TOTAL - HIDDEN, 3 * HIDDEN)
-    assert memory.optimizer_bytes == pytest.approx(2 * (TOTAL - HIDDEN), abs=8)
+    # Undo needs the layer that went and the one that was refitted, each with Adam's two moments.
+    assert (memory.live_bytes, memory.cached_bytes) == (TOTAL - HIDDEN, 2 * 3 * HIDDEN)
+    assert editor.optimizer.built
+    assert editor.memory().optimizer_bytes == pytest.approx(2 * (TOTAL - HIDDEN), abs=8)
 
 
 @pytest.mark.core
 def test_past_the_budget_the_oldest_leave_the_device_and_undo_brings_them_back(few):
-    editor = Editor(mlp(), few, repair=False, cache_bytes=3 * HIDDEN)
+    editor = Editor(mlp(), few, repair=False, cache_bytes=3 * HIDDEN)  # With no refit, a removal caches one layer.
     editor.fit(verbose=0)
     trained, slots = values(editor.model), moments(editor, "hidden_2")
     oldest = weakref.ref(editor.model.get_layer("hidden_2").kernel)
@@ -82,22 +83,21 @@ def test_past_the_budget_the_oldest_leave_the_device_and_undo_brings_them_back(f
 
 
 def test_with_no_room_on_the_device_or_the_host_they_go_into_a_file(few, monkeypatch):
-    monkeypatch.setattr(cache, "_SMALLEST_DEFAULT", 0)
+    internals.remove_the_least_default_budget(monkeypatch)
     editor, states = Editor(mlp(), few, cache_bytes=0), []
     for _ in range(8):
         states.append(values(editor.model))
         editor.reset()
     assert editor.memory().cached_bytes == 0
-    offloaded = editor._surgery.cache.offloaded(editor._surgery.cache.weights()).values()
-    in_memory = [each.value.value.nbytes for each in offloaded if not isinstance(each.value.value.base, np.memmap)]
-    assert len(offloaded) == 8 * 8 and sum(in_memory) <= 4 * TOTAL
+    offloaded = internals.offloaded_bytes(editor)
+    assert len(offloaded) == 8 * 8 and sum(offloaded) <= 4 * TOTAL
     for then in reversed(states):
         editor.undo()
         assert same(values(editor.model), then)
 
 
 def test_the_default_budget_grows_with_the_model(few, monkeypatch):
-    monkeypatch.setattr(cache, "_SMALLEST_DEFAULT", 0)
+    internals.remove_the_least_default_budget(monkeypatch)
     editor = Editor(mlp(), few)
     editor.update("hidden_2", units=2000)
     editor.fit(verbose=0)
@@ -132,12 +132,12 @@ def test_an_earlier_model_keeps_working_and_shares_the_kept_weights(editor, few)
 
 def test_optimizer_state_outlives_the_optimizers_that_made_it(editor):
     editor.fit(verbose=0)
-    before = moments(editor, "out")
+    before = moments(editor, "hidden_1")
     for name in ("hidden_2", "hidden_3"):
         editor.remove(name)
         assert editor.optimizer.built
         gc.collect()
-    assert same(moments(editor, "out"), before)
+    assert same(moments(editor, "hidden_1"), before) and all(map(np.any, before))
     assert steps(editor) == 4
 
 

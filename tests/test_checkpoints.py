@@ -1,6 +1,6 @@
 import gc
-import weakref
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -306,7 +306,7 @@ def test_the_script_repeats_checkpoints_and_rewinds(editor, few):
     editor.rewind("after_edit_1")
     editor.forget('a "b"')
     editor.fit(verbose=0)
-    again = Editor(mlp(), data=few, validation_data=few, repair=False, seed=0)
+    again = Editor(mlp(), data=few, validation_data=few, seed=0)
     assert "NOT" not in editor.script()
     exec(editor.script(), {"editor": again})
     assert (state(again), again.checkpoints) == (state(editor), editor.checkpoints)
@@ -315,7 +315,7 @@ def test_the_script_repeats_checkpoints_and_rewinds(editor, few):
 def test_close_frees_checkpoints(few):
     editor = Editor(mlp(), data=few)
     editor.checkpoint("a")
-    held = weakref.ref(next(editor._surgery.checkpoints.find("a").snapshot.parts()))
+    held = internals.weak_reference_to_a_value_of(editor, "a")
     editor.close()
     gc.collect()
     assert held() is None

@@ -6,6 +6,7 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
+import internals
 import keras
 import pytest
 import zoo
@@ -13,7 +14,6 @@ from models import mlp, same, values
 
 import regraft
 from regraft.cli import main
-from regraft.launch import lab, notebooks
 
 ROOT = Path(__file__).parents[1]
 
@@ -79,7 +79,7 @@ def test_an_error_is_one_line_and_a_status(arguments, message, model, capsys):
 
 @pytest.mark.thorough
 def test_open_refuses_a_bad_file_before_it_writes_or_starts_anything(monkeypatch, capfd):
-    monkeypatch.setattr(lab, "is_installed", lambda: True)
+    internals.instead_of_starting_jupyterlab(monkeypatch, lambda notebook: pytest.fail("JupyterLab was started."))
     Path("empty.keras").touch()
     assert main(["open", "empty.keras"]) == 1
     assert 'regraft: Cannot read "empty.keras": the file is empty' in (errors := capfd.readouterr().err)
@@ -99,7 +99,7 @@ def first_cell_of(path):
 
 def test_a_file_name_stays_text(model):
     name = "it's {a} #1 é.keras" if sys.platform == "win32" else "it's {a}\")\n#\\ é.keras"
-    notebook, _ = notebooks.for_model(Path("m.keras").rename(name), None, is_workspace=False)
+    notebook = internals.notebook_for(Path("m.keras").rename(name))
     exec(first_cell_of(notebook), scope := {})
     assert same(values(scope["editor"].model), values(model))
 
@@ -107,7 +107,7 @@ def test_a_file_name_stays_text(model):
 def test_a_workspace_comes_with_its_history(editor):
     editor.log(loss=0.5)
     editor.save("work.regraft")
-    notebook, _ = notebooks.for_model(Path("work.regraft"), None, is_workspace=True)
+    notebook = internals.notebook_for(Path("work.regraft"), is_workspace=True)
     exec(first_cell_of(notebook), scope := {})
     assert isinstance(scope["editor"], regraft.Editor)
     assert scope["editor"].history == {"loss": [0.5]}
@@ -115,20 +115,33 @@ def test_a_workspace_comes_with_its_history(editor):
 
 def test_no_notebook_is_overwritten_and_one_for_the_same_file_is_used_again():
     Path("m.ipynb").write_text("mine", encoding="utf-8")
-    first, _ = notebooks.for_model(Path("m.keras"), None, is_workspace=False)
+    first = internals.notebook_for(Path("m.keras"))
     worked_on = first.read_text(encoding="utf-8").replace("# To train", "# My notes")
     first.write_text(worked_on, encoding="utf-8")
-    assert notebooks.for_model(Path("m.keras"), None, is_workspace=False)[0] == first
-    notebooks.for_model(Path("m.h5"), None, is_workspace=False)
+    assert internals.notebook_for(Path("m.keras")) == first
+    internals.notebook_for(Path("m.h5"))
     assert sorted(each.name for each in Path().iterdir()) == ["m-2.ipynb", "m-3.ipynb", "m.ipynb"]
     assert [Path(name).read_text(encoding="utf-8") for name in ("m.ipynb", "m-2.ipynb")] == ["mine", worked_on]
 
 
-def test_the_demo_is_a_fresh_copy_once_the_last_was_changed():
-    first = notebooks.quickstart()
-    assert notebooks.quickstart() == first
+@pytest.fixture
+def demo(monkeypatch):
+    """Runs `regraft demo`, and gives the notebook that JupyterLab would open."""
+    opened = []
+    internals.instead_of_starting_jupyterlab(monkeypatch, opened.append)
+
+    def demo():
+        assert main(["demo"]) == 0
+        return opened.pop()
+
+    return demo
+
+
+def test_the_demo_is_a_fresh_copy_once_the_last_was_changed(demo):
+    first = demo()
+    assert demo() == first
     first.write_text(first.read_text(encoding="utf-8").replace("import ", "import os, "), encoding="utf-8")
-    assert notebooks.quickstart().read_text("utf-8") == (ROOT / "notebooks/quickstart.ipynb").read_text("utf-8")
+    assert demo().read_text("utf-8") == (ROOT / "notebooks/quickstart.ipynb").read_text("utf-8")
     assert "import os, " in first.read_text(encoding="utf-8")
 
 
@@ -136,26 +149,26 @@ def lessons_in(folder):
     return {each.name: each.read_bytes() for each in (folder / "lessons").glob("*.ipynb")}
 
 
-def test_the_demo_brings_the_lessons_and_overwrites_none():
-    folder, shipped = notebooks.quickstart().parent, lessons_in(ROOT / "notebooks")
+def test_the_demo_brings_the_lessons_and_overwrites_none(demo):
+    folder, shipped = demo().parent, lessons_in(ROOT / "notebooks")
     assert lessons_in(folder) == shipped and len(shipped) == 7
     changed, deleted = sorted(shipped)[:2]
     Path("lessons", changed).write_bytes(b"mine")
     Path("lessons", deleted).unlink()
-    notebooks.quickstart()
+    demo()
     assert lessons_in(folder) == {**shipped, changed: b"mine"}
 
 
-def test_a_file_in_the_place_of_the_lessons_does_not_stop_the_demo(capsys):
+def test_a_file_in_the_place_of_the_lessons_does_not_stop_the_demo(capsys, demo):
     Path("lessons").write_bytes(b"mine")
-    assert notebooks.quickstart().is_file()
+    assert demo().is_file()
     assert "the lessons cannot be put in" in capsys.readouterr().err
     assert Path("lessons").read_bytes() == b"mine"
 
 
 @pytest.mark.parametrize(("file", "name"), [("con!.h5", "model_con"), ("(NUL).v2.h5", "NUL_.v2"), ("conv.h5", "conv")])
 def test_a_notebook_is_not_named_after_a_device_of_windows(file, name):
-    assert notebooks.for_model(Path(file), None, is_workspace=False)[0].stem == name
+    assert internals.notebook_for(Path(file)).stem == name
 
 
 def test_a_console_that_lacks_a_letter_gets_an_escape(model, monkeypatch):

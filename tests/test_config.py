@@ -23,7 +23,8 @@ def test_change_then_assign_is_an_edit_that_can_be_undone(editor):
     start, config = editor.config, editor.config
     entries(config)[1]["config"]["units"] = 8
     editor.config = config
-    assert editor.last_report.new == ("hidden_1/kernel", "hidden_1/bias", "hidden_2/kernel")
+    assert editor.last_report.resized == ("hidden_1/kernel", "hidden_1/bias")
+    assert editor.last_report.refitted == ("hidden_2/kernel", "hidden_2/bias")
     assert editor.config == keras_config(editor.model)
     editor.undo()
     assert editor.config == start
@@ -60,7 +61,7 @@ def test_a_layer_that_returns_regains_its_weights_and_an_inserted_namesake_does_
     editor.config = start
     assert editor.model.get_layer("hidden_2").kernel is kernel
     assert editor.last_report.new == ()
-    assert editor.memory().cached_bytes == 0
+    assert editor.memory().cached_bytes == (16 * 16 + 16) * 4  # Only "hidden_3" as the removal had refitted it.
 
 
 def test_a_lambda_is_never_loaded_from_its_bytecode(editor):

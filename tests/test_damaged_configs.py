@@ -2,6 +2,7 @@
 
 import json
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def test_an_input_has_one_output_in_a_nested_model_too():
 def test_a_config_opens_within_the_limits_of_a_file(editor, monkeypatch):
     with pytest.raises(EditError, match=r'"centre" \(Normalization\) would fill more than'):
         Editor(changed(editor, 0, batch_shape=[None, 10**12]))
-    monkeypatch.setattr("regraft.files.limits.MAX_CALLS", 3)
+    internals.lower_a_limit(monkeypatch, "MAX_CALLS", 3)
     with pytest.raises(EditError, match="more layers than the limit"):
         Editor(json.dumps(editor.config))
 

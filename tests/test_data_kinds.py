@@ -9,6 +9,7 @@ import pytest
 from keras import layers
 from models import LOSS, same, steps, values
 from numpy.testing import assert_allclose
+from page import shown
 
 from regraft import EditError, Editor
 
@@ -114,9 +115,9 @@ def test_it_trains_as_in_keras_and_serves_all_along_the_way(kind, page_of):
     assert_allclose(editor.predict(data[0]), outputs, atol=1e-4)
 
     page.watch(mode="activations", paths=["x", "out"], inside="first", outcome=0)
-    outcome, inside = page.widget._outcome, page.widget._inside["layers"]["first"]
+    outcome, inside = page.insight("outcome"), page.insight("inside")["layers"]["first"]
     assert (outcome["reason"], outcome["rows"], inside["rows"]) == (None, len(x), len(x))
-    assert list(page.widget._activations["layers"]) == ["x", "out"] and inside["health"]["gradient_norm"] > 0
+    assert list(page.insight("activations")["layers"]) == ["x", "out"] and inside["health"]["gradient_norm"] > 0
     if plain == "values":
         assert sorted(outcome["scatter"]["true"]) == sorted(y[:, 0])
     else:
@@ -230,7 +231,7 @@ def test_nan_stops_training_with_its_place_and_spoils_no_weight(gap, page_of):
     page.ask("train", epochs=1)
     with pytest.raises(FloatingPointError, match=f"The data has {gap}"):
         editor.wait()
-    assert gap in page.widget._progress["error"]
+    assert gap in shown(editor, "_progress")["error"]
     assert same(values(editor.model), weights) and steps(editor) == 0
     editor.preview.update("first", units=3)
     editor.update("first", units=3)
@@ -276,7 +277,7 @@ def test_data_that_repeats_for_ever_needs_steps_and_then_trains_as_in_keras(kind
         assert_allclose(got, wanted, atol=1e-6)
     assert_allclose(editor.history["val_loss"], history["val_loss"], rtol=1e-5)
     assert editor.evaluate()["loss"] == pytest.approx(history["val_loss"][-1], rel=1e-5)
-    assert page.widget._outcome["reason"] is None
+    assert page.insight("outcome")["reason"] is None
     assert editor.preview.remove("second").before["loss"] == pytest.approx(history["val_loss"][-1], rel=1e-2)
     assert editor.remove("second").refitted == ("out/kernel", "out/bias")
 

@@ -74,7 +74,7 @@ def test_freezing_and_unfreezing_leaves_the_kernel_under_a_lora_frozen(few):
 
 @pytest.mark.parametrize("change", ["freeze", "activation", "lora"])
 def test_undo_takes_back_the_edit_and_not_the_change(change, few):
-    expected, editor = mlp(), Editor(mlp(), few, repair=False)
+    expected, editor = mlp(), Editor(mlp(), few)
     editor.update("out", units=12)
     for model in (expected, editor.model):
         keras.utils.set_random_seed(1)
@@ -162,13 +162,13 @@ def test_the_page_follows(change, editor, page, few):
     editor.fit(epochs=15, verbose=0)
     page.watch(outcome=0)
     editor.predict(few[0])
-    trained = page.widget._outcome
+    trained = page.insight("outcome")
     editor.model.set_weights(change(editor.model.get_weights()))
     editor.predict(few[0])
     page.watch(outcome=0)
     right = np.mean(editor.predict(few[0]).argmax(1) == few[1])
     assert (
-        page.widget._outcome["confusion"]["accuracy"]
+        page.insight("outcome")["confusion"]["accuracy"]
         == pytest.approx(right, abs=0.005)
         != trained["confusion"]["accuracy"]
     )

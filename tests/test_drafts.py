@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from keras import layers
 from models import mlp, nested, residual, same, two_heads, values
+from page import layers_on_screen, shown
 
 from regraft import Editor
 
@@ -24,7 +25,7 @@ def test_a_draft_leaves_the_model_alone_and_then_applies_as_one_edit(editor, pag
     assert page.troubles == {name: "Has no input"}
     page.ask("wire", source="hidden_1", target=name, how="also")
     assert page.troubles == {name: "Nothing uses it"}
-    assert editor.model is model and editor.last_report is None and editor.widget._selected == [name]
+    assert editor.model is model and editor.last_report is None and shown(editor, "_selected") == [name]
 
     page.ask("wire", source=name, target="out", how="Concatenate")
     assert page.troubles is None
@@ -44,7 +45,7 @@ def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(
     name, seen, connect = page.place("Dense"), [], editor.connect
 
     def connect_and_update(*arguments):
-        editor.widget._refresh()
+        page.request("sync", awaited=[])
         seen.append(page.troubles)
         connect(*arguments)
 
@@ -55,10 +56,10 @@ def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(
 
 def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
     page.ask("unwire", source="hidden_1", target="hidden_2")
-    draft = editor.widget._draft
+    draft = shown(editor, "_draft")
     assert "cycle" in page.refusal("wire", source="out", target="hidden_2", how="also")
     assert "already a layer" in page.refusal("rename", name="out", to="pixels")
-    assert editor.widget._draft == draft
+    assert shown(editor, "_draft") == draft
     page.ask("undo")
     assert page.troubles is None and editor.last_report is None
 
@@ -66,10 +67,10 @@ def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
 def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
     name = page.place("Dense", source="hidden_2")
     editor.update("hidden_2", units=5)
-    assert '["kernel",[5,64],' in editor.widget._draft["model"] and name not in editor.layers
+    assert layers_on_screen(editor)[name]["weights"][0][:2] == ["kernel", [5, 64]] and name not in editor.layers
     editor.remove("hidden_2")
     assert page.troubles is None
-    assert 'no layer "hidden_2"' in editor.widget._drafting["notice"]
+    assert 'no layer "hidden_2"' in shown(editor, "_drafting")["notice"]
 
 
 def test_a_draft_keeps_what_can_still_be_made_after_an_edit_from_python(editor, page):
@@ -77,7 +78,7 @@ def test_a_draft_keeps_what_can_still_be_made_after_an_edit_from_python(editor, 
     name = page.place("Dropout", source="hidden_1")
     editor.remove("hidden_2")
     assert page.troubles == {name: "Nothing uses it"}
-    assert 'no layer "hidden_2"' in editor.widget._drafting["notice"]
+    assert 'no layer "hidden_2"' in shown(editor, "_drafting")["notice"]
 
 
 def test_redo_goes_back_through_edits_and_drafts_in_the_order_that_undo_came(editor, page):
@@ -111,10 +112,10 @@ def test_only_a_gesture_that_would_reach_the_model_has_a_preview(editor, page):
     cut = {"source": "hidden_1", "target": "hidden_2"}
     assert page.ask("preview", gesture={"type": "unwire", **cut}) is None
     page.ask("wire", source="hidden_1", target="out", how="instead")
-    draft = editor.widget._draft
+    draft = shown(editor, "_draft")
     assert page.ask("preview", gesture={"type": "remove", "names": ["hidden_3"]}) is None
     report = page.ask("preview", gesture={"type": "remove", "names": ["hidden_2", "hidden_3"]})
-    assert editor.widget._draft == draft and editor.last_report is None
+    assert shown(editor, "_draft") == draft and editor.last_report is None
     page.ask("remove", names=["hidden_2", "hidden_3"])
     assert report["dropped"] == list(editor.last_report.dropped) != []
     assert report["after"]["loss"] == pytest.approx(editor.evaluate()["loss"], rel=1e-4)
@@ -169,7 +170,7 @@ def test_wiring_works_inside_a_nested_model(page_of):
 def test_a_duplicated_block_keeps_its_operations_and_call_arguments(page_of):
     start = keras.Input((4, 8), name="in")
     attended = layers.MultiHeadAttention(2, 4, name="attend")(start, start, use_causal_mask=True)
-    editor = Editor(keras.Model(start, layers.Dense(1, name="out")(start + attended)), repair=False)
+    editor = Editor(keras.Model(start, layers.Dense(1, name="out")(start + attended)))
     page_of(editor).ask("duplicate", names=editor.layers[1:3])
     assert editor.layers[3:] == [*editor.selected, "out"]
     x = np.random.default_rng(0).random((2, 4, 8), dtype="float32")
@@ -216,7 +217,7 @@ def test_random_gestures_are_done_drafted_or_refused_and_the_script_repeats_them
     editor, choose = opened(), random.Random(seed).choice
     page = page_of(editor)
     for _ in range(40):
-        paths = [path for path, _ in editor.widget._desk.drafts.graph().walk()]
+        paths = list(layers_on_screen(editor))
         one, other = choose(paths), choose(paths)
         new = {"class_name": choose(["Dense", "Dense", "Add", "Dropout", "InputLayer"]), "settings": {}}
         kind, fields = choose(
@@ -232,10 +233,10 @@ def test_random_gestures_are_done_drafted_or_refused_and_the_script_repeats_them
                 *((kind, {}) for kind in ("undo", "redo", "discard", "discard")),
             ]
         )
-        config, draft = editor.config, editor.widget._draft
+        config, draft = editor.config, shown(editor, "_draft")
         if refusal := page.refusal(kind, **fields):
             assert refusal.startswith("Cannot"), (kind, fields)
-            assert (editor.config, editor.widget._draft) == (config, draft)
+            assert (editor.config, shown(editor, "_draft")) == (config, draft)
         elif page.troubles is not None:
             assert editor.config == config
     again = opened()

@@ -24,7 +24,8 @@ def test_insert_goes_where_it_is_told(editor, place, index):
     assert [layer.name for layer in editor.model.layers] == editor.layers[1:]
 
 
-def test_a_weight_whose_shape_changes_is_new_and_the_rest_stay(editor):
+def test_without_repair_a_weight_whose_shape_changes_is_new_and_the_rest_stay(editor):
+    editor.repair = False
     before = editor.model
     report = editor.update("hidden_2", units=np.int64(24))
     assert report.new == ("hidden_2/kernel", "hidden_2/bias", "hidden_3/kernel")
@@ -184,7 +185,7 @@ def test_an_automatic_name_that_is_taken_is_replaced_and_a_chosen_one_refused():
 
 
 def test_a_batch_is_checked_at_the_end_and_is_one_step(few):
-    editor = Editor(cnn(), few, repair=False)
+    editor = Editor(cnn(), few)
     start, fired = editor.config, []
     editor.observe(fired.append, "config")
     with editor.batch() as result:
@@ -194,7 +195,7 @@ def test_a_batch_is_checked_at_the_end_and_is_one_step(few):
         assert "flatten" not in editor.layers
     assert len(fired) == 1
     assert result.report is editor.last_report
-    assert result.report.new == ("late/kernel", "late/bias", "out/kernel")
+    assert (result.report.new, result.report.refitted) == (("late/kernel", "late/bias"), ("out/kernel", "out/bias"))
     editor.undo()
     assert editor.config == start
 
@@ -237,7 +238,7 @@ def test_traits_link_to_other_widgets(editor):
 
 def test_a_report_reads_as_text_and_keeps_names_as_text_in_html():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(3, name="a"), layers.Dense(1, name="b")])
-    report = Editor(model, repair=False).remove("a")
+    report = Editor(model, repair=False).remove("a")  # So that a weight is new.
     assert (
         str(report)
         == 'Remove "a": 13 → 3 parameters\n  kept     b/bias\n  new      b/kernel\n  dropped  a/kernel, a/bias'

@@ -22,7 +22,7 @@ WITHOUT_REGRAFT = """
 import pathlib, runpy, sys
 sys.modules["regraft"] = None
 try:
-    import regraft.training.rates
+    import regraft
 except ImportError:
     import keras, numpy as np
 for folder in pathlib.Path(sys.argv[1]).iterdir():

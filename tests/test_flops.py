@@ -2,17 +2,13 @@ import keras
 import pytest
 from keras import layers
 from models import nested
+from page import layers_on_screen
 
-from regraft.graph.flops import flops_of
-from regraft.keras_bridge.check import check
-from regraft.keras_bridge.describe import describe_model
-from regraft.keras_bridge.hollow import hollow
+from regraft import Editor
 
 
 def flops(model):
-    checked = check(describe_model(model, None)[0])
-    counts = flops_of(checked)
-    return {path: counts[node.identity] for path, node in checked.graph.walk()}
+    return {path: layer["flops"] for path, layer in layers_on_screen(Editor(model, copy=False)).items()}
 
 
 def flops_on(shapes, call):
@@ -94,6 +90,5 @@ def test_a_shared_layer_sums_calls_on_different_shapes():
 
 
 def test_resnet50_has_the_published_count():
-    with hollow():
-        model = keras.applications.ResNet50(weights=None)
+    model = keras.applications.ResNet50(weights=None)
     assert sum(flops(model).values()) / 2 == pytest.approx(3.9e9, rel=0.01)

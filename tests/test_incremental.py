@@ -3,8 +3,8 @@
 import gc
 import os
 import random
-import weakref
 
+import internals
 import keras
 import pytest
 import zoo
@@ -13,10 +13,6 @@ from models import array, keras_config, mlp, same, values
 from test_random_edits import random_edit, random_model
 
 from regraft import EditError, Editor
-from regraft.graph.flat import flatten
-from regraft.keras_bridge.check import check
-from regraft.weights.channels.survey import Survey
-from regraft.weights.repair import identity, lineage
 
 
 def test_layers_that_differ_only_in_name_stay_apart():
@@ -30,12 +26,6 @@ def test_layers_that_differ_only_in_name_stay_apart():
     editor.reset()
     for drawn in (again, values(editor.model)[::2]):
         assert len({each.tobytes() for each in drawn}) == 3
-
-
-def findings_of(survey):
-    roots = {units: survey.ties.resolve(units) for units in survey.units.values()}
-    steps = [(s.key, s.path, s.node, s.args, s.kwargs, s.specs) for s in survey.flat.steps.values()]
-    return steps, survey.axes, survey.findings, roots, set(survey.ties.rigid)
 
 
 def edited(seed, after_each=lambda editor: None):
@@ -56,24 +46,19 @@ def edited(seed, after_each=lambda editor: None):
 @pytest.mark.parametrize("seed", range(100, 100 + int(os.environ.get("REGRAFT_SEEDS", 4))))
 def test_random_edits_come_to_the_same_with_nothing_reused(seed, monkeypatch):
     def compare(editor):
-        revision = editor._surgery.revision
-        afresh = check(revision.checked.graph)
-        assert afresh.tensors == revision.checked.tensors
-        assert findings_of(Survey(flatten(afresh))) == findings_of(revision.survey)
+        assert internals.shapes_and_channels(editor, afresh=True) == internals.shapes_and_channels(editor, afresh=False)
 
     reports, weights = edited(seed, compare)
-    monkeypatch.setattr(lineage, "_reached", lambda old, new: set(new.flat.calls))
-    monkeypatch.setattr(identity, "_concerned", lambda each: list(each.new.flat.steps.values()))
+    internals.let_repair_skip_no_layer(monkeypatch)
     plain_reports, plain_weights = edited(seed)
     assert reports == plain_reports and same(weights, plain_weights)
 
 
-def test_an_edit_shares_what_it_does_not_reach_and_undo_holds_no_studies():
+def test_an_edit_shares_what_it_does_not_reach_and_undo_holds_no_channel_layout():
     editor = Editor(mlp(optimizer=None))
-    first = editor._surgery.revision
-    survey, node = weakref.ref(first.survey), first.checked.graph.nodes["hidden_1"]
+    layout, node = internals.weak_reference_to_channel_layout(editor), internals.node_of(editor, "hidden_1")
     for units in (3, 4, 5):
         editor.update("out", units=units)
     gc.collect()
-    assert survey() is None
-    assert editor._surgery.revision.checked.graph.nodes["hidden_1"] is node
+    assert layout() is None
+    assert internals.node_of(editor, "hidden_1") is node

@@ -1,9 +1,10 @@
-"""What the lens shows of layers, against NumPy and plain Keras."""
+"""What the page is shown of layers, against NumPy and plain Keras."""
 
 # ruff: noqa: RUF001
 import base64
 import json
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -13,13 +14,8 @@ from models import LOSS, array, mlp, nested, two_heads
 from numpy.testing import assert_allclose, assert_array_equal
 
 from regraft import Editor
-from regraft.insight.lens import Lens
 
 RANDOM = np.random.default_rng(0)
-
-
-def lens_on(model, *data, **options):
-    return Lens(Editor(model, *data, **options)._trainer)
 
 
 def stack(shape, *parts, dtype=None):
@@ -78,9 +74,9 @@ def side_by_side(tiles, across):
         ((7,), layers.BatchNormalization, "7 values", lambda gamma: np.append(gamma, [np.nan] * 2).reshape(3, 3)),
     ],
 )
-def test_a_thumbnail_shows_the_main_weight(shape, layer, caption, expected):
+def test_a_thumbnail_shows_the_main_weight(shape, layer, caption, expected, view_of):
     model = zoo.scrambled(stack(shape, layer := layer()))
-    pictures = lens_on(model).thumbnails(["x", layer.name, "unknown"], 32)
+    pictures = view_of(model).thumbnails(["x", layer.name, "unknown"])
     assert list(pictures) == [layer.name]
     assert pictures[layer.name]["caption"] == caption
     assert_shows(pictures[layer.name], expected(array(layer.weights[0])))
@@ -88,12 +84,12 @@ def test_a_thumbnail_shows_the_main_weight(shape, layer, caption, expected):
 
 @pytest.mark.parametrize("units", [8, 400])
 @pytest.mark.parametrize("spoiled", [False, True])
-def test_histograms_count_the_finite_values(units, spoiled):
+def test_histograms_count_the_finite_values(units, spoiled, view_of):
     model = stack((64,), layers.Dense(units, name="dense"))
     kernel = RANDOM.normal(1, 2, (64, units)).astype("float32")
     kernel[0, :2] = (np.nan, np.inf) if spoiled else 0
     model.layers[0].kernel.assign(kernel)
-    of_kernel, of_bias = views = lens_on(model).weights("dense", 96)
+    of_kernel, of_bias = views = view_of(model).inside("dense")["weights"]
     json.dumps(views, allow_nan=False)
     finite = kernel[np.isfinite(kernel)]
     counts, edges = np.histogram(finite, 32)
@@ -105,13 +101,13 @@ def test_histograms_count_the_finite_values(units, spoiled):
     assert sum(of_bias["histogram"]["counts"]) == units
 
 
-def test_weights_of_a_nested_model_are_named_from_within_it_and_leave_out_random_state():
+def test_weights_of_a_nested_model_are_named_from_within_it_and_leave_out_random_state(view_of):
     inner = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), layers.Dense(2, name="a")], name="inner")
-    assert [view["name"] for view in lens_on(stack((4,), inner)).weights("inner", 8)] == ["a/kernel", "a/bias"]
+    assert [each["name"] for each in view_of(stack((4,), inner)).inside("inner")["weights"]] == ["a/kernel", "a/bias"]
 
 
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
-def test_activations_of_images(data_format):
+def test_activations_of_images(data_format, view_of):
     images = RANDOM.random((5, 6, 6, 3)).astype("float32")
     fed = images if data_format == "channels_last" else images.transpose(0, 3, 1, 2)
     up = layers.UpSampling2D(16, data_format, name="up")
@@ -120,7 +116,7 @@ def test_activations_of_images(data_format):
         model(fed)
     except Exception:
         pytest.skip("This backend cannot convolve in that format on the CPU.")
-    pictures = lens_on(model, fed).activations(["x", "conv", "up"], 2, 32)
+    pictures = view_of(model, fed).activations(["x", "conv", "up"], row=2)
     kernel, patches = array(model.layers[0].kernel), np.lib.stride_tricks.sliding_window_view(images[2], (3, 3), (0, 1))
     maps = np.einsum("hwcij,ijcf->fhw", patches, kernel)
     assert_shows(pictures["x"], images[2])
@@ -128,16 +124,16 @@ def test_activations_of_images(data_format):
     assert_shows(pictures["up"], side_by_side(maps.repeat(16, 1).repeat(16, 2)[:, 2::5, 2::5], 2))
 
 
-def test_activations_are_of_the_held_out_row_and_reach_into_nested_models(digits, few):
+def test_activations_are_of_the_held_out_row_and_reach_into_nested_models(digits, few, view_of):
     model, (x, y) = nested(), digits[1]
-    lens = lens_on(model, few, (x, y))
+    view = view_of(model, few, (x, y))
     stem = model.get_layer("stem")(x[300:301])
     block = model.get_layer("block")
     expected = {"pixels": x[300], "block/in": stem, "block/one": block.get_layer("one")(stem), "block": block(stem)}
-    assert lens.rows() == len(x)
-    for path, picture in zip(expected, lens.activations(list(expected), 300, 32).values(), strict=True):
+    assert view.inside("stem")["rows"] == len(x)
+    for path, picture in zip(expected, view.activations(list(expected), row=300).values(), strict=True):
         assert_shows(picture, array(expected[path]).reshape(2 * [8 if path == "pixels" else 4]))
-    assert lens.activations(["stem"], len(x), 32) == {}
+    assert view.inside("stem", row=len(x))["row"] == 0
 
 
 @pytest.mark.parametrize("make", [zoo.transformer, zoo.siamese, zoo.shared_with_nested, zoo.resnet])
@@ -145,11 +141,10 @@ def test_activations_are_of_the_held_out_row_and_reach_into_nested_models(digits
 def test_every_layer_has_a_picture_within_the_size(make, size):
     model = make()
     editor = Editor(model, (zoo.inputs_for(model), RANDOM.normal(size=(8, 4))))
-    lens = Lens(editor._trainer)
-    shown = lens.activations(editor.layers, 1, size)
-    assert list(shown) == editor.layers
-    assert_shows(shown["out"], zoo.outputs(model, zoo.inputs_for(model))[1].reshape(2, 2))
-    for picture in (*shown.values(), *lens.thumbnails(editor.layers, size).values()):
+    activations, thumbnails = internals.pictures_of_size(editor, size)
+    assert list(activations) == editor.layers
+    assert_shows(activations["out"], zoo.outputs(model, zoo.inputs_for(model))[1].reshape(2, 2))
+    for picture in (*activations.values(), *thumbnails.values()):
         assert max(picture["width"], picture["height"]) <= size
 
 
@@ -163,7 +158,7 @@ def norms_from_a_step(model, *batch):
     return {layer.name: norm for layer, norm in zip(trained, norms, strict=True)}
 
 
-def test_gradient_norms_are_those_of_a_training_step():
+def test_gradient_norms_are_those_of_a_training_step(view_of):
     tokens = keras.Input((5,), dtype="int32", name="tokens")
     x = layers.GlobalAveragePooling1D()(layers.Embedding(6, 4, mask_zero=True, name="embed")(tokens))
     x = layers.Dense(8, kernel_regularizer=keras.regularizers.L2(0.3), activity_regularizer="l1", name="body")(x)
@@ -173,62 +168,61 @@ def test_gradient_norms_are_those_of_a_training_step():
     model.compile(keras.optimizers.SGD(1.0), {"kind": LOSS, "size": "mse"}, {"kind": 1.0, "size": 0.2})
     x = np.hstack([RANDOM.integers(1, 6, (24, 1)), RANDOM.integers(0, 6, (24, 4))])
     data = x, {"kind": RANDOM.integers(0, 3, 24), "size": RANDOM.normal(size=(24, 1))}, RANDOM.random(24)
-    lens = lens_on(model, data)
+    view = view_of(model, data)
     expected = norms_from_a_step(model, *data)
     for _ in range(5):  # The later ones are traced.
-        found = lens.health([layer.name for layer in model.layers])
+        found = view.health([layer.name for layer in model.layers])
         norms = {path: each["gradient_norm"] for path, each in found.items() if each["gradient_norm"] is not None}
         assert norms == pytest.approx(expected, rel=2e-3)
 
 
-def test_health_follows_freezing_and_a_new_regularizer(few):
+def test_health_follows_freezing_and_a_new_regularizer(few, view_of):
     x, y = few[0][:32], few[1][:32]
     editor = Editor(mlp(optimizer=keras.optimizers.SGD(1.0)), (x, y))
-    lens = Lens(editor._trainer)
+    view = view_of(editor)
     editor.freeze("hidden_1")
-    assert lens.health(["hidden_1"])["hidden_1"]["gradient_norm"] is None
+    assert view.health(["hidden_1"])["hidden_1"]["gradient_norm"] is None
     editor.unfreeze("hidden_1")
     editor.update("hidden_1", kernel_regularizer=keras.regularizers.L2(0.5))
-    found = lens.health(["hidden_1"])["hidden_1"]["gradient_norm"]
+    found = view.health(["hidden_1"])["hidden_1"]["gradient_norm"]
     assert found == pytest.approx(norms_from_a_step(editor.model, x, y)["hidden_1"], rel=1e-3)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_mixed_precision_gives_nearly_the_same(few, policy):
+def test_mixed_precision_gives_nearly_the_same(few, policy, view_of):
     def model(dtype):
         keras.utils.set_random_seed(0)
         return stack((64,), layers.Dense(16, "relu", name="a", dtype=dtype), layers.Dense(10, name="b", dtype=dtype))
 
-    mixed, plain = lens_on(model(policy), few), lens_on(model("float32"), few)
+    mixed, plain = view_of(model(policy), few), view_of(model("float32"), few)
     assert mixed.health(["a"])["a"] == pytest.approx(plain.health(["a"])["a"], rel=0.05)
-    assert mixed.activations(["b"], 0, 8)["b"]["high"] == pytest.approx(
-        plain.activations(["b"], 0, 8)["b"]["high"], 0.05
-    )
+    assert mixed.activations(["b"])["b"]["high"] == pytest.approx(plain.activations(["b"])["b"]["high"], 0.05)
     assert mixed.outcome()["confusion"]["accuracy"] == pytest.approx(plain.outcome()["confusion"]["accuracy"], abs=0.03)
 
 
-def test_dead_units_are_counted_by_channel_even_with_no_labels():
+def test_dead_units_are_counted_by_channel_even_with_no_labels(view_of):
     model = stack((4, 4, 1), layers.Conv2D(8, 3, name="conv"), layers.ReLU(name="relu"))
     model.layers[0].bias.assign([-99.0] * 3 + [99.0] * 5)
-    assert lens_on(model, RANDOM.random((9, 4, 4, 1))).health(["conv", "relu", "unknown"]) == {
+    assert view_of(model, RANDOM.random((9, 4, 4, 1))).health(["conv", "relu", "unknown"]) == {
         "conv": {"gradient_norm": None, "dead_share": None},
         "relu": {"gradient_norm": None, "dead_share": 3 / 8},
     }
 
 
-def test_without_data_or_fitting_labels_there_are_no_gradients(few):
+def test_without_data_or_fitting_labels_there_are_no_gradients(few, view_of):
     editor = Editor(two_heads())
-    lens = Lens(editor._trainer)
-    assert (lens.rows(), lens.activations(["body"], 0, 8), lens.outcome()["reason"]) == (0, {}, "There is no data.")
-    assert lens.health(["body"]) == {"body": {"gradient_norm": None, "dead_share": None}}
+    view = view_of(editor)
+    assert (view.inside("body")["rows"], view.activations(["body"])) == (0, {})
+    assert view.outcome()["reason"] == "There is no data."
+    assert view.health(["body"]) == {"body": {"gradient_norm": None, "dead_share": None}}
     editor.data = few[0], [few[1], few[0].sum(1)]
-    assert lens.health(["body"])["body"]["gradient_norm"] > 0
+    assert view.health(["body"])["body"]["gradient_norm"] > 0
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax", "tanh", "linear"])
-def test_a_small_output_is_not_stretched_to_full_colour(activation):
+def test_a_small_output_is_not_stretched_to_full_colour(activation, view_of):
     width = 1 if activation == "linear" else 100
     model = stack((width,), layers.Activation(activation), layers.Dropout(0.5, name="out"))
     rows = np.linspace(0.001, 0.002, width)[None] - 7 * (activation == "sigmoid")
-    picture = lens_on(model, (rows, rows)).activations(["out"], 0, 32)["out"]
+    picture = view_of(model, (rows, rows)).activations(["out"])["out"]
     assert (picture["low"], picture["high"]) == (0, 1) and max(base64.b64decode(picture["data"])) <= 4

@@ -1,4 +1,4 @@
-"""What the lens shows of predictions, against NumPy and plain Keras."""
+"""What the page is shown of predictions, against NumPy and plain Keras."""
 
 import base64
 import json
@@ -10,21 +10,23 @@ from keras import layers
 from models import LOSS, array, mlp, two_heads
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import confusion_matrix
-from test_insight import assert_shows, lens_on, stack
+from test_insight import assert_shows, stack
 
 from regraft import Editor
-from regraft.insight.lens import Lens
 
 RANDOM = np.random.default_rng(0)
 POINTS = RANDOM.normal((0, 5), (1, 3), (200, 2)).astype("float32")
 SIDES = (POINTS[:, 0] > 0).astype(int)
 
 
-def outcome_of(model, *data, output=0):
-    outcome = lens_on(model, *data).outcome(output)
-    assert json.loads(json.dumps(outcome, allow_nan=False)) == outcome
-    assert outcome["reason"] is None
-    return outcome
+@pytest.fixture
+def outcome_of(view_of):
+    def outcome_of(model, *data, output=0):
+        outcome = view_of(model, *data).outcome(output)
+        assert outcome["reason"] is None
+        return outcome
+
+    return outcome_of
 
 
 def grid_of(boundary):
@@ -35,7 +37,7 @@ def grid_of(boundary):
 
 @pytest.mark.parametrize("activation", ["softmax", None])
 @pytest.mark.parametrize("one_hot", [False, True])
-def test_confusion_and_samples_of_a_classifier(digits, few, activation, one_hot):
+def test_confusion_and_samples_of_a_classifier(digits, few, activation, one_hot, outcome_of):
     model, (x, y) = stack((64,), layers.Dense(10, activation)), digits[1]
     labels = np.eye(10)[y] if one_hot else y
     outcome = outcome_of(model, (x[:40], labels[:40]), (x, labels))
@@ -57,7 +59,7 @@ def test_confusion_and_samples_of_a_classifier(digits, few, activation, one_hot)
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", None])
-def test_boundary_of_a_binary_classifier(activation):
+def test_boundary_of_a_binary_classifier(activation, outcome_of):
     model = stack((2,), layers.Dense(1, activation))
     model.set_weights([np.array([[2.0], [-0.5]]), np.array([1.0])])
     outcome = outcome_of(model, (POINTS, SIDES))
@@ -71,7 +73,7 @@ def test_boundary_of_a_binary_classifier(activation):
     assert outcome["confusion"]["counts"] == confusion_matrix(SIDES, POINTS @ [2, -0.5] + 1 > 0).tolist()
 
 
-def test_regression_has_a_scatter_and_a_surface_whose_range_covers_the_labels():
+def test_regression_has_a_scatter_and_a_surface_whose_range_covers_the_labels(outcome_of):
     model, values = stack((2,), layers.Dense(1)), 100 * POINTS[:, 0]
     outcome = outcome_of(model, (POINTS, values))
     boundary, scatter = outcome["boundary"], outcome["scatter"]
@@ -83,7 +85,7 @@ def test_regression_has_a_scatter_and_a_surface_whose_range_covers_the_labels():
     assert_allclose(sorted(zip(scatter["true"], scatter["predicted"], strict=True)), expected, atol=1e-5)
 
 
-def test_each_head_is_judged_by_its_own_labels(few):
+def test_each_head_is_judged_by_its_own_labels(few, outcome_of):
     model, (x, y) = two_heads(), few
     data = {"pixels": x}, {"ink": x.sum(1), "digit": y}
     digit, ink = outcome_of(model, data, output=7), outcome_of(model, data, output=1)
@@ -92,7 +94,7 @@ def test_each_head_is_judged_by_its_own_labels(few):
     assert sorted(ink["scatter"]["true"]) == sorted(x.sum(1))
 
 
-def test_labels_per_time_step_leave_out_the_padding_and_the_rare_classes():
+def test_labels_per_time_step_leave_out_the_padding_and_the_rare_classes(outcome_of):
     model = stack((6,), layers.Embedding(30, 4, mask_zero=True), layers.Dense(30, "softmax"), dtype="int32")
     x = RANDOM.integers(1, 30, (50, 6)) * (np.arange(6) < RANDOM.integers(1, 7, (50, 1)))
     y = RANDOM.integers(5, 25, x.shape)
@@ -104,39 +106,39 @@ def test_labels_per_time_step_leave_out_the_padding_and_the_rare_classes():
     assert confusion["accuracy"] == np.mean(truth == predicted)
 
 
-def test_a_tf_dataset_shows_the_same_as_its_arrays(few):
+def test_a_tf_dataset_shows_the_same_as_its_arrays(few, view_of):
     tf = pytest.importorskip("tensorflow")
-    stream, arrays = lens_on(mlp(), tf.data.Dataset.from_tensor_slices(few).batch(24)), lens_on(mlp(), few)
-    assert (stream.rows(), stream.outcome()["rows"]) == (128, 128)
+    stream, arrays = view_of(mlp(), tf.data.Dataset.from_tensor_slices(few).batch(24)), view_of(mlp(), few)
+    assert (stream.inside("out")["rows"], stream.outcome()["rows"]) == (128, 128)
     assert stream.outcome() == arrays.outcome()
-    assert stream.activations(["out"], 100, 8) == arrays.activations(["out"], 100, 8)
+    assert stream.activations(["out"], row=100) == arrays.activations(["out"], row=100)
 
 
-def test_the_sample_of_a_generator_grows_with_what_training_has_drawn(few):
+def test_the_sample_of_a_generator_grows_with_what_training_has_drawn(few, view_of):
     editor = Editor(mlp(), ((few[0][at : at + 32], few[1][at : at + 32]) for at in range(0, 128, 32)))
-    lens = Lens(editor._trainer)
-    assert lens.outcome()["rows"] == 32
+    view = view_of(editor)
+    assert view.outcome()["rows"] == 32
     editor.fit(verbose=0)
-    assert lens.outcome()["rows"] == 128
+    assert view.outcome()["rows"] == 128
 
 
-def test_a_fixed_batch_size_is_kept_to(few):
+def test_a_fixed_batch_size_is_kept_to(few, view_of):
     model = keras.Sequential([keras.Input(batch_shape=(24, 64)), layers.Dense(10, "softmax", name="out")])
-    lens = lens_on(model, few, batch_size=24)
+    view = view_of(model, few, batch_size=24)
     assert (
-        lens.outcome()["confusion"]["counts"]
+        view.outcome()["confusion"]["counts"]
         == confusion_matrix(few[1], array(model.layers[0](few[0])).argmax(1)).tolist()
     )
-    assert lens.health(["out"])["out"]["gradient_norm"] > 0
+    assert view.health(["out"])["out"]["gradient_norm"] > 0
 
 
-def test_it_follows_training_edits_and_new_data(editor, digits):
-    lens = Lens(editor._trainer)
+def test_it_follows_training_edits_and_new_data(editor, digits, view_of):
+    view = view_of(editor)
 
     def assert_up_to_date():
         x, y = editor.validation_data
         expected = confusion_matrix(y, array(editor.model(x)).argmax(1)).tolist()
-        assert [lens.outcome()["confusion"]["counts"] for _ in range(5)] == [expected] * 5
+        assert [view.outcome()["confusion"]["counts"] for _ in range(5)] == [expected] * 5
 
     assert_up_to_date()
     editor.fit(epochs=3, verbose=0)
@@ -155,22 +157,22 @@ def test_it_follows_training_edits_and_new_data(editor, digits):
         (np.zeros((8, 3)), "The output has shape (None, 10), but the labels have (None, 3)."),
     ],
 )
-def test_labels_that_do_not_fit_give_a_reason(few, labels, reason):
-    assert lens_on(mlp(optimizer=None), (few[0][:8], labels)).outcome()["reason"] == reason
+def test_labels_that_do_not_fit_give_a_reason(few, labels, reason, view_of):
+    assert view_of(mlp(optimizer=None), (few[0][:8], labels)).outcome()["reason"] == reason
 
 
-def test_a_model_that_gives_nan_says_so(few):
+def test_a_model_that_gives_nan_says_so(few, view_of):
     model = stack((64,), layers.Dense(10, "softmax", name="out"))
     model.layers[0].bias.assign([np.nan] * 10)
     model.compile("adam", LOSS)
-    lens = lens_on(model, few)
-    assert lens.outcome()["reason"] == "The model gives NaN or infinity."
-    json.dumps([lens.health(["out"]), lens.activations(["out"], 0, 8), lens.weights("out", 8)], allow_nan=False)
+    view = view_of(model, few)
+    assert view.outcome()["reason"] == "The model gives NaN or infinity."
+    json.dumps([view.health(["out"]), view.activations(["out"]), view.inside("out")["weights"]], allow_nan=False)
 
 
-def test_an_empty_canvas_has_only_its_input_to_show():
+def test_an_empty_canvas_has_only_its_input_to_show(view_of):
     editor = Editor(data=(POINTS, SIDES))
-    lens = Lens(editor._trainer)
-    assert lens.outcome()["reason"] == "The model has no layers yet."
-    assert lens.thumbnails(editor.layers, 8) == {}
-    assert_shows(lens.activations(editor.layers, 3, 8)[editor.layers[0]], POINTS[3:4])
+    view = view_of(editor)
+    assert view.outcome()["reason"] == "The model has no layers yet."
+    assert view.thumbnails(editor.layers) == {}
+    assert_shows(view.activations(editor.layers, row=3)[editor.layers[0]], POINTS[3:4])

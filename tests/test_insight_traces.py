@@ -13,17 +13,16 @@ from models import LOSS, array, mlp, same
 from test_insight import stack
 
 from regraft import Editor
-from regraft.insight.lens import Lens
 
 
-def look(editor, lens):
+def look(editor, view):
     """At everything. Each part must be there, since a look that fails disturbs nothing either."""
     paths = editor.layers
-    assert lens.thumbnails(paths, 32)
-    assert [view for path in paths for view in lens.weights(path, 96)]
-    assert list(lens.activations(paths, 0, 32)) == paths
-    assert lens.health(paths)[paths[-1]]["gradient_norm"] > 0
-    assert lens.outcome()["confusion"]
+    assert view.thumbnails(paths)
+    assert [each for path in paths for each in view.inside(path)["weights"]]
+    assert list(view.activations(paths)) == paths
+    assert view.health(paths)[paths[-1]]["gradient_norm"] > 0
+    assert view.outcome()["confusion"]
 
 
 class Noisy(keras.Layer):
@@ -65,14 +64,14 @@ def with_user_code():
 
 
 @pytest.mark.parametrize(("make", "wrap"), [(with_state, lambda x, y: (x, y)), (with_user_code, Jittered)])
-def test_seeded_training_is_the_same_with_and_without_looking(few, make, wrap):
+def test_seeded_training_is_the_same_with_and_without_looking(few, make, wrap, view_of):
     def train(looking):
         keras.utils.set_random_seed(0)
         model = make()
         model.compile("adam", LOSS, metrics=["accuracy"])
         editor = Editor(model, wrap(*few))
-        lens = Lens(editor._trainer)
-        glance = (lambda *_, **__: look(editor, lens)) if looking else (lambda *_, **__: None)
+        view = view_of(editor)
+        glance = (lambda *_, **__: look(editor, view)) if looking else (lambda *_, **__: None)
         glance()
         editor.fit(epochs=2, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=glance)])
         state = [array(variable) for variable in (*editor.model.variables, *editor.optimizer.variables)]
@@ -83,7 +82,7 @@ def test_seeded_training_is_the_same_with_and_without_looking(few, make, wrap):
     assert its_rest == rest
 
 
-def test_nothing_large_reaches_the_host(monkeypatch):
+def test_nothing_large_reaches_the_host(monkeypatch, view_of):
     parts = [layers.Conv2D(64, 3, activation="relu"), layers.Conv2D(64, 3, strides=8), layers.Flatten()]
     model = stack((32, 32, 3), *parts, layers.Dense(64), layers.Dense(20_000, "softmax"))
     editor = Editor(model, (np.random.random((4, 32, 32, 3)), np.arange(4)))
@@ -98,21 +97,20 @@ def test_nothing_large_reaches_the_host(monkeypatch):
     if keras.backend.backend() != "jax":
         for name in ("numpy", "__array__"):
             monkeypatch.setattr(kind, name, spy(getattr(kind, name)))
-    look(editor, Lens(editor._trainer))
+    look(editor, view_of(editor))
     assert 0 < max(sizes) <= 2**14
 
 
-def test_replaced_data_and_forgotten_weights_are_freed(few):
+def test_replaced_data_and_forgotten_weights_are_freed(few, view_of):
     x = few[0].copy()
     editor = Editor(mlp(), (x, few[1]), cache_bytes=0)
-    lens = Lens(editor._trainer)
+    view = view_of(editor)
     for _ in range(5):
-        look(editor, lens)
+        look(editor, view)
     data, kernel = weakref.ref(x), weakref.ref(editor.model.get_layer("hidden_2").kernel)
     editor.data, x = few, None
     gc.collect()
     assert data() is None
     editor.remove("hidden_2")
-    lens.forget()
     gc.collect()
     assert kernel() is None

@@ -10,26 +10,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import internals
 import keras
 import numpy as np
 import pytest
 from keras import layers
 from models import LOSS, array, mlp, same, steps, values
-from page import Mirror
+from page import Mirror, shown
 
 from regraft import EditError, Editor
-from regraft.keras_bridge.steps import Stepper
-from regraft.training.live import LiveModel
 
-pytestmark = pytest.mark.core
-
-
-@pytest.fixture(autouse=True)
-def handler():
-    """A process that was started in the background ignores interrupts."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("interruptible")]
 
 
 def interrupt():
@@ -79,12 +70,11 @@ def small(few):
 
 def whole(editor):
     """All that an edit changes. The generator decides the weights of the next one."""
-    surgery = editor._surgery
     return {
         "layers": editor.config["config"]["layers"],
         "variables": [array(each).tobytes() for each in (*editor.model.variables, *editor.optimizer.variables)],
-        "steps": [[step.action for step in side] for side in (surgery.undoable, surgery.redoable)],
-        "generator": surgery.trainer.live.context.draws,
+        "steps": internals.undo_steps(editor),
+        "generator": internals.seeds_drawn(editor),
         "history": editor.history,
     }
 
@@ -124,7 +114,7 @@ def test_wherever_an_interrupt_falls_a_change_is_whole_or_not_made(name, points,
         prepare()
         calls = calls_in(lambda: change(editor))
     wanted, made, rng = whole(editor) | {"steps": None}, set(), random.Random(0)
-    stages = [0, calls.index("_switch"), calls.index("_publish"), len(calls)]
+    stages = [0, *map(calls.index, internals.STAGES_OF_A_CHANGE), len(calls)]
     for call in spread(points, stages, rng):
         before = prepare()
         interrupt_in(lambda: change(editor), call)
@@ -149,7 +139,7 @@ def test_wherever_an_interrupt_falls_in_fit_the_weights_are_those_of_a_finished_
     editor.fit(verbose=0, callbacks=[note])
     editor.rewind("start")
     calls, rng, reached = calls_in(lambda: editor.fit(verbose=0)), random.Random(0), set()
-    stages = [0, calls.index("_loop"), calls.index("_end_epoch"), len(calls)]
+    stages = [0, *map(calls.index, internals.STAGES_OF_FIT), len(calls)]
     for call in spread(points, stages, rng):
         editor.rewind("start")
         interrupt_in(lambda: editor.fit(verbose=0), call)
@@ -162,12 +152,8 @@ def test_wherever_an_interrupt_falls_in_fit_the_weights_are_those_of_a_finished_
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_edit_that_fails_as_it_is_switched_in_uses_up_no_random_numbers(error, few, monkeypatch):
     editor, twin = small(few), small(few)
-
-    def fail(*_):
-        raise error
-
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, EditError)):
-        patch.setattr(LiveModel, "let_go", fail)
+        internals.fail_as_a_change_is_switched_in(patch, error)
         editor.update("a", units=6)
     for each in (editor, twin):
         each.reset()
@@ -175,11 +161,11 @@ def test_an_edit_that_fails_as_it_is_switched_in_uses_up_no_random_numbers(error
 
 
 def test_an_undo_that_fails_as_it_is_switched_in_still_brings_the_weights_back(few, monkeypatch):
-    editor, twin = (Editor(mlp(), few, cache_bytes=0, repair=False, seed=0) for _ in range(2))
+    editor, twin = (Editor(mlp(), few, cache_bytes=0, seed=0) for _ in range(2))
     for each in (editor, twin):
         each.remove("hidden_2")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(LiveModel, "let_go", lambda *_: 1 / 0)
+        internals.fail_as_a_change_is_switched_in(patch, ZeroDivisionError)
         editor.undo()
     assert editor.undo().notes == twin.undo().notes
     assert same(values(editor.model), values(mlp()))
@@ -206,13 +192,19 @@ def test_a_callback_is_interrupted_at_once(few):
 @contextmanager
 def stuck_in_its_first_step(editor, monkeypatch):
     """As Keras is while it traces a large model."""
-    stuck, released, train = threading.Event(), threading.Event(), Stepper.train
-    monkeypatch.setattr(Stepper, "train", lambda *args: (stuck.set(), released.wait(60), train(*args))[-1])
+    stuck, released, apply, ended = threading.Event(), threading.Event(), keras.optimizers.Adam.apply, []
+
+    def wait_and_apply(*arguments):
+        stuck.set()
+        ended.append(released.wait(60))
+        return apply(*arguments)
+
+    monkeypatch.setattr(keras.optimizers.Adam, "apply", wait_and_apply)
     editor.fit(epochs=10**6, background=True)
     try:
         assert stuck.wait(60)
         yield
-        assert editor._trainer.history.batches_done == 0
+        assert not ended
     finally:
         released.set()
 
@@ -236,10 +228,10 @@ def test_while_keras_traces_the_page_says_so_and_its_buttons_answer(few, page_of
 
 def test_an_interrupt_ends_the_wait_for_a_trace(few, page_of, monkeypatch):
     editor = small(few)
-    page, turns = page_of(editor), editor._trainer.turns
+    page = page_of(editor)
 
     def once_it_waits():
-        while threading.main_thread().ident not in turns._wanting:
+        while not internals.waits_for_the_lock(editor, threading.main_thread()):
             pass
         interrupt()
 
@@ -250,7 +242,7 @@ def test_an_interrupt_ends_the_wait_for_a_trace(few, page_of, monkeypatch):
         pool.submit(once_it_waits)
         assert "interrupted" in page.refusal("remove", names=["b"])
     editor.wait()  # With no cell running, an interrupt is meant for training.
-    assert "b" in editor.layers and "interrupted" in page.widget._progress["error"]
+    assert "b" in editor.layers and "interrupted" in shown(editor, "_progress")["error"]
 
 
 def test_a_handler_of_your_own_is_left_alone_and_other_threads_need_none(few):

@@ -4,6 +4,7 @@ import re
 from fnmatch import fnmatchcase
 from functools import partial
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from pages import names_in, table_under
 from zoo import difference, inputs_for, outputs, says_changed
 
 from regraft import Editor
-from regraft.weights.channels.rules import _RULES
 
 PAGE = "docs/layers.md"
 WITH_WEIGHTS = table_under("Layers with weights", PAGE)
@@ -76,7 +76,7 @@ def test_every_type_that_has_a_rule_is_listed():
 
     listed = {plain(kind) for types, *_ in WITH_WEIGHTS + WITHOUT for kind in names_in(types)}
     other_names = {"GroupedQueryAttention": "GroupQueryAttention", "GetItem": "x[…]"}
-    assert {plain(other_names.get(name, name)) for name in _RULES} == listed
+    assert {plain(other_names.get(name, name)) for name in internals.types_with_rules()} == listed
 
 
 @pytest.mark.parametrize(("kind", "cells"), cases(WITH_WEIGHTS))
@@ -173,4 +173,4 @@ def test_a_type_with_no_rule():
     assert (of("it", report, "new"), of("it", report, "kept")) == ({"it/scale"}, {"it/shift"})
     assert 'There is no rule for the type of "it", so weights whose shape changed are new.' in report.notes
     assert refits_the_next(report)
-    assert not {"Lambda", "StackedRNNCells", "StringLookup", "IntegerLookup"} & set(_RULES)
+    assert not {"Lambda", "StackedRNNCells", "StringLookup", "IntegerLookup"} & internals.types_with_rules()

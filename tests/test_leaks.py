@@ -2,14 +2,13 @@ import gc
 import threading
 import weakref
 
+import internals
 import ipywidgets
 import keras
 import pytest
 from models import mlp
 
 from regraft import Editor
-from regraft.keras_bridge import leftovers
-from regraft.widget.holding import open_widgets
 
 pytestmark = pytest.mark.core
 
@@ -35,7 +34,7 @@ def test_at_most_eight_models_stay_alive():
 
 
 def test_a_model_that_is_kept_for_undo_does_not_hold_what_the_budget_has_freed(few):
-    editor = Editor(mlp(), few, cache_bytes=0, repair=False)
+    editor = Editor(mlp(), few, cache_bytes=0)
     editor.fit(verbose=0)
     kernel = weakref.ref(editor.model.get_layer("hidden_2").kernel.value)
     editor.remove("hidden_2")
@@ -44,8 +43,8 @@ def test_a_model_that_is_kept_for_undo_does_not_hold_what_the_budget_has_freed(f
 
 @pytest.mark.parametrize("how", ["closed", "closed while training", "unreferenced", "unreferenced with a widget"])
 def test_an_editor_that_is_done_with_leaves_no_weight_thread_or_comm(how, few):
-    threads, widgets = set(threading.enumerate()), set(open_widgets())
-    editor = Editor(mlp(), few, repair=False)
+    threads, widgets = set(threading.enumerate()), internals.open_widgets()
+    editor = Editor(mlp(), few)
     widget = weakref.ref(editor.widget) if how != "unreferenced" else lambda: None
     editor.fit(verbose=0)
     held = variables_in(editor)
@@ -63,7 +62,7 @@ def test_an_editor_that_is_done_with_leaves_no_weight_thread_or_comm(how, few):
         gc.collect()
     assert alive(held) == 0
     assert set(threading.enumerate()) <= threads
-    assert set(open_widgets()) <= widgets
+    assert internals.open_widgets() <= widgets
 
 
 @pytest.mark.parametrize("where", ["alone", "in a box"])
@@ -89,16 +88,16 @@ def test_a_sweep_leaves_other_models_and_keras_names_alone(few):
     for model in (other, twin):
         model.fit(*few, shuffle=False, verbose=0)
     function = other.train_function
-    leftovers.sweep()
+    internals.sweep()
     losses = [model.fit(*few, shuffle=False, verbose=0).history for model in (other, twin)]
     assert other.train_function is function and losses[0] == losses[1]
     assert keras.layers.Dense(1).name > name
 
 
 def test_edits_are_swept_up_after_rarely(editor, monkeypatch):
-    leftovers.sweep()
-    sweeps, sweep = [], leftovers.sweep
-    monkeypatch.setattr(leftovers, "sweep", lambda: (sweeps.append(len(editor._surgery.undoable)), sweep()))
+    internals.sweep()
+    sweeps = []
+    internals.before_each_sweep(monkeypatch, lambda: sweeps.append(len(internals.undo_steps(editor)[0])))
     for _ in range(40):
         editor.freeze("out")
         editor.unfreeze("out")

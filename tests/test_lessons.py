@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import time
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,8 +70,13 @@ class Kernel:
         assert self.press(request) is None
         self.run(f"{self.editor}.wait()")
         if request["type"] == "control":
-            self.run(f"{self.editor}.widget._desk.control.fork.wait()")
-        assert self.value(f"{self.editor}.widget._draft") is None
+            while (control := self.shown("_control"))["state"] != "idle":
+                time.sleep(0.2)
+            assert control["error"] is None
+        assert self.shown("_draft") is None
+
+    def shown(self, trait):
+        return self.value(f"{self.editor}.widget.get_state({trait!r})")[trait]
 
     def leave_training(self):
         refusal = self.press(train(100_000))

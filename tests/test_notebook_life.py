@@ -13,7 +13,7 @@ SECONDS_TO_HANG = 150
 SETUP = """
 import gc, threading, time, weakref
 import keras, numpy as np, psutil, regraft
-from regraft.widget.holding import open_widgets
+from internals import open_widgets
 x = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
 y = (x[:, 0] > 0).astype("int32")
 
@@ -120,16 +120,16 @@ def kernel(shared_kernel):
 
 
 def test_running_the_cell_fifty_times_leaves_no_thread_and_closing_frees_every_editor(kernel):
-    kernel.run("threads, widgets, made = set(threading.enumerate()), set(open_widgets()), []")
+    kernel.run("threads, widgets, made = set(threading.enumerate()), open_widgets(), []")
     for number in range(50):
         trains = "editor.fit(background=True); editor.wait()" * (number % 10 == 0)
         kernel.run(f"editor = new_editor()\nmade.append(weakref.ref(editor))\ndisplay(editor)\n{trains}")
-    assert kernel.run("", "len(set(open_widgets()) - widgets)") >= 50
+    assert kernel.run("", "len(open_widgets() - widgets)") >= 50
     assert kernel.run("", "[thread.name for thread in set(threading.enumerate()) - threads]") == []
     kernel.run("held = [weakref.ref(each.value) for old in made for each in old().model.weights]")
     kernel.run("for old in made: old().close()")
     assert kernel.run("", "len(held), sum(each() is not None for each in held)") == (200, 0)
-    assert kernel.run("", "set(open_widgets()) <= widgets")
+    assert kernel.run("", "open_widgets() <= widgets")
 
 
 def test_the_memory_that_close_gives_back_serves_the_next_editor(kernel):

@@ -3,15 +3,13 @@
 import functools
 import sys
 
+import internals
 import keras
 import numpy as np
 import pytest
 from models import mlp, same, state, values
 
 from regraft import EditError, Editor
-from regraft.keras_bridge.exhaustion import exhaustion_in
-from regraft.keras_bridge.steps import Stepper
-from regraft.weights.repair.fitting import Fitting
 
 
 @functools.cache
@@ -34,13 +32,13 @@ class Device:
     """While `is_full()`, a variable of more than 100 values cannot be made."""
 
     def __init__(self, monkeypatch):
-        self.is_full, self.refusals = lambda: False, 0
+        self.is_full, self.error, self.refusals = lambda: False, own_error, 0
         initialize = keras.Variable._initialize
 
         def allocate(variable, value):
             if np.prod(variable._shape or ()) > 100 and self.is_full():
                 self.refusals += 1
-                raise own_error()
+                raise self.error()
             initialize(variable, value)
 
         monkeypatch.setattr(keras.Variable, "_initialize", allocate)
@@ -63,10 +61,22 @@ def laden(few):
 
 
 @pytest.mark.thorough
-def test_only_errors_about_memory_count():
-    error = real_error()
-    assert exhaustion_in(error) is error and type(error) is type(own_error())
-    assert exhaustion_in(ValueError('There is no layer "out of memory".')) is None
+def test_the_error_that_the_backend_really_raises_counts_as_out_of_memory(laden, device):
+    editor, _ = laden
+    assert type(real_error()) is type(own_error())
+    device.is_full, device.error = lambda: True, real_error
+    with pytest.raises(EditError, match=r".pu:0 is out of memory"):
+        editor.update("hidden_1", units=32)
+    assert device.refusals == 2
+
+
+def test_an_error_that_only_speaks_of_memory_frees_nothing(laden, device):
+    editor, _ = laden
+    cached = editor.memory().cached_bytes
+    device.is_full, device.error = lambda: True, lambda: ValueError('There is no layer "out of memory".')
+    with pytest.raises(EditError, match="There is no layer"):
+        editor.update("hidden_1", units=32)
+    assert device.refusals == 1 and editor.memory().cached_bytes == cached > 0
 
 
 @pytest.mark.core
@@ -103,14 +113,14 @@ def test_an_edit_that_still_finds_no_room_changes_nothing(laden, device):
 
 def test_a_refit_that_runs_out_is_tried_again_and_not_left_out(laden, monkeypatch):
     editor, _ = laden
-    errors, fit = [own_error()], Fitting.fit
+    errors, call = [own_error()], keras.layers.Dense.call
 
-    def fails_once(*args):
+    def fails_once(layer, inputs, training=None):
         if errors:
             raise errors.pop()
-        return fit(*args)
+        return call(layer, inputs, training)
 
-    monkeypatch.setattr(Fitting, "fit", fails_once)
+    monkeypatch.setattr(keras.layers.Dense, "call", fails_once)
     assert "out/kernel" in editor.remove("hidden_3").refitted and not errors
 
 
@@ -132,7 +142,7 @@ def test_a_build_that_runs_out_leaves_no_half_made_optimizer(ever_fits, laden, d
     editor.insert(keras.layers.Dense(16, name="new"), after="hidden_1")
     twin = editor.fork()
     twin.fit(verbose=0)
-    device.is_full = lambda: not ever_fits or editor._surgery.cache.cached_bytes > 0
+    device.is_full = lambda: not ever_fits or internals.bytes_kept_for_undo(editor) > 0
     if not ever_fits:
         with pytest.raises(EditError, match=r"Cannot train: .* is out of memory"):
             editor.fit(verbose=0)
@@ -147,14 +157,9 @@ def test_a_build_that_runs_out_leaves_no_half_made_optimizer(ever_fits, laden, d
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only there is a step eager.")
 def test_an_eager_step_that_runs_out_is_taken_back_and_compiled(laden, monkeypatch):
     editor, _ = laden
-    twin, train_eagerly = editor.fork(), Stepper.train_eagerly
+    twin = editor.fork()
     wanted = twin.fit(verbose=0)
-
-    def half_done(stepper, batch):
-        train_eagerly(stepper, batch)
-        raise own_error()
-
-    monkeypatch.setattr(Stepper, "train_eagerly", half_done)
+    internals.fail_after_each_eager_step(monkeypatch, own_error())
     assert editor.fit(verbose=0)["loss"] == pytest.approx(wanted["loss"])
     for ours, theirs in zip(values(editor.model), values(twin.model), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

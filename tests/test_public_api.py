@@ -10,12 +10,12 @@ import re
 from pathlib import Path
 
 import anywidget
+import internals
 import keras
 import traitlets
 from pages import read
 
 import regraft
-from regraft import cli
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -90,7 +90,7 @@ def described():
         }
         sections = {"regraft": list(map(exported, dir(regraft)))}
         sections |= {title: [member(each[0], name) for name in public(*each)] for title, each in things.items()}
-    sections["The command line"] = commands(cli._parser())
+    sections["The command line"] = commands(internals.command_line_parser())
     return "\n".join(f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in sections.items())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from models import array, keras_config, same, values
+from page import layers_on_screen
 from zoo import IMAGE, SEQUENCE, difference, inputs_for, outputs, says_changed, scrambled
 
 from regraft import EditError, Editor
@@ -69,8 +70,7 @@ def random_model(pick):
 
 def random_edit(editor, pick, step):
     name, other = pick(editor.layers), pick(editor.layers)
-    shapes = shapes_in(editor)
-    rank = len(shapes[name][0])
+    rank = len(shapes_in(editor)[name][0])
     sized = [(path, key) for path, layer in walk(editor.model) for key in ("units", "filters") if hasattr(layer, key)]
     path, key = pick(sized or [(name, "units")])
     return pick(
@@ -102,8 +102,7 @@ def walk(model, prefix=""):
 
 def shapes_in(editor):
     """What the editor has worked out with no model, and shows in the graph."""
-    checked = editor._surgery.revision.checked
-    return {path: [spec.shape for spec in checked.tensors[node.identity][0]] for path, node in checked.graph.walk()}
+    return {path: list(map(tuple, layer["shapes"])) for path, layer in layers_on_screen(editor).items()}
 
 
 def weights_in(model):

@@ -8,12 +8,12 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import internals
 import keras
 import pytest
 from models import mlp
 
 from regraft import Editor, FormatError, read_model
-from regraft.files.export.formats import FORMATS, Format
 
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs the permissions of POSIX")
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs the TensorFlow backend")
@@ -63,10 +63,10 @@ def test_a_file_is_replaced_only_by_its_own_kind(name, written, editor, tmp_path
         assert (tmp_path / name).read_bytes() not in (content, b"")
 
 
-@pytest.mark.parametrize("format", [each for each in FORMATS if each.needs and each.suffix], ids=lambda each: each.name)
-def test_the_formats_of_other_tools_replace_no_other_file_either(format, editor, tmp_path, monkeypatch):
-    monkeypatch.setattr(Format, "obstacle", None)
-    (path := tmp_path / f"m{format.suffix}").write_bytes(b'<?xml version="1.0"?>\n<annotation/>')
+@pytest.mark.parametrize("suffix", internals.suffixes_of_other_tools())
+def test_the_formats_of_other_tools_replace_no_other_file_either(suffix, editor, tmp_path, monkeypatch):
+    internals.pretend_every_exporter_is_installed(monkeypatch)
+    (path := tmp_path / f"m{suffix}").write_bytes(b'<?xml version="1.0"?>\n<annotation/>')
     assert "would be lost" in refusal(editor, path)
 
 

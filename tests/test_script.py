@@ -1,6 +1,8 @@
 """`editor.script()`: run on an editor that was opened the same way, it gives the same model, bit for bit."""
 
+import _thread
 import gc
+import itertools
 import os
 import random
 import threading
@@ -12,11 +14,10 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from models import LOSS, after_batch, array, cnn, mlp, nested, residual, same, values
+from models import LOSS, after_batch, array, cnn, mlp, nested, residual, same, steps, values
 from numpy.testing import assert_equal
 
 from regraft import EditError, Editor
-from regraft.training.options import FitOptions
 
 
 @pytest.fixture
@@ -24,13 +25,14 @@ def opened(few):
     """Opens editors that are all alike. Their steps are not traced, which would be most of a test's time."""
     editors = []
 
-    def open_editor(make=mlp, **options):
+    def open_editor(make=mlp, eagerly=False, **options):
         keras.utils.set_random_seed(0)
         model = make()
         model.name = "model"
+        if model.compiled and (eagerly or keras.backend.backend() == "tensorflow"):
+            model.compile(model.optimizer, model.loss, metrics=["accuracy"], run_eagerly=True)
         data = few[0][:48], few[1][:48]
         editor = Editor(model, **{"data": data, "batch_size": 16, "seed": 0, **options})
-        editor._trainer.live.compile({"run_eagerly": keras.backend.backend() == "tensorflow"}, known_as=[])
         editors.append(editor)
         keras.utils.set_random_seed(len(editors))
         return editor
@@ -55,12 +57,10 @@ def code(script):
     return [line for line in script.splitlines() if line and not line.startswith("#")]
 
 
-def step(editor, batches, epochs=3):
-    trainer = editor._trainer
-    for _ in range(batches):
-        trainer.step(epochs, FitOptions())
-        while trainer.progress.state == "training":
-            time.sleep(0.002)
+@pytest.fixture
+def step(step):
+    """One batch at a time."""
+    return lambda editor, batches, epochs=3: [step(editor, 1, epochs) for _ in range(batches)]
 
 
 def test_it_reads_as_a_person_would_write_it(opened):
@@ -111,7 +111,7 @@ def test_it_reads_as_a_person_would_write_it(opened):
 
 
 def test_layers_of_many_kinds_are_written_as_constructors(opened):
-    editor = opened(cnn, repair=False)
+    editor = opened(cnn)
     with editor.batch():
         editor.insert(layers.MaxPooling2D(3, strides=2, padding="same"), after="conv")
         editor.insert(layers.Conv2D(4, 1, kernel_constraint="non_neg", trainable=False), after="conv")
@@ -121,7 +121,7 @@ def test_layers_of_many_kinds_are_written_as_constructors(opened):
         editor.insert(layers.Bidirectional(layers.GRU(2, return_sequences=True)), after="rows")
         editor.insert(keras.Sequential([layers.Dense(4), layers.Dropout(0.1)]), after="rows")
         editor.insert(layers.ReLU(max_value=float("inf")), after="rows")
-    script = check(editor, opened(cnn, repair=False))
+    script = check(editor, opened(cnn))
     assert "given_" not in script
     assert "deserialize" not in script
 
@@ -157,7 +157,7 @@ def test_a_canvas_that_got_its_data_later(few):
     assert "given_data: what was assigned to editor.data" in script
 
 
-def test_what_happens_in_the_middle_of_a_run_is_repeated_at_the_same_batch(opened, few):
+def test_what_happens_in_the_middle_of_a_run_is_repeated_at_the_same_batch(opened, few, step):
     options = {"validation_data": (few[0][:16], few[1][:16])}
     editor = opened(**options)
     step(editor, 1)
@@ -175,12 +175,13 @@ def test_what_happens_in_the_middle_of_a_run_is_repeated_at_the_same_batch(opene
     assert check(editor, fresh) == fresh.script()
 
 
-def test_the_train_button_does_not_repeat_what_a_script_did_in_mid_run(opened):
+def test_the_train_button_does_not_repeat_what_a_script_did_in_mid_run(opened, step, page_of):
     editor, fresh = opened(), opened()
     step(editor, 1)
     editor.stop()
     check(editor, fresh)
-    fresh._trainer.fit(1, fresh._trainer.last_options, background=False)
+    page_of(fresh).ask("train", epochs=1)
+    fresh.wait()
     assert len(fresh.history["loss"]) == 1
 
 
@@ -208,7 +209,7 @@ def test_edits_from_another_thread_while_training_runs(opened, few):
     check(editor, opened(**options))
 
 
-def test_a_run_that_is_stopped_between_epochs_is_a_plain_fit(opened):
+def test_a_run_that_is_stopped_between_epochs_is_a_plain_fit(opened, step):
     editor = opened()
     step(editor, 3)
     editor.remove("hidden_2")
@@ -216,21 +217,24 @@ def test_a_run_that_is_stopped_between_epochs_is_a_plain_fit(opened):
     assert code(check(editor, opened())) == ["editor.fit(epochs=1)", 'editor.remove("hidden_2")']
 
 
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("batch", [2, 3])
 def test_an_interrupt_leaves_a_moving_average_and_the_epoch_unfinished(opened, monkeypatch, batch):
     def make():
         return mlp(optimizer=keras.optimizers.SGD(0.1, use_ema=batch == 2))
 
-    editor = opened(make)
+    editor, count, apply = opened(make, eagerly=True), itertools.count(1), keras.optimizers.SGD.apply
 
-    def interrupt():
-        if editor._trainer.progress.batch == batch and editor._trainer.progress.state == "training":
-            raise KeyboardInterrupt
+    def interrupt_and_apply(*arguments):
+        if next(count) == batch:
+            _thread.interrupt_main()
+        return apply(*arguments)
 
-    editor._trainer.listener = interrupt
+    monkeypatch.setattr(keras.optimizers.SGD, "apply", interrupt_and_apply)
     with pytest.raises(KeyboardInterrupt):
         editor.fit(verbose=0)
-    check(editor, opened(make))
+    assert (steps(editor), editor.history) == (batch, {})
+    check(editor, opened(make, eagerly=True))
 
 
 def test_failed_runs_and_a_look_at_the_model_are_accounted_for(opened, few):
@@ -365,10 +369,10 @@ def test_recording_keeps_no_weights_or_data_alive(opened, few):
     assert [each() for each in held] == [None] * 5
 
 
-def test_it_does_not_wait_for_a_step(opened):
+def test_it_does_not_wait_for_a_step(opened, step):
     editor, scripts = opened(), []
     step(editor, 1)
-    with editor._trainer.turns.take():
+    with editor.batch():  # It holds the lock, as a step does.
         reader = threading.Thread(target=lambda: scripts.append(editor.script()))
         reader.start()
         reader.join(30)
@@ -376,7 +380,7 @@ def test_it_does_not_wait_for_a_step(opened):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("REGRAFT_SEEDS", "1"))))
-def test_random_edits_undos_and_training_replay_bit_for_bit(opened, few, seed):
+def test_random_edits_undos_and_training_replay_bit_for_bit(opened, few, seed, step):
     chance = random.Random(seed)
     options = {"validation_data": (few[0][:16], few[1][:16])} if seed % 2 == 0 else {}
     editor = opened(**options)

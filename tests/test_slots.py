@@ -1,5 +1,6 @@
 """The optimizer's state across edits that resize weights or bring new ones."""
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_a_body_that_is_unfrozen_after_its_head_has_trained_learns_at_the_learni
     editor.fit(epochs=20, verbose=0)
     editor.unfreeze()
     if first_step == "compiled":
-        editor._trainer.live.course.just_edited = False
+        internals.skip_the_eager_step(editor)
     before = array(editor.model.get_layer("body").kernel)
     editor.fit(epochs=20, verbose=0)
     # With a steady gradient, a new Adam moves a weight by the learning rate in each step.

@@ -1,37 +1,32 @@
 """Single steps, and what the page reads while training runs: the loss per batch, marks, the rate and the time left."""
 
-import time
+import json
 
+import internals
 import keras
 import numpy as np
 import pytest
 from models import LOSS, after_batch, mlp, same, steps, values
 from numpy.testing import assert_allclose
+from page import shown
 
 from regraft import EditError, Editor
-from regraft.training import pace
-from regraft.training.history import History
-from regraft.training.options import FitOptions
 
 
-def step(editor, times=1, epochs=2):
-    trainer = editor._trainer
-    for _ in range(times):
-        trainer.step(epochs, FitOptions())
-    while trainer.progress.state == "training":
-        time.sleep(0.005)
-    return trainer.progress
+def curve_of(editor):
+    """The place and the loss of each batch."""
+    return json.loads(shown(editor, "_batches"))
 
 
 def titles(editor):
-    return [(mark.title, mark.at) for mark in editor._trainer.history.marks]
+    return [(mark["title"], mark["at"]) for mark in shown(editor, "_curves")["marks"]]
 
 
-def test_each_step_is_one_batch_and_together_they_are_a_fit(editor, few):
+def test_each_step_is_one_batch_and_together_they_are_a_fit(editor, few, step):
     progress = step(editor)
-    assert (progress.state, progress.batch, steps(editor)) == ("paused", 1, 1)
+    assert (progress["state"], progress["batch"], steps(editor)) == ("paused", 1, 1)
     progress = step(editor, times=3)
-    assert (progress.state, progress.epoch, progress.batch, steps(editor)) == ("paused", 1, 4, 4)
+    assert (progress["state"], progress["epoch"], progress["batch"], steps(editor)) == ("paused", 1, 4, 4)
     assert len(editor.history["val_loss"]) == 1
     with pytest.raises(EditError, match="paused"):
         editor.wait()
@@ -41,12 +36,12 @@ def test_each_step_is_one_batch_and_together_they_are_a_fit(editor, few):
     twin = Editor(mlp(), data=few, validation_data=few, seed=0)
     assert twin.fit(epochs=2, verbose=0) == editor.history
     assert same(values(twin.model), values(editor.model))
-    assert (step(editor, times=4, epochs=1).state, steps(editor)) == ("idle", 12)
+    assert (step(editor, times=4, epochs=1)["state"], steps(editor)) == ("idle", 12)
 
 
-def test_a_step_pauses_training_that_runs(editor):
+def test_a_step_pauses_training_that_runs(editor, step):
     editor.fit(epochs=10**6, background=True)
-    assert step(editor).state == "paused"
+    assert step(editor)["state"] == "paused"
 
 
 def test_the_curve_has_the_loss_of_each_batch_alone_across_an_edit(few):
@@ -55,7 +50,7 @@ def test_the_curve_has_the_loss_of_each_batch_alone_across_an_edit(few):
     losses = keras.ops.convert_to_numpy(keras.losses.get(LOSS)(y, editor.predict(x)))
     with pytest.warns(UserWarning, match="zero"):
         editor.fit(shuffle=False, verbose=0, callbacks=[after_batch(2, lambda: editor.rename("hidden_1", "first"))])
-    at, curve = editor._trainer.history.batches()
+    at, curve = curve_of(editor)
     assert at == [0.25, 0.5, 0.75, 1.0]
     assert_allclose(curve, [losses[start : start + 32].mean() for start in range(0, 100, 32)], rtol=1e-4)
     assert titles(editor) == [('Rename "hidden_1" to "first"', 0.5)]
@@ -63,7 +58,7 @@ def test_the_curve_has_the_loss_of_each_batch_alone_across_an_edit(few):
 
 @pytest.mark.parametrize("length", [700, None])
 def test_a_long_curve_is_thinned_evenly(length):
-    history = History()
+    history = internals.empty_history()
     for epoch in range(30):
         history.begin_epoch(length)
         for batch in range(1, 701):
@@ -77,7 +72,7 @@ def test_a_long_curve_is_thinned_evenly(length):
 
 @pytest.mark.parametrize("length", [10, None])
 def test_the_curve_never_runs_backwards_after_a_stop(length):
-    history = History()
+    history = internals.empty_history()
     for batches in (5, 10, 3, 10):
         history.begin_epoch(length)
         for _ in range(batches):
@@ -89,17 +84,17 @@ def test_the_curve_never_runs_backwards_after_a_stop(length):
     assert [mark.at for mark in history.marks] == [at[4], 1.0, pytest.approx(1.3), 2.0]
 
 
-def test_a_generators_batches_and_marks_find_their_places_when_the_epoch_ends(few):
+def test_a_generators_batches_and_marks_find_their_places_when_the_epoch_ends(few, step):
     editor = Editor(mlp(), data=((few[0][:8], few[1][:8]) for _ in range(5)))
     step(editor, times=2, epochs=1)
     editor.learning_rate = 0.5
     editor.resume()
     editor.wait()
-    assert editor._trainer.history.batches()[0] == [0.2, 0.4, 0.6, 0.8, 1.0]
+    assert curve_of(editor)[0] == [0.2, 0.4, 0.6, 0.8, 1.0]
     assert titles(editor) == [("Learning rate 0.5", 0.4)]
 
 
-def test_settings_are_marked_once_training_has_begun(editor):
+def test_settings_are_marked_once_training_has_begun(editor, step):
     editor.learning_rate = 0.1
     step(editor)
     for rate in (0.03, 0.02, 0.01):
@@ -123,21 +118,25 @@ def test_what_callbacks_and_custom_loops_set_is_not_marked(editor):
     assert titles(editor) == []
 
 
-def test_the_rate_and_optimizer_are_known_without_a_turn(editor):
-    trainer = editor._trainer
+def test_the_page_knows_the_rate_and_optimizer_whoever_has_set_them(editor):
+    def known():
+        progress = shown(editor, "_progress")
+        return progress["learning_rate"], progress["scheduled"], shown(editor, "_setup")["optimizer"]
+
+    assert known() == (0.001, False, "Adam")
     editor.compile(keras.optimizers.SGD(0.5))
-    assert (trainer.known_rate, trainer.live.optimizer_name, trainer.live.has_schedule) == (0.5, "SGD", False)
+    assert known() == (0.5, False, "SGD")
     quarter = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: editor.optimizer.learning_rate.assign(0.25))
     editor.fit(verbose=0, callbacks=[quarter])
-    assert trainer.known_rate == 0.25
+    assert known() == (0.25, False, "SGD")
     editor.learning_rate = keras.optimizers.schedules.ExponentialDecay(0.125, 4, 0.5)
     editor.fit(verbose=0)
-    assert (trainer.known_rate, trainer.live.has_schedule) == (0.0625, True)
+    assert known() == (0.0625, True, "SGD")
 
 
 def test_the_time_left_ignores_tracing_and_pauses(monkeypatch):
-    clock, timer = [0.0], pace.Pace()
-    monkeypatch.setattr(pace.time, "monotonic", lambda: clock[0])
+    clock = [0.0]
+    timer = internals.estimate_of_time_left(monkeypatch, lambda: clock[0])
 
     def batch(seconds, first=False):
         clock[0] += seconds
@@ -154,8 +153,13 @@ def test_the_time_left_ignores_tracing_and_pauses(monkeypatch):
     assert timer.seconds_left(2, 4, 7) == 2 + 7 * (4 + 3)
 
 
-def test_progress_has_the_time_left_only_while_training(editor):
+def test_progress_has_the_time_left_only_while_training(editor, page):
     left = []
-    editor.fit(verbose=0, callbacks=[after_batch(3, lambda: left.append(editor._trainer.progress.seconds_left))])
+
+    def note():
+        page.ask("sync", awaited=[])
+        left.append(shown(editor, "_progress")["seconds_left"])
+
+    editor.fit(verbose=0, callbacks=[after_batch(3, note)])
     assert left[0] > 0
-    assert editor._trainer.progress.seconds_left is None
+    assert shown(editor, "_progress")["seconds_left"] is None

@@ -12,17 +12,18 @@ def test_train_remove_a_layer_and_train_on(digits):
     train, held_out = digits
     original = mlp(128)
     start, config = values(original), original.to_json()
-    editor = Editor(original, train, held_out, repair=False, seed=0)
+    editor = Editor(original, train, held_out, seed=0)
     first_epoch = editor.fit(epochs=5, verbose=0)["loss"][0]
     before, predictions = editor.model, editor.predict(held_out[0])
-    others = ["hidden_1", "hidden_3", "out"]
-    moments_before = {name: moments(editor, name) for name in [*others, "hidden_2"]}
+    others = ["hidden_1", "out"]
+    moments_before = {name: moments(editor, name) for name in [*others, "hidden_2", "hidden_3"]}
     assert all(np.any(moment) for moment in moments_before["out"])
 
     report = editor.remove("hidden_2")
 
     assert report.kept == tuple(f"{name}/{weight}" for name in others for weight in ("kernel", "bias"))
     assert (report.new, report.dropped) == ((), ("hidden_2/kernel", "hidden_2/bias"))
+    assert report.refitted == ("hidden_3/kernel", "hidden_3/bias")
     assert (report.params_before, report.params_after) == (42_634, 26_122)
     assert isinstance(editor.model, keras.Sequential)
     for name in others:
@@ -39,7 +40,7 @@ def test_train_remove_a_layer_and_train_on(digits):
 
     editor.undo()
     assert np.array_equal(editor.predict(held_out[0]), predictions)
-    assert same(moments(editor, "hidden_2"), moments_before["hidden_2"])
+    assert all(same(moments(editor, name), each) for name, each in moments_before.items())
 
     editor.redo()
     history = editor.fit(epochs=3, verbose=0)

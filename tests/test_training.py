@@ -200,7 +200,7 @@ def test_a_schedule_that_has_run_down_warns_and_a_warm_up_does_not(editor, recwa
 
 def test_an_edit_in_mid_epoch_takes_effect_at_the_next_batch(few):
     (x, y), model = few, mlp()
-    during, between = Editor(model, few, repair=False), Editor(model, repair=False)
+    during, between = Editor(model, few, seed=0), Editor(model, few, seed=0)
 
     def change(editor):
         editor.remove("hidden_2")
@@ -208,7 +208,7 @@ def test_an_edit_in_mid_epoch_takes_effect_at_the_next_batch(few):
         editor.learning_rate = 0.05
 
     history = during.fit(shuffle=False, verbose=0, callbacks=[after_batch(1, lambda: change(during))])
-    between.fit(x=x[:32], y=y[:32], shuffle=False, verbose=0)
+    between.fit(steps_per_epoch=1, shuffle=False, verbose=0)
     change(between)
     between.fit(x=x[32:], y=y[32:], shuffle=False, verbose=0)
     assert same(values(during.model), values(between.model))

@@ -1,0 +1,207 @@
+"""All that the tests know of regraft's insides: for faults that cannot be caused, and facts that cannot be seen, from
+outside. Any other test uses the public names, the widget's messages, and Keras' own objects.
+"""
+
+import weakref
+
+import numpy as np
+
+from regraft import cli
+from regraft.files import limits
+from regraft.files.export.formats import FORMATS, Format
+from regraft.graph.flat import flatten
+from regraft.insight.lens import Lens
+from regraft.keras_bridge import leftovers
+from regraft.keras_bridge.check import check
+from regraft.keras_bridge.steps import Stepper
+from regraft.launch import lab, notebooks
+from regraft.training import pace
+from regraft.training.history import History
+from regraft.training.live import LiveModel
+from regraft.weights import cache
+from regraft.weights.channels.rules import _RULES
+from regraft.weights.channels.survey import Survey
+from regraft.weights.repair import identity, lineage
+from regraft.widget import holding
+
+# Edits
+
+STAGES_OF_A_CHANGE = ("_switch", "_publish")
+"""The functions in which a change is switched in, and then made known."""
+
+
+def undo_steps(editor):
+    """The titles of what undo and of what redo would take, with the next one last."""
+    return [[step.action for step in side] for side in (editor._surgery.undoable, editor._surgery.redoable)]
+
+
+def changes_made(editor):
+    """A count of edits, undos, redos and rewinds."""
+    return editor._surgery.version
+
+
+def seeds_drawn(editor):
+    """It decides the weights of the next edit."""
+    return editor._trainer.live.context.draws
+
+
+def fail_as_a_change_is_switched_in(monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(LiveModel, "let_go", fail)
+
+
+def node_of(editor, name):
+    return editor._surgery.revision.checked.graph.nodes[name]
+
+
+# Channels and repair
+
+
+def types_with_rules():
+    return set(_RULES)
+
+
+def weak_reference_to_channel_layout(editor):
+    return weakref.ref(editor._surgery.revision.survey)
+
+
+def shapes_and_channels(editor, afresh):
+    """As the edits so far have left them, or worked out from the graph alone."""
+    revision = editor._surgery.revision
+    checked = check(revision.checked.graph) if afresh else revision.checked
+    survey = Survey(flatten(checked)) if afresh else revision.survey
+    roots = {units: survey.ties.resolve(units) for units in survey.units.values()}
+    steps = [(s.key, s.path, s.node, s.args, s.kwargs, s.specs) for s in survey.flat.steps.values()]
+    return checked.tensors, steps, survey.axes, survey.findings, roots, set(survey.ties.rigid)
+
+
+def let_repair_skip_no_layer(monkeypatch):
+    monkeypatch.setattr(lineage, "_reached", lambda old, new: set(new.flat.calls))
+    monkeypatch.setattr(identity, "_concerned", lambda each: list(each.new.flat.steps.values()))
+
+
+# Memory
+
+
+def remove_the_least_default_budget(monkeypatch):
+    """So that a tiny model is past it."""
+    monkeypatch.setattr(cache, "_SMALLEST_DEFAULT", 0)
+
+
+def offloaded_bytes(editor):
+    """For each weight that has left the device, how much of the host's memory it takes. One in a file takes none."""
+    held = editor._surgery.cache
+    arrays = [each.value.value for each in held.offloaded(held.weights()).values()]
+    return [0 if isinstance(each.base, np.memmap) else each.nbytes for each in arrays]
+
+
+def bytes_kept_for_undo(editor):
+    """Those on the device, without the checkpoints."""
+    return editor._surgery.cache.cached_bytes
+
+
+def weak_reference_to_a_value_of(editor, checkpoint):
+    return weakref.ref(next(editor._surgery.checkpoints.find(checkpoint).snapshot.parts()))
+
+
+def sweep():
+    """Frees what the backend holds of models that have gone."""
+    leftovers.sweep()
+
+
+def before_each_sweep(monkeypatch, act):
+    original = leftovers.sweep
+    monkeypatch.setattr(leftovers, "sweep", lambda: (act(), original()))
+
+
+# Training
+
+STAGES_OF_FIT = ("_loop", "_end_epoch")
+"""The functions in which the batches begin, and in which the epoch ends."""
+
+
+def progress_of(editor):
+    """As it is this instant. The page hears of it a little later."""
+    return editor._trainer.progress
+
+
+def stop_without_waiting(editor):
+    editor._trainer.stop(waits=False)
+
+
+def waits_for_the_lock(editor, thread):
+    return thread.ident in editor._trainer.turns._wanting
+
+
+def skip_the_eager_step(editor):
+    editor._trainer.live.course.just_edited = False
+
+
+def fail_after_each_eager_step(monkeypatch, error):
+    train_eagerly = Stepper.train_eagerly
+
+    def train_and_fail(*arguments):
+        train_eagerly(*arguments)
+        raise error
+
+    monkeypatch.setattr(Stepper, "train_eagerly", train_and_fail)
+
+
+def empty_history():
+    """For more batches than a test has time to train."""
+    return History()
+
+
+def estimate_of_time_left(monkeypatch, clock):
+    monkeypatch.setattr(pace.time, "monotonic", clock)
+    return pace.Pace()
+
+
+# The widget
+
+
+def open_widgets():
+    return set(holding.open_widgets())
+
+
+def work_out_every_trait_again(editor):
+    editor.widget._shown.clear()
+    editor.widget._refresh()
+
+
+def pictures_of_size(editor, size):
+    """Of each layer's activations for row 1, and of its weights. The page asks for only two sizes."""
+    lens = Lens(editor._trainer)
+    return lens.activations(editor.layers, 1, size), lens.thumbnails(editor.layers, size)
+
+
+# Files and the command line
+
+
+def lower_a_limit(monkeypatch, name, value):
+    monkeypatch.setattr(limits, name, value)
+
+
+def suffixes_of_other_tools():
+    return [each.suffix for each in FORMATS if each.needs and each.suffix]
+
+
+def pretend_every_exporter_is_installed(monkeypatch):
+    monkeypatch.setattr(Format, "obstacle", None)
+
+
+def command_line_parser():
+    return cli._parser()
+
+
+def instead_of_starting_jupyterlab(monkeypatch, act):
+    """`act` is given the notebook."""
+    monkeypatch.setattr(lab, "is_installed", lambda: True)
+    monkeypatch.setattr(lab, "start", lambda notebook, *_, **__: act(notebook))
+
+
+def notebook_for(file, is_workspace=False):
+    """What `regraft open` writes, without the process that first reads the file."""
+    return notebooks.for_model(file, None, is_workspace=is_workspace)[0]
