@@ -19,12 +19,13 @@ def layers_on_screen(editor):
 
 
 def layers_in(text):
-    """The layers of a model's view by path, nested ones too, each with the values of its settings."""
+    """The layers of a model's view by path, nested ones too, each with its details and the values of its settings."""
     view = json.loads(text)
 
     def walk(graph):
         for layer in graph["layers"]:
-            yield layer["path"], {**layer, "settings": view["settings"][layer["settings"]]["values"]}
+            details = view["details"][layer.pop("details")]
+            yield layer["path"], {**layer, **details, "settings": view["settings"][details["settings"]]["values"]}
             yield from walk(layer["inner"]) if layer["inner"] else ()
 
     return dict(walk(view["graph"]))

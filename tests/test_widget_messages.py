@@ -75,10 +75,11 @@ def test_an_edit_changes_the_view_of_the_layers_after_it_and_undo_brings_it_back
     assert shown(editor) == before
 
 
-def test_like_settings_are_sent_once():
-    editor = Editor(keras.Sequential([keras.Input((4,)), *(layers.Dense(4) for _ in range(5))]))
+def test_what_is_alike_in_several_layers_is_sent_once():
+    editor = Editor(keras.Sequential([keras.Input((3,)), *(layers.Dense(4) for _ in range(4))]))
     view = json.loads(editor.widget._model)
-    assert ([layer["settings"] for layer in view["graph"]["layers"]], len(view["settings"])) == ([0, 1, 1, 1, 1, 1], 2)
+    assert [layer["details"] for layer in view["graph"]["layers"]] == [0, 1, 2, 2, 2]
+    assert ([each["settings"] for each in view["details"]], len(view["settings"])) == ([0, 1, 1], 2)
 
 
 def test_objects_are_labelled_by_their_names_and_code_is_marked():

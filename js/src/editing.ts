@@ -2,7 +2,7 @@
 
 import { createContext, useCallback, useContext, useEffect, useRef, useState } from "react";
 import type { Point } from "./graph/geometry";
-import type { Preview } from "./kernel/confirming";
+import type { Preview } from "./kernel/confirmations";
 import { KernelContext } from "./kernel/hooks";
 import type { GestureRequest } from "./kernel/messages";
 
@@ -40,7 +40,7 @@ export const mayLoseWeights = ({ type }: GestureRequest) => !SAFE.has(type);
 
 /** The preview that comes unasked. It lasts until the model changes. */
 export function useHint() {
-  const { model, line } = useContext(KernelContext);
+  const { model, connection } = useContext(KernelContext);
   const [preview, setPreview] = useState<Preview | null>(null);
   const timer = useRef<ReturnType<typeof setTimeout>>(undefined);
 
@@ -48,15 +48,15 @@ export function useHint() {
     (gesture: GestureRequest | null) => {
       clearTimeout(timer.current);
       setPreview(null);
-      if (!gesture || !model.get("_edits").light || model.get("_draft") || line.state.kernel !== "live") return;
+      if (!gesture || !model.get("_edits").light || model.get("_draft") || connection.state.kernel !== "live") return;
       timer.current = setTimeout(async () => {
         const asked = { gesture, report: null, error: null };
         setPreview(asked);
-        const { result: report, error } = await line.ask({ type: "preview", gesture });
+        const { result: report, error } = await connection.ask({ type: "preview", gesture });
         setPreview((latest) => (latest === asked ? (report || error ? { gesture, report, error } : null) : latest));
       }, HOVER_MS);
     },
-    [model, line],
+    [model, connection],
   );
   useEffect(() => {
     const clear = () => hint(null);

@@ -50,7 +50,7 @@ export function useOwnKeys(root: RefObject<HTMLElement | null>) {
   }, [root]);
 }
 
-export function useFullScreen(root: RefObject<HTMLElement | null>, complain: (text: string) => void) {
+export function useFullScreen(root: RefObject<HTMLElement | null>, showError: (text: string) => void) {
   const [full, setFull] = useState(false);
   useEffect(() => {
     const note = () => setFull(document.fullscreenElement === root.current);
@@ -61,7 +61,7 @@ export function useFullScreen(root: RefObject<HTMLElement | null>, complain: (te
     try {
       await (full ? document.exitFullscreen() : root.current?.requestFullscreen());
     } catch {
-      complain("This page does not let the widget take the whole screen.");
+      showError("This page does not let the widget take the whole screen.");
     }
   };
   return [full, toggle] as const;

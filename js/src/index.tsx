@@ -8,21 +8,21 @@ import "./styles/plots.css";
 import "./styles/versions.css";
 import { createRoot } from "react-dom/client";
 import { App } from "./components/App";
+import { Connection } from "./kernel/connection";
 import { KernelContext } from "./kernel/hooks";
-import { type Model, presenceOf } from "./kernel/host";
-import { Line } from "./kernel/line";
+import { type Model, statusOf } from "./kernel/host";
 
 function render({ model, el }: { model: Model; el: HTMLElement }) {
-  const [root, line] = [createRoot(el), new Line(model)];
-  const stop = line.listen();
-  presenceOf(model).then((presence) => {
-    line.presence = presence;
-    line.tick();
+  const [root, connection] = [createRoot(el), new Connection(model)];
+  const stop = connection.listen();
+  statusOf(model).then((status) => {
+    connection.status = status;
+    connection.tick();
   });
   // In an HBox, a widget would otherwise shrink to nothing.
   el.classList.add("regraft-host");
   root.render(
-    <KernelContext value={{ model, line, known: new Map() }}>
+    <KernelContext value={{ model, connection, known: new Map() }}>
       <App />
     </KernelContext>,
   );

@@ -1,19 +1,20 @@
 import { expect, test } from "vitest";
-import { fatesOf } from "../src/graph/fates";
+import { changesOf } from "../src/graph/changes";
 import { groupsAround, type Item, isOpen, itemsOf, withOpen } from "../src/graph/groups";
-import { type Graph, graphOf, moored, wiresOf } from "../src/graph/layers";
+import { type Graph, graphOf, wiresOf, withStablePlaces } from "../src/graph/layers";
 import { matching } from "../src/graph/search";
-import type { LayerView, ReportView } from "../src/kernel/messages";
-import { entry, modelOf, tower, viewOf } from "./models";
+import type { DetailsView, LayerView, ReportView } from "../src/kernel/messages";
+import { DETAILS, entry, modelOf, tower, viewOf } from "./models";
 
-const wires = (graph: Graph) => wiresOf(graph).map(({ from, to, ghost }) => `${from}${ghost ? "~" : ">"}${to}`);
+const wires = (graph: Graph) => wiresOf(graph).map(({ from, to, hidden }) => `${from}${hidden ? "~" : ">"}${to}`);
 const outline = ({ label, children }: Item): unknown => (children.length ? { [label]: children.map(outline) } : label);
 
 test("a layer gets its name, its settings and its totals, and a nested model those of its layers", () => {
-  const dense: LayerView = { ...entry("block/a", "block/in"), settings: 1, weights: [["kernel", [5, 4], 80]] };
+  const dense: LayerView = { ...entry("block/a", "block/in"), details: 3 };
+  const details = [...DETAILS, { ...DETAILS[1], settings: 1, weights: [["kernel", [5, 4], 80]] } as DetailsView];
   const block = { ...entry("block", "in"), inner: viewOf([entry("block/in"), dense]) };
   const settings = [{}, { units: 4 }].map((values) => ({ fields: "", is_stock: true, values }));
-  const [, model] = graphOf({ graph: viewOf([entry("in"), block]), settings }).layers;
+  const [, model] = graphOf({ graph: viewOf([entry("in"), block]), details, settings }).layers;
   expect(model).toMatchObject({ name: "block", params: 20, bytes: 80 });
   expect(model?.inner?.layers[1]).toMatchObject({ name: "a", settings: { values: { units: 4 } }, params: 20 });
 });
@@ -31,10 +32,10 @@ test("wires go to and from the layers inside a nested model", () => {
   expect(wiresOf(graph)[0]).toMatchObject({ after: "p", before: "both" });
 });
 
-test("a draft is laid out with ghosts of its cut wires, and without what floats", () => {
+test("a draft is laid out with hidden copies of its cut wires, and without what floats", () => {
   const base = modelOf([entry("in"), entry("a", "in"), entry("b", "a")]);
   const draft = modelOf([entry("in"), entry("a", "in"), entry("new", "a"), entry("b", "new")]);
-  expect(wires(moored(draft, base, new Map([["new", null]])))).toEqual(["in>a", "a~b", "b>/output/b"]);
+  expect(wires(withStablePlaces(draft, base, new Map([["new", null]])))).toEqual(["in>a", "a~b", "b>/output/b"]);
 });
 
 test("repeated blocks are found and named, and one skip connection is left as it is", () => {
@@ -66,7 +67,7 @@ test("a layer shows the most that was done to any of its weights", () => {
     new: ["b/kernel", "c/kernel", "c/bias"],
     dropped: ["f/kernel"],
   } as ReportView;
-  const fates = {
+  const changes = {
     a: "kept",
     b: "partly new",
     c: "new",
@@ -75,8 +76,8 @@ test("a layer shows the most that was done to any of its weights", () => {
     "e/one": "resized",
     "e/two": "refitted",
   };
-  expect(Object.fromEntries(fatesOf(report))).toEqual(fates);
-  expect(fatesOf(report, true).get("f")).toBe("dropped");
+  expect(Object.fromEntries(changesOf(report))).toEqual(changes);
+  expect(changesOf(report, true).get("f")).toBe("dropped");
 });
 
 test("a search puts the exact name first, and looks at descriptions last", () => {

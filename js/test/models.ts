@@ -1,32 +1,38 @@
 import type { Direction } from "../src/graph/geometry";
 import { type Folds, itemsOf } from "../src/graph/groups";
 import { type Graph, graphOf, wiresOf } from "../src/graph/layers";
-import { sceneOf } from "../src/graph/scene";
-import type { GraphView, LayerView } from "../src/kernel/messages";
+import { layoutOf } from "../src/graph/layout";
+import type { DetailsView, GraphView, LayerView } from "../src/kernel/messages";
 
 const tensor = (path: string) => ({ path, output: 0 });
 
+export const DETAILS = ["InputLayer", "Dense", "Add"].map(
+  (type, sources): DetailsView => ({
+    type,
+    role: sources ? "layer" : "input",
+    frozen: false,
+    calls: 1,
+    shapes: [],
+    flops: null,
+    weights: [],
+    settings: 0,
+  }),
+);
+
 export const entry = (path: string, ...from: string[]): LayerView => ({
   path,
-  type: ["InputLayer", "Dense"][from.length] ?? "Add",
-  role: from.length ? "layer" : "input",
-  settings: 0,
-  frozen: false,
-  calls: 1,
   sources: from.map(tensor),
-  shapes: [],
-  flops: null,
-  weights: [],
+  details: Math.min(from.length, 2),
   inner: null,
 });
 
 export function viewOf(layers: LayerView[], outputs = layers.slice(-1).map(({ path }) => path)): GraphView {
-  const inputs = layers.filter(({ role }) => role === "input").map(({ path }) => path);
+  const inputs = layers.filter(({ sources }) => sources.length === 0).map(({ path }) => path);
   return { layers, inputs, outputs: outputs.map(tensor) };
 }
 
 export const modelOf = (layers: LayerView[], outputs?: string[]) =>
-  graphOf({ graph: viewOf(layers, outputs), settings: [] });
+  graphOf({ graph: viewOf(layers, outputs), details: DETAILS, settings: [] });
 
 export function tower(blocks: number): LayerView[] {
   return Array.from({ length: blocks }).reduce<LayerView[]>(
@@ -41,7 +47,7 @@ export function tower(blocks: number): LayerView[] {
 
 export const ALL_OPEN: Folds = { open: true, except: new Map() };
 
-export function staged(graph: Graph, folds = ALL_OPEN, direction: Direction = "down") {
+export function laidOut(graph: Graph, folds = ALL_OPEN, direction: Direction = "down") {
   const wires = wiresOf(graph);
-  return sceneOf({ items: itemsOf(graph), wires, laidWires: wires, floating: [], folds, direction });
+  return layoutOf({ items: itemsOf(graph), wires, laidWires: wires, floating: [], folds, direction });
 }

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import type { Line } from "../src/kernel/line";
+import type { Connection } from "../src/kernel/connection";
 import type { Request } from "../src/kernel/messages";
 import { Sender } from "../src/kernel/sender";
 
@@ -9,7 +9,7 @@ function kernel(renameError: string | null = null) {
     heard.push(request);
     return { request: "", error: request.type === "rename" ? renameError : null, result: null };
   };
-  return { heard, sender: new Sender({ ask } as Pick<Line, "ask">) };
+  return { heard, sender: new Sender({ ask } as Pick<Connection, "ask">) };
 }
 
 test("a gesture that is repeated while it waits is one, and the same gesture later is another", async () => {

@@ -136,7 +136,7 @@ def test_a_callbacks_edit_and_the_end_of_a_run_show_where_messages_are_lost(note
     expect(lossy.root.locator(".regraft-chart")).to_have_attribute("data-epochs", "4")
     lossy.expect_state("idle")
     right = notebook.value("float(np.mean(editor.predict(x).argmax(-1) == y))")
-    expect(lossy.root.locator(".regraft-glimpse")).to_contain_text(f"{int(100 * right + 0.5)}% right")
+    expect(lossy.root.locator(".regraft-results-thumbnail")).to_contain_text(f"{int(100 * right + 0.5)}% right")
 
 
 def test_each_step_shows_where_messages_are_lost(lossy):

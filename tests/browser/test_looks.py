@@ -20,7 +20,7 @@ def tower(blocks):
 
 
 def camera(view):
-    return view.root.locator(".regraft-world").get_attribute("style")
+    return view.root.locator(".regraft-content").get_attribute("style")
 
 
 def inside(inner, outer):
@@ -138,7 +138,7 @@ def test_nothing_sticks_out_at_600_pixels(notebook, view):
     view.layer("hidden_1").click()
     expect(view.field("activation")).to_have_value("relu")
     assert view.root.bounding_box()["width"] == 600
-    for part in view.root.locator(":is(button, input, select, figure, .regraft-gauge):visible").all():
+    for part in view.root.locator(":is(button, input, select, figure, .regraft-memory):visible").all():
         assert inside(part, view.root), part.evaluate("element => element.outerHTML")
 
 

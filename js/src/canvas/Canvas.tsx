@@ -1,22 +1,22 @@
 import { type KeyboardEvent, type MouseEvent, type ReactNode, useEffect, useMemo, useRef, useState } from "react";
 import { type Spot, useActions } from "../editing";
-import { type Fate, together } from "../graph/fates";
+import { type Change, together } from "../graph/changes";
 import { type Box, boundsOf, contains, grown, overlap, pathThrough } from "../graph/geometry";
 import { type Item, withOpen } from "../graph/groups";
 import { isInput, parentOf } from "../graph/layers";
+import { LAYER } from "../graph/layout";
 import { neighbourOf } from "../graph/neighbours";
-import { LAYER } from "../graph/scene";
-import { useReadOnly, useSight, useStale, useTrait } from "../kernel/hooks";
+import { useInsight, useReadOnly, useStale, useTrait } from "../kernel/hooks";
 import type { PictureMode, TroubleView } from "../kernel/messages";
+import type { ShownGraph } from "../shownGraph";
 import { useSize } from "../size";
-import type { Stage } from "../stage";
 import { useCamera } from "./camera";
 import { useDrags } from "./drags";
 import { Node, type NodeEvents } from "./Node";
 import { Minimap, Overview } from "./Overview";
+import { useReveal } from "./reveal";
 import { Tools } from "./Tools";
 import { WireButtons, Wires } from "./Wires";
-import { useWanted } from "./wanted";
 
 /** A graph of up to this many nodes is drawn whole. Of a larger one, only what is near the view. */
 const MOST_UNCULLED = 80;
@@ -24,8 +24,8 @@ const MOST_UNCULLED = 80;
 const MOST_DRAWN = 220;
 
 interface Props {
-  stage: Stage;
-  fates: Map<string, Fate | undefined>;
+  shownGraph: ShownGraph;
+  changes: Map<string, Change | undefined>;
   selected: string[];
   spot: Spot | null;
   mode: PictureMode;
@@ -35,21 +35,21 @@ interface Props {
   children: ReactNode;
 }
 
-export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, children }: Props) {
-  const { scene, draft } = stage;
-  const [pane, world] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
+export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSeen, children }: Props) {
+  const { layout, draft } = shownGraph;
+  const [pane, content] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
   const [actions, editable, pictures] = [useActions(), !useReadOnly(), useTrait("_pictures")];
-  const activations = useSight("activations");
+  const activations = useInsight("activations");
   const stale = useStale(mode === "activations" ? activations : pictures);
   const thumbnails = mode === "activations" ? activations.layers : mode === "weights" ? pictures.weights : undefined;
   const size = useSize(pane);
-  const { drawn, controls: camera } = useCamera(pane, world, scene, size);
-  const { drag, dropOn, handlers } = useDrags(scene, camera);
+  const { drawn, controls: camera } = useCamera(pane, content, layout, size);
+  const { drag, dropOn, handlers } = useDrags(layout, camera);
 
   const near = useMemo(() => {
-    const keeps = (box: Box) => Boolean(drawn && (scene.placed.length <= MOST_UNCULLED || overlap(drawn.box, box)));
-    return { placed: scene.placed.filter(keeps), routes: scene.routes.filter(({ bounds }) => keeps(bounds)) };
-  }, [scene, drawn]);
+    const keeps = (box: Box) => Boolean(drawn && (layout.placed.length <= MOST_UNCULLED || overlap(drawn.box, box)));
+    return { placed: layout.placed.filter(keeps), routes: layout.routes.filter(({ bounds }) => keeps(bounds)) };
+  }, [layout, drawn]);
   const far = near.placed.length > MOST_DRAWN || (drawn !== null && drawn.k < 0.2);
 
   useEffect(() => {
@@ -73,7 +73,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   }, [camera, near, far, onSeen]);
 
   const [current, setCurrent] = useState<string | null>(null);
-  const wanted = useWanted(stage, selected, pane, (placed, focus) => {
+  const reveal = useReveal(shownGraph, selected, pane, (placed, focus) => {
     // In a draft, its trouble is written below it.
     camera.reveal({ ...placed, ...LAYER, height: LAYER.height + (draft ? 36 : 0) });
     if (focus) setCurrent(placed.item.id);
@@ -82,7 +82,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   const chosen = useMemo(() => new Set(selected), [selected]);
   const latest = useRef(chosen);
   latest.current = chosen;
-  const { setFolds } = stage;
+  const { setFolds } = shownGraph;
   const events = useMemo(
     (): NodeEvents => ({
       pick({ id, members }, extend, byPointer) {
@@ -93,7 +93,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
         setCurrent(id);
         // Delete is then about those that are left, and not the one that was clicked away.
         if (extend && byPointer && toggled.length < old.size) pane.current?.focus({ preventScroll: true });
-        wanted.ignore(extend ? toggled : paths);
+        reveal.ignore(extend ? toggled : paths);
         actions.select(extend ? toggled : paths);
       },
       fold(item, open) {
@@ -102,7 +102,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
       },
       makeOutput: (name) => actions.edit({ type: "output", name, instead: null }),
     }),
-    [actions, setFolds, wanted, pane],
+    [actions, setFolds, reveal, pane],
   );
 
   const troubles = useMemo(() => {
@@ -114,11 +114,11 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   }, [draft]);
 
   function onKeyDown(event: KeyboardEvent) {
-    const from = scene.shown.get((event.target as HTMLElement).dataset.item ?? "/");
+    const from = layout.shown.get((event.target as HTMLElement).dataset.item ?? "/");
     if (!(from || event.target === pane.current) || !/^(Arrow|Home|End)/.test(event.key)) return;
     event.preventDefault();
-    const next = from ? neighbourOf(scene, from, event.key)?.item.id : stop;
-    if (next !== undefined) wanted.go(next);
+    const next = from ? neighbourOf(layout, from, event.key)?.item.id : stop;
+    if (next !== undefined) reveal.go(next);
   }
 
   function onClick(event: MouseEvent) {
@@ -130,13 +130,13 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
   const stop = (
     near.placed.find(({ item }) => item.id === current) ?? near.placed.find((placed) => overlap(camera.seen(), placed))
   )?.item.id;
-  const of = <Value,>(sight: Record<string, Value> | undefined, { id }: Item) =>
-    sight && Object.hasOwn(sight, id) ? sight[id] : undefined;
+  const of = <Value,>(insight: Record<string, Value> | undefined, { id }: Item) =>
+    insight && Object.hasOwn(insight, id) ? insight[id] : undefined;
   const box = drag && boundsOf([drag.start, drag.end]);
-  const overflows = drawn && size && !contains(grown(camera.seen(), 4), scene.bounds);
+  const overflows = drawn && size && !contains(grown(camera.seen(), 4), layout.bounds);
   return (
     <div className="regraft-canvas" data-draft={Boolean(draft)}>
-      <Tools stage={stage} camera={camera} mode={mode} onMode={onMode} onFound={wanted.go} />
+      <Tools shownGraph={shownGraph} camera={camera} mode={mode} onMode={onMode} onFound={reveal.go} />
       <div className="regraft-field">
         {/* biome-ignore lint/a11y/useSemanticElements: a fieldset cannot clip and scroll as this must */}
         <div
@@ -158,8 +158,8 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
             element.scrollTo(0, 0);
           }}
         >
-          <div className="regraft-world" ref={world} data-stale={stale}>
-            <Wires routes={near.routes} direction={scene.direction} />
+          <div className="regraft-content" ref={content} data-stale={stale}>
+            <Wires routes={near.routes} direction={layout.direction} />
             {far && drawn ? (
               <Overview placed={near.placed} zoom={drawn.k} />
             ) : (
@@ -174,7 +174,7 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
                     current={item.id === stop}
                     targeted={drag?.over === placed && drag.from !== placed}
                     editable={editable}
-                    fate={together(paths.map((path) => fates.get(path)))}
+                    change={together(paths.map((path) => changes.get(path)))}
                     trouble={troubles.size ? paths.map((path) => troubles.get(path)).find(Boolean) : undefined}
                     picture={of(thumbnails, item)}
                     health={mode === "gradients" ? of(pictures.gradients, item) : undefined}
@@ -190,19 +190,19 @@ export function Canvas({ stage, fates, selected, spot, mode, onMode, onSeen, chi
               ))}
             {drag && box && (
               <svg className="regraft-drag" aria-hidden="true">
-                {drag.from ? <path d={pathThrough([drag.start, drag.end], scene.direction)} /> : <rect {...box} />}
+                {drag.from ? <path d={pathThrough([drag.start, drag.end], layout.direction)} /> : <rect {...box} />}
               </svg>
             )}
           </div>
         </div>
-        {stage.graph.layers.every(isInput) && editable && (
+        {shownGraph.graph.layers.every(isInput) && editable && (
           <p className="regraft-empty">
-            {stage.layers.size
+            {shownGraph.layers.size
               ? "Press + to add the first layer, or drag one here from the Add tab."
               : "Assign editor.data, or add an InputLayer, to begin."}
           </p>
         )}
-        {overflows && <Minimap scene={scene} camera={camera} />}
+        {overflows && <Minimap layout={layout} camera={camera} />}
         {children}
       </div>
     </div>

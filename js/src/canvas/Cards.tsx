@@ -5,7 +5,7 @@ import { Button } from "../components/Button";
 import { ReportLine } from "../components/Report";
 import { useActions } from "../editing";
 import type { Layer } from "../graph/layers";
-import type { Preview } from "../kernel/confirming";
+import type { Preview } from "../kernel/confirmations";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { DraftView, Joining } from "../kernel/messages";
 import { capitalised, describeRequest, formatMetric } from "../text";

@@ -1,12 +1,12 @@
 import { type CSSProperties, memo } from "react";
 import { PictureView } from "../components/PictureView";
-import type { Fate } from "../graph/fates";
+import type { Change } from "../graph/changes";
 import type { Item } from "../graph/groups";
 import { isInput } from "../graph/layers";
-import type { Placed } from "../graph/scene";
+import type { Placed } from "../graph/layout";
 import type { Health, Picture, TroubleView } from "../kernel/messages";
 import { counted, formatCount, formatLarge, formatShape, formatShare, formatShort } from "../text";
-import { colourOf } from "./kinds";
+import { colourOf } from "./colours";
 
 export interface NodeEvents {
   pick: (item: Item, extend: boolean, byPointer: boolean) => void;
@@ -21,7 +21,7 @@ interface Props {
   current: boolean;
   targeted: boolean;
   editable: boolean;
-  fate: Fate | undefined;
+  change: Change | undefined;
   trouble: TroubleView | undefined;
   picture: Picture | undefined;
   health: Health | undefined;
@@ -29,7 +29,7 @@ interface Props {
 }
 
 export const Node = memo(function Node(props: Props) {
-  const { placed, selected, current, targeted, editable, fate, trouble, picture, health, events } = props;
+  const { placed, selected, current, targeted, editable, change, trouble, picture, health, events } = props;
   const { item, open, x: left, y: top, width, height } = placed;
   const style = { left, top, width, height, "--rg-kind": colourOf(item) } as CSSProperties;
   if (item.kind === "output") {
@@ -53,7 +53,7 @@ export const Node = memo(function Node(props: Props) {
     counted(params, "parameter"),
     shared,
     frozen && "frozen",
-    fate,
+    change,
     trouble?.text,
   ];
   return (
@@ -70,7 +70,7 @@ export const Node = memo(function Node(props: Props) {
         className="regraft-layer"
         data-item={item.id}
         data-layer={layer?.path}
-        data-fate={open ? undefined : fate}
+        data-change={open ? undefined : change}
         tabIndex={current ? 0 : -1}
         aria-pressed={selected}
         aria-label={`${layer?.path ?? label}, ${facts.filter(Boolean).join(", ")}`}
@@ -96,7 +96,7 @@ export const Node = memo(function Node(props: Props) {
         <span className="regraft-tags">
           {shared && <em data-tag="shared">{shared}</em>}
           {frozen && <em data-tag="frozen">frozen</em>}
-          {fate && !open && <em data-tag={fate}>{fate}</em>}
+          {change && !open && <em data-tag={change}>{change}</em>}
         </span>
       </button>
       {folds && (

@@ -2,10 +2,10 @@
 
 import { memo, type PointerEvent, useLayoutEffect, useRef } from "react";
 import { type Box, grown } from "../graph/geometry";
-import type { Placed, Scene } from "../graph/scene";
+import type { Layout, Placed } from "../graph/layout";
 import { groupBy } from "../grouping";
 import type { CameraControls } from "./camera";
-import { colourOf } from "./kinds";
+import { colourOf } from "./colours";
 
 /** One path for each colour. */
 const Shapes = memo(function Shapes({ placed }: { placed: Placed[] }) {
@@ -29,8 +29,8 @@ export function Overview({ placed, zoom }: { placed: Placed[]; zoom: number }) {
 }
 
 /** It is stretched to fill its strip, since a deep model is a thousand times longer than it is wide. */
-export function Minimap({ scene, camera }: { scene: Scene; camera: CameraControls }) {
-  const bounds: Box = grown(scene.bounds, scene.bounds.width / 12, scene.bounds.height / 40);
+export function Minimap({ layout, camera }: { layout: Layout; camera: CameraControls }) {
+  const bounds: Box = grown(layout.bounds, layout.bounds.width / 12, layout.bounds.height / 40);
   const marker = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const show = () => {
@@ -68,7 +68,7 @@ export function Minimap({ scene, camera }: { scene: Scene; camera: CameraControl
         preserveAspectRatio="none"
         aria-hidden="true"
       >
-        <Shapes placed={scene.placed} />
+        <Shapes placed={layout.placed} />
       </svg>
       <div ref={marker} />
     </div>

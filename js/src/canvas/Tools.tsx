@@ -4,7 +4,7 @@ import { useActions } from "../editing";
 import type { Layer } from "../graph/layers";
 import { matching } from "../graph/search";
 import type { PictureMode } from "../kernel/messages";
-import type { Stage } from "../stage";
+import type { ShownGraph } from "../shownGraph";
 import { formatCount } from "../text";
 import type { CameraControls } from "./camera";
 
@@ -17,17 +17,17 @@ const MODES: [PictureMode, string][] = [
 const MOST_LISTED = 8;
 
 interface Props {
-  stage: Stage;
+  shownGraph: ShownGraph;
   camera: CameraControls;
   mode: PictureMode;
   onMode: (mode: PictureMode) => void;
   onFound: (path: string) => void;
 }
 
-export function Tools({ stage, camera, mode, onMode, onFound }: Props) {
-  const { layers, scene, direction, setDirection, setFolds } = stage;
-  const folded = scene.placed.some(({ item, open }) => item.children.length > 0 && !open);
-  const foldable = folded || scene.placed.some(({ open }) => open);
+export function Tools({ shownGraph, camera, mode, onMode, onFound }: Props) {
+  const { layers, layout, direction, setDirection, setFolds } = shownGraph;
+  const folded = layout.placed.some(({ item, open }) => item.children.length > 0 && !open);
+  const foldable = folded || layout.placed.some(({ open }) => open);
   const across = direction === "down";
   return (
     <div className="regraft-tools">

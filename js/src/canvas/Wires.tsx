@@ -1,7 +1,7 @@
 import { memo } from "react";
 import { describeSpot, type Spot, useActions } from "../editing";
 import { type Direction, pathThrough } from "../graph/geometry";
-import type { Route } from "../graph/scene";
+import type { Route } from "../graph/layout";
 import { spotOn } from "./drags";
 
 export const Wires = memo(function Wires({ routes, direction }: { routes: Route[]; direction: Direction }) {
@@ -34,7 +34,7 @@ export const WireButtons = memo(function WireButtons({ route, chosen, targeted }
   const open = chosen?.kind === "wire" && chosen.after === spot.after && chosen.before === spot.before;
   return (
     <div
-      className="regraft-joint"
+      className="regraft-wire-buttons"
       style={{ left: route.middle.x, top: route.middle.y }}
       data-targeted={targeted || open}
     >

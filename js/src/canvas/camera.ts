@@ -11,7 +11,7 @@ import {
   contains,
   framing,
   grown,
-  inSight,
+  keptInView,
   overlap,
   type Point,
   pullOf,
@@ -19,7 +19,7 @@ import {
   type Size,
   seenBy,
 } from "../graph/geometry";
-import type { Scene } from "../graph/scene";
+import type { Layout } from "../graph/layout";
 
 const ZOOM: [number, number] = [1e-4, 3];
 const LEAST_READABLE = 0.72;
@@ -30,13 +30,13 @@ export type CameraControls = ReturnType<typeof useCamera>["controls"];
 
 export function useCamera(
   pane: RefObject<HTMLElement | null>,
-  world: RefObject<HTMLElement | null>,
-  scene: Scene,
+  content: RefObject<HTMLElement | null>,
+  layout: Layout,
   size: Size | null,
 ) {
   /** What is drawn: the part on screen, and a margin so that panning seldom needs more. */
   const [drawn, setDrawn] = useState<{ box: Box; k: number } | null>(null);
-  const now = useRef({ scene, size, camera: { x: 0, y: 0, k: 1 } as Camera, moved: false, panned: false });
+  const now = useRef({ layout, size, camera: { x: 0, y: 0, k: 1 } as Camera, moved: false, panned: false });
 
   const controls = useMemo(() => {
     const listeners = new Set<() => void>();
@@ -65,7 +65,7 @@ export function useCamera(
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<HTMLElement, unknown>) => {
         now.current.camera = { x, y, k };
         if (sourceEvent) Object.assign(now.current, { moved: true, panned: true });
-        if (world.current) world.current.style.transform = `translate(${x}px,${y}px) scale(${k})`;
+        if (content.current) content.current.style.transform = `translate(${x}px,${y}px) scale(${k})`;
         const box = seen();
         const covers = (old: typeof drawn) => old && contains(old.box, box) && Math.abs(Math.log(old.k / k)) < 0.15;
         setDrawn((old) => (covers(old) ? old : { box: grown(box, box.width / 2, box.height / 2), k }));
@@ -81,7 +81,7 @@ export function useCamera(
     // A projector's larger text comes with a larger graph.
     const natural = () => (pane.current ? Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13 : 1);
     const frame = (least: number) => {
-      const { bounds, direction } = now.current.scene;
+      const { bounds, direction } = now.current.layout;
       set(framing(bounds, view(), direction, [least * natural(), natural() * (document.fullscreenElement ? 1.35 : 1)]));
     };
     return {
@@ -98,8 +98,11 @@ export function useCamera(
       },
       /** Pans towards a drag that is at an edge. Returns whether it did. */
       follow(pointer: Point, seconds: number): boolean {
-        const { camera, scene } = now.current;
-        const [{ x, y }, most] = [pullOf(pointer, seen(), scene.bounds, EDGE / camera.k), MOST_PULL_A_SECOND * seconds];
+        const { camera, layout } = now.current;
+        const [{ x, y }, most] = [
+          pullOf(pointer, seen(), layout.bounds, EDGE / camera.k),
+          MOST_PULL_A_SECOND * seconds,
+        ];
         if (x || y) move({ ...camera, x: camera.x - x * most, y: camera.y - y * most });
         return Boolean(x || y);
       },
@@ -121,7 +124,7 @@ export function useCamera(
         return () => void listeners.delete(listener);
       },
     };
-  }, [pane, world]);
+  }, [pane, content]);
 
   useLayoutEffect(() => {
     if (!pane.current) return;
@@ -131,29 +134,31 @@ export function useCamera(
 
   useLayoutEffect(() => {
     const [before, seen] = [{ ...now.current }, controls.seen()];
-    Object.assign(now.current, { scene, size });
+    Object.assign(now.current, { layout, size });
     if (!size) return;
-    const { width, height } = scene.bounds;
+    const { width, height } = layout.bounds;
     const fits = Math.min(size.width / width, size.height / height) >= LEAST_READABLE && !before.panned;
-    const turned = before.scene.direction !== scene.direction;
+    const turned = before.layout.direction !== layout.direction;
     if (!before.size || turned || (before.size !== size && (fits || !before.moved))) return controls.start();
     if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
-    if (before.scene === scene) return;
+    if (before.layout === layout) return;
     // The first layer on screen that is still there stays where it is.
-    for (const old of before.scene.placed) {
+    for (const old of before.layout.placed) {
       const next =
         (old.open ? contains(seen, { ...old, width: 1, height: 1 }) : overlap(seen, old)) &&
-        scene.shown.get(old.item.id);
+        layout.shown.get(old.item.id);
       if (!next || next.item.id !== old.item.id) continue;
       const [{ x, y, k }, from, to] = [now.current.camera, centreOf(old), centreOf(next)];
-      const down = scene.direction === "down";
+      const down = layout.direction === "down";
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
       const held = { x: x + shift.x * k, y: y + shift.y * k, k };
-      const changed = before.scene.bounds[down ? "width" : "height"] !== scene.bounds[down ? "width" : "height"];
-      return controls.set(changed && !now.current.panned ? inSight(scene.bounds, held, size, scene.direction) : held);
+      const changed = before.layout.bounds[down ? "width" : "height"] !== layout.bounds[down ? "width" : "height"];
+      return controls.set(
+        changed && !now.current.panned ? keptInView(layout.bounds, held, size, layout.direction) : held,
+      );
     }
-    if (!scene.placed.some((placed) => overlap(seen, placed))) controls.start();
-  }, [controls, scene, size]);
+    if (!layout.placed.some((placed) => overlap(seen, placed))) controls.start();
+  }, [controls, layout, size]);
 
   return { drawn, controls };
 }

@@ -3,7 +3,7 @@
 import { type DragEvent, type MouseEvent, type PointerEvent, useEffect, useRef, useState } from "react";
 import { type Spot, useActions } from "../editing";
 import { type Box, boundsOf, centreOf, overlap, type Point } from "../graph/geometry";
-import { LAYER, type Placed, type Route, type Scene } from "../graph/scene";
+import { LAYER, type Layout, type Placed, type Route } from "../graph/layout";
 import type { CameraControls } from "./camera";
 
 export const PALETTE_TYPE = "application/x-regraft-layer";
@@ -26,13 +26,13 @@ const isShort = ({ start, end }: Drag) => Math.hypot(end.x - start.x, end.y - st
 
 const cornerFor = ({ x, y }: Point) => ({ x: x - LAYER.width / 2, y: y - LAYER.height / 2 });
 
-export function useDrags(scene: Scene, camera: CameraControls) {
+export function useDrags(layout: Layout, camera: CameraControls) {
   const actions = useActions();
   const [drag, setDrag] = useState<Drag | null>(null);
   const dragged = useRef(false);
   const pointer = useRef({ clientX: 0, clientY: 0 });
   const [dropOn, setDropOn] = useState<Route | undefined>();
-  const solid = (box: Box) => scene.placed.filter((placed) => !placed.open && overlap(placed, box));
+  const solid = (box: Box) => layout.placed.filter((placed) => !placed.open && overlap(placed, box));
 
   function endAtPointer() {
     const end = camera.pointAt(pointer.current);
@@ -63,9 +63,9 @@ export function useDrags(scene: Scene, camera: CameraControls) {
   function nearestWire(event: DragEvent): Route | undefined {
     const { x, y } = camera.pointAt(event);
     const [across, along] =
-      scene.direction === "down" ? [LAYER.width / 2, LAYER.height] : [LAYER.width / 2, LAYER.height / 2];
+      layout.direction === "down" ? [LAYER.width / 2, LAYER.height] : [LAYER.width / 2, LAYER.height / 2];
     let [best, least] = [undefined as Route | undefined, 1];
-    for (const route of scene.routes) {
+    for (const route of layout.routes) {
       const distance = Math.hypot((route.middle.x - x) / across, (route.middle.y - y) / along);
       if (distance < least && spotOn(route)) [best, least] = [route, distance];
     }
@@ -76,7 +76,7 @@ export function useDrags(scene: Scene, camera: CameraControls) {
     onPointerDown(event: PointerEvent<HTMLElement>) {
       dragged.current = false;
       const target = event.target as HTMLElement;
-      const from = scene.shown.get(target.dataset.port ?? "/") ?? null;
+      const from = layout.shown.get(target.dataset.port ?? "/") ?? null;
       if (event.button || !(from || (event.shiftKey && !target.closest("button")))) return;
       event.preventDefault();
       event.currentTarget.focus({ preventScroll: true }); // As any press would, so that typing in a box ends.

@@ -3,15 +3,15 @@ import { Canvas } from "../canvas/Canvas";
 import { DraftCard, JoinCard, PreviewCard } from "../canvas/Cards";
 import { ActionsContext } from "../editing";
 import { focusOf, useFullScreen, useKeptFocus, useOwnKeys } from "../focus";
-import { fatesOf } from "../graph/fates";
+import { changesOf } from "../graph/changes";
 import { isInput } from "../graph/layers";
 import { KernelContext, useReadOnly, useTrait, useWatch } from "../kernel/hooks";
 import type { PictureMode, Watch } from "../kernel/messages";
 import { actionFor, type KeyAction } from "../keys";
-import { Glimpse, Results } from "../panels/Results";
-import { type Tab, useSession } from "../session";
+import { Results, ResultsThumbnail } from "../panels/Results";
+import { useShownGraph } from "../shownGraph";
 import { useOnScreen, useSize } from "../size";
-import { useStage } from "../stage";
+import { type Tab, useViewState } from "../viewState";
 import { Chart } from "./Chart";
 import { Footer } from "./Footer";
 import { Hints, Notices } from "./Notices";
@@ -34,17 +34,17 @@ function ignoreSecondClick(event: MouseEvent) {
 
 export function App() {
   const root = useRef<HTMLElement>(null);
-  const [{ line }, { report, light }, readOnly] = [useContext(KernelContext), useTrait("_edits"), useReadOnly()];
-  const stage = useStage();
-  const session = useSession(stage);
-  const { selected, actions, preview, waiting, joining } = session;
-  const [fullScreen, toggleFullScreen] = useFullScreen(root, line.complain);
+  const [{ connection }, { report, light }, readOnly] = [useContext(KernelContext), useTrait("_edits"), useReadOnly()];
+  const shownGraph = useShownGraph();
+  const viewState = useViewState(shownGraph);
+  const { selected, actions, preview, waiting, joining } = viewState;
+  const [fullScreen, toggleFullScreen] = useFullScreen(root, connection.showError);
   useKeptFocus(root);
   useOwnKeys(root);
 
   const wide = (useSize(root)?.width ?? 0) >= WIDE;
   const tabs = TABS.filter((name) => !(name === "Results" && wide && light) && !(readOnly && /Add|Code/.test(name)));
-  const tab = tabs.includes(session.tab) ? session.tab : "Layer";
+  const tab = tabs.includes(viewState.tab) ? viewState.tab : "Layer";
   const [copies, setCopies] = useState(false);
   const code = { copies, onCopied: useCallback(() => setCopies(false), []) };
 
@@ -63,13 +63,13 @@ export function App() {
     setRow(chosen);
     setMode("activations");
   };
-  const results = <Results glimpsed={light && !wide} onOutput={setOutput} onRow={showRow} />;
+  const results = <Results hasThumbnail={light && !wide} onOutput={setOutput} onRow={showRow} />;
 
-  const fates = useMemo(() => {
-    if (!preview?.report) return fatesOf(stage.draft ? null : report);
+  const changes = useMemo(() => {
+    if (!preview?.report) return changesOf(shownGraph.draft ? null : report);
     const gone = preview.gesture.type === "remove" ? preview.gesture.names : [];
-    return new Map([...fatesOf(preview.report, true), ...gone.map((path) => [path, "dropped"] as const)]);
-  }, [report, preview, stage.draft]);
+    return new Map([...changesOf(preview.report, true), ...gone.map((path) => [path, "dropped"] as const)]);
+  }, [report, preview, shownGraph.draft]);
 
   function onKeyDown(event: KeyboardEvent) {
     const target = event.target as HTMLElement;
@@ -79,7 +79,7 @@ export function App() {
     event.stopPropagation();
     if (action === "keep") return;
     event.preventDefault();
-    const focused = stage.scene.shown.get(target.dataset.item ?? "/")?.item.members.map(({ path }) => path);
+    const focused = shownGraph.layout.shown.get(target.dataset.item ?? "/")?.item.members.map(({ path }) => path);
     const after = focused?.at(-1);
     // A selected layer stands for the whole selection, and so does the background.
     const onSelection = focused?.every((path) => selected.includes(path)) ?? target.matches(".regraft, .regraft-pane");
@@ -88,17 +88,18 @@ export function App() {
       remove: () => names.length && actions.edit({ type: "remove", names }),
       duplicate: () => names.length && actions.edit({ type: "duplicate", names }),
       undo: actions.undo,
-      redo: () => line.ask({ type: "redo" }),
-      selectAll: () => actions.select(stage.graph.layers.filter((layer) => !isInput(layer)).map(({ path }) => path)),
+      redo: () => connection.ask({ type: "redo" }),
+      selectAll: () =>
+        actions.select(shownGraph.graph.layers.filter((layer) => !isInput(layer)).map(({ path }) => path)),
       search: () => root.current?.querySelector<HTMLElement>(".regraft-search input")?.focus(),
-      add: () => actions.add(after === undefined ? session.spot : { kind: "wire", after, before: null }),
+      add: () => actions.add(after === undefined ? viewState.spot : { kind: "wire", after, before: null }),
       escape: () =>
-        waiting ? session.answer(false) : joining || tab === "Add" ? session.cancel() : actions.select([]),
+        waiting ? viewState.answer(false) : joining || tab === "Add" ? viewState.cancel() : actions.select([]),
     };
     if (!event.repeat) acts[action]();
   }
 
-  const joined = joining && stage.layers.get(joining.target);
+  const joined = joining && shownGraph.layers.get(joining.target);
   return (
     <ActionsContext value={actions}>
       <section
@@ -109,47 +110,52 @@ export function App() {
         data-wide={wide}
         onKeyDown={onKeyDown}
         onClickCapture={ignoreSecondClick}
-        onPointerEnter={line.attend}
+        onPointerEnter={connection.checkForLost}
       >
         <Watcher watch={useOnScreen(root) && !readOnly ? watch : null} />
         <Toolbar
-          epochs={session.epochs}
+          epochs={viewState.epochs}
           waiting={waiting > 0}
           fullScreen={fullScreen}
           onFullScreen={toggleFullScreen}
           onCode={() => {
             setCopies(true);
-            session.open("Code");
+            viewState.open("Code");
           }}
         />
-        <Setup confirms={session.confirms} onConfirms={session.setConfirms} />
-        <div className="regraft-body" data-direction={stage.direction}>
+        <Setup confirms={viewState.confirms} onConfirms={viewState.setConfirms} />
+        <div className="regraft-body" data-direction={shownGraph.direction}>
           <Canvas
-            stage={stage}
-            fates={fates}
+            shownGraph={shownGraph}
+            changes={changes}
             selected={selected}
-            spot={tab === "Add" ? session.spot : null}
+            spot={tab === "Add" ? viewState.spot : null}
             mode={mode}
             onMode={setMode}
             onSeen={onSeen}
           >
             <div className="regraft-cards">
               <Notices />
-              {!stage.draft && !readOnly && !joined && !preview && <Hints />}
-              {stage.draft && <DraftCard draft={stage.draft} />}
-              {joined && <JoinCard source={joining.source} target={joined} onDone={session.cancel} />}
+              {!shownGraph.draft && !readOnly && !joined && !preview && <Hints />}
+              {shownGraph.draft && <DraftCard draft={shownGraph.draft} />}
+              {joined && <JoinCard source={joining.source} target={joined} onDone={viewState.cancel} />}
               {preview && (
-                <PreviewCard preview={preview} waiting={waiting} from={session.askedFrom} onAnswer={session.answer} />
+                <PreviewCard
+                  preview={preview}
+                  waiting={waiting}
+                  from={viewState.askedFrom}
+                  onAnswer={viewState.answer}
+                />
               )}
             </div>
           </Canvas>
-          <Side {...{ stage, session, tabs, tab, code, results }} onRow={setRow} />
+          <Side {...{ shownGraph, viewState, tabs, tab, code, results }} onRow={setRow} />
           <div className="regraft-watch">
             <Chart />
-            {light && (wide ? results : <Glimpse />)}
+            {light && (wide ? results : <ResultsThumbnail />)}
           </div>
         </div>
-        <Footer layers={stage.layers.size} />
+        <Footer layers={shownGraph.layers.size} />
       </section>
     </ActionsContext>
   );

@@ -11,21 +11,21 @@ type Outcome = { state: "busy" | "exists" | "written" | "failed"; text: string }
 export function ExportMenu() {
   const [ask, readOnly, id] = [useAsk(), useReadOnly(), useId()];
   const root = useRef<HTMLDivElement>(null);
-  const [wanted, setWanted] = useState(false);
+  const [opened, setOpened] = useState(false);
   const [offer, setOffer] = useState<FormatsView | null>(null);
   const [choice, setChoice] = useState<{ format: FormatView; name: string } | null>(null);
   const [outcome, setOutcome] = useState<Outcome | null>(null);
-  const [open, busy] = [wanted && !readOnly, outcome?.state === "busy"];
+  const [open, busy] = [opened && !readOnly, outcome?.state === "busy"];
 
   useEffect(() => {
     if (!open) return;
-    const leave = ({ target }: Event) => root.current?.contains(target as Node) || setWanted(false);
+    const leave = ({ target }: Event) => root.current?.contains(target as Node) || setOpened(false);
     document.addEventListener("pointerdown", leave, true);
     return () => document.removeEventListener("pointerdown", leave, true);
   }, [open]);
 
   async function show() {
-    setWanted(true);
+    setOpened(true);
     if (busy) return;
     setOutcome(null);
     const { result, error } = await ask({ type: "formats" });
@@ -44,7 +44,7 @@ export function ExportMenu() {
     else if (result.written) setOutcome({ state: "written", text: `Wrote ${result.path}` });
     else setOutcome({ state: "exists", text: `"${result.name}" exists already.` });
     // It may have been closed meanwhile, and nobody should take a failure for a success.
-    setWanted(true);
+    setOpened(true);
   }
   function choose(format: FormatView, name: string) {
     if (busy) return;
@@ -55,7 +55,7 @@ export function ExportMenu() {
     if (event.key !== "Escape" || !open) return;
     event.stopPropagation();
     event.preventDefault();
-    setWanted(false);
+    setOpened(false);
     root.current?.querySelector("button")?.focus();
   }
   function onSubmit(event: FormEvent) {
@@ -70,7 +70,7 @@ export function ExportMenu() {
         name={busy ? "Exporting…" : "Export"}
         title="Save the workspace, or write the model for other tools"
         aria-expanded={open}
-        onPress={readOnly ? null : open ? () => setWanted(false) : show}
+        onPress={readOnly ? null : open ? () => setOpened(false) : show}
       />
       {open && (
         <form className="regraft-section" aria-label="Export as" onSubmit={onSubmit}>

@@ -1,4 +1,4 @@
-import { useLine, useTrait } from "../kernel/hooks";
+import { useConnection, useTrait } from "../kernel/hooks";
 import { counted, formatBytes } from "../text";
 import { ReportLine } from "./Report";
 
@@ -11,7 +11,7 @@ const KERNEL = {
 };
 
 export function Footer({ layers }: { layers: number }) {
-  const [{ report, params }, { kernel }] = [useTrait("_edits"), useLine()];
+  const [{ report, params }, { kernel }] = [useTrait("_edits"), useConnection()];
   return (
     <div className="regraft-footer">
       <span className="regraft-kernel" role="status" data-kernel={kernel}>
@@ -26,12 +26,12 @@ export function Footer({ layers }: { layers: number }) {
           `${counted(layers, "layer")}, ${counted(params, "parameter")}`
         )}
       </span>
-      <Gauge />
+      <MemoryBar />
     </div>
   );
 }
 
-function Gauge() {
+function MemoryBar() {
   const memory = useTrait("_memory");
   if (memory.device === undefined) return null;
   const parts = (["live", "cached", "optimizer"] as const).map((name) => ({
@@ -39,7 +39,7 @@ function Gauge() {
     bytes: memory[`${name}_bytes`] ?? 0,
   }));
   return (
-    <section className="regraft-gauge" aria-label="Memory">
+    <section className="regraft-memory" aria-label="Memory">
       <b>{memory.device}</b>
       <span className="regraft-bar">
         {parts.map(({ name, bytes }) => (

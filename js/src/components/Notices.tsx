@@ -1,6 +1,6 @@
 import { type ReactNode, useState } from "react";
 import { useActions } from "../editing";
-import { useAsk, useLine, useTrait } from "../kernel/hooks";
+import { useAsk, useConnection, useTrait } from "../kernel/hooks";
 import { Button, IconButton } from "./Button";
 
 const READ_ONLY = {
@@ -12,7 +12,7 @@ export function Notices() {
   const [progress, { notice }, { kernel, waiting, error, dismiss }] = [
     useTrait("_progress"),
     useTrait("_drafting"),
-    useLine(),
+    useConnection(),
   ];
   const [dismissed, setDismissed] = useState<string[]>([]);
   const absent = kernel === "none" || kernel === "gone" ? READ_ONLY[kernel] : null;

@@ -1,4 +1,4 @@
-import { groupsIn } from "../graph/fates";
+import { groupsIn } from "../graph/changes";
 import type { ReportView } from "../kernel/messages";
 import { formatCount } from "../text";
 
@@ -7,7 +7,7 @@ const SHOWN = 8;
 const sizes = (report: ReportView) =>
   `${formatCount(report.params_before)} → ${formatCount(report.params_after)} parameters`;
 
-/** How many weights met each fate. */
+/** How many weights are in each group. */
 export function ReportLine({ report }: { report: ReportView }) {
   return (
     <span className="regraft-counts">

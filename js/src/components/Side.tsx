@@ -6,8 +6,8 @@ import { Inside } from "../panels/Inside";
 import { Inspector } from "../panels/Inspector";
 import { Palette } from "../panels/Palette";
 import { Timeline } from "../panels/Timeline";
-import type { Session, Tab } from "../session";
-import type { Stage } from "../stage";
+import type { ShownGraph } from "../shownGraph";
+import type { Tab, ViewState } from "../viewState";
 import { ReportDetails } from "./Report";
 import { Tabs } from "./Tabs";
 
@@ -16,8 +16,8 @@ const HINT =
   "Drag from the dot on a layer to wire it to another.";
 
 interface Props {
-  stage: Stage;
-  session: Session;
+  shownGraph: ShownGraph;
+  viewState: ViewState;
   tabs: Tab[];
   tab: Tab;
   onRow: (row: number) => void;
@@ -25,16 +25,16 @@ interface Props {
   results: ReactNode;
 }
 
-export function Side({ stage, session, tabs, tab, onRow, code, results }: Props) {
+export function Side({ shownGraph, viewState, tabs, tab, onRow, code, results }: Props) {
   const { report } = useTrait("_edits");
   const readOnly = useReadOnly();
-  const { selected, spot, called, open } = session;
-  const layers = selected.flatMap((path) => stage.layers.get(path) ?? []);
+  const { selected, spot, called, open } = viewState;
+  const layers = selected.flatMap((path) => shownGraph.layers.get(path) ?? []);
   const [layer] = layers.length === 1 ? layers : [];
   // The inspector starts afresh for another layer, but not for a new name: someone may be typing in it.
   const [shown, setShown] = useState({ path: layer?.path, key: 0 });
   if (shown.path !== layer?.path) {
-    const renamed = shown.path !== undefined && layer !== undefined && !stage.layers.has(shown.path);
+    const renamed = shown.path !== undefined && layer !== undefined && !shownGraph.layers.has(shown.path);
     setShown({ path: layer?.path, key: shown.key + Number(!renamed) });
   }
   return (
@@ -44,11 +44,11 @@ export function Side({ stage, session, tabs, tab, onRow, code, results }: Props)
           key={called ? JSON.stringify(spot) : ""}
           spot={spot}
           called={called}
-          stage={stage}
+          shownGraph={shownGraph}
           onDone={() => open("Layer")}
         />
       )}
-      {tab === "Layer" && layers.length > 0 && <Inspector key={shown.key} layers={layers} stage={stage} />}
+      {tab === "Layer" && layers.length > 0 && <Inspector key={shown.key} layers={layers} shownGraph={shownGraph} />}
       {tab === "Layer" && layers.length === 0 && (
         <p className="regraft-section">{readOnly ? "Select a layer to see its settings." : HINT}</p>
       )}
@@ -61,7 +61,7 @@ export function Side({ stage, session, tabs, tab, onRow, code, results }: Props)
         ))}
       {tab === "Results" && results}
       {tab === "History" && <History />}
-      {tab === "Timeline" && <Timeline epochs={session.epochs.count} />}
+      {tab === "Timeline" && <Timeline epochs={viewState.epochs.count} />}
       {tab === "Code" && <Code {...code} />}
     </Tabs>
   );

@@ -1,13 +1,13 @@
 import { useActions } from "../editing";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { ProgressView, Request } from "../kernel/messages";
-import type { Session } from "../session";
 import { formatDuration, formatMetric } from "../text";
+import type { ViewState } from "../viewState";
 import { Button, IconButton } from "./Button";
 import { ExportMenu } from "./ExportMenu";
 
 interface Props {
-  epochs: Session["epochs"];
+  epochs: ViewState["epochs"];
   /** Whether a gesture waits for its answer. */
   waiting: boolean;
   fullScreen: boolean;

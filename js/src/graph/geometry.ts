@@ -85,13 +85,13 @@ export function centredOn({ x, y }: Point, view: Size, k: number): Camera {
 
 /** The least move that brings a box into view. One that is far away is put in the middle. */
 export function revealing(box: Box, camera: Camera, view: Size): Camera {
-  const [seen, wanted] = [seenBy(camera, view), grown(box, MARGIN / 2)];
+  const [seen, padded] = [seenBy(camera, view), grown(box, MARGIN / 2)];
   if (!overlap(grown(seen, seen.width / 2, seen.height / 2), box)) return centredOn(centreOf(box), view, camera.k);
   const shift = (start: number, size: number, from: number, room: number) =>
     Math.min(start - from, Math.max(0, start + size - from - room));
   return {
-    x: camera.x - camera.k * shift(wanted.x, wanted.width, seen.x, seen.width),
-    y: camera.y - camera.k * shift(wanted.y, wanted.height, seen.y, seen.height),
+    x: camera.x - camera.k * shift(padded.x, padded.width, seen.x, seen.width),
+    y: camera.y - camera.k * shift(padded.y, padded.height, seen.y, seen.height),
     k: camera.k,
   };
 }
@@ -108,7 +108,7 @@ export function pullOf(pointer: Point, seen: Box, graph: Box, edge: number): Poi
 }
 
 /** Moves across the flow just enough that no branch is cut off, if the graph nearly fits. */
-export function inSight(graph: Box, camera: Camera, view: Size, direction: Direction): Camera {
+export function keptInView(graph: Box, camera: Camera, view: Size, direction: Direction): Camera {
   const [axis, size] = direction === "down" ? (["x", "width"] as const) : (["y", "height"] as const);
   const [start, spare] = [-graph[axis] * camera.k, view[size] - graph[size] * camera.k];
   if (spare < -view[size] / 5) return camera;

@@ -1,13 +1,14 @@
 /** The layers of a model and the wires between them. */
 
-import type { GraphView, LayerView, ModelView, SettingsView, TensorView } from "../kernel/messages";
+import type { DetailsView, GraphView, LayerView, ModelView, SettingsView, TensorView } from "../kernel/messages";
 
 /** A hidden one is not drawn, and only keeps a layer in its place. */
 interface Source extends TensorView {
-  ghost?: boolean;
+  hidden?: boolean;
 }
 
-export interface Layer extends Omit<LayerView, "settings" | "sources" | "inner"> {
+export interface Layer extends Omit<DetailsView, "settings"> {
+  path: string;
   name: string;
   settings: SettingsView;
   /** The sizes of its output between batch and channels, such as an image's. */
@@ -31,7 +32,7 @@ export interface Wire {
   after: string;
   /** Null where the wire is an output of the model. */
   before: string | null;
-  ghost: boolean;
+  hidden: boolean;
 }
 
 export const outputId = (path: string) => `/output/${path}`;
@@ -39,17 +40,20 @@ export const parentOf = (path: string) => path.slice(0, Math.max(0, path.lastInd
 
 export const isInput = ({ role }: Layer) => role === "input";
 
-/** Gives each layer its settings and its totals. */
-export function graphOf({ graph, settings }: ModelView): Graph {
+/** Gives each layer its details, its settings and its totals. */
+export function graphOf({ graph, details, settings }: ModelView): Graph {
   const completed = (view: GraphView): Graph => ({ ...view, layers: view.layers.map(layerOf) });
   const layerOf = (view: LayerView): Layer => {
     const inner = view.inner && completed(view.inner);
-    const sizes = inner?.layers ?? view.weights.map(([, shape, bytes]) => ({ params: product(shape), bytes }));
+    const own = details[view.details] as DetailsView;
+    const sizes = inner?.layers ?? own.weights.map(([, shape, bytes]) => ({ params: product(shape), bytes }));
     return {
-      ...view,
+      ...own,
+      path: view.path,
+      sources: view.sources,
       name: view.path.slice(view.path.lastIndexOf("/") + 1),
-      settings: settings[view.settings] as SettingsView,
-      extent: view.shapes[0]?.slice(1, -1).join() ?? null,
+      settings: settings[own.settings] as SettingsView,
+      extent: own.shapes[0]?.slice(1, -1).join() ?? null,
       params: sizes.reduce((sum, { params }) => sum + params, 0),
       bytes: sizes.reduce((sum, { bytes }) => sum + bytes, 0),
       inner,
@@ -77,7 +81,7 @@ export function wiresOf(graph: Graph): Wire[] {
     return inner ? innermost(inner) : path;
   };
   const wire = (source: Source, to: string, before: string | null): Wire => {
-    return { from: innermost(source), to, after: source.path, before, ghost: Boolean(source.ghost) };
+    return { from: innermost(source), to, after: source.path, before, hidden: Boolean(source.hidden) };
   };
   const into = ({ sources, inner, path }: Layer) =>
     sources.map((source, index) => wire(source, inner?.inputs[index % inner.inputs.length] ?? path, path));
@@ -86,10 +90,10 @@ export function wiresOf(graph: Graph): Wire[] {
 }
 
 /**
- * A draft as it is laid out: without the layers that float where they were dropped, and with ghosts of the wires whose
- * loss would set a layer adrift. So nothing moves while it is rewired.
+ * A draft as it is laid out: without the layers that float where they were dropped, and with hidden copies of the cut
+ * wires that a layer's place depends on. So nothing moves while it is rewired.
  */
-export function moored(draft: Graph, base: Graph, floating: ReadonlyMap<string, unknown>): Graph {
+export function withStablePlaces(draft: Graph, base: Graph, floating: ReadonlyMap<string, unknown>): Graph {
   const present = new Set(draft.layers.map(({ path }) => path).filter((path) => !floating.has(path)));
   const held = (sources: Source[]) => sources.filter(({ path }) => present.has(path));
   const staying = draft.layers.filter(({ path }) => present.has(path));
@@ -97,12 +101,12 @@ export function moored(draft: Graph, base: Graph, floating: ReadonlyMap<string, 
   const earlier = new Map(base.layers.map((layer) => [layer.path, layer]));
   const layers = staying.map((layer) => {
     const [sources, old] = [held(layer.sources), earlier.get(layer.path)];
-    const ghosts = held(old?.sources ?? []).filter(({ path }) => sources.length === 0 || !used.has(path));
+    const hidden = held(old?.sources ?? []).filter(({ path }) => sources.length === 0 || !used.has(path));
     return {
       ...layer,
       extent: old?.extent ?? layer.extent,
-      sources: [...sources, ...ghosts.map((source) => ({ ...source, ghost: true }))],
-      inner: layer.inner && old?.inner ? moored(layer.inner, old.inner, floating) : layer.inner,
+      sources: [...sources, ...hidden.map((source) => ({ ...source, hidden: true }))],
+      inner: layer.inner && old?.inner ? withStablePlaces(layer.inner, old.inner, floating) : layer.inner,
     };
   });
   return { ...draft, layers, outputs: held(draft.outputs) };

@@ -1,7 +1,7 @@
 /** Where the arrow keys lead. */
 
 import { centreOf } from "./geometry";
-import type { Placed, Scene } from "./scene";
+import type { Layout, Placed } from "./layout";
 
 const STEPS: Record<string, [number, number]> = {
   ArrowUp: [0, -1],
@@ -11,15 +11,15 @@ const STEPS: Record<string, [number, number]> = {
 };
 
 /** The nearest layer or header in that direction. Along the flow it goes row by row, so that none is passed over. */
-export function neighbourOf(scene: Scene, from: Placed, key: string): Placed | undefined {
-  const stops = scene.placed.filter(({ item }) => item.kind !== "output");
+export function neighbourOf(layout: Layout, from: Placed, key: string): Placed | undefined {
+  const stops = layout.placed.filter(({ item }) => item.kind !== "output");
   if (key === "Home" || key === "End") return stops.at(key === "Home" ? 0 : -1);
   const [right = 0, down = 0] = STEPS[key] ?? [];
   const pointOf = (placed: Placed) => {
     if (!placed.open) return centreOf(placed);
-    return scene.direction === "down" ? { ...centreOf(placed), y: placed.y } : { ...centreOf(placed), x: placed.x };
+    return layout.direction === "down" ? { ...centreOf(placed), y: placed.y } : { ...centreOf(placed), x: placed.x };
   };
-  const [start, along] = [pointOf(from), (scene.direction === "down") === (down !== 0)];
+  const [start, along] = [pointOf(from), (layout.direction === "down") === (down !== 0)];
   let [best, least] = [undefined as Placed | undefined, Infinity];
   for (const stop of stops) {
     const { x, y } = pointOf(stop);

@@ -1,19 +1,19 @@
 /** React's view of the kernel. */
 
 import { createContext, useCallback, useContext, useEffect, useRef, useState, useSyncExternalStore } from "react";
+import type { Connection, Insights, ResultOf } from "./connection";
 import type { Model } from "./host";
-import type { Line, ResultOf, Sights } from "./line";
 import type { Family, JsonText, Request, Traits, Watch } from "./messages";
 
 export interface Kernel {
   model: Model;
-  line: Line;
+  connection: Connection;
   /** Answers that do not change, by request. */
   known: Map<string, unknown>;
 }
 
 export const KernelContext = createContext<Kernel>(null as never);
-export const useAsk = () => useContext(KernelContext).line.ask;
+export const useAsk = () => useContext(KernelContext).connection.ask;
 
 export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
   const { model } = useContext(KernelContext);
@@ -29,25 +29,28 @@ export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
 
 export const parsed = <Value>(text: JsonText<Value>): Value => JSON.parse(text);
 
-export function useSight<Topic extends keyof Sights>(topic: Topic): Sights[Topic] {
-  const { line } = useContext(KernelContext);
-  return useSyncExternalStore(line.subscribe, () => line.sights[topic]);
+export function useInsight<Topic extends keyof Insights>(topic: Topic): Insights[Topic] {
+  const { connection } = useContext(KernelContext);
+  return useSyncExternalStore(connection.subscribe, () => connection.insights[topic]);
 }
 
-export function useLine() {
-  const { line } = useContext(KernelContext);
-  return { ...useSyncExternalStore(line.subscribe, () => line.state), dismiss: line.dismiss };
+export function useConnection() {
+  const { connection } = useContext(KernelContext);
+  return { ...useSyncExternalStore(connection.subscribe, () => connection.state), dismiss: connection.dismiss };
 }
 
 export function useReadOnly(): boolean {
-  const { line } = useContext(KernelContext);
-  return useSyncExternalStore(line.subscribe, () => line.state.kernel === "none" || line.state.kernel === "gone");
+  const { connection } = useContext(KernelContext);
+  return useSyncExternalStore(
+    connection.subscribe,
+    () => connection.state.kernel === "none" || connection.state.kernel === "gone",
+  );
 }
 
-/** Whether a sight is of an earlier model. */
-export function useStale(sight: { version?: number }): boolean {
+/** Whether an insight is of an earlier model. */
+export function useStale(insight: { version?: number }): boolean {
   const { version } = useTrait("_setup");
-  return (sight.version ?? version) !== version;
+  return (insight.version ?? version) !== version;
 }
 
 /** A value that the kernel holds, and a way to change it. The latest change stands in for it until it is answered. */
@@ -82,21 +85,21 @@ export function useSelection(): [string[], (names: string[]) => void] {
 
 /** The answer to a question, or null until it has come. It is asked again after each edit, unless it is `lasting`. */
 export function useAnswer<Type extends Request["type"]>(request: (Request & { type: Type }) | null, lasting = false) {
-  const { line, known } = useContext(KernelContext);
+  const { connection, known } = useContext(KernelContext);
   const key = JSON.stringify(request);
   const [edits, draft] = [useTrait("_edits"), useTrait("_draft")];
   const [answer, setAnswer] = useState<[string, unknown]>();
   useEffect(() => {
     if (key === "null" || known.has(key)) return;
-    let wanted = true;
-    line.ask(JSON.parse(key)).then(({ error, result }) => {
+    let current = true;
+    connection.ask(JSON.parse(key)).then(({ error, result }) => {
       if (lasting && error === null) known.set(key, result);
-      if (wanted) setAnswer([key, result]);
+      if (current) setAnswer([key, result]);
     });
     return () => {
-      wanted = false;
+      current = false;
     };
-  }, [line, known, key, lasting, edits, draft]);
+  }, [connection, known, key, lasting, edits, draft]);
   return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as ResultOf<Type> | null;
 }
 
@@ -112,14 +115,14 @@ export function useWatch(watch: Watch | null) {
   const key = JSON.stringify([watch, useTrait("_setup").version, useTrait("_progress").data_version]);
   const latest = useRef<Promise<unknown>>(Promise.resolve());
   useEffect(() => {
-    let wanted = true;
+    let current = true;
     const timer = setTimeout(() => {
       latest.current = latest.current.then(
-        async () => wanted && ask({ type: "watch", view, watch: JSON.parse(key)[0] }),
+        async () => current && ask({ type: "watch", view, watch: JSON.parse(key)[0] }),
       );
     }, SETTLE_MS);
     return () => {
-      wanted = false;
+      current = false;
       clearTimeout(timer);
     };
   }, [ask, view, key]);

@@ -4,7 +4,7 @@ import type { AnyModel } from "@anywidget/types";
 import type { Traits } from "./messages";
 
 export type Model = AnyModel<Traits>;
-export type Presence = "absent" | "unreachable" | "busy" | "idle";
+export type KernelStatus = "absent" | "unreachable" | "busy" | "idle";
 
 interface Manager {
   get_model?: (id: string) => Promise<{ comm_live?: boolean } | undefined>;
@@ -12,7 +12,7 @@ interface Manager {
 }
 
 /** Gives a function that says how things stand. Where the host says nothing, that is "idle". */
-export async function presenceOf(model: Model): Promise<() => Presence> {
+export async function statusOf(model: Model): Promise<() => KernelStatus> {
   const manager = (model.widget_manager ?? {}) as Manager;
   const widget = await manager.get_model?.(model.get("_id")).catch(() => undefined);
   let home: string | undefined;

@@ -203,18 +203,11 @@ export type TensorView = {
   output: number;
 };
 
-/** `settings` is a place in `ModelView.settings`. In a draft, a layer whose input is unknown has no `shapes`. */
+/** `details` is a place in `ModelView.details`. `inner` is the graph of a nested model. */
 export type LayerView = {
   path: string;
-  type: string;
-  role: "input" | "layer" | "operation" | "model";
-  settings: number;
-  frozen: boolean;
-  calls: number;
   sources: Array<TensorView>;
-  shapes: Array<ShapeView>;
-  flops: number | null;
-  weights: Array<[string, Array<number>, number]>;
+  details: number;
   inner: GraphView | null;
 };
 
@@ -231,9 +224,26 @@ export type SettingsView = {
   values: Settings;
 };
 
-/** Layers with like settings share one entry in `settings`. */
+/**
+ * `settings` is a place in `ModelView.settings`. Each of `weights` is a name, a shape and a number of bytes.
+ *
+ * In a draft, a layer whose input is unknown has no `shapes`.
+ */
+export type DetailsView = {
+  type: string;
+  role: "input" | "layer" | "operation" | "model";
+  frozen: boolean;
+  calls: number;
+  shapes: Array<ShapeView>;
+  flops: number | null;
+  weights: Array<[string, Array<number>, number]>;
+  settings: number;
+};
+
+/** What is alike in several layers is sent once, since a large model is mostly repetition. */
 export type ModelView = {
   graph: GraphView;
+  details: Array<DetailsView>;
   settings: Array<SettingsView>;
 };
 

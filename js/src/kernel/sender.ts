@@ -1,7 +1,7 @@
 /** Sending gestures from a hand that is quicker than the kernel. */
 
 import { parentOf } from "../graph/layers";
-import type { Line } from "./line";
+import type { Connection } from "./connection";
 import type { GestureRequest, RenameRequest } from "./messages";
 
 type Outcome = Promise<string | null>;
@@ -24,7 +24,7 @@ export class Sender {
   private last: { key: string; outcome: Outcome } | null = null;
   private renaming: { gesture: RenameRequest; outcome: Outcome } | null = null;
 
-  constructor(private readonly line: Pick<Line, "ask">) {}
+  constructor(private readonly connection: Pick<Connection, "ask">) {}
 
   /** Resolves to the kernel's refusal, if any. A gesture that is repeated while it waits is not sent again. */
   async send(gesture: GestureRequest): Outcome {
@@ -44,6 +44,6 @@ export class Sender {
     const { renaming } = this;
     const moved = renaming ? afterRename(gesture, renaming.gesture) : gesture;
     const renamed = JSON.stringify(moved) !== JSON.stringify(gesture) && (await renaming?.outcome) === null;
-    return (await this.line.ask(renamed ? moved : gesture)).error;
+    return (await this.connection.ask(renamed ? moved : gesture)).error;
   }
 }

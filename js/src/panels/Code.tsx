@@ -12,9 +12,9 @@ export function Code({ copies, onCopied }: { copies: boolean; onCopied: () => vo
   const [script, setScript] = useState("");
   const [note, setNote] = useState({ text: "", about: "" });
   useEffect(() => {
-    let wanted = news !== "";
+    let current = news !== "";
     ask({ type: "script" }).then(async ({ result }) => {
-      if (!wanted || result === null) return;
+      if (!current || result === null) return;
       setScript(result);
       if (!copies) return;
       onCopied();
@@ -26,7 +26,7 @@ export function Code({ copies, onCopied }: { copies: boolean; onCopied: () => vo
       }
     });
     return () => {
-      wanted = false;
+      current = false;
     };
   }, [ask, news, copies, onCopied]);
   return (

@@ -1,7 +1,7 @@
 import { useEffect, useRef, useState } from "react";
 import { Button } from "../components/Button";
+import type { ReplyTo } from "../kernel/connection";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
-import type { ReplyTo } from "../kernel/line";
 import type { ComparisonView } from "../kernel/messages";
 import { formatCount, formatMetric, formatSetting, formatShort } from "../text";
 

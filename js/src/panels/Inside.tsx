@@ -3,18 +3,18 @@
 import { useState } from "react";
 import { PictureView } from "../components/PictureView";
 import type { Layer } from "../graph/layers";
-import { useReadOnly, useSight, useStale } from "../kernel/hooks";
+import { useInsight, useReadOnly, useStale } from "../kernel/hooks";
 import type { Picture, WeightView } from "../kernel/messages";
 import { formatShape, formatShare, formatShort } from "../text";
 
 export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) => void }) {
-  const [sight, readOnly] = [useSight("inside"), useReadOnly()];
-  const stale = useStale(sight);
-  const inside = sight.layers && Object.hasOwn(sight.layers, layer.path) ? sight.layers[layer.path] : undefined;
+  const [insight, readOnly] = [useInsight("inside"), useReadOnly()];
+  const stale = useStale(insight);
+  const inside = insight.layers && Object.hasOwn(insight.layers, layer.path) ? insight.layers[layer.path] : undefined;
   if (!inside)
     return (
       <p className="regraft-section">
-        {sight.reason ?? (readOnly ? "Looking inside a layer needs a kernel." : "Looking…")}
+        {insight.reason ?? (readOnly ? "Looking inside a layer needs a kernel." : "Looking…")}
       </p>
     );
   const { gradient_norm: norm = null, dead_share: dead = null } = inside.health ?? {};
@@ -33,7 +33,7 @@ export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) =>
             <figcaption>
               <b>activations</b>
             </figcaption>
-            <Heat picture={inside.activations} label={`Activations of ${layer.name}`} />
+            <Heatmap picture={inside.activations} label={`Activations of ${layer.name}`} />
             <Sample row={inside.row} rows={inside.rows} onRow={onRow} />
           </figure>
         )}
@@ -42,7 +42,7 @@ export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) =>
             <figcaption>
               <b>{weight.name}</b> {formatShape(weight.shape)}
             </figcaption>
-            {weight.picture && <Heat picture={weight.picture} label={`Picture of ${weight.name}`} />}
+            {weight.picture && <Heatmap picture={weight.picture} label={`Picture of ${weight.name}`} />}
             <Histogram weight={weight} />
           </figure>
         ))}
@@ -73,7 +73,7 @@ function Sample({ row, rows, onRow }: { row: number; rows: number; onRow: (row: 
   );
 }
 
-function Heat({ picture, label }: { picture: Picture; label: string }) {
+function Heatmap({ picture, label }: { picture: Picture; label: string }) {
   return (
     <>
       <PictureView picture={picture} label={label} />

@@ -4,12 +4,12 @@ import { useActions } from "../editing";
 import { isInput, type Layer } from "../graph/layers";
 import { useReadOnly, useTrait } from "../kernel/hooks";
 import type { Field, GestureRequest, Json, Settings } from "../kernel/messages";
-import type { Stage } from "../stage";
+import type { ShownGraph } from "../shownGraph";
 import { counted, formatBytes, formatLarge, formatShape, objectIn } from "../text";
-import { Control, Controls, fieldFor } from "./Control";
+import { fieldFor, SettingControl, SettingControls } from "./SettingControl";
 import { Wiring } from "./Wiring";
 
-export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) {
+export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph: ShownGraph }) {
   const [actions, readOnly] = [useActions(), useReadOnly()];
   const [layer] = layers.length === 1 ? layers : [];
   const names = layers.map(({ path }) => path);
@@ -17,7 +17,7 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
   const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
   const sum = (size: (layer: Layer) => number) => layers.reduce((total, each) => total + size(each), 0);
   const [params, flops] = [sum((each) => each.params), sum((each) => each.flops ?? Number.NaN)];
-  const trouble = layer && stage.draft?.troubles[layer.path];
+  const trouble = layer && shownGraph.draft?.troubles[layer.path];
 
   const button = (name: string, gesture: GestureRequest, possible: boolean, previews = false) => {
     const [show, hide] = [() => previews && possible && actions.hint(gesture), () => previews && actions.hint(null)];
@@ -69,7 +69,7 @@ export function Inspector({ layers, stage }: { layers: Layer[]; stage: Stage }) 
       {layer && (
         <fieldset disabled={readOnly}>
           {!layer.inner && <LayerSettings key={layer.type} layer={layer} />}
-          <Wiring layer={layer} stage={stage} />
+          <Wiring layer={layer} shownGraph={shownGraph} />
         </fieldset>
       )}
     </section>
@@ -99,7 +99,7 @@ function LayerSettings({ layer }: { layer: Layer }) {
     return { ...("backward_layer" in settings ? { backward_layer: null } : {}), [name]: value };
   };
   const render = (field: Field) => (
-    <Control
+    <SettingControl
       key={field.name}
       field={field}
       value={field.name in settings ? (settings[field.name] ?? null) : field.start}
@@ -110,5 +110,5 @@ function LayerSettings({ layer }: { layer: Layer }) {
     />
   );
   const isCode = ({ name }: Field) => objectIn(settings[name] ?? null)?.is_code;
-  return <Controls fields={fields.filter((field) => !isCode(field))} render={render} />;
+  return <SettingControls fields={fields.filter((field) => !isCode(field))} render={render} />;
 }

@@ -6,9 +6,9 @@ import { matching } from "../graph/search";
 import { groupBy } from "../grouping";
 import { useAnswer, useFields, useTrait } from "../kernel/hooks";
 import type { Entry, Field, GestureRequest, Settings } from "../kernel/messages";
-import type { Stage } from "../stage";
+import type { ShownGraph } from "../shownGraph";
 import { formatShape } from "../text";
-import { Control, Controls } from "./Control";
+import { SettingControl, SettingControls } from "./SettingControl";
 
 const LOOSE: Spot = { kind: "loose", source: null };
 
@@ -16,11 +16,11 @@ interface Props {
   spot: Spot;
   /** Whether it was opened for this spot, and so takes the keyboard's focus. */
   called: boolean;
-  stage: Stage;
+  shownGraph: ShownGraph;
   onDone: () => void;
 }
 
-export function Palette({ spot: offered, called, stage, onDone }: Props) {
+export function Palette({ spot: offered, called, shownGraph, onDone }: Props) {
   const entries = useTrait("_catalog").layers;
   const [query, setQuery] = useState("");
   const [chosen, setChosen] = useState<Entry | null>(null);
@@ -33,7 +33,7 @@ export function Palette({ spot: offered, called, stage, onDone }: Props) {
 
   const sources =
     spot.kind === "instead"
-      ? (stage.layers.get(spot.name)?.sources.map(({ path }) => path) ?? [])
+      ? (shownGraph.layers.get(spot.name)?.sources.map(({ path }) => path) ?? [])
       : [spot.kind === "wire" ? spot.after : spot.source].filter((path) => path !== null);
   const fitting = useAnswer(sources.length ? { type: "fitting", sources } : null);
   const fits = ({ name }: Entry) => !fitting || Object.hasOwn(fitting, name);
@@ -156,7 +156,7 @@ function NewLayer({
   }
   const shown = { ...inherited, ...settings };
   const render = (field: Field) => (
-    <Control
+    <SettingControl
       key={field.name}
       field={field}
       value={field.name in shown ? (shown[field.name] ?? null) : field.start}
@@ -184,7 +184,7 @@ function NewLayer({
         {entry.name} <small>{describeSpot(spot)}</small>
       </header>
       <p>{entry.summary}</p>
-      <Controls fields={fields ?? []} render={render} />
+      <SettingControls fields={fields ?? []} render={render} />
       <footer className="regraft-row">
         <button type="submit" className="regraft-primary" {...previews}>
           {replaces ? "Replace" : "Add"}

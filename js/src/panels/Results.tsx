@@ -1,15 +1,15 @@
 import { PictureView } from "../components/PictureView";
-import { useReadOnly, useSight, useStale } from "../kernel/hooks";
+import { useInsight, useReadOnly, useStale } from "../kernel/hooks";
 import { counted, formatShare, formatShort } from "../text";
 import { BoundaryPlot, Confusion, ScatterPlot } from "./Plots";
 
 /** The one picture that says most, to stand beside the chart. */
-export function Glimpse() {
-  const outcome = useSight("outcome");
+export function ResultsThumbnail() {
+  const outcome = useInsight("outcome");
   const [stale, { boundary, confusion, scatter }] = [useStale(outcome), outcome];
   if (!boundary && !confusion && !scatter) return null;
   return (
-    <div className="regraft-glimpse" data-stale={stale}>
+    <div className="regraft-results-thumbnail" data-stale={stale}>
       {boundary ? (
         <BoundaryPlot boundary={boundary} />
       ) : confusion ? (
@@ -23,14 +23,14 @@ export function Glimpse() {
 }
 
 interface Props {
-  /** Whether the glimpse is on screen too, so that its picture need not be repeated. */
-  glimpsed: boolean;
+  /** Whether the thumbnail is on screen too, so that its picture need not be repeated. */
+  hasThumbnail: boolean;
   onOutput: (output: number) => void;
   onRow: (row: number) => void;
 }
 
-export function Results({ glimpsed, onOutput, onRow }: Props) {
-  const [outcome, readOnly] = [useSight("outcome"), useReadOnly()];
+export function Results({ hasThumbnail, onOutput, onRow }: Props) {
+  const [outcome, readOnly] = [useInsight("outcome"), useReadOnly()];
   const stale = useStale(outcome);
   const { outputs = [], output, rows, source, reason, boundary, confusion, samples = [], scatter } = outcome;
   const cut = confusion && confusion.total_classes > confusion.classes.length;
@@ -54,8 +54,8 @@ export function Results({ glimpsed, onOutput, onRow }: Props) {
             : `On ${counted(rows, "row")} of the ${source} data.`)}
       </p>
       <div className="regraft-figures regraft-results">
-        {boundary && !glimpsed && <BoundaryPlot boundary={boundary} />}
-        {scatter && (boundary || !glimpsed) && <ScatterPlot scatter={scatter} />}
+        {boundary && !hasThumbnail && <BoundaryPlot boundary={boundary} />}
+        {scatter && (boundary || !hasThumbnail) && <ScatterPlot scatter={scatter} />}
         {confusion && (
           <figure>
             <Confusion confusion={confusion} />

@@ -5,16 +5,16 @@ import { IconButton } from "../components/Button";
 import { describeSpot, useActions } from "../editing";
 import { type Layer, outputId, parentOf } from "../graph/layers";
 import { matching } from "../graph/search";
-import type { Stage } from "../stage";
+import type { ShownGraph } from "../shownGraph";
 
 const MOST_SUGGESTED = 30;
 
 export function Wiring({
   layer: { path, sources, role },
-  stage: { layers, graph, scene },
+  shownGraph: { layers, graph, layout },
 }: {
   layer: Layer;
-  stage: Stage;
+  shownGraph: ShownGraph;
 }) {
   const [actions, id] = [useActions(), useId()];
   const [typed, setTyped] = useState("");
@@ -22,7 +22,7 @@ export function Wiring({
     const others = [...layers.keys()].filter((each) => each !== path && each.startsWith(parentOf(path)));
     return matching(others, typed, (each) => [each, ""]).slice(0, MOST_SUGGESTED);
   }, [layers, path, typed]);
-  const isOutput = graph.outputs.some((output) => output.path === path) || scene.shown.has(outputId(path));
+  const isOutput = graph.outputs.some((output) => output.path === path) || layout.shown.has(outputId(path));
   const connect = (source: string) => {
     setTyped("");
     actions.wire(source, path);

@@ -8,17 +8,28 @@ from regraft.catalog.fields import Field
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, Ref
-from regraft.widget.messages import GraphView, JsonText, LayerView, ModelView, ObjectSetting, SettingsView, TensorView
+from regraft.widget.messages import (
+    DetailsView,
+    GraphView,
+    JsonText,
+    LayerView,
+    ModelView,
+    ObjectSetting,
+    SettingsView,
+    TensorView,
+)
 
 
 class _Described(NamedTuple):
-    """One layer, after the three objects that it was worked out from. `key` is the same for like settings."""
+    """One layer, after the three things that it was worked out from. The keys are equal for layers that are alike."""
 
     node: Node
     facts: object
     outputs: object
-    layer: LayerView
-    key: str
+    sources: list[TensorView]
+    details: DetailsView
+    details_key: str
+    settings_key: str
 
 
 class GraphViewer:
@@ -32,7 +43,9 @@ class GraphViewer:
         """`checked` is as much of `graph` as has shapes. In a draft that may be a part, or nothing."""
         flops = flops_of(checked) if checked else {}
         layers: dict[str, _Described] = {}
-        places: dict[str, int] = {}
+        details: list[DetailsView] = []
+        details_at: dict[object, int] = {}
+        settings_at: dict[str, int] = {}
 
         def graph_view(graph: Graph, prefix: str) -> GraphView:
             return GraphView(
@@ -44,17 +57,17 @@ class GraphViewer:
         def layer_view(node: Node, prefix: str) -> LayerView:
             path = prefix + node.name
             layers[path] = described = _described(node, prefix, checked, self._layers.get(path))
-            return {
-                **described.layer,
-                "settings": places.setdefault(described.key, len(places)),
-                "flops": flops.get(node.identity),
-                "inner": graph_view(node.inner, f"{path}/") if node.inner else None,
-            }
+            settings, count = settings_at.setdefault(described.settings_key, len(settings_at)), flops.get(node.identity)
+            if (key := (described.details_key, settings, count)) not in details_at:
+                details_at[key] = len(details)
+                details.append({**described.details, "settings": settings, "flops": count})
+            inner = graph_view(node.inner, f"{path}/") if node.inner else None
+            return {"path": path, "sources": described.sources, "details": details_at[key], "inner": inner}
 
         outermost = graph_view(graph, "")
         self._layers = layers
-        self._settings = {key: self._settings.get(key) or _settings_view(key) for key in places}
-        return JsonText.of(ModelView(graph=outermost, settings=list(self._settings.values())))
+        self._settings = {key: self._settings.get(key) or _settings_view(key) for key in settings_at}
+        return JsonText.of(ModelView(graph=outermost, details=details, settings=list(self._settings.values())))
 
 
 def _described(node: Node, prefix: str, checked: CheckedGraph | None, earlier: _Described | None) -> _Described:
@@ -64,20 +77,19 @@ def _described(node: Node, prefix: str, checked: CheckedGraph | None, earlier: _
         return earlier
     role, variables = _role_of(node), facts.variables if facts else {}
     has_left_its_chain = node.inner and node.inner.began_sequential and not node.inner.is_sequential
-    layer = LayerView(
-        path=prefix + node.name,
+    details = DetailsView(
         type="Functional" if has_left_its_chain else node.class_name,
         role=role,
-        settings=0,
         frozen=role in ("layer", "model") and not node.trainable,
         calls=len(node.calls),
-        sources=_tensor_views([ref for call in node.calls for ref in call.refs], prefix),
         shapes=[list(spec.shape) for spec in outputs],
-        flops=None,
         weights=[(name, list(spec.shape), spec.nbytes) for name, spec in variables.items() if spec.is_weight],
-        inner=None,
+        # These two depend on the rest of the graph.
+        flops=None,
+        settings=0,
     )
-    return _Described(node, facts, outputs, layer, _settings_key(node))
+    sources = _tensor_views([ref for call in node.calls for ref in call.refs], prefix)
+    return _Described(node, facts, outputs, sources, details, repr(details), _settings_key(node))
 
 
 def _role_of(node: Node) -> Literal["input", "layer", "operation", "model"]:

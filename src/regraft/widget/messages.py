@@ -268,18 +268,11 @@ class TensorView(TypedDict):
 
 
 class LayerView(TypedDict):
-    """`settings` is a place in `ModelView.settings`. In a draft, a layer whose input is unknown has no `shapes`."""
+    """`details` is a place in `ModelView.details`. `inner` is the graph of a nested model."""
 
     path: str
-    type: str
-    role: Literal["input", "layer", "operation", "model"]
-    settings: int
-    frozen: bool
-    calls: int
     sources: list[TensorView]
-    shapes: list[ShapeView]
-    flops: int | None
-    weights: list[tuple[str, list[int], int]]  # Name, shape and bytes.
+    details: int
     inner: "GraphView | None"
 
 
@@ -297,10 +290,27 @@ class SettingsView(TypedDict):
     values: Settings
 
 
+class DetailsView(TypedDict):
+    """`settings` is a place in `ModelView.settings`. Each of `weights` is a name, a shape and a number of bytes.
+
+    In a draft, a layer whose input is unknown has no `shapes`.
+    """
+
+    type: str
+    role: Literal["input", "layer", "operation", "model"]
+    frozen: bool
+    calls: int
+    shapes: list[ShapeView]
+    flops: int | None
+    weights: list[tuple[str, list[int], int]]
+    settings: int
+
+
 class ModelView(TypedDict):
-    """Layers with like settings share one entry in `settings`."""
+    """What is alike in several layers is sent once, since a large model is mostly repetition."""
 
     graph: GraphView
+    details: list[DetailsView]
     settings: list[SettingsView]
 
 

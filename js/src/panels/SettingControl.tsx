@@ -24,7 +24,7 @@ export function fieldFor(name: string, value: Json): Field {
   return { name, help: "", control, start: value, required: false, nullable: true, common };
 }
 
-export function Control({ field, value: actual, onCommit: send, onTyping, within }: ControlProps) {
+export function SettingControl({ field, value: actual, onCommit: send, onTyping, within }: ControlProps) {
   // A change to one part of an object is made on top of those that the kernel has yet to answer.
   const [value, onCommit] = useUnanswered(actual, send);
   const id = useId();
@@ -145,7 +145,7 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
       </Row>
       <div className="regraft-parts">
         {parts.filter(offered).map((part) => (
-          <Control
+          <SettingControl
             key={`${shown} ${part.name}`}
             field={part}
             within={label}
@@ -171,7 +171,7 @@ function wrappable(entries: Entry[], present: string): string[] {
 }
 
 /** The common settings, and the others behind a fold. */
-export function Controls({ fields, render }: { fields: Field[]; render: (field: Field) => ReactNode }) {
+export function SettingControls({ fields, render }: { fields: Field[]; render: (field: Field) => ReactNode }) {
   const rare = fields.filter(({ common }) => !common);
   return (
     <>

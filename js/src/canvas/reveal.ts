@@ -1,20 +1,20 @@
 import { type RefObject, useEffect, useLayoutEffect, useMemo, useRef, useState } from "react";
 import { groupsAround, isOpen, withOpen } from "../graph/groups";
-import type { Placed } from "../graph/scene";
-import type { Stage } from "../stage";
+import type { Placed } from "../graph/layout";
+import type { ShownGraph } from "../shownGraph";
 
 /** Unfolds and shows a layer that is searched for, reached by key, or selected other than by a click on it. */
-export function useWanted(
-  { scene, items, setFolds }: Stage,
+export function useReveal(
+  { layout, items, setFolds }: ShownGraph,
   selected: string[],
   pane: RefObject<HTMLElement | null>,
   show: (placed: Placed, focus: boolean) => void,
 ) {
-  const [wanted, setWanted] = useState<{ id: string; focus: boolean } | null>(null);
+  const [target, setTarget] = useState<{ id: string; focus: boolean } | null>(null);
   const known = useRef<string | undefined>(undefined);
   const only = selected.length === 1 ? selected[0] : undefined;
   useEffect(() => {
-    if (only !== undefined && only !== known.current) setWanted((old) => old ?? { id: only, focus: false });
+    if (only !== undefined && only !== known.current) setTarget((old) => old ?? { id: only, focus: false });
     known.current = only;
   }, [only]);
 
@@ -25,31 +25,31 @@ export function useWanted(
     if (key === picked.current) return;
     picked.current = key;
     if (selected[0] === undefined || !from?.matches('[data-item][aria-pressed="false"]')) return;
-    if (pane.current?.contains(from)) setWanted({ id: selected[0], focus: true });
+    if (pane.current?.contains(from)) setTarget({ id: selected[0], focus: true });
   }, [selected, pane]);
 
   // The view starts afresh in a new direction.
   useEffect(() => {
-    if (only !== undefined) setWanted((old) => old ?? { id: only, focus: false });
-  }, [scene.direction]);
+    if (only !== undefined) setTarget((old) => old ?? { id: only, focus: false });
+  }, [layout.direction]);
 
   useLayoutEffect(() => {
-    if (!wanted) return;
-    const placed = scene.shown.get(wanted.id);
-    if (placed && placed.item.id !== wanted.id) {
-      const around = groupsAround(items, wanted.id);
+    if (!target) return;
+    const placed = layout.shown.get(target.id);
+    if (placed && placed.item.id !== target.id) {
+      const around = groupsAround(items, target.id);
       return setFolds((folds) => (around.every((item) => isOpen(item, folds)) ? folds : withOpen(folds, around, true)));
     }
-    if (placed) show(placed, wanted.focus);
-    const element = pane.current?.querySelector<HTMLElement>(`[data-item="${CSS.escape(wanted.id)}"]`);
-    if (wanted.focus) element?.focus({ preventScroll: true });
+    if (placed) show(placed, target.focus);
+    const element = pane.current?.querySelector<HTMLElement>(`[data-item="${CSS.escape(target.id)}"]`);
+    if (target.focus) element?.focus({ preventScroll: true });
     // One that was not drawn is there after the next render.
-    if (!placed || !wanted.focus || element) setWanted(null);
+    if (!placed || !target.focus || element) setTarget(null);
   });
 
   return useMemo(
     () => ({
-      go: (id: string) => setWanted({ id, focus: true }),
+      go: (id: string) => setTarget({ id, focus: true }),
       ignore(paths: string[]) {
         known.current = paths[0];
         picked.current = JSON.stringify(paths);

@@ -7,36 +7,36 @@ import type { Pair } from "./order";
 export const GAP = 38;
 const BESIDE = 26;
 
-export interface Course {
+export interface LinkPath {
   /** Where a wire bends, between its ends. */
   bends: Point[];
   /** Where its button goes. */
   middle: Point;
 }
 
-interface Knot {
+interface Branches {
   centres: Point[];
   /** One for each link. */
-  courses: Course[];
+  linkPaths: LinkPath[];
 }
 
 /** dagre's time grows quickly with nodes and with the rows that links pass. Past this many, lanes take over. */
 const MOST_FOR_DAGRE = 600;
 const MOST_REMEMBERED = 500;
-const remembered = new Map<string, Knot>();
+const remembered = new Map<string, Branches>();
 
-/** Knots of the same form are laid out once, so repeated blocks are free and an edit moves only its own. */
-export function untangle(sizes: Size[], links: Pair[]): Knot {
+/** Stretches of the same form are laid out once, so repeated blocks are free and an edit moves only its own. */
+export function arrangeBranches(sizes: Size[], links: Pair[]): Branches {
   const key = JSON.stringify([sizes, links]);
-  let knot = remembered.get(key);
-  if (!knot) {
+  let branches = remembered.get(key);
+  if (!branches) {
     const rows = rowsOf(sizes.length, links);
     const work = links.reduce((sum, [from, to]) => sum + (rows[to] ?? 0) - (rows[from] ?? 0), sizes.length);
-    knot = work <= MOST_FOR_DAGRE ? withDagre(sizes, links) : inLanes(sizes, links, rows);
+    branches = work <= MOST_FOR_DAGRE ? withDagre(sizes, links) : inLanes(sizes, links, rows);
     if (remembered.size >= MOST_REMEMBERED) remembered.clear();
-    remembered.set(key, knot);
+    remembered.set(key, branches);
   }
-  return knot;
+  return branches;
 }
 
 function rowsOf(count: number, links: Pair[]): number[] {
@@ -47,7 +47,7 @@ function rowsOf(count: number, links: Pair[]): number[] {
   return rows;
 }
 
-function withDagre(sizes: Size[], links: Pair[]): Knot {
+function withDagre(sizes: Size[], links: Pair[]): Branches {
   const graph = new dagre.graphlib.Graph();
   graph.setGraph({ ranksep: GAP - 20, nodesep: BESIDE, edgesep: BESIDE, ranker: "tight-tree" });
   for (const [node, size] of sizes.entries()) graph.setNode(`n${node}`, { ...size });
@@ -56,7 +56,7 @@ function withDagre(sizes: Size[], links: Pair[]): Knot {
   const point = ({ x, y }: Point) => ({ x, y });
   return {
     centres: sizes.map((_, node) => point(graph.node(`n${node}`))),
-    courses: links.map(([from, to]) => {
+    linkPaths: links.map(([from, to]) => {
       const edge = graph.edge(`n${from}`, `n${to}`);
       return { bends: edge.points.slice(1, -1), middle: point(edge) };
     }),
@@ -64,7 +64,7 @@ function withDagre(sizes: Size[], links: Pair[]): Knot {
 }
 
 /** Each node takes the free column nearest to what feeds it. Long wires run in lanes beside the nodes. */
-function inLanes(sizes: Size[], links: Pair[], rows: number[]): Knot {
+function inLanes(sizes: Size[], links: Pair[], rows: number[]): Branches {
   const rowOf = (node: number) => rows[node] ?? 0;
   const pitch = sizes.reduce((widest, { width }) => Math.max(widest, width), 0) + BESIDE;
   const heights: number[] = [];
@@ -75,9 +75,9 @@ function inLanes(sizes: Size[], links: Pair[], rows: number[]): Knot {
   const feeder = new Map(links.filter(([from, to]) => rowOf(to) === rowOf(from) + 1).map(([from, to]) => [to, from]));
   const [columns, taken] = [[] as number[], new Set<string>()];
   for (const node of sizes.keys()) {
-    const wanted = columns[feeder.get(node) ?? node] ?? 0;
-    const lowest = [0, 1, 2].map((step) => Math.max(0, wanted - 1) + step);
-    let column = [wanted, ...lowest].find((each) => !taken.has(`${rowOf(node)} ${each}`)) ?? wanted;
+    const preferred = columns[feeder.get(node) ?? node] ?? 0;
+    const lowest = [0, 1, 2].map((step) => Math.max(0, preferred - 1) + step);
+    let column = [preferred, ...lowest].find((each) => !taken.has(`${rowOf(node)} ${each}`)) ?? preferred;
     while (taken.has(`${rowOf(node)} ${column}`)) column++;
     taken.add(`${rowOf(node)} ${column}`);
     columns.push(column);
@@ -87,7 +87,7 @@ function inLanes(sizes: Size[], links: Pair[], rows: number[]): Knot {
   });
 
   const busyUntil: number[] = [];
-  const courses = new Array<Course>(links.length);
+  const linkPaths = new Array<LinkPath>(links.length);
   for (const [index, [from, to]] of [...links.entries()].sort((one, other) => rowOf(one[1][0]) - rowOf(other[1][0]))) {
     const [top, bottom] = [tops[rowOf(from) + 1] ?? 0, (tops[rowOf(to)] ?? 0) - GAP];
     let x = ((centres[from]?.x ?? 0) + (centres[to]?.x ?? 0)) / 2;
@@ -98,7 +98,7 @@ function inLanes(sizes: Size[], links: Pair[], rows: number[]): Knot {
       x = -pitch / 2 - BESIDE * (lane + 0.5);
     }
     const bends = top < bottom ? [top, bottom].map((y) => ({ x, y })) : [];
-    courses[index] = { bends, middle: { x, y: (top + bottom) / 2 } };
+    linkPaths[index] = { bends, middle: { x, y: (top + bottom) / 2 } };
   }
-  return { centres, courses };
+  return { centres, linkPaths };
 }

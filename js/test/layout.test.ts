@@ -1,10 +1,11 @@
 import { expect, test } from "vitest";
 import { contains, framing, grown, overlap, revealing } from "../src/graph/geometry";
+import type { Layout, Placed } from "../src/graph/layout";
 import { neighbourOf } from "../src/graph/neighbours";
-import type { Placed, Scene } from "../src/graph/scene";
-import { ALL_OPEN, entry, modelOf, staged, tower } from "./models";
+import { ALL_OPEN, entry, laidOut, modelOf, tower } from "./models";
 
-const corners = (scene: Scene, ...ids: string[]) => ids.map((id) => [scene.shown.get(id)?.x, scene.shown.get(id)?.y]);
+const corners = (layout: Layout, ...ids: string[]) =>
+  ids.map((id) => [layout.shown.get(id)?.x, layout.shown.get(id)?.y]);
 
 function randomGraph(seed: number, count: number, reach: number) {
   let state = seed;
@@ -37,19 +38,19 @@ test.each(CASES)(
   (seed, count, reach) => {
     const graph = randomGraph(seed, count, reach);
     const direction = seed % 2 ? "down" : "right";
-    const scene = staged(graph, ALL_OPEN, direction);
-    const solid = scene.placed.filter(({ open }) => !open);
+    const layout = laidOut(graph, ALL_OPEN, direction);
+    const solid = layout.placed.filter(({ open }) => !open);
     expect(solid.length).toBe(count + graph.outputs.length);
-    expect(scene.routes.length).toBe(graph.layers.flatMap(({ sources }) => sources).length + graph.outputs.length);
+    expect(layout.routes.length).toBe(graph.layers.flatMap(({ sources }) => sources).length + graph.outputs.length);
     expect(solid.filter((one, place) => solid.slice(0, place).some((other) => overlap(one, other)))).toEqual([]);
     const [axis, size] = direction === "down" ? (["y", "height"] as const) : (["x", "width"] as const);
-    expect(scene.routes.filter(({ source, target }) => source[axis] + source[size] >= target[axis])).toEqual([]);
-    const covered = scene.routes.filter(({ middle }) =>
+    expect(layout.routes.filter(({ source, target }) => source[axis] + source[size] >= target[axis])).toEqual([]);
+    const covered = layout.routes.filter(({ middle }) =>
       solid.some((box) => contains(box, { ...middle, width: 0, height: 0 })),
     );
     expect(covered.map(({ id }) => id)).toEqual([]);
-    for (const frame of scene.placed.filter(({ open }) => open)) {
-      expect(frame.item.children.every(({ id }) => contains(frame, scene.shown.get(id) as Placed))).toBe(true);
+    for (const frame of layout.placed.filter(({ open }) => open)) {
+      expect(frame.item.children.every(({ id }) => contains(frame, layout.shown.get(id) as Placed))).toBe(true);
     }
   },
 );
@@ -57,8 +58,8 @@ test.each(CASES)(
 test("a skip connection moves no layer sideways, and its + is clear of what it skips", () => {
   const chain = [entry("in"), entry("a", "in"), entry("b", "a")];
   const [plain, skipped] = [
-    staged(modelOf([...chain, entry("c", "b")])),
-    staged(modelOf([...chain, entry("c", "in", "b")])),
+    laidOut(modelOf([...chain, entry("c", "b")])),
+    laidOut(modelOf([...chain, entry("c", "in", "b")])),
   ];
   expect(corners(skipped, "in", "a", "b", "c")).toEqual(corners(plain, "in", "a", "b", "c"));
   const { middle } = skipped.routes.find(({ id }) => id === "in\nc") ?? {};
@@ -67,31 +68,34 @@ test("a skip connection moves no layer sideways, and its + is clear of what it s
 
 test("a head that grows moves no other", () => {
   const heads = [entry("in"), entry("a", "in"), entry("b", "in")];
-  const [even, longer] = [staged(modelOf(heads, ["a", "b"])), staged(modelOf([...heads, entry("c", "b")], ["a", "c"]))];
+  const [even, longer] = [
+    laidOut(modelOf(heads, ["a", "b"])),
+    laidOut(modelOf([...heads, entry("c", "b")], ["a", "c"])),
+  ];
   expect(corners(longer, "in", "a", "b").map(([x]) => x)).toEqual(corners(even, "in", "a", "b").map(([x]) => x));
 });
 
 test("a layer that is called twice keeps its place, with a wire that goes back", () => {
-  const scene = staged(modelOf([entry("in"), entry("twice", "in", "between"), entry("between", "twice")], ["twice"]));
-  const [first = 0, second = 0] = corners(scene, "twice", "between").map(([, y]) => y);
+  const layout = laidOut(modelOf([entry("in"), entry("twice", "in", "between"), entry("between", "twice")], ["twice"]));
+  const [first = 0, second = 0] = corners(layout, "twice", "between").map(([, y]) => y);
   expect(first).toBeLessThan(second);
-  expect(scene.routes.map(({ id }) => id)).toContain("between\ntwice");
+  expect(layout.routes.map(({ id }) => id)).toContain("between\ntwice");
 });
 
 test("six thousand layers fold into one node, and unfold with a skip over all of them", () => {
-  expect(staged(modelOf(tower(2000)), { ...ALL_OPEN, open: false }).placed.map(({ item }) => item.kind)).toEqual([
+  expect(laidOut(modelOf(tower(2000)), { ...ALL_OPEN, open: false }).placed.map(({ item }) => item.kind)).toEqual([
     "layer",
     "run",
     "output",
   ]);
-  const scene = staged(modelOf([...tower(2000), entry("last", "in", "res1999_add")]));
-  expect(scene.placed.filter(({ item }) => item.kind === "layer").length).toBe(6002);
+  const layout = laidOut(modelOf([...tower(2000), entry("last", "in", "res1999_add")]));
+  expect(layout.placed.filter(({ item }) => item.kind === "layer").length).toBe(6002);
 });
 
 test("the down arrow stops at every layer and header", () => {
-  const scene = staged(modelOf(tower(2)));
+  const layout = laidOut(modelOf(tower(2)));
   const labels = [];
-  for (let at = scene.shown.get("in"); at; at = neighbourOf(scene, at, "ArrowDown")) labels.push(at.item.label);
+  for (let at = layout.shown.get("in"); at; at = neighbourOf(layout, at, "ArrowDown")) labels.push(at.item.label);
   expect(labels.join(" ")).toBe("in res res0 res0_a res0_b res0_add res1 res1_a res1_b res1_add");
 });
 

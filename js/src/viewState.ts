@@ -4,20 +4,20 @@ import { useContext, useEffect, useMemo, useRef, useState } from "react";
 import { type Actions, mayLoseWeights, type Spot, useHint } from "./editing";
 import type { Point } from "./graph/geometry";
 import { isInput } from "./graph/layers";
-import { Confirmations, type Waiting } from "./kernel/confirming";
+import { Confirmations, type Waiting } from "./kernel/confirmations";
 import { KernelContext, useSelection, useTrait } from "./kernel/hooks";
 import type { GestureRequest } from "./kernel/messages";
 import { Sender } from "./kernel/sender";
-import type { Stage } from "./stage";
+import type { ShownGraph } from "./shownGraph";
 
 export type Tab = "Add" | "Layer" | "Inside" | "Results" | "History" | "Timeline" | "Code";
-export type Session = ReturnType<typeof useSession>;
+export type ViewState = ReturnType<typeof useViewState>;
 
-export function useSession(stage: Stage) {
-  const { model, line } = useContext(KernelContext);
+export function useViewState(shownGraph: ShownGraph) {
+  const { model, connection } = useContext(KernelContext);
   const [picked, pick] = useSelection();
-  const selected = useMemo(() => picked.filter((path) => stage.layers.has(path)), [picked, stage.layers]);
-  const [tab, setTab] = useState<Tab>(stage.graph.layers.every(isInput) ? "Add" : "Layer");
+  const selected = useMemo(() => picked.filter((path) => shownGraph.layers.has(path)), [picked, shownGraph.layers]);
+  const [tab, setTab] = useState<Tab>(shownGraph.graph.layers.every(isInput) ? "Add" : "Layer");
   const [called, setCalled] = useState<Spot | null>(null);
   const [joining, setJoining] = useState<{ source: string; target: string } | null>(null);
   const [confirms, setConfirms] = useState(false);
@@ -25,23 +25,23 @@ export function useSession(stage: Stage) {
   const [hinted, hint] = useHint();
   const [waiting, setWaiting] = useState<Waiting[]>([]);
   const [askedFrom, setAskedFrom] = useState<Element | null>(null);
-  const [confirmations] = useState(() => new Confirmations(line, setWaiting));
+  const [confirmations] = useState(() => new Confirmations(connection, setWaiting));
   const [edits, draft] = [useTrait("_edits"), useTrait("_draft")];
   useEffect(() => void confirmations.preview(), [confirmations, edits, draft]);
 
-  const latest = useRef({ stage, confirms });
-  latest.current = { stage, confirms };
+  const latest = useRef({ shownGraph, confirms });
+  latest.current = { shownGraph, confirms };
   const { actions, cancel } = useMemo(() => {
-    const sender = new Sender(line);
+    const sender = new Sender(connection);
     const cancel = () => {
       setCalled(null);
       setJoining(null);
       hint(null);
     };
     const send = async (gesture: GestureRequest, at?: Point) => {
-      if (at) latest.current.stage.expectAt(at);
+      if (at) latest.current.shownGraph.expectAt(at);
       const error = await sender.send(gesture);
-      if (at && error !== null) latest.current.stage.expectAt(null);
+      if (at && error !== null) latest.current.shownGraph.expectAt(null);
       if (error === null && (gesture.type === "insert" || gesture.type === "place")) setTab("Layer");
       if (error === null && gesture.type === "rename") confirmations.rename(gesture);
       return error === null;
@@ -57,7 +57,7 @@ export function useSession(stage: Stage) {
         setAskedFrom(document.activeElement === document.body ? null : document.activeElement);
         return confirmations.add(gesture, (confirmed) => send(confirmed, at));
       },
-      undo: () => confirmations.undo() || line.ask({ type: "undo" }),
+      undo: () => confirmations.undo() || connection.ask({ type: "undo" }),
       select(paths) {
         cancel();
         pick(paths);
@@ -69,7 +69,7 @@ export function useSession(stage: Stage) {
         setTab("Add");
       },
       wire(source, target) {
-        const layer = latest.current.stage.layers.get(target);
+        const layer = latest.current.shownGraph.layers.get(target);
         const merges = model.get("_catalog").layers.some(({ name, merges }) => merges && name === layer?.type);
         // An operation takes no more than its two operands.
         const hasRoom = merges && (layer?.role !== "operation" || Boolean(model.get("_draft")?.troubles[target]));
@@ -78,10 +78,14 @@ export function useSession(stage: Stage) {
       },
     };
     return { actions, cancel };
-  }, [model, line, pick, hint, confirmations]);
+  }, [model, connection, pick, hint, confirmations]);
 
   const last =
-    selected.length === 1 ? selected[0] : stage.graph.outputs.length === 1 ? stage.graph.outputs[0]?.path : undefined;
+    selected.length === 1
+      ? selected[0]
+      : shownGraph.graph.outputs.length === 1
+        ? shownGraph.graph.outputs[0]?.path
+        : undefined;
   const usual: Spot =
     last === undefined ? { kind: "loose", source: null } : { kind: "wire", after: last, before: null };
   const spot = called ?? usual;

@@ -1,15 +1,15 @@
-/** The line to the kernel: requests and their answers, and whether anyone is there. */
+/** The connection to the kernel: requests and their answers, and whether anyone is there. */
 
 import { describeRequest } from "../text";
-import type { Model, Presence } from "./host";
+import type { KernelStatus, Model } from "./host";
 import type { OutcomeInsight, Pushed, Reply, Request, Results, RowInsights } from "./messages";
 
 export type ResultOf<Type extends Request["type"]> = Type extends keyof Results ? Results[Type] : null;
 export type ReplyTo<Type extends Request["type"]> = Omit<Reply, "result"> & { result: ResultOf<Type> | null };
 /** The latest of each topic. Any part may be missing. */
-export type Sights = Required<RowInsights> & { outcome: Partial<OutcomeInsight> };
+export type Insights = Required<RowInsights> & { outcome: Partial<OutcomeInsight> };
 
-interface LineState {
+interface ConnectionState {
   /** "none" if there never was a kernel, "gone" if there was. */
   kernel: "live" | "busy" | "unreachable" | "none" | "gone";
   /** What the user has asked for and is still waiting for. */
@@ -31,10 +31,10 @@ const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "in
 const SELF_REPORTING = new Set<Request["type"]>(["compare", "formats", "export"]);
 const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints"];
 
-export class Line {
-  state: LineState = { kernel: "live", waiting: [], error: null };
-  sights: Sights = { activations: {}, inside: {}, outcome: {} };
-  presence: () => Presence = () => "idle";
+export class Connection {
+  state: ConnectionState = { kernel: "live", waiting: [], error: null };
+  insights: Insights = { activations: {}, inside: {}, outcome: {} };
+  status: () => KernelStatus = () => "idle";
   private readonly open = new Map<string, Open>();
   private readonly listeners = new Set<() => void>();
   private errors: string[] = [];
@@ -55,7 +55,7 @@ export class Line {
     const hear = (message: Reply | Pushed) => {
       this.answered = true;
       if ("insights" in message) {
-        this.sights = { ...this.sights, ...message.insights };
+        this.insights = { ...this.insights, ...message.insights };
         for (const listener of this.listeners) listener();
       } else if (message.request === null) this.tell(message.error, this.errors);
       else this.open.get(message.request)?.settle(message);
@@ -84,11 +84,11 @@ export class Line {
   dismiss = () => this.tell(null, this.errors);
 
   /** Someone has turned to the widget, so it asks for anything that was lost while nothing trained. */
-  attend = () => {
+  checkForLost = () => {
     this.unsettled = true;
   };
 
-  complain = (error: string) => this.tell(error, this.errors);
+  showError = (error: string) => this.tell(error, this.errors);
 
   ask = <Type extends Request["type"]>(request: Request & { type: Type }): Promise<ReplyTo<Type>> =>
     new Promise((resolve) => {
@@ -103,7 +103,7 @@ export class Line {
         resolve(reply as ReplyTo<Type>);
       };
       this.open.set(id, { request, since: Date.now(), settle });
-      if (this.presence() === "absent") return this.fail([id], "Not done, since there is no kernel");
+      if (this.status() === "absent") return this.fail([id], "Not done, since there is no kernel");
       if (!quiet) [this.unsettled, this.lastNews] = [true, Date.now()];
       try {
         this.model.send({ id, ...request });
@@ -121,18 +121,18 @@ export class Line {
   }
 
   tick() {
-    const [presence, now] = [this.presence(), Date.now()];
-    if (presence === "absent") this.fail([...this.open.keys()], "Not done, since the kernel has gone");
+    const [status, now] = [this.status(), Date.now()];
+    if (status === "absent") this.fail([...this.open.keys()], "Not done, since the kernel has gone");
     this.update();
     // Ask as soon as the connection is back.
-    if (presence === "unreachable") [this.unsettled, this.lastSync] = [true, 0];
-    if (presence === "absent" || presence === "unreachable") return;
+    if (status === "unreachable") [this.unsettled, this.lastSync] = [true, 0];
+    if (status === "absent" || status === "unreachable") return;
     if (this.syncing) {
       if (now - this.lastSync < this.retryMs) return;
       this.retryMs *= 2;
     } else {
       const { training } = this;
-      const asks = training || this.unsettled || presence === "busy" || this.state.kernel === "busy";
+      const asks = training || this.unsettled || status === "busy" || this.state.kernel === "busy";
       const silence = now - Math.max(this.lastNews, this.lastSync);
       if (!asks || silence < (training && this.lossy ? TICK_MS / 2 : 0.7 * PATIENCE_MS)) return;
     }
@@ -155,9 +155,9 @@ export class Line {
     return [...this.open].filter(([, { since }]) => Date.now() - since >= PATIENCE_MS);
   }
 
-  private fail(ids: string[], verdict: string) {
+  private fail(ids: string[], cause: string) {
     const failed = ids.flatMap((id) => this.open.get(id) ?? []);
-    const error = `${verdict}: ${describe(failed).join("; ")}.`;
+    const error = `${cause}: ${describe(failed).join("; ")}.`;
     for (const { settle } of failed) settle({ request: null, error, result: null });
   }
 
@@ -168,10 +168,10 @@ export class Line {
   }
 
   private update() {
-    const [presence, overdue] = [this.presence(), this.overdue().map(([, open]) => open)];
-    let kernel: LineState["kernel"] = overdue.length ? "busy" : "live";
-    if (presence === "unreachable") kernel = presence;
-    if (presence === "absent") kernel = this.answered ? "gone" : "none";
+    const [status, overdue] = [this.status(), this.overdue().map(([, open]) => open)];
+    let kernel: ConnectionState["kernel"] = overdue.length ? "busy" : "live";
+    if (status === "unreachable") kernel = status;
+    if (status === "absent") kernel = this.answered ? "gone" : "none";
     const waiting = describe(overdue.filter(({ request }) => !SELF_REPORTING.has(request.type)));
     const state = { kernel, waiting, error: this.errors.join(" ") || null };
     if (JSON.stringify(state) === JSON.stringify(this.state)) return;

@@ -3,17 +3,17 @@
 import { useMemo, useState } from "react";
 import type { Direction, Point } from "./graph/geometry";
 import { type Folds, itemsOf } from "./graph/groups";
-import { type Graph, graphOf, type Layer, layersOf, moored, wiresOf } from "./graph/layers";
-import { clearOf, sceneOf } from "./graph/scene";
+import { type Graph, graphOf, type Layer, layersOf, wiresOf, withStablePlaces } from "./graph/layers";
+import { clearOf, layoutOf } from "./graph/layout";
 import { parsed, useTrait } from "./kernel/hooks";
 
 /** A larger model starts folded. */
 const MOST_UNFOLDED = 40;
 const foldsFor = (count: number): Folds => ({ open: count <= MOST_UNFOLDED, except: new Map() });
 
-export type Stage = ReturnType<typeof useStage>;
+export type ShownGraph = ReturnType<typeof useShownGraph>;
 
-export function useStage() {
+export function useShownGraph() {
   const [model, draft] = [useTrait("_model"), useTrait("_draft")];
   const base = useMemo(() => graphOf(parsed(model)), [model]);
   const graph = useMemo(() => (draft ? graphOf(parsed(draft.model)) : base), [draft, base]);
@@ -28,35 +28,35 @@ export function useStage() {
     setFolds(foldsFor(layers.size));
   }
 
-  const [pins, setPins] = useState<ReadonlyMap<string, Point>>(new Map());
+  const [dropPoints, setDropPoints] = useState<ReadonlyMap<string, Point>>(new Map());
   // A layer has no name until the kernel has made it, so its place is noted first.
   const [dropped, setDropped] = useState<{ at: Point; among: Map<string, Layer> } | null>(null);
   const arrived = draft && dropped && graph.layers.find(({ path }) => !dropped.among.has(path));
   if (arrived) {
-    setPins(new Map(pins).set(arrived.path, dropped.at));
+    setDropPoints(new Map(dropPoints).set(arrived.path, dropped.at));
     setDropped(null);
   }
-  if (!draft && pins.size) setPins(new Map());
+  if (!draft && dropPoints.size) setDropPoints(new Map());
   const laid = useMemo(() => {
-    const floating = graph === base ? new Map<string, Point | null>() : floatingIn(graph, base, pins);
-    const held = graph === base ? graph : moored(graph, base, floating);
+    const floating = graph === base ? new Map<string, Point | null>() : floatingIn(graph, base, dropPoints);
+    const held = graph === base ? graph : withStablePlaces(graph, base, floating);
     const wires = wiresOf(graph);
     return { floating, items: itemsOf(held), wires, laidWires: held === graph ? wires : wiresOf(held) };
-  }, [graph, base, pins]);
-  const scene = useMemo(() => {
+  }, [graph, base, dropPoints]);
+  const layout = useMemo(() => {
     const floating = [...laid.floating].map(([path, at]): [Layer, Point | null] => [layers.get(path) as Layer, at]);
-    return sceneOf({ ...laid, floating, folds, direction });
+    return layoutOf({ ...laid, floating, folds, direction });
   }, [laid, layers, folds, direction]);
 
-  const expectAt = (at: Point | null) => setDropped(at && { at: clearOf(scene, at), among: layers });
-  return { graph, layers, items: laid.items, scene, draft, direction, setDirection, setFolds, expectAt };
+  const expectAt = (at: Point | null) => setDropped(at && { at: clearOf(layout, at), among: layers });
+  return { graph, layers, items: laid.items, layout, draft, direction, setDirection, setFolds, expectAt };
 }
 
 /** The draft's new layers that were dropped somewhere, or that have no wire to place them by. */
-function floatingIn(draft: Graph, base: Graph, pins: ReadonlyMap<string, Point>) {
+function floatingIn(draft: Graph, base: Graph, dropPoints: ReadonlyMap<string, Point>) {
   const old = new Set(base.layers.map(({ path }) => path));
   const used = new Set([...draft.layers.flatMap(({ sources }) => sources), ...draft.outputs].map(({ path }) => path));
-  const adrift = ({ path, sources }: Layer) => pins.has(path) || (sources.length === 0 && !used.has(path));
-  const floating = draft.layers.filter((layer) => !old.has(layer.path) && adrift(layer));
-  return new Map(floating.map(({ path }) => [path, pins.get(path) ?? null]));
+  const isUnplaced = ({ path, sources }: Layer) => dropPoints.has(path) || (sources.length === 0 && !used.has(path));
+  const floating = draft.layers.filter((layer) => !old.has(layer.path) && isUnplaced(layer));
+  return new Map(floating.map(({ path }) => [path, dropPoints.get(path) ?? null]));
 }

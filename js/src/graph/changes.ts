@@ -3,13 +3,13 @@
 import type { ReportView } from "../kernel/messages";
 import { parentOf } from "./layers";
 
-export type Fate = "kept" | "resized" | "refitted" | "new" | "partly new" | "dropped" | "partly dropped";
+export type Change = "kept" | "resized" | "refitted" | "new" | "partly new" | "dropped" | "partly dropped";
 
 const GROUPS = ["kept", "resized", "refitted", "new", "dropped"] as const;
 
-/** The fate of several weights or layers together: the most that was done to any of them. */
-export function together(fates: Iterable<Fate | undefined>): Fate | undefined {
-  const all = new Set(fates);
+/** The change to several weights or layers together: the most that was done to any of them. */
+export function together(changes: Iterable<Change | undefined>): Change | undefined {
+  const all = new Set(changes);
   all.delete(undefined);
   if (all.size <= 1) return [...all][0];
   if (all.has("new") && all.has("dropped") && all.size === 2) return "new";
@@ -19,16 +19,16 @@ export function together(fates: Iterable<Fate | undefined>): Fate | undefined {
 }
 
 /** By path, for layers and the models around them. A weight that has gone counts only in a preview. */
-export function fatesOf(report: ReportView | null, preview = false): Map<string, Fate | undefined> {
-  const found = new Map<string, Set<Fate>>();
-  for (const fate of GROUPS.filter((group) => preview || group !== "dropped")) {
-    for (const weight of report?.[fate] ?? []) {
+export function changesOf(report: ReportView | null, preview = false): Map<string, Change | undefined> {
+  const found = new Map<string, Set<Change>>();
+  for (const change of GROUPS.filter((group) => preview || group !== "dropped")) {
+    for (const weight of report?.[change] ?? []) {
       for (let path = parentOf(weight); path; path = parentOf(path)) {
-        found.set(path, (found.get(path) ?? new Set<Fate>()).add(fate));
+        found.set(path, (found.get(path) ?? new Set<Change>()).add(change));
       }
     }
   }
-  return new Map([...found].map(([path, fates]) => [path, together(fates)]));
+  return new Map([...found].map(([path, changes]) => [path, together(changes)]));
 }
 
 export const groupsIn = (report: ReportView) => GROUPS.filter((group) => report[group].length > 0);

@@ -1,6 +1,6 @@
 import { expect, test, vi } from "vitest";
-import { Confirmations } from "../src/kernel/confirming";
-import type { Line } from "../src/kernel/line";
+import { Confirmations } from "../src/kernel/confirmations";
+import type { Connection } from "../src/kernel/connection";
 import type { GestureRequest, Request } from "../src/kernel/messages";
 
 /** In this kernel, a cut only changes the draft. */
@@ -9,7 +9,10 @@ function connect() {
     const drafted = request.type === "preview" && request.gesture.type === "unwire";
     return { request: "", error: null, result: drafted ? null : { title: "Preview" } };
   };
-  const [sent, confirmations] = [[] as GestureRequest[], new Confirmations({ ask } as Pick<Line, "ask">, () => {})];
+  const [sent, confirmations] = [
+    [] as GestureRequest[],
+    new Confirmations({ ask } as Pick<Connection, "ask">, () => {}),
+  ];
   const add = (gesture: GestureRequest) => confirmations.add(gesture, async (confirmed) => sent.push(confirmed) > 0);
   return { sent, confirmations, add };
 }

@@ -1,9 +1,9 @@
 /** Where everything goes, given what is folded. */
 
 import { type Arrangement, arrange } from "./arrange";
+import { GAP } from "./branches";
 import { type Box, boundsOf, centreOf, type Direction, grown, overlap, type Point, type Size } from "./geometry";
 import { type Folds, type Item, isOpen, single } from "./groups";
-import { GAP } from "./knots";
 import { type Layer, outputId, type Wire } from "./layers";
 import type { Pair } from "./order";
 
@@ -28,7 +28,7 @@ export interface Route {
   bounds: Box;
 }
 
-export interface Scene {
+export interface Layout {
   /** A frame comes before what is in it. */
   placed: Placed[];
   /** What stands for each item and layer: itself, or the folded group that it is in. */
@@ -41,23 +41,23 @@ export interface Scene {
 /** A frame's nodes are a way in, its children, and a way out. */
 interface Level {
   items: Item[];
-  parent: Seat | null;
+  parent: Position | null;
   links: Pair[];
-  hops: Map<string, Hop>;
+  segments: Map<string, Segment>;
   inner: Map<Item, Level>;
   arrangement: Arrangement;
   origin: Point;
 }
-type Seat = [level: Level, node: number];
-interface Hop {
+type Position = [level: Level, node: number];
+interface Segment {
   level: Level;
   link: number;
   users: number;
 }
 
-interface Staging {
+interface LayoutInput {
   items: Item[];
-  /** The wires among `items`, ghosts included. */
+  /** The wires among `items`, hidden ones included. */
   laidWires: Wire[];
   /** Those to draw. One that is not laid out is drawn straight. */
   wires: Wire[];
@@ -67,21 +67,21 @@ interface Staging {
   direction: Direction;
 }
 
-export function sceneOf({ items, laidWires, wires, floating, folds, direction }: Staging): Scene {
+export function layoutOf({ items, laidWires, wires, floating, folds, direction }: LayoutInput): Layout {
   // All is laid out downward, and mirrored in the diagonal at the end if the flow is to the right.
   const turn = <Part extends Point & Partial<Size>>(part: Part): Part =>
     direction === "down" ? part : { ...part, x: part.y, y: part.x, width: part.height, height: part.width };
-  const seats = new Map<string, Seat>();
+  const positions = new Map<string, Position>();
   const outputs = new Map(laidWires.filter(({ before }) => before === null).map((wire) => [wire.to, outputOf(wire)]));
-  const top = levelOf([...items, ...outputs.values()], null, folds, seats);
+  const top = levelOf([...items, ...outputs.values()], null, folds, positions);
 
-  const ways = new Map<string, Hop[]>();
+  const ways = new Map<string, Segment[]>();
   const keyOf = ({ from, to }: Wire, idOf: (path: string) => string | undefined) => `${idOf(from)}\n${idOf(to)}`;
   for (const wire of laidWires) {
-    const [from, to] = [seats.get(wire.from), seats.get(wire.to)];
-    const key = keyOf(wire, (path) => itemAt(seats.get(path))?.id);
+    const [from, to] = [positions.get(wire.from), positions.get(wire.to)];
+    const key = keyOf(wire, (path) => itemAt(positions.get(path))?.id);
     if (from && to && !ways.has(key) && (from !== to || wire.after === wire.before))
-      ways.set(key, hopsBetween(from, to));
+      ways.set(key, segmentsBetween(from, to));
   }
 
   const sizeOf = (item: Item, level: Level): Size => {
@@ -125,14 +125,15 @@ export function sceneOf({ items, laidWires, wires, floating, folds, direction }:
   }
 
   const shown = new Map(placed.map((each) => [each.item.id, each]));
-  for (const [id, seat] of seats) shown.set(id, shown.get(id) ?? (shown.get(itemAt(seat)?.id ?? id) as Placed));
+  for (const [id, position] of positions)
+    shown.set(id, shown.get(id) ?? (shown.get(itemAt(position)?.id ?? id) as Placed));
   const routes = new Map<string, Route>();
   for (const wire of wires) {
     const [source, target] = [shown.get(wire.from), shown.get(wire.to)];
     if (!source || !target || (source === target && wire.after !== wire.before)) continue;
     const id = keyOf(wire, (path) => shown.get(path)?.item.id);
     if (!routes.has(id)) {
-      const [points, middle] = courseOf(turn(source), turn(target), ways.get(id) ?? []);
+      const [points, middle] = pointsOf(turn(source), turn(target), ways.get(id) ?? []);
       const turned = points.map(turn);
       routes.set(id, { id, source, target, wires: [], points: turned, middle: turn(middle), bounds: boundsOf(turned) });
     }
@@ -143,12 +144,12 @@ export function sceneOf({ items, laidWires, wires, floating, folds, direction }:
 }
 
 /** A corner near this one, at which a new layer would cover no other. */
-export function clearOf(scene: Scene, corner: Point): Point {
-  const covered = scene.placed.find((each) => overlap(grown(each, 8), { ...corner, ...LAYER }));
+export function clearOf(layout: Layout, corner: Point): Point {
+  const covered = layout.placed.find((each) => overlap(grown(each, 8), { ...corner, ...LAYER }));
   if (!covered) return corner;
   const past =
-    scene.direction === "down" ? { x: covered.x + covered.width + 16 } : { y: covered.y + covered.height + 16 };
-  return clearOf(scene, { ...corner, ...past });
+    layout.direction === "down" ? { x: covered.x + covered.width + 16 } : { y: covered.y + covered.height + 16 };
+  return clearOf(layout, { ...corner, ...past });
 }
 
 const outputOf = ({ from }: Wire): Item => {
@@ -157,42 +158,43 @@ const outputOf = ({ from }: Wire): Item => {
 
 const moved = <Part extends Point>(part: Part, by: Point): Part => ({ ...part, x: part.x + by.x, y: part.y + by.y });
 
-const itemAt = (seat: Seat | undefined) => seat?.[0].items[seat[1] - Number(Boolean(seat[0].parent))];
+const itemAt = (position: Position | undefined) =>
+  position?.[0].items[position[1] - Number(Boolean(position[0].parent))];
 
-function levelOf(items: Item[], parent: Seat | null, folds: Folds, seats: Map<string, Seat>): Level {
+function levelOf(items: Item[], parent: Position | null, folds: Folds, positions: Map<string, Position>): Level {
   const [arrangement, origin] = [arrange([], []), { x: 0, y: 0 }];
-  const level: Level = { items, parent, links: [], hops: new Map(), inner: new Map(), arrangement, origin };
-  const seatAll = (item: Item, seat: Seat) => {
-    seats.set(item.id, seat);
-    for (const child of item.children) seatAll(child, seat);
+  const level: Level = { items, parent, links: [], segments: new Map(), inner: new Map(), arrangement, origin };
+  const positionAll = (item: Item, position: Position) => {
+    positions.set(item.id, position);
+    for (const child of item.children) positionAll(child, position);
   };
   for (const [index, item] of items.entries()) {
-    const seat: Seat = [level, index + Number(Boolean(parent))];
-    if (isOpen(item, folds)) level.inner.set(item, levelOf(item.children, seat, folds, seats));
-    else seatAll(item, seat);
+    const position: Position = [level, index + Number(Boolean(parent))];
+    if (isOpen(item, folds)) level.inner.set(item, levelOf(item.children, position, folds, positions));
+    else positionAll(item, position);
   }
   return level;
 }
 
 /** Out of the frames around one end, across, and into those around the other. */
-function hopsBetween(from: Seat, to: Seat): Hop[] {
-  const around = (seat: Seat | null): Seat[] => (seat ? [seat, ...around(seat[0].parent)] : []);
+function segmentsBetween(from: Position, to: Position): Segment[] {
+  const around = (position: Position | null): Position[] => (position ? [position, ...around(position[0].parent)] : []);
   const [leaving, entering] = [around(from), around(to)];
   let across = [from, to];
   while (leaving.length && leaving.at(-1)?.[0] === entering.at(-1)?.[0]) {
-    across = [leaving.pop() as Seat, entering.pop() as Seat];
+    across = [leaving.pop() as Position, entering.pop() as Position];
   }
-  const [[level, start], [, end]] = across as [Seat, Seat];
+  const [[level, start], [, end]] = across as [Position, Position];
   return [
-    ...leaving.map(([inner, node]) => hop(inner, node, inner.items.length + 1)),
-    hop(level, start, end),
-    ...entering.reverse().map(([inner, node]) => hop(inner, 0, node)),
+    ...leaving.map(([inner, node]) => segmentOf(inner, node, inner.items.length + 1)),
+    segmentOf(level, start, end),
+    ...entering.reverse().map(([inner, node]) => segmentOf(inner, 0, node)),
   ];
 }
 
-function hop(level: Level, from: number, to: number): Hop {
-  const found = level.hops.get(`${from} ${to}`) ?? { level, link: level.links.push([from, to]) - 1, users: 0 };
-  level.hops.set(`${from} ${to}`, found);
+function segmentOf(level: Level, from: number, to: number): Segment {
+  const found = level.segments.get(`${from} ${to}`) ?? { level, link: level.links.push([from, to]) - 1, users: 0 };
+  level.segments.set(`${from} ${to}`, found);
   found.users++;
   return found;
 }
@@ -203,15 +205,15 @@ function withWaysThrough(level: Level): Pair[] {
   const forward = level.links.filter(([from, to]) => from < to);
   const [fed, used] = [new Set(forward.map(([, to]) => to)), new Set(forward.map(([from]) => from))];
   for (let node = 1; node < out; node++) {
-    if (!fed.has(node)) hop(level, 0, node);
-    if (!used.has(node)) hop(level, node, out);
+    if (!fed.has(node)) segmentOf(level, 0, node);
+    if (!used.has(node)) segmentOf(level, node, out);
   }
   return level.links;
 }
 
-function courseOf(source: Box, target: Box, hops: Hop[]): [points: Point[], middle: Point] {
-  const courses = hops.map(({ level, link, users }) => {
-    const { bends = [], middle = level.origin } = level.arrangement.courses[link] ?? {};
+function pointsOf(source: Box, target: Box, segments: Segment[]): [points: Point[], middle: Point] {
+  const linkPaths = segments.map(({ level, link, users }) => {
+    const { bends = [], middle = level.origin } = level.arrangement.linkPaths[link] ?? {};
     const across = !level.parent || !level.links[link]?.some((node) => node === 0 || node > level.items.length);
     return {
       bends: bends.map((bend) => moved(bend, level.origin)),
@@ -220,14 +222,14 @@ function courseOf(source: Box, target: Box, hops: Hop[]): [points: Point[], midd
       across,
     };
   });
-  const bends = courses.flatMap((course) => course.bends);
+  const bends = linkPaths.flatMap((linkPath) => linkPath.bends);
   const end = (box: Box, toward: Point | undefined, y: number) => {
     const { x } = centreOf(box);
     return { x: Math.min(Math.max(toward?.x ?? x, x - box.width / 3), x + box.width / 3), y };
   };
   const [start, finish] = [end(source, bends[0], source.y + source.height), end(target, bends.at(-1), target.y)];
   // The button goes on a stretch that no other wire shares.
-  const own = courses.filter(({ users }) => users === 1);
+  const own = linkPaths.filter(({ users }) => users === 1);
   const chosen = own.find(({ bends }) => bends.length) ?? own.find(({ across }) => across) ?? own[0];
   const bend = bends[bends.length >> 1];
   if (bend) return [[start, ...bends, finish], chosen?.bends.length ? chosen.middle : bend];

@@ -1,6 +1,6 @@
 /** With "Ask first": the gestures that wait for an answer, in order. Only an answer takes one away. */
 
-import type { Line } from "./line";
+import type { Connection } from "./connection";
 import type { GestureRequest, RenameRequest, ReportView } from "./messages";
 import { afterRename } from "./sender";
 
@@ -25,7 +25,7 @@ export class Confirmations {
   private asked = 0;
 
   constructor(
-    private readonly line: Pick<Line, "ask">,
+    private readonly connection: Pick<Connection, "ask">,
     private readonly onChange: (waiting: Waiting[]) => void,
   ) {}
 
@@ -65,7 +65,7 @@ export class Confirmations {
   preview = async () => {
     const [first, asked] = [this.waiting[0], ++this.asked];
     if (!first) return;
-    const { result: report, error } = await this.line.ask({ type: "preview", gesture: first.gesture });
+    const { result: report, error } = await this.connection.ask({ type: "preview", gesture: first.gesture });
     if (asked !== this.asked || !this.waiting[0]) return;
     if (report === null && error === null) this.answer(true);
     else this.set(this.waiting.with(0, { ...first, report, error }));
