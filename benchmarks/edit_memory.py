@@ -56,7 +56,7 @@ def _cycles(targets: Targets, widths: range) -> None:
         editor.fit(verbose=0)
         models.append(weakref.ref(editor.model))
         if number in (300, 1000):
-            cache = editor._surgery.cache
+            cache = editor._state.cache
             offloaded = cache.offloaded(cache.weights()).values()
             kept.append(sum(part.value.nbytes for weight in offloaded for part in weight.parts()))
         assert number != 200 or editor.memory().cached_bytes > 0.9 * BUDGET, "The budget is not yet full."

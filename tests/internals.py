@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-from regraft import cli
+from regraft import Editor, cli
 from regraft.files import limits
 from regraft.files.export.formats import FORMATS, Format
 from regraft.graph.flat import flatten
@@ -16,8 +16,9 @@ from regraft.keras_bridge.check import check
 from regraft.keras_bridge.steps import Stepper
 from regraft.launch import lab, notebooks
 from regraft.training import pace
+from regraft.training.editor_state import EditorState
 from regraft.training.history import History
-from regraft.training.live import LiveModel
+from regraft.versions.edit_methods import EditRecorder
 from regraft.weights import cache
 from regraft.weights.channels.rules import _RULES
 from regraft.weights.channels.survey import Survey
@@ -26,34 +27,34 @@ from regraft.widget import holding
 
 # Edits
 
-STAGES_OF_A_CHANGE = ("_switch", "_publish")
+STAGES_OF_A_CHANGE = ("commit", "_tell_listeners")
 """The functions in which a change is switched in, and then made known."""
 
 
 def undo_steps(editor):
     """The titles of what undo and of what redo would take, with the next one last."""
-    return [[step.action for step in side] for side in (editor._surgery.undoable, editor._surgery.redoable)]
+    return [[step.action for step in side] for side in (editor._state.undoable, editor._state.redoable)]
 
 
 def changes_made(editor):
     """A count of edits, undos, redos and rewinds."""
-    return editor._surgery.version
+    return editor._state.version
 
 
 def seeds_drawn(editor):
     """It decides the weights of the next edit."""
-    return editor._trainer.live.context.draws
+    return editor._state.context.draws
 
 
 def fail_as_a_change_is_switched_in(monkeypatch, error):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(LiveModel, "let_go", fail)
+    monkeypatch.setattr(EditorState, "_release_model", fail)
 
 
 def node_of(editor, name):
-    return editor._surgery.revision.checked.graph.nodes[name]
+    return editor._state.revision.checked.graph.nodes[name]
 
 
 # Channels and repair
@@ -64,12 +65,12 @@ def types_with_rules():
 
 
 def weak_reference_to_channel_layout(editor):
-    return weakref.ref(editor._surgery.revision.survey)
+    return weakref.ref(editor._state.revision.survey)
 
 
 def shapes_and_channels(editor, afresh):
     """As the edits so far have left them, or worked out from the graph alone."""
-    revision = editor._surgery.revision
+    revision = editor._state.revision
     checked = check(revision.checked.graph) if afresh else revision.checked
     survey = Survey(flatten(checked)) if afresh else revision.survey
     roots = {units: survey.ties.resolve(units) for units in survey.units.values()}
@@ -92,18 +93,18 @@ def remove_the_least_default_budget(monkeypatch):
 
 def offloaded_bytes(editor):
     """For each weight that has left the device, how much of the host's memory it takes. One in a file takes none."""
-    held = editor._surgery.cache
+    held = editor._state.cache
     arrays = [each.value.value for each in held.offloaded(held.weights()).values()]
     return [0 if isinstance(each.base, np.memmap) else each.nbytes for each in arrays]
 
 
 def bytes_kept_for_undo(editor):
     """Those on the device, without the checkpoints."""
-    return editor._surgery.cache.cached_bytes
+    return editor._state.cache.cached_bytes
 
 
 def weak_reference_to_a_value_of(editor, checkpoint):
-    return weakref.ref(next(editor._surgery.checkpoints.find(checkpoint).snapshot.parts()))
+    return weakref.ref(next(editor._state.checkpoints.find(checkpoint).snapshot.parts()))
 
 
 def sweep():
@@ -124,19 +125,19 @@ STAGES_OF_FIT = ("_loop", "_end_epoch")
 
 def progress_of(editor):
     """As it is this instant. The page hears of it a little later."""
-    return editor._trainer.progress
+    return editor._state.run.progress
 
 
 def stop_without_waiting(editor):
-    editor._trainer.stop(waits=False)
+    editor._state.run.stop(waits=False)
 
 
 def waits_for_the_lock(editor, thread):
-    return thread.ident in editor._trainer.turns._wanting
+    return thread.ident in editor._state.lock._wanting
 
 
 def skip_the_eager_step(editor):
-    editor._trainer.live.course.just_edited = False
+    editor._state.course.just_edited = False
 
 
 def fail_after_each_eager_step(monkeypatch, error):
@@ -171,9 +172,21 @@ def work_out_every_trait_again(editor):
     editor.widget._refresh()
 
 
+def control_of(page):
+    """An editor for the page's control run."""
+    editor = Editor.__new__(Editor)
+    editor._take_over(page.widget._handler.control.fork)
+    return editor
+
+
+def before_each_edit_of_a_gesture(monkeypatch, act):
+    original = EditRecorder._edit
+    monkeypatch.setattr(EditRecorder, "_edit", lambda *arguments: (act(), original(*arguments))[1])
+
+
 def pictures_of_size(editor, size):
     """Of each layer's activations for row 1, and of its weights. The page asks for only two sizes."""
-    lens = Lens(editor._trainer)
+    lens = Lens(editor._state)
     return lens.activations(editor.layers, 1, size), lens.thumbnails(editor.layers, size)
 
 

@@ -51,7 +51,7 @@ class Tanh(layers.Dense):
 
 
 def catalog_of(editor):
-    return Catalog(editor._surgery)
+    return Catalog(editor._state)
 
 
 def opened_on(spec):
@@ -217,7 +217,7 @@ def test_whatever_fits_can_be_inserted_and_gives_that_shape(catalog, stock):
         with editor.batch():
             for name in names:
                 editor.insert(catalog.make(name, {}, name), inputs=["in"] * (1 + stock[name]["merges"]))
-        checked = editor._surgery.revision.checked
+        checked = editor._state.revision.checked
         for name in names:
             assert list(checked.tensors[checked.graph.nodes[name].identity][0][0].shape) == shapes[name]
         tried.update(names)

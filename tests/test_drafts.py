@@ -6,6 +6,7 @@ import random
 import keras
 import numpy as np
 import pytest
+from internals import before_each_edit_of_a_gesture
 from keras import layers
 from models import mlp, nested, residual, same, two_heads, values
 from page import layers_on_screen, shown
@@ -42,16 +43,22 @@ def test_a_wire_that_cuts_layers_off_waits_until_they_are_removed(editor, page):
 
 
 def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(editor, page, monkeypatch):
-    name, seen, connect = page.place("Dense"), [], editor.connect
-
-    def connect_and_update(*arguments):
-        page.request("sync", awaited=[])
-        seen.append(page.troubles)
-        connect(*arguments)
-
-    monkeypatch.setattr(editor, "connect", connect_and_update)
+    name, seen = page.place("Dense"), []
+    before_each_edit_of_a_gesture(monkeypatch, lambda: (page.request("sync", awaited=[]), seen.append(page.troubles)))
     page.ask("wire", source="hidden_1", target=name, how="also")
-    assert seen == [{name: "Has no input"}]
+    assert seen == [{name: "Has no input"}] * 2  # The layer is placed again, and then wired.
+
+
+def test_a_draft_that_follows_an_edit_makes_none_of_its_own(editor, page):
+    page.place("Dense")
+    heard = []
+    editor.observe(heard.append, "config")
+    with editor.batch():
+        editor.update("hidden_2", units=5)
+        page.request("sync", awaited=[])
+        assert "dense" not in editor.layers and "dense" in layers_on_screen(editor)
+    assert len(heard) == 1 and "Dense(" not in editor.script()
+    assert layers_on_screen(editor)["hidden_2"]["settings"]["units"] == 5 and page.troubles == {"dense": "Has no input"}
 
 
 def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):

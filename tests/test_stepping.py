@@ -78,7 +78,7 @@ def test_the_curve_never_runs_backwards_after_a_stop(length):
         for _ in range(batches):
             history.add_batch(1.0)
         history.mark("Edit")
-        history.add({"loss": 1.0}) if batches == 10 else history.abandon_epoch()
+        history.add({"loss": 1.0}) if batches == 10 else history.end_pass()
     at = history.batches()[0]
     assert (np.diff(at) > 0).all()
     assert [mark.at for mark in history.marks] == [at[4], 1.0, pytest.approx(1.3), 2.0]

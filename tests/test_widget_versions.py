@@ -1,6 +1,5 @@
 """The timeline, the control run and the export menu, spoken to as the page would."""
 
-import gc
 import json
 import threading
 import time
@@ -9,6 +8,7 @@ import weakref
 import keras
 import numpy as np
 import pytest
+from internals import control_of
 from keras import layers
 from models import mlp, same, steps, values
 
@@ -18,10 +18,6 @@ from regraft import Editor
 
 def overlays(page):
     return {each["title"]: each for each in json.loads(page.widget._overlays)}
-
-
-def control_of(page):
-    return page.widget._desk.control.fork
 
 
 def run_control(page, epochs=1):
@@ -206,11 +202,11 @@ def test_a_control_can_be_stopped_and_removing_it_frees_it(page):
     page.ask("control", epochs=1)
     page.ask("stop_control")
     control.wait()
-    assert control_of(page) is control
+    assert control_of(page).model is control.model
     assert (page.widget._control["state"], page.widget._control["epochs"]) == ("idle", 10**6)
     kernel = weakref.ref(control.model.get_layer("out").kernel)
+    del control
     page.ask("remove_control")
-    gc.collect()
     assert (kernel(), page.widget._control, page.widget._control_curves) == (None, None, None)
 
 

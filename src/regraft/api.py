@@ -92,4 +92,4 @@ def sync(source: Any, target: Any, tau: float = 1.0) -> None:
 
 
 def _inside(thing: Any) -> Any:
-    return thing._surgery if isinstance(thing, Editor) else thing
+    return thing._state if isinstance(thing, Editor) else thing

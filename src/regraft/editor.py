@@ -7,46 +7,28 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Self
 
 import traitlets
 
 from regraft.data.sources import source_of
-from regraft.editing import Edits, Preview
 from regraft.errors import EditError, refusing
 from regraft.files.opening import open_any
 from regraft.graph.names import as_names
-from regraft.graph.selection import Selection
 from regraft.graph.write import config_text
 from regraft.report import Report
-from regraft.training import scoring
-from regraft.training.options import FitOptions, positive
-from regraft.training.setup import DEFAULT_BATCH_SIZE
-from regraft.training.trainer import Trainer
+from regraft.training import runs, scoring
+from regraft.training.editor_state import DEFAULT_BATCH_SIZE, EditorState, Memory
+from regraft.training.options import FitOptions
+from regraft.training.plan import BatchResult, Event
 from regraft.traits import Delegated, announce, is_observed
 from regraft.versioning import Versions
 from regraft.versions import forking, opening
+from regraft.versions.batches import assign_config, open_batch, present_config
+from regraft.versions.edit_methods import Edits, Preview
 from regraft.versions.script.writer import script_of
-from regraft.versions.surgery import BatchResult, Change, Surgery
+from regraft.versions.undo import undo_or_redo
 from regraft.widget.view import EditorWidget
-
-
-@dataclass(frozen=True)
-class Memory:
-    """What an editor holds on its device.
-
-    Attributes:
-        live_bytes: The model's weights.
-        cached_bytes: What is kept for undo and checkpoints.
-        optimizer_bytes: The optimizer's state.
-        device: The device's name, such as `"gpu:0"`.
-    """
-
-    live_bytes: int
-    cached_bytes: int
-    optimizer_bytes: int
-    device: str
 
 
 class Editor(Edits, Versions, traitlets.HasTraits):
@@ -97,7 +79,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     ) -> None:
         with refusing("use the data"):
             training = None if data is None else source_of(data)
-        surgery, is_workspace = open_any(
+        state, is_workspace = open_any(
             source,
             training,
             copy=copy,
@@ -106,27 +88,26 @@ class Editor(Edits, Versions, traitlets.HasTraits):
             cache_bytes=cache_bytes,
             seed=seed,
         )
-        self._take_over(surgery, surgery.repairs if is_workspace else repair)
+        if not is_workspace:
+            state.set_repair(Editor.repair.validate(self, repair))
+            state.set_batch_size(batch_size)
+        self._take_over(state)
         with refusing("use the data"):
-            self._trainer.set_data(training)
+            state.set_data("data", training, data)
         self._data = data
         self.validation_data = validation_data
-        if not is_workspace:
-            self.batch_size = batch_size
-        self._trainer.open_journal()
+        state.journal.restart(state.course.step_count)
         if is_workspace:  # Its own settings hold, where none was given.
             self.repair = self.repair and repair
             if batch_size != DEFAULT_BATCH_SIZE:
                 self.batch_size = batch_size
 
-    def _take_over(self, surgery: Surgery, repair: bool) -> None:
-        self._open: Surgery | None = None
-        super().__init__(repair=repair)
-        self._open = surgery
-        surgery.listener, surgery.repairs = self._changed, self.repair
-        self._device = surgery.trainer.live.context.device
+    def _take_over(self, state: EditorState) -> None:
+        self._open: EditorState | None = None
+        super().__init__(repair=state.repair)
+        self._open, self._device = state, state.context.device
         self._widget: EditorWidget | None = None
-        self._selection = Selection((), surgery.revision.checked.graph)
+        state.listeners.append(self._announce)
 
     # State
 
@@ -136,13 +117,13 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
         Reading it builds no model. Its observers fire once per edit, undo and redo, on the thread that made it.
         """
-        if self._trainer.progress.state == "idle":
-            self._surgery.catch_up()
-        return dict(json.loads(self._surgery.config_text()))
+        if not self._state.run.is_running:
+            self._state.catch_up()
+        return dict(json.loads(present_config(self._state)))
 
     @config.setter
     def _assign_config(self, config: Any) -> None:
-        self._surgery.assign(config)
+        assign_config(self._state, config)
 
     @Delegated
     def last_report(self) -> Report | None:
@@ -152,37 +133,31 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @Delegated
     def selected(self) -> tuple[str, ...]:
         """Trait: the names of the layers that are selected in the graph. Assign a name, several, or `None`."""
-        return self._selection.moved_to(self._open.revision.checked.graph).names if self._open else ()
+        return self._open.selected if self._open else ()
 
     @selected.setter
     def _select(self, names: str | Sequence[str] | None) -> None:
         with refusing("select"):
-            new = Selection.of(as_names(names), self._surgery.revision.checked.graph)
-        old, self._selection = self.selected, new
-        self._announce_if_new("selected", old, new.names)
+            self._state.select(as_names(names))
 
     @Delegated
     def batch_size(self) -> int:
         """Trait: rows per batch, for arrays. While training runs, a new size takes effect with the next epoch."""
-        return self._trainer.batch_size
+        return self._state.batch_size
 
     @batch_size.setter
     def _set_batch_size(self, size: int) -> None:
-        old = self.batch_size
-        self._trainer.set_batch_size(positive("batch_size", size))
-        self._announce_if_new("batch_size", old, self.batch_size)
+        self._state.set_batch_size(size)
 
     @Delegated
     def learning_rate(self) -> float:
         """Trait: the current rate. Assign a number, or a schedule, which starts from its step 0. Moments are kept."""
-        with self._trainer.turns.take():
-            return self._trainer.live.learning_rate
+        with self._state.locked():
+            return self._state.read_rate()
 
     @learning_rate.setter
     def _set_learning_rate(self, rate: Any) -> None:
-        old, new = self._trainer.set_learning_rate(rate)
-        self._refresh_widget()  # A schedule may start at the present rate.
-        self._announce_if_new("learning_rate", old, new)
+        self._state.set_learning_rate(rate)
 
     @property
     def data(self) -> Any:
@@ -193,14 +168,13 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     def data(self, data: Any) -> None:
         with refusing("use the data"):
             source = None if data is None else source_of(data)
-        if source is not None and not self._surgery.graph().nodes:
+        if source is not None and not self._state.graph().nodes:
             with self.batch():
                 for each in opening.inputs_for(source):
                     self.insert(each)
         with refusing("use the data"):
-            self._trainer.set_data(source, data)
+            self._state.set_data("data", source, data)
         self._data = data
-        self._refresh_widget()
 
     @property
     def validation_data(self) -> Any:
@@ -210,14 +184,13 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @validation_data.setter
     def validation_data(self, data: Any) -> None:
         with refusing("use the validation data"):
-            self._trainer.set_validation_data(None if data is None else source_of(data), data)
+            self._state.set_data("validation_data", None if data is None else source_of(data), data)
         self._validation_data = data
-        self._refresh_widget()
 
     @property
     def layers(self) -> list[str]:
         """Names in topological order, inputs and operations included. Inside a nested model: `"backbone/conv1"`."""
-        return [path for path, _ in self._surgery.graph().walk()]
+        return [path for path, _ in self._state.graph().walk()]
 
     @property
     def model(self) -> Any:
@@ -225,26 +198,26 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
         An earlier one keeps working, and shares the weights that were kept.
         """
-        with self._trainer.turns.take():
-            return self._trainer.live.model()
+        with self._state.locked():
+            return self._state.model()
 
     @property
     def optimizer(self) -> Any:
         """The optimizer of `model`, built. A custom loop reads both again when `config` fires."""
-        self._surgery.catch_up()
-        with self._trainer.turns.take():
-            return self._trainer.live.optimizer()
+        with self._state.locked():
+            self._state.catch_up()
+            return self._state.optimizer()
 
     @property
     def history(self) -> dict[str, list[float]]:
         """A value per epoch for each metric, across all edits, with NaN where there is none."""
-        return self._trainer.history.columns()
+        return self._state.history.columns()
 
     @property
     def widget(self) -> EditorWidget:
         """The `anywidget.AnyWidget`, made on first use, for an ipywidgets box. Displaying the editor displays it."""
         if self._widget is None:
-            self._widget = EditorWidget(self, self._surgery)
+            self._widget = EditorWidget(self._state)
         return self._widget
 
     # Edits
@@ -252,7 +225,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @property
     def preview(self) -> Preview:
         """The same edits with nothing changed, as in `editor.preview.remove(name)`. Their reports have metrics."""
-        return Preview(lambda: self._surgery)
+        return Preview(lambda: self._state)
 
     def batch(self, preview: bool = False) -> AbstractContextManager[BatchResult]:
         """Makes the edits in a `with` block one edit, which is checked and repaired when the block ends.
@@ -268,7 +241,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: At the end of the block, if the edits together leave a model that cannot work.
         """
-        return self._surgery.batch(preview)
+        return open_batch(self._state, preview)
 
     def undo(self) -> Report:
         """Takes back the last edit, with the weights and optimizer moments that it touched.
@@ -281,7 +254,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is nothing to undo, or a batch is open.
         """
-        return self._surgery.undo()
+        return undo_or_redo(self._state, "undo")
 
     def redo(self) -> Report:
         """Repeats the edit that was last undone.
@@ -292,7 +265,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is nothing to redo, or a batch is open.
         """
-        return self._surgery.redo()
+        return undo_or_redo(self._state, "redo")
 
     def script(self) -> str:
         """Writes down every edit and `fit` so far, mouse edits included.
@@ -300,7 +273,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Returns:
             Python that repeats them on a variable `editor`. With a `seed`, it gives this model bit for bit.
         """
-        return script_of(self._trainer)
+        return script_of(self._state)
 
     def fork(self, reset: bool = False) -> Editor:
         """Makes an independent editor with a copy of the weights, optimizer and history.
@@ -314,8 +287,8 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Returns:
             The new editor.
         """
-        surgery, twin = forking.fork(self._surgery, reset), Editor.__new__(Editor)
-        twin._take_over(surgery, surgery.repairs)
+        state, twin = forking.fork(self._state, reset), Editor.__new__(Editor)
+        twin._take_over(state)
         twin._data, twin._validation_data = self._data, self._validation_data
         return twin
 
@@ -334,8 +307,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
         """
-        self._catch_up().compile(args, kwargs)
-        self._refresh_widget()
+        self._state.compile(*args, **kwargs)
 
     def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
         """Trains on from what has been learned. Epoch numbers continue.
@@ -354,21 +326,21 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)
-        trainer = self._catch_up()  # A callback may close the editor.
-        trainer.fit(epochs, options, background)
-        return trainer.history.columns()
+        state = self._state  # A callback may close the editor.
+        runs.fit(state, epochs, options, background)
+        return state.history.columns()
 
     def pause(self) -> None:
         """Holds training after the current batch. If none is running, it does nothing."""
-        self._trainer.pause()
+        runs.pause(self._state)
 
     def resume(self) -> None:
         """Lets paused training go on. If none is paused, it does nothing."""
-        self._trainer.resume()
+        runs.resume(self._state)
 
     def stop(self) -> None:
         """Ends training after the current batch, and waits for that. An unfinished epoch is not added to `history`."""
-        self._trainer.stop()
+        self._state.run.stop()
 
     def wait(self) -> None:
         """Waits for background training to end, and raises what it raised. An interrupt stops the training.
@@ -376,7 +348,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If training is paused, or this is called from a callback or in a batch: it would never end.
         """
-        self._trainer.wait()
+        self._state.run.wait()
 
     def log(self, /, **metrics: Any) -> None:
         """Adds one epoch to `history` and the chart, from a custom loop.
@@ -387,7 +359,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is none, or one is not a single number.
         """
-        self._trainer.log(metrics)
+        runs.log(self._state, metrics)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """Scores the model as it is now. Training may be running.
@@ -401,7 +373,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is no data, or it does not fit the model or repeats for ever.
         """
-        return scoring.evaluate(self._catch_up(), data)
+        return scoring.evaluate(self._to_run(), data)
 
     def predict(self, x: Any) -> Any:
         """Runs the model as it is now, in inference mode. Training may be running.
@@ -415,7 +387,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If `x` does not fit the model, or repeats for ever.
         """
-        return scoring.predict(self._catch_up(), x)
+        return scoring.predict(self._to_run(), x)
 
     # Lifetime
 
@@ -425,11 +397,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Returns:
             The bytes, which are all 0 once the editor is closed.
         """
-        if self._open is None:
-            return Memory(0, 0, 0, self._device)
-        with self._trainer.turns.take():
-            cached = self._open.cache.cached_bytes + self._open.checkpoints.device_bytes
-            return Memory(self._open.revision.live_bytes, cached, self._trainer.live.optimizer_bytes(), self._device)
+        return self._open.memory() if self._open else Memory(0, 0, 0, self._device)
 
     def close(self) -> None:
         """Stops training, and frees the weights, the threads and the widget.
@@ -463,47 +431,29 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         return self.widget._repr_mimebundle_(**kwargs)
 
     @property
-    def _surgery(self) -> Surgery:
+    def _state(self) -> EditorState:
         if self._open is None:
             raise EditError("This editor is closed. Make a new one.")
         return self._open
 
-    @property
-    def _trainer(self) -> Trainer:
-        return self._surgery.trainer
-
-    def _catch_up(self) -> Trainer:
-        """Takes up what has been done to `model` directly."""
-        self._surgery.catch_up()
+    def _to_run(self) -> EditorState:
+        """The user's own code may have changed the weights, which no event tells, and the page should agree with it."""
+        self._state.catch_up()
         if self._widget is not None:
             self._widget._follow_model()
-        return self._trainer
+        return self._state
 
     @traitlets.observe("repair")
     def _switch_repair(self, _change: object) -> None:
-        if self._open is not None:
-            self._open.set_repairs(self.repair)
-            self._refresh_widget()
+        if self._open is not None and self._open.repair != self.repair:
+            self._open.set_repair(self.repair)
 
-    def _changed(self, change: Change) -> None:
-        before, after = change.before.checked, change.after.checked
-        selected = self._selection.names
-        if self._open is not None:  # A later edit, on another thread, may have been published first.
-            self._selection = self._selection.moved_to(self._open.revision.checked.graph)
-        self._refresh_widget()
-        if is_observed(self, "config"):
-            announce(self, "config", json.loads(config_text(before)), json.loads(config_text(after)))
-        if change.report:
-            announce(self, "last_report", change.earlier_report, change.report)
-        self._announce_if_new("selected", selected, self.selected)
-        if change.rates:
-            self._announce_if_new("learning_rate", *change.rates)
-
-    def _announce_if_new(self, name: str, old: Any, new: Any) -> None:
-        if old != new:
-            self._refresh_widget()
-            announce(self, name, old, new)
-
-    def _refresh_widget(self) -> None:
-        if self._widget is not None:
-            self._widget._refresh()
+    def _announce(self, event: Event) -> None:
+        """Tells the observers of the traits."""
+        if event.revisions and is_observed(self, "config"):
+            announce(self, "config", *(json.loads(config_text(each.checked)) for each in event.revisions))
+        for name, (old, new) in event.traits.items():
+            if name != "repair":
+                announce(self, name, old, new)
+            elif self._open is not None:
+                self.repair = self._open.repair

@@ -9,22 +9,16 @@ from regraft.errors import refusing
 from regraft.files.export.exporting import export
 from regraft.files.workspace.writing import save
 from regraft.report import Report
-from regraft.training.journal import Called
+from regraft.training.editor_state import EditorState
 from regraft.versions.comparing import Side, compare
 from regraft.versions.comparison import Comparison
-from regraft.versions.surgery import Surgery
+from regraft.versions.undo import rewind
 
 
 class Versions:
     @property
     @abstractmethod
-    def _surgery(self) -> Surgery: ...
-
-    @abstractmethod
-    def _refresh_widget(self) -> None: ...
-
-    @abstractmethod
-    def _catch_up(self) -> object: ...
+    def _state(self) -> EditorState: ...
 
     @property
     def checkpoints(self) -> list[str]:
@@ -32,7 +26,7 @@ class Versions:
 
         Those such as `"before_edit_3"` are automatic: they were taken when training followed an edit.
         """
-        return [checkpoint.name for checkpoint in self._surgery.checkpoints.listing()]
+        return [checkpoint.name for checkpoint in self._state.checkpoints.listing()]
 
     def checkpoint(self, name: str | None = None) -> str:
         """Keeps the present architecture, weights, optimizer and history. Training may be running.
@@ -46,12 +40,7 @@ class Versions:
         Raises:
             EditError: If the name is blank or not text, or a batch is open.
         """
-        surgery = self._surgery
-        with surgery.outside_batch("take a checkpoint"):
-            name = surgery.checkpoints.take(name)
-            surgery.trainer.journal.add(Called("checkpoint", {}, (name,)))
-        self._refresh_widget()
-        return name
+        return self._state.take_checkpoint(name)
 
     def rewind(self, name: str) -> Report:
         """Stops training, and goes back to a checkpoint bit for bit. It is one step of `undo`.
@@ -69,7 +58,7 @@ class Versions:
         Raises:
             EditError: If there is no such checkpoint, or a batch is open.
         """
-        return self._surgery.rewind(name)
+        return rewind(self._state, name)
 
     def forget(self, name: str) -> None:
         """Frees a checkpoint. This cannot be undone.
@@ -80,11 +69,7 @@ class Versions:
         Raises:
             EditError: If there is no such checkpoint, or a batch is open.
         """
-        surgery = self._surgery
-        with surgery.outside_batch(f'forget "{name}"'):
-            surgery.checkpoints.forget(name)
-            surgery.trainer.journal.add(Called("forget", {}, (name,)))
-        self._refresh_widget()
+        self._state.forget_checkpoint(name)
 
     def compare(self, a: str | Versions, b: str | Versions | None = None) -> Comparison:
         """Puts two checkpoints or editors side by side: graph, weights, parameters and metrics.
@@ -102,8 +87,8 @@ class Versions:
 
         def side(which: str | Versions, editor_name: str) -> Side:
             if isinstance(which, Versions):
-                return Side.present("now" if which is self else editor_name, which._surgery)
-            return Side.checkpoint(which, self._surgery)
+                return Side.present("now" if which is self else editor_name, which._state)
+            return Side.checkpoint(which, self._state)
 
         both_others = all(isinstance(each, Versions) and each is not self for each in (a, b))
         names = ("first editor", "second editor") if both_others else ("other editor",) * 2
@@ -124,8 +109,7 @@ class Versions:
             OSError: If it cannot be written, as on a full disk or over a write-protected file.
             EditError: If a batch is open.
         """
-        self._catch_up()
-        save(self._surgery, path)
+        save(self._state, path)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Writes a model that runs without regraft. Training may be running.
@@ -140,5 +124,4 @@ class Versions:
                 an object holds something that its `get_config` lacks, or the file cannot be written or would replace
                 one of another kind.
         """
-        self._catch_up()
-        export(self._surgery, path, format)
+        export(self._state, path, format)

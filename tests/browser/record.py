@@ -32,7 +32,7 @@ def hold(*_):
     while not turns.acquire(timeout=0.3):
         editor.widget._refresh()
 editor.fit(background=True, callbacks=keras.callbacks.LambdaCallback(on_epoch_begin=hold))
-editor._trainer.stop(waits=False)
+editor._state.run.stop(waits=False)
 turns.release()
 editor.wait()
 turns = threading.Semaphore(0)

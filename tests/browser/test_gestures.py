@@ -356,7 +356,7 @@ def test_names_stay_text(notebook):
 
 
 def edits(notebook):
-    return notebook.value("[step.action for step in editor._surgery.undoable]")
+    return notebook.value("[step.action for step in editor._state.undoable]")
 
 
 def press(notebook, *keys):

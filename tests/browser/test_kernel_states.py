@@ -193,7 +193,7 @@ def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view)
     gate, status = lab.folder / secrets.token_hex(4), view.root.locator(".regraft-status")
     notebook.run(
         "def slow_to_trace(y_true, y_pred):\n"
-        f"    while editor._trainer.progress.preparing and not pathlib.Path({gate.name!r}).exists():\n"
+        f"    while editor._state.run.progress.preparing and not pathlib.Path({gate.name!r}).exists():\n"
         "        time.sleep(0.02)\n"
         "    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)\n"
         "editor.compile(loss=slow_to_trace)"
@@ -235,7 +235,7 @@ def test_after_edits_from_both_sides_during_training_the_page_shows_the_kernels_
     view.button("Stop").click()
     view.expect_state("idle")
     expect(waiting_in(view)).to_have_count(0)
-    assert clicks > 5 and notebook.value("editor.wait() or editor._surgery.version") > 20
+    assert clicks > 5 and notebook.value("editor.wait() or editor._state.version") > 20
     view.expect_layers(*notebook.value("editor.layers"))
     assert epochs_in(view) == notebook.value("len(editor.history['loss'])")
 

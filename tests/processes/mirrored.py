@@ -53,7 +53,7 @@ def norm():
 def assert_mirrored(editor):
     model = editor.model
     assert model.distribute_strategy is STRATEGY
-    cached = [each for weight in editor._surgery.cache.weights() for each in (weight.variable, *weight.slots.values())]
+    cached = [each for weight in editor._state.cache.weights() for each in (weight.variable, *weight.slots.values())]
     for variable in [*model.variables, *editor.optimizer.variables, *cached]:
         first, second = variable.value.values
         assert (first.device[-5:], second.device[-5:]) == ("CPU:1", "CPU:2"), variable.path
@@ -158,7 +158,7 @@ def further_previews_pictures_and_exports_are_those_of_a_plain_model():
     editor, alone = opened(norm), Editor(plain(norm), (X, Y), batch_size=16, seed=0)
     regraft.transfer(editor, alone)
     assert editor.preview.remove("b").after == pytest.approx(alone.preview.remove("b").after, rel=1e-4)
-    ours, theirs = Lens(editor._trainer), Lens(alone._trainer)
+    ours, theirs = Lens(editor._state), Lens(alone._state)
     for look in (
         lambda lens: lens.thumbnails(["a", "norm"], 16),
         lambda lens: lens.weights("a", 16),
@@ -225,7 +225,7 @@ def further_the_widget_edits_and_trains_from_its_own_threads():
         ask("insert", class_name="Dense", settings={"units": 5}, after="a", before=None)
         ask("set", name="learning_rate", value=0.01)
         epochs = len(editor.history.get("loss", ()))
-        while len(editor.history.get("loss", ())) < epochs + 2 and editor._trainer.progress.state != "idle":
+        while len(editor.history.get("loss", ())) < epochs + 2 and editor._state.run.progress.state != "idle":
             time.sleep(0.05)
         editor.stop()
     editor.wait()

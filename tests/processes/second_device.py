@@ -52,12 +52,12 @@ def opened(**options):
 
 
 def tensors_of(editor):
-    surgery, model = editor._surgery, editor.model
-    weights = [weight for step in (*surgery.undoable, *surgery.redoable) for weight in step.revision.weights.values()]
+    state, model = editor._state, editor.model
+    weights = [weight for step in (*state.undoable, *state.redoable) for weight in step.revision.weights.values()]
     cached = [each for weight in weights for each in (weight.variable, *weight.slots.values()) if each is not None]
     for variable in [*model.variables, *model.metrics_variables, *editor.optimizer.variables, *cached]:
         yield variable.path, variable.value
-    for checkpoint in surgery.checkpoints.listing():
+    for checkpoint in state.checkpoints.listing():
         yield from ((checkpoint.name, part.value) for part in checkpoint.snapshot.parts() if not part.on_host)
 
 
@@ -204,7 +204,7 @@ def further_pictures_and_files_leave_the_first_device_alone():
     with first_device_left_alone(), tempfile.TemporaryDirectory() as name:
         editor, folder = opened(), Path(name)
         editor.update("a", units=3000)
-        lens = Lens(editor._trainer)
+        lens = Lens(editor._state)
         assert elsewhere(lens.weights, "a", 8)
         assert elsewhere(lens.activations, ["a"], 0, 8)
         assert elsewhere(lens.health, ["a"])

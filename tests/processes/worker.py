@@ -53,7 +53,7 @@ editor.fit(verbose=0)
 if index == 0:  # None of this may wait for the other worker.
     editor.save(folder / "chief.regraft")
     editor.export(folder / "chief.keras")
-    assert Lens(editor._trainer).outcome()["reason"] is None
+    assert Lens(editor._state).outcome()["reason"] is None
     assert editor.widget is not None
     assert editor.memory().live_bytes
     assert editor.script()

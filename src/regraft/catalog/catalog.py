@@ -17,15 +17,15 @@ from regraft.graph.shapes import Shape, TensorSpec
 from regraft.graph.structure import Json, Node
 from regraft.keras_bridge.scratch import custom_objects_of, scratch
 from regraft.keras_bridge.stock import is_stock
-from regraft.versions.surgery import Surgery
+from regraft.training.editor_state import EditorState
 
 _REMEMBERED_SPOTS = 128
 
 
 class Catalog:
-    def __init__(self, surgery: Surgery) -> None:
-        self._known_objects = surgery.known_objects
-        self._context = surgery.trainer.live.context
+    def __init__(self, state: EditorState) -> None:
+        self._known_objects = state.known_objects
+        self._context = state.context
         self._seen = dict.fromkeys(each for each in custom_objects_of(self._context) if isinstance(each, type))
         self._shapes: dict[tuple[TensorSpec, ...], dict[type, Shape | None]] = {}
 

@@ -19,12 +19,12 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.context import Context
+from regraft.training.editor_state import EditorState
 from regraft.versions.opening import count_or_none, open_source
-from regraft.versions.surgery import Surgery
 
 
 class Opened(NamedTuple):
-    surgery: Surgery
+    state: EditorState
     is_workspace: bool
 
 
@@ -50,12 +50,11 @@ def open_any(
         with refusing("open the model"), _limits_of_files():
             source, checks = config_json(source), _checked_within_limits
             check_length(source)
-    surgery = open_source(
+    state = open_source(
         source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
     )
-    course = surgery.trainer.live.course
-    course.recipe = replace(course.recipe, lost_loss=why_uncompiled(source))
-    return Opened(surgery, is_workspace=False)
+    state.course.recipe = replace(state.recipe, lost_loss=why_uncompiled(source))
+    return Opened(state, is_workspace=False)
 
 
 def _checked_within_limits(graph: Graph) -> CheckedGraph:

@@ -1,17 +1,26 @@
 """Looking at a graph that may be half wired."""
 
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from regraft.graph.names import find, holder_of
 from regraft.graph.nests import leaves
 from regraft.graph.order import call_order
 from regraft.graph.structure import Graph, Ref
 
-NO_INPUT = "Has no input"
-UNUSED = "Nothing uses it"
+
+class Problem(NamedTuple):
+    """Why a layer keeps a draft from being a model."""
+
+    kind: Literal["no input", "unused", "invalid"]
+    text: str
 
 
-def loose_ends(graph: Graph, prefix: str = "") -> dict[str, str]:
+NO_INPUT = Problem("no input", "Has no input")
+UNUSED = Problem("unused", "Nothing uses it")
+
+
+def loose_ends(graph: Graph, prefix: str = "") -> dict[str, Problem]:
     """What is missing at each layer that is not wired in, by path."""
     used = {ref.layer for node in graph.nodes.values() for call in node.calls for ref in call.refs}
     used |= {ref.layer for ref in graph.output_refs}

@@ -12,8 +12,8 @@ from regraft.insight.pictures import Picture
 from regraft.insight.sample import row_count
 from regraft.insight.study import Study
 from regraft.insight.weights import WeightView, thumbnail, weight_views
+from regraft.training.editor_state import EditorState
 from regraft.training.sampling import held_out_rows, training_rows
-from regraft.training.trainer import Trainer
 
 
 class Lens:
@@ -23,35 +23,35 @@ class Lens:
     training to report the error.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, state: EditorState) -> None:
+        self._state = state
         self._kept: Study | None = None
 
     def forget(self) -> None:
-        """Lets go of the model's variables and of the samples. It takes no turn, so any lock may be held."""
+        """Lets go of the model's variables and of the samples. It takes no lock, so any lock may be held."""
         self._kept = None
 
     def thumbnails(self, paths: Sequence[str], size: int) -> dict[str, Picture]:
         """The main weight of each layer that has one."""
-        with self._turn():
+        with self._locked():
             index = self._study().index
             return {path: picture for path in paths if (picture := thumbnail(index, path, max(size, 1)))}
 
     def weights(self, path: str, size: int) -> list[WeightView]:
         """Each weight of one layer or nested model. Only the first 16 have a picture and a histogram."""
-        with self._turn():
+        with self._locked():
             return weight_views(self._study().index, path, max(size, 1))
 
     def rows(self) -> int:
         """How many rows `activations` can show: those of the held-out data, or else of the training data."""
-        with self._turn(), suppress(Exception):
+        with self._locked(), suppress(Exception):
             if source := self._shown_rows()[0]:
                 return row_count(source)
         return 0
 
     def activations(self, paths: Sequence[str], row: int, size: int) -> dict[str, Picture]:
         """Each layer's output for one row, in inference mode. A row that there is not gives nothing."""
-        with self._turn(), suppress(Exception):
+        with self._locked(), suppress(Exception):
             study, source = self._study(), self._shown_rows()[0]
             if source and 0 <= row < row_count(source):
                 return activations(study.index, study.passes, study.row(source, row), paths, max(size, 1))
@@ -59,10 +59,10 @@ class Lens:
 
     def health(self, paths: Sequence[str]) -> dict[str, Health]:
         """Gradient norms and shares of dead units, in training mode, on a fixed batch of the training data."""
-        with self._turn():
+        with self._locked():
             study = self._study()
             with suppress(Exception):
-                if source := training_rows(self._trainer) or held_out_rows(self._trainer):
+                if source := training_rows(self._state) or held_out_rows(self._state):
                     batch, terms = study.training_batch(source)
                     with suppress(Exception):
                         return health(study.index, study.passes, batch, terms, paths)
@@ -71,7 +71,7 @@ class Lens:
 
     def outcome(self, output: int = 0) -> Outcome:
         """How the predictions of one output turn out. An output that there is not stands for the first."""
-        with self._turn():
+        with self._locked():
             study = self._study()
             ports = study.recipe.outputs
             names = (
@@ -94,21 +94,21 @@ class Lens:
             return outcome
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._trainer.turns.take(), self._trainer.live.context.placement.local():
+    def _locked(self) -> Iterator[None]:
+        with self._state.locked(), self._state.context.placement.local():
             yield
 
     def _study(self) -> Study:
         study = self._kept
         if study is None or not study.is_current:
-            study = self._kept = Study(self._trainer)
+            study = self._kept = Study(self._state)
         return study
 
     def _shown_rows(self) -> tuple[Source | None, str]:
         with suppress(EditError):  # The latest fit may have asked to split data that has since been replaced.
-            if source := held_out_rows(self._trainer):
+            if source := held_out_rows(self._state):
                 return source, "validation"
-        return training_rows(self._trainer), "training"
+        return training_rows(self._state), "training"
 
 
 def _nothing(names: list[str], output: int) -> Outcome:

@@ -7,7 +7,7 @@ import keras
 
 from regraft.data.sources import Source
 from regraft.errors import EditError
-from regraft.training.live import LiveModel
+from regraft.training.editor_state import EditorState
 
 
 class Term(NamedTuple):
@@ -33,10 +33,10 @@ class Term(NamedTuple):
         return self.loss.get_config().get(name) if self.is_cross_entropy and isinstance(self.loss, keras.Loss) else None
 
 
-def terms_of(live: LiveModel, source: Source) -> Sequence[Term]:
-    outputs = live.recipe.outputs
+def terms_of(state: EditorState, source: Source) -> Sequence[Term]:
+    outputs = state.recipe.outputs
     try:
-        arguments = live.recipe.arguments(live.sample or source.sample, {})
+        arguments = state.recipe.arguments(state.sample or source.sample, {})
     except EditError:
         arguments = {}
     losses, weights = (outputs.spread(arguments.get(key)) for key in ("loss", "loss_weights"))

@@ -15,15 +15,15 @@ from regraft.insight.outcome import Exam
 from regraft.insight.sample import MOST_ROWS, Sample, row_count, rows_of, sample_of
 from regraft.keras_bridge.passes import Passes
 from regraft.keras_bridge.streams import weights_by_class
-from regraft.training.trainer import Trainer
+from regraft.training.editor_state import EditorState
 
 T = TypeVar("T")
 
 
 class Study:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.revision, self.recipe = trainer.live.revision, trainer.live.recipe
+    def __init__(self, state: EditorState) -> None:
+        self._state = state
+        self.revision, self.recipe = state.revision, state.recipe
         self.index = LayerIndex(self.revision)
         self._from_data: dict[object, tuple[object, Any]] = {}
         self._data: list[weakref.ref[Any] | None] = [None] * 3
@@ -31,15 +31,15 @@ class Study:
     @property
     def is_current(self) -> bool:
         """A model that is built on copies of the weights puts its variables in the place of those that were there."""
-        live = self._trainer.live
-        if self.revision is not live.revision or self.recipe is not live.recipe:
+        state = self._state
+        if self.revision is not state.revision or self.recipe is not state.recipe:
             return False
         held = self.passes.variables.items() if "passes" in vars(self) else ()
         return all(self.revision.weights[key].variable is variable for key, variable in held)
 
     @cached_property
     def passes(self) -> Passes:
-        return Passes(self.index.flat, self.revision.variables(), self._trainer.live.context)
+        return Passes(self.index.flat, self.revision.variables(), self._state.context)
 
     def row(self, source: Source, number: int) -> Sample:
         return self._kept("row", source, lambda: rows_of(source, self.recipe, np.array([number])), number)
@@ -48,7 +48,7 @@ class Study:
         def make() -> Exam:
             effort = self._effort(source)
             rows = min(effort.rows(128, MOST_ROWS), 16 * (effort.fixed_batch or MOST_ROWS))
-            terms = terms_of(self._trainer.live, source)
+            terms = terms_of(self._state, source)
             return Exam(self.index, self.passes, sample_of(source, self.recipe, rows), output, terms)
 
         return self._kept(("exam", output), source, make)
@@ -59,14 +59,14 @@ class Study:
         def make() -> tuple[Sample, Sequence[Term] | None]:
             effort = self._effort(source)
             rows = effort.fixed_batch or min(effort.rows(32, 128, passes=3), effort.batch)
-            batch, terms = sample_of(source, self.recipe, rows), terms_of(self._trainer.live, source)
+            batch, terms = sample_of(source, self.recipe, rows), terms_of(self._state, source)
             if effort.fixed_batch:
                 batch = batch.take(np.arange(rows) % len(batch))
             pairs = zip(terms, batch.labels, strict=True)
             unlabelled = any(term.loss is not None and labels is None for term, labels in pairs)
             if unlabelled or self.recipe.has_own_loss or self.recipe.uses:
                 return batch, None
-            if (by_class := self._trainer.last_options.class_weight) is not None and len(terms) == 1:
+            if (by_class := self._state.last_options.class_weight) is not None and len(terms) == 1:
                 batch.weights[0] = np.asarray(weights_by_class(batch.labels[0], by_class))
             return batch, terms
 
@@ -76,8 +76,8 @@ class Study:
         return Effort.of(self.index.flat, sample_of(source, self.recipe, 1).inputs, self.passes.context.device)
 
     def _kept(self, name: object, source: Source, make: Callable[[], T], version: object = None) -> T:
-        kept, trainer = self._from_data, self._trainer
-        data = (trainer.data, trainer.validation_data, trainer.last_options)
+        kept, state = self._from_data, self._state
+        data = (state.data, state.validation_data, state.last_options)
         if any((ref and ref()) is not now for ref, now in zip(self._data, data, strict=True)):
             kept.clear()
             # Weakly, so that data which is replaced goes at once, and its samples with it.

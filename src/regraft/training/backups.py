@@ -4,39 +4,33 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
 from regraft.keras_bridge.privates import file_utils
-from regraft.training.live import LiveModel
+from regraft.training.callback_notes import BackedUp
+from regraft.training.editor_state import EditorState
 
 _WEIGHTS, _PROGRESS = "latest.weights.h5", "training_metadata.json"
 _NOTE = "regraft.json"
 
 
-class BackedUp(NamedTuple):
-    """What an editor knows of a folder that it has backed up into. `epochs` is None once that run has ended."""
-
-    architecture: int
-    epochs: range | None
-
-
 class Backups:
     """Beside Keras' files goes a note of the run's first epoch, and of the model that they are of."""
 
-    def __init__(self, callbacks: Sequence[Any], live: LiveModel, known: dict[str, BackedUp]) -> None:
+    def __init__(self, callbacks: Sequence[Any], state: EditorState) -> None:
         self._folders = [
             str(each.backup_dir) for each in callbacks if isinstance(each, keras.callbacks.BackupAndRestore)
         ]
-        self._live, self._known = live, known
+        self._state, self._known = state, state.callback_notes.backups
         self._epochs = range(0)
 
     def epochs_to_run(self, count: int) -> range:
         """Those that are left of `count`. The history gets NaN for any that only the backup has trained."""
-        history = self._live.course.history
+        history = self._state.course.history
         first = resumed = history.epochs
         for folder in self._folders:
             if found := self._resumed_in(folder, count):
@@ -57,24 +51,24 @@ class Backups:
         if self._folders:
             model._initial_epoch = None  # Keras leaves it set, and the model's own next `fit` would start there.
         for folder in self._folders:
-            self._known[folder] = BackedUp(self._live.architecture, self._epochs)
+            self._known[folder] = BackedUp(self._state.architecture, self._epochs)
             if not file_utils.exists(folder):
                 file_utils.makedirs(folder)
             with file_utils.File(file_utils.join(folder, _NOTE), "w") as file:
                 file.write(
                     json.dumps(
-                        {"first_epoch": self._epochs.start, "edits": self._live.architecture, "model": self._mark()}
+                        {"first_epoch": self._epochs.start, "edits": self._state.architecture, "model": self._mark()}
                     )
                 )
 
     def finish(self) -> None:
-        self._known.update({folder: BackedUp(self._live.architecture, None) for folder in self._folders})
+        self._known.update({folder: BackedUp(self._state.architecture, None) for folder in self._folders})
 
     def _resumed_in(self, folder: str, count: int) -> tuple[int, int] | None:
         """The run's first epoch and the one to go on with, unless the editor is further on than the backup."""
         if not (progress := _read(folder, _PROGRESS)):
             return None
-        epoch, done, edits = int(progress["epoch"]), self._live.course.history.epochs, self._live.architecture
+        epoch, done, edits = int(progress["epoch"]), self._state.course.history.epochs, self._state.architecture
         if (own := self._known.get(folder)) is not None:
             is_retry = (
                 own.epochs is not None and len(own.epochs) == count and (own.architecture, epoch) == (edits, done)
@@ -95,7 +89,7 @@ class Backups:
             kept = {key: each for key, each in settings.items() if key not in ("name", "trainable", "build_config")}
             return {key: substitute(each, lambda part: isinstance(part, dict), nameless) for key, each in kept.items()}
 
-        layers = [(node.class_name, nameless(node.settings)) for _, node in self._live.revision.checked.graph.walk()]
+        layers = [(node.class_name, nameless(node.settings)) for _, node in self._state.revision.checked.graph.walk()]
         return zlib.crc32(json.dumps(layers, sort_keys=True).encode())
 
 

@@ -45,18 +45,19 @@ class Means:
             return
         bins.append((x, y, count))
         if len(bins) > _MOST_POINTS:
-            self._bins, self.width = [], 2 * width or 2 * (x - bins[0][0]) / _MOST_POINTS or 1.0
+            wider = Means(width=2 * width or 2 * (x - bins[0][0]) / _MOST_POINTS or 1.0)
             for each in bins:
-                self.add(*each)
+                wider.add(*each)
+            self._bins, self.width = wider._bins, wider.width
 
     def __iter__(self) -> Iterator[tuple[float, float, int]]:
-        return iter(self._bins)
+        return iter(self._bins.copy())
 
     def copy(self) -> "Means":
         return Means(self._bins, self.width)
 
 
-class Lap:
+class EpochPass:
     """One pass through an epoch. After a pass that was stopped, the next one fills what is left of the epoch.
 
     Attributes:

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.training.curve import Lap, Means
+from regraft.training.curve import EpochPass, Means
 
 _next_version = itertools.count(1).__next__  # For all histories, since a rewind puts one in the place of another.
 
@@ -21,8 +20,16 @@ class Mark(NamedTuple):
     at: float
 
 
+class _Chart(NamedTuple):
+    """Each mark comes with its batch while the pass that it is in goes on, since the pass's length may be unknown."""
+
+    curve: Means
+    marks: tuple[tuple[Mark, int | None], ...] = ()
+    open_pass: EpochPass | None = None
+
+
 class History:
-    """Safe to read while another thread trains.
+    """It is written under the editor's lock. Reading needs none, since what belongs together is replaced at once.
 
     Attributes:
         version: Goes up with each change of the columns or the marks.
@@ -31,102 +38,84 @@ class History:
         reached: Where the last epoch ended or was stopped, in fractional epochs.
     """
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._columns: dict[str, list[float]] = {}
-        self._curve = Means()
-        self._lap: Lap | None = None
-        self.reached = 0.0
-        self._last_length = 0
-        self._marks: list[Mark] = []
-        self._batch_of_mark: dict[int, int] = {}
-        self.epochs = 0
-        self.batches_done = 0
+    def __init__(
+        self,
+        columns: Mapping[str, list[float]] | None = None,
+        epochs: int = 0,
+        reached: float = 0.0,
+        batches: int = 0,
+        curve: Means | None = None,
+        marks: Iterable[Mark] = (),
+    ) -> None:
+        self.epochs, self.reached, self.batches_done = epochs, reached, batches
         self.version = self.batch_version = _next_version()
-
-    @staticmethod
-    def of(
-        columns: Mapping[str, list[float]],
-        epochs: int,
-        reached: float,
-        batches: int,
-        curve: Means,
-        marks: Iterable[Mark],
-    ) -> "History":
-        history = History()
-        history._columns, history._curve, history._marks = dict(columns), curve, list(marks)
-        history.epochs, history.reached, history.batches_done = epochs, reached, batches
-        return history
+        self._columns = dict(columns or {})
+        self._chart = _Chart(curve or Means(), tuple((mark, None) for mark in marks))
+        self._last_length = 0
 
     def copy(self) -> "History":
         """As it would be if training stopped now."""
-        with self._lock:
-            reached = self.reached if self._lap is None else float(self._lap.x_of(self._lap.done))
-            return History.of(self.columns(), self.epochs, reached, self.batches_done, self.curve(), self.marks)
+        open_pass = self._chart.open_pass
+        reached = self.reached if open_pass is None else float(open_pass.x_of(open_pass.done))
+        return History(self.columns(), self.epochs, reached, self.batches_done, self.curve(), self.marks)
 
     def begin_epoch(self, length: int | None) -> None:
-        with self._lock:
-            self._end_lap()
-            self._lap = Lap(self.reached, self.epochs + 1, length, self._last_length)
+        self.end_pass()
+        self._chart = self._chart._replace(
+            open_pass=EpochPass(self.reached, self.epochs + 1, length, self._last_length)
+        )
 
     def add_batch(self, loss: float | None) -> None:
-        with self._lock:
-            if (lap := self._lap) is not None:
-                lap.done += 1
-                if loss is not None and lap.length is None:
-                    lap.unplaced.add(lap.done, loss)
-                elif loss is not None:
-                    self._curve.add(lap.x_of(lap.done), loss)
-            self.batches_done += 1
-            self.batch_version = _next_version()
+        if (open_pass := self._chart.open_pass) is not None:
+            open_pass.done += 1
+            if loss is not None and open_pass.length is None:
+                open_pass.unplaced.add(open_pass.done, loss)
+            elif loss is not None:
+                self._chart.curve.add(open_pass.x_of(open_pass.done), loss)
+        self.batches_done += 1
+        self.batch_version = _next_version()
 
     def add(self, logs: Mapping[str, Any]) -> None:
-        with self._lock:
-            if (lap := self._lap) is not None and lap.done:
-                lap.length, self._last_length = lap.length or lap.done, lap.done
-            self._end_lap()
-            for column in self._columns.values():
-                column.append(math.nan)
-            self.epochs += 1
-            self.reached = float(self.epochs)
-            self.amend(logs)
+        if (open_pass := self._chart.open_pass) is not None and open_pass.done:
+            open_pass.length, self._last_length = open_pass.length or open_pass.done, open_pass.done
+        self.end_pass()
+        for column in self._columns.values():
+            column.append(math.nan)
+        self._set_last(logs, self.epochs + 1)
+        self.epochs += 1  # Only now do readers see the new values.
+        self.reached, self.version = float(self.epochs), _next_version()
 
     def amend(self, logs: Mapping[str, Any]) -> None:
-        """Sets values of the last epoch. Of several, such as a score per class, it records the mean."""
-        with self._lock:
-            for name, value in logs.items():
-                if (array := np.asarray(value)).dtype.kind in "biuf":
-                    self._columns.setdefault(name, [math.nan] * self.epochs)[-1] = float(array.mean())
-            self.version = _next_version()
+        """Sets values of the last epoch."""
+        self._set_last(logs, self.epochs)
+        self.version = _next_version()
 
-    def abandon_epoch(self) -> None:
-        with self._lock:
-            self._end_lap()
+    def end_pass(self) -> None:
+        if (open_pass := self._chart.open_pass) is not None:
+            self._chart = _Chart(self.curve(), tuple((mark, None) for mark in self.marks))
+            self.reached = float(open_pass.x_of(open_pass.done))
 
     def mark(self, title: str) -> None:
-        with self._lock:
-            if self._lap is not None:
-                self._batch_of_mark[len(self._marks)] = self._lap.done
-            self._marks.append(Mark(self.epochs, title, self.reached))
-            self.version = _next_version()
+        chart = self._chart
+        new = Mark(self.epochs, title, self.reached), chart.open_pass.done if chart.open_pass else None
+        self._chart, self.version = chart._replace(marks=(*chart.marks, new)), _next_version()
 
     def unmark(self, title: str) -> None:
         """Takes back the last mark, if it has this title."""
-        with self._lock:
-            if self._marks and self._marks[-1].title == title:
-                self._marks.pop()
-                self._batch_of_mark.pop(len(self._marks), None)
-                self.version = _next_version()
+        if (marks := self._chart.marks) and marks[-1][0].title == title:
+            self._chart, self.version = self._chart._replace(marks=marks[:-1]), _next_version()
 
     @property
     def marks(self) -> tuple[Mark, ...]:
-        with self._lock:
-            self._place_marks()
-            return tuple(self._marks)
+        _, marks, open_pass = self._chart
+        return tuple(
+            mark if batch is None or open_pass is None else mark._replace(at=float(open_pass.x_of(batch)))
+            for mark, batch in marks
+        )
 
     def columns(self) -> dict[str, list[float]]:
-        with self._lock:
-            return {name: list(column) for name, column in self._columns.items()}
+        epochs = self.epochs
+        return {name: column[:epochs] for name, column in self._columns.copy().items() if epochs}
 
     def batches(self) -> tuple[list[float], list[float]]:
         """Fractional epochs, and the loss there. In an epoch of unknown length, x is a guess until it ends."""
@@ -134,19 +123,42 @@ class History:
         return [float(x) for x, _, _ in curve], [loss for _, loss, _ in curve]
 
     def curve(self) -> Means:
-        with self._lock:
-            curve = self._curve.copy()
-            if self._lap is not None:
-                self._lap.place_in(curve)
+        placed, _, open_pass = self._chart
+        curve = placed.copy()
+        if open_pass is not None:
+            open_pass.place_in(curve)
         return curve
 
-    def _place_marks(self) -> None:
-        for index, batch in self._batch_of_mark.items():
-            assert self._lap is not None
-            self._marks[index] = self._marks[index]._replace(at=float(self._lap.x_of(batch)))
+    def _set_last(self, logs: Mapping[str, Any], epochs: int) -> None:
+        """Of several values, such as a score per class, it records the mean."""
+        for name, value in logs.items():
+            if (array := np.asarray(value)).dtype.kind in "biuf":
+                if name not in self._columns:
+                    self._columns[name] = [math.nan] * epochs
+                self._columns[name][-1] = float(array.mean())
 
-    def _end_lap(self) -> None:
-        if (lap := self._lap) is not None:
-            lap.place_in(self._curve)
-            self._place_marks()
-            self.reached, self._lap, self._batch_of_mark = float(lap.x_of(lap.done)), None, {}
+
+class _SettingChange(NamedTuple):
+    title: str
+    batch_version: int
+    epochs: int
+    step: int
+
+
+class SettingMarks:
+    """One mark for a dragged slider, and none for what a custom loop sets as it goes."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, _SettingChange] = {}
+
+    def changed(self, history: History, setting: str, value: object, step: int) -> None:
+        """`step` is the optimizer's count, which alone shows a custom loop's batches."""
+        new = _SettingChange(f"{setting} {value}", history.batch_version, history.epochs, step)
+        old, self._latest[setting] = self._latest.get(setting), new
+        if old is not None and old.batch_version == new.batch_version and new.epochs - old.epochs <= 1:
+            if new.step > old.step or new.epochs == old.epochs:
+                history.unmark(old.title)
+            if new.step > old.step:
+                return
+        if history.epochs or history.batches_done:
+            history.mark(new.title)

@@ -40,7 +40,7 @@ class Edited(NamedTuple):
     """One undo step, or "undo" or "redo". `after_build` is whether it met new, untrained moments."""
 
     edits: tuple[Applied, ...] | str
-    after_build: bool
+    after_build: bool = False
 
 
 class Setting(NamedTuple):
@@ -60,10 +60,10 @@ class Unwritten(NamedTuple):
     what: str
 
 
-Change = Edited | Setting | Called | Unwritten
+Entry = Edited | Setting | Called | Unwritten
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fit:
     """One run.
 
@@ -79,7 +79,7 @@ class Fit:
     epochs: range
     arguments: Mapping[str, Any]
     moment: Moment
-    changes: dict[Moment, list[Change]] = field(default_factory=dict)
+    changes: Mapping[Moment, Sequence[Entry]] = field(default_factory=dict)
     stopped: bool = False
     wound_up: bool = False
     error: type[BaseException] | None = None
@@ -88,9 +88,6 @@ class Fit:
     validates: bool = False
     began: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
-
-    def so_far(self) -> "Fit":
-        return replace(self, changes={moment: list(changes) for moment, changes in self.changes.items()})
 
 
 class Prologue(NamedTuple):
@@ -114,7 +111,9 @@ class Prologue(NamedTuple):
 
 
 class Journal:
-    """Changes are added in a turn, so they are in order with the batches. Reading needs none.
+    """Entries are added under the editor's lock, so they are in order with the batches.
+
+    They are immutable, so reading needs no lock.
 
     Attributes:
         outside_training: Goes up whenever the user's own loop is found to have trained.
@@ -123,15 +122,21 @@ class Journal:
         has_new_moments: Whether the optimizer has made slots since the last batch or edit.
     """
 
-    def __init__(self, prologue: Prologue, step: int = 0) -> None:
+    def __init__(self, prologue: Prologue) -> None:
         self.prologue = prologue
         self.outside_training = 0
         self.looping_on: threading.Thread | None = None
         self.has_new_moments = False
-        self.step = step
-        self._entries: list[Change | Fit] = []
+        self.step = 0
+        self._entries: list[Entry | Fit] = []
         self._fit: Fit | None = None
-        self._lock = threading.RLock()
+
+    def restart(self, step: int) -> None:
+        """What came before is part of opening the editor."""
+        self._entries, self.step, self.has_new_moments = [], step, False
+
+    def entries(self) -> list[Entry | Fit]:
+        return self._entries.copy()
 
     @property
     def in_callback(self) -> bool:
@@ -146,23 +151,16 @@ class Journal:
         finally:
             self.looping_on = thread
 
-    def add(self, change: Change) -> None:
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Edited):
+            entry, self.has_new_moments = entry._replace(after_build=self.has_new_moments), False
         if self.in_callback:
             return
-        with self._lock:
-            fit = self._fit
-            entries: list[Any] = self._entries if fit is None else fit.changes.setdefault(fit.moment, [])
-            if isinstance(change, Setting):
-                for place in reversed(range(len(entries))):
-                    if not isinstance(entries[place], Setting):
-                        break
-                    if entries[place].name == change.name:
-                        del entries[place]
-            entries.append(change)
-
-    def add_edits(self, edits: tuple[Applied, ...] | str) -> None:
-        self.add(Edited(edits, self.has_new_moments))
-        self.has_new_moments = False
+        if (fit := self._fit) is None:
+            _append(self._entries, entry)
+        else:
+            _append(at_this_moment := list(fit.changes.get(fit.moment, ())), entry)
+            self.update_fit(changes={**fit.changes, fit.moment: at_this_moment})
 
     def account_for(self, step: int) -> None:
         """Steps of the optimizer outside a run are a custom loop's."""
@@ -172,22 +170,23 @@ class Journal:
         self.step = step
 
     def begin(self, fit: Fit) -> None:
-        with self._lock:
-            self._fit = fit
-            self._entries.append(fit)
+        self._fit = fit
+        self._entries.append(fit)
 
-    def reach(self, moment: Moment) -> None:
-        with self._lock:
-            if self._fit is not None:
-                self._fit.moment = moment
+    def update_fit(self, **fields: Any) -> None:
+        """Of the run that is under way, which is the last entry until it ends."""
+        if self._fit is not None:
+            self._entries[-1] = self._fit = replace(self._fit, **fields)
 
     def end(self, step: int, *, stopped: bool, error: type[BaseException] | None) -> None:
-        with self._lock:
-            if (fit := self._fit) is not None:
-                fit.stopped, fit.wound_up, fit.error = stopped, error is None, error
-                fit.seconds = time.monotonic() - fit.began
-            self._fit, self.step = None, step
+        if (fit := self._fit) is not None:
+            self.update_fit(stopped=stopped, wound_up=error is None, error=error, seconds=time.monotonic() - fit.began)
+        self._fit, self.step = None, step
 
-    def entries(self) -> list[Change | Fit]:
-        with self._lock:
-            return [entry.so_far() if isinstance(entry, Fit) else entry for entry in self._entries]
+
+def _append(entries: list[Any], entry: Entry) -> None:
+    """Of settings with nothing else between them, only the last value of each is kept."""
+    first = len(entries)
+    while isinstance(entry, Setting) and first and isinstance(entries[first - 1], Setting):
+        first -= 1
+    entries[first:] = [*(each for each in entries[first:] if each.name != getattr(entry, "name", None)), entry]

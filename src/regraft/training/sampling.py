@@ -11,44 +11,44 @@ from regraft.data.sources import Arrays, Source, rows_in
 from regraft.errors import EditError
 from regraft.keras_bridge.running import Layers
 from regraft.keras_bridge.workers import agreed_arrays
+from regraft.training.editor_state import EditorState
 from regraft.training.recipe import Recipe
-from regraft.training.trainer import Trainer
 from regraft.weights.repair.fitting import Sample
 
 
-def training_rows(trainer: Trainer) -> Source | None:
+def training_rows(state: EditorState) -> Source | None:
     """What the latest `fit` trained on, or else the editor's data. Rows that it set aside for validation are not."""
-    options = trainer.last_options
-    source = options.x or trainer.data
+    options = state.last_options
+    source = options.x or state.data
     if options.validation_split and options.validation_data is None and isinstance(source, Arrays):
         return source.split(options.validation_split)[0]
     return source
 
 
-def held_out_rows(trainer: Trainer) -> Source | None:
+def held_out_rows(state: EditorState) -> Source | None:
     """The editor's validation data, or else that of the latest `fit`."""
-    options, source = trainer.last_options, trainer.validation_data
+    options, source = state.last_options, state.validation_data
     if source is None and (options.validation_data or options.validation_split):
-        return options.sources(trainer.data, None)[1]
+        return options.sources(state.data, None)[1]
     return source
 
 
-def training_sample(trainer: Trainer) -> Sample | None:
+def training_sample(state: EditorState) -> Sample | None:
     """None if there is no data that the present model can take."""
     try:
-        if (source := training_rows(trainer)) is None:
+        if (source := training_rows(state)) is None:
             return None
-        trainer.live.recipe.check_inputs(source.sample.x)
+        state.recipe.check_inputs(source.sample.x)
     except EditError:
         return None
-    live, batch_size = trainer.live, trainer.last_options.batch_size or trainer.batch_size
+    batch_size = state.last_options.batch_size or state.batch_size
     batch_size = batch_size if isinstance(source, Arrays) else rows_in(source.sample)
-    recipe, strategy = live.recipe, live.context.strategy
+    recipe, strategy = state.recipe, state.context.strategy
 
     def inputs(rows: int) -> list[Any]:
         return agreed_arrays(strategy, _inputs(source, recipe, rows))
 
-    return Sample(inputs, batch_size, Layers(live.revision.checked, live.layers))
+    return Sample(inputs, batch_size, Layers(state.revision.checked, state.layers))
 
 
 def _inputs(source: Source, recipe: Recipe, rows: int) -> list[Any]:

@@ -7,55 +7,54 @@ import numpy as np
 from regraft.data.feed import Feed
 from regraft.data.sources import Arrays, Batch, Source, rows_in
 from regraft.keras_bridge.workers import agreed_number
-from regraft.training.live import LiveModel
+from regraft.training.editor_state import EditorState
 from regraft.training.options import FitOptions
-from regraft.training.setup import Setup
 
 VALIDATION_DATA = "the validation data"
 
 
-def finite_batches(feed: Feed, live: LiveModel, what: str, *, labels: bool = True) -> Iterator[Batch]:
+def finite_batches(feed: Feed, state: EditorState, what: str, *, labels: bool = True) -> Iterator[Batch]:
     """One epoch, which is refused where it has NaN or infinity: arrays at once, and a data set at that batch."""
     if whole := isinstance(feed.source, Arrays):
-        live.recipe.check_finite(feed.source.sample, live.sample, what)
+        state.recipe.check_finite(feed.source.sample, state.sample, what)
     row = 0
     for batch in feed.epoch():
         if not whole:
-            live.recipe.check_finite(batch if labels else Batch(batch.x), live.sample, what, row)
+            state.recipe.check_finite(batch if labels else Batch(batch.x), state.sample, what, row)
             row += rows_in(batch)
         yield batch
 
 
 class Supply:
-    """Callers of `choose` and `check` hold a turn."""
+    """Callers of `choose` and `check` hold the editor's lock."""
 
     feed: Feed
     validation: Source | None
 
-    def __init__(self, setup: Setup, options: FitOptions) -> None:
-        self._setup = setup
+    def __init__(self, state: EditorState, options: FitOptions) -> None:
+        self._state = state
         self._options = options
-        self._seed = setup.live.context.seed
+        self._seed = state.context.seed
         if self._seed is None and options.shuffle:
             # So the order follows keras.utils.set_random_seed. Workers cut their rows from the same batch.
-            self._seed = agreed_number(setup.live.context.strategy, np.random.randint(2**31))
+            self._seed = agreed_number(state.context.strategy, np.random.randint(2**31))
         self._chosen_from: tuple[object, ...] = ()
-        self._first_batch_size = setup.batch_size
+        self._first_batch_size = state.batch_size
         self.choose()
 
     def choose(self) -> None:
-        setup, options = self._setup, self._options
-        if (chosen_from := (setup.data, setup.validation_data, setup.batch_size)) != self._chosen_from:
-            data, self.validation = options.sources(setup.data, setup.validation_data)
-            batch_size = options.batch_size if setup.batch_size == self._first_batch_size else None
-            self.feed = Feed(data, batch_size or setup.batch_size, options.steps_per_epoch)
-            setup.live.infer_from((options.x or setup.data or data).sample)
+        state, options = self._state, self._options
+        if (chosen_from := (state.data, state.validation_data, state.batch_size)) != self._chosen_from:
+            data, self.validation = options.sources(state.data, state.validation_data)
+            batch_size = options.batch_size if state.batch_size == self._first_batch_size else None
+            self.feed = Feed(data, batch_size or state.batch_size, options.steps_per_epoch)
+            state.infer_from((options.x or state.data or data).sample)
             self.check()
             if isinstance(self.validation, Arrays):
-                setup.live.recipe.check_finite(
-                    self.validation.sample, setup.live.sample, VALIDATION_DATA, self._held_out_from(data)
+                state.recipe.check_finite(
+                    self.validation.sample, state.sample, VALIDATION_DATA, self._held_out_from(data)
                 )
-            if setup.live.context.seed is not None:
+            if state.context.seed is not None:
                 # Taking a sample moves a reshuffling stream on by a pass, so it is taken whether or not anyone looks.
                 data.excerpt(0)
             self._chosen_from = chosen_from
@@ -73,7 +72,7 @@ class Supply:
 
     def check(self) -> None:
         for source in (self.feed.source, self.validation):
-            self._setup.live.recipe.check(source, self._setup.live.sample)
+            self._state.recipe.check(source, self._state.sample)
 
     def validates(self, epoch: int) -> bool:
         return self.validation is not None and self._options.validates(epoch)

@@ -15,29 +15,28 @@ from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.steps import Logs, Stepper
 from regraft.keras_bridge.variables import copy_of
+from regraft.training.editor_state import EditorState
 from regraft.training.interrupts import raise_held
 from regraft.training.recipe import Recipe
 from regraft.training.sampling import held_out_rows, training_rows
-from regraft.training.trainer import Trainer
 from regraft.weights.revision import Revision
 
 _BATCHES = 32
 _VALUES_AT_ONCE = 2**24
 
 
-def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, rows: int | None = None) -> Logs:
+def trial(state: EditorState, revision: Revision, recipe: Recipe | None = None, rows: int | None = None) -> Logs:
     """On the validation data if there is any, or else the training data. Raises `EditError` if it does not fit."""
-    live = trainer.live
-    source = held_out_rows(trainer) or training_rows(trainer)
+    source = held_out_rows(state) or training_rows(state)
     if source is None:
         raise EditError("there is no data.")
-    recipe, inferred_from = recipe or live.recipe.after_edit(revision.checked), live.sample or source.sample
+    recipe, inferred_from = recipe or state.recipe.after_edit(revision.checked), state.sample or source.sample
     recipe.check(source, inferred_from, verb="would give")
     if recipe.loss(inferred_from) is None and not recipe.has_own_loss:
         raise EditError("there is no loss.")
     recipe.check_finite(source.sample, inferred_from, "the data")
     variables = revision.variables()
-    with live.context.local(), settings_kept(variables.values()), quiet_about_masks():
+    with state.context.local(), settings_kept(variables.values()), quiet_about_masks():
         # A layer that is called with training=True moves its state on even here.
         called = {step.node.identity for step in revision.flat.steps.values() if step.kwargs.get("training")}
         for key, place in revision.places.items():
@@ -48,7 +47,7 @@ def trial(trainer: Trainer, revision: Revision, recipe: Recipe | None = None, ro
         stepper, logs = Stepper(model), {}
         try:
             with stepper.own_metrics(), own_generators():
-                for batch in _batches(source, revision, trainer.batch_size, rows):
+                for batch in _batches(source, revision, state.batch_size, rows):
                     raise_held()
                     logs = stepper.test(_as_tensors(recipe.arranged(batch).packed()))
                 logs = stepper.totals(logs)

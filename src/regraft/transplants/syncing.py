@@ -15,11 +15,11 @@ from regraft.keras_bridge.devices import beside
 from regraft.keras_bridge.parts import layers_within, own_variables
 from regraft.keras_bridge.statistics import is_stale, normalizers, refresh_statistics
 from regraft.keras_bridge.tf_function import is_tracing, outside_trace
+from regraft.training.editor_state import EditorState
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Journal, Unwritten
 from regraft.transplants.anatomy import Part, check_is_model, part_of_model, part_of_revision
 from regraft.transplants.twins import twin_pairs
-from regraft.versions.surgery import Surgery
 from regraft.weights.cache import Weight
 from regraft.weights.revision import Revision
 
@@ -54,10 +54,10 @@ _told: weakref.WeakSet[Journal] = weakref.WeakSet()
 
 
 def sync(source: Any, target: Any, tau: Any) -> None:
-    """An editor is given as its `Surgery`. Two turns are never held at once, so no order of calls can deadlock."""
+    """An editor is given as its state. Two editors' locks are never held at once, so no calls can deadlock."""
     with refusing("sync"):
         tau = _share(tau)
-        if not (isinstance(source, Surgery) and isinstance(target, Surgery)):
+        if not (isinstance(source, EditorState) and isinstance(target, EditorState)):
             with _held(source, "source") as theirs, _held(target, "target") as ours:
                 _apply(ours, theirs, theirs.marks, tau)
             return
@@ -69,14 +69,14 @@ def sync(source: Any, target: Any, tau: Any) -> None:
 
 
 def _as_it_is(revision: Revision | None) -> Revision:
-    """Once the turn is over, an edit may free a revision's weights."""
+    """Once the lock is free, an edit may free a revision's weights."""
     assert revision is not None
     return revision.with_weights({key: Weight(weight.variable) for key, weight in revision.weights.items()})
 
 
 @contextmanager
 def _held(owner: Any, role: str) -> Iterator[_Side]:
-    if not isinstance(owner, Surgery):
+    if not isinstance(owner, EditorState):
         check_is_model(owner, role)
         fetch_state(owner)
         layers = layers_within(owner)
@@ -84,7 +84,7 @@ def _held(owner: Any, role: str) -> Iterator[_Side]:
         return
     if is_tracing():
         raise EditError(f"a tf.function cannot follow an editor's edits. Give editor.model as the {role}.")
-    with owner.trainer.turns.take():
+    with owner.locked():
         revision = owner.revision
         yield _Side(owner, [revision.checked, *(weight.variable for weight in revision.tags)], revision)
 
@@ -103,17 +103,17 @@ def _apply(target: _Side, source: _Side, values: list[Any], tau: Any) -> None:
         return
     with uninterrupted(), beside(targets[0]):
         plan.blend(sources, targets, tau)
-        if isinstance(target.owner, Surgery):
+        if isinstance(target.owner, EditorState):
             _after_writing(target.owner)
         else:
             refresh_statistics(target.owner, normalizers(target.marks))
 
 
-def _after_writing(surgery: Surgery) -> None:
-    live, journal = surgery.trainer.live, surgery.trainer.journal
-    built = [layer for layer in live.layers.values() if isinstance(layer, keras.Layer)]
+def _after_writing(state: EditorState) -> None:
+    journal = state.journal
+    built = [layer for layer in state.layers.values() if isinstance(layer, keras.Layer)]
     if found := normalizers(part for layer in built for part in layers_within(layer)):
-        refresh_statistics(live.model(), found)
+        refresh_statistics(state.model(), found)
     if journal not in _told and not journal.in_callback:
         _told.add(journal)
         journal.add(Unwritten("regraft.sync wrote another model's weights into this one, here and perhaps later."))

@@ -21,31 +21,32 @@ from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.placement import Placement
 from regraft.keras_bridge.statistics import normalizers, refresh_statistics
 from regraft.keras_bridge.variables import copy_of, read, write
+from regraft.training.editor_state import EditorState
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Unwritten
+from regraft.training.plan import Plan
 from regraft.transplants.anatomy import Part, check_is_model, part_of_model, part_of_revision
 from regraft.transplants.matching import Matching
 from regraft.transplants.reporting import TransferReport, report_of
 from regraft.transplants.stored import part_of_file
 from regraft.transplants.vocabularies import values_by_token
-from regraft.versions.surgery import Surgery
 from regraft.weights.cache import Weight
 from regraft.weights.revision import Revision
 
 
 def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None) -> TransferReport:
-    """An editor is given as its `Surgery`. The source is read first, so two turns are never held at once."""
+    """An editor is given as its state. The source is read first, so two editors' locks are never held at once."""
     with refusing("transfer"):
-        if not isinstance(target, Surgery):
+        if not isinstance(target, EditorState):
             check_is_model(target, "target")
         if not isinstance(mapping, Mapping | None):
             raise EditError(f"a mapping is a dict {{target: source}}, but this is a {type(mapping).__name__}.")
         # A file's model is made beside the target, and not on the default device.
-        place = target.trainer.live.context.placement if isinstance(target, Surgery) else Placement.of(target)
+        place = target.context.placement if isinstance(target, EditorState) else Placement.of(target)
         with place.local() if isinstance(source, str | os.PathLike) else nullcontext():
             origin = _read(source)
     action = f'transfer from "{origin.name}"'
-    if isinstance(target, Surgery):
+    if isinstance(target, EditorState):
         return _into_editor(origin, target, mapping or {}, action)
     with refusing(action):
         pairs, report = _plan(part_of_model(target, "target"), origin, mapping or {}, action, lambda: target)
@@ -60,23 +61,22 @@ def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None)
 def _read(source: Any) -> Part:
     if isinstance(source, str | os.PathLike):
         return part_of_file(source)
-    if not isinstance(source, Surgery):
+    if not isinstance(source, EditorState):
         return part_of_model(source, "source")
-    with source.trainer.turns.take():
+    with source.locked():
         revision = source.revision
         return part_of_revision(revision, {weight: read(weight.variable) for weight in revision.tags})
 
 
-def _into_editor(source: Part, surgery: Surgery, mapping: Mapping[str, str | None], action: str) -> TransferReport:
-    live = surgery.trainer.live
-
-    def choose(revision: Revision) -> tuple[Revision, TransferReport]:
+def _into_editor(source: Part, state: EditorState, mapping: Mapping[str, str | None], action: str) -> TransferReport:
+    def planned() -> tuple[Revision, TransferReport]:
+        revision = state.revision
         if source.file:
-            live.model()  # Building may give the revision other variables.
-        with live.context.active():
-            pairs, report = _plan(part_of_revision(revision), source, mapping, action, live.model)
+            state.model()  # Building may give the revision other variables.
+        with state.context.active():
+            pairs, report = _plan(part_of_revision(revision), source, mapping, action, state.model)
             copies = {id(old): copy_of(old, value_for(old, value)) for old, value in pairs}
-        live.gather_slots()  # To learn which weights skip decay.
+        state.gather_slots()  # To learn which weights skip decay.
         # With no slots, as for a drawn weight: the old moments would push towards where the old values were going.
         new = {
             weight: Weight(copies[id(weight.variable)], skips_decay=weight.skips_decay)
@@ -85,9 +85,10 @@ def _into_editor(source: Part, surgery: Surgery, mapping: Mapping[str, str | Non
         }
         return revision.with_weights({key: new.get(each, each) for key, each in revision.weights.items()}), report
 
-    record = Unwritten(f'regraft.transfer copied weights from "{source.name}" into the model here.')
-    report = surgery.replace_weights(action, choose, record)
-    assert isinstance(report, TransferReport)
+    entry = Unwritten(f'regraft.transfer copied weights from "{source.name}" into the model here.')
+    with state.outside_batch(action):
+        revision, report = state.out_of_memory.attempt(planned)
+        state.commit(Plan(action, revision, entry, report=report))
     return report
 
 

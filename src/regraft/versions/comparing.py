@@ -7,31 +7,30 @@ from regraft.errors import EditError
 from regraft.graph.differences import changes, counterparts
 from regraft.graph.structure import Node
 from regraft.keras_bridge.frozen import Frozen, distance
+from regraft.training.editor_state import EditorState
 from regraft.training.sampling import held_out_rows
-from regraft.training.trainer import Trainer
+from regraft.training.snapshot import Snapshot
 from regraft.training.trial import trial
 from regraft.versions.comparison import Comparison
-from regraft.versions.snapshot import Snapshot
-from regraft.versions.surgery import Surgery
 
 _MOST_ROWS = 10_000
 
 
 class Side(NamedTuple):
-    """`trainer` has the data that it is scored on."""
+    """`state` has the data that it is scored on."""
 
     name: str
     snapshot: Snapshot
-    trainer: Trainer
+    state: EditorState
 
     @staticmethod
-    def present(name: str, surgery: Surgery) -> "Side":
-        with surgery.trainer.turns.take():
-            return Side(name, Snapshot.of(surgery.trainer.live, surgery.checkpoints.freezer), surgery.trainer)
+    def present(name: str, state: EditorState) -> "Side":
+        with state.locked():
+            return Side(name, state.snapshot(), state)
 
     @staticmethod
-    def checkpoint(name: str, surgery: Surgery) -> "Side":
-        return Side(name, surgery.checkpoints.find(name).snapshot, surgery.trainer)
+    def checkpoint(name: str, state: EditorState) -> "Side":
+        return Side(name, state.checkpoints.find(name).snapshot, state)
 
 
 def compare(first: Side, second: Side) -> Comparison:
@@ -68,13 +67,13 @@ def _moved(these: list[Frozen], those: list[Frozen]) -> float | None:
 
 
 def _scores(side: Side) -> tuple[dict[str, float], str]:
-    trainer, course = side.trainer, side.snapshot.course
+    state, course = side.state, side.snapshot.course
     try:
-        with trainer.turns.take():
+        with state.locked():
             if side.snapshot.checked.graph.is_bare:
                 raise EditError("there are no layers.")
-            logs = trial(trainer, side.snapshot.thaw(trainer.live.context, slots=False), course.recipe, _MOST_ROWS)
-            where = "training" if held_out_rows(trainer) is None else "validation"
+            logs = trial(state, side.snapshot.thaw(state.context, slots=False), course.recipe, _MOST_ROWS)
+            where = "training" if held_out_rows(state) is None else "validation"
     except EditError as error:
         last = {name: column[-1] for name, column in course.history.columns().items() if not math.isnan(column[-1])}
         return last, f"{'are those of the last epoch' if last else 'cannot be had'}: {error}"

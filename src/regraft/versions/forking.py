@@ -6,35 +6,28 @@ from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.optimizers import successor
 from regraft.keras_bridge.variables import set_path
 from regraft.training.course import Course
-from regraft.training.live import LiveModel
+from regraft.training.editor_state import EditorState
 from regraft.training.rates import from_the_start
-from regraft.training.trainer import Trainer
-from regraft.versions.snapshot import Snapshot
-from regraft.versions.surgery import Surgery
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import Place, Revision, first_revision
 from regraft.weights.slots import OptimizerState
 
 
-def fork(surgery: Surgery, reset: bool) -> Surgery:
-    with surgery.outside_batch("fork"):
-        trainer, context = surgery.trainer, surgery.trainer.live.context.twin()
-        cache = WeightCache(surgery.cache.chosen_budget, context)
-        twin = Trainer(
-            _from_scratch(trainer.live, cache, context) if reset else Snapshot.of(trainer.live).resume(context, cache)
-        )
-        twin.data, twin.validation_data, twin.batch_size = trainer.data, trainer.validation_data, trainer.batch_size
-        twin.last_options = replace(trainer.last_options, callbacks=())  # Callbacks hold state, and write files.
-        twin.live.infer_from(trainer.live.sample)
-        forked = Surgery(twin, cache)
-        forked.repairs, forked.known_objects = surgery.repairs, dict(surgery.known_objects)
-        twin.open_journal()
-    return forked
+def fork(state: EditorState, reset: bool) -> EditorState:
+    with state.outside_batch("fork"):
+        context = state.context.twin()
+        cache = WeightCache(state.cache.chosen_budget, context)
+        new = _from_scratch(state, cache, context) if reset else EditorState.resumed(state.snapshot(), cache, context)
+        new.data, new.validation_data, new.batch_size = state.data, state.validation_data, state.batch_size
+        new.repair, new.known_objects = state.repair, dict(state.known_objects)
+        new.last_options = replace(state.last_options, callbacks=())  # Callbacks hold state, and write files.
+        new.infer_from(state.sample)
+        new.journal.restart(new.course.step_count)
+    return new
 
 
-def _from_scratch(live: LiveModel, cache: WeightCache, context: Context) -> LiveModel:
-    live.catch_up()
-    old, state = live.revision, live.course.optimizer
+def _from_scratch(state: EditorState, cache: WeightCache, context: Context) -> EditorState:
+    old, optimizer = state.revision, state.course.optimizer
     adapted = {key: old.weights[key].variable for key, at in old.places.items() if not _is_drawn(at, old)}
     revision = first_revision(old.checked, adapted, copy=True, context=context)
     revision.set_trainable()
@@ -43,8 +36,10 @@ def _from_scratch(live: LiveModel, cache: WeightCache, context: Context) -> Live
         assert was is not None
         set_path(weight.variable, was.path)
     with context.active():
-        fresh = state and OptimizerState(from_the_start(successor(state.optimizer, share=False, from_step_zero=True)))
-    return LiveModel(revision, cache, context, Course(live.recipe, fresh))
+        fresh = optimizer and OptimizerState(
+            from_the_start(successor(optimizer.optimizer, share=False, from_step_zero=True))
+        )
+    return EditorState(revision, cache, context, Course(state.recipe, fresh))
 
 
 def _is_drawn(place: Place, revision: Revision) -> bool:

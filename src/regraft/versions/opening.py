@@ -22,9 +22,7 @@ from regraft.keras_bridge.originals import serialize
 from regraft.keras_bridge.placement import strategy_of
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.subclasses import with_own_attributes
-from regraft.training.live import LiveModel
-from regraft.training.trainer import Trainer
-from regraft.versions.surgery import Surgery
+from regraft.training.editor_state import EditorState
 from regraft.weights.cache import WeightCache
 from regraft.weights.revision import first_revision
 
@@ -38,7 +36,7 @@ def open_source(
     custom_objects: Mapping[str, Any] | None,
     cache_bytes: int | None,
     seed: int | None,
-) -> Surgery:
+) -> EditorState:
     with refusing("open the model"):
         model = source if isinstance(source, keras.Model) else None
         context = Context(model, custom_objects, seed)
@@ -61,16 +59,15 @@ def open_source(
                 "Build it all inside the scope, or open it with copy=True."
             )
         revision = first_revision(checked, variables, copy, context)
-        cache = WeightCache(cache_bytes, context)
-        live = LiveModel(revision, cache, context)
+        state = EditorState(revision, WeightCache(cache_bytes, context), context)
         if model is not None and (given := compile_arguments(model)):
-            live.compile(
+            state.use_compile_arguments(
                 given,
                 known_as=[(each, revision.weights[key]) for key, each in variables.items() if key in revision.weights],
                 copy=copy,
                 references=references_to(graph, layers),
             )
-    return Surgery(Trainer(live), cache)
+    return state
 
 
 def with_model_classes(graph: Graph) -> Graph:

@@ -1,55 +1,64 @@
-"""One step of undo or redo."""
+"""Undo, redo and rewind: the plans that lead back to an earlier revision."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Literal
 
 from regraft.errors import EditError
 from regraft.graph.structure import Graph, Json, Node
 from regraft.keras_bridge.check import check
-from regraft.training.course import Course
+from regraft.report import Report
+from regraft.training.editor_state import EditorState
+from regraft.training.journal import Called
+from regraft.training.plan import Plan
 from regraft.weights.revision import Place, Revision, places_of
 
 
-class Elsewhere(NamedTuple):
-    """The training on the other side of a rewind, and the state of the editor's generator there."""
+def undo_or_redo(state: EditorState, verb: Literal["undo", "redo"]) -> Report:
+    steps = state.undoable if verb == "undo" else state.redoable
+    if any(step.course for step in steps[-1:]) and not state.lock.is_mine:
+        state.run.stop()
+    with state.outside_batch(verb):
+        if not steps:
+            raise EditError(f"there is nothing to {verb}.")
+        with state.context.active():
+            plan = _with_direct_changes(steps[-1], state.revision)
+        state.out_of_memory.attempt(lambda: state.cache.bring_back(plan.revision.tags))
+        return state.commit(plan)
 
-    course: Course
-    draws: Any
+
+def rewind(state: EditorState, name: str) -> Report:
+    action = f'rewind to "{name}"'
+    with state.outside_batch(action):
+        state.checkpoints.find(name)  # A wrong name does not stop training.
+    state.run.stop()
+    with state.outside_batch(action):
+        snapshot = state.checkpoints.find(name).snapshot
+        revision = state.out_of_memory.attempt(lambda: snapshot.thaw(state.context))
+        state.checkpoints.freezer.remember(revision, snapshot.weights)
+        with state.context.active():
+            course = snapshot.course.copy()
+        entry, fates = Called("rewind", {}, (name,)), dict.fromkeys(revision.tags, "kept")
+        return state.commit(Plan(action, revision, entry, fates=fates, course=course, draws=snapshot.draws))
 
 
-class Step(NamedTuple):
-    """An edit that can be undone or redone, and the revision on its other side. A rewind has more there.
-
-    Attributes:
-        untrained: Whether that revision has taken no step since an edit made it.
-        start: The revision on this side, as the edit left it.
-    """
-
-    action: str
-    revision: Revision
-    same_architecture: bool
-    elsewhere: Elsewhere | None = None
-    untrained: bool = True
-    start: Revision | None = None
-
-    def with_direct_changes(self, present: Revision) -> "Step":
-        """What has been done to the model directly since is no edit, and stays, as training does."""
-        if self.start is None or self.start is present or self.elsewhere:
-            return self
-        changes = _DirectChanges(self.start, present, self.revision)
-        try:
-            graph = changes.made_in(self.revision.checked.graph, self.start.checked.graph, present.checked.graph)
-            checked = check(graph, self.revision.checked)
-        except EditError:
-            return self
-        weights = {}
-        for place in places_of(checked):
-            holders = (each for each in (self.revision, present) if place.key in each.places)
-            fitting = [each for each in holders if _form(each.places[place.key]) == _form(place)]
-            if not fitting:
-                return self
-            weights[place.key] = fitting[0].weights[place.key]
-        return self._replace(revision=Revision(checked, weights))
+def _with_direct_changes(step: Plan, present: Revision) -> Plan:
+    """What has been done to the model directly since the step is no edit, and stays, as training does."""
+    if step.start is None or step.start is present or step.course:
+        return step
+    changes = _DirectChanges(step.start, present, step.revision)
+    try:
+        graph = changes.made_in(step.revision.checked.graph, step.start.checked.graph, present.checked.graph)
+        checked = check(graph, step.revision.checked)
+    except EditError:
+        return step
+    weights = {}
+    for place in places_of(checked):
+        holders = (each for each in (step.revision, present) if place.key in each.places)
+        fitting = [each for each in holders if _form(each.places[place.key]) == _form(place)]
+        if not fitting:
+            return step
+        weights[place.key] = fitting[0].weights[place.key]
+    return replace(step, revision=Revision(checked, weights))
 
 
 class _DirectChanges:

@@ -6,26 +6,30 @@ from dataclasses import replace
 
 import keras
 
+from regraft.backend import backend
 from regraft.data.sources import Arrays
 from regraft.errors import EditError, refusing, some
+from regraft.graph.edits import SetTrainable
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
+from regraft.training import runs
+from regraft.training.editor_state import EditorState
 from regraft.training.options import positive
-from regraft.training.trainer import Trainer
-from regraft.versions.surgery import Surgery
-from regraft.widget.controller import Controller
+from regraft.training.plan import Event
+from regraft.versions.batches import make_edit
+from regraft.versions.forking import fork
 
 
 class ControlRun:
-    """`fork` is its editor. It shares only the data with the one that it is a control for."""
+    """`fork` is its state. It shares only the data with the editor that it is a control for."""
 
-    def __init__(self, editor: Controller, surgery: Surgery, epochs: int) -> None:
+    def __init__(self, main: EditorState, epochs: int) -> None:
         """`epochs` count only if the editor has had none."""
-        self._main = main = surgery.trainer
+        self._main = main
         options = main.last_options
         with refusing("run a control"):
             self._epochs = main.history.epochs or positive("epochs", epochs)
-            main.live.check_has_layers()
+            main.check_has_layers()
             sources = [each for each in options.sources(main.data, main.validation_data) if each is not None]
             if not all(each.repeatable for each in sources):
                 raise EditError(
@@ -34,62 +38,62 @@ class ControlRun:
                 )
         # A PyDataset reorders itself when anyone ends a pass, and PyTorch has one random generator for all threads.
         self._gives_way = not all(isinstance(each, Arrays) for each in sources) or (
-            main.live.context.seed is not None and keras.backend.backend() == "torch"
+            main.context.seed is not None and backend.threads_share_generator
         )
         self._waits = False
         self._options = replace(options, verbose=0, callbacks=_rates_of(main))
-        self._checked = surgery.revision.checked
+        self._checked = main.revision.checked
         self._notes = ["It runs without the callbacks of your last fit."] if options.callbacks else []
         if self._options.callbacks:
             self._notes.append("Each epoch has the learning rate that it had in your run.")
-        self.fork = editor.fork(reset=True)
-        self.trainer = self.fork._surgery.trainer
+        self.fork = fork(main, reset=True)
 
-    def start(self, listener: Callable[[], None]) -> None:
-        self.fork.unfreeze()
+    def start(self, listener: Callable[[Event], None]) -> None:
+        make_edit(self.fork, SetTrainable((), trainable=True), {})
         trained = set(_trained_in(self._checked))
-        thawed = {each[0]: None for each in _trained_in(self.trainer.live.revision.checked) if each not in trained}
+        thawed = {each[0]: None for each in _trained_in(self.fork.revision.checked) if each not in trained}
         if thawed:
             self._notes.insert(0, f"Frozen random weights would be no control, so it trains {some([*thawed], 3)} too.")
-        self.trainer.listener = listener
-        self.trainer.before_step = lambda: None  # Nobody could rewind to its automatic checkpoints.
+        self.fork.listeners.append(listener)
+        self.fork.has_page = True
+        self.fork.checkpoints.takes_automatic = False  # Nobody could rewind to them.
         self._waits = self._must_wait
-        self.trainer.fit(self._epochs, self._options, background=True, batches=0 if self._waits else None)
+        runs.fit(self.fork, self._epochs, self._options, background=True, batches=0 if self._waits else None)
         self.give_way()
 
     def give_way(self) -> None:
-        """Pauses while the editor trains, if the two cannot run at once. Not to be called in a turn."""
+        """Pauses while the editor trains, if the two cannot run at once. Not to be called under the editor's lock."""
         if (waits := self._must_wait) != self._waits:
             self._waits = waits
-            (self.trainer.pause if waits else self.trainer.resume)()
+            (runs.pause if waits else runs.resume)(self.fork)
 
-    def state(self) -> Json:
-        progress = self.trainer.progress
+    def view(self) -> Json:
+        progress = self.fork.run.progress
         within = progress.batch / progress.batches if progress.batches and progress.state != "idle" else 0.0
-        edited = self._main.live.revision.checked is not self._checked
+        edited = self._main.revision.checked is not self._checked
         return {
             "state": progress.state,
             "epochs": self._epochs,
             # An epoch is not over until it has been validated.
-            "reached": max(self.trainer.history.epochs, round(progress.epoch - 1 + 0.99 * within, 2)),
+            "reached": max(self.fork.history.epochs, round(progress.epoch - 1 + 0.99 * within, 2)),
             "error": progress.error,
             "notes": [*self._notes, *progress.warnings, *["It is of the model before your latest edits."] * edited],
         }
 
     def close(self) -> None:
-        self.fork.close()
-        self.trainer.listener = None
+        self.fork.run.stop()
+        self.fork.listeners.clear()
 
     @property
     def _must_wait(self) -> bool:
-        return self._gives_way and self._main.progress.state != "idle"
+        return self._gives_way and self._main.run.is_running
 
 
-def _rates_of(trainer: Trainer) -> tuple[keras.callbacks.Callback, ...]:
+def _rates_of(state: EditorState) -> tuple[keras.callbacks.Callback, ...]:
     """Repeats the rates that a callback has set and logged. At the last of them, new weights might hardly learn."""
-    logged = enumerate(trainer.history.columns().get("learning_rate", ()))
+    logged = enumerate(state.history.columns().get("learning_rate", ()))
     rates = {epoch: rate for epoch, rate in logged if math.isfinite(rate)}
-    if not rates or trainer.live.has_schedule:
+    if not rates or state.course.has_schedule:
         return ()
     rates.setdefault(0, rates[min(rates)])
     return (keras.callbacks.LearningRateScheduler(rates.get),)

@@ -6,10 +6,11 @@ from pathlib import Path
 from IPython.core.getipython import get_ipython
 
 from regraft.errors import EditError, FormatError, cause_of
+from regraft.files.export.exporting import export
 from regraft.files.export.formats import FORMATS, Format
+from regraft.files.workspace.writing import save
 from regraft.graph.structure import Json
-from regraft.versions.surgery import Surgery
-from regraft.widget.controller import Controller
+from regraft.training.editor_state import EditorState
 
 _WORKSPACE = Format("workspace", "Workspace", ".regraft")
 _FORMATS = {each.name: each for each in (_WORKSPACE, *FORMATS)}
@@ -17,8 +18,8 @@ _FORMATS = {each.name: each for each in (_WORKSPACE, *FORMATS)}
 _ODD = re.compile(r'[\x00-\x1f<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
-def offer(surgery: Surgery) -> Json:
-    name = str(surgery.revision.checked.graph.settings["name"])
+def offer(state: EditorState) -> Json:
+    name = str(state.revision.checked.graph.settings["name"])
     formats = [
         {
             "name": each.name,
@@ -33,7 +34,7 @@ def offer(surgery: Surgery) -> Json:
     return {"folder": str(_home()), "stem": re.sub(r"\W+", "_", name).strip("_") or "model", "formats": formats}
 
 
-def write(editor: Controller, format: str, name: str, replace: bool) -> Json:
+def write(state: EditorState, format: str, name: str, replace: bool) -> Json:
     """The format's suffix is added if the name lacks it."""
     if (chosen := _FORMATS.get(format)) is None:
         raise EditError(f'Cannot export: there is no format "{format}".')
@@ -45,9 +46,9 @@ def write(editor: Controller, format: str, name: str, replace: bool) -> Json:
         path = _inside(_home(), name)
         written = replace or not path.exists()
         if written and chosen is _WORKSPACE:
-            editor.save(path)
+            save(state, path)
         elif written:
-            editor.export(path, format)
+            export(state, path, format)
     except OSError as error:
         raise FormatError(f'Cannot write "{name}": {error.strerror or cause_of(error).rstrip(".")}.') from error
     return {"name": name, "path": str(path), "written": written}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from regraft.catalog.catalog import Catalog
@@ -16,9 +17,9 @@ from regraft.graph.write import unchecked_config_text
 from regraft.keras_bridge.instantiate import instantiate
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.remaking import lacking_in_config
+from regraft.training.editor_state import EditorState
 from regraft.training.heads import last_activation
-from regraft.versions.surgery import Surgery
-from regraft.widget.controller import Controller
+from regraft.versions.edit_methods import EditRecorder
 from regraft.widget.graph_view import settings_from_page
 
 _MERGES = ("Add", "Concatenate")
@@ -26,7 +27,7 @@ _MERGES = ("Add", "Concatenate")
 
 @dataclass(frozen=True)
 class Gesture:
-    """`perform` runs inside a batch, and again whenever its draft is tried.
+    """`perform` records its edits, and does so again whenever its draft changes.
 
     Attributes:
         wires: Whether it may leave the graph half wired, and so begin a draft.
@@ -35,7 +36,7 @@ class Gesture:
         mends: The same, of the wire that it adds. In a draft, the two cancel out.
     """
 
-    perform: Callable[[], object]
+    perform: Callable[[EditRecorder], object]
     wires: bool = False
     selects: tuple[str, ...] = ()
     cuts: tuple[str, str] | None = None
@@ -43,19 +44,18 @@ class Gesture:
 
 
 class Gestures:
-    def __init__(self, editor: Controller, surgery: Surgery, catalog: Catalog) -> None:
-        self._editor, self._surgery, self._catalog = editor, surgery, catalog
+    def __init__(self, state: EditorState, catalog: Catalog) -> None:
+        self._state, self._catalog = state, catalog
 
     def read(self, kind: str, fields: dict[str, Any], graph: Graph) -> Gesture:
         """`graph` is the one that the page shows."""
-        editor = self._editor
         if "settings" in fields:
             fields = {**fields, "settings": settings_from_page(fields["settings"])}
         match kind:
             case "insert":
                 layer, path = self._new(fields["class_name"], fields["settings"], graph, fields["after"])
                 wires = self.merges(fields["class_name"]) or (graph.is_bare and len(graph.nodes) > 1)
-                insert = partial(editor.insert, layer, after=fields["after"], before=fields["before"])
+                insert = methodcaller("insert", layer, after=fields["after"], before=fields["before"])
                 return Gesture(insert, wires, (path,))
             case "place":
                 layer, path = self._new(fields["class_name"], fields["settings"], graph)
@@ -65,12 +65,12 @@ class Gestures:
                     name = find(graph, fields["name"]).name
                     settings = self.inherited(graph, fields["class_name"], fields["name"]) | fields["settings"]
                     layer = self._catalog.make(fields["class_name"], settings, name)
-                return Gesture(partial(editor.replace, fields["name"], layer), self.merges(fields["class_name"]))
+                return Gesture(methodcaller("replace", fields["name"], layer), self.merges(fields["class_name"]))
             case "update":
-                return Gesture(lambda: editor.update(fields["name"], **fields["settings"]))
+                return Gesture(lambda edits: edits.update(fields["name"], **fields["settings"]))
             case "rename":
                 parent, slash, _ = fields["name"].rpartition("/")
-                rename = partial(editor.rename, fields["name"], fields["to"])
+                rename = methodcaller("rename", fields["name"], fields["to"])
                 return Gesture(rename, selects=(parent + slash + fields["to"],))
             case "duplicate":
                 with refusing(f"duplicate {quoted(fields['names'])}"):
@@ -88,7 +88,7 @@ class Gestures:
             case "output":
                 return Gesture(partial(self._output, **fields), True)
             case _:
-                return Gesture(partial(getattr(editor, kind), *fields["names"]))
+                return Gesture(methodcaller(kind, *fields["names"]))
 
     def inherited(self, graph: Graph, class_name: str, name: str) -> Json:
         """The settings with which a layer of that type starts in the place of the named one."""
@@ -108,60 +108,60 @@ class Gestures:
             )
             return self._catalog.make(class_name, settings, name), parent + slash + name
 
-    def _place(self, layer: Any, source: str | None) -> None:
-        self._editor.insert(layer, inputs=None if type(layer).__name__ == "InputLayer" else [])
+    def _place(self, layer: Any, source: str | None, edits: EditRecorder) -> None:
+        edits.insert(layer, inputs=None if type(layer).__name__ == "InputLayer" else [])
         if source is not None:
-            self._editor.connect(layer.name, [source])
+            edits.connect(layer.name, [source])
 
-    def _duplicate(self, paths: list[str]) -> None:
+    def _duplicate(self, paths: list[str], edits: EditRecorder) -> None:
         """Plain layers are inserted, which reads best in a script. Only a config can say the rest."""
-        graph, copies = duplicated(self._surgery.graph(), paths)
+        graph, copies = duplicated(edits.pending.graph, paths)
         if not all(_is_plain(find(graph, path)) for path in copies):
-            self._surgery.known_objects.update({last_name(path): find(graph, path) for path in copies})
-            self._editor.set_trait("config", unchecked_config_text(graph, self._surgery.revision.checked.dialect))
+            config = unchecked_config_text(graph, self._state.revision.checked.dialect)
+            edits.assign(config, {last_name(path): find(graph, path) for path in copies})
             return
         for path, after in copies.items():
-            with self._surgery.trainer.live.context.active(), own_generators():
+            with self._state.context.active(), own_generators():
                 layer = instantiate(find(graph, path))
             sources = sources_of(graph, path)
-            self._editor.insert(layer, after=after, inputs=None if sources == [after] else sources)
+            edits.insert(layer, after=after, inputs=None if sources == [after] else sources)
 
-    def _sources(self, target: str) -> list[str]:
+    def _sources(self, edits: EditRecorder, target: str) -> list[str]:
         with refusing(f'connect "{target}"'):
-            return sources_of(self._surgery.graph(), target)
+            return sources_of(edits.pending.graph, target)
 
-    def _merge(self, layer: Any, source: str, target: str) -> None:
-        sources = self._sources(target)
+    def _merge(self, layer: Any, source: str, target: str, edits: EditRecorder) -> None:
+        sources = self._sources(edits, target)
         if len(sources) != 1 or sources == [source]:
             raise EditError(f'Cannot merge "{source}" into "{target}", which takes {quoted(sources) or "nothing"}.')
-        self._editor.insert(layer, before=target, inputs=[*sources, source])
+        edits.insert(layer, before=target, inputs=[*sources, source])
 
-    def _wire(self, source: str, target: str, how: str) -> None:
-        sources = [] if how == "instead" else self._sources(target)
+    def _wire(self, edits: EditRecorder, source: str, target: str, how: str) -> None:
+        sources = [] if how == "instead" else self._sources(edits, target)
         if source in sources:
             raise EditError(f'Cannot connect "{target}" to "{source}": it takes that input already.')
         # It takes the place of an input that the draft has cut, since a merge's order matters.
-        valid = self._surgery.revision.checked.graph
+        valid = self._state.revision.checked.graph
         before = sources_of(valid, target) if target in dict(valid.walk()) else []
         place = next((at for at, path in enumerate(before) if path not in sources), len(sources))
-        self._editor.connect(target, [*sources[:place], source, *sources[place:]])
+        edits.connect(target, [*sources[:place], source, *sources[place:]])
 
-    def _unwire(self, source: str, target: str | None) -> None:
-        sources = outputs_of(self._surgery.graph()) if target is None else self._sources(target)
+    def _unwire(self, edits: EditRecorder, source: str, target: str | None) -> None:
+        sources = outputs_of(edits.pending.graph) if target is None else self._sources(edits, target)
         rest = [path for path in sources if not f"{source}/".startswith(f"{path}/")]
         if rest == sources:
             place = "an output" if target is None else f'an input of "{target}"'
             raise EditError(f'Cannot disconnect "{source}": it is not {place}.')
         if target is None:
-            self._editor.set_outputs(rest)
+            edits.set_outputs(rest)
         else:
-            self._editor.connect(target, rest)
+            edits.connect(target, rest)
 
-    def _output(self, name: str, instead: str | None) -> None:
-        graph = self._surgery.graph()
+    def _output(self, edits: EditRecorder, name: str, instead: str | None) -> None:
+        graph = edits.pending.graph
         outputs = [path for path in outputs_of(graph) if not find(graph, path).is_input]
         swapped = [name if f"{instead}/".startswith(f"{path}/") and instead else path for path in outputs]
-        self._editor.set_outputs(list(dict.fromkeys([*swapped, name])))
+        edits.set_outputs(list(dict.fromkeys([*swapped, name])))
 
 
 def _ends(graph: Graph, fields: dict[str, Any]) -> tuple[str, str]:

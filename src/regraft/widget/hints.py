@@ -3,17 +3,17 @@
 from regraft.data.sources import Arrays
 from regraft.graph.structure import Json
 from regraft.training.advice import mismatches, missing_classes
-from regraft.training.trainer import Trainer
+from regraft.training.editor_state import EditorState
 
 
-def hints_of(trainer: Trainer) -> list[Json]:
-    recipe, hints = trainer.live.recipe, []
-    for output, loss, text in mismatches(recipe, trainer.live.sample):
+def hints_of(state: EditorState) -> list[Json]:
+    recipe, hints = state.recipe, []
+    for output, loss, text in mismatches(recipe, state.sample):
         class_name = loss.title().replace("_", "") if isinstance(loss, str) else type(loss).__name__
         request = {"type": "loss", "class_name": class_name, "output": output}
         hints.append({"text": text.rpartition(" Compile")[0], "button": "Adapt the loss", "request": request})
     # A stream's first batch may not have every class.
-    if isinstance(trainer.data, Arrays) and (classes := missing_classes(recipe, trainer.data.sample)):
+    if isinstance(state.data, Arrays) and (classes := missing_classes(recipe, state.data.sample)):
         graph = recipe.checked.graph
         (end,) = graph.output_refs
         width, last = recipe.checked.spec_of(end).shape[-1], graph.nodes[end.layer]

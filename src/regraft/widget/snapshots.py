@@ -10,14 +10,12 @@ import numpy as np
 from regraft.catalog.catalog import Catalog
 from regraft.catalog.fields import Field
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.sketch import NO_INPUT, UNUSED
 from regraft.graph.structure import Graph, Json
 from regraft.graph.write import config_text
 from regraft.report import Report
+from regraft.training.editor_state import EditorState
 from regraft.training.history import History
-from regraft.training.progress import Progress
-from regraft.versions.surgery import Surgery
-from regraft.widget.drafts import Sketch
+from regraft.widget.drafts import Draft
 from regraft.widget.graph_view import GraphViewer, fields_for_page
 from regraft.widget.hints import hints_of
 from regraft.widget.messages import (
@@ -36,7 +34,6 @@ from regraft.widget.messages import (
 from regraft.widget.watching import is_light
 
 _MOST_EPOCHS, _STRETCHES, _MOST_MARKS = 300, 40, 200
-_LOOSE_ENDS = {NO_INPUT: TroubleView(kind="no input", text=NO_INPUT), UNUSED: TroubleView(kind="unused", text=UNUSED)}
 
 
 def config_of(checked: CheckedGraph) -> tuple[str, Json]:
@@ -46,22 +43,20 @@ def config_of(checked: CheckedGraph) -> tuple[str, Json]:
     return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
 
 
-def draft_of(sketch: Sketch | None) -> DraftView | None:
-    if sketch is None:
+def draft_of(draft: Draft | None) -> DraftView | None:
+    if draft is None:
         return None
-    troubles = {
-        path: _LOOSE_ENDS.get(text) or TroubleView(kind="invalid", text=text) for path, text in sketch.troubles.items()
-    }
-    return DraftView(model=GraphViewer().view(sketch.graph, sketch.checked), troubles=troubles)
+    troubles = {path: TroubleView(kind=kind, text=text) for path, (kind, text) in draft.problems.items()}
+    return DraftView(model=GraphViewer().view(draft.graph, draft.checked), troubles=troubles)
 
 
-def edits_of(surgery: Surgery) -> EditsView:
+def edits_of(state: EditorState) -> EditsView:
     return {
-        "params": surgery.revision.params,
-        "light": is_light(surgery.revision.checked),
-        "done": [step.action for step in surgery.undoable],
-        "undone": [step.action for step in reversed(surgery.redoable)],
-        "report": report_of(surgery.last_report),
+        "params": state.revision.params,
+        "light": is_light(state.revision.checked),
+        "done": [step.action for step in state.undoable],
+        "undone": [step.action for step in reversed(state.redoable)],
+        "report": report_of(state.last_report),
     }
 
 
@@ -83,18 +78,17 @@ def report_of(report: Report | None) -> ReportView | None:
     }
 
 
-def setup_of(surgery: Surgery) -> Json:
-    live = surgery.trainer.live
-    recipe = live.recipe
+def setup_of(state: EditorState, version: int) -> Json:
+    recipe = state.recipe
     losses = (
-        [] if recipe.checked.graph.is_bare else zip(recipe.outputs.present, recipe.losses(live.sample), strict=True)
+        [] if recipe.checked.graph.is_bare else zip(recipe.outputs.present, recipe.losses(state.sample), strict=True)
     )
     return {
-        "version": live.version,
-        "optimizer": live.optimizer_name,
+        "version": version,
+        "optimizer": state.course.optimizer_name,
         "losses": [{"output": output, "name": name} for output, name in losses],
-        "inferred": recipe.infers_loss(live.sample),
-        "hints": hints_of(surgery.trainer),
+        "inferred": recipe.infers_loss(state.sample),
+        "hints": hints_of(state),
     }
 
 
@@ -120,9 +114,8 @@ def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> dict[str, list[
     return {f"{module}.{name}": fields_for_page(catalog.layer_fields(module, name)) for module, name in kinds}
 
 
-def progress_of(surgery: Surgery) -> ProgressView:
-    trainer = surgery.trainer
-    progress: Progress = trainer.progress
+def progress_of(state: EditorState) -> ProgressView:
+    progress = state.run.progress
     return {
         "state": progress.state,
         "epoch": progress.epoch,
@@ -135,12 +128,12 @@ def progress_of(surgery: Surgery) -> ProgressView:
         "error": progress.error,
         "logs": _finite(progress.logs),
         "warnings": list(progress.warnings),
-        "learning_rate": rounded(trainer.known_rate),
-        "scheduled": trainer.live.has_schedule,
-        "batch_size": trainer.last_options.batch_size or trainer.batch_size,
-        "repair": surgery.repairs,
-        "has_data": (trainer.last_options.x or trainer.data) is not None,
-        "data_version": f"{id(trainer.data)} {id(trainer.validation_data)}",
+        "learning_rate": rounded(state.known_rate),
+        "scheduled": state.course.has_schedule,
+        "batch_size": state.last_options.batch_size or state.batch_size,
+        "repair": state.repair,
+        "has_data": (state.last_options.x or state.data) is not None,
+        "data_version": f"{id(state.data)} {id(state.validation_data)}",
     }
 
 

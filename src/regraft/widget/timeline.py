@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from regraft.errors import EditError
-from regraft.versions.checkpoints import Checkpoint
+from regraft.training.checkpoints import Checkpoint
 from regraft.versions.comparison import Comparison
 from regraft.widget.graph_view import setting_for_page
 from regraft.widget.messages import CheckpointView, ComparisonView, JsonText, OverlayView

@@ -6,9 +6,8 @@ from typing import Any
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, cause_of, refusing
 from regraft.keras_bridge.optimizer_parts import core, no_decay_pattern, skips_weight_decay
+from regraft.training.editor_state import EditorState
 from regraft.training.heads import PROBABILITIES, last_activation
-from regraft.training.trainer import Trainer
-from regraft.widget.controller import Controller
 
 _SHARED = (
     *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"),
@@ -16,39 +15,44 @@ _SHARED = (
 )
 
 
-def tune(editor: Controller, trainer: Trainer, catalog: Catalog, name: str, value: Any) -> None:
+def tune(state: EditorState, catalog: Catalog, name: str, value: Any) -> None:
     if name == "optimizer":
-        with refusing(f"use {value}"):
-            optimizer = _next_optimizer(editor, trainer, catalog.class_of("optimizers", value))
-        editor.compile(optimizer=optimizer)
-    elif name in ("learning_rate", "batch_size") or (name == "repair" and isinstance(value, bool)):
-        editor.set_trait(name, value)
+        with state.locked(), refusing(f"use {value}"):
+            state.catch_up()
+            optimizer = _next_optimizer(state, catalog.class_of("optimizers", value))
+        state.compile(optimizer=optimizer)
+    elif name == "learning_rate":
+        state.set_learning_rate(value)
+    elif name == "batch_size":
+        state.set_batch_size(value)
+    elif name == "repair" and isinstance(value, bool):
+        state.set_repair(value)
     else:
         raise EditError(f'Cannot set "{name}" to {value!r}.')
 
 
-def _next_optimizer(editor: Controller, trainer: Trainer, kind: type) -> Any:
+def _next_optimizer(state: EditorState, kind: type) -> Any:
     """It has no moments. It keeps the rate, and what was set of that which all optimizers take, such as clipping."""
-    if trainer.live.has_schedule:
+    if state.course.has_schedule:
         raise EditError(
             "a new optimizer would start the learning rate's schedule again. "
             "Type a rate first, or give optimizer and schedule to editor.compile."
         )
-    old = core(editor.optimizer)
+    old = core(state.optimizer())
     defaults = {name: each.default for name, each in inspect.signature(type(old)).parameters.items()}
     kept = {
         name: value for name in _SHARED if (value := getattr(old, name)) != defaults.get(name) and value is not None
     }
-    optimizer = _made(kind, learning_rate=float(f"{editor.learning_rate:.7g}"), **kept)
-    spared, pattern = [each for each in editor.model.weights if skips_weight_decay(old, each)], no_decay_pattern(old)
+    optimizer = _made(kind, learning_rate=float(f"{state.read_rate():.7g}"), **kept)
+    spared, pattern = [each for each in state.model().weights if skips_weight_decay(old, each)], no_decay_pattern(old)
     if spared or pattern:
         optimizer.exclude_from_weight_decay(spared, pattern and [pattern])
     return optimizer
 
 
-def choose_loss(editor: Controller, trainer: Trainer, catalog: Catalog, class_name: str, output: int) -> None:
+def choose_loss(state: EditorState, catalog: Catalog, class_name: str, output: int) -> None:
     """Metrics and the other outputs' losses stay. One that does not fit the labels is refused, and training goes on."""
-    recipe, sample = trainer.live.recipe, trainer.live.sample
+    recipe, sample = state.recipe, state.sample
     graph = recipe.checked.graph
     with refusing(f"use {class_name}"):
         kind = catalog.class_of("losses", class_name)
@@ -62,9 +66,9 @@ def choose_loss(editor: Controller, trainer: Trainer, catalog: Catalog, class_na
         losses[output] = _made(kind, **settings)
         given = {key: value for key, value in arguments.items() if value is not None and key != "steps_per_execution"}
         given["loss"] = recipe.outputs.packed(losses)
-        for source in (trainer.data, trainer.validation_data):
+        for source in (state.data, state.validation_data):
             recipe.compiled_with(given).check(source, sample)
-    editor.compile(**given)
+    state.compile(**given)
 
 
 def _made(kind: type, /, **settings: Any) -> Any:

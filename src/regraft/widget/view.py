@@ -12,13 +12,14 @@ import traitlets
 from IPython.core.getipython import get_ipython
 
 from regraft.errors import EditError, FormatError, cause_of
+from regraft.training.editor_state import EditorState
 from regraft.training.interrupts import indivisible, tell_listeners, uninterrupted
-from regraft.versions.surgery import Surgery
+from regraft.training.plan import Event
+from regraft.versions.batches import assign_config
 from regraft.widget import messages, snapshots, timeline
-from regraft.widget.controller import Controller
-from regraft.widget.desk import Desk
 from regraft.widget.graph_view import GraphViewer
 from regraft.widget.holding import hold, hold_weakly
+from regraft.widget.message_handler import MessageHandler
 from regraft.widget.pace import Pace
 from regraft.widget.summary import summary_of
 
@@ -62,8 +63,8 @@ class EditorWidget(anywidget.AnyWidget):
     # These show the user's rows. A saved notebook holds every synced trait, so they travel as messages.
     _activations, _inside, _outcome = traitlets.Dict(), traitlets.Dict(), traitlets.Dict()
 
-    def __init__(self, editor: Controller, surgery: Surgery) -> None:
-        self._desk: Desk | None = Desk(editor, surgery, self._control_moved)
+    def __init__(self, state: EditorState) -> None:
+        self._handler: MessageHandler | None = MessageHandler(state, self._control_moved)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
         self._config_text = "{}"
@@ -84,42 +85,50 @@ class EditorWidget(anywidget.AnyWidget):
         self._id = self.model_id
         self._refresh()
         self.on_msg(self._answer)
-        surgery.trainer.listener = self._training_moved
+        state.listeners.insert(0, self._follow)  # Before the observers of traits, which may be slow or fail.
+        state.has_page = True
         hold_weakly(self)
 
-    def _refresh(self) -> None:
-        """Sends whatever has changed, in one message. It waits for a training step only to move a draft on."""
-        if (desk := self._desk) is not None:
+    def _follow(self, event: Event) -> None:
+        if event.is_progress:
+            self._training_moved()
+            return
+        if event.revisions and (handler := self._handler) is not None:
             with indivisible():
-                desk.drafts.follow()
+                handler.drafts.follow()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        """Sends whatever has changed, in one message. It only reads, and waits for no training step."""
         with uninterrupted(), self._sending:
-            if self._desk is not None:
+            if self._handler is not None:
                 with self.hold_sync():
-                    self._show(self._desk)
+                    self._show(self._handler)
                 self._send_sights()
 
     def _follow_model(self, *, at_once: bool = False) -> None:
         """For when the user's code may have done something to the model directly."""
-        if (desk := self._desk) is not None:
-            desk.watching.weights_may_have_moved = self._behind = True
+        if (handler := self._handler) is not None:
+            handler.watching.weights_may_have_moved = self._behind = True
             self._update(at_once)
 
     def _after_cell(self, _result: Any = None) -> None:
-        if (desk := self._desk) is not None and desk.surgery.trainer.progress.state == "idle":
+        if (handler := self._handler) is not None and handler.state.run.progress.state == "idle":
             with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
-                desk.surgery.catch_up()
+                handler.state.catch_up()
             self._follow_model(at_once=True)
 
     def close(self) -> None:
-        if (desk := self._desk) is not None:
+        if (handler := self._handler) is not None:
             if self._events is not None:
                 self._events.unregister("post_run_cell", self._after_cell)
-            desk.remove_control()  # Outside the lock, which its thread may want before it ends.
+            handler.remove_control()  # Outside the lock, which its thread may want before it ends.
         with self._sending:
-            if self._desk is not None:
-                self._desk.surgery.trainer.listener = None
+            if self._handler is not None:
+                self._handler.state.listeners.remove(self._follow)
+                self._handler.state.has_page = False
                 self.layout.close()
-            self._desk, self._shown, self._viewer = None, {}, GraphViewer()
+            self._handler, self._shown, self._viewer = None, {}, GraphViewer()
         self._end_trailing()
         super().close()
 
@@ -150,63 +159,63 @@ class EditorWidget(anywidget.AnyWidget):
             self.send({"insights": sights})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "config" and value is not self._shown.get("sent") and self._desk is not None:
-            self._desk.editor.set_trait("config", value)
+        if name == "config" and value is not self._shown.get("sent") and self._handler is not None:
+            assign_config(self._handler.state, value)
         else:
             super().__setattr__(name, value)
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         bundle, metadata = super()._repr_mimebundle_(**kwargs)
-        if self._desk is None:
+        if self._handler is None:
             return bundle, metadata
         hold(self)
-        self._desk.watching.expect_view()
+        self._handler.watching.expect_view()
         if self._events is None and (shell := get_ipython()) is not None:
             self._events = shell.events
             self._events.register("post_run_cell", self._after_cell)
-        return bundle | summary_of(self._desk.surgery.revision.checked), metadata
+        return bundle | summary_of(self._handler.state.revision.checked), metadata
 
-    def _show(self, desk: Desk) -> None:
+    def _show(self, handler: MessageHandler) -> None:
         """An edit may be half made on another thread. What goes by `edits` is worked out again when that has ended."""
-        surgery, drafts, trainer = desk.surgery, desk.drafts, desk.surgery.trainer
-        edits, history, revision = surgery.version, trainer.history, surgery.revision
+        state, drafts = handler.state, handler.drafts
+        edits, history, revision = state.version, state.history, state.revision
         if self._is_news("config", revision):
-            desk.watching.forget()
+            handler.watching.forget()
             self._config_text, config = snapshots.config_of(revision.checked)
             self._shown["sent"] = config
             self.config, self._model = config, self._viewer.view(revision.checked.graph, revision.checked)
-            self._catalog = snapshots.catalog_of(desk.catalog)
+            self._catalog = snapshots.catalog_of(handler.catalog)
         if self._is_news("edits", edits):
-            self._edits = snapshots.edits_of(surgery)
-        if self._is_news("draft", sketch := drafts.sketch):
-            self._draft = snapshots.draft_of(sketch)
-        if self._is_news("graph", revision, sketch):
+            self._edits = snapshots.edits_of(state)
+        if self._is_news("draft", draft := drafts.draft):
+            self._draft = snapshots.draft_of(draft)
+        if self._is_news("graph", revision, draft):
             kinds = snapshots.kinds_in(drafts.graph())
             if self._is_news("kinds", kinds):
-                self._fields = snapshots.fields_of(desk.catalog, kinds)
-        if self._is_news("setup", edits, trainer.live.version, id(trainer.live.sample)):
-            self._setup = snapshots.setup_of(surgery)
+                self._fields = snapshots.fields_of(handler.catalog, kinds)
+        if self._is_news("setup", edits, handler.watching.version, id(state.sample)):
+            self._setup = snapshots.setup_of(state, handler.watching.version)
         if self._is_news("curves", history.version):
             self._curves = snapshots.curves_of(history)
         if self._is_news("batches", history.batch_version):
             self._batches = snapshots.batches_of(history)
-        self._show_versions(desk)
-        for topic, sight in desk.watching.sights.items():
+        self._show_versions(handler)
+        for topic, sight in handler.watching.sights.items():
             setattr(self, f"_{topic}", sight)
         self._drafting = {"can_redo": drafts.can_redo, "notice": drafts.notice}
-        self._selected = desk.selected
-        self._progress = snapshots.progress_of(surgery)
+        self._selected = handler.selected
+        self._progress = snapshots.progress_of(state)
 
-    def _show_versions(self, desk: Desk) -> None:
-        checkpoints, overlays, control = desk.surgery.checkpoints, desk.overlays, desk.control
+    def _show_versions(self, handler: MessageHandler) -> None:
+        checkpoints, overlays, control = handler.state.checkpoints, handler.overlays, handler.control
         if self._is_news("checkpoints", version := checkpoints.version):
             overlays.keep_to(listing := checkpoints.listing())
             self._checkpoints = [timeline.checkpoint_of(each) for each in listing]
         if self._is_news("overlays", version, slots := overlays.slots):
             self._overlaid, self._overlays = list(slots), overlays.curves(checkpoints.listing())
-        self._control = control and control.state()
-        if self._is_news("control", control and control.trainer.history.version):
-            self._control_curves = control and snapshots.columns_of(control.trainer.history)
+        self._control = control and control.view()
+        if self._is_news("control", control and control.fork.history.version):
+            self._control_curves = control and snapshots.columns_of(control.fork.history)
 
     def _is_news(self, topic: str, *parts: Any) -> bool:
         shown, self._shown[topic] = self._shown.get(topic), parts
@@ -214,27 +223,26 @@ class EditorWidget(anywidget.AnyWidget):
 
     def _training_moved(self) -> None:
         """Sends at most five updates a second, and always the last one."""
-        if (desk := self._desk) is None:
+        if (handler := self._handler) is None:
             return
-        if (control := desk.control) is not None:
+        if (control := handler.control) is not None:
             control.give_way()
-        progress, shown = desk.surgery.trainer.progress, self._progress
-        state = progress.state
-        turned = state != shown["state"] or progress.preparing != shown["preparing"]
+        progress, shown = handler.state.run.progress, self._progress
+        turned = progress.state != shown["state"] or progress.preparing != shown["preparing"]
         if turned or not self._pace.wait:
-            desk.watching.look(paced=not turned or state == "training")
+            handler.watching.look(paced=not turned or progress.state == "training")
         self._behind = True
         self._update(at_once=turned)
-        if turned and state == "idle":
+        if turned and progress.state == "idle":
             self._end_trailing()
             self._catch_up()
 
-    def _control_moved(self) -> None:
+    def _control_moved(self, _event: Event) -> None:
         """While the editor itself trains, its updates bring the control's news too."""
-        if (desk := self._desk) is None or (control := desk.control) is None:
+        if (handler := self._handler) is None or (control := handler.control) is None:
             return
-        turned = control.trainer.progress.state != (self._control or {}).get("state")
-        if turned or desk.surgery.trainer.progress.state != "training":
+        turned = control.fork.run.progress.state != (self._control or {}).get("state")
+        if turned or handler.state.run.progress.state != "training":
             self._behind = True
             self._update(at_once=turned)
 
@@ -242,12 +250,12 @@ class EditorWidget(anywidget.AnyWidget):
         if at_once or not self._pace.wait:
             self._behind = False
             with self._pace.spending():
-                if (desk := self._desk) is not None:
-                    desk.watching.follow_weights()
+                if (handler := self._handler) is not None:
+                    handler.watching.follow_weights()
                 self._refresh()
         elif self._trailing is None:
             with self._sending:
-                if self._trailing is None and self._desk is not None:
+                if self._trailing is None and self._handler is not None:
                     # A little late: while batches go on, the next one brings the update.
                     self._trailing = threading.Timer(self._pace.wait + 0.1, self._catch_up)
                     self._trailing.start()
@@ -301,10 +309,10 @@ class EditorWidget(anywidget.AnyWidget):
             self.send({"request": request, "error": error, "result": result})
 
     def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
-        if self._desk is None:
+        if self._handler is None:
             raise EditError("This editor is closed.")
-        is_new_view = kind == "watch" and not self._desk.watching.knows(fields["view"])
-        result = self._desk.perform(kind, fields)
+        is_new_view = kind == "watch" and not self._handler.watching.knows(fields["view"])
+        result = self._handler.perform(kind, fields)
         if is_new_view and fields["watch"]:
             with self._sending:
                 self._unsent.update(_OF_ROWS)

@@ -11,8 +11,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
 from regraft.insight.lens import Lens
 from regraft.keras_bridge.variables import checksums
-from regraft.versions.surgery import Surgery
-from regraft.widget.controller import Controller
+from regraft.training.editor_state import EditorState
 from regraft.widget.messages import Watch
 from regraft.widget.pace import Pace
 
@@ -36,17 +35,23 @@ def is_light(checked: CheckedGraph) -> bool:
 
 
 class Watching:
-    """`sights` has the latest of each topic. Looking takes a turn."""
+    """`sights` has the latest of each topic. Looking takes the editor's lock."""
 
-    def __init__(self, editor: Controller, surgery: Surgery) -> None:
-        self._editor, self._trainer, self._checkpoints = editor, surgery.trainer, surgery.checkpoints
-        self._lens = Lens(surgery.trainer)
+    def __init__(self, state: EditorState) -> None:
+        self._state = state
+        self._lens = Lens(state)
         self._watches: dict[str, Watch] = {}
         self._paces = {topic: Pace(share) for topic, share in _SHARES.items()}
         self._seen: dict[str, tuple[object, object]] = {}
         self.weights_may_have_moved = False
         self._checksums: bytes | None = None
+        self._direct_writes = 0
         self.sights: dict[str, Json] = {topic: {} for topic in _SHARES}
+
+    @property
+    def version(self) -> int:
+        """Goes up whenever the pictures so far are of another model, or of weights that the user has replaced."""
+        return self._state.model_version + self._direct_writes
 
     def watch(self, view: str, watch: Watch | None) -> None:
         """A page that is reloaded leaves its views behind, so only the latest few count."""
@@ -58,35 +63,35 @@ class Watching:
 
     def expect_view(self) -> None:
         """A view cannot say what it shows until its cell has ended, and that cell may go on to train."""
-        checked = self._trainer.live.revision.checked
+        checked = self._state.revision.checked
         if not self._watches and is_light(checked):
             paths = list(checked.graph.nodes)[:_FIRST_SCREEN]
             self.watch(_UNHEARD, Watch(mode="weights", paths=paths, inside=None, row=0, outcome=0))
 
     def follow_weights(self) -> None:
         """The user's own code may have trained or loaded them, and then all that was seen is out of date."""
-        trainer = self._trainer
-        if self.weights_may_have_moved and self._watches and trainer.progress.state == "idle":
-            with trainer.turns.take(), trainer.live.context.local():
+        state = self._state
+        if self.weights_may_have_moved and self._watches and not state.run.is_running:
+            with state.locked(), state.context.local():
                 self.weights_may_have_moved = False
-                found = checksums([each.variable for each in trainer.live.revision.tags] if trainer.live.layers else [])
-                if found != self._checksums and trainer.progress.state == "idle":
+                found = checksums([each.variable for each in state.revision.tags] if state.layers else [])
+                if found != self._checksums and not state.run.is_running:
                     self._checksums = found
-                    trainer.live.version += 1
+                    self._direct_writes += 1
 
     def look(self, paced: bool) -> None:
         """Brings the sights up to date. If `paced`, one that is only older than the weights waits until it is due."""
-        trainer = self._trainer
-        if not self._watches or trainer.progress.preparing:  # Stop would queue behind a request that waits to look.
+        state = self._state
+        if not self._watches or state.run.progress.preparing:  # Stop would queue behind a request that waits to look.
             return
         self.follow_weights()
-        history = trainer.history
+        history = state.history
         stamp = (
-            trainer.live.version,
+            self.version,
             history.batch_version,
             history.version,
-            id(trainer.data),
-            id(trainer.validation_data),
+            id(state.data),
+            id(state.validation_data),
         )
         for topic, (wanted, see) in self._wanted().items():
             if self._seen.get(topic) == (wanted, stamp) or (paced and self._paces[topic].wait):
@@ -113,7 +118,7 @@ class Watching:
         inside = list(dict.fromkeys(watch["inside"] for watch in watches if watch["inside"] is not None))
         outputs = [watch["outcome"] for watch in watches if watch["outcome"] is not None]
         wanted: dict[str, tuple[object, Callable[[], Json]]] = {
-            "memory": (self._checkpoints.version, lambda: dataclasses.asdict(self._editor.memory()))
+            "memory": (self._state.checkpoints.version, lambda: dataclasses.asdict(self._state.memory()))
         }
         if outputs:
             wanted["outcome"] = (outputs[-1], lambda: dict(self._lens.outcome(outputs[-1])))

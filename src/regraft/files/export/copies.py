@@ -16,9 +16,8 @@ from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveLayers, variables_in
 from regraft.keras_bridge.optimizer_parts import state_of
 from regraft.keras_bridge.variables import copy_of
-from regraft.training.live import LiveModel
+from regraft.training.editor_state import EditorState
 from regraft.training.rates import count_from_restart
-from regraft.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -28,24 +27,25 @@ class PrivateCopy:
     layers: LiveLayers
 
 
-def private_copy(trainer: Trainer, *, compiled: bool = False) -> PrivateCopy:
+def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
     """A copy that is `compiled` is for a `.keras` file, from which Keras cannot load a layer that is in two models."""
-    live = trainer.live
-    with trainer.turns.take(), live.context.trying_out(), live.context.local():
-        original = live.model() if compiled else None
-        checked, originals = live.revision.checked, live.revision.variables()
-        if compiled and first_twins(live.revision):
-            checked = check(opened_up(live.revision), checked)
+    with state.locked(), state.context.trying_out(), state.context.local():
+        original = state.model() if compiled else None
+        checked, originals = state.revision.checked, state.revision.variables()
+        if compiled and first_twins(state.revision):
+            checked = check(opened_up(state.revision), checked)
         copies = {key: copy_of(variable) for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
         if original is not None:
             origins = {id(each): id(originals[key]) for key, each in variables_in(checked.graph, layers).items()}
-            _compile_like(live, original, model, layers, origins)
+            _compile_like(state, original, model, layers, origins)
         return PrivateCopy(checked, model, layers)
 
 
-def _compile_like(live: LiveModel, original: Any, model: Any, layers: LiveLayers, origins: Mapping[int, int]) -> None:
-    if not original.compiled or not live.can_compile:
+def _compile_like(
+    state: EditorState, original: Any, model: Any, layers: LiveLayers, origins: Mapping[int, int]
+) -> None:
+    if not original.compiled or not state.recipe.resolves(state.sample):
         return
     slots = {(id(weight), key): slot for weight, key, slot in state_of(original.optimizer)}
 
@@ -53,7 +53,7 @@ def _compile_like(live: LiveModel, original: Any, model: Any, layers: LiveLayers
         slot = slots.get((origins.get(id(weight), id(None)), key))
         return None if slot is None else copy_of(slot)
 
-    live.recipe.compile(model, layers, live.sample, optimizer=optimizers.successor(original.optimizer, share=False))
+    state.recipe.compile(model, layers, state.sample, optimizer=optimizers.successor(original.optimizer, share=False))
     # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
     optimizers.build_optimizer(model.optimizer, model.trainable_variables, (), earlier, {})
     count_from_restart(model.optimizer)

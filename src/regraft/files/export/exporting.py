@@ -22,13 +22,11 @@ from regraft.keras_bridge.compilation import check_comes_back
 from regraft.keras_bridge.optimizer_parts import core, schedule_of
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.subclasses import check_configs
-from regraft.training.live import LiveModel
+from regraft.training.editor_state import EditorState
 from regraft.training.rates import Restarted
-from regraft.training.trainer import Trainer
-from regraft.versions.surgery import Surgery
 
 
-def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = None) -> None:
+def export(state: EditorState, path: str | os.PathLike[str], format: str | None = None) -> None:
     """Writes the model as it is between two batches, whole or not at all.
 
     Raises:
@@ -41,30 +39,31 @@ def export(surgery: Surgery, path: str | os.PathLike[str], format: str | None = 
         chosen = format_for(target.name, format)
         if obstacle := chosen.obstacle:
             raise FormatError(obstacle)
-        surgery.trainer.live.check_has_layers()
-        _check_comes_back(surgery.trainer.live, chosen)
+        state.catch_up()
+        state.check_has_layers()
+        _check_comes_back(state, chosen)
         try:
             target = _place(target, chosen)
             with quiet_about_masks():
                 if chosen.name in _WRITERS:
-                    _WRITERS[chosen.name](surgery.trainer, target)
+                    _WRITERS[chosen.name](state, target)
                 else:
-                    native.write(surgery.trainer, target, chosen)
+                    native.write(state, target, chosen)
         except OSError as error:
             cause = error.strerror or cause_of(error).removesuffix(".")
             raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
 
 
-def _check_comes_back(live: LiveModel, chosen: Format) -> None:
+def _check_comes_back(state: EditorState, chosen: Format) -> None:
     """For the formats from which layers are made again by their configs."""
-    with live.context.trying_out():
+    with state.context.trying_out():
         if chosen.name in ("keras", "json", "py", "tfjs"):
-            check_configs(live.revision.checked, strict=True)
-        for key, given in live.recipe.given.items() if chosen.name == "keras" else ():
+            check_configs(state.revision.checked, strict=True)
+        for key, given in state.recipe.given.items() if chosen.name == "keras" else ():
             for each in keras.tree.flatten(given):
                 check_comes_back(each, key)
-        if chosen.name == "keras" and live.course.optimizer:
-            schedule = schedule_of(optimizer := live.course.optimizer.optimizer)
+        if chosen.name == "keras" and state.course.optimizer:
+            schedule = schedule_of(optimizer := state.course.optimizer.optimizer)
             check_comes_back(schedule.schedule if isinstance(schedule, Restarted) else schedule, "learning_rate")
             check_comes_back(core(optimizer), "optimizer")
 
@@ -81,14 +80,14 @@ def _place(target: Path, chosen: Format) -> Path:
     return target
 
 
-def _write_architecture(trainer: Trainer, path: Path) -> None:
-    revision = trainer.live.revision
+def _write_architecture(state: EditorState, path: Path) -> None:
+    revision = state.revision
     refuse_twins(revision, "which an architecture cannot say")
     _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
 
 
-def _write_picture(trainer: Trainer, path: Path) -> None:
-    revision = trainer.live.revision
+def _write_picture(state: EditorState, path: Path) -> None:
+    revision = state.revision
     _write_text(path, svg_of(revision.checked, revision.params))
 
 
@@ -97,7 +96,7 @@ def _write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-_WRITERS: dict[str, Callable[[Trainer, Path], None]] = {
+_WRITERS: dict[str, Callable[[EditorState, Path], None]] = {
     "json": _write_architecture,
     "py": write_code,
     "svg": _write_picture,

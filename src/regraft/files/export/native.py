@@ -11,14 +11,14 @@ from regraft.files.atomic import check_not_protected, replacing, replacing_in, w
 from regraft.files.export.copies import private_copy
 from regraft.files.export.formats import Format
 from regraft.keras_bridge.readiness import count_as_called
-from regraft.training.trainer import Trainer
+from regraft.training.editor_state import EditorState
 
 _SAVED_MODEL = "saved_model.pb"
 
 
-def write(trainer: Trainer, path: Path, chosen: Format) -> None:
-    with _explained(chosen), trainer.live.context.local():
-        model = private_copy(trainer, compiled=chosen.name == "keras").model
+def write(state: EditorState, path: Path, chosen: Format) -> None:
+    with _explained(chosen), state.context.local():
+        model = private_copy(state, compiled=chosen.name == "keras").model
         if chosen.suffix is None:
             with replacing_in(path, _SAVED_MODEL, _saved_model_files) as draft:
                 _run(model, draft, chosen)

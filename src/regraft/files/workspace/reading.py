@@ -17,9 +17,8 @@ from regraft.files.workspace.states import StateReader
 from regraft.files.workspace.tensors import TensorReader
 from regraft.graph.structure import Json
 from regraft.keras_bridge.context import Context
-from regraft.training.trainer import Trainer
-from regraft.versions.checkpoints import Checkpoint
-from regraft.versions.surgery import Surgery
+from regraft.training.checkpoints import Checkpoint
+from regraft.training.editor_state import EditorState
 from regraft.weights.cache import WeightCache
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, SyntaxError)
@@ -27,7 +26,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 def open_workspace(
     path: Path, objects: Mapping[str, Any] | None, cache_bytes: int | None = None, seed: int | None = None
-) -> Surgery:
+) -> EditorState:
     """`cache_bytes` and `seed` are in place of the saved ones."""
     with _opened(path) as (archive, index):
         settings = field(index, "settings", dict)
@@ -39,18 +38,16 @@ def open_workspace(
                 with _in_checkpoint(typed(name, str, "checkpoints")):
                     checkpoints.append(Checkpoint(name, name, reader.whole(_state(archive, place))))
         budget = optional_count(settings, "cache_bytes") if cache_bytes is None else cache_bytes
-        cache = WeightCache(budget, context)
-        drawn_so_far, live = context.draws, present.resume(context, cache)
+        drawn_so_far = context.draws
+        state = EditorState.resumed(present, WeightCache(budget, context), context)
         if seed not in (None, settings["seed"]):
             context.draws = drawn_so_far
-        live.journal.prologue = read_script(field(index, "script", dict))
-        trainer = Trainer(live)
-        trainer.batch_size = count(settings, "batch_size", least=1)
-        surgery = Surgery(trainer, cache)
-        surgery.repairs, surgery.checkpoints.edits = field(settings, "repair", bool), count(settings, "edits")
-        surgery.checkpoints.freezer.remember(live.revision, present.weights)
-        surgery.checkpoints.add(*checkpoints)
-    return surgery
+        state.journal.prologue = read_script(field(index, "script", dict))
+        state.batch_size = count(settings, "batch_size", least=1)
+        state.repair, state.checkpoints.edits = field(settings, "repair", bool), count(settings, "edits")
+        state.checkpoints.freezer.remember(state.revision, present.weights)
+        state.checkpoints.add(*checkpoints)
+    return state
 
 
 def model_in(path: Path, objects: Mapping[str, Any] | None) -> Any:
@@ -64,7 +61,7 @@ def model_in(path: Path, objects: Mapping[str, Any] | None) -> Any:
                 snapshot = reader.whole(state, snapshot)
             except EditError as error:
                 warnings.warn(f'The model in "{path}" comes uncompiled: {error}', stacklevel=2)
-        return snapshot.resume(context, WeightCache(0, context)).model()
+        return EditorState.resumed(snapshot, WeightCache(0, context), context).model()
 
 
 @contextmanager

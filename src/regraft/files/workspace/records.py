@@ -31,7 +31,7 @@ def read_history(written: Json) -> History:
         Mark(count(mark, "epochs_before"), field(mark, "title", str), finite(mark["at"])) for mark in written["marks"]
     ]
     reached, batches = finite(written["reached"]), count(written, "batches")
-    return History.of(columns, epochs, reached, batches, Means(points, finite(curve["width"])), marks)
+    return History(columns, epochs, reached, batches, Means(points, finite(curve["width"])), marks)
 
 
 def write_script(script: Prologue) -> Json:

@@ -22,7 +22,7 @@ from regraft.keras_bridge.subclasses import draw_own_variables, with_own_attribu
 from regraft.keras_bridge.variables import nbytes, traits_of, variables_of
 from regraft.training.course import Course
 from regraft.training.recipe import Recipe
-from regraft.versions.snapshot import Snapshot
+from regraft.training.snapshot import Snapshot
 from regraft.weights.cache import FrozenWeight
 from regraft.weights.revision import Key, places_of
 

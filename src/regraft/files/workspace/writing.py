@@ -18,16 +18,16 @@ from regraft.files.workspace.records import write_script
 from regraft.files.workspace.states import write_state
 from regraft.files.workspace.tensors import TensorWriter, member
 from regraft.keras_bridge.subclasses import check_configs
+from regraft.training.editor_state import EditorState
+from regraft.training.snapshot import Snapshot
 from regraft.versions.script.writer import written
-from regraft.versions.snapshot import Snapshot
-from regraft.versions.surgery import Surgery
 
 _OF_OTHER_TOOLS = (".keras", ".h5", ".hdf5", ".json", ".py", ".svg", ".onnx", ".tflite", ".ipynb")
 
 
-def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
+def save(state: EditorState, where: str | os.PathLike[str]) -> None:
     """Training waits only while the state is taken, and not for the disk."""
-    path, trainer = Path(where).expanduser(), surgery.trainer
+    path = Path(where).expanduser()
     with refusing_file("save", where):
         if path.suffix.lower() in _OF_OTHER_TOOLS:
             raise FormatError(
@@ -37,18 +37,18 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
         if path.is_dir():
             raise FormatError('it is a folder. Name a file, such as "model.regraft".')
         check_replaceable(path, Kind.WORKSPACE.value, lambda file: is_of_kind(file, Kind.WORKSPACE))
-    context, numbering, tensors = trainer.live.context, Numbering(), TensorWriter()
-    with surgery.outside_batch("save"), context.active():
-        named = [each for each in surgery.checkpoints.listing() if not each.automatic]
-        snapshots = [Snapshot.of(trainer.live, surgery.checkpoints.freezer), *(each.snapshot for each in named)]
-        entries = trainer.journal.entries()
+    context, numbering, tensors = state.context, Numbering(), TensorWriter()
+    with state.outside_batch("save"), context.active():
+        named = [each for each in state.checkpoints.listing() if not each.automatic]
+        snapshots = [state.snapshot(), *(each.snapshot for each in named)]
+        entries = state.journal.entries()
         settings = {
-            "batch_size": trainer.batch_size,
-            "repair": surgery.repairs,
+            "batch_size": state.batch_size,
+            "repair": state.repair,
             "seed": context.seed,
-            "cache_bytes": surgery.cache.chosen_budget,
+            "cache_bytes": state.cache.chosen_budget,
             "dtype_policy": keras.config.dtype_policy().name,
-            "edits": surgery.checkpoints.edits,
+            "edits": state.checkpoints.edits,
         }
     index = {
         "format": "regraft",
@@ -56,7 +56,7 @@ def save(surgery: Surgery, where: str | os.PathLike[str]) -> None:
         "written_by": {"regraft": version("regraft"), "keras": keras.__version__},
         "settings": settings,
         "checkpoints": [each.name for each in named],
-        "script": write_script(written(trainer.journal.prologue, entries, context)),
+        "script": write_script(written(state.journal.prologue, entries, context)),
     }
     with refusing_file("save", where):
         with context.trying_out():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from regraft.training.journal import Change, Fit, Moment
+from regraft.training.journal import Entry, Fit, Moment
 from regraft.training.rollback import SECONDS_BETWEEN_SNAPSHOTS
 from regraft.versions.script.syntax import comment, indented, keywords, statement
 from regraft.versions.script.values import Values
@@ -11,7 +11,7 @@ _STOP = "editor.stop()"
 _CUT_SHORT = 'raise InterruptedError("The script cuts this run short, as it was then.")'
 
 
-def run(fit: Fit, values: Values, write: Callable[[Change], list[str]]) -> list[str]:
+def run(fit: Fit, values: Values, write: Callable[[Entry], list[str]]) -> list[str]:
     moment, blew_up = fit.moment, fit.error is FloatingPointError
     finished = moment.epoch - fit.epochs.start + moment.ended
     # Callbacks and a moving average act when a run ends, so for them it matters how and when.

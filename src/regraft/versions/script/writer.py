@@ -5,8 +5,8 @@ from functools import partial
 
 from regraft.graph.names import stem_of
 from regraft.keras_bridge.context import Context
-from regraft.training.journal import Called, Change, Edited, Fit, Prologue, Setting, Unwritten
-from regraft.training.trainer import Trainer
+from regraft.training.editor_state import EditorState
+from regraft.training.journal import Called, Edited, Entry, Fit, Prologue, Setting, Unwritten
 from regraft.versions.script.edits import undo_step
 from regraft.versions.script.names import Names
 from regraft.versions.script.runs import run
@@ -17,9 +17,11 @@ _BUILD = "editor.optimizer  # Reading it makes its moments, which the next edit 
 _LOGGED = "# NOT REPEATED: the training that these scores come from. Run your own loop in their place."
 
 
-def script_of(trainer: Trainer) -> str:
-    context = trainer.live.context
-    whole = written(trainer.journal.prologue, trainer.read_journal(), context)
+def script_of(state: EditorState) -> str:
+    if not state.run.is_running:  # Otherwise it would wait for a step.
+        state.catch_up()
+    context = state.context
+    whole = written(state.journal.prologue, state.journal.entries(), context)
     lines, names = list(whole.lines), Names(whole.imports, whole.wanted)
     if logged := next((line for line in lines if line.lstrip().startswith("editor.log(")), None):
         lines.insert(lines.index(logged), logged.partition("editor")[0] + _LOGGED)
@@ -30,7 +32,7 @@ def script_of(trainer: Trainer) -> str:
     return "\n".join([*head, *names.preamble(body), "", body]).rstrip("\n") + "\n"
 
 
-def written(prologue: Prologue, entries: list[Change | Fit], context: Context) -> Prologue:
+def written(prologue: Prologue, entries: list[Entry | Fit], context: Context) -> Prologue:
     """The prologue, followed by the entries."""
     names = Names(prologue.imports, prologue.wanted)
     values = Values(context, names)
@@ -61,7 +63,7 @@ def _numbering(prologue: Prologue, body: str) -> list[str]:
     ]
 
 
-def _change(change: Change, values: Values) -> list[str]:
+def _change(change: Entry, values: Values) -> list[str]:
     match change:
         case Edited(edits, after_build):
             lines = [f"editor.{edits}()"] if isinstance(edits, str) else undo_step(edits, values)

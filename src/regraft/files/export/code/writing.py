@@ -20,7 +20,7 @@ from regraft.files.export.occupants import sealed
 from regraft.files.export.twins import first_twins
 from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.variables import read, variables_of
-from regraft.training.trainer import Trainer
+from regraft.training.editor_state import EditorState
 from regraft.versions.script.names import Names
 from regraft.versions.script.syntax import indented, text
 from regraft.versions.script.values import Values
@@ -32,11 +32,11 @@ _LOADER = ["def load_model():", *indented(["model = build_model()", "model.load_
 _MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
 
 
-def write_code(trainer: Trainer, path: Path) -> None:
-    path, context, names = Path(os.path.realpath(path)), trainer.live.context, Names()
+def write_code(state: EditorState, path: Path) -> None:
+    path, context, names = Path(os.path.realpath(path)), state.context, Names()
     values = Values(context, names)
-    with trainer.turns.take(), context.trying_out(), context.local():
-        revision = trainer.live.revision
+    with state.locked(), context.trying_out(), context.local():
+        revision = state.revision
         program = Program(revision.checked, values, first_twins(revision))
         model = _built(program, names)
         _fill(model, revision)

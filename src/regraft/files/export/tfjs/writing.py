@@ -11,17 +11,17 @@ from regraft.files.atomic import replacing_in
 from regraft.files.export.copies import private_copy
 from regraft.files.export.tfjs.translating import translate
 from regraft.files.read.topology import json_in, unwrapped
-from regraft.training.trainer import Trainer
+from regraft.training.editor_state import EditorState
 
 _INDEX = "model.json"
 _SHARD_BYTES = 4 * 2**20  # Small enough for a browser to cache.
 _DIALECT = "2.15.0"  # Other readers go by this to tell what the settings mean.
 
 
-def write_tfjs(trainer: Trainer, folder: Path) -> None:
-    context = trainer.live.context
+def write_tfjs(state: EditorState, folder: Path) -> None:
+    context = state.context
     with context.local():
-        config, weights = translate(private_copy(trainer))
+        config, weights = translate(private_copy(state))
     data = memoryview(b"".join(value.astype("<f4").tobytes() for value in weights.values()))
     starts = range(0, len(data), _SHARD_BYTES)
     shards = {

@@ -1,17 +1,19 @@
 """An editor's checkpoints: those that were asked for, those that are taken around edits, and their budget."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from regraft.errors import EditError, suggest
 from regraft.graph.names import free_name
+from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.variables import nbytes
 from regraft.training.course import Course
 from regraft.training.history import History
-from regraft.training.live import LiveModel
-from regraft.versions.snapshot import Snapshot
-from regraft.weights.cache import WeightCache
+from regraft.training.journal import Journal
+from regraft.training.snapshot import Snapshot
+from regraft.weights.cache import FrozenWeight, Weight, WeightCache
 from regraft.weights.freezing import Freezer
 from regraft.weights.revision import Revision
 
@@ -56,20 +58,22 @@ class _Edits(NamedTuple):
 
 
 class Checkpoints:
-    """Callers hold a turn, except for `listing`.
+    """Callers hold the editor's lock, except for `listing`.
 
     Attributes:
         version: Goes up with each change.
         edits: How many edits there have been, which numbers the automatic checkpoints.
         device_bytes: What they hold on the device, each shared value once.
+        takes_automatic: Whether it takes any by itself.
     """
 
-    def __init__(self, live: LiveModel, cache: WeightCache) -> None:
+    def __init__(self, cache: WeightCache, context: Context, journal: Journal) -> None:
         self.freezer = Freezer()
         self.version = 0
         self.edits = 0
         self.device_bytes = 0
-        self._live, self._cache = live, cache
+        self.takes_automatic = True
+        self._cache, self._context, self._journal = cache, context, journal
         self._all: dict[str, Checkpoint] = {}
         self._untrained: _Edits | None = None
 
@@ -85,13 +89,13 @@ class Checkpoints:
             raise EditError(f'there is no checkpoint "{name}". {others}')
         return self._all[name]
 
-    def take(self, name: object) -> str:
+    def take(self, name: object, revision: Revision, take_snapshot: Callable[[], Snapshot]) -> str:
         if name is None:
             name = free_name("checkpoint", {"checkpoint", *self._all})
         if not isinstance(name, str) or not name.strip():
             raise EditError(f"its name must be text that is not blank, not {name!r}.")
-        snapshot = Snapshot.of(self._live, self.freezer)
-        self.freezer.remember(self._live.revision, snapshot.weights)
+        snapshot = take_snapshot()
+        self.freezer.remember(revision, snapshot.weights)
         self.add(Checkpoint(name, name, snapshot))
         return name
 
@@ -104,34 +108,32 @@ class Checkpoints:
         gone = self.find(name)
         self._set({name: each for name, each in self._all.items() if each is not gone})
 
-    def note_edit(self, action: str, draws: Any) -> None:
-        """Before the edit is switched in. Nothing is copied yet, since undo is exact until training goes on."""
-        live, earlier = self._live, self._untrained
+    def note_edit(self, action: str, before: Revision, course: Course, draws: Any) -> None:
+        """Nothing is copied yet, since undo is exact until training goes on."""
+        earlier, outside_training = self._untrained, self._journal.outside_training
         self.edits += 1
-        if earlier is None or earlier.outside_training != live.journal.outside_training:
-            then = Course(live.recipe, None, live.course.history.copy(), live.course.just_edited)
-            earlier = _Edits([], live.revision, live.course, then, draws, live.journal.outside_training)
+        if earlier is None or earlier.outside_training != outside_training:
+            then = Course(course.recipe, None, course.history.copy(), course.just_edited)
+            earlier = _Edits([], before, course, then, draws, outside_training)
         earlier.actions.append(action)
         self._untrained = earlier
 
-    def before_training(self) -> None:
+    def before_training(self, now: Revision, take_snapshot: Callable[[dict[Weight, FrozenWeight]], Snapshot]) -> None:
         """Keeps the model from before the latest edits, and the one from after them."""
-        live, edits, self._untrained = self._live, self._untrained, None
-        if edits is None or edits.revision is live.revision or edits.outside_training != live.journal.outside_training:
+        edits, self._untrained = self._untrained, None
+        if edits is None or edits.revision is now or not self.takes_automatic:
+            return
+        if edits.outside_training != self._journal.outside_training:
             return
         first, more = self.edits - len(edits.actions) + 1, len(edits.actions) - 1
         what = edits.actions[0] + (f" and {more} more edit{'s' * (more > 1)}" if more else "")
         done = self._cache.offloaded(edits.revision.tags)
-        taken = []
-        live.gather_slots()
+        taken = [(now, Checkpoint(f"after_edit_{self.edits}", f"After {what}", take_snapshot(done), (first, 0)))]
         if not edits.revision.checked.graph.is_bare:
-            with live.context.active():
+            with self._context.active():
                 course = replace(edits.course_then, optimizer=edits.course.optimizer).copy()
                 before = Snapshot(self.freezer.freeze(edits.revision, done), course, edits.draws)
-            taken.append((edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))
-        if not live.revision.checked.graph.is_bare:
-            after = Snapshot.of(live, self.freezer, done)
-            taken.append((live.revision, Checkpoint(f"after_edit_{self.edits}", f"After {what}", after, (first, 0))))
+            taken.insert(0, (edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))
         for revision, checkpoint in taken:
             if checkpoint.name not in self._all and not any(map(checkpoint.snapshot.same_model, self._snapshots())):
                 self.freezer.remember(revision, checkpoint.snapshot.weights)
@@ -165,7 +167,7 @@ class Checkpoints:
         return [each.snapshot for each in self._all.values()]
 
     def _set(self, checkpoints: dict[str, Checkpoint]) -> None:
-        """The dict is replaced and never changed, since the widget reads it with no turn."""
+        """The dict is replaced and never changed, since the widget reads it without the lock."""
         self._all = checkpoints
         self.device_bytes = sum(part.device_bytes for part in {p for each in self._snapshots() for p in each.parts()})
         self.version += 1

@@ -8,9 +8,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.frozen import Frozen
 from regraft.training.course import Course
-from regraft.training.live import LiveModel
-from regraft.weights.cache import FrozenWeight, Weight, WeightCache
-from regraft.weights.freezing import Freezer
+from regraft.weights.cache import FrozenWeight, Weight
 from regraft.weights.revision import Key, Revision, places_of
 
 
@@ -21,16 +19,6 @@ class Snapshot:
     weights: Mapping[Key, FrozenWeight]
     course: Course
     draws: Any = None
-
-    @staticmethod
-    def of(
-        live: LiveModel, freezer: Freezer | None = None, done: dict[Weight, FrozenWeight] | None = None
-    ) -> "Snapshot":
-        """The caller holds a turn."""
-        live.catch_up()
-        live.gather_slots()
-        with live.context.local():
-            return Snapshot((freezer or Freezer()).freeze(live.revision, done), live.course.copy(), live.context.draws)
 
     @property
     def checked(self) -> CheckedGraph:
@@ -55,9 +43,3 @@ class Snapshot:
         revision = Revision(self.checked, {key: thawed[each] for key, each in self.weights.items()})
         revision.set_trainable()
         return revision
-
-    def resume(self, context: Context, cache: WeightCache) -> LiveModel:
-        """For a new editor, which goes on from here."""
-        context.draws = self.draws
-        with context.active():
-            return LiveModel(self.thaw(context), cache, context, self.course.copy())

@@ -1,4 +1,4 @@
-"""The edits as methods, for an editor and for its preview."""
+"""The edits as methods, for an editor, its preview and a draft."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from regraft.errors import refusing
 from regraft.graph import edits, rewiring
 from regraft.graph.names import as_names
+from regraft.graph.structure import Graph, Node
 from regraft.keras_bridge.describe import (
     LiveVariables,
     call_parameters,
@@ -15,16 +16,21 @@ from regraft.keras_bridge.describe import (
     live_settings,
 )
 from regraft.report import Report
-from regraft.versions.surgery import Surgery
+from regraft.training.editor_state import EditorState
+from regraft.training.plan import PendingEdits
+from regraft.versions.batches import make_edit
 
 
 class Edits:
     @property
     @abstractmethod
-    def _surgery(self) -> Surgery: ...
+    def _state(self) -> EditorState: ...
+
+    def _graph(self) -> Graph:
+        return self._state.graph()
 
     def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
-        return self._surgery.edit(edit, weights)
+        return make_edit(self._state, edit, weights or {})
 
     def insert(
         self,
@@ -52,7 +58,7 @@ class Edits:
         """
         with refusing("insert"):
             node, weights = describe_layer(layer)
-        automatic = self._surgery.trainer.live.context.named_by_keras(layer)
+        automatic = self._state.context.named_by_keras(layer)
         feeds = as_names(inputs)
         if inputs is not None and not isinstance(inputs, str) and not feeds:
             return self._edit(edits.Insert(node, after, before, feeds, automatic, loose=True), weights)
@@ -91,7 +97,7 @@ class Edits:
         """
         with refusing(f'replace "{name}"'):
             node, weights = describe_layer(layer)
-        automatic = self._surgery.trainer.live.context.named_by_keras(layer)
+        automatic = self._state.context.named_by_keras(layer)
         return self._edit(edits.Replace(name, node, automatic), weights)
 
     def update(self, name: str, /, **settings: Any) -> Report:
@@ -112,7 +118,7 @@ class Edits:
         with refusing(f'update "{name}"'):
             plain, objects = describe_settings(settings)
             assigned = live_settings(settings)
-        node = dict(self._surgery.graph().walk()).get(name) if isinstance(name, str) else None
+        node = dict(self._graph().walk()).get(name) if isinstance(name, str) else None
         return self._edit(edits.Update(name, plain, objects, assigned, call_parameters(node) if node else ()))
 
     def rename(self, name: str, new: str) -> Report:
@@ -212,12 +218,35 @@ class Preview(Edits):
     to 32 batches of the validation data, or else of the training data.
     """
 
-    def __init__(self, surgery: Callable[[], Surgery]) -> None:
-        self._find_surgery = surgery
+    def __init__(self, find_state: Callable[[], EditorState]) -> None:
+        self._find_state = find_state
 
     @property
-    def _surgery(self) -> Surgery:
-        return self._find_surgery()
+    def _state(self) -> EditorState:
+        return self._find_state()
 
     def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
-        return self._surgery.edit(edit, weights, preview=True)
+        return make_edit(self._state, edit, weights or {}, preview=True)
+
+
+class EditRecorder(Edits):
+    """The same edits, made only in `pending`. They need not leave a model that works, and the editor sees none."""
+
+    def __init__(self, state: EditorState) -> None:
+        self._of = state
+        self.pending = PendingEdits.none_in(state.revision.checked.graph)
+
+    @property
+    def _state(self) -> EditorState:
+        return self._of
+
+    def assign(self, config: str, objects: Mapping[str, Node]) -> None:
+        """`objects` are further layers that the config names and cannot make by itself."""
+        self._edit(edits.Assign(config, {**self._of.known_objects, **objects}))
+
+    def _graph(self) -> Graph:
+        return self.pending.graph
+
+    def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
+        self.pending = self.pending.with_edit(edit, weights or {})
+        return Report()

@@ -10,14 +10,15 @@ from regraft.keras_bridge.exhaustion import exhaustion_in
 T = TypeVar("T")
 
 
-class Room:
-    """`clear` takes off the device all that the present model does not need. Callers hold a turn."""
+class OutOfMemoryRetry:
+    """Retries an allocation after moving the cache to the host. Callers hold the editor's lock."""
 
-    def __init__(self, device: str, may_retry: bool) -> None:
-        """One of several workers may not: the others would not repeat their side of what it does."""
-        self.clear: Callable[[], None] = lambda: None
-        self._device = device
-        self._may_retry = may_retry
+    def __init__(self, device: str, clear: Callable[[], None], may_retry: bool) -> None:
+        """`clear` takes off the device all that the present model does not need.
+
+        One of several workers may not retry: the others would not repeat their side of what it does.
+        """
+        self._device, self._clear, self._may_retry = device, clear, may_retry
 
     def attempt(self, work: Callable[[], T]) -> T:
         """`work` must leave nothing changed when it fails. Of attempts within each other, the outermost tries again."""
@@ -29,10 +30,10 @@ class Room:
         finally:
             self._may_retry = True
 
-    def make(self) -> None:
+    def free_memory(self) -> None:
         """Not within an `except`, whose traceback holds what the failed work had allocated."""
         gc.collect()
-        self.clear()
+        self._clear()
         gc.collect()
 
     def _twice(self, work: Callable[[], T]) -> T:
@@ -41,7 +42,7 @@ class Room:
         except Exception as error:
             if exhaustion_in(error) is None:
                 raise
-        self.make()
+        self.free_memory()
         try:
             return work()
         except Exception as error:

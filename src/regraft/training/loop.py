@@ -1,0 +1,403 @@
+"""The loop: one call of `fit`, which follows the model through whatever edits come while it runs.
+
+The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
+"""
+
+import math
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from regraft.data.gaps import gap_in
+from regraft.data.sources import Arrays, Batch
+from regraft.errors import EditError, cause_of
+from regraft.keras_bridge import leftovers
+from regraft.keras_bridge.exhaustion import exhaustion_in
+from regraft.keras_bridge.optimizer_parts import core
+from regraft.keras_bridge.steps import Logs, Stepper
+from regraft.keras_bridge.streams import weights_by_class
+from regraft.training.backups import Backups
+from regraft.training.callbacks import CallbackRuns
+from regraft.training.curve import OwnLoss
+from regraft.training.editor_state import EditorState
+from regraft.training.interrupts import indivisible, interruptible
+from regraft.training.journal import Fit, Moment
+from regraft.training.options import FitOptions
+from regraft.training.pace import Pace
+from regraft.training.plan import PROGRESS
+from regraft.training.priming import prime, priming
+from regraft.training.rates import has_run_down
+from regraft.training.rollback import Rollback
+from regraft.training.run_control import RunControl
+from regraft.training.supply import VALIDATION_DATA, Supply, finite_batches
+
+_INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _ModelInTraining:
+    """The part of a run that is on one model, between two edits. Callers hold the lock.
+
+    The first step after an edit is eager, so that it need not wait for a trace. Only the first: an eager step rounds
+    differently, so if the clock decided how many there are, no run could be repeated bit for bit.
+    """
+
+    def __init__(self, state: EditorState) -> None:
+        self._state = state
+        self.stepper = state.stepper()
+        self.version = state.model_version
+        self.rollback = Rollback(self.stepper.model)
+
+    def train(self, batch: Any, rows_vary: bool) -> Logs:
+        """`rollback` must have been given its first copy."""
+        state, stepper = self._state, self.stepper
+        eagerly, state.course.just_edited = state.course.just_edited and stepper.can_step_eagerly, False
+        if eagerly and (logs := self._train_eagerly(batch)) is not None:
+            return logs
+        if not stepper.has_trace:
+            leftovers.sweep_if_due(before_trace=True)
+        compiled = partial(stepper.train, batch, rows_vary)
+        if not self.rollback.has_snapshot:
+            prime(stepper, state.revision.tags, compiled)
+        return compiled()
+
+    def _train_eagerly(self, batch: Any) -> Logs | None:
+        """None, with nothing changed, if memory runs out. A compiled step needs less."""
+        try:
+            with priming(self.stepper, self._state.revision.tags):
+                return self.stepper.train_eagerly(batch)
+        except Exception as error:
+            if exhaustion_in(error) is None:
+                raise
+        self.rollback.restore()
+        self.stepper.model.reset_metrics()
+        self._state.out_of_memory.free_memory()
+        return None
+
+
+class TrainingLoop:
+    """It is made under the lock, and runs without it. `arguments` are the options as the journal keeps them."""
+
+    def __init__(self, state: EditorState, epochs: int, options: FitOptions, arguments: Mapping[str, Any]) -> None:
+        self._state, self._history, self._journal = state, state.history, state.journal
+        self._options = options
+        self._backups = Backups(options.own_callbacks, state)
+        self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, state.callback_notes, self._backups)
+        self._supply = Supply(state, options)
+        self._current: _ModelInTraining | None = None
+        self._within_epoch: int | None = None
+        self._pace = Pace()
+        self._last_length: int | None = None
+        self._own_loss = OwnLoss()
+        self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
+        self._scripted = options.scripted
+        self._was_stopped = False
+        state.optimizer()  # Now, so that an edit meets the same state whether or not it comes before the first step.
+        self.epochs = self._backups.epochs_to_run(epochs)
+        self.record = Fit(self.epochs, arguments, Moment(self.epochs.start, 0))
+        self.control = RunControl(state.lock, self.epochs)
+
+    def run(self) -> None:
+        control, reason = self.control, None
+        control.looping_on = self._journal.looping_on = threading.current_thread()
+        try:
+            self._report()
+            with interruptible():
+                self._loop()
+            reason = _INTERRUPTED if control.interrupted else None
+        except BaseException as error:
+            reason, control.error = reason_for(error), error if control.worker else None
+            with indivisible(), self._state.locked():
+                self._end_record(type(error))
+            raise
+        finally:
+            with indivisible(), self._state.locked():
+                self._journal.looping_on = None
+                self._history.end_pass()
+                control.end(reason)
+            self._state.publish(PROGRESS)
+
+    def _report(self, **progress: Any) -> None:
+        self.control.report(**progress)
+        self._state.publish(PROGRESS)
+
+    def _warn(self, message: str) -> None:
+        if message not in (known := self.control.progress.warnings):
+            self._report(warnings=(*known, message))
+            if self.control.worker is None or not self._state.has_page:
+                warnings.warn(message, stacklevel=2)
+
+    def _loop(self) -> None:
+        logs = None
+        try:
+            if not self.epochs:  # A backup has them all, and is still to be restored.
+                self._follow_edits()
+            for epoch in self.epochs:
+                if (logs := self._epoch(epoch)) is None or self._callbacks.stop_requested:
+                    break
+        except _Stopped:
+            self._was_stopped = True
+        with self._state.locked(), self._state.context.active():
+            architecture = self._state.architecture
+            if (current := self._current) is not None:
+                self._check_weights(current)
+                if current.version == self._state.model_version and (
+                    current.rollback.has_snapshot or not self._was_stopped
+                ):
+                    current.stepper.finish()
+            self._end_record(None)
+        self._callbacks.end(logs, architecture)
+        self._backups.finish()
+
+    def _end_record(self, error: type[BaseException] | None) -> None:
+        step = self._journal.step
+        with suppress(Exception):  # A step that was cut short may have taken the count's buffer with it.
+            step = self._state.course.step_count
+            self._state.read_rate()
+        self._journal.end(step, stopped=self._was_stopped, error=error)
+
+    def _call_script(self, hook: str, index: int) -> None:
+        """A script's callback comes after the user's, at the very moments that the journal tells apart."""
+        for callback in self._scripted:
+            with self._journal.listening():
+                getattr(callback, hook)(index)
+
+    def _epoch(self, epoch: int) -> Logs | None:
+        self._hold_after_single_step()
+        self._wait_while_paused()
+        with self._state.locked(after_others=True):
+            if epoch > self.epochs.start:
+                self._supply.choose()
+                self._state.optimizer()
+            self._history.begin_epoch(self._supply.feed.length)
+            length, validates = self._supply.feed.length, self._supply.validates(epoch)
+            self._journal.update_fit(moment=Moment(epoch, 0), length=length, validates=validates)
+        current = self._follow_edits()
+        with self._state.locked():
+            self._reset_metrics(current.stepper)
+        self._callbacks.current.on_epoch_begin(epoch)
+        self._call_script("on_epoch_begin", epoch)
+        self._within_epoch = epoch
+        self._warn_of_zero_rate(steps_ago=0)
+        self._report(epoch=epoch + 1, batch=0, batches=self._supply.feed.length)
+        logs = None
+        for index, batch in enumerate(self._supply.epoch(self._history.batches_done)):
+            logs = self._train(epoch, index, batch)
+            self._pace.batch_ended(first_of_epoch=index == 0)
+            length = self._supply.feed.length or self._last_length
+            seconds_left = self._pace.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
+            self._report(batch=index + 1, logs=logs, seconds_left=seconds_left)
+            self._callbacks.current.on_train_batch_end(index, logs)
+            self._call_script("on_train_batch_end", index)
+            if self._callbacks.stop_requested:
+                break
+        if logs is None:
+            self._warn(f"The data has run out, so training ended before epoch {epoch + 1}.")
+            return None
+        self._last_length = index + 1
+        logs = self._end_epoch(Moment(epoch, index + 1, ended=True), logs)
+        self._within_epoch = None
+        self._warn_of_zero_rate(steps_ago=1)
+        self._callbacks.make_room_for(logs)
+        self._callbacks.current.on_epoch_end(epoch, logs)
+        with self._state.locked():
+            self._history.amend(self._callbacks.latest_logs())
+        self._callbacks.note_scores()
+        self._call_script("on_epoch_end", epoch)
+        if self._options.callbacks:
+            with self._state.locked():
+                self._state.read_rate()
+        self._report(logs=logs)
+        return logs
+
+    def _end_epoch(self, moment: Moment, logs: Logs) -> Logs:
+        """The scores are those of the model as it is when the epoch ends."""
+        with self._state.locked():
+            assert self._current is not None
+            self._check_weights(self._current)
+            with self._state.context.active():
+                logs = self._current.stepper.totals(logs)
+        while True:
+            version: int | None = None
+            scores: Logs = {}
+            if self._supply.validates(moment.epoch):
+                version, scores = self._validate()
+            with self._state.locked():
+                if version in (None, self._state.model_version):
+                    logs = logs | {f"val_{name}": value for name, value in scores.items()}
+                    # Recorded before the callbacks, one of which may edit, and again with what they add to the logs.
+                    self._history.add(logs)
+                    self._journal.update_fit(moment=moment)
+                    return logs
+
+    def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
+        self._latest.append(batch)
+        if not isinstance(self._supply.feed.source, Arrays):
+            self._state.recipe.check_inferred_loss(batch, self._state.sample)
+        if self._options.class_weight is not None:
+            batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
+
+        def step() -> Logs:
+            packed = self._state.recipe.arranged(batch).packed()
+            with self._state.context.training(self._history.batches_done):
+                if not current.rollback.has_snapshot:
+                    self._state.out_of_memory.attempt(self._take_automatic_checkpoints)
+                if not current.rollback.has_snapshot or current.rollback.is_due(index):
+                    self._check_weights(current)
+                    current.rollback.keep(epoch, index)
+                logs = current.train(packed, self._supply.feed.rows_vary)
+            if not math.isfinite(loss := logs.get("loss", 0.0)):
+                self._roll_back(
+                    current, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
+                )
+            current.rollback.step_was_finite()
+            is_mean = "loss" in logs and current.stepper.is_running_mean(loss)
+            self._history.add_batch(self._own_loss.of(batch, loss) if is_mean else logs.get("loss"))
+            self.control.count_batch()
+            self._journal.has_new_moments = False
+            self._journal.update_fit(moment=Moment(epoch, index + 1))
+            return logs
+
+        self._hold_after_single_step()
+        self._follow_edits()
+        self._callbacks.current.on_train_batch_begin(index)
+        while True:
+            current = self._follow_edits()
+            if (logs := self._locked_step(current, step, current.stepper.model.train_function is None)) is not None:
+                return logs
+
+    def _take_automatic_checkpoints(self) -> None:
+        self._state.checkpoints.before_training(self._state.revision, self._state.snapshot)
+
+    def _reset_metrics(self, stepper: Stepper) -> None:
+        with self._state.context.active():
+            stepper.model.reset_metrics()
+        self._own_loss = OwnLoss()
+
+    def _validate(self) -> tuple[int | None, Logs]:
+        """Validates one model from start to end: after an edit it begins again. Returns its version too."""
+        while True:
+            current = self._follow_edits()
+            callbacks = self._callbacks.current
+            current.stepper.model.stop_evaluating = False
+            callbacks.on_test_begin()
+            with self._state.locked(), self._state.context.active():
+                current.stepper.model.reset_metrics()
+            logs: Logs | None = {}
+            feed = self._supply.validation_feed()
+            for index, batch in enumerate(finite_batches(feed, self._state, VALIDATION_DATA)):
+                callbacks.on_test_batch_begin(index)
+                packed = self._state.recipe.arranged(batch).packed()
+                is_first = current.stepper.model.test_function is None
+                logs = self._locked_step(current, partial(current.stepper.test, packed, feed.rows_vary), is_first)
+                if logs is None:
+                    break
+                callbacks.on_test_batch_end(index, logs)
+                if current.stepper.model.stop_evaluating:
+                    break
+            with self._state.locked(), self._state.context.active():
+                logs = logs and current.stepper.totals(logs)
+            callbacks.on_test_end(logs)
+            if logs is not None:
+                if not logs:
+                    self._warn(
+                        "The validation data has run out, so there is no score. A generator can be read only once."
+                    )
+                # A callback that edits in on_test_end would otherwise never let it end.
+                return None if self._options.own_callbacks else current.version, logs
+
+    def _locked_step(self, current: _ModelInTraining, step: Callable[[], Logs], prepares: bool) -> Logs | None:
+        """Takes a step once training is not paused, or returns None if an edit has come first."""
+        while True:
+            self._wait_while_paused()
+            with self._preparing() if prepares else nullcontext(), self._state.locked(after_others=True):
+                if current.version != self._state.model_version:
+                    return None
+                if not self.control.is_paused and not self.control.stopping:
+                    with self._state.context.active():
+                        return step()
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        self._report(preparing=True)
+        yield
+        self._report(preparing=False)
+
+    def _hold_after_single_step(self) -> None:
+        if self.control.reach_pause():
+            self._report()
+            self._wait_while_paused()
+
+    def _wait_while_paused(self) -> None:
+        while not self.control.stopping and self.control.is_paused:
+            self._pace.skip()
+            self.control.sleep_in_pause()
+        if self.control.stopping:
+            raise _Stopped
+
+    def _follow_edits(self) -> _ModelInTraining:
+        self._wait_while_paused()
+        state = self._state
+        if self._current is not None and self._current.version == state.model_version:
+            return self._current
+        with self._state.locked(after_others=True):
+            if self._current is not None:
+                self._check_weights(self._current)
+            self._supply.check()
+            state.optimizer()
+            current, architecture = _ModelInTraining(state), state.architecture
+            stepper = current.stepper
+            self._reset_metrics(stepper)
+            self._pace.restart()
+            if getattr(core(stepper.model.optimizer), "use_ema", False):
+                self._journal.update_fit(averages=True)
+            self._current = current
+        self._callbacks.follow(
+            stepper.model, architecture, self.epochs.stop, self._supply.feed.length, self._within_epoch
+        )
+        return current
+
+    def _check_weights(self, current: _ModelInTraining) -> None:
+        """A step's loss comes before its update, so the last update has not been judged."""
+        if current.rollback.has_snapshot and not current.rollback.weights_are_sound():
+            self._roll_back(current, "The weights blew up")
+
+    def _roll_back(self, current: _ModelInTraining, what: str) -> None:
+        when = current.rollback.restore()
+        self._end_record(FloatingPointError)
+        source = self._supply.feed.source
+        if gap := gap_in(source, self._latest):
+            remedy = f"The data has {gap}. Drop or fill such values."
+        else:
+            remedy = (
+                f"Lower the learning rate, or {'scale' if isinstance(source, Arrays) else 'look for NaN in'} the data."
+            )
+        raise FloatingPointError(f"{what}, so training stopped. The weights are back as they were {when}. {remedy}")
+
+    def _warn_of_zero_rate(self, steps_ago: int) -> None:
+        with self._state.locked(), self._state.context.active():
+            assert self._current is not None
+            self._state.read_rate()
+            run_down = has_run_down(self._current.stepper.model.optimizer, steps_ago=steps_ago)
+        if run_down:
+            self._warn(
+                "The learning rate has run down to zero, so training changes nothing. "
+                "Set editor.learning_rate to a number, or to a schedule, which starts from its step 0."
+            )
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return _INTERRUPTED
+    if isinstance(error, FloatingPointError):
+        return str(error)
+    if isinstance(error, EditError):
+        return f"Training stopped: {error}"
+    return f"Training stopped with {type(error).__name__}: {cause_of(error)}"

@@ -1,0 +1,192 @@
+"""Carrying out the page's requests."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+from regraft.catalog.catalog import Catalog
+from regraft.errors import EditError, refusing
+from regraft.graph.names import find
+from regraft.training import runs
+from regraft.training.editor_state import EditorState
+from regraft.training.plan import Event
+from regraft.versions.comparing import Side, compare
+from regraft.versions.script.writer import script_of
+from regraft.versions.undo import rewind, undo_or_redo
+from regraft.widget import exports, messages, snapshots, timeline, tuning
+from regraft.widget.control_run import ControlRun
+from regraft.widget.drafts import Drafts
+from regraft.widget.gestures import Gestures
+from regraft.widget.graph_view import fields_for_page, settings_for_page
+from regraft.widget.watching import Watching
+
+
+class MessageHandler:
+    """All that the widget holds of an editor. `control_listener` hears the events of the control run."""
+
+    def __init__(self, state: EditorState, control_listener: Callable[[Event], None]) -> None:
+        self.state = state
+        self.catalog = Catalog(state)
+        self.watching = Watching(state)
+        self._gestures = Gestures(state, self.catalog)
+        self.drafts = Drafts(state, self._gestures)
+        self._drafted: list[str] = []
+        self.overlays = timeline.Overlays()
+        self.control: ControlRun | None = None
+        self._control_listener = control_listener
+
+    @property
+    def selected(self) -> list[str]:
+        """The editor's selection, and the selected layers that only the draft has."""
+        return [*self.state.selected, *(self._drafted if self.drafts.draft else ())]
+
+    def perform(self, kind: str, fields: dict[str, Any]) -> Any:
+        """Requests may come on several threads at once."""
+        state, drafts = self.state, self.drafts
+        if kind in messages.GESTURES:
+            with self._on_the_graph():
+                gesture, selected = self._gestures.read(kind, fields, drafts.graph()), self.selected
+                drafts.make(gesture)
+            self._select(list(gesture.selects or selected))
+            return None
+        match kind:
+            case "preview":
+                return self._preview(*messages.parse(fields["gesture"], messages.GESTURES))
+            case "apply":
+                with self._on_the_graph():
+                    drafts.apply()
+            case "discard":
+                drafts.discard()
+            case "undo":
+                self._undo_or_redo("undo")
+            case "redo":
+                self._undo_or_redo("redo")
+            case "travel":
+                self._travel(fields["to"])
+            case "select":
+                self._select(fields["names"])
+            case "train" if not state.run.is_running:  # A double click starts one run.
+                runs.fit(state, fields["epochs"], replace(state.last_options, verbose="auto"), background=True)
+            case "step":
+                runs.step(state, fields["epochs"], replace(state.last_options, verbose="auto"))
+            case "pause":
+                runs.pause(state, waits=not state.run.progress.preparing)
+            case "resume":
+                runs.resume(state)
+            case "stop":
+                state.run.stop(waits=False)
+            case "set":
+                tuning.tune(state, self.catalog, **fields)
+            case "loss":
+                tuning.choose_loss(state, self.catalog, **fields)
+            case "sync":
+                self.watching.look(paced=state.run.progress.state == "training")
+            case "watch":
+                self.watching.watch(fields["view"], fields["watch"])
+                self.watching.look(paced=False)
+            case "fields":
+                return fields_for_page(self.catalog.fields(**fields))
+            case "inherited":
+                return settings_for_page(self._gestures.inherited(drafts.graph(), **fields))
+            case "fitting":
+                return self._fitting(fields["sources"])
+            case "script":
+                return script_of(state)
+            case "checkpoint":
+                state.take_checkpoint(fields["name"])
+            case "rewind":
+                rewind(state, fields["name"])
+            case "forget":
+                state.forget_checkpoint(fields["name"])
+            case "overlay":
+                self.overlays.choose(fields["name"], fields["shown"], self.state.checkpoints.listing())
+            case "compare":
+                return self._compare(fields["name"])
+            case "control" if self.control is None:
+                self._start_control(fields["epochs"])
+            case "stop_control" if self.control is not None:
+                self.control.fork.run.stop(waits=False)
+            case "remove_control":
+                self.remove_control()
+            case "formats":
+                return exports.offer(self.state)
+            case "export" if drafts.draft:
+                raise EditError("Cannot export while a draft is open, which the file would lack. Finish or discard it.")
+            case "export":
+                return exports.write(state, **fields)
+        return None
+
+    def remove_control(self) -> None:
+        control, self.control = self.control, None
+        if control is not None:
+            control.close()
+            del control
+            gc.collect()  # Keras' models are cycles, which hold their variables until a collection.
+
+    @contextmanager
+    def _on_the_graph(self) -> Iterator[None]:
+        with self.state.locked():
+            self.state.catch_up()
+            yield
+
+    def _undo_or_redo(self, verb: Literal["undo", "redo"]) -> None:
+        """The draft's own come first. The editor's may have to stop training, which cannot be done under the lock."""
+        drafts = self.drafts
+        if drafts.draft or drafts.can_redo:
+            with self._on_the_graph():
+                if drafts.draft or (verb == "redo" and drafts.can_redo):
+                    (drafts.undo if verb == "undo" else drafts.redo)()
+                    return
+        undo_or_redo(self.state, verb)
+
+    def _start_control(self, epochs: int) -> None:
+        self.control = ControlRun(self.state, epochs)
+        try:
+            self.control.start(self._control_listener)
+        except BaseException:
+            self.remove_control()
+            raise
+
+    def _compare(self, name: str | None) -> Any:
+        """With no name, the control run."""
+        with refusing("compare"):
+            if name is not None:
+                other = Side.checkpoint(name, self.state)
+            elif self.control is not None:
+                other = Side.present("control", self.control.fork)
+            else:
+                raise EditError("there is no control run.")
+            return timeline.comparison_of(compare(other, Side.present("now", self.state)))
+
+    def _select(self, paths: list[str]) -> None:
+        """A layer that has gone since the click is left out."""
+        graph = self.state.revision.checked.graph
+        real, shown = dict(graph.walk()), dict(self.drafts.graph().walk())
+        self._drafted = [path for path in paths if path in shown and path not in real]
+        try:
+            self.state.select(tuple(path for path in paths if path in shown and path in real))
+        except EditError:
+            if graph is self.state.revision.checked.graph:
+                raise
+            self._select(paths)  # Another thread has edited meanwhile.
+
+    def _preview(self, kind: str, fields: dict[str, Any]) -> Any:
+        with self._on_the_graph():
+            return snapshots.report_of(self.drafts.preview(self._gestures.read(kind, fields, self.drafts.graph())))
+
+    def _travel(self, to: int) -> None:
+        """Undoes or redoes until that many edits are in force."""
+        done = len(self.state.undoable)
+        if not 0 <= to <= done + len(self.state.redoable):
+            raise EditError(f"Cannot go to edit {to}: there is none.")
+        for _ in range(abs(to - done)):
+            undo_or_redo(self.state, "undo" if to < done else "redo")
+
+    def _fitting(self, sources: list[str]) -> Any:
+        draft = self.drafts.draft
+        checked = draft.checked if draft else self.state.revision.checked
+        known = checked.tensors if checked else {}
+        tensors = [known.get(find(self.drafts.graph(), path).identity) for path in sources]
+        return self.catalog.fitting([each[0][0] for each in tensors if each]) if tensors and all(tensors) else None
