@@ -93,11 +93,11 @@ class Exam:
         if not classes and truth.shape[1] > 1:
             return  # One of a row's many values says nothing of it.
         plain = int if classes else float
-        for row, picture in enumerate(self._pictures):
+        for row, of_input in enumerate(self._pictures):
             for at in np.flatnonzero(counted[row])[-1:]:  # Of a sequence, the last step before its padding.
                 example = Example(
                     row=int(self._sample.numbers[row]),
-                    picture=picture,
+                    picture=of_input,
                     label=plain(truth[row, at]),
                     predicted=plain(predicted[row, at]),
                     confidence=None if confidence is None else float(confidence[row, at]),
