@@ -20,9 +20,8 @@ import numpy as np
 import probes
 
 from regraft import Editor
-from regraft.keras_bridge.devices import default_device, on_device
-from regraft.keras_bridge.fetching import tensor_of
-from regraft.keras_bridge.optimizer_parts import state_of
+from regraft.backend import backend
+from regraft.keras_bridge.internals import state_of
 
 MIB = 2**20
 HIDDEN, ROWS = 6, 256
@@ -131,11 +130,11 @@ def buffers(subject: Subject, edits: list[Edit]) -> Finding:
     same = total = 0
     for edit in edits:
         # The tensors are held, so that no new buffer can be given an old address.
-        before = {key: tensor_of(variable) for key, variable in subject.variables().items()}
+        before = {key: backend.tensor_of(variable) for key, variable in subject.variables().items()}
         kept = subject.edit(edit)
         for key, variable in subject.variables().items():
             if key[0] in kept and key in before:
-                same += probes.address(tensor_of(variable)) == probes.address(before[key])
+                same += probes.address(backend.tensor_of(variable)) == probes.address(before[key])
                 total += 1
     return 0 < same == total, f"{same} of {total} kept weights and slots have the same address"
 
@@ -246,7 +245,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.width < 128 or options.rounds < 0:
         parser.error("the width must be 128 or more, and the rounds 0 or more")
-    with on_device(options.device or default_device()):
+    with backend.on_device(options.device or backend.default_device()):
         return 0 if run(options.width, options.rounds) else 1
 
 

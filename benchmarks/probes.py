@@ -12,7 +12,7 @@ from unittest import mock
 import keras
 import numpy as np
 
-from regraft.keras_bridge.fetching import tensor_of
+from regraft.backend import backend
 
 BACKEND = keras.backend.backend()
 LIBRARY: Any = sys.modules[BACKEND]
@@ -133,7 +133,7 @@ class HostWatch(ExitStack):
 
     def _note(self, nest: Any) -> None:
         for each in keras.tree.flatten(nest):
-            value = tensor_of(each) if isinstance(each, keras.Variable) else each
+            value = backend.tensor_of(each) if isinstance(each, keras.Variable) else each
             if keras.ops.is_tensor(value) and "float" in str(value.dtype):
                 array = keras.ops.convert_to_numpy(value).ravel()
                 some = array[:: max(1, len(array) // (16 * SAMPLE)) | 1]

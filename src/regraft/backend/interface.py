@@ -36,6 +36,7 @@ class Backend(ABC):
     Attributes:
         name: As Keras has it.
         has_text_tensors: Whether a tensor can hold strings.
+        takes_tf_batches: Whether a step takes the batches of a `tf.data.Dataset` as they are.
         threads_share_generator: Whether layers draw from one random generator for the whole process.
         may_lack_channels_first: Whether it depends on the processor if channels-first convolutions can train.
         empties_variables: Whether `fit` and `predict` take the values out of a model's variables while they run.
@@ -50,6 +51,7 @@ class Backend(ABC):
 
     name: str
     has_text_tensors = False
+    takes_tf_batches = False
     threads_share_generator = False
     may_lack_channels_first = False
     empties_variables = False
@@ -209,10 +211,6 @@ class Backend(ABC):
         return nullcontext()
 
     # Copying layers
-
-    def forget_parameters(self, attributes: dict[str, Any]) -> None:
-        """Takes its own list of a layer's weights out of that layer's attributes. Keras lists them again on demand."""
-        return
 
     def untrack_missing(self, attributes: dict[str, Any]) -> None:
         """Takes what is no longer among an object's attributes out of its own notes there."""

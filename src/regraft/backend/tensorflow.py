@@ -33,6 +33,7 @@ _MOST_SHAPES = 64
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     has_text_tensors = True
+    takes_tf_batches = True
     may_lack_channels_first = True
     builds_within_step = True
     steps_eagerly = True

@@ -10,13 +10,11 @@ import torch
 
 from regraft.backend.interface import Backend, Blend, Loss, Scope, StepFunction, StepKind, Store
 
-_MODULES, _PARAMETERS = "_modules", "_torch_params"
-
 
 class TorchBackend(Backend):
     name = "torch"
     threads_share_generator = True
-    sublayers_attribute = _MODULES
+    sublayers_attribute = "_modules"
 
     def device_of(self, tensor: Any) -> str:
         return f"{tensor.device.type.replace('cuda', 'gpu')}:{tensor.device.index or 0}"
@@ -97,10 +95,6 @@ class TorchBackend(Backend):
             yield
         finally:
             generator.set_state(state)
-
-    def forget_parameters(self, attributes: dict[str, Any]) -> None:
-        if _MODULES in attributes:
-            attributes[_MODULES] = {name: each for name, each in attributes[_MODULES].items() if name != _PARAMETERS}
 
 
 def _blend(sources: Sequence[Any], targets: Sequence[Any], tau: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.errors import EditError, cause_of, some
 from regraft.graph.nests import substitute
 
@@ -76,7 +77,7 @@ def plain(nest: Any) -> Any:
     """For Keras, which takes no `Table`, and on TensorFlow takes text only as a tensor."""
 
     def convert(array: Any) -> Any:
-        is_text = array.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
+        is_text = array.dtype.kind in "OSU" and backend.has_text_tensors
         return keras.ops.convert_to_tensor(np.asarray(array), "string") if is_text else np.asarray(array)
 
     return substitute(nest, lambda part: isinstance(part, np.ndarray), convert)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import numpy as np
 
+from regraft.backend.tf_objects import rows_of
 from regraft.data.arrays import Table, as_arrays, is_composite, is_values, shapes_of, with_arrays
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
@@ -141,7 +142,7 @@ class Arrays:
 
         def take(array: Any) -> Any:
             if is_composite(array):
-                return streams.rows_of(array, rows)
+                return rows_of(array, rows)
             part = np.asarray(array)[rows] if isinstance(array, Table) else array[rows]
             if not dense:
                 return part

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from regraft.backend.interface import TensorFunction
 from regraft.graph.flat import Wire
 from regraft.graph.names import holder_of
 from regraft.graph.structure import Ref
@@ -15,7 +16,6 @@ from regraft.insight.sample import Sample
 from regraft.insight.windows import Window, activation_window
 from regraft.keras_bridge.fetching import is_small
 from regraft.keras_bridge.passes import Passes
-from regraft.keras_bridge.tracing import Function
 from regraft.training.heads import last_activation
 
 _SMALLEST_FLAT_IMAGE = 25
@@ -50,7 +50,7 @@ def input_picture(index: LayerIndex, wire: Wire, values: Any, size: int) -> Pict
     return window.draw(np.asarray(values[window.slices], np.float64))
 
 
-def _window_function(index: LayerIndex, passes: Passes, wires: Sequence[Wire], size: int) -> tuple[Function, Any]:
+def _window_function(index: LayerIndex, passes: Passes, wires: Sequence[Wire], size: int) -> tuple[TensorFunction, Any]:
     """A function that gives what there is to show of each tensor, and notes its window and whether it was cut to it."""
     steps = passes.steps_to(wires)
     windows: dict[Wire, tuple[Window, bool]] = {}

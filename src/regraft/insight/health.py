@@ -6,14 +6,16 @@ from typing import Any, TypedDict
 
 from keras import ops
 
+from regraft.backend.interface import TensorFunction
 from regraft.graph.flat import Wire
 from regraft.insight.layers import LayerIndex
 from regraft.insight.objective import Term
 from regraft.insight.pictures import number
 from regraft.insight.sample import Sample
-from regraft.keras_bridge.gradients import loss_value, squared_gradients
+from regraft.keras_bridge.gradients import squared_gradients
+from regraft.keras_bridge.internals import loss_value
 from regraft.keras_bridge.passes import Passes
-from regraft.keras_bridge.tracing import Function, stateless
+from regraft.keras_bridge.tracing import stateless
 from regraft.weights.revision import Key
 
 # Those that are exactly zero over a range. With any other, no unit dies.
@@ -68,7 +70,7 @@ def _health_function(
     wires: Sequence[Wire],
     terms: Mapping[int, Term],
     weighted: Sequence[int],
-) -> Function:
+) -> TensorFunction:
     """A function of inputs, labels and sample weights. It gives one vector: squared gradients, then dead shares."""
     flat = index.flat
     outputs = flat.outputs if keys else ()

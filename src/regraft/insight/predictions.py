@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from regraft.backend.interface import TensorFunction
 from regraft.graph.flat import Wire
 from regraft.insight.effort import Effort
 from regraft.insight.task import Task
+from regraft.keras_bridge.internals import mask_of
 from regraft.keras_bridge.passes import Passes
-from regraft.keras_bridge.symbols import mask_of
-from regraft.keras_bridge.tracing import Function
 
 
 class Predictor(NamedTuple):
@@ -37,7 +37,7 @@ class Predictor(NamedTuple):
         unmasked = answers.pop() > 0 if masked else np.ones(answers[0].shape, bool)
         return *self.task.read(answers), unmasked
 
-    def _answer_function(self) -> tuple[Function, None]:
+    def _answer_function(self) -> tuple[TensorFunction, None]:
         steps = self.passes.steps_to([self.wire])
 
         def answer(inputs: Sequence[Any]) -> list[Any]:

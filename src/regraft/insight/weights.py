@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+from regraft.backend import backend
 from regraft.insight.histogram import Spread, no_spread, spread_of
 from regraft.insight.layers import LayerIndex
 from regraft.insight.pictures import Picture
 from regraft.insight.windows import weight_window
-from regraft.keras_bridge.fetching import fetch_part, tensor_of
+from regraft.keras_bridge.fetching import fetch_part
 from regraft.weights.revision import Place
 
 _MOST_SHOWN = 16
@@ -45,7 +46,7 @@ def _can_be_shown(place: Place) -> bool:
 
 
 def _tensor(index: LayerIndex, place: Place) -> Any:
-    return tensor_of(index.revision.weights[place.key].variable)
+    return backend.tensor_of(index.revision.weights[place.key].variable)
 
 
 def _picture(place: Place, tensor: Any, size: int) -> Picture:

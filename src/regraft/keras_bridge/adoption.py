@@ -6,6 +6,8 @@ from typing import Any
 
 import keras
 
+from regraft.backend import backend
+from regraft.keras_bridge.internals import drop_value, initializer_of
 from regraft.keras_bridge.variables import can_train
 
 _SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
@@ -23,13 +25,14 @@ def alias(placeholder: Any, variable: Any) -> None:
 def placeholder_for(variable: Any) -> Any:
     """One with the same shape and settings, which has no value and cannot be drawn."""
     placeholder = object.__new__(type(variable))
-    own = {name: value for name, value in vars(variable).items() if not name.startswith("_self_")}
-    vars(placeholder).update(own, _value=None, _initializer=_ZEROS, _regraft_can_train=can_train(variable))
+    own = {name: value for name, value in vars(variable).items() if not name.startswith(backend.own_prefixes)}
+    vars(placeholder).update(own, _regraft_can_train=can_train(variable))
+    drop_value(placeholder, _ZEROS)
     return placeholder
 
 
 def can_be_drawn(variable: Any) -> bool:
-    return variable._initializer is not _ZEROS
+    return initializer_of(variable) is not _ZEROS
 
 
 def settings_of(variable: Any) -> dict[str, Any]:

@@ -11,23 +11,32 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.errors import cause_of, some
 from regraft.graph.structure import Reference
 from regraft.keras_bridge.adoption import settings_of
 from regraft.keras_bridge.context import custom_objects
-from regraft.keras_bridge.copying import OF_TRAINING, Copier, is_users
+from regraft.keras_bridge.copying import Copier, is_users
+from regraft.keras_bridge.internals import (
+    LATER_ATTRIBUTES,
+    MASKING_ATTRIBUTE,
+    METRIC_BOOKKEEPING,
+    POLICY_ATTRIBUTE,
+    WRAPPED_FUNCTION_ATTRIBUTES,
+    Functional,
+    Tracker,
+    is_unseeded,
+)
 from regraft.keras_bridge.live_objects import live_objects
 from regraft.keras_bridge.optimizer_parts import optimizer_attributes, without_rate
 from regraft.keras_bridge.parts import instance_attributes, put_attributes
-from regraft.keras_bridge.privates import Functional, tracking
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.strides import is_stride_apart
 from regraft.keras_bridge.variables import is_weight, parts_of
 
 ABSENT = object()
-_CHOSEN = {"activity_regularizer", "autocast", "supports_jit", "_supports_masking", "_dtype_policy"}
+_CHOSEN = {"activity_regularizer", "autocast", "supports_jit", MASKING_ATTRIBUTE, POLICY_ATTRIBUTE}
 """Of the attributes that all layers have, those that a user may set."""
-_BOOKKEEPING = {"quantize", "lora_enabled", "_input_shape_arg", "_manual_input_spec", *OF_TRAINING}
 
 
 class ModelAttributes(keras.Layer):
@@ -52,12 +61,12 @@ def keras_attributes() -> frozenset[str]:
     x = keras.Input((1,), name="x")
     chain = keras.Sequential([x, keras.layers.Identity(name="same")], name="chain")
     inner = Functional(x, chain.layers[0].output, name="inner")
-    return frozenset({*vars(chain), *vars(inner), "_torch_params", "_functional", *_BOOKKEEPING} - _CHOSEN)
+    return frozenset({*vars(chain), *vars(inner), *LATER_ATTRIBUTES} - _CHOSEN)
 
 
 def all_attributes(thing: Any) -> dict[str, Any]:
     """PyTorch keeps sublayers apart from the others."""
-    return {**instance_attributes(thing), **vars(thing).get("_modules", {})}
+    return {**instance_attributes(thing), **vars(thing).get(backend.sublayers_attribute, {})}
 
 
 def attributes_in(layer: Any) -> dict[str, Any]:
@@ -66,7 +75,7 @@ def attributes_in(layer: Any) -> dict[str, Any]:
     return {
         name: each
         for name, each in all_attributes(layer).items()
-        if name not in skipped and name[:6] != "_self_" and not is_stride_apart(each)
+        if name not in skipped and not name.startswith(backend.own_prefixes) and not is_stride_apart(each)
     }
 
 
@@ -164,7 +173,7 @@ def _contents(thing: Any) -> dict[Any, Any]:
         return optimizer_attributes(thing)
     if is_users(thing):
         own = instance_attributes(thing)
-        unseeded = isinstance(thing, keras.Initializer) and own.get("_init_seed", 0) is None  # It has drawn its own.
+        unseeded = isinstance(thing, keras.Initializer) and is_unseeded(thing)
         return {name: value for name, value in own.items() if not (unseeded and name == "seed")}
     if hasattr(type(thing), "get_config") and not isinstance(thing, keras.random.SeedGenerator):
         return {key: value for key, value in thing.get_config().items() if key != "name"}
@@ -203,8 +212,8 @@ def _settings(scorer: Any) -> Iterator[tuple[str, Any]]:
     """A metric's totals are none. Keras' own classes have all theirs in public attributes or a config."""
     totals = set(map(id, getattr(scorer, "variables", ())))
     for name, value in instance_attributes(scorer).items():
-        is_total = id(value) in totals or isinstance(value, tracking.Tracker) or name in ("_variables", "_metrics")
-        if not is_total and name not in ("name", "_built") and (is_users(scorer) or name.startswith("_fn")):
+        is_total = id(value) in totals or isinstance(value, Tracker) or name in METRIC_BOOKKEEPING
+        if not is_total and name != "name" and (is_users(scorer) or name in WRAPPED_FUNCTION_ATTRIBUTES):
             yield name, value
     if not is_users(scorer):
         yield from ((key, value) for key, value in scorer.get_config().items() if key != "name")

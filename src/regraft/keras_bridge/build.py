@@ -14,15 +14,20 @@ from regraft.keras_bridge.adoption import can_be_drawn, placeholder_for
 from regraft.keras_bridge.check import blank_parts, policy_of
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.internals import (
+    POLICY_ATTRIBUTE,
+    Functional,
+    forget_parameters,
+    set_own_flag,
+    tracked_parts,
+    tracker_of,
+)
 from regraft.keras_bridge.originals import copier_for
-from regraft.keras_bridge.parts import put_attributes, set_own_flag
-from regraft.keras_bridge.privates import Functional
+from regraft.keras_bridge.parts import put_attributes
 from regraft.keras_bridge.quantization import KERNELS, quantized, quantized_parts
 from regraft.keras_bridge.randomness import own_generators_for
 from regraft.keras_bridge.remaking import remake
 from regraft.keras_bridge.variables import is_random_state, parts_of, variables_of, write
-
-_STORES = ("trainable_variables", "non_trainable_variables", "layers", "metrics", "seed_generators")
 
 
 def draw_variables(checked: CheckedGraph, node: Node, paths: Collection[str]) -> dict[str, Any]:
@@ -117,7 +122,7 @@ class _Builder:
             stock.__init__(model, *self._ends(graph), name=name)
         set_own_flag(model, graph.settings["trainable"])
         if "dtype" in graph.settings:
-            vars(model)["_dtype_policy"] = policy_of(graph)
+            vars(model)[POLICY_ATTRIBUTE] = policy_of(graph)
         if graph.model_class and (graph.is_sequential or not graph.began_sequential):
             object.__setattr__(model, "__class__", graph.model_class)
         if graph.own:
@@ -141,15 +146,16 @@ class _Builder:
 
 def _take_over(model: Any, own: Any) -> None:
     """Gives a model the attributes, weights, layers and metrics that a `ModelAttributes` holds for it."""
-    for store in _STORES:
-        for part in getattr(own, f"_{store}"):
-            model._tracker.add_to_store(store, part)
+    tracker = tracker_of(model)
+    for kind, parts in tracked_parts(own).items():
+        for part in parts:
+            tracker.add_to_store(kind, part)
     for name, value in own.attributes.items():
-        if isinstance(value, keras.Layer) and id(value) in model._tracker.stored_ids["layers"]:
+        if isinstance(value, keras.Layer) and id(value) in tracker.stored_ids["layers"]:
             setattr(model, name, value)
         else:  # Keras would track what it holds a second time, or the model itself.
             put_attributes(model, {name: value})
-    vars(model).get("_modules", {}).pop("_torch_params", None)  # On PyTorch, Keras lists them again when it needs them.
+    forget_parameters(vars(model))
 
 
 def _refuse_a_config(class_name: str) -> NoReturn:

@@ -16,8 +16,8 @@ from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.dialect import installed_dialect
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import LayerError, call_symbolically, set_flags
+from regraft.keras_bridge.internals import layers_within, sublayers
 from regraft.keras_bridge.originals import blank_copy, original_of
-from regraft.keras_bridge.parts import layers_within, sublayers
 from regraft.keras_bridge.quantization import unquantized_specs
 from regraft.keras_bridge.randomness import own_generators, own_generators_for
 from regraft.keras_bridge.remaking import CannotTake, has_other_settings, remake

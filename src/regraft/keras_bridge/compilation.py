@@ -10,15 +10,8 @@ from regraft.graph.nests import substitute
 from regraft.graph.structure import Reference
 from regraft.keras_bridge.attributes import lacking_in
 from regraft.keras_bridge.copying import Copier, references_in
-from regraft.keras_bridge.optimizer_parts import Schedule as Schedule
-from regraft.keras_bridge.optimizer_parts import core as core
-from regraft.keras_bridge.optimizer_parts import skips_weight_decay as skips_weight_decay
-from regraft.keras_bridge.optimizer_parts import state_of as state_of
-
-
-def compilation(model: Any) -> object | None:
-    """An object that is new with each call of `compile`."""
-    return getattr(model, "_compile_config", None)
+from regraft.keras_bridge.internals import compilation as compilation  # TEMPORARY
+from regraft.keras_bridge.internals import core, has_shaped_totals
 
 
 def compile_arguments(model: Any) -> dict[str, Any] | None:
@@ -26,18 +19,17 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     if not model.compiled:
         return None
     held: Any = compilation(model)
-    arguments = held.config
     is_unscaled = (
         model.dtype_policy.name == "mixed_float16" and model.optimizer and core(model.optimizer) is model.optimizer
     )
-    return {**arguments, "optimizer": model.optimizer} | ({"auto_scale_loss": False} if is_unscaled else {})
+    return {**held.config, "optimizer": model.optimizer} | ({"auto_scale_loss": False} if is_unscaled else {})
 
 
 def detached(arguments: Mapping[str, Any], references: Mapping[int, Reference]) -> dict[str, Any]:
     """Arguments of `compile` that hold nothing of a model: `references` stand for its parts, by id."""
 
     def detach(thing: Any) -> Any:
-        if getattr(thing, "_built", False) and not lacking_in(thing):  # Its totals have the shape of the old outputs.
+        if has_shaped_totals(thing) and not lacking_in(thing):
             thing = type(thing).from_config(thing.get_config())
         copy = Copier([], {}, references)(thing)
         if isinstance(copy, keras.Metric):

@@ -2,20 +2,19 @@
 
 import copy
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import keras
 
+from regraft.backend import backend
+from regraft.backend.strategies import has_several_workers
 from regraft.graph.names import looks_automatic
+from regraft.keras_bridge.internals import name_counts, operation_of, own_name_counts, scoped_objects
 from regraft.keras_bridge.placement import Placement
-from regraft.keras_bridge.privates import global_state
 from regraft.keras_bridge.randomness import following_generator, own_generators
-from regraft.keras_bridge.symbols import operation_of
-from regraft.keras_bridge.workers import has_several_workers
 
 
 class Context:
@@ -23,7 +22,7 @@ class Context:
         """`policy` is the dtype policy where there is no model, and by default the present one."""
         self._objects = {**scoped_objects(), **(objects or {})}
         self._policy = (policy or keras.config.dtype_policy()) if model is None else model.dtype_policy
-        self._name_counts = dict(_name_counts())
+        self._name_counts = dict(name_counts())
         self.seed = seed
         self._random = None if seed is None else random.Random(seed)
         self.placement = Placement.of(model)
@@ -68,34 +67,20 @@ class Context:
         """Layers made in here follow the editor's seed. Keras seeds its initializers from Python's generator."""
         return own_generators((self._random or following_generator()).getrandbits(64))
 
-    @contextmanager
-    def training(self, batch: int) -> Iterator[None]:
+    def training(self, batch: int) -> AbstractContextManager[None]:
         """For one step. On PyTorch, a Dropout with no seed draws from PyTorch's generator, and not from its own."""
-        if self.seed is None or keras.backend.backend() != "torch":
-            yield
-            return
-        torch = sys.modules["torch"]
-        kind, _, index = self.device.partition(":")
-        generator = torch.cuda.default_generators[int(index)] if kind == "gpu" else torch.default_generator
-        state = generator.get_state()
-        generator.manual_seed(hash((self.seed, batch)) % 2**63)
-        try:
-            yield
-        finally:
-            generator.set_state(state)
+        return nullcontext() if self.seed is None else backend.seeded(self.device, hash((self.seed, batch)) % 2**63)
 
     @contextmanager
     def trying_out(self) -> Iterator[None]:
         """For objects that are made only to be looked at. They use up no random numbers and no automatic names."""
-        counts, policy = _name_counts(), keras.config.dtype_policy()
-        _set_name_counts(None)
+        policy = keras.config.dtype_policy()
         keras.config.set_dtype_policy("float32")
         try:
-            with own_generators(), custom_objects(self._objects), self.placement.local():
+            with own_name_counts(), own_generators(), custom_objects(self._objects), self.placement.local():
                 yield
         finally:
             keras.config.set_dtype_policy(policy)
-            _set_name_counts(counts or None)
 
     @property
     def is_float32(self) -> bool:
@@ -115,7 +100,7 @@ class Context:
             return False
         stem, _, number = layer.name.rpartition("_")
         stem, index = (stem, int(number)) if number.isdigit() else (layer.name, 0)
-        count, at_opening = _name_counts().get(stem, 0), self._name_counts.get(stem, 0)
+        count, at_opening = name_counts().get(stem, 0), self._name_counts.get(stem, 0)
         return (at_opening if at_opening <= count else 0) <= index < count
 
 
@@ -123,15 +108,3 @@ def custom_objects(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     """Adds to the custom objects in scope. Keras' own scope replaces them."""
     scope: AbstractContextManager[Any] = keras.saving.custom_object_scope({**scoped_objects(), **objects})
     return scope
-
-
-def scoped_objects() -> Mapping[str, Any]:
-    return global_state.get_global_attribute("custom_objects_scope_dict") or {}
-
-
-def _name_counts() -> Mapping[str, int]:
-    return (global_state.get_global_attribute("object_name_uids")) or {}
-
-
-def _set_name_counts(counts: Mapping[str, int] | None) -> None:
-    global_state.set_global_attribute("object_name_uids", counts)

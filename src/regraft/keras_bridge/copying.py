@@ -16,38 +16,31 @@ from typing import Any
 
 import keras
 
+from regraft.backend import backend
 from regraft.graph.structure import Reference
-from regraft.keras_bridge.parts import instance_attributes, layers_within, own_variables, put_attributes, sublayers
-from regraft.keras_bridge.privates import KerasHistory, KerasNode, SymbolicArguments, make_node_key, tracking
-from regraft.keras_bridge.variables import copy_of, has_value
+from regraft.keras_bridge.internals import (
+    CALL_RECORDS,
+    TRACKED_CONTAINERS,
+    Tracker,
+    forget_calls,
+    forget_parameters,
+    forget_training,
+    has_value,
+    layers_within,
+    own_variables,
+    register_calls,
+    sublayers,
+)
+from regraft.keras_bridge.parts import instance_attributes, put_attributes
+from regraft.keras_bridge.variables import copy_of
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None), type(...), slice})
 _LIBRARIES = {"keras", "tensorflow", "jax", "jaxlib", "torch", "numpy", "pandas", "regraft", *sys.stdlib_module_names}
-_TRACKED: tuple[Any, ...] = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet)
-_TRACKED += (getattr(tracking, "TrackedOrderedDict", tracking.TrackedDict),)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _PARTS = (
-    *(keras.KerasTensor, KerasNode, SymbolicArguments, keras.random.SeedGenerator),
+    *(keras.KerasTensor, *CALL_RECORDS, keras.random.SeedGenerator),
     *(keras.Regularizer, keras.constraints.Constraint, keras.Operation, keras.Metric),
 )
-PER_CALL = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_losses_override")
-"""What a layer notes of its calls. A copy has had none."""
-_UNCOMPILED = {"compiled": False} | dict.fromkeys(
-    (
-        "loss",
-        "_compile_loss",
-        "_compile_metrics",
-        "_loss_tracker",
-        "train_function",
-        "test_function",
-        "predict_function",
-    )
-)
-OF_TRAINING = (
-    *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting", "_compile_config"),
-    *("_compiled_trainable_state", "_eval_epoch_iterator", "_jax_state", "_jax_state_synced", "_quantization_report"),
-)
-"""What `compile`, `fit` and the like add to a model."""
 
 
 class Copier:
@@ -95,9 +88,9 @@ class Copier:
             return self._resolve(reference)
         if isinstance(part, _CONTAINERS):
             return self._container(part, self._copy)
-        if kind.__name__ == "TrackableReference":  # TensorFlow's
+        if kind in backend.named_references:
             return kind(part.name, self._copy(part.ref))
-        if kind is tracking.Tracker:
+        if kind is Tracker:
             return self._tracker(part)
         if _is_part(kind):
             return self._object(part)
@@ -139,15 +132,13 @@ class Copier:
         made = self._made[id(part)] = object.__new__(type(part))
         attributes, copied = instance_attributes(part), self._copy
         if isinstance(part, keras.Operation):
-            attributes.update({name: _emptied(attributes[name]) for name in PER_CALL if name in attributes})
-            if isinstance(part, keras.layers.InputLayer):
-                attributes["_inbound_nodes"] = part._inbound_nodes[:1]
-            if isinstance(part, keras.Model):
-                _leave_out_training(attributes)
-            if "_modules" in attributes:  # PyTorch's list of parameters, which Keras makes again when it is needed.
-                attributes["_modules"] = {k: v for k, v in attributes["_modules"].items() if k != "_torch_params"}
+            forget_calls(part, attributes)
+            forget_parameters(attributes)
+            if isinstance(part, keras.Model):  # Its optimizer and its traces are for the original's variables.
+                forget_training(attributes)
+                backend.untrack_missing(attributes)
         elif isinstance(part, keras.Metric):
-            self._made.update({id(each): _own_total(each) for each in part._variables if id(each) not in self._made})
+            self._made.update({id(each): _own_total(each) for each in part.variables if id(each) not in self._made})
         elif not _is_of_library(type(part)):
             copied = self._shared
         put_attributes(
@@ -170,10 +161,10 @@ class Copier:
             items, plain = [copied(item) for item in part], getattr(part, "__wrapped__", part)
             made = type(plain)(*items) if hasattr(plain, "_fields") else type(plain)(items)
             return made if plain is part else kind(made)
-        if kind.__name__ in ("ListWrapper", "_DictWrapper"):  # TensorFlow's, which look into what they are given.
+        if kind in backend.container_wrappers:  # They look into what they are given.
             made = self._made[id(part)] = kind(self._container(_plain(part), copied))
             return made
-        if kind in _TRACKED:  # Their constructors would track each item again.
+        if kind in TRACKED_CONTAINERS:  # Their constructors would track each item again.
             made = self._made[id(part)] = kind.__new__(kind)
             made.tracker = self._copy(part.tracker)
         elif kind in (list, dict, set):
@@ -303,23 +294,6 @@ def _plain(wrapper: Any) -> Any:
     return dict(wrapper) if isinstance(wrapper, dict) else list(wrapper)
 
 
-def _emptied(notes: Any) -> Any:
-    return set() if isinstance(notes, set) else []
-
-
-def _leave_out_training(attributes: dict[str, Any]) -> None:
-    """A model inside another is not compiled: its optimizer and its traces are for the original's variables."""
-    for name in OF_TRAINING:
-        attributes.pop(name, None)
-    attributes.update(_UNCOMPILED)
-    if (tracked := attributes.get("_self_unconditional_dependency_names")) is not None:
-        names = {name: each for name, each in tracked.items() if attributes.get(name) is not None}
-        listed = [each for each in attributes["_self_unconditional_checkpoint_dependencies"] if each.name in names]
-        attributes.update(
-            _self_unconditional_dependency_names=names, _self_unconditional_checkpoint_dependencies=listed
-        )
-
-
 def _own_total(variable: Any) -> Any:
     """Two models must not count into one metric."""
     return copy_of(variable, None if has_value(variable) else variable.value)
@@ -327,16 +301,7 @@ def _own_total(variable: Any) -> Any:
 
 def _finish(made: Any) -> None:
     """Keras knows what is tracked, and which calls are a model's, by ids."""
-    if isinstance(made, tracking.Tracker):
+    if isinstance(made, Tracker):
         made.stored_ids = {name: set(map(id, store)) for name, (_, store) in made.config.items()}
     elif isinstance(made, keras.Function):
-        made._nodes.clear()
-        for node in (
-            node for depth in sorted(made._nodes_by_depth, reverse=True) for node in made._nodes_by_depth[depth]
-        ):
-            if isinstance(operation := node.operation, keras.Operation):
-                if node not in operation._inbound_nodes:
-                    operation._inbound_nodes.append(node)
-                made._nodes.add(make_node_key(operation, at := operation._inbound_nodes.index(node)))
-                for index, tensor in enumerate(node.outputs):
-                    tensor._keras_history = KerasHistory(operation, at, index)
+        register_calls(made)

@@ -16,18 +16,31 @@ from regraft.graph.read import arguments_in
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import OUTERMOST, Call, Graph, Json, Node, Original, Ref, Reference, new_identity
 from regraft.keras_bridge.attributes import ModelAttributes, all_attributes, attributes_in, lacking_in
+from regraft.keras_bridge.internals import (
+    MASKING_ATTRIBUTE,
+    POLICY_ATTRIBUTE,
+    SUBCLASS_PREFIXES,
+    Functional,
+    calls_in,
+    calls_of,
+    layers_within,
+    mask_of,
+    operation_of,
+    origin_of,
+    sublayers,
+    tracked_parts,
+    tracker_of,
+    writes_graph_in_config,
+)
 from regraft.keras_bridge.live_objects import live_objects
 from regraft.keras_bridge.originals import header_of, original_of, serialize, unallocated
-from regraft.keras_bridge.parts import layers_within, sublayers
-from regraft.keras_bridge.privates import Functional, functional_like_constructor, make_node_key
 from regraft.keras_bridge.remaking import lacking_in_config
 from regraft.keras_bridge.stock import is_stock
-from regraft.keras_bridge.symbols import mask_of, operation_of, spec_of
+from regraft.keras_bridge.symbols import spec_of
 from regraft.keras_bridge.variables import parts_of, variables_of
 
 _TENSOR = "__keras_tensor__"
 _WRAPPERS = ("TorchModuleWrapper", "TFSMLayer")
-_OF_A_SUBCLASS = ("_call_", "call_signature", "_compute_loss_has", "_auto_config", "_supports_masking")
 
 LiveVariables = dict[tuple[int, str], Any]
 """Variables by node identity and path within the layer."""
@@ -65,7 +78,7 @@ def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
         given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {type(layer).__name__}"
         raise EditError(f"a layer is needed, such as keras.layers.Dense(32), but this is {given}.")
     reader = _Reader(layer, identity := new_identity(), {}, ())
-    node = reader.node(layer, identity, layer._inbound_nodes[:1])
+    node = reader.node(layer, identity, calls_of(layer)[:1])
     return node, variables_in(Graph({}, {}, {node.name: node}, [], []), reader.layers)
 
 
@@ -93,7 +106,7 @@ def _has_graph(layer: Any) -> bool:
 
 
 def _operations_of(model: Any) -> list[Any]:
-    return list(model._layers if isinstance(model, keras.Sequential) else model.operations)
+    return sublayers(model) if isinstance(model, keras.Sequential) else list(model.operations)
 
 
 class _Reader:
@@ -128,7 +141,7 @@ class _Reader:
             graph = replace(was.inner, settings=settings, nodes=nodes, inputs=inputs, outputs=outputs)
         if not is_stock(type(model)):
             config = _config_of(model)
-            has_graph = is_sequential or functional_like_constructor(type(model))
+            has_graph = is_sequential or writes_graph_in_config(type(model))
             graph = replace(graph, model_class=type(model), arguments=arguments_in(config), config_has_graph=has_graph)
         return replace(graph, own=self.own(model))
 
@@ -174,17 +187,16 @@ class _Reader:
         for layer in layers:
             if layer.name in nodes:
                 check_new_name(layer.name, nodes)
-            made = _calls_in(model._functional, layer) if model._functional else layer._inbound_nodes[:1]
-            node = self.node(layer, self._identities[id(model), id(layer)], made)
+            node = self.node(layer, self._identities[id(model), id(layer)], calls_in(model, layer))
             nodes[layer.name] = replace(node, calls=(Call.on(Ref(next(reversed(nodes)))) if nodes else Call(),))
         return nodes, Ref(next(iter(nodes))), Ref(next(reversed(nodes)))
 
     def _wiring(self, model: Any) -> tuple[dict[str, Node], Any, Any]:
-        made = {layer: _calls_in(model, layer) for layer in model.operations}
+        made = {layer: calls_in(model, layer) for layer in model.operations}
 
         def ref(tensor: Any) -> Ref:
-            layer, index, output = tensor._keras_history
-            return Ref(layer.name, made[layer].index(layer._inbound_nodes[index]), output)
+            layer, call, output = origin_of(tensor)
+            return Ref(layer.name, made[layer].index(call), output)
 
         nodes = {
             layer.name: replace(
@@ -193,9 +205,7 @@ class _Reader:
             )
             for layer, calls in made.items()
         }
-        inputs, outputs = (
-            substitute(each, _is_symbolic, ref) for each in (model._inputs_struct, model._outputs_struct)
-        )
+        inputs, outputs = (substitute(each, _is_symbolic, ref) for each in (model.input, model.output))
         return nodes, inputs, outputs
 
     def own(self, model: Any) -> Node | None:
@@ -203,7 +213,7 @@ class _Reader:
         attributes = own_attributes(model)
         stores = {
             store: [each for each in held if id(each) not in self._outside]
-            for store, (_, held) in model._tracker.config.items()
+            for store, held in tracked_parts(model).items()
         }
         stores["layers"] = list(dict.fromkeys(self._apart_from_graph(stores["layers"])))
         if not attributes and not any(stores.values()):
@@ -212,7 +222,7 @@ class _Reader:
         vars(holder).update(attributes=attributes, built=True)
         for store, held in stores.items():
             for each in held:
-                holder._tracker.add_to_store(store, each)
+                tracker_of(holder).add_to_store(store, each)
         old = (was := self._known.get(id(model))) and was.inner and was.inner.own
         layer, uses = unallocated(holder, self._outside)
         spec = {"class_name": type(model).__name__, "config": {}}
@@ -229,25 +239,21 @@ class _Reader:
 
 def own_attributes(model: Any) -> dict[str, Any]:
     """Those that a plain model of the same graph does not have. What Keras notes of a subclass's methods is one."""
-    usual = {"activity_regularizer": None, "autocast": True, "supports_jit": True, "_supports_masking": False}
+    usual = {"activity_regularizer": None, "autocast": True, "supports_jit": True, MASKING_ATTRIBUTE: False}
     found = {
         name: value
         for name, value in attributes_in(model).items()
-        if name not in ("_dtype_policy", "get_config") and (name not in usual or value is not usual[name])
+        if name not in (POLICY_ATTRIBUTE, "get_config") and (name not in usual or value is not usual[name])
     }
     if is_stock(type(model)):
-        return {name: value for name, value in found.items() if name != "_supports_masking"}
-    return found | {name: value for name, value in vars(model).items() if name.startswith(_OF_A_SUBCLASS)}
+        return {name: value for name, value in found.items() if name != MASKING_ATTRIBUTE}
+    return found | {name: value for name, value in vars(model).items() if name.startswith(SUBCLASS_PREFIXES)}
 
 
 def _config_of(model: Any) -> Json:
     with suppress(Exception):  # Whatever its get_config, or that of a layer, raises. Only files need one.
         return dict(serialize(arguments_in(type(model).get_config(model))))
     return {}
-
-
-def _calls_in(model: Any, layer: Any) -> list[Any]:
-    return [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
 
 
 def _is_symbolic(part: Any) -> bool:

@@ -12,7 +12,8 @@ from regraft.keras_bridge.attributes import ABSENT, Difference, ModelAttributes,
 from regraft.keras_bridge.check import blank_parts
 from regraft.keras_bridge.copying import is_users
 from regraft.keras_bridge.describe import LiveLayers
-from regraft.keras_bridge.parts import instance_attributes, layers_within, own_variables, sublayers
+from regraft.keras_bridge.internals import layers_within, own_variables, sublayers
+from regraft.keras_bridge.parts import instance_attributes
 from regraft.keras_bridge.remaking import written_by_call
 from regraft.keras_bridge.variables import parts_of
 

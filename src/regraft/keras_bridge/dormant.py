@@ -5,12 +5,19 @@ from typing import Any
 
 import keras
 
+from regraft.backend import backend
 from regraft.keras_bridge.adoption import alias, bookmark_settings, settings_kept
-from regraft.keras_bridge.compilation import compilation
-from regraft.keras_bridge.devices import beside
 from regraft.keras_bridge.direct_changes import ModelWatch
-from regraft.keras_bridge.optimizer_parts import core, no_decay_pattern, plain_settings, set_rate, state_of
-from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.internals import (
+    compilation,
+    core,
+    counter_of,
+    layers_within,
+    no_decay_pattern,
+    rate_of,
+    state_of,
+)
+from regraft.keras_bridge.optimizer_parts import plain_settings, set_rate
 from regraft.keras_bridge.statistics import is_stale, normalizers
 
 
@@ -38,20 +45,20 @@ class Dormant:
         if any(is_stale(layer, layer.adapt_mean, layer.adapt_variance) for layer in found):
             return False
         slots = ((slot, slot_of(weight, key)) for weight, key, slot in state_of(own) if weight is not None)
-        return all(_are_one(*pair) for pair in ((core(own)._iterations, core(optimizer)._iterations), *slots))
+        return all(_are_one(*pair) for pair in ((counter_of(own), counter_of(optimizer)), *slots))
 
     def wake(self, optimizer: Any) -> bool:
         """Gives its own optimizer the rate of `optimizer`. Returns whether that is another variable or schedule."""
         self._restore_settings()
-        own, rate = core(self._model.optimizer), core(optimizer)._learning_rate
-        if _are_one(own._learning_rate, rate):
+        own, rate = core(self._model.optimizer), rate_of(optimizer)
+        if _are_one(rate_of(own), rate):
             return False
         # By way of a function, so that it lets go of its variable. That one a trace may read, so it gets no alias.
         own.learning_rate = (lambda: 0.0) if isinstance(rate, keras.Variable) else rate
         if isinstance(rate, keras.Variable):
-            with beside(rate):
+            with backend.beside(rate):
                 set_rate(own, 0.0)
-            alias(own._learning_rate, rate)
+            alias(rate_of(own), rate)
         return True
 
 

@@ -1,7 +1,6 @@
 """A variable's value at one moment, which nothing can write into."""
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.devices import beside, brought_here
-from regraft.keras_bridge.variables import nbytes, read, traits_of, variable_of
+from regraft.backend import backend
+from regraft.keras_bridge.variables import nbytes, traits_of, variable_of
 
 
 @dataclass(eq=False)
@@ -26,12 +25,12 @@ class Frozen:
         """`earlier` itself, if the variable still holds its very bits."""
         if earlier is not None and earlier.equals(variable):
             return earlier
-        return Frozen(read(variable), variable.dtype, traits_of(variable))
+        return Frozen(backend.read(variable), variable.dtype, traits_of(variable))
 
     @staticmethod
     def on_the_host(variable: Any) -> "Frozen":
         """With no copy on the device, where there may be no room for one."""
-        with beside(variable):
+        with backend.beside(variable):
             return Frozen(np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, traits_of(variable))
 
     @property
@@ -59,21 +58,12 @@ class Frozen:
 
     def thaw(self) -> Any:
         """A new variable with this value."""
-        value = self.tensor()
-        match keras.backend.backend():  # TensorFlow copies a shared buffer by itself, before it writes.
-            case "torch":
-                value = value.clone()
-            case "jax":
-                value = value.copy()
-        return variable_of(value, self.dtype, self.traits)
+        return variable_of(backend.copy(self.tensor()), self.dtype, self.traits)
 
     def equals(self, variable: Any) -> bool:
         if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):
             return False
-        one, other = _bits(self.tensor(), self.dtype), _bits(variable.value, self.dtype)
-        if keras.backend.backend() == "tensorflow":
-            return bool(sys.modules["tensorflow"].reduce_all(one == other))
-        return bool((one == other).all())
+        return backend.are_equal(_bits(self.tensor(), self.dtype), _bits(variable.value, self.dtype))
 
 
 def distance(pairs: list[tuple[Frozen, Frozen]]) -> float:
@@ -84,8 +74,10 @@ def distance(pairs: list[tuple[Frozen, Frozen]]) -> float:
             first, second = (each.value.astype(np.float32) for each in (one, other))
             gap, length = gap + float(np.square(second - first).sum()), length + float(np.square(first).sum())
             continue
-        with beside((other if one.on_host else one).value):
-            first, second = (keras.ops.cast(brought_here(each.tensor()), "float32") for each in (one, other))
+        with backend.beside((other if one.on_host else one).value):
+            first, second = (
+                keras.ops.cast(backend.to_default_device(each.tensor()), "float32") for each in (one, other)
+            )
             gap += float(keras.ops.sum(keras.ops.square(second - first)))
             length += float(keras.ops.sum(keras.ops.square(first)))
     return math.sqrt(gap / length) if length else math.inf if gap else 0.0
@@ -93,13 +85,4 @@ def distance(pairs: list[tuple[Frozen, Frozen]]) -> float:
 
 def _bits(value: Any, dtype: str) -> Any:
     """As floats, 0.0 would equal -0.0, and NaN nothing."""
-    if "float" not in dtype:
-        return value
-    integers = f"int{8 * np.dtype(dtype).itemsize}"
-    match keras.backend.backend():
-        case "tensorflow":
-            return sys.modules["tensorflow"].bitcast(value, integers)
-        case "torch":
-            return value.detach().view(getattr(sys.modules["torch"], integers))
-        case _:
-            return value.view(integers)
+    return backend.bitcast(value, f"int{8 * np.dtype(dtype).itemsize}") if "float" in dtype else value

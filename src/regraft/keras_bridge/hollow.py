@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 
 import keras
 
-from regraft.keras_bridge.privates import global_state
-from regraft.keras_bridge.variables import can_train, has_value
+from regraft.keras_bridge.internals import allocate, collecting_variables, has_value
+from regraft.keras_bridge.variables import can_train
 
 T = TypeVar("T")
-_WAITING, _GENERATOR = "uninitialized_variables", "global_seed_generator"
 
 
 class Hollow:
@@ -27,7 +26,7 @@ class Hollow:
         # TensorFlow fixes at creation whether a tape watches a variable, so a frozen one could never be unfrozen.
         trainable = variable.trainable
         variable.trainable = can_train(variable)
-        variable._deferred_initialize()
+        allocate(variable)
         variable.trainable = trainable
         if id(variable) in self.assigned:
             variable.assign(self.assigned[id(variable)])
@@ -40,18 +39,9 @@ class Hollow:
 @contextmanager
 def hollow() -> Iterator[Hollow]:
     made = Hollow()
-    # Keras makes its generator on first use. One that is made in here has no value, so it must not stay.
-    generator = global_state.get_global_attribute(_GENERATOR)
-    # Keras lists these variables per thread, and the next stateless scope would allocate them all.
-    waiting = global_state.get_global_attribute(_WAITING)
-    global_state.set_global_attribute(_WAITING, made.variables)
-    try:
-        with keras.StatelessScope(initialize_variables=False) as scope:
-            made.assigned = scope.state_mapping
-            yield made
-    finally:
-        global_state.set_global_attribute(_WAITING, waiting)
-        global_state.set_global_attribute(_GENERATOR, generator)
+    with collecting_variables(made.variables), keras.StatelessScope(initialize_variables=False) as scope:
+        made.assigned = scope.state_mapping
+        yield made
 
 
 def make_hollow(make: Callable[[], T]) -> tuple[T, Hollow, bool]:

@@ -14,7 +14,7 @@ from regraft.graph.settings import paths_of, with_setting
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Node
 from regraft.keras_bridge.context import custom_objects
-from regraft.keras_bridge.parts import layers_within, set_own_flag
+from regraft.keras_bridge.internals import layers_within, set_own_flag
 from regraft.keras_bridge.safety import admit, admit_node
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.symbols import spec_of, trace_shapes

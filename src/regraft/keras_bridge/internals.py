@@ -39,7 +39,7 @@ TORCH_OPTIMIZERS_PACKAGE = "keras.src.backend.torch.optimizers."
 OVERRULES_TRAINING = hasattr(functional, "operation_fn")
 """Whether a model's `training` takes the place of the one that a layer in it was called with, as in Keras 3.13."""
 
-files = file_utils
+keras_files = file_utils
 """Keras' access to files, which takes remote paths as its callbacks do."""
 
 
@@ -165,8 +165,10 @@ _TRAINING_ATTRIBUTES = (
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting", "_compile_config"),
     *("_compiled_trainable_state", "_eval_epoch_iterator", "_jax_state", "_jax_state_synced", "_quantization_report"),
 )
-_NONE_UNTIL_COMPILED = ("loss", "_compile_loss", "_compile_metrics", "_loss_tracker")
-_NONE_UNTIL_COMPILED_TOO = ("train_function", "test_function", "predict_function")
+_NONE_UNTIL_COMPILED = (
+    *("loss", "_compile_loss", "_compile_metrics", "_loss_tracker"),
+    *("train_function", "test_function", "predict_function"),
+)
 _TORCH_PARAMETERS = "_torch_params"
 LATER_ATTRIBUTES = frozenset(
     {"quantize", "lora_enabled", "_input_shape_arg", "_manual_input_spec", _TORCH_PARAMETERS, *_TRAINING_ATTRIBUTES}
@@ -232,7 +234,7 @@ def forget_training(attributes: dict[str, Any]) -> None:
     """Changes the attributes of a model to those of one that has not been compiled."""
     for name in _TRAINING_ATTRIBUTES:
         attributes.pop(name, None)
-    attributes.update(dict.fromkeys((*_NONE_UNTIL_COMPILED, *_NONE_UNTIL_COMPILED_TOO)), compiled=False)
+    attributes.update(dict.fromkeys(_NONE_UNTIL_COMPILED), compiled=False)
 
 
 def saved_children(layer: Any) -> Iterator[tuple[str, Any]]:

@@ -12,10 +12,10 @@ from regraft.graph.structure import Node
 from regraft.keras_bridge.check import blank_parts
 from regraft.keras_bridge.hollow import hollow
 from regraft.keras_bridge.instantiate import arguments, symbolic
+from regraft.keras_bridge.internals import mask_of
 from regraft.keras_bridge.originals import blank_copy
 from regraft.keras_bridge.randomness import own_generators_for
 from regraft.keras_bridge.running import quiet_about_masks
-from regraft.keras_bridge.symbols import mask_of
 
 
 @dataclass

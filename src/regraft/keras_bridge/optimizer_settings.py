@@ -5,14 +5,8 @@ from typing import Any
 import keras
 
 from regraft.graph.structure import Json
-from regraft.keras_bridge.optimizer_parts import (
-    core,
-    counter_of,
-    no_decay_pattern,
-    plain_settings,
-    rate_of,
-    without_rate,
-)
+from regraft.keras_bridge.internals import core, counter_of, no_decay_pattern, rate_of
+from regraft.keras_bridge.optimizer_parts import plain_settings, without_rate
 from regraft.keras_bridge.optimizers import successor
 from regraft.keras_bridge.originals import serialize
 from regraft.keras_bridge.stock import is_stock

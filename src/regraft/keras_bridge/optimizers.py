@@ -1,48 +1,46 @@
 """Passing an optimizer's state on to a new one. An optimizer serves only the variables that it was built with."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
 
+from regraft.backend import backend
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.adoption import alias
 from regraft.keras_bridge.hollow import Hollow, hollow
-from regraft.keras_bridge.optimizer_parts import (
-    AVERAGE,
+from regraft.keras_bridge.internals import FACTORED_SLOTS as FACTORED_SLOTS  # TEMPORARY
+from regraft.keras_bridge.internals import (
+    FIRST_MOMENT,
+    MOVING_AVERAGE,
+    SECOND_MOMENT,
     core,
     counter_of,
+    give_rate_variable,
     no_decay_pattern,
-    optimizer_attributes,
+    optimized_weights,
     rate_of,
+    set_optimizer_strategy,
+    shape_and_dtype,
     skips_weight_decay,
     state_of,
-    weights_of,
-    without_rate,
+    track_slot,
 )
+from regraft.keras_bridge.internals import SECOND_MOMENTS as SECOND_MOMENTS  # TEMPORARY
+from regraft.keras_bridge.optimizer_parts import optimizer_attributes, without_rate
 from regraft.keras_bridge.placement import is_in_place
 from regraft.keras_bridge.stock import is_stock
-from regraft.keras_bridge.variables import copy_of, read
+from regraft.keras_bridge.variables import copy_of
 
 _BUILDS_HOLLOW: dict[object, bool] = {}
 
-ADAM_MOMENT = "_velocities"
-_ADAM_SLOTS = {"momentum": "_momentums", "velocity": ADAM_MOMENT}
-SECOND_MOMENTS = frozenset(
-    {ADAM_MOMENT, "_velocity_hats", "adam_velocities", "_u", "_v", "_r", "_c"}
-    | {"_accumulators", "_accumulated_grads", "_accumulated_delta_vars"}
-)
-"""The slots of Keras' optimizers that scale a step."""
-
-FACTORED_SLOTS = {"_r": -1, "_c": -2}
-"""Adafactor's slots, each with the weight's axis that it lacks."""
+_ADAM_SLOTS = {"momentum": FIRST_MOMENT, "velocity": SECOND_MOMENT}
 
 
 def mirrors_of(optimizer: Any) -> set[str]:
     """The slots that hold a version of the weight itself."""
-    return {AVERAGE, *(["_momentums"] if "ScheduleFree" in type(core(optimizer)).__name__ else [])}
+    return {MOVING_AVERAGE, *([FIRST_MOMENT] if "ScheduleFree" in type(core(optimizer)).__name__ else [])}
 
 
 def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = False) -> Any:
@@ -53,7 +51,7 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     borrows = share and is_stock(type(inner))
     first_rate = rate if not constant else float if borrows else 0.0  # Keras makes no variable for a function.
     try:
-        with _lending(counter_of(inner)) if borrows else nullcontext():
+        with backend.reusing(counter_of(inner)) if borrows else nullcontext():
             fresh = type(inner).from_config({**without_rate(inner).get_config(), "learning_rate": first_rate})
     except (TypeError, NotImplementedError) as error:
         raise EditError(
@@ -65,7 +63,7 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     if borrows and constant:
         placeholder = object.__new__(type(rate))
         alias(placeholder, rate)
-        fresh._learning_rate = placeholder
+        give_rate_variable(fresh, placeholder)
     for part_of in (counter_of, rate_of) if constant else (counter_of,):
         alias(part_of(fresh), part_of(inner) if share else copy_of(part_of(inner)))
     if from_step_zero:
@@ -77,31 +75,18 @@ def successor(optimizer: Any, *, share: bool = True, from_step_zero: bool = Fals
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
 
 
-def _lending(counter: Any) -> AbstractContextManager[Any]:
-    """On TensorFlow, a step count that is made in here is this one."""
-    if keras.backend.backend() != "tensorflow":
-        return nullcontext()
-
-    def create(make: Any, **settings: Any) -> Any:
-        return counter.value if settings["name"] == counter.name else make(**settings)
-
-    scope: AbstractContextManager[Any] = sys.modules["tensorflow"].variable_creator_scope(create)
-    return scope
-
-
 def moved_here(optimizer: Any) -> Any:
     """An unbuilt optimizer, with its step count and rate on the device or under the strategy that is in scope."""
-    for part in {id(each): each for each in (optimizer, core(optimizer))}.values():
-        for variable in part._variables:
-            if not is_in_place(variable):
-                alias(variable, copy_of(variable))
-        if keras.backend.backend() == "tensorflow":
-            part._distribution_strategy = sys.modules["tensorflow"].distribute.get_strategy()
+    for variable in optimizer.variables:
+        if not is_in_place(variable):
+            alias(variable, copy_of(variable))
+    if (strategy := backend.strategy()) is not None:
+        set_optimizer_strategy(optimizer, strategy)
     return optimizer
 
 
 def serves_any(optimizer: Any, weights: Sequence[Any]) -> bool:
-    return bool({id(each) for each in weights_of(core(optimizer))} & {id(each) for each in weights})
+    return bool({id(each) for each in optimized_weights(core(optimizer))} & {id(each) for each in weights})
 
 
 def build_optimizer(
@@ -130,9 +115,11 @@ def build_optimizer(
         kept = earlier(weight, key)
         if kept is not None and tuple(kept.shape) == tuple(variable.shape):
             alias(variable, kept)
-        elif key == AVERAGE:
+        elif key == MOVING_AVERAGE:
             made.fill(variable)
-            variable.assign(read(weight))  # An average that began at zero would later be written over the weight.
+            variable.assign(
+                backend.read(weight)
+            )  # An average that began at zero would later be written over the weight.
         elif key in typical:
             made.fill(variable)
             variable.assign(
@@ -150,7 +137,7 @@ def _moments_handed_over(optimizer: Any, earlier: Callable[[Any, str], Any | Non
         kept = earlier(reference_variable, _ADAM_SLOTS[name]) if name in _ADAM_SLOTS else None
         if kept is None or tuple(kept.shape) != tuple(reference_variable.shape):
             return make(reference_variable, name=name, **settings)
-        optimizer._track_variable(kept)
+        track_slot(optimizer, kept)
         return kept
 
     if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW):
@@ -167,7 +154,7 @@ def _builds_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
     if not is_stock(type(inner)):
         return _try_hollow(optimizer, weights)
     switched_on = (name for name, value in vars(inner).items() if isinstance(value, bool | int | float) and value)
-    kinds = ((len(weight._shape), weight._dtype, weight.overwrite_with_gradient) for weight in weights)
+    kinds = ((weight.ndim, shape_and_dtype(weight)[1], weight.overwrite_with_gradient) for weight in weights)
     case = type(optimizer), type(inner), frozenset(switched_on), frozenset(kinds)
     if case not in _BUILDS_HOLLOW:
         _BUILDS_HOLLOW[case] = _try_hollow(optimizer, weights)
@@ -183,3 +170,6 @@ def _try_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
     except (ValueError, AttributeError):
         return False
     return True
+
+
+ADAM_MOMENT = SECOND_MOMENT  # TEMPORARY

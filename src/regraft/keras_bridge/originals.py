@@ -12,7 +12,7 @@ from regraft.graph.read import HEADER_KEYS
 from regraft.graph.structure import Json, Original, Reference
 from regraft.keras_bridge.adoption import placeholder_for, set_settings, settings_of
 from regraft.keras_bridge.copying import Copier
-from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.internals import layers_within
 from regraft.keras_bridge.stock import is_stock, public_name
 from regraft.keras_bridge.strides import stride_apart
 from regraft.keras_bridge.variables import mark_trainable_kind, trainable_flags, variables_of

@@ -1,22 +1,23 @@
 """Passes through a graph that are repeated many times a second, on layer objects that are in no model."""
 
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 
+from regraft.backend import backend
+from regraft.backend.interface import TensorFunction
 from regraft.graph.flat import Flat, Step, StepKey, Wire
 from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.fetching import fetch
 from regraft.keras_bridge.instantiate import arguments
-from regraft.keras_bridge.privates import seed_generator
-from regraft.keras_bridge.randomness import own_generators, torch_generators_kept
+from regraft.keras_bridge.internals import OVERRULES_TRAINING, make_seed_generator
+from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.running import Key, quiet_about_masks, takes_training
-from regraft.keras_bridge.tracing import Function, Warming, stateless
+from regraft.keras_bridge.tracing import Warming, stateless
 
 _MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
 _FUNCTIONS_KEPT = 12
@@ -34,7 +35,7 @@ class Passes:
         self._runs_user_code = any(_is_users(step) for step in flat.steps.values())
         self._pinned = _pinned_to_inference(flat)
 
-    def run(self, purpose: Hashable, make: Callable[[], tuple[Function, Any]], arrays: Sequence[Any]) -> Any:
+    def run(self, purpose: Hashable, make: Callable[[], tuple[TensorFunction, Any]], arrays: Sequence[Any]) -> Any:
         """A function's results on the host, and its notes. `make` gives both, once for each `purpose` and shape."""
         key = (purpose, *((array.shape, array.dtype) for array in arrays))
         with self.context.local(), quiet_about_masks(), self._guarded():
@@ -92,13 +93,9 @@ class Passes:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        with ExitStack() as scopes:
-            if keras.backend.backend() == "torch":
-                scopes.enter_context(sys.modules["torch"].no_grad())
-                scopes.enter_context(torch_generators_kept())
+        with backend.no_gradients(), own_generators() if self._runs_user_code else backend.generators_kept():
             if self._runs_user_code:
-                scopes.enter_context(own_generators())
-                seed_generator.global_seed_generator()  # Keras makes it on first use, but not in a stateless scope.
+                make_seed_generator()
             yield
 
 
@@ -108,7 +105,7 @@ def _is_users(step: Step) -> bool:
 
 def _pinned_to_inference(flat: Flat) -> set[StepKey]:
     """The steps that are called with `training=False`, themselves or through a nested model."""
-    if hasattr(sys.modules.get("keras.src.models.functional"), "operation_fn"):  # It overrules that argument.
+    if OVERRULES_TRAINING:
         return set()
     nested = ((path, node.calls) for path, node in flat.checked.graph.walk() if node.inner)
     within = tuple(f"{path}/" for path, calls in nested if all(call.kwargs.get("training") is False for call in calls))

@@ -9,7 +9,7 @@ import keras
 from regraft.errors import EditError
 from regraft.graph.shapes import VariableSpec
 from regraft.keras_bridge.hollow import make_hollow
-from regraft.keras_bridge.parts import own_variables, sublayers
+from regraft.keras_bridge.internals import dequantized_kernel, own_variables, sublayers
 from regraft.keras_bridge.variables import parts_of
 
 KERNELS = ("kernel", "embeddings")
@@ -46,8 +46,8 @@ def dequantized(part: Any) -> Any:
     kernel = _kernel_of(part)
     if "float" in kernel.dtype:
         return kernel.value
-    if hasattr(part, "_quantized_weight"):
-        return part._quantized_weight().dequantize("float32")
+    if (floats := dequantized_kernel(part)) is not None:
+        return floats
     if part.quantization_mode != "int8" or isinstance(part, keras.layers.EinsumDense):
         raise EditError(f'this Keras cannot turn the kernel of "{part.name}" back into floats. Upgrade Keras.')
     scale = part.kernel_scale if kernel.name == "kernel" else keras.ops.expand_dims(part.embeddings_scale, -1)

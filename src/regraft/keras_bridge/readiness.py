@@ -1,13 +1,3 @@
-"""Having a model make what Keras puts off until its first batch."""
+"""Names whose callers are still to be converted."""
 
-from typing import Any
-
-
-def build_for(model: Any, batch: Any) -> None:
-    """Builds its losses, metrics and optimizer. Nothing is computed."""
-    model._symbolic_build(data_batch=batch)
-
-
-def count_as_called(model: Any) -> None:
-    """Keras exports only a model that has been called, to learn the inputs' shapes, which a graph has."""
-    model._called = True
+from regraft.keras_bridge.internals import count_as_called as count_as_called  # TEMPORARY

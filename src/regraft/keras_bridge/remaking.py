@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.errors import EditError, cause_of, some
 from regraft.graph.nests import leaves
 from regraft.graph.settings import setting_at, with_flag
@@ -31,13 +32,13 @@ from regraft.keras_bridge.copying import is_users
 from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.hollow import Hollow, make_hollow
 from regraft.keras_bridge.instantiate import LayerError, call_symbolically, explain, instantiate, set_flags, trace_call
+from regraft.keras_bridge.internals import PART_LISTS, layers_within, sublayers, tracker_of
 from regraft.keras_bridge.originals import Resolve, blank_copy
-from regraft.keras_bridge.parts import layers_within, sublayers
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.variables import mark_trainable_kind, parts_of
 
 _SETTINGS = (keras.Initializer, keras.Regularizer, keras.constraints.Constraint)
-_STORES = ("_layers", "_trainable_variables", "_non_trainable_variables", "_modules")
+_STORES = (*PART_LISTS, backend.sublayers_attribute)
 
 
 class Remade(NamedTuple):
@@ -149,9 +150,7 @@ def _remake(node: Node, call: Any, resolve: Resolve) -> tuple[Any, tuple[TensorS
         try:
             return *_carrying(live, node, call, unbuilt, unbuilt)[:2], False
         except _NotTheSame as error:
-            if (
-                isinstance(cause := error.__cause__, CannotTake) and not original.calls
-            ):  # `call` is all that it has had.
+            if isinstance(cause := error.__cause__, CannotTake) and not original.calls:  # It has had no other call.
                 raise cause from cause.__cause__
     raise LayerError(node, f"must be made anew for this, and its config does not give the same layer. {reason}")
 
@@ -262,12 +261,13 @@ def _build(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ...]:
         raise CannotTake(str(error)) from error
     for part, held in before.items():
         for key in held.keys() - _held_by(part).keys():
-            part._tracker.untrack(held[key])
+            tracker_of(part).untrack(held[key])
     return outputs
 
 
 def _held_by(layer: Any) -> Mapping[int, Any]:
-    values = [each for name, each in all_attributes(layer).items() if name not in _STORES and name[:6] != "_self_"]
+    attributes = all_attributes(layer).items()
+    values = [each for name, each in attributes if name not in _STORES and not name.startswith(backend.own_prefixes)]
     return {id(each): each for kind in (keras.Layer, keras.Variable) for each in leaves(values, kind)}
 
 
@@ -278,9 +278,9 @@ def _unbuilt(layer: Any) -> Any:
         part = pending.pop()
         if isinstance(part, keras.Function | keras.Sequential) and part.built:
             continue
-        part._tracker.unlock()
+        tracker_of(part).unlock()
         attributes = vars(part)
-        attributes.update(built=False, _input_spec=None)
+        attributes["built"], part.input_spec = False, None
         if attributes.get("lora_enabled"):
             attributes["lora_enabled"] = False
         for name, value in attributes.items():

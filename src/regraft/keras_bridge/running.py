@@ -2,26 +2,25 @@
 
 import functools
 import inspect
-import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.graph.flat import Flat, Step, Wire
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Original
 from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.internals import layers_within, mask_of, set_mask
 from regraft.keras_bridge.originals import blank_copy
-from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.randomness import own_generators, own_generators_for
 from regraft.keras_bridge.stock import is_stock
-from regraft.keras_bridge.symbols import mask_of, with_mask
 from regraft.keras_bridge.variables import variables_of
 
 Key = tuple[int, str]
@@ -95,7 +94,7 @@ class Runner:
         kwargs |= {"training": False} if "training" in kwargs or takes_training(layer.__class__) else {}
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
         scope = keras.StatelessScope(values, initialize_variables=False)
-        with own_generators_for([step.node]), scope, _no_gradients(), quiet_about_masks():
+        with own_generators_for([step.node]), scope, backend.no_gradients(), quiet_about_masks():
             return list(keras.tree.flatten(layer(*args, **kwargs)))
 
 
@@ -113,21 +112,14 @@ def joined_batches(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     whole = keras.ops.concatenate(parts, axis=0)
-    if mask_of(parts[0]) is None:
-        return whole
-    return with_mask(whole, keras.ops.concatenate([mask_of(part) for part in parts], axis=0))
+    if mask_of(parts[0]) is not None:
+        set_mask(whole, keras.ops.concatenate([mask_of(part) for part in parts], axis=0))
+    return whole
 
 
 def on_host(tensor: Any) -> Any:
     array = keras.ops.convert_to_numpy(tensor)
     return array if array.dtype == np.float32 else array.astype(np.float32)
-
-
-def _no_gradients() -> AbstractContextManager[Any]:
-    if keras.backend.backend() != "torch":
-        return nullcontext()
-    scope: AbstractContextManager[Any] = sys.modules["torch"].no_grad()
-    return scope
 
 
 def run_with_random_weights(original: Original, args: Any, kwargs: Any, generator: np.random.Generator) -> list[Any]:
@@ -139,7 +131,7 @@ def run_with_random_weights(original: Original, args: Any, kwargs: Any, generato
     with (
         own_generators(),
         keras.StatelessScope(values, initialize_variables=False),
-        _no_gradients(),
+        backend.no_gradients(),
         quiet_about_masks(),
     ):
         return list(keras.tree.flatten(layer(*args, **kwargs)))

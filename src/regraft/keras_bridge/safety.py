@@ -13,7 +13,7 @@ import keras
 
 from regraft.errors import EditError, suggest
 from regraft.graph.structure import Json, Node
-from regraft.keras_bridge.context import scoped_objects
+from regraft.keras_bridge.internals import scoped_objects
 from regraft.keras_bridge.live_objects import lambda_key, live_objects
 from regraft.keras_bridge.places import Place
 from regraft.keras_bridge.stock import UNSAID, find_stock, in_keras, is_model_part, public_name

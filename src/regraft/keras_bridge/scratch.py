@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from regraft.keras_bridge.context import Context, scoped_objects
-from regraft.keras_bridge.privates import global_state
+from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.internals import own_thread_state, scoped_objects
 from regraft.keras_bridge.randomness import own_generators
 
 
@@ -25,20 +25,15 @@ class _ThisThread:
 @contextmanager
 def scratch(context: Context, seed: str = "") -> Iterator[None]:
     """Inside, the editor's dtype policy and custom objects hold, and Keras' default seeds follow from `seed`."""
-    state = vars(global_state.GLOBAL_STATE_TRACKER)
-    saved = dict(state)
     filters: Any = warnings.filters
     silence = ("ignore", _ThisThread(), Warning, None, 0)
     try:
-        state.clear()
         filters.insert(0, silence)
-        with own_generators(zlib.crc32(seed.encode())), context.local():
+        with own_thread_state(), own_generators(zlib.crc32(seed.encode())), context.local():
             yield
     finally:
         with suppress(ValueError):
             filters.remove(silence)
-        state.clear()
-        state.update(saved)
 
 
 def custom_objects_of(context: Context) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.internals import layers_within
 
 
 def normalizers(layers: Iterable[Any]) -> list[Any]:

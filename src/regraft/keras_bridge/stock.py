@@ -6,7 +6,13 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.privates import get_name_from_symbol
+from regraft.keras_bridge.internals import (
+    FUNCTIONAL_MODULE,
+    LEGACY_LAYERS_MODULE,
+    LEGACY_LOSSES_MODULE,
+    TORCH_OPTIMIZERS_PACKAGE,
+    exported_as,
+)
 
 
 def home_of(thing: Any) -> str:
@@ -22,7 +28,7 @@ _BOTH = (keras.activations.relu, keras.Operation, keras.Loss, keras.Metric, kera
 _SETTINGS = (keras.Initializer, keras.Regularizer, keras.constraints.Constraint, keras.DTypePolicy, keras.Quantizer)
 _CLASSES = (
     *map(home_of, (*_BOTH, *_SETTINGS, keras.Layer, keras.Model, keras.Optimizer)),
-    *(*_APPLICATIONS, "keras.src.legacy.layers.", "keras.src.legacy.losses."),
+    *(*_APPLICATIONS, f"{LEGACY_LAYERS_MODULE}.", f"{LEGACY_LOSSES_MODULE}."),
 )
 _FUNCTIONS = tuple(map(home_of, (*_BOTH, keras.layers.Add)))
 _LOADERS = ("get", "serialize", "deserialize")
@@ -33,7 +39,7 @@ UNSAID = ""
 _CLASS_HOMES = (
     *("keras.layers", "keras.initializers", "keras.regularizers", "keras.constraints", "keras.dtype_policies"),
     *("keras.optimizers", "keras.optimizers.schedules", "keras.losses", "keras.metrics", "keras.models"),
-    *("keras.src.models.functional", "keras.src.legacy.layers", "keras.quantizers"),
+    *(FUNCTIONAL_MODULE, LEGACY_LAYERS_MODULE, "keras.quantizers"),
 )
 _FUNCTION_HOMES = ("keras.activations", "keras.losses", "keras.metrics")
 
@@ -50,7 +56,7 @@ def is_model_part(thing: Any) -> bool:
     """Whether it is a class or function of Keras' that only computes."""
     if isinstance(thing, type):
         return defined_in(thing, _CLASSES) and hasattr(thing, "from_config")
-    if not isinstance(thing, types.FunctionType) or thing.__name__ in _LOADERS or not _exported_as(thing):
+    if not isinstance(thing, types.FunctionType) or thing.__name__ in _LOADERS or not exported_as(thing):
         return False
     prepares_images = thing.__name__ == "preprocess_input" and defined_in(thing, _APPLICATIONS)
     return prepares_images or defined_in(thing, _FUNCTIONS)
@@ -60,7 +66,7 @@ def find_stock(module: object, name: str, *, function: bool) -> Any | None:
     """Whatever Keras has under that name, allowed or not. A module of None is the user's notebook."""
     if module == UNSAID or (function and module == "builtins"):
         homes: tuple[str, ...] = _FUNCTION_HOMES if function else _CLASS_HOMES
-    elif str(module).startswith("keras.src.backend.torch.optimizers."):
+    elif str(module).startswith(TORCH_OPTIMIZERS_PACKAGE):
         homes = ("keras.optimizers",)  # On PyTorch an optimizer is written as a subclass that other backends lack.
     else:
         homes = (str(module),) if in_keras(module) else ()
@@ -70,14 +76,9 @@ def find_stock(module: object, name: str, *, function: bool) -> Any | None:
 
 def public_name(thing: Any) -> tuple[str, str]:
     """The module and the name under which Keras' deserializer finds exactly this."""
-    module, _, name = (_exported_as(thing) or f"{thing.__module__}.{thing.__name__}").rpartition(".")
+    module, _, name = (exported_as(thing) or f"{thing.__module__}.{thing.__name__}").rpartition(".")
     return module, name
 
 
 def defined_in(thing: Any, homes: tuple[str, ...]) -> bool:
     return f"{thing.__module__}.".startswith(homes)
-
-
-def _exported_as(thing: Any) -> str | None:
-    name: str | None = get_name_from_symbol(thing)
-    return name

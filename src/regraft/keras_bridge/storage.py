@@ -6,8 +6,7 @@ from typing import Any
 import keras
 
 from regraft.graph.names import free_name, stem_of
-from regraft.keras_bridge.parts import own_variables
-from regraft.keras_bridge.privates import walk_saveable
+from regraft.keras_bridge.internals import own_variables, saved_children
 from regraft.keras_bridge.variables import variables_of
 
 
@@ -19,7 +18,7 @@ def stored_paths(layer: Any) -> dict[str, str]:
         if isinstance(thing, keras.Layer) and id(thing) not in seen:
             seen.add(id(thing))
             yield from ((id(each), f"{prefix}vars/{at}") for at, each in enumerate(own_variables(thing)))
-            for name, child in walk_saveable(thing):
+            for name, child in saved_children(thing):
                 yield from visit(child, f"{prefix}{name}/")
         elif isinstance(thing, list | tuple | dict):
             names: set[str] = set()

@@ -1,6 +1,5 @@
 """Batches from the data sets that Keras knows: `tf.data`, `PyDataset`, a PyTorch `DataLoader` and the like."""
 
-import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,8 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.backend import backend
+from regraft.backend.tf_objects import may_read_a_generator
+from regraft.backend.tf_objects import rows_of as rows_of  # TEMPORARY
 from regraft.errors import EditError
-from regraft.keras_bridge.privates import class_weight_to_sample_weights, get_data_adapter
+from regraft.keras_bridge.internals import data_adapter
+from regraft.keras_bridge.internals import weights_by_class as weights_by_class  # TEMPORARY
 
 _CLASSES = {
     "tensorflow": ("DatasetV2",),
@@ -35,7 +38,7 @@ def _is_one_of(data: Any, library: str) -> bool:
 
 
 def batch_count(stream: Any) -> int | None:
-    count = get_data_adapter(stream).num_batches
+    count = data_adapter(stream).num_batches
     return None if count is None else int(count)
 
 
@@ -54,26 +57,8 @@ def first_batch(stream: Any) -> Any | None:
 def is_repeatable(stream: Any) -> bool:
     """False if it may be a wrapper around an iterator, from which a look would take batches for good."""
     if _is_one_of(stream, "tensorflow"):
-        pending = [stream]
-        while pending:
-            part = pending.pop()
-            if _may_read_a_generator(part):
-                return False
-            pending.extend(part._inputs())
-        return True
+        return not may_read_a_generator(stream)
     return batch_count(stream) is not None and not hasattr(getattr(stream, "dataset", None), "__next__")
-
-
-def _may_read_a_generator(dataset: Any) -> bool:
-    """TensorFlow makes such a data set as a flat map, of a function that only private attributes lead to."""
-    if not hasattr(dataset, "_inputs"):
-        return True
-    function = getattr(getattr(dataset, "_map_func", None), "_func", None)
-    return (
-        "FlatMap" in type(dataset).__name__
-        if function is None
-        else "_from_generator" in getattr(function, "__qualname__", "")
-    )
 
 
 def peek(stream: Any) -> Iterator[Any]:
@@ -85,11 +70,11 @@ def peek(stream: Any) -> Iterator[Any]:
 
 
 def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
-    if _is_one_of(stream, "tensorflow") and keras.backend.backend() == "tensorflow":
+    if _is_one_of(stream, "tensorflow") and backend.takes_tf_batches:
         yield from stream
         return
     shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)
-    adapter = get_data_adapter(stream, shuffle=shuffle)
+    adapter = data_adapter(stream, shuffle=shuffle)
     _without_hooks(adapter, adapter.on_epoch_begin)
     try:
         yield from adapter.get_numpy_iterator()
@@ -114,16 +99,3 @@ def epoch_of(stream: Any) -> Iterator[None]:
         yield
     finally:
         hooks.on_epoch_end()
-
-
-def rows_of(tensor: Any, rows: Any) -> Any:
-    """Of one of TensorFlow's ragged or sparse tensors, by a slice or an array of numbers."""
-    tf, numbers = sys.modules["tensorflow"], np.arange(tensor.shape[0])[rows]
-    if isinstance(tensor, tf.RaggedTensor):
-        return tf.gather(tensor, numbers)
-    size = [1, *tensor.shape[1:]]
-    return tf.sparse.concat(0, [tf.sparse.slice(tensor, [row] + [0] * (len(size) - 1), size) for row in numbers])
-
-
-def weights_by_class(labels: Any, class_weight: Any) -> Any:
-    return class_weight_to_sample_weights(labels, class_weight)

@@ -16,6 +16,7 @@ from regraft.keras_bridge.check import blank_parts, check
 from regraft.keras_bridge.context import custom_objects
 from regraft.keras_bridge.describe import describe_own, nodes_of
 from regraft.keras_bridge.hollow import Hollow, make_hollow
+from regraft.keras_bridge.internals import sublayers
 from regraft.keras_bridge.originals import blank_copy
 from regraft.keras_bridge.randomness import own_generators
 from regraft.keras_bridge.remaking import lacking_in_config
@@ -97,8 +98,8 @@ def _constructed(checked: CheckedGraph, identity: int) -> tuple[Node | None, Any
                 return cls.from_config(config)
             arguments = {key: keras.saving.deserialize_keras_object(each) for key, each in config.items()}
         if graph.began_sequential:
-            return cls(layers=list(blank._layers) if graph.is_sequential else None, name=name, **arguments)
-        return cls(inputs=blank._inputs_struct, outputs=blank._outputs_struct, name=name, **arguments)
+            return cls(layers=sublayers(blank) if graph.is_sequential else None, name=name, **arguments)
+        return cls(inputs=blank.input, outputs=blank.output, name=name, **arguments)
 
     with own_generators(graph.settings["name"]):
         model, made, _ = make_hollow(construct)

@@ -1,4 +1,4 @@
-"""Asking about a tensor: its mask, the operation that gave it, and the shapes that a function makes of it."""
+"""Asking about a tensor: its shape and dtype, and the shapes that a function makes of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,22 +6,8 @@ from typing import Any
 import keras
 
 from regraft.graph.shapes import TensorSpec
-from regraft.keras_bridge.privates import masking
-
-
-def mask_of(tensor: Any) -> Any:
-    return masking.get_keras_mask(tensor)
-
-
-def with_mask(tensor: Any, mask: Any) -> Any:
-    masking.set_keras_mask(tensor, mask)
-    return tensor
-
-
-def operation_of(tensor: Any) -> Any | None:
-    """Keras notes it on a symbolic tensor, with the numbers of the call and the output."""
-    firsts = (value[0] for value in vars(tensor).values() if isinstance(value, tuple) and value)
-    return next((each for each in firsts if isinstance(each, keras.Operation)), None)
+from regraft.keras_bridge.internals import mask_of as mask_of  # TEMPORARY
+from regraft.keras_bridge.internals import operation_of as operation_of  # TEMPORARY
 
 
 def trace_shapes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

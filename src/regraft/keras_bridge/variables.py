@@ -2,17 +2,27 @@
 
 import functools
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
-from regraft.keras_bridge.devices import beside, brought_here
-from regraft.keras_bridge.parts import own_variables, random_states, running_states, sublayers, trainable_kind
+from regraft.keras_bridge.internals import (
+    autocasts,
+    has_value,
+    held_value,
+    own_variables,
+    random_states,
+    shape_and_dtype,
+    sublayers,
+    trainable_when_unfrozen,
+)
+from regraft.keras_bridge.internals import set_path as set_path  # TEMPORARY
+from regraft.keras_bridge.parts import running_states
 
 _SAMPLED_VALUES = 4096
 
@@ -55,25 +65,21 @@ def is_weight(variable: Any) -> bool:
 
 def trainable_flags(layer: Any) -> dict[str, bool]:
     """The flag of each part that can be frozen."""
-    can_train = set(map(id, trainable_kind(layer)))
+    can_train = set(map(id, trainable_when_unfrozen(layer)))
     parts = parts_of(layer).items()
     return {path: part.trainable for path, part in parts if isinstance(part, keras.Layer) or id(part) in can_train}
 
 
 def mark_trainable_kind(layer: Any) -> None:
     """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
-    for variable in trainable_kind(layer):
+    for variable in trainable_when_unfrozen(layer):
         variable._regraft_can_train = True
 
 
 def can_train(variable: Any) -> bool:
     """Whether it trains when nothing is frozen. TensorFlow cannot later watch a variable that was created frozen."""
-    flags = variable.trainable, getattr(variable, "_regraft_can_train", False), getattr(variable._value, "trainable", 0)
-    return any(flags)
-
-
-def set_path(variable: Any, path: str) -> None:
-    variable._path = path
+    was_made_so = getattr(held_value(variable), "trainable", False)
+    return bool(variable.trainable or getattr(variable, "_regraft_can_train", False) or was_made_so)
 
 
 def describe_variables(layer: Any) -> dict[str, VariableSpec]:
@@ -84,10 +90,9 @@ def describe_variables(layer: Any) -> dict[str, VariableSpec]:
 
 
 def nbytes(variable: Any) -> int:
-    # Its properties make a TensorShape and look for an autocast scope.
-    if isinstance(variable, keras.Variable):
-        return math.prod(variable._shape) * _itemsize(variable._dtype)
-    return math.prod(variable.shape) * _itemsize(variable.dtype)
+    is_variable = isinstance(variable, keras.Variable)
+    shape, dtype = shape_and_dtype(variable) if is_variable else (variable.shape, variable.dtype)
+    return math.prod(shape) * _itemsize(dtype)
 
 
 @functools.cache
@@ -95,45 +100,21 @@ def _itemsize(dtype: str) -> int:
     return int(np.dtype("uint64" if dtype == "string" else dtype).itemsize)
 
 
-def read(variable: Any) -> Any:
-    """The present value, on the device, safe from later training."""
-    value = variable.value
-    match keras.backend.backend():
-        case "tensorflow":
-            # Shares the buffer until the variable is next written. `read_value` would copy it to the default device.
-            return value.value()
-        case "torch":
-            return value.detach().clone()
-        case _:
-            with beside(variable):
-                return value.copy()  # JAX donates the variable's own buffer to the next step.
-
-
-def gather(value: Any, index: Any, axis: int) -> Any:
-    """`keras.ops.take`, which on TensorFlow spends five times as long on its arguments as on a small weight."""
-    if keras.backend.backend() == "tensorflow":
-        return sys.modules["tensorflow"].raw_ops.GatherV2(params=value, indices=index, axis=axis)
-    return keras.ops.take(value, index.astype("int32"), axis=axis)
-
-
 def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        with beside(variable):
+        with backend.beside(variable):
             variable.assign(value)
 
 
-def put(variable: Any, value: Any) -> None:
-    """For JAX: an array of the right shape, dtype and device, which nothing else holds."""
-    variable._value = value
-
-
-def has_value(variable: Any) -> bool:
-    return variable._value is not None
+def value_for(target: Any, source: Any) -> Any:
+    """A variable's value, a tensor or an array, in the target's dtype. No later write reaches it, or the source."""
+    with backend.beside(target):
+        return backend.value_for(target, source.value if isinstance(source, keras.Variable) else source)
 
 
 def copy_of(variable: Any, value: Any | None = None) -> Any:
     """A variable like this one, with its value or with another, which may have another shape."""
-    value = brought_here(read(variable) if value is None else value)
+    value = backend.to_default_device(backend.read(variable) if value is None else value)
     copy = variable_of(value, variable.dtype, traits_of(variable))
     copy.trainable = variable.trainable
     return copy
@@ -142,7 +123,7 @@ def copy_of(variable: Any, value: Any | None = None) -> Any:
 def traits_of(variable: Any) -> dict[str, Any]:
     """Its path, and the arguments of `keras.Variable` that make one like it. It may have no value yet."""
     traits = {"name": variable.name, "path": variable.path, "trainable": can_train(variable)}
-    traits |= {"autocast": variable._autocast, "aggregation": variable.aggregation}
+    traits |= {"autocast": autocasts(variable), "aggregation": variable.aggregation}
     return traits | {"synchronization": variable.synchronization}
 
 
@@ -157,15 +138,16 @@ def all_sound(variables: Sequence[Any]) -> bool:
     """False if one holds NaN, or values so large that two layers of them overflow."""
     if not variables:
         return True
-    with beside(variables[0]):
-        return bool((keras.ops.convert_to_numpy(keras.ops.stack(list(map(_magnitude, variables)))) < 1e19).all())
+    with backend.beside(variables[0]):
+        sums = keras.ops.stack(list(map(backend.absolute_sum, variables)))
+        return bool((keras.ops.convert_to_numpy(sums) < 1e19).all())
 
 
 def checksums(variables: Sequence[Any]) -> bytes:
     """Worked out on the device. The sum of all values shows a change, and a weighted sample shows another order."""
     ops, sums = keras.ops, []
     for variable in (each for each in variables if has_value(each) and each.dtype != "string"):
-        with beside(variable):
+        with backend.beside(variable):
             values = ops.cast(ops.reshape(variable.value, (-1,)), "float32")
             sample = values[:: 1 + values.shape[0] // _SAMPLED_VALUES]
             weighted = sample * ops.arange(sample.shape[0], dtype="float32")
@@ -173,8 +155,5 @@ def checksums(variables: Sequence[Any]) -> bytes:
     return np.array(sums).tobytes()
 
 
-def _magnitude(variable: Any) -> Any:
-    if keras.backend.backend() == "tensorflow" and variable.dtype == "float32":
-        raw = sys.modules["tensorflow"].raw_ops  # Keras' operations spend several times as long on their arguments.
-        return raw.Sum(input=raw.Abs(x=read(variable)), axis=np.arange(variable.ndim, dtype=np.int32))
-    return keras.ops.sum(keras.ops.abs(keras.ops.cast(variable, "float32")))
+gather = backend.gather  # TEMPORARY
+read = backend.read  # TEMPORARY

@@ -11,6 +11,7 @@ from regraft.data.matching import kind_of_loss
 from regraft.graph.structure import Graph, Node, Ref
 from regraft.keras_bridge.exhaustion import exhaustion_in
 from regraft.keras_bridge.instantiate import arguments
+from regraft.keras_bridge.internals import function_arguments, set_function_arguments, wrapped_function
 from regraft.keras_bridge.running import run_with_random_weights
 from regraft.keras_bridge.stock import is_stock
 
@@ -46,7 +47,7 @@ def last_activation(graph: Graph, ref: Ref) -> str:
 def takes_logits(loss: Any) -> bool | None:
     """None for one that has no choice."""
     if isinstance(loss, keras.Loss):
-        setting: bool | None = getattr(loss, "_fn_kwargs", vars(loss)).get("from_logits")
+        setting: bool | None = (function_arguments(loss) or vars(loss)).get("from_logits")
         return setting
     return False if kind_of_loss(loss) in _LOSSES else None
 
@@ -58,8 +59,8 @@ def loss_for(logits: bool, loss: Any) -> Any:
     other = copy.copy(loss)
     if "from_logits" in vars(loss):
         other.from_logits = logits
-    if "from_logits" in getattr(loss, "_fn_kwargs", ()):
-        other._fn_kwargs = {**loss._fn_kwargs, "from_logits": logits}
+    if "from_logits" in (arguments := function_arguments(loss) or {}):
+        set_function_arguments(other, {**arguments, "from_logits": logits})
     return other
 
 
@@ -93,7 +94,7 @@ def metric_for(logits: bool, metric: Any, loss: Any) -> Any:
 
 
 def _is_binary_accuracy(metric: Any) -> bool:
-    function = getattr(metric, "_fn", metric)
+    function = wrapped_function(metric)
     return function is keras.metrics.binary_accuracy and not isinstance(metric, keras.metrics.BinaryAccuracy)
 
 

@@ -11,7 +11,7 @@ import keras
 
 from regraft.keras_bridge.attributes import lacking_in
 from regraft.keras_bridge.describe import describe_settings
-from regraft.keras_bridge.optimizer_parts import core, no_decay_keys, no_decay_pattern
+from regraft.keras_bridge.internals import core, no_decay_keys, no_decay_pattern
 
 _serials = itertools.count()
 _seen: dict[int, tuple[weakref.ref[Any], int]] = {}

@@ -12,11 +12,10 @@ from typing import Any
 
 from keras import ops
 
-from regraft.keras_bridge.optimizer_parts import core, step_count
-from regraft.keras_bridge.optimizers import ADAM_MOMENT, SECOND_MOMENTS
+from regraft.backend import backend
+from regraft.keras_bridge.internals import SECOND_MOMENT, SECOND_MOMENTS, before_update, core
+from regraft.keras_bridge.optimizer_parts import step_count
 from regraft.keras_bridge.steps import Stepper
-from regraft.keras_bridge.updates import before_update, dense
-from regraft.keras_bridge.variables import read
 from regraft.training.rollback import Rollback
 from regraft.weights.cache import Weight
 
@@ -28,15 +27,15 @@ def prime(stepper: Stepper, weights: Iterable[Weight], step: Callable[[], object
     """Brings the second moments that are only a guess to what a new Adam would go by. `step` trains one batch."""
     if not (guessed := _guessed(stepper, weights)):
         return
-    decay, slots = core(stepper.model.optimizer).beta_2, [weight.slots[ADAM_MOMENT] for weight in guessed]
-    before, rollback = [read(slot) for slot in slots], Rollback(stepper.model)
+    decay, slots = core(stepper.model.optimizer).beta_2, [weight.slots[SECOND_MOMENT] for weight in guessed]
+    before, rollback = [backend.read(slot) for slot in slots], Rollback(stepper.model)
     rollback.keep(0, 0)
     try:
         for slot in slots:  # Beside a large guess, small gradients would be lost in rounding.
             slot.assign(ops.zeros(slot.shape, slot.dtype))
         with stepper.own_metrics():
             step()
-        after = [read(slot) for slot in slots]
+        after = [backend.read(slot) for slot in slots]
     finally:
         rollback.restore()
     filled = _filled(stepper)
@@ -53,8 +52,8 @@ def priming(stepper: Stepper, weights: Iterable[Weight]) -> Iterator[None]:
 
     def look(variable: Any, gradient: Any) -> None:
         if weight := guessed.get(id(variable)):
-            old = read(weight.slots[ADAM_MOMENT])
-            _size_moment(weight, old, filled * ops.square(ops.cast(dense(gradient), old.dtype)))
+            old = backend.read(weight.slots[SECOND_MOMENT])
+            _size_moment(weight, old, filled * ops.square(ops.cast(backend.dense(gradient), old.dtype)))
 
     with before_update(stepper.model.optimizer, look):
         yield
@@ -65,7 +64,7 @@ def priming(stepper: Stepper, weights: Iterable[Weight]) -> Iterator[None]:
 def _guessed(stepper: Stepper, weights: Iterable[Weight]) -> list[Weight]:
     if getattr(core(stepper.model.optimizer), "beta_2", None) is None:
         return []
-    return [weight for weight in weights if weight.guessed_moments and ADAM_MOMENT in weight.slots]
+    return [weight for weight in weights if weight.guessed_moments and SECOND_MOMENT in weight.slots]
 
 
 def _filled(stepper: Stepper) -> float:

@@ -11,7 +11,8 @@ import numpy as np
 
 from regraft.errors import EditError, cause_of, refusing
 from regraft.keras_bridge.exhaustion import exhaustion_in
-from regraft.keras_bridge.optimizer_parts import Schedule, core, counter_of, schedule_of, set_rate, step_count
+from regraft.keras_bridge.internals import core, counter_of
+from regraft.keras_bridge.optimizer_parts import Schedule, schedule_of, set_rate, step_count
 
 
 @keras.saving.register_keras_serializable(package="regraft")

@@ -6,9 +6,10 @@ The loss may never show it: on some CPUs a ReLU turns NaN into 0.
 import time
 from typing import Any, NamedTuple
 
+from regraft.backend import backend
 from regraft.keras_bridge.optimizer_parts import rate_variable
 from regraft.keras_bridge.replicas import is_on_several_workers, level_workers
-from regraft.keras_bridge.variables import all_sound, read, write
+from regraft.keras_bridge.variables import all_sound, write
 
 SECONDS_BETWEEN_SNAPSHOTS = 30
 BATCHES_BETWEEN_SNAPSHOTS = 500
@@ -45,7 +46,7 @@ class Rollback:
         rate = rate_variable(self._model.optimizer)
         variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
         when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
-        self._candidate = _Snapshot(variables, [read(variable) for variable in variables], when)
+        self._candidate = _Snapshot(variables, [backend.read(variable) for variable in variables], when)
 
     def step_was_finite(self) -> None:
         self._proven, self._candidate, self._is_judged = self._candidate or self._proven, None, False

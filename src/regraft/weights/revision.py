@@ -17,8 +17,9 @@ from regraft.graph.structure import Node
 from regraft.keras_bridge.build import draw_variables
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveVariables
+from regraft.keras_bridge.internals import set_path
 from regraft.keras_bridge.subclasses import draw_own_variables
-from regraft.keras_bridge.variables import copy_of, set_path
+from regraft.keras_bridge.variables import copy_of
 from regraft.memory import host_memory
 from regraft.weights.cache import Weight
 from regraft.weights.channels.survey import Survey

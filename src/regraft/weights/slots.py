@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
+from regraft.backend import backend
 from regraft.keras_bridge import optimizers
-from regraft.keras_bridge.devices import beside
-from regraft.keras_bridge.optimizer_parts import skips_weight_decay, state_of
+from regraft.keras_bridge.internals import SECOND_MOMENTS, STEP_COUNT, skips_weight_decay, state_of
 from regraft.keras_bridge.variables import copy_of, nbytes
 from regraft.weights.cache import Weight
 
@@ -73,9 +73,9 @@ class OptimizerState:
         """
         trained = [weight.slots for weight in weights if weight.slots]
         some = trained[:: max(1, len(trained) // _SAMPLED_WEIGHTS)]
-        for key in optimizers.SECOND_MOMENTS.intersection(key for slots in some for key in slots):
+        for key in SECOND_MOMENTS.intersection(key for slots in some for key in slots):
             moments = [slots[key] for slots in some if key in slots]
-            with beside(moments[0]):
+            with backend.beside(moments[0]):
                 means = [keras.ops.mean(keras.ops.cast(moment, "float32")) for moment in moments]
                 self.typical[key] = keras.ops.mean(keras.ops.stack(means))
 
@@ -102,7 +102,7 @@ class OptimizerState:
 
         def earlier(variable: Any | None, key: str) -> Any | None:
             if variable is None:
-                return None if key == "_iterations" else self.counters.get(key)
+                return None if key == STEP_COUNT else self.counters.get(key)
             return by_id[id(variable)].slots.get(key)
 
         for variable in variables if self.typical else ():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import keras
 
+from regraft.backend import backend
 from regraft.errors import FormatError, quoted, suggest
 
 
@@ -26,7 +27,7 @@ class Format:
         # Keras lists its formats nowhere but in this docstring, and inside the method.
         if f'"{self.name}"' not in (keras.Model.export.__doc__ or f'"{self.name}"'):
             return f'Keras {keras.__version__} has no format "{self.name}". Run `pip install --upgrade keras`.'
-        if (packages := self.needs.get(keras.backend.backend())) is None:
+        if (packages := self.needs.get(backend.name)) is None:
             return (
                 f'Keras writes "{self.name}" only with the backend {" or ".join(self.needs)}. '
                 "Export a .keras file, and convert that with KERAS_BACKEND set."

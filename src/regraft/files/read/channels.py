@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.errors import some
 from regraft.files.read.parts import everything_in
 from regraft.keras_bridge.context import Context
@@ -15,7 +16,7 @@ _KINDS = ("Conv2D", "Conv2DTranspose", "DepthwiseConv2D", "SeparableConv2D")
 
 
 def channel_notes(model: Any) -> list[str]:
-    if keras.backend.backend() != "tensorflow":
+    if not backend.may_lack_channels_first:
         return []
     first = [part for part in everything_in(model) if getattr(part, "data_format", None) == "channels_first"]
     stuck = [part.name for part in first if (kind := type(part).__name__) in _KINDS and not _trains(kind)]

@@ -11,6 +11,7 @@ from regraft.files.read.topology import dicts_in, settings_of
 from regraft.graph.names import free_name
 from regraft.graph.read import is_model
 from regraft.graph.structure import Json
+from regraft.keras_bridge.internals import OPS_PACKAGE
 from regraft.keras_bridge.stock import UNSAID, find_stock, is_model_part, public_name
 
 _TAKEN_FROM_KWARGS = {"vocabulary_size"}
@@ -36,7 +37,7 @@ def layer_entry(class_name: str, **settings: Any) -> Json:
 
 
 def operation_entry(class_name: str, **settings: Any) -> Json | None:
-    modules = (f"keras.src.ops.{module}" for module in _OPERATIONS)
+    modules = (OPS_PACKAGE + module for module in _OPERATIONS)
     module = next((each for each in modules if isinstance(find_stock(each, class_name, function=False), type)), None)
     entry = {"module": module, "class_name": class_name, "config": settings, "registered_name": class_name}
     return entry if module else None

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-import keras
-
+from regraft.backend import backend
 from regraft.data.ports import Port, Ports
 from regraft.files.workspace.fields import damaged, field, typed
 from regraft.files.workspace.graphs import Numbering, read_ends, write_ends
@@ -20,7 +19,7 @@ def write_recipe(recipe: Recipe, numbering: Numbering) -> Json:
         return {"ends": write_ends(ports.structure), "each": each, "earlier": list(map(write, ports.earlier))}
 
     return {
-        "backend": keras.backend.backend(),
+        "backend": backend.name,
         "arguments": {key: write_objects(value, key) for key, value in recipe.given.items()},
         "given_for": recipe.given_for and write(recipe.given_for),
         "columns": [[numbering.in_file(number), names] for number, names in recipe.columns.items()],
@@ -46,7 +45,7 @@ def read_recipe(written: Json, checked: CheckedGraph, numbering: Numbering) -> R
         return Ports(structure, tuple(each), tuple(map(read, ports["earlier"])))
 
     given = {key: read_objects(value, key) for key, value in field(written, "arguments", dict).items()}
-    if written["backend"] != keras.backend.backend():
+    if written["backend"] != backend.name:
         given.pop("jit_compile", None)  # Keras puts each backend's own choice in the place of "auto".
     plain = Recipe.of(checked)
     return replace(

@@ -17,6 +17,7 @@ import numpy as np
 from regraft.graph.names import looks_automatic
 from regraft.graph.structure import Json
 from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.internals import TORCH_OPTIMIZERS_PACKAGE
 from regraft.keras_bridge.live_objects import lambda_key
 from regraft.keras_bridge.originals import serialize
 from regraft.training.portraits import Given, Serialized
@@ -98,7 +99,7 @@ class Values:
     def _path(self, name: str, entry: Json, objects: Mapping[str, Any], owner: str) -> str:
         """How code names a class or function."""
         module = str(entry.get("module"))
-        if module.startswith("keras.src.backend.torch.optimizers."):  # Keras swaps these in for its public classes.
+        if module.startswith(TORCH_OPTIMIZERS_PACKAGE):  # Keras swaps these in for its public classes.
             module = "keras.optimizers"
         elif (own := objects.get(name) or keras.saving.get_registered_object(name)) is not None:
             return self.names.of_object(own, owner)

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from regraft.backend import backend
 from regraft.keras_bridge.adoption import settings_kept
 from regraft.keras_bridge.build import build_layer
-from regraft.keras_bridge.optimizers import FACTORED_SLOTS, SECOND_MOMENTS
+from regraft.keras_bridge.internals import FACTORED_SLOTS, SECOND_MOMENTS
 from regraft.keras_bridge.quantization import KERNELS, dequantized, quantized_parts
-from regraft.keras_bridge.variables import copy_of, gather, read
+from regraft.keras_bridge.variables import copy_of
 from regraft.weights.cache import Weight
 from regraft.weights.channels.maps import AxisMap
 from regraft.weights.revision import Key, Revision
@@ -19,7 +20,7 @@ from regraft.weights.revision import Key, Revision
 
 def carried_value(old: Any, axes: Sequence[AxisMap], drawn: Any, gain: float = 1.0) -> Any:
     """A new unit has `drawn` incoming weights, and what the old units read from it is zero."""
-    old = read(old) if isinstance(old, keras.Variable) else old
+    old = backend.read(old) if isinstance(old, keras.Variable) else old
     moved = [at for at, axis in enumerate(axes) if axis.index is not None]
     if len(moved) == 1 and gain == 1 and axes[moved[0]].only_grows:
         return _grown(ops.cast(old, drawn.dtype), moved[0], axes[moved[0]].reads, drawn)
@@ -46,11 +47,11 @@ def carried_slots(
             own = [axis for at, axis in enumerate(own) if at != len(own) + FACTORED_SLOTS[key]] if slot.shape else []
         if tuple(slot.shape) != tuple(axis.old_size for axis in own) or slot.dtype != variable.dtype:
             continue
-        value = read(slot)
+        value = backend.read(slot)
         if (known := _known(own)) is None:
             value = _gathered(value, own)
         else:
-            filler = read(variable) if key in mirrors else ops.mean(value) if key in SECOND_MOMENTS else 0.0
+            filler = backend.read(variable) if key in mirrors else ops.mean(value) if key in SECOND_MOMENTS else 0.0
             value = ops.where(known, _gathered(value, own) * (gain if key in mirrors else 1.0), filler)
         slots[key] = copy_of(slot, value)
     return slots
@@ -89,7 +90,7 @@ def _grown(value: Any, axis: int, reads: bool, drawn: Any) -> Any:
 def _gathered(value: Any, axes: Sequence[AxisMap]) -> Any:
     for at, axis in enumerate(axes):
         if axis.index is not None:
-            value = gather(value, np.maximum(axis.index, 0), at)
+            value = backend.gather(value, np.maximum(axis.index, 0), at)
     return value
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from regraft.backend import backend
 from regraft.graph.flat import Step, Wire
-from regraft.keras_bridge.variables import gather
 from regraft.weights.channels.layouts import Fixed, Joined, Layout, Units, size_of
 from regraft.weights.channels.site import Projection, Reads, layout_of
 from regraft.weights.channels.survey import Survey
@@ -118,7 +118,7 @@ def _moments(
         weight = channel_layout.findings[step.key].weights[projection.kernel]
         at, axis = next((at, axis) for at, axis in enumerate(weight.axes) if isinstance(axis, Reads))
         kernel = ops.cast(value((step.node.identity, weight.path)), "float32")
-        kernel = gather(kernel, _places(channel_layout, axis.layout, units).ravel(), at)
+        kernel = backend.gather(kernel, _places(channel_layout, axis.layout, units).ravel(), at)
         kernel = ops.reshape(ops.moveaxis(kernel, at, 0) if at else kernel, (units.size, -1))
         yield (
             x.T @ x / max(len(x), 1),

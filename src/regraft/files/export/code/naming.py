@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from regraft.graph.names import free_name, looks_automatic
 from regraft.graph.structure import Graph, Node
+from regraft.keras_bridge.internals import ACTIVATIONS_PACKAGE
 
 RUNNING = "x"
 """The name of a tensor that only the next line uses."""
@@ -28,7 +29,7 @@ class Scope:
 
 def is_operation(node: Node) -> bool:
     """The functions in `keras.activations` make operations too."""
-    return node.is_operation or str(node.spec.get("module")).startswith("keras.src.activations")
+    return node.is_operation or str(node.spec.get("module")).startswith(ACTIVATIONS_PACKAGE)
 
 
 def layer_names(graph: Graph) -> dict[str, str]:

@@ -12,8 +12,8 @@ from typing import Any
 import keras
 
 from regraft.graph.structure import Json
+from regraft.keras_bridge.internals import operation_of
 from regraft.keras_bridge.originals import serialize
-from regraft.keras_bridge.symbols import operation_of
 from regraft.versions.script.syntax import call, keywords
 
 Write = Callable[[Any], str]

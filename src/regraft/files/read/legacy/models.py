@@ -13,6 +13,7 @@ from regraft.files.read.topology import dicts_in, settings_of
 from regraft.graph.names import FreeNames, stem_of
 from regraft.graph.nests import substitute
 from regraft.graph.structure import Call, Json, Ref, map_refs
+from regraft.keras_bridge.internals import FUNCTIONAL_MODULE
 
 _RECURRENT = ("RNN", "LSTM", "GRU", "LSTM1D", "LSTM2D", "LSTM3D", "Bidirectional")
 _KERAS_1_KEYS = {"W_regularizer", "b_regularizer", "nb_filter", "inner_activation"}
@@ -84,7 +85,7 @@ class Upgrade:
         self.outline.places |= {(name, self.new_name(old)): place for place, old in enumerate(entries)}
         settings = {"name": name, "trainable": config.get("trainable", True)}
         if "input_layers" in config:
-            header = {"module": "keras.src.models.functional", "class_name": "Functional"}
+            header = {"module": FUNCTIONAL_MODULE, "class_name": "Functional"}
             settings |= self._functional(config, entries)
         else:
             header = {"module": "keras", "class_name": "Sequential"}

@@ -9,24 +9,9 @@ from regraft.files.read.legacy.hard_sigmoid import Scaling
 from regraft.files.read.topology import dicts_in, settings_of
 from regraft.files.read.weightfiles import StoredArray
 from regraft.graph.structure import Json
-from regraft.keras_bridge.optimizer_parts import core, state_of
+from regraft.keras_bridge.internals import NADAM_PRODUCT, SLOTS_BY_OPTIMIZER, STEP_COUNT, core, state_of
 from regraft.keras_bridge.variables import write
 
-# Each slot, in the stored order, with the power of a weight's scale that it goes with.
-_ADAM = {"_momentums": -1, "_velocities": -2, "_velocity_hats": -2}
-_SLOTS = {
-    "Adam": _ADAM,
-    "AdamW": _ADAM,
-    "Nadam": _ADAM,
-    "Adamax": {"_m": -1, "_u": -1},
-    "RMSprop": {"_velocities": -2, "_momentums": 1, "_average_gradients": -1},
-    "Adagrad": {"_accumulators": -2},
-    "Adadelta": {"_accumulated_grads": -2, "_accumulated_delta_vars": 2},
-    "SGD": {"momentums": 1},
-    "Lion": {"_momentums": -1},
-    "Ftrl": {"_accumulators": -2, "_linears": -1},
-    "Adafactor": {"_r": 0, "_c": -2, "_v": -2},
-}
 _TOGETHER = {"RMSprop": 0, "Adafactor": 3}
 """How many of a weight's slots follow each other since Keras 2.11, where that is not two. Ftrl's always did."""
 
@@ -72,7 +57,7 @@ def _restore(
     model: Any, weights: list[Any], arrays: Sequence[StoredArray], paired: bool, scalings: list[Scaling]
 ) -> bool:
     optimizer = core(model.optimizer)
-    powers = _SLOTS.get(type(optimizer).__name__)
+    powers = SLOTS_BY_OPTIMIZER.get(type(optimizer).__name__)
     if powers is None or not weights:
         return False
     if not model.optimizer.built:
@@ -96,8 +81,8 @@ def _restore(
         factor = factors.get(id(weight), 1.0) ** powers[key] if powers[key] else 1.0
         slots[id(weight), key].assign((value * factor).astype(weight.dtype))
     if counters:
-        slots[id(None), "_iterations"].assign(int(counters[0]))
-    if len(counters) > 1 and (product := slots.get((id(None), "_u_product"))) is not None:
+        slots[id(None), STEP_COUNT].assign(int(counters[0]))
+    if len(counters) > 1 and (product := slots.get((id(None), NADAM_PRODUCT))) is not None:
         product.assign(np.float32(counters[1]))
     return True
 
