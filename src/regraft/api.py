@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from regraft.backend import backend
 from regraft.editor import Editor
 from regraft.files.opening import check_is_workspace
 from regraft.files.reading import model_from
-from regraft.keras_bridge.tf_function import unconverted
 from regraft.transplants import syncing, transferring
 from regraft.transplants.reporting import TransferReport
 
@@ -74,7 +74,7 @@ def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None 
     return transferring.transfer(_inside(source), _inside(target), mapping)
 
 
-@unconverted
+@backend.unconverted
 def sync(source: Any, target: Any, tau: float = 1.0) -> None:
     """Sets `target = tau * source + (1 - tau) * target` for twins, in place and on the device.
 

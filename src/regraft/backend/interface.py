@@ -26,7 +26,7 @@ TensorFunction = Callable[[Sequence[Any]], list[Any]]
 WithValues = Callable[[dict[int, Any]], Scope]
 """Gives a scope in which those tensors stand in for variables, by id."""
 
-Loss = Callable[[Sequence[Any]], tuple[Any, list[Any]]]
+LossFunction = Callable[[Sequence[Any]], tuple[Any, list[Any]]]
 """Gives a loss, and any other tensors, for the values that are to be differentiated."""
 
 
@@ -173,7 +173,7 @@ class Backend(ABC):
         return nullcontext()
 
     @abstractmethod
-    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The sum of each value's squared gradients, and whatever else `loss` gives."""
 
     def dense(self, gradient: Any) -> Any:

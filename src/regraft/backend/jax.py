@@ -11,7 +11,7 @@ import numpy as np
 from regraft.backend.interface import (
     Backend,
     Blend,
-    Loss,
+    LossFunction,
     StepFunction,
     StepKind,
     Store,
@@ -66,7 +66,7 @@ class JaxBackend(Backend):
         compiled = jax.jit(pure)
         return lambda tensors: list(compiled([variable.value for variable in variables], tensors))
 
-    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         gradients, rest = jax.grad(loss, has_aux=True)(values)
         return [(each.astype("float32") ** 2).sum() for each in gradients], rest
 

@@ -17,7 +17,7 @@ from regraft.backend.interface import (
     Backend,
     Blend,
     F,
-    Loss,
+    LossFunction,
     Scope,
     StepFunction,
     StepKind,
@@ -147,7 +147,7 @@ class TensorFlowBackend(Backend):
         finally:
             logger.removeFilter(passes)
 
-    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(values)
             total, rest = loss(values)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import torch
 
-from regraft.backend.interface import Backend, Blend, Loss, Scope, StepFunction, StepKind, Store
+from regraft.backend.interface import Backend, Blend, LossFunction, Scope, StepFunction, StepKind, Store
 
 
 class TorchBackend(Backend):
@@ -45,7 +45,7 @@ class TorchBackend(Backend):
         scope: Scope = torch.no_grad()
         return scope
 
-    def squared_gradients(self, loss: Loss, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         with torch.enable_grad():
             total, rest = loss([value.requires_grad_() for value in values])
             gradients = torch.autograd.grad(total, values, materialize_grads=True)

@@ -13,8 +13,8 @@ from regraft.insight.layers import LayerIndex
 from regraft.insight.objective import Term, terms_of
 from regraft.insight.outcome import Exam
 from regraft.insight.sample import MOST_ROWS, Sample, row_count, rows_of, sample_of
+from regraft.keras_bridge.internals import weights_by_class
 from regraft.keras_bridge.passes import Passes
-from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.editor_state import EditorState
 
 T = TypeVar("T")

@@ -10,8 +10,7 @@ from regraft.graph.nests import substitute
 from regraft.graph.structure import Reference
 from regraft.keras_bridge.attributes import lacking_in
 from regraft.keras_bridge.copying import Copier, references_in
-from regraft.keras_bridge.internals import compilation as compilation  # TEMPORARY
-from regraft.keras_bridge.internals import core, has_shaped_totals
+from regraft.keras_bridge.internals import compilation, core, has_shaped_totals
 
 
 def compile_arguments(model: Any) -> dict[str, Any] | None:

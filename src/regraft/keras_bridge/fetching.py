@@ -24,6 +24,3 @@ def fetch(tensor: Any) -> Any:
 
 def fetch_part(tensor: Any, slices: Slices) -> Any:
     return fetch(tensor)[slices] if is_small(tensor) else fetch(tensor[slices])
-
-
-tensor_of = backend.tensor_of  # TEMPORARY

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from regraft.backend import backend
-from regraft.keras_bridge.internals import loss_value as loss_value  # TEMPORARY
 
 LossAndRest = Callable[[dict[int, Any]], tuple[Any, list[Any]]]
 

@@ -5,13 +5,7 @@ from typing import Any
 import keras
 
 from regraft.backend import backend
-from regraft.keras_bridge.internals import core as core  # TEMPORARY
-from regraft.keras_bridge.internals import counter_of as counter_of  # TEMPORARY
-from regraft.keras_bridge.internals import give_rate_variable, rate_of
-from regraft.keras_bridge.internals import no_decay_keys as no_decay_keys  # TEMPORARY
-from regraft.keras_bridge.internals import no_decay_pattern as no_decay_pattern  # TEMPORARY
-from regraft.keras_bridge.internals import skips_weight_decay as skips_weight_decay  # TEMPORARY
-from regraft.keras_bridge.internals import state_of as state_of  # TEMPORARY
+from regraft.keras_bridge.internals import core, counter_of, give_rate_variable, rate_of
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 

@@ -10,7 +10,6 @@ from regraft.backend import backend
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge.adoption import alias
 from regraft.keras_bridge.hollow import Hollow, hollow
-from regraft.keras_bridge.internals import FACTORED_SLOTS as FACTORED_SLOTS  # TEMPORARY
 from regraft.keras_bridge.internals import (
     FIRST_MOMENT,
     MOVING_AVERAGE,
@@ -27,7 +26,6 @@ from regraft.keras_bridge.internals import (
     state_of,
     track_slot,
 )
-from regraft.keras_bridge.internals import SECOND_MOMENTS as SECOND_MOMENTS  # TEMPORARY
 from regraft.keras_bridge.optimizer_parts import optimizer_attributes, without_rate
 from regraft.keras_bridge.placement import is_in_place
 from regraft.keras_bridge.stock import is_stock
@@ -170,6 +168,3 @@ def _try_hollow(optimizer: Any, weights: Sequence[Any]) -> bool:
     except (ValueError, AttributeError):
         return False
     return True
-
-
-ADAM_MOMENT = SECOND_MOMENT  # TEMPORARY

@@ -7,9 +7,6 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.internals import layers_within as layers_within  # TEMPORARY
-from regraft.keras_bridge.internals import own_variables as own_variables  # TEMPORARY
-
 
 def instance_attributes(thing: Any) -> dict[str, Any]:
     """Like `vars`, with those in `__slots__` too. It takes any object."""

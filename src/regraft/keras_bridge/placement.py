@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.backend import backend
-from regraft.backend.strategies import first_device
-from regraft.backend.strategies import strategy_of as strategy_of  # TEMPORARY
+from regraft.backend.strategies import first_device, strategy_of
 from regraft.keras_bridge.internals import has_value, strategy_of_model
 
 

@@ -13,9 +13,9 @@ import keras
 
 from regraft.backend import backend
 from regraft.backend.interface import StepFunction, StepKind
-from regraft.keras_bridge import replicas
 from regraft.keras_bridge.dial import Dial
 from regraft.keras_bridge.internals import build_for_batch, core, store_value
+from regraft.keras_bridge.replicas import is_distributed, step
 from regraft.keras_bridge.variables import is_random_state, write
 
 Logs = dict[str, Any]
@@ -24,7 +24,7 @@ Logs = dict[str, Any]
 class Stepper:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._is_distributed = replicas.is_distributed(model)
+        self._is_distributed = is_distributed(model)
         self._prepared = False
         self._dial: Dial | None = None
         # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
@@ -131,7 +131,7 @@ class Stepper:
 
     def _on_replicas(self, kind: StepKind, batch: Any) -> Logs:
         with backend.retracing_expected():
-            return _plain(replicas.step(self.model, kind, batch))
+            return _plain(step(self.model, kind, batch))
 
 
 def is_keras_own(model: Any, method: str) -> bool:

@@ -9,10 +9,8 @@ import numpy as np
 
 from regraft.backend import backend
 from regraft.backend.tf_objects import may_read_a_generator
-from regraft.backend.tf_objects import rows_of as rows_of  # TEMPORARY
 from regraft.errors import EditError
 from regraft.keras_bridge.internals import data_adapter
-from regraft.keras_bridge.internals import weights_by_class as weights_by_class  # TEMPORARY
 
 _CLASSES = {
     "tensorflow": ("DatasetV2",),

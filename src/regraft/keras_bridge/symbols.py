@@ -6,8 +6,6 @@ from typing import Any
 import keras
 
 from regraft.graph.shapes import TensorSpec
-from regraft.keras_bridge.internals import mask_of as mask_of  # TEMPORARY
-from regraft.keras_bridge.internals import operation_of as operation_of  # TEMPORARY
 
 
 def trace_shapes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

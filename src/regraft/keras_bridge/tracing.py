@@ -45,6 +45,3 @@ def stateless(values: dict[int, Any] | None = None) -> Iterator[Any]:
             yield scope
     finally:
         _open.reset(token)
-
-
-Function = TensorFunction  # TEMPORARY

@@ -17,11 +17,11 @@ from regraft.keras_bridge.internals import (
     held_value,
     own_variables,
     random_states,
+    set_path,
     shape_and_dtype,
     sublayers,
     trainable_when_unfrozen,
 )
-from regraft.keras_bridge.internals import set_path as set_path  # TEMPORARY
 from regraft.keras_bridge.parts import running_states
 
 _SAMPLED_VALUES = 4096
@@ -153,7 +153,3 @@ def checksums(variables: Sequence[Any]) -> bytes:
             weighted = sample * ops.arange(sample.shape[0], dtype="float32")
             sums.append(ops.convert_to_numpy(ops.stack([ops.sum(values), ops.sum(weighted)])))
     return np.array(sums).tobytes()
-
-
-gather = backend.gather  # TEMPORARY
-read = backend.read  # TEMPORARY

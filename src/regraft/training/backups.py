@@ -10,7 +10,7 @@ import keras
 
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
-from regraft.keras_bridge.privates import file_utils
+from regraft.keras_bridge.internals import forget_initial_epoch, keras_files
 from regraft.training.callback_notes import BackedUp
 from regraft.training.editor_state import EditorState
 
@@ -49,12 +49,12 @@ class Backups:
 
     def after_begin(self, model: Any) -> None:
         if self._folders:
-            model._initial_epoch = None  # Keras leaves it set, and the model's own next `fit` would start there.
+            forget_initial_epoch(model)
         for folder in self._folders:
             self._known[folder] = BackedUp(self._state.architecture, self._epochs)
-            if not file_utils.exists(folder):
-                file_utils.makedirs(folder)
-            with file_utils.File(file_utils.join(folder, _NOTE), "w") as file:
+            if not keras_files.exists(folder):
+                keras_files.makedirs(folder)
+            with keras_files.File(keras_files.join(folder, _NOTE), "w") as file:
                 file.write(
                     json.dumps(
                         {"first_epoch": self._epochs.start, "edits": self._state.architecture, "model": self._mark()}
@@ -94,13 +94,13 @@ class Backups:
 
 
 def _read(folder: str, name: str) -> dict[str, Any]:
-    if not file_utils.exists(path := file_utils.join(folder, name)):
+    if not keras_files.exists(path := keras_files.join(folder, name)):
         return {}
-    with file_utils.File(path, "r") as file:
+    with keras_files.File(path, "r") as file:
         return dict(json.loads(file.read()))
 
 
 def _discard(folder: str) -> None:
-    for path in (file_utils.join(folder, name + end) for name in (_WEIGHTS, _PROGRESS) for end in ("", ".bkp")):
-        if file_utils.exists(path):
-            file_utils.remove(path)
+    for path in (keras_files.join(folder, name + end) for name in (_WEIGHTS, _PROGRESS) for end in ("", ".bkp")):
+        if keras_files.exists(path):
+            keras_files.remove(path)

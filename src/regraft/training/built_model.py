@@ -10,14 +10,12 @@ from regraft.errors import refusing, some
 from regraft.graph.wiring import settled
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.check import check
-from regraft.keras_bridge.compilation import compilation
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveLayers, LiveVariables, describe_model, nodes_of, variables_in
 from regraft.keras_bridge.direct_changes import ModelWatch
 from regraft.keras_bridge.dormant import Dormant
-from regraft.keras_bridge.optimizer_parts import core
+from regraft.keras_bridge.internals import compilation, core, layers_within
 from regraft.keras_bridge.optimizers import successor
-from regraft.keras_bridge.parts import layers_within
 from regraft.keras_bridge.steps import Stepper, is_keras_own
 from regraft.training import rates
 from regraft.training.course import Course

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.privates import file_utils
+from regraft.keras_bridge.internals import keras_files
 from regraft.training.backups import Backups
 from regraft.training.callback_notes import CallbackNotes
 
@@ -90,11 +90,11 @@ class CallbackRuns:
         for logger in self._of(keras.callbacks.CSVLogger):
             if logger.keys and (new := sorted(logs.keys() - set(logger.keys))):
                 logger.csv_file.close()
-                with file_utils.File(logger.filename, "r") as file:
+                with keras_files.File(logger.filename, "r") as file:
                     header, *rows = [row for row in csv.reader(file, delimiter=logger.sep) if row] or [
                         ["epoch", *logger.keys]
                     ]
-                logger.csv_file = file_utils.File(logger.filename, "w")
+                logger.csv_file = keras_files.File(logger.filename, "w")
                 csv.writer(logger.csv_file, delimiter=logger.sep).writerows(
                     [header + new, *(row + ["NA"] * len(new) for row in rows)]
                 )

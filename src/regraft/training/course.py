@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from regraft.keras_bridge.optimizer_parts import core, schedule_of, step_count
+from regraft.keras_bridge.internals import core
+from regraft.keras_bridge.optimizer_parts import schedule_of, step_count
 from regraft.training.history import History
 from regraft.training.recipe import Recipe
 from regraft.weights.slots import OptimizerState

@@ -13,7 +13,7 @@ from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.compilation import compile_arguments, detached
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import LiveLayers, references_to
-from regraft.keras_bridge.optimizer_parts import core
+from regraft.keras_bridge.internals import core
 from regraft.keras_bridge.optimizers import mirrors_of, successor
 from regraft.keras_bridge.steps import Stepper
 from regraft.report import Report

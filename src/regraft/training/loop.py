@@ -17,9 +17,8 @@ from regraft.data.sources import Arrays, Batch
 from regraft.errors import EditError, cause_of
 from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.exhaustion import exhaustion_in
-from regraft.keras_bridge.optimizer_parts import core
+from regraft.keras_bridge.internals import core, weights_by_class
 from regraft.keras_bridge.steps import Logs, Stepper
-from regraft.keras_bridge.streams import weights_by_class
 from regraft.training.backups import Backups
 from regraft.training.callbacks import CallbackRuns
 from regraft.training.curve import OwnLoss

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.backend.strategies import agreed_arrays
 from regraft.data.sources import Arrays, Source, rows_in
 from regraft.errors import EditError
 from regraft.keras_bridge.running import Layers
-from regraft.keras_bridge.workers import agreed_arrays
 from regraft.training.editor_state import EditorState
 from regraft.training.recipe import Recipe
 from regraft.weights.repair.fitting import Sample

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from regraft.backend.strategies import agreed_number
 from regraft.data.feed import Feed
 from regraft.data.sources import Arrays, Batch, Source, rows_in
-from regraft.keras_bridge.workers import agreed_number
 from regraft.training.editor_state import EditorState
 from regraft.training.options import FitOptions
 

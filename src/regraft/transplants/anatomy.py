@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import keras
 
+from regraft.backend import backend
 from regraft.errors import EditError
 from regraft.files.read.contents import Weights
 from regraft.graph.names import free_name, looks_automatic, stem_of
 from regraft.graph.structure import Graph, Json, Node
-from regraft.keras_bridge.blending import fetch_state
 from regraft.keras_bridge.variables import is_weight, variables_of
 from regraft.weights.revision import Revision
 
@@ -112,7 +112,7 @@ def is_numbered(name: str) -> bool:
 
 def part_of_model(model: Any, role: str) -> Part:
     check_is_model(model, role)
-    fetch_state(model)
+    backend.refill_variables(model)
     root = _live(model, "")
     if not model.built and not any(part.all_weights for part in root.parts or [root]):
         raise EditError(

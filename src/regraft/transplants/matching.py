@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+import keras
+
 from regraft.errors import EditError, suggest
 from regraft.graph.names import stem_of
-from regraft.keras_bridge.blending import is_float
 from regraft.transplants.aligning import Pair, as_made, automatic_pairs, same_kind
 from regraft.transplants.anatomy import MODEL, Held, Part, without_number
 from regraft.transplants.counterparts import counterparts
@@ -157,6 +158,6 @@ def _misfit(target: Held, source: Held) -> str | None:
     if target.shape != source.shape:
         return f'its shape is {target.shape}, and that of "{source.path}" in the source is {source.shape}'
     dtypes = {target.dtype, source.dtype}
-    if len(dtypes) > 1 and dtypes != _COUNTS and not all(map(is_float, dtypes)):
+    if len(dtypes) > 1 and dtypes != _COUNTS and not all(map(keras.backend.is_float_dtype, dtypes)):
         return f'it is {target.dtype}, and "{source.path}" in the source is {source.dtype}'
     return None

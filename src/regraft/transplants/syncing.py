@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.errors import EditError, refusing
-from regraft.keras_bridge.blending import blender, fetch_state, read_all
-from regraft.keras_bridge.devices import beside
-from regraft.keras_bridge.parts import layers_within, own_variables
+from regraft.keras_bridge.internals import layers_within, own_variables, store_value
 from regraft.keras_bridge.statistics import is_stale, normalizers, refresh_statistics
-from regraft.keras_bridge.tf_function import is_tracing, outside_trace
 from regraft.training.editor_state import EditorState
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Journal, Unwritten
@@ -43,7 +41,7 @@ class _Plan:
         self._marks = [weakref.ref(mark) for mark in (*target.marks, *source.marks)]
         places = [{id(mark): at for at, mark in enumerate(side.marks)} for side in (target, source)]
         self.targets, self.sources = ([places[side][id(pair[side])] for pair in pairs] for side in (0, 1))
-        self.blend = blender()
+        self.blend = backend.blender(store_value)
 
     def holds_for(self, marks: Sequence[Any]) -> bool:
         return len(marks) == len(self._marks) and all(a() is b for a, b in zip(self._marks, marks, strict=True))
@@ -62,7 +60,7 @@ def sync(source: Any, target: Any, tau: Any) -> None:
                 _apply(ours, theirs, theirs.marks, tau)
             return
         with _held(source, "source") as theirs:
-            values = [theirs.marks[0], *read_all(theirs.marks[1:])]
+            values = [theirs.marks[0], *backend.read_all(theirs.marks[1:])]
             theirs = theirs._replace(revision=_as_it_is(theirs.revision))
         with _held(target, "target") as ours:
             _apply(ours, theirs, values, tau)
@@ -78,11 +76,11 @@ def _as_it_is(revision: Revision | None) -> Revision:
 def _held(owner: Any, role: str) -> Iterator[_Side]:
     if not isinstance(owner, EditorState):
         check_is_model(owner, role)
-        fetch_state(owner)
+        backend.refill_variables(owner)
         layers = layers_within(owner)
         yield _Side(owner, [*layers, *(variable for layer in layers for variable in own_variables(layer))])
         return
-    if is_tracing():
+    if backend.is_tracing():
         raise EditError(f"a tf.function cannot follow an editor's edits. Give editor.model as the {role}.")
     with owner.locked():
         revision = owner.revision
@@ -97,11 +95,11 @@ def _apply(target: _Side, source: _Side, values: list[Any], tau: Any) -> None:
     if isinstance(tau, float) and tau == 0:
         return
     sources, targets = [values[at] for at in plan.sources], [target.marks[at] for at in plan.targets]
-    if is_tracing():
+    if backend.is_tracing():
         _check_statistics_agree(normalizers(target.marks), dict(zip(map(id, targets), sources, strict=True)))
         plan.blend(sources, targets, tau)
         return
-    with uninterrupted(), beside(targets[0]):
+    with uninterrupted(), backend.beside(targets[0]):
         plan.blend(sources, targets, tau)
         if isinstance(target.owner, EditorState):
             _after_writing(target.owner)
@@ -120,7 +118,7 @@ def _after_writing(state: EditorState) -> None:
 
 
 def _check_statistics_agree(layers: list[Any], sources: dict[int, Any]) -> None:
-    with outside_trace():
+    with backend.outside_trace():
         for layer in layers:
             if is_stale(layer, *(sources.get(id(each), each) for each in (layer.adapt_mean, layer.adapt_variance))):
                 raise EditError(
@@ -133,7 +131,7 @@ def _share(tau: Any) -> Any:
     """A float, or inside a `tf.function` a tensor, whose value is not known yet."""
     number = tau
     if isinstance(tau, keras.Variable | np.ndarray) or keras.ops.is_tensor(tau):
-        if is_tracing() and not isinstance(tau, np.ndarray) and tuple(tau.shape) == ():
+        if backend.is_tracing() and not isinstance(tau, np.ndarray) and tuple(tau.shape) == ():
             return tau.value if isinstance(tau, keras.Variable) else tau
         number = keras.ops.convert_to_numpy(tau).item() if tuple(tau.shape) == () else None
     if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) <= 1:

@@ -9,18 +9,18 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.errors import EditError, refusing, refusing_file, some
 from regraft.files.read.assembly import scalings_for
 from regraft.files.read.legacy import hard_sigmoid
 from regraft.graph.flat import flatten
 from regraft.graph.wiring import settled
-from regraft.keras_bridge.blending import value_for
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import describe_model
-from regraft.keras_bridge.parts import layers_within
+from regraft.keras_bridge.internals import layers_within
 from regraft.keras_bridge.placement import Placement
 from regraft.keras_bridge.statistics import normalizers, refresh_statistics
-from regraft.keras_bridge.variables import copy_of, read, write
+from regraft.keras_bridge.variables import copy_of, value_for, write
 from regraft.training.editor_state import EditorState
 from regraft.training.interrupts import uninterrupted
 from regraft.training.journal import Unwritten
@@ -65,7 +65,7 @@ def _read(source: Any) -> Part:
         return part_of_model(source, "source")
     with source.locked():
         revision = source.revision
-        return part_of_revision(revision, {weight: read(weight.variable) for weight in revision.tags})
+        return part_of_revision(revision, {weight: backend.read(weight.variable) for weight in revision.tags})
 
 
 def _into_editor(source: Part, state: EditorState, mapping: Mapping[str, str | None], action: str) -> TransferReport:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from regraft.keras_bridge.context import Context
+from regraft.keras_bridge.internals import set_path
 from regraft.keras_bridge.optimizers import successor
-from regraft.keras_bridge.variables import set_path
 from regraft.training.course import Course
 from regraft.training.editor_state import EditorState
 from regraft.training.rates import from_the_start

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from regraft.backend.strategies import strategy_of
 from regraft.data.matching import is_text, shape_of
 from regraft.data.sources import Source
 from regraft.errors import EditError, refusing
@@ -19,7 +20,6 @@ from regraft.keras_bridge.compilation import compile_arguments
 from regraft.keras_bridge.context import Context
 from regraft.keras_bridge.describe import describe_layer, describe_model, references_to, variables_in
 from regraft.keras_bridge.originals import serialize
-from regraft.keras_bridge.placement import strategy_of
 from regraft.keras_bridge.stock import is_stock
 from regraft.keras_bridge.subclasses import with_own_attributes
 from regraft.training.editor_state import EditorState

@@ -5,7 +5,7 @@ from typing import Any
 
 from regraft.catalog.catalog import Catalog
 from regraft.errors import EditError, cause_of, refusing
-from regraft.keras_bridge.optimizer_parts import core, no_decay_pattern, skips_weight_decay
+from regraft.keras_bridge.internals import core, no_decay_pattern, skips_weight_decay
 from regraft.training.editor_state import EditorState
 from regraft.training.heads import PROBABILITIES, last_activation
 

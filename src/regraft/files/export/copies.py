@@ -14,7 +14,7 @@ from regraft.keras_bridge import optimizers
 from regraft.keras_bridge.build import build_model
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.describe import LiveLayers, variables_in
-from regraft.keras_bridge.optimizer_parts import state_of
+from regraft.keras_bridge.internals import TORCH_OPTIMIZERS_PACKAGE, state_of
 from regraft.keras_bridge.variables import copy_of
 from regraft.training.editor_state import EditorState
 from regraft.training.rates import count_from_restart
@@ -63,4 +63,4 @@ def _compile_like(
 
 def _is_torch_module(part: Any) -> bool:
     """On PyTorch, Keras swaps in classes of its own, with which a file would open nowhere else."""
-    return isinstance(part, str) and part.startswith("keras.src.backend.torch.optimizers.")
+    return isinstance(part, str) and part.startswith(TORCH_OPTIMIZERS_PACKAGE)

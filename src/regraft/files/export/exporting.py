@@ -19,7 +19,8 @@ from regraft.files.export.twins import refuse_twins
 from regraft.files.kinds import check_replaceable
 from regraft.graph.write import config_text
 from regraft.keras_bridge.compilation import check_comes_back
-from regraft.keras_bridge.optimizer_parts import core, schedule_of
+from regraft.keras_bridge.internals import core
+from regraft.keras_bridge.optimizer_parts import schedule_of
 from regraft.keras_bridge.running import quiet_about_masks
 from regraft.keras_bridge.subclasses import check_configs
 from regraft.training.editor_state import EditorState

@@ -10,7 +10,7 @@ from regraft.errors import EditError, FormatError, cause_of
 from regraft.files.atomic import check_not_protected, replacing, replacing_in, with_final_paths
 from regraft.files.export.copies import private_copy
 from regraft.files.export.formats import Format
-from regraft.keras_bridge.readiness import count_as_called
+from regraft.keras_bridge.internals import count_as_called
 from regraft.training.editor_state import EditorState
 
 _SAVED_MODEL = "saved_model.pb"

@@ -12,6 +12,7 @@ from typing import Any
 
 import h5py
 
+from regraft.backend import backend
 from regraft.errors import FormatError, cause_of
 from regraft.files.atomic import replacing
 from regraft.files.export.code.functions import Program
@@ -19,7 +20,7 @@ from regraft.files.export.code.naming import layer_names
 from regraft.files.export.occupants import sealed
 from regraft.files.export.twins import first_twins
 from regraft.graph.structure import Graph, Node
-from regraft.keras_bridge.variables import read, variables_of
+from regraft.keras_bridge.variables import variables_of
 from regraft.training.editor_state import EditorState
 from regraft.versions.script.names import Names
 from regraft.versions.script.syntax import indented, text
@@ -90,7 +91,7 @@ def _fill(model: Any, revision: Revision) -> None:
     for node, layer, _ in _layers(model, revision.checked.graph):
         for name, variable in {} if node.inner else variables_of(layer).items():
             if (node.identity, name) in revision.weights:
-                variable.assign(read(revision.weights[node.identity, name].variable))
+                variable.assign(backend.read(revision.weights[node.identity, name].variable))
                 left.pop(id(variable), None)
     if left:
         path = next(iter(left.values())).path
