@@ -74,7 +74,7 @@ def test_rewind_can_be_undone_with_no_room_on_the_device(few):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("copy", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("copy", [True, False])
 def test_a_gradient_tape_cannot_reach_a_checkpoint(copy):
     import tensorflow as tf
 

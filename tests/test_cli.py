@@ -77,7 +77,6 @@ def test_an_error_is_one_line_and_a_status(arguments, message, model, capsys):
     assert [each.name for each in Path().iterdir()] == ["m.keras"]
 
 
-@pytest.mark.thorough
 def test_open_refuses_a_bad_file_before_it_writes_or_starts_anything(monkeypatch, capfd):
     internals.instead_of_starting_jupyterlab(monkeypatch, lambda notebook: pytest.fail("JupyterLab was started."))
     Path("empty.keras").touch()

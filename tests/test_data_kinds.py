@@ -34,10 +34,6 @@ def network(loss=None, shape=(4,), units=3, activation="softmax"):
     return model
 
 
-def on_request(case):
-    return pytest.param(case, marks=pytest.mark.thorough)
-
-
 def frame(**columns):
     plain = {"height": X[:, 0].astype("float64"), "rooms": Y, "sold": Y == 1, "floor": (Y + 1).astype("uint8")}
     return pd.DataFrame(plain | columns, index=SHUFFLED)
@@ -76,8 +72,6 @@ BROUGHT = {
     "a frame of all sorts": ("table", frame(**NULLABLE), pd.Series(Y, SHUFFLED[::-1], "category")),
     "uint8 with no channel axis": ("images", IMAGES[..., 0], Y.astype("uint8")[:, None]),
     "labels as True and False": ("binary", [tuple(row) for row in X], list(Y == 0)),
-}
-BROUGHT_TOO = {
     "one row": ("one row", X[1:2].astype("float64"), [1.0]),
     "a frame of mixed types": ("table", frame(), pd.Series(Y, SHUFFLED, "Int64")),
     "a frame of objects": ("table", frame().astype(object), pd.DataFrame({"kind": Y})),
@@ -95,9 +89,9 @@ BROUGHT_TOO = {
 }
 
 
-@pytest.mark.parametrize("kind", [*BROUGHT, *map(on_request, BROUGHT_TOO)])
+@pytest.mark.parametrize("kind", BROUGHT)
 def test_it_trains_as_in_keras_and_serves_all_along_the_way(kind, page_of):
-    plain, *data = (BROUGHT | BROUGHT_TOO)[kind]
+    plain, *data = BROUGHT[kind]
     x, y, settings = PLAIN[plain]
     by_keras = network(**settings)
     history = by_keras.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0).history
@@ -258,7 +252,7 @@ ENDLESS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["a generator of frames and lists", on_request("tf.data"), on_request("a cycle")])
+@pytest.mark.parametrize("kind", ["a generator of frames and lists", "tf.data", "a cycle"])
 def test_data_that_repeats_for_ever_needs_steps_and_then_trains_as_in_keras(kind, page_of):
     by_keras, make = network(LOSS), ENDLESS[kind]
     history = by_keras.fit(X, Y, batch_size=8, epochs=2, shuffle=False, validation_data=(X, Y), verbose=0).history

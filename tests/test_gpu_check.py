@@ -16,7 +16,6 @@ def test_it_passes_and_names_the_device(capsys):
     assert (printed.count("  ok  "), printed.count("  caught  ")) == (4, 4)
 
 
-@pytest.mark.thorough
 def test_it_times_each_edit(capsys):
     assert gpu_check.main(["--width", "128", "--rounds", "1"]) == 0
     table = capsys.readouterr().out.partition("round trip\n")[2].splitlines()[:6]
@@ -39,7 +38,6 @@ def leaks(weight, held):
     held.append(weight * 0.5)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(("fault", "failed"), [(moves, [0]), (fetches_a_turned_part, [1, 2]), (leaks, [3])])
 def test_each_fault_fails_its_own_check(fault, failed, monkeypatch, capsys):
     remove, held = Editor.remove, []

@@ -18,16 +18,11 @@ PAGE = "docs/layers.md"
 WITH_WEIGHTS = table_under("Layers with weights", PAGE)
 WITHOUT = table_under("Layers and operations without weights", PAGE)
 SIZES = {"output_shape": [(3, 8), (3, 2)], "depth_multiplier": [2, 1], "num_heads": [4, 1], "units": [8, 1]}
-ALWAYS = ("Dense", "DepthwiseConv1D", "GRU", "BatchNormalization", "LayerNormalization", "Flatten", "Add", "Softmax")
 GROUPS = ("kept", "resized", "refitted", "new", "dropped")
 
 
 def cases(rows):
-    return [
-        pytest.param(kind, cells, id=kind, marks=[pytest.mark.thorough] * (kind not in ALWAYS))
-        for types, *cells in rows
-        for kind in names_in(types)
-    ]
+    return [pytest.param(kind, cells, id=kind) for types, *cells in rows for kind in names_in(types)]
 
 
 def editor_with(kind):

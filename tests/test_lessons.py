@@ -5,7 +5,6 @@ import os
 import re
 import time
 import uuid
-from contextlib import contextmanager
 from pathlib import Path
 
 import keras
@@ -19,7 +18,6 @@ from numpy.testing import assert_allclose
 ROOT = Path(__file__).parents[1]
 LESSONS = {path.stem: path for path in sorted((ROOT / "notebooks" / "lessons").glob("*.ipynb"))}
 WITH_OWN_LOOP = "6_two_headed_agent"
-QUICKEST_STEPS = dict(zip(LESSONS, ["small", "narrow", "maps", "one", "unfreeze", "cut", "remove"], strict=True))
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 NOTE_CONNECTIONS = """
@@ -86,18 +84,13 @@ class Kernel:
         return self.value(f"[float(abs(each).mean()) for each in {self.editor}.model.get_weights()]")
 
 
-@contextmanager
-def new_kernel(folder):
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lessons")
     client = NotebookClient(nbformat.v4.new_notebook(), kernel_name="python3", store_widget_state=False)
     with client.setup_kernel(cwd=str(folder), env={**os.environ, "IPYTHONDIR": str(folder / "ipython")}):
         kernel = Kernel(client)
         kernel.run(NOTE_CONNECTIONS)
-        yield kernel
-
-
-@pytest.fixture(scope="module")
-def kernel(tmp_path_factory):
-    with new_kernel(tmp_path_factory.mktemp("lessons")) as kernel:
         yield kernel
 
 
@@ -134,39 +127,30 @@ def test_the_quickstart_and_the_manual_name_every_lesson():
     assert re.findall(r"^\| `(\w+)\.ipynb`", manual, re.MULTILINE) == list(LESSONS)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_running_all_cells_shows_what_the_text_claims(kernel, lesson):
+def test_each_cell_shows_what_the_text_claims_and_does_so_again_after_the_mouse_has_done_the_same(kernel, lesson):
     if lesson == WITH_OWN_LOOP and keras.backend.backend() != "tensorflow":
         pytest.skip("It chooses TensorFlow, which takes a kernel of its own.")
     kernel.run("%reset -f")
-    cells, claims = cells_of(lesson, "code"), CLAIMS[lesson]
+    cells = cells_of(lesson, "code")
+
+    def play_and_check(name):
+        kernel.play(cells[name])
+        assert kernel.false_claims(CLAIMS[lesson].get(name, {})) == [], kernel.printed
+
     for name, cell in cells.items():
-        kernel.play(cell)
-        assert kernel.false_claims(claims.get(name, {})) == [], kernel.printed
-
-    step = QUICKEST_STEPS[lesson]
-    kernel.play(cells[f"{step}-graph"])
-    kernel.leave_training()
-    kernel.play(cells[step])
-    assert kernel.false_claims(claims[step]) == [], kernel.printed
+        play_and_check(name)
+        if name not in MOUSE[lesson]:
+            play_and_check(name)
+            continue
+        by_cell = kernel.weights()
+        kernel.play(cells[f"{name}-graph"])
+        for request in MOUSE[lesson][name]:
+            kernel.press_and_wait(request)
+        if not (lesson == WITH_OWN_LOOP and "train(" in cell.source):  # No button runs that loop.
+            assert_allclose(kernel.weights(), by_cell, rtol=1e-4, err_msg=name)
+        kernel.leave_training()
+        play_and_check(name)
+        assert_allclose(kernel.weights(), by_cell, rtol=1e-4, err_msg=name)
     assert kernel.value("__import__('sys').connections") == []
-
-
-@pytest.mark.thorough
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("lesson", LESSONS)
-def test_the_mouse_does_what_the_cell_does_and_any_cell_can_follow_it_twice(lesson, tmp_path):
-    with new_kernel(tmp_path) as kernel:
-        for name, cell in cells_of(lesson, "code").items():
-            by_mouse = None
-            if name in MOUSE[lesson]:
-                for request in MOUSE[lesson][name]:
-                    kernel.press_and_wait(request)
-                if not (lesson == WITH_OWN_LOOP and "train(" in cell.source):  # No button runs that loop.
-                    by_mouse = kernel.weights()
-                kernel.leave_training()
-            for _ in range(2):
-                kernel.play(cell)
-                if by_mouse:
-                    assert_allclose(kernel.weights(), by_mouse, rtol=1e-4, err_msg=name)
-                assert kernel.false_claims(CLAIMS[lesson].get(name, {})) == [], kernel.printed

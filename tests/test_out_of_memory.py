@@ -60,7 +60,6 @@ def laden(few):
     return editor, before
 
 
-@pytest.mark.thorough
 def test_the_error_that_the_backend_really_raises_counts_as_out_of_memory(laden, device):
     editor, _ = laden
     assert type(real_error()) is type(own_error())
