@@ -4,7 +4,6 @@ A script of cases is a module whose `case_…` functions assert. One process run
 """
 
 import ast
-import importlib.util
 import json
 import os
 import subprocess
@@ -18,18 +17,16 @@ import pytest
 
 _MARK = "outcomes: "
 SCRIPTS = Path(__file__).parent / "processes"
+SECONDS_TO_HANG = 400
+slow = pytest.mark.timeout(SECONDS_TO_HANG + 20)
 
 
-def needs(backend):
-    return pytest.mark.skipif(importlib.util.find_spec(backend) is None, reason=f"{backend} is not installed")
-
-
-def cases_in(script, prefix="case_"):
+def cases_in(script):
     """Read from the text, since importing the script would set up its devices here."""
     names = [
         node.name for node in ast.parse((SCRIPTS / script).read_text("utf-8")).body if isinstance(node, ast.FunctionDef)
     ]
-    return [name for name in names if name.startswith(prefix)]
+    return [name for name in names if name.startswith("case_")]
 
 
 def search_path(*first):
@@ -43,9 +40,9 @@ def start(script, *arguments, **environment):
     return subprocess.Popen(command, env=environment, stdout=log, stderr=log), log
 
 
-def outputs_of(started, seconds=170):
+def outputs_of(started):
     """What each printed. If one fails the others are ended, since they may be waiting for it."""
-    deadline, outputs = time.monotonic() + seconds, []
+    deadline, outputs = time.monotonic() + SECONDS_TO_HANG, []
     try:
         while None in (codes := [process.poll() for process, _ in started]) and not any(codes):
             if time.monotonic() > deadline:
@@ -68,7 +65,9 @@ def outcomes(script, names, **environment):
     return json.loads(output.rpartition(_MARK)[2].splitlines()[0])
 
 
-def assert_cases_pass(script, names, **environment):
+def assert_cases_pass(script, names=None, **environment):
+    """All of them, unless some are named."""
+    names = cases_in(script) if names is None else names
     found = outcomes(script, names, **environment)
     assert list(found) == names != []
     if failures := [f"{name}\n{trace}" for name, trace in found.items() if trace]:

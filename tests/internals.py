@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 
 from regraft import Editor, cli
+from regraft.catalog.catalog import Catalog
 from regraft.files import limits
 from regraft.files.export.formats import FORMATS, Format
 from regraft.graph.flat import flatten
@@ -15,7 +16,7 @@ from regraft.keras_bridge import leftovers
 from regraft.keras_bridge.check import check
 from regraft.keras_bridge.steps import Stepper
 from regraft.launch import lab, notebooks
-from regraft.training import pace
+from regraft.training import pace, rollback
 from regraft.training.editor_state import EditorState
 from regraft.training.history import History
 from regraft.versions.edit_methods import EditRecorder
@@ -103,8 +104,17 @@ def bytes_kept_for_undo(editor):
     return editor._state.cache.cached_bytes
 
 
-def weak_reference_to_a_value_of(editor, checkpoint):
-    return weakref.ref(next(editor._state.checkpoints.find(checkpoint).snapshot.parts()))
+def cached_variables(editor):
+    """The variables on the device that the model, undo and redo hold, with their optimizer slots."""
+    state = editor._state
+    held = [weight for step in (*state.undoable, *state.redoable) for weight in step.revision.weights.values()]
+    weights = [*held, *state.cache.weights()]
+    return [each for weight in weights for each in (weight.variable, *weight.slots.values()) if each is not None]
+
+
+def values_in_checkpoint(editor, name):
+    """Each has a `value`, and says whether that is `on_host`."""
+    return list(editor._state.checkpoints.find(name).snapshot.parts())
 
 
 def sweep():
@@ -150,6 +160,10 @@ def fail_after_each_eager_step(monkeypatch, error):
     monkeypatch.setattr(Stepper, "train_eagerly", train_and_fail)
 
 
+def set_seconds_between_rollback_points(seconds):
+    rollback.SECONDS_BETWEEN_SNAPSHOTS = seconds
+
+
 def empty_history():
     """For more batches than a test has time to train."""
     return History()
@@ -167,9 +181,17 @@ def open_widgets():
     return set(holding.open_widgets())
 
 
+def update_the_page(editor):
+    editor.widget._refresh()
+
+
 def work_out_every_trait_again(editor):
     editor.widget._shown.clear()
-    editor.widget._refresh()
+    update_the_page(editor)
+
+
+def catalog_of(editor):
+    return Catalog(editor._state)
 
 
 def control_of(page):
@@ -184,10 +206,9 @@ def before_each_edit_of_a_gesture(monkeypatch, act):
     monkeypatch.setattr(EditRecorder, "_edit", lambda *arguments: (act(), original(*arguments))[1])
 
 
-def pictures_of_size(editor, size):
-    """Of each layer's activations for row 1, and of its weights. The page asks for only two sizes."""
-    lens = Lens(editor._state)
-    return lens.activations(editor.layers, 1, size), lens.thumbnails(editor.layers, size)
+def inspector_of(editor):
+    """What draws the page's pictures, for any size and without a widget."""
+    return Lens(editor._state)
 
 
 # Files and the command line

@@ -8,11 +8,12 @@ import warnings
 import keras
 import numpy as np
 import pytest
+from internals import catalog_of
 from keras import layers
 from models import mlp, same, values
+from page import layers_on_screen
 
 from regraft import EditError, Editor
-from regraft.catalog.catalog import Catalog
 from regraft.graph.shapes import TensorSpec
 from regraft.keras_bridge.originals import serialize
 
@@ -48,10 +49,6 @@ class Gate(layers.Layer):
 class Tanh(layers.Dense):
     def __init__(self, slope=1.0, **kwargs):
         super().__init__(activation="tanh", **kwargs)
-
-
-def catalog_of(editor):
-    return Catalog(editor._state)
 
 
 def opened_on(spec):
@@ -217,9 +214,9 @@ def test_whatever_fits_can_be_inserted_and_gives_that_shape(catalog, stock):
         with editor.batch():
             for name in names:
                 editor.insert(catalog.make(name, {}, name), inputs=["in"] * (1 + stock[name]["merges"]))
-        checked = editor._state.revision.checked
+        shown = layers_on_screen(editor)
         for name in names:
-            assert list(checked.tensors[checked.graph.nodes[name].identity][0][0].shape) == shapes[name]
+            assert shown[name]["shapes"][0] == shapes[name]
         tried.update(names)
     assert len(tried) > 80
 

@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import internals
 import keras
@@ -315,7 +316,7 @@ def test_the_script_repeats_checkpoints_and_rewinds(editor, few):
 def test_close_frees_checkpoints(few):
     editor = Editor(mlp(), data=few)
     editor.checkpoint("a")
-    held = internals.weak_reference_to_a_value_of(editor, "a")
+    held = weakref.ref(internals.values_in_checkpoint(editor, "a")[0])
     editor.close()
     gc.collect()
     assert held() is None

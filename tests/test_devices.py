@@ -9,34 +9,28 @@ import pytest
 
 import regraft
 
-
-def backends(*names):
-    """The active one always, and the others on request."""
-    others = [pytest.mark.thorough]
-    return [
-        pytest.param(name, marks=[apart.needs(name), *others * (name != keras.backend.backend())]) for name in names
-    ]
+BACKEND = keras.backend.backend()
 
 
-@pytest.mark.parametrize("prefix", ["case_", pytest.param("further_", marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("backend", backends("tensorflow", "jax"))
+@apart.slow
 @pytest.mark.core
-def test_a_model_on_the_second_device_stays_there(backend, prefix):
-    apart.assert_cases_pass("second_device.py", apart.cases_in("second_device.py", prefix), KERAS_BACKEND=backend)
+@pytest.mark.skipif(BACKEND == "torch", reason="PyTorch has only one CPU device")
+def test_a_model_on_the_second_device_stays_there():
+    apart.assert_cases_pass("second_device.py")
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("backend", backends("tensorflow", "jax", "torch"))
+@pytest.mark.core
+@pytest.mark.parametrize("backend", sorted({BACKEND, "tensorflow"}))
 def test_no_other_backend_is_started(backend):
+    """TensorFlow has its turn beside each of the others too, since only then are they sure to be installed."""
     cases = ["case_importing_starts_no_device", "case_using_it_starts_no_other_backend"]
     apart.assert_cases_pass("one_backend.py", cases, KERAS_BACKEND=backend)
 
 
-@pytest.mark.parametrize("backend", backends("jax", "torch"))
 @pytest.mark.core
-def test_it_works_without_tensorflow(backend):
-    cases = apart.cases_in("one_backend.py")
-    apart.assert_cases_pass("one_backend.py", cases, KERAS_BACKEND=backend, WITHOUT_TENSORFLOW="1")
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="needs another backend")
+def test_it_works_without_tensorflow():
+    apart.assert_cases_pass("one_backend.py", WITHOUT_TENSORFLOW="1")
 
 
 def test_no_setting_for_devices_or_their_memory_is_named():

@@ -45,7 +45,7 @@ def test_the_source_distribution_installs_what_the_wheel_does_and_that_runs_in_a
     folder.mkdir()
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONWARNDEFAULTENCODING": "1"}
     places = {"PYTHONPATH": apart.search_path(site), "SITE": str(site), "FOLDER": str(folder)}
-    apart.assert_cases_pass("installed.py", apart.cases_in("installed.py"), **ascii_only, **places)
+    apart.assert_cases_pass("installed.py", **ascii_only, **places)
 
 
 def test_the_wheel_has_the_notebooks_the_bundle_and_its_licences(wheel):

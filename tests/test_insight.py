@@ -141,7 +141,8 @@ def test_activations_are_of_the_held_out_row_and_reach_into_nested_models(digits
 def test_every_layer_has_a_picture_within_the_size(make, size):
     model = make()
     editor = Editor(model, (zoo.inputs_for(model), RANDOM.normal(size=(8, 4))))
-    activations, thumbnails = internals.pictures_of_size(editor, size)
+    inspector = internals.inspector_of(editor)
+    activations, thumbnails = inspector.activations(editor.layers, 1, size), inspector.thumbnails(editor.layers, size)
     assert list(activations) == editor.layers
     assert_shows(activations["out"], zoo.outputs(model, zoo.inputs_for(model))[1].reshape(2, 2))
     for picture in (*activations.values(), *thumbnails.values()):

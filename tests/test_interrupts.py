@@ -94,7 +94,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("points", [3, pytest.param(40, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("points", [10, pytest.param(40, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", CHANGES)
 def test_wherever_an_interrupt_falls_a_change_is_whole_or_not_made(name, points, few, page_of):
     editor, change = small(few), CHANGES[name]
@@ -129,7 +129,7 @@ def test_wherever_an_interrupt_falls_a_change_is_whole_or_not_made(name, points,
     assert steps(editor) == 4
 
 
-@pytest.mark.parametrize("points", [4, pytest.param(40, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("points", [10, pytest.param(40, marks=pytest.mark.thorough)])
 def test_wherever_an_interrupt_falls_in_fit_the_weights_are_those_of_a_finished_batch(points, few, page_of):
     editor = small(few)
     mirror = Mirror(page_of(editor))

@@ -175,7 +175,6 @@ def test_the_guide(code):
     follow_the_guide()
 
 
-@pytest.mark.thorough
 def test_the_guides_script_repeats_it():
     guide, deep = follow_the_guide()
     editor = run(code_under("Open a model", "docs/guide.md")).editor
@@ -194,7 +193,6 @@ def test_rewiring(code):
     assert (len(editor.model.inputs), editor.model.output_shape) == (2, (None, 4 * 4 * 2 + 3))
 
 
-@pytest.mark.thorough
 @runs("docs/script.md", "Edits as code")
 def test_the_sample_script_writes_itself(code, few):
     assert run(code, editor=regraft.Editor(small(), few, seed=0)).editor.script() == code
@@ -211,7 +209,6 @@ class Capsule(layers.Layer):
         return x + 1
 
 
-@pytest.mark.thorough
 @runs("docs/reading.md", "Reading files")
 def test_reading_files(code, few):
     keras.Sequential([keras.Input((64,)), layers.Reshape((8, 8)), layers.LSTM(10, name="lstm")]).save("lstm.h5")
@@ -240,7 +237,6 @@ def test_choosing_a_device(code, few):
 
 
 @on_tensorflow
-@pytest.mark.thorough
 @runs("docs/devices.md", "Several devices on one machine")
 def test_a_mirrored_strategy(code, few):
     tf = import_module("tensorflow")
@@ -250,7 +246,6 @@ def test_a_mirrored_strategy(code, few):
 
 
 @on_tensorflow
-@pytest.mark.thorough
 @runs("docs/devices.md", "Several workers")
 def test_several_workers(code, tmp_path):
     with socket.socket() as one, socket.socket() as other:

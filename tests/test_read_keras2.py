@@ -119,7 +119,6 @@ def test_published_json_that_was_encoded_twice(tmp_path):
     assert_same(read_model(path.read_text(encoding="utf-8").replace("500", "6"), weights=tmp_path / "w.h5"), old)
 
 
-@pytest.mark.thorough
 def test_published_bare_config_with_channels_first(tmp_path):
     path = sample("json-connect4-two-heads/model_best_config.json")
     old = k.Model.from_config(json.loads(path.read_bytes()))

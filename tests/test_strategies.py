@@ -12,16 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from regraft import Editor
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="strategies are TensorFlow's")
-CASES, FURTHER = (apart.cases_in("mirrored.py", prefix) for prefix in ("case_", "further_"))
 
 
+@apart.slow
 def test_under_a_mirrored_strategy():
-    apart.assert_cases_pass("mirrored.py", CASES)
-
-
-@pytest.mark.thorough
-def test_further_cases_under_a_mirrored_strategy():
-    apart.assert_cases_pass("mirrored.py", FURTHER)
+    apart.assert_cases_pass("mirrored.py")
 
 
 def free_ports():
@@ -29,7 +24,6 @@ def free_ports():
         return one.getsockname()[1], other.getsockname()[1]
 
 
-@pytest.mark.thorough
 def test_a_script_replayed_on_two_workers_gives_both_the_recorded_weights(few, tmp_path):
     editor = Editor(mlp(optimizer="sgd"), few, few, seed=0)
     editor.remove("hidden_2")

@@ -4,8 +4,10 @@ import gc
 import json
 import re
 import threading
+import time
 import weakref
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -151,8 +153,8 @@ def test_train_uses_the_last_fits_other_arguments_and_prints_nothing(editor, ask
 def test_a_flood_of_logs_is_thinned_and_the_last_one_arrives(editor, sent):
     for number in range(300):
         editor.log(loss=number)
-    while timer := editor.widget._trailing:
-        timer.join()
+    while not sent or len(sent[-1]["state"]["_curves"]["epochs"]) < 300:
+        time.sleep(0.02)
     assert len(sent) < 100
     assert sent[-1]["state"]["_curves"]["columns"]["loss"] == list(range(300))
 
@@ -168,7 +170,7 @@ def test_a_long_history_is_thinned_and_keeps_its_last_epoch(editor):
 def test_a_long_history_keeps_its_spikes_and_a_metric_that_few_epochs_have(editor):
     for epoch in range(1, 600):
         editor.log(loss=9.0 if epoch == 302 else 1.0, **({} if epoch % 2 else {"val_loss": 2.0}))
-    editor.widget._refresh()
+    internals.update_the_page(editor)
     curves = editor.widget._curves
     assert curves["columns"]["loss"][curves["epochs"].index(302)] == 9
     assert curves["columns"]["val_loss"].count(2) >= 40
@@ -326,8 +328,7 @@ def test_watching_and_previews_leave_a_seeded_run_as_it_is(few, page_of, kind):
 
 def test_an_update_never_waits_for_a_turn(editor, page):
     page.watch(paths=["out"], outcome=0)
-    editor.widget._shown.clear()
-    update = threading.Thread(target=editor.widget._refresh)
+    update = threading.Thread(target=internals.work_out_every_trait_again, args=[editor])
     with editor.batch():
         update.start()
         update.join(60)

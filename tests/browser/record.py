@@ -15,14 +15,15 @@ from playwright.sync_api import expect, sync_playwright
 
 TARGET = Path(__file__).parents[2] / "docs" / "recording.gif"
 EPOCHS = 8
-SETUP = """
-import threading
-import keras, regraft
+SETUP = f"""
+import sys, threading
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+import internals, keras, regraft
 from sklearn.datasets import load_digits
 
 keras.utils.set_random_seed(0)
 x, y = load_digits(return_X_y=True)
-hidden = [keras.layers.Dense(units, "relu", name=f"hidden_{n}") for n, units in enumerate((64, 32, 16), start=1)]
+hidden = [keras.layers.Dense(units, "relu", name=f"hidden_{{n}}") for n, units in enumerate((64, 32, 16), start=1)]
 model = keras.Sequential([keras.Input((64,), name="pixels"), *hidden, keras.layers.Dense(10, "softmax", name="out")])
 editor = regraft.Editor(model, (x[:1400] / 16, y[:1400]), (x[1400:] / 16, y[1400:]), seed=0)
 
@@ -30,9 +31,9 @@ editor = regraft.Editor(model, (x[:1400] / 16, y[:1400]), (x[1400:] / 16, y[1400
 turns = threading.Semaphore(0)
 def hold(*_):
     while not turns.acquire(timeout=0.3):
-        editor.widget._refresh()
+        internals.update_the_page(editor)
 editor.fit(background=True, callbacks=keras.callbacks.LambdaCallback(on_epoch_begin=hold))
-editor._state.run.stop(waits=False)
+internals.stop_without_waiting(editor)
 turns.release()
 editor.wait()
 turns = threading.Semaphore(0)

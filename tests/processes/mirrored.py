@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -17,7 +18,6 @@ from page import Page
 
 import regraft
 from regraft import EditError, Editor
-from regraft.insight.lens import Lens
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
@@ -53,8 +53,7 @@ def norm():
 def assert_mirrored(editor):
     model = editor.model
     assert model.distribute_strategy is STRATEGY
-    cached = [each for weight in editor._state.cache.weights() for each in (weight.variable, *weight.slots.values())]
-    for variable in [*model.variables, *editor.optimizer.variables, *cached]:
+    for variable in [*model.variables, *editor.optimizer.variables, *internals.cached_variables(editor)]:
         first, second = variable.value.values
         assert (first.device[-5:], second.device[-5:]) == ("CPU:1", "CPU:2"), variable.path
         assert_array_equal(first.numpy(), second.numpy(), variable.path)
@@ -154,17 +153,17 @@ def case_checkpoints_forks_and_workspaces_come_back_mirrored():
         assert_same_weights(each.model, editor.model)
 
 
-def further_previews_pictures_and_exports_are_those_of_a_plain_model():
+def case_previews_pictures_and_exports_are_those_of_a_plain_model():
     editor, alone = opened(norm), Editor(plain(norm), (X, Y), batch_size=16, seed=0)
     regraft.transfer(editor, alone)
     assert editor.preview.remove("b").after == pytest.approx(alone.preview.remove("b").after, rel=1e-4)
-    ours, theirs = Lens(editor._state), Lens(alone._state)
+    ours, theirs = internals.inspector_of(editor), internals.inspector_of(alone)
     for look in (
-        lambda lens: lens.thumbnails(["a", "norm"], 16),
-        lambda lens: lens.weights("a", 16),
-        lambda lens: lens.activations(["a", "out"], 0, 16),
-        lambda lens: lens.health(["a", "b"]),
-        lambda lens: lens.outcome(),
+        lambda inspector: inspector.thumbnails(["a", "norm"], 16),
+        lambda inspector: inspector.weights("a", 16),
+        lambda inspector: inspector.activations(["a", "out"], 0, 16),
+        lambda inspector: inspector.health(["a", "b"]),
+        lambda inspector: inspector.outcome(),
     ):
         with ThreadPoolExecutor(1) as elsewhere:
             assert elsewhere.submit(look, ours).result() == look(theirs) != {}
@@ -211,7 +210,7 @@ def case_what_cannot_be_distributed_is_refused():
         Editor(mirrored(), batches)
 
 
-def further_the_widget_edits_and_trains_from_its_own_threads():
+def case_the_widget_edits_and_trains_from_its_own_threads():
     editor = opened(norm)
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as elsewhere:
         page = Page(editor, patch)
@@ -225,7 +224,7 @@ def further_the_widget_edits_and_trains_from_its_own_threads():
         ask("insert", class_name="Dense", settings={"units": 5}, after="a", before=None)
         ask("set", name="learning_rate", value=0.01)
         epochs = len(editor.history.get("loss", ()))
-        while len(editor.history.get("loss", ())) < epochs + 2 and editor._state.run.progress.state != "idle":
+        while len(editor.history.get("loss", ())) < epochs + 2 and internals.progress_of(editor).state != "idle":
             time.sleep(0.05)
         editor.stop()
     editor.wait()
@@ -234,7 +233,7 @@ def further_the_widget_edits_and_trains_from_its_own_threads():
     assert_mirrored(editor)
 
 
-def further_everything_works_inside_the_scope_too():
+def case_everything_works_inside_the_scope_too():
     with STRATEGY.scope():
         editor = Editor(plain(norm), (X, Y), (X, Y), batch_size=16)
         editor.fit(verbose=0)
@@ -250,7 +249,7 @@ def further_everything_works_inside_the_scope_too():
     assert_mirrored(editor)
 
 
-def further_a_last_batch_of_one_row_trains():
+def case_a_last_batch_of_one_row_trains():
     model = mirrored()
     editor = Editor(model, (X[:17], Y[:17]), batch_size=16)
     editor.fit(shuffle=False, verbose=0)
@@ -263,7 +262,7 @@ def further_a_last_batch_of_one_row_trains():
     assert_mirrored(editor)
 
 
-def further_nan_rolls_every_replica_back():
+def case_nan_rolls_every_replica_back():
     editor = opened(norm)
     before = editor.model.get_weights()
     editor.data = np.where(np.arange(39)[:, None] == 30, np.inf, X).astype("float32"), Y
@@ -274,7 +273,7 @@ def further_nan_rolls_every_replica_back():
         assert_array_equal(ours, theirs)
 
 
-def further_optimizers_go_on_across_an_edit():
+def case_optimizers_go_on_across_an_edit():
     for optimizer in (
         lambda: keras.optimizers.Adam(use_ema=True, clipnorm=1.0),
         lambda: keras.optimizers.Nadam(),
@@ -292,7 +291,7 @@ def further_optimizers_go_on_across_an_edit():
         assert_mirrored(editor)
 
 
-def further_mixed_precision_trains():
+def case_mixed_precision_trains():
     keras.config.set_dtype_policy("mixed_float16")
     try:
         editor = opened(norm)
@@ -305,7 +304,7 @@ def further_mixed_precision_trains():
     assert_mirrored(editor)
 
 
-def further_data_sets_dicts_and_embeddings_train_as_in_keras():
+def case_data_sets_dicts_and_embeddings_train_as_in_keras():
     tokens = RANDOM.integers(0, 9, (32, 4))
     data = tf.data.Dataset.from_tensor_slices(({"x": X[:32], "tokens": tokens}, Y[:32])).batch(16)
     with STRATEGY.scope():
@@ -321,7 +320,7 @@ def further_data_sets_dicts_and_embeddings_train_as_in_keras():
     assert_allclose(editor.predict(data), model.predict(data, verbose=0), atol=1e-6)
 
 
-def further_eager_steps_and_shared_variables():
+def case_eager_steps_and_shared_variables():
     model = mirrored(norm, run_eagerly=True)
     editor = Editor(model, (X, Y), batch_size=16, copy=False)
     editor.fit(verbose=0)
@@ -329,7 +328,7 @@ def further_eager_steps_and_shared_variables():
     assert_mirrored(editor)
 
 
-def further_a_saved_model_runs_without_the_strategy():
+def case_a_saved_model_runs_without_the_strategy():
     editor = opened(norm)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         editor.export(Path(folder) / "saved", "tf_saved_model")

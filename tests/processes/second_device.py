@@ -12,6 +12,7 @@ from pathlib import Path
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -20,7 +21,6 @@ from keras import layers
 
 import regraft
 from regraft import Editor
-from regraft.insight.lens import Lens
 
 ON_JAX = keras.backend.backend() == "jax"
 if ON_JAX:
@@ -52,13 +52,11 @@ def opened(**options):
 
 
 def tensors_of(editor):
-    state, model = editor._state, editor.model
-    weights = [weight for step in (*state.undoable, *state.redoable) for weight in step.revision.weights.values()]
-    cached = [each for weight in weights for each in (weight.variable, *weight.slots.values()) if each is not None]
+    model, cached = editor.model, internals.cached_variables(editor)
     for variable in [*model.variables, *model.metrics_variables, *editor.optimizer.variables, *cached]:
         yield variable.path, variable.value
-    for checkpoint in state.checkpoints.listing():
-        yield from ((checkpoint.name, part.value) for part in checkpoint.snapshot.parts() if not part.on_host)
+    for name in editor.checkpoints:
+        yield from ((name, each.value) for each in internals.values_in_checkpoint(editor, name) if not each.on_host)
 
 
 def assert_in_place(*editors):
@@ -182,7 +180,7 @@ def case_what_was_made_on_the_first_device_is_brought_over():
     assert_in_place(editor)
 
 
-def further_what_was_moved_to_the_host_comes_back_to_the_device():
+def case_what_was_moved_to_the_host_comes_back_to_the_device():
     with first_device_left_alone():
         editor = opened(cache_bytes=0)
         editor.checkpoint("one")
@@ -200,15 +198,15 @@ def further_what_was_moved_to_the_host_comes_back_to_the_device():
         assert_in_place(editor)
 
 
-def further_pictures_and_files_leave_the_first_device_alone():
+def case_pictures_and_files_leave_the_first_device_alone():
     with first_device_left_alone(), tempfile.TemporaryDirectory() as name:
         editor, folder = opened(), Path(name)
         editor.update("a", units=3000)
-        lens = Lens(editor._state)
-        assert elsewhere(lens.weights, "a", 8)
-        assert elsewhere(lens.activations, ["a"], 0, 8)
-        assert elsewhere(lens.health, ["a"])
-        assert elsewhere(lens.outcome)["reason"] is None
+        inspector = internals.inspector_of(editor)
+        assert elsewhere(inspector.weights, "a", 8)
+        assert elsewhere(inspector.activations, ["a"], 0, 8)
+        assert elsewhere(inspector.health, ["a"])
+        assert elsewhere(inspector.outcome)["reason"] is None
         assert editor.widget is not None
         editor.save(folder / "m.regraft")
         for file in ("m.keras", "m.py", "m.weights.h5"):
@@ -222,7 +220,7 @@ def further_pictures_and_files_leave_the_first_device_alone():
         assert_in_place(editor, *others)
 
 
-def further_the_gpu_check_runs_there_and_sees_work_on_the_host():
+def case_the_gpu_check_runs_there_and_sees_work_on_the_host():
     sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
     import gpu_check
     import probes
@@ -236,7 +234,7 @@ def further_the_gpu_check_runs_there_and_sees_work_on_the_host():
         assert [size for size, _ in watch.crossings] == [6 * 8 * 4]
 
 
-def further_averaged_weights_and_schedules_stay_on_the_device():
+def case_averaged_weights_and_schedules_stay_on_the_device():
     editor = opened()
     editor.compile(keras.optimizers.AdamW(use_ema=True))
     with first_device_left_alone():

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -13,8 +14,6 @@ from keras import layers
 from models import mlp
 
 from regraft import EditError, Editor
-from regraft.insight.lens import Lens
-from regraft.training import rollback
 
 folder, (index, *ports) = Path(sys.argv[1]), map(int, sys.argv[2:])
 cluster = {"worker": [f"localhost:{port}" for port in ports]}
@@ -39,7 +38,7 @@ exec((folder / "script.py").read_text("utf-8"), {"editor": editor})
 keep("replayed", editor)
 
 # With no seed, with statistics, with a short last batch, and with clocks that disagree.
-rollback.SECONDS_BETWEEN_SNAPSHOTS = 30 * index
+internals.set_seconds_between_rollback_points(30 * index)
 with strategy.scope():
     parts = [layers.Dense(16, "relu", name="a"), layers.BatchNormalization(), layers.Dropout(0.2)]
     model = keras.Sequential([keras.Input((64,)), *parts, layers.Dense(16, "relu", name="b"), layers.Dense(10)])
@@ -53,7 +52,7 @@ editor.fit(verbose=0)
 if index == 0:  # None of this may wait for the other worker.
     editor.save(folder / "chief.regraft")
     editor.export(folder / "chief.keras")
-    assert Lens(editor._state).outcome()["reason"] is None
+    assert internals.inspector_of(editor).outcome()["reason"] is None
     assert editor.widget is not None
     assert editor.memory().live_bytes
     assert editor.script()
