@@ -82,7 +82,7 @@ class CheckedGraph:
     graph: Graph
     facts: Mapping[int, LayerFacts]
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
-    dialect: Dialect
+    config_format: Dialect
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
         return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]

@@ -9,17 +9,17 @@ from regraft.graph.structure import Graph, Json, Node, Ref, map_refs
 
 
 def config_text(checked: CheckedGraph) -> str:
-    return json.dumps(_Writer(checked.dialect, checked).model(checked.graph))
+    return json.dumps(_Writer(checked.config_format, checked).model(checked.graph))
 
 
-def unchecked_config_text(graph: Graph, dialect: Dialect) -> str:
+def unchecked_config_text(graph: Graph, config_format: Dialect) -> str:
     """For a graph that does not work yet, and so has no shapes."""
-    return json.dumps(_Writer(dialect, None).model(graph))
+    return json.dumps(_Writer(config_format, None).model(graph))
 
 
 class _Writer:
-    def __init__(self, dialect: Dialect, checked: CheckedGraph | None) -> None:
-        self._dialect = dialect
+    def __init__(self, config_format: Dialect, checked: CheckedGraph | None) -> None:
+        self._config_format = config_format
         self._checked = checked
 
     def model(self, graph: Graph) -> Json:
@@ -31,7 +31,7 @@ class _Writer:
             chain.append(graph.nodes[chain[-1].calls[0].refs[0].layer])
         shape = chain[-1].settings.get("batch_shape")
         config = {**graph.settings, "layers": [self._chained(node) for node in reversed(chain)]}
-        if self._dialect.writes_build_input_shape:
+        if self._config_format.writes_build_input_shape:
             config["build_input_shape"] = shape
         return {**graph.header, "config": config | graph.arguments, "build_config": {"input_shape": shape}}
 
@@ -54,7 +54,7 @@ class _Writer:
             return {**self._node(node), "name": node.name, "inbound_nodes": map_refs(calls, tensor)}
 
         return {
-            **(self._dialect.functional_header if graph.began_sequential else graph.header),
+            **(self._config_format.functional_header if graph.began_sequential else graph.header),
             "config": {
                 "name": graph.settings["name"],
                 "trainable": graph.settings["trainable"],

@@ -29,7 +29,7 @@ class Context:
         self.device, self.strategy = self.placement.device, self.placement.strategy
         self.has_several_workers = has_several_workers(self.strategy)
 
-    def twin(self) -> "Context":
+    def forked(self) -> "Context":
         """One with a generator of its own, which goes on from the same state."""
         twin = copy.copy(self)
         twin._random = copy.copy(self._random)
@@ -72,7 +72,7 @@ class Context:
         return nullcontext() if self.seed is None else backend.seeded(self.device, hash((self.seed, batch)) % 2**63)
 
     @contextmanager
-    def trying_out(self) -> Iterator[None]:
+    def without_side_effects(self) -> Iterator[None]:
         """For objects that are made only to be looked at. They use up no random numbers and no automatic names."""
         policy = keras.config.dtype_policy()
         keras.config.set_dtype_policy("float32")
@@ -87,7 +87,7 @@ class Context:
         """Whether a layer that is given no dtype is float32, here and where the editor opened."""
         return bool(self._policy.name == keras.config.dtype_policy().name == "float32")
 
-    def bookmark(self) -> Callable[[], None]:
+    def draws_restorer(self) -> Callable[[], None]:
         """A function that takes back whatever is drawn from now on, so that the same is drawn again."""
         generator = self._random or following_generator()
         return partial(generator.setstate, generator.getstate())

@@ -23,7 +23,7 @@ class Dial:
                 self._variable = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False, name="learning_rate")
         self._schedule: tuple[Any, TensorFunction] | None = None
 
-    def turned(self) -> AbstractContextManager[None]:
+    def in_effect(self) -> AbstractContextManager[None]:
         """For one step. In here the optimizer has the dial for its rate."""
         if (rate := rate_of(self._optimizer)) is self._variable:
             return nullcontext()

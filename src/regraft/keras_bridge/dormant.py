@@ -47,7 +47,7 @@ class Dormant:
         slots = ((slot, slot_of(weight, key)) for weight, key, slot in state_of(own) if weight is not None)
         return all(_are_one(*pair) for pair in ((counter_of(own), counter_of(optimizer)), *slots))
 
-    def wake(self, optimizer: Any) -> bool:
+    def resume(self, optimizer: Any) -> bool:
         """Gives its own optimizer the rate of `optimizer`. Returns whether that is another variable or schedule."""
         self._restore_settings()
         own, rate = core(self._model.optimizer), rate_of(optimizer)

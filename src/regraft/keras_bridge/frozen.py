@@ -14,11 +14,11 @@ from regraft.keras_bridge.variables import nbytes, traits_of, variable_of
 
 @dataclass(eq=False)
 class Frozen:
-    """`value` is a tensor on the device or an array on the host. `traits` are as `traits_of` gives them."""
+    """`value` is a tensor on the device or an array on the host. `arguments` are as `traits_of` gives them."""
 
     value: Any
     dtype: str
-    traits: Mapping[str, Any]
+    arguments: Mapping[str, Any]
 
     @staticmethod
     def of(variable: Any, earlier: "Frozen | None" = None) -> "Frozen":
@@ -28,7 +28,7 @@ class Frozen:
         return Frozen(backend.read(variable), variable.dtype, traits_of(variable))
 
     @staticmethod
-    def on_the_host(variable: Any) -> "Frozen":
+    def copied_to_host(variable: Any) -> "Frozen":
         """With no copy on the device, where there may be no room for one."""
         with backend.beside(variable):
             return Frozen(np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, traits_of(variable))
@@ -56,9 +56,9 @@ class Frozen:
     def move_to_host(self) -> None:
         self.value = self.array()
 
-    def thaw(self) -> Any:
+    def to_variable(self) -> Any:
         """A new variable with this value."""
-        return variable_of(backend.copy(self.tensor()), self.dtype, self.traits)
+        return variable_of(backend.copy(self.tensor()), self.dtype, self.arguments)
 
     def equals(self, variable: Any) -> bool:
         if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):

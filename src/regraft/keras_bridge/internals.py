@@ -171,9 +171,10 @@ _NONE_UNTIL_COMPILED = (
 )
 _TORCH_PARAMETERS = "_torch_params"
 LATER_ATTRIBUTES = frozenset(
-    {"quantize", "lora_enabled", "_input_shape_arg", "_manual_input_spec", _TORCH_PARAMETERS, *_TRAINING_ATTRIBUTES}
+    {"quantize", "lora_enabled", "_input_shape_arg", "_manual_input_spec", *_TRAINING_ATTRIBUTES}
+    | {_TORCH_PARAMETERS, "_functional"}  # PyTorch keeps these among the sublayers.
 )
-"""Those of Keras' own that a new layer or model may not have yet."""
+"""Those of Keras' own that are not always in the `vars` of a new model."""
 
 
 def sublayers(layer: Any) -> list[Any]:

@@ -61,7 +61,7 @@ class Runner:
     def value(self, key: Key) -> Any:
         return self._values.get(key, self._variables[key])
 
-    def fed(self, arrays: Sequence[Any]) -> dict[Wire, Any]:
+    def input_tensors(self, arrays: Sequence[Any]) -> dict[Wire, Any]:
         """The model's inputs. As in Keras, a last axis of 1 is added or dropped as needed."""
         tensors = {}
         for wire, array in zip(self._flat.inputs, arrays, strict=True):

@@ -54,7 +54,7 @@ class Stepper:
         function = self._function("train")
         if self._dial is None and self._compiles and is_keras_own(model, "train_step"):
             self._dial = Dial(model.optimizer)
-        with self._dial.turned() if self._dial else nullcontext():
+        with self._dial.in_effect() if self._dial else nullcontext():
             return _plain(function(batch, rows_vary))
 
     def train_eagerly(self, batch: Any) -> Logs:

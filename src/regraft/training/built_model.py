@@ -133,7 +133,7 @@ class CompiledStepCache:
         if not cached.recipe.compiles_like(course.recipe) or not cached.dormant.is_intact(optimizer.optimizer, slot_of):
             return None
         assert cached.built.stepper is not None
-        if cached.dormant.wake(optimizer.optimizer):
+        if cached.dormant.resume(optimizer.optimizer):
             cached.built.stepper.rate_was_replaced()
         optimizer.optimizer = cached.built.model.optimizer
         return cached.built

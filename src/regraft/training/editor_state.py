@@ -515,7 +515,7 @@ class EditorState:
         self._compiled_steps.clear()
         self._outdate_steps()
         if known_as is None:
-            with self.context.trying_out():
+            with self.context.without_side_effects():
                 kept = {key: portrait(value, key) for key, value in arguments.items() if is_new or key != "optimizer"}
             self._record(Called("compile", kept))
             if is_new and self.course.step_count:

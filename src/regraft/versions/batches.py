@@ -65,7 +65,7 @@ def apply(state: EditorState, pending: PendingEdits) -> Report:
 
 def preview_of(state: EditorState, pending: PendingEdits) -> Report:
     """The report that `apply` would give, with metrics. The caller holds the lock."""
-    undo_draws, before = state.context.bookmark(), state.revision
+    undo_draws, before = state.context.draws_restorer(), state.revision
     scores: list[Logs] = []
     reasons: dict[str, list[str]] = {}
     try:
@@ -104,7 +104,7 @@ def present_config(state: EditorState) -> str:
     try:
         return config_text(checked_graph(state, state.pending)[0])
     except EditError:
-        return unchecked_config_text(state.pending.graph, state.revision.checked.dialect)
+        return unchecked_config_text(state.pending.graph, state.revision.checked.config_format)
 
 
 def _so_far(state: EditorState) -> PendingEdits:
@@ -119,7 +119,7 @@ def _planned(state: EditorState, pending: PendingEdits) -> Plan | None:
 
 @contextmanager
 def _draws_undone_on_error(state: EditorState) -> Iterator[None]:
-    undo_draws = state.context.bookmark()
+    undo_draws = state.context.draws_restorer()
     try:
         yield
     except BaseException:

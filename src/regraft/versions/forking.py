@@ -15,7 +15,7 @@ from regraft.weights.slots import OptimizerState
 
 def fork(state: EditorState, reset: bool) -> EditorState:
     with state.outside_batch("fork"):
-        context = state.context.twin()
+        context = state.context.forked()
         cache = WeightCache(state.cache.chosen_budget, context)
         new = _from_scratch(state, cache, context) if reset else EditorState.resumed(state.snapshot(), cache, context)
         new.data, new.validation_data, new.batch_size = state.data, state.validation_data, state.batch_size

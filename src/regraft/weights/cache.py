@@ -74,8 +74,8 @@ class FrozenWeight:
         yield from self.slots.values()
 
     def thaw_into(self, weight: Weight, *, slots: bool = True) -> Weight:
-        weight.variable = self.value.thaw()
-        weight.slots = {key: slot.thaw() for key, slot in self.slots.items() if slots}
+        weight.variable = self.value.to_variable()
+        weight.slots = {key: slot.to_variable() for key, slot in self.slots.items() if slots}
         weight.skips_decay, weight.guessed_moments = self.skips_decay, self.guessed_moments
         return weight
 
@@ -203,8 +203,8 @@ class WeightCache:
                     self._on_device.set(weight, weight.nbytes)
 
     def _offload(self, weight: Weight) -> None:
-        slots = {key: Frozen.on_the_host(slot) for key, slot in weight.slots.items()}
-        frozen = FrozenWeight(Frozen.on_the_host(weight.variable), slots, weight.skips_decay, weight.guessed_moments)
+        slots = {key: Frozen.copied_to_host(slot) for key, slot in weight.slots.items()}
+        frozen = FrozenWeight(Frozen.copied_to_host(weight.variable), slots, weight.skips_decay, weight.guessed_moments)
         self._entries[weight].offloaded, weight.variable, weight.slots = frozen, None, {}
         self._uncollected += self._on_device.pop(weight)
         self.offload(frozen.parts())

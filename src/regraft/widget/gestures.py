@@ -117,7 +117,7 @@ class Gestures:
         """Plain layers are inserted, which reads best in a script. Only a config can say the rest."""
         graph, copies = duplicated(edits.pending.graph, paths)
         if not all(_is_plain(find(graph, path)) for path in copies):
-            config = unchecked_config_text(graph, self._state.revision.checked.dialect)
+            config = unchecked_config_text(graph, self._state.revision.checked.config_format)
             edits.assign(config, {last_name(path): find(graph, path) for path in copies})
             return
         for path, after in copies.items():

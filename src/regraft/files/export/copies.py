@@ -29,7 +29,7 @@ class PrivateCopy:
 
 def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
     """A copy that is `compiled` is for a `.keras` file, from which Keras cannot load a layer that is in two models."""
-    with state.locked(), state.context.trying_out(), state.context.local():
+    with state.locked(), state.context.without_side_effects(), state.context.local():
         original = state.model() if compiled else None
         checked, originals = state.revision.checked, state.revision.variables()
         if compiled and first_twins(state.revision):

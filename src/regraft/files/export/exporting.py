@@ -57,7 +57,7 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
 
 def _check_comes_back(state: EditorState, chosen: Format) -> None:
     """For the formats from which layers are made again by their configs."""
-    with state.context.trying_out():
+    with state.context.without_side_effects():
         if chosen.name in ("keras", "json", "py", "tfjs"):
             check_configs(state.revision.checked, strict=True)
         for key, given in state.recipe.given.items() if chosen.name == "keras" else ():

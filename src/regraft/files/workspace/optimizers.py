@@ -52,7 +52,7 @@ def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
     counters = {key: read_slot(each, key, tensors) for key, each in field(written, "counters", dict).items()}
     if any(each.shape for each in counters.values()):
         raise damaged("a counter is not one number")
-    state.counters = {key: each.thaw() for key, each in counters.items()}
+    state.counters = {key: each.to_variable() for key, each in counters.items()}
     typical = field(written, "typical", dict).items()
     state.typical = {key: keras.ops.convert_to_tensor(np.float32(float(each))) for key, each in typical}
     return state

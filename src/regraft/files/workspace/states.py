@@ -33,7 +33,7 @@ def write_state(snapshot: Snapshot, numbering: Numbering, tensors: TensorWriter)
         weight = snapshot.weights[place.key]
         weights[place.path] = {
             **tensors.refer_to(weight.value),
-            "path": weight.value.traits["path"],
+            "path": weight.value.arguments["path"],
             "slots": {key: tensors.refer_to(slot) for key, slot in weight.slots.items()},
             "of_model": not place.node.calls,
             "random_state": not place.spec.is_weight,

@@ -59,7 +59,7 @@ def save(state: EditorState, where: str | os.PathLike[str]) -> None:
         "script": write_script(written(state.journal.prologue, entries, context)),
     }
     with refusing_file("save", where):
-        with context.trying_out():
+        with context.without_side_effects():
             checked = set[int]()
             for each in snapshots:
                 check_configs(each.checked, strict=False, done=checked)

@@ -51,7 +51,7 @@ class Values:
 
     def of_entry(self, entry: Any, objects: Mapping[str, Any], owner: str) -> str:
         """Raises `Unwritable` if no code gives it."""
-        with self._context.trying_out(), warnings.catch_warnings():
+        with self._context.without_side_effects(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return self._value(_settings_only(entry), objects, owner)
 

@@ -138,7 +138,7 @@ class Fitting:
         self.rows, at_once = len(inputs[0]), budget.rows_at_once(step.specs[0].shape for step in steps)
         runner, parts = Runner(flat, self._layers, self._old_variables, {}), []
         for start in range(0, self.rows, at_once):
-            parts.append(runner.run(steps, runner.fed([x[start : start + at_once] for x in inputs]), wanted))
+            parts.append(runner.run(steps, runner.input_tensors([x[start : start + at_once] for x in inputs]), wanted))
         return {wire: joined_batches([part[wire] for part in parts]) for wire in wanted}
 
     def _pass(

@@ -36,7 +36,7 @@ _MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
 def write_code(state: EditorState, path: Path) -> None:
     path, context, names = Path(os.path.realpath(path)), state.context, Names()
     values = Values(context, names)
-    with state.locked(), context.trying_out(), context.local():
+    with state.locked(), context.without_side_effects(), context.local():
         revision = state.revision
         program = Program(revision.checked, values, first_twins(revision))
         model = _built(program, names)
