@@ -66,6 +66,16 @@ def test_nested_models_shared_layers_and_operations_are_told_apart():
     assert [each["path"] for each in found["block/sum"]["sources"]] == ["block/left", "block/right"]
 
 
+def test_a_layer_shows_as_frozen_though_its_config_does_not_say_so():
+    class Terse(layers.Dense):
+        def get_config(self):
+            return {"units": self.units, "name": self.name}
+
+    editor = Editor(keras.Sequential([keras.Input((4,), name="start"), Terse(2, name="terse")]))
+    editor.freeze()
+    assert {path: layer["frozen"] for path, layer in shown(editor).items()} == {"start": False, "terse": True}
+
+
 def test_an_edit_changes_the_view_of_the_layers_after_it_and_undo_brings_it_back(editor):
     editor.insert(layers.ReLU(name="relu"), after="hidden_1")
     before = shown(editor)

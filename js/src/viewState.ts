@@ -10,7 +10,8 @@ import type { GestureRequest } from "./kernel/messages";
 import { Sender } from "./kernel/sender";
 import type { ShownGraph } from "./shownGraph";
 
-export type Tab = "Add" | "Layer" | "Inside" | "Results" | "History" | "Timeline" | "Code";
+export const TABS = ["Add", "Layer", "Inside", "Results", "History", "Timeline", "Code"] as const;
+export type Tab = (typeof TABS)[number];
 export type ViewState = ReturnType<typeof useViewState>;
 
 export function useViewState(shownGraph: ShownGraph) {

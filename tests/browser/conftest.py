@@ -1,9 +1,9 @@
 import os
 
 import pytest
+from editors import prepared_notebook, show
 from lab import NO_CHROMIUM, find_chromium, jupyterlab, launch
 from playwright.sync_api import sync_playwright
-from showing import prepared_notebook, show
 
 
 @pytest.fixture(scope="module")

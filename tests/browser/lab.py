@@ -199,6 +199,29 @@ class Notebook:
         return View(self.page.locator(".regraft").nth(index))
 
 
+class NotebookAt(Notebook):
+    """A notebook at any address, in any host that is built from JupyterLab's parts."""
+
+    def __init__(self, page, url):
+        self.page, self.problems = page, problems_in(page)
+        page.goto(url)
+        self.wait_for_kernel()
+
+
+def problems_in(page):
+    """A list that gathers the widget's errors and warnings. Hosts have plenty of their own."""
+    problems = []
+
+    def note(*texts):
+        # anywidget runs the bundle from a blob.
+        if any(sign in text for text in texts for sign in ("blob:", "anywidget", "regraft")):
+            problems.append("\n".join(texts))
+
+    page.on("pageerror", lambda error: note(error.message, error.stack or ""))
+    page.on("console", lambda line: line.type in ("error", "warning") and note(line.text, line.location["url"]))
+    return problems
+
+
 class View:
     def __init__(self, root):
         self.root = root
@@ -245,11 +268,39 @@ class View:
     def expect_state(self, state):
         expect(self.root.locator(".regraft-toolbar")).to_have_attribute("data-state", state)
 
+    def expect_kernel(self, state):
+        expect(self.root.locator(".regraft-kernel")).to_have_attribute("data-kernel", state)
+
+    def epochs(self):
+        return int(self.root.locator(".regraft-chart").get_attribute("data-epochs"))
+
+    def expect_more_epochs(self):
+        expect(self.root.locator(".regraft-chart")).not_to_have_attribute("data-epochs", str(self.epochs()))
+
+    def delete(self, name):
+        self.layer(name).click()
+        self.root.page.keyboard.press("Delete")
+
+    def keep_picture(self, name):
+        if folder := os.environ.get("REGRAFT_SCREENSHOTS"):
+            self.root.page.screenshot(path=Path(folder) / f"{name}.png")
+
+    def train_without_end(self):
+        self.field("Epochs").fill("1000000")
+        self.button("Train").click()
+        self.expect_more_epochs()
+
     def train(self, epochs, total):
         self.field("Epochs").fill(str(epochs))
         self.button("Train").click()
         expect(self.root.locator(".regraft-chart")).to_have_attribute("data-epochs", str(total))
         self.expect_state("idle")
+
+
+@contextmanager
+def new_page(browser, scale=1):
+    with browser.new_context(viewport={"width": 1440, "height": 1500}, device_scale_factor=scale) as context:
+        yield context.new_page()
 
 
 @contextmanager
@@ -260,8 +311,8 @@ def open_notebook(lab, browser, content, scale=1):
         shutil.copy(content, lab.folder / name)
     else:
         write_notebook(lab.folder / name, *[""] * content)
-    with browser.new_context(viewport={"width": 1440, "height": 1500}, device_scale_factor=scale) as context:
-        yield Notebook(lab, context.new_page(), name)
+    with new_page(browser, scale) as page:
+        yield Notebook(lab, page, name)
 
 
 def launch(playwright, path):

@@ -2,8 +2,8 @@
 
 import re
 
+from editors import DIGITS_LAYERS, show
 from playwright.sync_api import expect
-from showing import CHAIN, show
 
 EMPTY_PLACE = {"x": 440, "y": 330}
 
@@ -23,7 +23,7 @@ def test_add_a_layer_on_a_wire(notebook, view):
     view.add("after out", "Conv2D")
     expect(view.root.get_by_role("alert")).to_contain_text("(Conv2D) cannot take input of shape (None, 10)")
     view.button("Undo").click()
-    view.expect_layers(*CHAIN)
+    view.expect_layers(*DIGITS_LAYERS)
     expect(view.button("Undo")).to_be_disabled()
     view.button("Redo").click()
     expect(view.layer("dense")).to_be_visible()
@@ -170,7 +170,7 @@ def test_several_layers_are_frozen_reset_and_duplicated(notebook, view):
     keyboard.up("Shift")
     notebook.until("editor.selected == ('hidden_2', 'hidden_3')")
     view.button("Duplicate").click()
-    view.expect_layers(*CHAIN[:4], "hidden_2_copy", "hidden_3_copy", "out")
+    view.expect_layers(*DIGITS_LAYERS[:4], "hidden_2_copy", "hidden_3_copy", "out")
     assert notebook.value("feeds('hidden_2_copy') + feeds('out')") == ["hidden_3", "hidden_3_copy"]
 
 
@@ -187,7 +187,7 @@ def test_a_preview_marks_the_graph_and_changes_nothing_until_it_is_applied(noteb
     for answer in ("Cancel", "Apply"):
         view.button("Delete").click()
         expect(view.root.locator("[data-layer] em")).to_have_text(fates)
-        assert notebook.value("editor.layers") == CHAIN
+        assert notebook.value("editor.layers") == DIGITS_LAYERS
         view.button(answer).click()
     expect(view.root.locator("[data-layer] em")).to_have_text(["kept", "refitted", "kept"])
     assert "hidden_2" not in notebook.value("editor.layers")
@@ -232,15 +232,15 @@ def test_a_half_wired_graph_is_a_draft_until_it_is_whole(notebook, view):
     expect(view.field("Draft")).to_have_count(0)
     assert notebook.value("feeds('add')") == ["hidden_3", "hidden_1"]
     view.button("Undo").click()
-    view.expect_layers(*CHAIN)
+    view.expect_layers(*DIGITS_LAYERS)
     assert setting(notebook, "hidden_1", "units") == 8
 
 
 def test_a_cut_wire_moves_nothing_and_can_be_discarded(notebook, view):
-    places = [view.layer(name).bounding_box() for name in CHAIN]
+    places = [view.layer(name).bounding_box() for name in DIGITS_LAYERS]
     view.button("Disconnect hidden_2 from hidden_3").click()
     expect(view.root.locator(".regraft-trouble > span")).to_have_text(["Nothing uses it", "Has no input"])
-    assert [view.layer(name).bounding_box() for name in CHAIN] == places
+    assert [view.layer(name).bounding_box() for name in DIGITS_LAYERS] == places
     view.button("Discard draft").click()
     expect(view.root.locator(".regraft-trouble")).to_have_count(0)
     assert notebook.value("editor.last_report") is None
@@ -312,19 +312,19 @@ def test_a_click_in_the_history_goes_to_that_edit(notebook, view):
     view.field("Edits").get_by_role("button").first.click()
     view.expect_layers("pixels", "hidden_3", "digit")
     view.button("The model as it was opened").click()
-    view.expect_layers(*CHAIN)
+    view.expect_layers(*DIGITS_LAYERS)
 
 
 def test_a_late_answer_to_an_earlier_click_does_not_change_what_delete_removes(notebook, view, tmp_path):
     notebook.run_cell(1, "editor")
     other = notebook.view(1)
     notebook.run(f"""
-perform = editor.widget._perform
-def when_let_through(kind, fields):
-    while kind == "select" and not pathlib.Path({str(tmp_path)!r}, *fields["names"]).exists():
+handle = editor.widget._handle_custom_msg
+def when_let_through(request, buffers):
+    while request["type"] == "select" and not pathlib.Path({str(tmp_path)!r}, *request["names"]).exists():
         time.sleep(0.01)
-    return perform(kind, fields)
-editor.widget._perform = when_let_through
+    handle(request, buffers)
+editor.widget._handle_custom_msg = when_let_through
 """)
     try:
         view.layer("hidden_1").click()
@@ -333,7 +333,7 @@ editor.widget._perform = when_let_through
         expect(other.layer("hidden_1")).to_have_attribute("aria-pressed", "true")
         notebook.page.keyboard.press("Delete")
     finally:
-        for name in CHAIN:
+        for name in DIGITS_LAYERS:
             (tmp_path / name).touch()
     assert notebook.value("editor.layers") == ["pixels", "hidden_1", "hidden_2", "out"]
     notebook.run("editor.selected = 'hidden_2'")
@@ -356,7 +356,7 @@ def test_names_stay_text(notebook):
 
 
 def edits(notebook):
-    return notebook.value("[step.action for step in editor._state.undoable]")
+    return notebook.value("editor.widget._edits['done']")
 
 
 def press(notebook, *keys):
@@ -371,7 +371,7 @@ def test_redo_brings_back_the_cut_that_was_undone_last(notebook, view):
     view.button("Undo").click()
     expect(view.field("Draft")).to_have_count(0)
     view.button("Redo").click()
-    assert notebook.value("editor.layers") == CHAIN
+    assert notebook.value("editor.layers") == DIGITS_LAYERS
     expect(view.root.locator(".regraft-trouble > span")).to_have_text(["Nothing uses it", "Has no input"])
 
 
@@ -462,7 +462,7 @@ def test_ask_first_holds_the_gesture_that_completes_a_draft(notebook, view):
     for answer in ("Cancel", "Apply"):
         view.wire("hidden_1", "add")
         expect(view.field("Preview")).to_contain_text(re.compile(r"loss \d.* → \d"))
-        assert notebook.value("editor.layers") == CHAIN
+        assert notebook.value("editor.layers") == DIGITS_LAYERS
         view.button(answer).click()
     expect(view.field("Draft")).to_have_count(0)
     assert notebook.value("feeds('add')") == ["hidden_3", "hidden_1"]

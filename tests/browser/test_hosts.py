@@ -12,29 +12,25 @@ from pathlib import Path
 import anywidget
 import nbformat
 import pytest
-from hosts import (
-    CHAIN,
-    SETUP,
-    WITHOUT_SECOND,
-    NotebookAt,
-    delete,
-    epochs_in,
-    expect_kernel,
-    expect_more_epochs,
-    keep_picture,
-    new_page,
-    opened,
-    problems_in,
-    show,
-)
+from editors import POINTS, POINTS_LAYERS, SETUP, WITHOUT_SECOND, prepared_notebook_in, show
 from jupyterlab._version import version_info
-from lab import HAS_OLD_WIDGETS, View, environment_in, jupyterlab, serving, until, write_notebook
+from lab import (
+    HAS_OLD_WIDGETS,
+    NotebookAt,
+    View,
+    environment_in,
+    jupyterlab,
+    new_page,
+    problems_in,
+    serving,
+    until,
+    write_notebook,
+)
 from playwright.sync_api import expect
 
 PACKAGES = Path(__file__).parents[2] / "js" / "node_modules"
 TRUTH = "(editor.layers, len(editor.history.get('loss', ())))"
 FOLDED = """
-layers = keras.layers
 body = keras.Sequential([keras.Input((8,)), layers.Dense(7, "tanh", name="inner"), layers.Dropout(0.25)], name="body")
 model = keras.Sequential([keras.Input((2,)), layers.Dense(8, name="first"), body, layers.Dense(2)])
 editor = regraft.Editor(model, (x, y))
@@ -45,17 +41,17 @@ in_a_box = pytest.mark.skipif(HAS_OLD_WIDGETS, reason="JupyterLab 4 cannot draw 
 
 def edit_and_train(view, truth):
     """`truth` gives the kernel's layers and its number of epochs."""
-    view.expect_layers(*CHAIN)
-    delete(view, "second")
+    view.expect_layers(*POINTS_LAYERS)
+    view.delete("second")
     view.expect_layers(*WITHOUT_SECOND)
     assert truth() == (WITHOUT_SECOND, 0)
     view.root.page.keyboard.press("Control+z")
-    view.expect_layers(*CHAIN)
-    assert truth() == (CHAIN, 0)
+    view.expect_layers(*POINTS_LAYERS)
+    assert truth() == (POINTS_LAYERS, 0)
     view.train(2, total=2)
-    assert truth() == (CHAIN, 2)
+    assert truth() == (POINTS_LAYERS, 2)
     expect(view.root.get_by_label("Decision boundary")).to_be_visible()
-    expect_kernel(view, "live")
+    view.expect_kernel("live")
 
 
 def edit_and_train_in(notebook, view):
@@ -78,19 +74,20 @@ def edit_and_train_in(notebook, view):
 @pytest.fixture(scope="module")
 def notebook(lab, browser):
     with new_page(browser) as page:
-        yield opened(page, lab, "lab/tree")
+        yield prepared_notebook_in(page, lab, "lab/tree")
 
 
 def test_jupyterlab(notebook):
-    view = show(notebook)
+    view = show(notebook, POINTS)
     edit_and_train_in(notebook, view)
-    keep_picture(view, "jupyterlab")
+    view.keep_picture("jupyterlab")
 
 
 @in_a_box
 def test_in_a_vbox_a_slider_is_linked_both_ways(notebook):
     view = show(
         notebook,
+        POINTS,
         "slider = ipywidgets.IntSlider(min=1, max=64)\n"
         "ipywidgets.link((editor, 'batch_size'), (slider, 'value'))\n"
         "ipywidgets.VBox([slider, editor.widget])",
@@ -102,20 +99,20 @@ def test_in_a_vbox_a_slider_is_linked_both_ways(notebook):
     view.field("Batch size").fill("12")
     view.field("Batch size").press("Enter")
     expect(notebook.page.locator(".widget-readout")).to_have_text("12")
-    keep_picture(view, "vbox")
+    view.keep_picture("vbox")
 
 
 def expect_graph_to_fill(view, container):
     assert view.root.bounding_box()["width"] > 0.7 * container.bounding_box()["width"]
-    for name in CHAIN:
+    for name in POINTS_LAYERS:
         expect(view.layer(name)).to_be_in_viewport(ratio=0.99)
 
 
 @in_a_box
 def test_in_an_hbox_it_takes_the_room_that_is_left(notebook):
-    view = show(notebook, "ipywidgets.HBox([ipywidgets.Button(description='Beside'), editor.widget])")
-    view.expect_layers(*CHAIN)
-    keep_picture(view, "hbox")
+    view = show(notebook, POINTS, "ipywidgets.HBox([ipywidgets.Button(description='Beside'), editor.widget])")
+    view.expect_layers(*POINTS_LAYERS)
+    view.keep_picture("hbox")
     expect_graph_to_fill(view, notebook.page.locator(".widget-hbox"))
     beside = notebook.page.get_by_role("button", name="Beside")
     assert beside.evaluate("button => button.scrollWidth <= button.clientWidth")
@@ -123,16 +120,18 @@ def test_in_an_hbox_it_takes_the_room_that_is_left(notebook):
 
 @in_a_box
 def test_in_a_hidden_tab_it_catches_up_when_shown(notebook):
-    view = show(notebook, "ipywidgets.Tab([ipywidgets.Label('Hello'), editor.widget], titles=['Words', 'Model'])")
+    view = show(
+        notebook, POINTS, "ipywidgets.Tab([ipywidgets.Label('Hello'), editor.widget], titles=['Words', 'Model'])"
+    )
     notebook.run("editor.update('first', units=5)\neditor.fit(epochs=2, verbose=0)")
     expect(view.root).to_be_hidden()
     notebook.page.get_by_role("tab", name="Model").click()
     expect(view.layer("first")).to_contain_text("(None, 5)")
     expect(view.layer("first").locator("canvas")).to_be_visible()
     expect(view.root.locator(".regraft-chart canvas")).to_be_visible()
-    keep_picture(view, "tab")
+    view.keep_picture("tab")
     expect_graph_to_fill(view, notebook.page.locator(".widget-tab-contents"))
-    delete(view, "second")
+    view.delete("second")
     assert notebook.value(TRUTH) == (WITHOUT_SECOND, 2)
     assert notebook.problems == []
 
@@ -141,19 +140,19 @@ def test_in_a_hidden_tab_it_catches_up_when_shown(notebook):
 @pytest.mark.thorough
 def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_path):
     with jupyterlab(tmp_path, subshells="perCommTarget") as lab, new_page(browser) as page:
-        notebook = opened(page, lab, "lab/tree")
-        view = show(notebook)
+        notebook = prepared_notebook_in(page, lab, "lab/tree")
+        view = show(notebook, POINTS)
         edit_and_train_in(notebook, view)
         notebook.run_cell(1, "history = editor.fit(epochs=10**6, verbose=0)")
-        expect_more_epochs(view)
+        view.expect_more_epochs()
         view.button("Pause").click()
         view.expect_state("paused")
-        delete(view, "second")
+        view.delete("second")
         view.expect_layers(*WITHOUT_SECOND)
-        keep_picture(view, "subshells")
-        paused_at = epochs_in(view)
+        view.keep_picture("subshells")
+        paused_at = view.epochs()
         view.button("Train").click()
-        until(lambda: epochs_in(view) > paused_at)
+        until(lambda: view.epochs() > paused_at)
         view.button("Stop").click()
         assert notebook.value("len(history['loss'])") > paused_at
         assert notebook.problems == []
@@ -163,16 +162,16 @@ def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_pat
 def test_notebook_7(browser, tmp_path):
     options = ["--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
     with serving(tmp_path, "notebook", *options, "--IdentityProvider.token={token}") as host, new_page(browser) as page:
-        notebook = opened(page, host, "notebooks")
-        view = show(notebook)
+        notebook = prepared_notebook_in(page, host, "notebooks")
+        view = show(notebook, POINTS)
         edit_and_train_in(notebook, view)
-        keep_picture(view, "notebook")
+        view.keep_picture("notebook")
 
 
 @pytest.mark.thorough
 def test_voila(browser, tmp_path):
     app = f"""
-editor, label, button = new_editor(), ipywidgets.Label(), ipywidgets.Button(description="Ask")
+editor, label, button = regraft.Editor(point_model(), (x, y), (x, y)), ipywidgets.Label(), ipywidgets.Button(description="Ask")
 asked = []
 def answer(_):
     asked.append(True)
@@ -195,7 +194,7 @@ display(editor, button, label)
 
         view = View(page.locator(".regraft"))
         edit_and_train(view, truth)
-        keep_picture(view, "voila")
+        view.keep_picture("voila")
         assert problems == []
 
 
@@ -211,9 +210,9 @@ def converted(tmp_path_factory):
 
 def explore_read_only(view):
     expect(view.root.get_by_text("There is no kernel behind this widget")).to_be_visible()
-    expect_kernel(view, "none")
+    view.expect_kernel("none")
     expect(view.button("Train")).to_be_disabled()
-    assert epochs_in(view) == 2
+    assert view.epochs() == 2
     expect(view.layer("body/inner")).to_be_visible()
     view.button("Fold body").click()
     expect(view.layer("body/inner")).to_have_count(0)
@@ -222,7 +221,7 @@ def explore_read_only(view):
     expect(view.layer("body/inner")).to_have_attribute("aria-pressed", "true")
     expect(view.field("units")).to_have_value("7")
     expect(view.field("units")).to_be_disabled()
-    delete(view, "first")
+    view.delete("first")
     expect(view.field("units")).to_have_value("8")
     expect(view.root.get_by_role("alert")).to_have_text("Not done, since there is no kernel: remove first.")
     expect(view.layer("first")).to_be_visible()
@@ -244,7 +243,7 @@ def test_nbconverts_html_is_read_only_and_says_so(browser, converted):
         page.goto((converted / "saved.html").as_uri())
         view = View(page.locator(".regraft"))
         explore_read_only(view)
-        keep_picture(view, "nbconvert")
+        view.keep_picture("nbconvert")
         # The page looks for anywidget beside itself before it asks the CDN.
         assert [text for text in problems if not text.endswith("/anywidget.js")] == []
 
@@ -277,7 +276,7 @@ def test_a_saved_notebook_with_a_new_kernel_is_read_only_and_says_so(browser, la
     with new_page(browser) as page:
         notebook = NotebookAt(page, f"{lab.url}/lab/workspaces/saved/tree/{saved.name}?token={lab.token}")
         explore_read_only(notebook.view())
-        keep_picture(notebook.view(), "saved")
+        notebook.view().keep_picture("saved")
         assert notebook.problems == []
 
 

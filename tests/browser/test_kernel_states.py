@@ -6,22 +6,8 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from hosts import (
-    CHAIN,
-    LIKE_COLAB,
-    SETUP,
-    WITHOUT_SECOND,
-    delete,
-    epochs_in,
-    expect_kernel,
-    expect_more_epochs,
-    keep_picture,
-    new_page,
-    opened,
-    show,
-    train_without_end,
-)
-from lab import until
+from editors import LIKE_COLAB, POINTS, POINTS_LAYERS, SETUP, WITHOUT_SECOND, prepared_notebook_in, show
+from lab import new_page, until
 from playwright.sync_api import expect
 
 SESSION = "window.jupyterapp.shell.currentWidget.sessionContext"
@@ -53,11 +39,11 @@ WATCH_TIMERS = """() => {
     for (const kind of ["Interval", "Timeout"]) {
         const [set, clear] = [window[`set${kind}`], window[`clear${kind}`]];
         window[`set${kind}`] = (act, ...rest) => {
-            const id = set((...args) => (kind === "Timeout" && timers.delete(id), act(...args)), ...rest);
+            const id = set((...args) => (kind === "Timeout" && timers.id.delete(), act(...args)), ...rest);
             if (new Error().stack.split("\\n")[2].includes("blob:")) timers.add(id);
             return id;
         };
-        window[`clear${kind}`] = (id) => void (timers.delete(id), clear(id));
+        window[`clear${kind}`] = (id) => void (timers.id.delete(), clear(id));
     }
 }"""
 
@@ -66,16 +52,16 @@ WATCH_TIMERS = """() => {
 def notebook(lab, browser):
     with new_page(browser) as page:
         page.add_init_script(WIRE)
-        yield opened(page, lab, "lab/tree")
+        yield prepared_notebook_in(page, lab, "lab/tree")
 
 
 @pytest.fixture
 def view(notebook):
     notebook.problems.clear()
-    if not notebook.value("'new_editor' in globals()"):
+    if not notebook.value("'point_model' in globals()"):
         notebook.run(SETUP)
-    view = show(notebook)
-    view.expect_layers(*CHAIN)
+    view = show(notebook, POINTS)
+    view.expect_layers(*POINTS_LAYERS)
     yield view
     assert notebook.problems == []
 
@@ -112,16 +98,16 @@ def pixels_of(canvas):
 
 
 def test_training_shows_where_a_background_threads_messages_are_lost(notebook, lossy):
-    train_without_end(lossy)
-    expect_to_keep_changing(lambda: epochs_in(lossy))
+    lossy.train_without_end()
+    expect_to_keep_changing(lambda: lossy.epochs())
     expect_to_keep_changing(lossy.root.locator(".regraft-status").inner_text)
     expect_to_keep_changing(pixels_of(lossy.root.locator(".regraft-chart canvas")))
     expect_to_keep_changing(pixels_of(lossy.layer("first").locator("canvas")))
     expect_to_keep_changing(pixels_of(lossy.field("Decision boundary")))
-    keep_picture(lossy, "lossy")
+    lossy.keep_picture("lossy")
     lossy.button("Stop").click()
     lossy.expect_state("idle")
-    assert epochs_in(lossy) == notebook.value("len(editor.history['loss'])")
+    assert lossy.epochs() == notebook.value("len(editor.history['loss'])")
 
 
 def test_a_callbacks_edit_and_the_end_of_a_run_show_where_messages_are_lost(notebook, lossy):
@@ -152,15 +138,15 @@ def test_a_long_cell_shows_as_busy(notebook, lab, view):
     with long_cell(notebook, lab):
         expect(view.root.locator(".regraft-kernel")).to_have_text("Kernel busy")
         expect(waiting_in(view)).to_have_count(0)
-    expect_kernel(view, "live")
+    view.expect_kernel("live")
 
 
 def test_an_edit_waits_for_a_long_cell_and_lands(notebook, lab, view):
     with long_cell(notebook, lab):
-        delete(view, "second")
+        view.delete("second")
         expect(waiting_in(view)).to_contain_text("remove second")
-        view.expect_layers(*CHAIN)
-        keep_picture(view, "busy")
+        view.expect_layers(*POINTS_LAYERS)
+        view.keep_picture("busy")
     view.expect_layers(*WITHOUT_SECOND)
     expect(waiting_in(view)).to_have_count(0)
     assert notebook.value("editor.layers") == WITHOUT_SECOND
@@ -171,7 +157,7 @@ def test_a_waiting_edits_refusal_is_not_hidden_by_the_next_edit(notebook, lab, v
         view.layer("first").click()
         view.field("units").fill("-3")
         view.field("units").press("Enter")
-        delete(view, "second")
+        view.delete("second")
         expect(waiting_in(view)).to_contain_text("update first; remove second")
     view.expect_layers(*WITHOUT_SECOND)
     expect(waiting_in(view)).to_have_count(0)
@@ -180,8 +166,8 @@ def test_a_waiting_edits_refusal_is_not_hidden_by_the_next_edit(notebook, lab, v
 
 def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
     notebook.run_cell(1, "editor.fit(epochs=10**6, verbose=0)")
-    expect_more_epochs(view)
-    delete(view, "second")
+    view.expect_more_epochs()
+    view.delete("second")
     expect(waiting_in(view)).to_be_visible()
     notebook.command("notebook:interrupt-kernel")
     expect(view.root.get_by_role("alert")).to_contain_text("Training was interrupted")
@@ -193,7 +179,7 @@ def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view)
     gate, status = lab.folder / secrets.token_hex(4), view.root.locator(".regraft-status")
     notebook.run(
         "def slow_to_trace(y_true, y_pred):\n"
-        f"    while editor._state.run.progress.preparing and not pathlib.Path({gate.name!r}).exists():\n"
+        f"    while editor.widget._progress['preparing'] and not pathlib.Path({gate.name!r}).exists():\n"
         "        time.sleep(0.02)\n"
         "    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)\n"
         "editor.compile(loss=slow_to_trace)"
@@ -203,9 +189,9 @@ def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view)
         expect(status).to_have_text("Keras is preparing the model…")
         view.button("Stop").click()
         expect(status).to_have_text("Stopping once Keras has prepared the model…")
-        delete(view, "second")
+        view.delete("second")
         expect(waiting_in(view)).to_contain_text("remove second. Keras is preparing the model")
-        keep_picture(view, "preparing")
+        view.keep_picture("preparing")
     finally:
         gate.touch()
     view.expect_layers(*WITHOUT_SECOND)
@@ -224,9 +210,11 @@ def test_after_edits_from_both_sides_during_training_the_page_shows_the_kernels_
         "        try: rng.choice([insert] * 2 * (len(editor.layers) < 6) + others)()\n"
         "        except regraft.EditError: pass\n"
         "        time.sleep(0.3)\n"
+        "changes = []\n"
+        "editor.observe(changes.append, 'config')\n"
         "meddler = threading.Thread(target=meddle, args=(random.Random(0),))"
     )
-    train_without_end(view)
+    view.train_without_end()
     notebook.run("meddler.start()")
     rng, clicks = random.Random(0), 0
     while notebook.value("meddler.is_alive()"):
@@ -235,9 +223,9 @@ def test_after_edits_from_both_sides_during_training_the_page_shows_the_kernels_
     view.button("Stop").click()
     view.expect_state("idle")
     expect(waiting_in(view)).to_have_count(0)
-    assert clicks > 5 and notebook.value("editor.wait() or editor._state.version") > 20
+    assert clicks > 5 and notebook.value("editor.wait() or len(changes)") > 20
     view.expect_layers(*notebook.value("editor.layers"))
-    assert epochs_in(view) == notebook.value("len(editor.history['loss'])")
+    assert view.epochs() == notebook.value("len(editor.history['loss'])")
 
 
 @contextmanager
@@ -248,34 +236,34 @@ def connection_dropped(view):
         yield
     finally:
         view.root.page.evaluate("wire.mend()")
-    expect_kernel(view, "live")
+    view.expect_kernel("live")
     expect(waiting_in(view)).to_have_count(0)
 
 
 def test_an_edit_made_while_the_connection_is_down_lands_when_it_is_back(notebook, view):
     with connection_dropped(view):
-        delete(view, "second")
+        view.delete("second")
         expect(waiting_in(view)).to_contain_text("remove second. It is out of reach.")
-        keep_picture(view, "unreachable")
+        view.keep_picture("unreachable")
     view.expect_layers(*WITHOUT_SECOND)
     assert notebook.value("editor.layers") == WITHOUT_SECOND
 
 
 def test_an_edit_that_is_lost_with_the_connection_is_named(notebook, view):
     notebook.page.evaluate("wire.up = false")
-    delete(view, "second")
+    view.delete("second")
     with connection_dropped(view):
         pass
     expect(view.root.get_by_role("alert")).to_have_text(
         "Not done, since it was lost on its way to the kernel: remove second."
     )
-    assert notebook.value("editor.layers") == CHAIN
+    assert notebook.value("editor.layers") == POINTS_LAYERS
 
 
 def test_an_edit_whose_answer_is_lost_with_the_connection_stops_waiting(notebook, lab, view):
     notebook.run("editor.observe(lambda _: pathlib.Path('edited').touch(), 'config')")
     notebook.page.evaluate("wire.down = false")
-    delete(view, "second")
+    view.delete("second")
     expect(waiting_in(view)).to_be_visible()
     until((lab.folder / "edited").exists)
     with connection_dropped(view):
@@ -291,26 +279,26 @@ def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, 
     expect(view.layer("second")).to_have_attribute("aria-pressed", "true")
     notebook.page.keyboard.press("Delete")
     view.expect_layers(*WITHOUT_SECOND)
-    train_without_end(other)
+    other.train_without_end()
     notebook.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
     notebook.page.reload()
     for each in (view, other):
         each.expect_layers(*WITHOUT_SECOND)
         each.expect_state("training")
-        expect_more_epochs(each)
+        each.expect_more_epochs()
     view.button("Stop").click()
     other.expect_state("idle")
     view.button("Undo").click()
-    other.expect_layers(*CHAIN)
-    assert epochs_in(other) == notebook.value("len(editor.history['loss'])")
+    other.expect_layers(*POINTS_LAYERS)
+    assert other.epochs() == notebook.value("len(editor.history['loss'])")
 
 
 def test_a_closed_editor_leaves_no_timers(notebook, view):
     notebook.run("editor.close()\nthreads = set(threading.enumerate())")
     expect(view.root).to_have_count(0)
     notebook.page.evaluate(WATCH_TIMERS)
-    view = show(notebook)
-    train_without_end(view)
+    view = show(notebook, POINTS)
+    view.train_without_end()
     assert notebook.page.evaluate("timers.size") > 0
     notebook.run("editor.close()")
     expect(view.root).to_have_count(0)
@@ -338,21 +326,21 @@ def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, vi
     kernel = psutil.Process(notebook.value("__import__('os').getpid()"))
     # Jupyter interrupts a kernel before it ends it, and the edit would slip in between.
     with long_cell(notebook, lab, "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"):
-        delete(view, "second")
+        view.delete("second")
         expect(waiting_in(view)).to_be_visible()
         end(notebook, kernel)
         expect(view.root.get_by_role("alert")).to_have_text("Not done, since the kernel has gone: remove second.")
     if end is kill:
         notebook.page.locator(".jp-Dialog").get_by_role("button").last.click()
     if end is shut_down:
-        expect_kernel(view, "gone")
+        view.expect_kernel("gone")
         notebook.page.evaluate(f"{SESSION}.changeKernel({{ name: 'python3' }}).then(() => null)")
     notebook.wait_for_kernel()
     assert notebook.value("'editor' in globals()") is False
-    expect_kernel(view, "gone")
+    view.expect_kernel("gone")
     expect(view.root.get_by_text("The kernel has gone, so this is read-only")).to_be_visible()
     expect(view.button("Train")).to_be_disabled()
     expect(view.button("Export")).to_be_disabled()
     expect(waiting_in(view)).to_have_count(0)
-    view.expect_layers(*CHAIN)
-    keep_picture(view, end.__name__)
+    view.expect_layers(*POINTS_LAYERS)
+    view.keep_picture(end.__name__)

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+from editors import show
 from lab import until
 from playwright.sync_api import expect
-from showing import show
 
 AXE = Path(__file__).parents[2] / "js/node_modules/axe-core/axe.min.js"
 TOWER = """

@@ -1,9 +1,8 @@
 """Checkpoints, the control run and the export menu, in a real notebook."""
 
 import pytest
-from hosts import LIKE_COLAB
+from editors import DIGITS_LAYERS, LIKE_COLAB
 from playwright.sync_api import expect
-from showing import CHAIN
 
 
 def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(notebook, lab, view):
@@ -28,7 +27,7 @@ def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(not
     expect(view.field("Comparison").locator("[data-group=removed]")).to_contain_text("hidden_3")
     view.button("Back").click()
     row.click()
-    view.expect_layers(*CHAIN)
+    view.expect_layers(*DIGITS_LAYERS)
     expect(chart).to_have_attribute("data-epochs", "2")
     assert notebook.value("same(values(editor.model), kept)")
     view.button("Undo").click()

@@ -3,9 +3,9 @@
 import re
 
 import pytest
+from editors import show
 from lab import until
 from playwright.sync_api import expect
-from showing import show
 
 
 def train_on(view):

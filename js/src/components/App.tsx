@@ -11,7 +11,7 @@ import { actionFor, type KeyAction } from "../keys";
 import { Results, ResultsThumbnail } from "../panels/Results";
 import { useShownGraph } from "../shownGraph";
 import { useOnScreen, useSize } from "../size";
-import { type Tab, useViewState } from "../viewState";
+import { TABS, useViewState } from "../viewState";
 import { Chart } from "./Chart";
 import { Footer } from "./Footer";
 import { Hints, Notices } from "./Notices";
@@ -21,7 +21,6 @@ import { Toolbar } from "./Toolbar";
 
 /** From this width on, results have a column of their own. */
 const WIDE = 1400;
-const TABS: Tab[] = ["Add", "Layer", "Inside", "Results", "History", "Timeline", "Code"];
 /** The buttons that people press several times in a row, and mean each time. */
 const REPEATS = "[data-repeats], [data-repeats] *";
 
