@@ -171,7 +171,8 @@ def test_notebook_7(browser, tmp_path):
 @pytest.mark.thorough
 def test_voila(browser, tmp_path):
     app = f"""
-editor, label, button = regraft.Editor(point_model(), (x, y), (x, y)), ipywidgets.Label(), ipywidgets.Button(description="Ask")
+editor = regraft.Editor({POINTS})
+label, button = ipywidgets.Label(), ipywidgets.Button(description="Ask")
 asked = []
 def answer(_):
     asked.append(True)
