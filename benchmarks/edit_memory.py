@@ -13,7 +13,7 @@ import numpy as np
 from peers import BATCH, Edit, data_for, editor_of, mlp, stock_rebuild
 from timing import MIB, Targets, resident
 
-from regraft.widget.holding import open_widgets
+from regraft.widget.editor_widget import open_widgets
 
 BUDGET, STEPS, EVERY = 4 * MIB, 3, 10
 

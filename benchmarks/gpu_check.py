@@ -21,7 +21,7 @@ import probes
 
 from regraft import Editor
 from regraft.backend import backend
-from regraft.keras_bridge.internals import state_of
+from regraft.model.internals import state_of
 
 MIB = 2**20
 HIDDEN, ROWS = 6, 256

@@ -21,7 +21,7 @@ import psutil
 from keras import layers
 
 from regraft import EditError, Editor
-from regraft.weights.repair.fitting import Fitting
+from regraft.repair.refit import Refit
 
 LOSS = "sparse_categorical_crossentropy"
 MOST_DIFFERENCE, MOST_POINTS, MOST_STEPS = 1e-5, 2, 20
@@ -143,7 +143,7 @@ def baselines(case: Case, seed: int, repaired: Editor) -> dict[str, float]:
 
 def by_magnitude(case: Case, seed: int) -> float:
     """The same refit, on the units that the editor keeps when it has no data to choose by."""
-    with mock.patch.object(Fitting, "choices", return_value={}):
+    with mock.patch.object(Refit, "choices", return_value={}):
         return accuracy(edited(case, seed).model, case, seed)
 
 

@@ -6,25 +6,24 @@ import weakref
 
 import numpy as np
 
-from regraft import Editor, cli
+from regraft import Editor
 from regraft.catalog.catalog import Catalog
+from regraft.channels.channel_layout import _RULES, ChannelLayout
+from regraft.cli import commands, jupyterlab
+from regraft.editing.edit_methods import EditRecorder
 from regraft.files import limits
-from regraft.files.export.formats import FORMATS, Format
-from regraft.graph.flat import flatten
-from regraft.insight.lens import Lens
-from regraft.keras_bridge import leftovers
-from regraft.keras_bridge.check import check
-from regraft.keras_bridge.steps import Stepper
-from regraft.launch import lab, notebooks
-from regraft.training import pace, rollback
-from regraft.training.editor_state import EditorState
-from regraft.training.history import History
-from regraft.versions.edit_methods import EditRecorder
-from regraft.weights import cache
-from regraft.weights.channels.rules import _RULES
-from regraft.weights.channels.survey import Survey
-from regraft.weights.repair import identity, lineage
-from regraft.widget import holding
+from regraft.files.export.export_formats import FORMATS, ExportFormat
+from regraft.graph.flat_graph import flatten
+from regraft.insight.inspector import Inspector
+from regraft.model import out_of_memory
+from regraft.model.check import check
+from regraft.model.steps import Stepper
+from regraft.repair import graph_match, identity_start
+from regraft.state.editor_state import EditorState
+from regraft.state.history import History
+from regraft.training import loop, rollback
+from regraft.weights import weight_cache
+from regraft.widget import editor_widget
 
 # Edits
 
@@ -73,15 +72,15 @@ def shapes_and_channels(editor, afresh):
     """As the edits so far have left them, or worked out from the graph alone."""
     revision = editor._state.revision
     checked = check(revision.checked.graph) if afresh else revision.checked
-    survey = Survey(flatten(checked)) if afresh else revision.survey
+    survey = ChannelLayout(flatten(checked)) if afresh else revision.survey
     roots = {units: survey.ties.resolve(units) for units in survey.units.values()}
     steps = [(s.key, s.path, s.node, s.args, s.kwargs, s.specs) for s in survey.flat.steps.values()]
     return checked.tensors, steps, survey.axes, survey.findings, roots, set(survey.ties.rigid)
 
 
 def let_repair_skip_no_layer(monkeypatch):
-    monkeypatch.setattr(lineage, "_reached", lambda old, new: set(new.flat.calls))
-    monkeypatch.setattr(identity, "_concerned", lambda each: list(each.new.flat.steps.values()))
+    monkeypatch.setattr(graph_match, "_reached", lambda old, new: set(new.flat.calls))
+    monkeypatch.setattr(identity_start, "_concerned", lambda each: list(each.new.flat.steps.values()))
 
 
 # Memory
@@ -89,7 +88,7 @@ def let_repair_skip_no_layer(monkeypatch):
 
 def remove_the_least_default_budget(monkeypatch):
     """So that a tiny model is past it."""
-    monkeypatch.setattr(cache, "_SMALLEST_DEFAULT", 0)
+    monkeypatch.setattr(weight_cache, "_SMALLEST_DEFAULT", 0)
 
 
 def offloaded_bytes(editor):
@@ -119,12 +118,12 @@ def values_in_checkpoint(editor, name):
 
 def sweep():
     """Frees what the backend holds of models that have gone."""
-    leftovers.sweep()
+    out_of_memory.collect_garbage()
 
 
 def before_each_sweep(monkeypatch, act):
-    original = leftovers.sweep
-    monkeypatch.setattr(leftovers, "sweep", lambda: (act(), original()))
+    original = out_of_memory.collect_garbage
+    monkeypatch.setattr(out_of_memory, "collect_garbage", lambda: (act(), original()))
 
 
 # Training
@@ -147,7 +146,7 @@ def waits_for_the_lock(editor, thread):
 
 
 def skip_the_eager_step(editor):
-    editor._state.course.just_edited = False
+    editor._state.training.just_edited = False
 
 
 def fail_after_each_eager_step(monkeypatch, error):
@@ -170,15 +169,15 @@ def empty_history():
 
 
 def estimate_of_time_left(monkeypatch, clock):
-    monkeypatch.setattr(pace.time, "monotonic", clock)
-    return pace.Pace()
+    monkeypatch.setattr(loop.time, "monotonic", clock)
+    return loop.TimeLeft()
 
 
 # The widget
 
 
 def open_widgets():
-    return set(holding.open_widgets())
+    return set(editor_widget.open_widgets())
 
 
 def update_the_page(editor):
@@ -208,7 +207,7 @@ def before_each_edit_of_a_gesture(monkeypatch, act):
 
 def inspector_of(editor):
     """What draws the page's pictures, for any size and without a widget."""
-    return Lens(editor._state)
+    return Inspector(editor._state)
 
 
 # Files and the command line
@@ -223,19 +222,19 @@ def suffixes_of_other_tools():
 
 
 def pretend_every_exporter_is_installed(monkeypatch):
-    monkeypatch.setattr(Format, "obstacle", None)
+    monkeypatch.setattr(ExportFormat, "obstacle", None)
 
 
 def command_line_parser():
-    return cli._parser()
+    return commands._parser()
 
 
 def instead_of_starting_jupyterlab(monkeypatch, act):
     """`act` is given the notebook."""
-    monkeypatch.setattr(lab, "is_installed", lambda: True)
-    monkeypatch.setattr(lab, "start", lambda notebook, *_, **__: act(notebook))
+    monkeypatch.setattr(jupyterlab, "is_installed", lambda: True)
+    monkeypatch.setattr(jupyterlab, "start", lambda notebook, *_, **__: act(notebook))
 
 
 def notebook_for(file, is_workspace=False):
     """What `regraft open` writes, without the process that first reads the file."""
-    return notebooks.for_model(file, None, is_workspace=is_workspace)[0]
+    return jupyterlab.for_model(file, None, is_workspace=is_workspace)[0]

@@ -15,7 +15,7 @@ from page import layers_on_screen
 
 from regraft import EditError, Editor
 from regraft.graph.shapes import TensorSpec
-from regraft.keras_bridge.originals import serialize
+from regraft.model.copying import serialize
 
 VECTOR = TensorSpec((None, 64), "float32")
 SEQUENCE = TensorSpec((None, 12, 32), "float32")

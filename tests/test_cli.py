@@ -13,7 +13,7 @@ import zoo
 from models import mlp, same, values
 
 import regraft
-from regraft.cli import main
+from regraft.cli.commands import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,7 +41,7 @@ def test_help_and_version_do_not_wait_for_keras(option, text):
     )
     assert (done.returncode, text in done.stdout) == (0, True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "regraft.cli" in imported
+    assert "regraft.cli.commands" in imported
     assert not imported & {"keras", "tensorflow", "numpy", "jupyterlab"}
 
 

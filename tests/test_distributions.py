@@ -50,9 +50,9 @@ def test_the_source_distribution_installs_what_the_wheel_does_and_that_runs_in_a
 
 def test_the_wheel_has_the_notebooks_the_bundle_and_its_licences(wheel):
     notebooks = [ROOT / "notebooks/quickstart.ipynb", *(ROOT / "notebooks/lessons").glob("[1-9]_*.ipynb")]
-    wanted = {f"regraft/launch/{each.relative_to(ROOT / 'notebooks').as_posix()}" for each in notebooks}
+    wanted = {f"regraft/cli/{each.relative_to(ROOT / 'notebooks').as_posix()}" for each in notebooks}
     wanted |= {f"regraft/widget/static/{name}" for name in ("widget.js", "widget.css", "LICENSES.txt")}
-    wanted |= {"regraft/py.typed", "regraft/launch/first_cell.js"}
+    wanted |= {"regraft/py.typed", "regraft/cli/first_cell.js"}
     assert {name for name in wheel if not name.endswith(".py") and ".dist-info" not in name} == wanted
     declared = {name.partition("/licenses/")[2]: data for name, data in wheel.items() if "/licenses/" in name}
     assert declared == {name: (ROOT / name).read_bytes() for name in ("LICENSE", LICENCES)}

@@ -14,7 +14,7 @@ from models import LOSS, after_batch, array, cnn, keras_config, mlp, same, steps
 from numpy.testing import assert_allclose
 
 from regraft import Editor, FormatError
-from regraft.files.export.formats import FORMATS
+from regraft.files.export.export_formats import FORMATS
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs the TensorFlow backend")
 OWN = ["m.keras", "m.weights.h5", "m.json", "m.py", "m.svg"]

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import regraft
 from regraft.backend import backend
-from regraft.keras_bridge import internals
-from regraft.keras_bridge.describe import own_attributes
+from regraft.model import internals
+from regraft.model.describe import own_attributes
 
 pytestmark = pytest.mark.core
 on_tensorflow = pytest.mark.skipif(backend.name != "tensorflow", reason="only TensorFlow has strategies")
@@ -397,6 +397,6 @@ def test_an_optimizer_can_be_given_another_rate_and_be_watched():
 def test_an_optimizer_tells_what_is_excluded_from_weight_decay():
     optimizer, (kernel, bias) = optimizers.LossScaleOptimizer(optimizers.AdamW()), chain().weights
     assert internals.no_decay_pattern(optimizer) is None and not internals.no_decay_keys(optimizer)
-    internals.core(optimizer).exclude_from_weight_decay([bias], ["gamma"])
+    internals.inner_optimizer(optimizer).exclude_from_weight_decay([bias], ["gamma"])
     assert internals.no_decay_pattern(optimizer) == "gamma"
     assert internals.skips_weight_decay(optimizer, bias) and not internals.skips_weight_decay(optimizer, kernel)

@@ -10,9 +10,9 @@ import psutil
 import pytest
 from models import mlp
 
-from regraft import EditError, Editor, FormatError, memory, read_model
+from regraft import EditError, Editor, FormatError, host_memory, read_model
 from regraft.files.read import hdf5
-from regraft.graph.read import read_config
+from regraft.graph.model_config import read_config
 
 on_linux = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
 MIB = 2**20
@@ -136,8 +136,8 @@ def container(tmp_path, monkeypatch):
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n", encoding="utf-8")
-        monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-        monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+        monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
 
     return lay_out
 
@@ -166,7 +166,7 @@ VERSION_1 = {
 )
 def test_a_containers_cap_bounds_what_is_free(membership, files, container):
     container(membership, files)
-    assert memory.host_memory() == (20 * MIB, 100 * MIB)
+    assert host_memory.host_memory() == (20 * MIB, 100 * MIB)
 
 
 @on_linux

@@ -22,7 +22,7 @@ from pages import PAGES, ROOT, blocks_of, read
 from zoo import chain, conv, difference, outputs
 
 import regraft
-from regraft.weights.channels import rules
+from regraft.channels import channel_layout
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="The block is for TensorFlow.")
 RUN = set()
@@ -274,8 +274,8 @@ def test_adding_a_rule(code, monkeypatch):
     weights, tokens = {"a/embeddings", "a/reverse_embeddings"}, np.arange(9).reshape(3, 3)
     assert weights <= set(regraft.Editor(model).update("a", output_dim=6).new)
 
-    monkeypatch.setattr(rules, "_RULES", dict(rules._RULES))
-    exec(code, vars(sys.modules["regraft.weights.channels.rules.linear"]) | {"RULES": rules._RULES})
+    monkeypatch.setattr(channel_layout, "_RULES", dict(channel_layout._RULES))
+    exec(code, vars(sys.modules["regraft.channels.linear_rules"]) | {"RULES": channel_layout._RULES})
     editor = regraft.Editor(model)
     assert set(editor.update("a", output_dim=6).resized) == {*weights, "out/kernel"}
     assert difference(outputs(editor.model, tokens), outputs(model, tokens)) < 1e-6

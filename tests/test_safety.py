@@ -14,7 +14,7 @@ from keras.src.utils.python_utils import func_dump
 from models import array, keras_config, mlp
 
 from regraft import EditError, Editor, FormatError
-from regraft.keras_bridge.safety import admit
+from regraft.model.config_safety import safe_config
 
 X = np.array([[1.0, -2.0]], "float32")
 needs_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Lookups need TensorFlow")
@@ -63,7 +63,7 @@ def written(thing):
 
 
 def loaded(config, custom_objects):
-    config, objects = admit(config, custom_objects)
+    config, objects = safe_config(config, custom_objects)
     return keras.saving.deserialize_keras_object(config, custom_objects=objects)
 
 
@@ -114,7 +114,7 @@ def test_code_is_refused_on_every_way_in(words, marker):
     editor = Editor(chain(entry("Identity", name="same")))
     before = editor.config
     for attempt in (
-        lambda: admit(chain(bad), None),
+        lambda: safe_config(chain(bad), None),
         lambda: Editor(chain(bad)),
         lambda: setattr(editor, "config", chain(bad)),
     ):
@@ -140,7 +140,7 @@ def test_settings_and_call_arguments_are_vetted_too(marker):
 
 def test_plain_data_cannot_name_a_module():
     data = {"class_name": "__tuple__", "config": {"value": [1]}}
-    assert admit({**data, "module": "canary", "registered_name": "act"}, None)[0] == data
+    assert safe_config({**data, "module": "canary", "registered_name": "act"}, None)[0] == data
 
 
 def test_the_page_cannot_bring_code(page, editor, marker):
@@ -177,7 +177,7 @@ def test_a_registered_class_needs_no_custom_objects(marker, monkeypatch):
 
     config = chain({**entry("Dense", module="canary"), "registered_name": "mine>Dense"})
     with pytest.raises(EditError, match=r'{"mine>Dense": '):
-        admit(config, None)
+        safe_config(config, None)
     monkeypatch.setitem(keras.saving.get_custom_objects(), "mine>Dense", Dense)
     assert array(loaded(config, None)(X)).tolist() == [[-1, 2]]
     assert not marker.exists()
@@ -249,7 +249,7 @@ def test_a_compile_config_passes_and_its_lambda_goes_by_its_key():
         }
     )
     with pytest.raises(EditError, match=r'{"loss": '):
-        admit(config, None)
+        safe_config(config, None)
     given = loaded(config, {"loss": triple})
     assert given["loss"] is triple
     assert given["optimizer"].get_config()["learning_rate"]["config"]["decay_steps"] == 10
@@ -262,7 +262,7 @@ def test_every_part_of_a_model_in_keras_is_allowed():
         for name, cls in vars(getattr(keras, family)).items():
             if isinstance(cls, type) and hasattr(cls, "from_config"):
                 try:
-                    admit(entry(name, module=f"keras.{family}"), None)
+                    safe_config(entry(name, module=f"keras.{family}"), None)
                 except EditError:
                     refused.add(name)
     assert refused - {"InputSpec"} == {"TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
@@ -287,4 +287,4 @@ def test_a_config_that_is_nested_without_end_is_refused():
     for _ in range(5000):
         nest = [nest]
     with pytest.raises(EditError, match="nested too deeply"):
-        admit(nest, None)
+        safe_config(nest, None)

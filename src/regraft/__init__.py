@@ -12,14 +12,14 @@ from regraft.report import Report
 __all__ = ["EditError", "Editor", "FormatError", "Report", "load", "read_model", "sync", "transfer"]
 
 if TYPE_CHECKING:
-    from regraft.api import load, read_model, sync, transfer
-    from regraft.editor import Editor
+    from regraft.editor.editor import Editor
+    from regraft.editor.functions import load, read_model, sync, transfer
 else:
     # Keras takes seconds to import, so it waits until someone asks for what needs it.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-        return getattr(import_module("regraft.editor" if name == "Editor" else "regraft.api"), name)
+        return getattr(import_module("regraft.editor.editor" if name == "Editor" else "regraft.editor.functions"), name)
 
     def __dir__() -> list[str]:
         return list(__all__)

@@ -1,6 +1,6 @@
 """`python -m regraft`."""
 
-from regraft.cli import main
+from regraft.cli.commands import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

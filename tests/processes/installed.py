@@ -15,8 +15,8 @@ import numpy as np
 from apart import run_cases
 
 import regraft
-from regraft.cli import main
-from regraft.launch import notebooks
+from regraft.cli import jupyterlab
+from regraft.cli.commands import main
 
 # As the command line would get it. Where file names are bytes, it is not text in this locale.
 NAME = os.fsdecode("modèle 模型".encode()) if os.name == "posix" else "modèle 模型"
@@ -29,7 +29,7 @@ def case_it_is_the_installed_one_and_the_locale_is_not_utf_8():
 
 
 def case_the_quickstart_runs():
-    notebook, scope = notebooks.quickstart(), {}
+    notebook, scope = jupyterlab.quickstart(), {}
     assert len(list(Path("lessons").iterdir())) == 7
     with contextlib.redirect_stdout(io.StringIO()):
         for cell in json.loads(notebook.read_bytes())["cells"]:
@@ -48,7 +48,7 @@ def case_names_come_through_every_file():
         assert main(["convert", f"{NAME}.regraft", NAME + suffix]) == 0
     assert main(["convert", f"{NAME}.regraft", NAME, "--format=tfjs"]) == 0
     assert "层" in Path(f"{NAME}.svg").read_text(encoding="utf-8")
-    exec(notebooks.for_model(Path(f"{NAME}.regraft"), None, is_workspace=True)[1], scope := {})
+    exec(jupyterlab.for_model(Path(f"{NAME}.regraft"), None, is_workspace=True)[1], scope := {})
     models = [
         scope["editor"].model,
         regraft.read_model(f"{NAME}.keras"),

@@ -11,7 +11,7 @@ import numpy as np
 from keras import layers
 
 from regraft import Editor
-from regraft.files.workspace.fields import VERSION
+from regraft.files.workspace.workspace_members import VERSION
 
 X = np.sin(np.arange(48 * 16, dtype="float32")).reshape(48, 4, 4, 1)
 Y = np.arange(48) % 3

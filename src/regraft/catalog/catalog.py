@@ -1,23 +1,97 @@
 """What the page can insert and set. Any thread may ask at any time, and a seeded run goes on as if it had not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
-from regraft.catalog.classes import BASES, YOURS, Family, stock_classes, user_classes
-from regraft.catalog.entries import Entry, entry_of, stock_entries
-from regraft.catalog.fields import Field, fields_of
-from regraft.catalog.fitting import output_shape
-from regraft.catalog.making import can_make, make_layer
-from regraft.catalog.replacing import inherited
-from regraft.catalog.starts import unknowns_of
-from regraft.errors import EditError, suggest
+import keras
+
+from regraft.catalog.constructors import (
+    BASES,
+    YOURS,
+    ClassFamily,
+    arguments_without_value,
+    constructor_parameters,
+    starting_values,
+    stock_classes,
+    takes_name,
+    user_classes,
+)
+from regraft.catalog.palette import PaletteEntry, palette_entry, stock_entries, trial_output_shape
+from regraft.catalog.setting_fields import SettingField, fields_of, inherited_settings
+from regraft.errors import EditError, cause_of, quoted, suggest
+from regraft.graph.nests import substitute
 from regraft.graph.shapes import Shape, TensorSpec
 from regraft.graph.structure import Json, Node
-from regraft.keras_bridge.scratch import custom_objects_of, scratch
-from regraft.keras_bridge.stock import is_stock
-from regraft.training.editor_state import EditorState
+from regraft.model.config_names import is_stock
+from regraft.model.keras_context import custom_objects_of, throwaway_objects
+from regraft.state.editor_state import EditorState
+
+Classes = Callable[[ClassFamily], Mapping[str, type]]
+
+
+def make_layer(cls: type, settings: Json, name: str, classes: Classes) -> Any:
+    """An unbuilt layer, from the starting values overlaid with `settings`."""
+    known = [*constructor_parameters(cls), "trainable"]
+    if unknown := next((key for key in settings if key not in known), None):
+        raise EditError(f'it has no setting "{unknown}". {suggest(unknown, known)}')
+    layer = _construct(cls, {**settings, "name": name} if takes_name(cls) else settings, classes)
+    layer.name = name
+    return layer
+
+
+def can_make(setting: Any, classes: Classes) -> bool:
+    try:
+        _deserialized(setting, classes)
+    except EditError:
+        return False
+    return True
+
+
+def _construct(cls: type, settings: Json, classes: Classes) -> Any:
+    unknowns = arguments_without_value(cls)
+    if unknowns and is_stock(cls):
+        raise EditError(
+            f"its {quoted(unknowns)} cannot be given here. Insert it from Python: "
+            f"editor.insert(keras.layers.{cls.__name__}(…), after=…)."
+        )
+    if missing := [name for name in unknowns if name not in settings]:
+        raise EditError(f"it needs a value for {quoted(missing)}. Give one, or insert it from Python.")
+    arguments = {key: _deserialized(value, classes) for key, value in {**starting_values(cls), **settings}.items()}
+    try:
+        return cls(**arguments)
+    except ImportError as error:
+        raise EditError(f"it needs a package that is not installed. {cause_of(error)}") from error
+    except Exception as error:
+        raise EditError(f"it cannot have these settings. {cause_of(error)}") from error
+
+
+def _deserialized(value: Any, classes: Classes) -> Any:
+    def revive(entry: Json) -> Any:
+        name, config = entry["class_name"], entry.get("config", {})
+        if isinstance(config, dict):
+            if name in ("DTypePolicy", "FloatDTypePolicy"):
+                return _deserialized(config.get("name"), classes)
+            if name == "__tuple__":
+                return _deserialized(config.get("value"), classes)
+            if cls := _class_of(str(entry.get("module") or ""), str(name), classes):
+                return _construct(cls, config, classes)
+        raise EditError(f'a setting holds a "{name}", which cannot be made here. Set it from Python.')
+
+    revived = substitute(value, lambda part: isinstance(part, dict) and "class_name" in part, revive)
+    is_numbers = isinstance(revived, list) and not any(isinstance(item, str | keras.Layer) for item in revived)
+    return tuple(revived) if is_numbers else revived
+
+
+def _class_of(module: str, name: str, classes: Classes) -> type | None:
+    """The module is never imported. It only tells the `Identity` layer from the initializer, and yours from Keras'."""
+    families = [family for family in BASES if module == f"keras.{family}"]
+    names = [name] if families else [name + YOURS, name]
+    return next(
+        (classes(family)[each] for family in families or BASES for each in names if each in classes(family)), None
+    )
+
 
 _REMEMBERED_SPOTS = 128
 
@@ -29,29 +103,29 @@ class Catalog:
         self._seen = dict.fromkeys(each for each in custom_objects_of(self._context) if isinstance(each, type))
         self._shapes: dict[tuple[TensorSpec, ...], dict[type, Shape | None]] = {}
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PaletteEntry]:
         """Every layer, by group: the user's first, then Keras' with the most used first."""
-        yours = [entry_of(name, cls) for name, cls in self._yours("layers").items()]
+        yours = [palette_entry(name, cls) for name, cls in self._yours("layers").items()]
         return [*yours, *(entry.copy() for entry in stock_entries())]
 
-    def names(self, family: Family) -> list[str]:
+    def names(self, family: ClassFamily) -> list[str]:
         """The classes of a family, without those of Keras that only Python can make or that wrap an optimizer."""
         classes = self._classes(family).items()
-        made = (name for name, cls in classes if not (is_stock(cls) and unknowns_of(cls)))
+        made = (name for name, cls in classes if not (is_stock(cls) and arguments_without_value(cls)))
         return [name for name in made if name != "LossScaleOptimizer"]
 
-    def class_of(self, family: Family, name: Any) -> type:
+    def class_of(self, family: ClassFamily, name: Any) -> type:
         if name not in self.names(family):
             raise EditError(f"it is not among the {family}. {suggest(name, self.names(family))}")
         return self._classes(family)[name]
 
-    def fields(self, family: Family, class_name: str) -> list[Field]:
+    def fields(self, family: ClassFamily, class_name: str) -> list[SettingField]:
         """A class's settings, common ones first. An unknown class has none."""
         cls = self._classes(family).get(class_name)
-        with scratch(self._context):
+        with throwaway_objects(self._context):
             return deepcopy(fields_of(cls)) if cls else []
 
-    def layer_fields(self, module: str, class_name: str) -> list[Field]:
+    def layer_fields(self, module: str, class_name: str) -> list[SettingField]:
         """The settings of a layer in the model. One of the user's may have the name of one of Keras'."""
         yours = [] if module.partition(".")[0] == "keras" else self.fields("layers", class_name + YOURS)
         return yours or self.fields("layers", class_name)
@@ -61,10 +135,10 @@ class Catalog:
         new, settings = self.fields("layers", class_name), dict(old.settings)
         if any(field["name"] == "activation" and activation in field.get("choices", ()) for field in new):
             settings.setdefault("activation", activation)
-        taken = inherited(settings, self.layer_fields(str(old.spec.get("module")), old.class_name), new)
+        taken = inherited_settings(settings, self.layer_fields(str(old.spec.get("module")), old.class_name), new)
         # An array or a function cannot be made here. One in sight, such as the activation, stays and is refused.
         common = {field["name"] for field in new if field["common"]}
-        with scratch(self._context):
+        with throwaway_objects(self._context):
             return {key: value for key, value in taken.items() if key in common or can_make(value, self._classes)}
 
     def make(self, class_name: str, settings: Mapping[str, Any], name: str) -> Any:
@@ -74,7 +148,7 @@ class Catalog:
             raise EditError(f'there is no layer type "{class_name}". {suggest(class_name, layers)}')
         starts = {field["name"]: field["start"] for field in self.fields("layers", class_name)}
         changed = {key: value for key, value in settings.items() if key not in starts or value != starts[key]}
-        with scratch(self._context, seed=name):
+        with throwaway_objects(self._context, seed=name):
             return make_layer(layers[class_name], changed, name, cache(self._classes))
 
     def fitting(self, specs: Sequence[TensorSpec]) -> dict[str, list[int | None]]:
@@ -83,16 +157,16 @@ class Catalog:
         if len(self._shapes) >= _REMEMBERED_SPOTS:
             self._shapes = {}
         shapes = self._shapes.setdefault(spot, {})
-        with scratch(self._context):
+        with throwaway_objects(self._context):
             for name, cls in classes("layers").items():
                 if cls not in shapes:
-                    shapes[cls] = output_shape(name, cls, spot, partial(make_layer, cls, {}, "trial", classes))
+                    shapes[cls] = trial_output_shape(name, cls, spot, partial(make_layer, cls, {}, "trial", classes))
         return {name: list(shape) for name, cls in classes("layers").items() if (shape := shapes[cls]) is not None}
 
-    def _classes(self, family: Family) -> dict[str, type]:
+    def _classes(self, family: ClassFamily) -> dict[str, type]:
         return {**self._yours(family), **stock_classes(family)} if family in BASES else {}
 
-    def _yours(self, family: Family) -> dict[str, type]:
+    def _yours(self, family: ClassFamily) -> dict[str, type]:
         # The editor forgets a class once another layer of the user's takes the name of the last that had it.
         objects = [each for node in list(self._known_objects.values()) for each in node.objects.values()]
         self._seen = seen = self._seen | dict.fromkeys(each for each in objects if isinstance(each, type))

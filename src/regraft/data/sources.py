@@ -1,21 +1,145 @@
-"""The forms that data comes in, behind one interface."""
+"""The forms that data comes in, behind one interface, and cutting them into epochs."""
 
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 
+from regraft.backend import backend
 from regraft.backend.tf_objects import rows_of
-from regraft.data.arrays import Table, as_arrays, is_composite, is_values, shapes_of, with_arrays
-from regraft.errors import EditError
+from regraft.data import datasets
+from regraft.errors import EditError, cause_of, some
 from regraft.graph.nests import substitute
-from regraft.keras_bridge import streams
-from regraft.keras_bridge.randomness import own_generators
+from regraft.model.keras_context import own_generators
+
+_MOST_SHAPES = 6
+
+
+class Table(np.ndarray[Any, Any]):
+    """The values of a DataFrame. `columns` is empty if they have no names, and in any array that is made from it."""
+
+    columns: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(values: Any, columns: Sequence[Any]) -> "Table":
+        table: Table = values.view(Table)
+        table.columns = () if type(columns).__name__ == "RangeIndex" else tuple(map(str, columns))
+        return table
+
+
+def as_arrays(nest: Any) -> Any:
+    """The same lists and dicts, with an array for each table, tensor or list of numbers."""
+    return substitute(nest, lambda part: is_values(part) or not isinstance(part, list | tuple | dict), _as_array)
+
+
+def with_arrays(batch: Any) -> Any:
+    """As `as_arrays`, for a batch of a stream. Its arrays and tensors stay as they are."""
+    return substitute(batch, lambda part: is_values(part) or _is_pandas(part), _as_array)
+
+
+def is_values(part: Any) -> bool:
+    """Whether it is a list or tuple of numbers or text, at any depth, and not one of arrays."""
+    if not isinstance(part, list | tuple):
+        return False
+    return not part or isinstance(part[0], Number | np.generic | str | bytes) or is_values(part[0])
+
+
+def shapes_of(arrays: Sequence[Any]) -> str:
+    """For a message. So many arrays are mostly the rows of one."""
+    shown = ", ".join(str(tuple(array.shape)) for array in arrays[:_MOST_SHAPES])
+    if len(arrays) <= _MOST_SHAPES:
+        return f"{shown}."
+    return f"{shown} and {len(arrays) - _MOST_SHAPES} more. If they are rows, join them with np.stack."
+
+
+def _as_array(part: Any) -> Any:
+    if part is None:
+        return None
+    if is_composite(part):
+        return part
+    if hasattr(part, "tocsr"):
+        return part.tocsr()
+    if _is_pandas(part) and part.ndim == 2:
+        return Table.of(_from_frame(part), part.columns)
+    array = _plain(part, f"a {type(part).__name__} in the data")
+    if not array.ndim:
+        raise EditError(
+            f"a {type(part).__name__} is not data. Give (x, y) as arrays or pandas, a tf.data.Dataset, "
+            "a PyDataset, a DataLoader or a generator."
+        )
+    return array
+
+
+def is_composite(part: Any) -> bool:
+    return type(part).__name__ in ("RaggedTensor", "SparseTensor")
+
+
+def plain(nest: Any) -> Any:
+    """For Keras, which takes no `Table`, and on TensorFlow takes text only as a tensor."""
+
+    def convert(array: Any) -> Any:
+        is_text = array.dtype.kind in "OSU" and backend.has_text_tensors
+        return keras.ops.convert_to_tensor(np.asarray(array), "string") if is_text else np.asarray(array)
+
+    return substitute(nest, lambda part: isinstance(part, np.ndarray), convert)
+
+
+def _is_pandas(part: Any) -> bool:
+    return hasattr(part, "iloc")
+
+
+def _from_frame(frame: Any) -> Any:
+    kinds = set(frame.dtypes)
+    if len(kinds) <= 1 and all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds):
+        return np.asarray(frame)
+    columns = [(name, _plain(column, f'the column "{name}"')) for name, column in frame.items()]
+    texts = [str(name) for name, values in columns if values.dtype.kind in "OSU"]
+    if 0 < len(texts) < len(columns):
+        raise EditError(
+            f"the table has text in {some(texts)}, and numbers in its other columns. "
+            "Drop the text, or turn it into numbers, such as with pd.get_dummies."
+        )
+    return np.column_stack([values for _, values in columns])
+
+
+def _plain(part: Any, what: str) -> Any:
+    """Numbers, with NaN for those that are missing, or else text."""
+    try:
+        array = np.asarray(keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else part)
+        if array.dtype == object and array.ndim and array.size:
+            array = _from_objects(np.where(part.isna(), np.nan, array) if _is_pandas(part) else array, what)
+    except EditError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:
+        if "sequence" in str(error):
+            raise EditError(f"{what} has lists of unequal lengths, or in its cells. Pad or stack them.") from error
+        raise EditError(f"{what} is not an array of numbers. {cause_of(error)}") from error
+    if array.dtype.kind in "mM":
+        raise EditError(f"{what} holds dates or durations. Turn them into numbers, such as days from a start.")
+    if array.dtype.names:
+        raise EditError(f"{what} has named fields. Give it as pd.DataFrame(array).")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_objects(array: Any, what: str) -> Any:
+    is_text = np.fromiter((isinstance(each, str | bytes) for each in array.flat), bool, array.size)
+    if is_text.all():
+        return array
+    if is_text.any():
+        text, other = is_text.argmax(), is_text.argmin()
+        rows = [place // (array.size // len(array)) for place in (text, other)]
+        raise EditError(
+            f"{what} has the text {array.flat[text]!r} in row {rows[0]}, but {array.flat[other]} in row {rows[1]}. "
+            "It must be all numbers, or all text with none missing."
+        )
+    return array.astype(keras.config.floatx())
+
 
 _EXCERPT_ROWS, _EXCERPT_BYTES = 2048, 64 * 2**20
 
@@ -29,7 +153,7 @@ class Batch(NamedTuple):
         return tuple(keras.utils.pack_x_y_sample_weight(*self)) if self.y is not None else (self.x,)
 
 
-class Keys(NamedTuple):
+class BatchKeys(NamedTuple):
     """The keys for the arrays in a list or dict of inputs, and in one of labels or sample weights.
 
     `in_order` puts the columns of a batch's tables in order.
@@ -74,7 +198,7 @@ class Source(Protocol):
     def epoch(self) -> AbstractContextManager[None]:
         """Tells a data set that cares of an epoch's beginning and end, which need not be those of a pass."""
 
-    def use_keys(self, keys: Keys) -> None:
+    def use_keys(self, keys: BatchKeys) -> None:
         """From now on, its lists and dicts come as dicts with these keys."""
 
     def excerpt(self, rows: int) -> list[Batch]:
@@ -82,7 +206,7 @@ class Source(Protocol):
 
 
 def source_of(data: Any) -> Source:
-    if streams.is_stream(data):
+    if datasets.is_stream(data):
         return _Stream(data)
     if isinstance(data, Iterator):
         return _OneShot(data)
@@ -123,7 +247,7 @@ class Arrays:
     def epoch(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def use_keys(self, keys: Keys) -> None:
+    def use_keys(self, keys: BatchKeys) -> None:
         self.sample = keys.on(self.sample)
 
     def excerpt(self, rows: int) -> list[Batch]:
@@ -164,15 +288,15 @@ class _Batches:
                 "the data gives single values, not batches of rows. Batch it, as in dataset.batch(32), "
                 "or give (x, y) as arrays."
             )
-        self._keys = Keys()
+        self._keys = BatchKeys()
         self._kept: list[Batch] = []
         self._room = _EXCERPT_ROWS, _EXCERPT_BYTES
 
     def epoch(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def use_keys(self, keys: Keys) -> None:
-        self._keys = Keys(self._keys.inputs or keys.inputs, self._keys.outputs or keys.outputs, keys.in_order)
+    def use_keys(self, keys: BatchKeys) -> None:
+        self._keys = BatchKeys(self._keys.inputs or keys.inputs, self._keys.outputs or keys.outputs, keys.in_order)
         self.sample = self._keys.on(self.sample)
 
     def excerpt(self, rows: int) -> list[Batch]:
@@ -194,21 +318,21 @@ class _Batches:
 class _Stream(_Batches):
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self.repeatable = streams.is_repeatable(stream)
+        self.repeatable = datasets.is_repeatable(stream)
         self._begun: Iterator[Any] | None = None
         if self.repeatable or isinstance(stream, keras.utils.PyDataset):
-            first = streams.first_batch(stream)
+            first = datasets.first_batch(stream)
         else:  # The pass that is looked at is the first to be trained on, since there may be no second.
-            first = next(rest := streams.one_pass(stream, shuffle=False), None)
+            first = next(rest := datasets.one_pass(stream, shuffle=False), None)
             self._begun = itertools.chain([first], rest)
         super().__init__(first)
-        self.endless = streams.is_endless(stream)
+        self.endless = datasets.is_endless(stream)
 
     def epoch(self) -> AbstractContextManager[None]:
-        return streams.epoch_of(self._stream)
+        return datasets.epoch_of(self._stream)
 
     def batch_count(self, batch_size: int) -> int | None:
-        return None if self.endless else streams.batch_count(self._stream)
+        return None if self.endless else datasets.batch_count(self._stream)
 
     def rows_vary(self, batch_size: int) -> bool:
         specs = keras.tree.flatten(getattr(self._stream, "element_spec", None))
@@ -216,7 +340,7 @@ class _Stream(_Batches):
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         begun, self._begun = self._begun, None
-        for batch in map(_unpack, begun or streams.one_pass(self._stream, shuffle is not None)):
+        for batch in map(_unpack, begun or datasets.one_pass(self._stream, shuffle is not None)):
             if not self.repeatable:
                 self._keep(batch)
             yield self._keys.on(batch)
@@ -224,7 +348,7 @@ class _Stream(_Batches):
     def excerpt(self, rows: int) -> list[Batch]:
         if self.repeatable and not self._kept:
             with own_generators():  # The user's pipeline may shuffle and augment.
-                for batch in streams.peek(self._stream):
+                for batch in datasets.peek(self._stream):
                     if not self._keep(_unpack(batch)):
                         break
         return super().excerpt(rows)
@@ -282,3 +406,32 @@ def _unpack(batch: Any) -> Batch:
     if isinstance(batch, list | tuple) and not 1 <= len(batch) <= 3:
         raise EditError(f"a batch is (x, y) or (x, y, sample_weight), but this one has {len(batch)} parts.")
     return Batch(*map(with_arrays, batch if isinstance(batch, list | tuple) else [batch]))
+
+
+class EpochBatches:
+    """With `steps`, an epoch is that many batches, and the next goes on where it ended."""
+
+    def __init__(self, source: Source, batch_size: int, steps: int | None) -> None:
+        self.source = source
+        self.batch_size = batch_size
+        self.length = steps or source.batch_count(batch_size)
+        self.rows_vary = source.rows_vary(batch_size)
+        self._steps = steps
+        self._rest: Iterator[Batch] = iter(())
+
+    def epoch(self, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
+        with self.source.epoch():
+            yield from self._batches(shuffle)
+
+    def _batches(self, shuffle: np.random.Generator | None) -> Iterator[Batch]:
+        if self._steps is None:
+            yield from self.source.batches(self.batch_size, shuffle)
+            return
+        for _ in range(self._steps):
+            batch = next(self._rest, None)
+            if batch is None:
+                self._rest = self.source.batches(self.batch_size, shuffle)
+                batch = next(self._rest, None)
+            if batch is None:
+                return
+            yield batch

@@ -1,17 +1,95 @@
-"""How much a file may ask for. A small file can declare far more than any machine holds."""
+"""How much a file may ask for, worked out before building. A small file can declare more than any machine holds."""
 
 import json
+import math
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
 from regraft.errors import FormatError
-from regraft.files.costs import allocated_by, calls_in, calls_listed, calls_within
 from regraft.graph.nests import MAX_DEPTH, flaw_in, leaves
 from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
-from regraft.keras_bridge.check import Checker
-from regraft.keras_bridge.placement import Placement
-from regraft.memory import host_memory
+from regraft.host_memory import host_memory
+from regraft.model.check import GraphChecker
+from regraft.model.keras_context import Placement
+
+
+def calls_in(graph: Graph) -> int:
+    return sum(
+        len(node.calls) * (1 + calls_in(node.inner) if node.inner else max(1, calls_within(node.spec)))
+        for node in graph.nodes.values()
+    )
+
+
+def calls_listed(config: Any) -> Iterator[int]:
+    """The calls of each layer in a config that nothing has vetted yet, with a nested model counted once."""
+    waiting = [config]
+    while waiting:
+        settings = waiting.pop().get("config")
+        if isinstance(settings, dict):
+            settings = settings.get("layers") or ([settings["layer"]] if "layer" in settings else None)
+        for entry in settings if isinstance(settings, list) else ():
+            calls = entry.get("inbound_nodes") if isinstance(entry, dict) else None
+            yield len(calls) if isinstance(calls, list) and calls else 1
+            waiting += [entry] if isinstance(entry, dict) else []
+
+
+def calls_within(part: Any) -> int:
+    """Wrappers hold layers and models too, and a Bidirectional makes its layer three times."""
+    if not isinstance(part, dict):
+        return sum(map(calls_within, part)) if isinstance(part, list) else 0
+    calls, settings = part.get("inbound_nodes"), part.get("config")
+    inside = calls_within(list(part.values())) * (3 if part.get("class_name") == "Bidirectional" else 1)
+    is_layer = bool(calls) or (isinstance(settings, dict) and "name" in settings and "trainable" in settings)
+    is_layer = is_layer or part.get("class_name") == "Bidirectional"
+    return (len(calls) if isinstance(calls, list) and calls else 1) * (is_layer + inside)
+
+
+_PYTHON_OBJECT = 2**14
+"""The cost of an object in numbers, set so that about 8,000 are within the limit."""
+
+
+def allocated_by(part: Any, shape: list[int]) -> int:
+    """How many numbers a layer, or one that it wraps, makes while it is built, outside its variables."""
+    if isinstance(part, list):
+        return sum(allocated_by(each, shape) for each in part)
+    if not isinstance(part, dict):
+        return 0
+    own, settings = 0, part.get("config")
+    if isinstance(settings, dict):
+
+        def count(*keys: str) -> int:
+            return max((abs(settings[key]) for key in keys if isinstance(settings.get(key), int)), default=1)
+
+        def along(axes: Any) -> int:
+            return math.prod(shape[axis] for axis in leaves(axes, int) if -len(shape) <= axis < len(shape))
+
+        match part.get("class_name"):
+            case "Normalization":
+                own = along(settings.get("axis", -1))
+            case "Split" | "ArraySplit" | "Hsplit" | "Vsplit" | "Dsplit":
+                own = _PYTHON_OBJECT * count("indices_or_sections")
+            case "Unstack":
+                own = _PYTHON_OBJECT * max(count("num"), along(settings.get("axis", 0)))
+            case "StringLookup" | "IntegerLookup" | "TextVectorization":
+                padded = count("max_tokens") if settings.get("pad_to_max_tokens") else 1
+                own = max(padded, 16 * count("num_oov_indices"))
+            case str(kind) if kind.endswith("IoU"):
+                own = count("num_classes") ** 2
+        if "num_thresholds" in settings:
+            own = 16 * count("num_thresholds") * count("num_labels")
+        if settings.get("stateful"):
+            widths = [each for key in ("units", "filters") for each in _values_of(settings, key)]
+            own = along(0) * sum(widths) * (math.prod(shape[2:]) if "filters" in settings else 1)
+    return own + sum(allocated_by(each, shape) for each in part.values())
+
+
+def _values_of(part: Any, key: str) -> list[int]:
+    if isinstance(part, dict):
+        return [part[key]] if isinstance(part.get(key), int) else _values_of(list(part.values()), key)
+    return [value for each in part for value in _values_of(each, key)] if isinstance(part, list) else []
+
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_CALLS = 10_000
@@ -29,7 +107,7 @@ ALLOWANCE = 64 * 2**20
 """Bytes that are granted beyond either ratio."""
 
 
-def in_words(count: int) -> str:
+def bytes_in_words(count: int) -> str:
     if count >= 2**70:
         return "more than 1024 EiB"
     power = max(0, count.bit_length() - 1) // 10
@@ -53,7 +131,7 @@ def read_json(data: bytes | str) -> Any:
 
 def check_json_size(size: int) -> None:
     if size > MAX_JSON_BYTES:
-        raise FormatError(f"it has {in_words(size)} of JSON, and the limit is {in_words(MAX_JSON_BYTES)}.")
+        raise FormatError(f"it has {bytes_in_words(size)} of JSON, and the limit is {bytes_in_words(MAX_JSON_BYTES)}.")
 
 
 def check_values(nest: Any) -> None:
@@ -64,7 +142,8 @@ def check_values(nest: Any) -> None:
 def check_expansion(declared: int, stored: int) -> None:
     if declared > ALLOWANCE + MAX_EXPANSION * stored:
         raise FormatError(
-            f"its {in_words(stored)} would unpack to {in_words(declared)}, and the limit is {MAX_EXPANSION} times "
+            f"its {bytes_in_words(stored)} would unpack to {bytes_in_words(declared)}, and the limit is "
+            f"{MAX_EXPANSION} times "
             "a file's size. If you trust it, save it again without compression."
         )
 
@@ -78,7 +157,8 @@ def check_length(config: Any) -> None:
 def check_fits_in_memory(needed: int) -> None:
     if needed > (free := host_memory().free):
         raise FormatError(
-            f"its weights need {in_words(needed)} of memory, and {in_words(free)} is free for this process. "
+            f"its weights need {bytes_in_words(needed)} of memory, and {bytes_in_words(free)} is free for this "
+            f"process. "
             "Close other models, or give it more."
         )
 
@@ -86,7 +166,7 @@ def check_fits_in_memory(needed: int) -> None:
 def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
     """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
     _check_calls(calls_in(graph))
-    checked = _WaryChecker(graph, stored_bytes).checked()
+    checked = _LimitedChecker(graph, stored_bytes).checked()
     check_sizes(checked, stored_bytes)
     return checked
 
@@ -118,14 +198,15 @@ def check_declared(declared: int, stored_bytes: int | None, largest: str) -> Non
 def _check_against_stored(declared: int, stored_bytes: int | None, largest: str) -> None:
     if declared <= (MAX_UNSTORED_BYTES if stored_bytes is None else ALLOWANCE + MAX_WIDENING * stored_bytes):
         return
-    claim = f'it declares {in_words(declared)} of weights, with the most in "{largest}"'
+    claim = f'it declares {bytes_in_words(declared)} of weights, with the most in "{largest}"'
     if stored_bytes is None:
         raise FormatError(
-            f"{claim}, and the limit for an architecture alone is {in_words(MAX_UNSTORED_BYTES)}. "
+            f"{claim}, and the limit for an architecture alone is {bytes_in_words(MAX_UNSTORED_BYTES)}. "
             "If it is really that large, give its weights file too."
         )
     raise FormatError(
-        f"{claim}, but only {in_words(stored_bytes)} are stored. That is past the limit of {MAX_WIDENING} times as "
+        f"{claim}, but only {bytes_in_words(stored_bytes)} are stored. That is past the limit of {MAX_WIDENING} "
+        f"times as "
         "much: the file is damaged, or the weights belong to another model."
     )
 
@@ -133,7 +214,7 @@ def _check_against_stored(declared: int, stored_bytes: int | None, largest: str)
 def check_cost(config: Any) -> None:
     """For what has no graph to check: compile settings, or a model without inputs."""
     _check_calls(calls_within(config))
-    _check_filling("its config", config, [])
+    _check_allocation("its config", config, [])
 
 
 def _check_calls(count: int) -> None:
@@ -143,15 +224,17 @@ def _check_calls(count: int) -> None:
 
 def _check_building(node: Node, call: Any) -> None:
     shapes = [[size or 1 for size in spec.shape] for spec in leaves(call, TensorSpec)]
-    _check_filling(node.label, node.spec, shapes[0] if shapes else [])
+    _check_allocation(node.label, node.spec, shapes[0] if shapes else [])
 
 
-def _check_filling(label: str, config: Any, shape: list[int]) -> None:
+def _check_allocation(label: str, config: Any, shape: list[int]) -> None:
     if 4 * allocated_by(config, shape) > MAX_SCRATCH_BYTES:
-        raise FormatError(f"{label} would fill more than the limit of {in_words(MAX_SCRATCH_BYTES)} on being built.")
+        raise FormatError(
+            f"{label} would fill more than the limit of {bytes_in_words(MAX_SCRATCH_BYTES)} on being built."
+        )
 
 
-class _WaryChecker(Checker):
+class _LimitedChecker(GraphChecker):
     """Stops at the first layer that passes a limit."""
 
     def __init__(self, graph: Graph, stored_bytes: int | None) -> None:

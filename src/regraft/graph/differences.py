@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from regraft.graph.names import looks_automatic
+from regraft.graph.layer_paths import looks_automatic
 from regraft.graph.structure import Graph, Node
 
 

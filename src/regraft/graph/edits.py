@@ -1,19 +1,29 @@
 """Edits: each is a value that turns one graph into another. None of them looks at shapes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
 from regraft.errors import EditError, quoted
-from regraft.graph.ends import continued, reach, trimmed, with_port, without_idle_inputs, without_input, without_ports
-from regraft.graph.names import check_new_name, find, free_name, last_name, relative, stem_of, within
+from regraft.graph.layer_paths import check_new_name, find, free_name, last_name, relative, stem_of, within
+from regraft.graph.model_config import KnownObjects, read_config
 from regraft.graph.nests import leaves
-from regraft.graph.order import call_order, upstream
-from regraft.graph.read import KnownObjects, read_config
-from regraft.graph.settings import paths_of, with_flag, with_updates
-from regraft.graph.structure import Call, Graph, Node, Ref, new_identity
-from regraft.graph.wiring import bypass, call_on, main_input
+from regraft.graph.structure import Call, Graph, Node, Ref, new_identity, paths_of, with_flag, with_updates
+from regraft.graph.wiring import (
+    bypass,
+    call_on,
+    call_order,
+    continued,
+    main_input,
+    reach,
+    trimmed,
+    upstream,
+    with_port,
+    without_idle_inputs,
+    without_input,
+    without_ports,
+)
 
 FIRST_INPUT = "input"
 _STATES = {"SimpleRNN": 1, "GRU": 1, "LSTM": 2}
@@ -336,3 +346,128 @@ def _with_trainable_models(graph: Graph) -> Graph:
     layers = (node for node in graph.nodes.values() if not (node.is_input or node.is_operation))
     unfrozen = any(node.trainable for node in layers)
     return replace(graph, settings={**graph.settings, "trainable": True}) if unfrozen else graph
+
+
+@dataclass(frozen=True)
+class Connect:
+    path: str
+    inputs: tuple[str, ...]
+
+    @property
+    def action(self) -> str:
+        return f'connect "{self.path}" to {quoted(self.inputs) or "nothing"}'
+
+    def apply(self, graph: Graph) -> Graph:
+        node = find(graph, self.path)
+        for path in self.inputs:
+            find(graph, path)
+        if node.is_input:
+            raise EditError(f'"{self.path}" is an input, so nothing can feed it.')
+        if len(node.calls) > 1:
+            raise EditError(f"{node.label} is called {len(node.calls)} times. Assign the config to rewire one call.")
+        return within(graph, self.path, self._feed)
+
+    def _feed(self, before: Graph, name: str) -> Graph:
+        graph, refs = reach(before, relative(self.inputs, self.path))
+        node = graph.nodes[name]
+        old = node.calls[0]
+        # Of a layer with several outputs, the one that it takes now.
+        taken = {ref.layer: ref for ref in reversed(old.refs) if graph.nodes[ref.layer].inner is None}
+        refs = [taken.get(ref.layer, ref) for ref in refs]
+        call = old.with_operands(refs)
+        if call is None:
+            options = {key: value for key, value in old.kwargs.items() if not Call([value]).refs}
+            call = Call(call_on(node, refs).args if refs else (), options)
+        return trimmed(before, continued(graph.with_node(replace(node, calls=(call,))), refs))
+
+
+@dataclass(frozen=True)
+class SetOutputs:
+    """`paths` is a mapping for a model that is to give a dict."""
+
+    paths: tuple[str, ...] | Mapping[str, str]
+
+    @property
+    def action(self) -> str:
+        return f"set the outputs to {quoted(self._layers) or 'nothing'}"
+
+    @property
+    def _layers(self) -> list[str]:
+        return list(self.paths.values() if isinstance(self.paths, Mapping) else self.paths)
+
+    def apply(self, before: Graph) -> Graph:
+        graph, refs = reach(before, self._layers)
+        if not refs:
+            raise EditError("name at least one layer.")
+        if twice := [path for path, ref in zip(self._layers, refs, strict=True) if refs.count(ref) > 1]:
+            raise EditError(f'"{twice[0]}" would be an output twice. Name it once.')
+        known = before.outputs.items() if isinstance(before.outputs, dict) else ()
+        keys = {ref: key for key, ref in known if isinstance(ref, Ref)}
+        outputs: object = refs if len(refs) > 1 else refs[0]
+        if isinstance(self.paths, Mapping):
+            if not all(isinstance(key, str) for key in self.paths):
+                raise EditError("the keys of a dict of outputs must be text.")
+            outputs = dict(zip(self.paths, refs, strict=True))
+        elif keys.keys() & refs:
+            names = [keys.get(ref, path.replace("/", "_")) for path, ref in zip(self.paths, refs, strict=True)]
+            if len(set(names)) < len(names):
+                raise EditError("two outputs would have the same key. Give a dict from keys to layers.")
+            outputs = dict(zip(names, refs, strict=True))
+        nodes = {
+            name: replace(node, ends_branch=False) if node.ends_branch else node for name, node in graph.nodes.items()
+        }
+        return without_idle_inputs(before, trimmed(before, replace(graph, nodes=nodes, outputs=outputs)))
+
+
+def _copy_name(name: str, taken: Container[str]) -> str:
+    return free_name(f"{name.partition('_copy')[0]}_copy", taken)
+
+
+def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str]]:
+    """The graph, and for each copy's path that of the layer before it. Joined layers are repeated as a block."""
+    if not paths:
+        raise EditError("name at least one layer.")
+    for path in paths:
+        if find(graph, path).is_input or find(graph, path).is_loose:
+            raise EditError(f'nothing feeds "{path}", so its copy would have no place.')
+    names, copies = relative(paths, paths[0]), dict[str, str]()
+    if any("/" in name for name in names):
+        raise EditError(f"{quoted(paths)} are not in the same model.")
+
+    def repeat(holder: Graph, _: str) -> Graph:
+        for block in _blocks(holder, names):
+            holder, made = _with_copy(holder, block)
+            copies.update(made)
+        return holder
+
+    prefix = paths[0].removesuffix(names[0])
+    return within(graph, paths[0], repeat), {prefix + name: prefix + after for name, after in copies.items()}
+
+
+def _blocks(graph: Graph, names: Sequence[str]) -> list[list[str]]:
+    blocks: list[list[str]] = []
+    for name in (name for name in graph.nodes if name in names):
+        fed_by = set(graph.nodes[name].feeders)
+        joined = [block for block in blocks if fed_by.intersection(block)]
+        blocks = [block for block in blocks if block not in joined] + [[*(n for block in joined for n in block), name]]
+    return blocks
+
+
+def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
+    feeds = {ref for name in block for call in graph.nodes[name].calls for ref in call.refs}
+    ends = [name for name in block if Ref(name) not in feeds]
+    if any(len(graph.nodes[name].calls) > 1 for name in block):
+        raise EditError("a layer that is called more than once has no single place for its copy.")
+    if len(ends) != 1 or len({ref for ref in feeds if ref.layer not in block}) != 1:
+        raise EditError("a block needs one way in and one way out. Select all the layers between two others.")
+    names: dict[str, str] = {}
+    for name in block:
+        names[name] = _copy_name(name, {*graph.nodes, *names.values()})
+    end = ends[0]
+    result = graph.rewired(lambda ref: replace(ref, layer=names[end]) if ref.layer == end else ref)
+    for name in block:
+        copy = replace(graph.nodes[name].named(names[name]), identity=new_identity(), shared_as=None)
+        result = result.with_node(
+            copy.rewired(lambda ref: replace(ref, layer=names[ref.layer]) if ref.layer in names else Ref(end))
+        )
+    return result, dict(zip(names.values(), [end, *names.values()], strict=False))

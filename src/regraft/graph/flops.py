@@ -11,12 +11,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from regraft.graph.nests import leaves
-from regraft.graph.settings import setting_at
 from regraft.graph.shapes import CheckedGraph, Shape
-from regraft.graph.structure import Graph, Json, Node, Ref, is_keras_class
+from regraft.graph.structure import Graph, Json, Node, Ref, is_keras_class, setting_at
 
 
-class _Use(NamedTuple):
+class _CallShapes(NamedTuple):
     """One call of a layer. Shapes are without the batch axis."""
 
     settings: Json
@@ -58,7 +57,7 @@ def _of_layer(checked: CheckedGraph, graph: Graph, node: Node) -> int | None:
         inputs = [checked.spec_of(ref, graph).shape[1:] for ref in refs]
         try:
             total += rule(
-                _Use(node.spec["config"], inputs, checked.tensors[node.identity][index][0].shape[1:], weights)
+                _CallShapes(node.spec["config"], inputs, checked.tensors[node.identity][index][0].shape[1:], weights)
             )
         except (TypeError, LookupError):  # A size is None, or what it wraps has no rule.
             return None
@@ -69,67 +68,67 @@ def _size(shape: Iterable[Any]) -> int:
     return int(math.prod(shape))
 
 
-def _places(use: _Use, shape: Shape) -> int:
+def _places(use: _CallShapes, shape: Shape) -> int:
     """How many times the weights are applied: every axis but the channels."""
     return _size(shape[1:] if use.settings.get("data_format") == "channels_first" else shape[:-1])
 
 
-def _products(use: _Use, part: str = "") -> int:
+def _products(use: _CallShapes, part: str = "") -> int:
     """Applying each kernel once."""
     kernels = (shape for path, shape in use.weights.items() if path.endswith("kernel") and part in path)
     return 2 * sum(map(math.prod, kernels))
 
 
-def _finish(use: _Use) -> int:
+def _finish(use: _CallShapes) -> int:
     has_bias = any(path.endswith("bias") for path in use.weights)
     return _size(use.output) * (has_bias + (use.settings.get("activation") not in (None, "linear")))
 
 
-def _free(use: _Use) -> int:
+def _free(use: _CallShapes) -> int:
     return 0
 
 
-def _each(count: int) -> Callable[[_Use], int]:
+def _each(count: int) -> Callable[[_CallShapes], int]:
     return lambda use: count * _size(use.output)
 
 
-def _each_input(use: _Use) -> int:
+def _each_input(use: _CallShapes) -> int:
     return _size(use.inputs[0])
 
 
-def _activation(use: _Use) -> int:
+def _activation(use: _CallShapes) -> int:
     return 0 if use.settings["activation"] == "linear" else _size(use.output)
 
 
-def _linear(use: _Use) -> int:
+def _linear(use: _CallShapes) -> int:
     return _places(use, use.output) * _products(use) + _finish(use)
 
 
-def _transposed(use: _Use) -> int:
+def _transposed(use: _CallShapes) -> int:
     return _places(use, use.inputs[0]) * _products(use) + _finish(use)
 
 
-def _einsum(use: _Use) -> int:
+def _einsum(use: _CallShapes) -> int:
     _, kernel, output = re.split(",|->", use.settings["equation"])
     summed = (size for letter, size in zip(kernel, use.weights["kernel"], strict=False) if letter not in output)
     return 2 * _size(use.output) * _size(summed) + _finish(use)
 
 
-def _pooling(use: _Use) -> int:
+def _pooling(use: _CallShapes) -> int:
     return _size(use.output) * _size(use.settings["pool_size"])
 
 
-def _merge(use: _Use) -> int:
+def _merge(use: _CallShapes) -> int:
     return _size(use.output) * max(len(use.inputs) - 1, 1)
 
 
-def _dot(use: _Use) -> int:
+def _dot(use: _CallShapes) -> int:
     axes = use.settings["axes"]
     axis = axes if isinstance(axes, int) else axes[0]
     return 2 * _size(use.output) * _size([use.inputs[0][axis - 1 if axis > 0 else axis]])
 
 
-def _recurrent(use: _Use) -> int:
+def _recurrent(use: _CallShapes) -> int:
     """Products and biases. The few operations per unit that combine the gates are left out."""
     inner = setting_at(use.settings, ("layer", "config")) or use.settings
     parts = (use.settings.get("layer"), use.settings.get("backward_layer"), inner.get("cell"))
@@ -143,7 +142,7 @@ def _recurrent(use: _Use) -> int:
     return _size(use.inputs[0][:1]) * places * (_products(use) + biases)
 
 
-def _multi_head(use: _Use) -> int:
+def _multi_head(use: _CallShapes) -> int:
     """The projections, the scores, their softmax and the weighted sum."""
     query, value = use.inputs[0], use.inputs[min(1, len(use.inputs) - 1)]
     queries, values = _size(query[:-1]), _size(value[:-1])
@@ -159,12 +158,12 @@ def _multi_head(use: _Use) -> int:
     return int(total + pairs * heads * (2 * key_width + 1 + 2 * (settings.get("value_dim") or key_width)))
 
 
-def _attention(use: _Use) -> int:
+def _attention(use: _CallShapes) -> int:
     query, value = use.inputs[:2]
     return _size([*query[:-1], value[-2]]) * (2 * _size(query[-1:]) + 1 + 2 * _size(value[-1:]))
 
 
-def _wrapped(use: _Use) -> int:
+def _wrapped(use: _CallShapes) -> int:
     inner = use.settings["layer"]
     if (rule := _rule_for(inner)) is None:
         raise LookupError
@@ -172,12 +171,12 @@ def _wrapped(use: _Use) -> int:
     return rule(use._replace(settings=inner["config"], weights=weights))
 
 
-def _time_distributed(use: _Use) -> int:
+def _time_distributed(use: _CallShapes) -> int:
     step = use._replace(inputs=[shape[1:] for shape in use.inputs], output=use.output[1:])
     return _size(use.output[:1]) * _wrapped(step)
 
 
-_RULES: dict[str, Callable[[_Use], int]] = {
+_RULES: dict[str, Callable[[_CallShapes], int]] = {
     r"(Ternary)?Dense|(Depthwise|Separable)?Conv\dD": _linear,
     r"Conv\dDTranspose": _transposed,
     r"EinsumDense": _einsum,
@@ -204,10 +203,10 @@ _RULES: dict[str, Callable[[_Use], int]] = {
 }
 
 
-def _rule_for(entry: Json) -> Callable[[_Use], int] | None:
+def _rule_for(entry: Json) -> Callable[[_CallShapes], int] | None:
     return _rule_named(entry["class_name"]) if is_keras_class(entry) else None
 
 
 @cache
-def _rule_named(class_name: str) -> Callable[[_Use], int] | None:
+def _rule_named(class_name: str) -> Callable[[_CallShapes], int] | None:
     return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, class_name)), None)

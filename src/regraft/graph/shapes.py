@@ -63,7 +63,7 @@ class LayerFacts:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ConfigFormat:
     """What a model's config takes from the installed Keras, and not from the graph."""
 
     functional_header: Json
@@ -82,7 +82,7 @@ class CheckedGraph:
     graph: Graph
     facts: Mapping[int, LayerFacts]
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
-    config_format: Dialect
+    config_format: ConfigFormat
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
         return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]

@@ -7,15 +7,12 @@ from typing import Any, TypedDict
 from keras import ops
 
 from regraft.backend.interface import TensorFunction
-from regraft.graph.flat import Wire
-from regraft.insight.layers import LayerIndex
-from regraft.insight.objective import Term
+from regraft.graph.flat_graph import Wire
+from regraft.insight.data_sample import DataSample, LossTerm
+from regraft.insight.layer_views import LayerIndex
 from regraft.insight.pictures import number
-from regraft.insight.sample import Sample
-from regraft.keras_bridge.gradients import squared_gradients
-from regraft.keras_bridge.internals import loss_value
-from regraft.keras_bridge.passes import Passes
-from regraft.keras_bridge.tracing import stateless
+from regraft.model.forward_passes import RepeatedPasses, squared_gradients, stateless
+from regraft.model.internals import loss_value
 from regraft.weights.revision import Key
 
 # Those that are exactly zero over a range. With any other, no unit dies.
@@ -36,7 +33,7 @@ def unknown_health(index: LayerIndex, paths: Sequence[str]) -> dict[str, Health]
 
 
 def health(
-    index: LayerIndex, passes: Passes, batch: Sample, terms: Sequence[Term] | None, paths: Sequence[str]
+    index: LayerIndex, passes: RepeatedPasses, batch: DataSample, terms: Sequence[LossTerm] | None, paths: Sequence[str]
 ) -> dict[str, Health]:
     """With no `terms`, there are no gradients."""
     found = unknown_health(index, paths)
@@ -65,10 +62,10 @@ def health(
 
 def _health_function(
     index: LayerIndex,
-    passes: Passes,
+    passes: RepeatedPasses,
     keys: Sequence[Key],
     wires: Sequence[Wire],
-    terms: Mapping[int, Term],
+    terms: Mapping[int, LossTerm],
     weighted: Sequence[int],
 ) -> TensorFunction:
     """A function of inputs, labels and sample weights. It gives one vector: squared gradients, then dead shares."""

@@ -1,27 +1,90 @@
-"""One output's answers for many rows."""
+"""How one output's predictions turn out on a sample: decision boundary, confusion matrix, scatter plot, examples."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 from keras import ops
 
 from regraft.backend.interface import TensorFunction
-from regraft.graph.flat import Wire
-from regraft.insight.effort import Effort
-from regraft.insight.task import Task
-from regraft.keras_bridge.internals import mask_of
-from regraft.keras_bridge.passes import Passes
+from regraft.data.data_checks import shape_of, shapes_fit
+from regraft.errors import EditError
+from regraft.graph.flat_graph import Wire
+from regraft.graph.shapes import Shape
+from regraft.insight.data_sample import DataSample, LossTerm, RowCost
+from regraft.insight.layer_views import LayerIndex, input_picture
+from regraft.insight.pictures import Picture, encoded, picture, span_of
+from regraft.model.forward_passes import RepeatedPasses
+from regraft.model.internals import mask_of
+from regraft.model.variables import SMALL
+from regraft.state.losses import PROBABILITIES, last_activation
 
 
-class Predictor(NamedTuple):
+class OutputTask(NamedTuple):
+    """`classes` is 0 for regression. With "binary", each value of the output is a decision of its own."""
+
+    kind: Literal["classes", "binary", "values"]
+    classes: int = 0
+    logits: bool = False
+
+    def answers(self, output: Any) -> Sequence[Any]:
+        """On the device: the winning class and its probability, or else the values themselves."""
+        if self.kind != "classes":
+            return [output]
+        output = ops.cast(output, "float32")
+        return [ops.argmax(output, axis=-1), ops.max(ops.softmax(output) if self.logits else output, axis=-1)]
+
+    def read(self, answers: Sequence[Any]) -> tuple[Any, Any | None]:
+        """On the host: predictions, with NaN where the model gives that, and their probabilities."""
+        if self.kind == "values":
+            return answers[0], None
+        if self.kind == "classes":
+            predicted, confidence = answers
+        else:
+            chance = (1 + np.tanh(answers[0] / 2)) / 2 if self.logits else answers[0]
+            predicted, confidence = chance > 0.5, np.maximum(chance, 1 - chance)
+        return np.where(np.isfinite(confidence), predicted, np.nan), np.clip(confidence, 0, 1)
+
+
+def task_of(labels: Any, output: Shape, activation: str, term: LossTerm) -> tuple[OutputTask, Any]:
+    """The task, and the right answers: rows by positions, with NaN for those that do not count."""
+    if labels.dtype.kind not in "biuf":
+        raise EditError("the labels are not numbers.")
+    values, alike = labels.astype(np.float64), shapes_fit(shape_of(labels), output)
+    width, loss = (output[-1] or 1) if len(output) > 1 else 1, term.kind
+    logits = activation not in PROBABILITIES and not (term.is_cross_entropy and not term.setting("from_logits"))
+    rows = len(values)
+    if width > 1 and shapes_fit(shape_of(labels), output[:-1]) and (not alike or "sparse" in loss):
+        if (ignored := term.setting("ignore_class")) is not None:
+            values[values == ignored] = np.nan
+        known = values[np.isfinite(values)]
+        if np.any((known != np.round(known)) | (known < 0) | (known >= width)):
+            raise EditError(
+                f"the output has {width} classes, but the labels go from {known.min():g} to {known.max():g}."
+            )
+        return OutputTask("classes", width, logits), values.reshape(rows, -1)
+    if not alike:
+        raise EditError(f"the output has shape {output}, but the labels have {shape_of(labels)}.")
+    zero_or_one = bool(np.all((values == 0) | (values == 1)))
+    binary_loss = "binary" in loss or loss in ("bce", "hinge", "squaredhinge")
+    if width > 1 and values.shape[-1] == width:
+        one_hot = zero_or_one and bool(np.all(values.sum(-1) == 1))
+        if one_hot or activation == "softmax" or "categorical" in loss:
+            truth = np.where(values.sum(-1) > 0, values.argmax(-1), np.nan)
+            return OutputTask("classes", width, logits), truth.reshape(rows, -1)
+    if (zero_or_one and (binary_loss or activation == "sigmoid")) or (binary_loss and np.all(np.abs(values) == 1)):
+        return OutputTask("binary", 2, logits), (values > 0).astype(np.float32).reshape(rows, -1)
+    return OutputTask("values"), values.reshape(rows, -1)
+
+
+class OutputPredictor(NamedTuple):
     """Of the positions in a row, such as its time steps or pixels, it takes every `step`-th."""
 
-    passes: Passes
+    passes: RepeatedPasses
     wire: Wire
-    task: Task
-    effort: Effort
+    task: OutputTask
+    effort: RowCost
     step: int
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, Any | None, Any]:
@@ -60,3 +123,175 @@ def step_for(truth: Any, most: int, last_axis: int) -> int:
     while step > 1 and math.gcd(step, last_axis) > 1:
         step += 1
     return int(step)
+
+
+_MARGIN = 0.1
+_USUAL_SIDE, _LARGEST_SIDE = 32, 64
+_MOST_BOUNDARY_POINTS = 300
+
+
+class Boundary(TypedDict):
+    picture: Picture
+    classes: int
+    labels: str | None
+    x: list[float]
+    y: list[float]
+    points: list[list[float]]
+
+
+class BoundaryGrid:
+    """The grid and the points, which training does not change. The top row of the grid has the largest y."""
+
+    def __init__(self, predictor: OutputPredictor, inputs: Sequence[Any], points: Any) -> None:
+        self._predictor = predictor
+        self._side = math.isqrt(predictor.effort.rows(_USUAL_SIDE**2, _LARGEST_SIDE**2))
+        if predictor.effort.fixed_batch:
+            self._side = min(self._side, math.isqrt(16 * predictor.effort.fixed_batch))
+        self._x, self._y = _around(points[:, 0]), _around(points[:, 1])
+        self._label_range = [points[:, 2].min(), points[:, 2].max()]
+        label = int if predictor.task.classes else float
+        self._points = [[x, y, label(value)] for x, y, value in points[:_MOST_BOUNDARY_POINTS].tolist()]
+        centres = (np.arange(self._side) + 0.5) / self._side
+        grid = np.meshgrid(np.interp(centres, (0, 1), self._x), np.interp(centres, (0, 1), self._y)[::-1])
+        columns = np.split(np.stack(grid, axis=-1).reshape(-1, 2), len(inputs), axis=1)
+        self._grid = [
+            column.reshape(-1, *array.shape[1:]).astype(array.dtype)
+            for column, array in zip(columns, inputs, strict=True)
+        ]
+
+    @staticmethod
+    def of(predictor: OutputPredictor, inputs: Sequence[Any], truth: Any) -> "BoundaryGrid | None":
+        """None unless each row has two features, in one input or two, and one label."""
+        if sum(array[0].size for array in inputs) != 2 or truth.shape[1] != 1:
+            return None
+        if any(array.dtype.kind in "OSU" for array in inputs):
+            return None
+        points = np.hstack([array.reshape(len(truth), -1).astype(np.float64) for array in (*inputs, truth)])
+        points = points[np.isfinite(points).all(axis=1)]
+        return BoundaryGrid(predictor, inputs, points) if len(points) else None
+
+    def boundary(self) -> Boundary:
+        predicted, confidence, _ = self._predictor(self._grid)
+        predicted, labels = predicted.reshape(self._side, self._side), None
+        if confidence is None:
+            values = np.append(predicted[np.isfinite(predicted)], self._label_range)
+            span = (float(values.min()), float(values.max())) if 0 <= values.min() < values.max() else span_of(values)
+            drawn = picture(predicted, "predicted value", span)
+        else:
+            drawn = picture(confidence.reshape(predicted.shape), "probability of the predicted class", (0.0, 1.0))
+            labels = encoded(np.nan_to_num(predicted) % 256)
+        classes = self._predictor.task.classes
+        return Boundary(picture=drawn, classes=classes, labels=labels, x=self._x, y=self._y, points=self._points)
+
+
+def _around(values: Any) -> list[float]:
+    low, high = float(values.min()), float(values.max())
+    margin = (high - low) * _MARGIN or 1.0
+    return [low - margin, high + margin]
+
+
+_MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _EXAMPLE_SIZE = 20, 12, 300, 32
+
+
+class Confusion(TypedDict):
+    """`totals` are of each true class, and so include what was predicted as a class that is not shown."""
+
+    classes: list[int]
+    counts: list[list[int]]
+    totals: list[int]
+    total_classes: int
+    accuracy: float
+
+
+class Example(TypedDict):
+    row: int
+    picture: Picture | None
+    label: float
+    predicted: float
+    confidence: float | None
+
+
+class Scatter(TypedDict):
+    true: list[float]
+    predicted: list[float]
+
+
+class Outcome(TypedDict):
+    outputs: list[str]
+    output: int
+    rows: int
+    source: str
+    reason: str | None
+    boundary: Boundary | None
+    confusion: Confusion | None
+    samples: list[Example]
+    scatter: Scatter | None
+
+
+class OutputEvaluation:
+    """All that stays the same while the model trains. Raises `EditError` if the labels do not fit."""
+
+    def __init__(
+        self, index: LayerIndex, passes: RepeatedPasses, sample: DataSample, output: int, terms: Sequence[LossTerm]
+    ) -> None:
+        graph, wire = index.flat.checked.graph, index.flat.outputs[output]
+        if sample.labels[output] is None:
+            raise EditError("the data has no labels for this output.")
+        shape, activation = index.flat.spec_of(wire).shape, last_activation(graph, graph.output_refs[output])
+        task, truth = task_of(sample.labels[output], shape, activation, terms[output])
+        effort = RowCost.of(index.flat, sample.inputs, passes.context.device)
+        step = step_for(truth, SMALL, 1 if task.kind == "classes" else shape[-1] or 1)
+        self._sample, self._truth = sample, truth[:, ::step]
+        self._predictor = OutputPredictor(passes, wire, task, effort, step)
+        self._plane = BoundaryGrid.of(self._predictor, sample.inputs, truth)
+        rows = sample.inputs[0][:_MOST_EXAMPLES]
+        self._pictures = [input_picture(index, index.flat.inputs[0], row, _EXAMPLE_SIZE) for row in rows]
+
+    def fill(self, outcome: Outcome) -> None:
+        predicted, confidence, unmasked = self._predictor(self._sample.inputs)
+        truth, classes = self._truth, self._predictor.task.classes
+        if predicted.shape != truth.shape:
+            raise EditError("the output and the labels differ in length.")
+        labelled = unmasked & np.isfinite(truth)
+        if not (counted := labelled & np.isfinite(predicted)).any():
+            raise EditError("the model gives NaN or infinity." if labelled.any() else "no row has a label.")
+        outcome["rows"] = len(truth)
+        outcome["boundary"] = self._plane.boundary() if self._plane else None
+        if classes:
+            outcome["confusion"] = _confusion(truth[counted].astype(int), predicted[counted].astype(int), classes)
+        else:
+            chosen = np.linspace(0, counted.sum() - 1, min(counted.sum(), _MOST_POINTS)).astype(int)
+            pair = (values[counted][chosen].tolist() for values in (truth, predicted))
+            outcome["scatter"] = Scatter(true=next(pair), predicted=next(pair))
+        if not classes and truth.shape[1] > 1:
+            return  # One of a row's many values says nothing of it.
+        plain = int if classes else float
+        for row, of_input in enumerate(self._pictures):
+            for at in np.flatnonzero(counted[row])[-1:]:  # Of a sequence, the last step before its padding.
+                example = Example(
+                    row=int(self._sample.numbers[row]),
+                    picture=of_input,
+                    label=plain(truth[row, at]),
+                    predicted=plain(predicted[row, at]),
+                    confidence=None if confidence is None else float(confidence[row, at]),
+                )
+                outcome["samples"].append(example)
+
+
+def _confusion(truth: Any, predicted: Any, classes: int) -> Confusion:
+    rows_of = np.bincount(truth, minlength=classes)
+    shown = np.sort(np.argsort(-rows_of, kind="stable")[:_MOST_CLASSES])
+    shown = shown[rows_of[shown] > 0] if classes > _MOST_CLASSES else shown
+    place = np.full(classes, -1)
+    place[shown] = np.arange(len(shown))
+    rows, columns = place[truth], place[predicted]
+    cells = (rows * len(shown) + columns)[(rows >= 0) & (columns >= 0)]
+    counts = np.bincount(cells, minlength=len(shown) ** 2).reshape(len(shown), -1)
+    accuracy = float(np.mean(truth == predicted))
+    return Confusion(
+        classes=shown.tolist(),
+        counts=counts.tolist(),
+        totals=rows_of[shown].tolist(),
+        total_classes=int(classes),
+        accuracy=accuracy,
+    )

@@ -1,1 +1,1 @@
-"""The training loop, its thread, and the history across edits."""
+"""The training loop, its thread and its callbacks, and evaluating and predicting beside it."""

@@ -1,38 +1,92 @@
-"""The loop: one call of `fit`, which follows the model through whatever edits come while it runs.
-
-The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
-"""
+"""The training loop: one call of `fit`, which follows the model through whatever edits come while it runs."""
 
 import math
 import threading
+import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from regraft.data.gaps import gap_in
+from regraft.data.data_checks import gap_in
 from regraft.data.sources import Arrays, Batch
 from regraft.errors import EditError, cause_of
-from regraft.keras_bridge import leftovers
-from regraft.keras_bridge.exhaustion import exhaustion_in
-from regraft.keras_bridge.internals import core, weights_by_class
-from regraft.keras_bridge.steps import Logs, Stepper
-from regraft.training.backups import Backups
-from regraft.training.callbacks import CallbackRuns
-from regraft.training.curve import OwnLoss
-from regraft.training.editor_state import EditorState
-from regraft.training.interrupts import indivisible, interruptible
-from regraft.training.journal import Fit, Moment
-from regraft.training.options import FitOptions
-from regraft.training.pace import Pace
-from regraft.training.plan import PROGRESS
-from regraft.training.priming import prime, priming
-from regraft.training.rates import has_run_down
+from regraft.model import out_of_memory
+from regraft.model.internals import inner_optimizer, weights_by_class
+from regraft.model.out_of_memory import out_of_memory_in
+from regraft.model.steps import Logs, Stepper
+from regraft.state.editor_state import EditorState
+from regraft.state.fit_options import FitOptions
+from regraft.state.history import BatchLoss
+from regraft.state.journal import FitRecord, Moment
+from regraft.state.learning_rate import has_run_down
+from regraft.state.locking import indivisible, interruptible
+from regraft.state.plan import PROGRESS
+from regraft.state.run_control import RunControl
+from regraft.training.callbacks import Backups, CallbackRuns
 from regraft.training.rollback import Rollback
-from regraft.training.run_control import RunControl
-from regraft.training.supply import VALIDATION_DATA, Supply, finite_batches
+from regraft.training.second_moments import size_second_moments, sizing_second_moments
+from regraft.training.training_data import VALIDATION_DATA, RunData, finite_batches
+
+_OUTLIER = 5
+
+
+class TimeLeft:
+    """Times each batch from the end of the one before, so that callbacks and loading count."""
+
+    def __init__(self) -> None:
+        self._batches: deque[float] = deque(maxlen=40)
+        self._epoch_ends: deque[float] = deque(maxlen=5)
+        self._per_batch: float | None = None
+        self._per_epoch_end = 0.0
+        self._last: float | None = None
+        self._validation_is_traced = False
+
+    def skip(self) -> None:
+        """The time until the next batch ends says nothing: training was paused."""
+        self._last = None
+
+    def restart(self) -> None:
+        """Another model has another pace, and its first steps are traced. The old estimate serves until then."""
+        self._batches.clear()
+        self._epoch_ends.clear()
+        self._last, self._validation_is_traced = None, False
+
+    def batch_ended(self, first_of_epoch: bool) -> None:
+        last, now = self._last, time.monotonic()
+        self._last = now
+        if last is None:
+            return
+        if not first_of_epoch:
+            self._batches.append(now - last)
+            self._per_batch = _usual(self._batches)
+        elif self._validation_is_traced:
+            self._epoch_ends.append(now - last)
+            self._per_epoch_end = _usual(self._epoch_ends)
+        self._validation_is_traced |= first_of_epoch
+
+    def seconds_left(self, done: int, length: int | None, further_epochs: int) -> float | None:
+        if length == 1 and self._epoch_ends:
+            return further_epochs * self._per_epoch_end
+        if length is None or self._per_batch is None:
+            return None
+        epoch = (length - 1) * self._per_batch + max(self._per_epoch_end, self._per_batch)
+        return max(length - done, 0) * self._per_batch + further_epochs * epoch
+
+
+def _usual(seconds: Collection[float]) -> float:
+    """The mean, without the odd one that traced a smaller last batch, or waited for an edit."""
+    limit = _OUTLIER * sorted(seconds)[(len(seconds) - 1) // 2]
+    usual = [each for each in seconds if each <= limit]
+    return sum(usual) / len(usual)
+
+
+# The loop: one call of `fit`, which follows the model through whatever edits come while it runs.
+#
+# The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
+
 
 _INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
 
@@ -57,23 +111,23 @@ class _ModelInTraining:
     def train(self, batch: Any, rows_vary: bool) -> Logs:
         """`rollback` must have been given its first copy."""
         state, stepper = self._state, self.stepper
-        eagerly, state.course.just_edited = state.course.just_edited and stepper.can_step_eagerly, False
+        eagerly, state.training.just_edited = state.training.just_edited and stepper.can_step_eagerly, False
         if eagerly and (logs := self._train_eagerly(batch)) is not None:
             return logs
         if not stepper.has_trace:
-            leftovers.sweep_if_due(before_trace=True)
+            out_of_memory.collect_if_due(before_trace=True)
         compiled = partial(stepper.train, batch, rows_vary)
         if not self.rollback.has_snapshot:
-            prime(stepper, state.revision.tags, compiled)
+            size_second_moments(stepper, state.revision.tags, compiled)
         return compiled()
 
     def _train_eagerly(self, batch: Any) -> Logs | None:
         """None, with nothing changed, if memory runs out. A compiled step needs less."""
         try:
-            with priming(self.stepper, self._state.revision.tags):
+            with sizing_second_moments(self.stepper, self._state.revision.tags):
                 return self.stepper.train_eagerly(batch)
         except Exception as error:
-            if exhaustion_in(error) is None:
+            if out_of_memory_in(error) is None:
                 raise
         self.rollback.restore()
         self.stepper.model.reset_metrics()
@@ -89,18 +143,18 @@ class TrainingLoop:
         self._options = options
         self._backups = Backups(options.own_callbacks, state)
         self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, state.callback_notes, self._backups)
-        self._supply = Supply(state, options)
+        self._supply = RunData(state, options)
         self._current: _ModelInTraining | None = None
         self._within_epoch: int | None = None
-        self._pace = Pace()
+        self._pace = TimeLeft()
         self._last_length: int | None = None
-        self._own_loss = OwnLoss()
+        self._own_loss = BatchLoss()
         self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
         self._scripted = options.scripted
         self._was_stopped = False
         state.optimizer()  # Now, so that an edit meets the same state whether or not it comes before the first step.
         self.epochs = self._backups.epochs_to_run(epochs)
-        self.record = Fit(self.epochs, arguments, Moment(self.epochs.start, 0))
+        self.record = FitRecord(self.epochs, arguments, Moment(self.epochs.start, 0))
         self.control = RunControl(state.lock, self.epochs)
 
     def run(self) -> None:
@@ -158,7 +212,7 @@ class TrainingLoop:
     def _end_record(self, error: type[BaseException] | None) -> None:
         step = self._journal.step
         with suppress(Exception):  # A step that was cut short may have taken the count's buffer with it.
-            step = self._state.course.step_count
+            step = self._state.training.step_count
             self._state.read_rate()
         self._journal.end(step, stopped=self._was_stopped, error=error)
 
@@ -239,12 +293,12 @@ class TrainingLoop:
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
         self._latest.append(batch)
         if not isinstance(self._supply.feed.source, Arrays):
-            self._state.recipe.check_inferred_loss(batch, self._state.sample)
+            self._state.compile_settings.check_inferred_loss(batch, self._state.sample)
         if self._options.class_weight is not None:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
         def step() -> Logs:
-            packed = self._state.recipe.arranged(batch).packed()
+            packed = self._state.compile_settings.arranged(batch).packed()
             with self._state.context.training(self._history.batches_done):
                 if not current.rollback.has_snapshot:
                     self._state.out_of_memory.attempt(self._take_automatic_checkpoints)
@@ -278,7 +332,7 @@ class TrainingLoop:
     def _reset_metrics(self, stepper: Stepper) -> None:
         with self._state.context.active():
             stepper.model.reset_metrics()
-        self._own_loss = OwnLoss()
+        self._own_loss = BatchLoss()
 
     def _validate(self) -> tuple[int | None, Logs]:
         """Validates one model from start to end: after an edit it begins again. Returns its version too."""
@@ -293,7 +347,7 @@ class TrainingLoop:
             feed = self._supply.validation_feed()
             for index, batch in enumerate(finite_batches(feed, self._state, VALIDATION_DATA)):
                 callbacks.on_test_batch_begin(index)
-                packed = self._state.recipe.arranged(batch).packed()
+                packed = self._state.compile_settings.arranged(batch).packed()
                 is_first = current.stepper.model.test_function is None
                 logs = self._locked_step(current, partial(current.stepper.test, packed, feed.rows_vary), is_first)
                 if logs is None:
@@ -355,7 +409,7 @@ class TrainingLoop:
             stepper = current.stepper
             self._reset_metrics(stepper)
             self._pace.restart()
-            if getattr(core(stepper.model.optimizer), "use_ema", False):
+            if getattr(inner_optimizer(stepper.model.optimizer), "use_ema", False):
                 self._journal.update_fit(averages=True)
             self._current = current
         self._callbacks.follow(

@@ -7,9 +7,9 @@ import time
 from typing import Any, NamedTuple
 
 from regraft.backend import backend
-from regraft.keras_bridge.optimizer_parts import rate_variable
-from regraft.keras_bridge.replicas import is_on_several_workers, level_workers
-from regraft.keras_bridge.variables import all_sound, write
+from regraft.model.optimizers import rate_variable
+from regraft.model.steps import broadcast_weights, is_on_several_workers
+from regraft.model.variables import all_within_range, write
 
 SECONDS_BETWEEN_SNAPSHOTS = 30
 BATCHES_BETWEEN_SNAPSHOTS = 500
@@ -42,7 +42,7 @@ class Rollback:
 
     def keep(self, epoch: int, batch: int) -> None:
         self._due = time.monotonic() + SECONDS_BETWEEN_SNAPSHOTS
-        level_workers(self._model)  # Before the copy, or going back to it would part them again.
+        broadcast_weights(self._model)  # Before the copy, or going back to it would part them again.
         rate = rate_variable(self._model.optimizer)
         variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
         when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
@@ -57,7 +57,7 @@ class Rollback:
 
     def weights_are_sound(self) -> bool:
         """Looks once after each step."""
-        self._is_judged = self._is_judged or all_sound(self._model.trainable_variables)
+        self._is_judged = self._is_judged or all_within_range(self._model.trainable_variables)
         return self._is_judged
 
     def restore(self) -> str:

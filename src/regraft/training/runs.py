@@ -13,12 +13,12 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, refusing
-from regraft.training.editor_state import EditorState
-from regraft.training.interrupts import indivisible, raise_held, uninterrupted
-from regraft.training.journal import Called
+from regraft.state.editor_state import EditorState
+from regraft.state.fit_options import FitOptions, positive
+from regraft.state.journal import Called
+from regraft.state.locking import indivisible, raise_held, uninterrupted
+from regraft.state.plan import PROGRESS
 from regraft.training.loop import TrainingLoop, reason_for
-from regraft.training.options import FitOptions, positive
-from regraft.training.plan import PROGRESS
 
 
 def fit(state: EditorState, epochs: int, options: FitOptions, background: bool, batches: int | None = None) -> None:
@@ -97,10 +97,10 @@ def _prepared(state: EditorState, epochs: int, options: FitOptions, background: 
     # In the background, its prints would land in whichever cell ran last.
     verbose = 0 if background and options.verbose == "auto" else options.verbose
     loop = TrainingLoop(state, positive("epochs", epochs), replace(options, verbose=verbose), options.for_journal())
-    if verbose and not state.history.epochs and state.recipe.infers_loss(state.sample):
-        loss = state.recipe.loss_names(state.sample)
+    if verbose and not state.history.epochs and state.compile_settings.infers_loss(state.sample):
+        loss = state.compile_settings.loss_names(state.sample)
         loss = f"{loss} (inferred)" if loss else "no loss"
-        print(f"Training with {state.course.optimizer_name}, {loss}. Call editor.compile to choose.")
+        print(f"Training with {state.training.optimizer_name}, {loss}. Call editor.compile to choose.")
     raise_held()
     # A script's callback must not act again when the page starts the next run.
     state.last_options = replace(options, callbacks=tuple(options.own_callbacks))

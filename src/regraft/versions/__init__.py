@@ -1,1 +1,1 @@
-"""Moving between revisions: edits, batches, undo and redo."""
+"""What is made of an editor's state: forks, comparisons and the script."""

@@ -1,10 +1,20 @@
-"""Two models side by side, as text and as HTML."""
+"""Measuring how two checkpoints or editors differ, and showing that as text and as HTML."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
+
+from regraft.errors import EditError
+from regraft.graph.differences import changes, counterparts
+from regraft.graph.structure import Node
+from regraft.model.variables import SnapshotValue, distance
+from regraft.state.checkpoints import Snapshot
+from regraft.state.editor_state import EditorState
+from regraft.training.evaluation import score_revision
+from regraft.training.training_data import held_out_rows
 
 _SHOWN_LAYERS = 12
 _LONGEST_VALUE = 60
@@ -83,3 +93,72 @@ def _first(rows: list[tuple[str, ...]], count: int) -> list[tuple[str, ...]]:
 def _short(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+
+
+_MOST_ROWS = 10_000
+
+
+class ComparedModel(NamedTuple):
+    """`state` has the data that it is scored on."""
+
+    name: str
+    snapshot: Snapshot
+    state: EditorState
+
+    @staticmethod
+    def present(name: str, state: EditorState) -> "ComparedModel":
+        with state.locked():
+            return ComparedModel(name, state.snapshot(), state)
+
+    @staticmethod
+    def checkpoint(name: str, state: EditorState) -> "ComparedModel":
+        return ComparedModel(name, state.checkpoints.find(name).snapshot, state)
+
+
+def compare(first: ComparedModel, second: ComparedModel) -> Comparison:
+    a, b = first.snapshot, second.snapshot
+    pairs = counterparts(a.checked.graph, b.checked.graph)
+    these, those = dict(a.checked.graph.walk()), dict(b.checked.graph.walk())
+    weights = {twin: (_weights(a, these[path]), _weights(b, those[twin])) for path, twin in pairs.items()}
+    (scores, note), (other_scores, other_note) = _scores(first), _scores(second)
+    return Comparison(
+        names=(first.name, second.name),
+        added=tuple(path for path in those if path not in weights),
+        removed=tuple(path for path in these if path not in pairs),
+        renamed={path: twin for path, twin in pairs.items() if these[path].name != those[twin].name},
+        changed=changes(a.checked.graph, b.checked.graph, pairs),
+        moved={path: _moved(*both) for path, both in weights.items() if any(both)},
+        params=(a.params, b.params),
+        epochs=(a.training.history.epochs, b.training.history.epochs),
+        metrics={name: (scores.get(name), other_scores.get(name)) for name in scores | other_scores},
+        notes=(f"Metrics {note}",)
+        if note == other_note
+        else (f'Metrics of "{first.name}" {note}', f'Metrics of "{second.name}" {other_note}'),
+    )
+
+
+def _weights(snapshot: Snapshot, node: Node) -> list[SnapshotValue]:
+    specs = snapshot.checked.variables_of(node).items()
+    return [snapshot.weights[node.identity, name].value for name, spec in specs if spec.is_weight]
+
+
+def _moved(these: list[SnapshotValue], those: list[SnapshotValue]) -> float | None:
+    if [each.shape for each in these] != [each.shape for each in those]:
+        return None
+    return 0.0 if these == those else distance(list(zip(these, those, strict=True)))
+
+
+def _scores(side: ComparedModel) -> tuple[dict[str, float], str]:
+    state, training = side.state, side.snapshot.training
+    try:
+        with state.locked():
+            if side.snapshot.checked.graph.is_bare:
+                raise EditError("there are no layers.")
+            logs = score_revision(
+                state, side.snapshot.thaw(state.context, slots=False), training.compile_settings, _MOST_ROWS
+            )
+            where = "training" if held_out_rows(state) is None else "validation"
+    except EditError as error:
+        last = {name: column[-1] for name, column in training.history.columns().items() if not math.isnan(column[-1])}
+        return last, f"{'are those of the last epoch' if last else 'cannot be had'}: {error}"
+    return {name: value for name, value in logs.items() if isinstance(value, float)}, f"are on the {where} data."

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.internals import set_path
-from regraft.keras_bridge.optimizers import successor
-from regraft.training.course import Course
-from regraft.training.editor_state import EditorState
-from regraft.training.rates import from_the_start
-from regraft.weights.cache import WeightCache
-from regraft.weights.revision import Place, Revision, first_revision
-from regraft.weights.slots import OptimizerState
+from regraft.model.internals import set_path
+from regraft.model.keras_context import KerasContext
+from regraft.model.optimizers import optimizer_like
+from regraft.state.editor_state import EditorState
+from regraft.state.learning_rate import from_the_start
+from regraft.state.training_state import TrainingState
+from regraft.weights.optimizer_slots import OptimizerState
+from regraft.weights.revision import Revision, WeightPlace, first_revision
+from regraft.weights.weight_cache import WeightCache
 
 
 def fork(state: EditorState, reset: bool) -> EditorState:
@@ -22,12 +22,12 @@ def fork(state: EditorState, reset: bool) -> EditorState:
         new.repair, new.known_objects = state.repair, dict(state.known_objects)
         new.last_options = replace(state.last_options, callbacks=())  # Callbacks hold state, and write files.
         new.infer_from(state.sample)
-        new.journal.restart(new.course.step_count)
+        new.journal.restart(new.training.step_count)
     return new
 
 
-def _from_scratch(state: EditorState, cache: WeightCache, context: Context) -> EditorState:
-    old, optimizer = state.revision, state.course.optimizer
+def _from_scratch(state: EditorState, cache: WeightCache, context: KerasContext) -> EditorState:
+    old, optimizer = state.revision, state.training.optimizer
     adapted = {key: old.weights[key].variable for key, at in old.places.items() if not _is_drawn(at, old)}
     revision = first_revision(old.checked, adapted, copy=True, context=context)
     revision.set_trainable()
@@ -37,12 +37,12 @@ def _from_scratch(state: EditorState, cache: WeightCache, context: Context) -> E
         set_path(weight.variable, was.path)
     with context.active():
         fresh = optimizer and OptimizerState(
-            from_the_start(successor(optimizer.optimizer, share=False, from_step_zero=True))
+            from_the_start(optimizer_like(optimizer.optimizer, share=False, from_step_zero=True))
         )
-    return EditorState(revision, cache, context, Course(state.recipe, fresh))
+    return EditorState(revision, cache, context, TrainingState(state.compile_settings, fresh))
 
 
-def _is_drawn(place: Place, revision: Revision) -> bool:
+def _is_drawn(place: WeightPlace, revision: Revision) -> bool:
     """A Normalization's weights come from the data, and no initializer is known for one that was added to a model."""
     graphs = revision.checked.graph, *(node.inner for _, node in revision.checked.graph.walk() if node.inner)
     is_added = any(graph.own is place.node and not graph.model_class for graph in graphs)

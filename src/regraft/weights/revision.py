@@ -1,34 +1,34 @@
-"""A graph together with its weights, and which weights pass from one revision to the next."""
+"""A graph together with its weights, which weights pass from one revision to the next, and the report of that."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from regraft.errors import EditError
-from regraft.graph.flat import Flat, flatten
+from regraft.channels.channel_layout import ChannelLayout
+from regraft.errors import EditError, some
+from regraft.graph.flat_graph import FlatGraph, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
 from regraft.graph.structure import Node
-from regraft.keras_bridge.build import draw_variables
-from regraft.keras_bridge.context import Context
-from regraft.keras_bridge.describe import LiveVariables
-from regraft.keras_bridge.internals import set_path
-from regraft.keras_bridge.subclasses import draw_own_variables
-from regraft.keras_bridge.variables import copy_of
-from regraft.memory import host_memory
-from regraft.weights.cache import Weight
-from regraft.weights.channels.survey import Survey
+from regraft.host_memory import host_memory
+from regraft.model.build import draw_own_variables, draw_variables
+from regraft.model.describe import LiveVariables
+from regraft.model.internals import set_path
+from regraft.model.keras_context import KerasContext
+from regraft.model.variables import copy_of
+from regraft.report import Report
+from regraft.weights.weight_cache import Weight, WeightCache
 
 Key = tuple[int, str]
-_STUDIES = ("places", "tags", "params", "flat", "survey", "_earlier")
+_DERIVED = ("places", "tags", "params", "flat", "survey", "_earlier")
 
 
-class Place(NamedTuple):
+class WeightPlace(NamedTuple):
     """Where a graph needs a variable. A weight must have its `tag` to return there from the cache."""
 
     key: Key
@@ -38,7 +38,7 @@ class Place(NamedTuple):
     tag: Hashable
 
 
-def places_of(checked: CheckedGraph, earlier: Mapping[Key, Place] | None = None) -> Iterator[Place]:
+def places_of(checked: CheckedGraph, earlier: Mapping[Key, WeightPlace] | None = None) -> Iterator[WeightPlace]:
     """A place that is as it was in `earlier` is the same object."""
     for prefix, node in checked.graph.layers():
         for name, spec in checked.facts[node.identity].variables.items():
@@ -47,7 +47,7 @@ def places_of(checked: CheckedGraph, earlier: Mapping[Key, Place] | None = None)
             if old is not None and old.node is node and old.spec is spec and old.path == whole:
                 yield old
             else:
-                yield Place(key, whole, node, spec, (whole, node.class_name, spec.shape, spec.dtype))
+                yield WeightPlace(key, whole, node, spec, (whole, node.class_name, spec.shape, spec.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Revision:
     weights: Mapping[Key, Weight]
 
     @cached_property
-    def places(self) -> dict[Key, Place]:
+    def places(self) -> dict[Key, WeightPlace]:
         return {place.key: place for place in places_of(self.checked)}
 
     @cached_property
@@ -74,14 +74,14 @@ class Revision:
         return sum(weight.variable_bytes for weight in weights)
 
     @cached_property
-    def survey(self) -> Survey:
-        return Survey(self.flat, self._earlier_derived("survey"))
+    def survey(self) -> ChannelLayout:
+        return ChannelLayout(self.flat, self._earlier_derived("survey"))
 
     @cached_property
-    def flat(self) -> Flat:
+    def flat(self) -> FlatGraph:
         return flatten(self.checked, self._earlier_derived("flat"))
 
-    def following(self, previous: Revision, places: list[Place]) -> Revision:
+    def following(self, previous: Revision, places: list[WeightPlace]) -> Revision:
         """Lets it derive its flat graph and channel layout from those of `previous`, for as long as that holds them."""
         earlier = dict(vars(previous).get("_earlier", {}))
         derived = {name: vars(previous).get(name) for name in ("flat", "survey")}
@@ -91,13 +91,13 @@ class Revision:
 
     def with_weights(self, weights: Mapping[Key, Weight]) -> Revision:
         revision = Revision(self.checked, dict(weights))
-        known = (name for name in _STUDIES if name in vars(self) and name not in ("tags", "params"))
+        known = (name for name in _DERIVED if name in vars(self) and name not in ("tags", "params"))
         vars(revision).update({name: vars(self)[name] for name in known})
         return revision
 
     def shelve(self) -> None:
         """Lets go of what can be worked out again, since undo may hold many revisions."""
-        for name in _STUDIES:
+        for name in _DERIVED:
             vars(self).pop(name, None)
         self.checked.graph.shelve()
 
@@ -116,7 +116,7 @@ class Revision:
         return {key: weight.variable for key, weight in self.weights.items()}
 
 
-def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, context: Context) -> Revision:
+def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, context: KerasContext) -> Revision:
     """Adopts or copies the variables of the user's model. Those that it has not built yet are drawn."""
     places = list(places_of(checked))
     weights = _taken_from(source, places, context, copy)
@@ -131,8 +131,8 @@ def next_revision(
     previous: Revision,
     checked: CheckedGraph,
     donors: LiveVariables,
-    recall: Callable[[list[Place], Mapping[Key, Weight]], Mapping[Key, Weight]] | None,
-    context: Context,
+    recall: Callable[[list[WeightPlace], Mapping[Key, Weight]], Mapping[Key, Weight]] | None,
+    context: KerasContext,
 ) -> Revision:
     """Keeps each weight whose layer and shape stay. Others come from an inserted layer, by `recall`, or are drawn."""
     known = previous.places
@@ -162,7 +162,7 @@ def revision_of(previous: Revision, checked: CheckedGraph, variables: LiveVariab
     return Revision(checked, weights).following(previous, places)
 
 
-def _keep_paths(previous: Revision | None, revision: Revision, places: list[Place]) -> None:
+def _keep_paths(previous: Revision | None, revision: Revision, places: list[WeightPlace]) -> None:
     """A new variable has the path of the one whose place it takes. No two have one: PyTorch and Muon go by paths."""
     had = previous.tags if previous else {}
     new = {revision.weights[place.key]: place for place in places if revision.weights[place.key] not in had}
@@ -183,13 +183,15 @@ def _keep_paths(previous: Revision | None, revision: Revision, places: list[Plac
         set_path(weight.variable, path)
 
 
-def _completed(checked: CheckedGraph, places: list[Place], weights: dict[Key, Weight], context: Context) -> Revision:
+def _completed(
+    checked: CheckedGraph, places: list[WeightPlace], weights: dict[Key, Weight], context: KerasContext
+) -> Revision:
     """Draws a weight for each place that has none."""
     empty = [place for place in places if place.key not in weights]
     return Revision(checked, weights | _drawn(checked, empty, context))
 
 
-def _earlier_place(previous: Revision, checked: CheckedGraph, place: Place) -> Place | None:
+def _earlier_place(previous: Revision, checked: CheckedGraph, place: WeightPlace) -> WeightPlace | None:
     identity, name = place.key
     if place.key in previous.places or identity not in previous.checked.facts:
         return previous.places.get(place.key)
@@ -199,18 +201,20 @@ def _earlier_place(previous: Revision, checked: CheckedGraph, place: Place) -> P
     return match if match and match.node.name != place.node.name else None
 
 
-def _stays(old: Place, new: Place) -> bool:
+def _stays(old: WeightPlace, new: WeightPlace) -> bool:
     if (old.spec.shape, old.spec.dtype) != (new.spec.shape, new.spec.dtype):
         return False
     return new.spec.is_weight or old.node.settings.get("seed") == new.node.settings.get("seed")
 
 
-def _new_initializer(previous: Revision, place: Place) -> bool:
+def _new_initializer(previous: Revision, place: WeightPlace) -> bool:
     old, key = previous.places.get(place.key), f"{place.key[1].rpartition('/')[2]}_initializer"
     return old is not None and old.node.settings.get(key) != place.node.settings.get(key)
 
 
-def _taken_from(source: LiveVariables, places: list[Place], context: Context, copy: bool) -> dict[Key, Weight]:
+def _taken_from(
+    source: LiveVariables, places: list[WeightPlace], context: KerasContext, copy: bool
+) -> dict[Key, Weight]:
     by_variable: dict[int, Weight] = {}
     weights = {}
     with context.active() if source else nullcontext():
@@ -223,7 +227,7 @@ def _taken_from(source: LiveVariables, places: list[Place], context: Context, co
     return weights
 
 
-def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict[Key, Weight]:
+def _drawn(checked: CheckedGraph, places: list[WeightPlace], context: KerasContext) -> dict[Key, Weight]:
     if not places:
         return {}
     needed, (free, total) = sum(place.spec.nbytes for place in places), host_memory()
@@ -235,7 +239,7 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
         ) from (MemoryError() if needed < total else None)  # Offloading may be enough.
     weights: dict[Key, Weight] = {}
     shared: dict[Hashable, Weight] = {}
-    by_layer: dict[int, list[Place]] = {}
+    by_layer: dict[int, list[WeightPlace]] = {}
     for place in places:
         by_layer.setdefault(place.key[0], []).append(place)
     for identity, own in by_layer.items():
@@ -246,3 +250,69 @@ def _drawn(checked: CheckedGraph, places: list[Place], context: Context) -> dict
             shared_key = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
             weights[identity, name] = shared.setdefault(shared_key, Weight(variable))
     return weights
+
+
+@dataclass(frozen=True)
+class Recall:
+    """`step` is the optimizer's step count, and `repairs` says whether the edit is repaired."""
+
+    previous: Revision
+    cache: WeightCache
+    step: int
+    repairs: bool
+
+    def __call__(self, places: Sequence[WeightPlace], kept: Mapping[Key, Weight]) -> dict[Key, Weight]:
+        wanted = [place for place in places if place.key not in kept]
+        by_tag = self.cache.recall(place.tag for place in wanted)
+        found = {place.key: by_tag[place.tag] for place in wanted if place.tag in by_tag}
+        if self.repairs and not self._takes_an_edit_back(wanted, found):
+            # A layer that has stayed has learned since, and is better resized than put back.
+            left_with = {weight.departure for key, weight in found.items() if key[0] not in self.previous.checked.facts}
+            found = {key: weight for key, weight in found.items() if weight.departure in left_with}
+        companions = self.cache.companions(found.values())
+        return {place.key: companions[place.tag] for place in places if place.tag in companions} | found
+
+    def _takes_an_edit_back(self, wanted: Sequence[WeightPlace], found: Mapping[Key, Weight]) -> bool:
+        """Whether all that is wanted left in one edit, with no training since."""
+        departures = {weight.departure for weight in found.values()}
+        untrained = all(departure is not None and departure.step == self.step for departure in departures)
+        return len(found) == len(wanted) and len(departures) == 1 and untrained
+
+
+def report_change(
+    title: str,
+    before: Revision,
+    after: Revision,
+    restored: Collection[Weight] = (),
+    notes: Sequence[str] = (),
+    fates: Mapping[Weight, str] | None = None,
+) -> Report:
+    """`restored` are the weights that come back from the cache, and `fates` those that are resized or refitted."""
+    groups: dict[str, list[str]] = {"kept": [], "resized": [], "refitted": [], "new": []}
+    had, back = before.tags, []
+    for key, place in after.places.items():
+        if place.spec.is_weight:
+            weight = after.weights[key]
+            groups["kept" if weight in had or weight in restored else (fates or {}).get(weight, "new")].append(
+                place.path
+            )
+            if restored and weight in restored:
+                back.append(place.path)
+    gone = (place for key, place in before.places.items() if key not in after.places and place.spec.is_weight)
+    dropped = [place.path for place in gone if before.weights[place.key] not in after.tags]
+    present = {path for group in groups.values() for path in group} if dropped else set()
+    return Report(
+        kept=tuple(groups["kept"]),
+        resized=tuple(groups["resized"]),
+        refitted=tuple(groups["refitted"]),
+        new=tuple(groups["new"]),
+        dropped=tuple(path for path in dropped if path not in present),
+        params_before=before.params,
+        params_after=after.params,
+        notes=(*([f"Back from the cache: {some(back)}."] if back else []), *notes),
+        _title=title,
+    )
+
+
+def restored_in(revision: Revision, cache: WeightCache) -> set[Weight]:
+    return set(filter(cache.holds, revision.tags))

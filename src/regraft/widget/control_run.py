@@ -8,15 +8,15 @@ import keras
 
 from regraft.backend import backend
 from regraft.data.sources import Arrays
+from regraft.editing.batches import make_edit
 from regraft.errors import EditError, refusing, some
 from regraft.graph.edits import SetTrainable
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
+from regraft.state.editor_state import EditorState
+from regraft.state.fit_options import positive
+from regraft.state.plan import Event
 from regraft.training import runs
-from regraft.training.editor_state import EditorState
-from regraft.training.options import positive
-from regraft.training.plan import Event
-from regraft.versions.batches import make_edit
 from regraft.versions.forking import fork
 
 
@@ -93,7 +93,7 @@ def _rates_of(state: EditorState) -> tuple[keras.callbacks.Callback, ...]:
     """Repeats the rates that a callback has set and logged. At the last of them, new weights might hardly learn."""
     logged = enumerate(state.history.columns().get("learning_rate", ()))
     rates = {epoch: rate for epoch, rate in logged if math.isfinite(rate)}
-    if not rates or state.course.has_schedule:
+    if not rates or state.training.has_schedule:
         return ()
     rates.setdefault(0, rates[min(rates)])
     return (keras.callbacks.LearningRateScheduler(rates.get),)

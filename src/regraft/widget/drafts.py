@@ -4,18 +4,17 @@ import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 
+from regraft.editing.batches import apply, preview_of
+from regraft.editing.edit_methods import EditRecorder
 from regraft.errors import EditError, refusing
-from regraft.graph.names import find
-from regraft.graph.order import call_order
+from regraft.graph.layer_paths import find
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.sketch import NO_INPUT, UNUSED, Problem, loose_ends, without_downstream
 from regraft.graph.structure import Graph
-from regraft.keras_bridge.check import check
+from regraft.graph.wiring import NO_INPUT, UNUSED, Problem, call_order, loose_ends, without_downstream
+from regraft.model.check import check
 from regraft.report import Report
-from regraft.training.editor_state import EditorState
-from regraft.training.plan import PendingEdits
-from regraft.versions.batches import apply, preview_of
-from regraft.versions.edit_methods import EditRecorder
+from regraft.state.editor_state import EditorState
+from regraft.state.plan import PendingEdits
 from regraft.widget.gestures import Gesture, Gestures
 
 _MOST_PROBLEMS = 4

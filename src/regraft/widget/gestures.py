@@ -7,19 +7,17 @@ from operator import methodcaller
 from typing import Any
 
 from regraft.catalog.catalog import Catalog
+from regraft.editing.edit_methods import EditRecorder
 from regraft.errors import EditError, quoted, refusing
-from regraft.graph.duplicates import duplicated
-from regraft.graph.names import find, free_name, holder_of, last_name, stem_of
-from regraft.graph.sketch import outputs_of, sources_of
+from regraft.graph.edits import duplicated
+from regraft.graph.layer_paths import find, free_name, holder_of, last_name, stem_of
+from regraft.graph.model_config import unchecked_config_text
 from regraft.graph.structure import Graph, Json, Node, Ref
-from regraft.graph.wiring import call_on
-from regraft.graph.write import unchecked_config_text
-from regraft.keras_bridge.instantiate import instantiate
-from regraft.keras_bridge.randomness import own_generators
-from regraft.keras_bridge.remaking import lacking_in_config
-from regraft.training.editor_state import EditorState
-from regraft.training.heads import last_activation
-from regraft.versions.edit_methods import EditRecorder
+from regraft.graph.wiring import call_on, outputs_of, sources_of
+from regraft.model.keras_context import own_generators
+from regraft.model.remaking import instantiate, lacking_in_config
+from regraft.state.editor_state import EditorState
+from regraft.state.losses import last_activation
 from regraft.widget.graph_view import settings_from_page
 
 _MERGES = ("Add", "Concatenate")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from regraft.catalog.fields import Field
+from regraft.catalog.setting_fields import SettingField
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, Ref
@@ -118,7 +118,7 @@ def _settings_view(key: str) -> SettingsView:
     )
 
 
-def fields_for_page(fields: Sequence[Field]) -> list[Field]:
+def fields_for_page(fields: Sequence[SettingField]) -> list[SettingField]:
     return [{**field, "start": setting_for_page(field["start"])} for field in fields]
 
 

@@ -1,21 +1,24 @@
 """Carrying out the page's requests."""
 
 import gc
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
 from regraft.catalog.catalog import Catalog
-from regraft.errors import EditError, refusing
-from regraft.graph.names import find
+from regraft.editing.undo import rewind, undo_or_redo
+from regraft.errors import EditError, cause_of, refusing
+from regraft.graph.layer_paths import find
+from regraft.model.internals import inner_optimizer, no_decay_pattern, skips_weight_decay
+from regraft.state.editor_state import EditorState
+from regraft.state.losses import PROBABILITIES, last_activation
+from regraft.state.plan import Event
 from regraft.training import runs
-from regraft.training.editor_state import EditorState
-from regraft.training.plan import Event
-from regraft.versions.comparing import Side, compare
-from regraft.versions.script.writer import script_of
-from regraft.versions.undo import rewind, undo_or_redo
-from regraft.widget import exports, messages, snapshots, timeline, tuning
+from regraft.versions.comparison import ComparedModel, compare
+from regraft.versions.script import script_of
+from regraft.widget import export_menu, messages, state_views
 from regraft.widget.control_run import ControlRun
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
@@ -33,7 +36,7 @@ class MessageHandler:
         self._gestures = Gestures(state, self.catalog)
         self.drafts = Drafts(state, self._gestures)
         self._drafted: list[str] = []
-        self.overlays = timeline.Overlays()
+        self.overlays = state_views.Overlays()
         self.control: ControlRun | None = None
         self._control_listener = control_listener
 
@@ -78,9 +81,9 @@ class MessageHandler:
             case "stop":
                 state.run.stop(waits=False)
             case "set":
-                tuning.tune(state, self.catalog, **fields)
+                tune(state, self.catalog, **fields)
             case "loss":
-                tuning.choose_loss(state, self.catalog, **fields)
+                choose_loss(state, self.catalog, **fields)
             case "sync":
                 self.watching.look(paced=state.run.progress.state == "training")
             case "watch":
@@ -111,11 +114,11 @@ class MessageHandler:
             case "remove_control":
                 self.remove_control()
             case "formats":
-                return exports.offer(self.state)
+                return export_menu.offer(self.state)
             case "export" if drafts.draft:
                 raise EditError("Cannot export while a draft is open, which the file would lack. Finish or discard it.")
             case "export":
-                return exports.write(state, **fields)
+                return export_menu.write(state, **fields)
         return None
 
     def remove_control(self) -> None:
@@ -153,12 +156,12 @@ class MessageHandler:
         """With no name, the control run."""
         with refusing("compare"):
             if name is not None:
-                other = Side.checkpoint(name, self.state)
+                other = ComparedModel.checkpoint(name, self.state)
             elif self.control is not None:
-                other = Side.present("control", self.control.fork)
+                other = ComparedModel.present("control", self.control.fork)
             else:
                 raise EditError("there is no control run.")
-            return timeline.comparison_of(compare(other, Side.present("now", self.state)))
+            return state_views.comparison_of(compare(other, ComparedModel.present("now", self.state)))
 
     def _select(self, paths: list[str]) -> None:
         """A layer that has gone since the click is left out."""
@@ -174,7 +177,7 @@ class MessageHandler:
 
     def _preview(self, kind: str, fields: dict[str, Any]) -> Any:
         with self._on_the_graph():
-            return snapshots.report_of(self.drafts.preview(self._gestures.read(kind, fields, self.drafts.graph())))
+            return state_views.report_of(self.drafts.preview(self._gestures.read(kind, fields, self.drafts.graph())))
 
     def _travel(self, to: int) -> None:
         """Undoes or redoes until that many edits are in force."""
@@ -190,3 +193,72 @@ class MessageHandler:
         known = checked.tensors if checked else {}
         tensors = [known.get(find(self.drafts.graph(), path).identity) for path in sources]
         return self.catalog.fitting([each[0][0] for each in tensors if each]) if tensors and all(tensors) else None
+
+
+_SHARED = (
+    *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"),
+    *("use_ema", "ema_momentum", "ema_overwrite_frequency", "loss_scale_factor"),
+)
+
+
+def tune(state: EditorState, catalog: Catalog, name: str, value: Any) -> None:
+    if name == "optimizer":
+        with state.locked(), refusing(f"use {value}"):
+            state.catch_up()
+            optimizer = _next_optimizer(state, catalog.class_of("optimizers", value))
+        state.compile(optimizer=optimizer)
+    elif name == "learning_rate":
+        state.set_learning_rate(value)
+    elif name == "batch_size":
+        state.set_batch_size(value)
+    elif name == "repair" and isinstance(value, bool):
+        state.set_repair(value)
+    else:
+        raise EditError(f'Cannot set "{name}" to {value!r}.')
+
+
+def _next_optimizer(state: EditorState, kind: type) -> Any:
+    """It has no moments. It keeps the rate, and what was set of that which all optimizers take, such as clipping."""
+    if state.training.has_schedule:
+        raise EditError(
+            "a new optimizer would start the learning rate's schedule again. "
+            "Type a rate first, or give optimizer and schedule to editor.compile."
+        )
+    old = inner_optimizer(state.optimizer())
+    defaults = {name: each.default for name, each in inspect.signature(type(old)).parameters.items()}
+    kept = {
+        name: value for name in _SHARED if (value := getattr(old, name)) != defaults.get(name) and value is not None
+    }
+    optimizer = _made(kind, learning_rate=float(f"{state.read_rate():.7g}"), **kept)
+    spared, pattern = [each for each in state.model().weights if skips_weight_decay(old, each)], no_decay_pattern(old)
+    if spared or pattern:
+        optimizer.exclude_from_weight_decay(spared, pattern and [pattern])
+    return optimizer
+
+
+def choose_loss(state: EditorState, catalog: Catalog, class_name: str, output: int) -> None:
+    """Metrics and the other outputs' losses stay. One that does not fit the labels is refused, and training goes on."""
+    compile_settings, sample = state.compile_settings, state.sample
+    graph = compile_settings.checked.graph
+    with refusing(f"use {class_name}"):
+        kind = catalog.class_of("losses", class_name)
+        if not 0 <= output < len(graph.output_refs):
+            raise EditError(f"there is no output {output}.")
+        arguments = compile_settings.arguments(sample, {})
+        losses = compile_settings.outputs.spread(arguments["loss"])
+        settings = losses[output].get_config() if type(losses[output]) is kind else {}
+        if "from_logits" in inspect.signature(kind).parameters:
+            settings["from_logits"] = last_activation(graph, graph.output_refs[output]) not in PROBABILITIES
+        losses[output] = _made(kind, **settings)
+        given = {key: value for key, value in arguments.items() if value is not None and key != "steps_per_execution"}
+        given["loss"] = compile_settings.outputs.packed(losses)
+        for source in (state.data, state.validation_data):
+            compile_settings.compiled_with(given).check(source, sample)
+    state.compile(**given)
+
+
+def _made(kind: type, /, **settings: Any) -> Any:
+    try:
+        return kind(**settings)
+    except (TypeError, ValueError) as error:
+        raise EditError(f"{cause_of(error)} Give it to editor.compile instead.") from error

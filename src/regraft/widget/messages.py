@@ -8,14 +8,14 @@ import json
 from types import UnionType
 from typing import Any, Generic, Literal, TypedDict, TypeVar, get_args, get_origin, is_typeddict
 
-from regraft.catalog.classes import Family
-from regraft.catalog.entries import Entry
-from regraft.catalog.fields import Field
+from regraft.catalog.constructors import ClassFamily
+from regraft.catalog.palette import PaletteEntry
+from regraft.catalog.setting_fields import SettingField
 from regraft.errors import EditError
 from regraft.insight.health import Health
-from regraft.insight.outcome import Outcome
+from regraft.insight.layer_views import WeightView
 from regraft.insight.pictures import Picture
-from regraft.insight.weights import WeightView
+from regraft.insight.predictions import Outcome
 
 T = TypeVar("T")
 
@@ -180,7 +180,7 @@ class WatchRequest(TypedDict):
 
 class FieldsRequest(TypedDict):
     type: Literal["fields"]
-    family: Family
+    family: ClassFamily
     class_name: str
 
 
@@ -334,7 +334,7 @@ class DraftingView(TypedDict):
 
 
 class CatalogView(TypedDict):
-    layers: list[Entry]
+    layers: list[PaletteEntry]
     initializers: list[str]
     regularizers: list[str]
     constraints: list[str]
@@ -580,7 +580,7 @@ class Traits(TypedDict):
     _control: ControlView | None
     _control_curves: ColumnsView | None
     _catalog: CatalogView
-    _fields: dict[str, list[Field]]
+    _fields: dict[str, list[SettingField]]
     _pictures: PicturesInsight
     _memory: MemoryInsight
 
@@ -596,7 +596,7 @@ class Results(TypedDict):
 
     preview: ReportView | None
     sync: list[str]
-    fields: list[Field]
+    fields: list[SettingField]
     inherited: Settings
     fitting: dict[str, ShapeView] | None
     script: str

@@ -1,19 +1,44 @@
-"""Pictures of what the views have on screen, and of nothing else."""
+"""Keeping work for the page to a share of the training loop's time."""
 
 import dataclasses
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from regraft.errors import cause_of
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
-from regraft.insight.lens import Lens
-from regraft.keras_bridge.variables import checksums
-from regraft.training.editor_state import EditorState
+from regraft.insight.inspector import Inspector
+from regraft.model.variables import checksums
+from regraft.state.editor_state import EditorState
 from regraft.widget.messages import Watch
-from regraft.widget.pace import Pace
+
+
+class TimeShare:
+    def __init__(self, share: float, shortest_wait: float = 0.0) -> None:
+        self._share, self._shortest_wait = share, shortest_wait
+        self._due = 0.0
+        self._last_cost = 0.0
+
+    @property
+    def wait(self) -> float:
+        """Seconds until the work may be done again."""
+        return max(0.0, self._due - time.monotonic())
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            end = time.monotonic()
+            # The lesser of the last two, since the first time after an edit says little of the next.
+            cost, self._last_cost = min(self._last_cost, end - start), end - start
+            self._due = end + max(self._shortest_wait, cost / self._share)
+
 
 _THUMBNAIL, _LARGE = 32, 96
 _MOST_VIEWS, _MOST_PATHS, _FIRST_SCREEN = 4, 60, 8
@@ -39,9 +64,9 @@ class Watching:
 
     def __init__(self, state: EditorState) -> None:
         self._state = state
-        self._lens = Lens(state)
+        self._lens = Inspector(state)
         self._watches: dict[str, Watch] = {}
-        self._paces = {topic: Pace(share) for topic, share in _SHARES.items()}
+        self._paces = {topic: TimeShare(share) for topic, share in _SHARES.items()}
         self._seen: dict[str, tuple[object, object]] = {}
         self.weights_may_have_moved = False
         self._checksums: bytes | None = None

@@ -1,8 +1,10 @@
-"""Opening an HDF5 file that anyone may have made. The format can point at other files and declare any size."""
+"""Opening an HDF5 file that anyone may have made, and listing the arrays of a Keras weights file layer by layer."""
 
 import mmap
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ _HEAP, _HEAP_HEADER = b"GCOL\x01", 16
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # For any other, the library looks for a plugin to load.
 
 
-class Hdf5:
+class Hdf5File:
     """A file that is known to be whole in itself.
 
     Attributes:
@@ -42,7 +44,7 @@ class Hdf5:
             if kind != h5py.h5l.TYPE_HARD:
                 raise _leads_out(name.decode(errors="replace"))
             if isinstance(part := file[name], h5py.Dataset):
-                self.datasets[name.decode()] = _vetted(name.decode(), part)
+                self.datasets[name.decode()] = _checked_dataset(name.decode(), part)
         self.stored_bytes = sum(each.nbytes for each in self.datasets.values())
         check_expansion(self.stored_bytes, size)
 
@@ -75,14 +77,14 @@ class Hdf5:
 
 
 @contextmanager
-def opened_hdf5(path: Path) -> Iterator[Hdf5]:
+def opened_hdf5(path: Path) -> Iterator[Hdf5File]:
     """For reading only: whatever goes wrong inside the block is taken as damage to the file."""
     try:
         # Through a Python file, the library takes no lock, and another reader or writer is no obstacle.
         with path.open("rb") as raw, h5py.File(raw, "r") as file:
             with mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 _check_heaps(data, file.id.get_create_plist().get_sizes()[1])
-            yield Hdf5(file, path.stat().st_size)
+            yield Hdf5File(file, path.stat().st_size)
     except FormatError:
         raise
     except Exception as error:
@@ -109,7 +111,7 @@ def _check_heaps(data: mmap.mmap, length_bytes: int) -> None:
                 raise ValueError("a heap of text is broken")
 
 
-def _vetted(name: str, dataset: Any) -> Any:
+def _checked_dataset(name: str, dataset: Any) -> Any:
     layout = dataset.id.get_create_plist()
     if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
         raise _leads_out(name)
@@ -127,3 +129,93 @@ def _leads_out(name: str) -> FormatError:
 
 def _as_text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
+
+
+_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
+_NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics", "_loss_tracker"}
+# A weights file lists these by the alphabet. This is the order in which their layers make them.
+_PARTS = ("forward_layer", "backward_layer", "query_dense", "key_dense", "value_dense", "output_dense")
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """`name` is Keras 2's, such as `"dense/kernel:0"`, or Keras 3's path within the layer: `"cell/vars/0"`."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A layer that has weights. A nested model is one layer, which has the arrays of all that are in it.
+
+    Attributes:
+        name: None in files of early Keras 3 releases.
+        class_hint: The class in snake case, such as `"conv2d"`. Only the layout of Keras 3 has it, and there the layers
+            of one class are in the model's order, but the classes are not.
+        arrays: In the order of the layer's weights.
+        layers: For a nested model in the layout of Keras 3, the same arrays layer by layer.
+    """
+
+    name: str | None
+    class_hint: str | None
+    arrays: tuple[StoredArray, ...]
+    layers: tuple["StoredLayer", ...] = ()
+
+
+def layers_in(file: Hdf5File) -> list[StoredLayer]:
+    if file.has_named_layers:
+        return _layers_by_name(file)
+    paths = {tuple(re.split(r"[/\\]", name)): name for name in file.datasets}
+    return _layers_by_class(file, {path: name for path, name in paths.items() if _NOT_WEIGHTS.isdisjoint(path)})
+
+
+def optimizer_arrays_in(file: Hdf5File) -> list[StoredArray]:
+    names = [f"optimizer_weights/{name}" for name in file.names("weight_names", "optimizer_weights")]
+    names += sorted((name for name in file.datasets if name.startswith("optimizer/vars/")), key=_natural)
+    return [StoredArray(name, file.array(name)) for name in names]
+
+
+def _layers_by_name(file: Hdf5File) -> list[StoredLayer]:
+    root, layers, seen = file.weights_group, [], set()
+    for layer in dict.fromkeys([*file.names("layer_names", root or "/"), "top_level_model_weights"]):
+        arrays = []
+        for name in file.names("weight_names", root + layer):
+            if (path := f"{root}{layer}/{name}") in seen:
+                raise FormatError(f'it lists the array "{path}" twice, so it is damaged. Save it again.')
+            seen.add(path)
+            arrays.append(StoredArray(name, file.array(path)))
+        if arrays:
+            layers.append(StoredLayer(layer, None, tuple(arrays)))
+    return layers
+
+
+def _layers_by_class(file: Hdf5File, names: dict[tuple[str, ...], str]) -> list[StoredLayer]:
+    """`names` has the datasets of one model, by their paths from it."""
+    groups: dict[tuple[str, ...], dict[tuple[str, ...], str]] = {}
+    for path in sorted(names, key=lambda path: [_rank(part) for part in path]):
+        cut = 2 if path[0] in _LAYER_LISTS else 0 if path[0] == "vars" else 1
+        groups.setdefault(path[:cut], {})[path[cut:]] = names[path]
+    layers = []
+    for key, inside in groups.items():
+        if all(path[0] in _LAYER_LISTS for path in inside):
+            nested = _layers_by_class(file, inside)
+            values = [array.value for layer in nested for array in layer.arrays]
+        else:
+            nested, values = [], [file.array(name) for name in inside.values()]
+        path, name = next(iter(inside.items()))
+        stored_name = file.text("name", name[: -len("/".join(path))] + "vars")
+        arrays = tuple(StoredArray("/".join(path), value) for path, value in zip(inside, values, strict=True))
+        hint = re.sub(r"_\d+$", "", key[1]) if len(key) == 2 else None
+        layers.append(StoredLayer(stored_name or (key[0] if len(key) == 1 else None), hint, arrays, tuple(nested)))
+    return layers
+
+
+def _rank(part: str) -> tuple[int, tuple[str, int]]:
+    bare = part.lstrip("_")
+    return -1 if part == "vars" else _PARTS.index(bare) if bare in _PARTS else len(_PARTS), _natural(part)
+
+
+def _natural(name: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(.*?)_?(\d{1,9})", name)
+    return (found[1], int(found[2])) if found else (name, -1)

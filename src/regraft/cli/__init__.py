@@ -1,0 +1,1 @@
+"""The command line, and starting JupyterLab on a notebook for it."""

@@ -1,0 +1,1 @@
+"""Planning edits: the editor's methods for them, batches, previews and undo."""

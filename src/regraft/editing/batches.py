@@ -1,0 +1,127 @@
+"""The way of an edit: into the pending edits, then a plan, then a commit or only a report."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from regraft.editing.planning import checked_graph, plan_of
+from regraft.errors import EditError, refusing
+from regraft.graph.edits import Assign, Edit
+from regraft.graph.model_config import config_text, unchecked_config_text
+from regraft.graph.nests import as_json
+from regraft.model.describe import LiveVariables
+from regraft.model.steps import Logs
+from regraft.report import Report
+from regraft.state.editor_state import EditorState
+from regraft.state.locking import raise_held
+from regraft.state.plan import BatchResult, PendingEdits, Plan, title_of
+from regraft.training.evaluation import score_revision
+from regraft.weights.revision import report_change, restored_in
+
+
+def make_edit(state: EditorState, edit: Edit, donors: LiveVariables, *, preview: bool = False) -> Report:
+    """In a batch, a preview is of the batch so far together with this edit."""
+    with state.locked():
+        state.catch_up()
+        raise_held()
+        pending = _so_far(state).with_edit(edit, donors)
+        if preview:
+            return preview_of(state, pending)
+        if state.pending is None:
+            return apply(state, pending)
+        state.pending, params = pending, state.revision.params
+    waiting = "It takes effect when the batch ends, and is in the batch's report."
+    return Report(params_before=params, params_after=params, notes=(waiting,), _title=title_of(edit.action))
+
+
+@contextmanager
+def open_batch(state: EditorState, preview: bool) -> Iterator[BatchResult]:
+    result = BatchResult()
+    with state.locked():
+        state.catch_up()
+        outer, state.pending = state.pending, (start := _so_far(state))
+        try:
+            yield result
+            pending = replace(state.pending, results=(*state.pending.results, result))
+        finally:
+            state.pending = outer
+        if outer is not None and not preview:
+            state.pending = pending
+            return
+        state.catch_up()  # The block may have changed the model directly, too.
+        report = preview_of(state, pending) if preview else apply(state, pending)
+        for each in pending.results[len(start.results) :]:
+            each.report = report
+
+
+def apply(state: EditorState, pending: PendingEdits) -> Report:
+    """Plans the edits and commits them. The caller holds the lock."""
+    with refusing(pending.action), _draws_undone_on_error(state):
+        plan = _planned(state, pending)
+        return state.commit(plan) if plan else report_change("No change", state.revision, state.revision)
+
+
+def preview_of(state: EditorState, pending: PendingEdits) -> Report:
+    """The report that `apply` would give, with metrics. The caller holds the lock."""
+    undo_draws, before = state.context.draws_restorer(), state.revision
+    scores: list[Logs] = []
+    reasons: dict[str, list[str]] = {}
+    try:
+        with refusing(pending.action):
+            plan = _planned(state, pending)
+        after, notes, fates = (plan.revision, [*plan.notes], plan.fates) if plan else (before, [], None)
+        for moment, revision in (("before", before), ("after", after)):
+            try:
+                scores.append(score_revision(state, revision))
+            except EditError as error:
+                scores.append({})
+                reasons.setdefault(str(error), []).append(moment)
+    finally:
+        undo_draws()
+    notes += [f"No metrics {' or '.join(moments)} the edit: {reason}" for reason, moments in reasons.items()]
+    title = f"Preview of {pending.action or 'no change'}"
+    report = report_change(title, before, after, restored_in(after, state.cache), notes, fates)
+    return replace(report, before=scores[0], after=scores[1])
+
+
+def assign_config(state: EditorState, config: Any) -> None:
+    """As text, since the caller may go on changing a dict that the journal holds."""
+    if not isinstance(config, str):
+        with suppress(ValueError, TypeError, RecursionError):  # The edit says what is wrong with it.
+            try:
+                config = json.dumps(config)
+            except TypeError:
+                config = json.dumps(as_json(config))
+    make_edit(state, Assign(config, state.known_objects), {})
+
+
+def present_config(state: EditorState) -> str:
+    """The model's or, for the thread that is in a batch, the batch's."""
+    if not state.lock.is_mine or state.pending is None:
+        return config_text(state.revision.checked)
+    try:
+        return config_text(checked_graph(state, state.pending)[0])
+    except EditError:
+        return unchecked_config_text(state.pending.graph, state.revision.checked.config_format)
+
+
+def _so_far(state: EditorState) -> PendingEdits:
+    return state.pending or PendingEdits.none_in(state.revision.checked.graph)
+
+
+def _planned(state: EditorState, pending: PendingEdits) -> Plan | None:
+    """A second try, after memory has run out, draws what the first did."""
+    moved = pending.moved_to(state.revision.checked.graph)
+    return state.out_of_memory.attempt(_draws_undone_on_error(state)(lambda: plan_of(state, moved)))
+
+
+@contextmanager
+def _draws_undone_on_error(state: EditorState) -> Iterator[None]:
+    undo_draws = state.context.draws_restorer()
+    try:
+        yield
+    except BaseException:
+        undo_draws()
+        raise

@@ -1,0 +1,246 @@
+"""The edits as methods, for an editor, its preview and a draft."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from regraft.editing.batches import make_edit
+from regraft.errors import refusing
+from regraft.graph import edits
+from regraft.graph.layer_paths import as_names
+from regraft.graph.structure import Graph, Node
+from regraft.model.describe import LiveVariables, call_parameters, describe_layer, describe_settings, live_settings
+from regraft.report import Report
+from regraft.state.editor_state import EditorState
+from regraft.state.plan import PendingEdits
+
+
+class Edits:
+    @property
+    @abstractmethod
+    def _state(self) -> EditorState: ...
+
+    def _graph(self) -> Graph:
+        return self._state.graph()
+
+    def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
+        return make_edit(self._state, edit, weights or {})
+
+    def insert(
+        self,
+        layer: Any,
+        *,
+        after: str | None = None,
+        before: str | None = None,
+        inputs: Sequence[str] | str | None = None,
+    ) -> Report:
+        """Splices in a layer or a whole model. With no place given, it goes at the end.
+
+        Args:
+            layer: A Keras layer, a model or a `keras.Input`. A built one brings a copy of its weights.
+            after: Puts it on every edge out of this layer.
+            before: Puts it on the edge into this layer. With `after`, on the edge between the two.
+            inputs: The layers that feed it, as for the merge of a skip connection. With no `after` or `before`, it
+                starts a branch, whose end is a further output until another layer takes it. With `[]` it is loose,
+                and must be connected later in the same batch.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If the place is unknown or ambiguous, the name is taken, or the shapes do not fit.
+        """
+        with refusing("insert"):
+            node, weights = describe_layer(layer)
+        automatic = self._state.context.named_by_keras(layer)
+        feeds = as_names(inputs)
+        if inputs is not None and not isinstance(inputs, str) and not feeds:
+            return self._edit(edits.Insert(node, after, before, feeds, automatic, loose=True), weights)
+        return self._edit(edits.Insert(node, after, before, feeds, automatic), weights)
+
+    def remove(self, *names: str) -> Report:
+        """Removes layers, and joins their neighbours.
+
+        A merge is replaced by its input with most layers behind it. A branch that no longer reaches an output goes
+        too. One of several outputs takes its branch and its loss along, and any input that only it used.
+
+        Args:
+            *names: The layers to remove.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown, or what is left does not fit together or does not fit the labels.
+        """
+        return self._edit(edits.Remove(names))
+
+    def replace(self, name: str, layer: Any) -> Report:
+        """Puts another layer in a layer's place.
+
+        Args:
+            name: The layer that goes.
+            layer: The one that comes. It takes the old name, unless you named it. A built one brings a copy of its
+                weights.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If the name is unknown, or the shapes do not fit.
+        """
+        with refusing(f'replace "{name}"'):
+            node, weights = describe_layer(layer)
+        automatic = self._state.context.named_by_keras(layer)
+        return self._edit(edits.Replace(name, node, automatic), weights)
+
+    def update(self, name: str, /, **settings: Any) -> Report:
+        """Changes a layer's settings. A new width is carried to the layers that depend on it.
+
+        Args:
+            name: The layer.
+            **settings: Keys of its config, such as `units=64` or `kernel_regularizer=L2()`. An input takes `shape`.
+                A wrapper, such as Bidirectional, passes a setting on to its layer. An argument of the layer's call,
+                such as `training` or `use_causal_mask`, is set for each of its calls, and `None` takes it away.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If the name or a setting is unknown, Keras refuses a value, or the shapes do not fit.
+        """
+        with refusing(f'update "{name}"'):
+            plain, objects = describe_settings(settings)
+            assigned = live_settings(settings)
+        node = dict(self._graph().walk()).get(name) if isinstance(name, str) else None
+        return self._edit(edits.Update(name, plain, objects, assigned, call_parameters(node) if node else ()))
+
+    def rename(self, name: str, new: str) -> Report:
+        """Renames a layer, which keeps its weights. Data and losses in dicts follow the new name.
+
+        Args:
+            name: The layer.
+            new: A name that matches `[A-Za-z0-9][A-Za-z0-9_.-]*`, since TensorFlow cannot train others.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If `name` is unknown, or `new` is taken or not valid.
+        """
+        return self._edit(edits.Rename(name, new))
+
+    def connect(self, name: str, inputs: Sequence[str] | str) -> Report:
+        """Feeds a layer from other layers. What then no longer reaches an output goes.
+
+        Args:
+            name: The layer.
+            inputs: The layers that feed it from now on. With `[]` it is loose, and must be connected later in the
+                same batch.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown, the graph would have a cycle, or the shapes do not fit.
+        """
+        return self._edit(edits.Connect(name, as_names(inputs)))
+
+    def set_outputs(self, names: Sequence[str] | Mapping[str, str] | str) -> Report:
+        """Makes these layers the model's outputs, and cuts off the rest.
+
+        An output that stays keeps its loss, metrics and labels.
+
+        Args:
+            names: A name or a list of names. A dict from keys to names gives a dict of outputs.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown, or there is none.
+        """
+        return self._edit(edits.SetOutputs(dict(names) if isinstance(names, Mapping) else as_names(names)))
+
+    def freeze(self, *names: str) -> Report:
+        """Stops layers from training. Their weights keep their optimizer moments.
+
+        Args:
+            *names: The layers. No names means all.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown.
+        """
+        return self._edit(edits.SetTrainable(names, trainable=False))
+
+    def unfreeze(self, *names: str) -> Report:
+        """Lets layers train again, with the moments that they had.
+
+        Args:
+            *names: The layers. No names means all.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown.
+        """
+        return self._edit(edits.SetTrainable(names, trainable=True))
+
+    def reset(self, *names: str) -> Report:
+        """Draws new weights from the layers' initializers, which also clears a Normalization's statistics.
+
+        Args:
+            *names: The layers. No names means all.
+
+        Returns:
+            What the edit did to the weights.
+
+        Raises:
+            EditError: If a name is unknown.
+        """
+        return self._edit(edits.Reset(names))
+
+
+class Preview(Edits):
+    """What `editor.preview` gives: each of the editor's edits, with the same arguments and nothing changed.
+
+    A report is the one that the edit would give, with the loss and metrics in `before` and `after`. Those are from up
+    to 32 batches of the validation data, or else of the training data.
+    """
+
+    def __init__(self, find_state: Callable[[], EditorState]) -> None:
+        self._find_state = find_state
+
+    @property
+    def _state(self) -> EditorState:
+        return self._find_state()
+
+    def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
+        return make_edit(self._state, edit, weights or {}, preview=True)
+
+
+class EditRecorder(Edits):
+    """The same edits, made only in `pending`. They need not leave a model that works, and the editor sees none."""
+
+    def __init__(self, state: EditorState) -> None:
+        self._of = state
+        self.pending = PendingEdits.none_in(state.revision.checked.graph)
+
+    @property
+    def _state(self) -> EditorState:
+        return self._of
+
+    def assign(self, config: str, objects: Mapping[str, Node]) -> None:
+        """`objects` are further layers that the config names and cannot make by itself."""
+        self._edit(edits.Assign(config, {**self._of.known_objects, **objects}))
+
+    def _graph(self) -> Graph:
+        return self.pending.graph
+
+    def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
+        self.pending = self.pending.with_edit(edit, weights or {})
+        return Report()

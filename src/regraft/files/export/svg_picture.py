@@ -1,0 +1,259 @@
+"""The graph as SVG: a box for each call of a layer, in rows, and a frame around each nested model."""
+
+import re
+import unicodedata
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean
+from typing import Generic, NamedTuple, TypeVar
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph
+from regraft.graph.wiring import upstream
+
+BoxKey = TypeVar("BoxKey", bound=Hashable)
+Point = tuple[float, float]
+
+_ROW_GAP, _GAP = 26, 20
+_LANE_PULL = 0.001  # A lane gives way to a box.
+
+
+@dataclass(frozen=True)
+class _BoxLayout(Generic[BoxKey]):
+    """`corners` are the boxes' top left. A wire is the points that it goes through, from a box's foot to a head."""
+
+    width: float
+    height: float
+    corners: Mapping[BoxKey, Point]
+    wires: Sequence[Sequence[Point]]
+
+
+@dataclass(eq=False)
+class _Box:
+    """A box, or a lane. `x` is its middle."""
+
+    width: float = 0
+    height: float = 0
+    feeds: list["_Box"] = field(default_factory=list)
+    x: float = 0
+    top: float = 0
+    bottom: float = 0
+
+    @property
+    def wish(self) -> float:
+        boxes = [each for each in self.feeds if each.width]
+        return fmean([each.x for each in boxes or self.feeds] or [0])
+
+
+def _arrange(sizes: Mapping[BoxKey, Point], feeds: Mapping[BoxKey, Sequence[BoxKey]]) -> _BoxLayout[BoxKey]:
+    """`sizes` lists each box after those that feed it."""
+    ranks = _ranks(sizes, feeds)
+    rows: list[list[_Box]] = [[] for _ in range(max(ranks.values()) + 1)]
+    boxes: dict[BoxKey, _Box] = {}
+    lanes: dict[BoxKey, list[_Box]] = {}
+    paths = []
+    for key, size in sizes.items():
+        box = boxes[key] = _Box(*size)
+        lanes[key] = [box]
+        rows[ranks[key]].append(box)
+        for source in dict.fromkeys(feeds[key]):
+            lane, length = lanes[source], ranks[key] - ranks[source]
+            while len(lane) < length:
+                lane.append(_Box(feeds=[lane[-1]]))
+                rows[ranks[source] + len(lane) - 1].append(lane[-1])
+            box.feeds.append(lane[length - 1])
+            paths.append((lane[:length], box))
+    height = _place(rows)
+    left = min(slot.x - slot.width / 2 for row in rows for slot in row)
+    for row in rows:
+        for slot in row:
+            slot.x -= left
+    width = max(slot.x + slot.width / 2 for row in rows for slot in row)
+    corners = {key: (box.x - box.width / 2, box.top) for key, box in boxes.items()}
+    return _BoxLayout(width, height, corners, [_wire(lane, box) for lane, box in paths])
+
+
+def _ranks(sizes: Mapping[BoxKey, Point], feeds: Mapping[BoxKey, Sequence[BoxKey]]) -> dict[BoxKey, int]:
+    ranks: dict[BoxKey, int] = {}
+    for key in sizes:
+        ranks[key] = max((ranks[source] + 1 for source in feeds[key]), default=0)
+    for key in sizes:  # An input waits until it is needed.
+        if not feeds[key]:
+            ranks[key] = min((ranks[user] - 1 for user in sizes if key in feeds[user]), default=0)
+    return ranks
+
+
+def _place(rows: list[list[_Box]]) -> float:
+    top = 0.0
+    for row in rows:
+        row.sort(key=lambda slot: (slot.wish, not slot.width))
+        if len(row) > 1:  # What every path goes through stays on the middle line.
+            _spread(row)
+        bottom = top + max(slot.height for slot in row)
+        for slot in row:
+            slot.top, slot.bottom = top, bottom
+        top = bottom + _ROW_GAP + min(4 * max(len(row) - 2, 0), 40)
+    return rows[-1][0].bottom
+
+
+def _spread(row: list[_Box]) -> None:
+    """As near to their wishes as they can be without touching: neighbours that would overlap move as one block."""
+    offsets, edge = {}, 0.0
+    for slot in row:
+        offsets[slot] = edge + slot.width / 2
+        edge += slot.width + _GAP
+
+    def shift(block: list[_Box]) -> float:
+        pulls = [1 if slot.width else _LANE_PULL for slot in block]
+        return fmean([slot.wish - offsets[slot] for slot in block], pulls)
+
+    blocks: list[list[_Box]] = []
+    for slot in row:
+        blocks.append([slot])
+        while len(blocks) > 1 and shift(blocks[-2]) > shift(blocks[-1]):
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+    for block in blocks:
+        moved = shift(block)
+        for slot in block:
+            slot.x = offsets[slot] + moved
+
+
+def _wire(lane: list[_Box], target: _Box) -> list[Point]:
+    source, *passed = lane
+    points = [(source.x, source.top + source.height), (source.x, source.bottom)]
+    points += [(slot.x, y) for slot in passed for y in (slot.top, slot.bottom)]
+    # Several wires come in side by side, and in the order in which they arrive.
+    arrivals = sorted(target.feeds, key=lambda slot: slot.x)
+    step = min(40, target.width / len(arrivals))
+    return [*points, (target.x + step * (arrivals.index(lane[-1]) - (len(arrivals) - 1) / 2), target.top)]
+
+
+_MARGIN, _PAD, _HEAD, _BOX_HEIGHT, _LEAST_WIDTH, _LONGEST_TEXT = 20, 14, 46, 42, 220, 70
+_INK, _FAINT, _WIRE, _FRAME, _OTHER = "#1f2328", "#59636e", "#8c959f", "#8a6fd1", "#9a8570"
+_COLOURS = {
+    "^InputLayer$": "#7d8590",
+    "LSTM|GRU|RNN|Bidirectional": "#0f9d9d",
+    "Attention": "#b44fc4",
+    "Conv": "#5a5fe0",
+    "Dense|Embedding": "#1a82e2",
+    "Norm": "#1e9e5a",
+    "Pool": "#3f9bb5",
+    "Activation|Relu|ReLU|ELU|Softmax": "#d6455d",
+    "Dropout|Noise|Random": "#c79100",
+    "^(Add|Subtract|Multiply|Average|Maximum|Minimum|Concatenate|Dot)$": "#e8710a",
+}
+
+
+class _Figure(NamedTuple):
+    element: Element
+    width: float
+    height: float
+
+
+def svg_of(checked: CheckedGraph, params: int) -> str:
+    """It has no style sheet, script or link, so it looks the same in a browser, a slide and a paper."""
+    name, figure = checked.graph.settings["name"], _graph(checked, checked.graph, "")
+    lines = [name, f"{params:,} params"]
+    width = max(figure.width, _width(lines)) + 2 * _MARGIN
+    height = figure.height + _HEAD + 2 * _MARGIN
+    root = _element(None, "svg", xmlns="http://www.w3.org/2000/svg", width=width, height=height, role="img")
+    root.attrib |= {"viewBox": f"0 0 {width:.0f} {height:.0f}", "font-family": "Helvetica, Arial, sans-serif"}
+    SubElement(root, "title").text = _printable(name)
+    arrow = _element(SubElement(root, "defs"), "marker", id="arrow", orient="auto", refX=6, refY=3)
+    arrow.attrib |= {"markerWidth": "6", "markerHeight": "6", "markerUnits": "userSpaceOnUse"}
+    _element(arrow, "path", d="M0 0L6 3L0 6z", fill=_WIRE)
+    _element(root, "rect", width=width, height=height, fill="white")
+    _label(root, lines, _MARGIN, _MARGIN - 6)
+    _put(root, figure, ((width - figure.width) / 2, _MARGIN + _HEAD))
+    indent(root)
+    return tostring(root, encoding="unicode") + "\n"
+
+
+def _graph(checked: CheckedGraph, graph: Graph, prefix: str) -> _Figure:
+    order = upstream(graph, [*graph.input_refs, *graph.output_refs])[1]
+    figures = {source: _call(checked, graph, source, prefix) for source in order}
+    feeds = {source: [ref.source for ref in graph.call_at(source).refs] for source in order}
+    layout = _arrange({source: (each.width, each.height) for source, each in figures.items()}, feeds)
+    group = Element("g")
+    wires = _element(group, "g", fill="none", stroke=_WIRE, stroke_width=1.5)
+    for points in layout.wires:
+        _element(wires, "path", d=_curve(points), marker_end="url(#arrow)")
+    for source, figure in figures.items():
+        _put(group, figure, layout.corners[source])
+    return _Figure(group, layout.width, layout.height)
+
+
+def _call(checked: CheckedGraph, graph: Graph, source: tuple[str, int], prefix: str) -> _Figure:
+    node = graph.nodes[source[0]]
+    facts = [" ".join(str(spec.shape) for spec in checked.tensors[node.identity][source[1]])]
+    if params := checked.params_of(node):
+        facts += [f"{params:,} params"] + ["frozen"] * (not node.trainable)
+    facts += [f"call {source[1] + 1} of {len(node.calls)}"] * (len(node.calls) > 1)
+    facts += ["output"] * any(ref.source == source for ref in graph.output_refs)
+    activation = node.settings.get("activation")
+    shown = f" {activation}" if isinstance(activation, str) and activation != "linear" else ""
+    lines = [node.name, " · ".join([node.class_name + shown, *facts])]
+    group = _element(None, "g", data_layer=_printable(prefix + node.name))
+    SubElement(group, "title").text = _printable(prefix + node.name)
+    width, height = max(_LEAST_WIDTH, _width(lines) + 2 * _PAD), float(_BOX_HEIGHT)
+    if node.inner and source[1] == 0:
+        inner = _graph(checked, node.inner, f"{prefix}{node.name}/")
+        width, height = max(width, inner.width + 2 * _PAD), inner.height + _HEAD + _PAD
+        frame = _element(group, "rect", width=width, height=height, rx=8, fill=_FRAME, fill_opacity=0.06)
+        frame.attrib |= {"stroke": _FRAME, "stroke-dasharray": "5 3"}
+        _put(group, inner, ((width - inner.width) / 2, _HEAD))
+    else:
+        colour = next((colour for kind, colour in _COLOURS.items() if re.search(kind, node.class_name)), _OTHER)
+        colour = _FRAME if node.inner else colour
+        _element(group, "rect", width=width, height=height, rx=6, fill=colour, fill_opacity=0.1, stroke=colour)
+    _label(group, lines, _PAD, 0)
+    return _Figure(group, width, height)
+
+
+def _label(parent: Element, lines: Sequence[str], x: float, y: float) -> None:
+    name, facts = map(_shown, lines)
+    _element(parent, "text", x=x, y=y + 18, font_size=13, font_weight="bold", fill=_INK).text = name
+    _element(parent, "text", x=x, y=y + 34, font_size=11, fill=_FAINT).text = facts
+
+
+def _width(lines: Sequence[str]) -> float:
+    """A generous guess, since the font is the viewer's."""
+
+    def letters(line: str) -> float:
+        wide = (unicodedata.east_asian_width(each) in "WF" or each in "mwMW" for each in line)
+        return sum(1.7 if is_wide else 1.25 if each.isupper() else 1 for each, is_wide in zip(line, wide, strict=True))
+
+    return round(max(7.6 * letters(_shown(lines[0])), 5.5 * letters(_shown(lines[1]))))
+
+
+def _shown(text: str) -> str:
+    return _printable(text if len(text) <= 2 * _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…{text[-_LONGEST_TEXT:]}")
+
+
+def _printable(text: str) -> str:
+    """XML has no way to write most control characters."""
+    return "".join(each if each.isprintable() else "\ufffd" for each in text)
+
+
+def _curve(points: Sequence[Point]) -> str:
+    parts = [f"M{points[0][0]:.0f} {points[0][1]:.0f}"]
+    for (x0, y0), (x, y) in pairwise(points):
+        if abs(x - x0) >= 1:
+            parts.append(f"C{x0:.0f} {y - 8:.0f} {x:.0f} {y0 + 2:.0f} {x:.0f} {y - 6:.0f}")
+        if y > y0:
+            parts.append(f"V{y:.0f}")
+    return "".join(parts)
+
+
+def _put(parent: Element, figure: _Figure, corner: Point) -> None:
+    figure.element.set("transform", f"translate({corner[0]:.0f} {corner[1]:.0f})")
+    parent.append(figure.element)
+
+
+def _element(parent: Element | None, tag: str, **attributes: str | float) -> Element:
+    written = {
+        key.replace("_", "-"): value if isinstance(value, str) else f"{value:g}" for key, value in attributes.items()
+    }
+    return Element(tag, written) if parent is None else SubElement(parent, tag, written)

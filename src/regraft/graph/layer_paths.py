@@ -1,0 +1,124 @@
+"""Finding layers by path, naming new ones, and following paths across an edit."""
+
+import itertools
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from regraft.errors import EditError, suggest
+from regraft.graph.structure import Graph, Node
+
+_VALID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def find(graph: Graph, path: object) -> Node:
+    if not isinstance(path, str):
+        raise EditError(f"a layer is given by its name, as text, but this is a {type(path).__name__}.")
+    node = None
+    inner: Graph | None = graph
+    for name in path.split("/"):
+        if inner is None or name not in inner.nodes:
+            raise EditError(f'there is no layer "{path}". {suggest(path, (known for known, _ in graph.walk()))}')
+        node = inner.nodes[name]
+        inner = node.inner
+    assert node is not None
+    return node
+
+
+def holder_of(graph: Graph, path: str) -> Graph:
+    """The model, nested or not, that holds the layer at `path`."""
+    parent = path.rpartition("/")[0]
+    return (find(graph, parent).inner if parent else None) or graph
+
+
+def last_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def as_names(given: Any) -> tuple[Any, ...]:
+    """None, one name or several, as a tuple. `find` refuses whatever in it is not a name."""
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def within(graph: Graph, path: str, change: Callable[[Graph, str], Graph]) -> Graph:
+    """Applies `change` to the model, nested or not, that holds the layer at `path`."""
+    find(graph, path)
+    name, _, rest = path.partition("/")
+    if not rest:
+        return change(graph, name)
+    node = graph.nodes[name]
+    assert node.inner is not None
+    return graph.with_node(replace(node, inner=within(node.inner, rest, change)))
+
+
+def relative(paths: Sequence[str], beside: str) -> list[str]:
+    """Paths as the model that holds the layer `beside` knows them."""
+    prefix = beside[: beside.rfind("/") + 1]
+    for path in paths:
+        if not path.startswith(prefix):
+            raise EditError(f'"{path}" is outside the model "{prefix[:-1]}", which takes only its own inputs.')
+    return [path.removeprefix(prefix) for path in paths]
+
+
+def check_new_name(name: object, taken: Container[str]) -> None:
+    if not isinstance(name, str) or not _VALID.fullmatch(name):
+        raise EditError(
+            f'"{name}" cannot be a layer\'s name. Start with a letter or digit, '
+            'and go on with letters, digits, "_", "." and "-".'
+        )
+    if name in taken:
+        raise EditError(f'there is already a layer "{name}". Choose another name.')
+
+
+def stem_of(class_name: str) -> str:
+    """The start of Keras' automatic names for a class: `conv2d` for `Conv2D`."""
+    spaced = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", re.sub(r"\W", "", class_name))
+    return spaced.lower()
+
+
+def looks_automatic(name: str, class_name: str) -> bool:
+    return re.fullmatch(rf"{re.escape(stem_of(class_name))}(_\d+)?", name) is not None
+
+
+def free_name(stem: str, taken: Container[str]) -> str:
+    return FreeNames().next(stem, taken)
+
+
+class FreeNames:
+    """Hands out many names in linear time: the numbers of each stem go on from where they were."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, Iterator[int]] = {}
+
+    def next(self, stem: str, *taken: Container[str]) -> str:
+        numbers = self._numbers.setdefault(stem, itertools.count())
+        names = (f"{stem}_{number}" if number else stem for number in numbers)
+        return next(name for name in names if not any(name in each for each in taken))
+
+
+def follow(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:
+    """Where layers are after an edit. Those that are gone are left out."""
+    if not (paths := tuple(paths)):
+        return ()
+    identities, present = {path: node.identity for path, node in before.walk()}, set(after.paths.values())
+    followed = (after.paths.get(identities.get(path, -1), path) for path in paths)
+    return tuple(path for path in dict.fromkeys(followed) if path in present)
+
+
+class Selection(NamedTuple):
+    """Names with the graph that they were chosen in, so that an edit on another thread cannot outdate them."""
+
+    names: tuple[str, ...]
+    graph: Graph
+
+    @staticmethod
+    def of(names: tuple[str, ...], graph: Graph) -> "Selection":
+        for name in names:
+            find(graph, name)
+        return Selection(names, graph)
+
+    def moved_to(self, graph: Graph) -> "Selection":
+        return self if graph is self.graph else Selection(follow(self.names, self.graph, graph), graph)

@@ -1,1 +1,0 @@
-"""Starting JupyterLab on a notebook."""

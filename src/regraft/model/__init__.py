@@ -1,0 +1,1 @@
+"""From a Keras model to a graph and back, and running it. `internals` holds every private name of Keras."""

@@ -1,0 +1,279 @@
+"""Building a model around variables that exist, and making the variables that do not."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import keras
+
+from regraft.errors import EditError, cause_of
+from regraft.graph.layer_paths import within
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import OUTERMOST, Graph, Node, Ref, Reference, map_refs
+from regraft.graph.wiring import CallKey, call_order
+from regraft.model.check import blank_parts, check, policy_of
+from regraft.model.config_safety import safe_config
+from regraft.model.copying import blank_copy, copier_for
+from regraft.model.describe import LiveLayers, LiveVariables, describe_own, nodes_of
+from regraft.model.internals import (
+    POLICY_ATTRIBUTE,
+    Functional,
+    forget_parameters,
+    set_own_flag,
+    sublayers,
+    tracked_parts,
+    tracker_of,
+)
+from regraft.model.keras_context import custom_objects, own_generators, own_generators_for
+from regraft.model.layer_attributes import cannot_be_made, differences, lacks
+from regraft.model.quantization import KERNELS, quantized, quantized_parts
+from regraft.model.remaking import arguments, lacking_in_config, remake
+from regraft.model.variables import (
+    UnallocatedVariables,
+    can_be_drawn,
+    is_random_state,
+    make_unallocated,
+    parts_of,
+    placeholder_for,
+    put_attributes,
+    variables_of,
+    write,
+)
+
+
+def draw_variables(checked: CheckedGraph, node: Node, paths: Collection[str]) -> dict[str, Any]:
+    """New variables for some of a layer's paths, from the layer's own initializers."""
+    remade = remake(node, checked.facts[node.identity].first_call, blank_parts(checked.graph))
+    undrawn, specs = variables_of(remade.layer), checked.variables_of(node)
+    if undrawn.keys() != specs.keys():  # A layer may name its sublayers after itself, and has been renamed.
+        undrawn = dict(zip(specs, undrawn.values(), strict=False))
+    for path in paths:
+        variable = undrawn[path]
+        try:
+            if not can_be_drawn(variable) and is_random_state(variable):
+                undrawn[path] = keras.random.SeedGenerator().state
+                continue
+            if not can_be_drawn(variable):
+                raise ValueError("Its __init__ makes it, and no get_config() has the arguments of that.")
+            remade.variables.fill(variable)
+        except Exception as error:
+            shape = tuple(variable.shape)
+            raise EditError(f'{node.label} cannot make its "{path}" of shape {shape}. {cause_of(error)}') from error
+    for prefix, part in quantized_parts(remade.layer).items():  # Their own initializers give zeros.
+        if any(prefix + name in paths for name in KERNELS):
+            values = {prefix + name: value for name, value in quantized(part).items() if prefix + name in paths}
+            write([undrawn[path] for path in values], list(values.values()))
+    return {path: undrawn[path] for path in paths}
+
+
+def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[tuple[int, str], Any]) -> Any:
+    """One layer, in no model, that holds its variables."""
+    return _ModelBuilder(checked, variables).part(Reference(node.identity))
+
+
+def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
+    """A model of new layer objects that hold the given variables, and those objects, the models included.
+
+    Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
+    """
+    builder = _ModelBuilder(checked, variables)
+    with own_generators_for(node for _, node in checked.graph.layers()):
+        return builder.part(Reference(OUTERMOST)), builder.layers
+
+
+def blank_model(checked: CheckedGraph) -> tuple[Any, LiveLayers]:
+    """The same, with variables that have no values."""
+    originals = ((node.identity, node.original) for _, node in checked.graph.layers())
+    found = ((identity, variables_of(original.layer)) for identity, original in originals if original)
+    placeholders = {(identity, path): placeholder_for(each) for identity, own in found for path, each in own.items()}
+    return build_model(checked, placeholders)
+
+
+def part_in(layers: LiveLayers, graph: Graph, reference: Reference) -> Any:
+    """What a reference stands for in a model that has been built from `graph`."""
+    identity = OUTERMOST if reference.identity == OUTERMOST else graph.by_identity[reference.identity].identity
+    return parts_of(layers[identity])[reference.path] if reference.path else layers[identity]
+
+
+class _ModelBuilder:
+    """Makes each layer and model when it is first asked for, by the graph or by another that uses it."""
+
+    def __init__(self, checked: CheckedGraph, variables: Mapping[tuple[int, str], Any]) -> None:
+        self.layers: LiveLayers = {}
+        self._checked, self._variables = checked, variables
+        self._copiers: dict[int, Callable[[Any], Any]] = {}
+
+    def part(self, reference: Reference) -> Any:
+        graph = self._checked.graph
+        if reference.identity == OUTERMOST:
+            return self._model(OUTERMOST, graph)
+        return self._of(graph.by_identity[reference.identity], reference.path)
+
+    def _of(self, node: Node, path: str = "") -> Any:
+        if node.inner:
+            return self._model(node.identity, node.inner)
+        original, identity = node.original, node.identity
+        assert original is not None
+        if identity not in self._copiers:
+            own = {name: self._variables[identity, name] for name in self._checked.facts[identity].variables}
+            self._copiers[identity] = copier_for(original, own, self.part)
+            self.layers[identity] = self._copiers[identity](original.layer)
+        return self._copiers[identity](parts_of(original.layer)[path] if path else original.layer)
+
+    def _model(self, identity: int, graph: Graph) -> Any:
+        """Keras' own constructor wires it. The user's would set its attributes anew, so it only gets that class."""
+        if identity in self.layers:
+            return self.layers[identity]
+        stock = keras.Sequential if graph.is_sequential else Functional
+        model = self.layers[identity] = stock.__new__(stock)
+        name = graph.settings["name"]
+        if graph.is_sequential:
+            stock.__init__(model, [self._of(graph.nodes[layer]) for layer, _ in call_order(graph)], name=name)
+        else:
+            stock.__init__(model, *self._ends(graph), name=name)
+        set_own_flag(model, graph.settings["trainable"])
+        if "dtype" in graph.settings:
+            vars(model)[POLICY_ATTRIBUTE] = policy_of(graph)
+        if graph.model_class and (graph.is_sequential or not graph.began_sequential):
+            object.__setattr__(model, "__class__", graph.model_class)
+        if graph.own:
+            _give_own_attributes(model, self._of(graph.own))
+        if not graph.config_has_graph:
+            vars(model)["get_config"] = partial(_refuse_a_config, graph.header["class_name"])
+        return model
+
+    def _ends(self, graph: Graph) -> tuple[Any, Any]:
+        tensors: dict[CallKey, list[Any]] = {}
+
+        def tensor(ref: Ref) -> Any:
+            return tensors[ref.source][ref.output]
+
+        for source in call_order(graph):
+            layer, call = self._of(graph.nodes[source[0]]), graph.call_at(source)
+            args, kwargs = arguments(call.args, call.kwargs, Ref, tensor)
+            tensors[source] = keras.tree.flatten(layer(*args, **kwargs) if call.refs else layer.output)
+        return map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor)
+
+
+def _give_own_attributes(model: Any, own: Any) -> None:
+    """Gives a model the attributes, weights, layers and metrics that a `ModelAttributes` holds for it."""
+    tracker = tracker_of(model)
+    for kind, parts in tracked_parts(own).items():
+        for part in parts:
+            tracker.add_to_store(kind, part)
+    for name, value in own.attributes.items():
+        if isinstance(value, keras.Layer) and id(value) in tracker.stored_ids["layers"]:
+            setattr(model, name, value)
+        else:  # Keras would track what it holds a second time, or the model itself.
+            put_attributes(model, {name: value})
+    forget_parameters(vars(model))
+
+
+def _refuse_a_config(class_name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"The config of a {class_name} is the arguments of its constructor, which would build it as it was before any "
+        "edit. Save its weights alone, or let its __init__ take (*args, **kwargs) and hand those on to keras.Model."
+    )
+
+
+def with_own_attributes(checked: CheckedGraph) -> CheckedGraph:
+    """Gives each model that has a class, and has never been an object, what the class's constructor sets."""
+    for path, identity, graph in reversed(list(_models(checked.graph))):
+        if graph.model_class and not graph.own:
+            try:
+                own = _constructed(checked, identity)[0]
+            except Exception as error:
+                raise EditError(f"{_label(graph)} {cannot_be_made(error)}") from error
+            checked = check(_with_own(checked.graph, path, own), checked)
+    return checked
+
+
+def draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]) -> dict[str, Any]:
+    """New values for weights of a model itself, as its constructor makes them."""
+    identity = next(identity for _, identity, graph in _models(checked.graph) if graph.own is own)
+    _, holder, made = _constructed(checked, identity)
+    variables = {path: each for path, each in variables_of(holder).items() if path in paths}
+    for variable in variables.values():
+        made.fill(variable)
+    return variables
+
+
+def check_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None = None) -> None:
+    """Refuses a model of which a config would leave something out. Layers whose ids are in `done` have passed.
+
+    With `strict`, it is Keras that is to read the config, and not regraft.
+    """
+    resolve, done = blank_parts(checked.graph), set() if done is None else done
+    for path, node in checked.graph.walk():
+        if node.original and id(node.original) not in done:
+            done.add(id(node.original))
+            if node.original.uses:
+                raise EditError(f'"{path}" ({node.class_name}) uses another layer, which its get_config() lacks.')
+            if lack := lacking_in_config(node, resolve, strict=strict):
+                raise EditError(f'"{path}" ({node.class_name}) {lack}')
+    for _, identity, graph in _models(checked.graph):
+        if strict and not graph.config_has_graph:
+            raise EditError(f"{_label(graph)} {lacks(['layers'])} Let its __init__ take (*args, **kwargs).")
+        if graph.own and (lack := _lacking_in_model(checked, identity, graph)):
+            raise EditError(f"{_label(graph)} {lack}")
+
+
+def _lacking_in_model(checked: CheckedGraph, identity: int, graph: Graph) -> str | None:
+    def present(reference: Reference) -> Reference:
+        node = checked.graph.by_identity.get(reference.identity)
+        return reference._replace(identity=node.identity) if node else reference
+
+    assert graph.own is not None and graph.own.original is not None
+    try:
+        remade = _constructed(checked, identity)[0] if graph.model_class else None
+    except Exception as error:
+        return cannot_be_made(error)
+    live = blank_copy(graph.own.original, present)
+    if remade and remade.original:
+        lacking = list(map(str, differences(live, remade.original.layer)))
+    else:
+        lacking = [*live.attributes, *variables_of(live)]
+    return lacks(list(dict.fromkeys(lacking))) if lacking else None
+
+
+def _constructed(checked: CheckedGraph, identity: int) -> tuple[Node | None, Any, UnallocatedVariables]:
+    """The model's `own` as its class makes it, the object that stands for that, and its variables with no values."""
+    layers = blank_model(checked)[1]
+    graph = next(graph for _, each, graph in _models(checked.graph) if each == identity)
+    cls: Any = graph.model_class
+    config, objects = safe_config(graph.arguments, graph.own.objects if graph.own else None)
+
+    def construct() -> Any:
+        blank, name = layers[identity], graph.settings["name"]
+        with custom_objects(objects):
+            if not graph.config_has_graph:
+                return cls.from_config(config)
+            arguments = {key: keras.saving.deserialize_keras_object(each) for key, each in config.items()}
+        if graph.began_sequential:
+            return cls(layers=sublayers(blank) if graph.is_sequential else None, name=name, **arguments)
+        return cls(inputs=blank.input, outputs=blank.output, name=name, **arguments)
+
+    with own_generators(graph.settings["name"]):
+        model, made, _ = make_unallocated(construct)
+    own, found = describe_own(model, identity, nodes_of(checked.graph, layers))
+    return own, own and found[own.identity], made
+
+
+def _models(graph: Graph) -> Iterator[tuple[str, int, Graph]]:
+    """Each model with its path and identity, outer ones first."""
+    yield "", OUTERMOST, graph
+    yield from ((path, node.identity, node.inner) for path, node in graph.walk() if node.inner)
+
+
+def _with_own(graph: Graph, path: str, own: Node | None) -> Graph:
+    def change(holder: Graph, name: str) -> Graph:
+        node = holder.nodes[name]
+        assert node.inner is not None
+        return holder.with_node(node.with_inner(replace(node.inner, own=own)))
+
+    return within(graph, path, change) if path else replace(graph, own=own)
+
+
+def _label(graph: Graph) -> str:
+    return f'the model "{graph.settings["name"]}" ({graph.header["class_name"]})'

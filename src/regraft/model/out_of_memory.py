@@ -1,0 +1,99 @@
+"""Telling that the device's memory has run out, freeing what dropped models hold, and trying again."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+from regraft.errors import EditError, cause_of
+
+_TYPES = ("ResourceExhaustedError", "OutOfMemoryError")
+# JAX, and PyTorch on the CPU and on Apple's GPUs, have no type for it.
+_WORDS = ("RESOURCE_EXHAUSTED", "out of memory", "Out of memory", "can't allocate memory", "not enough memory")
+
+
+def out_of_memory_in(error: BaseException) -> BaseException | None:
+    """The error that says so, whatever it has been wrapped in."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        if isinstance(cause, MemoryError) or type(cause).__name__ in _TYPES:
+            return cause
+        if isinstance(cause, RuntimeError) and any(words in str(cause) for words in _WORDS):
+            return cause
+        if type(cause) is ValueError and str(cause).startswith(_WORDS[0]):
+            return cause
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+# A collection takes about 300 ms.
+_BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
+_edits = 0
+
+
+def count_edit() -> None:
+    global _edits
+    _edits += 1
+
+
+def collect_if_due(*, before_trace: bool) -> None:
+    """Before a trace is the best moment, since the user waits anyway."""
+    if _edits >= (_BEFORE_A_TRACE if before_trace else _AT_THE_LATEST):
+        collect_garbage()
+
+
+def collect_garbage() -> None:
+    global _edits
+    _edits = 0
+    gc.collect()
+
+
+T = TypeVar("T")
+
+
+class OutOfMemoryRetry:
+    """Retries an allocation after moving the cache to the host. Callers hold the editor's lock."""
+
+    def __init__(self, device: str, clear: Callable[[], None], may_retry: bool) -> None:
+        """`clear` takes off the device all that the present model does not need.
+
+        One of several workers may not retry: the others would not repeat their side of what it does.
+        """
+        self._device, self._clear, self._may_retry = device, clear, may_retry
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """`work` must leave nothing changed when it fails. Of attempts within each other, the outermost tries again."""
+        if not self._may_retry:
+            return work()
+        self._may_retry = False
+        try:
+            return self._twice(work)
+        finally:
+            self._may_retry = True
+
+    def free_memory(self) -> None:
+        """Not within an `except`, whose traceback holds what the failed work had allocated."""
+        gc.collect()
+        self._clear()
+        gc.collect()
+
+    def _twice(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except Exception as error:
+            if out_of_memory_in(error) is None:
+                raise
+        self.free_memory()
+        try:
+            return work()
+        except Exception as error:
+            if (exhaustion := out_of_memory_in(error)) is None:
+                raise
+            detail = str(error) if isinstance(error, EditError) else cause_of(exhaustion)
+        gc.collect()
+        # With no cause, since a notebook keeps the last error, and its frames would keep their tensors.
+        raise EditError(
+            f"{self._device} is out of memory, even without the cache. {detail} Make the model smaller, or close "
+            "other editors."
+        )

@@ -1,0 +1,312 @@
+"""One batch at a time through Keras' own `train_step` and `test_step`, and predicting."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import keras
+
+from regraft.backend import backend
+from regraft.backend.interface import StepFunction, StepKind, TensorFunction
+from regraft.backend.strategies import (
+    broadcast,
+    has_several_workers,
+    row_count,
+    row_shares,
+    run_on_replicas,
+    traced_for_any_rows,
+)
+from regraft.model.forward_passes import stateless
+from regraft.model.internals import (
+    build_for_batch,
+    counter_of,
+    has_value,
+    held_value,
+    inner_optimizer,
+    layers_within,
+    own_variables,
+    rate_from,
+    rate_of,
+    set_model_strategy,
+    store_value,
+    strategy_of_model,
+    trainable_when_unfrozen,
+)
+from regraft.model.optimizers import rate_variable
+from regraft.model.variables import is_random_state, write
+
+
+class LearningRateVariable:
+    """A schedule is compiled by itself, so that another one does not cost a trace of the whole model."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = inner = inner_optimizer(optimizer)
+        self._variable: Any = rate_variable(inner)
+        if self._variable is None:
+            with backend.beside(counter_of(inner)):
+                self._variable = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False, name="learning_rate")
+        self._schedule: tuple[Any, TensorFunction] | None = None
+
+    def in_effect(self) -> AbstractContextManager[None]:
+        """For one step. In here the optimizer has the dial for its rate."""
+        if (rate := rate_of(self._optimizer)) is self._variable:
+            return nullcontext()
+        self._variable.assign(backend.read(rate) if isinstance(rate, keras.Variable) else self._scheduled(rate))
+        return rate_from(self._optimizer, self._variable)
+
+    def _scheduled(self, schedule: Any) -> Any:
+        if self._schedule is None or self._schedule[0] is not schedule:
+            optimizer, dtype = self._optimizer, self._variable.dtype
+
+            def rate(_: Any) -> list[Any]:
+                return [keras.ops.cast(optimizer.learning_rate, dtype)]
+
+            self._schedule = schedule, backend.compile(rate, [counter_of(optimizer)], [], stateless)
+        return self._schedule[1]([])[0]
+
+
+# One batch, split over the replicas of a `tf.distribute` strategy.
+#
+# The model's own `train_step` or `test_step` runs on each. Keras' function around them is not called: on several
+# workers it fails to reduce the logs, and on one it averages the replicas' metrics whatever their shares of the rows.
+
+
+def is_distributed(model: Any) -> bool:
+    return strategy_of_model(model) is not None
+
+
+def is_on_several_workers(model: Any) -> bool:
+    return is_distributed(model) and has_several_workers(model.distribute_strategy)
+
+
+def _step_on_replicas(model: Any, kind: StepKind, batch: Any) -> dict[str, Any]:
+    """`batch` is the whole of it, on every worker. The logs are tensors, and the same on every worker."""
+    strategy = model.distribute_strategy
+    batch = backend.as_tensors(batch)
+    rows = row_count(batch)
+    getattr(model, f"make_{kind}_function")()
+    # Kept on Keras' function, so that whatever puts that out of date does the same to this.
+    kept = vars(getattr(model, f"{kind}_function"))
+    with strategy.scope():
+        if "on_replicas" not in kept:
+            build_for_batch(model, batch)
+            run = partial(_run_step, model, kind)
+            kept["on_replicas"] = run if model.run_eagerly else traced_for_any_rows(run)
+        replicas = strategy.num_replicas_in_sync
+        needs_rows = kind == "train" and rows < replicas**2 and _takes_batch_statistics(model)
+        return dict(kept["on_replicas"](batch, row_shares(rows, replicas, needs_rows)))
+
+
+def broadcast_weights(model: Any) -> None:
+    """Gives all workers the first one's weights and optimizer state. Other hardware may have rounded a repair apart."""
+    if is_on_several_workers(model):
+        broadcast(model.distribute_strategy, [*model.weights, *model.optimizer.variables])
+
+
+@contextmanager
+def predicting_alone(model: Any) -> Iterator[None]:
+    """Under no strategy, `model.predict` then takes all rows on this worker, and waits for no other."""
+    model.make_predict_function()
+    function, strategy = model.predict_function, strategy_of_model(model)
+    set_model_strategy(model, None)
+    vars(model)["predict_function"] = vars(function).get("alone")
+    try:
+        yield
+    finally:
+        vars(function)["alone"] = model.predict_function
+        vars(model)["predict_function"] = function
+        set_model_strategy(model, strategy)
+
+
+def _takes_batch_statistics(model: Any) -> bool:
+    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers_within(model))
+
+
+def _run_step(model: Any, kind: StepKind, batch: Any, shares: Any) -> dict[str, Any]:
+    strategy = model.distribute_strategy
+    logs = run_on_replicas(model, getattr(model, f"{kind}_step"), batch, shares)
+    if kind == "train":
+        broadcast(strategy, _running_statistics(model))
+    totals = model.get_metrics_result()
+    if totals.keys() == logs.keys():
+        return dict(totals)
+    return {name: strategy.reduce("MEAN", value, axis=None) for name, value in logs.items()}
+
+
+def _running_statistics(model: Any) -> list[Any]:
+    """Keras lets each replica move its own, so the model that it validates is not the one that it saves."""
+    layers = [each for each in layers_within(model) if not isinstance(each, keras.layers.Normalization)]
+    variables = [each for layer in layers if layer.trainable for each in own_variables(layer)]
+    trained = set(map(id, trainable_when_unfrozen(model)))
+    return [each for each in variables if each.aggregation == "none" and id(each) not in trained]
+
+
+# One batch at a time through Keras' own `train_step` and `test_step`.
+#
+# `model.fit` cannot take up an epoch in the middle on another model, and `train_on_batch` resets the metrics at each
+# call. Between two steps every variable holds its value, on every backend.
+
+
+Logs = dict[str, Any]
+
+
+class Stepper:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._is_distributed = is_distributed(model)
+        self._prepared = False
+        self._dial: LearningRateVariable | None = None
+        # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
+        self._functions: dict[StepKind, tuple[Any, Any]] = {}
+
+    @property
+    def has_trace(self) -> bool:
+        """Whether it holds a compiled training step, which is worth keeping."""
+        return self.model.train_function is not None and self._compiles
+
+    @property
+    def can_step_eagerly(self) -> bool:
+        """Whether an eager step is quicker than a trace, and gives the same weights within rounding.
+
+        JAX compiles each operation of an eager step. XLA draws other random numbers from the same seed.
+        """
+        if self._is_distributed or not (backend.steps_eagerly and self._compiles):
+            return False
+        if not is_keras_own(self.model, "make_train_function"):
+            return False
+        return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
+
+    def train(self, batch: Any, rows_vary: bool = False) -> Logs:
+        if self._is_distributed:
+            return self._on_replicas("train", batch)
+        model = self._ready(batch)
+        function = self._function("train")
+        if self._dial is None and self._compiles and is_keras_own(model, "train_step"):
+            self._dial = LearningRateVariable(model.optimizer)
+        with self._dial.in_effect() if self._dial else nullcontext():
+            return _plain(function(batch, rows_vary))
+
+    def train_eagerly(self, batch: Any) -> Logs:
+        return _plain(self.model.train_step(backend.as_tensors(batch)))
+
+    def test(self, batch: Any, rows_vary: bool = False) -> Logs:
+        if self._is_distributed:
+            return self._on_replicas("test", batch)
+        self._ready(batch)
+        return _plain(self._function("test")(batch, rows_vary))
+
+    def totals(self, logs: Logs) -> Logs:
+        """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""
+        if not logs or (is_keras_own(self.model, "train_step") and is_keras_own(self.model, "test_step")):
+            return logs
+        totals = self.model.get_metrics_result()
+        return _plain(totals) if totals.keys() == logs.keys() else logs
+
+    def is_running_mean(self, loss: float) -> bool:
+        """Whether a training step's loss is over the epoch so far, as it is from Keras' own."""
+        if is_keras_own(self.model, "train_step"):
+            return True
+        return math.isclose(_plain(self.model.get_metrics_result()).get("loss", math.nan), loss, rel_tol=1e-5)
+
+    def rate_was_replaced(self) -> None:
+        """The model's own `fit` must trace again. With a dial, the steps here need not."""
+        model, (then, ours) = self.model, self._functions.pop("train", (None, None))
+        is_current = then is not None and then is model.train_function
+        model.train_function = None
+        if is_current and self._dial is not None:
+            model.make_train_function()
+            self._functions["train"] = model.train_function, ours
+
+    def finish(self) -> None:
+        """Ends training as `fit` does: an optimizer with a moving average writes it into the weights."""
+        if getattr(inner_optimizer(self.model.optimizer), "use_ema", False) and self.model.optimizer.built:
+            weights = self.model.trainable_weights
+            self.model.optimizer.finalize_variable_values(weights)
+            write(
+                weights, [backend.read(weight) for weight in weights]
+            )  # JAX cannot donate a buffer that two variables share.
+
+    @contextmanager
+    def own_metrics(self) -> Iterator[None]:
+        """Metrics start from nothing in here, and afterwards go on from where they were."""
+        variables = self.model.metrics_variables
+        values = [backend.read(variable) for variable in variables]
+        self.model.reset_metrics()
+        try:
+            yield
+        finally:
+            self.model.reset_metrics()
+            write(variables, values)
+
+    @property
+    def _compiles(self) -> bool:
+        return backend.compiles_steps(self.model)
+
+    def _function(self, kind: StepKind) -> StepFunction:
+        model, maker = self.model, f"make_{kind}_function"
+        getattr(model, maker)()
+        of_keras = getattr(model, f"{kind}_function")
+        if self._functions.get(kind, (None,))[0] is not of_keras:
+            ours = backend.step_function(model, kind, is_keras_own(model, maker), store_value)
+            self._functions[kind] = of_keras, ours
+        function: StepFunction = self._functions[kind][1]
+        return function
+
+    def _ready(self, batch: Any) -> Any:
+        if not self._prepared and not backend.builds_within_step:
+            build_for_batch(self.model, batch)
+        self._prepared = True
+        return self.model
+
+    def _on_replicas(self, kind: StepKind, batch: Any) -> Logs:
+        with backend.retracing_expected():
+            return _plain(_step_on_replicas(self.model, kind, batch))
+
+
+def is_keras_own(model: Any, method: str) -> bool:
+    return method not in vars(model) and getattr(type(model), method) is getattr(keras.Model, method)
+
+
+def _plain(logs: Mapping[str, Any]) -> Logs:
+    values = {name: keras.ops.convert_to_numpy(value) for name, value in logs.items()}
+    return {name: float(value) if value.size == 1 and value.ndim == 0 else value for name, value in values.items()}
+
+
+def predictions(model: Any, x: Any, batch_size: int | None, before_batch: Callable[[], None]) -> Any:
+    keeper = _ValueRestorer(model, before_batch)
+    try:
+        with backend.retracing_expected():
+            return model.predict(x, batch_size=batch_size, verbose=0, callbacks=[keeper])
+    finally:
+        keeper.put_back()
+
+
+class _ValueRestorer(keras.callbacks.Callback):
+    """Holds the values that the latest batch began with. A batch that fails has not used their buffers up."""
+
+    def __init__(self, model: Any, before_batch: Callable[[], None]) -> None:
+        super().__init__()
+        self._predicting = model
+        self._variables = model.variables if backend.empties_variables else []
+        self._values = list(map(held_value, self._variables))
+        self._before_batch = before_batch
+
+    def put_back(self) -> None:
+        for variable, value in zip(self._variables, self._values, strict=True):
+            if not has_value(variable):
+                store_value(variable, value)
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._before_batch()
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._variables:
+            backend.refill_variables(self._predicting)
+            self._values = list(map(held_value, self._variables))
+
+    # Unless a callback has these too, Keras starts a thread pool, which an error leaves running.
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None: ...
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None: ...

@@ -1,0 +1,417 @@
+"""Variables with no value of their own: placeholders, aliases, and those that have not been allocated yet."""
+
+import functools
+import math
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from regraft.backend import backend
+from regraft.graph.layer_paths import free_name, looks_automatic, stem_of
+from regraft.graph.shapes import VariableSpec
+from regraft.model.internals import (
+    allocate,
+    autocasts,
+    collecting_variables,
+    drop_value,
+    has_value,
+    held_value,
+    initializer_of,
+    own_variables,
+    random_states,
+    saved_children,
+    set_path,
+    shape_and_dtype,
+    sublayers,
+    trainable_when_unfrozen,
+)
+
+_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
+_ZEROS = keras.initializers.Zeros()
+
+
+def alias(placeholder: Any, variable: Any) -> None:
+    """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
+    if "_regraft_aliased" not in vars(variable):
+        # Python 3.13.0 keeps attributes inside the object, and collects them with it even if another shares its dict.
+        variable.__dict__ = {**vars(variable), "_regraft_aliased": True}
+    placeholder.__dict__ = variable.__dict__
+
+
+def placeholder_for(variable: Any) -> Any:
+    """One with the same shape and settings, which has no value and cannot be drawn."""
+    placeholder = object.__new__(type(variable))
+    own = {name: value for name, value in vars(variable).items() if not name.startswith(backend.own_prefixes)}
+    vars(placeholder).update(own, _regraft_can_train=can_train(variable))
+    drop_value(placeholder, _ZEROS)
+    return placeholder
+
+
+def can_be_drawn(variable: Any) -> bool:
+    return initializer_of(variable) is not _ZEROS
+
+
+def variable_settings(variable: Any) -> dict[str, Any]:
+    """What Keras keeps on the variable and not on its layer, and any attribute that the user has set there."""
+    own = {name: value for name, value in vars(variable).items() if name[0] != "_"}
+    return {name: getattr(variable, name) for name in _SETTINGS} | own
+
+
+def set_variable_settings(variable: Any, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if getattr(variable, name, None) is not value:
+            setattr(variable, name, value)
+
+
+def settings_restorer(variables: Iterable[Any]) -> Callable[[], None]:
+    """A function that gives the variables back the settings that they have now."""
+    saved = [(each, variable_settings(each)) for each in variables]
+
+    def restore() -> None:
+        for variable, settings in saved:
+            set_variable_settings(variable, settings)
+
+    return restore
+
+
+@contextmanager
+def settings_kept(variables: Iterable[Any]) -> Iterator[None]:
+    """For building a layer that is not going to be used around variables that are."""
+    restore = settings_restorer(variables)
+    try:
+        yield
+    finally:
+        restore()
+
+
+T = TypeVar("T")
+
+
+class UnallocatedVariables:
+    """The variables made inside `hollow()`. They have shapes and initializers, and no values."""
+
+    def __init__(self) -> None:
+        self.variables: list[Any] = []
+        self.assigned: dict[int, Any] = {}
+
+    def fill(self, variable: Any) -> None:
+        """Gives a variable its first value, unless it has one."""
+        if has_value(variable):
+            return
+        # TensorFlow fixes at creation whether a tape watches a variable, so a frozen one could never be unfrozen.
+        trainable = variable.trainable
+        variable.trainable = can_train(variable)
+        allocate(variable)
+        variable.trainable = trainable
+        if id(variable) in self.assigned:
+            variable.assign(self.assigned[id(variable)])
+
+    def fill_rest(self) -> None:
+        for variable in self.variables:
+            self.fill(variable)
+
+
+@contextmanager
+def unallocated() -> Iterator[UnallocatedVariables]:
+    made = UnallocatedVariables()
+    with collecting_variables(made.variables), keras.StatelessScope(initialize_variables=False) as scope:
+        made.assigned = scope.state_mapping
+        yield made
+
+
+def make_unallocated(make: Callable[[], T]) -> tuple[T, UnallocatedVariables, bool]:
+    """Runs `make` without allocating or, if it creates variables from values, with. The flag says it allocated."""
+    try:
+        with unallocated() as made:
+            return make(), made, False
+    except Exception as error:
+        if "stateless scope" not in str(error):
+            raise
+    return make(), UnallocatedVariables(), True
+
+
+def instance_attributes(thing: Any) -> dict[str, Any]:
+    """Like `vars`, with those in `__slots__` too. It takes any object."""
+    kind: type = type(thing)
+    slots = {name: getattr(thing, name) for name in _slots_of(kind) if hasattr(thing, name)}
+    return {**getattr(thing, "__dict__", {}), **slots}
+
+
+def put_attributes(thing: Any, attributes: Mapping[str, Any]) -> None:
+    """Passes by the class's `__setattr__`, which would track each value again, or refuse it."""
+    kind: type = type(thing)
+    if not (slots := _slots_of(kind)):
+        vars(thing).update(attributes)
+        return
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(thing, name, value)
+        else:
+            vars(thing)[name] = value
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: Any) -> frozenset[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
+    return frozenset(each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
+
+
+def running_states(layer: Any) -> list[Any]:
+    """Those of a stateful RNN, which Keras does not list among its variables."""
+    states = keras.tree.flatten(vars(layer).get("states")) if isinstance(layer, keras.layers.RNN) else ()
+    return [each for each in states if isinstance(each, keras.Variable)]
+
+
+_SAMPLED_VALUES = 4096
+
+
+def parts_of(layer: Any) -> dict[str, Any]:
+    """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config."""
+    found: dict[str, Any] = {"": layer}
+    seen = {id(layer)}
+
+    def visit(layer: Any, prefix: str) -> None:
+        names: set[str] = set()
+        for part in (*own_variables(layer), *random_states(layer), *running_states(layer), *sublayers(layer)):
+            if id(part) in seen:
+                continue
+            seen.add(id(part))
+            kind = type(part).__name__
+            names.add(name := free_name(stem_of(kind) if looks_automatic(part.name, kind) else part.name, names))
+            found[prefix + name] = part
+            if isinstance(part, keras.Layer):
+                visit(part, f"{prefix}{name}/")
+
+    if isinstance(layer, keras.Layer):
+        visit(layer, "")
+    return found
+
+
+def variables_of(layer: Any) -> dict[str, Any]:
+    """A layer's weights and state."""
+    return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
+
+
+def is_random_state(variable: Any) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def is_weight(variable: Any) -> bool:
+    """Random state, and that of a stateful RNN, are carried like weights and are none."""
+    return not is_random_state(variable) and variable.name != "rnn_state"
+
+
+def trainable_flags(layer: Any) -> dict[str, bool]:
+    """The flag of each part that can be frozen."""
+    can_train = set(map(id, trainable_when_unfrozen(layer)))
+    parts = parts_of(layer).items()
+    return {path: part.trainable for path, part in parts if isinstance(part, keras.Layer) or id(part) in can_train}
+
+
+def mark_trainable(layer: Any) -> None:
+    """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
+    for variable in trainable_when_unfrozen(layer):
+        variable._regraft_can_train = True
+
+
+def can_train(variable: Any) -> bool:
+    """Whether it trains when nothing is frozen. TensorFlow cannot later watch a variable that was created frozen."""
+    was_made_so = getattr(held_value(variable), "trainable", False)
+    return bool(variable.trainable or getattr(variable, "_regraft_can_train", False) or was_made_so)
+
+
+def describe_variables(layer: Any) -> dict[str, VariableSpec]:
+    return {
+        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, is_weight(each))
+        for path, each in variables_of(layer).items()
+    }
+
+
+def nbytes(variable: Any) -> int:
+    is_variable = isinstance(variable, keras.Variable)
+    shape, dtype = shape_and_dtype(variable) if is_variable else (variable.shape, variable.dtype)
+    return math.prod(shape) * _itemsize(dtype)
+
+
+@functools.cache
+def _itemsize(dtype: str) -> int:
+    return int(np.dtype("uint64" if dtype == "string" else dtype).itemsize)
+
+
+def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        with backend.beside(variable):
+            variable.assign(value)
+
+
+def value_for(target: Any, source: Any) -> Any:
+    """A variable's value, a tensor or an array, in the target's dtype. No later write reaches it, or the source."""
+    with backend.beside(target):
+        return backend.value_for(target, source.value if isinstance(source, keras.Variable) else source)
+
+
+def copy_of(variable: Any, value: Any | None = None) -> Any:
+    """A variable like this one, with its value or with another, which may have another shape."""
+    value = backend.to_default_device(backend.read(variable) if value is None else value)
+    copy = variable_of(value, variable.dtype, arguments_of(variable))
+    copy.trainable = variable.trainable
+    return copy
+
+
+def arguments_of(variable: Any) -> dict[str, Any]:
+    """Its path, and the arguments of `keras.Variable` that make one like it. It may have no value yet."""
+    traits = {"name": variable.name, "path": variable.path, "trainable": can_train(variable)}
+    traits |= {"autocast": autocasts(variable), "aggregation": variable.aggregation}
+    return traits | {"synchronization": variable.synchronization}
+
+
+def variable_of(value: Any, dtype: str, traits: Mapping[str, Any]) -> Any:
+    arguments = {key: each for key, each in traits.items() if key != "path"}
+    variable = keras.Variable(lambda shape, dtype: value, shape=tuple(value.shape), dtype=dtype, **arguments)
+    set_path(variable, traits.get("path", variable.path))
+    return variable
+
+
+def all_within_range(variables: Sequence[Any]) -> bool:
+    """False if one holds NaN, or values so large that two layers of them overflow."""
+    if not variables:
+        return True
+    with backend.beside(variables[0]):
+        sums = keras.ops.stack(list(map(backend.absolute_sum, variables)))
+        return bool((keras.ops.convert_to_numpy(sums) < 1e19).all())
+
+
+def checksums(variables: Sequence[Any]) -> bytes:
+    """Worked out on the device. The sum of all values shows a change, and a weighted sample shows another order."""
+    ops, sums = keras.ops, []
+    for variable in (each for each in variables if has_value(each) and each.dtype != "string"):
+        with backend.beside(variable):
+            values = ops.cast(ops.reshape(variable.value, (-1,)), "float32")
+            sample = values[:: 1 + values.shape[0] // _SAMPLED_VALUES]
+            weighted = sample * ops.arange(sample.shape[0], dtype="float32")
+            sums.append(ops.convert_to_numpy(ops.stack([ops.sum(values), ops.sum(weighted)])))
+    return np.array(sums).tobytes()
+
+
+def stored_paths(layer: Any) -> dict[str, str]:
+    """For each weight's path within the layer, its path in a file, such as `"cell/vars/0"`."""
+    seen: set[int] = set()
+
+    def visit(thing: Any, prefix: str) -> Iterator[tuple[int, str]]:
+        if isinstance(thing, keras.Layer) and id(thing) not in seen:
+            seen.add(id(thing))
+            yield from ((id(each), f"{prefix}vars/{at}") for at, each in enumerate(own_variables(thing)))
+            for name, child in saved_children(thing):
+                yield from visit(child, f"{prefix}{name}/")
+        elif isinstance(thing, list | tuple | dict):
+            names: set[str] = set()
+            for child in thing.values() if isinstance(thing, dict) else thing:
+                if isinstance(child, keras.Layer | list | tuple | dict):
+                    stem = stem_of(type(child).__name__) if isinstance(child, keras.Layer) else "container"
+                    names.add(name := free_name(stem, names))
+                    yield from visit(child, f"{prefix}{name}/")
+
+    found = dict(visit(layer, ""))
+    return {path: found[id(variable)] for path, variable in variables_of(layer).items() if id(variable) in found}
+
+
+# Up to this many values, moving them all is quicker than one operation that picks some.
+SMALL = 2**14
+
+Slices = tuple[slice, ...]
+
+
+def is_small(tensor: Any) -> bool:
+    return math.prod(tensor.shape) <= SMALL
+
+
+def fetch(tensor: Any) -> Any:
+    """The whole of it. Every look at a model reaches the host through here."""
+    return np.array(backend.to_numpy(tensor), np.float64)
+
+
+def fetch_part(tensor: Any, slices: Slices) -> Any:
+    return fetch(tensor)[slices] if is_small(tensor) else fetch(tensor[slices])
+
+
+@dataclass(eq=False)
+class SnapshotValue:
+    """`value` is a tensor on the device or an array on the host. `arguments` are as `arguments_of` gives them."""
+
+    value: Any
+    dtype: str
+    arguments: Mapping[str, Any]
+
+    @staticmethod
+    def of(variable: Any, earlier: "SnapshotValue | None" = None) -> "SnapshotValue":
+        """`earlier` itself, if the variable still holds its very bits."""
+        if earlier is not None and earlier.equals(variable):
+            return earlier
+        return SnapshotValue(backend.read(variable), variable.dtype, arguments_of(variable))
+
+    @staticmethod
+    def copied_to_host(variable: Any) -> "SnapshotValue":
+        """With no copy on the device, where there may be no room for one."""
+        with backend.beside(variable):
+            return SnapshotValue(
+                np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, arguments_of(variable)
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def device_bytes(self) -> int:
+        return 0 if self.on_host else nbytes(self)
+
+    def array(self) -> Any:
+        value = self.value
+        return value if isinstance(value, np.ndarray) else np.asarray(keras.ops.convert_to_numpy(value))
+
+    def tensor(self) -> Any:
+        value = self.value
+        return keras.ops.convert_to_tensor(value, self.dtype) if isinstance(value, np.ndarray) else value
+
+    def move_to_host(self) -> None:
+        self.value = self.array()
+
+    def to_variable(self) -> Any:
+        """A new variable with this value."""
+        return variable_of(backend.copy(self.tensor()), self.dtype, self.arguments)
+
+    def equals(self, variable: Any) -> bool:
+        if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):
+            return False
+        return backend.are_equal(_bits(self.tensor(), self.dtype), _bits(variable.value, self.dtype))
+
+
+def distance(pairs: list[tuple[SnapshotValue, SnapshotValue]]) -> float:
+    """How far the second of each pair is from the first, all together, as a share of the length of the first."""
+    gap = length = 0.0
+    for one, other in pairs:
+        if one.on_host and other.on_host:
+            first, second = (each.value.astype(np.float32) for each in (one, other))
+            gap, length = gap + float(np.square(second - first).sum()), length + float(np.square(first).sum())
+            continue
+        with backend.beside((other if one.on_host else one).value):
+            first, second = (
+                keras.ops.cast(backend.to_default_device(each.tensor()), "float32") for each in (one, other)
+            )
+            gap += float(keras.ops.sum(keras.ops.square(second - first)))
+            length += float(keras.ops.sum(keras.ops.square(first)))
+    return math.sqrt(gap / length) if length else math.inf if gap else 0.0
+
+
+def _bits(value: Any, dtype: str) -> Any:
+    """As floats, 0.0 would equal -0.0, and NaN nothing."""
+    return backend.bitcast(value, f"int{8 * np.dtype(dtype).itemsize}") if "float" in dtype else value

@@ -1,0 +1,276 @@
+"""From a revision in which every changed weight is freshly drawn to one that keeps what was learned, with notes."""
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import keras
+
+from regraft.channels.channel_layout import ChannelLayout
+from regraft.errors import EditError, cause_of, some
+from regraft.graph.structure import Graph, setting_at
+from regraft.model.forward_passes import takes_training
+from regraft.model.out_of_memory import out_of_memory_in
+from regraft.model.quantization import quantized
+from regraft.model.variables import copy_of
+from regraft.repair import importance
+from regraft.repair.carrying import as_floats, carried_slots, carried_value, is_quantized, quantized_part
+from regraft.repair.function_change import FunctionChange
+from regraft.repair.graph_match import GraphMatch, WeightMap
+from regraft.repair.identity_start import StartValues, start_values, started
+from regraft.repair.refit import Refit, RefitResult, RefitSample
+from regraft.weights.revision import Key, Revision
+from regraft.weights.weight_cache import Weight
+
+_NOT_RANDOM, _INCOMING = ("Zeros", "Ones", "Constant", "Identity"), ("kernel", "embeddings")
+
+
+@dataclass
+class Repair:
+    """`fates` says "resized" or "refitted" of each weight that is one of them."""
+
+    revision: Revision
+    fates: Mapping[Weight, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def repair(
+    before: Revision, plain: Revision, match: GraphMatch, sample: RefitSample | None, mirrors: Collection[str]
+) -> Repair:
+    """Writes only into variables that this edit has made. `mirrors` are the slots that hold a version of a weight."""
+    starts, old = start_values(match), before.variables()
+    weight_maps = match.weight_maps()
+    change = FunctionChange(match, starts, weight_maps)
+    solvable = {step.node.identity for step in (*change.stale_norms, *(target.step for target in change.targets))}
+    fitting, fitted, failure = None, RefitResult(), None
+    if sample is not None and (change.targets or change.stale_norms):
+        try:
+            fitting = Refit(match, change, starts, old, sample)
+        except Exception as error:  # The user's layers run here, on the user's data.
+            failure = _why_no_refit(error)
+    choices = {}
+    if narrowed := match.maps.narrowed():
+        choices = dict(fitting.choices(narrowed)) if fitting else {}
+        for key in narrowed.keys() - choices.keys():
+            choices[key] = importance.by_magnitude(
+                before.survey, narrowed[key], key[0].size, partial(as_floats, before)
+            )
+        match.maps.choose(choices)
+    if narrowed or fitting:
+        weight_maps = match.weight_maps(also=solvable if fitting else ())
+    weight_maps = match.summing(weight_maps, choices)
+    draft = _RepairedWeights(before, plain)
+    draft.carry(weight_maps)
+    draft.start(starts, plain.survey)
+    if fitting is not None:
+        try:
+            fitted = fitting.fit(draft.revision().variables(), weight_maps)
+        except Exception as error:
+            failure = _why_no_refit(error)
+    draft.refit(fitted.values, match.carried)
+    draft.carry_slots(weight_maps, mirrors)
+    rows = fitting.rows if fitting else None if sample is None else 0
+    return Repair(draft.revision(), draft.fates, notes_on(match, starts, change, draft.drawn(), fitted, rows, failure))
+
+
+def _why_no_refit(error: Exception) -> str:
+    """Lack of memory is no reason to go without: the edit offloads the cache, and tries again."""
+    if out_of_memory_in(error):
+        raise EditError(
+            f"The refit does not fit; set editor.repair = False to do without. {cause_of(error)}"
+        ) from error
+    return cause_of(error)
+
+
+def _carried(old: Any, weight_map: WeightMap, drawn: Any) -> Any:
+    assert weight_map.indices is not None
+    value = carried_value(old, weight_map.indices, drawn, weight_map.gain)
+    return sum(
+        (carried_value(old, axes, keras.ops.zeros_like(value), weight_map.gain) for axes in weight_map.summed), value
+    )
+
+
+class _RepairedWeights:
+    """The new revision's weights, while they are being worked out."""
+
+    def __init__(self, before: Revision, plain: Revision) -> None:
+        self._before, self._plain = before, plain
+        self._weights = dict(plain.weights)
+        self.fates: dict[Weight, str] = {}
+
+    def revision(self) -> Revision:
+        return self._plain.with_weights(self._weights)
+
+    def drawn(self) -> list[Key]:
+        """The weights that carry nothing over."""
+        old, places = self._before.tags, self._plain.places
+        return [
+            key
+            for key, weight in self._weights.items()
+            if weight not in old and weight not in self.fates and places[key].spec.is_weight
+        ]
+
+    def carry(self, weight_maps: Mapping[Key, WeightMap]) -> None:
+        for key, weight_map in weight_maps.items():
+            old, new = self._before.weights[weight_map.old], self._weights[key]
+            if new in self.fates or weight_map.indices is None or (new is old and not weight_map.moves):
+                continue
+            assert old.variable is not None and new.variable is not None
+            if is_quantized(self._before, weight_map.old) or is_quantized(self._plain, key):
+                self._carry_quantized(key, weight_map)
+                continue
+            if not weight_map.moves and old.variable.dtype == new.variable.dtype:
+                self._swap(new, old)
+            else:
+                self._set(key, _carried(old.variable, weight_map, self._fresh(key)), "resized")
+
+    def _carry_quantized(self, key: Key, weight_map: WeightMap) -> None:
+        """By way of floats. The scales that go with the kernel are resized with it."""
+        value = _carried(as_floats(self._before, weight_map.old), weight_map, as_floats(self._plain, key))
+        prefix, part = quantized_part(self._plain, key)
+        for name, each in quantized(part, value).items() if part else [(key[1], value)]:
+            self._set((key[0], prefix + name), each, "resized")
+
+    def _fresh(self, key: Key) -> Any:
+        """Values for new units. With incoming weights that are zero, or all alike, they would never come to differ."""
+        place, variable = self._plain.places[key], self._weights[key].variable
+        kind = setting_at(place.node.settings, (f"{key[1].rpartition('/')[2]}_initializer", "class_name"))
+        is_head = any(wire.identity == key[0] for wire in self._plain.flat.outputs)
+        if kind not in _NOT_RANDOM or len(place.spec.shape) < 2 or is_head or not key[1].endswith(_INCOMING):
+            return variable
+        seed = zlib.crc32(f"{place.path}{place.spec.shape}".encode()) % 2**31
+        return keras.initializers.GlorotUniform(seed=seed)(place.spec.shape, place.spec.dtype)
+
+    def start(self, starts: StartValues, channel_layout: ChannelLayout) -> None:
+        for identity, values in starts.values.items():
+            for role, weight in channel_layout.layer(identity).weights.items():
+                if role in values:
+                    key = identity, weight.path
+                    self._set(key, started(self._weights[key].variable, values[role]), None)
+
+    def refit(self, values: Mapping[Key, Any], carried: Collection[int]) -> None:
+        for key, value in values.items():
+            self._set(key, value, "refitted" if key[0] in carried else None)
+
+    def carry_slots(self, weight_maps: Mapping[Key, WeightMap], mirrors: Collection[str]) -> None:
+        for key, weight_map in weight_maps.items():
+            old, new = self._before.weights[weight_map.old], self._weights[key]
+            if new is not old:
+                new.skips_decay = old.skips_decay
+            if new in self.fates and not new.slots and not weight_map.is_foreign and not is_quantized(self._plain, key):
+                new.guessed_moments = old.guessed_moments
+                new.slots = carried_slots(old, new.variable, weight_map.axes, weight_map.gain, mirrors)
+                for stale in mirrors if self.fates[new] == "refitted" else ():
+                    new.slots.pop(stale, None)
+
+    def _set(self, key: Key, value: Any, fate: str | None) -> None:
+        weight = self._weights[key]
+        variable: Any = weight.variable
+        if weight in self._before.tags:
+            self._swap(weight, weight := Weight(copy_of(variable, value)))
+        else:
+            variable.assign(value)
+        if fate:
+            self.fates[weight], weight.repaired = fate, True
+
+    def _swap(self, old: Weight, new: Weight) -> None:
+        """Layers that shared the one share the other."""
+        self._weights = {key: new if weight is old else weight for key, weight in self._weights.items()}
+
+
+CHANGED = "The function changed."
+
+
+def notes_on(
+    match: GraphMatch,
+    starts: StartValues,
+    change: FunctionChange,
+    drawn: Sequence[Key],
+    fitted: RefitResult,
+    rows: int | None,
+    failure: str | None,
+) -> list[str]:
+    """`rows` is the size of the sample, or None if there is no data."""
+    channel_layout = match.new
+
+    def paths(identities: Iterable[int]) -> str:
+        wanted = set(identities)
+        return some([calls[0].path for identity, calls in channel_layout.flat.calls.items() if identity in wanted])
+
+    solved = {identity for identity, _ in fitted.values}
+    redrawn = {key[0] for key in drawn if key[0] in match.carried and key not in match.given}
+    heads = (new for new, old in match.carried.items() if new != old and channel_layout.layer(new).weights)
+    listed = {
+        "Starts as the identity: {}.": starts.passing & starts.values.keys(),
+        "Starts at zero, so that the new branch adds nothing until it has trained: {}.": starts.zero,
+        "Keeps the weights of the old head's units, unless you reset it: {}.": set(heads),
+        "Starts from a fit to the layer that it replaces: {}.": solved & match.solved.keys(),
+        "There is no rule for the type of {}, so weights whose shape changed are new.": {
+            identity for identity in redrawn if channel_layout.layer(identity).guessed
+        },
+    }
+    notes = [text.format(paths(identities)) for text, identities in listed.items() if identities]
+    fits = [fit for target, fit in fitted.fits if target.step.node.identity in match.carried]
+    exact = len(fitted.fits) == len(change.targets) and fits and all(fit and fit.was_exact for fit in fits)
+    if match.greyed:
+        notes.append("The kernels of the three colours are summed, so that a grey image does what its colour copy did.")
+    beyond_repair = list(_changes_beyond_repair(match))
+    if beyond_repair or (change.changed and (change.reaches_output or match.restarted or not exact)):
+        causes = "; ".join(list(dict.fromkeys([*beyond_repair, *change.causes]))[:2])
+        notes.append(f"{CHANGED[:-1]}: {causes}." if causes else CHANGED)
+        notes += _refit_notes(paths(solved & match.carried.keys()), fitted, change, match, rows, failure)
+    elif change.changed:
+        notes.append(f"On the {rows:,} rows that were tried, the outputs are unchanged.")
+    return notes
+
+
+def _changes_beyond_repair(match: GraphMatch) -> Iterator[str]:
+    """Those that no refit is to make up for, and that its sample would not show."""
+    for each in match.vocabularies.values():
+        is_embedded = each.readers and all(step.node.class_name == "Embedding" for step in each.readers)
+        if each.loses_tokens or not is_embedded or each.unknown < 0:
+            yield f"{each.lookup.label} has other tokens"
+    then, now = (_in_training(channel_layout.checked.graph) for channel_layout in (match.old, match.new))
+    if then != now:
+        yield "what is called with training=True is not the same"
+    for identity in match.carried.keys() - match.unaffected:
+        step, was = match.new.flat.calls[identity][0], match.old.flat.calls[match.carried[identity]][0]
+        policies = [
+            each.node.original and getattr(each.node.original.layer, "dtype_policy", None) for each in (step, was)
+        ]
+        if len({policy and policy.name for policy in policies}) > 1:
+            yield f"{step.label} computes with other precision"
+
+
+def _in_training(graph: Graph, is_inside: bool = False) -> list[Any]:
+    """The settings of the layers that act as in training even when the model predicts."""
+    found: list[Any] = []
+    for node in graph.nodes.values():
+        is_training = is_inside or any(call.kwargs.get("training") for call in node.calls)
+        if node.inner:
+            found += _in_training(node.inner, is_training)
+        elif is_training and node.original and takes_training(node.original.layer.__class__):
+            found.append((node.class_name, {**node.settings, "name": None}))
+    return found
+
+
+def _refit_notes(
+    refitted: str, fitted: RefitResult, change: FunctionChange, match: GraphMatch, rows: int | None, failure: str | None
+) -> list[str]:
+    if not change.targets:
+        return []
+    if failure:
+        return [f"There is no refit, since the model could not be run on the data. {failure}"]
+    if rows is None:
+        return ["There is no refit, since there is no training data that fits the model."]
+    if not fitted.fits:
+        return ["There is no refit, since the data is for the inputs as they were."]
+    fits = [fit for target, fit in fitted.fits if fit and target.step.node.identity in match.carried]
+    if not fits:
+        return ["There is no refit, since the data gives too little to compare the two models on."]
+    if not refitted:
+        return [f"A refit on {rows:,} rows did no better than the weights that were carried over."]
+    before, after = (sum(errors) / len(fits) for errors in zip(*((f.error_before, f.error) for f in fits), strict=True))
+    return [f"Refitted {refitted} on {rows:,} rows. The squared error there fell from {before:.1%} to {after:.1%}."]

@@ -1,0 +1,154 @@
+"""The Keras model of one revision, and the cache of those that have trained, with which undo needs no new trace."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import keras
+
+from regraft.data.sources import Batch
+from regraft.errors import refusing, some
+from regraft.graph.wiring import settled
+from regraft.model.build import build_model
+from regraft.model.check import check
+from regraft.model.compilation import CachedModel
+from regraft.model.describe import LiveLayers, LiveVariables, describe_model, nodes_of, variables_in
+from regraft.model.direct_changes import ModelWatcher
+from regraft.model.internals import compilation, inner_optimizer, layers_within
+from regraft.model.keras_context import KerasContext
+from regraft.model.optimizers import optimizer_like
+from regraft.model.steps import Stepper, is_keras_own
+from regraft.state import learning_rate
+from regraft.state.compile_settings import CompileSettings
+from regraft.state.journal import Unwritten
+from regraft.state.plan import Plan
+from regraft.state.training_state import TrainingState
+from regraft.weights.optimizer_slots import OptimizerState, Owners
+from regraft.weights.revision import Revision, revision_of
+
+_MOST_CACHED = 7
+
+
+class BuiltModel:
+    """A `keras.Model` of new layer objects that hold a revision's variables. It is made within the editor's context.
+
+    Attributes:
+        stepper: Its compiled steps, or None if it is yet to be compiled with the editor's present settings.
+    """
+
+    def __init__(self, revision: Revision) -> None:
+        self.model, self.layers = build_model(revision.checked, revision.variables())
+        self.stepper: Stepper | None = None
+        self.watch = ModelWatcher(revision.checked.graph, self.layers)
+        self._compilation: object | None = None
+
+    @property
+    def was_compiled_directly(self) -> bool:
+        return compilation(self.model) is not self._compilation
+
+    def accept_compilation(self) -> None:
+        self._compilation = compilation(self.model)
+
+    def compile(
+        self, compile_settings: CompileSettings, sample: Batch | None, optimizer: OptimizerState, owners: Owners
+    ) -> None:
+        if self._lacks_loss_scaling(compile_settings, optimizer.optimizer):
+            optimizer.gather(owners)
+            optimizer.optimizer = keras.optimizers.LossScaleOptimizer(
+                optimizer_like(optimizer.optimizer), name="loss_scale_optimizer"
+            )
+        try:
+            compile_settings.compile(self.model, self.layers, sample, optimizer=optimizer.optimizer)
+        finally:
+            self.accept_compilation()
+        if compile_settings.checked.graph.model_class and not compile_settings.is_from_model:
+            self.watch.accept(self.model)  # Its own `compile` may have set attributes.
+        optimizer.optimizer = self.model.optimizer  # Keras may have wrapped it in loss scaling.
+        learning_rate.count_from_restart(optimizer.optimizer)
+
+    def direct_change(self, before: Revision, context: KerasContext) -> Plan | None:
+        """The plan that takes up what the user has done to its layers, if anything."""
+        if not (changed := self.watch.changed()):
+            return None
+        model, action = self.model, "take up what was done to editor.model"
+        with refusing(action):
+            with context.local():
+                graph, layers = describe_model(model, None, nodes_of(before.checked.graph, self.layers), changed)
+            with context.active():
+                checked = check(settled(graph), before.checked)
+        paths = [checked.graph.paths.get(key, model.name) for key, each in layers.items() if id(each) in changed]
+        return Plan(
+            action,
+            revision_of(before, checked, variables_in(checked.graph, layers)),
+            Unwritten(f"Your own code changed {some(paths or [model.name])} here, on editor.model."),
+            "direct",
+            layers={key: each for key, each in layers.items() if key in checked.graph.by_identity or each is model},
+        )
+
+    def accept_layers(self, revision: Revision, layers: LiveLayers) -> None:
+        """Its traces go, since they hold what it was."""
+        self.layers, self.watch = layers, ModelWatcher(revision.checked.graph, layers)
+        self.model.train_function = self.model.test_function = self.model.predict_function = None
+
+    def _lacks_loss_scaling(self, compile_settings: CompileSettings, optimizer: Any) -> bool:
+        """Keras goes by the model's own policy, which is not its layers' in one that was loaded or edited.
+
+        A training step of the user's would have to scale the loss itself.
+        """
+        if inner_optimizer(optimizer) is not optimizer or not compile_settings.given.get("auto_scale_loss", True):
+            return False
+        halves = (each.compute_dtype == "float16" for each in layers_within(self.model)[1:])
+        return any(halves) and is_keras_own(self.model, "train_step")
+
+
+class _Cached(NamedTuple):
+    built: BuiltModel
+    variables: LiveVariables
+    compile_settings: CompileSettings
+    dormant: CachedModel
+
+    def has_weights_of(self, revision: Revision) -> bool:
+        return all(revision.weights[key].variable is variable for key, variable in self.variables.items())
+
+
+class CompiledStepCache:
+    """The last few models that have a trace. One goes when no undo step leads to its revision."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakKeyDictionary[Revision, _Cached] = weakref.WeakKeyDictionary()
+
+    def keep(self, revision: Revision, built: BuiltModel, compile_settings: CompileSettings) -> None:
+        if built.stepper is not None and built.stepper.has_trace:
+            self._kept[revision] = _Cached(
+                built, revision.variables(), compile_settings, CachedModel(built.model, built.watch)
+            )
+
+    def take(self, revision: Revision, training: TrainingState) -> BuiltModel | None:
+        """The model for `revision`, if there is one that trains as a new one would. Its optimizer goes on from here."""
+        cached, optimizer = self._kept.pop(revision, None), training.optimizer
+        for oldest in list(self._kept)[:-_MOST_CACHED]:
+            del self._kept[oldest]
+        if cached is None or optimizer is None or not cached.has_weights_of(revision):
+            return None
+        weights = {id(weight.variable): weight for weight in revision.weights.values()}
+
+        def slot_of(variable: Any, key: str) -> Any | None:
+            return weights[id(variable)].slots.get(key) if id(variable) in weights else None
+
+        if not cached.compile_settings.compiles_like(training.compile_settings) or not cached.dormant.is_intact(
+            optimizer.optimizer, slot_of
+        ):
+            return None
+        assert cached.built.stepper is not None
+        if cached.dormant.resume(optimizer.optimizer):
+            cached.built.stepper.rate_was_replaced()
+        optimizer.optimizer = cached.built.model.optimizer
+        return cached.built
+
+    def drop_offloaded(self) -> None:
+        """Those with a weight that the weight cache has freed, which they would keep on the device."""
+        for revision, cached in list(self._kept.items()):
+            if not cached.has_weights_of(revision):
+                del self._kept[revision]
+
+    def clear(self) -> None:
+        self._kept.clear()

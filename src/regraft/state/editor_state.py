@@ -1,0 +1,580 @@
+"""The one owner of an editor's state. Everything above it reads from here, and changes the model through `commit`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from regraft.data.sources import Batch, Source
+from regraft.errors import EditError, refusing
+from regraft.graph.layer_paths import Selection
+from regraft.graph.structure import Graph, Node, Reference
+from regraft.model import out_of_memory
+from regraft.model.compilation import compile_arguments, detached
+from regraft.model.describe import LiveLayers, references_to
+from regraft.model.internals import inner_optimizer
+from regraft.model.keras_context import KerasContext
+from regraft.model.optimizers import optimizer_like, weight_like_slots
+from regraft.model.out_of_memory import OutOfMemoryRetry
+from regraft.model.steps import Stepper
+from regraft.report import Report
+from regraft.state import learning_rate
+from regraft.state.built_model import BuiltModel, CompiledStepCache
+from regraft.state.checkpoints import Checkpoints, Snapshot
+from regraft.state.compile_settings import CompileSettings, compile_keywords
+from regraft.state.fit_options import FitOptions, positive
+from regraft.state.history import History, SettingMarks
+from regraft.state.journal import (
+    Called,
+    Edited,
+    Journal,
+    Prologue,
+    SettingChanged,
+    Unwritten,
+    recorded_value,
+    user_object,
+)
+from regraft.state.locking import StateLock, hear_idle_interrupts, indivisible, raise_held, uninterrupted
+from regraft.state.plan import Event, PendingEdits, Plan, title_of
+from regraft.state.run_control import RunControl
+from regraft.state.training_state import DEFAULT_RATE, CallbackNotes, TrainingState
+from regraft.weights.optimizer_slots import OptimizerState, Owners
+from regraft.weights.revision import Revision, report_change, restored_in
+from regraft.weights.weight_cache import Removal, SnapshotWeight, Weight, WeightCache
+
+DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What an editor holds on its device.
+
+    Attributes:
+        live_bytes: The model's weights.
+        cached_bytes: What is kept for undo and checkpoints.
+        optimizer_bytes: The optimizer's state.
+        device: The device's name, such as `"gpu:0"`.
+    """
+
+    live_bytes: int
+    cached_bytes: int
+    optimizer_bytes: int
+    device: str
+
+
+class EditorState:
+    """Whoever changes it, or touches the model, the weights or the optimizer, does so within `locked`.
+
+    Its attributes can be read at any time, so that the page is drawn while a step runs.
+
+    Attributes:
+        pending: The edits of the open `editor.batch()`, whose thread holds the lock.
+        run: The present run of training, or else the latest.
+        sample: The data from which a loss is inferred.
+        known_rate: The learning rate when it was last set or read from the device.
+        known_objects: By name, the layers so far that a config alone cannot make again.
+        has_page: Whether a widget shows the errors and warnings of training in the background.
+        version: Goes up as the last step of each commit.
+        model_version: Goes up whenever a `Stepper` that was handed out is no longer the right one.
+        architecture: Goes up with every edit other than freezing and unfreezing.
+    """
+
+    def __init__(
+        self, revision: Revision, cache: WeightCache, context: KerasContext, training: TrainingState | None = None
+    ) -> None:
+        self.lock = StateLock()
+        self.listeners: list[Callable[[Event], None]] = []
+        self.revision, self.cache, self.context = revision, cache, context
+        self.training = training or TrainingState(CompileSettings.of(revision.checked))
+        self.journal = Journal(Prologue.of(revision.checked.graph))
+        self.checkpoints = Checkpoints(cache, context, self.journal)
+        self.undoable: list[Plan] = []
+        self.redoable: list[Plan] = []
+        self.pending: PendingEdits | None = None
+        self.last_report: Report | None = None
+        self.run = RunControl(self.lock)
+        self.out_of_memory = OutOfMemoryRetry(context.device, self._clear_device, not context.has_several_workers)
+        self.data: Source | None = None
+        self.validation_data: Source | None = None
+        self.sample: Batch | None = None
+        self.batch_size, self.repair = DEFAULT_BATCH_SIZE, True
+        self.last_options, self.callback_notes = FitOptions(), CallbackNotes()
+        self.known_rate = DEFAULT_RATE
+        self.known_objects: dict[str, Node] = {}
+        self.has_page = False
+        self.version = self.model_version = self.architecture = 0
+        self._events: list[Event] = []
+        self._built: BuiltModel | None = None
+        self._compiled_steps = CompiledStepCache()
+        self._selection = Selection((), revision.checked.graph)
+        self._marks = SettingMarks()
+        if self.training.optimizer is not None:
+            self.read_rate()
+        cache.follow(revision.live_bytes)
+        self._remember_objects()
+        hear_idle_interrupts(self)
+
+    @staticmethod
+    def resumed(snapshot: Snapshot, cache: WeightCache, context: KerasContext) -> "EditorState":
+        """That of a new editor, which goes on from the snapshot."""
+        context.draws = snapshot.draws
+        with context.active():
+            return EditorState(snapshot.thaw(context), cache, context, snapshot.training.copy())
+
+    @property
+    def compile_settings(self) -> CompileSettings:
+        return self.training.compile_settings
+
+    @property
+    def history(self) -> History:
+        return self.training.history
+
+    @property
+    def layers(self) -> LiveLayers:
+        """Those of the model, once it is built."""
+        return self._built.layers if self._built else {}
+
+    @property
+    def selected(self) -> tuple[str, ...]:
+        return self._selection.moved_to(self.revision.checked.graph).names
+
+    def graph(self) -> Graph:
+        """The present graph or, for the thread that is in a batch, the batch's."""
+        return self.pending.graph if self.lock.is_mine and self.pending else self.revision.checked.graph
+
+    def check_has_layers(self) -> None:
+        if self.revision.checked.graph.is_bare:
+            raise EditError("there are no layers yet. Add one with editor.insert, or with + in the widget.")
+
+    def interrupt(self) -> None:
+        self.run.interrupt()
+
+    # The lock and the events
+
+    @contextmanager
+    def locked(self, *, after_others: bool = False) -> Iterator[None]:
+        """Holds the lock, and holds back an interrupt. Afterwards, listeners hear of what has changed in here."""
+        events: list[Event] = []
+        with uninterrupted():
+            try:
+                with self.lock.held(after_others):
+                    try:
+                        yield
+                    finally:
+                        if self._events and self.lock.depth == 1:
+                            events, self._events = self._events, []
+            finally:
+                for event in events:
+                    self._tell_listeners(event)
+
+    @contextmanager
+    def outside_batch(self, action: str) -> Iterator[None]:
+        """Holds the lock for something that cannot be part of a batch."""
+        with self.locked(), refusing(action):
+            if self.pending is not None:
+                raise EditError("a batch is open.")
+            self.catch_up()
+            yield
+
+    def publish(self, event: Event) -> None:
+        """Listeners have locks of their own, under which user code may want this one. So they wait until it is free."""
+        if self.lock.is_mine:
+            self._events.append(event)
+        else:
+            with uninterrupted():
+                self._tell_listeners(event)
+
+    def _tell_listeners(self, event: Event) -> None:
+        for listener in list(self.listeners):
+            listener(event)
+        if event.revisions:
+            self.cache.collect()
+            out_of_memory.count_edit()
+            out_of_memory.collect_if_due(before_trace=False)
+
+    # Changing the model
+
+    def commit(self, plan: Plan) -> Report:
+        """Puts a plan in force, whole or not at all. Its maker has held the lock since it called `catch_up`."""
+        raise_held()  # An interrupt that has come so far cancels the change. A later one waits until it is made.
+        with indivisible():
+            before, after, training = self.revision, plan.revision, self.training
+            title, selected, restored = title_of(plan.full_action), self.selected, restored_in(after, self.cache)
+            departure = Removal(self.journal.step, training.token, whole=plan.training is not None)
+            traits = self._keep_model(plan) if plan.kind == "direct" else self._replace_model(plan)
+            self.cache.follow(after.live_bytes)
+            leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
+            if self.cache.exchange(leaving, restored, {tag: weight for weight, tag in after.tags.items()}, departure):
+                self._compiled_steps.drop_offloaded()
+            self.checkpoints.keep_to_budget()
+            self._remember_objects()
+            self.journal.add(plan.entry)
+            self._selection = self._selection.moved_to(after.checked.graph)
+            traits = _changed(selected=(selected, self.selected), **traits)
+            report = plan.report or report_change(title, before, after, restored, plan.notes, plan.fates)
+            if plan.kind != "direct":
+                traits, self.last_report = {"last_report": (self.last_report, report), **traits}, report
+            self.version += 1
+            self.publish(Event((before, after), traits))
+            return report
+
+    def catch_up(self) -> None:
+        """Takes up what has been done to the model and optimizer directly, and notes it in the journal."""
+        with self.locked():
+            self._take_up_layers()
+            self._take_up_compile()
+            self.journal.account_for(self.training.step_count)
+
+    def _replace_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
+        before, training, draws, traits = self.revision, self.training, self.context.draws, {}
+        just_edited = training.just_edited
+        self.out_of_memory.attempt(lambda: self._release_model(plan))
+        self.checkpoints.note_edit(plan.full_action, before, training, plan.earlier_draws or draws)
+        if plan.training is None:
+            training.just_edited = plan.just_edited
+            training.history.mark(title_of(plan.full_action))
+        else:
+            self.run.stop(waits=False)  # What is left of a run goes into the training state that it began in.
+            rate = self.read_rate()
+            plan.training.compile_settings = replace(
+                plan.training.compile_settings,
+                columns={**self.compile_settings.columns, **plan.training.compile_settings.columns},
+            )
+            self.training, self.context.draws = plan.training, plan.draws
+            self.journal.step, traits["learning_rate"] = self.training.step_count, (rate, self.read_rate())
+        self.revision, self.training.compile_settings = (
+            plan.revision,
+            self.compile_settings.after_edit(plan.revision.checked),
+        )
+        self.architecture += not plan.same_architecture
+        with self.context.active():
+            self._built = self._compiled_steps.take(self.revision, self.training)
+        self.revision.set_trainable()
+        kind: Literal["undo", "redo"] = "redo" if plan.kind == "undo" else "undo"
+        back = Plan(
+            plan.action,
+            before,
+            Edited(kind),
+            kind,
+            plan.same_architecture,
+            training=plan.training and training,
+            draws=plan.training and draws,
+            just_edited=just_edited,
+            start=self.revision,
+        )
+        self._add_undo_step(plan, back)
+        return traits
+
+    def _release_model(self, plan: Plan) -> None:
+        """The part of a commit that allocates, and so may fail."""
+        self.cache.bring_back(plan.revision.tags)  # A first try that ran out of memory has offloaded them again.
+        self._hand_over_slots(None if plan.training else plan.revision)
+        if self._built is not None:
+            self._compiled_steps.keep(self.revision, self._built, self.compile_settings)
+        self._built = None
+        self.model_version += 1
+
+    def _keep_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
+        assert self._built is not None and plan.layers is not None
+        if not self._built.was_compiled_directly:
+            self._hand_over_slots(plan.revision)
+        self.revision, self.training.compile_settings = (
+            plan.revision,
+            self.compile_settings.after_edit(plan.revision.checked),
+        )
+        self._built.accept_layers(plan.revision, plan.layers)
+        self._outdate_steps()
+        return {}
+
+    def _hand_over_slots(self, heir: Revision | None) -> None:
+        """An optimizer serves one set of variables, so the weights take their slots, and a new optimizer follows."""
+        if (optimizer := self.training.optimizer) is not None:
+            with self.context.active():
+                if self._built is not None:
+                    optimizer.gather(self._owners())
+                if heir is not None and optimizer.has_history and _lacks_slots(heir):
+                    optimizer.note_typical(self.revision.tags)
+                if self._built is not None:
+                    optimizer.renew()
+
+    def _add_undo_step(self, plan: Plan, back: Plan) -> None:
+        for earlier in (*self.undoable[-1:], *self.redoable[-1:]):  # `back` stays ready, since it often comes next.
+            if earlier.revision is not plan.revision:
+                earlier.revision.shelve()
+        if plan.kind == "edit":
+            self.redoable.clear()
+        else:
+            (self.undoable if plan.kind == "undo" else self.redoable).pop()
+        (self.undoable if back.kind == "undo" else self.redoable).append(back)
+
+    def _take_up_layers(self) -> None:
+        if self._built is not None and (plan := self._built.direct_change(self.revision, self.context)):
+            self.commit(plan)
+
+    def _take_up_compile(self) -> None:
+        """`editor.model.compile(…)` counts as `editor.compile(…)`."""
+        if (built := self._built) is not None and built.was_compiled_directly:
+            self._take_up_layers()
+            built.accept_compilation()
+            self.use_compile_arguments(compile_arguments(built.model) or {}, references=self._references())
+
+    def _remember_objects(self) -> None:
+        for _, node in self.revision.checked.graph.walk():
+            if node.objects or (node.original and not node.original.is_its_config):
+                self.known_objects[node.name] = node
+
+    # The Keras model and optimizer, which are built when someone needs them
+
+    def model(self) -> Any:
+        return self.out_of_memory.attempt(self._build_and_compile).model
+
+    def optimizer(self) -> Any:
+        """The model's optimizer, built."""
+        self.out_of_memory.attempt(lambda: self._build_optimizer(self.model()))
+        return self.training.optimizer_or_default().optimizer
+
+    def stepper(self) -> Stepper:
+        if (stepper := self.out_of_memory.attempt(self._build_and_compile).stepper) is None:
+            raise EditError(
+                f"there is no loss. Call editor.compile(loss=…). {self.compile_settings.lost_loss}"
+                if self.compile_settings.lost_loss
+                else "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
+            )
+        return stepper
+
+    def gather_slots(self) -> set[str]:
+        """Hands each weight its slots. Returns the keys of those that hold a version of the weight itself."""
+        self._take_up_compile()
+        if (optimizer := self.training.optimizer) is None:
+            return set()
+        optimizer.gather(self._owners())
+        return weight_like_slots(optimizer.optimizer)
+
+    def read_rate(self) -> float:
+        with self.context.active():
+            self.known_rate = learning_rate.current_rate(self.training.optimizer_or_default().optimizer)
+        return self.known_rate
+
+    def snapshot(self, known: dict[Weight, SnapshotWeight] | None = None) -> Snapshot:
+        """`known` has the values of some weights, and gets those of the others."""
+        self.catch_up()
+        self.gather_slots()
+        with self.context.local():
+            weights = self.checkpoints.freezer.freeze(self.revision, known)
+            return Snapshot(weights, self.training.copy(), self.context.draws)
+
+    def memory(self) -> Memory:
+        with self.locked():
+            optimizer_bytes = 0
+            if (optimizer := self.training.optimizer) is not None:
+                optimizer.gather(self._owners())
+                optimizer_bytes = optimizer.counter_bytes + sum(weight.slot_bytes for weight in self.revision.tags)
+            cached = self.cache.cached_bytes + self.checkpoints.device_bytes
+            return Memory(self.revision.live_bytes, cached, optimizer_bytes, self.context.device)
+
+    def _build_and_compile(self) -> BuiltModel:
+        if (built := self._built) is None:
+            self.check_has_layers()
+            with self.context.active():
+                if self.training.optimizer is not None:
+                    self.training.optimizer.renew_if_half_built()
+                built = self._built = BuiltModel(self.revision)
+        self._take_up_compile()
+        # If the labels do not match the outputs, the model still predicts, and training says why it cannot.
+        if (
+            built.stepper is None
+            and (self.compile_settings.given or self.sample)
+            and self.compile_settings.resolves(self.sample)
+        ):
+            with self.context.active():
+                optimizer = self.training.optimizer_or_default()
+                built.compile(self.compile_settings, self.sample, optimizer, self._owners())
+                if optimizer.has_history:
+                    self._build_optimizer(built.model)
+            built.stepper = Stepper(built.model)
+        return built
+
+    def _build_optimizer(self, model: Any) -> None:
+        with self.context.active():
+            if (optimizer := self.training.optimizer_or_default()).optimizer.built:
+                return
+            bare = [weight for weight in self.revision.tags if not weight.slots]
+            try:
+                optimizer.build(model.trainable_variables, self._owners())
+            except BaseException:
+                self._outdate_steps()
+                self._built = None
+                raise
+        self.journal.has_new_moments |= any(weight.slots for weight in bare)
+
+    def _outdate_steps(self) -> None:
+        if self._built is not None:
+            self._built.stepper = None
+        self.model_version += 1
+
+    def _clear_device(self) -> None:
+        self._compiled_steps.clear()
+        self.checkpoints.clear_device()
+
+    def _owners(self) -> Owners:
+        return [(weight.variable, weight) for weight in self.revision.tags]
+
+    def _references(self) -> dict[int, Reference]:
+        return references_to(self.revision.checked.graph, self.layers)
+
+    # Settings, which have no undo. Each takes the lock, goes into the journal and gives an event.
+
+    def select(self, names: tuple[str, ...]) -> None:
+        """It needs no lock, so a click does not wait for a step."""
+        old, self._selection = self.selected, Selection.of(names, self.revision.checked.graph)
+        if old != names:
+            with uninterrupted():
+                self._tell_listeners(Event(traits={"selected": (old, names)}))
+
+    def set_repair(self, repair: bool) -> None:
+        with self.locked():
+            old, self.repair = self.repair, repair
+            self._record(SettingChanged("repair", repair), repair=(old, repair))
+
+    def set_batch_size(self, size: object) -> None:
+        with self.locked():
+            old, self.batch_size = self.batch_size, positive("batch_size", size)
+            self.last_options = replace(self.last_options, batch_size=None)
+            if self.batch_size != old:
+                self._mark("Batch size", self.batch_size)
+            self._record(SettingChanged("batch_size", self.batch_size), batch_size=(old, self.batch_size))
+
+    def set_learning_rate(self, rate: Any) -> None:
+        with self.locked():
+            old, was_scheduled = self.read_rate(), self.training.has_schedule
+            with self.context.active():
+                if learning_rate.change_rate(self.training.optimizer_or_default().optimizer, rate) and self._built:
+                    (self._built.stepper or Stepper(self._built.model)).rate_was_replaced()
+            new = self.read_rate()
+            if self.training.has_schedule:
+                self._mark("Learning rate", type(rate).__name__)
+            elif was_scheduled or new != old:
+                self._mark("Learning rate", f"{new:g}")
+            self._record(
+                SettingChanged("learning_rate", recorded_value(rate, "learning_rate")), learning_rate=(old, new)
+            )
+
+    def set_data(self, name: Literal["data", "validation_data"], source: Source | None, origin: Any) -> None:
+        """`origin` is the data as it was given."""
+        with self.locked():
+            self.check_data(source)
+            if name == "data":
+                self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
+                self.infer_from(source.sample if source else None)
+            else:
+                self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
+            stand_in = None if source is None else user_object(origin, name, f"what was assigned to editor.{name}")
+            self._record(SettingChanged(name, stand_in))
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> None:
+        with self.locked():
+            self.catch_up()
+            with refusing("compile"), self.context.active():
+                keywords = compile_keywords(args, kwargs)
+                self.compile_settings.check_outputs_are_named(keywords)
+                is_new = self.training.is_new_optimizer(keywords.get("optimizer"))
+                loss = self.compile_settings.loss_names(self.sample)
+                self.use_compile_arguments(keywords)
+                if is_new:
+                    self._mark("Optimizer", self.training.optimizer_name)
+                if (new_loss := self.compile_settings.loss_names(self.sample)) != loss:
+                    self._mark("Loss", new_loss)
+
+    def take_checkpoint(self, name: object) -> str:
+        with self.outside_batch("take a checkpoint"):
+            chosen = self.checkpoints.take(name, self.revision, self.snapshot)
+            self._record(Called("checkpoint", {}, (chosen,)))
+        return chosen
+
+    def forget_checkpoint(self, name: object) -> None:
+        with self.outside_batch(f'forget "{name}"'):
+            self.checkpoints.forget(name)
+            self._record(Called("forget", {}, (name,)))
+
+    def check_data(self, *sources: Source | None) -> None:
+        """Refuses data to train or validate on that does not fit, and ties the rest to the inputs and outputs."""
+        compile_settings = self.compile_settings
+        for source in sources:
+            compile_settings = compile_settings.knowing_columns_of(source)
+            compile_settings.adopt(source)
+            compile_settings.check(source)
+        self.training.compile_settings = compile_settings
+
+    def infer_from(self, sample: Batch | None) -> None:
+        if sample is not self.sample:
+            self.sample = sample
+            self._compiled_steps.clear()
+            if self.compile_settings.infers_loss(sample):
+                self._outdate_steps()
+
+    def use_compile_arguments(
+        self,
+        arguments: Mapping[str, Any],
+        *,
+        known_as: Owners | None = None,
+        copy: bool = False,
+        references: Mapping[int, Reference] | None = None,
+    ) -> None:
+        """A new optimizer starts afresh, or from its own state.
+
+        `known_as` is for one that served another model. Arguments that are read off a model come with `references` to
+        its parts.
+        """
+        self.journal.account_for(self.training.step_count)
+        if is_new := self.training.is_new_optimizer(arguments.get("optimizer")):
+            self._use_optimizer(arguments["optimizer"], known_as, copy)
+        with self.context.local():
+            compile_settings = self.compile_settings.compiled_with(
+                detached(arguments, references or self._references())
+            )
+        self.training.compile_settings = replace(
+            compile_settings, is_from_model=compile_settings.is_from_model or references is not None
+        )
+        self._compiled_steps.clear()
+        self._outdate_steps()
+        if known_as is None:
+            with self.context.without_side_effects():
+                kept = {
+                    key: recorded_value(value, key) for key, value in arguments.items() if is_new or key != "optimizer"
+                }
+            self._record(Called("compile", kept))
+            if is_new and self.training.step_count:
+                self.journal.add(Unwritten("That optimizer had already trained, and went on with its state."))
+
+    def _use_optimizer(self, optimizer: Any, known_as: Owners | None, copy: bool) -> None:
+        if hasattr(inner_optimizer(optimizer), "optimizers"):
+            raise EditError("a MultiOptimizer has no single learning rate or step count. Compile with one optimizer.")
+        with self.context.active():
+            learning_rate.current_rate(
+                optimizer_like(optimizer)
+            )  # Refused now, if at all, and not in the middle of a later edit.
+            self.cache.forget_slots(self.training.token)
+            for weight in self.revision.tags:
+                weight.slots, weight.skips_decay, weight.guessed_moments = {}, False, False
+            if known_as is None:
+                self.training.optimizer = OptimizerState.chosen(optimizer, self._owners())
+            else:
+                self.training.optimizer = OptimizerState.taken_from(optimizer, known_as, copy=copy)
+        self.read_rate()
+        self.journal.step, self.journal.has_new_moments = self.training.step_count, False
+
+    def _record(self, entry: SettingChanged | Called, **traits: tuple[Any, Any]) -> None:
+        self.journal.add(entry)
+        self.publish(Event(traits=_changed(**traits)))
+
+    def _mark(self, setting: str, value: object) -> None:
+        if not self.journal.in_callback:
+            self._marks.changed(self.history, setting, value, self.training.step_count)
+
+
+def _changed(**traits: tuple[Any, Any]) -> dict[str, tuple[Any, Any]]:
+    return {name: (old, new) for name, (old, new) in traits.items() if old != new}
+
+
+def _lacks_slots(revision: Revision) -> bool:
+    return any(place.spec.trainable and not revision.weights[key].slots for key, place in revision.places.items())

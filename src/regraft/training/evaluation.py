@@ -1,0 +1,145 @@
+"""Evaluating and predicting between two batches, and scoring a revision that is not in use."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+
+from regraft.data.data_checks import running_on_data
+from regraft.data.datasets import is_stream
+from regraft.data.sources import Arrays, Batch, EpochBatches, Source, plain, source_of
+from regraft.errors import EditError, cause_of, refusing
+from regraft.model.build import build_model
+from regraft.model.forward_passes import quiet_about_masks
+from regraft.model.keras_context import own_generators
+from regraft.model.steps import Logs, Stepper, predicting_alone, predictions
+from regraft.model.variables import copy_of, settings_kept
+from regraft.state.compile_settings import CompileSettings
+from regraft.state.editor_state import EditorState
+from regraft.state.locking import raise_held
+from regraft.training.training_data import finite_batches, held_out_rows, training_rows
+from regraft.weights.revision import Revision
+
+_ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100) or itertools.islice(data, 100)."
+
+
+def evaluate(state: EditorState, data: Any) -> Logs:
+    with state.locked(), refusing("evaluate"):
+        state.check_has_layers()
+        source = held_out_rows(state) if data is None else source_of(data)
+        if source is None:
+            raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
+        may_not_end = source.endless or not source.repeatable
+        steps = state.last_options.validation_steps if data is None and may_not_end else None
+        if source.endless and not steps:
+            raise EditError(_ENDLESS)
+        state.compile_settings.adopt(source)
+        state.compile_settings.check(source, state.sample or source.sample)
+        state.infer_from(state.sample or source.sample)
+        stepper, logs = state.stepper(), {}
+        with state.context.active(), stepper.own_metrics(), running_on_data():
+            for batch in finite_batches(EpochBatches(source, state.batch_size, steps), state, "the data"):
+                raise_held()
+                logs = stepper.test(state.compile_settings.arranged(batch).packed())
+            logs = stepper.totals(logs)
+        if not logs:
+            raise EditError("the data has run out. A generator can be read only once.")
+        return logs
+
+
+def predict(state: EditorState, x: Any) -> Any:
+    with state.locked(), refusing("predict"):
+        state.check_has_layers()
+        source = source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,))
+        state.compile_settings.adopt(source)
+        state.compile_settings.check_inputs(source.sample.x)
+        if isinstance(source, Arrays):
+            state.compile_settings.check_finite(source.sample, None, "the data")
+            return _predict(
+                state, plain(state.compile_settings.inputs.arranged(source.sample.x, "inputs")), state.batch_size
+            )
+        if source.endless:
+            raise EditError(_ENDLESS)
+        refusals: list[EditError] = []
+
+        def inputs() -> Iterator[Any]:
+            try:
+                for batch in finite_batches(
+                    EpochBatches(source, state.batch_size, None), state, "the data", labels=False
+                ):
+                    yield (plain(state.compile_settings.inputs.arranged(batch.x, "inputs")),)
+            except EditError as error:  # TensorFlow would wrap it in an error of its own.
+                refusals.append(error)
+
+        try:
+            return _predict(state, inputs(), None)
+        finally:
+            if refusals:
+                raise refusals[0]
+
+
+def _predict(state: EditorState, x: Any, batch_size: int | None) -> Any:
+    model, context = state.model(), state.context
+    with context.local(), predicting_alone(model) if context.has_several_workers else nullcontext(), running_on_data():
+        return predictions(model, x, batch_size, before_batch=raise_held)
+
+
+_BATCHES = 32
+_VALUES_AT_ONCE = 2**24
+
+
+def score_revision(
+    state: EditorState, revision: Revision, compile_settings: CompileSettings | None = None, rows: int | None = None
+) -> Logs:
+    """On the validation data if there is any, or else the training data. Raises `EditError` if it does not fit."""
+    source = held_out_rows(state) or training_rows(state)
+    if source is None:
+        raise EditError("there is no data.")
+    compile_settings, inferred_from = (
+        compile_settings or state.compile_settings.after_edit(revision.checked),
+        state.sample or source.sample,
+    )
+    compile_settings.check(source, inferred_from, verb="would give")
+    if compile_settings.loss(inferred_from) is None and not compile_settings.has_own_loss:
+        raise EditError("there is no loss.")
+    compile_settings.check_finite(source.sample, inferred_from, "the data")
+    variables = revision.variables()
+    with state.context.local(), settings_kept(variables.values()), quiet_about_masks():
+        # A layer that is called with training=True moves its state on even here.
+        called = {step.node.identity for step in revision.flat.steps.values() if step.kwargs.get("training")}
+        for key, place in revision.places.items():
+            if not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
+                variables[key] = copy_of(variables[key])
+        model, layers = build_model(revision.checked, variables)
+        compile_settings.compile(model, layers, inferred_from, optimizer=None, run_eagerly=True, jit_compile=False)
+        stepper, logs = Stepper(model), {}
+        try:
+            with stepper.own_metrics(), own_generators():
+                for batch in _batches(source, revision, state.batch_size, rows):
+                    raise_held()
+                    logs = stepper.test(_as_tensors(compile_settings.arranged(batch).packed()))
+                logs = stepper.totals(logs)
+        except Exception as error:  # The user's layers and losses run here, on the user's data.
+            raise EditError(cause_of(error)) from error
+    return logs
+
+
+def _batches(source: Source, revision: Revision, batch_size: int, rows: int | None) -> Iterator[Batch]:
+    """Arrays go in few large batches, since each eager step is slow."""
+    shapes = [step.specs[0].shape for step in revision.flat.steps.values()]
+    for batch in source.excerpt(rows or _BATCHES * batch_size):
+        if not isinstance(source, Arrays):
+            yield batch
+        elif any(shape and (shape[0] is not None or None in shape[1:]) for shape in shapes):
+            yield from Arrays(batch).batches(batch_size, None)
+        else:
+            largest = max(math.prod(size or 1 for size in shape[1:]) for shape in shapes)
+            yield from Arrays(batch).batches(max(batch_size, _VALUES_AT_ONCE // largest), None)
+
+
+def _as_tensors(batch: Any) -> Any:
+    return keras.tree.map_structure(
+        lambda part: None if part is None else keras.ops.convert_to_tensor(part), plain(batch)
+    )

@@ -1,0 +1,358 @@
+"""The `AnyWidget`. It passes the page's requests on, and turns the editor's state into traits."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.resources import files
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.core.getipython import get_ipython
+from ipywidgets.widgets import widget as widgets
+
+from regraft.editing.batches import assign_config
+from regraft.errors import EditError, FormatError, cause_of
+from regraft.state.editor_state import EditorState
+from regraft.state.locking import indivisible, tell_listeners, uninterrupted
+from regraft.state.plan import Event
+from regraft.widget import messages, state_views
+from regraft.widget.graph_view import GraphViewer
+from regraft.widget.message_handler import MessageHandler
+from regraft.widget.summary import summary_of
+from regraft.widget.watching import TimeShare
+
+
+def open_widgets() -> dict[str, Any]:
+    """By their ids. ipywidgets 7 keeps them on the class. A release that has neither keeps them where it likes."""
+    held: dict[str, Any] = (
+        widgets._instances if hasattr(widgets, "_instances") else vars(widgets.Widget).get("widgets", {})
+    )
+    return held
+
+
+def hold_weakly(widget: Any) -> None:
+    """It still works, in a box too. When nothing else refers to it, it is closed."""
+    if widget.comm is None:
+        return
+    handler = weakref.WeakMethod(widget._handle_msg)
+
+    def handle(message: Any) -> None:
+        if method := handler():
+            method(message)
+
+    open_widgets()[widget.model_id] = weakref.proxy(widget)
+    widget.comm.on_msg(handle)
+
+
+def hold(widget: Any) -> None:
+    """Until it is closed."""
+    if widget.comm is not None:
+        open_widgets()[widget.model_id] = widget
+
+
+_STATIC = files("regraft.widget") / "static"
+_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
+_OF_ROWS = ("_activations", "_inside", "_outcome")
+
+
+def _synced(trait: Any) -> Any:
+    return trait.tag(sync=True, echo_update=False)
+
+
+class EditorWidget(anywidget.AnyWidget):
+    """The graph, toolbar and chart of one editor. Assigning its `config` is an edit."""
+
+    # Text and not paths: with a path, anywidget holds on to a widget after it is closed.
+    _esm = (_STATIC / "widget.js").read_text(encoding="utf-8")
+    _css = (_STATIC / "widget.css").read_text(encoding="utf-8")
+
+    # It travels as text. ipywidgets walks a dict on both sides, which on ResNet50 takes longer than the edit.
+    config = _synced(traitlets.Dict()).tag(to_json=lambda _config, widget: widget._config_text)
+    _id = _synced(traitlets.Unicode())
+    _model = _synced(traitlets.Unicode())
+    _edits = _synced(traitlets.Dict())
+    _draft = _synced(traitlets.Dict(None, allow_none=True))
+    _drafting = _synced(traitlets.Dict())
+    _selected = _synced(traitlets.List())
+    _setup = _synced(traitlets.Dict())
+    _progress = _synced(traitlets.Dict())
+    _curves = _synced(traitlets.Dict())
+    _batches = _synced(traitlets.Unicode())
+    _checkpoints = _synced(traitlets.List())
+    _overlaid = _synced(traitlets.List())
+    _overlays = _synced(traitlets.Unicode())
+    _control = _synced(traitlets.Dict(None, allow_none=True))
+    _control_curves = _synced(traitlets.Dict(None, allow_none=True))
+    _catalog = _synced(traitlets.Dict())
+    _fields = _synced(traitlets.Dict())
+    _pictures = _synced(traitlets.Dict())
+    _memory = _synced(traitlets.Dict())
+    # These show the user's rows. A saved notebook holds every synced trait, so they travel as messages.
+    _activations, _inside, _outcome = traitlets.Dict(), traitlets.Dict(), traitlets.Dict()
+
+    def __init__(self, state: EditorState) -> None:
+        self._handler: MessageHandler | None = MessageHandler(state, self._control_moved)
+        self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
+        self._shown: dict[str, Any] = {}
+        self._config_text = "{}"
+        self._viewer = GraphViewer()
+        self._pace = TimeShare(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
+        self._events: Any = None
+        self._behind = False
+        self._trailing: threading.Timer | None = None
+        self._answering: set[int] = set()
+        self._heard: deque[str] = deque(maxlen=1000)
+        self._maybe_lost: set[str] = set()
+        self._unsent: set[str] = set()
+        super().__init__()
+        if hasattr(self.comm, "_reply_subshell_for"):
+            # ipykernel 7.4 queues the page's messages behind whichever shell last sent one. In a foreground `fit`
+            # that is the busy one, and Pause would never arrive. This keeps the subshell that the page chose.
+            self.comm._reply_subshell_for = lambda _message, chosen: chosen
+        self._id = self.model_id
+        self._refresh()
+        self.on_msg(self._answer)
+        state.listeners.insert(0, self._follow)  # Before the observers of traits, which may be slow or fail.
+        state.has_page = True
+        hold_weakly(self)
+
+    def _follow(self, event: Event) -> None:
+        if event.is_progress:
+            self._training_moved()
+            return
+        if event.revisions and (handler := self._handler) is not None:
+            with indivisible():
+                handler.drafts.follow()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        """Sends whatever has changed, in one message. It only reads, and waits for no training step."""
+        with uninterrupted(), self._sending:
+            if self._handler is not None:
+                with self.hold_sync():
+                    self._show(self._handler)
+                self._send_sights()
+
+    def _follow_model(self, *, at_once: bool = False) -> None:
+        """For when the user's code may have done something to the model directly."""
+        if (handler := self._handler) is not None:
+            handler.watching.weights_may_have_moved = self._behind = True
+            self._update(at_once)
+
+    def _after_cell(self, _result: Any = None) -> None:
+        if (handler := self._handler) is not None and handler.state.run.progress.state == "idle":
+            with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
+                handler.state.catch_up()
+            self._follow_model(at_once=True)
+
+    def close(self) -> None:
+        if (handler := self._handler) is not None:
+            if self._events is not None:
+                self._events.unregister("post_run_cell", self._after_cell)
+            handler.remove_control()  # Outside the lock, which its thread may want before it ends.
+        with self._sending:
+            if self._handler is not None:
+                self._handler.state.listeners.remove(self._follow)
+                self._handler.state.has_page = False
+                self.layout.close()
+            self._handler, self._shown, self._viewer = None, {}, GraphViewer()
+        self._end_trailing()
+        super().close()
+
+    def set_state(self, sync_data: Any) -> None:
+        """The kernel is the truth: a `config` from the page is an edit, and any other trait is sent back as it was."""
+        written = sync_data if isinstance(sync_data, dict) else {}
+        if "config" in written:
+            self._reply(None, lambda: setattr(self, "config", written["config"]))
+        self.send_state([key for key in written if key in self.keys])
+
+    def send_state(self, key: Any = None) -> None:
+        self._note_sent([key] if isinstance(key, str) else key or ())
+        super().send_state(key)
+
+    def _note_sent(self, names: Iterable[str]) -> None:
+        """Colab loses what a background thread sends, so that is sent again when the page next asks."""
+        if threading.current_thread() is not threading.main_thread() and threading.get_ident() not in self._answering:
+            self._maybe_lost.update(names)
+
+    @traitlets.observe(*_OF_ROWS)
+    def _sight_changed(self, change: Any) -> None:
+        self._unsent.add(change.name)
+
+    def _send_sights(self) -> None:
+        names, self._unsent = self._unsent, set()
+        if sights := {name[1:]: sight for name in names if (sight := getattr(self, name))}:
+            self._note_sent(names)
+            self.send({"insights": sights})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "config" and value is not self._shown.get("sent") and self._handler is not None:
+            assign_config(self._handler.state, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        bundle, metadata = super()._repr_mimebundle_(**kwargs)
+        if self._handler is None:
+            return bundle, metadata
+        hold(self)
+        self._handler.watching.expect_view()
+        if self._events is None and (shell := get_ipython()) is not None:
+            self._events = shell.events
+            self._events.register("post_run_cell", self._after_cell)
+        return bundle | summary_of(self._handler.state.revision.checked), metadata
+
+    def _show(self, handler: MessageHandler) -> None:
+        """An edit may be half made on another thread. What goes by `edits` is worked out again when that has ended."""
+        state, drafts = handler.state, handler.drafts
+        edits, history, revision = state.version, state.history, state.revision
+        if self._is_news("config", revision):
+            handler.watching.forget()
+            self._config_text, config = state_views.config_of(revision.checked)
+            self._shown["sent"] = config
+            self.config, self._model = config, self._viewer.view(revision.checked.graph, revision.checked)
+            self._catalog = state_views.catalog_of(handler.catalog)
+        if self._is_news("edits", edits):
+            self._edits = state_views.edits_of(state)
+        if self._is_news("draft", draft := drafts.draft):
+            self._draft = state_views.draft_of(draft)
+        if self._is_news("graph", revision, draft):
+            kinds = state_views.kinds_in(drafts.graph())
+            if self._is_news("kinds", kinds):
+                self._fields = state_views.fields_of(handler.catalog, kinds)
+        if self._is_news("setup", edits, handler.watching.version, id(state.sample)):
+            self._setup = state_views.setup_of(state, handler.watching.version)
+        if self._is_news("curves", history.version):
+            self._curves = state_views.curves_of(history)
+        if self._is_news("batches", history.batch_version):
+            self._batches = state_views.batches_of(history)
+        self._show_versions(handler)
+        for topic, sight in handler.watching.sights.items():
+            setattr(self, f"_{topic}", sight)
+        self._drafting = {"can_redo": drafts.can_redo, "notice": drafts.notice}
+        self._selected = handler.selected
+        self._progress = state_views.progress_of(state)
+
+    def _show_versions(self, handler: MessageHandler) -> None:
+        checkpoints, overlays, control = handler.state.checkpoints, handler.overlays, handler.control
+        if self._is_news("checkpoints", version := checkpoints.version):
+            overlays.keep_to(listing := checkpoints.listing())
+            self._checkpoints = [state_views.checkpoint_of(each) for each in listing]
+        if self._is_news("overlays", version, slots := overlays.slots):
+            self._overlaid, self._overlays = list(slots), overlays.curves(checkpoints.listing())
+        self._control = control and control.view()
+        if self._is_news("control", control and control.fork.history.version):
+            self._control_curves = control and state_views.columns_of(control.fork.history)
+
+    def _is_news(self, topic: str, *parts: Any) -> bool:
+        shown, self._shown[topic] = self._shown.get(topic), parts
+        return bool(shown != parts)
+
+    def _training_moved(self) -> None:
+        """Sends at most five updates a second, and always the last one."""
+        if (handler := self._handler) is None:
+            return
+        if (control := handler.control) is not None:
+            control.give_way()
+        progress, shown = handler.state.run.progress, self._progress
+        turned = progress.state != shown["state"] or progress.preparing != shown["preparing"]
+        if turned or not self._pace.wait:
+            handler.watching.look(paced=not turned or progress.state == "training")
+        self._behind = True
+        self._update(at_once=turned)
+        if turned and progress.state == "idle":
+            self._end_trailing()
+            self._catch_up()
+
+    def _control_moved(self, _event: Event) -> None:
+        """While the editor itself trains, its updates bring the control's news too."""
+        if (handler := self._handler) is None or (control := handler.control) is None:
+            return
+        turned = control.fork.run.progress.state != (self._control or {}).get("state")
+        if turned or handler.state.run.progress.state != "training":
+            self._behind = True
+            self._update(at_once=turned)
+
+    def _update(self, at_once: bool = False) -> None:
+        if at_once or not self._pace.wait:
+            self._behind = False
+            with self._pace.spending():
+                if (handler := self._handler) is not None:
+                    handler.watching.follow_weights()
+                self._refresh()
+        elif self._trailing is None:
+            with self._sending:
+                if self._trailing is None and self._handler is not None:
+                    # A little late: while batches go on, the next one brings the update.
+                    self._trailing = threading.Timer(self._pace.wait + 0.1, self._catch_up)
+                    self._trailing.start()
+
+    def _end_trailing(self) -> None:
+        with self._sending:
+            trailing = self._trailing
+        if trailing is not None and trailing is not threading.current_thread():
+            trailing.cancel()
+            trailing.join(timeout=5)  # An observer of a trait may have come here with the lock that it waits for.
+
+    def _catch_up(self) -> None:
+        with self._sending:
+            self._trailing = None
+        if self._behind:
+            self._update()
+
+    def _answer(self, _widget: Any, message: Any, _buffers: Any) -> None:
+        hold(self)
+        request = message.get("id") if isinstance(message, dict) else None
+        if (request := request if isinstance(request, str) else None) is not None:
+            self._heard.append(request)
+        try:
+            with uninterrupted(), self._in_answer():
+                self._reply(request, lambda: self._perform(*messages.parse(message)))
+        except KeyboardInterrupt:  # No cell is running, so it is meant for training, as when the kernel is idle.
+            tell_listeners()
+
+    @contextmanager
+    def _in_answer(self) -> Iterator[None]:
+        self._answering.add(me := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._answering.discard(me)
+
+    def _reply(self, request: str | None, act: Callable[[], Any]) -> None:
+        error = result = None
+        try:
+            result = act()
+        except (EditError, FormatError) as refusal:
+            error = str(refusal)
+        except Exception as failure:
+            self.log.exception("A request from the page failed")
+            error = f"{type(failure).__name__}: {cause_of(failure)}"
+        except KeyboardInterrupt:
+            error = "The kernel was interrupted before this was done."
+            raise
+        finally:
+            self._refresh()
+            self.send({"request": request, "error": error, "result": result})
+
+    def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
+        if self._handler is None:
+            raise EditError("This editor is closed.")
+        is_new_view = kind == "watch" and not self._handler.watching.knows(fields["view"])
+        result = self._handler.perform(kind, fields)
+        if is_new_view and fields["watch"]:
+            with self._sending:
+                self._unsent.update(_OF_ROWS)
+        if kind != "sync":
+            return result
+        with self._sending:
+            lost, self._maybe_lost = self._maybe_lost, set()
+            self._unsent.update(lost.intersection(_OF_ROWS))
+        self._refresh()
+        if lost := lost.difference(_OF_ROWS):
+            with self._sending:
+                self.send_state(lost)
+        return [request for request in fields["awaited"] if request not in self._heard]

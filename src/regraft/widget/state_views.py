@@ -1,0 +1,300 @@
+"""The editor's state, apart from its graph, as the JSON that the page draws."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from regraft.catalog.catalog import Catalog
+from regraft.catalog.setting_fields import SettingField
+from regraft.data.sources import Arrays
+from regraft.editing.edit_checks import mismatches, missing_classes
+from regraft.errors import EditError
+from regraft.graph.model_config import config_text
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph, Json
+from regraft.report import Report
+from regraft.state.checkpoints import Checkpoint
+from regraft.state.editor_state import EditorState
+from regraft.state.history import History
+from regraft.versions.comparison import Comparison
+from regraft.widget.drafts import Draft
+from regraft.widget.graph_view import GraphViewer, fields_for_page, setting_for_page
+from regraft.widget.messages import (
+    BatchLosses,
+    CatalogView,
+    CheckpointView,
+    ColumnsView,
+    ComparisonView,
+    CurvesView,
+    DraftView,
+    EditsView,
+    JsonText,
+    MarkView,
+    OverlayView,
+    ProgressView,
+    ReportView,
+    TroubleView,
+)
+from regraft.widget.watching import is_light
+
+
+def hints_of(state: EditorState) -> list[Json]:
+    compile_settings, hints = state.compile_settings, []
+    for output, loss, text in mismatches(compile_settings, state.sample):
+        class_name = loss.title().replace("_", "") if isinstance(loss, str) else type(loss).__name__
+        request = {"type": "loss", "class_name": class_name, "output": output}
+        hints.append({"text": text.rpartition(" Compile")[0], "button": "Adapt the loss", "request": request})
+    # A stream's first batch may not have every class.
+    if isinstance(state.data, Arrays) and (classes := missing_classes(compile_settings, state.data.sample)):
+        graph = compile_settings.checked.graph
+        (end,) = graph.output_refs
+        width, last = compile_settings.checked.spec_of(end).shape[-1], graph.nodes[end.layer]
+        settings = {"units": 1, "activation": "sigmoid"} if width == 1 and classes == 2 else None
+        settings = settings or {"units": classes, "activation": "softmax"}
+        if last.class_name == "Dense" and width == settings["units"]:
+            button, request = (
+                f"Use {settings['activation']}",
+                {"type": "update", "name": last.name, "settings": settings},
+            )
+        else:
+            request = {
+                "type": "insert",
+                "class_name": "Dense",
+                "settings": settings,
+                "after": last.name,
+                "before": None,
+            }
+            button = "Add that layer"
+        text = f"For {classes} classes, end with Dense({settings['units']}, {settings['activation']})."
+        hints.append({"text": text, "button": button, "request": request})
+    return hints
+
+
+_MOST_EPOCHS, _STRETCHES, _MOST_MARKS = 300, 40, 200
+
+
+def config_of(checked: CheckedGraph) -> tuple[str, Json]:
+    """As text and as a dict. JSON has no infinity, so a page could not read one."""
+    text = config_text(checked)
+    value = json.loads(text, parse_constant=str)
+    return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
+
+
+def draft_of(draft: Draft | None) -> DraftView | None:
+    if draft is None:
+        return None
+    troubles = {path: TroubleView(kind=kind, text=text) for path, (kind, text) in draft.problems.items()}
+    return DraftView(model=GraphViewer().view(draft.graph, draft.checked), troubles=troubles)
+
+
+def edits_of(state: EditorState) -> EditsView:
+    return {
+        "params": state.revision.params,
+        "light": is_light(state.revision.checked),
+        "done": [step.action for step in state.undoable],
+        "undone": [step.action for step in reversed(state.redoable)],
+        "report": report_of(state.last_report),
+    }
+
+
+def report_of(report: Report | None) -> ReportView | None:
+    if report is None:
+        return None
+    return {
+        "title": report._title,
+        "kept": list(report.kept),
+        "resized": list(report.resized),
+        "refitted": list(report.refitted),
+        "new": list(report.new),
+        "dropped": list(report.dropped),
+        "params_before": report.params_before,
+        "params_after": report.params_after,
+        "notes": list(report.notes),
+        "before": _finite(report.before or {}),
+        "after": _finite(report.after or {}),
+    }
+
+
+def setup_of(state: EditorState, version: int) -> Json:
+    compile_settings = state.compile_settings
+    losses = (
+        []
+        if compile_settings.checked.graph.is_bare
+        else zip(compile_settings.outputs.present, compile_settings.losses(state.sample), strict=True)
+    )
+    return {
+        "version": version,
+        "optimizer": state.training.optimizer_name,
+        "losses": [{"output": output, "name": name} for output, name in losses],
+        "inferred": compile_settings.infers_loss(state.sample),
+        "hints": hints_of(state),
+    }
+
+
+def catalog_of(catalog: Catalog) -> CatalogView:
+    return {
+        "layers": catalog.entries(),
+        "initializers": catalog.names("initializers"),
+        "regularizers": catalog.names("regularizers"),
+        "constraints": catalog.names("constraints"),
+        "optimizers": catalog.names("optimizers"),
+        "losses": catalog.names("losses"),
+    }
+
+
+def kinds_in(graph: Graph) -> list[tuple[str, str]]:
+    """The module and class of each type of layer."""
+    layers = (node for _, node in graph.walk() if not (node.inner or node.is_operation))
+    return sorted({(str(node.spec["module"]), node.class_name) for node in layers})
+
+
+def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> dict[str, list[SettingField]]:
+    """These are sent ahead, so that no control changes its form under someone who has begun to type."""
+    return {f"{module}.{name}": fields_for_page(catalog.layer_fields(module, name)) for module, name in kinds}
+
+
+def progress_of(state: EditorState) -> ProgressView:
+    progress = state.run.progress
+    return {
+        "state": progress.state,
+        "epoch": progress.epoch,
+        "last_epoch": progress.last_epoch,
+        "batch": progress.batch,
+        "batches": progress.batches,
+        "seconds_left": progress.seconds_left,
+        "preparing": progress.preparing,
+        "stopping": progress.stopping,
+        "error": progress.error,
+        "logs": _finite(progress.logs),
+        "warnings": list(progress.warnings),
+        "learning_rate": rounded(state.known_rate),
+        "scheduled": state.training.has_schedule,
+        "batch_size": state.last_options.batch_size or state.batch_size,
+        "repair": state.repair,
+        "has_data": (state.last_options.x or state.data) is not None,
+        "data_version": f"{id(state.data)} {id(state.validation_data)}",
+    }
+
+
+def curves_of(history: History) -> CurvesView:
+    marks = [MarkView(at=mark.at, title=mark.title) for mark in history.marks[-_MOST_MARKS:]]
+    return {**columns_of(history), "marks": marks}
+
+
+def columns_of(history: History) -> ColumnsView:
+    """Of many epochs, evenly spaced ones up to the last, and in each stretch every metric's highest and lowest."""
+    columns = history.columns()
+    count = max(map(len, columns.values()), default=0)
+    kept = set(range(count - 1, -1, -math.ceil(count / _MOST_EPOCHS) or -1))
+    for values in map(np.array, columns.values() if count > _MOST_EPOCHS else ()):
+        for stretch in np.array_split(np.flatnonzero(np.isfinite(values)), _STRETCHES):
+            if stretch.size:
+                kept.update(stretch[[values[stretch].argmin(), values[stretch].argmax()]].tolist())
+    chosen = sorted(kept)
+    return {
+        "epochs": [index + 1 for index in chosen],
+        "columns": {name: [rounded(column[index]) for index in chosen] for name, column in columns.items()},
+    }
+
+
+def batches_of(history: History) -> JsonText[BatchLosses]:
+    places, losses = history.batches()
+    return JsonText.of(([round(place, 5) for place in places], list(map(rounded, losses))))
+
+
+def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)}
+
+
+def rounded(value: float | None) -> float | None:
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
+
+
+_MOST_OVERLAYS = 6
+"""`js/src/overlays.ts` has a look for each."""
+
+
+class Overlays:
+    """`slots` holds names. One keeps its slot, and so its look, while others come and go."""
+
+    def __init__(self) -> None:
+        self.slots: tuple[str | None, ...] = (None,) * _MOST_OVERLAYS
+
+    def choose(self, name: str, shown: bool, checkpoints: Sequence[Checkpoint]) -> None:
+        self.keep_to(checkpoints)
+        if shown == (name in self.slots):
+            return
+        if shown and all(each.name != name for each in checkpoints):
+            raise EditError(f'Cannot overlay "{name}": there is no such checkpoint.')
+        if shown and None not in self.slots:
+            raise EditError(f'Cannot overlay "{name}": the chart takes {_MOST_OVERLAYS} checkpoints. Untick one first.')
+        slot = self.slots.index(None if shown else name)
+        self.slots = (*self.slots[:slot], name if shown else None, *self.slots[slot + 1 :])
+
+    def keep_to(self, checkpoints: Sequence[Checkpoint]) -> None:
+        names = {each.name for each in checkpoints}
+        if not names.issuperset(filter(None, self.slots)):
+            self.slots = tuple(name if name in names else None for name in self.slots)
+
+    def curves(self, checkpoints: Sequence[Checkpoint]) -> JsonText[list[OverlayView]]:
+        slots = self.slots
+        overlays: list[OverlayView] = [
+            {"title": each.title, "slot": slots.index(each.name), **columns_of(each.history)}
+            for each in checkpoints
+            if each.name in slots
+        ]
+        return JsonText.of(overlays)
+
+
+def checkpoint_of(checkpoint: Checkpoint) -> CheckpointView:
+    history = checkpoint.history
+    last = {name: rounded(column[-1]) for name, column in history.columns().items() if column}
+    known = [(name, value) for name, value in last.items() if value is not None and name != "learning_rate"]
+    return {
+        "name": checkpoint.name,
+        "title": checkpoint.title,
+        "automatic": checkpoint.automatic,
+        "on_host": checkpoint.on_host,
+        "params": checkpoint.params,
+        "epoch": round(history.reached, 2),
+        "metric": min(known, key=lambda metric: _rank(metric[0]), default=None),
+        "changed_since": history.reached > history.epochs or any(mark.at >= history.epochs for mark in history.marks),
+    }
+
+
+def comparison_of(comparison: Comparison) -> ComparisonView:
+    changed = [
+        (path, setting, _setting(first), _setting(second))
+        for path, settings in comparison.changed.items()
+        for setting, (first, second) in settings.items()
+    ]
+    return {
+        "names": comparison.names,
+        "epochs": comparison.epochs,
+        "params": comparison.params,
+        "metrics": [(name, rounded(first), rounded(second)) for name, (first, second) in comparison.metrics.items()],
+        "added": list(comparison.added),
+        "removed": list(comparison.removed),
+        "renamed": list(comparison.renamed.items()),
+        "changed": changed,
+        "moved": [(path, _distance(distance)) for path, distance in comparison.moved.items()],
+        "notes": list(comparison.notes),
+    }
+
+
+def _setting(value: Any) -> Any:
+    return setting_for_page(json.loads(json.dumps(value), parse_constant=str))  # JSON has no infinity.
+
+
+def _distance(distance: float | None) -> float | str:
+    if distance is None:
+        return "other shapes"
+    return distance if math.isfinite(distance) else "no finite ratio"
+
+
+def _rank(metric: str) -> tuple[bool, bool, bool]:
+    """What says most of a model: validation before training, and a score before a loss."""
+    return not metric.startswith("val_"), metric.endswith("loss"), metric.removeprefix("val_") != "loss"
