@@ -9,15 +9,14 @@ import sys
 import tarfile
 import tomllib
 import zipfile
-from pathlib import Path
 
 import apart
 import pytest
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
+from project import ROOT
 
-ROOT = Path(__file__).parents[1]
 LICENCES = "src/regraft/widget/static/LICENSES.txt"
 
 

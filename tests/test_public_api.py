@@ -1,6 +1,6 @@
 """public_api.txt is all that is public. Nothing that a release had in it may be changed or taken out.
 
-After an addition, `python tests/test_public_api.py` writes it again.
+After an addition, `PYTHONPATH=tests/support python tests/test_public_api.py` writes it again.
 """
 
 import argparse

@@ -15,7 +15,7 @@ WITHOUT_SECOND = ["point", "first", "out"]
 
 SETUP = f"""
 import pathlib, sys, threading, time
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+sys.path.insert(0, {str(Path(__file__).parents[1] / "support")!r})
 import ipywidgets, keras, numpy as np, regraft
 from keras import layers
 from models import *

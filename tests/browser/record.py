@@ -17,7 +17,7 @@ TARGET = Path(__file__).parents[2] / "docs" / "recording.gif"
 EPOCHS = 8
 SETUP = f"""
 import sys, threading
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+sys.path.insert(0, {str(Path(__file__).parents[1] / "support")!r})
 import internals, keras, regraft
 from sklearn.datasets import load_digits
 

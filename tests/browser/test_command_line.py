@@ -7,7 +7,6 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 from lab import Lab, Notebook, environment_in, until
 from models import mlp
 
@@ -43,7 +42,6 @@ def running(folder, browser, *arguments):
         server.wait(60)
 
 
-@pytest.mark.thorough
 def test_open_shows_the_graph_with_no_click_and_a_reload_keeps_the_edits(browser, tmp_path):
     mlp().save(tmp_path / "my model.keras")
     with running(tmp_path, browser, "open", "my model.keras") as notebook:
@@ -59,7 +57,6 @@ def test_open_shows_the_graph_with_no_click_and_a_reload_keeps_the_edits(browser
         assert notebook.value("editor.layers") == ["pixels", "hidden_1", "hidden_3", "out"]
 
 
-@pytest.mark.thorough
 def test_demo_opens_a_copy_of_the_quickstart(browser, tmp_path):
     with running(tmp_path, browser, "demo") as notebook:
         cells = json.loads((Path(__file__).parents[2] / "notebooks/quickstart.ipynb").read_bytes())["cells"]

@@ -137,7 +137,6 @@ def test_in_a_hidden_tab_it_catches_up_when_shown(notebook):
 
 
 @pytest.mark.skipif(version_info < (4, 4), reason="subshells came with JupyterLab 4.4")
-@pytest.mark.thorough
 def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_path):
     with jupyterlab(tmp_path, subshells="perCommTarget") as lab, new_page(browser) as page:
         notebook = prepared_notebook_in(page, lab, "lab/tree")
@@ -158,7 +157,6 @@ def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_pat
         assert notebook.problems == []
 
 
-@pytest.mark.thorough
 def test_notebook_7(browser, tmp_path):
     options = ["--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
     with serving(tmp_path, "notebook", *options, "--IdentityProvider.token={token}") as host, new_page(browser) as page:
@@ -168,7 +166,6 @@ def test_notebook_7(browser, tmp_path):
         view.keep_picture("notebook")
 
 
-@pytest.mark.thorough
 def test_voila(browser, tmp_path):
     app = f"""
 editor = regraft.Editor({POINTS})
@@ -229,7 +226,6 @@ def explore_read_only(view):
 
 
 @pytest.mark.skipif(not (PACKAGES / "@jupyter-widgets/html-manager").exists(), reason="needs `npm ci` in js/")
-@pytest.mark.thorough
 def test_nbconverts_html_is_read_only_and_says_so(browser, converted):
     scripts = {
         "**/require.min.js": PACKAGES / "requirejs/require.js",

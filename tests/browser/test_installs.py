@@ -20,7 +20,6 @@ editor
 """
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_works_without_node(origin, lab, browser, tmp_path):
     programs, target = tmp_path / "programs", tmp_path / "site"

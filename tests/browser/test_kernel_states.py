@@ -198,7 +198,6 @@ def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view)
     view.expect_state("idle")
 
 
-@pytest.mark.thorough
 def test_after_edits_from_both_sides_during_training_the_page_shows_the_kernels_layers(notebook, view):
     notebook.run(
         "import random\n"
@@ -319,9 +318,7 @@ def shut_down(notebook, _kernel):
 
 
 # Last, since these end the kernel that the others share.
-@pytest.mark.parametrize(
-    "end", [restart, *(pytest.param(end, marks=pytest.mark.thorough) for end in (kill, shut_down))]
-)
+@pytest.mark.parametrize("end", [restart, kill, shut_down])
 def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, view, end):
     kernel = psutil.Process(notebook.value("__import__('os').getpid()"))
     # Jupyter interrupts a kernel before it ends it, and the edit would slip in between.

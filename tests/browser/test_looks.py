@@ -131,7 +131,6 @@ def test_the_wheel_scrolls_the_notebook_and_zooms_only_with_ctrl(notebook, view)
     until(lambda: camera(view) != before)
 
 
-@pytest.mark.thorough
 def test_nothing_sticks_out_at_600_pixels(notebook, view):
     view.root.evaluate("root => root.parentElement.style.maxWidth = '600px'")
     view.train(1, total=1)
@@ -155,7 +154,7 @@ def test_every_style_rule_is_about_the_widget(notebook, view):
 
 
 @pytest.mark.skipif(not AXE.exists(), reason="axe-core comes with `npm ci` in js/")
-@pytest.mark.parametrize("theme", ["Dark", pytest.param("Light", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("theme", ["Dark", "Light"])
 def test_it_follows_the_theme_and_axe_finds_nothing_serious(notebook, theme):
     page = notebook.page
     page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', { theme })", f"JupyterLab {theme}")

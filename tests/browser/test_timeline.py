@@ -1,6 +1,5 @@
 """Checkpoints, the control run and the export menu, in a real notebook."""
 
-import pytest
 from editors import DIGITS_LAYERS, LIKE_COLAB
 from playwright.sync_api import expect
 
@@ -50,7 +49,6 @@ def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(not
     expect(view.button("Export")).to_be_focused()
 
 
-@pytest.mark.thorough
 def test_a_control_run_shows_where_a_background_threads_messages_are_lost(notebook, view):
     notebook.run(LIKE_COLAB)
     view.open("Timeline")

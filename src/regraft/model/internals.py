@@ -1,6 +1,6 @@
 """Every private name of Keras that regraft uses.
 
-pyproject.toml bounds the releases that have them, and tests/test_keras_contract.py checks each against Keras.
+pyproject.toml bounds the releases that have them, and tests/model/test_keras_contract.py checks each against Keras.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -5,7 +5,6 @@ import os
 import re
 import time
 import uuid
-from pathlib import Path
 
 import keras
 import nbformat
@@ -14,8 +13,8 @@ from jupyter_core.utils import run_sync
 from lesson_steps import CLAIMS, MOUSE, train
 from nbclient import NotebookClient
 from numpy.testing import assert_allclose
+from project import ROOT
 
-ROOT = Path(__file__).parents[1]
 LESSONS = {path.stem: path for path in sorted((ROOT / "notebooks" / "lessons").glob("*.ipynb"))}
 WITH_OWN_LOOP = "6_two_headed_agent"
 WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -11,11 +11,10 @@ import keras
 import pytest
 import zoo
 from models import mlp, same, values
+from project import ROOT
 
 import regraft
 from regraft.cli.commands import main
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from project import ROOT
 
-JS = Path(__file__).resolve().parents[1] / "js"
+JS = ROOT / "js"
 
 
 @dataclass

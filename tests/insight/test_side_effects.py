@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from keras import layers
 from models import LOSS, array, mlp, same
-from test_insight import stack
+from test_layer_views import stack
 
 from regraft import Editor
 

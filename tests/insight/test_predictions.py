@@ -10,7 +10,7 @@ from keras import layers
 from models import LOSS, array, mlp, two_heads
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import confusion_matrix
-from test_insight import assert_shows, stack
+from test_layer_views import assert_shows, stack
 
 from regraft import Editor
 

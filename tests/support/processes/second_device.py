@@ -221,7 +221,7 @@ def case_pictures_and_files_leave_the_first_device_alone():
 
 
 def case_the_gpu_check_runs_there_and_sees_work_on_the_host():
-    sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+    sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
     import gpu_check
     import probes
 

@@ -2,12 +2,12 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import anywidget
 import keras
 from keras import layers
 from page import Mirror, layers_in
+from project import ROOT
 
 from regraft import Editor
 from regraft.widget.messages import Traits
@@ -26,7 +26,7 @@ def nested():
 
 
 def test_the_typescript_types_are_those_of_the_messages():
-    generator = runpy.run_path(str(Path(__file__).parents[1] / "js" / "generate_types.py"))
+    generator = runpy.run_path(str(ROOT / "js" / "generate_types.py"))
     assert generator["TARGET"].read_text(encoding="utf-8") == generator["typescript"](), "Run js/generate_types.py."
 
 

@@ -1,10 +1,9 @@
 """Files that people published. They are not part of the project, so tests skip where they are absent."""
 
-from pathlib import Path
-
 import pytest
+from project import ROOT
 
-FOLDER = Path(__file__).resolve().parents[2] / "shared/models"
+FOLDER = ROOT.parent / "shared/models"
 
 
 def sample(name):

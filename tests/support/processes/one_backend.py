@@ -70,7 +70,7 @@ def case_using_it_starts_no_other_backend():
 
 
 def case_the_gpu_check_passes():
-    sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+    sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
     import gpu_check
 
     gc.freeze()

@@ -1,10 +1,10 @@
 """Workspaces that were written on each backend open on the one that runs the tests."""
 
 import json
-from pathlib import Path
 
 import pytest
 from numpy.testing import assert_allclose
+from project import ROOT
 from stored.write import X, Y, trained_on
 
 import regraft
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.core
 
 @pytest.mark.parametrize("name", ["version1_tensorflow", "version1_jax", "version1_torch"])
 def test_it_opens_whole_and_trains_on(name):
-    path = Path(__file__).parent / "stored" / f"{name}.regraft"
+    path = ROOT / "tests" / "stored" / f"{name}.regraft"
     expected = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     editor = regraft.load(path, (X, Y))
     assert (editor.history, editor.script()) == (expected["history"], expected["script"])
