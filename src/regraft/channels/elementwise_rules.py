@@ -114,20 +114,6 @@ def axes_named(layer: RuleContext, axis: int | list[int] | None) -> list[int]:
     return list(range(rank)) if axis is None else [each % rank for each in ([axis] if isinstance(axis, int) else axis)]
 
 
-RULES = {
-    f"{IDLE} Activation ReLU LeakyReLU ELU": unchanged,
-    "Abs Absolute Cast Ceil Celu Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSilu HardTanh LeakyRelu Log Log1p "
-    "LogSigmoid Negative Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softplus Softsign Sqrt Square "
-    "StopGradient Tanh": unchanged,
-    "Softmax LogSoftmax Masking UnitNormalization Normalize": across,
-    "Add Subtract Multiply Maximum Minimum CustomScaleLayer": broadcast,
-    "Divide TrueDivide Power Where Equal NotEqual Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr": broadcast,
-    "Rescaling": rescaling,
-    "PReLU": prelu,
-    "LayerScale": layer_scale,
-}
-
-
 def per_channel(layer: RuleContext) -> list[Axes]:
     """Each weight has an entry for each channel of the setting `axis`."""
     named = axes_named(layer, layer.settings["axis"]) if layer.settings["axis"] is not None else []
@@ -164,7 +150,17 @@ def in_groups(layer: RuleContext) -> list[Axes]:
     return per_channel(layer)
 
 
-NORMALIZATION_RULES = {
+RULES = {
+    f"{IDLE} Activation ReLU LeakyReLU ELU": unchanged,
+    "Abs Absolute Cast Ceil Celu Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSilu HardTanh LeakyRelu Log Log1p "
+    "LogSigmoid Negative Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softplus Softsign Sqrt Square "
+    "StopGradient Tanh": unchanged,
+    "Softmax LogSoftmax Masking UnitNormalization Normalize": across,
+    "Add Subtract Multiply Maximum Minimum CustomScaleLayer": broadcast,
+    "Divide TrueDivide Power Where Equal NotEqual Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr": broadcast,
+    "Rescaling": rescaling,
+    "PReLU": prelu,
+    "LayerScale": layer_scale,
     "BatchNormalization": per_channel,
     "Normalization": adapted,
     "LayerNormalization RMSNormalization": across_channels,

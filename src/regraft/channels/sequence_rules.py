@@ -69,17 +69,6 @@ def time_distributed(layer: RuleContext) -> list[Axes]:
     return [(*x[:2], *axes[1:])]
 
 
-RECURRENT_RULES = {
-    "SimpleRNN SimpleRNNCell": partial(cell, gates=1),
-    "GRU GRUCell": partial(cell, gates=3),
-    "LSTM LSTMCell": partial(cell, gates=4),
-    "RNN": lambda layer: layer.wrapped("cell"),
-    "ConvLSTM1D ConvLSTM2D ConvLSTM3D": convolutional,
-    "Bidirectional": bidirectional,
-    "TimeDistributed": time_distributed,
-}
-
-
 _ARGUMENTS = ("query", "value", "key")
 
 
@@ -146,7 +135,14 @@ def dot(layer: RuleContext) -> list[Axes]:
     return [(layer.x[0], *(left or [Fixed(1)]))]
 
 
-ATTENTION_RULES = {
+RULES = {
+    "SimpleRNN SimpleRNNCell": partial(cell, gates=1),
+    "GRU GRUCell": partial(cell, gates=3),
+    "LSTM LSTMCell": partial(cell, gates=4),
+    "RNN": lambda layer: layer.wrapped("cell"),
+    "ConvLSTM1D ConvLSTM2D ConvLSTM3D": convolutional,
+    "Bidirectional": bidirectional,
+    "TimeDistributed": time_distributed,
     "MultiHeadAttention": multi_head,
     "GroupedQueryAttention GroupQueryAttention": grouped_query,
     "Attention AdditiveAttention": by_dot_product,
