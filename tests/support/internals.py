@@ -65,17 +65,17 @@ def types_with_rules():
 
 
 def weak_reference_to_channel_layout(editor):
-    return weakref.ref(editor._state.revision.survey)
+    return weakref.ref(editor._state.revision.channel_layout)
 
 
 def shapes_and_channels(editor, afresh):
     """As the edits so far have left them, or worked out from the graph alone."""
     revision = editor._state.revision
     checked = check(revision.checked.graph) if afresh else revision.checked
-    survey = ChannelLayout(flatten(checked)) if afresh else revision.survey
-    roots = {units: survey.ties.resolve(units) for units in survey.units.values()}
-    steps = [(s.key, s.path, s.node, s.args, s.kwargs, s.specs) for s in survey.flat.steps.values()]
-    return checked.tensors, steps, survey.axes, survey.findings, roots, set(survey.ties.rigid)
+    channel_layout = ChannelLayout(flatten(checked)) if afresh else revision.channel_layout
+    roots = {units: channel_layout.ties.resolve(units) for units in channel_layout.units.values()}
+    steps = [(s.key, s.path, s.node, s.args, s.kwargs, s.specs) for s in channel_layout.flat.steps.values()]
+    return checked.tensors, steps, channel_layout.axes, channel_layout.by_step, roots, set(channel_layout.ties.rigid)
 
 
 def let_repair_skip_no_layer(monkeypatch):

@@ -54,7 +54,7 @@ class ChannelLayout:
         self.flat, self.checked = flat, flat.checked
         self.ties = Ties()
         self.axes: dict[Wire, Axes] = {}
-        self.findings: dict[StepKey, LayerLayout] = {}
+        self.by_step: dict[StepKey, LayerLayout] = {}
         self._results: dict[StepKey, _RuleResult] = {}
         known = earlier._results if earlier else {}
         first_of_layer: dict[int, LayerLayout] = {}
@@ -68,15 +68,15 @@ class ChannelLayout:
             self.axes.update(result.outputs)
             layer, found = key[0] if step.node.shared_as is None else step.node.shared_as, result.found
             first = first_of_layer.setdefault(layer, found)
-            self.findings[key] = found if first is found else self._tie_calls(first, found)
+            self.by_step[key] = found if first is found else self._tie_calls(first, found)
 
     @cached_property
     def units(self) -> dict[tuple[int, str], Units]:
-        return {units.key: units for found in self.findings.values() for units in found.units}
+        return {units.key: units for found in self.by_step.values() for units in found.units}
 
     @cached_property
     def positions(self) -> set[Units]:
-        return self._roots(layout for found in self.findings.values() for layout in found.positions)
+        return self._roots(layout for found in self.by_step.values() for layout in found.positions)
 
     @cached_property
     def at_outputs(self) -> set[Units]:
@@ -86,17 +86,17 @@ class ChannelLayout:
     def ordered(self) -> set[Units]:
         """The units of which a narrowing keeps the first, since the user's data or a slice counts on their places."""
         given = (layout for wire in self.flat.inputs for layout in self.axes[wire])
-        named = (layout for found in self.findings.values() for layout in found.ordered)
+        named = (layout for found in self.by_step.values() for layout in found.ordered)
         return self._roots(given) | self._roots(named) | self.at_outputs | self.positions
 
     @cached_property
     def stretched(self) -> set[Layout]:
         """The units of one channel that a broadcast repeats, such as a gate's."""
-        roots = self._roots(layout for found in self.findings.values() for layout in found.stretched)
+        roots = self._roots(layout for found in self.by_step.values() for layout in found.stretched)
         return {units for units in self.units.values() if self.ties.resolve(units) in roots} if roots else set()
 
     def layer(self, identity: int) -> LayerLayout:
-        return self.findings[identity, 0]
+        return self.by_step[identity, 0]
 
     def _roots(self, layouts: Iterator[Layout]) -> set[Units]:
         return {root for layout in layouts if not isinstance(layout, Fixed) for root in self.ties.roots(layout)}

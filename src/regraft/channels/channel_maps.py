@@ -86,8 +86,8 @@ class ChannelMaps:
     def narrowed(self) -> dict[tuple[Units, int], Units]:
         """Where there is a choice of channels to keep: the keys of `Choices`, each with the old root."""
         found = {}
-        old = self.old.findings
-        changed = (each for key, each in self.new.findings.items() if old.get(key) is not each)
+        old = self.old.by_step
+        changed = (each for key, each in self.new.by_step.items() if old.get(key) is not each)
         for units in {units.key: units for each in changed for units in each.units}.values():
             if (was := self._before(units)) is not None and units.size < was.size:
                 root, old_root = self.new.ties.resolve(units), self.old.ties.resolve(was)

@@ -40,7 +40,7 @@ def check_with_tied_widths(
     sizes = _WidthSolver(channel_layout, earlier).solve(nodes)
     values: dict[int, dict[SettingPath, Any]] = {}
     tied, repeating = list[str](), list[str]()
-    for (identity, call), found in channel_layout.findings.items():
+    for (identity, call), found in channel_layout.by_step.items():
         for path, setting in () if call else found.settings.items():
             step = channel_layout.flat.steps[identity, 0]
             size = size_of(channel_layout.ties.resolve(setting.layout), sizes)

@@ -138,21 +138,21 @@ def kind_of_loss(loss: Any) -> str | None:
 
 _PARTS = ("inputs", "labels", "sample weights")
 _ROWS_AT_ONCE = 1024
-_FOR_GAPS = ("isnan", "isinf", "isfinite", "nantonum", "where", "masking", "lambda", "discretization")
+_HANDLE_NAN = ("isnan", "isinf", "isfinite", "nantonum", "where", "masking", "lambda", "discretization")
 
 
-def gap_in(source: Source, latest: Iterable[Batch] = ()) -> str | None:
+def non_finite_in(source: Source, latest: Iterable[Batch] = ()) -> str | None:
     """Where the first is, as in "NaN in row 5 of its inputs". Of a stream, only the `latest` batches are known."""
     if isinstance(source, Arrays):
-        return gap_in_batch(source.sample, 0)
-    return next(filter(None, (gap_in_batch(batch, None) for batch in latest)), None)
+        return non_finite_in_batch(source.sample, 0)
+    return next(filter(None, (non_finite_in_batch(batch, None) for batch in latest)), None)
 
 
-def gap_in_batch(batch: Batch, first_row: int | None) -> str | None:
+def non_finite_in_batch(batch: Batch, first_row: int | None) -> str | None:
     """`first_row` is the number that its first row has in all the data, if that is known."""
     for part, name in zip(batch, _PARTS, strict=True):
         for array in keras.tree.flatten(part):
-            if (found := _first_gap(array)) is not None:
+            if (found := _first_non_finite(array)) is not None:
                 (row, *rest), value = found
                 where = [] if first_row is None else [f"row {first_row + row}"]
                 if len(rest) == 1 and array.shape[1] != 1:
@@ -163,19 +163,19 @@ def gap_in_batch(batch: Batch, first_row: int | None) -> str | None:
     return None
 
 
-def deals_with_gaps(flat: FlatGraph, wire: Wire) -> bool:
+def handles_nan(flat: FlatGraph, wire: Wire) -> bool:
     """Whether an input first meets something that may be there to fill or mask them."""
     pending = [wire]
     while pending:
         for step in flat.users[pending.pop()]:
-            if step.node.objects or step.node.class_name.lower() in _FOR_GAPS:
+            if step.node.objects or step.node.class_name.lower() in _HANDLE_NAN:
                 return True
             if step.node.class_name == "Normalization" or not flat.checked.params_of(step.node):
                 pending += step.outputs
     return False
 
 
-def _first_gap(array: Any) -> tuple[tuple[int, ...], float] | None:
+def _first_non_finite(array: Any) -> tuple[tuple[int, ...], float] | None:
     if array is None or is_composite(array) or not len(getattr(array, "shape", ())):
         return None
     for start in range(0, array.shape[0], _ROWS_AT_ONCE):

@@ -71,7 +71,7 @@ def preview_of(state: EditorState, pending: PendingEdits) -> Report:
     try:
         with refusing(pending.action):
             plan = _planned(state, pending)
-        after, notes, fates = (plan.revision, [*plan.notes], plan.fates) if plan else (before, [], None)
+        after, notes, report_groups = (plan.revision, [*plan.notes], plan.report_groups) if plan else (before, [], None)
         for moment, revision in (("before", before), ("after", after)):
             try:
                 scores.append(score_revision(state, revision))
@@ -82,7 +82,7 @@ def preview_of(state: EditorState, pending: PendingEdits) -> Report:
         undo_draws()
     notes += [f"No metrics {' or '.join(moments)} the edit: {reason}" for reason, moments in reasons.items()]
     title = f"Preview of {pending.action or 'no change'}"
-    report = report_change(title, before, after, restored_in(after, state.cache), notes, fates)
+    report = report_change(title, before, after, restored_in(after, state.cache), notes, report_groups)
     return replace(report, before=scores[0], after=scores[1])
 
 

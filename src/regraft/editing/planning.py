@@ -49,14 +49,14 @@ def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGra
     with state.context.active():
         follows = state.repair and not pending.only(Rename, Reset, SetTrainable)
         result, notes = (
-            check_with_tied_widths(state.revision.survey, pending.graph, checked)
+            check_with_tied_widths(state.revision.channel_layout, pending.graph, checked)
             if follows
             else (checked(pending.graph), [])
         )
         if follows and any("vocabulary" in node.spec.get("config", ()) for _, node in result.graph.walk()):
             result = checked(with_values(result.graph, sizes_for_vocabularies(state.revision.flat, flatten(result))))
         graph, heads = (
-            with_heads_reset(state.revision.survey, result, state.compile_settings, state.sample)
+            with_heads_reset(state.revision.channel_layout, result, state.compile_settings, state.sample)
             if follows
             else (None, [])
         )
@@ -81,7 +81,7 @@ def plan_of(state: EditorState, pending: PendingEdits) -> Plan | None:
         Edited(pending.applied),
         same_architecture=pending.only(SetTrainable),
         notes=found.notes,
-        fates=found.fates,
+        report_groups=found.report_groups,
         earlier_draws=draws,
     )
 
@@ -126,14 +126,19 @@ def _next_weights(state: EditorState, pending: PendingEdits) -> Repair | None:
     places = plain.places.values() if recall else ()
     recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
     sample = training_sample(state)
-    lineage = GraphMatch(
-        before.survey, plain.survey, donated, recalled, masks[0].users ^ masks[1].users, sample is not None
+    match = GraphMatch(
+        before.channel_layout,
+        plain.channel_layout,
+        donated,
+        recalled,
+        masks[0].users ^ masks[1].users,
+        sample is not None,
     )
-    if sample is None and lineage.greyed:
-        sample = noise_for(lineage, LayerObjects(before.checked, state.layers))
+    if sample is None and match.greyed:
+        sample = noise_for(match, LayerObjects(before.checked, state.layers))
     raise_held()
     with state.context.active():
-        repaired = repair(before, plain, lineage, sample, state.gather_slots())
+        repaired = repair(before, plain, match, sample, state.gather_slots())
     repaired.notes[:0] = notes
     return repaired
 
@@ -203,7 +208,7 @@ def with_heads_reset(
                 last_activation(graph, ref), loss, node.class_name
             ):
                 steps |= {
-                    key[0]: new.flat.steps[key] for key, found in new.findings.items() if _makes(new, found, units)
+                    key[0]: new.flat.steps[key] for key, found in new.by_step.items() if _makes(new, found, units)
                 }
     for step in steps.values():
         node = step.node
@@ -230,9 +235,9 @@ def _classifies(activation: str, loss: object, class_name: str) -> bool:
     return activation in PROBABILITIES or (activation, class_name) == ("linear", "Dense")
 
 
-def _makes(survey: ChannelLayout, found: LayerLayout, units: Units) -> bool:
+def _makes(channel_layout: ChannelLayout, found: LayerLayout, units: Units) -> bool:
     """Whether a layer has weights for each of these units."""
     axes = (
         axis for weight in found.weights.values() for axis in weight.axes if not isinstance(axis, Reads | KernelAxis)
     )
-    return any(units in survey.ties.roots(axis) for axis in axes)
+    return any(units in channel_layout.ties.roots(axis) for axis in axes)

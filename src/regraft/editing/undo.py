@@ -37,8 +37,10 @@ def rewind(state: EditorState, name: str) -> Report:
         state.checkpoints.freezer.remember(revision, snapshot.weights)
         with state.context.active():
             training = snapshot.training.copy()
-        entry, fates = Called("rewind", {}, (name,)), dict.fromkeys(revision.tags, "kept")
-        return state.commit(Plan(action, revision, entry, fates=fates, training=training, draws=snapshot.draws))
+        entry, report_groups = Called("rewind", {}, (name,)), dict.fromkeys(revision.tags, "kept")
+        return state.commit(
+            Plan(action, revision, entry, report_groups=report_groups, training=training, draws=snapshot.draws)
+        )
 
 
 def _with_direct_changes(step: Plan, present: Revision) -> Plan:

@@ -14,15 +14,15 @@ from regraft.graph.wiring import (
     bypass,
     call_on,
     call_order,
-    continued,
     main_input,
-    reach,
-    trimmed,
+    outputs_at,
     upstream,
     with_port,
+    without_branch_outputs,
     without_idle_inputs,
     without_input,
     without_ports,
+    without_unused_outputs,
 )
 
 FIRST_INPUT = "input"
@@ -90,14 +90,14 @@ class Insert:
 
     def _branch(self, graph: Graph) -> Graph:
         """A layer that starts a branch is an output, so that it stays until it is connected."""
-        graph, feeds = reach(graph, self.inputs)
+        graph, feeds = outputs_at(graph, self.inputs)
         node = self._named(graph)
         outputs = Ref(node.name) if graph.is_bare else with_port(graph.outputs, Ref(node.name))
         graph = graph.with_node(replace(node, calls=(call_on(node, feeds),), ends_branch=True))
-        return continued(replace(graph, outputs=outputs), feeds)
+        return without_branch_outputs(replace(graph, outputs=outputs), feeds)
 
     def _splice(self, graph: Graph, place: str, inputs: list[str]) -> Graph:
-        graph, feeds = reach(graph, inputs)
+        graph, feeds = outputs_at(graph, inputs)
         node = self._named(graph)
         if self.before is None:
             target, cut = None, [Ref(place, index) for index in range(len(graph.nodes[place].calls))]
@@ -115,7 +115,7 @@ class Insert:
         side = upstream(graph, [ref for ref in feeds if graph.nodes[ref.layer].ends_branch and target is None])[0]
         nodes = {**rewired.nodes, **{name: graph.nodes[name] for name, _ in side}}
         node = replace(node, calls=tuple(call_on(node, feeds or [ref]) for ref in cut))
-        return continued(replace(rewired, nodes=nodes, inputs=graph.inputs).with_node(node), feeds)
+        return without_branch_outputs(replace(rewired, nodes=nodes, inputs=graph.inputs).with_node(node), feeds)
 
     def _edges_into(self, target: Node) -> list[Ref]:
         if target.is_input:
@@ -159,7 +159,11 @@ class Remove:
         for path in sorted(dict.fromkeys(self.paths), key=lambda path: order.get(path, -path.count("/"))):
             if path.partition("/")[0] in graph.nodes:  # It may have gone with an input.
                 graph = within(graph, path, without_input if find(graph, path).is_input else bypass)
-        return without_idle_inputs(start, trimmed(start, graph)) if heads and len(start.output_refs) > 1 else graph
+        return (
+            without_idle_inputs(start, without_unused_outputs(start, graph))
+            if heads and len(start.output_refs) > 1
+            else graph
+        )
 
 
 @dataclass(frozen=True)
@@ -368,7 +372,7 @@ class Connect:
         return within(graph, self.path, self._feed)
 
     def _feed(self, before: Graph, name: str) -> Graph:
-        graph, refs = reach(before, relative(self.inputs, self.path))
+        graph, refs = outputs_at(before, relative(self.inputs, self.path))
         node = graph.nodes[name]
         old = node.calls[0]
         # Of a layer with several outputs, the one that it takes now.
@@ -378,7 +382,9 @@ class Connect:
         if call is None:
             options = {key: value for key, value in old.kwargs.items() if not Call([value]).refs}
             call = Call(call_on(node, refs).args if refs else (), options)
-        return trimmed(before, continued(graph.with_node(replace(node, calls=(call,))), refs))
+        return without_unused_outputs(
+            before, without_branch_outputs(graph.with_node(replace(node, calls=(call,))), refs)
+        )
 
 
 @dataclass(frozen=True)
@@ -396,7 +402,7 @@ class SetOutputs:
         return list(self.paths.values() if isinstance(self.paths, Mapping) else self.paths)
 
     def apply(self, before: Graph) -> Graph:
-        graph, refs = reach(before, self._layers)
+        graph, refs = outputs_at(before, self._layers)
         if not refs:
             raise EditError("name at least one layer.")
         if twice := [path for path, ref in zip(self._layers, refs, strict=True) if refs.count(ref) > 1]:
@@ -416,7 +422,7 @@ class SetOutputs:
         nodes = {
             name: replace(node, ends_branch=False) if node.ends_branch else node for name, node in graph.nodes.items()
         }
-        return without_idle_inputs(before, trimmed(before, replace(graph, nodes=nodes, outputs=outputs)))
+        return without_idle_inputs(before, without_unused_outputs(before, replace(graph, nodes=nodes, outputs=outputs)))
 
 
 def _copy_name(name: str, taken: Container[str]) -> str:

@@ -99,7 +99,7 @@ class FreeNames:
         return next(name for name in names if not any(name in each for each in taken))
 
 
-def follow(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:
+def _paths_after(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:
     """Where layers are after an edit. Those that are gone are left out."""
     if not (paths := tuple(paths)):
         return ()
@@ -121,4 +121,4 @@ class Selection(NamedTuple):
         return Selection(names, graph)
 
     def moved_to(self, graph: Graph) -> "Selection":
-        return self if graph is self.graph else Selection(follow(self.names, self.graph, graph), graph)
+        return self if graph is self.graph else Selection(_paths_after(self.names, self.graph, graph), graph)

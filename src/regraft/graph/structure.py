@@ -318,13 +318,13 @@ class Graph:
         """For what other modules work out from the wiring alone. Graphs that are wired alike share it."""
         return {}
 
-    def shelve(self) -> None:
+    def drop_derived(self) -> None:
         """Lets go of what can be worked out again."""
         for name in ("paths", "by_identity", "memo", "_by_path"):
             vars(self).pop(name, None)
         for node in self.nodes.values():
             if node.inner:
-                node.inner.shelve()
+                node.inner.drop_derived()
 
     def _wired_like(self, other: Graph) -> Graph:
         vars(self)["memo"] = other.memo

@@ -179,15 +179,15 @@ def settled(graph: Graph) -> Graph:
             nodes[name] = _settled_inside(
                 replace(node, calls=tuple(node.calls[at] for at in kept)) if pruning else node
             )
-    pruned = replace(graph, nodes=nodes).rewired(lambda ref: Ref(ref.layer, numbers[ref.source], ref.output))
-    return in_keras_order(pruned)
+    renumbered = replace(graph, nodes=nodes).rewired(lambda ref: Ref(ref.layer, numbers[ref.source], ref.output))
+    return in_keras_order(renumbered)
 
 
 def _settled_inside(node: Node) -> Node:
     return node.with_inner(settled(node.inner)) if node.inner else node
 
 
-def reach(graph: Graph, paths: Iterable[str]) -> tuple[Graph, list[Ref]]:
+def outputs_at(graph: Graph, paths: Iterable[str]) -> tuple[Graph, list[Ref]]:
     """The output of each layer. A nested model gets a further output for each one that is inside it."""
     refs = []
     for path in paths:
@@ -196,7 +196,7 @@ def reach(graph: Graph, paths: Iterable[str]) -> tuple[Graph, list[Ref]]:
         node = graph.nodes[name]
         ref = next((ref for ref in graph.output_refs if ref.layer == name), Ref(name))
         if node.inner and rest:
-            inner, (wanted,) = reach(node.inner, [rest])
+            inner, (wanted,) = outputs_at(node.inner, [rest])
             if wanted not in inner.output_refs:
                 inner = replace(inner, outputs=[*inner.output_refs, wanted])
             graph = graph.with_node(replace(node, inner=inner))
@@ -222,7 +222,7 @@ def without_ports(ports: Any, gone: Collection[Ref]) -> Any:
     return rest[0] if len(rest) == 1 < len(ports) else type(ports)(rest) or None
 
 
-def continued(graph: Graph, refs: Iterable[Ref]) -> Graph:
+def without_branch_outputs(graph: Graph, refs: Iterable[Ref]) -> Graph:
     """The end of a new branch is an output only until something takes it as input."""
     ends = [ref for ref in refs if graph.nodes[ref.layer].ends_branch]
     outputs = without_ports(graph.outputs, ends) if ends else None
@@ -233,7 +233,7 @@ def continued(graph: Graph, refs: Iterable[Ref]) -> Graph:
     return replace(graph, outputs=outputs)
 
 
-def trimmed(before: Graph, after: Graph) -> Graph:
+def without_unused_outputs(before: Graph, after: Graph) -> Graph:
     """Drops the outputs of nested models that the edit has left unused, and with them the layers behind them."""
     used_before, used = _used(before), _used(after)
     for name, node in after.nodes.items():
@@ -247,7 +247,7 @@ def trimmed(before: Graph, after: Graph) -> Graph:
             inner = replace(inner, outputs=without_ports(inner.outputs, gone))
             after = _renumbered(after, name, kept)
         if (earlier := before.nodes[name].inner) is not None and earlier is not inner:
-            after = after.with_node(replace(after.nodes[name], inner=trimmed(earlier, inner)))
+            after = after.with_node(replace(after.nodes[name], inner=without_unused_outputs(earlier, inner)))
     return after
 
 

@@ -104,7 +104,7 @@ class FunctionChange:
     def _visit_new(self, step: Step) -> None:
         identity, name, output = step.node.identity, step.node.class_name, step.outputs[0]
         operands = self._operands(step)
-        if name == "BatchNormalization" and identity in self._match.fresh and not self._new.findings[step.key].guessed:
+        if name == "BatchNormalization" and identity in self._match.fresh and not self._new.by_step[step.key].guessed:
             self.stale_norms.append(step)
         if identity in self._starts.zero:
             self._zero.add(output)
@@ -124,13 +124,13 @@ class FunctionChange:
         self.changed |= not fed and step.outputs[0] not in self._exempt
         if fed or self._add_targets(step, step):
             self._equals.update({wire: {wire} for wire in step.outputs})
-        elif is_norm and not self._new.findings[step.key].guessed and self._has_other_input(step, step):
+        elif is_norm and not self._new.by_step[step.key].guessed and self._has_other_input(step, step):
             self.stale_norms.append(step)
         if fed and all(self.same.get(wire) == self._origin(wire) for wire in step.inputs):
             self.same.update({wire: wire for wire in step.outputs})
 
     def _visit_carried(self, step: Step, was: Step) -> None:
-        found, before = self._new.findings[step.key], self._old.findings[was.key]
+        found, before = self._new.by_step[step.key], self._old.by_step[was.key]
         fed = self._is_fed_alike(step, was)
         own = {role: self._weight_maps.get((step.node.identity, each.path)) for role, each in found.weights.items()}
         aligned = all(new.sees_what(old) for old, new in zip(before.kernel_axes, found.kernel_axes, strict=False))
@@ -167,7 +167,7 @@ class FunctionChange:
     def _add_targets(self, step: Step, was: Step) -> bool:
         if step.outputs[0] in self._exempt:
             return False
-        found, before = self._new.findings[step.key], self._old.findings[was.key]
+        found, before = self._new.by_step[step.key], self._old.by_step[was.key]
         pairs = list(zip(found.projections, before.projections, strict=False))
         targets = [
             RefitTarget(step, new, was, old)

@@ -251,7 +251,7 @@ class GraphMatch:
                 continue
             self.unaffected.discard(step.node.identity)
             if step.node.class_name == "Embedding":
-                if weight := self.new.findings[step.key].weights.get("embeddings"):
+                if weight := self.new.by_step[step.key].weights.get("embeddings"):
                     rows, old_rows = (each.node.settings["input_dim"] for each in (step, was))
                     assert isinstance(weight.axes[0], Units)
                     self._rows[weight.axes[0]] = AxisMap(
@@ -259,12 +259,12 @@ class GraphMatch:
                     )
             elif isinstance(units := self.new.axes[step.outputs[0]][-1], Units):
                 self.maps.reorder(units, vocabulary.index_for(units.size, was.specs[0].shape[-1] or 0, -1))
-                self.unaffected -= {key[0] for key, found in self.new.findings.items() if units in found.involved}
+                self.unaffected -= {key[0] for key, found in self.new.by_step.items() if units in found.involved}
 
     def _takes_over(self, step: Step, was: Step) -> bool:
         if step.node.class_name != was.node.class_name:
             return False
-        roots = [root for units in self.new.findings[step.key].units for root in self.new.ties.roots(units)]
+        roots = [root for units in self.new.by_step[step.key].units for root in self.new.ties.roots(units)]
         return not self.new.checked.params_of(step.node) or any(root in self.new.at_outputs for root in roots)
 
 
@@ -283,8 +283,8 @@ def _reached(old: ChannelLayout, new: ChannelLayout) -> set[int]:
     retied = new.ties.differences(old.ties)
     return {
         key[0]
-        for key, found in new.findings.items()
-        if old.findings.get(key) is not found or (retied and not retied.isdisjoint(found.involved))
+        for key, found in new.by_step.items()
+        if old.by_step.get(key) is not found or (retied and not retied.isdisjoint(found.involved))
     }
 
 

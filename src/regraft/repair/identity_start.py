@@ -192,7 +192,7 @@ def _spliced(match: GraphMatch) -> set[int]:
 
 def _start_as_identity(step: Step, given: Bounds, match: GraphMatch, starts: StartValues) -> bool:
     """Returns whether it is exactly the identity. One that is nearly so is still a better start than a random one."""
-    identity, found, channel_layout = step.node.identity, match.new.findings[step.key], match.new
+    identity, found, channel_layout = step.node.identity, match.new.by_step[step.key], match.new
     name, settings = step.node.class_name, step.node.settings
     if found.guessed or channel_layout.checked.facts[identity].unquantized:
         return False
@@ -276,7 +276,7 @@ def _zero_new_branches(add: Step, match: GraphMatch, spliced: set[int], starts: 
         if identity not in match.fresh or identity in spliced or step.node.replaces:
             continue
         if len(flat.users[step.outputs[0]]) == 1 and step.outputs[0] not in flat.outputs:
-            roles = set(match.new.findings[step.key].weights)
+            roles = set(match.new.by_step[step.key].weights)
             last = roles & {"gamma", "attention_output/kernel", "pointwise_kernel"}
             if not last and roles <= {"kernel", "bias"} and activation_keeps(step, Bounds()):
                 last = roles & {"kernel"}

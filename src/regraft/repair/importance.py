@@ -27,7 +27,7 @@ def readers_of(channel_layout: ChannelLayout, units: Units) -> list[ChannelReade
     """Some of the projections that read these channels, from the first to the last."""
     readers = [
         ChannelReader(channel_layout.flat.steps[key], projection)
-        for key, found in channel_layout.findings.items()
+        for key, found in channel_layout.by_step.items()
         for projection in found.projections
         if units in channel_layout.ties.roots(channel_layout.axes[projection.wire][projection.axis])
     ]
@@ -123,7 +123,7 @@ def _moments(
         places = _places(channel_layout, channel_layout.axes[projection.wire][projection.axis], units)
         x = x[np.isfinite(x).all(axis=1)]
         x = np.take(x - x.sum(axis=0) / max(len(x), 1), places.T, axis=1).reshape(-1, units.size).astype(np.float64)
-        weight = channel_layout.findings[step.key].weights[projection.kernel]
+        weight = channel_layout.by_step[step.key].weights[projection.kernel]
         at, axis = next((at, axis) for at, axis in enumerate(weight.axes) if isinstance(axis, Reads))
         kernel = ops.cast(value((step.node.identity, weight.path)), "float32")
         kernel = backend.gather(kernel, _places(channel_layout, axis.layout, units).ravel(), at)

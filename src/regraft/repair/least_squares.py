@@ -41,7 +41,7 @@ class RefitBudget:
     def cost(self, channel_layout: ChannelLayout, step: Step) -> float:
         """Of one row through one layer."""
         values = self.values(step.specs[0].shape)
-        found = channel_layout.findings[step.key]
+        found = channel_layout.by_step[step.key]
         if not step.operands or step.node.class_name == "Embedding":
             return values * _PER_VALUE
         if found.kernel_axes:
@@ -219,7 +219,7 @@ class _Linear:
         value: WeightLookup,
         x: Any,
     ) -> None:
-        weights = channel_layout.findings[step_key].weights
+        weights = channel_layout.by_step[step_key].weights
         self.projection, self.axes = projection, weights[projection.kernel].axes
         self.kernel_key = step_key[0], weights[projection.kernel].path
         self.bias_key, depthwise = (

@@ -29,10 +29,10 @@ _NOT_RANDOM, _INCOMING = ("Zeros", "Ones", "Constant", "Identity"), ("kernel", "
 
 @dataclass
 class Repair:
-    """`fates` says "resized" or "refitted" of each weight that is one of them."""
+    """`report_groups` says "resized" or "refitted" of each weight that is one of them."""
 
     revision: Revision
-    fates: Mapping[Weight, str] = field(default_factory=dict)
+    report_groups: Mapping[Weight, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -55,7 +55,7 @@ def repair(
         choices = dict(fitting.choices(narrowed)) if fitting else {}
         for key in narrowed.keys() - choices.keys():
             choices[key] = importance.by_magnitude(
-                before.survey, narrowed[key], key[0].size, partial(as_floats, before)
+                before.channel_layout, narrowed[key], key[0].size, partial(as_floats, before)
             )
         match.maps.choose(choices)
     if narrowed or fitting:
@@ -63,7 +63,7 @@ def repair(
     weight_maps = match.summing(weight_maps, choices)
     draft = _RepairedWeights(before, plain)
     draft.carry(weight_maps)
-    draft.start(starts, plain.survey)
+    draft.start(starts, plain.channel_layout)
     if fitting is not None:
         try:
             fitted = fitting.fit(draft.revision().variables(), weight_maps)
@@ -72,7 +72,9 @@ def repair(
     draft.refit(fitted.values, match.carried)
     draft.carry_slots(weight_maps, mirrors)
     rows = fitting.rows if fitting else None if sample is None else 0
-    return Repair(draft.revision(), draft.fates, notes_on(match, starts, change, draft.drawn(), fitted, rows, failure))
+    return Repair(
+        draft.revision(), draft.report_groups, notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
+    )
 
 
 def _why_no_refit(error: Exception) -> str:
@@ -98,7 +100,7 @@ class _RepairedWeights:
     def __init__(self, before: Revision, plain: Revision) -> None:
         self._before, self._plain = before, plain
         self._weights = dict(plain.weights)
-        self.fates: dict[Weight, str] = {}
+        self.report_groups: dict[Weight, str] = {}
 
     def revision(self) -> Revision:
         return self._plain.with_weights(self._weights)
@@ -109,13 +111,13 @@ class _RepairedWeights:
         return [
             key
             for key, weight in self._weights.items()
-            if weight not in old and weight not in self.fates and places[key].spec.is_weight
+            if weight not in old and weight not in self.report_groups and places[key].spec.is_weight
         ]
 
     def carry(self, weight_maps: Mapping[Key, WeightMap]) -> None:
         for key, weight_map in weight_maps.items():
             old, new = self._before.weights[weight_map.old], self._weights[key]
-            if new in self.fates or weight_map.indices is None or (new is old and not weight_map.moves):
+            if new in self.report_groups or weight_map.indices is None or (new is old and not weight_map.moves):
                 continue
             assert old.variable is not None and new.variable is not None
             if is_quantized(self._before, weight_map.old) or is_quantized(self._plain, key):
@@ -159,21 +161,26 @@ class _RepairedWeights:
             old, new = self._before.weights[weight_map.old], self._weights[key]
             if new is not old:
                 new.skips_decay = old.skips_decay
-            if new in self.fates and not new.slots and not weight_map.is_foreign and not is_quantized(self._plain, key):
+            if (
+                new in self.report_groups
+                and not new.slots
+                and not weight_map.is_foreign
+                and not is_quantized(self._plain, key)
+            ):
                 new.guessed_moments = old.guessed_moments
                 new.slots = carried_slots(old, new.variable, weight_map.axes, weight_map.gain, mirrors)
-                for stale in mirrors if self.fates[new] == "refitted" else ():
+                for stale in mirrors if self.report_groups[new] == "refitted" else ():
                     new.slots.pop(stale, None)
 
-    def _set(self, key: Key, value: Any, fate: str | None) -> None:
+    def _set(self, key: Key, value: Any, group: str | None) -> None:
         weight = self._weights[key]
         variable: Any = weight.variable
         if weight in self._before.tags:
             self._swap(weight, weight := Weight(copy_of(variable, value)))
         else:
             variable.assign(value)
-        if fate:
-            self.fates[weight], weight.repaired = fate, True
+        if group:
+            self.report_groups[weight], weight.repaired = group, True
 
     def _swap(self, old: Weight, new: Weight) -> None:
         """Layers that shared the one share the other."""

@@ -71,7 +71,7 @@ class Snapshot:
     def thaw(self, context: KerasContext, *, slots: bool = True) -> Revision:
         """A revision of new variables."""
         with context.active():
-            thawed = {each: each.thaw_into(Weight(None), slots=slots) for each in set(self.weights.values())}
+            thawed = {each: each.restore_into(Weight(None), slots=slots) for each in set(self.weights.values())}
         revision = Revision(self.checked, {key: thawed[each] for key, each in self.weights.items()})
         revision.set_trainable()
         return revision

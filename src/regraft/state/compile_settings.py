@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from regraft.data.data_checks import deals_with_gaps, gap_in_batch, input_needs, kind_of_loss, labels_need
+from regraft.data.data_checks import handles_nan, input_needs, kind_of_loss, labels_need, non_finite_in_batch
 from regraft.data.ports import Ports, in_order, tables_in
 from regraft.data.sources import Batch, BatchKeys, Source
 from regraft.errors import EditError, cause_of, quoted, suggest
@@ -290,12 +290,12 @@ class CompileSettings:
     def check_finite(self, batch: Batch, sample: Batch | None, what: str, first_row: int = 0) -> None:
         """Refuses NaN and infinity, unless the model or a loss of the user's may be meant to deal with them."""
         x = keras.tree.flatten(self.inputs.arranged(batch.x, "inputs"))
-        if gap_in_batch(Batch(x), first_row):
+        if non_finite_in_batch(Batch(x), first_row):
             flat = flatten(self.checked)
-            x = [None if deals_with_gaps(flat, wire) else each for wire, each in zip(flat.inputs, x, strict=True)]
+            x = [None if handles_nan(flat, wire) else each for wire, each in zip(flat.inputs, x, strict=True)]
         losses = keras.tree.flatten(self.loss(sample))
         y = batch.y if all(map(kind_of_loss, losses)) and not self.has_own_loss else None
-        if gap := gap_in_batch(Batch(x, y, batch.sample_weight), first_row):
+        if gap := non_finite_in_batch(Batch(x, y, batch.sample_weight), first_row):
             raise EditError(f"{what} has {gap}. Drop or fill such values.")
 
     def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:

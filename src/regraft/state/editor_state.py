@@ -110,7 +110,7 @@ class EditorState:
         self._marks = SettingMarks()
         if self.training.optimizer is not None:
             self.read_rate()
-        cache.follow(revision.live_bytes)
+        cache.scale_budget(revision.live_bytes)
         self._remember_objects()
         hear_idle_interrupts(self)
 
@@ -200,18 +200,18 @@ class EditorState:
         with indivisible():
             before, after, training = self.revision, plan.revision, self.training
             title, selected, restored = title_of(plan.full_action), self.selected, restored_in(after, self.cache)
-            departure = Removal(self.journal.step, training.token, whole=plan.training is not None)
+            removal = Removal(self.journal.step, training.token, whole=plan.training is not None)
             traits = self._keep_model(plan) if plan.kind == "direct" else self._replace_model(plan)
-            self.cache.follow(after.live_bytes)
+            self.cache.scale_budget(after.live_bytes)
             leaving = {weight: tag for weight, tag in before.tags.items() if weight not in after.tags}
-            if self.cache.exchange(leaving, restored, {tag: weight for weight, tag in after.tags.items()}, departure):
+            if self.cache.exchange(leaving, restored, {tag: weight for weight, tag in after.tags.items()}, removal):
                 self._compiled_steps.drop_offloaded()
             self.checkpoints.keep_to_budget()
             self._remember_objects()
             self.journal.add(plan.entry)
             self._selection = self._selection.moved_to(after.checked.graph)
             traits = _changed(selected=(selected, self.selected), **traits)
-            report = plan.report or report_change(title, before, after, restored, plan.notes, plan.fates)
+            report = plan.report or report_change(title, before, after, restored, plan.notes, plan.report_groups)
             if plan.kind != "direct":
                 traits, self.last_report = {"last_report": (self.last_report, report), **traits}, report
             self.version += 1
@@ -300,7 +300,7 @@ class EditorState:
     def _add_undo_step(self, plan: Plan, back: Plan) -> None:
         for earlier in (*self.undoable[-1:], *self.redoable[-1:]):  # `back` stays ready, since it often comes next.
             if earlier.revision is not plan.revision:
-                earlier.revision.shelve()
+                earlier.revision.drop_derived()
         if plan.kind == "edit":
             self.redoable.clear()
         else:

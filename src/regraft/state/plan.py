@@ -91,7 +91,7 @@ class Plan:
         entry: What the journal records.
         kind: A "direct" change is one that the user has made in the built model. It has no undo.
         same_architecture: Whether it only freezes or unfreezes, so that callbacks go on with their run.
-        fates: For the report, "resized" or "refitted" of each weight that is one of them.
+        report_groups: For the report, "resized" or "refitted" of each weight that is one of them.
         report: One of its own, in place of that which comparing the revisions gives.
         earlier_draws: The state of the editor's generator before the plan drew from it.
         training: For a rewind, the training state that comes with the revision.
@@ -107,7 +107,7 @@ class Plan:
     kind: Literal["edit", "undo", "redo", "direct"] = "edit"
     same_architecture: bool = False
     notes: Sequence[str] = ()
-    fates: Mapping[Weight, str] | None = None
+    report_groups: Mapping[Weight, str] | None = None
     report: Report | None = None
     earlier_draws: Any = None
     training: TrainingState | None = None

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from regraft.data.data_checks import gap_in
+from regraft.data.data_checks import non_finite_in
 from regraft.data.sources import Arrays, Batch
 from regraft.errors import EditError, cause_of
 from regraft.model import out_of_memory
@@ -426,7 +426,7 @@ class TrainingLoop:
         when = current.rollback.restore()
         self._end_record(FloatingPointError)
         source = self._supply.feed.source
-        if gap := gap_in(source, self._latest):
+        if gap := non_finite_in(source, self._latest):
             remedy = f"The data has {gap}. Drop or fill such values."
         else:
             remedy = (

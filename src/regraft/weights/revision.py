@@ -25,7 +25,7 @@ from regraft.report import Report
 from regraft.weights.weight_cache import Weight, WeightCache
 
 Key = tuple[int, str]
-_DERIVED = ("places", "tags", "params", "flat", "survey", "_earlier")
+_DERIVED = ("places", "tags", "params", "flat", "channel_layout", "_earlier")
 
 
 class WeightPlace(NamedTuple):
@@ -74,17 +74,17 @@ class Revision:
         return sum(weight.variable_bytes for weight in weights)
 
     @cached_property
-    def survey(self) -> ChannelLayout:
-        return ChannelLayout(self.flat, self._earlier_derived("survey"))
+    def channel_layout(self) -> ChannelLayout:
+        return ChannelLayout(self.flat, self._earlier_derived("channel_layout"))
 
     @cached_property
     def flat(self) -> FlatGraph:
         return flatten(self.checked, self._earlier_derived("flat"))
 
-    def following(self, previous: Revision, places: list[WeightPlace]) -> Revision:
+    def derived_from(self, previous: Revision, places: list[WeightPlace]) -> Revision:
         """Lets it derive its flat graph and channel layout from those of `previous`, for as long as that holds them."""
         earlier = dict(vars(previous).get("_earlier", {}))
-        derived = {name: vars(previous).get(name) for name in ("flat", "survey")}
+        derived = {name: vars(previous).get(name) for name in ("flat", "channel_layout")}
         earlier |= {name: weakref.ref(value) for name, value in derived.items() if value}
         vars(self).update(places={place.key: place for place in places}, _earlier=earlier)
         return self
@@ -95,11 +95,11 @@ class Revision:
         vars(revision).update({name: vars(self)[name] for name in known})
         return revision
 
-    def shelve(self) -> None:
+    def drop_derived(self) -> None:
         """Lets go of what can be worked out again, since undo may hold many revisions."""
         for name in _DERIVED:
             vars(self).pop(name, None)
-        self.checked.graph.shelve()
+        self.checked.graph.drop_derived()
 
     def _earlier_derived(self, name: str) -> Any:
         reference = vars(self).get("_earlier", {}).get(name)
@@ -123,7 +123,7 @@ def first_revision(checked: CheckedGraph, source: LiveVariables, copy: bool, con
     revision = _completed(checked, places, weights, context)
     _keep_paths(None, revision, places)
     with context.local():  # The first edit would otherwise wait for it.
-        _ = revision.survey
+        _ = revision.channel_layout
     return revision
 
 
@@ -150,7 +150,7 @@ def next_revision(
     weights |= recall(places, weights) if recall else {}
     # A new initializer is tried now, so that it does not fail in a later reset or undo.
     _drawn(checked, [place for place in changed if place.key in weights and _new_initializer(previous, place)], context)
-    revision = _completed(checked, changed, weights, context).following(previous, places)
+    revision = _completed(checked, changed, weights, context).derived_from(previous, places)
     _keep_paths(previous, revision, changed)
     return revision
 
@@ -159,7 +159,7 @@ def revision_of(previous: Revision, checked: CheckedGraph, variables: LiveVariab
     """For the model of `previous`, after it has been changed directly and so has these `variables`."""
     known, places = {id(weight.variable): weight for weight in previous.tags}, list(places_of(checked))
     weights = {key: known.setdefault(id(each), Weight(each)) for key, each in variables.items()}
-    return Revision(checked, weights).following(previous, places)
+    return Revision(checked, weights).derived_from(previous, places)
 
 
 def _keep_paths(previous: Revision | None, revision: Revision, places: list[WeightPlace]) -> None:
@@ -267,16 +267,16 @@ class Recall:
         found = {place.key: by_tag[place.tag] for place in wanted if place.tag in by_tag}
         if self.repairs and not self._takes_an_edit_back(wanted, found):
             # A layer that has stayed has learned since, and is better resized than put back.
-            left_with = {weight.departure for key, weight in found.items() if key[0] not in self.previous.checked.facts}
-            found = {key: weight for key, weight in found.items() if weight.departure in left_with}
-        companions = self.cache.companions(found.values())
-        return {place.key: companions[place.tag] for place in places if place.tag in companions} | found
+            left_with = {weight.removal for key, weight in found.items() if key[0] not in self.previous.checked.facts}
+            found = {key: weight for key, weight in found.items() if weight.removal in left_with}
+        before_repair = self.cache.before_repair(found.values())
+        return {place.key: before_repair[place.tag] for place in places if place.tag in before_repair} | found
 
     def _takes_an_edit_back(self, wanted: Sequence[WeightPlace], found: Mapping[Key, Weight]) -> bool:
         """Whether all that is wanted left in one edit, with no training since."""
-        departures = {weight.departure for weight in found.values()}
-        untrained = all(departure is not None and departure.step == self.step for departure in departures)
-        return len(found) == len(wanted) and len(departures) == 1 and untrained
+        removals = {weight.removal for weight in found.values()}
+        untrained = all(removal is not None and removal.step == self.step for removal in removals)
+        return len(found) == len(wanted) and len(removals) == 1 and untrained
 
 
 def report_change(
@@ -285,15 +285,15 @@ def report_change(
     after: Revision,
     restored: Collection[Weight] = (),
     notes: Sequence[str] = (),
-    fates: Mapping[Weight, str] | None = None,
+    report_groups: Mapping[Weight, str] | None = None,
 ) -> Report:
-    """`restored` are the weights that come back from the cache, and `fates` those that are resized or refitted."""
+    """`restored` weights come back from the cache. `report_groups` has those that are resized or refitted."""
     groups: dict[str, list[str]] = {"kept": [], "resized": [], "refitted": [], "new": []}
     had, back = before.tags, []
     for key, place in after.places.items():
         if place.spec.is_weight:
             weight = after.weights[key]
-            groups["kept" if weight in had or weight in restored else (fates or {}).get(weight, "new")].append(
+            groups["kept" if weight in had or weight in restored else (report_groups or {}).get(weight, "new")].append(
                 place.path
             )
             if restored and weight in restored:

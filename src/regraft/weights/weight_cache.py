@@ -117,7 +117,7 @@ class Weight:
     Attributes:
         guessed_moments: Whether its second moments are those of other weights, since it has not trained yet.
         repaired: Whether a repair made it from another weight.
-        departure: The same for all weights that last left the model in one edit.
+        removal: The same for all weights that last left the model in one edit.
         replaced_by_repair: Whether a repair of it, or its unrepaired form, then took its place.
     """
 
@@ -126,7 +126,7 @@ class Weight:
     skips_decay: bool = False
     guessed_moments: bool = False
     repaired: bool = False
-    departure: Removal | None = None
+    removal: Removal | None = None
     replaced_by_repair: bool = False
 
     @property
@@ -153,7 +153,7 @@ class SnapshotWeight:
         yield self.value
         yield from self.slots.values()
 
-    def thaw_into(self, weight: Weight, *, slots: bool = True) -> Weight:
+    def restore_into(self, weight: Weight, *, slots: bool = True) -> Weight:
         weight.variable = self.value.to_variable()
         weight.slots = {key: slot.to_variable() for key, slot in self.slots.items() if slots}
         weight.skips_decay, weight.guessed_moments = self.skips_decay, self.guessed_moments
@@ -189,7 +189,7 @@ class WeightCache:
         """On the device."""
         return self._on_device.total
 
-    def follow(self, model_bytes: int) -> None:
+    def scale_budget(self, model_bytes: int) -> None:
         """By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides."""
         self.default_budget = max(self.default_budget, 4 * model_bytes)
 
@@ -212,11 +212,11 @@ class WeightCache:
         self.bring_back(found.values())
         return found
 
-    def companions(self, returning: Collection[Weight]) -> dict[Hashable, Weight]:
+    def before_repair(self, returning: Collection[Weight]) -> dict[Hashable, Weight]:
         """The weights that were repaired to do without `returning`, as they were before. They come back too."""
-        if not (departures := {weight.departure for weight in returning}):
+        if not (removals := {weight.removal for weight in returning}):
             return {}
-        found = [each for each in self.weights() if each.replaced_by_repair and each.departure in departures]
+        found = [each for each in self.weights() if each.replaced_by_repair and each.removal in removals]
         self.bring_back(found)
         return {self._entries[each].tag: each for each in found}
 
@@ -225,15 +225,15 @@ class WeightCache:
         leaving: Mapping[Weight, Hashable],
         returning: Iterable[Weight],
         in_use: Mapping[Hashable, Weight],
-        departure: Removal,
+        removal: Removal,
     ) -> bool:
         """Takes weights in and out, then offloads the oldest until the rest fit. Returns whether it offloaded any."""
         for weight in returning:
             self._entries.pop(weight, None)
             self._on_device.pop(weight)
         for weight, tag in leaving.items():
-            weight.departure = departure
-            replaced = tag in in_use and not departure.whole
+            weight.removal = removal
+            replaced = tag in in_use and not removal.whole
             weight.replaced_by_repair = replaced and (weight.repaired or in_use[tag].repaired)
             self._entries[weight] = _CacheEntry(tag)
             self._on_device.set(weight, weight.nbytes)
@@ -259,10 +259,10 @@ class WeightCache:
 
     def bring_back(self, weights: Iterable[Weight]) -> None:
         """Puts those that are offloaded on the device again."""
-        for weight, frozen in self.offloaded(weights).items():
+        for weight, snapshot in self.offloaded(weights).items():
             with self._context.active():
-                thawed = frozen.thaw_into(Weight(None))
-            weight.variable, weight.slots = thawed.variable, thawed.slots
+                restored = snapshot.restore_into(Weight(None))
+            weight.variable, weight.slots = restored.variable, restored.slots
             self._entries[weight].offloaded = None
             self._on_device.set(weight, weight.nbytes)
 
@@ -275,7 +275,7 @@ class WeightCache:
     def forget_slots(self, training: object) -> None:
         """Those of another training state stay, since undoing a rewind brings its optimizer back."""
         for weight in self.weights():
-            if weight.departure is not None and weight.departure.training is training:
+            if weight.removal is not None and weight.removal.training is training:
                 entry, weight.slots = self._entries[weight], {}
                 if entry.offloaded:
                     entry.offloaded = replace(entry.offloaded, slots={})
@@ -284,9 +284,9 @@ class WeightCache:
 
     def _offload(self, weight: Weight) -> None:
         slots = {key: SnapshotValue.copied_to_host(slot) for key, slot in weight.slots.items()}
-        frozen = SnapshotWeight(
+        snapshot = SnapshotWeight(
             SnapshotValue.copied_to_host(weight.variable), slots, weight.skips_decay, weight.guessed_moments
         )
-        self._entries[weight].offloaded, weight.variable, weight.slots = frozen, None, {}
+        self._entries[weight].offloaded, weight.variable, weight.slots = snapshot, None, {}
         self._uncollected += self._on_device.pop(weight)
-        self.offload(frozen.parts())
+        self.offload(snapshot.parts())
