@@ -39,11 +39,11 @@ WATCH_TIMERS = """() => {
     for (const kind of ["Interval", "Timeout"]) {
         const [set, clear] = [window[`set${kind}`], window[`clear${kind}`]];
         window[`set${kind}`] = (act, ...rest) => {
-            const id = set((...args) => (kind === "Timeout" && timers.id.delete(), act(...args)), ...rest);
+            const id = set((...args) => (kind === "Timeout" && timers.delete(id), act(...args)), ...rest);
             if (new Error().stack.split("\\n")[2].includes("blob:")) timers.add(id);
             return id;
         };
-        window[`clear${kind}`] = (id) => void (timers.id.delete(), clear(id));
+        window[`clear${kind}`] = (id) => void (timers.delete(id), clear(id));
     }
 }"""
 
