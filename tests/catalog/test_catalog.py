@@ -8,19 +8,17 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from internals import catalog_of
+from internals import catalog_of, tensor_spec
 from keras import layers
 from models import mlp, same, values
 from page import layers_on_screen
 
 from regraft import EditError, Editor
-from regraft.graph.shapes import TensorSpec
-from regraft.model.copying import serialize
 
-VECTOR = TensorSpec((None, 64), "float32")
-SEQUENCE = TensorSpec((None, 12, 32), "float32")
-IMAGE = TensorSpec((None, 8, 8, 3), "float32")
-TOKENS = TensorSpec((None, 12), "int32")
+VECTOR = tensor_spec((None, 64), "float32")
+SEQUENCE = tensor_spec((None, 12, 32), "float32")
+IMAGE = tensor_spec((None, 8, 8, 3), "float32")
+TOKENS = tensor_spec((None, 12), "int32")
 OTHER_FAMILIES = ("initializers", "regularizers", "constraints", "optimizers", "losses")
 
 
@@ -99,7 +97,8 @@ def test_every_entry_is_made_from_its_starts_or_is_left_to_python(catalog, stock
             if keras.backend.backend() == "tensorflow" or "not installed" not in str(error):
                 refused[name] = str(error)
         else:
-            assert (serialize(layer)["class_name"], layer.name, layer.weights) == (name, "new", [])
+            written = keras.saving.serialize_keras_object(layer)
+            assert (written["class_name"], layer.name, layer.weights) == (name, "new", [])
     assert set(refused) == {"Lambda", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TFSMLayer"}
     assert all("Insert it from Python" in message for message in refused.values())
 
@@ -194,9 +193,9 @@ def test_make_says_why_it_refuses(catalog, class_name, settings, message):
         ([VECTOR], {"Dropout": [None, 64]}, "Attention IntegerLookup Hashing MelSpectrogram InputLayer Lambda"),
         ([SEQUENCE], {"Bidirectional": [None, 12, 128], "MultiHeadAttention": [None, 12, 32]}, "Conv2D Resizing"),
         ([IMAGE], {"MaxPooling2D": [None, 4, 4, 3], "RandomHue": [None, 8, 8, 3]}, "Conv1D RNN GroupNormalization"),
-        ([TensorSpec((None, 8, 8, 1), "float32")], {"RandomFlip": [None, 8, 8, 1]}, "RandomHue"),
+        ([tensor_spec((None, 8, 8, 1), "float32")], {"RandomFlip": [None, 8, 8, 1]}, "RandomHue"),
         ([TOKENS], {"Embedding": [None, 12, 32]}, "Dense BatchNormalization StringLookup"),
-        ([VECTOR, TensorSpec((None, 3), "float32")], {"Concatenate": [None, 67]}, "Add Dense"),
+        ([VECTOR, tensor_spec((None, 3), "float32")], {"Concatenate": [None, 67]}, "Add Dense"),
         ([], {"InputLayer": [None, 16]}, "Dense Add"),
     ],
 )
@@ -222,7 +221,7 @@ def test_whatever_fits_can_be_inserted_and_gives_that_shape(catalog, stock):
 
 
 def test_fitting_allocates_no_weights(catalog):
-    too_wide_for_any_machine = TensorSpec((None, 2**44), "float32")
+    too_wide_for_any_machine = tensor_spec((None, 2**44), "float32")
     assert {"Dense", "BatchNormalization", "PReLU"} <= set(catalog.fitting([too_wide_for_any_machine]))
 
 

@@ -5,14 +5,13 @@ import signal
 import sys
 import zipfile
 
+import internals
 import keras
 import psutil
 import pytest
 from models import mlp
 
 from regraft import EditError, Editor, FormatError, host_memory, read_model
-from regraft.files.read import hdf5
-from regraft.graph.model_config import read_config
 
 on_linux = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
 MIB = 2**20
@@ -80,7 +79,7 @@ def test_they_are_refused_before_any_weight_is_unpacked(name, member, editor, tm
 
 
 def test_reading_a_config_takes_work_in_proportion_to_its_length():
-    short, long = (calls_made_by(lambda count=count: read_config(chain(count))) for count in (500, 2000))
+    short, long = (calls_made_by(lambda count=count: internals.read_config(chain(count))) for count in (500, 2000))
     assert long < 4.2 * short
 
 
@@ -123,7 +122,7 @@ def test_an_interrupt_within_hdf5_is_not_taken_for_damage(tmp_path, monkeypatch)
             raise KeyboardInterrupt
 
     mlp().save(tmp_path / "m.h5")
-    monkeypatch.setattr(hdf5, "MAX_PARTS", Interrupting())
+    internals.set_the_limit_on_parts_within_hdf5(monkeypatch, Interrupting())
     with pytest.raises(KeyboardInterrupt):
         read_model(tmp_path / "m.h5")
 

@@ -63,7 +63,7 @@ def test_a_file_is_replaced_only_by_its_own_kind(name, written, editor, tmp_path
         assert (tmp_path / name).read_bytes() not in (content, b"")
 
 
-@pytest.mark.parametrize("suffix", internals.suffixes_of_other_tools())
+@pytest.mark.parametrize("suffix", [each.suffix for each in internals.formats_of_other_tools()])
 def test_the_formats_of_other_tools_replace_no_other_file_either(suffix, editor, tmp_path, monkeypatch):
     internals.pretend_every_exporter_is_installed(monkeypatch)
     (path := tmp_path / f"m{suffix}").write_bytes(b'<?xml version="1.0"?>\n<annotation/>')

@@ -8,13 +8,13 @@ import warnings
 import keras
 import numpy as np
 import pytest
+from internals import safe_config
 from keras import layers
 from keras.src.backend.common import global_state
 from keras.src.utils.python_utils import func_dump
 from models import array, keras_config, mlp
 
 from regraft import EditError, Editor, FormatError
-from regraft.model.config_safety import safe_config
 
 X = np.array([[1.0, -2.0]], "float32")
 needs_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Lookups need TensorFlow")

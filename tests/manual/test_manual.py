@@ -18,7 +18,8 @@ from apart import outputs_of, start
 from keras import layers
 from models import array
 from numpy.testing import assert_allclose, assert_array_equal
-from pages import PAGES, ROOT, blocks_of, read
+from pages import PAGES, blocks_of, read
+from project import ROOT
 from zoo import chain, conv, difference, outputs
 
 import regraft

@@ -11,11 +11,14 @@ from regraft.catalog.catalog import Catalog
 from regraft.channels.channel_layout import _RULES, ChannelLayout
 from regraft.cli import commands, jupyterlab
 from regraft.editing.edit_methods import EditRecorder
-from regraft.files import limits
+from regraft.files import limits, loading
 from regraft.files.export.export_formats import FORMATS, ExportFormat
+from regraft.files.read import hdf5
+from regraft.graph import model_config, nests
 from regraft.graph.flat_graph import flatten
+from regraft.graph.shapes import TensorSpec
 from regraft.insight.inspector import Inspector
-from regraft.model import out_of_memory
+from regraft.model import config_safety, out_of_memory
 from regraft.model.check import check
 from regraft.model.steps import Stepper
 from regraft.repair import graph_match, identity_start
@@ -189,6 +192,16 @@ def work_out_every_trait_again(editor):
     update_the_page(editor)
 
 
+def close_the_widget(editor):
+    """So that the next use makes a new one."""
+    editor.widget.close()
+    editor._widget = None
+
+
+def tensor_spec(shape, dtype):
+    return TensorSpec(shape, dtype)
+
+
 def catalog_of(editor):
     return Catalog(editor._state)
 
@@ -214,11 +227,30 @@ def inspector_of(editor):
 
 
 def lower_a_limit(monkeypatch, name, value):
-    monkeypatch.setattr(limits, name, value)
+    monkeypatch.setattr(nests if name == "MAX_DEPTH" else limits, name, value)
 
 
-def suffixes_of_other_tools():
-    return [each.suffix for each in FORMATS if each.needs and each.suffix]
+def set_the_limit_on_parts_within_hdf5(monkeypatch, value):
+    monkeypatch.setattr(hdf5, "MAX_PARTS", value)
+
+
+def read_config(config):
+    """Only the first stage of opening it, which makes no layer."""
+    return model_config.read_config(config)
+
+
+def safe_config(config, custom_objects):
+    """Any part of a config with nothing in it that would run code, and the objects that it names."""
+    return config_safety.safe_config(config, custom_objects)
+
+
+def needs_conversion(source):
+    return loading.needs_conversion(source)
+
+
+def formats_of_other_tools():
+    """Each has a `name`, a `suffix`, and an `obstacle` if it cannot be written here."""
+    return [each for each in FORMATS if each.needs and each.suffix]
 
 
 def pretend_every_exporter_is_installed(monkeypatch):

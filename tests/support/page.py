@@ -7,9 +7,9 @@ import pytest
 from internals import undo_steps
 
 
-def shown(editor, trait):
-    """A trait of the widget, as it travels to the page."""
-    return editor.widget.get_state(trait)[trait]
+def shown(owner, trait):
+    """A trait of the widget of an editor or a `Page`, as it travels to the page."""
+    return owner.widget.get_state(trait)[trait]
 
 
 def layers_on_screen(editor):

@@ -65,7 +65,8 @@ def test_memory_counts_live_cached_and_optimizer_bytes(editor):
 
 @pytest.mark.core
 def test_past_the_budget_the_oldest_leave_the_device_and_undo_brings_them_back(few):
-    editor = Editor(mlp(), few, repair=False, cache_bytes=3 * HIDDEN)  # With no refit, a removal caches one layer.
+    # With no refit, each removal puts just one layer into the cache.
+    editor = Editor(mlp(), few, repair=False, cache_bytes=3 * HIDDEN)
     editor.fit(verbose=0)
     trained, slots = values(editor.model), moments(editor, "hidden_2")
     oldest = weakref.ref(editor.model.get_layer("hidden_2").kernel)

@@ -15,6 +15,7 @@ from keras import layers
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.utils.python_utils import func_dump
 from models import cnn, mlp, same, steps, two_heads, values
+from page import shown
 
 from regraft import EditError, Editor
 
@@ -95,7 +96,7 @@ def test_a_malformed_message_changes_nothing(editor, ask, message):
     config, model, weights = editor.config, editor.model, values(editor.model)
     assert re.match("Cannot|The page sent", ask(message))
     editor.wait()
-    assert (editor.config, editor.selected, editor.history, editor.widget._draft) == (config, (), {}, None)
+    assert (editor.config, editor.selected, editor.history, shown(editor, "_draft")) == (config, (), {}, None)
     assert editor.model is model and same(values(model), weights)
 
 
@@ -125,7 +126,7 @@ def test_a_config_from_the_page_never_runs_code(editor, page, tmp_path, monkeypa
         page.sent.clear()
         editor.widget.set_state({"config": config})
     assert page.sent[0]["content"]["error"].startswith("Cannot ")
-    assert (editor.config, editor.widget._draft, (tmp_path / "touched").exists()) == (before, None, False)
+    assert (editor.config, shown(editor, "_draft"), (tmp_path / "touched").exists()) == (before, None, False)
 
 
 def test_traits_written_by_the_page_are_put_right(editor, sent):
@@ -146,8 +147,8 @@ def test_train_uses_the_last_fits_other_arguments_and_prints_nothing(editor, ask
     assert ask({"type": "train", "epochs": 3}) is None
     editor.wait()
     assert (epochs, steps(editor), capsys.readouterr().out) == ([0, 1, 2, 3], 8, "")
-    assert len(editor.widget._curves["columns"]["loss"]) == 4
-    assert editor.widget._progress["state"] == "idle"
+    assert len(shown(editor, "_curves")["columns"]["loss"]) == 4
+    assert shown(editor, "_progress")["state"] == "idle"
 
 
 def test_a_flood_of_logs_is_thinned_and_the_last_one_arrives(editor, sent):
@@ -162,7 +163,7 @@ def test_a_flood_of_logs_is_thinned_and_the_last_one_arrives(editor, sent):
 def test_a_long_history_is_thinned_and_keeps_its_last_epoch(editor):
     for number in range(1001):
         editor.log(loss=number)
-    curves = editor.widget._curves
+    curves = shown(editor, "_curves")
     assert 200 < len(curves["epochs"]) <= 400 and curves["epochs"][-1] == 1001
     assert curves["columns"]["loss"] == [epoch - 1 for epoch in curves["epochs"]]
 
@@ -171,7 +172,7 @@ def test_a_long_history_keeps_its_spikes_and_a_metric_that_few_epochs_have(edito
     for epoch in range(1, 600):
         editor.log(loss=9.0 if epoch == 302 else 1.0, **({} if epoch % 2 else {"val_loss": 2.0}))
     internals.update_the_page(editor)
-    curves = editor.widget._curves
+    curves = shown(editor, "_curves")
     assert curves["columns"]["loss"][curves["epochs"].index(302)] == 9
     assert curves["columns"]["val_loss"].count(2) >= 40
 
@@ -219,7 +220,7 @@ def test_a_chosen_optimizer_keeps_clipping_and_weight_decay(editor, page):
 def test_choosing_an_optimizer_does_not_drop_a_schedule(editor, page):
     editor.learning_rate = keras.optimizers.schedules.ExponentialDecay(0.1, 10, 0.5)
     assert "schedule" in page.refusal("set", name="optimizer", value="SGD")
-    assert editor.widget._progress["scheduled"] and editor.widget._setup["optimizer"] == "Adam"
+    assert shown(editor, "_progress")["scheduled"] and shown(editor, "_setup")["optimizer"] == "Adam"
 
 
 def test_what_is_seen_of_the_rows_reaches_each_view_and_is_no_part_of_the_state(editor, page):
@@ -236,7 +237,7 @@ def test_what_is_seen_of_the_rows_reaches_each_view_and_is_no_part_of_the_state(
 def test_one_heads_loss_changes_and_the_rest_stays(few, page_of):
     editor = Editor(two_heads(), data=(few[0], [few[1], few[0].mean(1)]))
     page_of(editor).ask("loss", class_name="Huber", output=1)
-    assert [loss["name"] for loss in editor.widget._setup["losses"]] == [
+    assert [loss["name"] for loss in shown(editor, "_setup")["losses"]] == [
         "sparse_categorical_crossentropy",
         "huber_loss",
     ]
@@ -253,12 +254,12 @@ def test_a_chosen_loss_knows_whether_it_gets_logits(editor, page):
 def test_a_loss_that_was_compiled_for_another_head_can_be_adapted(editor, page):
     before = editor.evaluate()["loss"]
     editor.update("out", activation="linear")
-    assert editor.widget._setup["hints"] == []
+    assert shown(editor, "_setup")["hints"] == []
     editor.compile(loss="sparse_categorical_crossentropy")
-    (hint,) = editor.widget._setup["hints"]
+    (hint,) = shown(editor, "_setup")["hints"]
     assert '"out" gives logits, but its loss takes probabilities' in hint["text"]
     page.reply(hint["request"])
-    assert editor.widget._setup["hints"] == []
+    assert shown(editor, "_setup")["hints"] == []
     assert editor.evaluate()["loss"] == pytest.approx(before, rel=1e-4)
 
 
@@ -268,16 +269,16 @@ def test_a_loss_that_was_compiled_for_another_head_can_be_adapted(editor, page):
 def test_a_network_from_nothing_is_offered_the_end_that_its_labels_need(few, page_of, classes, units, end):
     editor = Editor(data=(few[0], few[1] % classes))
     editor.insert(layers.Dense(units, "relu"))
-    page_of(editor).reply(editor.widget._setup["hints"][0]["request"])
+    page_of(editor).reply(shown(editor, "_setup")["hints"][0]["request"])
     last = editor.model.layers[-1].get_config()
-    assert ((last["units"], last["activation"]), editor.widget._setup["hints"]) == (end, [])
+    assert ((last["units"], last["activation"]), shown(editor, "_setup")["hints"]) == (end, [])
     assert len(editor.layers) == (2 if units == end[0] else 3)
 
 
 def test_every_optimizer_on_offer_can_be_chosen(editor, page):
-    for name in editor.widget._catalog["optimizers"]:
+    for name in shown(editor, "_catalog")["optimizers"]:
         page.ask("set", name="optimizer", value=name)
-        assert editor.widget._setup["optimizer"] == name
+        assert shown(editor, "_setup")["optimizer"] == name
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="the others do not fail on a bad index alike")
@@ -287,20 +288,20 @@ def test_an_error_inside_a_traced_step_is_given_without_its_stack(page_of):
     page_of(editor).ask("train", epochs=1)
     with pytest.raises(Exception, match="26"):
         editor.wait()
-    assert editor.widget._progress["error"].endswith("Error: indices[0,0] = 26 is not in [0, 3).")
+    assert shown(editor, "_progress")["error"].endswith("Error: indices[0,0] = 26 is not in [0, 3).")
 
 
 def test_only_what_a_view_shows_is_looked_at(editor, page):
     page.watch(paths=["hidden_1"])
     page.watch("other", paths=["out"], inside="out")
-    assert set(editor.widget._pictures["weights"]) == {"hidden_1", "out"}
-    assert editor.widget._outcome == {}
+    assert set(shown(editor, "_pictures")["weights"]) == {"hidden_1", "out"}
+    assert not any("outcome" in each.get("content", {}).get("insights", {}) for each in page.sent)
     page.ask("watch", view="other", watch=None)
-    inside, picture = editor.widget._inside, editor.widget._pictures["weights"]["hidden_1"]
+    inside, picture = page.insight("inside"), shown(editor, "_pictures")["weights"]["hidden_1"]
     editor.fit(verbose=0)
-    assert editor.widget._inside == inside
-    assert editor.widget._pictures["weights"].keys() == {"hidden_1"}
-    assert editor.widget._pictures["weights"]["hidden_1"] != picture
+    assert page.insight("inside") == inside
+    assert shown(editor, "_pictures")["weights"].keys() == {"hidden_1"}
+    assert shown(editor, "_pictures")["weights"]["hidden_1"] != picture
 
 
 @pytest.mark.parametrize("kind", ["arrays", "reshuffled"])

@@ -6,15 +6,11 @@ import runpy
 import anywidget
 import keras
 from keras import layers
-from page import Mirror, layers_in
+from page import Mirror, layers_in, layers_on_screen, shown
 from project import ROOT
 
 from regraft import Editor
 from regraft.widget.messages import Traits
-
-
-def shown(editor):
-    return layers_in(editor.widget._model)
 
 
 def nested():
@@ -38,7 +34,7 @@ def test_the_widget_syncs_the_traits_that_the_messages_list(page):
 
 
 def test_a_layer_is_sent_with_its_wires_shapes_and_costs(editor):
-    layer = shown(editor)["hidden_1"]
+    layer = layers_on_screen(editor)["hidden_1"]
     assert layer.pop("settings")["units"] == 16
     assert layer == {
         "path": "hidden_1",
@@ -52,11 +48,11 @@ def test_a_layer_is_sent_with_its_wires_shapes_and_costs(editor):
         "weights": [["kernel", [64, 16], 4 * 64 * 16], ["bias", [16], 4 * 16]],
         "inner": None,
     }
-    assert shown(editor)["pixels"]["settings"]["shape"] == [64]
+    assert layers_on_screen(editor)["pixels"]["settings"]["shape"] == [64]
 
 
 def test_nested_models_shared_layers_and_operations_are_told_apart():
-    found = shown(Editor(nested()))
+    found = layers_on_screen(Editor(nested()))
     *_, last = found.values()
     assert [found[path]["role"] for path in ("start", "twice", "block")] == ["input", "layer", "model"]
     assert (last["role"], last["sources"]) == ("operation", [{"path": "block", "output": 1}])
@@ -73,28 +69,34 @@ def test_a_layer_shows_as_frozen_though_its_config_does_not_say_so():
 
     editor = Editor(keras.Sequential([keras.Input((4,), name="start"), Terse(2, name="terse")]))
     editor.freeze()
-    assert {path: layer["frozen"] for path, layer in shown(editor).items()} == {"start": False, "terse": True}
+    assert {path: layer["frozen"] for path, layer in layers_on_screen(editor).items()} == {
+        "start": False,
+        "terse": True,
+    }
 
 
 def test_an_edit_changes_the_view_of_the_layers_after_it_and_undo_brings_it_back(editor):
     editor.insert(layers.ReLU(name="relu"), after="hidden_1")
-    before = shown(editor)
+    before = layers_on_screen(editor)
     editor.update("hidden_1", units=5)
-    assert (shown(editor)["relu"]["shapes"], shown(editor)["hidden_2"]["weights"][0][1][0]) == ([[None, 5]], 5)
+    assert (layers_on_screen(editor)["relu"]["shapes"], layers_on_screen(editor)["hidden_2"]["weights"][0][1][0]) == (
+        [[None, 5]],
+        5,
+    )
     editor.undo()
-    assert shown(editor) == before
+    assert layers_on_screen(editor) == before
 
 
 def test_what_is_alike_in_several_layers_is_sent_once():
     editor = Editor(keras.Sequential([keras.Input((3,)), *(layers.Dense(4) for _ in range(4))]))
-    view = json.loads(editor.widget._model)
+    view = json.loads(shown(editor, "_model"))
     assert [layer["details"] for layer in view["graph"]["layers"]] == [0, 1, 2, 2, 2]
     assert ([each["settings"] for each in view["details"]], len(view["settings"])) == ([0, 1, 1], 2)
 
 
 def test_objects_are_labelled_by_their_names_and_code_is_marked():
     hidden, double = layers.Dense(4, keras.ops.tanh, name="hidden"), layers.Lambda(lambda x: 2 * x, name="double")
-    found = shown(Editor(keras.Sequential([keras.Input((4,)), hidden, double])))
+    found = layers_on_screen(Editor(keras.Sequential([keras.Input((4,)), hidden, double])))
     labels = [found["hidden"]["settings"][name]["label"] for name in ("kernel_initializer", "dtype", "activation")]
     assert labels == ["GlorotUniform", "float32", "tanh"]
     assert [name for name in ("function", "dtype") if found["double"]["settings"][name]["is_code"]] == ["function"]
@@ -102,7 +104,7 @@ def test_objects_are_labelled_by_their_names_and_code_is_marked():
 
 def test_an_object_setting_comes_back_from_the_page_with_one_part_changed(editor, page):
     editor.update("hidden_1", kernel_regularizer=keras.regularizers.L1L2(0.5, 0.25))
-    setting = shown(editor)["hidden_1"]["settings"]["kernel_regularizer"]
+    setting = layers_on_screen(editor)["hidden_1"]["settings"]["kernel_regularizer"]
     assert (setting["label"], setting["settings"]) == ("L1L2", {"l1": 0.5, "l2": 0.25})
     setting["settings"]["l1"] = 2.0
     page.ask("update", name="hidden_1", settings={"kernel_regularizer": setting})
@@ -118,7 +120,7 @@ def test_the_page_names_a_new_object_by_its_family_and_class(editor, page):
 
 def test_a_drafts_troubles_have_kinds_and_its_unreached_layers_no_shapes(page):
     page.ask("unwire", source="hidden_1", target="hidden_2")
-    draft = page.widget._draft
+    draft = shown(page, "_draft")
     assert {path: each["kind"] for path, each in draft["troubles"].items()} == {
         "hidden_1": "unused",
         "hidden_2": "no input",

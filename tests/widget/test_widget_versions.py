@@ -11,13 +11,14 @@ import pytest
 from internals import control_of
 from keras import layers
 from models import mlp, same, steps, values
+from page import shown
 
 import regraft
 from regraft import Editor
 
 
 def overlays(page):
-    return {each["title"]: each for each in json.loads(page.widget._overlays)}
+    return {each["title"]: each for each in json.loads(shown(page, "_overlays"))}
 
 
 def run_control(page, epochs=1):
@@ -39,18 +40,18 @@ def test_the_timeline_lists_checkpoints_and_a_rewind_can_be_undone(editor, page)
     first, params = values(editor.model), editor.model.count_params()
     editor.remove("hidden_2")
     history = editor.fit(verbose=0)
-    listed, last = page.widget._checkpoints, values(editor.model)
+    listed, last = shown(page, "_checkpoints"), values(editor.model)
     assert [each["name"] for each in listed] == editor.checkpoints
     assert [each["automatic"] for each in listed] == [False, True]
     assert (listed[0]["epoch"], listed[0]["params"]) == (1, params)
     assert listed[0]["metric"] == ("val_accuracy", pytest.approx(history["val_accuracy"][0], rel=1e-5))
     assert [each["changed_since"] for each in listed] == [False, True]
     page.ask("rewind", name="first")
-    assert same(values(editor.model), first) and page.widget._curves["epochs"] == [1]
+    assert same(values(editor.model), first) and shown(page, "_curves")["epochs"] == [1]
     page.ask("undo")
-    assert same(values(editor.model), last) and page.widget._curves["epochs"] == [1, 2]
+    assert same(values(editor.model), last) and shown(page, "_curves")["epochs"] == [1, 2]
     page.ask("forget", name="first")
-    assert [each["automatic"] for each in page.widget._checkpoints] == [True]
+    assert [each["automatic"] for each in shown(page, "_checkpoints")] == [True]
 
 
 def test_a_checkpoints_curves_travel_once_and_only_when_it_is_overlaid(editor, page):
@@ -77,7 +78,7 @@ def test_the_gauge_follows_checkpoints(editor, page):
     page.watch()
     page.ask("checkpoint", name=None)
     page.ask("sync", awaited=[])
-    assert page.widget._memory["cached_bytes"] == 4 * editor.model.count_params()
+    assert shown(page, "_memory")["cached_bytes"] == 4 * editor.model.count_params()
 
 
 def test_an_overlay_keeps_its_slot_and_a_seventh_is_refused(editor, page):
@@ -88,7 +89,7 @@ def test_an_overlay_keeps_its_slot_and_a_seventh_is_refused(editor, page):
     assert "Untick one" in page.refusal("overlay", name="g", shown=True)
     page.ask("overlay", name="b", shown=False)
     page.ask("overlay", name="g", shown=True)
-    assert page.widget._overlaid == list("agcdef")
+    assert shown(page, "_overlaid") == list("agcdef")
 
 
 def test_a_comparison_has_both_sides(editor, page):
@@ -121,7 +122,7 @@ def test_a_comparison_has_both_sides(editor, page):
 )
 def test_a_request_for_what_is_not_there_is_refused(page, folder, kind, fields):
     assert page.refusal(kind, **fields).startswith("Cannot ")
-    assert (page.widget._control, overlays(page), list(folder.iterdir())) == (None, {}, [])
+    assert (shown(page, "_control"), overlays(page), list(folder.iterdir())) == (None, {}, [])
 
 
 def test_a_control_trains_all_layers_from_scratch_as_the_editor_was_trained(editor, page):
@@ -137,13 +138,13 @@ def test_a_control_trains_all_layers_from_scratch_as_the_editor_was_trained(edit
     assert same(values(editor.model), weights)
     assert (editor.history, editor.script(), editor.checkpoints, heard) == (history, script, checkpoints, [0, 1, 2])
     assert control.checkpoints == []
-    shown = page.widget._control
-    assert (shown["state"], shown["reached"], shown["epochs"], shown["error"]) == ("idle", 3, 3, None)
-    assert '"hidden_1"' in shown["notes"][0] and "callbacks" in shown["notes"][1]
-    assert page.widget._control_curves["columns"]["val_loss"] == pytest.approx(control.history["val_loss"], rel=1e-5)
+    on_page = shown(page, "_control")
+    assert (on_page["state"], on_page["reached"], on_page["epochs"], on_page["error"]) == ("idle", 3, 3, None)
+    assert '"hidden_1"' in on_page["notes"][0] and "callbacks" in on_page["notes"][1]
+    assert shown(page, "_control_curves")["columns"]["val_loss"] == pytest.approx(control.history["val_loss"], rel=1e-5)
     assert page.ask("compare", name=None)["names"][0] == "control"
     editor.remove("hidden_2")
-    assert "before your latest edits" in page.widget._control["notes"][-1]
+    assert "before your latest edits" in shown(page, "_control")["notes"][-1]
 
 
 def test_a_control_has_the_rates_that_a_callback_gave_the_editor(editor, page):
@@ -172,7 +173,7 @@ def test_a_running_control_leaves_a_seeded_run_as_it_is_and_ends_with_the_editor
             if controlled:
                 page.ask("control", epochs=10**6)
                 while not control_of(page).history:
-                    assert page.widget._control["state"] == "training"
+                    assert shown(page, "_control")["state"] == "training"
                     time.sleep(0.01)
             editor.insert(layers.Dense(16), after="hidden_2")
             return editor.fit(epochs=3, verbose=0), values(editor.model)
@@ -189,11 +190,11 @@ def test_a_control_waits_while_the_editor_reads_their_data_set(few, page_of):
         page.ask("control", epochs=10**6)
         control = control_of(page)
         note = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda batch, logs: seen.append((page.widget._control["state"], steps(control)))
+            on_train_batch_end=lambda batch, logs: seen.append((shown(page, "_control")["state"], steps(control)))
         )
         editor.fit(epochs=3, verbose=0, callbacks=[note])
         assert set(seen) == {("paused", seen[0][1])}
-        assert page.widget._control["state"] == "training"
+        assert shown(page, "_control")["state"] == "training"
 
 
 def test_a_control_can_be_stopped_and_removing_it_frees_it(page):
@@ -203,11 +204,11 @@ def test_a_control_can_be_stopped_and_removing_it_frees_it(page):
     page.ask("stop_control")
     control.wait()
     assert control_of(page).model is control.model
-    assert (page.widget._control["state"], page.widget._control["epochs"]) == ("idle", 10**6)
+    assert (shown(page, "_control")["state"], shown(page, "_control")["epochs"]) == ("idle", 10**6)
     kernel = weakref.ref(control.model.get_layer("out").kernel)
     del control
     page.ask("remove_control")
-    assert (kernel(), page.widget._control, page.widget._control_curves) == (None, None, None)
+    assert (kernel(), shown(page, "_control"), shown(page, "_control_curves")) == (None, None, None)
 
 
 def test_a_control_that_fails_says_why_and_the_editor_does_not(few, page_of):
@@ -216,7 +217,7 @@ def test_a_control_that_fails_says_why_and_the_editor_does_not(few, page_of):
     page = page_of(editor)
     with pytest.raises(FloatingPointError):
         run_control(page)
-    assert "NaN" in page.widget._control["error"] and page.widget._progress["error"] is None
+    assert "NaN" in shown(page, "_control")["error"] and shown(page, "_progress")["error"] is None
 
 
 def test_a_control_takes_nothing_from_a_generator(few, page_of):

@@ -5,6 +5,7 @@ import os
 import zipfile
 from pathlib import Path
 
+import internals
 import keras
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from models import LOSS, after_batch, array, cnn, keras_config, mlp, same, steps
 from numpy.testing import assert_allclose
 
 from regraft import Editor, FormatError
-from regraft.files.export.export_formats import FORMATS
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs the TensorFlow backend")
 OWN = ["m.keras", "m.weights.h5", "m.json", "m.py", "m.svg"]
@@ -153,7 +153,7 @@ def test_a_saved_model_replaces_the_earlier_one_and_spares_other_files(tmp_path)
     assert_allclose(served, zoo.outputs(model, x), atol=1e-5)
 
 
-@pytest.mark.parametrize("format", [each for each in FORMATS if each.needs and each.suffix], ids=lambda each: each.name)
+@pytest.mark.parametrize("format", internals.formats_of_other_tools(), ids=lambda each: each.name)
 def test_keras_own_formats_are_written_or_say_what_is_missing(format, tmp_path):
     editor, path = Editor(mlp()), tmp_path / f"m{format.suffix}"
     if format.obstacle is None:

@@ -8,12 +8,12 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+from internals import needs_conversion
 from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import sample
 
 from regraft import Editor, FormatError, read_model, transfer
-from regraft.files.loading import needs_conversion
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = np.float32([[[1, 2], [3, -1], [0, 0]], [[-2, 1], [1, 1], [2, 0]]])

@@ -2,6 +2,7 @@ import io
 import json
 import zipfile
 
+import internals
 import numpy as np
 import pytest
 from keras import Input, Sequential, layers, optimizers
@@ -130,7 +131,7 @@ def test_load_sends_other_files_to_editor(tmp_path):
     [
         ("MAX_CALLS", 1),
         ("MAX_SCRATCH_BYTES", 8),
-        ("graph.nests.MAX_DEPTH", 3),
+        ("MAX_DEPTH", 3),
         ("MAX_JSON_BYTES", 99),
         ("MAX_PARTS", 3),
     ],
@@ -140,7 +141,7 @@ def test_save_refuses_what_load_would_refuse_and_keeps_the_old_file(limit, low, 
     editor.save(path)
     before = path.read_bytes()
     editor.remove(editor.layers[-1])
-    monkeypatch.setattr(f"regraft.{limit}" if "." in limit else f"regraft.files.limits.{limit}", low)
+    internals.lower_a_limit(monkeypatch, limit, low)
     with pytest.raises(FormatError, match=r"Cannot save.*limit"):
         editor.save(path)
     assert path.read_bytes() == before

@@ -10,12 +10,13 @@ import sys
 import warnings
 from pathlib import Path
 
+import internals
 import keras
 import numpy as np
+import pytest
 from apart import run_cases
 
 import regraft
-from regraft.cli import jupyterlab
 from regraft.cli.commands import main
 
 # As the command line would get it. Where file names are bytes, it is not text in this locale.
@@ -29,10 +30,13 @@ def case_it_is_the_installed_one_and_the_locale_is_not_utf_8():
 
 
 def case_the_quickstart_runs():
-    notebook, scope = jupyterlab.quickstart(), {}
+    opened, scope = [], {}
+    with pytest.MonkeyPatch.context() as patch:
+        internals.instead_of_starting_jupyterlab(patch, opened.append)
+        assert main(["demo"]) == 0
     assert len(list(Path("lessons").iterdir())) == 7
     with contextlib.redirect_stdout(io.StringIO()):
-        for cell in json.loads(notebook.read_bytes())["cells"]:
+        for cell in json.loads(opened[0].read_bytes())["cells"]:
             exec("".join(cell["source"]) if cell["cell_type"] == "code" else "", scope)
     with scope["editor"] as editor:
         assert editor.history["val_accuracy"][-1] > 0.85
@@ -48,7 +52,8 @@ def case_names_come_through_every_file():
         assert main(["convert", f"{NAME}.regraft", NAME + suffix]) == 0
     assert main(["convert", f"{NAME}.regraft", NAME, "--format=tfjs"]) == 0
     assert "层" in Path(f"{NAME}.svg").read_text(encoding="utf-8")
-    exec(jupyterlab.for_model(Path(f"{NAME}.regraft"), None, is_workspace=True)[1], scope := {})
+    notebook = internals.notebook_for(Path(f"{NAME}.regraft"), is_workspace=True)
+    exec(json.loads(notebook.read_bytes())["cells"][0]["source"], scope := {})
     models = [
         scope["editor"].model,
         regraft.read_model(f"{NAME}.keras"),

@@ -14,6 +14,7 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
+import internals
 import keras
 import mutations
 import numpy as np
@@ -135,8 +136,7 @@ def outputs_of(editor):
 
 def use(editor):
     json.dumps(editor.widget.get_state(), allow_nan=False, ensure_ascii=False).encode()
-    editor.widget.close()
-    editor._widget = None
+    internals.close_the_widget(editor)
     compile(editor.script(), "script", "exec")
     return outputs_of(editor)
 
