@@ -69,7 +69,7 @@ def factors_of(layout: Layout) -> Axes:
     return layout.parts if isinstance(layout, Grid) else (layout,)
 
 
-def regrouped(layout: Joined | Grid, parts: list[Layout]) -> Layout:
+def _regrouped(layout: Joined | Grid, parts: list[Layout]) -> Layout:
     return joined(*parts) if isinstance(layout, Joined) else grid(*parts)
 
 
@@ -92,7 +92,12 @@ def units_in(layout: Layout) -> Iterator[Units]:
 
 
 class Ties:
-    """`rigid` is what was tied to an axis of fixed size, and `log` has each call of `tie` with its answer."""
+    """The channels that must stay alike, as on the two sides of an Add.
+
+    Attributes:
+        rigid: What was tied to an axis of fixed size.
+        log: Each call of `tie`, with its answer.
+    """
 
     def __init__(self) -> None:
         self.rigid: list[Layout] = []
@@ -105,7 +110,7 @@ class Ties:
             layout = self._bound[layout]
         if isinstance(layout, Units | Fixed) or not self._bound:
             return layout
-        return regrouped(layout, [self.resolve(part) for part in layout.parts])
+        return _regrouped(layout, [self.resolve(part) for part in layout.parts])
 
     def roots(self, layout: Layout) -> list[Units]:
         return list(units_in(self.resolve(layout)))
@@ -123,7 +128,7 @@ class Ties:
         return tied
 
     def _tie(self, one: Layout, other: Layout) -> bool:
-        one, other = _plain(self.resolve(one)), _plain(self.resolve(other))
+        one, other = _without_minor_ones(self.resolve(one)), _without_minor_ones(self.resolve(other))
         if one == other:
             return True
         if size_of(one) != size_of(other):
@@ -143,7 +148,7 @@ class Ties:
         return all(tied)
 
 
-def _plain(layout: Layout) -> Layout:
+def _without_minor_ones(layout: Layout) -> Layout:
     if not isinstance(layout, Grid):
         return layout
     return grid(*(part for part in layout.parts if not (isinstance(part, Units) and part.minor and part.size == 1)))

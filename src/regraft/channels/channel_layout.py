@@ -15,17 +15,11 @@ from regraft.graph.structure import is_keras_class
 
 _RULES: dict[str, Rule] = {
     name: rule
-    for family in (
-        sequence_rules,
-        elementwise_rules,
-        linear_rules,
-        elementwise_rules,
-        sequence_rules,
-        reshaping_rules,
-    )
+    for family in (elementwise_rules, linear_rules, reshaping_rules, sequence_rules)
     for names, rule in family.RULES.items()
     for name in names.split()
 }
+"""By class name. A key in a family's `RULES` may hold several names, with spaces between them."""
 
 
 def rule_for(entry: Any) -> Rule | None:
@@ -47,7 +41,7 @@ class _RuleResult(NamedTuple):
 class ChannelLayout:
     """What each axis of every tensor and weight in a graph is made of.
 
-    Where a rule would be shown just what it was for the `earlier` layout, the `LayerLayout` are the same object.
+    Where a rule would be shown just what it was for the `earlier` layout, its `LayerLayout` is the same object.
     """
 
     def __init__(self, flat: FlatGraph, earlier: "ChannelLayout | None" = None) -> None:
@@ -63,7 +57,7 @@ class ChannelLayout:
             facts = self.checked.facts[key[0]]
             variables, result = facts.unquantized or facts.variables, known.get(key)
             if result is None or not self._holds(result, step, variables, operands):
-                result = self._examine(step, variables, operands)
+                result = self._apply_rule(step, variables, operands)
             self._results[key] = result
             self.axes.update(result.outputs)
             layer, found = key[0] if step.node.shared_as is None else step.node.shared_as, result.found
@@ -109,7 +103,7 @@ class ChannelLayout:
             return False
         return not result.ties or all(self.ties.tie(one, other) == tied for one, other, tied in result.ties)
 
-    def _examine(self, step: Step, variables: Mapping[str, VariableSpec], operands: list[Axes]) -> _RuleResult:
+    def _apply_rule(self, step: Step, variables: Mapping[str, VariableSpec], operands: list[Axes]) -> _RuleResult:
         shapes, logged = [spec.shape for spec in step.specs], len(self.ties.log)
         weights = sum(spec.is_weight and bool(spec.shape) for spec in variables.values())
         for rule in (_input if step.node.is_input else rule_for(step.node.spec) or guess, guess):

@@ -4,23 +4,24 @@ from regraft.channels.axes import Axes, Fixed, Layout, grid, size_of
 from regraft.channels.rule_context import RuleContext, RuleMismatch
 from regraft.graph.shapes import sizes_agree
 
-IDLE = "Identity Dropout AlphaDropout GaussianDropout GaussianNoise ActivityRegularization StochasticDepth"
-IDLE += " SpatialDropout1D SpatialDropout2D SpatialDropout3D"
+IDLE = (
+    "Identity Dropout AlphaDropout GaussianDropout GaussianNoise ActivityRegularization StochasticDepth "
+    "SpatialDropout1D SpatialDropout2D SpatialDropout3D"
+)
 """The layers that give their input back unchanged, except in training."""
 AUGMENTATIONS = (
-    "AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter RandomContrast"
+    "AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter RandomContrast "
+    "RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert "
+    "RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear "
+    "RandomTranslation RandomZoom Solarization"
 )
-AUGMENTATIONS += (
-    " RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert"
-)
-AUGMENTATIONS += " RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear"
-AUGMENTATIONS += " RandomTranslation RandomZoom Solarization"
 """So do these, of images."""
 
 _ACROSS_CHANNELS = ("softmax", "log_softmax", "sparsemax")
 
 
 def activated(layer: RuleContext, axes: Axes) -> list[Axes]:
+    """The one output of a layer that ends with its `activation`."""
     activation = layer.settings.get("activation")
     if activation in _ACROSS_CHANNELS:
         layer.mixes(axes[-1])
@@ -57,16 +58,8 @@ def broadcast(layer: RuleContext) -> list[Axes]:
     return [(layer.x[0], *axes)]
 
 
-def per_channel_constants(layer: RuleContext, **fillers: float) -> None:
-    for key, filler in fillers.items():
-        values = layer.settings.get(key)
-        if isinstance(values, list) and len(values) == size_of(layer.x[-1]) and not isinstance(values[0], list):
-            layer.setting((key,), layer.x[-1], filler=filler)
-            layer.keeps_order(layer.x[-1])
-
-
 def rescaling(layer: RuleContext) -> list[Axes]:
-    per_channel_constants(layer, scale=1.0, offset=0.0)
+    _per_channel_constants(layer, scale=1.0, offset=0.0)
     return [layer.x]
 
 
@@ -82,6 +75,42 @@ def layer_scale(layer: RuleContext) -> list[Axes]:
     layer.setting(("projection_dim",), layer.x[-1])
     layer.weight(next(iter(layer.variables)), layer.x[-1])
     return [layer.x]
+
+
+def per_channel(layer: RuleContext) -> list[Axes]:
+    """Each weight has an entry for each channel of the setting `axis`."""
+    named = axes_named(layer, layer.settings["axis"]) if layer.settings["axis"] is not None else []
+    axes = [layer.x[axis] for axis in named]
+    for path, spec in layer.variables.items():
+        if spec.is_weight and spec.shape:
+            spread = [layout if axis in named else Fixed(1) for axis, layout in enumerate(layer.x)]
+            layer.weight(path, *(axes if len(spec.shape) == len(axes) else spread))
+    return [layer.x]
+
+
+def adapted(layer: RuleContext) -> list[Axes]:
+    _per_channel_constants(layer, mean=0.0, variance=1.0)
+    return per_channel(layer)
+
+
+def across_channels(layer: RuleContext) -> list[Axes]:
+    layer.mixes(*(layer.x[axis] for axis in axes_named(layer, layer.settings["axis"])))
+    return per_channel(layer)
+
+
+def in_groups(layer: RuleContext) -> list[Axes]:
+    """Whole groups come and go if the width allows it, since that leaves the other groups as they are."""
+    channels, count = layer.x[layer.settings["axis"]], layer.settings["groups"]
+    layer.slides_over(*(layout for layout in layer.x[1:] if layout is not channels))
+    if count != -1:
+        groups, each = (
+            layer.units("groups", count),
+            layer.units("in a group", size_of(channels) // count, minor=True, steady=True),
+        )
+        if layer.tie(channels, grid(groups, each)):
+            layer.setting(("groups",), groups)
+            layer.mixes(each)
+    return per_channel(layer)
 
 
 def guess(layer: RuleContext) -> list[Axes]:
@@ -114,40 +143,12 @@ def axes_named(layer: RuleContext, axis: int | list[int] | None) -> list[int]:
     return list(range(rank)) if axis is None else [each % rank for each in ([axis] if isinstance(axis, int) else axis)]
 
 
-def per_channel(layer: RuleContext) -> list[Axes]:
-    """Each weight has an entry for each channel of the setting `axis`."""
-    named = axes_named(layer, layer.settings["axis"]) if layer.settings["axis"] is not None else []
-    axes = [layer.x[axis] for axis in named]
-    for path, spec in layer.variables.items():
-        if spec.is_weight and spec.shape:
-            spread = [layout if axis in named else Fixed(1) for axis, layout in enumerate(layer.x)]
-            layer.weight(path, *(axes if len(spec.shape) == len(axes) else spread))
-    return [layer.x]
-
-
-def adapted(layer: RuleContext) -> list[Axes]:
-    per_channel_constants(layer, mean=0.0, variance=1.0)
-    return per_channel(layer)
-
-
-def across_channels(layer: RuleContext) -> list[Axes]:
-    layer.mixes(*(layer.x[axis] for axis in axes_named(layer, layer.settings["axis"])))
-    return per_channel(layer)
-
-
-def in_groups(layer: RuleContext) -> list[Axes]:
-    """Whole groups come and go if the width allows it, since that leaves the other groups as they are."""
-    channels, count = layer.x[layer.settings["axis"]], layer.settings["groups"]
-    layer.slides_over(*(layout for layout in layer.x[1:] if layout is not channels))
-    if count != -1:
-        groups, each = (
-            layer.units("groups", count),
-            layer.units("in a group", size_of(channels) // count, minor=True, steady=True),
-        )
-        if layer.tie(channels, grid(groups, each)):
-            layer.setting(("groups",), groups)
-            layer.mixes(each)
-    return per_channel(layer)
+def _per_channel_constants(layer: RuleContext, **fillers: float) -> None:
+    for key, filler in fillers.items():
+        values = layer.settings.get(key)
+        if isinstance(values, list) and len(values) == size_of(layer.x[-1]) and not isinstance(values[0], list):
+            layer.setting((key,), layer.x[-1], filler=filler)
+            layer.keeps_order(layer.x[-1])
 
 
 RULES = {

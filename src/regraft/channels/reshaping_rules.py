@@ -8,6 +8,10 @@ from regraft.channels.elementwise_rules import axes_named, broadcast
 from regraft.channels.rule_context import RuleContext, RuleMismatch
 
 _UNKNOWN = 1_000_003  # A prime, so that an unknown size matches only another.
+_SPATIAL = (
+    "MaxPooling AveragePooling GlobalMaxPooling GlobalAveragePooling AdaptiveMaxPooling AdaptiveAveragePooling "
+    "ZeroPadding Cropping UpSampling"
+)
 
 
 def spatial(layer: RuleContext) -> list[Axes]:
@@ -127,9 +131,6 @@ def get_item(layer: RuleContext) -> list[Axes]:
 def _is(item: Any, class_name: str) -> bool:
     return isinstance(item, dict) and item.get("class_name") == class_name
 
-
-_SPATIAL = "MaxPooling AveragePooling GlobalMaxPooling GlobalAveragePooling AdaptiveMaxPooling AdaptiveAveragePooling"
-_SPATIAL += " ZeroPadding Cropping UpSampling"
 
 RULES = {
     " ".join(f"{name}{rank}D" for name in _SPATIAL.split() for rank in (1, 2, 3)): spatial,

@@ -61,7 +61,7 @@ class Projection:
 
 @dataclass
 class LayerLayout:
-    """What is known of one call of a layer.
+    """What a rule has said of one call of a layer.
 
     Attributes:
         weights: By role, which is the same for every layer of a type.

@@ -9,6 +9,8 @@ from regraft.channels.linear_rules import window_of
 from regraft.channels.rule_context import Reads, RuleContext
 from regraft.graph.flat_graph import Wire
 
+_ARGUMENTS = ("query", "value", "key")
+
 
 def cell(layer: RuleContext, gates: int) -> list[Axes]:
     """The weights of one step. Its outputs are those of the layer that runs it."""
@@ -67,9 +69,6 @@ def time_distributed(layer: RuleContext) -> list[Axes]:
     x, shape = layer.x, layer.shapes[0]
     (axes,) = layer.wrapped("layer", operands=[(x[0], *x[2:])], shapes=[(shape[0], *shape[2:])])
     return [(*x[:2], *axes[1:])]
-
-
-_ARGUMENTS = ("query", "value", "key")
 
 
 def multi_head(layer: RuleContext) -> list[Axes]:

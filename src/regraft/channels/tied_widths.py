@@ -12,10 +12,10 @@ from regraft.graph.flat_graph import flatten
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, SettingPath, setting_at, with_setting
 
+_WIDTHS = (("units",), ("filters",), ("output_dim",))
+
 Values = Mapping[int, Mapping[SettingPath, Any]]
 """Settings by node identity."""
-
-_WIDTHS = (("units",), ("filters",), ("output_dim",))
 
 
 def check_with_tied_widths(

@@ -25,6 +25,34 @@ _NEXT_STEPS = """\
 #
 # To keep your work:
 # editor.save("work.regraft")"""
+_EXTENSION = "regraft-first-cell"
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("jupyterlab") is not None
+
+
+def start(notebook: Path, options: Sequence[str], run: str | None = None) -> None:
+    """Returns when JupyterLab ends. If the notebook's first cell is `run`, it is run once the page has opened."""
+    print(f'Opening "{notebook}" in JupyterLab.', flush=True)
+    # Windows does not delete a file that a kernel still has open.
+    with tempfile.TemporaryDirectory(prefix="regraft-", ignore_cleanup_errors=True) as folder:
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        kernel = {"argv": command, "display_name": "Python 3", "language": "python", "metadata": {"debugger": True}}
+        _write(Path(folder, "kernels", "python3", "kernel.json"), kernel)
+        if run is not None:
+            _add_extension(Path(folder, "labextensions", _EXTENSION), run)
+        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))
+        os.chdir(notebook.parent)
+        from jupyterlab.labapp import LabApp
+
+        # The file is for the browser that JupyterLab starts, and the URL for the link that it prints.
+        url = (
+            []
+            if any("default_url" in each for each in options)
+            else [f"--LabApp.default_url=/lab/tree/{quote(notebook.name)}"]
+        )
+        LabApp.launch_instance([str(notebook), *url, *options])  # type: ignore[no-untyped-call]
 
 
 def for_model(file: Path, weights: Path | None, *, is_workspace: bool) -> tuple[Path, str]:
@@ -96,36 +124,6 @@ def _placed(folder: Path, stem: str, text: str, serves: Callable[[list[str]], bo
 
 def _sources(notebook: Any) -> list[str]:
     return ["".join(cell["source"]) for cell in notebook["cells"]]
-
-
-_EXTENSION = "regraft-first-cell"
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("jupyterlab") is not None
-
-
-def start(notebook: Path, options: Sequence[str], run: str | None = None) -> None:
-    """Returns when JupyterLab ends. If the notebook's first cell is `run`, it is run once the page has opened."""
-    print(f'Opening "{notebook}" in JupyterLab.', flush=True)
-    # Windows does not delete a file that a kernel still has open.
-    with tempfile.TemporaryDirectory(prefix="regraft-", ignore_cleanup_errors=True) as folder:
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        kernel = {"argv": command, "display_name": "Python 3", "language": "python", "metadata": {"debugger": True}}
-        _write(Path(folder, "kernels", "python3", "kernel.json"), kernel)
-        if run is not None:
-            _add_extension(Path(folder, "labextensions", _EXTENSION), run)
-        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))
-        os.chdir(notebook.parent)
-        from jupyterlab.labapp import LabApp
-
-        # The file is for the browser that JupyterLab starts, and the URL for the link that it prints.
-        url = (
-            []
-            if any("default_url" in each for each in options)
-            else [f"--LabApp.default_url=/lab/tree/{quote(notebook.name)}"]
-        )
-        LabApp.launch_instance([str(notebook), *url, *options])  # type: ignore[no-untyped-call]
 
 
 def _add_extension(folder: Path, cell: str) -> None:

@@ -24,6 +24,9 @@ _LABELS_LIKE_OUTPUT = {
 }
 _MOST_JUDGED = 2**16
 """Labels are judged at each edit, and those of an autoencoder are as large as its inputs."""
+_PARTS = ("inputs", "labels", "sample weights")
+_ROWS_AT_ONCE = 1024
+_HANDLE_NAN = ("isnan", "isinf", "isfinite", "nantonum", "where", "masking", "lambda", "discretization")
 
 
 def shape_of(array: Any) -> Shape:
@@ -136,13 +139,11 @@ def kind_of_loss(loss: Any) -> str | None:
     return str(loss).replace("_", "").lower()
 
 
-_PARTS = ("inputs", "labels", "sample weights")
-_ROWS_AT_ONCE = 1024
-_HANDLE_NAN = ("isnan", "isinf", "isfinite", "nantonum", "where", "masking", "lambda", "discretization")
-
-
 def non_finite_in(source: Source, latest: Iterable[Batch] = ()) -> str | None:
-    """Where the first is, as in "NaN in row 5 of its inputs". Of a stream, only the `latest` batches are known."""
+    """Where the first NaN or infinity is, as in "NaN in row 5 of its inputs".
+
+    A ReLU may turn NaN into 0, and then no score shows it. Of a stream, only the `latest` batches are known.
+    """
     if isinstance(source, Arrays):
         return non_finite_in_batch(source.sample, 0)
     return next(filter(None, (non_finite_in_batch(batch, None) for batch in latest)), None)
@@ -164,7 +165,7 @@ def non_finite_in_batch(batch: Batch, first_row: int | None) -> str | None:
 
 
 def handles_nan(flat: FlatGraph, wire: Wire) -> bool:
-    """Whether an input first meets something that may be there to fill or mask them."""
+    """Whether an input first meets something that may be there to fill or mask NaN."""
     pending = [wire]
     while pending:
         for step in flat.users[pending.pop()]:

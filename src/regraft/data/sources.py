@@ -19,6 +19,7 @@ from regraft.graph.nests import substitute
 from regraft.model.keras_context import own_generators
 
 _MOST_SHAPES = 6
+_EXCERPT_ROWS, _EXCERPT_BYTES = 2048, 64 * 2**20
 
 
 class Table(np.ndarray[Any, Any]):
@@ -33,21 +34,21 @@ class Table(np.ndarray[Any, Any]):
         return table
 
 
-def as_arrays(nest: Any) -> Any:
+def _as_arrays(nest: Any) -> Any:
     """The same lists and dicts, with an array for each table, tensor or list of numbers."""
-    return substitute(nest, lambda part: is_values(part) or not isinstance(part, list | tuple | dict), _as_array)
+    return substitute(nest, lambda part: _is_values(part) or not isinstance(part, list | tuple | dict), _as_array)
 
 
-def with_arrays(batch: Any) -> Any:
-    """As `as_arrays`, for a batch of a stream. Its arrays and tensors stay as they are."""
-    return substitute(batch, lambda part: is_values(part) or _is_pandas(part), _as_array)
+def _with_arrays(batch: Any) -> Any:
+    """As `_as_arrays`, for a batch of a stream. Its arrays and tensors stay as they are."""
+    return substitute(batch, lambda part: _is_values(part) or _is_pandas(part), _as_array)
 
 
-def is_values(part: Any) -> bool:
+def _is_values(part: Any) -> bool:
     """Whether it is a list or tuple of numbers or text, at any depth, and not one of arrays."""
     if not isinstance(part, list | tuple):
         return False
-    return not part or isinstance(part[0], Number | np.generic | str | bytes) or is_values(part[0])
+    return not part or isinstance(part[0], Number | np.generic | str | bytes) or _is_values(part[0])
 
 
 def shapes_of(arrays: Sequence[Any]) -> str:
@@ -67,7 +68,7 @@ def _as_array(part: Any) -> Any:
         return part.tocsr()
     if _is_pandas(part) and part.ndim == 2:
         return Table.of(_from_frame(part), part.columns)
-    array = _plain(part, f"a {type(part).__name__} in the data")
+    array = _numbers_or_text(part, f"a {type(part).__name__} in the data")
     if not array.ndim:
         raise EditError(
             f"a {type(part).__name__} is not data. Give (x, y) as arrays or pandas, a tf.data.Dataset, "
@@ -80,8 +81,8 @@ def is_composite(part: Any) -> bool:
     return type(part).__name__ in ("RaggedTensor", "SparseTensor")
 
 
-def plain(nest: Any) -> Any:
-    """For Keras, which takes no `Table`, and on TensorFlow takes text only as a tensor."""
+def for_keras(nest: Any) -> Any:
+    """Keras takes no `Table`, and on TensorFlow takes text only as a tensor."""
 
     def convert(array: Any) -> Any:
         is_text = array.dtype.kind in "OSU" and backend.has_text_tensors
@@ -98,7 +99,7 @@ def _from_frame(frame: Any) -> Any:
     kinds = set(frame.dtypes)
     if len(kinds) <= 1 and all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds):
         return np.asarray(frame)
-    columns = [(name, _plain(column, f'the column "{name}"')) for name, column in frame.items()]
+    columns = [(name, _numbers_or_text(column, f'the column "{name}"')) for name, column in frame.items()]
     texts = [str(name) for name, values in columns if values.dtype.kind in "OSU"]
     if 0 < len(texts) < len(columns):
         raise EditError(
@@ -108,7 +109,7 @@ def _from_frame(frame: Any) -> Any:
     return np.column_stack([values for _, values in columns])
 
 
-def _plain(part: Any, what: str) -> Any:
+def _numbers_or_text(part: Any, what: str) -> Any:
     """Numbers, with NaN for those that are missing, or else text."""
     try:
         array = np.asarray(keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else part)
@@ -139,9 +140,6 @@ def _from_objects(array: Any, what: str) -> Any:
             "It must be all numbers, or all text with none missing."
         )
     return array.astype(keras.config.floatx())
-
-
-_EXCERPT_ROWS, _EXCERPT_BYTES = 2048, 64 * 2**20
 
 
 class Batch(NamedTuple):
@@ -210,10 +208,10 @@ def source_of(data: Any) -> Source:
         return _Stream(data)
     if isinstance(data, Iterator):
         return _OneShot(data)
-    parts = data if isinstance(data, tuple) or (isinstance(data, list) and not is_values(data)) else (data,)
+    parts = data if isinstance(data, tuple) or (isinstance(data, list) and not _is_values(data)) else (data,)
     if not 1 <= len(parts) <= 3:
         raise EditError(f"data is (x, y) or (x, y, sample_weight), but this has {len(parts)} parts.")
-    return Arrays(Batch(*map(as_arrays, parts)))
+    return Arrays(Batch(*map(_as_arrays, parts)))
 
 
 class Arrays:
@@ -405,7 +403,7 @@ def _unpack(batch: Any) -> Batch:
         raise EditError("the data has no batches.")
     if isinstance(batch, list | tuple) and not 1 <= len(batch) <= 3:
         raise EditError(f"a batch is (x, y) or (x, y, sample_weight), but this one has {len(batch)} parts.")
-    return Batch(*map(with_arrays, batch if isinstance(batch, list | tuple) else [batch]))
+    return Batch(*map(_with_arrays, batch if isinstance(batch, list | tuple) else [batch]))
 
 
 class EpochBatches:

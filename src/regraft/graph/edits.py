@@ -279,80 +279,6 @@ class Reset:
 
 
 @dataclass(frozen=True)
-class Assign:
-    config: object
-    known_objects: KnownObjects
-
-    @property
-    def action(self) -> str:
-        return "assign the config"
-
-    def apply(self, graph: Graph) -> Graph:
-        assigned = replace(read_config(self.config, graph, self.known_objects), began_empty=graph.began_empty)
-        return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
-
-
-def _with_calls(graph: Graph, name: str, calls: tuple[Call, ...]) -> Graph:
-    return graph.with_node(replace(graph.nodes[name], calls=calls))
-
-
-def _rename(graph: Graph, name: str, new: str) -> Graph:
-    if new == name:
-        return graph
-    check_new_name(new, graph.nodes)
-    nodes = [node.named(new) if node.name == name else node for node in graph.nodes.values()]
-    renamed = replace(graph, nodes={node.name: node for node in nodes})
-    return renamed.rewired(lambda ref: replace(ref, layer=new) if ref.layer == name else ref, name)
-
-
-def _call_for(node: Node, graph: Graph, source: tuple[str, int]) -> Call:
-    """Only the inputs mean the same to every type of layer. Recurrent ones share more."""
-    call = graph.call_at(source)
-    merged = call.args[:1] and isinstance(call.args[0], list)
-    kwargs = {}
-    if node.class_name in _STATES and graph.nodes[source[0]].class_name in _STATES:
-        kwargs = dict(call.kwargs)
-        if states := list(leaves(kwargs.get("initial_state"), Ref)):
-            # An LSTM's second state is the next output of the layer that gives the first.
-            states += [replace(states[-1], output=states[-1].output + 1)]
-            kwargs["initial_state"] = states[: _STATES[node.class_name]]
-    return Call([call.args[0]] if merged else call_on(node, [main_input(graph, source)]).args, kwargs)
-
-
-def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node], Node]) -> Graph:
-    """Changes the named layers, or all, whatever is nested in them, and the same layers wherever else they are."""
-
-    def deeply(node: Node) -> Node:
-        return change(replace(node, inner=_change_layers(node.inner, (), change)) if node.inner else node)
-
-    if not paths:
-        return replace(graph, nodes={name: deeply(node) for name, node in graph.nodes.items()})
-    for path in paths:
-        find(graph, path)
-    nodes = dict(graph.walk())
-    inside = tuple(f"{path}/" for path in paths)
-    named = {path for path in nodes if f"{path}/".startswith(inside)}
-    shared = {nodes[path].shared_as for path in named} - {None}
-    copies = [path for path, node in nodes.items() if node.shared_as in shared and path not in named]
-    for path in (*paths, *copies):
-        graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
-    return graph
-
-
-def _with_trainable_models(graph: Graph) -> Graph:
-    """A frozen model trains nothing, so a model is unfrozen as soon as one of its layers is."""
-    nodes = graph.nodes.values()
-    graph = graph.with_nodes(
-        node.with_inner(_with_trainable_models(node.inner)) if node.inner else node for node in nodes
-    )
-    if graph.settings["trainable"]:
-        return graph
-    layers = (node for node in graph.nodes.values() if not (node.is_input or node.is_operation))
-    unfrozen = any(node.trainable for node in layers)
-    return replace(graph, settings={**graph.settings, "trainable": True}) if unfrozen else graph
-
-
-@dataclass(frozen=True)
 class Connect:
     path: str
     inputs: tuple[str, ...]
@@ -425,8 +351,18 @@ class SetOutputs:
         return without_idle_inputs(before, without_unused_outputs(before, replace(graph, nodes=nodes, outputs=outputs)))
 
 
-def _copy_name(name: str, taken: Container[str]) -> str:
-    return free_name(f"{name.partition('_copy')[0]}_copy", taken)
+@dataclass(frozen=True)
+class Assign:
+    config: object
+    known_objects: KnownObjects
+
+    @property
+    def action(self) -> str:
+        return "assign the config"
+
+    def apply(self, graph: Graph) -> Graph:
+        assigned = replace(read_config(self.config, graph, self.known_objects), began_empty=graph.began_empty)
+        return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
 
 
 def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str]]:
@@ -448,6 +384,66 @@ def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str
 
     prefix = paths[0].removesuffix(names[0])
     return within(graph, paths[0], repeat), {prefix + name: prefix + after for name, after in copies.items()}
+
+
+def _with_calls(graph: Graph, name: str, calls: tuple[Call, ...]) -> Graph:
+    return graph.with_node(replace(graph.nodes[name], calls=calls))
+
+
+def _rename(graph: Graph, name: str, new: str) -> Graph:
+    if new == name:
+        return graph
+    check_new_name(new, graph.nodes)
+    nodes = [node.named(new) if node.name == name else node for node in graph.nodes.values()]
+    renamed = replace(graph, nodes={node.name: node for node in nodes})
+    return renamed.rewired(lambda ref: replace(ref, layer=new) if ref.layer == name else ref, name)
+
+
+def _call_for(node: Node, graph: Graph, source: tuple[str, int]) -> Call:
+    """Only the inputs mean the same to every type of layer. Recurrent ones share more."""
+    call = graph.call_at(source)
+    merged = call.args[:1] and isinstance(call.args[0], list)
+    kwargs = {}
+    if node.class_name in _STATES and graph.nodes[source[0]].class_name in _STATES:
+        kwargs = dict(call.kwargs)
+        if states := list(leaves(kwargs.get("initial_state"), Ref)):
+            # An LSTM's second state is the next output of the layer that gives the first.
+            states += [replace(states[-1], output=states[-1].output + 1)]
+            kwargs["initial_state"] = states[: _STATES[node.class_name]]
+    return Call([call.args[0]] if merged else call_on(node, [main_input(graph, source)]).args, kwargs)
+
+
+def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node], Node]) -> Graph:
+    """Changes the named layers, or all, whatever is nested in them, and the same layers wherever else they are."""
+
+    def deeply(node: Node) -> Node:
+        return change(replace(node, inner=_change_layers(node.inner, (), change)) if node.inner else node)
+
+    if not paths:
+        return replace(graph, nodes={name: deeply(node) for name, node in graph.nodes.items()})
+    for path in paths:
+        find(graph, path)
+    nodes = dict(graph.walk())
+    inside = tuple(f"{path}/" for path in paths)
+    named = {path for path in nodes if f"{path}/".startswith(inside)}
+    shared = {nodes[path].shared_as for path in named} - {None}
+    copies = [path for path, node in nodes.items() if node.shared_as in shared and path not in named]
+    for path in (*paths, *copies):
+        graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
+    return graph
+
+
+def _with_trainable_models(graph: Graph) -> Graph:
+    """A frozen model trains nothing, so a model is unfrozen as soon as one of its layers is."""
+    nodes = graph.nodes.values()
+    graph = graph.with_nodes(
+        node.with_inner(_with_trainable_models(node.inner)) if node.inner else node for node in nodes
+    )
+    if graph.settings["trainable"]:
+        return graph
+    layers = (node for node in graph.nodes.values() if not (node.is_input or node.is_operation))
+    unfrozen = any(node.trainable for node in layers)
+    return replace(graph, settings={**graph.settings, "trainable": True}) if unfrozen else graph
 
 
 def _blocks(graph: Graph, names: Sequence[str]) -> list[list[str]]:
@@ -477,3 +473,7 @@ def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
             copy.rewired(lambda ref: replace(ref, layer=names[ref.layer]) if ref.layer in names else Ref(end))
         )
     return result, dict(zip(names.values(), [end, *names.values()], strict=False))
+
+
+def _copy_name(name: str, taken: Container[str]) -> str:
+    return free_name(f"{name.partition('_copy')[0]}_copy", taken)

@@ -73,9 +73,9 @@ def _places(use: _CallShapes, shape: Shape) -> int:
     return _size(shape[1:] if use.settings.get("data_format") == "channels_first" else shape[:-1])
 
 
-def _products(use: _CallShapes, part: str = "") -> int:
+def _products(use: _CallShapes) -> int:
     """Applying each kernel once."""
-    kernels = (shape for path, shape in use.weights.items() if path.endswith("kernel") and part in path)
+    kernels = (shape for path, shape in use.weights.items() if path.endswith("kernel"))
     return 2 * sum(map(math.prod, kernels))
 
 

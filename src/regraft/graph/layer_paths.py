@@ -99,17 +99,8 @@ class FreeNames:
         return next(name for name in names if not any(name in each for each in taken))
 
 
-def _paths_after(paths: Iterable[str], before: Graph, after: Graph) -> tuple[str, ...]:
-    """Where layers are after an edit. Those that are gone are left out."""
-    if not (paths := tuple(paths)):
-        return ()
-    identities, present = {path: node.identity for path, node in before.walk()}, set(after.paths.values())
-    followed = (after.paths.get(identities.get(path, -1), path) for path in paths)
-    return tuple(path for path in dict.fromkeys(followed) if path in present)
-
-
 class Selection(NamedTuple):
-    """Names with the graph that they were chosen in, so that an edit on another thread cannot outdate them."""
+    """The selected layers' paths, with the graph that they were chosen in, so that no edit can outdate them."""
 
     names: tuple[str, ...]
     graph: Graph
@@ -121,4 +112,11 @@ class Selection(NamedTuple):
         return Selection(names, graph)
 
     def moved_to(self, graph: Graph) -> "Selection":
-        return self if graph is self.graph else Selection(_paths_after(self.names, self.graph, graph), graph)
+        """Where the layers are after an edit. Those that are gone are left out."""
+        if graph is self.graph:
+            return self
+        if not self.names:
+            return Selection((), graph)
+        identities, present = {path: node.identity for path, node in self.graph.walk()}, set(graph.paths.values())
+        moved = (graph.paths.get(identities.get(path, -1), path) for path in self.names)
+        return Selection(tuple(path for path in dict.fromkeys(moved) if path in present), graph)

@@ -36,17 +36,13 @@ def config_json(config: object) -> Json:
     return plain
 
 
-def _as_model_json(config: object) -> Json:
-    try:
-        plain = json.loads(config.lstrip("\ufeff")) if isinstance(config, str) else as_json(config)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise EditError(f"the config is not JSON: {error}.") from None
-    if not is_model(plain):
-        raise EditError(
-            'a config is a dict with "class_name", and a "config" that has a list of "layers", '
-            "as json.loads(model.to_json()) gives."
-        )
-    return dict(plain)
+def config_text(checked: CheckedGraph) -> str:
+    return json.dumps(_ConfigWriter(checked.config_format, checked).model(checked.graph))
+
+
+def unchecked_config_text(graph: Graph, config_format: ConfigFormat) -> str:
+    """For a graph that does not work yet, and so has no shapes."""
+    return json.dumps(_ConfigWriter(config_format, None).model(graph))
 
 
 def is_model(entry: Any) -> bool:
@@ -59,6 +55,24 @@ def is_model(entry: Any) -> bool:
     first = config["layers"][0] if config["layers"] else None
     has_input = isinstance(first, dict) and first.get("class_name") == "InputLayer"
     return has_input or "input_layers" in config or entry["class_name"] in ("Sequential", "Functional")
+
+
+def arguments_in(config: Json) -> Json:
+    """What a subclass has added to a model's config."""
+    return {key: value for key, value in config.items() if key not in _GRAPH_KEYS}
+
+
+def _as_model_json(config: object) -> Json:
+    try:
+        plain = json.loads(config.lstrip("\ufeff")) if isinstance(config, str) else as_json(config)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise EditError(f"the config is not JSON: {error}.") from None
+    if not is_model(plain):
+        raise EditError(
+            'a config is a dict with "class_name", and a "config" that has a list of "layers", '
+            "as json.loads(model.to_json()) gives."
+        )
+    return dict(plain)
 
 
 def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Graph:
@@ -81,7 +95,7 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
         elif sequential:
             calls = (Call.on(Ref(_last_in_chain(nodes))),)
         else:
-            calls = read_calls(layer.get("inbound_nodes"), node.name)
+            calls = _read_calls(layer.get("inbound_nodes"), node.name)
         nodes[node.name] = replace(node, calls=calls)
     if sequential:
         outputs, inputs = Ref(_last_in_chain(nodes)), Ref(next(iter(nodes)))
@@ -119,11 +133,6 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
     if declared != (present := sorted(name for name, node in nodes.items() if node.is_input)):
         raise EditError(f"the model's inputs are {quoted(declared)}, but its InputLayers are {quoted(present)}.")
     return graph
-
-
-def arguments_in(config: Json) -> Json:
-    """What a subclass has added to a model's config."""
-    return {key: value for key, value in config.items() if key not in _GRAPH_KEYS}
 
 
 def _last_in_chain(nodes: dict[str, Node]) -> str:
@@ -165,7 +174,7 @@ def _read_node(
     return node.named(name)
 
 
-def read_calls(inbound: Any, name: str) -> tuple[Call, ...]:
+def _read_calls(inbound: Any, name: str) -> tuple[Call, ...]:
     def tensor(part: Json) -> Ref:
         history = part["config"].get("keras_history") if isinstance(part.get("config"), dict) else None
         if not _is_ref(history):
@@ -191,7 +200,7 @@ def read_calls(inbound: Any, name: str) -> tuple[Call, ...]:
 def _read_ports(ports: Any, key: str, nodes: Mapping[str, Node], previous: Graph | None) -> Any:
     if _is_ref(ports):
         node = nodes.get(ports[0]) or (previous.nodes.get(ports[0]) if previous else None)
-        return Ref(ports[0], max(0, ports[1] - port_offset(node)), ports[2])
+        return Ref(ports[0], max(0, ports[1] - _port_offset(node)), ports[2])
     if isinstance(ports, list) and ports:
         return [_read_ports(port, key, nodes, previous) for port in ports]
     if isinstance(ports, dict) and ports:
@@ -208,7 +217,7 @@ def _shaped_like(earlier: Any, ports: Any) -> Any:
     return tuple(ports) if isinstance(ports, list) and isinstance(earlier, tuple) else ports
 
 
-def port_offset(node: Node | None) -> int:
+def _port_offset(node: Node | None) -> int:
     """In `output_layers`, and only there, Keras counts the calls of a nested Functional model from one."""
     return int(node is not None and node.inner is not None and not node.inner.is_sequential)
 
@@ -241,15 +250,6 @@ def _is_ref(part: Any) -> bool:
     )
 
 
-def config_text(checked: CheckedGraph) -> str:
-    return json.dumps(_ConfigWriter(checked.config_format, checked).model(checked.graph))
-
-
-def unchecked_config_text(graph: Graph, config_format: ConfigFormat) -> str:
-    """For a graph that does not work yet, and so has no shapes."""
-    return json.dumps(_ConfigWriter(config_format, None).model(graph))
-
-
 class _ConfigWriter:
     def __init__(self, config_format: ConfigFormat, checked: CheckedGraph | None) -> None:
         self._config_format = config_format
@@ -280,7 +280,7 @@ class _ConfigWriter:
             return {"class_name": "__keras_tensor__", "config": {**known, "keras_history": history}}
 
         def ports(refs: Any) -> Any:
-            return map_refs(refs, lambda ref: [ref.layer, ref.call + port_offset(graph.nodes[ref.layer]), ref.output])
+            return map_refs(refs, lambda ref: [ref.layer, ref.call + _port_offset(graph.nodes[ref.layer]), ref.output])
 
         def entry(node: Node) -> Json:
             calls = [{"args": call.args, "kwargs": call.kwargs} for call in node.calls if call.refs]

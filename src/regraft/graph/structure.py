@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from regraft.graph.nests import leaves, substitute
 
-Json = dict[str, Any]
-
-new_identity: Callable[[], int] = itertools.count().__next__
 _MOST_REPLACED = 8  # Only the replacements within one batch matter, and the first, which a `Reference` may name.
 OUTERMOST = -1
 """The identity of the model that is not nested in any."""
 _OPERAND_ORDER = ("query", "value", "key")
+_WRAPPED = ("layer", "backward_layer", "cell")
+
+Json = dict[str, Any]
+
+new_identity: Callable[[], int] = itertools.count().__next__
 
 
 @dataclass(frozen=True)
@@ -343,7 +345,6 @@ class Graph:
 
 
 SettingPath = tuple[str | int, ...]
-_WRAPPED = ("layer", "backward_layer", "cell")
 
 
 def with_updates(node: Node, updates: Mapping[str, Any]) -> Node:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from regraft.data.data_checks import kind_of_loss
 from regraft.data.sources import Arrays, Batch, Source, rows_in
 from regraft.errors import EditError
 from regraft.graph.flat_graph import FlatGraph, Step
@@ -18,11 +19,16 @@ from regraft.state.compile_settings import CompileSettings
 from regraft.state.editor_state import EditorState
 
 MOST_ROWS = 1024
+# In multiply-adds: about 20 ms and a second on two CPU cores.
+_LIGHT, _HEAVY = 5e8, 3e10
+_ACCELERATOR = 20
+_PER_VALUE = 50  # Writing a value costs about that many.
+_VALUES_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True, eq=False)
 class DataSample:
-    """`numbers` are the rows' places in the data."""
+    """Rows as NumPy arrays, one for each input and output. `numbers` are the rows' places in the data."""
 
     numbers: Any
     inputs: list[Any]
@@ -102,13 +108,6 @@ def _on_host(part: Any) -> Any:
     return part if isinstance(part, np.ndarray) else keras.ops.convert_to_numpy(part)
 
 
-# In multiply-adds: about 20 ms and a second on two CPU cores.
-_LIGHT, _HEAVY = 5e8, 3e10
-_ACCELERATOR = 20
-_PER_VALUE = 50  # Writing a value costs about that many.
-_VALUES_AT_ONCE = 2**24
-
-
 class RowCost(NamedTuple):
     """The cost of one row's forward pass. `fixed_batch` is the batch size that the model insists on, if it does.
 
@@ -162,7 +161,7 @@ def _positions(flat: FlatGraph, step: Step) -> Shape:
 
 
 class LossTerm(NamedTuple):
-    """`loss` is as it was given to `compile`, or None for an output that has none."""
+    """One output's part of the loss. `loss` is as it was given to `compile`, or None if it has none."""
 
     loss: Any
     weight: float
@@ -176,8 +175,8 @@ class LossTerm(NamedTuple):
     @property
     def is_cross_entropy(self) -> bool:
         """One of Keras' own, whose settings are known."""
-        own = isinstance(self.loss, str) or str(getattr(self.loss, "__module__", "")).startswith("keras.")
-        return own and (self.kind.endswith("crossentropy") or self.kind in ("bce", "cce"))
+        kind = kind_of_loss(self.loss) or ""
+        return kind.endswith("crossentropy") or kind in ("bce", "cce")
 
     def setting(self, name: str) -> Any:
         """Of a cross-entropy. Any other loss has none."""

@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 
 class _InspectionCache:
+    """What is kept from one inspection to the next, for as long as the revision and the loss stay the same."""
+
     def __init__(self, state: EditorState) -> None:
         self._state = state
         self.revision, self.compile_settings = state.revision, state.compile_settings
@@ -56,25 +58,25 @@ class _InspectionCache:
     def row(self, source: Source, number: int) -> DataSample:
         return self._kept("row", source, lambda: rows_of(source, self.compile_settings, np.array([number])), number)
 
-    def exam(self, source: Source, output: int) -> OutputEvaluation:
+    def evaluation(self, source: Source, output: int) -> OutputEvaluation:
         def make() -> OutputEvaluation:
-            effort = self._effort(source)
-            rows = min(effort.rows(128, MOST_ROWS), 16 * (effort.fixed_batch or MOST_ROWS))
+            cost = self._row_cost(source)
+            rows = min(cost.rows(128, MOST_ROWS), 16 * (cost.fixed_batch or MOST_ROWS))
             terms = terms_of(self._state, source)
             return OutputEvaluation(
                 self.index, self.passes, sample_of(source, self.compile_settings, rows), output, terms
             )
 
-        return self._kept(("exam", output), source, make)
+        return self._kept(("evaluation", output), source, make)
 
     def training_batch(self, source: Source) -> tuple[DataSample, Sequence[LossTerm] | None]:
         """A batch and the terms of its loss, which are None if the loss cannot be worked out."""
 
         def make() -> tuple[DataSample, Sequence[LossTerm] | None]:
-            effort = self._effort(source)
-            rows = effort.fixed_batch or min(effort.rows(32, 128, passes=3), effort.batch)
+            cost = self._row_cost(source)
+            rows = cost.fixed_batch or min(cost.rows(32, 128, passes=3), cost.batch)
             batch, terms = sample_of(source, self.compile_settings, rows), terms_of(self._state, source)
-            if effort.fixed_batch:
+            if cost.fixed_batch:
                 batch = batch.take(np.arange(rows) % len(batch))
             pairs = zip(terms, batch.labels, strict=True)
             unlabelled = any(term.loss is not None and labels is None for term, labels in pairs)
@@ -86,7 +88,7 @@ class _InspectionCache:
 
         return self._kept("batch", source, make)
 
-    def _effort(self, source: Source) -> RowCost:
+    def _row_cost(self, source: Source) -> RowCost:
         return RowCost.of(
             self.index.flat, sample_of(source, self.compile_settings, 1).inputs, self.passes.context.device
         )
@@ -124,13 +126,13 @@ class Inspector:
     def thumbnails(self, paths: Sequence[str], size: int) -> dict[str, Picture]:
         """The main weight of each layer that has one."""
         with self._locked():
-            index = self._study().index
+            index = self._cache().index
             return {path: picture for path in paths if (picture := thumbnail(index, path, max(size, 1)))}
 
     def weights(self, path: str, size: int) -> list[WeightView]:
         """Each weight of one layer or nested model. Only the first 16 have a picture and a histogram."""
         with self._locked():
-            return weight_views(self._study().index, path, max(size, 1))
+            return weight_views(self._cache().index, path, max(size, 1))
 
     def rows(self) -> int:
         """How many rows `activations` can show: those of the held-out data, or else of the training data."""
@@ -142,42 +144,42 @@ class Inspector:
     def activations(self, paths: Sequence[str], row: int, size: int) -> dict[str, Picture]:
         """Each layer's output for one row, in inference mode. A row that there is not gives nothing."""
         with self._locked(), suppress(Exception):
-            study, source = self._study(), self._shown_rows()[0]
+            cache, source = self._cache(), self._shown_rows()[0]
             if source and 0 <= row < row_count(source):
-                return activations(study.index, study.passes, study.row(source, row), paths, max(size, 1))
+                return activations(cache.index, cache.passes, cache.row(source, row), paths, max(size, 1))
         return {}
 
     def health(self, paths: Sequence[str]) -> dict[str, Health]:
         """Gradient norms and shares of dead units, in training mode, on a fixed batch of the training data."""
         with self._locked():
-            study = self._study()
+            cache = self._cache()
             with suppress(Exception):
                 if source := training_rows(self._state) or held_out_rows(self._state):
-                    batch, terms = study.training_batch(source)
+                    batch, terms = cache.training_batch(source)
                     with suppress(Exception):
-                        return health(study.index, study.passes, batch, terms, paths)
-                    return health(study.index, study.passes, batch, None, paths)  # Units die whatever the loss.
-            return unknown_health(study.index, paths)
+                        return health(cache.index, cache.passes, batch, terms, paths)
+                    return health(cache.index, cache.passes, batch, None, paths)  # Units die whatever the loss.
+            return unknown_health(cache.index, paths)
 
     def outcome(self, output: int = 0) -> Outcome:
         """How the predictions of one output turn out. An output that there is not stands for the first."""
         with self._locked():
-            study = self._study()
-            ports = study.compile_settings.outputs
+            cache = self._cache()
+            ports = cache.compile_settings.outputs
             names = (
                 sorted(ports.keys)
                 if len(ports.keys) == len(ports.each) and isinstance(ports.structure, dict)
                 else ports.present
             )
-            outcome = _nothing(names, output if 0 <= output < len(names) else 0)
+            outcome = _empty_outcome(names, output if 0 <= output < len(names) else 0)
             try:
                 source, outcome["source"] = self._shown_rows()
-                if not names or all(node.is_input for node in study.index.nodes.values()):
+                if not names or cache.revision.checked.graph.is_bare:
                     outcome["reason"] = "The model has no layers yet."
                 elif source is None:
                     outcome["reason"] = "There is no data."
                 else:
-                    study.exam(source, outcome["output"]).fill(outcome)
+                    cache.evaluation(source, outcome["output"]).fill(outcome)
             except Exception as error:
                 cause = str(error) if isinstance(error, EditError) else f"The model cannot run. {cause_of(error)}"
                 outcome["reason"] = cause[:1].upper() + cause[1:]
@@ -188,11 +190,11 @@ class Inspector:
         with self._state.locked(), self._state.context.placement.local():
             yield
 
-    def _study(self) -> _InspectionCache:
-        study = self._kept
-        if study is None or not study.is_current:
-            study = self._kept = _InspectionCache(self._state)
-        return study
+    def _cache(self) -> _InspectionCache:
+        cache = self._kept
+        if cache is None or not cache.is_current:
+            cache = self._kept = _InspectionCache(self._state)
+        return cache
 
     def _shown_rows(self) -> tuple[Source | None, str]:
         with suppress(EditError):  # The latest fit may have asked to split data that has since been replaced.
@@ -201,7 +203,7 @@ class Inspector:
         return training_rows(self._state), "training"
 
 
-def _nothing(names: list[str], output: int) -> Outcome:
+def _empty_outcome(names: list[str], output: int) -> Outcome:
     return Outcome(
         outputs=names,
         output=output,

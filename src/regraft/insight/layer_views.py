@@ -20,8 +20,16 @@ from regraft.model.variables import fetch, fetch_part, is_small
 from regraft.state.losses import last_activation
 from regraft.weights.revision import Revision, WeightPlace
 
+_BINS = 32
+_MOST_COUNTED = 2**22
+_MOST_SHOWN = 16
+_SMALLEST_FLAT_IMAGE = 25
+_BOUNDED = ("sigmoid", "hard_sigmoid", "sparse_sigmoid", "softmax", "sparsemax", "tanh", "hard_tanh", "softsign")
+
 
 class LayerIndex:
+    """Finds a layer's weights and its output by its path."""
+
     def __init__(self, revision: Revision) -> None:
         self.revision, self.flat = revision, revision.flat
         self.nodes = dict(revision.checked.graph.walk())
@@ -57,10 +65,6 @@ class LayerIndex:
         return any(node.settings.get("data_format") == "channels_first" for node in self.nodes.values())
 
 
-_BINS = 32
-_MOST_COUNTED = 2**22
-
-
 class Histogram(TypedDict):
     low: float
     high: float
@@ -73,11 +77,11 @@ class Spread(TypedDict):
     std: float | None
 
 
-def no_spread() -> Spread:
+def _no_spread() -> Spread:
     return Spread(histogram=None, mean=None, std=None)
 
 
-def spread_of(tensor: Any) -> Spread:
+def _spread_of(tensor: Any) -> Spread:
     """Of the values that are finite."""
     return _on_host(fetch(tensor)) if is_small(tensor) else _on_device(tensor)
 
@@ -85,7 +89,7 @@ def spread_of(tensor: Any) -> Spread:
 def _on_host(values: Any) -> Spread:
     values = values[np.isfinite(values)]
     if not values.size:
-        return no_spread()
+        return _no_spread()
     low, high = _edges(values.min(), values.max())
     bins = np.minimum(((values - low) * (_BINS / (high - low))).astype(int), _BINS - 1)
     return _spread(low, high, np.bincount(bins, minlength=_BINS), values.mean(), values.std())
@@ -101,7 +105,7 @@ def _on_device(tensor: Any) -> Spread:
     least, most = fetch(ops.stack([ops.min(values), ops.max(values)]))
     if not np.isfinite(fetch(ops.sum(values))):
         if not (values := values[ops.isfinite(values)]).shape[0]:
-            return no_spread()
+            return _no_spread()
         least, most = fetch(ops.stack([ops.min(values), ops.max(values)]))
     low, high = _edges(least, most)
     bins = ops.cast(ops.clip((values - low) * (_BINS / (high - low)), 0, _BINS - 1), "int32")
@@ -117,9 +121,6 @@ def _edges(least: float, most: float) -> tuple[float, float]:
 def _spread(low: float, high: float, counts: Any, mean: float, std: float) -> Spread:
     histogram = Histogram(low=low, high=high, counts=counts.astype(int).tolist())
     return Spread(histogram=histogram, mean=number(mean), std=number(std))
-
-
-_MOST_SHOWN = 16
 
 
 class WeightView(Spread):
@@ -140,10 +141,10 @@ def thumbnail(index: LayerIndex, path: str, size: int) -> Picture | None:
 def weight_views(index: LayerIndex, path: str, size: int) -> list[WeightView]:
     views = []
     for position, place in enumerate(index.places(path)):
-        picture, spread = None, no_spread()
+        picture, spread = None, _no_spread()
         if position < _MOST_SHOWN and _can_be_shown(place):
             tensor = _tensor(index, place)
-            picture, spread = _picture(place, tensor, size), spread_of(tensor)
+            picture, spread = _picture(place, tensor, size), _spread_of(tensor)
         name = place.path.removeprefix(f"{path}/")
         views.append(WeightView(name=name, shape=list(map(int, place.spec.shape)), picture=picture, **spread))
     return views
@@ -160,10 +161,6 @@ def _tensor(index: LayerIndex, place: WeightPlace) -> Any:
 def _picture(place: WeightPlace, tensor: Any, size: int) -> Picture:
     window = weight_window(tuple(map(int, place.spec.shape)), place.key[1], place.node.class_name, size)
     return window.draw(fetch_part(tensor, window.slices))
-
-
-_SMALLEST_FLAT_IMAGE = 25
-_BOUNDED = ("sigmoid", "hard_sigmoid", "sparse_sigmoid", "softmax", "sparsemax", "tanh", "hard_tanh", "softsign")
 
 
 def activations(

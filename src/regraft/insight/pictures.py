@@ -10,6 +10,9 @@ import numpy as np
 
 from regraft.model.variables import Slices
 
+_ALL = slice(None)
+_SMALLEST_MAP = 7
+
 
 class Picture(TypedDict):
     """With one channel, byte 0 is no cell, and 1 to 255 run from `low` to `high`. With three it is plain RGB."""
@@ -54,7 +57,7 @@ def number(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def wrapped(vector: Any) -> Any:
+def _wrapped(vector: Any) -> Any:
     """In rows, as a near-square."""
     width = math.isqrt(len(vector) - 1) + 1
     cells = np.full(math.ceil(len(vector) / width) * width, np.nan)
@@ -62,7 +65,7 @@ def wrapped(vector: Any) -> Any:
     return cells.reshape(-1, width)
 
 
-def tiled(tiles: Any, size: int) -> Any:
+def _tiled(tiles: Any, size: int) -> Any:
     """`tiles` are count by rows by columns, and perhaps by colour. A gap of one cell parts them."""
     count, height, width, *colours = tiles.shape
     most_across, most_down = (size + 1) // (width + 1), (size + 1) // (height + 1)
@@ -75,16 +78,12 @@ def tiled(tiles: Any, size: int) -> Any:
     return cells.reshape(down * (height + 1), across * (width + 1), *colours)[:-1, :-1]
 
 
-def tiles_that_fit(height: int, width: int, size: int) -> int:
+def _tiles_that_fit(height: int, width: int, size: int) -> int:
     return ((size + 1) // (height + 1)) * ((size + 1) // (width + 1))
 
 
-_ALL = slice(None)
-_SMALLEST_MAP = 7
-
-
 class PictureWindow(NamedTuple):
-    """`arrange` turns the part that `slices` cut out into the picture's cells."""
+    """The part of a tensor that fits in a picture, by shapes alone. `arrange` turns that part into cells."""
 
     slices: Slices
     arrange: Callable[[Any], Any]
@@ -99,7 +98,7 @@ class PictureWindow(NamedTuple):
 
 def weight_window(shape: Sequence[int], name: str, layer_type: str, size: int) -> PictureWindow:
     if len(shape) < 2:
-        return _vector(shape, "values", size)
+        return _vector(shape, size)
     if len(shape) > 3 or (len(shape) == 3 and "Conv" in layer_type):
         per_channel = "Depthwise" in layer_type or "depthwise" in name
         return _filters(shape, -2 if per_channel or "Transpose" in layer_type else -1, size)
@@ -110,7 +109,7 @@ def weight_window(shape: Sequence[int], name: str, layer_type: str, size: int) -
 def activation_window(shape: Sequence[int], size: int, *, channels_first: bool, may_be_photo: bool) -> PictureWindow:
     """`shape` is that of one row."""
     if len(shape) < 2:
-        return _vector(shape, "values", size)
+        return _vector(shape, size)
     if channels_first:
         last = activation_window((*shape[1:], shape[0]), size, channels_first=False, may_be_photo=may_be_photo)
         slices = (last.slices[-1], *last.slices[:-1])
@@ -121,10 +120,10 @@ def activation_window(shape: Sequence[int], size: int, *, channels_first: bool, 
     return _maps(shape, size, may_be_photo)
 
 
-def _vector(shape: Sequence[int], word: str, size: int) -> PictureWindow:
+def _vector(shape: Sequence[int], size: int) -> PictureWindow:
     shown = min(length := math.prod(shape), size * size)
     return PictureWindow(
-        (slice(shown),) * len(shape), lambda part: wrapped(part.reshape(-1)), _some(shown, length, word)
+        (slice(shown),) * len(shape), lambda part: _wrapped(part.reshape(-1)), _some(shown, length, "values")
     )
 
 
@@ -156,10 +155,10 @@ def _filters(shape: Sequence[int], axis: int, size: int) -> PictureWindow:
     plane = _plane(taps, size)
     colours = 3 if inputs == 3 and len(taps) == 2 else 1
     height, width = _lengths(plane[-2:], taps[-2:])
-    shown = min(count, tiles_that_fit(height, width, size))
+    shown = min(count, _tiles_that_fit(height, width, size))
 
     def tiles(part: Any) -> Any:
-        return tiled(np.moveaxis(part, axis, 0).reshape(shown, height, width, *[3][: colours // 3]), size)
+        return _tiled(np.moveaxis(part, axis, 0).reshape(shown, height, width, *[3][: colours // 3]), size)
 
     caption = f"{_some(shown, count, 'filters')}, {extent}" + (f", first of {inputs} inputs" * (inputs > colours))
     return PictureWindow((*plane, *(slice(colours), slice(shown))[:: 1 if axis == -1 else -1]), tiles, caption)
@@ -175,10 +174,10 @@ def _maps(shape: Sequence[int], size: int, may_be_photo: bool) -> PictureWindow:
     caption = " × ".join(map(str, extent)) + _thinned(plane)
     if alone:
         return PictureWindow((*plane, _ALL), lambda part: part.reshape(height, width, *[3][: count // 3]), caption)
-    shown = min(count, tiles_that_fit(height, width, size))
+    shown = min(count, _tiles_that_fit(height, width, size))
     return PictureWindow(
         (*plane, slice(shown)),
-        lambda part: tiled(np.moveaxis(part, -1, 0).reshape(shown, height, width), size),
+        lambda part: _tiled(np.moveaxis(part, -1, 0).reshape(shown, height, width), size),
         f"{_some(shown, count, 'maps')}, {caption}",
     )
 

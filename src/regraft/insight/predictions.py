@@ -20,6 +20,10 @@ from regraft.model.internals import mask_of
 from regraft.model.variables import SMALL
 from regraft.state.losses import PROBABILITIES, last_activation
 
+_MARGIN = 0.1
+_USUAL_SIDE, _LARGEST_SIDE = 32, 64
+_MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _EXAMPLE_SIZE = 20, 12, 300, 32
+
 
 class OutputTask(NamedTuple):
     """`classes` is 0 for regression. With "binary", each value of the output is a decision of its own."""
@@ -47,7 +51,7 @@ class OutputTask(NamedTuple):
         return np.where(np.isfinite(confidence), predicted, np.nan), np.clip(confidence, 0, 1)
 
 
-def task_of(labels: Any, output: Shape, activation: str, term: LossTerm) -> tuple[OutputTask, Any]:
+def _task_of(labels: Any, output: Shape, activation: str, term: LossTerm) -> tuple[OutputTask, Any]:
     """The task, and the right answers: rows by positions, with NaN for those that do not count."""
     if labels.dtype.kind not in "biuf":
         raise EditError("the labels are not numbers.")
@@ -84,15 +88,15 @@ class OutputPredictor(NamedTuple):
     passes: RepeatedPasses
     wire: Wire
     task: OutputTask
-    effort: RowCost
+    cost: RowCost
     step: int
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, Any | None, Any]:
         """Rows by positions: predictions, their probabilities, and whether each is outside the padding."""
-        rows, batch = len(inputs[0]), self.effort.batch
+        rows, batch = len(inputs[0]), self.cost.batch
         parts = []
         for start in range(0, rows, batch):
-            chosen = np.arange(start, start + batch) % rows if self.effort.fixed_batch else slice(start, start + batch)
+            chosen = np.arange(start, start + batch) % rows if self.cost.fixed_batch else slice(start, start + batch)
             purpose = ("answers", self.wire, self.task, self.step)
             parts.append(self.passes.run(purpose, self._answer_function, [array[chosen] for array in inputs])[0])
         answers = [np.concatenate(column)[:rows] for column in zip(*parts, strict=True)]
@@ -117,17 +121,12 @@ class OutputPredictor(NamedTuple):
         return answer, None
 
 
-def step_for(truth: Any, most: int, last_axis: int) -> int:
+def _step_for(truth: Any, most: int, last_axis: int) -> int:
     """The step that leaves about `most` positions in all, and does not keep to one channel."""
     step = min(math.ceil(truth.size / most), truth.shape[1])
     while step > 1 and math.gcd(step, last_axis) > 1:
         step += 1
     return int(step)
-
-
-_MARGIN = 0.1
-_USUAL_SIDE, _LARGEST_SIDE = 32, 64
-_MOST_BOUNDARY_POINTS = 300
 
 
 class Boundary(TypedDict):
@@ -144,13 +143,13 @@ class BoundaryGrid:
 
     def __init__(self, predictor: OutputPredictor, inputs: Sequence[Any], points: Any) -> None:
         self._predictor = predictor
-        self._side = math.isqrt(predictor.effort.rows(_USUAL_SIDE**2, _LARGEST_SIDE**2))
-        if predictor.effort.fixed_batch:
-            self._side = min(self._side, math.isqrt(16 * predictor.effort.fixed_batch))
+        self._side = math.isqrt(predictor.cost.rows(_USUAL_SIDE**2, _LARGEST_SIDE**2))
+        if predictor.cost.fixed_batch:
+            self._side = min(self._side, math.isqrt(16 * predictor.cost.fixed_batch))
         self._x, self._y = _around(points[:, 0]), _around(points[:, 1])
         self._label_range = [points[:, 2].min(), points[:, 2].max()]
         label = int if predictor.task.classes else float
-        self._points = [[x, y, label(value)] for x, y, value in points[:_MOST_BOUNDARY_POINTS].tolist()]
+        self._points = [[x, y, label(value)] for x, y, value in points[:_MOST_POINTS].tolist()]
         centres = (np.arange(self._side) + 0.5) / self._side
         grid = np.meshgrid(np.interp(centres, (0, 1), self._x), np.interp(centres, (0, 1), self._y)[::-1])
         columns = np.split(np.stack(grid, axis=-1).reshape(-1, 2), len(inputs), axis=1)
@@ -188,9 +187,6 @@ def _around(values: Any) -> list[float]:
     low, high = float(values.min()), float(values.max())
     margin = (high - low) * _MARGIN or 1.0
     return [low - margin, high + margin]
-
-
-_MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _EXAMPLE_SIZE = 20, 12, 300, 32
 
 
 class Confusion(TypedDict):
@@ -238,11 +234,11 @@ class OutputEvaluation:
         if sample.labels[output] is None:
             raise EditError("the data has no labels for this output.")
         shape, activation = index.flat.spec_of(wire).shape, last_activation(graph, graph.output_refs[output])
-        task, truth = task_of(sample.labels[output], shape, activation, terms[output])
-        effort = RowCost.of(index.flat, sample.inputs, passes.context.device)
-        step = step_for(truth, SMALL, 1 if task.kind == "classes" else shape[-1] or 1)
+        task, truth = _task_of(sample.labels[output], shape, activation, terms[output])
+        cost = RowCost.of(index.flat, sample.inputs, passes.context.device)
+        step = _step_for(truth, SMALL, 1 if task.kind == "classes" else shape[-1] or 1)
         self._sample, self._truth = sample, truth[:, ::step]
-        self._predictor = OutputPredictor(passes, wire, task, effort, step)
+        self._predictor = OutputPredictor(passes, wire, task, cost, step)
         self._plane = BoundaryGrid.of(self._predictor, sample.inputs, truth)
         rows = sample.inputs[0][:_MOST_EXAMPLES]
         self._pictures = [input_picture(index, index.flat.inputs[0], row, _EXAMPLE_SIZE) for row in rows]

@@ -14,6 +14,11 @@ from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, is_idle
 from regraft.weights.revision import Key
 
+_FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "dropout")
+_ANY_LAYER = {"name", "trainable", "dtype", "build_config"}
+_KNOWN_LAYERS = {"seed", "rate", "momentum", "unroll", "unit_forget_bias", "synchronized", "use_bias"}
+_WINDOW = {"kernel_size", "strides", "dilation_rate", "padding"}
+
 
 @dataclass(frozen=True)
 class RefitTarget:
@@ -134,7 +139,7 @@ class FunctionChange:
         fed = self._is_fed_alike(step, was)
         own = {role: self._weight_maps.get((step.node.identity, each.path)) for role, each in found.weights.items()}
         aligned = all(new.sees_what(old) for old, new in zip(before.kernel_axes, found.kernel_axes, strict=False))
-        set_alike = computes_alike(step, found, was, before) and step.key not in self._match.remasked
+        set_alike = _computes_alike(step, found, was, before) and step.key not in self._match.remasked
         mixes_alike = self._mixes_alike(before, found, fed)
         lost = {role for role, weight_map in own.items() if weight_map is None or _loses(weight_map, fed)}
         lost |= before.weights.keys() - own.keys()
@@ -150,7 +155,8 @@ class FunctionChange:
             self._altered.update(step.outputs)
         solvable = {role for each in found.projections for role in (each.kernel, each.bias, each.depthwise)}
         refitted = (not fed or bool(lost & solvable)) and self._add_targets(step, was) and lost <= solvable
-        positions = all(map(_same_size, found.positions, before.positions)) and (aligned or bool(lost))
+        same_sizes = all(map(operator.eq, map(size_of, found.positions), map(size_of, before.positions)))
+        positions = same_sizes and (aligned or bool(lost))
         if exact or (refitted and set_alike and positions and self._mixes_alike(before, found, True)):
             self._equals.update({new: {old} for new, old in zip(step.outputs, was.outputs, strict=False)})
         elif (
@@ -225,22 +231,15 @@ def _loses(weight_map: WeightMap, fed: bool) -> bool:
     return weight_map.is_foreign or weight_map.loses_input
 
 
-def _same_size(one: Any, other: Any) -> bool:
-    return size_of(one) == size_of(other)
-
-
 def _starts_at_zero(step: Step) -> bool:
     return bool(setting_at(step.node.settings, ("bias_initializer", "class_name")) == "Zeros")
 
 
-_FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "dropout")
-_ANY_LAYER = {"name", "trainable", "dtype", "build_config"}
-_KNOWN_LAYERS = {"seed", "rate", "momentum", "unroll", "unit_forget_bias", "synchronized", "use_bias"}
-_WINDOW = {"kernel_size", "strides", "dilation_rate", "padding"}
+def _computes_alike(step: Step, found: LayerLayout, was: Step, before: LayerLayout) -> bool:
+    """Whether two calls compute the same, given the same inputs and weights.
 
-
-def computes_alike(step: Step, found: LayerLayout, was: Step, before: LayerLayout) -> bool:
-    """Widths, windows and the presence of a bias are left to the channel maps."""
+    Widths, windows and the presence of a bias are left to the channel maps.
+    """
     merges = step.node.class_name in ("Add", "Concatenate") and not step.node.is_operation
     if not merges and _constants(step) != _constants(was):
         return False

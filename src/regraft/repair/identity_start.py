@@ -17,18 +17,6 @@ from regraft.graph.layer_paths import stem_of
 from regraft.graph.structure import is_keras_class
 from regraft.repair.graph_match import GraphMatch
 
-
-class Bounds(NamedTuple):
-    low: float = -math.inf
-    high: float = math.inf
-
-
-_GIVES = {
-    **dict.fromkeys(("relu", "softplus", "exponential", "exp", "abs", "absolute", "square"), Bounds(0)),
-    **dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), Bounds(0, 1)),
-    "relu6": Bounds(0, 6),
-}
-_KEEPS = {**dict.fromkeys(("relu", "leaky_relu", "elu", "celu"), Bounds(0)), "relu6": Bounds(0, 6), "linear": Bounds()}
 _IDLE = frozenset(f"{IDLE} {AUGMENTATIONS}".split())
 _MOVES = (
     "Pooling",
@@ -47,61 +35,19 @@ _MOVES = (
 )
 
 
-def is_idle(step: Step) -> bool:
-    """Whether the layer gives its input back unchanged, except in training."""
-    return len(step.operands) == 1 == len(step.specs) and _is_idle(step.node.spec)
+class Bounds(NamedTuple):
+    """What the graph alone says of a tensor's values, such as that a ReLU's are not negative."""
+
+    low: float = -math.inf
+    high: float = math.inf
 
 
-def _is_idle(entry: Any) -> bool:
-    name, settings = entry.get("class_name"), entry.get("config", {})
-    if not is_keras_class(entry):
-        return False
-    if name == "Pipeline":
-        return all(map(_is_idle, settings["layers"]))
-    return name in _IDLE or (name == "Activation" and settings.get("activation") == "linear")
-
-
-def is_activation(step: Step) -> bool:
-    names = ("Activation", "ReLU", "LeakyReLU", "ELU", "PReLU")
-    return step.node.class_name in names and rule_for(step.node.spec) is not None
-
-
-def activation_keeps(step: Step, given: Bounds) -> bool:
-    """Whether the layer's activation leaves such values as they are."""
-    settings = step.node.own_settings
-    match step.node.class_name:
-        case "ReLU":
-            limit = settings["max_value"]
-            kept = Bounds(max(settings["threshold"], 0), math.inf if limit is None else limit)
-        case "LeakyReLU" | "ELU" | "PReLU":
-            kept = Bounds(0)
-        case _:
-            kept = _KEEPS.get(str(settings.get("activation", "linear")), Bounds(math.inf))
-    return kept.low <= given.low and given.high <= kept.high
-
-
-def follows_inputs(step: Step) -> bool:
-    """Whether `bounds_of` looks at what it is given."""
-    return is_idle(step) or _moves(step.node.class_name) or step.node.class_name in ("Add", "Multiply")
-
-
-def _moves(class_name: str) -> bool:
-    return "Conv" not in class_name and any(word in class_name for word in _MOVES)
-
-
-def bounds_of(step: Step, given: list[Bounds]) -> Bounds:
-    name, settings = step.node.class_name, step.node.own_settings
-    if rule_for(step.node.spec) is None or "recurrent_activation" in settings or not given:
-        return Bounds()
-    if name == "ReLU" and not settings["negative_slope"]:
-        return Bounds(min(settings["threshold"], 0), settings["max_value"] or math.inf)
-    low, high = min(each.low for each in given), max(each.high for each in given)
-    if is_idle(step) or _moves(name):
-        smooth = settings.get("interpolation", "nearest") not in ("nearest", "bilinear")
-        return Bounds() if smooth else Bounds(min(low, 0), max(high, 0))
-    if name in ("Add", "Multiply") and low >= 0 and len(given) > 1:
-        return Bounds(0)
-    return _GIVES.get(str(settings.get("activation", stem_of(name))), Bounds())
+_GIVES = {
+    **dict.fromkeys(("relu", "softplus", "exponential", "exp", "abs", "absolute", "square"), Bounds(0)),
+    **dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), Bounds(0, 1)),
+    "relu6": Bounds(0, 6),
+}
+_KEEPS = {**dict.fromkeys(("relu", "leaky_relu", "elu", "celu"), Bounds(0)), "relu6": Bounds(0, 6), "linear": Bounds()}
 
 
 @dataclass
@@ -130,7 +76,7 @@ def start_values(match: GraphMatch) -> StartValues:
     for step in _concerned(match):
         identity, given = step.node.identity, [bounds.get(wire, Bounds()) for wire in step.operands]
         if identity in match.fresh and len(given) == 1:
-            exact = is_activation(step) and activation_keeps(step, given[0])
+            exact = _is_activation(step) and _activation_keeps(step, given[0])
             if identity in spliced and not exact:
                 exact = _start_as_identity(step, given[0], match, starts)
             if exact and (step.key[1] == 0 or identity in starts.passing):
@@ -138,7 +84,7 @@ def start_values(match: GraphMatch) -> StartValues:
             else:
                 starts.passing.discard(identity)
         passes = identity in starts.passing  # Further channels may have any value, since nothing reads them yet.
-        bounds.update(dict.fromkeys(step.outputs, given[0] if passes else bounds_of(step, given)))
+        bounds.update(dict.fromkeys(step.outputs, given[0] if passes else _bounds_of(step, given)))
         if step.node.class_name == "Add":
             _zero_new_branches(step, match, spliced, starts)
     return starts
@@ -150,6 +96,28 @@ def started(drawn: Any, start: Any) -> Any:
     return ops.where(drawn_here, ops.convert_to_tensor(drawn), value) if drawn_here.any() else value
 
 
+def norm_as_identity(settings: Mapping[str, Any], mean: Any, variance: Any) -> dict[str, Any]:
+    """A BatchNormalization that undoes itself. With the data's own statistics, it does so in training too."""
+    epsilon = settings["epsilon"]
+    mean = mean if settings["center"] else np.zeros(())
+    variance = variance if settings["scale"] else np.full((), 1 - epsilon)
+    return {"moving_mean": mean, "beta": mean, "moving_variance": variance, "gamma": np.sqrt(variance + epsilon)}
+
+
+def is_idle(step: Step) -> bool:
+    """Whether the layer gives its input back unchanged, except in training."""
+    return len(step.operands) == 1 == len(step.specs) and _is_idle(step.node.spec)
+
+
+def _is_idle(entry: Any) -> bool:
+    name, settings = entry.get("class_name"), entry.get("config", {})
+    if not is_keras_class(entry):
+        return False
+    if name == "Pipeline":
+        return all(map(_is_idle, settings["layers"]))
+    return name in _IDLE or (name == "Activation" and settings.get("activation") == "linear")
+
+
 def _concerned(match: GraphMatch) -> list[Step]:
     """The fresh layers, the Adds that they feed, and the steps on which the bounds of their inputs depend."""
     flat = match.new.flat
@@ -159,7 +127,7 @@ def _concerned(match: GraphMatch) -> list[Step]:
         for wire in pending.pop().operands:
             if wire.step not in needed:
                 needed.add(wire.step)
-                pending += filter(follows_inputs, [flat.steps[wire.step]])
+                pending += filter(_follows_inputs, [flat.steps[wire.step]])
     return [
         step
         for key, step in flat.steps.items()
@@ -212,21 +180,13 @@ def _start_as_identity(step: Step, given: Bounds, match: GraphMatch, starts: Sta
     if len(x) != len(y) or (name == "EinsumDense" and not found.projections):
         return False
     channels, made = size_of(x[axis]), size_of(y[axis])
-    exact = activation_keeps(step, given) and all(map(_is_centred, window))
+    exact = _activation_keeps(step, given) and all(map(_is_centred, window))
     is_head = not exact and not set(channel_layout.ties.roots(y[axis])).isdisjoint(channel_layout.at_outputs)
     if made < channels or is_head or not (values := _passing_kernels(found, channels, made)):
         return False
     starts.values[identity] = values
     match.maps.pass_on(y[axis], x[axis])
     return exact
-
-
-def norm_as_identity(settings: Mapping[str, Any], mean: Any, variance: Any) -> dict[str, Any]:
-    """A BatchNormalization that undoes itself. With the data's own statistics, it does so in training too."""
-    epsilon = settings["epsilon"]
-    mean = mean if settings["center"] else np.zeros(())
-    variance = variance if settings["scale"] else np.full((), 1 - epsilon)
-    return {"moving_mean": mean, "beta": mean, "moving_variance": variance, "gamma": np.sqrt(variance + epsilon)}
 
 
 def _is_centred(axis: KernelAxis) -> bool:
@@ -278,10 +238,53 @@ def _zero_new_branches(add: Step, match: GraphMatch, spliced: set[int], starts: 
         if len(flat.users[step.outputs[0]]) == 1 and step.outputs[0] not in flat.outputs:
             roles = set(match.new.by_step[step.key].weights)
             last = roles & {"gamma", "attention_output/kernel", "pointwise_kernel"}
-            if not last and roles <= {"kernel", "bias"} and activation_keeps(step, Bounds()):
+            if not last and roles <= {"kernel", "bias"} and _activation_keeps(step, Bounds()):
                 last = roles & {"kernel"}
             if last:
                 ends[identity] = last | (roles & {"bias", "beta", "attention_output/bias"})
     if len(ends) < len(add.operands):
         starts.values.update({identity: dict.fromkeys(roles, np.zeros(())) for identity, roles in ends.items()})
         starts.zero.update(ends)
+
+
+def _is_activation(step: Step) -> bool:
+    names = ("Activation", "ReLU", "LeakyReLU", "ELU", "PReLU")
+    return step.node.class_name in names and rule_for(step.node.spec) is not None
+
+
+def _activation_keeps(step: Step, given: Bounds) -> bool:
+    """Whether the layer's activation leaves such values as they are."""
+    settings = step.node.own_settings
+    match step.node.class_name:
+        case "ReLU":
+            limit = settings["max_value"]
+            kept = Bounds(max(settings["threshold"], 0), math.inf if limit is None else limit)
+        case "LeakyReLU" | "ELU" | "PReLU":
+            kept = Bounds(0)
+        case _:
+            kept = _KEEPS.get(str(settings.get("activation", "linear")), Bounds(math.inf))
+    return kept.low <= given.low and given.high <= kept.high
+
+
+def _follows_inputs(step: Step) -> bool:
+    """Whether `_bounds_of` looks at what it is given."""
+    return is_idle(step) or _moves(step.node.class_name) or step.node.class_name in ("Add", "Multiply")
+
+
+def _moves(class_name: str) -> bool:
+    return "Conv" not in class_name and any(word in class_name for word in _MOVES)
+
+
+def _bounds_of(step: Step, given: list[Bounds]) -> Bounds:
+    name, settings = step.node.class_name, step.node.own_settings
+    if rule_for(step.node.spec) is None or "recurrent_activation" in settings or not given:
+        return Bounds()
+    if name == "ReLU" and not settings["negative_slope"]:
+        return Bounds(min(settings["threshold"], 0), settings["max_value"] or math.inf)
+    low, high = min(each.low for each in given), max(each.high for each in given)
+    if is_idle(step) or _moves(name):
+        smooth = settings.get("interpolation", "nearest") not in ("nearest", "bilinear")
+        return Bounds() if smooth else Bounds(min(low, 0), max(high, 0))
+    if name in ("Add", "Multiply") and low >= 0 and len(given) > 1:
+        return Bounds(0)
+    return _GIVES.get(str(settings.get("activation", stem_of(name))), Bounds())

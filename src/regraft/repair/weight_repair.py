@@ -25,6 +25,7 @@ from regraft.weights.revision import Key, Revision
 from regraft.weights.weight_cache import Weight
 
 _NOT_RANDOM, _INCOMING = ("Zeros", "Ones", "Constant", "Identity"), ("kernel", "embeddings")
+CHANGED = "The function changed."
 
 
 @dataclass
@@ -73,7 +74,7 @@ def repair(
     draft.carry_slots(weight_maps, mirrors)
     rows = fitting.rows if fitting else None if sample is None else 0
     return Repair(
-        draft.revision(), draft.report_groups, notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
+        draft.revision(), draft.report_groups, _notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
     )
 
 
@@ -187,10 +188,7 @@ class _RepairedWeights:
         self._weights = {key: new if weight is old else weight for key, weight in self._weights.items()}
 
 
-CHANGED = "The function changed."
-
-
-def notes_on(
+def _notes_on(
     match: GraphMatch,
     starts: StartValues,
     change: FunctionChange,
@@ -226,7 +224,7 @@ def notes_on(
     beyond_repair = list(_changes_beyond_repair(match))
     if beyond_repair or (change.changed and (change.reaches_output or match.restarted or not exact)):
         causes = "; ".join(list(dict.fromkeys([*beyond_repair, *change.causes]))[:2])
-        notes.append(f"{CHANGED[:-1]}: {causes}." if causes else CHANGED)
+        notes.append(f"The function changed: {causes}." if causes else CHANGED)
         notes += _refit_notes(paths(solved & match.carried.keys()), fitted, change, match, rows, failure)
     elif change.changed:
         notes.append(f"On the {rows:,} rows that were tried, the outputs are unchanged.")

@@ -9,7 +9,7 @@ import keras
 
 from regraft.data.data_checks import running_on_data
 from regraft.data.datasets import is_stream
-from regraft.data.sources import Arrays, Batch, EpochBatches, Source, plain, source_of
+from regraft.data.sources import Arrays, Batch, EpochBatches, Source, for_keras, source_of
 from regraft.errors import EditError, cause_of, refusing
 from regraft.model.build import build_model
 from regraft.model.forward_passes import quiet_about_masks
@@ -58,7 +58,7 @@ def predict(state: EditorState, x: Any) -> Any:
         if isinstance(source, Arrays):
             state.compile_settings.check_finite(source.sample, None, "the data")
             return _predict(
-                state, plain(state.compile_settings.inputs.arranged(source.sample.x, "inputs")), state.batch_size
+                state, for_keras(state.compile_settings.inputs.arranged(source.sample.x, "inputs")), state.batch_size
             )
         if source.endless:
             raise EditError(_ENDLESS)
@@ -69,7 +69,7 @@ def predict(state: EditorState, x: Any) -> Any:
                 for batch in finite_batches(
                     EpochBatches(source, state.batch_size, None), state, "the data", labels=False
                 ):
-                    yield (plain(state.compile_settings.inputs.arranged(batch.x, "inputs")),)
+                    yield (for_keras(state.compile_settings.inputs.arranged(batch.x, "inputs")),)
             except EditError as error:  # TensorFlow would wrap it in an error of its own.
                 refusals.append(error)
 
@@ -141,5 +141,5 @@ def _batches(source: Source, revision: Revision, batch_size: int, rows: int | No
 
 def _as_tensors(batch: Any) -> Any:
     return keras.tree.map_structure(
-        lambda part: None if part is None else keras.ops.convert_to_tensor(part), plain(batch)
+        lambda part: None if part is None else keras.ops.convert_to_tensor(part), for_keras(batch)
     )

@@ -27,6 +27,8 @@ MODEL = "Model"
 """The kind of every model, since a Sequential and a Functional one can hold the same weights."""
 STOCK_CLASSES = {stem_of(each): each for each in dir(keras.layers) if each[0].isupper()}
 """By the start of the names that Keras gives their layers."""
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
+_MODELS = ("sequential", "functional", "model")
 
 
 class TreeWeight(NamedTuple):
@@ -98,6 +100,13 @@ class LayerTree:
         """The live layer or, for a node, one like it that has no values."""
         return self.origin.original.layer if isinstance(self.origin, Node) and self.origin.original else self.origin
 
+    def vocabulary(self) -> list[Any]:
+        """Empty unless it is a lookup layer that has been given one."""
+        if self.kind not in _LOOKUPS or self.origin is None:
+            return []
+        layer = self.layer()
+        return list(layer.get_vocabulary()) if layer.get_vocabulary(include_special_tokens=False) else []
+
     def walk(self) -> Iterator[LayerTree]:
         """The layers and models in it, at any depth."""
         for part in self.parts:
@@ -152,6 +161,18 @@ def tree_of_revision(revision: Revision, values: Mapping[Any, Any] | None = None
     return LayerTree(graph.settings["name"], "", MODEL, parts=tuple(parts(graph, "")))
 
 
+def tree_of_file(given: str | os.PathLike[str]) -> LayerTree:
+    path = Path(given).expanduser()
+    kind = kind_of(path)
+    if kind is FileKind.WEIGHTS:
+        stored = weights_at(path)
+        return replace(_stored_model(path.name, "", stored.layers, stored.backend), file=stored)
+    if kind is FileKind.ARCHITECTURE:
+        with refusing_file("transfer from", path):
+            raise FormatError("it holds an architecture and no weights. Give the weights file that goes with it.")
+    return tree_of_model(model_from(path, None, None), "source")
+
+
 def _live(layer: Any, path: str) -> LayerTree:
     """As in an editor, a subclassed model inside another is one layer."""
     prefix = f"{path}/" if path else ""
@@ -170,21 +191,6 @@ def _live(layer: Any, path: str) -> LayerTree:
             parts[name] = replace(_live(each, prefix + name), name=name)
     own = {name: weight for name, weight in weights.items() if "/" not in name}
     return LayerTree(layer.name, path, MODEL, own, tuple(parts.values()), layer)
-
-
-_MODELS = ("sequential", "functional", "model")
-
-
-def tree_of_file(given: str | os.PathLike[str]) -> LayerTree:
-    path = Path(given).expanduser()
-    kind = kind_of(path)
-    if kind is FileKind.WEIGHTS:
-        stored = weights_at(path)
-        return replace(_stored_model(path.name, "", stored.layers, stored.backend), file=stored)
-    if kind is FileKind.ARCHITECTURE:
-        with refusing_file("transfer from", path):
-            raise FormatError("it holds an architecture and no weights. Give the weights file that goes with it.")
-    return tree_of_model(model_from(path, None, None), "source")
 
 
 def _stored_model(name: str, path: str, layers: Sequence[StoredLayer], backend: str) -> LayerTree:

@@ -19,9 +19,12 @@ from regraft.state.editor_state import EditorState
 from regraft.state.journal import Journal, Unwritten
 from regraft.state.locking import uninterrupted
 from regraft.weight_transfer.layer_tree import MODEL, LayerTree, check_is_model, tree_of_model, tree_of_revision
-from regraft.weight_transfer.transferring import vocabulary_of
 from regraft.weights.revision import Revision
 from regraft.weights.weight_cache import Weight
+
+# Settings that give the same weights another meaning. Rates and regularizers, which only training feels, may differ.
+_MEANINGS = ("activation", "recurrent_activation", "strides", "padding", "dilation_rate", "pool_size", "go_backwards")
+_REMEDY = "Make the target a twin of the source with editor.fork(), again after each edit, or use regraft.transfer."
 
 
 class _Side(NamedTuple):
@@ -50,21 +53,21 @@ class _SyncPlan:
 
 
 _plans: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, _SyncPlan]] = weakref.WeakKeyDictionary()
-_told: weakref.WeakSet[Journal] = weakref.WeakSet()
+_noted_in: weakref.WeakSet[Journal] = weakref.WeakSet()
 
 
 def sync(source: Any, target: Any, tau: Any) -> None:
     """An editor is given as its state. Two editors' locks are never held at once, so no calls can deadlock."""
     with refusing("sync"):
-        tau = _share(tau)
+        tau = _checked_tau(tau)
         if not (isinstance(source, EditorState) and isinstance(target, EditorState)):
-            with _held(source, "source") as theirs, _held(target, "target") as ours:
+            with _locked(source, "source") as theirs, _locked(target, "target") as ours:
                 _apply(ours, theirs, theirs.marks, tau)
             return
-        with _held(source, "source") as theirs:
+        with _locked(source, "source") as theirs:
             values = [theirs.marks[0], *backend.read_all(theirs.marks[1:])]
             theirs = theirs._replace(revision=_as_it_is(theirs.revision))
-        with _held(target, "target") as ours:
+        with _locked(target, "target") as ours:
             _apply(ours, theirs, values, tau)
 
 
@@ -75,7 +78,7 @@ def _as_it_is(revision: Revision | None) -> Revision:
 
 
 @contextmanager
-def _held(owner: Any, role: str) -> Iterator[_Side]:
+def _locked(owner: Any, role: str) -> Iterator[_Side]:
     if not isinstance(owner, EditorState):
         check_is_model(owner, role)
         backend.refill_variables(owner)
@@ -114,8 +117,8 @@ def _after_writing(state: EditorState) -> None:
     built = [layer for layer in state.layers.values() if isinstance(layer, keras.Layer)]
     if found := normalizers(part for layer in built for part in layers_within(layer)):
         refresh_statistics(state.model(), found)
-    if journal not in _told and not journal.in_callback:
-        _told.add(journal)
+    if journal not in _noted_in and not journal.in_callback:
+        _noted_in.add(journal)
         journal.add(Unwritten("regraft.sync wrote another model's weights into this one, here and perhaps later."))
 
 
@@ -131,7 +134,7 @@ def _check_statistics_agree(layers: list[Any], sources: dict[int, Any]) -> None:
                 )
 
 
-def _share(tau: Any) -> Any:
+def _checked_tau(tau: Any) -> Any:
     """A float, or inside a `tf.function` a tensor, whose value is not known yet."""
     number = tau
     if isinstance(tau, keras.Variable | np.ndarray) or keras.ops.is_tensor(tau):
@@ -141,11 +144,6 @@ def _share(tau: Any) -> Any:
     if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) <= 1:
         raise EditError(f"tau is the share of the source, a number from 0 to 1, not {tau!r}.")
     return float(number)
-
-
-# Settings that give the same weights another meaning. Rates and regularizers, which only training feels, may differ.
-_MEANINGS = ("activation", "recurrent_activation", "strides", "padding", "dilation_rate", "pool_size", "go_backwards")
-_REMEDY = "Make the target a twin of the source with editor.fork(), again after each edit, or use regraft.transfer."
 
 
 def _variable_pairs(target: LayerTree, source: LayerTree) -> list[tuple[Any, Any]]:
@@ -171,7 +169,7 @@ def _variable_pairs(target: LayerTree, source: LayerTree) -> list[tuple[Any, Any
 
 def _difference(target: LayerTree, source: LayerTree) -> str | None:
     if [part.kind for part in target.parts] != [part.kind for part in source.parts]:
-        return _odd_one(target.parts, source.parts)
+        return _odd_layer(target.parts, source.parts)
     places = {part.name: at for at, part in enumerate(source.parts) if not part.automatic}
     if moved := next((part for at, part in enumerate(target.parts) if places.get(part.name, at) != at), None):
         return f"{moved.label} is in another place in the source."
@@ -183,7 +181,7 @@ def _difference(target: LayerTree, source: LayerTree) -> str | None:
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             one, other = (ours.dtype, theirs.dtype) if ours.shape == theirs.shape else (ours.shape, theirs.shape)
             return f'{who} differs: "{theirs.path}" is {other} in the source and {one} in the target.'
-    if vocabulary_of(target) != vocabulary_of(source):
+    if target.vocabulary() != source.vocabulary():
         return f"{who} has another vocabulary in the source than in the target."
     meanings = _meanings(target), _meanings(source)
     for key in meanings[0].keys() & meanings[1].keys():
@@ -192,7 +190,7 @@ def _difference(target: LayerTree, source: LayerTree) -> str | None:
     return None
 
 
-def _odd_one(targets: tuple[LayerTree, ...], sources: tuple[LayerTree, ...]) -> str:
+def _odd_layer(targets: tuple[LayerTree, ...], sources: tuple[LayerTree, ...]) -> str:
     """Names tell best which layer was inserted or removed, if the two have their names in common."""
     for longer, shorter, role in ((sources, targets, "source"), (targets, sources, "target")):
         if len(longer) > len(shorter):

@@ -42,6 +42,7 @@ from regraft.weights.revision import Revision
 from regraft.weights.weight_cache import Weight
 
 _SHOWN = 12
+_KEEP_TOKENS = ("Reshape", "Flatten", "Dropout", "Identity")
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +78,166 @@ class TransferReport(Report):
         return rows + [("note", note) for note in self.notes]
 
 
-def report_of(matching: WeightMatching, title: str, notes: list[str]) -> TransferReport:
+def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None) -> TransferReport:
+    """An editor is given as its state. The source is read first, so two editors' locks are never held at once."""
+    with refusing("transfer"):
+        if not isinstance(target, EditorState):
+            check_is_model(target, "target")
+        if not isinstance(mapping, Mapping | None):
+            raise EditError(f"a mapping is a dict {{target: source}}, but this is a {type(mapping).__name__}.")
+        # A file's model is made beside the target, and not on the default device.
+        place = target.context.placement if isinstance(target, EditorState) else Placement.of(target)
+        with place.local() if isinstance(source, str | os.PathLike) else nullcontext():
+            origin = _read(source)
+    action = f'transfer from "{origin.name}"'
+    if isinstance(target, EditorState):
+        return _into_editor(origin, target, mapping or {}, action)
+    with refusing(action):
+        pairs, report = _plan(tree_of_model(target, "target"), origin, mapping or {}, action, lambda: target)
+    # All are read before any is written, as two may swap.
+    variables, values = [variable for variable, _ in pairs], [value_for(*pair) for pair in pairs]
+    with uninterrupted(), place.local():
+        write(variables, values)
+        refresh_statistics(target, normalizers(layers_within(target)))
+    return report
+
+
+def _read(source: Any) -> LayerTree:
+    if isinstance(source, str | os.PathLike):
+        return tree_of_file(source)
+    if not isinstance(source, EditorState):
+        return tree_of_model(source, "source")
+    with source.locked():
+        revision = source.revision
+        return tree_of_revision(revision, {weight: backend.read(weight.variable) for weight in revision.tags})
+
+
+def _into_editor(
+    source: LayerTree, state: EditorState, mapping: Mapping[str, str | None], action: str
+) -> TransferReport:
+    def planned() -> tuple[Revision, TransferReport]:
+        revision = state.revision
+        if source.file:
+            state.model()  # Building may give the revision other variables.
+        with state.context.active():
+            pairs, report = _plan(tree_of_revision(revision), source, mapping, action, state.model)
+            copies = {id(old): copy_of(old, value_for(old, value)) for old, value in pairs}
+        state.gather_slots()  # To learn which weights skip decay.
+        # With no slots, as for a drawn weight: the old moments would push towards where the old values were going.
+        new = {
+            weight: Weight(copies[id(weight.variable)], skips_decay=weight.skips_decay)
+            for weight in revision.tags
+            if id(weight.variable) in copies
+        }
+        return revision.with_weights({key: new.get(each, each) for key, each in revision.weights.items()}), report
+
+    entry = Unwritten(f'regraft.transfer copied weights from "{source.name}" into the model here.')
+    with state.outside_batch(action):
+        revision, report = state.out_of_memory.attempt(planned)
+        state.commit(Plan(action, revision, entry, report=report))
+    return report
+
+
+def _plan(
+    target: LayerTree, source: LayerTree, mapping: Mapping[str, str | None], action: str, model: Callable[[], Any]
+) -> tuple[list[tuple[Any, Any]], TransferReport]:
+    """Each variable to write, once, with what goes into it. `model` gives the target as a Keras model."""
+    matching, notes = WeightMatching(target, source, mapping), []
+    if unbuilt := [part.path for part in target.walk() if not getattr(part.origin, "built", True)]:
+        notes.append(f"Not built yet, so nothing could be copied into them: {some(unbuilt)}.")
+    by_token = _values_by_token(matching, cache(lambda: flatten(check(settled(describe_model(model(), None)[0])))))
+    if by_token:
+        notes.append(f"Their rows were matched by token, since the vocabularies differ: {some(list(by_token))}.")
+    weights = target.all_weights
+    variables = {path: weights[path].value for path in matching.sources}
+    factors = _factors(source, {id(each) for each in variables.values()}, model) if variables else {}
+    if scaled := [path for path, each in variables.items() if id(each) in factors]:
+        notes.append(f"Scaled so that hard_sigmoid gives what it gave in Keras 2: {some(scaled)}.")
+    report = _report_of(matching, action.replace("t", "T", 1), notes)
+    pairs: dict[int, tuple[Any, Any]] = {}
+    for path, variable in variables.items():
+        value = by_token.get(path, matching.sources[path].value)
+        value = keras.ops.convert_to_numpy(value) * factors[id(variable)] if id(variable) in factors else value
+        pairs.setdefault(id(variable), (variable, value))
+    return list(pairs.values()), report
+
+
+def _factors(source: LayerTree, copied: set[int], model: Callable[[], Any]) -> dict[int, Any]:
+    """By the id of a target's variable, what makes up for the steeper `hard_sigmoid` of Keras 2."""
+
+    def matters(layer: Any) -> bool:
+        return not layer.weights or any(id(weight) in copied for weight in layer.weights)
+
+    with refusing_file("transfer from", source.name):
+        if source.file and not source.file.from_keras_3:
+            return {id(variable): each for variable, each in scalings_for(model(), source.file, matters)}
+        # A model that was read from Keras 2 has its weights scaled, but for a layer that stands before the activation.
+        if any(map(_makes_up_for_keras_2, source.walk())):
+            return {id(variable): each for variable, each in weight_conversion.feeder_scalings(model())}
+    return {}
+
+
+def _makes_up_for_keras_2(part: LayerTree) -> bool:
+    """Whether it is the Rescaling that reading puts before a `hard_sigmoid`, and names after it."""
+    if part.kind not in ("Rescaling", "TimeDistributed") or part.origin is None or part.weights:
+        return False
+    settings = part.settings["layer"]["config"] if part.kind == "TimeDistributed" else part.settings
+    return not part.automatic and np.array_equal(settings.get("scale", 1), weight_conversion.HARD_SIGMOID_SCALE)
+
+
+def _values_by_token(matching: WeightMatching, flat: Callable[[], FlatGraph]) -> dict[str, Any]:
+    """By path, copied weights with the source's row for each of the target's tokens. `flat` gives its calls."""
+    ours, theirs = ([part for part in root.walk() if part.vocabulary()] for root in (matching.target, matching.source))
+    parts, values = {part.path: part for part in matching.target.walk()}, {}
+    for place, lookup in enumerate(ours):
+        others = [part for part in theirs if part.name == lookup.name and not part.automatic]
+        others = others or (theirs[place : place + 1] if len(theirs) == len(ours) else theirs)
+        if not others or lookup.vocabulary() in (part.vocabulary() for part in others):
+            continue
+        for step, is_direct in _first_with_weights(flat(), lookup.path, parts):
+            weights = parts[step.path].weights
+            if not any(weight.path in matching.sources for weight in weights.values()):
+                continue
+            gives_ids = lookup.settings.get("output_mode") == "int"
+            kind, name = ("Embedding", "embeddings") if gives_ids else ("Dense", "kernel")
+            if not (is_direct and len(others) == 1 and step.node.class_name == kind):
+                raise EditError(
+                    f"{lookup.label} has another vocabulary than the source, so the weights of {step.label} would "
+                    f'stand for other tokens. Give it the same, or leave them out: mapping={{"{step.path}": None}}.'
+                )
+            if source := matching.sources.get(weights[name].path):
+                values[weights[name].path] = _rows(lookup, others[0], weights[name].value, source.value)
+    return values
+
+
+def _first_with_weights(flat: FlatGraph, path: str, parts: dict[str, LayerTree]) -> Iterator[tuple[Step, bool]]:
+    """The layers with weights that a lookup feeds, and whether each gets its tokens as they are."""
+    waiting = [(step, True) for step in flat.steps.values() if step.path == path]
+    seen = set(waiting)
+    for step, is_direct in waiting:
+        for user in (each for wire in step.outputs for each in flat.users[wire]):
+            if user.path in parts and parts[user.path].weights:
+                yield user, is_direct
+            elif any(spec.dtype != "bool" for spec in user.specs):  # A mask says nothing of which token it is.
+                following = user, is_direct and user.node.class_name in _KEEP_TOKENS
+                waiting += [] if following in seen else [following]
+                seen.add(following)
+
+
+def _rows(target: LayerTree, source: LayerTree, own: Any, copied: Any) -> Any:
+    """A token that the source does not know gets the row that it got there: that for unknown tokens."""
+    rows, theirs = np.array(keras.ops.convert_to_numpy(own)), keras.ops.convert_to_numpy(copied)
+    places: dict[Any, list[int]] = {}
+    for place, token in enumerate(source.vocabulary()[: len(theirs)]):
+        places.setdefault(token, []).append(place)
+    unknown = places.get(source.settings.get("oov_token", "[UNK]"), [])[:1]
+    for place, token in enumerate(target.vocabulary()[: len(rows)]):
+        if found := places.get(token) or unknown:
+            rows[place] = theirs[found.pop(0) if len(found) > 1 else found[0]]
+    return rows
+
+
+def _report_of(matching: WeightMatching, title: str, notes: list[str]) -> TransferReport:
     """Raises `EditError` if there is nothing to copy."""
     if not matching.sources:
         raise EditError(_why_nothing(matching))
@@ -158,176 +318,3 @@ def _layers(root: LayerTree) -> list[LayerTree]:
 
 def _listed(items: list[str]) -> str:
     return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else "")
-
-
-def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None) -> TransferReport:
-    """An editor is given as its state. The source is read first, so two editors' locks are never held at once."""
-    with refusing("transfer"):
-        if not isinstance(target, EditorState):
-            check_is_model(target, "target")
-        if not isinstance(mapping, Mapping | None):
-            raise EditError(f"a mapping is a dict {{target: source}}, but this is a {type(mapping).__name__}.")
-        # A file's model is made beside the target, and not on the default device.
-        place = target.context.placement if isinstance(target, EditorState) else Placement.of(target)
-        with place.local() if isinstance(source, str | os.PathLike) else nullcontext():
-            origin = _read(source)
-    action = f'transfer from "{origin.name}"'
-    if isinstance(target, EditorState):
-        return _into_editor(origin, target, mapping or {}, action)
-    with refusing(action):
-        pairs, report = _plan(tree_of_model(target, "target"), origin, mapping or {}, action, lambda: target)
-    # All are read before any is written, as two may swap.
-    variables, values = [variable for variable, _ in pairs], [value_for(*pair) for pair in pairs]
-    with uninterrupted(), place.local():
-        write(variables, values)
-        refresh_statistics(target, normalizers(layers_within(target)))
-    return report
-
-
-def _read(source: Any) -> LayerTree:
-    if isinstance(source, str | os.PathLike):
-        return tree_of_file(source)
-    if not isinstance(source, EditorState):
-        return tree_of_model(source, "source")
-    with source.locked():
-        revision = source.revision
-        return tree_of_revision(revision, {weight: backend.read(weight.variable) for weight in revision.tags})
-
-
-def _into_editor(
-    source: LayerTree, state: EditorState, mapping: Mapping[str, str | None], action: str
-) -> TransferReport:
-    def planned() -> tuple[Revision, TransferReport]:
-        revision = state.revision
-        if source.file:
-            state.model()  # Building may give the revision other variables.
-        with state.context.active():
-            pairs, report = _plan(tree_of_revision(revision), source, mapping, action, state.model)
-            copies = {id(old): copy_of(old, value_for(old, value)) for old, value in pairs}
-        state.gather_slots()  # To learn which weights skip decay.
-        # With no slots, as for a drawn weight: the old moments would push towards where the old values were going.
-        new = {
-            weight: Weight(copies[id(weight.variable)], skips_decay=weight.skips_decay)
-            for weight in revision.tags
-            if id(weight.variable) in copies
-        }
-        return revision.with_weights({key: new.get(each, each) for key, each in revision.weights.items()}), report
-
-    entry = Unwritten(f'regraft.transfer copied weights from "{source.name}" into the model here.')
-    with state.outside_batch(action):
-        revision, report = state.out_of_memory.attempt(planned)
-        state.commit(Plan(action, revision, entry, report=report))
-    return report
-
-
-def _plan(
-    target: LayerTree, source: LayerTree, mapping: Mapping[str, str | None], action: str, model: Callable[[], Any]
-) -> tuple[list[tuple[Any, Any]], TransferReport]:
-    """Each variable to write, once, with what goes into it. `model` gives the target as a Keras model."""
-    matching, notes = WeightMatching(target, source, mapping), []
-    if unbuilt := [part.path for part in target.walk() if not getattr(part.origin, "built", True)]:
-        notes.append(f"Not built yet, so nothing could be copied into them: {some(unbuilt)}.")
-    by_token = values_by_token(matching, cache(lambda: flatten(check(settled(describe_model(model(), None)[0])))))
-    if by_token:
-        notes.append(f"Their rows were matched by token, since the vocabularies differ: {some(list(by_token))}.")
-    weights = target.all_weights
-    variables = {path: weights[path].value for path in matching.sources}
-    factors = _factors(source, {id(each) for each in variables.values()}, model) if variables else {}
-    if scaled := [path for path, each in variables.items() if id(each) in factors]:
-        notes.append(f"Scaled so that hard_sigmoid gives what it gave in Keras 2: {some(scaled)}.")
-    report = report_of(matching, action.replace("t", "T", 1), notes)
-    pairs: dict[int, tuple[Any, Any]] = {}
-    for path, variable in variables.items():
-        value = by_token.get(path, matching.sources[path].value)
-        value = keras.ops.convert_to_numpy(value) * factors[id(variable)] if id(variable) in factors else value
-        pairs.setdefault(id(variable), (variable, value))
-    return list(pairs.values()), report
-
-
-def _factors(source: LayerTree, copied: set[int], model: Callable[[], Any]) -> dict[int, Any]:
-    """By the id of a target's variable, what makes up for the steeper `hard_sigmoid` of Keras 2."""
-
-    def matters(layer: Any) -> bool:
-        return not layer.weights or any(id(weight) in copied for weight in layer.weights)
-
-    with refusing_file("transfer from", source.name):
-        if source.file and not source.file.from_keras_3:
-            return {id(variable): each for variable, each in scalings_for(model(), source.file, matters)}
-        # A model that was read from Keras 2 has its weights scaled, but for a layer that stands before the activation.
-        if any(map(_makes_up_for_keras_2, source.walk())):
-            return {id(variable): each for variable, each in weight_conversion.feeder_scalings(model())}
-    return {}
-
-
-def _makes_up_for_keras_2(part: LayerTree) -> bool:
-    """Whether it is the Rescaling that reading puts before a `hard_sigmoid`, and names after it."""
-    if part.kind not in ("Rescaling", "TimeDistributed") or part.origin is None or part.weights:
-        return False
-    settings = part.settings["layer"]["config"] if part.kind == "TimeDistributed" else part.settings
-    return not part.automatic and np.array_equal(settings.get("scale", 1), weight_conversion.HARD_SIGMOID_SCALE)
-
-
-_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
-_KEEP_TOKENS = ("Reshape", "Flatten", "Dropout", "Identity")
-
-
-def vocabulary_of(part: LayerTree) -> list[Any]:
-    """Empty unless it is a lookup layer that has been given one."""
-    if part.kind not in _LOOKUPS or part.origin is None:
-        return []
-    layer = part.layer()
-    return list(layer.get_vocabulary()) if layer.get_vocabulary(include_special_tokens=False) else []
-
-
-def values_by_token(matching: WeightMatching, flat: Callable[[], FlatGraph]) -> dict[str, Any]:
-    """By path, copied weights with the source's row for each of the target's tokens. `flat` gives its calls."""
-    ours, theirs = (
-        [part for part in root.walk() if vocabulary_of(part)] for root in (matching.target, matching.source)
-    )
-    parts, values = {part.path: part for part in matching.target.walk()}, {}
-    for place, lookup in enumerate(ours):
-        others = [part for part in theirs if part.name == lookup.name and not part.automatic]
-        others = others or (theirs[place : place + 1] if len(theirs) == len(ours) else theirs)
-        if not others or vocabulary_of(lookup) in map(vocabulary_of, others):
-            continue
-        for step, is_direct in _first_with_weights(flat(), lookup.path, parts):
-            weights = parts[step.path].weights
-            if not any(weight.path in matching.sources for weight in weights.values()):
-                continue
-            gives_ids = lookup.settings.get("output_mode") == "int"
-            kind, name = ("Embedding", "embeddings") if gives_ids else ("Dense", "kernel")
-            if not (is_direct and len(others) == 1 and step.node.class_name == kind):
-                raise EditError(
-                    f"{lookup.label} has another vocabulary than the source, so the weights of {step.label} would "
-                    f'stand for other tokens. Give it the same, or leave them out: mapping={{"{step.path}": None}}.'
-                )
-            if source := matching.sources.get(weights[name].path):
-                values[weights[name].path] = _rows(lookup, others[0], weights[name].value, source.value)
-    return values
-
-
-def _first_with_weights(flat: FlatGraph, path: str, parts: dict[str, LayerTree]) -> Iterator[tuple[Step, bool]]:
-    """The layers with weights that a lookup feeds, and whether each gets its tokens as they are."""
-    waiting = [(step, True) for step in flat.steps.values() if step.path == path]
-    seen = set(waiting)
-    for step, is_direct in waiting:
-        for user in (each for wire in step.outputs for each in flat.users[wire]):
-            if user.path in parts and parts[user.path].weights:
-                yield user, is_direct
-            elif any(spec.dtype != "bool" for spec in user.specs):  # A mask says nothing of which token it is.
-                following = user, is_direct and user.node.class_name in _KEEP_TOKENS
-                waiting += [] if following in seen else [following]
-                seen.add(following)
-
-
-def _rows(target: LayerTree, source: LayerTree, own: Any, copied: Any) -> Any:
-    """A token that the source does not know gets the row that it got there: that for unknown tokens."""
-    rows, theirs = np.array(keras.ops.convert_to_numpy(own)), keras.ops.convert_to_numpy(copied)
-    places: dict[Any, list[int]] = {}
-    for place, token in enumerate(vocabulary_of(source)[: len(theirs)]):
-        places.setdefault(token, []).append(place)
-    unknown = places.get(source.settings.get("oov_token", "[UNK]"), [])[:1]
-    for place, token in enumerate(vocabulary_of(target)[: len(rows)]):
-        if found := places.get(token) or unknown:
-            rows[place] = theirs[found.pop(0) if len(found) > 1 else found[0]]
-    return rows

@@ -24,8 +24,9 @@ from regraft.model.variables import copy_of
 from regraft.report import Report
 from regraft.weights.weight_cache import Weight, WeightCache
 
-Key = tuple[int, str]
 _DERIVED = ("places", "tags", "params", "flat", "channel_layout", "_earlier")
+
+Key = tuple[int, str]
 
 
 class WeightPlace(NamedTuple):
@@ -162,6 +163,75 @@ def revision_of(previous: Revision, checked: CheckedGraph, variables: LiveVariab
     return Revision(checked, weights).derived_from(previous, places)
 
 
+@dataclass(frozen=True)
+class Recall:
+    """Chooses the weights that an assigned config brings back from the cache.
+
+    `step` is the optimizer's step count, and `repairs` says whether the edit is repaired.
+    """
+
+    previous: Revision
+    cache: WeightCache
+    step: int
+    repairs: bool
+
+    def __call__(self, places: Sequence[WeightPlace], kept: Mapping[Key, Weight]) -> dict[Key, Weight]:
+        wanted = [place for place in places if place.key not in kept]
+        by_tag = self.cache.recall(place.tag for place in wanted)
+        found = {place.key: by_tag[place.tag] for place in wanted if place.tag in by_tag}
+        if self.repairs and not self._takes_an_edit_back(wanted, found):
+            # A layer that has stayed has learned since, and is better resized than put back.
+            left_with = {weight.removal for key, weight in found.items() if key[0] not in self.previous.checked.facts}
+            found = {key: weight for key, weight in found.items() if weight.removal in left_with}
+        before_repair = self.cache.before_repair(found.values())
+        return {place.key: before_repair[place.tag] for place in places if place.tag in before_repair} | found
+
+    def _takes_an_edit_back(self, wanted: Sequence[WeightPlace], found: Mapping[Key, Weight]) -> bool:
+        """Whether all that is wanted left in one edit, with no training since."""
+        removals = {weight.removal for weight in found.values()}
+        untrained = all(removal is not None and removal.step == self.step for removal in removals)
+        return len(found) == len(wanted) and len(removals) == 1 and untrained
+
+
+def report_change(
+    title: str,
+    before: Revision,
+    after: Revision,
+    restored: Collection[Weight] = (),
+    notes: Sequence[str] = (),
+    report_groups: Mapping[Weight, str] | None = None,
+) -> Report:
+    """`restored` weights come back from the cache. `report_groups` has those that are resized or refitted."""
+    groups: dict[str, list[str]] = {"kept": [], "resized": [], "refitted": [], "new": []}
+    had, back = before.tags, []
+    for key, place in after.places.items():
+        if place.spec.is_weight:
+            weight = after.weights[key]
+            groups["kept" if weight in had or weight in restored else (report_groups or {}).get(weight, "new")].append(
+                place.path
+            )
+            if restored and weight in restored:
+                back.append(place.path)
+    gone = (place for key, place in before.places.items() if key not in after.places and place.spec.is_weight)
+    dropped = [place.path for place in gone if before.weights[place.key] not in after.tags]
+    present = {path for group in groups.values() for path in group} if dropped else set()
+    return Report(
+        kept=tuple(groups["kept"]),
+        resized=tuple(groups["resized"]),
+        refitted=tuple(groups["refitted"]),
+        new=tuple(groups["new"]),
+        dropped=tuple(path for path in dropped if path not in present),
+        params_before=before.params,
+        params_after=after.params,
+        notes=(*([f"Back from the cache: {some(back)}."] if back else []), *notes),
+        _title=title,
+    )
+
+
+def restored_in(revision: Revision, cache: WeightCache) -> set[Weight]:
+    return set(filter(cache.holds, revision.tags))
+
+
 def _keep_paths(previous: Revision | None, revision: Revision, places: list[WeightPlace]) -> None:
     """A new variable has the path of the one whose place it takes. No two have one: PyTorch and Muon go by paths."""
     had = previous.tags if previous else {}
@@ -250,69 +320,3 @@ def _drawn(checked: CheckedGraph, places: list[WeightPlace], context: KerasConte
             shared_key = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
             weights[identity, name] = shared.setdefault(shared_key, Weight(variable))
     return weights
-
-
-@dataclass(frozen=True)
-class Recall:
-    """`step` is the optimizer's step count, and `repairs` says whether the edit is repaired."""
-
-    previous: Revision
-    cache: WeightCache
-    step: int
-    repairs: bool
-
-    def __call__(self, places: Sequence[WeightPlace], kept: Mapping[Key, Weight]) -> dict[Key, Weight]:
-        wanted = [place for place in places if place.key not in kept]
-        by_tag = self.cache.recall(place.tag for place in wanted)
-        found = {place.key: by_tag[place.tag] for place in wanted if place.tag in by_tag}
-        if self.repairs and not self._takes_an_edit_back(wanted, found):
-            # A layer that has stayed has learned since, and is better resized than put back.
-            left_with = {weight.removal for key, weight in found.items() if key[0] not in self.previous.checked.facts}
-            found = {key: weight for key, weight in found.items() if weight.removal in left_with}
-        before_repair = self.cache.before_repair(found.values())
-        return {place.key: before_repair[place.tag] for place in places if place.tag in before_repair} | found
-
-    def _takes_an_edit_back(self, wanted: Sequence[WeightPlace], found: Mapping[Key, Weight]) -> bool:
-        """Whether all that is wanted left in one edit, with no training since."""
-        removals = {weight.removal for weight in found.values()}
-        untrained = all(removal is not None and removal.step == self.step for removal in removals)
-        return len(found) == len(wanted) and len(removals) == 1 and untrained
-
-
-def report_change(
-    title: str,
-    before: Revision,
-    after: Revision,
-    restored: Collection[Weight] = (),
-    notes: Sequence[str] = (),
-    report_groups: Mapping[Weight, str] | None = None,
-) -> Report:
-    """`restored` weights come back from the cache. `report_groups` has those that are resized or refitted."""
-    groups: dict[str, list[str]] = {"kept": [], "resized": [], "refitted": [], "new": []}
-    had, back = before.tags, []
-    for key, place in after.places.items():
-        if place.spec.is_weight:
-            weight = after.weights[key]
-            groups["kept" if weight in had or weight in restored else (report_groups or {}).get(weight, "new")].append(
-                place.path
-            )
-            if restored and weight in restored:
-                back.append(place.path)
-    gone = (place for key, place in before.places.items() if key not in after.places and place.spec.is_weight)
-    dropped = [place.path for place in gone if before.weights[place.key] not in after.tags]
-    present = {path for group in groups.values() for path in group} if dropped else set()
-    return Report(
-        kept=tuple(groups["kept"]),
-        resized=tuple(groups["resized"]),
-        refitted=tuple(groups["refitted"]),
-        new=tuple(groups["new"]),
-        dropped=tuple(path for path in dropped if path not in present),
-        params_before=before.params,
-        params_after=after.params,
-        notes=(*([f"Back from the cache: {some(back)}."] if back else []), *notes),
-        _title=title,
-    )
-
-
-def restored_in(revision: Revision, cache: WeightCache) -> set[Weight]:
-    return set(filter(cache.holds, revision.tags))
