@@ -334,18 +334,6 @@ def loose_ends(graph: Graph, prefix: str = "") -> dict[str, Problem]:
     return ends
 
 
-def without_downstream(graph: Graph, paths: list[str]) -> Graph:
-    """The layers that do not depend on these, with no outputs."""
-    gone = {path.partition("/")[0] for path in paths}
-    count = -1
-    while count < len(gone):  # A layer that is called twice can pass the loss back to an earlier one.
-        count = len(gone)
-        for source in call_order(graph):
-            if any(ref.layer in gone for ref in graph.call_at(source).refs):
-                gone.add(source[0])
-    return replace(graph, nodes={name: node for name, node in graph.nodes.items() if name not in gone}, outputs=[])
-
-
 def sources_of(graph: Graph, path: str) -> list[str]:
     """The paths of the layers that feed this one, each once. Masks are left out."""
     node, (parent, slash, _) = find(graph, path), path.rpartition("/")

@@ -1,7 +1,7 @@
 """Working out a graph's shapes, with no model and no allocation. Only layers that an edit reaches are looked at."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -13,7 +13,7 @@ from regraft.graph.model_config import HEADER_KEYS
 from regraft.graph.nests import leaves, sharing
 from regraft.graph.shapes import CheckedGraph, ConfigFormat, LayerFacts, TensorSpec, sizes_agree
 from regraft.graph.structure import OUTERMOST, Call, Graph, Node, Original, Ref, Reference, map_refs
-from regraft.graph.wiring import call_order
+from regraft.graph.wiring import CallKey, call_order
 from regraft.model.config_names import defined_in, find_stock, home_of, is_stock
 from regraft.model.config_safety import LambdaKeys, safe_config, safe_node
 from regraft.model.copying import blank_copy, original_of
@@ -37,6 +37,7 @@ def installed_format() -> ConfigFormat:
 
 
 Specs = tuple[TensorSpec, ...]
+_Outputs = dict[CallKey, Specs]
 _INPUT_ALIASES = ("shape", "ragged", "optional")
 _FAMILIES = ("ReLU", "Conv2D", "BatchNormalization", "MaxPooling2D", "Dropout", "Flatten")
 _TAKE_ONE_TENSOR = (
@@ -48,6 +49,14 @@ _TAKE_ONE_TENSOR = (
 def check(graph: Graph, previous: CheckedGraph | None = None) -> CheckedGraph:
     """Raises `EditError` unless every layer can be made and takes its inputs."""
     return GraphChecker(graph, previous).checked()
+
+
+def check_partly(graph: Graph, previous: CheckedGraph, broken: Collection[str]) -> tuple[CheckedGraph, dict[str, str]]:
+    """The part of a graph that works, with no outputs, and by path what `check` would say of each layer that fails.
+
+    The layers at the paths in `broken` are left out, as are those that fail and all that either feed.
+    """
+    return GraphChecker(replace(graph, outputs=[]), previous).partly_checked(broken)
 
 
 def blank_parts(graph: Graph, known: Mapping[int, Node] | None = None) -> Callable[[Reference], Any]:
@@ -144,6 +153,22 @@ def _within(models: list[str]) -> str:
     return "".join(f'in "{name}", ' for name in models)
 
 
+def _with_all_fed(graph: Graph, paths: Iterable[str]) -> set[str]:
+    """The names of the outermost layers that are or hold those, and of all that depend on them."""
+    names = {path.partition("/")[0] for path in paths}
+    while fed := {name for name, node in graph.nodes.items() if not names.isdisjoint(node.feeders)} - names:
+        names |= fed
+    return names
+
+
+def _uses_in(graph: Graph) -> Iterator[tuple[str, str, Iterable[Reference]]]:
+    """Each layer or model that uses others: its path, the words for it, and what it uses."""
+    for prefix, node in graph.layers():
+        if node.original and node.original.uses:
+            user = node.label if node.calls else f'an attribute of "{prefix[:-1] or graph.settings["name"]}"'
+            yield prefix[:-1], user, node.original.uses
+
+
 def _same_layer(old: Node, new: Node) -> bool:
     alike = (old.name, old.spec, old.flags, old.original) == (new.name, new.spec, new.flags, new.original)
     return alike and old.objects == new.objects and not new.assigned and not _uses_others(new)
@@ -193,66 +218,88 @@ class GraphChecker:
 
     def checked(self) -> CheckedGraph:
         graph = self._check(self._graph)
-        for prefix, node in graph.layers():
-            if node.original and node.original.uses:
-                user = node.label if node.calls else f'an attribute of "{prefix[:-1] or graph.settings["name"]}"'
-                check_uses(graph, user, node.original.uses, prefix[:-1])
+        for path, user, uses in _uses_in(graph):
+            check_uses(graph, user, uses, path)
         return CheckedGraph(graph, self.facts, self.tensors, installed_format())
 
+    def partly_checked(self, broken: Collection[str]) -> tuple[CheckedGraph, dict[str, str]]:
+        graph, nodes, found, problems = self._graph, dict(self._graph.nodes), _Outputs(), {}
+        left_out = _with_all_fed(graph, broken)
+        for name, index in call_order(graph):
+            try:
+                if name not in left_out:
+                    self._check_call(graph, nodes, found, name, index)
+            except EditError as error:
+                problems[error.layer] = str(error)
+                left_out |= _with_all_fed(graph, [name, error.layer])
+        whole = graph.with_nodes(nodes.values())
+        for path, user, uses in _uses_in(whole):
+            try:
+                check_uses(whole, user, uses)
+            except EditError as error:
+                problems.setdefault(path, str(error))
+        rest = self._recorded(graph, {name: node for name, node in nodes.items() if name not in left_out}, found)
+        facts = {identity: each for identity, each in self.facts.items() if identity in rest.by_identity}
+        tensors = {identity: each for identity, each in self.tensors.items() if identity in rest.by_identity}
+        return CheckedGraph(rest, facts, tensors, installed_format()), problems
+
     def _check(self, graph: Graph) -> Graph:
-        """Records facts and shapes, and returns the graph with every layer's defaults filled in."""
         nodes = dict(graph.nodes)
         found = self._flow(graph, nodes, {})
+        if "dtype" in graph.settings:
+            policy_of(graph)
+        if graph.model_class and graph.began_sequential and not graph.is_sequential:
+            _refuse_to_lose_methods(graph.model_class)
+        return self._recorded(graph, nodes, found)
+
+    def _recorded(self, graph: Graph, nodes: dict[str, Node], found: _Outputs) -> Graph:
+        """Records the shapes, and returns the graph of those nodes, which have their defaults filled in."""
         for name, node in nodes.items():
             own = {index: found[name, index] for index in range(len(node.calls))}
             old = self._old_tensors.get(node.identity)
             self.tensors[node.identity] = old if old == own else own  # Shared, since undo keeps every revision.
-        if "dtype" in graph.settings:
-            policy_of(graph)
         if graph.own and graph.own.original:
             variables = describe_variables(graph.own.original.layer)
             self.facts[graph.own.identity] = LayerFacts(graph.own.spec, None, (), (), variables)
-        if graph.model_class and graph.began_sequential and not graph.is_sequential:
-            _refuse_to_lose_methods(graph.model_class)
         return graph.with_nodes(nodes.values())
 
-    def _flow(self, graph: Graph, nodes: dict[str, Node], given: dict[str, TensorSpec]) -> dict[tuple[str, int], Specs]:
-        found: dict[tuple[str, int], Specs] = {}
-
-        def tensor(ref: Ref) -> TensorSpec:
-            outputs = found[ref.source]
-            if ref.output >= len(outputs):
-                with self._blaming(source := nodes[ref.layer]):
-                    raise EditError(f"output {ref.output} of {source.label} is in use, but it would be gone.")
-            return outputs[ref.output]
-
+    def _flow(self, graph: Graph, nodes: dict[str, Node], given: Mapping[str, TensorSpec]) -> _Outputs:
+        """The outputs of every call. `given` are those of the inputs of a nested model."""
+        found = _Outputs()
         for name, index in call_order(graph):
-            node = nodes[name]
-            call = node.calls[index]
-            facts = self._previous.get(node.identity) if self._old_nodes.get(node.identity) is node else None
-            if (
-                facts
-                and len(node.calls) == 1
-                and not _uses_others(node)
-                and name not in given
-                and not self._has_changed(node, facts, call, tensor)
-            ):
-                found[name, index] = self.facts.setdefault(node.identity, facts).first_outputs
-                if len(facts.first_outputs) == 1:
-                    continue
-            specs = map_refs([call.args, call.kwargs], tensor)
             if name in given:
                 found[name, index] = (given[name],)
-            elif node.inner:
-                nodes[name], found[name, index] = self._nested(node, specs)
             else:
-                with self._blaming(node):
-                    nodes[name], found[name, index] = self._layer(node, specs)
-            if graph.is_sequential and len(found[name, index]) > 1 and name != graph.outputs.layer:
-                self._refuse(node, "would give several outputs, but a Sequential passes on only one.")
+                self._check_call(graph, nodes, found, name, index)
         for ref in graph.output_refs:
-            tensor(ref)
+            self._tensor(nodes, found, ref)
         return found
+
+    def _check_call(self, graph: Graph, nodes: dict[str, Node], found: _Outputs, name: str, index: int) -> None:
+        """Adds its outputs to `found`, and puts the checked node into `nodes`."""
+        node, tensor = nodes[name], functools.partial(self._tensor, nodes, found)
+        call = node.calls[index]
+        facts = self._previous.get(node.identity) if self._old_nodes.get(node.identity) is node else None
+        is_simple = len(node.calls) == 1 and not _uses_others(node)
+        if facts and is_simple and not self._has_changed(node, facts, call, tensor):
+            found[name, index] = self.facts.setdefault(node.identity, facts).first_outputs
+            if len(facts.first_outputs) == 1:
+                return
+        specs = map_refs([call.args, call.kwargs], tensor)
+        if node.inner:
+            nodes[name], found[name, index] = self._nested(node, specs)
+        else:
+            with self._blaming(node):
+                nodes[name], found[name, index] = self._layer(node, specs)
+        if graph.is_sequential and len(found[name, index]) > 1 and name != graph.outputs.layer:
+            self._refuse(node, "would give several outputs, but a Sequential passes on only one.")
+
+    def _tensor(self, nodes: dict[str, Node], found: _Outputs, ref: Ref) -> TensorSpec:
+        outputs = found[ref.source]
+        if ref.output >= len(outputs):
+            with self._blaming(source := nodes[ref.layer]):
+                raise EditError(f"output {ref.output} of {source.label} is in use, but it would be gone.")
+        return outputs[ref.output]
 
     @contextmanager
     def _blaming(self, node: Node) -> Iterator[None]:

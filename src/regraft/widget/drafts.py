@@ -10,14 +10,12 @@ from regraft.errors import EditError, refusing
 from regraft.graph.layer_paths import find
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
-from regraft.graph.wiring import NO_INPUT, UNUSED, Problem, call_order, loose_ends, without_downstream
-from regraft.model.check import check
+from regraft.graph.wiring import NO_INPUT, UNUSED, Problem, call_order, loose_ends
+from regraft.model.check import check_partly
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
 from regraft.state.plan import PendingEdits
 from regraft.widget.gestures import Gesture, Gestures
-
-_MOST_PROBLEMS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +31,7 @@ class Draft:
     gestures: tuple[Gesture, ...]
     base: CheckedGraph
     graph: Graph
-    checked: CheckedGraph | None
+    checked: CheckedGraph
     problems: dict[str, Problem]
 
 
@@ -170,20 +168,15 @@ class Drafts:
     ) -> Draft | None:
         if not gestures:
             return None
-        graph, base, checked = pending.graph, self._state.revision.checked, None
+        graph, base = pending.graph, self._state.revision.checked
         problems, paths = loose_ends(graph), dict(graph.walk())
         broken = [path for path, problem in problems.items() if problem == NO_INPUT]
-        for _ in range(_MOST_PROBLEMS):
-            try:
-                with self._state.context.active():
-                    checked = check(without_downstream(graph, broken), base)
-                break
-            except EditError as error:
-                if (node := paths.get(error.layer)) is None:
-                    break
+        with self._state.context.active():
+            checked, failures = check_partly(graph, base, broken)
+        for path, node in paths.items():
+            if path in failures:
                 alone = len(node.calls[0].refs) == 1 and self._gestures.merges(node.class_name)
-                problems[error.layer] = Problem("invalid", "Needs a second input" if alone else str(error))
-                broken.append(error.layer)
+                problems[path] = Problem("invalid", "Needs a second input" if alone else failures[path])
         if refusal and not problems:
             problems[refusal.layer if refusal.layer in paths else ""] = Problem("invalid", refusal.cause)
         return Draft(gestures, base, graph, checked, problems)
