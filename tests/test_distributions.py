@@ -82,7 +82,7 @@ def test_the_oldest_run_pins_each_declared_lower_bound():
     declared = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["demo"]])
     pins = [f"{each.name}=={bound.version}" for each in declared for bound in each.specifier if bound.operator == ">="]
     assert runpy.run_path(str(ROOT / "run.py"))["lower_bounds"]() == pins
-    assert "tensorflow==2.16.2" in pins
+    assert "tensorflow==2.17.0" in pins
 
 
 def without_encoding(text):
