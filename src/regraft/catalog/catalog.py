@@ -30,70 +30,7 @@ from regraft.state.editor_state import EditorState
 
 Classes = Callable[[ClassFamily], Mapping[str, type]]
 
-
-def make_layer(cls: type, settings: Json, name: str, classes: Classes) -> Any:
-    """An unbuilt layer, from the starting values overlaid with `settings`."""
-    known = [*constructor_parameters(cls), "trainable"]
-    if unknown := next((key for key in settings if key not in known), None):
-        raise EditError(f'it has no setting "{unknown}". {suggest(unknown, known)}')
-    layer = _construct(cls, {**settings, "name": name} if takes_name(cls) else settings, classes)
-    layer.name = name
-    return layer
-
-
-def can_make(setting: Any, classes: Classes) -> bool:
-    try:
-        _deserialized(setting, classes)
-    except EditError:
-        return False
-    return True
-
-
-def _construct(cls: type, settings: Json, classes: Classes) -> Any:
-    unknowns = arguments_without_value(cls)
-    if unknowns and is_stock(cls):
-        raise EditError(
-            f"its {quoted(unknowns)} cannot be given here. Insert it from Python: "
-            f"editor.insert(keras.layers.{cls.__name__}(…), after=…)."
-        )
-    if missing := [name for name in unknowns if name not in settings]:
-        raise EditError(f"it needs a value for {quoted(missing)}. Give one, or insert it from Python.")
-    arguments = {key: _deserialized(value, classes) for key, value in {**starting_values(cls), **settings}.items()}
-    try:
-        return cls(**arguments)
-    except ImportError as error:
-        raise EditError(f"it needs a package that is not installed. {cause_of(error)}") from error
-    except Exception as error:
-        raise EditError(f"it cannot have these settings. {cause_of(error)}") from error
-
-
-def _deserialized(value: Any, classes: Classes) -> Any:
-    def revive(entry: Json) -> Any:
-        name, config = entry["class_name"], entry.get("config", {})
-        if isinstance(config, dict):
-            if name in ("DTypePolicy", "FloatDTypePolicy"):
-                return _deserialized(config.get("name"), classes)
-            if name == "__tuple__":
-                return _deserialized(config.get("value"), classes)
-            if cls := _class_of(str(entry.get("module") or ""), str(name), classes):
-                return _construct(cls, config, classes)
-        raise EditError(f'a setting holds a "{name}", which cannot be made here. Set it from Python.')
-
-    revived = substitute(value, lambda part: isinstance(part, dict) and "class_name" in part, revive)
-    is_numbers = isinstance(revived, list) and not any(isinstance(item, str | keras.Layer) for item in revived)
-    return tuple(revived) if is_numbers else revived
-
-
-def _class_of(module: str, name: str, classes: Classes) -> type | None:
-    """The module is never imported. It only tells the `Identity` layer from the initializer, and yours from Keras'."""
-    families = [family for family in BASES if module == f"keras.{family}"]
-    names = [name] if families else [name + YOURS, name]
-    return next(
-        (classes(family)[each] for family in families or BASES for each in names if each in classes(family)), None
-    )
-
-
-_REMEMBERED_SPOTS = 128
+_REMEMBERED_INPUTS = 128
 
 
 class Catalog:
@@ -139,7 +76,7 @@ class Catalog:
         # An array or a function cannot be made here. One in sight, such as the activation, stays and is refused.
         common = {field["name"] for field in new if field["common"]}
         with throwaway_objects(self._context):
-            return {key: value for key, value in taken.items() if key in common or can_make(value, self._classes)}
+            return {key: value for key, value in taken.items() if key in common or _can_make(value, self._classes)}
 
     def make(self, class_name: str, settings: Mapping[str, Any], name: str) -> Any:
         """An unbuilt layer, from the starting values overlaid with `settings`."""
@@ -149,18 +86,18 @@ class Catalog:
         starts = {field["name"]: field["start"] for field in self.fields("layers", class_name)}
         changed = {key: value for key, value in settings.items() if key not in starts or value != starts[key]}
         with throwaway_objects(self._context, seed=name):
-            return make_layer(layers[class_name], changed, name, cache(self._classes))
+            return _make_layer(layers[class_name], changed, name, cache(self._classes))
 
     def fitting(self, specs: Sequence[TensorSpec]) -> dict[str, list[int | None]]:
         """The layers that make sense on these inputs with their starting values, and the shape that each gives."""
-        spot, classes = tuple(specs), cache(self._classes)
-        if len(self._shapes) >= _REMEMBERED_SPOTS:
+        inputs, classes = tuple(specs), cache(self._classes)
+        if len(self._shapes) >= _REMEMBERED_INPUTS:
             self._shapes = {}
-        shapes = self._shapes.setdefault(spot, {})
+        shapes = self._shapes.setdefault(inputs, {})
         with throwaway_objects(self._context):
             for name, cls in classes("layers").items():
                 if cls not in shapes:
-                    shapes[cls] = trial_output_shape(name, cls, spot, partial(make_layer, cls, {}, "trial", classes))
+                    shapes[cls] = trial_output_shape(name, cls, inputs, partial(_make_layer, cls, {}, "trial", classes))
         return {name: list(shape) for name, cls in classes("layers").items() if (shape := shapes[cls]) is not None}
 
     def _classes(self, family: ClassFamily) -> dict[str, type]:
@@ -171,3 +108,67 @@ class Catalog:
         objects = [each for node in list(self._known_objects.values()) for each in node.objects.values()]
         self._seen = seen = self._seen | dict.fromkeys(each for each in objects if isinstance(each, type))
         return user_classes(family, seen)
+
+
+def _make_layer(cls: type, settings: Json, name: str, classes: Classes) -> Any:
+    """An unbuilt layer, from the starting values overlaid with `settings`."""
+    known = [*constructor_parameters(cls), "trainable"]
+    if unknown := next((key for key in settings if key not in known), None):
+        raise EditError(f'it has no setting "{unknown}". {suggest(unknown, known)}')
+    layer = _construct(cls, {**settings, "name": name} if takes_name(cls) else settings, classes)
+    layer.name = name
+    return layer
+
+
+def _can_make(setting: Any, classes: Classes) -> bool:
+    try:
+        _deserialized(setting, classes)
+    except EditError:
+        return False
+    return True
+
+
+def _construct(cls: type, settings: Json, classes: Classes) -> Any:
+    unknowns = arguments_without_value(cls)
+    if unknowns and is_stock(cls):
+        raise EditError(
+            f"its {quoted(unknowns)} cannot be given here. Insert it from Python: "
+            f"editor.insert(keras.layers.{cls.__name__}(…), after=…)."
+        )
+    if missing := [name for name in unknowns if name not in settings]:
+        raise EditError(f"it needs a value for {quoted(missing)}. Give one, or insert it from Python.")
+    arguments = {key: _deserialized(value, classes) for key, value in {**starting_values(cls), **settings}.items()}
+    try:
+        return cls(**arguments)
+    except ImportError as error:
+        raise EditError(f"it needs a package that is not installed. {cause_of(error)}") from error
+    except Exception as error:
+        raise EditError(f"it cannot have these settings. {cause_of(error)}") from error
+
+
+def _deserialized(value: Any, classes: Classes) -> Any:
+    """A setting with live objects in it. Keras' own deserializer would import any module that is named."""
+
+    def make(entry: Json) -> Any:
+        name, config = entry["class_name"], entry.get("config", {})
+        if isinstance(config, dict):
+            if name in ("DTypePolicy", "FloatDTypePolicy"):
+                return _deserialized(config.get("name"), classes)
+            if name == "__tuple__":
+                return _deserialized(config.get("value"), classes)
+            if cls := _class_of(str(entry.get("module") or ""), str(name), classes):
+                return _construct(cls, config, classes)
+        raise EditError(f'a setting holds a "{name}", which cannot be made here. Set it from Python.')
+
+    made = substitute(value, lambda part: isinstance(part, dict) and "class_name" in part, make)
+    is_numbers = isinstance(made, list) and not any(isinstance(item, str | keras.Layer) for item in made)
+    return tuple(made) if is_numbers else made
+
+
+def _class_of(module: str, name: str, classes: Classes) -> type | None:
+    """The module is never imported. It only tells the `Identity` layer from the initializer, and yours from Keras'."""
+    families = [family for family in BASES if module == f"keras.{family}"]
+    names = [name] if families else [name + YOURS, name]
+    return next(
+        (classes(family)[each] for family in families or BASES for each in names if each in classes(family)), None
+    )

@@ -29,6 +29,143 @@ _ONLY_A_TYPE = re.compile(
 _LONGEST_SUMMARY = 110
 _LONGEST_HELP = 200
 
+ClassFamily = Literal["layers", "initializers", "regularizers", "constraints", "optimizers", "losses"]
+BASES: dict[ClassFamily, type] = {
+    "layers": keras.layers.Layer,
+    "initializers": keras.initializers.Initializer,
+    "regularizers": keras.regularizers.Regularizer,
+    "constraints": keras.constraints.Constraint,
+    "optimizers": keras.optimizers.Optimizer,
+    "losses": keras.losses.Loss,
+}
+YOURS = " (yours)"
+
+_NOT_SETTINGS = {"name", "trainable", "autocast", "weights", "input_tensor", "quantization_config"}
+_FIXED_BY_SHAPE = {"batch_size", "batch_shape"}
+
+_REQUIRED: dict[str, Any] = {
+    "units": 64,
+    "filters": 16,
+    "kernel_size": 3,
+    "pool_size": 2,
+    "output_size": 2,
+    "activation": "relu",
+    "rate": 0.2,
+    "stddev": 0.1,
+    "num_heads": 2,
+    "num_query_heads": 4,
+    "num_key_value_heads": 2,
+    "key_dim": 16,
+    "head_dim": 16,
+    "input_dim": 1000,
+    "output_dim": 32,
+    "equation": "...b,bc->...c",
+    "output_shape": [64],
+    "target_shape": [-1, 1],
+    "dims": [2, 1],
+    "axes": -1,
+    "n": 2,
+    "height": 32,
+    "width": 32,
+    "scale": 1.0,
+    "factor": 0.1,
+    "height_factor": 0.1,
+    "width_factor": 0.1,
+    "num_bins": 16,
+    "max_number": 16,
+}
+_BY_ANNOTATION: dict[str, Any] = {"int": 8, "float": 1.0, "bool": False, "str": ""}
+# These default to None, but Keras' layers do not work until they are given.
+_NEEDED_ANYWAY: dict[str, Any] = {"shape": [16], "num_tokens": 16, "bin_boundaries": [-1.0, 0.0, 1.0]}
+
+
+@cache
+def stock_classes(family: ClassFamily) -> dict[str, type]:
+    """Under the names that configs give them, so an alias is there once."""
+    public = {name: each for name, each in vars(getattr(keras, family)).items() if _is_concrete(each, family)}
+    names = {cls: cls.__name__ if cls.__name__ in public else name for name, cls in public.items()}
+    return {names[cls]: cls for cls in sorted(names, key=lambda cls: names[cls].lower())}
+
+
+def user_classes(family: ClassFamily, objects: Iterable[Any]) -> dict[str, type]:
+    """Those among `objects`, and those that are registered or in the notebook, where the latest definition is."""
+    around = [*keras.saving.get_custom_objects().values(), *vars(sys.modules.get("__main__", keras)).values()]
+    # A model that merely lies around is not meant as a layer, and making one to try it may download weights.
+    found = [*objects, *(each for each in around if _is_class(each) and not issubclass(each, keras.Model))]
+    own = {cls.__name__: cls for cls in found if _is_concrete(cls, family) and not is_stock(cls)}
+    return {name + YOURS if name in stock_classes(family) else name: own[name] for name in sorted(own)}
+
+
+def keras_folder_of(cls: type) -> str:
+    """The folder that Keras keeps a layer in, such as "pooling". A user's class has that of its nearest base."""
+    return stock_base(cls).__module__.split(".")[-2]
+
+
+def stock_base(cls: type) -> type:
+    return next(base for base in cls.__mro__ if is_stock(base))
+
+
+@lru_cache(maxsize=512)
+def constructor_parameters(cls: type) -> dict[str, Parameter]:
+    found: dict[str, Parameter] = {}
+    by_position, by_name = 0, set[str | None]()
+    for base in _constructors(cls):
+        given = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+        named = [each for each in given if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        found |= {each.name: each for each in named[by_position:] if each.name not in {*found, *by_name}}
+        if not any(each.kind is each.VAR_KEYWORD for each in given):
+            break
+        if is_stock(base):
+            if not named:  # Such as Add, which hands everything on.
+                continue
+            # The bases of Keras' classes take internals, such as a convolution's rank, beside these.
+            if issubclass(cls, keras.Layer) and not issubclass(cls, keras.layers.InputLayer):
+                shared = constructor_parameters(keras.Layer) if base is not keras.Layer else {}
+                found |= {name: each for name, each in shared.items() if name not in {*found, *by_name}}
+            break
+        by_position, keywords = _handed_on(base)
+        if None not in keywords:
+            break
+        by_name |= keywords
+    hidden = _NOT_SETTINGS | (_FIXED_BY_SHAPE if issubclass(cls, keras.layers.InputLayer) else set())
+    return {name: each for name, each in found.items() if name not in hidden and not name.startswith("_")}
+
+
+def takes_name(cls: type) -> bool:
+    given = inspect.signature(vars(_constructors(cls)[0])["__init__"]).parameters
+    return "name" in given or any(each.kind is each.VAR_KEYWORD for each in given.values())
+
+
+def annotation_of(parameter: Parameter) -> str:
+    return getattr(parameter.annotation, "__name__", str(parameter.annotation))
+
+
+@lru_cache(maxsize=512)
+def starting_values(cls: type) -> Json:
+    """Only what differs from the defaults. A required argument is missing if nothing suggests a value."""
+    parameters, starts = constructor_parameters(cls), {}
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty:
+            starts[name] = _required_value(cls, parameter)
+        elif is_stock(cls):
+            starts[name] = _NEEDED_ANYWAY.get(name)
+    if is_stock(cls):
+        if "activation" in parameters and parameters["activation"].default is None and "equation" not in parameters:
+            starts["activation"] = "relu"
+        if "kernel_size" in parameters and "padding" in parameters:
+            starts["padding"] = "same"
+        if "vocabulary" in parameters:  # A lookup cannot run without one.
+            starts["vocabulary"] = ["one", "two", "three"] if "encoding" in parameters else [1, 2, 3]
+        if "return_sequences" in parameters:
+            starts["return_sequences"] = True
+    return {name: value for name, value in starts.items() if value is not None}
+
+
+def arguments_without_value(cls: type) -> list[str]:
+    """The required arguments that have no starting value."""
+    required = (name for name, each in constructor_parameters(cls).items() if each.default is each.empty)
+    return [name for name in required if name not in starting_values(cls)]
+
 
 def summary_of(cls: type) -> str:
     paragraph = re.split(r"\n\s*\n|\n\s*Args:", (cls.__doc__ or "").strip(), maxsplit=1)[0]
@@ -86,40 +223,6 @@ def _clipped(text: str, length: int) -> str:
     return text if len(text) <= length else text[:length].rsplit(" ", 1)[0].rstrip(",;:") + "…"
 
 
-ClassFamily = Literal["layers", "initializers", "regularizers", "constraints", "optimizers", "losses"]
-BASES: dict[ClassFamily, type] = {
-    "layers": keras.layers.Layer,
-    "initializers": keras.initializers.Initializer,
-    "regularizers": keras.regularizers.Regularizer,
-    "constraints": keras.constraints.Constraint,
-    "optimizers": keras.optimizers.Optimizer,
-    "losses": keras.losses.Loss,
-}
-YOURS = " (yours)"
-
-
-@cache
-def stock_classes(family: ClassFamily) -> dict[str, type]:
-    """Under the names that configs give them, so an alias is there once."""
-    public = {name: each for name, each in vars(getattr(keras, family)).items() if _is_concrete(each, family)}
-    names = {cls: cls.__name__ if cls.__name__ in public else name for name, cls in public.items()}
-    return {names[cls]: cls for cls in sorted(names, key=lambda cls: names[cls].lower())}
-
-
-def user_classes(family: ClassFamily, objects: Iterable[Any]) -> dict[str, type]:
-    """Those among `objects`, and those that are registered or in the notebook, where the latest definition is."""
-    around = [*keras.saving.get_custom_objects().values(), *vars(sys.modules.get("__main__", keras)).values()]
-    # A model that merely lies around is not meant as a layer, and making one to try it may download weights.
-    found = [*objects, *(each for each in around if _is_class(each) and not issubclass(each, keras.Model))]
-    own = {cls.__name__: cls for cls in found if _is_concrete(cls, family) and not is_stock(cls)}
-    return {name + YOURS if name in stock_classes(family) else name: own[name] for name in sorted(own)}
-
-
-def keras_folder_of(cls: type) -> str:
-    """The folder that Keras keeps a layer in, such as "pooling". A user's class has that of its nearest base."""
-    return next(base for base in cls.__mro__ if is_stock(base)).__module__.split(".")[-2]
-
-
 def _is_class(thing: Any) -> bool:
     """A notebook may hold proxies, which `isinstance` would wake."""
     return issubclass(type(thing), type)
@@ -130,45 +233,6 @@ def _is_concrete(thing: Any, family: ClassFamily) -> bool:
     if not _is_class(thing) or not issubclass(thing, base) or thing is base:
         return False
     return family != "layers" or thing.call is not keras.layers.Layer.call
-
-
-_NOT_SETTINGS = {"name", "trainable", "autocast", "weights", "input_tensor", "quantization_config"}
-_FIXED_BY_SHAPE = {"batch_size", "batch_shape"}
-
-
-@lru_cache(maxsize=512)
-def constructor_parameters(cls: type) -> dict[str, Parameter]:
-    found: dict[str, Parameter] = {}
-    by_position, by_name = 0, set[str | None]()
-    for base in _constructors(cls):
-        given = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-        named = [each for each in given if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        found |= {each.name: each for each in named[by_position:] if each.name not in {*found, *by_name}}
-        if not any(each.kind is each.VAR_KEYWORD for each in given):
-            break
-        if is_stock(base):
-            if not named:  # Such as Add, which hands everything on.
-                continue
-            # The bases of Keras' classes take internals, such as a convolution's rank, beside these.
-            if issubclass(cls, keras.Layer) and not issubclass(cls, keras.layers.InputLayer):
-                shared = constructor_parameters(keras.Layer) if base is not keras.Layer else {}
-                found |= {name: each for name, each in shared.items() if name not in {*found, *by_name}}
-            break
-        by_position, keywords = _handed_on(base)
-        if None not in keywords:
-            break
-        by_name |= keywords
-    hidden = _NOT_SETTINGS | (_FIXED_BY_SHAPE if issubclass(cls, keras.layers.InputLayer) else set())
-    return {name: each for name, each in found.items() if name not in hidden and not name.startswith("_")}
-
-
-def takes_name(cls: type) -> bool:
-    given = inspect.signature(vars(_constructors(cls)[0])["__init__"]).parameters
-    return "name" in given or any(each.kind is each.VAR_KEYWORD for each in given.values())
-
-
-def annotation_of(parameter: Parameter) -> str:
-    return getattr(parameter.annotation, "__name__", str(parameter.annotation))
 
 
 def _constructors(cls: type) -> list[type]:
@@ -185,88 +249,12 @@ def _handed_on(cls: Any) -> tuple[int, set[str | None]]:
     return 0, {None}
 
 
-_REQUIRED: dict[str, Any] = {
-    "units": 64,
-    "filters": 16,
-    "kernel_size": 3,
-    "pool_size": 2,
-    "output_size": 2,
-    "activation": "relu",
-    "rate": 0.2,
-    "stddev": 0.1,
-    "num_heads": 2,
-    "num_query_heads": 4,
-    "num_key_value_heads": 2,
-    "key_dim": 16,
-    "head_dim": 16,
-    "input_dim": 1000,
-    "output_dim": 32,
-    "equation": "...b,bc->...c",
-    "output_shape": [64],
-    "target_shape": [-1, 1],
-    "dims": [2, 1],
-    "axes": -1,
-    "n": 2,
-    "height": 32,
-    "width": 32,
-    "scale": 1.0,
-    "factor": 0.1,
-    "height_factor": 0.1,
-    "width_factor": 0.1,
-    "num_bins": 16,
-    "max_number": 16,
-}
-_BY_ANNOTATION: dict[str, Any] = {"int": 8, "float": 1.0, "bool": False, "str": ""}
-# These default to None, but Keras' layers do not work until they are given.
-_NEEDED_ANYWAY: dict[str, Any] = {"shape": [16], "num_tokens": 16, "bin_boundaries": [-1.0, 0.0, 1.0]}
-
-
-@lru_cache(maxsize=512)
-def starting_values(cls: type) -> Json:
-    """Only what differs from the defaults. A required argument is missing if nothing suggests a value."""
-    parameters, starts = constructor_parameters(cls), {}
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty:
-            annotation = annotation_of(parameter)
-            guesses = (
-                _wrapped_object(cls, name),
-                _middle_of_range(cls, name),
-                _REQUIRED.get(name),
-                _BY_ANNOTATION.get(annotation),
-            )
-            starts[name] = next((guess for guess in guesses if guess is not None), None)
-        elif is_stock(cls):
-            starts[name] = _NEEDED_ANYWAY.get(name)
-    if is_stock(cls):
-        if "activation" in parameters and parameters["activation"].default is None and "equation" not in parameters:
-            starts["activation"] = "relu"
-        if "kernel_size" in parameters and "padding" in parameters:
-            starts["padding"] = "same"
-        if "vocabulary" in parameters:  # A lookup cannot run without one.
-            starts["vocabulary"] = ["one", "two", "three"] if "encoding" in parameters else [1, 2, 3]
-        if "return_sequences" in parameters:
-            starts["return_sequences"] = True
-    return {name: value for name, value in starts.items() if value is not None}
-
-
-def arguments_without_value(cls: type) -> list[str]:
-    """The required arguments that have no starting value."""
-    required = (name for name, each in constructor_parameters(cls).items() if each.default is each.empty)
-    return [name for name in required if name not in starting_values(cls)]
-
-
-def _middle_of_range(cls: type, name: str) -> int | None:
-    """For an argument whose usual starting value is below the range that this class gives."""
-    bounds = re.search(r"between `?([1-9]\d*)`?(?: and |-)`?(\d+)", descriptions_of(cls).get(name, ""))
-    return (int(bounds[1]) + int(bounds[2])) // 2 if bounds else None
-
-
-def _wrapped_object(cls: type, name: str) -> Any:
-    match name:
+def _required_value(cls: type, parameter: Parameter) -> Any:
+    """A value for an argument that has no default, or None if nothing suggests one."""
+    description = descriptions_of(cls).get(parameter.name, "")
+    match parameter.name:
         case "layer":
-            return _object_config(
-                "layers", "LSTM" if re.search("RNN|LSTM", descriptions_of(cls).get(name, "")) else "Dense"
-            )
+            return _object_config("layers", "LSTM" if re.search("RNN|LSTM", description) else "Dense")
         case "cell":
             return _object_config("layers", "LSTMCell")
         case "cells":
@@ -275,7 +263,10 @@ def _wrapped_object(cls: type, name: str) -> Any:
             return [_object_config("layers", "Rescaling")]
         case "inner_optimizer":
             return _object_config("optimizers", "Adam")
-    return None
+    # The usual value may be below the range that this class gives.
+    if bounds := re.search(r"between `?([1-9]\d*)`?(?: and |-)`?(\d+)", description):
+        return (int(bounds[1]) + int(bounds[2])) // 2
+    return _REQUIRED.get(parameter.name, _BY_ANNOTATION.get(annotation_of(parameter)))
 
 
 def _object_config(family: ClassFamily, class_name: str) -> Json:

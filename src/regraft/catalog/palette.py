@@ -37,6 +37,10 @@ _MOST_USED = (
     *("RandomZoom", "AutoContrast", "RandomRotation"),
 )
 
+_TAKE_INDICES = {"embeddings_initializer", "num_tokens", "vocabulary_dtype"}
+_WIDEST_ADAPTED = 2**20
+_COLOUR = re.compile(r"\b(RGB|hue|saturation|colou?r|grayscale)\b", re.IGNORECASE)
+
 
 class PaletteEntry(TypedDict):
     name: str
@@ -48,7 +52,7 @@ class PaletteEntry(TypedDict):
 def palette_entry(name: str, cls: type) -> PaletteEntry:
     module = keras_folder_of(cls)
     group = _TITLES.get(module, module.replace("_", " ").capitalize()) if is_stock(cls) else "Yours"
-    return PaletteEntry(name=name, group=group, summary=summary_of(cls), merges=takes_several_inputs(cls))
+    return PaletteEntry(name=name, group=group, summary=summary_of(cls), merges=_takes_several_inputs(cls))
 
 
 @cache
@@ -63,8 +67,8 @@ def stock_entries() -> tuple[PaletteEntry, ...]:
 
 
 @lru_cache(maxsize=512)
-def takes_several_inputs(cls: Any) -> bool:
-    """Whether it takes several inputs. A user's `call` shows that by taking its first argument apart."""
+def _takes_several_inputs(cls: Any) -> bool:
+    """A user's `call` shows that it does by taking its first argument apart."""
     if keras_folder_of(cls) in ("merging", "attention"):
         return True
     if is_stock(cls):
@@ -75,28 +79,17 @@ def takes_several_inputs(cls: Any) -> bool:
     return False
 
 
-def _rank(name: str, first: tuple[str, ...]) -> int:
-    return first.index(name) if name in first else len(first)
-
-
-# Whether a layer with its starting values takes given inputs, and makes sense on them.
-#
-# Keras works out shapes for much that it cannot run, or that nobody means. That is ruled out first, from the layer's
-# module, name and arguments, which also saves making most layers.
-
-
-_TAKE_INDICES = {"embeddings_initializer", "num_tokens", "vocabulary_dtype"}
-_WIDEST_ADAPTED = 2**20
-_COLOUR = re.compile(r"\b(RGB|hue|saturation|colou?r|grayscale)\b", re.IGNORECASE)
-
-
 def trial_output_shape(name: str, cls: type, specs: tuple[TensorSpec, ...], make: Callable[[], Any]) -> Shape | None:
-    """The shape of its first output, or None if it does not fit. Call it within `scratch`."""
+    """The first output's shape, or None if the layer does not fit. Call it within `throwaway_objects`.
+
+    Keras works out shapes for much that it cannot run, or that nobody means. That is ruled out first, from the layer's
+    module, name and arguments, which also saves making most layers.
+    """
     if issubclass(cls, keras.layers.InputLayer):
         return None if specs else tuple(make().output.shape)
-    if takes_several_inputs(cls):
+    if _takes_several_inputs(cls):
         specs = specs * 2 if len(specs) == 1 else specs
-    if not specs or takes_several_inputs(cls) != (len(specs) > 1) or arguments_without_value(cls):
+    if not specs or _takes_several_inputs(cls) != (len(specs) > 1) or arguments_without_value(cls):
         return None
     if is_stock(cls) and not all(_suits_values(cls, spec) and _suits_shape(cls, spec) for spec in specs):
         return None
@@ -147,9 +140,13 @@ def _suits_shape(cls: Any, spec: TensorSpec) -> bool:
         return rank == 3 or (rank == 4 and "attention_axes" in arguments)
     if "equation" in arguments:  # Keras gives the axes that "..." stands for in reverse.
         return rank in (2, 3)
-    if module == "preprocessing" and takes_several_inputs(cls):
+    if module == "preprocessing" and _takes_several_inputs(cls):
         return spec.shape[1:] in ((), (1,))
     if "fft_length" in arguments:
         window = arguments.get("frame_length", arguments["fft_length"]).default
         return rank == (3 if "frame_length" in arguments else 2) and (spec.shape[1] or window) >= window
     return rank >= 2 or module in ("preprocessing", "reshaping") or bool(arguments.keys() & _TAKE_INDICES)
+
+
+def _rank(name: str, first: tuple[str, ...]) -> int:
+    return first.index(name) if name in first else len(first)

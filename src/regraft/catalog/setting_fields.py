@@ -19,6 +19,7 @@ from regraft.catalog.constructors import (
     descriptions_of,
     help_line,
     starting_values,
+    stock_base,
     stock_classes,
 )
 from regraft.graph.nests import as_json
@@ -47,8 +48,89 @@ _TYPE_WORDS = {
 }
 _TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "text"}
 
+_COMMON = {
+    *("activation", "strides", "padding", "pool_size", "size", "cropping", "axis", "dropout", "merge_mode"),
+    *("depth_multiplier", "negative_slope", "max_value", "mask_zero", "mask_value", "offset", "factor", "mode"),
+    *("output_mode", "vocabulary", "max_tokens", "l1", "l2", "learning_rate", "momentum", "weight_decay"),
+    *("from_logits", "label_smoothing", "mean", "stddev", "minval", "maxval", "value", "gain"),
+}
+_NEVER_COMMON = {"dtype", "seed", "activity_regularizer", "data_format", "reduction", "input_axes", "output_axes"}
+_SHARED_HELP = {
+    "activity_regularizer": "Regularizer function applied to the layer's output.",
+    "seed": "Makes what is drawn at random repeatable.",
+}
+_FEW = 3
+_USUAL = 8
 
-def control_of(cls: type, parameter: inspect.Parameter, start: Any, description: str) -> Json:
+
+class SettingField(TypedDict):
+    name: str
+    help: str
+    control: Literal["integer", "number", "boolean", "text", "tuple", "choice", "object", "value"]
+    start: Any
+    required: bool
+    nullable: bool
+    common: bool
+    choices: NotRequired[list[str]]
+    length: NotRequired[int | None]
+    family: NotRequired[ClassFamily]
+
+
+def fields_of(cls: type) -> list[SettingField]:
+    """Common ones first. This makes initializers, so call it within `throwaway_objects`."""
+    descriptions = _borrowed_descriptions(cls) | descriptions_of(cls)
+    fields = [_field(cls, each, descriptions.get(name, "")) for name, each in constructor_parameters(cls).items()]
+    own = [field for field in fields if field["name"] not in _NEVER_COMMON]
+    from_keras = constructor_parameters(stock_base(cls))
+    for field in own:
+        field["common"] |= len(own) <= _FEW or field["name"] not in from_keras
+    return sorted(fields, key=lambda field: not field["common"])
+
+
+def inherited_settings(settings: Json, old: Sequence[SettingField], new: Sequence[SettingField]) -> Json:
+    """Of the old layer's `settings`, those that both types have in the same form.
+
+    One that the form does not show at first is taken only if it was changed, since two types may differ in their
+    defaults. Another type may need another dtype, and a wrapper makes its backward layer from the forward one.
+    """
+    before, taken = {field["name"]: field for field in old}, {}
+    for field in new:
+        name = field["name"]
+        if name not in settings or name == "backward_layer" or (name == "dtype" and old != new):
+            continue
+        value, was = settings[name], before.get(name, field)
+        alike = all(field.get(key) == was.get(key) for key in ("control", "length", "family"))
+        if isinstance(value, str) and value in was.get("choices", ()):
+            alike = value in field.get("choices", ())
+        elif value is None:
+            alike &= field["nullable"]
+        if alike and (field["common"] or value != was["start"]):
+            taken[name] = value
+    return taken
+
+
+def _field(cls: type, parameter: inspect.Parameter, description: str) -> SettingField:
+    name, starts = parameter.name, starting_values(cls)
+    required = parameter.default is parameter.empty or (name == "shape" and name in starts)
+    start = starts[name] if name in starts else None if required else _as_json(parameter.default)
+    control = _control_of(cls, parameter, start, description)
+    if control["control"] == "tuple" and isinstance(start, int):
+        start = [start] * (control["length"] or 1)
+    elif control["control"] == "object" and isinstance(start, str):
+        start = _named_object(control["family"], start)
+    takes_none = control["control"] in ("choice", "value") and "`None`" in description
+    field = {
+        "name": name,
+        "help": help_line(description) or _SHARED_HELP.get(name, ""),
+        "start": start,
+        "required": required,
+        "nullable": not required and (start is None or parameter.default is None or takes_none),
+        "common": required or name in starts or name in _COMMON,
+    }
+    return cast(SettingField, field | control)
+
+
+def _control_of(cls: type, parameter: inspect.Parameter, start: Any, description: str) -> Json:
     """`control`, and whichever of `choices`, `length` and `family` goes with it."""
     name = parameter.name
     if family := _FAMILIES.get(name.rpartition("_")[2]) if not isinstance(start, bool | int | float) else None:
@@ -117,44 +199,6 @@ def _activations() -> tuple[str, ...]:
     return tuple(dict.fromkeys(["linear", "relu", "sigmoid", "tanh", "softmax", *sorted(names)]))
 
 
-_COMMON = {
-    *("activation", "strides", "padding", "pool_size", "size", "cropping", "axis", "dropout", "merge_mode"),
-    *("depth_multiplier", "negative_slope", "max_value", "mask_zero", "mask_value", "offset", "factor", "mode"),
-    *("output_mode", "vocabulary", "max_tokens", "l1", "l2", "learning_rate", "momentum", "weight_decay"),
-    *("from_logits", "label_smoothing", "mean", "stddev", "minval", "maxval", "value", "gain"),
-}
-_NEVER_COMMON = {"dtype", "seed", "activity_regularizer", "data_format", "reduction", "input_axes", "output_axes"}
-_SHARED_HELP = {
-    "activity_regularizer": "Regularizer function applied to the layer's output.",
-    "seed": "Makes what is drawn at random repeatable.",
-}
-_FEW = 3
-_USUAL = 8
-
-
-class SettingField(TypedDict):
-    name: str
-    help: str
-    control: Literal["integer", "number", "boolean", "text", "tuple", "choice", "object", "value"]
-    start: Any
-    required: bool
-    nullable: bool
-    common: bool
-    choices: NotRequired[list[str]]
-    length: NotRequired[int | None]
-    family: NotRequired[ClassFamily]
-
-
-def fields_of(cls: type) -> list[SettingField]:
-    """Common ones first. This makes initializers, so call it within `scratch`."""
-    descriptions = _borrowed_descriptions(cls) | descriptions_of(cls)
-    fields = [_field(cls, each, descriptions.get(name, "")) for name, each in constructor_parameters(cls).items()]
-    own = [field for field in fields if field["name"] not in _NEVER_COMMON]
-    for field in own:
-        field["common"] |= len(own) <= _FEW or _is_the_users(cls, field["name"])
-    return sorted(fields, key=lambda field: not field["common"])
-
-
 def _borrowed_descriptions(cls: type) -> dict[str, str]:
     """For the arguments that Keras forgot to describe in this class."""
     if issubclass(cls, keras.layers.InputLayer):
@@ -167,33 +211,6 @@ def _borrowed_descriptions(cls: type) -> dict[str, str]:
 def _usual_descriptions(family: ClassFamily) -> dict[str, str]:
     said = Counter(item for cls in stock_classes(family).values() for item in descriptions_of(cls).items())
     return {name: text for (name, text), count in reversed(said.most_common()) if count >= _USUAL}
-
-
-def _field(cls: type, parameter: inspect.Parameter, description: str) -> SettingField:
-    name, starts = parameter.name, starting_values(cls)
-    required = parameter.default is parameter.empty or (name == "shape" and name in starts)
-    start = starts[name] if name in starts else None if required else _as_json(parameter.default)
-    control = control_of(cls, parameter, start, description)
-    if control["control"] == "tuple" and isinstance(start, int):
-        start = [start] * (control["length"] or 1)
-    elif control["control"] == "object" and isinstance(start, str):
-        start = _named_object(control["family"], start)
-    takes_none = control["control"] in ("choice", "value") and "`None`" in description
-    field = {
-        "name": name,
-        "help": help_line(description) or _SHARED_HELP.get(name, ""),
-        "start": start,
-        "required": required,
-        "nullable": not required and (start is None or parameter.default is None or takes_none),
-        "common": required or name in starts or name in _COMMON,
-    }
-    return cast(SettingField, field | control)
-
-
-def _is_the_users(cls: type, name: str) -> bool:
-    return not is_stock(cls) and name not in constructor_parameters(
-        next(base for base in cls.__mro__ if is_stock(base))
-    )
 
 
 def _named_object(family: ClassFamily, name: str) -> Any:
@@ -213,25 +230,3 @@ def _as_json(default: Any) -> Any:
     except (TypeError, ValueError):
         return None
     return value
-
-
-def inherited_settings(settings: Json, old: Sequence[SettingField], new: Sequence[SettingField]) -> Json:
-    """Of the old layer's `settings`, those that both types have in the same form.
-
-    One that the form does not show at first is taken only if it was changed, since two types may differ in their
-    defaults. Another type may need another dtype, and a wrapper makes its backward layer from the forward one.
-    """
-    before, taken = {field["name"]: field for field in old}, {}
-    for field in new:
-        name = field["name"]
-        if name not in settings or name == "backward_layer" or (name == "dtype" and old != new):
-            continue
-        value, was = settings[name], before.get(name, field)
-        alike = all(field.get(key) == was.get(key) for key in ("control", "length", "family"))
-        if isinstance(value, str) and value in was.get("choices", ()):
-            alike = value in field.get("choices", ())
-        elif value is None:
-            alike &= field["nullable"]
-        if alike and (field["common"] or value != was["start"]):
-            taken[name] = value
-    return taken

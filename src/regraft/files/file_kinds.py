@@ -12,7 +12,7 @@ from regraft.files.read.hdf5 import SIGNATURE, opened_hdf5
 from regraft.files.read.stored_configs import KNOWN_FORMATS, NO_LAYERS, json_in, model_config_in
 from regraft.files.zip_archives import opened_zip
 
-CHECKPOINT = (
+_CHECKPOINT = (
     "it is a TensorFlow checkpoint, which holds weights and no architecture. "
     'Build the model with the code that wrote it, restore the checkpoint, and model.save("model.keras").'
 )
@@ -31,7 +31,7 @@ _REFUSALS_BY_HEAD = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head)": (
         "it is an HTML page, not a model. A download probably saved the page about the file: use the raw file's link."
     ),
-    rb"model_checkpoint_path:": CHECKPOINT,
+    rb"model_checkpoint_path:": _CHECKPOINT,
     rb"\x80\x02\x8a\x0al\xfc\x9cF": _PYTORCH,
     rb"\x80[\x02-\x05]": (
         "it is a Python pickle, and opening one runs code. "
@@ -57,47 +57,6 @@ _REFUSALS_BY_HEAD = {
         "Turn it into JSON: json.dump(yaml.safe_load(text), file)."
     ),
 }
-
-
-def refusal_of_file(path: Path, head: bytes) -> str | None:
-    for pattern, refusal in _REFUSALS_BY_HEAD.items():
-        if re.match(pattern, head, re.DOTALL):
-            return refusal
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - len(_TABLE_FOOTER)))
-        if file.read() == _TABLE_FOOTER:
-            return _SAVED_MODEL if (path.parent.parent / "saved_model.pb").exists() else CHECKPOINT
-    # These hold bare numbers, so only their names tell.
-    if re.search(r"\.data-\d{5}-of-\d{5}$", path.name):
-        return CHECKPOINT
-    if re.fullmatch(r"group\d+-shard\d+of\d+(\.bin)?|.*weights\.bin", path.name):
-        return 'it is a shard of a TensorFlow.js model\'s weights. Open the "model.json" that lists it.'
-    return None
-
-
-def refusal_of_folder(path: Path) -> str:
-    names = [each.name for each in path.iterdir()]
-    if "saved_model.pb" in names or "saved_model.pbtxt" in names:
-        return _SAVED_MODEL
-    if any(name.endswith(".index") for name in names):
-        return CHECKPOINT
-    models = sorted(name for name in names if name.endswith((".keras", ".h5", ".hdf5", ".json", ".regraft")))
-    offer = f'Give the path of a file in it, such as "{models[0]}".' if models else KNOWN_FORMATS
-    return f'it is a folder with no "model.json", and not an unzipped .keras file. {offer}'
-
-
-def refusal_of_archive(names: list[str]) -> str:
-    ends = {PurePosixPath(name).name for name in names}
-    if "data.pkl" in ends:
-        return _PYTORCH
-    if "saved_model.pb" in ends:
-        return _SAVED_MODEL
-    if names and all(name.endswith(".npy") for name in names):
-        return f"it is an archive of NumPy arrays, with no architecture. {KNOWN_FORMATS}"
-    if inside := [name for name in names if name.endswith(("model.json", "config.json", ".keras", ".h5", ".regraft"))]:
-        return f'it is a zip archive that holds "{inside[0]}". Unpack it, and open the model inside.'
-    return f"it is a zip archive with no Keras model in it. {KNOWN_FORMATS}"
-
 
 _HEAD = 1024
 _FIRST_MEMBER = 30  # Where a zip's first name begins.
@@ -145,13 +104,13 @@ def _kind_of_folder(path: Path) -> FileKind:
         return FileKind.KERAS
     if (path / "model.json").is_file():
         return _kind_of_json(path)
-    raise FormatError(refusal_of_folder(path))
+    raise FormatError(_refusal_of_folder(path))
 
 
 def _kind_of_file(path: Path) -> FileKind:
     if not path.exists():
         is_prefix = Path(f"{path}.index").exists()
-        raise FormatError(CHECKPOINT if is_prefix else f'there is no such file in "{path.absolute().parent}".')
+        raise FormatError(_CHECKPOINT if is_prefix else f'there is no such file in "{path.absolute().parent}".')
     if not path.is_file():
         raise FormatError("it is not a regular file. Save its content to one first.")
     with path.open("rb") as file:
@@ -164,7 +123,7 @@ def _kind_of_file(path: Path) -> FileKind:
         return _kind_of_hdf5(path)
     if SIGNATURE.startswith(head) or b"PK\3\4".startswith(head):
         raise FormatError("the file is truncated: only its first few bytes are there. Download or save it again.")
-    if refusal := refusal_of_file(path, head):
+    if refusal := _refusal_of_file(path, head):
         raise FormatError(refusal)
     if _JSON.match(head.decode(json.detect_encoding(head), "replace")):
         return _kind_of_json(path)
@@ -181,7 +140,7 @@ def _kind_of_zip(path: Path, head: bytes) -> FileKind:
         return FileKind.WORKSPACE
     if "config.json" in names or "model.weights.h5" in names:
         return FileKind.KERAS
-    raise FormatError(refusal_of_archive(names))
+    raise FormatError(_refusal_of_archive(names))
 
 
 def _kind_of_hdf5(path: Path) -> FileKind:
@@ -197,3 +156,43 @@ def _kind_of_json(path: Path) -> FileKind:
     content = json_in(path)
     model_config_in(content)
     return FileKind.TFJS if isinstance(content, dict) and "weightsManifest" in content else FileKind.ARCHITECTURE
+
+
+def _refusal_of_file(path: Path, head: bytes) -> str | None:
+    for pattern, refusal in _REFUSALS_BY_HEAD.items():
+        if re.match(pattern, head, re.DOTALL):
+            return refusal
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(_TABLE_FOOTER)))
+        if file.read() == _TABLE_FOOTER:
+            return _SAVED_MODEL if (path.parent.parent / "saved_model.pb").exists() else _CHECKPOINT
+    # These hold bare numbers, so only their names tell.
+    if re.search(r"\.data-\d{5}-of-\d{5}$", path.name):
+        return _CHECKPOINT
+    if re.fullmatch(r"group\d+-shard\d+of\d+(\.bin)?|.*weights\.bin", path.name):
+        return 'it is a shard of a TensorFlow.js model\'s weights. Open the "model.json" that lists it.'
+    return None
+
+
+def _refusal_of_folder(path: Path) -> str:
+    names = [each.name for each in path.iterdir()]
+    if "saved_model.pb" in names or "saved_model.pbtxt" in names:
+        return _SAVED_MODEL
+    if any(name.endswith(".index") for name in names):
+        return _CHECKPOINT
+    models = sorted(name for name in names if name.endswith((".keras", ".h5", ".hdf5", ".json", ".regraft")))
+    offer = f'Give the path of a file in it, such as "{models[0]}".' if models else KNOWN_FORMATS
+    return f'it is a folder with no "model.json", and not an unzipped .keras file. {offer}'
+
+
+def _refusal_of_archive(names: list[str]) -> str:
+    ends = {PurePosixPath(name).name for name in names}
+    if "data.pkl" in ends:
+        return _PYTORCH
+    if "saved_model.pb" in ends:
+        return _SAVED_MODEL
+    if names and all(name.endswith(".npy") for name in names):
+        return f"it is an archive of NumPy arrays, with no architecture. {KNOWN_FORMATS}"
+    if inside := [name for name in names if name.endswith(("model.json", "config.json", ".keras", ".h5", ".regraft"))]:
+        return f'it is a zip archive that holds "{inside[0]}". Unpack it, and open the model inside.'
+    return f"it is a zip archive with no Keras model in it. {KNOWN_FORMATS}"

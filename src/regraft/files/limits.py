@@ -14,82 +14,8 @@ from regraft.host_memory import host_memory
 from regraft.model.check import GraphChecker
 from regraft.model.keras_context import Placement
 
-
-def calls_in(graph: Graph) -> int:
-    return sum(
-        len(node.calls) * (1 + calls_in(node.inner) if node.inner else max(1, calls_within(node.spec)))
-        for node in graph.nodes.values()
-    )
-
-
-def calls_listed(config: Any) -> Iterator[int]:
-    """The calls of each layer in a config that nothing has vetted yet, with a nested model counted once."""
-    waiting = [config]
-    while waiting:
-        settings = waiting.pop().get("config")
-        if isinstance(settings, dict):
-            settings = settings.get("layers") or ([settings["layer"]] if "layer" in settings else None)
-        for entry in settings if isinstance(settings, list) else ():
-            calls = entry.get("inbound_nodes") if isinstance(entry, dict) else None
-            yield len(calls) if isinstance(calls, list) and calls else 1
-            waiting += [entry] if isinstance(entry, dict) else []
-
-
-def calls_within(part: Any) -> int:
-    """Wrappers hold layers and models too, and a Bidirectional makes its layer three times."""
-    if not isinstance(part, dict):
-        return sum(map(calls_within, part)) if isinstance(part, list) else 0
-    calls, settings = part.get("inbound_nodes"), part.get("config")
-    inside = calls_within(list(part.values())) * (3 if part.get("class_name") == "Bidirectional" else 1)
-    is_layer = bool(calls) or (isinstance(settings, dict) and "name" in settings and "trainable" in settings)
-    is_layer = is_layer or part.get("class_name") == "Bidirectional"
-    return (len(calls) if isinstance(calls, list) and calls else 1) * (is_layer + inside)
-
-
 _PYTHON_OBJECT = 2**14
 """The cost of an object in numbers, set so that about 8,000 are within the limit."""
-
-
-def allocated_by(part: Any, shape: list[int]) -> int:
-    """How many numbers a layer, or one that it wraps, makes while it is built, outside its variables."""
-    if isinstance(part, list):
-        return sum(allocated_by(each, shape) for each in part)
-    if not isinstance(part, dict):
-        return 0
-    own, settings = 0, part.get("config")
-    if isinstance(settings, dict):
-
-        def count(*keys: str) -> int:
-            return max((abs(settings[key]) for key in keys if isinstance(settings.get(key), int)), default=1)
-
-        def along(axes: Any) -> int:
-            return math.prod(shape[axis] for axis in leaves(axes, int) if -len(shape) <= axis < len(shape))
-
-        match part.get("class_name"):
-            case "Normalization":
-                own = along(settings.get("axis", -1))
-            case "Split" | "ArraySplit" | "Hsplit" | "Vsplit" | "Dsplit":
-                own = _PYTHON_OBJECT * count("indices_or_sections")
-            case "Unstack":
-                own = _PYTHON_OBJECT * max(count("num"), along(settings.get("axis", 0)))
-            case "StringLookup" | "IntegerLookup" | "TextVectorization":
-                padded = count("max_tokens") if settings.get("pad_to_max_tokens") else 1
-                own = max(padded, 16 * count("num_oov_indices"))
-            case str(kind) if kind.endswith("IoU"):
-                own = count("num_classes") ** 2
-        if "num_thresholds" in settings:
-            own = 16 * count("num_thresholds") * count("num_labels")
-        if settings.get("stateful"):
-            widths = [each for key in ("units", "filters") for each in _values_of(settings, key)]
-            own = along(0) * sum(widths) * (math.prod(shape[2:]) if "filters" in settings else 1)
-    return own + sum(allocated_by(each, shape) for each in part.values())
-
-
-def _values_of(part: Any, key: str) -> list[int]:
-    if isinstance(part, dict):
-        return [part[key]] if isinstance(part.get(key), int) else _values_of(list(part.values()), key)
-    return [value for each in part for value in _values_of(each, key)] if isinstance(part, list) else []
-
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_CALLS = 10_000
@@ -143,14 +69,13 @@ def check_expansion(declared: int, stored: int) -> None:
     if declared > ALLOWANCE + MAX_EXPANSION * stored:
         raise FormatError(
             f"its {bytes_in_words(stored)} would unpack to {bytes_in_words(declared)}, and the limit is "
-            f"{MAX_EXPANSION} times "
-            "a file's size. If you trust it, save it again without compression."
+            f"{MAX_EXPANSION} times a file's size. If you trust it, save it again without compression."
         )
 
 
 def check_length(config: Any) -> None:
     """Comes before all other work on a config, and stops counting at the limit."""
-    for count in accumulate(calls_listed(config)):
+    for count in accumulate(_calls_listed(config)):
         _check_calls(count)
 
 
@@ -158,35 +83,32 @@ def check_fits_in_memory(needed: int) -> None:
     if needed > (free := host_memory().free):
         raise FormatError(
             f"its weights need {bytes_in_words(needed)} of memory, and {bytes_in_words(free)} is free for this "
-            f"process. "
-            "Close other models, or give it more."
+            "process. Close other models, or give it more."
         )
 
 
 def check_within_limits(graph: Graph, stored_bytes: int | None) -> CheckedGraph:
-    """`check` and `check_sizes`, for a graph from a file. It also refuses what would make the check itself costly."""
-    _check_calls(calls_in(graph))
+    """`check` for a graph from a file. It refuses what would make the check itself costly.
+
+    It also refuses weights that are far more than the `stored_bytes` that hold them or, with None, that are enormous.
+    """
+    _check_calls(_calls_in(graph))
     checked = _LimitedChecker(graph, stored_bytes).checked()
-    check_sizes(checked, stored_bytes)
-    return checked
-
-
-def check_reopens(checked: CheckedGraph) -> None:
-    """Refuses a live graph that `check_within_limits` would refuse once it is in a file."""
-    _check_calls(calls_in(checked.graph))
-    for _, node in checked.graph.walk():
-        if not node.inner:
-            _check_building(node, checked.facts[node.identity].first_call)
-
-
-def check_sizes(checked: CheckedGraph, stored_bytes: int | None) -> None:
-    """Refuses weights that are far more than the `stored_bytes` that hold them or, with None, that are enormous."""
     sizes = {
         path: sum(variable.nbytes for variable in checked.variables_of(node).values())
         for path, node in checked.graph.walk()
     }
     if sizes:
         check_declared(sum(sizes.values()), stored_bytes, max(sizes, key=sizes.__getitem__))
+    return checked
+
+
+def check_reopens(checked: CheckedGraph) -> None:
+    """Refuses a live graph that `check_within_limits` would refuse once it is in a file."""
+    _check_calls(_calls_in(checked.graph))
+    for _, node in checked.graph.walk():
+        if not node.inner:
+            _check_building(node, checked.facts[node.identity].first_call)
 
 
 def check_declared(declared: int, stored_bytes: int | None, largest: str) -> None:
@@ -206,14 +128,13 @@ def _check_against_stored(declared: int, stored_bytes: int | None, largest: str)
         )
     raise FormatError(
         f"{claim}, but only {bytes_in_words(stored_bytes)} are stored. That is past the limit of {MAX_WIDENING} "
-        f"times as "
-        "much: the file is damaged, or the weights belong to another model."
+        "times as much: the file is damaged, or the weights belong to another model."
     )
 
 
 def check_cost(config: Any) -> None:
     """For what has no graph to check: compile settings, or a model without inputs."""
-    _check_calls(calls_within(config))
+    _check_calls(_calls_within(config))
     _check_allocation("its config", config, [])
 
 
@@ -228,7 +149,7 @@ def _check_building(node: Node, call: Any) -> None:
 
 
 def _check_allocation(label: str, config: Any, shape: list[int]) -> None:
-    if 4 * allocated_by(config, shape) > MAX_SCRATCH_BYTES:
+    if 4 * _allocated_by(config, shape) > MAX_SCRATCH_BYTES:
         raise FormatError(
             f"{label} would fill more than the limit of {bytes_in_words(MAX_SCRATCH_BYTES)} on being built."
         )
@@ -249,3 +170,75 @@ class _LimitedChecker(GraphChecker):
         self._declared, self._largest = self._declared + size, max(self._largest, (size, self._paths[node.identity]))
         _check_against_stored(self._declared, self._stored_bytes, self._largest[1])
         return node, facts
+
+
+def _calls_in(graph: Graph) -> int:
+    return sum(
+        len(node.calls) * (1 + _calls_in(node.inner) if node.inner else max(1, _calls_within(node.spec)))
+        for node in graph.nodes.values()
+    )
+
+
+def _calls_listed(config: Any) -> Iterator[int]:
+    """The calls of each layer in a config that nothing has checked yet, with a nested model counted once."""
+    waiting = [config]
+    while waiting:
+        settings = waiting.pop().get("config")
+        if isinstance(settings, dict):
+            settings = settings.get("layers") or ([settings["layer"]] if "layer" in settings else None)
+        for entry in settings if isinstance(settings, list) else ():
+            calls = entry.get("inbound_nodes") if isinstance(entry, dict) else None
+            yield len(calls) if isinstance(calls, list) and calls else 1
+            waiting += [entry] if isinstance(entry, dict) else []
+
+
+def _calls_within(part: Any) -> int:
+    """Wrappers hold layers and models too, and a Bidirectional makes its layer three times."""
+    if not isinstance(part, dict):
+        return sum(map(_calls_within, part)) if isinstance(part, list) else 0
+    calls, settings = part.get("inbound_nodes"), part.get("config")
+    inside = _calls_within(list(part.values())) * (3 if part.get("class_name") == "Bidirectional" else 1)
+    is_layer = bool(calls) or (isinstance(settings, dict) and "name" in settings and "trainable" in settings)
+    is_layer = is_layer or part.get("class_name") == "Bidirectional"
+    return (len(calls) if isinstance(calls, list) and calls else 1) * (is_layer + inside)
+
+
+def _allocated_by(part: Any, shape: list[int]) -> int:
+    """How many numbers a layer, or one that it wraps, makes while it is built, outside its variables."""
+    if isinstance(part, list):
+        return sum(_allocated_by(each, shape) for each in part)
+    if not isinstance(part, dict):
+        return 0
+    own, settings = 0, part.get("config")
+    if isinstance(settings, dict):
+
+        def count(*keys: str) -> int:
+            return max((abs(settings[key]) for key in keys if isinstance(settings.get(key), int)), default=1)
+
+        def along(axes: Any) -> int:
+            return math.prod(shape[axis] for axis in leaves(axes, int) if -len(shape) <= axis < len(shape))
+
+        match part.get("class_name"):
+            case "Normalization":
+                own = along(settings.get("axis", -1))
+            case "Split" | "ArraySplit" | "Hsplit" | "Vsplit" | "Dsplit":
+                own = _PYTHON_OBJECT * count("indices_or_sections")
+            case "Unstack":
+                own = _PYTHON_OBJECT * max(count("num"), along(settings.get("axis", 0)))
+            case "StringLookup" | "IntegerLookup" | "TextVectorization":
+                padded = count("max_tokens") if settings.get("pad_to_max_tokens") else 1
+                own = max(padded, 16 * count("num_oov_indices"))
+            case str(kind) if kind.endswith("IoU"):
+                own = count("num_classes") ** 2
+        if "num_thresholds" in settings:
+            own = 16 * count("num_thresholds") * count("num_labels")
+        if settings.get("stateful"):
+            widths = [each for key in ("units", "filters") for each in _values_of(settings, key)]
+            own = along(0) * sum(widths) * (math.prod(shape[2:]) if "filters" in settings else 1)
+    return own + sum(_allocated_by(each, shape) for each in part.values())
+
+
+def _values_of(part: Any, key: str) -> list[int]:
+    if isinstance(part, dict):
+        return [part[key]] if isinstance(part.get(key), int) else _values_of(list(part.values()), key)
+    return [value for each in part for value in _values_of(each, key)] if isinstance(part, list) else []

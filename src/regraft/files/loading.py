@@ -36,21 +36,57 @@ from regraft.model.keras_context import KerasContext
 from regraft.state.editor_state import EditorState
 from regraft.state.opening import count_or_none, open_source
 
-_CONFIG = "config"
+_CONFIG_LABEL = "config"
+
+
+class Opened(NamedTuple):
+    state: EditorState
+    is_workspace: bool
+
+
+def open_any(
+    source: Any,
+    data: Source | None,
+    *,
+    copy: bool,
+    weights: Any,
+    custom_objects: Mapping[str, Any] | None,
+    cache_bytes: int | None,
+    seed: int | None,
+) -> Opened:
+    with refusing("open the model"):
+        cache_bytes, seed = count_or_none("cache_bytes", cache_bytes), count_or_none("seed", seed)
+    if _is_path(source) and weights is None and kind_of(path := Path(source).expanduser()) is FileKind.WORKSPACE:
+        return Opened(open_workspace(path, custom_objects, cache_bytes, seed), is_workspace=True)
+    if _is_path(source) or weights is not None or needs_conversion(source):
+        with KerasContext(None, None, seed).seeded():  # An architecture alone gets new weights.
+            source, copy = model_from(source, weights, custom_objects), False
+    checks: Callable[[Graph], CheckedGraph] = check
+    if isinstance(source, dict | str):
+        with refusing("open the model"), _limits_of_files():
+            source, checks = config_json(source), _checked_within_limits
+            check_length(source)
+    state = open_source(
+        source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
+    )
+    state.training.compile_settings = replace(state.compile_settings, lost_loss=why_uncompiled(source))
+    return Opened(state, is_workspace=False)
 
 
 def model_from(source: Any, weights: Any, custom_objects: Mapping[str, Any] | None) -> Any:
     """`source` is a path or a config, as a dict or JSON text. `weights` takes the place of any that it has."""
     given = dict(custom_objects or {})
-    if not (is_config(source) or isinstance(source, str | os.PathLike)):
+    if not (_is_config(source) or isinstance(source, str | os.PathLike)):
         raise FormatError(
             f"Cannot read a {type(source).__name__}: a path or a config is needed. "
             "To put a file's weights in a model that you have, use regraft.transfer(path, model)."
         )
-    if is_config(source):
-        with _refusing_damage(_CONFIG):
+    if _is_config(source):
+        with _refusing_damage(_CONFIG_LABEL):
             config = _config_from(source)
-            return assembled(FileContents(config, None if weights is None else weights_at(weights)), given, _CONFIG)
+            return assembled(
+                FileContents(config, None if weights is None else weights_at(weights)), given, _CONFIG_LABEL
+            )
     path = Path(source).expanduser()
     kind = kind_of(path)
     with _refusing_damage(path):
@@ -62,7 +98,33 @@ def model_from(source: Any, weights: Any, custom_objects: Mapping[str, Any] | No
         return assembled(found if weights is None else replace(found, weights=weights_at(weights)), given, str(path))
 
 
-def is_config(source: Any) -> bool:
+def weights_at(source: Any) -> StoredWeights:
+    if not isinstance(source, str | os.PathLike):
+        raise FormatError(f"weights= takes the path of a weights file, not a {type(source).__name__}.")
+    path = Path(source).expanduser()
+    kind = kind_of(path)
+    with _refusing_damage(path):
+        if kind in (FileKind.WEIGHTS, FileKind.H5):
+            return weights_in_hdf5(path)
+        if kind is FileKind.KERAS:
+            with unpacked(path) as folder:
+                return weights_in_keras(folder)
+        if kind is FileKind.TFJS and (found := from_tfjs(path).weights):
+            return found
+        raise FormatError(f"it is {kind.value}, and weights= needs a file such as model.save_weights writes.")
+
+
+def check_is_workspace(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise FormatError(f"Cannot load a {type(path).__name__}: the path of a .regraft file is needed.")
+    if (kind := kind_of(Path(path).expanduser())) is not FileKind.WORKSPACE:
+        raise FormatError(
+            f'Cannot load "{path}": it is {kind.value}, and load opens only what editor.save wrote. '
+            "Use regraft.Editor(path) or regraft.read_model(path)."
+        )
+
+
+def _is_config(source: Any) -> bool:
     """Whether it is a config and not a path, in which a brace may stand too."""
     if isinstance(source, str):
         return source.lstrip('\ufeff \t\r\n"[').startswith("{") and '"' in source
@@ -71,7 +133,7 @@ def is_config(source: Any) -> bool:
 
 def needs_conversion(source: Any) -> bool:
     """Whether it is a config that only `model_from` can open: from Keras 2 or TensorFlow.js, bare, or encoded twice."""
-    if not is_config(source):
+    if not _is_config(source):
         return False
     try:
         content = read_json(source) if isinstance(source, str) else source
@@ -133,56 +195,6 @@ def _from_keras(path: Path, weights: Any, given: dict[str, Any]) -> Any:
         return assembled(FileContents(config, stored, config.get("compile_config")), given, str(path))
 
 
-def weights_at(source: Any) -> StoredWeights:
-    if not isinstance(source, str | os.PathLike):
-        raise FormatError(f"weights= takes the path of a weights file, not a {type(source).__name__}.")
-    path = Path(source).expanduser()
-    kind = kind_of(path)
-    with _refusing_damage(path):
-        if kind in (FileKind.WEIGHTS, FileKind.H5):
-            return weights_in_hdf5(path)
-        if kind is FileKind.KERAS:
-            with unpacked(path) as folder:
-                return weights_in_keras(folder)
-        if kind is FileKind.TFJS and (found := from_tfjs(path).weights):
-            return found
-        raise FormatError(f"it is {kind.value}, and weights= needs a file such as model.save_weights writes.")
-
-
-class Opened(NamedTuple):
-    state: EditorState
-    is_workspace: bool
-
-
-def open_any(
-    source: Any,
-    data: Source | None,
-    *,
-    copy: bool,
-    weights: Any,
-    custom_objects: Mapping[str, Any] | None,
-    cache_bytes: int | None,
-    seed: int | None,
-) -> Opened:
-    with refusing("open the model"):
-        cache_bytes, seed = count_or_none("cache_bytes", cache_bytes), count_or_none("seed", seed)
-    if _is_path(source) and weights is None and kind_of(path := Path(source).expanduser()) is FileKind.WORKSPACE:
-        return Opened(open_workspace(path, custom_objects, cache_bytes, seed), is_workspace=True)
-    if _is_path(source) or weights is not None or needs_conversion(source):
-        with KerasContext(None, None, seed).seeded():  # An architecture alone gets new weights.
-            source, copy = model_from(source, weights, custom_objects), False
-    checks: Callable[[Graph], CheckedGraph] = check
-    if isinstance(source, dict | str):
-        with refusing("open the model"), _limits_of_files():
-            source, checks = config_json(source), _checked_within_limits
-            check_length(source)
-    state = open_source(
-        source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
-    )
-    state.training.compile_settings = replace(state.compile_settings, lost_loss=why_uncompiled(source))
-    return Opened(state, is_workspace=False)
-
-
 def _checked_within_limits(graph: Graph) -> CheckedGraph:
     with _limits_of_files():
         return check_within_limits(graph, None)
@@ -197,18 +209,8 @@ def _limits_of_files() -> Iterator[None]:
         raise EditError(str(error)) from None
 
 
-def check_is_workspace(path: Any) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise FormatError(f"Cannot load a {type(path).__name__}: the path of a .regraft file is needed.")
-    if (kind := kind_of(Path(path).expanduser())) is not FileKind.WORKSPACE:
-        raise FormatError(
-            f'Cannot load "{path}": it is {kind.value}, and load opens only what editor.save wrote. '
-            "Use regraft.Editor(path) or regraft.read_model(path)."
-        )
-
-
 def _is_path(source: Any) -> bool:
     """Text that opens with a brace and names no file is a config, though perhaps a damaged one."""
     if not isinstance(source, str):
         return isinstance(source, os.PathLike)
-    return not is_config(source) and (not source.lstrip("\ufeff \t\r\n").startswith("{") or os.path.lexists(source))
+    return not _is_config(source) and (not source.lstrip("\ufeff \t\r\n").startswith("{") or os.path.lexists(source))

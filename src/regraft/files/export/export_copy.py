@@ -23,8 +23,33 @@ from regraft.state.learning_rate import count_from_restart
 from regraft.weights.revision import Revision
 
 
+@dataclass(frozen=True)
+class PrivateCopy:
+    checked: CheckedGraph
+    model: Any
+    layers: LiveLayers
+
+
+def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
+    """The model as it is between two batches. Keras' exporters change it and take long, while training goes on.
+
+    A copy that is `compiled` is for a `.keras` file, from which Keras cannot load a layer that is in two models.
+    """
+    with state.locked(), state.context.without_side_effects(), state.context.local():
+        original = state.model() if compiled else None
+        checked, originals = state.revision.checked, state.revision.variables()
+        if compiled and shared_layers(state.revision):
+            checked = check(_without_nested_models(state.revision), checked)
+        copies = {key: copy_of(variable) for key, variable in originals.items()}
+        model, layers = build_model(checked, copies)
+        if original is not None:
+            origins = {id(each): id(originals[key]) for key, each in variables_in(checked.graph, layers).items()}
+            _compile_like(state, original, model, layers, origins)
+        return PrivateCopy(checked, model, layers)
+
+
 def shared_layers(revision: Revision) -> dict[int, int]:
-    """For the identity of each such node that has weights, that of the first."""
+    """For nodes with weights that are one layer in several models: the identity of the first, by that of each."""
     groups: dict[Hashable, list[int]] = {}
     for _, node in revision.checked.graph.walk():
         if weights := tuple(revision.weights[node.identity, name] for name in revision.checked.variables_of(node)):
@@ -33,14 +58,14 @@ def shared_layers(revision: Revision) -> dict[int, int]:
 
 
 def refuse_shared_layers(revision: Revision, cause: str) -> None:
-    twins = shared_layers(revision)
-    if paths := [path for path, node in revision.checked.graph.walk() if node.identity in twins]:
+    shared = shared_layers(revision)
+    if paths := [path for path, node in revision.checked.graph.walk() if node.identity in shared]:
         raise FormatError(f"{some(paths)} are one layer, {cause}. Export a .py file, in which they stay one.")
 
 
-def without_nested_models(revision: Revision) -> Graph:
-    """The graph with its nested models opened, so that twins are one layer that is called several times."""
-    graph, flat, twins = revision.checked.graph, revision.flat, shared_layers(revision)
+def _without_nested_models(revision: Revision) -> Graph:
+    """The graph with its nested models opened, so that a shared layer is one node that is called several times."""
+    graph, flat, shared = revision.checked.graph, revision.flat, shared_layers(revision)
     for path, node in graph.walk():
         arguments = [value for call in node.calls for key, value in call.kwargs.items() if key != "inputs"]
         if node.inner and (node.inner.model_class or node.inner.own or any(each is not None for each in arguments)):
@@ -52,9 +77,9 @@ def without_nested_models(revision: Revision) -> Graph:
     refs: dict[Wire, Ref] = {}
     taken = set(graph.nodes)
     # A layer that is in the outermost model too keeps the name that it has there.
-    outermost = {twins.get(node.identity, node.identity): name for name, node in graph.nodes.items()}
+    outermost = {shared.get(node.identity, node.identity): name for name, node in graph.nodes.items()}
     for step in flat.steps.values():
-        if (first := twins.get(step.node.identity, step.node.identity)) not in names:
+        if (first := shared.get(step.node.identity, step.node.identity)) not in names:
             name = names[first] = outermost.get(first) or free_name(step.path.replace("/", "_"), taken)
             nodes[name] = replace(step.node.named(name), calls=())
             taken.add(name)
@@ -70,33 +95,6 @@ def without_nested_models(revision: Revision) -> Graph:
             nodes[old.layer] = replace(node, calls=(*node.calls, Call.on(refs[wire])))
             outputs[old] = Ref(old.layer, len(node.calls))
     return settled(replace(graph, nodes=nodes, outputs=map_refs(graph.outputs, outputs.get)))
-
-
-# A private copy of the model, taken between two batches.
-#
-# Keras' exporters change the model that they are given, and they take long. With a copy, training goes on meanwhile.
-
-
-@dataclass(frozen=True)
-class PrivateCopy:
-    checked: CheckedGraph
-    model: Any
-    layers: LiveLayers
-
-
-def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
-    """A copy that is `compiled` is for a `.keras` file, from which Keras cannot load a layer that is in two models."""
-    with state.locked(), state.context.without_side_effects(), state.context.local():
-        original = state.model() if compiled else None
-        checked, originals = state.revision.checked, state.revision.variables()
-        if compiled and shared_layers(state.revision):
-            checked = check(without_nested_models(state.revision), checked)
-        copies = {key: copy_of(variable) for key, variable in originals.items()}
-        model, layers = build_model(checked, copies)
-        if original is not None:
-            origins = {id(each): id(originals[key]) for key, each in variables_in(checked.graph, layers).items()}
-            _compile_like(state, original, model, layers, origins)
-        return PrivateCopy(checked, model, layers)
 
 
 def _compile_like(

@@ -16,6 +16,11 @@ from regraft.files.file_kinds import LITERT_HEAD, ONNX_HEAD, FileKind, is_of_kin
 from regraft.files.read.file_contents import CONFIG, METADATA, WEIGHTS
 from regraft.files.read.stored_configs import json_in
 
+_TF = ("tensorflow",)
+
+_CHECKSUM_LINE = "# The next export replaces this file only while it matches this checksum: "
+_PICTURE_HEAD = rb'<svg xmlns="[^"]+" width="[^"]+" height="[^"]+" role="img" viewBox="[^"]+" font-family="Helvetica, '
+
 
 @dataclass(frozen=True)
 class ExportFormat:
@@ -44,7 +49,6 @@ class ExportFormat:
         return None
 
 
-_TF = ("tensorflow",)
 FORMATS = (
     ExportFormat("keras", "Keras model", ".keras"),
     ExportFormat("weights", "Weights", ".weights.h5"),
@@ -87,10 +91,6 @@ def format_for(filename: str, name: str | None) -> ExportFormat:
         wanted = f"a file that ends in {chosen.suffix}" if chosen.suffix else "a folder"
         raise FormatError(f'its suffix stands for another format than "{name}". Name {wanted}.')
     return chosen
-
-
-_CHECKSUM_LINE = "# The next export replaces this file only while it matches this checksum: "
-_PICTURE_HEAD = rb'<svg xmlns="[^"]+" width="[^"]+" height="[^"]+" role="img" viewBox="[^"]+" font-family="Helvetica, '
 
 
 def with_checksum(code: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,22 +29,88 @@ from regraft.state.learning_rate import Restarted
 _SAVED_MODEL = "saved_model.pb"
 
 
-def _write_with_keras(state: EditorState, path: Path, chosen: ExportFormat) -> None:
-    with _explained(chosen), state.context.local():
-        model = private_copy(state, compiled=chosen.name == "keras").model
-        if chosen.suffix is None:
-            with replacing_in(path, _SAVED_MODEL, _saved_model_files) as draft:
-                _call_keras(model, draft, chosen)
-        else:
-            _write_file(model, Path(os.path.realpath(path)), chosen)
+def export(state: EditorState, path: str | os.PathLike[str], format: str | None = None) -> None:
+    """Writes the model as it is between two batches, whole or not at all.
+
+    Raises:
+        FormatError: If the format is unknown, cannot hold this model, or the file cannot be written.
+    """
+    with refusing_file("export", path):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+            raise FormatError('that is no path. Give one such as "model.keras".')
+        target = Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for "~model.keras"
+        chosen = format_for(target.name, format)
+        if obstacle := chosen.obstacle:
+            raise FormatError(obstacle)
+        state.catch_up()
+        state.check_has_layers()
+        _check_comes_back(state, chosen)
+        try:
+            with quiet_about_masks():
+                _write(state, _checked_target(target, chosen), chosen)
+        except OSError as error:
+            cause = error.strerror or cause_of(error).removesuffix(".")
+            raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
 
 
-def _write_file(model: Any, path: Path, chosen: ExportFormat) -> None:
-    assert chosen.suffix is not None
+def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
+    """For the formats from which layers are made again by their configs."""
+    with state.context.without_side_effects():
+        if chosen.name in ("keras", "json", "py", "tfjs"):
+            check_configs(state.revision.checked, strict=True)
+        for key, given in state.compile_settings.given.items() if chosen.name == "keras" else ():
+            for each in keras.tree.flatten(given):
+                check_comes_back(each, key)
+        if chosen.name == "keras" and state.training.optimizer:
+            schedule = schedule_of(optimizer := state.training.optimizer.optimizer)
+            check_comes_back(schedule.schedule if isinstance(schedule, Restarted) else schedule, "learning_rate")
+            check_comes_back(inner_optimizer(optimizer), "optimizer")
+
+
+def _checked_target(target: Path, chosen: ExportFormat) -> Path:
+    if chosen.name == "tfjs" and target.name == "model.json":
+        target = target.parent
+    if chosen.suffix and target.is_dir():
+        raise FormatError(f'it is a folder. Name a file, such as "{target / f"model{chosen.suffix}"}".')
+    if not chosen.suffix and target.exists() and not target.is_dir():
+        raise FormatError(f'it is a file, and the format "{chosen.name}" is a folder. Choose another name.')
+    if chosen.suffix:
+        check_replaceable(target, *REPLACEABLE[chosen.name])
+    return target
+
+
+def _write(state: EditorState, path: Path, chosen: ExportFormat) -> None:
+    revision = state.revision
+    match chosen.name:
+        case "json":
+            refuse_shared_layers(revision, "which an architecture cannot say")
+            _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
+        case "py":
+            write_code(state, path)
+        case "svg":
+            _write_text(path, svg_of(revision.checked, revision.params))
+        case "tfjs":
+            write_tfjs(state, path)
+        case _:
+            with _explained(chosen), state.context.local():
+                model = private_copy(state, compiled=chosen.name == "keras").model
+                if chosen.suffix:
+                    _write_file(model, Path(os.path.realpath(path)), chosen.name, chosen.suffix)
+                else:
+                    with replacing_in(path, _SAVED_MODEL, _saved_model_files) as draft:
+                        _call_keras(model, draft, chosen.name)
+
+
+def _write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _write_file(model: Any, path: Path, format: str, suffix: str) -> None:
     with replacing(path) as draft:
         # Keras insists on its own suffix.
-        named = draft if draft.name.endswith(chosen.suffix) else draft.with_name(draft.stem + chosen.suffix)
-        _call_keras(model, named, chosen)
+        named = draft if draft.name.endswith(suffix) else draft.with_name(draft.stem + suffix)
+        _call_keras(model, named, format)
         named.replace(draft)
         companions = [each for each in draft.parent.iterdir() if each != draft]  # Such as OpenVINO's weights.
         for each in companions:
@@ -55,14 +121,14 @@ def _write_file(model: Any, path: Path, chosen: ExportFormat) -> None:
             each.replace(path.with_name(each.name))
 
 
-def _call_keras(model: Any, path: Path, chosen: ExportFormat) -> None:
-    if chosen.name == "keras":
+def _call_keras(model: Any, path: Path, format: str) -> None:
+    if format == "keras":
         model.save(path)
-    elif chosen.name == "weights":
+    elif format == "weights":
         model.save_weights(path)
     else:
         count_as_called(model)
-        model.export(str(path), format=chosen.name, verbose=False)
+        model.export(str(path), format=format, verbose=False)
 
 
 def _saved_model_files(folder: Path) -> list[Path]:
@@ -97,81 +163,3 @@ def _explained(chosen: ExportFormat) -> Iterator[None]:
         way = "Each of your own classes needs a get_config()." if chosen.name == "keras" else "Try a .keras file."
         cause = with_final_paths(cause_of(error))
         raise FormatError(f'Keras cannot write this model as "{chosen.name}". {cause} {way}') from error
-
-
-def export(state: EditorState, path: str | os.PathLike[str], format: str | None = None) -> None:
-    """Writes the model as it is between two batches, whole or not at all.
-
-    Raises:
-        FormatError: If the format is unknown, cannot hold this model, or the file cannot be written.
-    """
-    with refusing_file("export", path):
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-            raise FormatError('that is no path. Give one such as "model.keras".')
-        target = Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for "~model.keras"
-        chosen = format_for(target.name, format)
-        if obstacle := chosen.obstacle:
-            raise FormatError(obstacle)
-        state.catch_up()
-        state.check_has_layers()
-        _check_comes_back(state, chosen)
-        try:
-            target = _checked_target(target, chosen)
-            with quiet_about_masks():
-                if chosen.name in _WRITERS:
-                    _WRITERS[chosen.name](state, target)
-                else:
-                    _write_with_keras(state, target, chosen)
-        except OSError as error:
-            cause = error.strerror or cause_of(error).removesuffix(".")
-            raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
-
-
-def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
-    """For the formats from which layers are made again by their configs."""
-    with state.context.without_side_effects():
-        if chosen.name in ("keras", "json", "py", "tfjs"):
-            check_configs(state.revision.checked, strict=True)
-        for key, given in state.compile_settings.given.items() if chosen.name == "keras" else ():
-            for each in keras.tree.flatten(given):
-                check_comes_back(each, key)
-        if chosen.name == "keras" and state.training.optimizer:
-            schedule = schedule_of(optimizer := state.training.optimizer.optimizer)
-            check_comes_back(schedule.schedule if isinstance(schedule, Restarted) else schedule, "learning_rate")
-            check_comes_back(inner_optimizer(optimizer), "optimizer")
-
-
-def _checked_target(target: Path, chosen: ExportFormat) -> Path:
-    if chosen.name == "tfjs" and target.name == "model.json":
-        target = target.parent
-    if chosen.suffix and target.is_dir():
-        raise FormatError(f'it is a folder. Name a file, such as "{target / f"model{chosen.suffix}"}".')
-    if not chosen.suffix and target.exists() and not target.is_dir():
-        raise FormatError(f'it is a file, and the format "{chosen.name}" is a folder. Choose another name.')
-    if chosen.suffix:
-        check_replaceable(target, *REPLACEABLE[chosen.name])
-    return target
-
-
-def _write_architecture(state: EditorState, path: Path) -> None:
-    revision = state.revision
-    refuse_shared_layers(revision, "which an architecture cannot say")
-    _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
-
-
-def _write_picture(state: EditorState, path: Path) -> None:
-    revision = state.revision
-    _write_text(path, svg_of(revision.checked, revision.params))
-
-
-def _write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
-
-
-_WRITERS: dict[str, Callable[[EditorState, Path], None]] = {
-    "json": _write_architecture,
-    "py": write_code,
-    "svg": _write_picture,
-    "tfjs": write_tfjs,
-}

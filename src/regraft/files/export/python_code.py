@@ -1,4 +1,7 @@
-"""The model as a `.py` file that builds it with the Functional API, and the weights beside it."""
+"""The model as a `.py` file that builds it with the Functional API, and the weights beside it.
+
+The weights are saved from a model that this very code has built. So the code is known to run, and they to fit it.
+"""
 
 import ast
 import builtins
@@ -25,7 +28,7 @@ from regraft.files.export.export_formats import with_checksum
 from regraft.graph.layer_paths import free_name, looks_automatic
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Call, Graph, Json, Node, Ref
-from regraft.graph.wiring import upstream
+from regraft.graph.wiring import CallKey, upstream
 from regraft.model.copying import serialize
 from regraft.model.internals import ACTIVATIONS_PACKAGE, operation_of
 from regraft.model.remaking import arguments, instantiate, symbolic
@@ -50,57 +53,7 @@ _PASSING_TENSOR = "x"
 _RESERVED = {_PASSING_TENSOR, "model", "keras", "np", "Path", "WEIGHTS", "build_model", "load_model"}
 _RESERVED |= {*keyword.kwlist, *vars(builtins)}
 
-
-class _VariableNames:
-    def __init__(self, taken: Iterable[str]) -> None:
-        self.taken = {*taken, *_RESERVED}
-
-    def new(self, wish: str) -> str:
-        stem = re.sub(r"\W+", "_", wish, flags=re.ASCII).strip("_")
-        name = free_name(stem if stem[:1].isalpha() else f"layer_{stem}".rstrip("_"), self.taken)
-        self.taken.add(name)
-        return name
-
-
-def _is_operation(node: Node) -> bool:
-    """The functions in `keras.activations` make operations too."""
-    return node.is_operation or str(node.spec.get("module")).startswith(ACTIVATIONS_PACKAGE)
-
-
-def _layer_names(graph: Graph) -> dict[str, str]:
-    """Code cannot name an operation, so a layer gives way if Keras might hand its name to one."""
-    kinds = {node.class_name for node in graph.nodes.values() if _is_operation(node)}
-    return {
-        name: free_name(f"{name}_layer", graph.nodes) if any(looks_automatic(name, kind) for kind in kinds) else name
-        for name, node in graph.nodes.items()
-        if not _is_operation(node)
-    }
-
-
 _WIDTH = 116  # 120, inside a function.
-
-
-def _wrapped(line: str) -> list[str]:
-    """If it is too long, the call with the most arguments gets a line for each."""
-    if len(line) <= _WIDTH:
-        return [line]
-    calls = (node for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Call))
-    arguments: list[ast.expr | ast.keyword] = max(([*each.args, *each.keywords] for each in calls), key=len, default=[])
-    if not arguments:
-        return [line]
-    source = line.encode()  # The offsets are in bytes.
-    middle = (f"{source[each.col_offset : each.end_col_offset].decode()}," for each in arguments)
-    return [
-        source[: arguments[0].col_offset].decode(),
-        *indented(middle),
-        source[arguments[-1].end_col_offset :].decode(),
-    ]
-
-
-# Operations as the operators and `keras.ops` functions that make them.
-#
-# A function is tried out, and is written only if it gives the very operation that it stands for.
-
 
 Write = Callable[[Any], str]
 
@@ -108,74 +61,63 @@ _OPERATORS = {"Add": "+", "Subtract": "-", "Multiply": "*", "Divide": "/", "True
 _LEFT_OPERANDS = (keras.KerasTensor, int, float)  # An array there would try to take the tensor in.
 _FUNCTION_MODULES = ("keras.ops", "keras.ops.image", "keras.ops.linalg", "keras.activations")
 
-
-def _operation_code(operation: Any, args: list[Any], kwargs: Json, write: Write) -> str | None:
-    """The arguments are live, with symbolic tensors. None if nothing public makes the operation."""
-    kind = type(operation).__name__
-    if kind in _OPERATORS and len(args) == 2 and not kwargs and isinstance(args[0], _LEFT_OPERANDS):
-        return f"{write(args[0])} {_OPERATORS[kind]} {write(args[1])}"
-    if kind == "GetItem" and not kwargs:
-        keys = args[1] if isinstance(args[1], list | tuple) else [args[1]]
-        return f"{write(args[0])}[{', '.join(_index(key, write) for key in keys)}]"
-    settings = _settings(operation)
-    for path, function in _functions_for(type(operation)):
-        positional, named = _arguments(function, args, {**settings, **kwargs})
-        with suppress(Exception):
-            made = operation_of(keras.tree.flatten(function(*positional, **named))[0])
-            if type(made) is type(operation) and serialize(_settings(made)) == serialize(settings):
-                return call(path, [*map(write, positional), *keywords({k: write(v) for k, v in named.items()})])
-    return None
+_OWNER = "written_for"  # An attribute of the weights file: the name of the code that it belongs to.
+_DOCSTRING = '"""A Keras model. `build_model()` makes it with new weights, and `load_model()` with the trained ones."""'
+_LOADER = ["def load_model():", *indented(["model = build_model()", "model.load_weights(WEIGHTS)", "return model"])]
+_MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
 
 
-def _index(key: Any, write: Write) -> str:
-    if isinstance(key, slice):
-        parts = [key.start, key.stop] + [key.step] * (key.step is not None)
-        return ":".join("" if part is None else write(part) for part in parts)
-    return "..." if key is Ellipsis else write(key)
+def write_code(state: EditorState, path: Path) -> None:
+    path, context, names = Path(os.path.realpath(path)), state.context, SourceNames()
+    values = SourceWriter(context, names)
+    with state.locked(), context.without_side_effects(), context.local():
+        revision = state.revision
+        program = _Program(revision.checked, values, shared_layers(revision))
+        model = _built(program, names)
+        _copy_weights(model, revision)
+        frozen = list(_freezing(model, revision))
+    weights = _weights_path(path)
+    body = _joined([*_functions(program, frozen), _LOADER, _MAIN])
+    head = [_DOCSTRING, "", "from pathlib import Path", "", *names.preamble(body), ""]
+    head.append(f"WEIGHTS = Path(__file__).with_name({text_literal(weights.name)})")
+    with replacing(path) as code_draft, replacing(weights) as weights_draft:
+        code_draft.write_text(with_checksum(_joined([head, [body]]) + "\n\n"), encoding="utf-8")
+        named = weights_draft.with_name("draft.weights.h5")
+        with context.local():
+            model.save_weights(named)
+        with h5py.File(named, "r+") as file:
+            file.attrs[_OWNER] = ascii(path.name)
+        named.replace(weights_draft)
 
 
-def _settings(operation: Any) -> Json:
-    config = operation.get_config().items()
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in config if key != "name"}
+class _VariableNames:
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.taken = {*taken, *_RESERVED}
 
-
-def _functions_for(kind: type) -> Iterator[tuple[str, Any]]:
-    for home in _FUNCTION_MODULES:
-        for name, function in vars(importlib.import_module(home)).items():
-            is_beside = inspect.isfunction(function) and function.__module__ == kind.__module__
-            if is_beside and kind.__name__ in inspect.unwrap(function).__code__.co_names:
-                yield f"{home}.{name}", function
-
-
-def _arguments(function: Any, args: list[Any], settings: Json) -> tuple[list[Any], Json]:
-    parameters = inspect.signature(function).parameters
-    named = {
-        key: value for key, value in settings.items() if key in parameters and not _is(value, parameters[key].default)
-    }
-    if (first := next(iter(parameters))) in named:  # As in einsum.
-        args = [named.pop(first), *args]
-    return args, named
-
-
-def _is(value: Any, default: Any) -> bool:
-    return type(value) is type(default) and bool(value == default)
-
-
-Source = tuple[str, int]
+    def new(self, preferred: str) -> str:
+        stem = re.sub(r"\W+", "_", preferred, flags=re.ASCII).strip("_")
+        name = free_name(stem if stem[:1].isalpha() else f"layer_{stem}".rstrip("_"), self.taken)
+        self.taken.add(name)
+        return name
 
 
 class _Program:
-    """`twins` are the nodes that stand for one layer in several models. It is made once, and passed down."""
+    """A graph as functions that build it: one for the model, and one for each nested model.
 
-    def __init__(self, checked: CheckedGraph, values: SourceWriter, twins: Mapping[int, int]) -> None:
-        self.checked, self.values, self.twins = checked, values, twins
+    `shared` are the nodes that stand for one layer in several models. It is made once, and passed down.
+    """
+
+    def __init__(self, checked: CheckedGraph, values: SourceWriter, shared: Mapping[int, int]) -> None:
+        self.checked, self.values, self.shared = checked, values, shared
         self.functions: list[list[str]] = []
         # First, since they claim the names of the user's classes and functions.
         self.constructors = dict(self._constructors(checked.graph))
         self.scope = _VariableNames(values.names.live)
         nodes = {node.identity: node for _, node in checked.graph.walk()}
-        self.shared = {first: self.scope.new(f"{nodes[first].name}_layer") for first in dict.fromkeys(twins.values())}
-        self.body = [f"{name} = {self.constructors[first]}" for first, name in self.shared.items()]
+        self.shared_names = {
+            first: self.scope.new(f"{nodes[first].name}_layer") for first in dict.fromkeys(shared.values())
+        }
+        self.body = [f"{name} = {self.constructors[first]}" for first, name in self.shared_names.items()]
         lines, self.result = _Function(self, checked.graph).write(checked.graph.settings["name"], nested=False)
         self.body += lines
 
@@ -183,8 +125,8 @@ class _Program:
         """Defines the function for a nested model, and returns its call."""
         assert node.inner is not None
         function = self.scope.new(f"build_{node.name}")
-        inside = (self.twins[each.identity] for _, each in node.inner.walk() if each.identity in self.twins)
-        head = call(function, [self.shared[first] for first in dict.fromkeys(inside)])
+        inside = (self.shared[each.identity] for _, each in node.inner.walk() if each.identity in self.shared)
+        head = call(function, [self.shared_names[first] for first in dict.fromkeys(inside)])
         lines, result = _Function(self, node.inner).write(name, nested=True)
         self.functions.append([f"def {head}:", *indented([*lines, f"return {result[0]}", *result[1:]])])
         return head
@@ -197,7 +139,7 @@ class _Program:
             if node.inner:
                 yield from self._constructors(node.inner)
             elif node.is_input:
-                yield node.identity, _input(node, names[name])
+                yield node.identity, _input_code(node, names[name])
             elif name in names:
                 yield node.identity, self.entry(node.named(names[name]))
 
@@ -211,6 +153,8 @@ class _Program:
 
 
 class _Function:
+    """The body of the function that builds one model."""
+
     def __init__(self, program: _Program, graph: Graph) -> None:
         self._program, self._graph = program, graph
         self._names = _layer_names(graph)
@@ -247,7 +191,7 @@ class _Function:
         ports = [literal(each, self._tensor) for each in (graph.inputs, outputs)]
         return self._lines, statement(kind or "keras.Model", [*ports, *settings])
 
-    def _statement(self, source: Source, following: Source | None) -> None:
+    def _statement(self, source: CallKey, following: CallKey | None) -> None:
         node, refs = self._graph.nodes[source[0]], self._results(source)
         if node.is_input:
             self._tensors[refs[0]] = name = self._scope.new(node.name if node.name != _PASSING_TENSOR else "inputs")
@@ -304,8 +248,8 @@ class _Function:
 
     def _layer(self, node: Node) -> str:
         program = self._program
-        if node.identity in program.twins:
-            return program.shared[program.twins[node.identity]]
+        if node.identity in program.shared:
+            return program.shared_names[program.shared[node.identity]]
         if node.name in self._layers:
             return self._layers[node.name]
         if node.inner:
@@ -318,7 +262,7 @@ class _Function:
         self._lines += _wrapped(f"{name} = {code}")
         return name
 
-    def _results(self, source: Source) -> list[Ref]:
+    def _results(self, source: CallKey) -> list[Ref]:
         tensors = self._program.checked.tensors[self._graph.nodes[source[0]].identity][source[1]]
         return [Ref(*source, index) for index in range(len(tensors))]
 
@@ -326,7 +270,96 @@ class _Function:
         return self._tensors[part] if isinstance(part, Ref) else None
 
 
-def _input(node: Node, name: str) -> str:
+def _is_operation(node: Node) -> bool:
+    """The functions in `keras.activations` make operations too."""
+    return node.is_operation or str(node.spec.get("module")).startswith(ACTIVATIONS_PACKAGE)
+
+
+def _layer_names(graph: Graph) -> dict[str, str]:
+    """Code cannot name an operation, so a layer gives way if Keras might hand its name to one."""
+    kinds = {node.class_name for node in graph.nodes.values() if _is_operation(node)}
+    return {
+        name: free_name(f"{name}_layer", graph.nodes) if any(looks_automatic(name, kind) for kind in kinds) else name
+        for name, node in graph.nodes.items()
+        if not _is_operation(node)
+    }
+
+
+def _wrapped(line: str) -> list[str]:
+    """If it is too long, the call with the most arguments gets a line for each."""
+    if len(line) <= _WIDTH:
+        return [line]
+    calls = (node for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Call))
+    arguments: list[ast.expr | ast.keyword] = max(([*each.args, *each.keywords] for each in calls), key=len, default=[])
+    if not arguments:
+        return [line]
+    source = line.encode()  # The offsets are in bytes.
+    middle = (f"{source[each.col_offset : each.end_col_offset].decode()}," for each in arguments)
+    return [
+        source[: arguments[0].col_offset].decode(),
+        *indented(middle),
+        source[arguments[-1].end_col_offset :].decode(),
+    ]
+
+
+def _operation_code(operation: Any, args: list[Any], kwargs: Json, write: Write) -> str | None:
+    """The operator or `keras.ops` function that makes an operation, or None if nothing public does.
+
+    The arguments are live, with symbolic tensors. A function is tried out, and must give the very same operation.
+    """
+    kind = type(operation).__name__
+    if kind in _OPERATORS and len(args) == 2 and not kwargs and isinstance(args[0], _LEFT_OPERANDS):
+        return f"{write(args[0])} {_OPERATORS[kind]} {write(args[1])}"
+    if kind == "GetItem" and not kwargs:
+        keys = args[1] if isinstance(args[1], list | tuple) else [args[1]]
+        return f"{write(args[0])}[{', '.join(_index_code(key, write) for key in keys)}]"
+    settings = _operation_settings(operation)
+    for path, function in _functions_for(type(operation)):
+        positional, named = _function_arguments(function, args, {**settings, **kwargs})
+        with suppress(Exception):
+            made = operation_of(keras.tree.flatten(function(*positional, **named))[0])
+            if type(made) is type(operation) and serialize(_operation_settings(made)) == serialize(settings):
+                return call(path, [*map(write, positional), *keywords({k: write(v) for k, v in named.items()})])
+    return None
+
+
+def _index_code(key: Any, write: Write) -> str:
+    if isinstance(key, slice):
+        parts = [key.start, key.stop] + [key.step] * (key.step is not None)
+        return ":".join("" if part is None else write(part) for part in parts)
+    return "..." if key is Ellipsis else write(key)
+
+
+def _operation_settings(operation: Any) -> Json:
+    config = operation.get_config().items()
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in config if key != "name"}
+
+
+def _functions_for(kind: type) -> Iterator[tuple[str, Any]]:
+    for home in _FUNCTION_MODULES:
+        for name, function in vars(importlib.import_module(home)).items():
+            is_beside = inspect.isfunction(function) and function.__module__ == kind.__module__
+            if is_beside and kind.__name__ in inspect.unwrap(function).__code__.co_names:
+                yield f"{home}.{name}", function
+
+
+def _function_arguments(function: Any, args: list[Any], settings: Json) -> tuple[list[Any], Json]:
+    parameters = inspect.signature(function).parameters
+    named = {
+        key: value
+        for key, value in settings.items()
+        if key in parameters and not _is_default(value, parameters[key].default)
+    }
+    if (first := next(iter(parameters))) in named:  # As in einsum.
+        args = [named.pop(first), *args]
+    return args, named
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and bool(value == default)
+
+
+def _input_code(node: Node, name: str) -> str:
     settings = node.settings
     batch, *shape = settings["batch_shape"] or (None,)
     written = {"shape": tuple(shape), "batch_size": batch, "dtype": settings["dtype"], "name": name}
@@ -339,40 +372,6 @@ def _input(node: Node, name: str) -> str:
 def _is_no_mask(key: str, value: Any) -> bool:
     """Keras 3.13 writes one into calls that had none."""
     return key.endswith("mask") and all(each is None for each in keras.tree.flatten(value))
-
-
-# The `.py` file, and the weights beside it.
-#
-# The weights are saved from a model that this very code has built. So the code is known to run, and they to fit it.
-
-
-_OWNER = "written_for"  # An attribute of the weights file: the name of the code that it belongs to.
-_DOCSTRING = '"""A Keras model. `build_model()` makes it with new weights, and `load_model()` with the trained ones."""'
-_LOADER = ["def load_model():", *indented(["model = build_model()", "model.load_weights(WEIGHTS)", "return model"])]
-_MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
-
-
-def write_code(state: EditorState, path: Path) -> None:
-    path, context, names = Path(os.path.realpath(path)), state.context, SourceNames()
-    values = SourceWriter(context, names)
-    with state.locked(), context.without_side_effects(), context.local():
-        revision = state.revision
-        program = _Program(revision.checked, values, shared_layers(revision))
-        model = _built(program, names)
-        _copy_weights(model, revision)
-        frozen = list(_freezing(model, revision))
-    weights = _weights_path(path)
-    body = _joined([*_functions(program, frozen), _LOADER, _MAIN])
-    head = [_DOCSTRING, "", "from pathlib import Path", "", *names.preamble(body), ""]
-    head.append(f"WEIGHTS = Path(__file__).with_name({text_literal(weights.name)})")
-    with replacing(path) as code_draft, replacing(weights) as weights_draft:
-        code_draft.write_text(with_checksum(_joined([head, [body]]) + "\n\n"), encoding="utf-8")
-        named = weights_draft.with_name("draft.weights.h5")
-        with context.local():
-            model.save_weights(named)
-        with h5py.File(named, "r+") as file:
-            file.attrs[_OWNER] = ascii(path.name)
-        named.replace(weights_draft)
 
 
 def _functions(program: _Program, frozen: list[str]) -> list[list[str]]:

@@ -2,133 +2,21 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph
-from regraft.graph.wiring import upstream
+from regraft.graph.wiring import CallKey, upstream
 
-BoxKey = TypeVar("BoxKey", bound=Hashable)
 Point = tuple[float, float]
 
 _ROW_GAP, _GAP = 26, 20
 _LANE_PULL = 0.001  # A lane gives way to a box.
-
-
-@dataclass(frozen=True)
-class _BoxLayout(Generic[BoxKey]):
-    """`corners` are the boxes' top left. A wire is the points that it goes through, from a box's foot to a head."""
-
-    width: float
-    height: float
-    corners: Mapping[BoxKey, Point]
-    wires: Sequence[Sequence[Point]]
-
-
-@dataclass(eq=False)
-class _Box:
-    """A box, or a lane. `x` is its middle."""
-
-    width: float = 0
-    height: float = 0
-    feeds: list["_Box"] = field(default_factory=list)
-    x: float = 0
-    top: float = 0
-    bottom: float = 0
-
-    @property
-    def wish(self) -> float:
-        boxes = [each for each in self.feeds if each.width]
-        return fmean([each.x for each in boxes or self.feeds] or [0])
-
-
-def _arrange(sizes: Mapping[BoxKey, Point], feeds: Mapping[BoxKey, Sequence[BoxKey]]) -> _BoxLayout[BoxKey]:
-    """`sizes` lists each box after those that feed it."""
-    ranks = _ranks(sizes, feeds)
-    rows: list[list[_Box]] = [[] for _ in range(max(ranks.values()) + 1)]
-    boxes: dict[BoxKey, _Box] = {}
-    lanes: dict[BoxKey, list[_Box]] = {}
-    paths = []
-    for key, size in sizes.items():
-        box = boxes[key] = _Box(*size)
-        lanes[key] = [box]
-        rows[ranks[key]].append(box)
-        for source in dict.fromkeys(feeds[key]):
-            lane, length = lanes[source], ranks[key] - ranks[source]
-            while len(lane) < length:
-                lane.append(_Box(feeds=[lane[-1]]))
-                rows[ranks[source] + len(lane) - 1].append(lane[-1])
-            box.feeds.append(lane[length - 1])
-            paths.append((lane[:length], box))
-    height = _place(rows)
-    left = min(slot.x - slot.width / 2 for row in rows for slot in row)
-    for row in rows:
-        for slot in row:
-            slot.x -= left
-    width = max(slot.x + slot.width / 2 for row in rows for slot in row)
-    corners = {key: (box.x - box.width / 2, box.top) for key, box in boxes.items()}
-    return _BoxLayout(width, height, corners, [_wire(lane, box) for lane, box in paths])
-
-
-def _ranks(sizes: Mapping[BoxKey, Point], feeds: Mapping[BoxKey, Sequence[BoxKey]]) -> dict[BoxKey, int]:
-    ranks: dict[BoxKey, int] = {}
-    for key in sizes:
-        ranks[key] = max((ranks[source] + 1 for source in feeds[key]), default=0)
-    for key in sizes:  # An input waits until it is needed.
-        if not feeds[key]:
-            ranks[key] = min((ranks[user] - 1 for user in sizes if key in feeds[user]), default=0)
-    return ranks
-
-
-def _place(rows: list[list[_Box]]) -> float:
-    top = 0.0
-    for row in rows:
-        row.sort(key=lambda slot: (slot.wish, not slot.width))
-        if len(row) > 1:  # What every path goes through stays on the middle line.
-            _spread(row)
-        bottom = top + max(slot.height for slot in row)
-        for slot in row:
-            slot.top, slot.bottom = top, bottom
-        top = bottom + _ROW_GAP + min(4 * max(len(row) - 2, 0), 40)
-    return rows[-1][0].bottom
-
-
-def _spread(row: list[_Box]) -> None:
-    """As near to their wishes as they can be without touching: neighbours that would overlap move as one block."""
-    offsets, edge = {}, 0.0
-    for slot in row:
-        offsets[slot] = edge + slot.width / 2
-        edge += slot.width + _GAP
-
-    def shift(block: list[_Box]) -> float:
-        pulls = [1 if slot.width else _LANE_PULL for slot in block]
-        return fmean([slot.wish - offsets[slot] for slot in block], pulls)
-
-    blocks: list[list[_Box]] = []
-    for slot in row:
-        blocks.append([slot])
-        while len(blocks) > 1 and shift(blocks[-2]) > shift(blocks[-1]):
-            blocks[-2:] = [blocks[-2] + blocks[-1]]
-    for block in blocks:
-        moved = shift(block)
-        for slot in block:
-            slot.x = offsets[slot] + moved
-
-
-def _wire(lane: list[_Box], target: _Box) -> list[Point]:
-    source, *passed = lane
-    points = [(source.x, source.top + source.height), (source.x, source.bottom)]
-    points += [(slot.x, y) for slot in passed for y in (slot.top, slot.bottom)]
-    # Several wires come in side by side, and in the order in which they arrive.
-    arrivals = sorted(target.feeds, key=lambda slot: slot.x)
-    step = min(40, target.width / len(arrivals))
-    return [*points, (target.x + step * (arrivals.index(lane[-1]) - (len(arrivals) - 1) / 2), target.top)]
-
 
 _MARGIN, _PAD, _HEAD, _BOX_HEIGHT, _LEAST_WIDTH, _LONGEST_TEXT = 20, 14, 46, 42, 220, 70
 _INK, _FAINT, _WIRE, _FRAME, _OTHER = "#1f2328", "#59636e", "#8c959f", "#8a6fd1", "#9a8570"
@@ -150,6 +38,33 @@ class _Figure(NamedTuple):
     element: Element
     width: float
     height: float
+
+
+@dataclass(frozen=True)
+class _BoxLayout:
+    """`corners` are the boxes' top left. A wire is the points that it goes through, from a box's foot to a head."""
+
+    width: float
+    height: float
+    corners: Mapping[CallKey, Point]
+    wires: Sequence[Sequence[Point]]
+
+
+@dataclass(eq=False)
+class _Box:
+    """A box, or a lane. `x` is its middle."""
+
+    width: float = 0
+    height: float = 0
+    feeds: list["_Box"] = field(default_factory=list)
+    x: float = 0
+    top: float = 0
+    bottom: float = 0
+
+    @property
+    def preferred_x(self) -> float:
+        boxes = [each for each in self.feeds if each.width]
+        return fmean([each.x for each in boxes or self.feeds] or [0])
 
 
 def svg_of(checked: CheckedGraph, params: int) -> str:
@@ -185,7 +100,7 @@ def _graph(checked: CheckedGraph, graph: Graph, prefix: str) -> _Figure:
     return _Figure(group, layout.width, layout.height)
 
 
-def _call(checked: CheckedGraph, graph: Graph, source: tuple[str, int], prefix: str) -> _Figure:
+def _call(checked: CheckedGraph, graph: Graph, source: CallKey, prefix: str) -> _Figure:
     node = graph.nodes[source[0]]
     facts = [" ".join(str(spec.shape) for spec in checked.tensors[node.identity][source[1]])]
     if params := checked.params_of(node):
@@ -257,3 +172,86 @@ def _element(parent: Element | None, tag: str, **attributes: str | float) -> Ele
         key.replace("_", "-"): value if isinstance(value, str) else f"{value:g}" for key, value in attributes.items()
     }
     return Element(tag, written) if parent is None else SubElement(parent, tag, written)
+
+
+def _arrange(sizes: Mapping[CallKey, Point], feeds: Mapping[CallKey, Sequence[CallKey]]) -> _BoxLayout:
+    """`sizes` lists each box after those that feed it."""
+    ranks = _ranks(sizes, feeds)
+    rows: list[list[_Box]] = [[] for _ in range(max(ranks.values()) + 1)]
+    boxes: dict[CallKey, _Box] = {}
+    lanes: dict[CallKey, list[_Box]] = {}
+    paths = []
+    for key, size in sizes.items():
+        box = boxes[key] = _Box(*size)
+        lanes[key] = [box]
+        rows[ranks[key]].append(box)
+        for source in dict.fromkeys(feeds[key]):
+            lane, length = lanes[source], ranks[key] - ranks[source]
+            while len(lane) < length:
+                lane.append(_Box(feeds=[lane[-1]]))
+                rows[ranks[source] + len(lane) - 1].append(lane[-1])
+            box.feeds.append(lane[length - 1])
+            paths.append((lane[:length], box))
+    height = _place(rows)
+    left = min(box.x - box.width / 2 for row in rows for box in row)
+    for row in rows:
+        for box in row:
+            box.x -= left
+    width = max(box.x + box.width / 2 for row in rows for box in row)
+    corners = {key: (box.x - box.width / 2, box.top) for key, box in boxes.items()}
+    return _BoxLayout(width, height, corners, [_wire(lane, box) for lane, box in paths])
+
+
+def _ranks(sizes: Mapping[CallKey, Point], feeds: Mapping[CallKey, Sequence[CallKey]]) -> dict[CallKey, int]:
+    ranks: dict[CallKey, int] = {}
+    for key in sizes:
+        ranks[key] = max((ranks[source] + 1 for source in feeds[key]), default=0)
+    for key in sizes:  # An input waits until it is needed.
+        if not feeds[key]:
+            ranks[key] = min((ranks[user] - 1 for user in sizes if key in feeds[user]), default=0)
+    return ranks
+
+
+def _place(rows: list[list[_Box]]) -> float:
+    top = 0.0
+    for row in rows:
+        row.sort(key=lambda box: (box.preferred_x, not box.width))
+        if len(row) > 1:  # What every path goes through stays on the middle line.
+            _spread(row)
+        bottom = top + max(box.height for box in row)
+        for box in row:
+            box.top, box.bottom = top, bottom
+        top = bottom + _ROW_GAP + min(4 * max(len(row) - 2, 0), 40)
+    return rows[-1][0].bottom
+
+
+def _spread(row: list[_Box]) -> None:
+    """As near to their `preferred_x` as they fit: neighbours that would overlap move as one block."""
+    offsets, edge = {}, 0.0
+    for box in row:
+        offsets[box] = edge + box.width / 2
+        edge += box.width + _GAP
+
+    def shift(block: list[_Box]) -> float:
+        pulls = [1 if box.width else _LANE_PULL for box in block]
+        return fmean([box.preferred_x - offsets[box] for box in block], pulls)
+
+    blocks: list[list[_Box]] = []
+    for box in row:
+        blocks.append([box])
+        while len(blocks) > 1 and shift(blocks[-2]) > shift(blocks[-1]):
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+    for block in blocks:
+        moved = shift(block)
+        for box in block:
+            box.x = offsets[box] + moved
+
+
+def _wire(lane: list[_Box], target: _Box) -> list[Point]:
+    source, *passed = lane
+    points = [(source.x, source.top + source.height), (source.x, source.bottom)]
+    points += [(box.x, y) for box in passed for y in (box.top, box.bottom)]
+    # Several wires come in side by side, and in the order in which they arrive.
+    arrivals = sorted(target.feeds, key=lambda box: box.x)
+    step = min(40, target.width / len(arrivals))
+    return [*points, (target.x + step * (arrivals.index(lane[-1]) - (len(arrivals) - 1) / 2), target.top)]

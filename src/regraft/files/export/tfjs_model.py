@@ -13,11 +13,18 @@ from regraft.errors import FormatError
 from regraft.graph.flat_graph import Step
 from regraft.graph.layer_paths import free_name, stem_of
 from regraft.graph.nests import as_json
+from regraft.graph.shapes import Shape
 from regraft.graph.structure import Json
 
 # The loader keeps layers in a JavaScript object, which has these keys from the start.
 _INHERITED = {"constructor", "hasOwnProperty", "isPrototypeOf", "propertyIsEnumerable", "valueOf"}
 _INHERITED |= {"toLocaleString", "toString"}
+
+USE_GRAPH_MODEL = (
+    'Replace it, or export format="tf_saved_model" and turn that into a graph model with tensorflowjs_converter.'
+)
+_PASS_MASKS = ["Dense", "Activation", "Dropout", "SpatialDropout1D", "GaussianNoise", "GaussianDropout"]
+_PASS_MASKS += ["AlphaDropout", "BatchNormalization", "LayerNormalization", "PReLU", "ReLU", "TimeDistributed"]
 
 
 @dataclass(eq=False)
@@ -41,7 +48,7 @@ class TfjsCall:
 class TfjsTensor:
     """One tensor, and whether it carries a mask in TensorFlow.js."""
 
-    use: TfjsCall
+    call: TfjsCall
     output: int = 0
     masked: bool = False
 
@@ -50,26 +57,26 @@ class LayersModel:
     """`reserved` are the names that the model's own layers are going to ask for."""
 
     def __init__(self, reserved: Sequence[str]) -> None:
-        self.uses: list[TfjsCall] = []
+        self.calls: list[TfjsCall] = []
         self._entries: dict[Hashable, TfjsLayer] = {}
         self._reserved = set(reserved)
         self._taken = set(_INHERITED)
 
     def add(
-        self, key: Hashable, wish: str, kind: str, settings: Json, weights: Json, inputs: Sequence[TfjsTensor]
+        self, key: Hashable, preferred: str, kind: str, settings: Json, weights: Json, inputs: Sequence[TfjsTensor]
     ) -> TfjsCall:
         """The same `key` and settings give another call of the same layer."""
-        key = (key, kind, repr(settings))
+        key = (key, preferred, kind, repr(settings))
         if key not in self._entries:
-            stem = re.sub(r"[^A-Za-z0-9_.-]", "_", wish)
+            stem = re.sub(r"[^A-Za-z0-9_.-]", "_", preferred)
             stem = stem if stem[:1].isalnum() else f"layer{stem}"
-            is_own = stem == wish and wish in self._reserved and wish not in self._taken
-            name = wish if is_own else free_name(stem, self._taken | self._reserved)
+            is_own = stem == preferred and preferred in self._reserved and preferred not in self._taken
+            name = preferred if is_own else free_name(stem, self._taken | self._reserved)
             self._taken.add(name)
             self._entries[key] = TfjsLayer(name, kind, settings, weights)
-        self.uses.append(use := TfjsCall(self._entries[key], inputs))
-        use.entry.calls.append(use)
-        return use
+        self.calls.append(call := TfjsCall(self._entries[key], inputs))
+        call.entry.calls.append(call)
+        return call
 
     def weights(self) -> dict[str, Any]:
         return {f"{each.name}/{path}": value for each in self._entries.values() for path, value in each.weights.items()}
@@ -78,12 +85,12 @@ class LayersModel:
         """In the form of Keras 2."""
         numbers = self._call_numbers()
 
-        def reference(port: TfjsTensor) -> list[Any]:
-            return [port.use.entry.name, numbers[port.use], port.output]
+        def reference(tensor: TfjsTensor) -> list[Any]:
+            return [tensor.call.entry.name, numbers[tensor.call], tensor.output]
 
         def layer(entry: TfjsLayer) -> Json:
-            calls = [use for use in sorted(entry.calls, key=numbers.__getitem__) if use.inputs]
-            inbound: list[Any] = [[[*reference(port), {}] for port in use.inputs] for use in calls]
+            calls = [call for call in sorted(entry.calls, key=numbers.__getitem__) if call.inputs]
+            inbound: list[Any] = [[[*reference(tensor), {}] for tensor in call.inputs] for call in calls]
             config = {"name": entry.name, **entry.settings}
             return {"class_name": entry.kind, "name": entry.name, "config": config, "inbound_nodes": inbound}
 
@@ -94,28 +101,23 @@ class LayersModel:
     def _call_numbers(self) -> dict[TfjsCall, int]:
         """The loader goes round the layers, and numbers the calls of each as their inputs become ready."""
         numbers: dict[TfjsCall, int] = {}
-        while len(numbers) < len(self.uses):
+        while len(numbers) < len(self.calls):
             for entry in self._entries.values():
-                for use in entry.calls:
-                    if use not in numbers and all(port.use in numbers for port in use.inputs):
-                        numbers[use] = sum(each in numbers for each in entry.calls)
+                for call in entry.calls:
+                    if call not in numbers and all(tensor.call in numbers for tensor in call.inputs):
+                        numbers[call] = sum(each in numbers for each in entry.calls)
         return numbers
 
 
-Shape = tuple[int | None, ...]
+TfjsInputs = TfjsTensor | Sequence[TfjsTensor]
 TfjsRule = Callable[..., TfjsTensor | list[TfjsTensor]]
 """Takes a `CallTranslation`, the live layer or operation, and its arguments with a `TfjsTensor` for each tensor."""
-
-USE_GRAPH_MODEL = (
-    'Replace it, or export format="tf_saved_model" and turn that into a graph model with tensorflowjs_converter.'
-)
-_PASS_MASKS = ["Dense", "Activation", "Dropout", "SpatialDropout1D", "GaussianNoise", "GaussianDropout"]
-_PASS_MASKS += ["AlphaDropout", "BatchNormalization", "LayerNormalization", "PReLU", "ReLU", "TimeDistributed"]
 
 
 @dataclass(frozen=True)
 class CallTranslation:
-    """
+    """One call of one Keras layer, as a rule sees it while it adds the layers that stand for it.
+
     Attributes:
         shape: That of the first input, with the batch.
         result: That of the first output.
@@ -125,7 +127,7 @@ class CallTranslation:
         steps: How many TimeDistributed are around it.
     """
 
-    topology: LayersModel
+    model: LayersModel
     step: Step
     shape: Shape
     result: Shape
@@ -136,32 +138,28 @@ class CallTranslation:
     steps: int = 0
     serial: Iterator[int] = field(default_factory=itertools.count)
 
-    def add(
-        self, kind: str, inputs: TfjsTensor | Sequence[TfjsTensor], weights: Json | None = None, /, **settings: Any
-    ) -> TfjsTensor:
+    def add(self, kind: str, inputs: TfjsInputs, weights: Json | None = None, /, **settings: Any) -> TfjsTensor:
         """The layer itself, which gets its name."""
         return self._add(self.step.path.replace("/", "_"), kind, inputs, weights or {}, settings)
 
-    def aid(
-        self, kind: str, inputs: TfjsTensor | Sequence[TfjsTensor], weights: Json | None = None, /, **settings: Any
-    ) -> TfjsTensor:
+    def extra(self, kind: str, inputs: TfjsInputs, weights: Json | None = None, /, **settings: Any) -> TfjsTensor:
         """A layer before or after it, that Keras does not need. Its weights are constants."""
-        wish = f"{self.step.path.replace('/', '_')}_{stem_of(kind)}"
-        return self._add(wish, kind, inputs, weights or {}, {**settings, "trainable": not weights})
+        preferred = f"{self.step.path.replace('/', '_')}_{stem_of(kind)}"
+        return self._add(preferred, kind, inputs, weights or {}, {**settings, "trainable": not weights})
 
     def unmasked(self, x: TfjsTensor) -> TfjsTensor:
         """Rescaling is a layer that drops a mask."""
-        return self.aid("Rescaling", x, scale=1, offset=0) if x.masked else x
+        return self.extra("Rescaling", x, scale=1, offset=0) if x.masked else x
 
     def padded_in_front(self, x: TfjsTensor, steps: int, width: int | None) -> TfjsTensor:
-        image = self.aid("ZeroPadding2D", self.reshaped(x, [None, 1, width]), padding=[[steps, 0], [0, 0]])
+        image = self.extra("ZeroPadding2D", self.reshaped(x, [None, 1, width]), padding=[[steps, 0], [0, 0]])
         return self.reshaped(image, [None, width])
 
     def reshaped(self, x: TfjsTensor, shape: Sequence[int | None]) -> TfjsTensor:
         """`shape` is without the batch."""
         if sum(size is None for size in shape) > 1:
             self.refuse("it can be written only where at most one size is unknown.", "Give the input a fixed shape.")
-        return self.aid("Reshape", x, target_shape=[-1 if size is None else size for size in shape])
+        return self.extra("Reshape", x, target_shape=[-1 if size is None else size for size in shape])
 
     def moved(self, x: TfjsTensor, rank: int, source: int, target: int) -> TfjsTensor:
         """With one axis in another place."""
@@ -169,7 +167,7 @@ class CallTranslation:
         order.insert(target % rank, order.pop(source))
         if order[0] != 0:
             self.refuse("it works across the batch.")
-        return x if order == sorted(order) else self.aid("Permute", x, dims=order[1:])
+        return x if order == sorted(order) else self.extra("Permute", x, dims=order[1:])
 
     def refuse(self, cause: str, way: str = USE_GRAPH_MODEL) -> NoReturn:
         raise FormatError(f"TensorFlow.js cannot run {self.step.label}: {cause} {way}")
@@ -181,9 +179,7 @@ class CallTranslation:
                 way = f"Change it with editor.update({self.step.path!r}, {key}={value!r}), and train again."
                 self.refuse(f"it has no {key}={given!r}.", USE_GRAPH_MODEL if self.steps else way)
 
-    def _add(
-        self, wish: str, kind: str, given: TfjsTensor | Sequence[TfjsTensor], weights: dict[str, Any], settings: Any
-    ) -> TfjsTensor:
+    def _add(self, preferred: str, kind: str, given: TfjsInputs, weights: dict[str, Any], settings: Any) -> TfjsTensor:
         inputs = [given] if isinstance(given, TfjsTensor) else list(given)
         if len(inputs) > 1 and self.steps:
             self.refuse("it cannot take several tensors inside TimeDistributed.")
@@ -191,15 +187,15 @@ class CallTranslation:
             inputs = list(map(self.unmasked, inputs))
         # It frees a tensor too early if one layer takes it twice.
         inputs = [
-            self.aid("Activation", x, activation="linear") if x in inputs[:at] else x for at, x in enumerate(inputs)
+            self.extra("Activation", x, activation="linear") if x in inputs[:at] else x for at, x in enumerate(inputs)
         ]
         settings = as_json({"trainable": self.trainable, **settings})
         for _ in range(self.steps):
             inner = {"class_name": kind, "config": {"name": stem_of(kind), **settings}}
             kind, settings = "TimeDistributed", {"trainable": self.trainable, "layer": inner}
         values = {path: float_array(value) for path, value in weights.items() if value is not None}
-        use = self.topology.add((self.step.key[0], next(self.serial), wish), wish, kind, settings, values, inputs)
-        return TfjsTensor(use, masked=kind in _PASS_MASKS and inputs[0].masked)
+        call = self.model.add((self.step.key[0], next(self.serial)), preferred, kind, settings, values, inputs)
+        return TfjsTensor(call, masked=kind in _PASS_MASKS and inputs[0].masked)
 
 
 def float_array(value: Any) -> Any:

@@ -18,9 +18,14 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HEAP, _HEAP_HEADER = b"GCOL\x01", 16
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # For any other, the library looks for a plugin to load.
 
+_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
+_NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics", "_loss_tracker"}
+# A weights file lists these by the alphabet. This is the order in which their layers make them.
+_PARTS = ("forward_layer", "backward_layer", "query_dense", "key_dense", "value_dense", "output_dense")
+
 
 class Hdf5File:
-    """A file that is known to be whole in itself.
+    """A file that is known to be whole in itself. The format can point at other files and declare any size.
 
     Attributes:
         datasets: Every array, by its path.
@@ -129,12 +134,6 @@ def _leads_out(name: str) -> FormatError:
 
 def _as_text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
-
-
-_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
-_NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics", "_loss_tracker"}
-# A weights file lists these by the alphabet. This is the order in which their layers make them.
-_PARTS = ("forward_layer", "backward_layer", "query_dense", "key_dense", "value_dense", "output_dense")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from regraft.files.read.weight_loading import WeightLoader
 from regraft.files.read.weight_pairing import StoredOrder
 from regraft.graph.model_config import read_config
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Graph, Json
+from regraft.graph.structure import Json
 from regraft.model.build import build_model, draw_own_variables, draw_variables, with_own_attributes
 from regraft.model.check import check
 from regraft.model.config_safety import safe_config
@@ -37,72 +36,37 @@ from regraft.model.variables import make_unallocated, nbytes
 from regraft.state.opening import with_model_classes
 
 
-def _built(
-    config: Json, given: Mapping[str, Any], stored_bytes: int | None, amend: Callable[[CheckedGraph], Graph] | None
-) -> Any:
-    """A model with new weights, from a config of Keras 3. `amend` may change its graph."""
-    config, objects = safe_config(config, given)
-    with custom_objects(objects):
-        checked = _checked_config(config, stored_bytes)
-        if checked is None:
-            return keras.saving.deserialize_keras_object(config)
-        if amend and (graph := amend(checked)) is not checked.graph:
-            checked = check(graph, checked)
-        checked = with_own_attributes(checked)
-        variables: dict[tuple[int, str], Any] = {}
-        for _, node in checked.graph.layers():
-            if paths := checked.variables_of(node):
-                drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, paths)
-                variables |= {(node.identity, path): each for path, each in drawn.items()}
-        return build_model(checked, variables)[0]
-
-
-def _checked_config(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
-    """Refuses an admitted config that is no model or is too large. None for a model that has no graph with shapes."""
-    graph = with_inputs(config)
-    if graph is not None:
-        return check_within_limits(with_model_classes(read_config(graph)), stored_bytes)
-    check_cost(config)
-    model, made, _ = make_unallocated(lambda: keras.saving.deserialize_keras_object(config))
-    if not isinstance(model, keras.Model):
-        raise FormatError(f"it holds a {config['class_name']}, not a model. Put that in a model, and save the model.")
-    if made.variables:
-        check_declared(sum(map(nbytes, made.variables)), stored_bytes, max(made.variables, key=nbytes).path)
-    return None
-
-
 def assembled(contents: FileContents, given: Mapping[str, Any], label: str) -> Any:
     config, weights = contents.config, contents.weights
     origin = _origin_of(config, given, weights)
     _drop_compile_configs(config)
-    upgrade = ModelConversion(config, origin) if is_keras_2(config) else None
-    if upgrade is None:
+    conversion = ModelConversion(config, origin) if is_keras_2(config) else None
+    if conversion is None:
         fit_keras_3(config, origin.supplies)
-    outline = upgrade.outline if upgrade else StoredOrder()
-    amend = partial(with_old_masks, upgrade=upgrade) if upgrade else None
-    model = _built(upgrade.config if upgrade else config, given, weights.nbytes if weights else None, amend)
-    sources = _load_weights(model, weights, outline, upgrade.left_out if upgrade else []) if weights else {}
-    if upgrade:
+    order = conversion.order if conversion else StoredOrder()
+    model = _built(conversion.config if conversion else config, given, weights.nbytes if weights else None, conversion)
+    sources = _load_weights(model, weights, order, conversion.left_out if conversion else []) if weights else {}
+    if conversion:
         scalings = [] if weights and weights.from_keras_3 else hard_sigmoid_scalings(model)
     else:
         scalings = scalings_for(model, weights) if weights else []
     for variable, factors in scalings:
         variable.assign(variable * factors.astype(variable.dtype))
-    notes = _notes(model, outline, scalings, upgrade, trained=weights is not None)
+    notes = _notes(model, order, scalings, conversion, trained=weights is not None)
     try:
-        if upgrade:
-            _check_trains_alike(model, upgrade, scalings)
+        if conversion:
+            _check_trains_alike(model, conversion, scalings)
         if contents.training:
             training = read_json(contents.training) if isinstance(contents.training, str) else contents.training
-            names = {old: new for new, old in outline.old_names.items()} | (upgrade.output_names if upgrade else {})
-            compiling = CompileConverter(origin, names, legacy=bool(upgrade))
-            compiling.compile(model, training)
-            tell_unknown_metrics(label, list(compiling.lost))
+            names = {old: new for new, old in order.old_names.items()} | (conversion.output_names if conversion else {})
+            converter = CompileConverter(origin, names, from_keras_2=bool(conversion))
+            converter.compile(model, training)
+            tell_unknown_metrics(label, list(converter.lost))
             if weights and weights.state:
                 if weights.from_keras_3:
                     fits = restore_keras_3(model, weights.state)
                 else:
-                    trained = [each for leaf in outline.distinct_leaves(model) for each in leaf.trainable_weights]
+                    trained = [each for leaf in order.distinct_leaves(model) for each in leaf.trainable_weights]
                     fits = restore_keras_2(model, weights.state, training, trained, sources, scalings)
                 if not fits:
                     notes.append("the optimizer's state does not fit the weights that train, so it starts afresh.")
@@ -114,7 +78,7 @@ def assembled(contents: FileContents, given: Mapping[str, Any], label: str) -> A
 
 
 def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: str) -> Any:
-    """Keras' own loader knows its layers' state best. It gets the vetted config in the place of the file's."""
+    """Keras' own loader knows its layers' state best. It gets the checked config in the place of the file's."""
     fit_keras_3(config, _origin_of(config, given).supplies)
     with opened_hdf5(folder / WEIGHTS) as file:
         stored_bytes = file.stored_bytes
@@ -134,15 +98,9 @@ def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: st
         return load(config, objects)
     try:
         check_cost(compile_config)
-        try:
-            whole, unknown = (
-                safe_config({**config, "compile_config": compile_config}, {**given, **objects}),
-                list[str](),
-            )
-        except EditError:
-            compile_config, unknown = _with_known_metrics(compile_config, {**given, **objects})
-            whole = safe_config({**config, "compile_config": compile_config}, {**given, **objects})
-        model = load(*whole)
+        supplied = {**given, **objects}
+        compile_config, unknown = _with_known_metrics(compile_config, supplied)
+        model = load(*safe_config({**config, "compile_config": compile_config}, supplied))
     except Exception as error:
         leave_uncompiled(model := load(config, objects), label, error)
     else:
@@ -164,6 +122,38 @@ def scalings_for(
     return scalings
 
 
+def _built(config: Json, given: Mapping[str, Any], stored_bytes: int | None, conversion: ModelConversion | None) -> Any:
+    """A model with new weights, from a config of Keras 3. One that was converted gets its masks of Keras 2."""
+    config, objects = safe_config(config, given)
+    with custom_objects(objects):
+        checked = _checked_config(config, stored_bytes)
+        if checked is None:
+            return keras.saving.deserialize_keras_object(config)
+        if conversion and (graph := with_old_masks(checked, conversion)) is not checked.graph:
+            checked = check(graph, checked)
+        checked = with_own_attributes(checked)
+        variables: dict[tuple[int, str], Any] = {}
+        for _, node in checked.graph.layers():
+            if paths := checked.variables_of(node):
+                drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, paths)
+                variables |= {(node.identity, path): each for path, each in drawn.items()}
+        return build_model(checked, variables)[0]
+
+
+def _checked_config(config: Json, stored_bytes: int | None) -> CheckedGraph | None:
+    """Refuses a safe config that is no model or is too large. None for a model that has no graph with shapes."""
+    graph = with_inputs(config)
+    if graph is not None:
+        return check_within_limits(with_model_classes(read_config(graph)), stored_bytes)
+    check_cost(config)
+    model, made, _ = make_unallocated(lambda: keras.saving.deserialize_keras_object(config))
+    if not isinstance(model, keras.Model):
+        raise FormatError(f"it holds a {config['class_name']}, not a model. Put that in a model, and save the model.")
+    if made.variables:
+        check_declared(sum(map(nbytes, made.variables)), stored_bytes, max(made.variables, key=nbytes).path)
+    return None
+
+
 def _origin_of(config: Json, given: Mapping[str, Any], weights: StoredWeights | None = None) -> ConfigOrigin:
     """A bare config does not say which release of Keras 2 wrote it, but its weights file may."""
     stored = weights.version if weights and not weights.from_keras_3 else ""
@@ -175,25 +165,25 @@ def _drop_compile_configs(config: Json) -> None:
         entry.pop("compile_config", None)
 
 
-def _load_weights(model: Any, weights: StoredWeights, outline: StoredOrder, left_out: list[str]) -> dict[int, str]:
+def _load_weights(model: Any, weights: StoredWeights, order: StoredOrder, left_out: list[str]) -> dict[int, str]:
     if not model.built:
         raise FormatError(
             "its model has no input shape, so its weights have no place yet. "
             'Add "batch_input_shape" to the first layer\'s config, or save a model that starts with keras.Input.'
         )
-    filling, unused = WeightLoader(model, outline, weights.backend, saved_together=weights.with_config), set(left_out)
+    loader, unused = WeightLoader(model, order, weights.backend, saved_together=weights.with_config), set(left_out)
     if weights.arrays:
-        filling.from_names([each for each in weights.arrays if each.name.split("/")[0] not in unused])
+        loader.from_names([each for each in weights.arrays if each.name.split("/")[0] not in unused])
     else:
-        filling.from_layers([each for each in weights.layers if each.name not in unused])
-    return filling.sources
+        loader.from_layers([each for each in weights.layers if each.name not in unused])
+    return loader.sources
 
 
-def _check_trains_alike(model: Any, upgrade: ModelConversion, scalings: list[Scaling]) -> None:
-    if upgrade.added_losses:
+def _check_trains_alike(model: Any, conversion: ModelConversion, scalings: list[Scaling]) -> None:
+    if conversion.added_losses:
         raise FormatError(
-            f"{some(upgrade.added_losses)} added a term to the loss, and Keras 3 has no add_loss on a finished model. "
-            "Insert a layer of your own that calls add_loss."
+            f"{some(conversion.added_losses)} added a term to the loss, and Keras 3 has no add_loss on a finished "
+            "model. Insert a layer of your own that calls add_loss."
         )
     if name := unequal_penalty(model, scalings):
         raise FormatError(
@@ -203,12 +193,12 @@ def _check_trains_alike(model: Any, upgrade: ModelConversion, scalings: list[Sca
 
 
 def _notes(
-    model: Any, outline: StoredOrder, scalings: list[Scaling], upgrade: ModelConversion | None, *, trained: bool
+    model: Any, order: StoredOrder, scalings: list[Scaling], conversion: ModelConversion | None, *, trained: bool
 ) -> list[str]:
     notes, scaled = [], {id(variable) for variable, _ in scalings}
-    if upgrade and upgrade.left_out:
-        notes.append(f"{some(upgrade.left_out)} led to no output, and are left out.")
-    if names := [leaf.name for leaf in outline.distinct_leaves(model) if not scaled.isdisjoint(map(id, leaf.weights))]:
+    if conversion and conversion.left_out:
+        notes.append(f"{some(conversion.left_out)} led to no output, and are left out.")
+    if names := [leaf.name for leaf in order.distinct_leaves(model) if not scaled.isdisjoint(map(id, leaf.weights))]:
         now = "The weights that feed it are multiplied by 1.2, so predictions are unchanged."
         later = "Give any weights from Keras 2 as weights= or to regraft.transfer, which convert them."
         notes.append(
@@ -219,7 +209,7 @@ def _notes(
 
 
 def _with_known_metrics(compile_config: Json, given: Mapping[str, Any]) -> tuple[Json, list[str]]:
-    """And the names of those that are left out."""
+    """The settings without the metrics that cannot be made, and the names of those."""
     unknown = []
 
     def is_unknown(key: str, part: Any) -> bool:

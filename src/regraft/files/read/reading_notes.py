@@ -17,6 +17,8 @@ from regraft.model.keras_context import KerasContext, throwaway_objects
 
 _why_uncompiled: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
+_KINDS = ("Conv2D", "Conv2DTranspose", "DepthwiseConv2D", "SeparableConv2D")
+
 
 def tell(note: str) -> None:
     """Warns from the user's own line, so that Python shows the note again for another file."""
@@ -42,9 +44,6 @@ def leave_uncompiled(model: Any, label: str, error: Exception) -> None:
 
 def why_uncompiled(model: Any) -> str:
     return _why_uncompiled.get(model, "") if isinstance(model, keras.Model) else ""
-
-
-_KINDS = ("Conv2D", "Conv2DTranspose", "DepthwiseConv2D", "SeparableConv2D")
 
 
 def channel_notes(model: Any) -> list[str]:

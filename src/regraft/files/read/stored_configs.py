@@ -23,6 +23,13 @@ KNOWN_FORMATS = (
 NO_LAYERS = "which holds operations and no Keras layers. Open the .keras or .h5 file that it was made from."
 _WRAPPERS = ("modelTopology", "model_config")
 
+_TAKEN_FROM_KWARGS = {"vocabulary_size"}
+_NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0, "axis": -1, "label_smoothing": 0, "oov_method": "floormod"}
+"""Values with which a class does the same as in a release that lacks the setting."""
+_PACKAGES = ("layers", "src.ops.", "initializers", "regularizers", "constraints", "optimizers", "losses", "metrics")
+_FITTED = tuple(f"keras.{package}" for package in _PACKAGES)
+_OPERATIONS = ("numpy", "nn", "core", "math", "linalg", "image")
+
 
 def file_in_folder(folder: Path, name: str) -> Path:
     """The file that a model names, which must be in the model's own folder, also once links are followed."""
@@ -132,14 +139,6 @@ def _refusal_of_json(content: Any) -> str:
             'model.load_weights on this file, and model.save("model.keras").'
         )
     return f'it is JSON, but not a Keras architecture, which has a "class_name" and a "config". {KNOWN_FORMATS}'
-
-
-_TAKEN_FROM_KWARGS = {"vocabulary_size"}
-_NEUTRAL = {"groups": 1, "num_constants": 0, "decay": 0, "axis": -1, "label_smoothing": 0, "oov_method": "floormod"}
-"""Values with which a class does the same as in a release that lacks the setting."""
-_PACKAGES = ("layers", "src.ops.", "initializers", "regularizers", "constraints", "optimizers", "losses", "metrics")
-_FITTED = tuple(f"keras.{package}" for package in _PACKAGES)
-_OPERATIONS = ("numpy", "nn", "core", "math", "linalg", "image")
 
 
 def stock_class(name: str) -> Any | None:

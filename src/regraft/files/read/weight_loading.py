@@ -35,10 +35,10 @@ class WeightLoader:
     `saved_together` says that the arrays were saved with the model's config, and so with the same layers frozen.
     """
 
-    def __init__(self, model: Any, outline: StoredOrder, backend: str, *, saved_together: bool) -> None:
+    def __init__(self, model: Any, stored_order: StoredOrder, backend: str, *, saved_together: bool) -> None:
         self._saved_together = saved_together
         self._model = model
-        self._outline = outline
+        self._order = stored_order
         self._backend = backend
         self.sources: dict[int, str] = {}
 
@@ -47,21 +47,21 @@ class WeightLoader:
         if any(layer.class_hint for layer in stored):
             self._by_class(self._model, stored)
         else:
-            for layer, each in self._matched(self._outline.weighted(self._model), stored):
+            for layer, each in self._matched(self._order.weighted(self._model), stored):
                 self._assign(self._spread(layer, list(each.arrays)))
         self._finish()
 
     def from_names(self, arrays: list[StoredArray]) -> None:
         """From arrays in any order, whose names say which layer each belongs to."""
-        pairs, strays = self._by_name(self._model, arrays)
-        if strays:
-            raise FormatError(f"its weights {some([each.name for each in strays])} belong to no layer. {_ADVICE}")
+        pairs, unclaimed = self._by_name(self._model, arrays)
+        if unclaimed:
+            raise FormatError(f"its weights {some([each.name for each in unclaimed])} belong to no layer. {_ADVICE}")
         self._assign([pair for layer, own in pairs for pair in self._paired(layer, own)])
         self._finish()
 
     def _matched(self, layers: list[Any], stored: Sequence[StoredLayer]) -> list[tuple[Any, StoredLayer]]:
         """By name if all names agree, else by order, as Keras does: automatic names differ from run to run."""
-        names, by_name = [self._outline.name_of(layer) for layer in layers], {each.name: each for each in stored}
+        names, by_name = [self._order.name_of(layer) for layer in layers], {each.name: each for each in stored}
         if len(stored) != len(layers):
             missing = [name for name in names if name not in by_name]
             extra = [name for name in by_name if name and name not in names]
@@ -77,8 +77,8 @@ class WeightLoader:
         """Keras 2 stores a nested model as one list, whose order depends on what was frozen when it was saved."""
         if model_in(layer) is None:
             return self._paired(layer, arrays)
-        pairs, strays = self._by_name(layer, arrays)
-        if strays or any(len(own) != len(leaf.weights) for leaf, own in pairs):
+        pairs, unclaimed = self._by_name(layer, arrays)
+        if unclaimed or any(len(own) != len(leaf.weights) for leaf, own in pairs):
             if not self._saved_together or (in_order := self._as_frozen(layer, arrays)) is None:
                 return self._paired(layer, arrays)
             pairs = in_order
@@ -86,12 +86,12 @@ class WeightLoader:
 
     def _as_frozen(self, layer: Any, arrays: list[StoredArray]) -> Pairs | None:
         """By the order that the model's own flags give. Releases differ in what freezing all of it did to that."""
-        leaves = self._outline.distinct_leaves(layer)
+        leaves = self._order.distinct_leaves(layer)
         weights = [each for leaf in leaves for each in leaf.weights]
-        thawed = {id(each) for leaf in leaves if self._outline.was_trainable(leaf) for each in leaf.weights}
+        trained = {id(each) for leaf in leaves if self._order.was_trainable(leaf) for each in leaf.weights}
         statistics = {id(each) for each in weights if each.name.startswith("moving_")}
         orders = [
-            sorted(weights, key=lambda each: id(each) not in thawed or id(each) in statistics),
+            sorted(weights, key=lambda each: id(each) not in trained or id(each) in statistics),
             sorted(weights, key=lambda each: not each.trainable),
             sorted(weights, key=lambda each: id(each) in statistics),
         ]
@@ -103,12 +103,12 @@ class WeightLoader:
 
     def _paired(self, layer: Any, arrays: list[StoredArray]) -> Pairs:
         """The layer, or each that is in it, with its arrays in the order of its weights."""
-        leaves, named = self._outline.distinct_leaves(layer), dict[int, NamedShape]()
-        for leaf, above in self._outline.leaves(layer):
+        leaves, named = self._order.distinct_leaves(layer), dict[int, NamedShape]()
+        for leaf, above in self._order.leaves(layer):
             names = names_within(leaf)
             paths = {id(each): names[path] for path, each in variables_of(leaf).items()}
             for weight in _in_stored_order(leaf):
-                name = "/".join([*above, self._outline.name_of(leaf), paths[id(weight)]])
+                name = "/".join([*above, self._order.name_of(leaf), paths[id(weight)]])
                 named.setdefault(id(weight), NamedShape(name, tuple(weight.shape)))
         if len(named) != len(arrays):
             raise FormatError(f'"{layer.name}" has {len(named)} weights, but {len(arrays)} are stored. {_ADVICE}')
@@ -124,12 +124,12 @@ class WeightLoader:
 
     def _by_name(self, model: Any, arrays: list[StoredArray]) -> tuple[Pairs, list[StoredArray]]:
         known: dict[str, list[tuple[Any, tuple[str, ...]]]] = {}
-        for leaf, above in self._outline.leaves(model):
-            known.setdefault(self._outline.name_of(leaf), []).append((leaf, above))
+        for leaf, above in self._order.leaves(model):
+            known.setdefault(self._order.name_of(leaf), []).append((leaf, above))
         pairs: dict[int, tuple[Any, list[StoredArray]]] = {
             id(leaf): (leaf, []) for each in known.values() for leaf, _ in each
         }
-        strays: list[StoredArray] = []
+        unclaimed: list[StoredArray] = []
         for array in arrays:
             # The owner is the first layer that the path names. A name may have slashes, so the longest counts.
             parts = array.name.split("/")[:-1][:32]
@@ -137,8 +137,8 @@ class WeightLoader:
             found = next((known[name] for name in names if name in known), [])
             best = max((len(set(above) & set(parts)) for _, above in found), default=0)
             owners = distinct(leaf for leaf, above in found if len(set(above) & set(parts)) == best)
-            (pairs[id(owners[0])][1] if len(owners) == 1 else strays).append(array)
-        return list(pairs.values()), strays
+            (pairs[id(owners[0])][1] if len(owners) == 1 else unclaimed).append(array)
+        return list(pairs.values()), unclaimed
 
     def _assign(self, pairs: Pairs) -> None:
         for layer, arrays in pairs:
@@ -160,10 +160,10 @@ class WeightLoader:
         waiting: dict[str, list[StoredLayer]] = {}
         for each in stored:
             waiting.setdefault(_key(each.class_hint or ""), []).append(each)
-        for layer in self._outline.weighted(model):
+        for layer in self._order.weighted(model):
             if all(id(weight) in done for weight in layer.weights):
                 continue
-            if not (queue := waiting.get(_key(self._outline.class_of(model, layer)))):
+            if not (queue := waiting.get(_key(self._order.class_of(model, layer)))):
                 raise FormatError(f'no weights are stored for "{layer.name}" ({type(layer).__name__}). {_ADVICE}')
             self._load(layer, queue.pop(0), done)
         if extra := [each.name or each.class_hint or "the model" for queue in waiting.values() for each in queue]:

@@ -13,7 +13,7 @@ from regraft.model.variables import parts_of
 
 @dataclass
 class StoredOrder:
-    """Conversion renames layers and adds some, after which Keras may list them in another order.
+    """A model's layers as its file lists them. Conversion renames some and adds others, which may change the order.
 
     Attributes:
         old_names: What the file calls each layer, by its new name.
@@ -70,12 +70,6 @@ def distinct(things: Any) -> list[Any]:
     return list({id(each): each for each in things}.values())
 
 
-# Which stored array belongs to which weight, within one layer or nested model of an `.h5` file.
-#
-# The file lists what was trainable first, so its order depends on what was frozen. The names do not, though Keras
-# numbers its own differently in each run: `dense_7, dense_8` there are `dense, dense_1` here.
-
-
 class NamedShape(NamedTuple):
     """A weight or an array. `name` is a path such as `"block/dense_1/kernel:0"`."""
 
@@ -96,7 +90,10 @@ class AmbiguousError(Exception):
 
 
 def pair_by_name(weights: Sequence[NamedShape], arrays: Sequence[NamedShape]) -> list[int]:
-    """For each weight, the place of its array. There are equally many.
+    """For each weight, the place of its array. There are equally many, within one layer or nested model.
+
+    An `.h5` file lists what was trainable first, so its order depends on what was frozen. The names do not, though
+    Keras numbers its own differently in each run: `dense_7, dense_8` there are `dense, dense_1` here.
 
     Raises:
         AmbiguousError: If arrays of one role and shape could go either way.

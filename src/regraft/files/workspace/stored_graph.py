@@ -21,8 +21,56 @@ from regraft.model.config_safety import safe_config
 from regraft.model.copying import serialize
 from regraft.state.journal import UserObject, recorded_value
 
+_NESTS: dict[str, Any] = {"list": list, "tuple": tuple}
 
-def without_bytecode(nest: Any) -> Any:
+
+class FileIdentities:
+    """Identities of layers and ports are of one process. A file counts its own from 0, the same in all its states."""
+
+    def __init__(self) -> None:
+        self._in_file: dict[int, int] = {}
+        self._here: dict[int, int] = defaultdict(new_identity)
+
+    def in_file(self, identity: int) -> int:
+        return self._in_file.setdefault(identity, len(self._in_file))
+
+    def here(self, number: Any) -> int:
+        return self._here[typed(number, int, "id")]
+
+
+def write_graph(checked: CheckedGraph, identities: FileIdentities) -> Json:
+    return {"config": _without_bytecode(json.loads(config_text(checked))), "graph": _model(checked.graph, identities)}
+
+
+def read_graph(state: Json, identities: FileIdentities, objects: Mapping[str, Any]) -> Graph:
+    config, extras = json_field(state, "config", dict), json_field(state, "graph", dict)
+    check_length(config)
+    graph = _completed(_bare(config) if extras.get("bare") else read_config(config), extras, identities, objects)
+    found = [node.identity for _, node in graph.walk()]
+    if len(set(found)) != len(found):
+        raise damaged('two layers have one "id"')
+    return graph
+
+
+def write_ends(ends: Any) -> Any:
+    if isinstance(ends, Ref):
+        return [ends.layer, ends.call, ends.output]
+    if isinstance(ends, dict):
+        return {"dict": {key: write_ends(each) for key, each in ends.items()}}
+    return {"tuple" if isinstance(ends, tuple) else "list": list(map(write_ends, ends))}
+
+
+def read_ends(written: Any) -> Any:
+    if isinstance(written, list):
+        layer, call, output = written
+        return Ref(typed(layer, str, "layer"), typed(call, int, "call"), typed(output, int, "output"))
+    ((kind, items),) = written.items()
+    if kind == "dict":
+        return {key: read_ends(each) for key, each in items.items()}
+    return _NESTS[kind](map(read_ends, items))
+
+
+def _without_bytecode(nest: Any) -> Any:
     """It would never be loaded, and what a lambda closes over may be the data."""
 
     def is_lambda(part: Any) -> bool:
@@ -37,7 +85,7 @@ def write_objects(nest: Any, what: str) -> Any:
     def write(thing: Any) -> Any:
         check_comes_back(thing, what)
         if not isinstance(plain := recorded_value(thing, what), UserObject):
-            return plain if isinstance(plain, int | float) else without_bytecode(serialize(thing))
+            return plain if isinstance(plain, int | float) else _without_bytecode(serialize(thing))
         name = getattr(thing, "__name__", type(thing).__name__)
         warnings.warn(
             f'The {what} "{name}" is code with no config, so the workspace holds only its name. '
@@ -81,66 +129,17 @@ def read_objects(nest: Any, what: str) -> Any:
     return walk(nest, what)
 
 
-_NESTS: dict[str, Any] = {"list": list, "tuple": tuple}
-
-
-class FileIdentities:
-    """Identities of layers and ports are of one process. A file counts its own from 0, the same in all its states."""
-
-    def __init__(self) -> None:
-        self._in_file: dict[int, int] = {}
-        self._here: dict[int, int] = defaultdict(new_identity)
-
-    def in_file(self, identity: int) -> int:
-        return self._in_file.setdefault(identity, len(self._in_file))
-
-    def here(self, number: Any) -> int:
-        return self._here[typed(number, int, "id")]
-
-
-def write_graph(checked: CheckedGraph, numbering: FileIdentities) -> Json:
-    return {"config": without_bytecode(json.loads(config_text(checked))), "graph": _model(checked.graph, numbering)}
-
-
-def read_graph(state: Json, numbering: FileIdentities, objects: Mapping[str, Any]) -> Graph:
-    config, extras = json_field(state, "config", dict), json_field(state, "graph", dict)
-    check_length(config)
-    graph = _completed(_bare(config) if extras.get("bare") else read_config(config), extras, numbering, objects)
-    identities = [node.identity for _, node in graph.walk()]
-    if len(set(identities)) != len(identities):
-        raise damaged('two layers have one "id"')
-    return graph
-
-
-def write_ends(ends: Any) -> Any:
-    if isinstance(ends, Ref):
-        return [ends.layer, ends.call, ends.output]
-    if isinstance(ends, dict):
-        return {"dict": {key: write_ends(each) for key, each in ends.items()}}
-    return {"tuple" if isinstance(ends, tuple) else "list": list(map(write_ends, ends))}
-
-
-def read_ends(written: Any) -> Any:
-    if isinstance(written, list):
-        layer, call, output = written
-        return Ref(typed(layer, str, "layer"), typed(call, int, "call"), typed(output, int, "output"))
-    ((kind, items),) = written.items()
-    if kind == "dict":
-        return {key: read_ends(each) for key, each in items.items()}
-    return _NESTS[kind](map(read_ends, items))
-
-
-def _model(graph: Graph, numbering: FileIdentities) -> Json:
+def _model(graph: Graph, identities: FileIdentities) -> Json:
     def layer(node: Node) -> Json:
-        shared = None if node.shared_as is None else numbering.in_file(node.shared_as)
-        own = {"id": numbering.in_file(node.identity), "object": shared, "trainable": dict(node.flags)}
-        return own | {"ends_branch": node.ends_branch, "model": node.inner and _model(node.inner, numbering)}
+        shared = None if node.shared_as is None else identities.in_file(node.shared_as)
+        own = {"id": identities.in_file(node.identity), "object": shared, "trainable": dict(node.flags)}
+        return own | {"ends_branch": node.ends_branch, "model": node.inner and _model(node.inner, identities)}
 
     return {
         "header": graph.header,
         "settings": graph.settings,
         "own_class": graph.model_class and keras.saving.get_registered_name(graph.model_class),
-        "arguments": without_bytecode(graph.arguments),
+        "arguments": _without_bytecode(graph.arguments),
         "config_has_graph": graph.config_has_graph,
         "sequential": graph.began_sequential,
         "began_empty": graph.began_empty,
@@ -159,13 +158,13 @@ def _bare(config: Json) -> Graph:
     return Graph({}, {}, {name: node for chain in chains for name, node in chain.nodes.items()}, [], [])
 
 
-def _completed(graph: Graph, extras: Json, numbering: FileIdentities, objects: Mapping[str, Any]) -> Graph:
+def _completed(graph: Graph, extras: Json, identities: FileIdentities, objects: Mapping[str, Any]) -> Graph:
     def layer(node: Node, own: Json) -> Node:
         return replace(
             node,
-            inner=node.inner and _completed(node.inner, json_field(own, "model", dict), numbering, objects),
-            identity=numbering.here(own["id"]),
-            shared_as=None if own["object"] is None else numbering.here(own["object"]),
+            inner=node.inner and _completed(node.inner, json_field(own, "model", dict), identities, objects),
+            identity=identities.here(own["id"]),
+            shared_as=None if own["object"] is None else identities.here(own["object"]),
             flags={path: typed(flag, bool, "trainable") for path, flag in json_field(own, "trainable", dict).items()},
             ends_branch=json_field(own, "ends_branch", bool),
         )
@@ -177,10 +176,11 @@ def _completed(graph: Graph, extras: Json, numbering: FileIdentities, objects: M
     if layers.keys() != graph.nodes.keys() or not agrees:
         raise damaged('"graph" and "config" disagree')
     model_class = _model_class(extras["own_class"], objects, graph) if extras["own_class"] else None
+    json_field(settings, "name", str)
+    json_field(settings, "trainable", bool)
     return Graph(
         header={key: extras["header"][key] for key in HEADER_KEYS},
-        settings=settings
-        | {"name": json_field(settings, "name", str), "trainable": json_field(settings, "trainable", bool)},
+        settings=settings,
         nodes={name: layer(graph.nodes[name], own) for name, own in layers.items()},
         inputs=inputs,
         outputs=outputs,

@@ -52,31 +52,142 @@ from regraft.weights.optimizer_slots import OptimizerState
 from regraft.weights.revision import Key, places_of
 from regraft.weights.weight_cache import SnapshotWeight
 
+_OPTIONAL_NUMBERS = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "ema_overwrite_frequency")
+_LARGEST = float(np.finfo("float32").max)
 
-def write_compile_settings(compile_settings: CompileSettings, numbering: FileIdentities) -> Json:
+
+def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: TensorWriter) -> Json:
+    training, weights = snapshot.training, {}
+    for place in places_of(snapshot.checked):
+        weight = snapshot.weights[place.key]
+        weights[place.path] = {
+            **tensors.refer_to(weight.value),
+            "path": weight.value.arguments["path"],
+            "slots": {key: tensors.refer_to(slot) for key, slot in weight.slots.items()},
+            "of_model": not place.node.calls,
+            "random_state": not place.spec.is_weight,
+            "skips_decay": weight.skips_decay,
+            "guessed_moments": weight.guessed_moments,
+        }
+    return {
+        **write_graph(snapshot.checked, identities),
+        "weights": weights,
+        "compile": _write_compile_settings(training.compile_settings, identities),
+        "optimizer": training.optimizer and _write_optimizer(training.optimizer, tensors),
+        "history": _write_history(training.history),
+        "just_edited": training.just_edited,
+        "generator": snapshot.draws and snapshot.draws[1],
+    }
+
+
+class SnapshotReader:
+    """Reads the states of one file, within the editor's context. Their values stay on the host."""
+
+    def __init__(self, tensors: TensorReader, objects: Mapping[str, Any]) -> None:
+        self._tensors, self._objects = tensors, objects
+        self._identities = FileIdentities()
+        self._graphs: dict[str, CheckedGraph] = {}
+
+    def model(self, state: Json) -> Snapshot:
+        """With none of its training."""
+        text, stored = json.dumps([state["config"], state["graph"]]), self._tensors.stored_bytes
+        if text not in self._graphs:
+            graph = settled(read_graph(state, self._identities, self._objects))
+            self._graphs[text] = with_own_attributes(check_within_limits(graph, stored))
+        checked = self._graphs[text]
+        weights = self._weights(json_field(state, "weights", dict), checked)
+        snapshot = Snapshot(weights, TrainingState(CompileSettings.of(checked)))
+        check_declared(sum(map(nbytes, snapshot.parts())), stored, "the optimizer")
+        return snapshot
+
+    def whole(self, state: Json, model: Snapshot | None = None) -> Snapshot:
+        model, draws = model or self.model(state), None
+        compile_settings = _read_compile_settings(json_field(state, "compile", dict), model.checked, self._identities)
+        optimizer = None if state["optimizer"] is None else _read_optimizer(state["optimizer"], self._tensors)
+        if state["generator"] is not None:
+            draws = random.Random.VERSION, tuple(state["generator"]), None
+            random.Random().setstate(draws)  # Refused now, if at all, and not in a later rewind.
+        history = _read_history(json_field(state, "history", dict))
+        just_edited = typed(state.get("just_edited", False), bool, "just_edited")
+        return Snapshot(model.weights, TrainingState(compile_settings, optimizer, history, just_edited), draws)
+
+    def _weights(self, written: Json, checked: CheckedGraph) -> dict[Key, SnapshotWeight]:
+        by_layer: dict[str, Json] = {}
+        nodes = dict(checked.graph.layers())
+        models = {"", *(f"{path}/" for path, node in checked.graph.walk() if node.inner)}
+        for path, entry in written.items():
+            prefixes = (path[: at + 1] for at in reversed(range(-1, len(path))) if at < 0 or path[at] == "/")
+            prefix = next(each for each in prefixes if each in nodes or each in models)
+            if prefix in nodes:
+                by_layer.setdefault(prefix, {})[path[len(prefix) :]] = entry
+            elif not entry.get("of_model"):  # With keras.Model given for its class, a model does without its own.
+                raise damaged(f'the weight "{path}" belongs to no layer')
+        weights, shared = {}, dict[SnapshotValue, SnapshotWeight]()
+        for prefix, node in nodes.items():
+            own = self._of_layer(node, prefix[:-1] or node.name, by_layer.get(prefix, {}), checked)
+            for name, weight in own.items():
+                weights[node.identity, name] = shared.setdefault(weight.value, weight)
+        return weights
+
+    def _of_layer(self, node: Node, path: str, written: Json, checked: CheckedGraph) -> dict[str, SnapshotWeight]:
+        specs = checked.variables_of(node)
+        needed = [name for name, spec in specs.items() if spec.is_weight]
+        stored = [name for name, entry in written.items() if not entry["random_state"]]
+        if set(needed) != set(stored) and len(needed) == len(stored):  # A class has renamed its variables since.
+            written = written | {name: written[old] for name, old in zip(needed, stored, strict=True)}
+        elif len(needed) != len(stored) and (node.calls or stored):
+            raise FormatError(
+                f'"{path}" has {len(needed)} weights here, but {len(stored)} were saved. Its class must be as it was.'
+            )
+        if not specs:
+            return {}
+        assert node.original is not None
+        placeholders, draw = variables_of(node.original.layer), draw_variables if node.calls else draw_own_variables
+        weights = {}
+        for name, spec in specs.items():
+            if (entry := written.get(name)) is None:
+                # Releases of Keras keep random state in different places, and a file may lack a model's own weights.
+                weights[name] = SnapshotWeight(SnapshotValue.of(draw(checked, node, [name])[name]), {})
+                continue
+            stored_path = typed(entry.get("path", f"{path}/{name}"), str, "path")
+            value = self._tensors.value_of(entry, arguments_of(placeholders[name]) | {"path": stored_path}, spec.dtype)
+            if value.shape != spec.shape:
+                raise FormatError(
+                    f'"{path}/{name}" has shape {spec.shape} here, but was saved with shape {value.shape}. '
+                    "The file is damaged, or the layer's class is not as it was."
+                )
+            slots = {
+                key: _read_slot(each, key, self._tensors) for key, each in json_field(entry, "slots", dict).items()
+            }
+            flags = json_field(entry, "skips_decay", bool), json_field(entry, "guessed_moments", bool)
+            weights[name] = SnapshotWeight(value, slots, *flags)
+        return weights
+
+
+def _write_compile_settings(compile_settings: CompileSettings, identities: FileIdentities) -> Json:
     def write(ports: Ports) -> Json:
-        each = [{"id": numbering.in_file(port.number), "names": port.names} for port in ports.each]
+        each = [{"id": identities.in_file(port.number), "names": port.names} for port in ports.each]
         return {"ends": write_ends(ports.structure), "each": each, "earlier": list(map(write, ports.earlier))}
 
     return {
         "backend": backend.name,
         "arguments": {key: write_objects(value, key) for key, value in compile_settings.given.items()},
         "given_for": compile_settings.given_for and write(compile_settings.given_for),
-        "columns": [[numbering.in_file(number), names] for number, names in compile_settings.columns.items()],
+        "columns": [[identities.in_file(number), names] for number, names in compile_settings.columns.items()],
         "lost_loss": compile_settings.lost_loss,
         "inputs": write(compile_settings.inputs),
         "outputs": write(compile_settings.outputs),
     }
 
 
-def read_compile_settings(written: Json, checked: CheckedGraph, numbering: FileIdentities) -> CompileSettings:
+def _read_compile_settings(written: Json, checked: CheckedGraph, identities: FileIdentities) -> CompileSettings:
     def read(ports: Json, present: Ports | None = None) -> Ports:
         structure, listed = read_ends(ports["ends"]), json_field(ports, "each", list)
         if len(listed) != len(list(leaves(structure, Ref))) or (present and structure != present.structure):
             raise damaged('"compile" and "config" disagree')
         each = []
         for place, port in enumerate(listed):
-            names, number = [typed(name, str, "names") for name in port["names"]], numbering.here(port["id"])
+            names, number = [typed(name, str, "names") for name in port["names"]], identities.here(port["id"])
             if present:
                 now = present.each[place]
                 each.append(Port(number, now.source, tuple(dict.fromkeys([*now.names, *names]))))
@@ -93,7 +204,7 @@ def read_compile_settings(written: Json, checked: CheckedGraph, numbering: FileI
         inputs=read(written["inputs"], plain.inputs),
         outputs=read(written["outputs"], plain.outputs),
         columns={
-            numbering.here(number): tuple(typed(name, str, "columns") for name in names)
+            identities.here(number): tuple(typed(name, str, "columns") for name in names)
             for number, names in written.get("columns", ())
         },
         lost_loss=typed(written.get("lost_loss", ""), str, "lost_loss"),
@@ -102,11 +213,7 @@ def read_compile_settings(written: Json, checked: CheckedGraph, numbering: FileI
     )
 
 
-_OPTIONAL_NUMBERS = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "ema_overwrite_frequency")
-_LARGEST = float(np.finfo("float32").max)
-
-
-def write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
+def _write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
     settings, rate = optimizer_settings(state.optimizer)
     rate, start = (rate.schedule, rate.start) if isinstance(rate, Restarted) else (rate, 0)
     return {
@@ -119,11 +226,9 @@ def write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
     }
 
 
-def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
-    bare, rate = (
-        read_objects(written["optimizer"], "optimizer"),
-        read_objects(written["learning_rate"], "learning_rate"),
-    )
+def _read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
+    bare = read_objects(written["optimizer"], "optimizer")
+    rate = read_objects(written["learning_rate"], "learning_rate")
     if not isinstance(bare, keras.Optimizer):
         raise damaged('"optimizer" is not one')
     if is_stock(type(bare)):
@@ -134,7 +239,7 @@ def read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
         with_optimizer_settings(bare, written, rate if callable(rate) else finite(rate), json_count(written, "step"))
     )
     current_rate(state.optimizer)  # Refused now, if at all, and not in a later rewind.
-    counters = {key: read_slot(each, key, tensors) for key, each in json_field(written, "counters", dict).items()}
+    counters = {key: _read_slot(each, key, tensors) for key, each in json_field(written, "counters", dict).items()}
     if any(each.shape for each in counters.values()):
         raise damaged("a counter is not one number")
     state.counters = {key: each.to_variable() for key, each in counters.items()}
@@ -154,15 +259,15 @@ def _check_numbers(optimizer: Any) -> None:
                 raise damaged(f'the optimizer\'s "{key}" is {value!r:.40}, and must be a number that float32 holds')
 
 
-def read_slot(reference: Any, key: str, tensors: TensorReader) -> SnapshotValue:
-    traits = {"name": key.strip("_"), "trainable": False, "aggregation": "none"}
+def _read_slot(reference: Any, key: str, tensors: TensorReader) -> SnapshotValue:
+    arguments = {"name": key.strip("_"), "trainable": False, "aggregation": "none"}
     counts = (dtype := json_field(reference, "dtype", str)).startswith("int")
     if not counts and "float" not in dtype and "complex" not in dtype:
-        raise damaged(f'the optimizer\'s "{traits["name"]}" is of type {dtype[:40]}')
-    return tensors.frozen(reference, traits, keras.backend.standardize_dtype("int") if counts else None)
+        raise damaged(f'the optimizer\'s "{arguments["name"]}" is of type {dtype[:40]}')
+    return tensors.value_of(reference, arguments, keras.backend.standardize_dtype("int") if counts else None)
 
 
-def write_history(history: History) -> Json:
+def _write_history(history: History) -> Json:
     curve = history.curve()
     return {
         "epochs": history.epochs,
@@ -174,7 +279,7 @@ def write_history(history: History) -> Json:
     }
 
 
-def read_history(written: Json) -> History:
+def _read_history(written: Json) -> History:
     columns = {name: list(map(float, column)) for name, column in json_field(written, "metrics", dict).items()}
     epochs, curve = json_count(written, "epochs"), json_field(written, "batch_loss", dict)
     if {len(column) for column in columns.values()} not in ({epochs}, set()) or (epochs and not columns):
@@ -210,113 +315,3 @@ def read_script(written: Json) -> Prologue:
         raise damaged("its script is not Python") from error
     numbered = {int(place): (str(name), str(kind)) for place, name, kind in written["numbered"]}
     return Prologue(numbered, lines, imports, wanted)
-
-
-def write_snapshot(snapshot: Snapshot, numbering: FileIdentities, tensors: TensorWriter) -> Json:
-    training, weights = snapshot.training, {}
-    for place in places_of(snapshot.checked):
-        weight = snapshot.weights[place.key]
-        weights[place.path] = {
-            **tensors.refer_to(weight.value),
-            "path": weight.value.arguments["path"],
-            "slots": {key: tensors.refer_to(slot) for key, slot in weight.slots.items()},
-            "of_model": not place.node.calls,
-            "random_state": not place.spec.is_weight,
-            "skips_decay": weight.skips_decay,
-            "guessed_moments": weight.guessed_moments,
-        }
-    return {
-        **write_graph(snapshot.checked, numbering),
-        "weights": weights,
-        "compile": write_compile_settings(training.compile_settings, numbering),
-        "optimizer": training.optimizer and write_optimizer(training.optimizer, tensors),
-        "history": write_history(training.history),
-        "just_edited": training.just_edited,
-        "generator": snapshot.draws and snapshot.draws[1],
-    }
-
-
-class SnapshotReader:
-    """Reads the states of one file, within the editor's context. Their values stay on the host."""
-
-    def __init__(self, tensors: TensorReader, objects: Mapping[str, Any]) -> None:
-        self._tensors, self._objects = tensors, objects
-        self._numbering = FileIdentities()
-        self._graphs: dict[str, CheckedGraph] = {}
-
-    def model(self, state: Json) -> Snapshot:
-        """With none of its training."""
-        text, stored = json.dumps([state["config"], state["graph"]]), self._tensors.stored_bytes
-        if text not in self._graphs:
-            graph = settled(read_graph(state, self._numbering, self._objects))
-            self._graphs[text] = with_own_attributes(check_within_limits(graph, stored))
-        checked = self._graphs[text]
-        snapshot = Snapshot(
-            self._weights(json_field(state, "weights", dict), checked), TrainingState(CompileSettings.of(checked))
-        )
-        check_declared(sum(map(nbytes, snapshot.parts())), stored, "the optimizer")
-        return snapshot
-
-    def whole(self, state: Json, model: Snapshot | None = None) -> Snapshot:
-        model, draws = model or self.model(state), None
-        compile_settings = read_compile_settings(json_field(state, "compile", dict), model.checked, self._numbering)
-        optimizer = None if state["optimizer"] is None else read_optimizer(state["optimizer"], self._tensors)
-        if state["generator"] is not None:
-            draws = random.Random.VERSION, tuple(state["generator"]), None
-            random.Random().setstate(draws)  # Refused now, if at all, and not in a later rewind.
-        history = read_history(json_field(state, "history", dict))
-        just_edited = typed(state.get("just_edited", False), bool, "just_edited")
-        return Snapshot(model.weights, TrainingState(compile_settings, optimizer, history, just_edited), draws)
-
-    def _weights(self, written: Json, checked: CheckedGraph) -> dict[Key, SnapshotWeight]:
-        by_layer: dict[str, Json] = {}
-        nodes = dict(checked.graph.layers())
-        models = {"", *(f"{path}/" for path, node in checked.graph.walk() if node.inner)}
-        for path, entry in written.items():
-            prefixes = (path[: at + 1] for at in reversed(range(-1, len(path))) if at < 0 or path[at] == "/")
-            prefix = next(each for each in prefixes if each in nodes or each in models)
-            if prefix in nodes:
-                by_layer.setdefault(prefix, {})[path[len(prefix) :]] = entry
-            elif not entry.get("of_model"):  # With keras.Model given for its class, a model does without its own.
-                raise damaged(f'the weight "{path}" belongs to no layer')
-        weights, shared = {}, dict[SnapshotValue, SnapshotWeight]()
-        for prefix, node in nodes.items():
-            for name, weight in self._of_layer(
-                node, prefix[:-1] or node.name, by_layer.get(prefix, {}), checked
-            ).items():
-                weights[node.identity, name] = shared.setdefault(weight.value, weight)
-        return weights
-
-    def _of_layer(self, node: Node, path: str, written: Json, checked: CheckedGraph) -> dict[str, SnapshotWeight]:
-        specs = checked.variables_of(node)
-        needed = [name for name, spec in specs.items() if spec.is_weight]
-        stored = [name for name, entry in written.items() if not entry["random_state"]]
-        if set(needed) != set(stored) and len(needed) == len(stored):  # A class has renamed its variables since.
-            written = written | {name: written[old] for name, old in zip(needed, stored, strict=True)}
-        elif len(needed) != len(stored) and (node.calls or stored):
-            raise FormatError(
-                f'"{path}" has {len(needed)} weights here, but {len(stored)} were saved. Its class must be as it was.'
-            )
-        if not specs:
-            return {}
-        assert node.original is not None
-        placeholders, draw = variables_of(node.original.layer), draw_variables if node.calls else draw_own_variables
-        weights = {}
-        for name, spec in specs.items():
-            if (entry := written.get(name)) is None:
-                # Releases of Keras keep random state in different places, and a file may lack a model's own weights.
-                weights[name] = SnapshotWeight(SnapshotValue.of(draw(checked, node, [name])[name]), {})
-                continue
-            traits = arguments_of(placeholders[name]) | {
-                "path": typed(entry.get("path", f"{path}/{name}"), str, "path")
-            }
-            value = self._tensors.frozen(entry, traits, spec.dtype)
-            if value.shape != spec.shape:
-                raise FormatError(
-                    f'"{path}/{name}" has shape {spec.shape} here, but was saved with shape {value.shape}. '
-                    "The file is damaged, or the layer's class is not as it was."
-                )
-            slots = {key: read_slot(each, key, self._tensors) for key, each in json_field(entry, "slots", dict).items()}
-            flags = json_field(entry, "skips_decay", bool), json_field(entry, "guessed_moments", bool)
-            weights[name] = SnapshotWeight(value, slots, *flags)
-        return weights

@@ -43,6 +43,8 @@ from regraft.weights.weight_cache import WeightCache
 
 _OF_OTHER_TOOLS = (".keras", ".h5", ".hdf5", ".json", ".py", ".svg", ".onnx", ".tflite", ".ipynb")
 
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, SyntaxError)
+
 
 def save_workspace(state: EditorState, where: str | os.PathLike[str]) -> None:
     """Training waits only while the state is taken, and not for the disk."""
@@ -56,7 +58,7 @@ def save_workspace(state: EditorState, where: str | os.PathLike[str]) -> None:
         if path.is_dir():
             raise FormatError('it is a folder. Name a file, such as "model.regraft".')
         check_replaceable(path, FileKind.WORKSPACE.value, lambda file: is_of_kind(file, FileKind.WORKSPACE))
-    context, numbering, tensors = state.context, FileIdentities(), TensorWriter()
+    context, identities, tensors = state.context, FileIdentities(), TensorWriter()
     with state.outside_batch("save"), context.active():
         named = [each for each in state.checkpoints.listing() if not each.automatic]
         snapshots = [state.snapshot(), *(each.snapshot for each in named)]
@@ -83,27 +85,13 @@ def save_workspace(state: EditorState, where: str | os.PathLike[str]) -> None:
             for each in snapshots:
                 check_configs(each.checked, strict=False, done=checked)
         with context.local():
-            states = {state_member(at): write_snapshot(each, numbering, tensors) for at, each in enumerate(snapshots)}
+            states = {state_member(at): write_snapshot(each, identities, tensors) for at, each in enumerate(snapshots)}
         texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
         _check_it_would_open(snapshots, texts, len(tensors))
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, text in texts.items():
             archive.writestr(zip_member(name), text)
         tensors.write(archive)
-
-
-def _check_it_would_open(snapshots: list[Snapshot], texts: dict[str, bytes], tensors: int) -> None:
-    for text in texts.values():
-        limits.read_json(text)
-    for snapshot in snapshots:
-        limits.check_reopens(snapshot.checked)
-    if len(texts) + tensors > limits.MAX_PARTS:
-        raise FormatError(
-            f"it would hold {tensors:,} tensors, and the limit is {limits.MAX_PARTS:,}. Forget some checkpoints."
-        )
-
-
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, SyntaxError)
 
 
 def open_workspace(
@@ -144,6 +132,17 @@ def model_in_workspace(path: Path, objects: Mapping[str, Any] | None) -> Any:
             except EditError as error:
                 warnings.warn(f'The model in "{path}" comes uncompiled: {error}', stacklevel=2)
         return EditorState.resumed(snapshot, WeightCache(0, context), context).model()
+
+
+def _check_it_would_open(snapshots: list[Snapshot], texts: dict[str, bytes], tensors: int) -> None:
+    for text in texts.values():
+        limits.read_json(text)
+    for snapshot in snapshots:
+        limits.check_reopens(snapshot.checked)
+    if len(texts) + tensors > limits.MAX_PARTS:
+        raise FormatError(
+            f"it would hold {tensors:,} tensors, and the limit is {limits.MAX_PARTS:,}. Forget some checkpoints."
+        )
 
 
 @contextmanager

@@ -17,6 +17,9 @@ T = TypeVar("T")
 VERSION = 1
 INDEX = "workspace.json"
 
+_STORED_AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+"""NumPy's format has no name for these, so their bits are stored as integers."""
+
 
 def state_member(number: int) -> str:
     """State 0 is the editor's own, and the others are its checkpoints."""
@@ -59,14 +62,10 @@ def finite(value: Any) -> float:
     return float(value)
 
 
-_EXOTIC = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-"""NumPy's format has no name for these, so their bits are stored as integers."""
-
-
-def zip_member(name: str, compression: int = zipfile.ZIP_STORED) -> zipfile.ZipInfo:
+def zip_member(name: str) -> zipfile.ZipInfo:
     """It has no date, so that the same state gives the same bytes."""
     info = zipfile.ZipInfo(name)
-    info.compress_type, info.external_attr = compression, 0o644 << 16
+    info.external_attr = 0o644 << 16
     return info
 
 
@@ -87,8 +86,8 @@ class TensorWriter:
             array = value.array()  # One at a time, so that the host never holds the whole model.
             if value.dtype == "string":
                 array = array.astype(bytes)
-            elif value.dtype in _EXOTIC:
-                array = array.view(_EXOTIC[value.dtype])
+            elif value.dtype in _STORED_AS_BITS:
+                array = array.view(_STORED_AS_BITS[value.dtype])
             with archive.open(zip_member(name), "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
 
@@ -99,7 +98,7 @@ class TensorReader:
         self._read: dict[tuple[str, str], SnapshotValue] = {}
         self.stored_bytes = sum(each.file_size for each in archive.infolist())
 
-    def frozen(self, reference: Any, traits: Json, dtype: str | None = None) -> SnapshotValue:
+    def value_of(self, reference: Any, arguments: Json, dtype: str | None = None) -> SnapshotValue:
         """`dtype` is what this backend needs, where backends differ."""
         name, stored = json_field(reference, "member", str), json_field(reference, "dtype", str)
         key = name, dtype or stored
@@ -107,13 +106,13 @@ class TensorReader:
             with self._archive.open(name) as file:
                 array = _read_array(file, name, self._archive.getinfo(name).file_size)
             held = "string" if array.dtype.kind == "S" else array.dtype.name
-            if held != _EXOTIC.get(stored, stored) or _family_of(stored) != _family_of(key[1]):
+            if held != _STORED_AS_BITS.get(stored, stored) or _family_of(stored) != _family_of(key[1]):
                 raise damaged(f'"{name}" holds {held} and is listed as {stored[:40]}, where {key[1][:40]} is needed')
-            if stored in _EXOTIC:
+            if stored in _STORED_AS_BITS:
                 array = array.view(stored)
             if key[1] != "string":
                 array = array.astype(key[1], copy=False)
-            self._read[key] = SnapshotValue(array, key[1], traits)
+            self._read[key] = SnapshotValue(array, key[1], arguments)
         return self._read[key]
 
 

@@ -15,6 +15,25 @@ from regraft.graph.nests import substitute
 from regraft.graph.structure import Json
 from regraft.model.config_names import is_stock
 
+MODEL_CLASSES = ("Model", "Functional", "Sequential")
+
+_RENAMED = {
+    "SyncBatchNormalization": "BatchNormalization",
+    "ThresholdedReLU": "ReLU",
+    "CuDNNLSTM": "LSTM",
+    "CuDNNGRU": "GRU",
+    "PolicyV1": "Policy",
+}
+_GONE = ("LocallyConnected1D", "LocallyConnected2D", "DenseFeatures", "Merge", "RandomHeight", "RandomWidth")
+# These chose between ways to compute one thing, or repeat what the input's shape says.
+_IGNORED_SETTINGS = (
+    *("batch_input_shape", "input_length", "input_shape", "implementation", "fused", "has_input_vocabulary"),
+    *("query_shape", "key_shape", "value_shape", "force_generator", "rng_type", "shared_object_id"),
+)
+_FLOATS = r"(mixed_)?b?float\d+"
+
+ConvertModel = Callable[[Json], Json]
+
 
 @dataclass(frozen=True)
 class ConfigOrigin:
@@ -40,26 +59,6 @@ class ConfigOrigin:
         """Whether the user has an object of their own by that name. Many wrote an "Attention" before Keras had one."""
         found = keras.saving.get_registered_object(name, dict(self.custom_objects))
         return found is not None and not is_stock(found)
-
-
-MODEL_CLASSES = ("Model", "Functional", "Sequential")
-
-_RENAMED = {
-    "SyncBatchNormalization": "BatchNormalization",
-    "ThresholdedReLU": "ReLU",
-    "CuDNNLSTM": "LSTM",
-    "CuDNNGRU": "GRU",
-    "PolicyV1": "Policy",
-}
-_GONE = ("LocallyConnected1D", "LocallyConnected2D", "DenseFeatures", "Merge", "RandomHeight", "RandomWidth")
-# These chose between ways to compute one thing, or repeat what the input's shape says.
-_IGNORED_SETTINGS = (
-    *("batch_input_shape", "input_length", "input_shape", "implementation", "fused", "has_input_vocabulary"),
-    *("query_shape", "key_shape", "value_shape", "force_generator", "rng_type", "shared_object_id"),
-)
-_FLOATS = r"(mixed_)?b?float\d+"
-
-ConvertModel = Callable[[Json], Json]
 
 
 class LayerConverter:
@@ -121,7 +120,7 @@ class LayerConverter:
             settings = self.value({key: each for key, each in old.items() if key != "batch_input_shape"})
             return {"module": None, "class_name": kind, "config": settings, "registered_name": registered}
         settings = {key: each for key, each in old.items() if key not in _IGNORED_SETTINGS}
-        if cls is keras.layers.Lambda:  # Its functions are put in Keras 3's form when the config is vetted.
+        if cls is keras.layers.Lambda:  # Its functions are put in Keras 3's form when the config is made safe.
             settings |= {} if self._origin.supplies(str(old.get("name"))) else _preprocessing(settings)
             return stock_entry(cls, settings | {"dtype": self.value(settings.get("dtype"))})
         if self._origin.is_tfjs:  # It writes null for whatever was left at its default.

@@ -1,4 +1,9 @@
-"""Masks that go as far as they went in Keras 2, and do what they did there."""
+"""Masks that go as far as they went in Keras 2, and do what they did there.
+
+Keras 3 drops a mask at some layers, carries it past others that dropped it, and lets it change what a merge gives. So
+the graph is written again such that each tensor carries either its old mask or none. A layer that would do otherwise
+with one is fed a plain copy, and one that needs a mask which is not carried is handed it as an argument.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +32,12 @@ from regraft.model.config_names import in_keras, is_stock
 from regraft.model.copying import serialize
 from regraft.model.remaking import instantiate
 from regraft.model.variables import make_unallocated
+
+_DROPPED_BY = (*OPERATION_WRAPPERS, "Identity", "Normalization", "Rescaling")
+_MERGES = (layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum)
+_USED_SINCE = {"Softmax": 4, "MultiHeadAttention": 10, "BatchNormalization": 12}
+"""The release of Keras 2 from which each took notice of a mask."""
+_CARRIERS = ("Dense", "Activation", "Dropout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,22 +82,22 @@ class Keras2Mask:
     may_be_carried: bool = False
 
 
-def operation(stem: str, kind: str, *operands: Any, **settings: Any) -> MaskOperation:
+def _operation(stem: str, kind: str, *operands: Any, **settings: Any) -> MaskOperation:
     return MaskOperation(stem, operation_entry(kind, **settings) or {}, Call(list(operands)))
 
 
-def map_formulas(nest: Any, change: Callable[[Any], Any]) -> Any:
+def _map_formulas(nest: Any, change: Callable[[Any], Any]) -> Any:
     return substitute(nest, lambda part: isinstance(part, Formula), change)
 
 
-def all_of(stem: str, formulas: Sequence[Formula]) -> Formula:
+def _all_of(stem: str, formulas: Sequence[Formula]) -> Formula:
     first, *rest = dict.fromkeys(formulas)
     for each in rest:
-        first = operation(stem, "LogicalAnd", first, each)
+        first = _operation(stem, "LogicalAnd", first, each)
     return first
 
 
-def rebased(formula: Formula, leaves: Mapping[Formula, Formula], layer: str, *, per_step: bool = False) -> Formula:
+def _rebased(formula: Formula, leaves: Mapping[Formula, Formula], layer: str, *, per_step: bool = False) -> Formula:
     """A formula from within `layer`, in terms of what that is given. `per_step` puts a time axis before its axes."""
     known = dict(leaves)
 
@@ -95,13 +106,13 @@ def rebased(formula: Formula, leaves: Mapping[Formula, Formula], layer: str, *, 
             axes = keras.tree.flatten(part.spec["config"].get("axis", -1)) if isinstance(part, MaskOperation) else []
             if not isinstance(part, MaskOperation) or (per_step and any(axis is None or axis >= 0 for axis in axes)):
                 return OutOfReach(layer)
-            known[part] = replace(part, call=Call(*map_formulas([part.call.args, part.call.kwargs], visit)))
+            known[part] = replace(part, call=Call(*_map_formulas([part.call.args, part.call.kwargs], visit)))
         return known[part]
 
     return visit(formula)
 
 
-def traced(
+def _traced(
     layer: Any, first: Any, specs: Mapping[Ref, TensorSpec], masks: Mapping[Ref, Keras2Mask]
 ) -> list[Keras2Mask | None]:
     """What the layer's own `compute_mask` makes for each output."""
@@ -139,25 +150,12 @@ def traced(
     ]
 
 
-# Masks that go as far as they went in Keras 2, and do what they did there.
-#
-# Keras 3 drops a mask at some layers, carries it past others that dropped it, and lets it change what a merge gives. So
-# the graph is written again such that each tensor carries either its old mask or none. A layer that would do otherwise
-# with one is fed a plain copy, and one that needs a mask which is not carried is handed it as an argument.
-
-
-_DROPPED_BY = (*OPERATION_WRAPPERS, "Identity", "Normalization", "Rescaling")
-_MERGES = (layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum)
-_USED_SINCE = {"Softmax": 4, "MultiHeadAttention": 10, "BatchNormalization": 12}
-"""The release of Keras 2 from which each took notice of a mask."""
-_CARRIERS = ("Dense", "Activation", "Dropout")
-
 Masks = list[Keras2Mask | None]
 
 
-def with_old_masks(checked: CheckedGraph, upgrade: ModelConversion) -> Graph:
+def with_old_masks(checked: CheckedGraph, conversion: ModelConversion) -> Graph:
     """The same graph if Keras 3 already does the same with it."""
-    return _MaskConversion(checked, checked.graph, upgrade, {}, is_outermost=True).graph
+    return _MaskConversion(checked, checked.graph, conversion, {}, is_outermost=True).graph
 
 
 def _may_make_a_mask(node: Node) -> bool:
@@ -186,12 +184,12 @@ class _MaskConversion:
         self,
         checked: CheckedGraph,
         old: Graph,
-        upgrade: ModelConversion,
+        conversion: ModelConversion,
         given: Mapping[str, Keras2Mask],
         *,
         is_outermost: bool,
     ) -> None:
-        self._checked, self._old, self._upgrade = checked, old, upgrade
+        self._checked, self._old, self._conversion = checked, old, conversion
         self._nodes = {name: replace(node, calls=()) for name, node in old.nodes.items()}
         self._names = FreeNames()
         self._new: dict[Ref, Ref] = {}
@@ -225,7 +223,7 @@ class _MaskConversion:
     def _output(self, old: Ref) -> Ref:
         ref = self._with_mask(self._new[old])
         if ref.layer != old.layer:
-            self._upgrade.output_names[self._upgrade.outline.old_names.get(old.layer, old.layer)] = ref.layer
+            self._conversion.output_names[self._conversion.order.old_names.get(old.layer, old.layer)] = ref.layer
         return ref
 
     def _visit(self, name: str, index: int, call: Call) -> None:
@@ -257,7 +255,7 @@ class _MaskConversion:
         if not isinstance(layer, keras.Layer):
             return call, []
         masks, kind = self._incoming(call), type(layer).__name__
-        old_kind = self._upgrade.outline.classes.get((self._old.settings["name"], node.name))
+        old_kind = self._conversion.order.classes.get((self._old.settings["name"], node.name))
         if old_kind in _DROPPED_BY and is_stock(type(layer)):
             return self._plain(call) if layer.supports_masking else call, []
         if isinstance(layer, (*_MERGES, layers.Concatenate)):
@@ -267,7 +265,7 @@ class _MaskConversion:
             return self._handed(call), [_past(layer, masks[0])] * count * bool(layer.return_sequences)
         if isinstance(layer, layers.Embedding | layers.Masking | layers.Lambda) or not is_stock(type(layer)):
             return self._own(layer, call)
-        if kind in _USED_SINCE and self._upgrade.origin.is_before(_USED_SINCE[kind]) and not call.kwargs.get("mask"):
+        if kind in _USED_SINCE and self._conversion.origin.is_before(_USED_SINCE[kind]) and not call.kwargs.get("mask"):
             return self._plain(call), [masks[0] and Keras2Mask(masks[0].formula, masks[0].rank)]
         if isinstance(layer, layers.GlobalAveragePooling1D):
             return self._handed(call), []
@@ -289,18 +287,18 @@ class _MaskConversion:
         if not (layer.supports_masking and operands):
             return call, []
         specs = {ref: self._specs[ref] for ref in operands}
-        return call, traced(layer, call.args[0], specs, masks)
+        return call, _traced(layer, call.args[0], specs, masks)
 
     def _merge(self, node: Node, layer: Any, call: Call) -> tuple[Call, Masks]:
         """Keras 2 kept a step that all inputs kept, and merged the values of the others too."""
         masks, stem = self._incoming(call), f"{node.name}_mask"
         if not (present := [mask for mask in masks if mask]):
             return call, []
-        formula, rank = all_of(stem, [mask.formula for mask in present]), present[0].rank
+        formula, rank = _all_of(stem, [mask.formula for mask in present]), present[0].rank
         if isinstance(layer, layers.Concatenate):
             axis = layer.axis % len(self._specs[call.refs[0]].shape)
             if axis < rank:
-                formula = operation(stem, "Concatenate", [each.formula for each in present], axis=axis - rank)
+                formula = _operation(stem, "Concatenate", [each.formula for each in present], axis=axis - rank)
                 formula = formula if len(present) == len(masks) else OutOfReach(node.name)
             elif present[0].carried and masks == present[:1] * len(masks):
                 return call, masks[:1]
@@ -310,30 +308,30 @@ class _MaskConversion:
         """Keras 3's takes the masks off its inputs, which other layers may still need."""
         named = {"query": call.args[0], "value": call.kwargs.get("value"), "key": call.kwargs.get("key")}
         masks = {key: self._masks[ref] for key, ref in named.items() if ref in self._masks}
-        masks = {} if self._upgrade.origin.is_before(_USED_SINCE["MultiHeadAttention"]) else masks
+        masks = {} if self._conversion.origin.is_before(_USED_SINCE["MultiHeadAttention"]) else masks
         stem, call = f"{node.name}_mask", self._plain(call)
         parts: list[Formula] = [
-            operation(stem, "ExpandDims", formula, axis=-1 if is_query else -2)
+            _operation(stem, "ExpandDims", formula, axis=-1 if is_query else -2)
             for formula, is_query in dict.fromkeys((mask.formula, key == "query") for key, mask in masks.items())
         ]
         parts += leaves(call.kwargs.get("attention_mask"), Ref)
         if not parts:
             return [self._call(node.name, call)], []
         self.uses_a_mask = True
-        allowed = all_of(stem, parts)
+        allowed = _all_of(stem, parts)
         attended = self._call(node.name, Call(call.args, {**call.kwargs, "attention_mask": self._tensor(allowed)}))
         passed = [Keras2Mask(masks["query"].formula, masks["query"].rank) if "query" in masks else None]
         if any(len(self._specs[ref].shape) != 3 for ref in leaves([*named.values(), *parts], Ref)):
             return [attended], passed
         # A step that may attend to none gets zeros in Keras 3. In Keras 2 it attended to all alike, as to their mean.
         means = {
-            key: self._tensor(operation(f"{node.name}_mean", "Mean", call.kwargs[key], axis=1, keepdims=True))
+            key: self._tensor(_operation(f"{node.name}_mean", "Mean", call.kwargs[key], axis=1, keepdims=True))
             for key in ("value", "key")
             if named[key]
         }
         evenly = self._call(node.name, Call(call.args[:1], means))
-        attends = operation(stem, "Any", allowed, axis=-1, keepdims=True)
-        result = self._tensor(operation(f"{node.name}_padded", "Where", attends, attended, evenly))
+        attends = _operation(stem, "Any", allowed, axis=-1, keepdims=True)
+        result = self._tensor(_operation(f"{node.name}_padded", "Where", attends, attended, evenly))
         return [result, replace(attended, output=1)], passed
 
     def _nested(self, node: Node, call: Call) -> tuple[Call, Masks]:
@@ -355,7 +353,7 @@ class _MaskConversion:
         if inside.wanted:
             call = Call([[*_operands(call), *(self._tensor(outside[each]) for each in inside.wanted)]], call.kwargs)
         results = inside.output_masks
-        return call, [each and replace(each, formula=rebased(each.formula, outside, node.name)) for each in results]
+        return call, [each and replace(each, formula=_rebased(each.formula, outside, node.name)) for each in results]
 
     def _time_distributed(self, node: Node, layer: Any, call: Call) -> tuple[list[Ref], Masks]:
         mask, [x] = self._incoming(call)[0], _operands(call)
@@ -369,11 +367,11 @@ class _MaskConversion:
             rewritten = json.loads(config_text(check(inside.graph, checked)))
             self._nodes[node.name] = self._nodes[node.name].with_settings({"layer": rewritten})
         if result := inside.output_masks[0]:
-            result = Keras2Mask(rebased(result.formula, outside, node.name, per_step=True), result.rank + 1)
+            result = Keras2Mask(_rebased(result.formula, outside, node.name, per_step=True), result.rank + 1)
         elif mask:
             result = Keras2Mask(mask.formula, mask.rank)
             while result.rank > 2:
-                result = Keras2Mask(operation(f"{node.name}_mask", "Any", result.formula, axis=-1), result.rank - 1)
+                result = Keras2Mask(_operation(f"{node.name}_mask", "Any", result.formula, axis=-1), result.rank - 1)
         is_passed = bool(mask and result and result.formula == mask.formula)
         call = self._handed(call) if inside.uses_a_mask else call
         made = self._call(node.name, call)
@@ -382,7 +380,7 @@ class _MaskConversion:
         # Some releases hand on whatever mask it is given.
         if is_passed:
             return [made], [_past(layer, mask)]
-        return [self._tensor(operation(f"{node.name}_unmasked", "Multiply", made, 1))], [result]
+        return [self._tensor(_operation(f"{node.name}_unmasked", "Multiply", made, 1))], [result]
 
     def _within(
         self, checked: CheckedGraph, graph: Graph, masks: Masks, operands: list[Ref]
@@ -394,7 +392,7 @@ class _MaskConversion:
             if mask:
                 given[ref.layer] = replace(mask, formula=IncomingMask(ref.layer, mask.rank))
                 outside[given[ref.layer].formula] = mask.formula
-        inside = _MaskConversion(checked, graph, self._upgrade, given, is_outermost=False)
+        inside = _MaskConversion(checked, graph, self._conversion, given, is_outermost=False)
         self.uses_a_mask |= inside.uses_a_mask
         return inside, outside
 
@@ -430,7 +428,7 @@ class _MaskConversion:
 
     def _copy(self, ref: Ref) -> Ref:
         """An operation gives a tensor with no mask."""
-        copy = self._copies.get(ref) or self._tensor(operation(f"{ref.layer}_unmasked", "Multiply", ref, 1))
+        copy = self._copies.get(ref) or self._tensor(_operation(f"{ref.layer}_unmasked", "Multiply", ref, 1))
         self._copies[ref], self._specs[copy] = copy, self._specs[ref]
         return copy
 
@@ -441,7 +439,7 @@ class _MaskConversion:
         if ref not in self._carriers:
             spec, name = self._specs[ref], self._names.next(f"{ref.layer}_masked", self._nodes)
             inner = _graph_around(layer_entry("Identity", name=f"{name}_identity", dtype=spec.dtype), spec, name)
-            x = self._tensor(operation(f"{ref.layer}_copy", "Multiply", ref, 1)) if ref in self._shared else ref
+            x = self._tensor(_operation(f"{ref.layer}_copy", "Multiply", ref, 1)) if ref in self._shared else ref
             self._nodes[name] = Node(name, {}, inner=inner)
             made = self._carriers[ref] = self._call(name, Call([x], {"mask": self._tensor(mask.formula)}))
             self._masks[made], self._specs[made] = replace(mask, carried=True), spec
@@ -459,7 +457,7 @@ class _MaskConversion:
                 spec = layer_entry("InputLayer", batch_shape=shape, dtype="bool", name=name)
                 self.wanted.append(formula)
             else:
-                call = Call(*map_formulas([formula.call.args, formula.call.kwargs], self._tensor))
+                call = Call(*_map_formulas([formula.call.args, formula.call.kwargs], self._tensor))
                 name, spec = self._names.next(formula.stem, self._nodes), formula.spec
             self._nodes[name] = Node(name, spec)
             self._tensors[formula] = self._call(name, call)

@@ -21,6 +21,149 @@ from regraft.model.internals import FUNCTIONAL_MODULE
 
 _CONSTANT = "_CONSTANT_VALUE"
 
+_RECURRENT = ("RNN", "LSTM", "GRU", "LSTM1D", "LSTM2D", "LSTM3D", "Bidirectional")
+_KERAS_1_KEYS = {"W_regularizer", "b_regularizer", "nb_filter", "inner_activation"}
+
+
+class ModelConversion:
+    """One config of Keras 2, which is converted when this is made.
+
+    Attributes:
+        config: The result.
+        order: The layers as the file has them.
+        left_out: The old names of layers that lead to no output.
+        added_losses: Those of them that stand for a call of `add_loss`.
+        output_names: For outputs that are now those of another layer, its name by the old one.
+    """
+
+    def __init__(self, config: Json, origin: ConfigOrigin) -> None:
+        if origin.version.startswith(("0.", "1.")) or (
+            not origin.version and any(_KERAS_1_KEYS & set(each) and "init" in each for each in dicts_in(config))
+        ):
+            raise FormatError(
+                f"it was written by Keras {origin.version or 1}, whose layers and weights are laid out differently, "
+                "and regraft reads Keras 2 and 3. Keras 2.2 can still load it: save it again from there."
+            )
+        config = without_wrappings(config)
+        self.origin = origin
+        self.layers = LayerConverter(origin, self._model)
+        self.order = StoredOrder()
+        self.left_out: list[str] = []
+        self.added_losses: list[str] = []
+        self.output_names: dict[str, str] = {}
+        self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
+        self._new_names: dict[str, str] = {}
+        self._free_names = FreeNames()
+        self.config = self._model(config)
+        self._freeze_within(self.config, frozen=False)
+
+    def new_name(self, old: str) -> str:
+        if old not in self._new_names:
+            self._new_names[old] = old if plain_name(old) == old else self._fresh(plain_name(old))
+            self.order.old_names[self._new_names[old]] = old
+        return self._new_names[old]
+
+    def _fresh(self, stem: str) -> str:
+        self._taken.add(name := self._free_names.next(stem, self._taken))
+        return name
+
+    def _freeze_within(self, entry: Json, *, frozen: bool) -> None:
+        """Keras 3 goes by each layer's own flag."""
+        settings = settings_of(entry)
+        if frozen and settings.get("trainable") is True:
+            settings["trainable"] = False
+            self.order.held_frozen.add(str(settings.get("name")))
+        inside = [settings["layer"]] if entry.get("class_name") == "TimeDistributed" else []
+        for each in settings["layers"] if "layers" in settings and is_keras_2_model(entry) else inside:
+            self._freeze_within(each, frozen=frozen or settings.get("trainable") is False)
+
+    def _model(self, entry: Json) -> Json:
+        config = _model_settings(entry)
+        if not is_keras_2_model(entry) and "layers" not in config:  # A subclass, which only its own code can rebuild.
+            return dict(self.layers.value(entry))
+        _check_entries(config.get("layers"))
+        entries: dict[str, Json] = {}
+        for each in config["layers"]:
+            old = each.get("name") or settings_of(each).get("name") or self._fresh(stem_of(each["class_name"]))
+            if entries.setdefault(old, each) is not each:
+                raise FormatError(f'two layers are named "{old}". Give one of them another name.')
+        name = self.new_name(config.get("name") or self._fresh("sequential"))
+        self.order.places |= {(name, self.new_name(old)): place for place, old in enumerate(entries)}
+        settings = {"name": name, "trainable": config.get("trainable", True)}
+        if "input_layers" in config:
+            header = {"module": FUNCTIONAL_MODULE, "class_name": "Functional"}
+            settings |= self._functional(config, entries)
+        else:
+            header = {"module": "keras", "class_name": "Sequential"}
+            settings["layers"] = self._sequential(entry, entries)
+        self.order.classes |= {(name, self.new_name(old)): each["class_name"] for old, each in entries.items()}
+        if entry["class_name"] not in MODEL_CLASSES:  # A subclass, whose code may change what the layers compute.
+            own = entry.get("registered_name") or entry["class_name"]
+            return {"module": None, "class_name": entry["class_name"], "config": settings, "registered_name": own}
+        return {**header, "config": settings, "registered_name": None}
+
+    def _sequential(self, model: Json, entries: dict[str, Json]) -> list[Json]:
+        layers = []
+        for old, entry in entries.items():
+            if entry["class_name"] != "InputLayer":
+                layers += self._chain(entry, old)
+            elif not layers:
+                layers.append(self._input(settings_of(entry), old))
+        if layers and layers[0]["class_name"] != "InputLayer":
+            old, first = next(iter(entries.items()))
+            built = settings_of(model).get("build_input_shape") or (model.get("build_config") or {}).get("input_shape")
+            given = _input_of(first) or ({"batch_input_shape": built} if built else None)
+            if given:  # Else the model that it is nested in, or the data, gives the shape.
+                layers.insert(0, self._input(given, self._fresh(f"{self.new_name(old)}_input")))
+        return layers
+
+    def _functional(self, config: Json, entries: dict[str, Json]) -> Json:
+        wiring = _wiring_of(config, entries)
+        self.left_out += wiring.unused
+        self.added_losses += [name for name in wiring.unused if entries[name]["class_name"] == "AddLoss"]
+
+        def renamed(ref: Ref) -> Ref:
+            return Ref(self.new_name(ref.layer), ref.call, ref.output)
+
+        def port(ref: Ref) -> list[Any]:  # In its ports, Keras 3 counts a nested Functional's calls from one.
+            offset = "input_layers" in settings_of(entries[ref.layer])
+            return [self.new_name(ref.layer), ref.call + offset, ref.output]
+
+        layers = []
+        for old, calls in wiring.calls.items():
+            entry, name = entries[old], self.new_name(old)
+            calls = [_in_new_terms(call.rewired(renamed), entry) for call in calls]
+            if entry["class_name"] == "InputLayer":
+                chain = [self._input(settings_of(entry), old)]
+            elif entry["class_name"] in OPERATION_WRAPPERS:
+                own, calls = converted_operation(entry, name, calls, self.origin)
+                chain = [own]
+            else:
+                chain = self._chain(entry, old)
+            for step in chain:
+                own_name = step["config"].get("name", name)
+                layers.append({**step, "name": own_name, "inbound_nodes": [_written(call) for call in calls]})
+                calls = [Call.on(Ref(own_name, index)) for index in range(len(calls))]
+        inputs, outputs = map_refs([wiring.inputs, wiring.outputs], port)
+        return {"layers": layers, "input_layers": inputs, "output_layers": outputs}
+
+    def _chain(self, entry: Json, old: str) -> list[Json]:
+        name = self.new_name(old)
+        if is_keras_2_model(entry):
+            return [self._model({**entry, "config": {**_model_settings(entry), "name": old}})]
+        chain = self.layers.chain(entry, name)
+        for step in chain[:-1]:
+            step["config"]["name"] = self._fresh(f"{name}_{stem_of(step['class_name'])}")
+        return chain
+
+    def _input(self, settings: Json, old: str) -> Json:
+        if settings.get("batch_input_shape") is None:
+            raise FormatError(f'its input "{old}" has no shape. Save a model that was made with keras.Input(shape).')
+        kinds = {key: True for key in ("sparse", "ragged") if settings.get(key)}
+        dtype = settings["dtype"] if isinstance(settings.get("dtype"), str) else "float32"
+        shape = settings["batch_input_shape"]
+        return layer_entry("InputLayer", batch_shape=shape, dtype=dtype, name=self.new_name(old), **kinds)
+
 
 @dataclass
 class _Keras2Wiring:
@@ -92,150 +235,6 @@ def _is_operand(part: Any) -> bool:
     if not (isinstance(part, list) and len(part) in (3, 4) and isinstance(part[0], str)):
         return False
     return part[0] == _CONSTANT or all(isinstance(number, int) and number >= 0 for number in part[1:3])
-
-
-_RECURRENT = ("RNN", "LSTM", "GRU", "LSTM1D", "LSTM2D", "LSTM3D", "Bidirectional")
-_KERAS_1_KEYS = {"W_regularizer", "b_regularizer", "nb_filter", "inner_activation"}
-
-
-class ModelConversion:
-    """Converts on being made.
-
-    Attributes:
-        config: The result.
-        outline: The layers as the file has them.
-        left_out: The old names of layers that lead to no output.
-        added_losses: Those of them that stand for a call of `add_loss`.
-        output_names: For outputs that are now those of another layer, its name by the old one.
-    """
-
-    def __init__(self, config: Json, origin: ConfigOrigin) -> None:
-        if origin.version.startswith(("0.", "1.")) or (
-            not origin.version and any(_KERAS_1_KEYS & set(each) and "init" in each for each in dicts_in(config))
-        ):
-            raise FormatError(
-                f"it was written by Keras {origin.version or 1}, whose layers and weights are laid out differently, "
-                "and regraft reads Keras 2 and 3. Keras 2.2 can still load it: save it again from there."
-            )
-        config = without_wrappings(config)
-        self.origin = origin
-        self.layers = LayerConverter(origin, self._model)
-        self.outline = StoredOrder()
-        self.left_out: list[str] = []
-        self.added_losses: list[str] = []
-        self.output_names: dict[str, str] = {}
-        self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
-        self._new_names: dict[str, str] = {}
-        self._free_names = FreeNames()
-        self.config = self._model(config)
-        self._freeze_within(self.config, frozen=False)
-
-    def new_name(self, old: str) -> str:
-        if old not in self._new_names:
-            self._new_names[old] = old if plain_name(old) == old else self._fresh(plain_name(old))
-            self.outline.old_names[self._new_names[old]] = old
-        return self._new_names[old]
-
-    def _fresh(self, stem: str) -> str:
-        self._taken.add(name := self._free_names.next(stem, self._taken))
-        return name
-
-    def _freeze_within(self, entry: Json, *, frozen: bool) -> None:
-        """Keras 3 goes by each layer's own flag."""
-        settings = settings_of(entry)
-        if frozen and settings.get("trainable") is True:
-            settings["trainable"] = False
-            self.outline.held_frozen.add(str(settings.get("name")))
-        inside = [settings["layer"]] if entry.get("class_name") == "TimeDistributed" else []
-        for each in settings["layers"] if "layers" in settings and is_keras_2_model(entry) else inside:
-            self._freeze_within(each, frozen=frozen or settings.get("trainable") is False)
-
-    def _model(self, entry: Json) -> Json:
-        config = _model_settings(entry)
-        if not is_keras_2_model(entry) and "layers" not in config:  # A subclass, which only its own code can rebuild.
-            return dict(self.layers.value(entry))
-        _check_entries(config.get("layers"))
-        entries: dict[str, Json] = {}
-        for each in config["layers"]:
-            old = each.get("name") or settings_of(each).get("name") or self._fresh(stem_of(each["class_name"]))
-            if entries.setdefault(old, each) is not each:
-                raise FormatError(f'two layers are named "{old}". Give one of them another name.')
-        name = self.new_name(config.get("name") or self._fresh("sequential"))
-        self.outline.places |= {(name, self.new_name(old)): place for place, old in enumerate(entries)}
-        settings = {"name": name, "trainable": config.get("trainable", True)}
-        if "input_layers" in config:
-            header = {"module": FUNCTIONAL_MODULE, "class_name": "Functional"}
-            settings |= self._functional(config, entries)
-        else:
-            header = {"module": "keras", "class_name": "Sequential"}
-            settings["layers"] = self._sequential(entry, entries)
-        self.outline.classes |= {(name, self.new_name(old)): each["class_name"] for old, each in entries.items()}
-        if entry["class_name"] not in MODEL_CLASSES:  # A subclass, whose code may change what the layers compute.
-            own = entry.get("registered_name") or entry["class_name"]
-            return {"module": None, "class_name": entry["class_name"], "config": settings, "registered_name": own}
-        return {**header, "config": settings, "registered_name": None}
-
-    def _sequential(self, model: Json, entries: dict[str, Json]) -> list[Json]:
-        layers = []
-        for old, entry in entries.items():
-            if entry["class_name"] != "InputLayer":
-                layers += self._chain(entry, old)
-            elif not layers:
-                layers.append(self._input(settings_of(entry), old))
-        if layers and layers[0]["class_name"] != "InputLayer":
-            old, first = next(iter(entries.items()))
-            built = settings_of(model).get("build_input_shape") or (model.get("build_config") or {}).get("input_shape")
-            given = _input_of(first) or ({"batch_input_shape": built} if built else None)
-            if given:  # Else the model that it is nested in, or the data, gives the shape.
-                layers.insert(0, self._input(given, self._fresh(f"{self.new_name(old)}_input")))
-        return layers
-
-    def _functional(self, config: Json, entries: dict[str, Json]) -> Json:
-        wiring = _wiring_of(config, entries)
-        self.left_out += wiring.unused
-        self.added_losses += [name for name in wiring.unused if entries[name]["class_name"] == "AddLoss"]
-
-        def renamed(ref: Ref) -> Ref:
-            return Ref(self.new_name(ref.layer), ref.call, ref.output)
-
-        def port(ref: Ref) -> list[Any]:  # In its ports, Keras 3 counts a nested Functional's calls from one.
-            offset = "input_layers" in settings_of(entries[ref.layer])
-            return [self.new_name(ref.layer), ref.call + offset, ref.output]
-
-        layers = []
-        for old, calls in wiring.calls.items():
-            entry, name = entries[old], self.new_name(old)
-            calls = [_in_new_terms(call.rewired(renamed), entry) for call in calls]
-            if entry["class_name"] == "InputLayer":
-                chain = [self._input(settings_of(entry), old)]
-            elif entry["class_name"] in OPERATION_WRAPPERS:
-                own, calls = converted_operation(entry, name, calls, self.origin)
-                chain = [own]
-            else:
-                chain = self._chain(entry, old)
-            for step in chain:
-                own_name = step["config"].get("name", name)
-                layers.append({**step, "name": own_name, "inbound_nodes": [_written(call) for call in calls]})
-                calls = [Call.on(Ref(own_name, index)) for index in range(len(calls))]
-        inputs, outputs = map_refs([wiring.inputs, wiring.outputs], port)
-        return {"layers": layers, "input_layers": inputs, "output_layers": outputs}
-
-    def _chain(self, entry: Json, old: str) -> list[Json]:
-        name = self.new_name(old)
-        if is_keras_2_model(entry):
-            return [self._model({**entry, "config": {**_model_settings(entry), "name": old}})]
-        chain = self.layers.chain(entry, name)
-        for step in chain[:-1]:
-            step["config"]["name"] = self._fresh(f"{name}_{stem_of(step['class_name'])}")
-        return chain
-
-    def _input(self, settings: Json, old: str) -> Json:
-        if settings.get("batch_input_shape") is None:
-            raise FormatError(f'its input "{old}" has no shape. Save a model that was made with keras.Input(shape).')
-        kinds = {key: True for key in ("sparse", "ragged") if settings.get(key)}
-        dtype = settings["dtype"] if isinstance(settings.get("dtype"), str) else "float32"
-        shape = settings["batch_input_shape"]
-        return layer_entry("InputLayer", batch_shape=shape, dtype=dtype, name=self.new_name(old), **kinds)
 
 
 def _check_entries(entries: Any) -> None:

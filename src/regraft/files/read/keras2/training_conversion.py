@@ -37,14 +37,17 @@ _SHORT = ("accuracy", "acc", "mae", "mse", "mape", "msle")
 # Keras 3 answers to these. Keras 2 did not, so there they named a function of the user's own.
 _NEW_NAMES = ("dice", "tversky", "circle", "ctc", "precision", "recall", "auc", "f1_score", "r2_score", "mean_io_u")
 
+_TOGETHER = {"RMSprop": 0, "Adafactor": 3}
+"""How many of a weight's slots follow each other since Keras 2.11, where that is not two. Ftrl's always did."""
+
 
 class CompileConverter:
     """`names` has the layers' new names by their old. `lost` gets the metrics that have to be left out."""
 
-    def __init__(self, origin: ConfigOrigin, names: Mapping[str, str], *, legacy: bool) -> None:
+    def __init__(self, origin: ConfigOrigin, names: Mapping[str, str], *, from_keras_2: bool) -> None:
         self._origin = origin
         self._names = names
-        self._legacy = legacy
+        self._from_keras_2 = from_keras_2
         self._layers = LayerConverter(origin, dict)
         self.lost: dict[str, None] = {}
 
@@ -73,7 +76,7 @@ class CompileConverter:
 
         if outputs == 1 and isinstance(nest, list) and len(nest) == 1 and isinstance(nest[0], list):
             nest = nest[0]  # Older Keras 3 takes a list for each output only if there are several.
-        if self._legacy and outputs > 1 and nest and isinstance(nest, list) and all(map(_is_one, nest)):
+        if self._from_keras_2 and outputs > 1 and nest and isinstance(nest, list) and all(map(_is_one, nest)):
             nest = [nest] * outputs  # Keras 2 measured every output with each.
         return _without_none(self._by_output(substitute(nest, _is_one, metric))) or None
 
@@ -90,10 +93,10 @@ class CompileConverter:
             return short if short and isinstance(function, str) and not name.endswith(function) else function
         cls = getattr(module, kind, None)
         if not isinstance(cls, type) or self._origin.supplies(kind):
-            return self._revived(self._layers.value({**part, "config": settings}))
+            return self._deserialized(self._layers.value({**part, "config": settings}))
         settings.pop("fn", None)
         # A loss and a metric may have one name.
-        return self._revived(stock_entry(cls, self._layers.value(settings)))
+        return self._deserialized(stock_entry(cls, self._layers.value(settings)))
 
     def _named(self, name: str, module: Any) -> Any:
         if self._origin.supplies(name):
@@ -101,7 +104,7 @@ class CompileConverter:
         try:
             if name in _CHOSEN_BY_SHAPE:
                 return name
-            if not (self._legacy and name in _NEW_NAMES) and module.get(_ALIASES.get(name, name)):
+            if not (self._from_keras_2 and name in _NEW_NAMES) and module.get(_ALIASES.get(name, name)):
                 return _ALIASES.get(name, name)
         except ValueError:
             pass
@@ -115,7 +118,7 @@ class CompileConverter:
             return self._optimizer(old.get("inner_optimizer") or old["optimizer"])
         name = _BY_LOWER_CASE.get(kind.removeprefix("Custom>").lower())
         if name is None or self._origin.supplies(kind):
-            return self._revived(self._layers.value(entry))
+            return self._deserialized(self._layers.value(entry))
         settings = {_RENAMED.get(key, key): each for key, each in old.items() if key not in _IGNORED_SETTINGS}
         if isinstance(settings.get("learning_rate"), int):  # JavaScript writes 1.0 as 1.
             settings["learning_rate"] = float(settings["learning_rate"])
@@ -128,12 +131,12 @@ class CompileConverter:
         if decay:
             schedule = {"initial_learning_rate": settings["learning_rate"], "decay_steps": 1, "decay_rate": decay}
             made["config"]["learning_rate"] = stock_entry(keras.optimizers.schedules.InverseTimeDecay, schedule)
-        return self._revived(made)
+        return self._deserialized(made)
 
-    def _revived(self, entry: Json) -> Any:
-        admitted, objects = safe_config(entry, self._origin.custom_objects)
+    def _deserialized(self, entry: Json) -> Any:
+        safe, objects = safe_config(entry, self._origin.custom_objects)
         with custom_objects(objects):
-            return keras.saving.deserialize_keras_object(admitted)
+            return keras.saving.deserialize_keras_object(safe)
 
 
 def _is_one(part: Any) -> bool:
@@ -144,10 +147,6 @@ def _without_none(nest: Any) -> Any:
     if isinstance(nest, dict):
         return {key: _without_none(each) for key, each in nest.items() if each is not None}
     return [_without_none(each) for each in nest if each is not None] if isinstance(nest, list) else nest
-
-
-_TOGETHER = {"RMSprop": 0, "Adafactor": 3}
-"""How many of a weight's slots follow each other since Keras 2.11, where that is not two. Ftrl's always did."""
 
 
 def restore_keras_3(model: Any, arrays: Sequence[StoredArray]) -> bool:

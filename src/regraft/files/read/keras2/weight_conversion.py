@@ -14,6 +14,17 @@ from regraft.model.describe import describe_model
 
 _CONVOLUTIONS = ("Conv1D", "Conv2D", "Conv3D", "Conv2DTranspose", "Conv3DTranspose", "ConvLSTM2D")
 
+HARD_SIGMOID_SCALE = 1.2
+"""Keras 2's is clip(x / 5 + 0.5, 0, 1) and Keras 3's is clip(x / 6 + 0.5, 0, 1), so the old is the new of 1.2 x."""
+OLD_HARD_SIGMOID = 'custom_objects={"hard_sigmoid": …}, a function of another name that gives clip(0.2 * x + 0.5, 0, 1)'
+
+Scaling = tuple[Any, Any]
+"""A variable, and the factors along its last axis."""
+
+# Whether each block of a recurrent layer's weights feeds a gate.
+_GATES = {"LSTMCell": (True, True, False, True), "GRUCell": (True, True, False)}
+_LINEAR = ("Dense", "EinsumDense", "Conv", "SeparableConv", "DepthwiseConv")
+
 
 def in_new_layout(layer: Any, stored: Mapping[int, Any], backend: str) -> dict[int, Any]:
     """Arrays for a layer's weights, by their ids. They may come from cuDNN, from Theano or from an early release."""
@@ -42,18 +53,6 @@ def _from_cudnn(values: list[Any], gates: int) -> list[Any]:
     kernel, recurrent, bias = values
     biases = bias.reshape(2, -1)
     return [turned(kernel), turned(recurrent), biases.sum(axis=0) if gates == 4 else biases]
-
-
-HARD_SIGMOID_SCALE = 1.2
-"""Keras 2's is clip(x / 5 + 0.5, 0, 1) and Keras 3's is clip(x / 6 + 0.5, 0, 1), so the old is the new of 1.2 x."""
-OLD_HARD_SIGMOID = 'custom_objects={"hard_sigmoid": …}, a function of another name that gives clip(0.2 * x + 0.5, 0, 1)'
-
-Scaling = tuple[Any, Any]
-"""A variable, and the factors along its last axis."""
-
-# Whether each block of a recurrent layer's weights feeds a gate.
-_GATES = {"LSTMCell": (True, True, False, True), "GRUCell": (True, True, False)}
-_LINEAR = ("Dense", "EinsumDense", "Conv", "SeparableConv", "DepthwiseConv")
 
 
 def hard_sigmoid_scalings(model: Any, matters: Callable[[Any], bool] = lambda layer: True) -> list[Scaling]:
