@@ -73,7 +73,7 @@ export function useViewState(shownGraph: ShownGraph) {
         const layer = latest.current.shownGraph.layers.get(target);
         const merges = model.get("_catalog").layers.some(({ name, merges }) => merges && name === layer?.type);
         // An operation takes no more than its two operands.
-        const hasRoom = merges && (layer?.role !== "operation" || Boolean(model.get("_draft")?.troubles[target]));
+        const hasRoom = merges && (layer?.role !== "operation" || Boolean(model.get("_draft")?.problems[target]));
         if (layer?.sources.length && !hasRoom) setJoining({ source, target });
         else actions.edit({ type: "wire", source, target, how: "also" });
       },

@@ -7,7 +7,7 @@ import { isInput, parentOf } from "../graph/layers";
 import { LAYER } from "../graph/layout";
 import { neighbourOf } from "../graph/neighbours";
 import { useInsight, useReadOnly, useStale, useTrait } from "../kernel/hooks";
-import type { PictureMode, TroubleView } from "../kernel/messages";
+import type { PictureMode, ProblemView } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { useSize } from "../size";
 import { useCamera } from "./camera";
@@ -74,7 +74,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
 
   const [current, setCurrent] = useState<string | null>(null);
   const reveal = useReveal(shownGraph, selected, pane, (placed, focus) => {
-    // In a draft, its trouble is written below it.
+    // In a draft, its problem is written below it.
     camera.reveal({ ...placed, ...LAYER, height: LAYER.height + (draft ? 36 : 0) });
     if (focus) setCurrent(placed.item.id);
   });
@@ -105,10 +105,10 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
     [actions, setFolds, reveal, pane],
   );
 
-  const troubles = useMemo(() => {
-    const found = new Map<string, TroubleView>();
-    for (const [path, trouble] of Object.entries(draft?.troubles ?? {})) {
-      for (let each = path; each; each = parentOf(each)) found.set(each, trouble);
+  const problems = useMemo(() => {
+    const found = new Map<string, ProblemView>();
+    for (const [path, problem] of Object.entries(draft?.problems ?? {})) {
+      for (let each = path; each; each = parentOf(each)) found.set(each, problem);
     }
     return found;
   }, [draft]);
@@ -175,7 +175,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
                     targeted={drag?.over === placed && drag.from !== placed}
                     editable={editable}
                     change={together(paths.map((path) => changes.get(path)))}
-                    trouble={troubles.size ? paths.map((path) => troubles.get(path)).find(Boolean) : undefined}
+                    problem={problems.size ? paths.map((path) => problems.get(path)).find(Boolean) : undefined}
                     picture={of(thumbnails, item)}
                     health={mode === "gradients" ? of(pictures.gradients, item) : undefined}
                     events={events}

@@ -65,17 +65,17 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
 }
 
 export function DraftCard({ draft }: { draft: DraftView }) {
-  const [ask, readOnly, troubles] = [useAsk(), useReadOnly(), Object.entries(draft.troubles)];
-  const [path = "", { text: trouble = "" } = {}] = troubles[0] ?? [];
-  const words = trouble.startsWith('"') || !path ? capitalised(trouble) : `${path}: ${trouble.replace(/\.?$/, ".")}`;
+  const [ask, readOnly, problems] = [useAsk(), useReadOnly(), Object.entries(draft.problems)];
+  const [path = "", { text: problem = "" } = {}] = problems[0] ?? [];
+  const words = problem.startsWith('"') || !path ? capitalised(problem) : `${path}: ${problem.replace(/\.?$/, ".")}`;
   return (
     <section className="regraft-card" data-kind="warning" aria-label="Draft">
       <p role="status">
-        <strong>Draft.</strong> {words} {troubles.length > 1 && `And ${troubles.length - 1} more. `}
+        <strong>Draft.</strong> {words} {problems.length > 1 && `And ${problems.length - 1} more. `}
         <small>None of its changes is in force until it is whole.</small>
       </p>
       <footer>
-        {troubles.length === 0 && (
+        {problems.length === 0 && (
           <Button name="Apply draft" primary onPress={readOnly ? null : () => ask({ type: "apply" })} />
         )}
         <Button name="Discard draft" onPress={readOnly ? null : () => ask({ type: "discard" })} />
@@ -88,12 +88,12 @@ export function JoinCard({ source, target, onDone }: { source: string; target: L
   const [card, actions] = [useRef<HTMLElement>(null), useActions()];
   useEffect(() => card.current?.querySelector("button")?.focus({ preventScroll: true }), []);
   const single = new Set(target.sources.map(({ path }) => path)).size === 1;
-  const troubled = Boolean(useTrait("_draft")?.troubles[target.path]);
+  const hasProblem = Boolean(useTrait("_draft")?.problems[target.path]);
   const ways: [Joining, string, boolean][] = [
     ["Add", "Add them (skip connection)", single],
     ["Concatenate", "Concatenate them", single],
     ["instead", "Replace its input", true],
-    ["also", "As a further input", !single || troubled],
+    ["also", "As a further input", !single || hasProblem],
   ];
   return (
     <section className="regraft-card" data-kind="preview" aria-label="Join" ref={card}>

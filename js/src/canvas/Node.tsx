@@ -4,7 +4,7 @@ import type { Change } from "../graph/changes";
 import type { Item } from "../graph/groups";
 import { isInput } from "../graph/layers";
 import type { Placed } from "../graph/layout";
-import type { Health, Picture, TroubleView } from "../kernel/messages";
+import type { Health, Picture, ProblemView } from "../kernel/messages";
 import { counted, formatCount, formatLarge, formatShape, formatShare, formatShort } from "../text";
 import { colourOf } from "./colours";
 
@@ -22,14 +22,14 @@ interface Props {
   targeted: boolean;
   editable: boolean;
   change: Change | undefined;
-  trouble: TroubleView | undefined;
+  problem: ProblemView | undefined;
   picture: Picture | undefined;
   health: Health | undefined;
   events: NodeEvents;
 }
 
 export const Node = memo(function Node(props: Props) {
-  const { placed, selected, current, targeted, editable, change, trouble, picture, health, events } = props;
+  const { placed, selected, current, targeted, editable, change, problem, picture, health, events } = props;
   const { item, open, x: left, y: top, width, height } = placed;
   const style = { left, top, width, height, "--rg-kind": colourOf(item) } as CSSProperties;
   if (item.kind === "output") {
@@ -54,7 +54,7 @@ export const Node = memo(function Node(props: Props) {
     shared,
     frozen && "frozen",
     change,
-    trouble?.text,
+    problem?.text,
   ];
   return (
     <div
@@ -62,7 +62,7 @@ export const Node = memo(function Node(props: Props) {
       style={style}
       data-is={item.kind}
       data-folded={folds && !open}
-      data-trouble={Boolean(trouble)}
+      data-problem={Boolean(problem)}
       data-targeted={targeted}
     >
       <button
@@ -114,10 +114,10 @@ export const Node = memo(function Node(props: Props) {
       {editable && !open && (
         <span className="regraft-port" data-port={item.id} title="Drag to a layer, or to an empty place" />
       )}
-      {trouble && !open && (
-        <span className="regraft-trouble" title={trouble.text}>
-          <span>{trouble.text}</span>
-          {trouble.kind === "unused" && layer && !isInput(layer) && editable && (
+      {problem && !open && (
+        <span className="regraft-problem" title={problem.text}>
+          <span>{problem.text}</span>
+          {problem.kind === "unused" && layer && !isInput(layer) && editable && (
             <button type="button" tabIndex={current ? 0 : -1} onClick={() => events.makeOutput(layer.path)}>
               Make it an output
             </button>

@@ -17,15 +17,15 @@ export function Notices() {
   const [dismissed, setDismissed] = useState<string[]>([]);
   const absent = kernel === "none" || kernel === "gone" ? READ_ONLY[kernel] : null;
   const texts = [absent, progress.error, notice, ...progress.warnings].filter((text) => text !== null);
-  // A new run starts with no texts, so the same trouble shows again when it returns.
+  // A new run starts with no texts, so the same problem shows again when it returns.
   if (texts.length === 0 && dismissed.length > 0) setDismissed([]);
   // Why training failed is old news after an edit. That it was interrupted stays true.
   const edits = useTrait("_edits");
-  const [seen, setSeen] = useState({ edits, error: progress.error });
+  const now = { edits, error: progress.error, interrupted: progress.interrupted };
+  const [seen, setSeen] = useState(now);
   if (seen.edits !== edits || seen.error !== progress.error) {
-    if (seen.edits !== edits && seen.error && !seen.error.includes("interrupted"))
-      setDismissed([...dismissed, seen.error]);
-    setSeen({ edits, error: progress.error });
+    if (seen.edits !== edits && seen.error && !seen.interrupted) setDismissed([...dismissed, seen.error]);
+    setSeen(now);
   }
   const busy = progress.preparing
     ? "Keras is preparing the model, and this follows when it is done."

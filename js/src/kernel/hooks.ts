@@ -3,7 +3,7 @@
 import { createContext, useCallback, useContext, useEffect, useRef, useState, useSyncExternalStore } from "react";
 import type { Connection, Insights, ResultOf } from "./connection";
 import type { Model } from "./host";
-import type { Family, JsonText, Request, Traits, Watch } from "./messages";
+import type { ClassFamily, JsonText, Request, Traits, Watch } from "./messages";
 
 export interface Kernel {
   model: Model;
@@ -103,7 +103,7 @@ export function useAnswer<Type extends Request["type"]>(request: (Request & { ty
   return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as ResultOf<Type> | null;
 }
 
-export const useFields = (family: Family, type: string | null) =>
+export const useFields = (family: ClassFamily, type: string | null) =>
   useAnswer(type === null ? null : { type: "fields", family, class_name: type }, true);
 
 const SETTLE_MS = 150;

@@ -5,7 +5,7 @@ export type Json = null | boolean | number | string | Json[] | { [key: string]: 
 /** JSON text that holds a `Value`. */
 export type JsonText<Value> = string & { readonly holds: Value };
 
-export type Family = "layers" | "initializers" | "regularizers" | "constraints" | "optimizers" | "losses";
+export type ClassFamily = "layers" | "initializers" | "regularizers" | "constraints" | "optimizers" | "losses";
 
 export type Settings = Record<string, Json>;
 
@@ -144,7 +144,7 @@ export type WatchRequest = {
 
 export type FieldsRequest = {
   type: "fields";
-  family: Family;
+  family: ClassFamily;
   class_name: string;
 };
 
@@ -247,15 +247,15 @@ export type ModelView = {
   settings: Array<SettingsView>;
 };
 
-export type TroubleView = {
+export type ProblemView = {
   kind: "no input" | "unused" | "invalid";
   text: string;
 };
 
-/** `troubles` go by path. One that belongs to no layer is at "". */
+/** `problems` go by path. One that belongs to no layer is at "". */
 export type DraftView = {
   model: JsonText<ModelView>;
-  troubles: Record<string, TroubleView>;
+  problems: Record<string, ProblemView>;
 };
 
 /** `notice` says why a gesture had to leave the draft. */
@@ -265,7 +265,7 @@ export type DraftingView = {
 };
 
 export type CatalogView = {
-  layers: Array<Entry>;
+  layers: Array<PaletteEntry>;
   initializers: Array<string>;
   regularizers: Array<string>;
   constraints: Array<string>;
@@ -319,7 +319,7 @@ export type SetupView = {
 /**
  * A model is `preparing` in its first steps, in which Keras traces it. Edits and Stop wait for that.
  *
- * `data_version` changes when other training or validation data is assigned.
+ * `interrupted` says whether the `error` is only that. `data_version` changes when other data is assigned.
  */
 export type ProgressView = {
   state: RunState;
@@ -332,6 +332,7 @@ export type ProgressView = {
   stopping: boolean;
   logs: Record<string, number>;
   error: string | null;
+  interrupted: boolean;
   warnings: Array<string>;
   learning_rate: number | null;
   scheduled: boolean;
@@ -507,7 +508,7 @@ export type Traits = {
   _control: ControlView | null;
   _control_curves: ColumnsView | null;
   _catalog: CatalogView;
-  _fields: Record<string, Array<Field>>;
+  _fields: Record<string, Array<SettingField>>;
   _pictures: PicturesInsight;
   _memory: MemoryInsight;
 };
@@ -521,7 +522,7 @@ export type Pushed = {
 export type Results = {
   preview: ReportView | null;
   sync: Array<string>;
-  fields: Array<Field>;
+  fields: Array<SettingField>;
   inherited: Settings;
   fitting: Record<string, ShapeView> | null;
   script: string;
@@ -537,7 +538,7 @@ export type Reply = {
   result: Json;
 };
 
-export type Entry = {
+export type PaletteEntry = {
   name: string;
   group: string;
   summary: string;
@@ -600,7 +601,7 @@ export type Scatter = {
   predicted: Array<number>;
 };
 
-export type Field = {
+export type SettingField = {
   name: string;
   help: string;
   control: "integer" | "number" | "boolean" | "text" | "tuple" | "choice" | "object" | "value";
@@ -610,7 +611,7 @@ export type Field = {
   common: boolean;
   choices?: Array<string>;
   length?: number | null;
-  family?: Family;
+  family?: ClassFamily;
 };
 
 export type Histogram = {

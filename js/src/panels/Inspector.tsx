@@ -3,7 +3,7 @@ import { TypedInput } from "../components/TypedInput";
 import { useActions } from "../editing";
 import { isInput, type Layer } from "../graph/layers";
 import { useReadOnly, useTrait } from "../kernel/hooks";
-import type { Field, GestureRequest, Json, Settings } from "../kernel/messages";
+import type { GestureRequest, Json, SettingField, Settings } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { counted, formatBytes, formatLarge, formatShape, objectIn } from "../text";
 import { fieldFor, SettingControl, SettingControls } from "./SettingControl";
@@ -17,7 +17,7 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
   const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
   const sum = (size: (layer: Layer) => number) => layers.reduce((total, each) => total + size(each), 0);
   const [params, flops] = [sum((each) => each.params), sum((each) => each.flops ?? Number.NaN)];
-  const trouble = layer && shownGraph.draft?.troubles[layer.path];
+  const problem = layer && shownGraph.draft?.problems[layer.path];
 
   const button = (name: string, gesture: GestureRequest, possible: boolean, previews = false) => {
     const [show, hide] = [() => previews && possible && actions.hint(gesture), () => previews && actions.hint(null)];
@@ -54,7 +54,7 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
         {button("Reset", { type: "reset", names }, params > 0, true)}
         {button("Delete", { type: "remove", names }, true, true)}
       </div>
-      {trouble?.text && <p data-kind="warning">{trouble.text}</p>}
+      {problem?.text && <p data-kind="warning">{problem.text}</p>}
       <p className="regraft-facts">
         <span>{counted(params, "parameter")}</span> <span>{formatBytes(sum((each) => each.bytes))}</span>{" "}
         <span title="For one row, forward. A multiply-add counts as two.">
@@ -85,20 +85,20 @@ function LayerSettings({ layer }: { layer: Layer }) {
   const described = useTrait("_fields")[key] ?? [];
   const others = Object.entries(settings).filter(([key]) => !described.some(({ name }) => name === key));
   // Keras leaves a setting out of a config only at its default. Of a user's layer, such a value is not known.
-  const known = ({ name, start }: Field) => name in settings || start === null || isStock;
+  const known = ({ name, start }: SettingField) => name in settings || start === null || isStock;
   const fields = [
     ...described.filter(known),
     ...others.map(([key, value]) => ({ ...fieldFor(key, value), ...(described.length ? { common: false } : {}) })),
   ];
 
   const update = (changes: Settings): GestureRequest => ({ type: "update", name: layer.path, settings: changes });
-  const changesFor = ({ name, family }: Field, value: Json, part?: Settings): Settings => {
+  const changesFor = ({ name, family }: SettingField, value: Json, part?: Settings): Settings => {
     if (family !== "layers") return { [name]: value };
     // A wrapper hands a setting on to all that it wraps, and makes its backward layer anew if it has none.
     if (part && name !== "backward_layer") return part;
     return { ...("backward_layer" in settings ? { backward_layer: null } : {}), [name]: value };
   };
-  const render = (field: Field) => (
+  const render = (field: SettingField) => (
     <SettingControl
       key={field.name}
       field={field}
@@ -109,6 +109,6 @@ function LayerSettings({ layer }: { layer: Layer }) {
       }
     />
   );
-  const isCode = ({ name }: Field) => objectIn(settings[name] ?? null)?.is_code;
+  const isCode = ({ name }: SettingField) => objectIn(settings[name] ?? null)?.is_code;
   return <SettingControls fields={fields.filter((field) => !isCode(field))} render={render} />;
 }

@@ -5,7 +5,7 @@ import { describeSpot, type Spot, useActions } from "../editing";
 import { matching } from "../graph/search";
 import { groupBy } from "../grouping";
 import { useAnswer, useFields, useTrait } from "../kernel/hooks";
-import type { Entry, Field, GestureRequest, Settings } from "../kernel/messages";
+import type { GestureRequest, PaletteEntry, SettingField, Settings } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { formatShape } from "../text";
 import { SettingControl, SettingControls } from "./SettingControl";
@@ -23,7 +23,7 @@ interface Props {
 export function Palette({ spot: offered, called, shownGraph, onDone }: Props) {
   const entries = useTrait("_catalog").layers;
   const [query, setQuery] = useState("");
-  const [chosen, setChosen] = useState<Entry | null>(null);
+  const [chosen, setChosen] = useState<PaletteEntry | null>(null);
   const [loose, setLoose] = useState(false);
   const spot = loose ? LOOSE : offered;
   const search = useRef<HTMLInputElement>(null);
@@ -36,7 +36,7 @@ export function Palette({ spot: offered, called, shownGraph, onDone }: Props) {
       ? (shownGraph.layers.get(spot.name)?.sources.map(({ path }) => path) ?? [])
       : [spot.kind === "wire" ? spot.after : spot.source].filter((path) => path !== null);
   const fitting = useAnswer(sources.length ? { type: "fitting", sources } : null);
-  const fits = ({ name }: Entry) => !fitting || Object.hasOwn(fitting, name);
+  const fits = ({ name }: PaletteEntry) => !fitting || Object.hasOwn(fitting, name);
   const found = matching(entries, query, ({ name, group, summary }) => [name, `${group} ${summary}`]);
   const groups = groupBy([...found.filter(fits), ...found.filter((entry) => !fits(entry))], (entry) => {
     if (query.trim()) return fits(entry) ? "Found" : "Found, but not for this spot";
@@ -124,7 +124,7 @@ function NewLayer({
   onBack,
   onDone,
 }: {
-  entry: Entry;
+  entry: PaletteEntry;
   spot: Spot;
   onBack: () => void;
   onDone: () => void;
@@ -155,7 +155,7 @@ function NewLayer({
     sending.current = false;
   }
   const shown = { ...inherited, ...settings };
-  const render = (field: Field) => (
+  const render = (field: SettingField) => (
     <SettingControl
       key={field.name}
       field={field}

@@ -4,11 +4,11 @@ import { type ReactNode, useId, useState } from "react";
 import { Menu } from "../components/Menu";
 import { TypedInput } from "../components/TypedInput";
 import { useAsk, useFields, useTrait, useUnanswered } from "../kernel/hooks";
-import type { Entry, Field, Json, ObjectSetting, Settings } from "../kernel/messages";
+import type { Json, ObjectSetting, PaletteEntry, SettingField, Settings } from "../kernel/messages";
 import { formatSetting, objectIn, parseSetting } from "../text";
 
 interface ControlProps {
-  field: Field;
+  field: SettingField;
   value: Json;
   /** `part` is set where one setting of an object was changed. */
   onCommit: (value: Json, part?: Settings) => Promise<unknown> | undefined;
@@ -18,7 +18,7 @@ interface ControlProps {
 }
 
 /** For a setting that the kernel has not described. */
-export function fieldFor(name: string, value: Json): Field {
+export function fieldFor(name: string, value: Json): SettingField {
   const control = typeof value === "boolean" ? "boolean" : "value";
   const common = value !== null && (typeof value !== "object" || Array.isArray(value));
   return { name, help: "", control, start: value, required: false, nullable: true, common };
@@ -93,7 +93,7 @@ export function SettingControl({ field, value: actual, onCommit: send, onTyping,
   );
 }
 
-function Row({ id, field: { name, help }, children }: { id: string; field: Field; children: ReactNode }) {
+function Row({ id, field: { name, help }, children }: { id: string; field: SettingField; children: ReactNode }) {
   return (
     <div className="regraft-setting">
       <label htmlFor={id} title={name}>
@@ -129,7 +129,7 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
     const settings = Object.fromEntries(taken.map(({ name, start }) => [name, present[name] ?? start]));
     return onCommit(chosen(type, settings));
   }
-  const offered = ({ common, control, name }: Field) =>
+  const offered = ({ common, control, name }: SettingField) =>
     family === "layers" ? common : control !== "value" || (present[name] ?? null) !== null;
   return (
     <>
@@ -164,14 +164,21 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
 }
 
 /** What could stand in for a wrapped layer: another recurrent one for a recurrent one, and a cell for a cell. */
-function wrappable(entries: Entry[], present: string): string[] {
-  const kindOf = ({ name, group }: Entry) => (name.endsWith("Cell") ? "cell" : group === "Recurrent" ? group : "");
+function wrappable(entries: PaletteEntry[], present: string): string[] {
+  const kindOf = ({ name, group }: PaletteEntry) =>
+    name.endsWith("Cell") ? "cell" : group === "Recurrent" ? group : "";
   const kind = entries.filter(({ name }) => name === present).map(kindOf)[0];
   return entries.filter((entry) => !entry.merges && (kind ?? kindOf(entry)) === kindOf(entry)).map(({ name }) => name);
 }
 
 /** The common settings, and the others behind a fold. */
-export function SettingControls({ fields, render }: { fields: Field[]; render: (field: Field) => ReactNode }) {
+export function SettingControls({
+  fields,
+  render,
+}: {
+  fields: SettingField[];
+  render: (field: SettingField) => ReactNode;
+}) {
   const rare = fields.filter(({ common }) => !common);
   return (
     <>

@@ -21,6 +21,7 @@ class LossMismatch(NamedTuple):
     output: int
     loss: Any
     text: str
+    remedy: str
 
 
 def mismatches(compile_settings: CompileSettings, sample: Batch | None) -> list[LossMismatch]:
@@ -32,11 +33,11 @@ def mismatches(compile_settings: CompileSettings, sample: Batch | None) -> list[
     for output, (ref, loss) in enumerate(zip(graph.output_refs, losses, strict=True)):
         of_logits, activation = takes_logits(loss), last_activation(graph, ref)
         if of_logits is False and activation == "linear":
-            text = f'"{ref.layer}" gives logits, but its loss takes probabilities. Compile with from_logits=True.'
-            found.append(LossMismatch(output, loss, text))
+            text = f'"{ref.layer}" gives logits, but its loss takes probabilities.'
+            found.append(LossMismatch(output, loss, text, "Compile with from_logits=True."))
         elif of_logits and activation in PROBABILITIES:
-            text = f'"{ref.layer}" gives probabilities, but its loss takes logits. Compile with from_logits=False.'
-            found.append(LossMismatch(output, loss, text))
+            text = f'"{ref.layer}" gives probabilities, but its loss takes logits.'
+            found.append(LossMismatch(output, loss, text, "Compile with from_logits=False."))
     return found
 
 
@@ -80,7 +81,7 @@ def new_mismatches(compile_settings: CompileSettings, edited: CompileSettings, s
     """Notes on outputs that an edit has turned from probabilities to logits, or back, under a given loss."""
     found = mismatches(edited, sample)
     known = {each.text for each in mismatches(compile_settings, sample)} if found else set()
-    notes = [each.text for each in found if each.text not in known]
+    notes = [f"{each.text} {each.remedy}" for each in found if each.text not in known]
     if edited.given is not compile_settings.given:
         losses = (
             edited.outputs.spread(edited.loss(sample)),

@@ -88,7 +88,7 @@ def _usual(seconds: Collection[float]) -> float:
 # The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
 
 
-_INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
+INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
 
 
 class _Stopped(Exception):
@@ -164,7 +164,7 @@ class TrainingLoop:
             self._report()
             with interruptible():
                 self._loop()
-            reason = _INTERRUPTED if control.interrupted else None
+            reason = INTERRUPTED if control.interrupted else None
         except BaseException as error:
             reason, control.error = reason_for(error), error if control.worker else None
             with indivisible(), self._state.locked():
@@ -448,7 +448,7 @@ class TrainingLoop:
 
 def reason_for(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
-        return _INTERRUPTED
+        return INTERRUPTED
     if isinstance(error, FloatingPointError):
         return str(error)
     if isinstance(error, EditError):

@@ -12,12 +12,12 @@ from regraft.editing.batches import make_edit
 from regraft.errors import EditError, refusing, some
 from regraft.graph.edits import SetTrainable
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Json
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import positive
 from regraft.state.plan import Event
 from regraft.training import runs
 from regraft.versions.forking import fork
+from regraft.widget.messages import ControlView
 
 
 class ControlRun:
@@ -67,7 +67,7 @@ class ControlRun:
             self._waits = waits
             (runs.pause if waits else runs.resume)(self.fork)
 
-    def view(self) -> Json:
+    def view(self) -> ControlView:
         progress = self.fork.run.progress
         within = progress.batch / progress.batches if progress.batches and progress.state != "idle" else 0.0
         edited = self._main.revision.checked is not self._checked

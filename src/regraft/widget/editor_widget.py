@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 
 import anywidget
 import traitlets
@@ -21,8 +21,13 @@ from regraft.state.plan import Event
 from regraft.widget import messages, state_views
 from regraft.widget.graph_view import GraphViewer
 from regraft.widget.message_handler import MessageHandler
+from regraft.widget.messages import Pushed, Reply, RowInsights, Traits
 from regraft.widget.summary import summary_of
 from regraft.widget.watching import TimeShare
+
+_STATIC = files("regraft.widget") / "static"
+_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
+_OF_ROWS = tuple(RowInsights.__annotations__)
 
 
 def open_widgets() -> dict[str, Any]:
@@ -34,7 +39,10 @@ def open_widgets() -> dict[str, Any]:
 
 
 def hold_weakly(widget: Any) -> None:
-    """It still works, in a box too. When nothing else refers to it, it is closed."""
+    """ipywidgets holds every open widget, but one that no page has shown must not keep its editor alive.
+
+    It still works, in a box too. When nothing else refers to it, it is closed.
+    """
     if widget.comm is None:
         return
     handler = weakref.WeakMethod(widget._handle_msg)
@@ -53,16 +61,14 @@ def hold(widget: Any) -> None:
         open_widgets()[widget.model_id] = widget
 
 
-_STATIC = files("regraft.widget") / "static"
-_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
-_OF_ROWS = ("_activations", "_inside", "_outcome")
+_SyncedTraits: Any = type(
+    "_SyncedTraits",
+    (anywidget.AnyWidget,),
+    {name: traitlets.Any().tag(sync=True, echo_update=False) for name in Traits.__annotations__},
+)
 
 
-def _synced(trait: Any) -> Any:
-    return trait.tag(sync=True, echo_update=False)
-
-
-class EditorWidget(anywidget.AnyWidget):
+class EditorWidget(_SyncedTraits):
     """The graph, toolbar and chart of one editor. Assigning its `config` is an edit."""
 
     # Text and not paths: with a path, anywidget holds on to a widget after it is closed.
@@ -70,41 +76,20 @@ class EditorWidget(anywidget.AnyWidget):
     _css = (_STATIC / "widget.css").read_text(encoding="utf-8")
 
     # It travels as text. ipywidgets walks a dict on both sides, which on ResNet50 takes longer than the edit.
-    config = _synced(traitlets.Dict()).tag(to_json=lambda _config, widget: widget._config_text)
-    _id = _synced(traitlets.Unicode())
-    _model = _synced(traitlets.Unicode())
-    _edits = _synced(traitlets.Dict())
-    _draft = _synced(traitlets.Dict(None, allow_none=True))
-    _drafting = _synced(traitlets.Dict())
-    _selected = _synced(traitlets.List())
-    _setup = _synced(traitlets.Dict())
-    _progress = _synced(traitlets.Dict())
-    _curves = _synced(traitlets.Dict())
-    _batches = _synced(traitlets.Unicode())
-    _checkpoints = _synced(traitlets.List())
-    _overlaid = _synced(traitlets.List())
-    _overlays = _synced(traitlets.Unicode())
-    _control = _synced(traitlets.Dict(None, allow_none=True))
-    _control_curves = _synced(traitlets.Dict(None, allow_none=True))
-    _catalog = _synced(traitlets.Dict())
-    _fields = _synced(traitlets.Dict())
-    _pictures = _synced(traitlets.Dict())
-    _memory = _synced(traitlets.Dict())
-    # These show the user's rows. A saved notebook holds every synced trait, so they travel as messages.
-    _activations, _inside, _outcome = traitlets.Dict(), traitlets.Dict(), traitlets.Dict()
+    config = traitlets.Dict().tag(sync=True, echo_update=False, to_json=lambda _, widget: widget._to_sync["config"])
 
     def __init__(self, state: EditorState) -> None:
         self._handler: MessageHandler | None = MessageHandler(state, self._control_moved)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
-        self._config_text = "{}"
+        self._to_sync = cast(Traits, {"config": "{}"})
         self._viewer = GraphViewer()
-        self._pace = TimeShare(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
+        self._share = TimeShare(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
         self._events: Any = None
         self._behind = False
-        self._trailing: threading.Timer | None = None
+        self._late_update: threading.Timer | None = None
         self._answering: set[int] = set()
-        self._heard: deque[str] = deque(maxlen=1000)
+        self._received: deque[str] = deque(maxlen=1000)
         self._maybe_lost: set[str] = set()
         self._unsent: set[str] = set()
         super().__init__()
@@ -112,7 +97,7 @@ class EditorWidget(anywidget.AnyWidget):
             # ipykernel 7.4 queues the page's messages behind whichever shell last sent one. In a foreground `fit`
             # that is the busy one, and Pause would never arrive. This keeps the subshell that the page chose.
             self.comm._reply_subshell_for = lambda _message, chosen: chosen
-        self._id = self.model_id
+        self._to_sync["_id"] = self.model_id
         self._refresh()
         self.on_msg(self._answer)
         state.listeners.insert(0, self._follow)  # Before the observers of traits, which may be slow or fail.
@@ -134,7 +119,7 @@ class EditorWidget(anywidget.AnyWidget):
             if self._handler is not None:
                 with self.hold_sync():
                     self._show(self._handler)
-                self._send_sights()
+                self._push(self._handler.watching.insights)
 
     def _follow_model(self, *, at_once: bool = False) -> None:
         """For when the user's code may have done something to the model directly."""
@@ -159,7 +144,7 @@ class EditorWidget(anywidget.AnyWidget):
                 self._handler.state.has_page = False
                 self.layout.close()
             self._handler, self._shown, self._viewer = None, {}, GraphViewer()
-        self._end_trailing()
+        self._cancel_late_update()
         super().close()
 
     def set_state(self, sync_data: Any) -> None:
@@ -178,15 +163,13 @@ class EditorWidget(anywidget.AnyWidget):
         if threading.current_thread() is not threading.main_thread() and threading.get_ident() not in self._answering:
             self._maybe_lost.update(names)
 
-    @traitlets.observe(*_OF_ROWS)
-    def _sight_changed(self, change: Any) -> None:
-        self._unsent.add(change.name)
-
-    def _send_sights(self) -> None:
-        names, self._unsent = self._unsent, set()
-        if sights := {name[1:]: sight for name in names if (sight := getattr(self, name))}:
-            self._note_sent(names)
-            self.send({"insights": sights})
+    def _push(self, insights: dict[str, Any]) -> None:
+        """Sends those that show the user's rows, if they have changed or a page may lack them."""
+        changed = {topic for topic in _OF_ROWS if self._has_changed(topic, insights[topic])}
+        topics, self._unsent = changed | self._unsent, set()
+        if found := {topic: insights[topic] for topic in topics if insights[topic]}:
+            self._note_sent(found)
+            self.send(Pushed(insights=cast(RowInsights, found)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" and value is not self._shown.get("sent") and self._handler is not None:
@@ -207,47 +190,47 @@ class EditorWidget(anywidget.AnyWidget):
 
     def _show(self, handler: MessageHandler) -> None:
         """An edit may be half made on another thread. What goes by `edits` is worked out again when that has ended."""
-        state, drafts = handler.state, handler.drafts
+        state, drafts, traits = handler.state, handler.drafts, self._to_sync
         edits, history, revision = state.version, state.history, state.revision
-        if self._is_news("config", revision):
+        if self._has_changed("config", revision):
             handler.watching.forget()
-            self._config_text, config = state_views.config_of(revision.checked)
-            self._shown["sent"] = config
-            self.config, self._model = config, self._viewer.view(revision.checked.graph, revision.checked)
-            self._catalog = state_views.catalog_of(handler.catalog)
-        if self._is_news("edits", edits):
-            self._edits = state_views.edits_of(state)
-        if self._is_news("draft", draft := drafts.draft):
-            self._draft = state_views.draft_of(draft)
-        if self._is_news("graph", revision, draft):
+            traits["config"], self._shown["sent"] = state_views.config_of(revision.checked)
+            traits["_model"] = self._viewer.view(revision.checked.graph, revision.checked)
+            traits["_catalog"] = state_views.catalog_of(handler.catalog)
+        if self._has_changed("edits", edits):
+            traits["_edits"] = state_views.edits_of(state)
+        if self._has_changed("draft", draft := drafts.draft):
+            traits["_draft"] = state_views.draft_of(draft)
+        if self._has_changed("graph", revision, draft):
             kinds = state_views.kinds_in(drafts.graph())
-            if self._is_news("kinds", kinds):
-                self._fields = state_views.fields_of(handler.catalog, kinds)
-        if self._is_news("setup", edits, handler.watching.version, id(state.sample)):
-            self._setup = state_views.setup_of(state, handler.watching.version)
-        if self._is_news("curves", history.version):
-            self._curves = state_views.curves_of(history)
-        if self._is_news("batches", history.batch_version):
-            self._batches = state_views.batches_of(history)
-        self._show_versions(handler)
-        for topic, sight in handler.watching.sights.items():
-            setattr(self, f"_{topic}", sight)
-        self._drafting = {"can_redo": drafts.can_redo, "notice": drafts.notice}
-        self._selected = handler.selected
-        self._progress = state_views.progress_of(state)
+            if self._has_changed("kinds", kinds):
+                traits["_fields"] = state_views.fields_of(handler.catalog, kinds)
+        if self._has_changed("setup", edits, handler.watching.version, id(state.sample)):
+            traits["_setup"] = state_views.setup_of(state, handler.watching.version)
+        if self._has_changed("curves", history.version):
+            traits["_curves"] = state_views.curves_of(history)
+        if self._has_changed("batches", history.batch_version):
+            traits["_batches"] = state_views.batches_of(history)
+        self._show_versions(handler, traits)
+        traits["_pictures"], traits["_memory"] = (handler.watching.insights[topic] for topic in ("pictures", "memory"))
+        traits["_drafting"] = {"can_redo": drafts.can_redo, "notice": drafts.notice}
+        traits["_selected"] = handler.selected
+        traits["_progress"] = state_views.progress_of(state)
+        for name, value in traits.items():
+            setattr(self, name, self._shown["sent"] if name == "config" else value)
 
-    def _show_versions(self, handler: MessageHandler) -> None:
+    def _show_versions(self, handler: MessageHandler, traits: Traits) -> None:
         checkpoints, overlays, control = handler.state.checkpoints, handler.overlays, handler.control
-        if self._is_news("checkpoints", version := checkpoints.version):
+        if self._has_changed("checkpoints", version := checkpoints.version):
             overlays.keep_to(listing := checkpoints.listing())
-            self._checkpoints = [state_views.checkpoint_of(each) for each in listing]
-        if self._is_news("overlays", version, slots := overlays.slots):
-            self._overlaid, self._overlays = list(slots), overlays.curves(checkpoints.listing())
-        self._control = control and control.view()
-        if self._is_news("control", control and control.fork.history.version):
-            self._control_curves = control and state_views.columns_of(control.fork.history)
+            traits["_checkpoints"] = [state_views.checkpoint_of(each) for each in listing]
+        if self._has_changed("overlays", version, slots := overlays.slots):
+            traits["_overlaid"], traits["_overlays"] = list(slots), overlays.curves(checkpoints.listing())
+        traits["_control"] = control.view() if control else None
+        if self._has_changed("control", control and control.fork.history.version):
+            traits["_control_curves"] = state_views.columns_of(control.fork.history) if control else None
 
-    def _is_news(self, topic: str, *parts: Any) -> bool:
+    def _has_changed(self, topic: str, *parts: Any) -> bool:
         shown, self._shown[topic] = self._shown.get(topic), parts
         return bool(shown != parts)
 
@@ -258,48 +241,48 @@ class EditorWidget(anywidget.AnyWidget):
         if (control := handler.control) is not None:
             control.give_way()
         progress, shown = handler.state.run.progress, self._progress
-        turned = progress.state != shown["state"] or progress.preparing != shown["preparing"]
-        if turned or not self._pace.wait:
-            handler.watching.look(paced=not turned or progress.state == "training")
+        has_new_state = progress.state != shown["state"] or progress.preparing != shown["preparing"]
+        if has_new_state or not self._share.wait:
+            handler.watching.look(paced=not has_new_state or progress.state == "training")
         self._behind = True
-        self._update(at_once=turned)
-        if turned and progress.state == "idle":
-            self._end_trailing()
-            self._catch_up()
+        self._update(at_once=has_new_state)
+        if has_new_state and progress.state == "idle":
+            self._cancel_late_update()
+            self._update_if_behind()
 
     def _control_moved(self, _event: Event) -> None:
         """While the editor itself trains, its updates bring the control's news too."""
         if (handler := self._handler) is None or (control := handler.control) is None:
             return
-        turned = control.fork.run.progress.state != (self._control or {}).get("state")
-        if turned or handler.state.run.progress.state != "training":
+        has_new_state = control.fork.run.progress.state != (self._control or {}).get("state")
+        if has_new_state or handler.state.run.progress.state != "training":
             self._behind = True
-            self._update(at_once=turned)
+            self._update(at_once=has_new_state)
 
     def _update(self, at_once: bool = False) -> None:
-        if at_once or not self._pace.wait:
+        if at_once or not self._share.wait:
             self._behind = False
-            with self._pace.spending():
+            with self._share.spending():
                 if (handler := self._handler) is not None:
                     handler.watching.follow_weights()
                 self._refresh()
-        elif self._trailing is None:
+        elif self._late_update is None:
             with self._sending:
-                if self._trailing is None and self._handler is not None:
+                if self._late_update is None and self._handler is not None:
                     # A little late: while batches go on, the next one brings the update.
-                    self._trailing = threading.Timer(self._pace.wait + 0.1, self._catch_up)
-                    self._trailing.start()
+                    self._late_update = threading.Timer(self._share.wait + 0.1, self._update_if_behind)
+                    self._late_update.start()
 
-    def _end_trailing(self) -> None:
+    def _cancel_late_update(self) -> None:
         with self._sending:
-            trailing = self._trailing
-        if trailing is not None and trailing is not threading.current_thread():
-            trailing.cancel()
-            trailing.join(timeout=5)  # An observer of a trait may have come here with the lock that it waits for.
+            timer = self._late_update
+        if timer is not None and timer is not threading.current_thread():
+            timer.cancel()
+            timer.join(timeout=5)  # An observer of a trait may have come here with the lock that it waits for.
 
-    def _catch_up(self) -> None:
+    def _update_if_behind(self) -> None:
         with self._sending:
-            self._trailing = None
+            self._late_update = None
         if self._behind:
             self._update()
 
@@ -307,7 +290,7 @@ class EditorWidget(anywidget.AnyWidget):
         hold(self)
         request = message.get("id") if isinstance(message, dict) else None
         if (request := request if isinstance(request, str) else None) is not None:
-            self._heard.append(request)
+            self._received.append(request)
         try:
             with uninterrupted(), self._in_answer():
                 self._reply(request, lambda: self._perform(*messages.parse(message)))
@@ -336,7 +319,7 @@ class EditorWidget(anywidget.AnyWidget):
             raise
         finally:
             self._refresh()
-            self.send({"request": request, "error": error, "result": result})
+            self.send(Reply(request=request, error=error, result=result))
 
     def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
         if self._handler is None:
@@ -355,4 +338,4 @@ class EditorWidget(anywidget.AnyWidget):
         if lost := lost.difference(_OF_ROWS):
             with self._sending:
                 self.send_state(lost)
-        return [request for request in fields["awaited"] if request not in self._heard]
+        return [request for request in fields["awaited"] if request not in self._received]

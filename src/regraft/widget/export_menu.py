@@ -9,8 +9,8 @@ from regraft.errors import EditError, FormatError, cause_of
 from regraft.files.export.export_formats import FORMATS, ExportFormat
 from regraft.files.export.exporter import export
 from regraft.files.workspace.workspace_file import save_workspace
-from regraft.graph.structure import Json
 from regraft.state.editor_state import EditorState
+from regraft.widget.messages import ExportView, FormatsView, FormatView
 
 _WORKSPACE = ExportFormat("workspace", "Workspace", ".regraft")
 _FORMATS = {each.name: each for each in (_WORKSPACE, *FORMATS)}
@@ -18,9 +18,9 @@ _FORMATS = {each.name: each for each in (_WORKSPACE, *FORMATS)}
 _ODD = re.compile(r'[\x00-\x1f<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
-def offer(state: EditorState) -> Json:
+def offer(state: EditorState) -> FormatsView:
     name = str(state.revision.checked.graph.settings["name"])
-    formats = [
+    formats: list[FormatView] = [
         {
             "name": each.name,
             "label": f"{each.label} ({each.suffix or 'a folder'})",
@@ -34,7 +34,7 @@ def offer(state: EditorState) -> Json:
     return {"folder": str(_home()), "stem": re.sub(r"\W+", "_", name).strip("_") or "model", "formats": formats}
 
 
-def write(state: EditorState, format: str, name: str, replace: bool) -> Json:
+def write(state: EditorState, format: str, name: str, replace: bool) -> ExportView:
     """The format's suffix is added if the name lacks it."""
     if (chosen := _FORMATS.get(format)) is None:
         raise EditError(f'Cannot export: there is no format "{format}".')

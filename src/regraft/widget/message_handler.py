@@ -152,7 +152,7 @@ class MessageHandler:
             self.remove_control()
             raise
 
-    def _compare(self, name: str | None) -> Any:
+    def _compare(self, name: str | None) -> messages.ComparisonView:
         """With no name, the control run."""
         with refusing("compare"):
             if name is not None:
@@ -175,7 +175,7 @@ class MessageHandler:
                 raise
             self._select(paths)  # Another thread has edited meanwhile.
 
-    def _preview(self, kind: str, fields: dict[str, Any]) -> Any:
+    def _preview(self, kind: str, fields: dict[str, Any]) -> messages.ReportView | None:
         with self._on_the_graph():
             return state_views.report_of(self.drafts.preview(self._gestures.read(kind, fields, self.drafts.graph())))
 
@@ -187,7 +187,7 @@ class MessageHandler:
         for _ in range(abs(to - done)):
             undo_or_redo(self.state, "undo" if to < done else "redo")
 
-    def _fitting(self, sources: list[str]) -> Any:
+    def _fitting(self, sources: list[str]) -> dict[str, messages.ShapeView] | None:
         draft = self.drafts.draft
         checked = draft.checked if draft else self.state.revision.checked
         known = checked.tensors if checked else {}

@@ -314,16 +314,16 @@ class ModelView(TypedDict):
     settings: list[SettingsView]
 
 
-class TroubleView(TypedDict):
+class ProblemView(TypedDict):
     kind: Literal["no input", "unused", "invalid"]
     text: str
 
 
 class DraftView(TypedDict):
-    """`troubles` go by path. One that belongs to no layer is at ""."""
+    """`problems` go by path. One that belongs to no layer is at ""."""
 
     model: JsonText[ModelView]
-    troubles: dict[str, TroubleView]
+    problems: dict[str, ProblemView]
 
 
 class DraftingView(TypedDict):
@@ -393,7 +393,7 @@ class SetupView(TypedDict):
 class ProgressView(TypedDict):
     """A model is `preparing` in its first steps, in which Keras traces it. Edits and Stop wait for that.
 
-    `data_version` changes when other training or validation data is assigned.
+    `interrupted` says whether the `error` is only that. `data_version` changes when other data is assigned.
     """
 
     state: RunState
@@ -406,6 +406,7 @@ class ProgressView(TypedDict):
     stopping: bool
     logs: dict[str, float]
     error: str | None
+    interrupted: bool
     warnings: list[str]
     learning_rate: float | None
     scheduled: bool

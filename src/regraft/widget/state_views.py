@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from regraft.report import Report
 from regraft.state.checkpoints import Checkpoint
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
+from regraft.training.loop import INTERRUPTED
 from regraft.versions.comparison import Comparison
 from regraft.widget.drafts import Draft
 from regraft.widget.graph_view import GraphViewer, fields_for_page, setting_for_page
@@ -31,49 +32,23 @@ from regraft.widget.messages import (
     CurvesView,
     DraftView,
     EditsView,
+    HintView,
+    InsertRequest,
     JsonText,
+    LossRequest,
     MarkView,
     OverlayView,
+    ProblemView,
     ProgressView,
     ReportView,
-    TroubleView,
+    SetupView,
+    UpdateRequest,
 )
 from regraft.widget.watching import is_light
 
-
-def hints_of(state: EditorState) -> list[Json]:
-    compile_settings, hints = state.compile_settings, []
-    for output, loss, text in mismatches(compile_settings, state.sample):
-        class_name = loss.title().replace("_", "") if isinstance(loss, str) else type(loss).__name__
-        request = {"type": "loss", "class_name": class_name, "output": output}
-        hints.append({"text": text.rpartition(" Compile")[0], "button": "Adapt the loss", "request": request})
-    # A stream's first batch may not have every class.
-    if isinstance(state.data, Arrays) and (classes := missing_classes(compile_settings, state.data.sample)):
-        graph = compile_settings.checked.graph
-        (end,) = graph.output_refs
-        width, last = compile_settings.checked.spec_of(end).shape[-1], graph.nodes[end.layer]
-        settings = {"units": 1, "activation": "sigmoid"} if width == 1 and classes == 2 else None
-        settings = settings or {"units": classes, "activation": "softmax"}
-        if last.class_name == "Dense" and width == settings["units"]:
-            button, request = (
-                f"Use {settings['activation']}",
-                {"type": "update", "name": last.name, "settings": settings},
-            )
-        else:
-            request = {
-                "type": "insert",
-                "class_name": "Dense",
-                "settings": settings,
-                "after": last.name,
-                "before": None,
-            }
-            button = "Add that layer"
-        text = f"For {classes} classes, end with Dense({settings['units']}, {settings['activation']})."
-        hints.append({"text": text, "button": button, "request": request})
-    return hints
-
-
 _MOST_EPOCHS, _STRETCHES, _MOST_MARKS = 300, 40, 200
+_MOST_OVERLAYS = 6
+"""`js/src/overlays.ts` has a look for each."""
 
 
 def config_of(checked: CheckedGraph) -> tuple[str, Json]:
@@ -86,8 +61,8 @@ def config_of(checked: CheckedGraph) -> tuple[str, Json]:
 def draft_of(draft: Draft | None) -> DraftView | None:
     if draft is None:
         return None
-    troubles = {path: TroubleView(kind=kind, text=text) for path, (kind, text) in draft.problems.items()}
-    return DraftView(model=GraphViewer().view(draft.graph, draft.checked), troubles=troubles)
+    problems = {path: ProblemView(kind=kind, text=text) for path, (kind, text) in draft.problems.items()}
+    return DraftView(model=GraphViewer().view(draft.graph, draft.checked), problems=problems)
 
 
 def edits_of(state: EditorState) -> EditsView:
@@ -118,20 +93,41 @@ def report_of(report: Report | None) -> ReportView | None:
     }
 
 
-def setup_of(state: EditorState, version: int) -> Json:
-    compile_settings = state.compile_settings
-    losses = (
-        []
-        if compile_settings.checked.graph.is_bare
-        else zip(compile_settings.outputs.present, compile_settings.losses(state.sample), strict=True)
-    )
+def setup_of(state: EditorState, version: int) -> SetupView:
+    settings = state.compile_settings
+    is_bare = settings.checked.graph.is_bare
+    losses = [] if is_bare else zip(settings.outputs.present, settings.losses(state.sample), strict=True)
     return {
         "version": version,
         "optimizer": state.training.optimizer_name,
         "losses": [{"output": output, "name": name} for output, name in losses],
-        "inferred": compile_settings.infers_loss(state.sample),
-        "hints": hints_of(state),
+        "inferred": settings.infers_loss(state.sample),
+        "hints": list(_hints(state)),
     }
+
+
+def _hints(state: EditorState) -> Iterator[HintView]:
+    for mismatch in mismatches(state.compile_settings, state.sample):
+        loss = mismatch.loss
+        class_name = loss.title().replace("_", "") if isinstance(loss, str) else type(loss).__name__
+        request = LossRequest(type="loss", class_name=class_name, output=mismatch.output)
+        yield HintView(text=mismatch.text, button="Adapt the loss", request=request)
+    # A stream's first batch may not have every class.
+    if isinstance(state.data, Arrays) and (classes := missing_classes(state.compile_settings, state.data.sample)):
+        yield _last_layer_hint(state.compile_settings.checked, classes)
+
+
+def _last_layer_hint(checked: CheckedGraph, classes: int) -> HintView:
+    (end,) = checked.graph.output_refs
+    width, last = checked.spec_of(end).shape[-1], checked.graph.nodes[end.layer]
+    units, activation = (1, "sigmoid") if width == 1 and classes == 2 else (classes, "softmax")
+    text = f"For {classes} classes, end with Dense({units}, {activation})."
+    settings = {"units": units, "activation": activation}
+    if last.class_name == "Dense" and width == units:
+        update = UpdateRequest(type="update", name=last.name, settings=settings)
+        return HintView(text=text, button=f"Use {activation}", request=update)
+    insert = InsertRequest(type="insert", class_name="Dense", settings=settings, after=last.name, before=None)
+    return HintView(text=text, button="Add that layer", request=insert)
 
 
 def catalog_of(catalog: Catalog) -> CatalogView:
@@ -168,9 +164,10 @@ def progress_of(state: EditorState) -> ProgressView:
         "preparing": progress.preparing,
         "stopping": progress.stopping,
         "error": progress.error,
+        "interrupted": progress.error == INTERRUPTED,
         "logs": _finite(progress.logs),
         "warnings": list(progress.warnings),
-        "learning_rate": rounded(state.known_rate),
+        "learning_rate": _rounded(state.known_rate),
         "scheduled": state.training.has_schedule,
         "batch_size": state.last_options.batch_size or state.batch_size,
         "repair": state.repair,
@@ -196,25 +193,21 @@ def columns_of(history: History) -> ColumnsView:
     chosen = sorted(kept)
     return {
         "epochs": [index + 1 for index in chosen],
-        "columns": {name: [rounded(column[index]) for index in chosen] for name, column in columns.items()},
+        "columns": {name: [_rounded(column[index]) for index in chosen] for name, column in columns.items()},
     }
 
 
 def batches_of(history: History) -> JsonText[BatchLosses]:
     places, losses = history.batches()
-    return JsonText.of(([round(place, 5) for place in places], list(map(rounded, losses))))
+    return JsonText.of(([round(place, 5) for place in places], list(map(_rounded, losses))))
 
 
 def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)}
 
 
-def rounded(value: float | None) -> float | None:
+def _rounded(value: float | None) -> float | None:
     return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
-
-
-_MOST_OVERLAYS = 6
-"""`js/src/overlays.ts` has a look for each."""
 
 
 class Overlays:
@@ -251,7 +244,7 @@ class Overlays:
 
 def checkpoint_of(checkpoint: Checkpoint) -> CheckpointView:
     history = checkpoint.history
-    last = {name: rounded(column[-1]) for name, column in history.columns().items() if column}
+    last = {name: _rounded(column[-1]) for name, column in history.columns().items() if column}
     known = [(name, value) for name, value in last.items() if value is not None and name != "learning_rate"]
     return {
         "name": checkpoint.name,
@@ -275,7 +268,7 @@ def comparison_of(comparison: Comparison) -> ComparisonView:
         "names": comparison.names,
         "epochs": comparison.epochs,
         "params": comparison.params,
-        "metrics": [(name, rounded(first), rounded(second)) for name, (first, second) in comparison.metrics.items()],
+        "metrics": [(name, _rounded(first), _rounded(second)) for name, (first, second) in comparison.metrics.items()],
         "added": list(comparison.added),
         "removed": list(comparison.removed),
         "renamed": list(comparison.renamed.items()),

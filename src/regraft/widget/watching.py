@@ -1,6 +1,5 @@
-"""Keeping work for the page to a share of the training loop's time."""
+"""Looking at what the views have on screen, and at nothing else: pictures, predictions and memory."""
 
-import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -10,14 +9,32 @@ from typing import Any
 from regraft.errors import cause_of
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Json
 from regraft.insight.inspector import Inspector
+from regraft.insight.pictures import Picture
+from regraft.insight.predictions import Outcome
 from regraft.model.variables import checksums
 from regraft.state.editor_state import EditorState
-from regraft.widget.messages import Watch
+from regraft.widget.messages import (
+    ActivationsInsight,
+    InsideInsight,
+    InsideView,
+    Insight,
+    MemoryInsight,
+    PicturesInsight,
+    Watch,
+)
+
+_THUMBNAIL, _LARGE = 32, 96
+_MOST_VIEWS, _MOST_PATHS, _FIRST_SCREEN = 4, 60, 8
+_LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
+_EXPECTED_VIEW = ""
+_SHARES = {"outcome": 0.012, "inside": 0.008, "activations": 0.005, "pictures": 0.005, "memory": 0.0005}
+"""Of the time, while training runs."""
 
 
 class TimeShare:
+    """Keeps work for the page to a share of the training loop's time."""
+
     def __init__(self, share: float, shortest_wait: float = 0.0) -> None:
         self._share, self._shortest_wait = share, shortest_wait
         self._due = 0.0
@@ -40,14 +57,6 @@ class TimeShare:
             self._due = end + max(self._shortest_wait, cost / self._share)
 
 
-_THUMBNAIL, _LARGE = 32, 96
-_MOST_VIEWS, _MOST_PATHS, _FIRST_SCREEN = 4, 60, 8
-_LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
-_UNHEARD = ""
-_SHARES = {"outcome": 0.012, "inside": 0.008, "activations": 0.005, "pictures": 0.005, "memory": 0.0005}
-"""Of the time, while training runs."""
-
-
 def is_light(checked: CheckedGraph) -> bool:
     """Whether previews and predictions are quick enough to be made without being asked for."""
     if len(checked.facts) > _LIGHT_LAYERS:
@@ -60,18 +69,18 @@ def is_light(checked: CheckedGraph) -> bool:
 
 
 class Watching:
-    """`sights` has the latest of each topic. Looking takes the editor's lock."""
+    """`insights` has the latest of each topic. Looking takes the editor's lock."""
 
     def __init__(self, state: EditorState) -> None:
         self._state = state
-        self._lens = Inspector(state)
+        self._inspector = Inspector(state)
         self._watches: dict[str, Watch] = {}
-        self._paces = {topic: TimeShare(share) for topic, share in _SHARES.items()}
+        self._shares = {topic: TimeShare(share) for topic, share in _SHARES.items()}
         self._seen: dict[str, tuple[object, object]] = {}
         self.weights_may_have_moved = False
         self._checksums: bytes | None = None
         self._direct_writes = 0
-        self.sights: dict[str, Json] = {topic: {} for topic in _SHARES}
+        self.insights: dict[str, Any] = {topic: {} for topic in _SHARES}
 
     @property
     def version(self) -> int:
@@ -80,7 +89,9 @@ class Watching:
 
     def watch(self, view: str, watch: Watch | None) -> None:
         """A page that is reloaded leaves its views behind, so only the latest few count."""
-        others = [(key, each) for key, each in self._watches.items() if key not in (view, _UNHEARD)][1 - _MOST_VIEWS :]
+        others = [(key, each) for key, each in self._watches.items() if key not in (view, _EXPECTED_VIEW)][
+            1 - _MOST_VIEWS :
+        ]
         self._watches = dict(others + ([(view, watch)] if watch else []))
 
     def knows(self, view: str) -> bool:
@@ -91,7 +102,7 @@ class Watching:
         checked = self._state.revision.checked
         if not self._watches and is_light(checked):
             paths = list(checked.graph.nodes)[:_FIRST_SCREEN]
-            self.watch(_UNHEARD, Watch(mode="weights", paths=paths, inside=None, row=0, outcome=0))
+            self.watch(_EXPECTED_VIEW, Watch(mode="weights", paths=paths, inside=None, row=0, outcome=0))
 
     def follow_weights(self) -> None:
         """The user's own code may have trained or loaded them, and then all that was seen is out of date."""
@@ -105,7 +116,7 @@ class Watching:
                     self._direct_writes += 1
 
     def look(self, paced: bool) -> None:
-        """Brings the sights up to date. If `paced`, one that is only older than the weights waits until it is due."""
+        """Brings the insights up to date. If `paced`, one that is only older than the weights waits until it is due."""
         state = self._state
         if not self._watches or state.run.progress.preparing:  # Stop would queue behind a request that waits to look.
             return
@@ -118,21 +129,21 @@ class Watching:
             id(state.data),
             id(state.validation_data),
         )
-        for topic, (wanted, see) in self._wanted().items():
-            if self._seen.get(topic) == (wanted, stamp) or (paced and self._paces[topic].wait):
+        for topic, (wanted, see) in self._on_screen().items():
+            if self._seen.get(topic) == (wanted, stamp) or (paced and self._shares[topic].wait):
                 continue
-            with self._paces[topic].spending():
+            with self._shares[topic].spending():
                 try:
-                    sight = see()
+                    insight = see()
                 except Exception as error:  # The user's layers run here, and a picture must not end training.
                     logging.getLogger("regraft").debug("Could not look at the model", exc_info=True)
-                    sight = {"reason": f"Could not look: {cause_of(error)}"}
-            self._seen[topic], self.sights[topic] = (wanted, stamp), {**sight, "version": stamp[0]}
+                    insight = Insight(reason=f"Could not look: {cause_of(error)}")
+            self._seen[topic], self.insights[topic] = (wanted, stamp), {**insight, "version": stamp[0]}
 
     def forget(self) -> None:
-        self._lens.forget()
+        self._inspector.forget()
 
-    def _wanted(self) -> dict[str, tuple[object, Callable[[], Json]]]:
+    def _on_screen(self) -> dict[str, tuple[object, Callable[[], Insight | Outcome]]]:
         """For each topic that is on screen, what is asked of it and how to get that. The latest view has its way."""
         watches = list(self._watches.values())
         modes: dict[str, dict[str, None]] = {}
@@ -142,40 +153,55 @@ class Watching:
         row = watches[-1]["row"] if watches else 0
         inside = list(dict.fromkeys(watch["inside"] for watch in watches if watch["inside"] is not None))
         outputs = [watch["outcome"] for watch in watches if watch["outcome"] is not None]
-        wanted: dict[str, tuple[object, Callable[[], Json]]] = {
-            "memory": (self._state.checkpoints.version, lambda: dataclasses.asdict(self._state.memory()))
+        wanted: dict[str, tuple[object, Callable[[], Insight | Outcome]]] = {
+            "memory": (self._state.checkpoints.version, self._memory)
         }
         if outputs:
-            wanted["outcome"] = (outputs[-1], lambda: dict(self._lens.outcome(outputs[-1])))
+            wanted["outcome"] = (outputs[-1], lambda: self._inspector.outcome(outputs[-1]))
         if inside:
-            wanted["inside"] = ((inside, row), lambda: {"layers": {path: self._inside(path, row) for path in inside}})
+            wanted["inside"] = (
+                (inside, row),
+                lambda: InsideInsight(layers={path: self._inside(path, row) for path in inside}),
+            )
         if paths := shown.pop("activations", None):
-            wanted["activations"] = ((paths, row), lambda: {"layers": self._activations(paths, row, _THUMBNAIL)})
+            wanted["activations"] = (
+                (paths, row),
+                lambda: ActivationsInsight(layers=self._activations(paths, row, _THUMBNAIL)),
+            )
         if shown:
             wanted["pictures"] = (shown, lambda: self._pictures(shown))
         self._seen = {topic: seen for topic, seen in self._seen.items() if topic in wanted}
         return wanted
 
-    def _pictures(self, shown: dict[str, list[str]]) -> Json:
-        lens = self._lens
-        ways: dict[str, Callable[[list[str]], Any]] = {
-            "weights": lambda paths: lens.thumbnails(paths, _THUMBNAIL),
-            "gradients": lens.health,
-        }
-        return {mode: ways[mode](paths) for mode, paths in shown.items() if mode in ways}
+    def _memory(self) -> MemoryInsight:
+        memory = self._state.memory()
+        return MemoryInsight(
+            live_bytes=memory.live_bytes,
+            cached_bytes=memory.cached_bytes,
+            optimizer_bytes=memory.optimizer_bytes,
+            device=memory.device,
+        )
+
+    def _pictures(self, shown: dict[str, list[str]]) -> PicturesInsight:
+        pictures = PicturesInsight()
+        if "weights" in shown:
+            pictures["weights"] = self._inspector.thumbnails(shown["weights"], _THUMBNAIL)
+        if "gradients" in shown:
+            pictures["gradients"] = self._inspector.health(shown["gradients"])
+        return pictures
 
     def _row(self, wanted: int) -> int:
         """The data may have been replaced by fewer rows."""
-        return wanted if wanted < self._lens.rows() else 0
+        return wanted if wanted < self._inspector.rows() else 0
 
-    def _activations(self, paths: list[str], row: int, size: int) -> Json:
-        return self._lens.activations(paths, self._row(row), size)
+    def _activations(self, paths: list[str], row: int, size: int) -> dict[str, Picture]:
+        return self._inspector.activations(paths, self._row(row), size)
 
-    def _inside(self, path: str, row: int) -> Json:
+    def _inside(self, path: str, row: int) -> InsideView:
         return {
-            "rows": self._lens.rows(),
+            "rows": self._inspector.rows(),
             "row": self._row(row),
-            "weights": self._lens.weights(path, _LARGE),
+            "weights": self._inspector.weights(path, _LARGE),
             "activations": self._activations([path], row, _LARGE).get(path),
-            "health": self._lens.health([path]).get(path),
+            "health": self._inspector.health([path]).get(path),
         }
