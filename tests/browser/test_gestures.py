@@ -217,7 +217,7 @@ def test_a_network_with_a_skip_connection_is_built_from_nothing_and_its_code_rep
 def test_a_half_wired_graph_is_a_draft_until_it_is_whole(notebook, view):
     notebook.run("editor.update('hidden_1', units=8); model = editor.model")
     view.add("between hidden_3 and out", "Add")
-    trouble = view.root.locator(".regraft-trouble")
+    trouble = view.root.locator(".regraft-problem")
     expect(trouble).to_have_text("Needs a second input")
     view.wire("hidden_1", "add")
     expect(trouble).to_contain_text("cannot take input of shape (None, 16) and (None, 8)")
@@ -239,10 +239,10 @@ def test_a_half_wired_graph_is_a_draft_until_it_is_whole(notebook, view):
 def test_a_cut_wire_moves_nothing_and_can_be_discarded(notebook, view):
     places = [view.layer(name).bounding_box() for name in DIGITS_LAYERS]
     view.button("Disconnect hidden_2 from hidden_3").click()
-    expect(view.root.locator(".regraft-trouble > span")).to_have_text(["Nothing uses it", "Has no input"])
+    expect(view.root.locator(".regraft-problem > span")).to_have_text(["Nothing uses it", "Has no input"])
     assert [view.layer(name).bounding_box() for name in DIGITS_LAYERS] == places
     view.button("Discard draft").click()
-    expect(view.root.locator(".regraft-trouble")).to_have_count(0)
+    expect(view.root.locator(".regraft-problem")).to_have_count(0)
     assert notebook.value("editor.last_report") is None
 
 
@@ -372,7 +372,7 @@ def test_redo_brings_back_the_cut_that_was_undone_last(notebook, view):
     expect(view.field("Draft")).to_have_count(0)
     view.button("Redo").click()
     assert notebook.value("editor.layers") == DIGITS_LAYERS
-    expect(view.root.locator(".regraft-trouble > span")).to_have_text(["Nothing uses it", "Has no input"])
+    expect(view.root.locator(".regraft-problem > span")).to_have_text(["Nothing uses it", "Has no input"])
 
 
 def test_keys_act_on_what_has_the_focus(notebook, view):
@@ -458,7 +458,7 @@ def test_a_double_click_or_a_held_key_acts_once(notebook, view):
 def test_ask_first_holds_the_gesture_that_completes_a_draft(notebook, view):
     view.field("Ask first").check()
     view.add("between hidden_3 and out", "Add")
-    expect(view.root.locator(".regraft-trouble")).to_have_text("Needs a second input")
+    expect(view.root.locator(".regraft-problem")).to_have_text("Needs a second input")
     for answer in ("Cancel", "Apply"):
         view.wire("hidden_1", "add")
         expect(view.field("Preview")).to_contain_text(re.compile(r"loss \d.* → \d"))

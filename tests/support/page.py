@@ -79,8 +79,8 @@ class Page:
         return next(each[topic] for each in insights if topic in each)
 
     @property
-    def troubles(self):
-        return (draft := self.widget._draft) and {path: each["text"] for path, each in draft["troubles"].items()}
+    def problems(self):
+        return (draft := self.widget._draft) and {path: each["text"] for path, each in draft["problems"].items()}
 
 
 class Mirror:

@@ -457,7 +457,7 @@ class Soak:
         (source,) = sources_in(self.before.config["layers"][-1])
         assert self.ask("place", class_name="Dense", settings={"units": 6}, source=source) is None
         (name,) = self.mirror["_selected"]
-        assert name in self.mirror["_draft"]["troubles"] and name not in self.editor.layers
+        assert name in self.mirror["_draft"]["problems"] and name not in self.editor.layers
         self.assert_unchanged(self.before)
         self.editor.reset("out")
         self.assert_edited(self.before, {})

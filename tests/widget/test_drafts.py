@@ -23,13 +23,13 @@ def feeds(editor, name):
 def test_a_draft_leaves_the_model_alone_and_then_applies_as_one_edit(editor, page):
     model = editor.model
     name = page.place("Dense", units=16)
-    assert page.troubles == {name: "Has no input"}
+    assert page.problems == {name: "Has no input"}
     page.ask("wire", source="hidden_1", target=name, how="also")
-    assert page.troubles == {name: "Nothing uses it"}
+    assert page.problems == {name: "Nothing uses it"}
     assert editor.model is model and editor.last_report is None and shown(editor, "_selected") == [name]
 
     page.ask("wire", source=name, target="out", how="Concatenate")
-    assert page.troubles is None
+    assert page.problems is None
     assert (feeds(editor, name), feeds(editor, "concatenate")) == (["hidden_1"], ["hidden_3", name])
     editor.undo()
     assert same(values(editor.model), values(model))
@@ -37,14 +37,14 @@ def test_a_draft_leaves_the_model_alone_and_then_applies_as_one_edit(editor, pag
 
 def test_a_wire_that_cuts_layers_off_waits_until_they_are_removed(editor, page):
     page.ask("wire", source="hidden_1", target="out", how="instead")
-    assert page.troubles == {"hidden_3": "Nothing uses it"}
+    assert page.problems == {"hidden_3": "Nothing uses it"}
     page.ask("remove", names=["hidden_2", "hidden_3"])
     assert editor.layers == ["pixels", "hidden_1", "out"]
 
 
 def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(editor, page, monkeypatch):
     name, seen = page.place("Dense"), []
-    before_each_edit_of_a_gesture(monkeypatch, lambda: (page.request("sync", awaited=[]), seen.append(page.troubles)))
+    before_each_edit_of_a_gesture(monkeypatch, lambda: (page.request("sync", awaited=[]), seen.append(page.problems)))
     page.ask("wire", source="hidden_1", target=name, how="also")
     assert seen == [{name: "Has no input"}] * 2  # The layer is placed again, and then wired.
 
@@ -58,7 +58,7 @@ def test_a_draft_that_follows_an_edit_makes_none_of_its_own(editor, page):
         page.request("sync", awaited=[])
         assert "dense" not in editor.layers and "dense" in layers_on_screen(editor)
     assert len(heard) == 1 and "Dense(" not in editor.script()
-    assert layers_on_screen(editor)["hidden_2"]["settings"]["units"] == 5 and page.troubles == {"dense": "Has no input"}
+    assert layers_on_screen(editor)["hidden_2"]["settings"]["units"] == 5 and page.problems == {"dense": "Has no input"}
 
 
 def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
@@ -68,7 +68,7 @@ def test_a_refused_gesture_leaves_the_draft_as_it_was(editor, page):
     assert "already a layer" in page.refusal("rename", name="out", to="pixels")
     assert shown(editor, "_draft") == draft
     page.ask("undo")
-    assert page.troubles is None and editor.last_report is None
+    assert page.problems is None and editor.last_report is None
 
 
 def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
@@ -76,7 +76,7 @@ def test_a_draft_follows_an_edit_from_python_or_says_that_it_went(editor, page):
     editor.update("hidden_2", units=5)
     assert layers_on_screen(editor)[name]["weights"][0][:2] == ["kernel", [5, 64]] and name not in editor.layers
     editor.remove("hidden_2")
-    assert page.troubles is None
+    assert page.problems is None
     assert 'no layer "hidden_2"' in shown(editor, "_drafting")["notice"]
 
 
@@ -84,7 +84,7 @@ def test_a_draft_keeps_what_can_still_be_made_after_an_edit_from_python(editor, 
     page.place("Dense", source="hidden_2")
     name = page.place("Dropout", source="hidden_1")
     editor.remove("hidden_2")
-    assert page.troubles == {name: "Nothing uses it"}
+    assert page.problems == {name: "Nothing uses it"}
     assert 'no layer "hidden_2"' in shown(editor, "_drafting")["notice"]
 
 
@@ -95,14 +95,14 @@ def test_redo_goes_back_through_edits_and_drafts_in_the_order_that_undo_came(edi
     page.ask("unwire", source="hidden_1", target="hidden_2")
     assert "nothing in the draft" in page.refusal("redo")
     name, whole = page.place("Dense"), editor.layers
-    states = [(editor.layers, page.troubles)]
+    states = [(editor.layers, page.problems)]
     for _ in range(3):
         page.ask("undo")
-        states.append((editor.layers, page.troubles))
+        states.append((editor.layers, page.problems))
     assert name in states[0][1] and states[2] == (whole, None) and "out" in states[3][0]
     for state in states[-2::-1]:
         page.ask("redo")
-        assert (editor.layers, page.troubles) == state
+        assert (editor.layers, page.problems) == state
 
 
 def test_an_edit_after_a_draft_was_undone_is_what_redo_brings_back(editor, page):
@@ -112,7 +112,7 @@ def test_an_edit_after_a_draft_was_undone_is_what_redo_brings_back(editor, page)
     assert "nothing to redo" in page.refusal("redo")
     page.ask("undo")
     page.ask("redo")
-    assert "hidden_3" not in editor.layers and page.troubles is None
+    assert "hidden_3" not in editor.layers and page.problems is None
 
 
 def test_only_a_gesture_that_would_reach_the_model_has_a_preview(editor, page):
@@ -138,9 +138,9 @@ def test_no_file_is_written_that_would_lack_the_open_draft(page, tmp_path, monke
 def test_a_draft_that_python_has_mended_waits_for_apply(editor, page):
     editor.update("hidden_1", units=8)
     page.ask("wire", source="hidden_1", target="out", how="Add")
-    assert list(page.troubles) == ["add"]
+    assert list(page.problems) == ["add"]
     editor.update("hidden_1", units=16)
-    assert page.troubles == {} and "add" not in editor.layers
+    assert page.problems == {} and "add" not in editor.layers
     page.ask("apply")
     assert feeds(editor, "add") == ["hidden_3", "hidden_1"]
 
@@ -171,7 +171,7 @@ def test_wiring_works_inside_a_nested_model(page_of):
     page.ask("wire", source="block/in", target="block/two", how="Add")
     assert editor.selected == ("block/add",)
     page.ask("unwire", source="block/in", target="block/add")
-    assert page.troubles == {"block/add": "Needs a second input"}
+    assert page.problems == {"block/add": "Needs a second input"}
 
 
 def test_a_duplicated_block_keeps_its_operations_and_call_arguments(page_of):
@@ -203,9 +203,9 @@ def test_a_wire_takes_the_place_of_the_one_that_was_cut(minus, source, page_of):
     editor = Editor(keras.Model(start, [minus(a, b), a, c]))
     page, merge = page_of(editor), editor.model.output[0]._keras_history[0].name
     page.ask("unwire", source="a", target=merge)
-    assert page.troubles == {merge: "Needs a second input"}
+    assert page.problems == {merge: "Needs a second input"}
     page.ask("wire", source=source, target=merge, how="also")
-    assert page.troubles is None
+    assert page.problems is None
     assert editor.predict(np.ones((1, 2)))[0][0, 0] == {"a": 2, "c": 7}[source]
     assert (editor.last_report is None) == (source == "a")
 
@@ -244,7 +244,7 @@ def test_random_gestures_are_done_drafted_or_refused_and_the_script_repeats_them
         if refusal := page.refusal(kind, **fields):
             assert refusal.startswith("Cannot"), (kind, fields)
             assert (editor.config, shown(editor, "_draft")) == (config, draft)
-        elif page.troubles is not None:
+        elif page.problems is not None:
             assert editor.config == config
     again = opened()
     exec(editor.script(), {"editor": again})

@@ -118,10 +118,10 @@ def test_the_page_names_a_new_object_by_its_family_and_class(editor, page):
     assert (type(constraint), constraint.max_value) == (keras.constraints.MaxNorm, 3)
 
 
-def test_a_drafts_troubles_have_kinds_and_its_unreached_layers_no_shapes(page):
+def test_a_drafts_problems_have_kinds_and_its_unreached_layers_no_shapes(page):
     page.ask("unwire", source="hidden_1", target="hidden_2")
     draft = shown(page, "_draft")
-    assert {path: each["kind"] for path, each in draft["troubles"].items()} == {
+    assert {path: each["kind"] for path, each in draft["problems"].items()} == {
         "hidden_1": "unused",
         "hidden_2": "no input",
     }

@@ -89,10 +89,8 @@ class Watching:
 
     def watch(self, view: str, watch: Watch | None) -> None:
         """A page that is reloaded leaves its views behind, so only the latest few count."""
-        others = [(key, each) for key, each in self._watches.items() if key not in (view, _EXPECTED_VIEW)][
-            1 - _MOST_VIEWS :
-        ]
-        self._watches = dict(others + ([(view, watch)] if watch else []))
+        others = [(key, each) for key, each in self._watches.items() if key not in (view, _EXPECTED_VIEW)]
+        self._watches = dict(others[1 - _MOST_VIEWS :] + ([(view, watch)] if watch else []))
 
     def knows(self, view: str) -> bool:
         return view in self._watches
