@@ -25,7 +25,7 @@ from regraft.graph.nests import substitute
 from regraft.graph.shapes import Shape, TensorSpec
 from regraft.graph.structure import Json, Node
 from regraft.model.config_names import is_stock
-from regraft.model.keras_context import custom_objects_of, throwaway_objects
+from regraft.model.keras_context import throwaway_objects
 from regraft.state.editor_state import EditorState
 
 Classes = Callable[[ClassFamily], Mapping[str, type]]
@@ -37,7 +37,7 @@ class Catalog:
     def __init__(self, state: EditorState) -> None:
         self._known_objects = state.known_objects
         self._context = state.context
-        self._seen = dict.fromkeys(each for each in custom_objects_of(self._context) if isinstance(each, type))
+        self._seen = dict.fromkeys(each for each in self._context.custom_objects.values() if isinstance(each, type))
         self._shapes: dict[tuple[TensorSpec, ...], dict[type, Shape | None]] = {}
 
     def entries(self) -> list[PaletteEntry]:

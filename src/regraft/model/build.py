@@ -14,7 +14,7 @@ from regraft.graph.structure import OUTERMOST, Graph, Node, Ref, Reference, map_
 from regraft.graph.wiring import CallKey, call_order
 from regraft.model.check import blank_parts, check, policy_of
 from regraft.model.config_safety import safe_config
-from regraft.model.copying import blank_copy, copier_for
+from regraft.model.copying import blank_copy, copier_for, put_attributes
 from regraft.model.describe import LiveLayers, LiveVariables, describe_own, nodes_of
 from regraft.model.internals import (
     POLICY_ATTRIBUTE,
@@ -36,7 +36,6 @@ from regraft.model.variables import (
     make_unallocated,
     parts_of,
     placeholder_for,
-    put_attributes,
     variables_of,
     write,
 )
@@ -82,8 +81,8 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, L
         return builder.part(Reference(OUTERMOST)), builder.layers
 
 
-def blank_model(checked: CheckedGraph) -> tuple[Any, LiveLayers]:
-    """The same, with variables that have no values."""
+def _blank_model(checked: CheckedGraph) -> tuple[Any, LiveLayers]:
+    """As `build_model`, with variables that have no values."""
     originals = ((node.identity, node.original) for _, node in checked.graph.layers())
     found = ((identity, variables_of(original.layer)) for identity, original in originals if original)
     placeholders = {(identity, path): placeholder_for(each) for identity, own in found for path, each in own.items()}
@@ -177,6 +176,9 @@ def _refuse_a_config(class_name: str) -> NoReturn:
     )
 
 
+# Models of the user's own class, and whether a config would bring a model back
+
+
 def with_own_attributes(checked: CheckedGraph) -> CheckedGraph:
     """Gives each model that has a class, and has never been an object, what the class's constructor sets."""
     for path, identity, graph in reversed(list(_models(checked.graph))):
@@ -239,7 +241,7 @@ def _lacking_in_model(checked: CheckedGraph, identity: int, graph: Graph) -> str
 
 def _constructed(checked: CheckedGraph, identity: int) -> tuple[Node | None, Any, UnallocatedVariables]:
     """The model's `own` as its class makes it, the object that stands for that, and its variables with no values."""
-    layers = blank_model(checked)[1]
+    layers = _blank_model(checked)[1]
     graph = next(graph for _, each, graph in _models(checked.graph) if each == identity)
     cls: Any = graph.model_class
     config, objects = safe_config(graph.arguments, graph.own.objects if graph.own else None)
@@ -255,7 +257,7 @@ def _constructed(checked: CheckedGraph, identity: int) -> tuple[Node | None, Any
         return cls(inputs=blank.input, outputs=blank.output, name=name, **arguments)
 
     with own_generators(graph.settings["name"]):
-        model, made, _ = make_unallocated(construct)
+        model, made = make_unallocated(construct)
     own, found = describe_own(model, identity, nodes_of(checked.graph, layers))
     return own, own and found[own.identity], made
 

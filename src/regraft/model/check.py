@@ -23,19 +23,6 @@ from regraft.model.quantization import unquantized_specs
 from regraft.model.remaking import CannotTake, LayerError, call_symbolically, has_other_settings, remake, set_flags
 from regraft.model.variables import describe_variables, parts_of, trainable_flags, unallocated
 
-
-@functools.cache
-def installed_format() -> ConfigFormat:
-    x = keras.Input((1,), name="x")
-    chain = keras.Sequential([keras.Input((1,), name="x"), keras.layers.Identity(name="same")], name="chain")
-    written = keras.saving.serialize_keras_object(keras.Model(x, chain(x), name="probe"))
-    nested = written["config"]["layers"][1]
-    return ConfigFormat(
-        functional_header={key: written[key] for key in HEADER_KEYS},
-        writes_build_input_shape="build_input_shape" in nested["config"],
-    )
-
-
 Specs = tuple[TensorSpec, ...]
 _Outputs = dict[CallKey, Specs]
 _INPUT_ALIASES = ("shape", "ragged", "optional")
@@ -59,6 +46,16 @@ def check_partly(graph: Graph, previous: CheckedGraph, broken: Collection[str]) 
     return GraphChecker(replace(graph, outputs=[]), previous).partly_checked(broken)
 
 
+def check_uses(graph: Graph, user: str, uses: Iterable[Reference], layer: str = "") -> None:
+    """Refuses a graph that lacks a layer or weight which something uses from outside, as a closure does."""
+    for identity, path in uses:
+        node = graph.by_identity.get(identity)
+        if identity != OUTERMOST and (
+            not node or (path and path not in parts_of(node.original and node.original.layer))
+        ):
+            raise EditError(f"{user} uses a layer or weight that would be gone. Change that first.", layer=layer)
+
+
 def blank_parts(graph: Graph, known: Mapping[int, Node] | None = None) -> Callable[[Reference], Any]:
     """Resolves references to parts that have no values. `known` are nodes that are further on than the graph's."""
 
@@ -80,130 +77,21 @@ def policy_of(graph: Graph) -> Any:
         raise EditError(f'the model "{graph.settings["name"]}" cannot have this dtype. {cause_of(error)}') from error
 
 
-def check_uses(graph: Graph, user: str, uses: Iterable[Reference], layer: str = "") -> None:
-    """Refuses a graph that lacks a layer or weight which something uses from outside, as a closure does."""
-    for identity, path in uses:
-        node = graph.by_identity.get(identity)
-        if identity != OUTERMOST and (
-            not node or (path and path not in parts_of(node.original and node.original.layer))
-        ):
-            raise EditError(f"{user} uses a layer or weight that would be gone. Change that first.", layer=layer)
-
-
-@contextmanager
-def _taking(node: Node, call: Any) -> Iterator[None]:
-    """Says why a layer does not take its inputs."""
-    _refuse_a_list(node, call)
-    try:
-        yield
-    except EditError:
-        raise
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, CannotTake) else error
-        assert cause is not None
-        shapes = " and ".join(str(spec.shape) for spec in leaves(call, TensorSpec))
-        raise LayerError(
-            node, f"cannot take input of shape {shapes}. {cause_of(cause)}{_remedy(node, call)}"
-        ) from cause
-
-
-def _not_empty(outputs: Specs) -> Specs:
-    if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
-        raise ValueError(f"Its output would be empty, with shape {empty.shape}")
-    return outputs
-
-
-def _shapes_in(call: Any) -> list[Any]:
-    return [spec.shape for spec in leaves(call, TensorSpec)]
-
-
-def _remedy(node: Node, call: Any) -> str:
-    shapes = [spec.shape for spec in leaves(call, TensorSpec)]
-    if node.class_name == "Reshape":
-        key = "newshape" if node.is_operation else "target_shape"
-        return f" Change its {key} in the same editor.batch(), or choose a width that it can follow."
-    if node.class_name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"):
-        if len(set(shapes)) > 1:
-            return " Make its inputs match: change both branches in one editor.batch(), or put a layer on one of them."
-        if node.is_operation and len(shapes) == 1:
-            return " Its constant cannot follow a width: replace the operation in the same editor.batch()."
-    elif isinstance(groups := node.settings.get("groups"), int) and groups > 1:
-        return f" Choose widths that are multiples of {groups}, or change its groups in the same editor.batch()."
-    return ""
-
-
-def _refuse_a_list(node: Node, call: Any) -> None:
-    """Some of these layers take a list when shapes are worked out, and then stack it along the batch."""
-    if (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
-        cls = find_stock(node.spec.get("module"), node.class_name, function=False)
-        if cls and defined_in(cls, _TAKE_ONE_TENSOR):
-            raise LayerError(
-                node, f"takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
-            )
-
-
-def _blamed(error: EditError, path: str, node: Node) -> EditError:
-    """The refusal of a layer, with its whole path. One that has a `layer` names that path already."""
-    if isinstance(error, LayerError):
-        return EditError(f'"{path}" ({node.class_name}) {error.problem}', layer=path)
-    return EditError(f"{'' if error.layer else _within(path.split('/')[:-1])}{error}", layer=path)
-
-
-def _within(models: list[str]) -> str:
-    return "".join(f'in "{name}", ' for name in models)
-
-
-def _with_all_fed(graph: Graph, paths: Iterable[str]) -> set[str]:
-    """The names of the outermost layers that are or hold those, and of all that depend on them."""
-    names = {path.partition("/")[0] for path in paths}
-    while fed := {name for name, node in graph.nodes.items() if not names.isdisjoint(node.feeders)} - names:
-        names |= fed
-    return names
-
-
-def _uses_in(graph: Graph) -> Iterator[tuple[str, str, Iterable[Reference]]]:
-    """Each layer or model that uses others: its path, the words for it, and what it uses."""
-    for prefix, node in graph.layers():
-        if node.original and node.original.uses:
-            user = node.label if node.calls else f'an attribute of "{prefix[:-1] or graph.settings["name"]}"'
-            yield prefix[:-1], user, node.original.uses
-
-
-def _same_layer(old: Node, new: Node) -> bool:
-    alike = (old.name, old.spec, old.flags, old.original) == (new.name, new.spec, new.flags, new.original)
-    return alike and old.objects == new.objects and not new.assigned and not _uses_others(new)
-
-
-def _uses_others(node: Node) -> bool:
-    """Such a layer is checked each time, since what it uses may have changed."""
-    return bool(node.original and node.original.uses)
-
-
-def _same_objects(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    return old.keys() == new.keys() and all(old[key] is new[key] for key in old)
-
-
-def _freezing(node: Node) -> tuple[Any, Mapping[str, bool]]:
-    return node.settings.get("trainable"), node.flags
-
-
-def _is_built_for(original: Original, call: Any) -> bool:
-    if not all(part.built for part in layers_within(original.layer)[:1]):
-        return False
-    return any(_shapes_in(known) == _shapes_in(call) for known, _ in original.calls)
-
-
-def _refuse_to_lose_methods(cls: type) -> None:
-    """A Sequential that is no longer a chain is built as a plain Functional model."""
-    own = (name for base in cls.__mro__ if not is_stock(base) for name in vars(base))
-    if lost := [name for name in own if name[0] != "_" and hasattr(keras.Model, name) and "config" not in name]:
-        raise EditError(
-            f'a {cls.__name__} is a Sequential, which must stay a chain. Otherwise it would lose its "{lost[0]}".'
-        )
+@functools.cache
+def installed_format() -> ConfigFormat:
+    """How the installed Keras writes a model's config."""
+    x = keras.Input((1,), name="x")
+    chain = keras.Sequential([keras.Input((1,), name="x"), keras.layers.Identity(name="same")], name="chain")
+    written = keras.saving.serialize_keras_object(keras.Model(x, chain(x), name="probe"))
+    nested = written["config"]["layers"][1]
+    return ConfigFormat(
+        functional_header={key: written[key] for key in HEADER_KEYS},
+        writes_build_input_shape="build_input_shape" in nested["config"],
+    )
 
 
 class GraphChecker:
-    """Use `check`, unless each layer is to be vetted before it is made."""
+    """Goes through a graph's calls in order. Use `check`, unless each layer is to be vetted before it is made."""
 
     def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
         self._graph = graph
@@ -385,10 +273,8 @@ class GraphChecker:
 
     def _remade(self, node: Node, call: Any) -> tuple[Node, Specs]:
         if node.original is None or has_other_settings(node):
-            admitted = safe_node(node, self._graph.paths[node.identity], self._claims)
-            node = (
-                replace(admitted, objects=node.objects) if _same_objects(node.objects, admitted.objects) else admitted
-            )
+            safe = safe_node(node, self._graph.paths[node.identity], self._claims)
+            node = replace(safe, objects=node.objects) if _same_objects(node.objects, safe.objects) else safe
         with _taking(node, call), own_generators(node.name):
             remade = remake(node, call, self._resolve)
             outputs = _not_empty(remade.outputs)
@@ -428,3 +314,121 @@ class GraphChecker:
             found = self._flow(inner, dict(inner.nodes), given)
         outputs = tuple(found[ref.source][ref.output] for ref in inner.output_refs)
         return node.with_inner(inner), found[inner.outputs.source] if inner.is_sequential else outputs
+
+
+# Wording a refusal
+
+
+@contextmanager
+def _taking(node: Node, call: Any) -> Iterator[None]:
+    """Says why a layer does not take its inputs."""
+    _refuse_a_list(node, call)
+    try:
+        yield
+    except EditError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, CannotTake) else error
+        assert cause is not None
+        shapes = " and ".join(str(spec.shape) for spec in leaves(call, TensorSpec))
+        raise LayerError(
+            node, f"cannot take input of shape {shapes}. {cause_of(cause)}{_remedy(node, call)}"
+        ) from cause
+
+
+def _not_empty(outputs: Specs) -> Specs:
+    if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
+        raise ValueError(f"Its output would be empty, with shape {empty.shape}")
+    return outputs
+
+
+def _remedy(node: Node, call: Any) -> str:
+    shapes = [spec.shape for spec in leaves(call, TensorSpec)]
+    if node.class_name == "Reshape":
+        key = "newshape" if node.is_operation else "target_shape"
+        return f" Change its {key} in the same editor.batch(), or choose a width that it can follow."
+    if node.class_name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"):
+        if len(set(shapes)) > 1:
+            return " Make its inputs match: change both branches in one editor.batch(), or put a layer on one of them."
+        if node.is_operation and len(shapes) == 1:
+            return " Its constant cannot follow a width: replace the operation in the same editor.batch()."
+    elif isinstance(groups := node.settings.get("groups"), int) and groups > 1:
+        return f" Choose widths that are multiples of {groups}, or change its groups in the same editor.batch()."
+    return ""
+
+
+def _refuse_a_list(node: Node, call: Any) -> None:
+    """Some of these layers take a list when shapes are worked out, and then stack it along the batch."""
+    if (count := len(list(leaves(call[0][:1], TensorSpec)))) > 1:
+        cls = find_stock(node.spec.get("module"), node.class_name, function=False)
+        if cls and defined_in(cls, _TAKE_ONE_TENSOR):
+            raise LayerError(
+                node, f"takes one input, but would get {count}. Merge them first, with a Concatenate or an Add."
+            )
+
+
+def _refuse_to_lose_methods(cls: type) -> None:
+    """A Sequential that is no longer a chain is built as a plain Functional model."""
+    own = (name for base in cls.__mro__ if not is_stock(base) for name in vars(base))
+    if lost := [name for name in own if name[0] != "_" and hasattr(keras.Model, name) and "config" not in name]:
+        raise EditError(
+            f'a {cls.__name__} is a Sequential, which must stay a chain. Otherwise it would lose its "{lost[0]}".'
+        )
+
+
+def _blamed(error: EditError, path: str, node: Node) -> EditError:
+    """The refusal of a layer, with its whole path. One that has a `layer` names that path already."""
+    if isinstance(error, LayerError):
+        return EditError(f'"{path}" ({node.class_name}) {error.problem}', layer=path)
+    return EditError(f"{'' if error.layer else _within(path.split('/')[:-1])}{error}", layer=path)
+
+
+def _within(models: list[str]) -> str:
+    return "".join(f'in "{name}", ' for name in models)
+
+
+# Asking about nodes
+
+
+def _shapes_in(call: Any) -> list[Any]:
+    return [spec.shape for spec in leaves(call, TensorSpec)]
+
+
+def _with_all_fed(graph: Graph, paths: Iterable[str]) -> set[str]:
+    """The names of the outermost layers that are or hold those, and of all that depend on them."""
+    names = {path.partition("/")[0] for path in paths}
+    while fed := {name for name, node in graph.nodes.items() if not names.isdisjoint(node.feeders)} - names:
+        names |= fed
+    return names
+
+
+def _uses_in(graph: Graph) -> Iterator[tuple[str, str, Iterable[Reference]]]:
+    """Each layer or model that uses others: its path, the words for it, and what it uses."""
+    for prefix, node in graph.layers():
+        if node.original and node.original.uses:
+            user = node.label if node.calls else f'an attribute of "{prefix[:-1] or graph.settings["name"]}"'
+            yield prefix[:-1], user, node.original.uses
+
+
+def _same_layer(old: Node, new: Node) -> bool:
+    alike = (old.name, old.spec, old.flags, old.original) == (new.name, new.spec, new.flags, new.original)
+    return alike and old.objects == new.objects and not new.assigned and not _uses_others(new)
+
+
+def _uses_others(node: Node) -> bool:
+    """Such a layer is checked each time, since what it uses may have changed."""
+    return bool(node.original and node.original.uses)
+
+
+def _same_objects(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return old.keys() == new.keys() and all(old[key] is new[key] for key in old)
+
+
+def _freezing(node: Node) -> tuple[Any, Mapping[str, bool]]:
+    return node.settings.get("trainable"), node.flags
+
+
+def _is_built_for(original: Original, call: Any) -> bool:
+    if not all(part.built for part in layers_within(original.layer)[:1]):
+        return False
+    return any(_shapes_in(known) == _shapes_in(call) for known, _ in original.calls)

@@ -23,7 +23,7 @@ from regraft.model.internals import (
     state_of,
 )
 from regraft.model.layer_attributes import lacking_in
-from regraft.model.optimizers import plain_settings, set_rate
+from regraft.model.optimizers import has_loss_scaling, plain_settings, set_rate
 from regraft.model.variables import alias, settings_kept, settings_restorer
 
 
@@ -32,11 +32,8 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     if not model.compiled:
         return None
     held: Any = compilation(model)
-    is_unscaled = (
-        model.dtype_policy.name == "mixed_float16"
-        and model.optimizer
-        and inner_optimizer(model.optimizer) is model.optimizer
-    )
+    is_half = model.dtype_policy.name == "mixed_float16"
+    is_unscaled = is_half and model.optimizer and not has_loss_scaling(model.optimizer)
     return {**held.config, "optimizer": model.optimizer} | ({"auto_scale_loss": False} if is_unscaled else {})
 
 
@@ -55,7 +52,7 @@ def detached(arguments: Mapping[str, Any], references: Mapping[int, Reference]) 
 
 
 def attached(arguments: Mapping[str, Any], resolve: Callable[[Reference], Any]) -> dict[str, Any]:
-    """For one model. Each metric is a copy, since it holds running totals."""
+    """Those arguments for one model. Each metric is a copy, since it holds running totals."""
     return dict(substitute(dict(arguments), _is_leaf, lambda thing: Copier([], {}, {}, resolve)(thing)))
 
 
@@ -73,15 +70,14 @@ def _is_leaf(part: Any) -> bool:
 
 
 def normalizers(layers: Iterable[Any]) -> list[Any]:
-    """Those that keep their statistics in weights."""
+    """The Normalization layers with weights. Each computes with a copy of those, which a trace holds as a constant."""
     return [each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights]
 
 
 def refresh_statistics(model: Any, layers: Iterable[Any]) -> None:
-    """After the weights of these `normalizers` of the model have been written."""
-    if not (
-        stale := [layer for layer in layers if has_stale_statistics(layer, layer.adapt_mean, layer.adapt_variance)]
-    ):
+    """Makes a model compute with the weights of these `normalizers`, after they have been written."""
+    stale = [layer for layer in layers if has_stale_statistics(layer, layer.adapt_mean, layer.adapt_variance)]
+    if not stale:
         return
     for layer in stale:
         layer.finalize_state()
@@ -105,7 +101,10 @@ def has_stale_statistics(layer: Any, mean: Any, variance: Any) -> bool:
 
 
 class CachedModel:
-    """The user may hold the model meanwhile, and change it. Later models put their own settings on its variables."""
+    """A compiled model that is set aside with its traces, and whether it can be taken up again.
+
+    The user may hold the model meanwhile, and change it. Later models put their own settings on its variables.
+    """
 
     def __init__(self, model: Any, watch: ModelWatcher) -> None:
         self._model, self.watch = model, watch
@@ -116,9 +115,7 @@ class CachedModel:
     def is_intact(self, optimizer: Any, slot_of: Callable[[Any, str], Any | None]) -> bool:
         """Whether it computes what a new model would, with `optimizer` and the slots that `slot_of` gives."""
         own = self._model.optimizer
-        if compilation(self._model) is not self._compilation or (inner_optimizer(own) is own) != (
-            inner_optimizer(optimizer) is optimizer
-        ):
+        if compilation(self._model) is not self._compilation:
             return False
         if not self._optimizer_settings == _traced_settings(own) == _traced_settings(optimizer):
             return False
@@ -148,10 +145,11 @@ class CachedModel:
 
 
 def _traced_settings(optimizer: Any) -> dict[str, Any]:
-    """Those that a trace holds as constants."""
+    """The optimizer's settings that a trace holds as constants."""
     inner = inner_optimizer(optimizer)
     unset = {name: None for name, value in vars(inner).items() if value is None and name[0] != "_"}
-    return plain_settings(inner) | unset | {"name": None, "no decay": no_decay_pattern(inner)}
+    others = {"name": None, "no decay": no_decay_pattern(inner), "loss scaling": has_loss_scaling(optimizer)}
+    return plain_settings(inner) | unset | others
 
 
 def _is_alias(one: Any, other: Any) -> bool:

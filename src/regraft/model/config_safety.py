@@ -1,4 +1,7 @@
-"""Vetting a config before Keras' deserializer sees it, so that no code from it is ever run."""
+"""Vetting a config before Keras' deserializer sees it, so that no code from it is ever run.
+
+Each class and function that it names must be one that the user has supplied, or a part of a model from Keras itself.
+"""
 
 import types
 from collections import ChainMap
@@ -21,9 +24,48 @@ from regraft.model.config_names import (
 )
 from regraft.model.internals import scoped_objects
 
+LambdaKeys = dict[str, tuple["_ConfigPlace", object]]
+"""For each key of `custom_objects` that has served a lambda: where that was, and its bytecode."""
+
+_DATA = ("__keras_tensor__", "__tensor__", "__numpy__", "__bytes__", "__ellipsis__", "__slice__", "__tuple__")
+_NESTS = (dict, list, tuple)
+# Keras 2 says beside each of a Lambda's functions what kind it is, and from which module.
+_KERAS_2_LAMBDA = {
+    "function": ("function_type", "module"),
+    "output_shape": ("output_shape_type", "output_shape_module"),
+    "mask": ("mask_type", "mask_module"),
+}
+
+
+def safe_config(config: Any, custom_objects: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """A copy of a serialized nest that is safe to deserialize, and the custom objects to do that with.
+
+    The objects also serve as `Node.objects`. Objects in Keras' custom object scope or registry count as supplied.
+
+    Raises:
+        EditError: If the config holds bytecode, or names anything else.
+    """
+    vetter = _ConfigVetter(custom_objects or {}, {})
+    safe = vetter.vet(config, _ConfigPlace())
+    # The rest may be named in plain text, as in `"activation": "mine"`. Keras would also take a layer's name for one.
+    rest = {key: each for key, each in (custom_objects or {}).items() if key not in vetter.claims}
+    return safe, rest | vetter.objects
+
+
+def safe_node(node: Node, path: str, claims: LambdaKeys) -> Node:
+    """The node with a safe spec and the objects that it needs, so that it no longer depends on its name or a scope."""
+    vetter = _ConfigVetter(node.objects, claims)
+    named = {**node.spec, "name": node.name}
+    spec = vetter.vet(named, _ConfigPlace(path.rpartition("/")[0], ("layers",)))
+    del spec["name"]
+    return replace(node, spec=spec, objects={**node.objects, **vetter.objects})
+
 
 class _ConfigPlace(NamedTuple):
-    """`layer` is a path, and empty outside a layer. `keys` lead from there to the part."""
+    """Where a part of a config is: the words for it in an error, and its key in `custom_objects`.
+
+    `layer` is a path, and empty outside a layer. `keys` lead from there to the part.
+    """
 
     layer: str = ""
     keys: tuple[str, ...] = ()
@@ -50,55 +92,15 @@ class _ConfigPlace(NamedTuple):
         return f'"{self.layer or ".".join(self.keys)}"' if self.layer or self.keys else "the config"
 
 
-# Vetting a config before Keras' deserializer sees it, so that no code from it is ever run.
-#
-# Each class and function that it names must be one that the user has supplied, or a part of a model from Keras itself.
-
-
-LambdaKeys = dict[str, tuple[_ConfigPlace, object]]
-"""For each key of `custom_objects` that has served a lambda: where that was, and its bytecode."""
-
-_DATA = ("__keras_tensor__", "__tensor__", "__numpy__", "__bytes__", "__ellipsis__", "__slice__", "__tuple__")
-_NESTS = (dict, list, tuple)
-# Keras 2 says beside each of a Lambda's functions what kind it is, and from which module.
-_KERAS_2_LAMBDA = {
-    "function": ("function_type", "module"),
-    "output_shape": ("output_shape_type", "output_shape_module"),
-    "mask": ("mask_type", "mask_module"),
-}
-
-
-def safe_config(config: Any, custom_objects: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-    """A copy of a serialized nest that is safe to deserialize, and the custom objects to do that with.
-
-    The objects also serve as `Node.objects`. Objects in Keras' custom object scope or registry count as supplied.
-
-    Raises:
-        EditError: If the config holds bytecode, or names anything else.
-    """
-    gate = _ConfigVetter(custom_objects or {}, {})
-    admitted = gate.admit(config, _ConfigPlace())
-    # The rest may be named in plain text, as in `"activation": "mine"`. Keras would also take a layer's name for one.
-    rest = {key: each for key, each in (custom_objects or {}).items() if key not in gate.claims}
-    return admitted, rest | gate.objects
-
-
-def safe_node(node: Node, path: str, claims: LambdaKeys) -> Node:
-    """The node with a safe spec and the objects that it needs, so that it no longer depends on its name or a scope."""
-    gate = _ConfigVetter(node.objects, claims)
-    named = {**node.spec, "name": node.name}
-    spec = gate.admit(named, _ConfigPlace(path.rpartition("/")[0], ("layers",)))
-    del spec["name"]
-    return replace(node, spec=spec, objects={**node.objects, **gate.objects})
-
-
 class _ConfigVetter:
+    """Rewrites each entry so that Keras finds exactly what was allowed, and collects the `objects` for that."""
+
     def __init__(self, given: Mapping[str, Any], claims: LambdaKeys) -> None:
         self._supplied = ChainMap[str, Any](dict(given), dict(scoped_objects()), keras.saving.get_custom_objects())
         self.claims = claims
         self.objects: dict[str, Any] = {}
 
-    def admit(self, nest: Any, place: _ConfigPlace) -> Any:
+    def vet(self, nest: Any, place: _ConfigPlace) -> Any:
         try:
             return self._walk(nest, place)
         except RecursionError:

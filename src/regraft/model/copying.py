@@ -1,4 +1,9 @@
-"""The one way to copy a layer, loss or metric, and the copy of each live layer that its node keeps."""
+"""The one way to copy a layer, loss or metric, and the copy of each live layer that its node keeps.
+
+A copy is made around other variables, with no call of a constructor and no config. Its sublayers, and the lists and
+dicts in its attributes, are copied. Anything else is shared, unless it leads to something that the copy has another
+of: a closure, a bound method or a helper object must not go on using the original.
+"""
 
 import collections
 import copy
@@ -35,23 +40,15 @@ from regraft.model.internals import (
 from regraft.model.strided_convolutions import separate_strides
 from regraft.model.variables import (
     copy_of,
-    instance_attributes,
     mark_trainable,
     placeholder_for,
-    put_attributes,
     set_variable_settings,
     trainable_flags,
     variable_settings,
     variables_of,
 )
 
-# Copying a live layer, loss or metric around other variables, with no call of its constructor and no config.
-#
-# Its sublayers, and the lists and dicts in its attributes, are copied. Anything else is shared, unless it leads to
-# something that the copy has another of: a closure, a bound method or a helper object must not go on using the
-# original.
-
-
+Resolve = Callable[[Reference], Any]
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None), type(...), slice})
 _LIBRARIES = {"keras", "tensorflow", "jax", "jaxlib", "torch", "numpy", "pandas", "regraft", *sys.stdlib_module_names}
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
@@ -59,6 +56,7 @@ _PARTS = (
     *(keras.KerasTensor, *CALL_RECORDS, keras.random.SeedGenerator),
     *(keras.Regularizer, keras.constraints.Constraint, keras.Operation, keras.Metric),
 )
+_SPECIAL_TOKENS = ("", "[UNK]", -1, 0)
 
 
 class Copier:
@@ -233,15 +231,21 @@ class _Globals(dict[str, Any]):
         return self.others[name]
 
 
-def is_users(thing: Any) -> bool:
-    """Whether it is a function, or an instance of a class, that comes from none of the libraries that Keras runs on."""
-    if isinstance(thing, types.FunctionType):
-        return str(thing.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
-    return not _is_of_library(type(thing))
+def _plain(wrapper: Any) -> Any:
+    return dict(wrapper) if isinstance(wrapper, dict) else list(wrapper)
 
 
-def _is_of_library(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _LIBRARIES and kind is not types.SimpleNamespace
+def _own_total(variable: Any) -> Any:
+    """Two models must not count into one metric."""
+    return copy_of(variable, None if has_value(variable) else variable.value)
+
+
+def _finish(made: Any) -> None:
+    """Keras knows what is tracked, and which calls are a model's, by ids."""
+    if isinstance(made, Tracker):
+        made.stored_ids = {name: set(map(id, store)) for name, (_, store) in made.config.items()}
+    elif isinstance(made, keras.Function):
+        register_calls(made)
 
 
 @functools.lru_cache(maxsize=256)
@@ -252,6 +256,46 @@ def _base_of(container: type) -> Any:
 def _is_part(kind: type) -> bool:
     """Whether an object of this class belongs to the layer that holds it."""
     return issubclass(kind, _PARTS) and not issubclass(kind, keras.Layer)
+
+
+# What an object holds
+
+
+def instance_attributes(thing: Any) -> dict[str, Any]:
+    """Like `vars`, with those in `__slots__` too. It takes any object."""
+    kind: type = type(thing)
+    slots = {name: getattr(thing, name) for name in _slots_of(kind) if hasattr(thing, name)}
+    return {**getattr(thing, "__dict__", {}), **slots}
+
+
+def put_attributes(thing: Any, attributes: Mapping[str, Any]) -> None:
+    """Passes by the class's `__setattr__`, which would track each value again, or refuse it."""
+    kind: type = type(thing)
+    if not (slots := _slots_of(kind)):
+        vars(thing).update(attributes)
+        return
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(thing, name, value)
+        else:
+            vars(thing)[name] = value
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: Any) -> frozenset[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
+    return frozenset(each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
+
+
+def is_users(thing: Any) -> bool:
+    """Whether it is a function, or an instance of a class, that comes from none of the libraries that Keras runs on."""
+    if isinstance(thing, types.FunctionType):
+        return str(thing.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
+    return not _is_of_library(type(thing))
+
+
+def _is_of_library(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _LIBRARIES and kind is not types.SimpleNamespace
 
 
 def _is_compiled_function(part: Any) -> bool:
@@ -308,47 +352,11 @@ def _global_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(own).union(*(_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
-def _plain(wrapper: Any) -> Any:
-    return dict(wrapper) if isinstance(wrapper, dict) else list(wrapper)
-
-
-def _own_total(variable: Any) -> Any:
-    """Two models must not count into one metric."""
-    return copy_of(variable, None if has_value(variable) else variable.value)
-
-
-def _finish(made: Any) -> None:
-    """Keras knows what is tracked, and which calls are a model's, by ids."""
-    if isinstance(made, Tracker):
-        made.stored_ids = {name: set(map(id, store)) for name, (_, store) in made.config.items()}
-    elif isinstance(made, keras.Function):
-        register_calls(made)
-
-
-_SPECIAL = ("", "[UNK]", -1, 0)
-Resolve = Callable[[Reference], Any]
-
-
-def serialize(thing: Any) -> Any:
-    with warnings.catch_warnings():
-        # The lambda itself travels with the node, so its bytecode is never loaded.
-        warnings.filterwarnings("ignore", message="The object being serialized includes a `lambda`")
-        if isinstance(thing, keras.Model):
-            # Leaves out `compile_config`, which fails on a schedule that has no config.
-            config = keras.saving.serialize_keras_object(thing.get_config())
-            return as_json({**header_of(type(thing)), "config": config})
-        return as_json(keras.saving.serialize_keras_object(thing))
-
-
-def header_of(cls: type) -> Json:
-    module, name = public_name(cls)
-    is_public = is_stock(cls) and module != cls.__module__
-    registered = None if is_public else keras.saving.get_registered_name(cls)
-    return {"module": module, "class_name": name, "registered_name": registered}
+# A node's original
 
 
 def original_of(layer: Any, outside: Mapping[int, Reference], calls: tuple[tuple[Any, Any], ...]) -> Original:
-    """It holds on to nothing of `layer` that takes memory. `outside` is the rest of the model, by id."""
+    """What a node keeps of a live layer: nothing that takes memory. `outside` is the rest of the model, by id."""
     copy, uses = unallocated_copy(layer, outside)
     entry = _entry_of(layer)
     spec = _with_vocabulary({key: entry[key] for key in (*HEADER_KEYS, "config")}, layer)
@@ -396,6 +404,24 @@ def blank_copy(original: Original, resolve: Resolve = lambda reference: referenc
     return copier_for(original, placeholders, resolve)(original.layer)
 
 
+def serialize(thing: Any) -> Any:
+    with warnings.catch_warnings():
+        # The lambda itself travels with the node, so its bytecode is never loaded.
+        warnings.filterwarnings("ignore", message="The object being serialized includes a `lambda`")
+        if isinstance(thing, keras.Model):
+            # Leaves out `compile_config`, which fails on a schedule that has no config.
+            config = keras.saving.serialize_keras_object(thing.get_config())
+            return as_json({**header_of(type(thing)), "config": config})
+        return as_json(keras.saving.serialize_keras_object(thing))
+
+
+def header_of(cls: type) -> Json:
+    module, name = public_name(cls)
+    is_public = is_stock(cls) and module != cls.__module__
+    registered = None if is_public else keras.saving.get_registered_name(cls)
+    return {"module": module, "class_name": name, "registered_name": registered}
+
+
 def _entry_of(layer: Any) -> Json:
     with suppress(Exception):  # Whatever a user's get_config raises. Only files need one.
         return dict(serialize(layer))
@@ -439,5 +465,5 @@ def _gives(listed: list[Any], tokens: list[Any]) -> bool:
     return (
         bool(listed)
         and listed == as_json(tokens[-len(listed) :])
-        and all(each in _SPECIAL for each in tokens[: -len(listed)])
+        and all(each in _SPECIAL_TOKENS for each in tokens[: -len(listed)])
     )

@@ -8,12 +8,12 @@ import keras
 
 from regraft.graph.structure import Graph, Node
 from regraft.model.check import blank_parts
-from regraft.model.copying import is_users
+from regraft.model.copying import instance_attributes, is_users
 from regraft.model.describe import LiveLayers
 from regraft.model.internals import layers_within, own_variables, sublayers
 from regraft.model.layer_attributes import ABSENT, AttributeDifference, ModelAttributes, attributes_in
 from regraft.model.remaking import written_by_call
-from regraft.model.variables import instance_attributes, parts_of, variable_settings
+from regraft.model.variables import parts_of, variable_settings
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _DEEPEST = 3

@@ -27,6 +27,39 @@ from regraft.model.remaking import arguments, symbolic
 from regraft.model.variables import fetch, settings_kept, unallocated, variables_of
 
 VariableKey = tuple[int, str]
+_open_scope: ContextVar[Any] = ContextVar("stateless scope", default=None)
+_MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
+_FUNCTIONS_KEPT = 12
+LossAndRest = Callable[[dict[int, Any]], tuple[Any, list[Any]]]
+
+
+def quiet_about_masks() -> AbstractContextManager[Any]:
+    """Keras warns of a dropped mask whenever the model is built. Once is enough."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+@functools.lru_cache(maxsize=256)
+def takes_training(kind: Any) -> bool:
+    """Left to its default, an augmentation takes it to be training."""
+    return issubclass(kind, keras.Layer) and "training" in inspect.signature(kind.call).parameters
+
+
+def run_with_random_weights(original: Original, args: Any, kwargs: Any, generator: np.random.Generator) -> list[Any]:
+    """A layer's outputs, to see what kind of values it gives whatever it has learned."""
+    layer = blank_copy(original)
+    weights = [each for each in variables_of(layer).values() if "float" in each.dtype]
+    drawn = [generator.standard_normal(each.shape, np.float32) for each in weights]
+    values = [(each, abs(new) if "variance" in each.name else new) for each, new in zip(weights, drawn, strict=True)]
+    with (
+        own_generators(),
+        keras.StatelessScope(values, initialize_variables=False),
+        backend.no_gradients(),
+        quiet_about_masks(),
+    ):
+        return list(keras.tree.flatten(layer(*args, **kwargs)))
+
+
+# One pass, as for a refit
 
 
 class LayerObjects:
@@ -56,7 +89,10 @@ class LayerObjects:
 
 
 class LayerRunner:
-    """`values` stand in for those of some variables. It is read at each call, so it may grow in between."""
+    """Runs some of a graph's layers on a batch, eagerly and in inference mode.
+
+    `values` stand in for those of some variables. It is read at each call, so it may grow in between.
+    """
 
     def __init__(
         self,
@@ -112,11 +148,6 @@ def _forgets_calls(layer: Any) -> bool:
     return all(is_stock(type(part)) and not getattr(part, "stateful", False) for part in parts)
 
 
-def quiet_about_masks() -> AbstractContextManager[Any]:
-    """Keras warns of a dropped mask whenever the model is built. Once is enough."""
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
-
-
 def joined_batches(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
@@ -127,118 +158,14 @@ def joined_batches(parts: Sequence[Any]) -> Any:
 
 
 def on_host(tensor: Any) -> Any:
-    array = keras.ops.convert_to_numpy(tensor)
-    return array if array.dtype == np.float32 else array.astype(np.float32)
+    return keras.ops.convert_to_numpy(tensor).astype(np.float32, copy=False)
 
 
-def run_with_random_weights(original: Original, args: Any, kwargs: Any, generator: np.random.Generator) -> list[Any]:
-    """A layer's outputs, to see what kind of values it gives whatever it has learned."""
-    layer = blank_copy(original)
-    weights = [each for each in variables_of(layer).values() if "float" in each.dtype]
-    drawn = [generator.standard_normal(each.shape, np.float32) for each in weights]
-    values = [(each, abs(new) if "variance" in each.name else new) for each, new in zip(weights, drawn, strict=True)]
-    with (
-        own_generators(),
-        keras.StatelessScope(values, initialize_variables=False),
-        backend.no_gradients(),
-        quiet_about_masks(),
-    ):
-        return list(keras.tree.flatten(layer(*args, **kwargs)))
-
-
-@functools.lru_cache(maxsize=256)
-def takes_training(kind: Any) -> bool:
-    """Left to its default, an augmentation takes it to be training."""
-    return issubclass(kind, keras.Layer) and "training" in inspect.signature(kind.call).parameters
-
-
-@dataclass
-class MaskFlow:
-    """The tensors that carry a mask, and the calls that are given one and make use of it."""
-
-    wires: set[Wire] = field(default_factory=set)
-    users: set[StepKey] = field(default_factory=set)
-
-
-def makes_mask(node: Node) -> bool:
-    if node.inner:
-        return False
-    settings = node.spec["config"]
-    if "layer" in settings and setting_at(settings, ("layer", "config", "mask_zero")):
-        return True
-    return node.class_name == "Masking" or bool(settings.get("mask_zero"))
-
-
-def masks_in(flat: FlatGraph) -> MaskFlow:
-    found, tensors = MaskFlow(), dict[Wire, Any]()
-
-    def tensor(wire: Wire) -> Any:
-        return tensors[wire] if wire in tensors else symbolic(flat.spec_of(wire))
-
-    for step in flat.steps.values():
-        if step.inputs != step.operands:  # It is given a mask as an argument.
-            found.users.add(step.key)
-        given = not found.wires.isdisjoint(step.inputs)
-        if not given and not makes_mask(step.node):
-            continue
-        assert step.node.original is not None
-        layer = blank_copy(step.node.original, blank_parts(flat.checked.graph))
-        args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensor)
-        try:
-            with own_generators_for([step.node]), unallocated(), quiet_about_masks():
-                outputs = keras.tree.flatten(layer(*args, **kwargs))
-        except Exception:
-            continue  # It cannot be called symbolically with a mask, so nothing can be said of it.
-        tensors.update(zip(step.outputs, outputs, strict=True))
-        found.wires.update(wire for wire in step.outputs if mask_of(tensors[wire]) is not None)
-        if given and any(name.endswith("mask") for name in inspect.signature(layer.call).parameters):
-            found.users.add(step.key)
-    return found
-
-
-_open_scope: ContextVar[Any] = ContextVar("stateless scope", default=None)
-
-
-class _LazilyCompiled:
-    """Calls `function` on tensors whose shapes stay the same. It reads `variables`, and writes none."""
-
-    def __init__(self, function: TensorFunction, variables: Sequence[Any], may_trace: bool) -> None:
-        self._function, self._variables = function, variables
-        calls = backend.eager_calls_before_trace
-        self._calls_left = calls if may_trace and calls is not None else -1
-
-    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
-        self._calls_left -= 1
-        if self._calls_left == -1:
-            try:
-                compiled = backend.compile(self._function, self._variables, tensors, stateless)
-                results = compiled(tensors)
-            except Exception:  # A layer of the user's may run only eagerly.
-                return self._function(tensors)
-            self._function = compiled
-            return results
-        return self._function(tensors)
-
-
-@contextmanager
-def stateless(values: dict[int, Any] | None = None) -> Iterator[Any]:
-    """A scope that takes every write to a variable. `values` stand in for variables by id, as do an outer scope's."""
-    scope, outer = keras.StatelessScope(collect_losses=True, initialize_variables=False), _open_scope.get()
-    scope.state_mapping = {**(outer.state_mapping if outer else {}), **(values or {})}
-    token = _open_scope.set(scope)
-    try:
-        with scope:
-            yield scope
-    finally:
-        _open_scope.reset(token)
-
-
-_MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
-_FUNCTIONS_KEPT = 12
+# Repeated passes, as for pictures
 
 
 class RepeatedPasses:
-    """No variable is written. Callers hold the editor's lock."""
+    """Passes that are repeated many times a second, and compiled once that pays. Callers hold the editor's lock."""
 
     def __init__(self, flat: FlatGraph, variables: Mapping[VariableKey, Any], context: KerasContext) -> None:
         self.flat, self.variables, self.context = flat, variables, context
@@ -313,6 +240,52 @@ class RepeatedPasses:
             yield
 
 
+class _LazilyCompiled:
+    """Calls `function` on tensors whose shapes stay the same. It reads `variables`, and writes none."""
+
+    def __init__(self, function: TensorFunction, variables: Sequence[Any], may_trace: bool) -> None:
+        self._function, self._variables = function, variables
+        calls = backend.eager_calls_before_trace
+        self._calls_left = calls if may_trace and calls is not None else -1
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+        self._calls_left -= 1
+        if self._calls_left == -1:
+            try:
+                compiled = backend.compile(self._function, self._variables, tensors, stateless)
+                results = compiled(tensors)
+            except Exception:  # A layer of the user's may run only eagerly.
+                return self._function(tensors)
+            self._function = compiled
+            return results
+        return self._function(tensors)
+
+
+@contextmanager
+def stateless(values: dict[int, Any] | None = None) -> Iterator[Any]:
+    """A scope that takes every write to a variable. `values` stand in for variables by id, as do an outer scope's."""
+    scope, outer = keras.StatelessScope(collect_losses=True, initialize_variables=False), _open_scope.get()
+    scope.state_mapping = {**(outer.state_mapping if outer else {}), **(values or {})}
+    token = _open_scope.set(scope)
+    try:
+        with scope:
+            yield scope
+    finally:
+        _open_scope.reset(token)
+
+
+def squared_gradients(function: LossAndRest, variables: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Each variable's sum of squared gradients, and whatever else `function` gives.
+
+    `function` takes values that stand in for the variables, by id.
+    """
+
+    def call(values: Sequence[Any]) -> tuple[Any, list[Any]]:
+        return function(dict(zip(map(id, variables), values, strict=True)))
+
+    return backend.squared_gradients(call, list(map(backend.tensor_of, variables)))
+
+
 def _runs_user_code(step: Step) -> bool:
     return bool(step.node.objects) or not str(step.node.spec.get("module")).startswith("keras")
 
@@ -328,16 +301,49 @@ def _pinned_to_inference(flat: FlatGraph) -> set[StepKey]:
     }
 
 
-LossAndRest = Callable[[dict[int, Any]], tuple[Any, list[Any]]]
+# Masks
 
 
-def squared_gradients(function: LossAndRest, variables: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Each variable's sum of squared gradients, and whatever else `function` gives.
+@dataclass
+class MaskFlow:
+    """The tensors that carry a mask, and the calls that are given one and make use of it."""
 
-    `function` takes values that stand in for the variables, by id.
-    """
+    wires: set[Wire] = field(default_factory=set)
+    users: set[StepKey] = field(default_factory=set)
 
-    def call(values: Sequence[Any]) -> tuple[Any, list[Any]]:
-        return function(dict(zip(map(id, variables), values, strict=True)))
 
-    return backend.squared_gradients(call, list(map(backend.tensor_of, variables)))
+def makes_mask(node: Node) -> bool:
+    if node.inner:
+        return False
+    settings = node.spec["config"]
+    if "layer" in settings and setting_at(settings, ("layer", "config", "mask_zero")):
+        return True
+    return node.class_name == "Masking" or bool(settings.get("mask_zero"))
+
+
+def masks_in(flat: FlatGraph) -> MaskFlow:
+    """How far each mask gets. The layers are asked, since releases of Keras differ in which ones pass it on."""
+    found, tensors = MaskFlow(), dict[Wire, Any]()
+
+    def tensor(wire: Wire) -> Any:
+        return tensors[wire] if wire in tensors else symbolic(flat.spec_of(wire))
+
+    for step in flat.steps.values():
+        if step.inputs != step.operands:  # It is given a mask as an argument.
+            found.users.add(step.key)
+        given = not found.wires.isdisjoint(step.inputs)
+        if not given and not makes_mask(step.node):
+            continue
+        assert step.node.original is not None
+        layer = blank_copy(step.node.original, blank_parts(flat.checked.graph))
+        args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensor)
+        try:
+            with own_generators_for([step.node]), unallocated(), quiet_about_masks():
+                outputs = keras.tree.flatten(layer(*args, **kwargs))
+        except Exception:
+            continue  # It cannot be called symbolically with a mask, so nothing can be said of it.
+        tensors.update(zip(step.outputs, outputs, strict=True))
+        found.wires.update(wire for wire in step.outputs if mask_of(tensors[wire]) is not None)
+        if given and any(name.endswith("mask") for name in inspect.signature(layer.call).parameters):
+            found.users.add(step.key)
+    return found

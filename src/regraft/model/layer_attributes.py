@@ -15,7 +15,7 @@ from regraft.backend import backend
 from regraft.errors import cause_of, some
 from regraft.graph.structure import Reference
 from regraft.model.config_names import live_objects
-from regraft.model.copying import Copier, is_users
+from regraft.model.copying import Copier, instance_attributes, is_users, put_attributes
 from regraft.model.internals import (
     LATER_ATTRIBUTES,
     MASKING_ATTRIBUTE,
@@ -29,7 +29,7 @@ from regraft.model.internals import (
 from regraft.model.keras_context import custom_objects, own_generators
 from regraft.model.optimizers import optimizer_attributes, without_rate
 from regraft.model.strided_convolutions import is_stride_workaround
-from regraft.model.variables import instance_attributes, is_weight, parts_of, put_attributes, variable_settings
+from regraft.model.variables import is_weight, parts_of, variable_settings
 
 ABSENT = object()
 _CHOSEN = {"activity_regularizer", "autocast", "supports_jit", MASKING_ATTRIBUTE, POLICY_ATTRIBUTE}

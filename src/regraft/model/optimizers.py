@@ -1,4 +1,4 @@
-"""An optimizer's settings and state, and passing them on to a new one."""
+"""An optimizer's settings and state, and passing them on to a new one, since each serves one set of variables."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -31,16 +31,16 @@ from regraft.model.keras_context import is_in_place
 from regraft.model.variables import UnallocatedVariables, alias, copy_of, unallocated
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
-
 _NO_SETTINGS = ("built", "name", "save_own_variables", "load_own_variables")
+_BUILDS_UNALLOCATED: dict[object, bool] = {}
+_ADAM_SLOTS = {"momentum": FIRST_MOMENT, "velocity": SECOND_MOMENT}
 
 
-def without_rate(optimizer: Any) -> Any:
-    """A stand-in that gives the config even where a schedule has none. It shares all else with the optimizer."""
-    inner, rate = inner_optimizer(optimizer), rate_of(optimizer)
-    stand_in = object.__new__(type(inner))
-    vars(stand_in).update({name: None if value is rate else value for name, value in vars(inner).items()})
-    return stand_in
+# Settings
+
+
+def has_loss_scaling(optimizer: Any) -> bool:
+    return inner_optimizer(optimizer) is not optimizer
 
 
 def step_count(optimizer: Any) -> int:
@@ -66,9 +66,17 @@ def set_rate(optimizer: Any, rate: Any) -> bool:
         variable.assign(rate)
         return False
     else:
-        traits = {"name": "learning_rate", "trainable": False, "aggregation": "only_first_replica"}
-        give_rate_variable(inner, keras.Variable(rate, dtype=keras.config.floatx(), **traits))
+        arguments = {"name": "learning_rate", "trainable": False, "aggregation": "only_first_replica"}
+        give_rate_variable(inner, keras.Variable(rate, dtype=keras.config.floatx(), **arguments))
     return True
+
+
+def without_rate(optimizer: Any) -> Any:
+    """A stand-in that gives the config even where a schedule has none. It shares all else with the optimizer."""
+    inner, rate = inner_optimizer(optimizer), rate_of(optimizer)
+    stand_in = object.__new__(type(inner))
+    vars(stand_in).update({name: None if value is rate else value for name, value in vars(inner).items()})
+    return stand_in
 
 
 def plain_settings(optimizer: Any) -> dict[str, Any]:
@@ -87,9 +95,41 @@ def optimizer_attributes(optimizer: Any) -> dict[str, Any]:
     }
 
 
-_BUILDS_UNALLOCATED: dict[object, bool] = {}
+def optimizer_settings(optimizer: Any) -> tuple[Json, Any]:
+    """The settings, and the learning rate: a number, a schedule or a function."""
+    inner = inner_optimizer(optimizer_like(optimizer, share=False))
+    rate, entry = rate_of(inner), serialize(without_rate(inner))
+    entry["config"].pop("learning_rate", None)
+    if is_stock(type(inner)):  # On PyTorch, Keras swaps classes of that backend in for its public ones.
+        entry |= {"module": "keras.optimizers", "registered_name": None}
+    scaling = None
+    if has_loss_scaling(optimizer):
+        scaling = {"initial_scale": optimizer.initial_scale, "dynamic_growth_steps": optimizer.dynamic_growth_steps}
+    settings = {
+        "optimizer": entry,
+        "attributes": {name: value for name, value in plain_settings(inner).items() if name not in entry["config"]},
+        "no_decay_pattern": no_decay_pattern(inner),
+        "loss_scaling": scaling,
+    }
+    return settings, float(keras.ops.convert_to_numpy(rate)) if isinstance(rate, keras.Variable) else rate
 
-_ADAM_SLOTS = {"momentum": FIRST_MOMENT, "velocity": SECOND_MOMENT}
+
+def with_optimizer_settings(optimizer: Any, settings: Json, rate: Any, step: int) -> Any:
+    """An optimizer with what `optimizer_settings` gave. `optimizer` was made from the config in `settings`."""
+    for name, default in plain_settings(optimizer).items():
+        if type(value := settings["attributes"].get(name)) is type(default):
+            setattr(optimizer, name, value)
+    if pattern := settings["no_decay_pattern"]:
+        optimizer.exclude_from_weight_decay(var_names=[pattern])
+    counter_of(optimizer).assign(step)
+    optimizer.learning_rate = rate
+    if scaling := settings["loss_scaling"]:
+        scale, steps = float(scaling["initial_scale"]), int(scaling["dynamic_growth_steps"])
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale, steps)
+    return optimizer_like(optimizer)  # It is made with its rate, so it has no variable for one that it does not use.
+
+
+# State
 
 
 def weight_like_slots(optimizer: Any) -> set[str]:
@@ -140,7 +180,7 @@ def moved_here(optimizer: Any) -> Any:
 
 
 def serves_any(optimizer: Any, weights: Sequence[Any]) -> bool:
-    return bool({id(each) for each in optimized_weights(inner_optimizer(optimizer))} & {id(each) for each in weights})
+    return not set(map(id, weights)).isdisjoint(map(id, optimized_weights(inner_optimizer(optimizer))))
 
 
 def build_optimizer(
@@ -169,16 +209,13 @@ def build_optimizer(
         kept = earlier(weight, key)
         if kept is not None and tuple(kept.shape) == tuple(variable.shape):
             alias(variable, kept)
-        elif key == MOVING_AVERAGE:
+        elif key == MOVING_AVERAGE:  # An average that began at zero would later be written over the weight.
             made.fill(variable)
-            variable.assign(
-                backend.read(weight)
-            )  # An average that began at zero would later be written over the weight.
+            variable.assign(backend.read(weight))
         elif key in typical:
             made.fill(variable)
-            variable.assign(
-                keras.ops.full(variable.shape, keras.ops.cast(typical[key], variable.dtype), variable.dtype)
-            )
+            value = keras.ops.cast(typical[key], variable.dtype)
+            variable.assign(keras.ops.full(variable.shape, value, variable.dtype))
     made.fill_rest()
 
 
@@ -224,37 +261,3 @@ def _try_unallocated(optimizer: Any, weights: Sequence[Any]) -> bool:
     except (ValueError, AttributeError):
         return False
     return True
-
-
-def optimizer_settings(optimizer: Any) -> tuple[Json, Any]:
-    """The settings, and the learning rate: a number, a schedule or a function."""
-    inner = inner_optimizer(optimizer_like(optimizer, share=False))
-    rate, entry = rate_of(inner), serialize(without_rate(inner))
-    entry["config"].pop("learning_rate", None)
-    if is_stock(type(inner)):  # On PyTorch, Keras swaps classes of that backend in for its public ones.
-        entry |= {"module": "keras.optimizers", "registered_name": None}
-    scaling = None
-    if inner_optimizer(optimizer) is not optimizer:
-        scaling = {"initial_scale": optimizer.initial_scale, "dynamic_growth_steps": optimizer.dynamic_growth_steps}
-    settings = {
-        "optimizer": entry,
-        "attributes": {name: value for name, value in plain_settings(inner).items() if name not in entry["config"]},
-        "no_decay_pattern": no_decay_pattern(inner),
-        "loss_scaling": scaling,
-    }
-    return settings, float(keras.ops.convert_to_numpy(rate)) if isinstance(rate, keras.Variable) else rate
-
-
-def with_optimizer_settings(optimizer: Any, settings: Json, rate: Any, step: int) -> Any:
-    """`optimizer` was made from the config in `settings`."""
-    for name, default in plain_settings(optimizer).items():
-        if type(value := settings["attributes"].get(name)) is type(default):
-            setattr(optimizer, name, value)
-    if pattern := settings["no_decay_pattern"]:
-        optimizer.exclude_from_weight_decay(var_names=[pattern])
-    counter_of(optimizer).assign(step)
-    optimizer.learning_rate = rate
-    if scaling := settings["loss_scaling"]:
-        scale, steps = float(scaling["initial_scale"]), int(scaling["dynamic_growth_steps"])
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale, steps)
-    return optimizer_like(optimizer)  # It is made with its rate, so it has no variable for one that it does not use.

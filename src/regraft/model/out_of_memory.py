@@ -6,9 +6,13 @@ from typing import TypeVar
 
 from regraft.errors import EditError, cause_of
 
+T = TypeVar("T")
 _TYPES = ("ResourceExhaustedError", "OutOfMemoryError")
 # JAX, and PyTorch on the CPU and on Apple's GPUs, have no type for it.
 _WORDS = ("RESOURCE_EXHAUSTED", "out of memory", "Out of memory", "can't allocate memory", "not enough memory")
+# Dropped models are cycles, which hold their variables until a full collection. That takes about 300 ms.
+_BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
+_edits = 0
 
 
 def out_of_memory_in(error: BaseException) -> BaseException | None:
@@ -27,11 +31,6 @@ def out_of_memory_in(error: BaseException) -> BaseException | None:
     return None
 
 
-# A collection takes about 300 ms.
-_BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
-_edits = 0
-
-
 def count_edit() -> None:
     global _edits
     _edits += 1
@@ -47,9 +46,6 @@ def collect_garbage() -> None:
     global _edits
     _edits = 0
     gc.collect()
-
-
-T = TypeVar("T")
 
 
 class OutOfMemoryRetry:
@@ -88,9 +84,9 @@ class OutOfMemoryRetry:
         try:
             return work()
         except Exception as error:
-            if (exhaustion := out_of_memory_in(error)) is None:
+            if (cause := out_of_memory_in(error)) is None:
                 raise
-            detail = str(error) if isinstance(error, EditError) else cause_of(exhaustion)
+            detail = str(error) if isinstance(error, EditError) else cause_of(cause)
         gc.collect()
         # With no cause, since a notebook keeps the last error, and its frames would keep their tensors.
         raise EditError(

@@ -1,8 +1,12 @@
-"""Making a node's layer anew from its config, with all that the config leaves out."""
+"""Making a node's layer anew, for other settings, inputs or weights, with all that its config leaves out.
+
+What it leaves out is found by comparing the live layer with one from its own config. Each such attribute goes to the
+new layer, unless the edit changes that very attribute.
+"""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +22,7 @@ from regraft.model.config_names import is_stock
 from regraft.model.config_safety import safe_config, safe_node
 from regraft.model.copying import Resolve, blank_copy, is_users
 from regraft.model.internals import PART_LISTS, layers_within, set_own_flag, sublayers, tracker_of
-from regraft.model.keras_context import custom_objects, own_generators
+from regraft.model.keras_context import custom_objects, default_policy, own_generators
 from regraft.model.layer_attributes import (
     ABSENT,
     AttributeDifference,
@@ -33,21 +37,11 @@ from regraft.model.layer_attributes import (
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.variables import UnallocatedVariables, make_unallocated, mark_trainable, parts_of, trainable_flags
 
-
-def trace_shapes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Runs it on placeholders for the symbolic tensors, which builds whatever it calls."""
-    operation = keras.Operation(name="trace")
-    operation.call = function
-    return operation.compute_output_spec(*args, **kwargs)
-
-
-def spec_of(tensor: Any) -> TensorSpec:
-    return TensorSpec(tuple(tensor.shape), tensor.dtype, bool(tensor.sparse), bool(tensor.ragged))
-
-
 T = TypeVar("T")
 _BUILT = ("build_config", "compile_config")
 _NOT_SETTINGS = {"self", "args", "kwargs"}
+_SETTINGS = (keras.Initializer, keras.Regularizer, keras.constraints.Constraint)
+_STORES = (*PART_LISTS, backend.sublayers_attribute)
 
 
 class LayerError(EditError):
@@ -56,6 +50,17 @@ class LayerError(EditError):
     def __init__(self, node: Node, problem: str) -> None:
         super().__init__(f"{node.label} {problem}")
         self.problem = problem
+
+
+class CannotTake(Exception):
+    """The new layer fails on its inputs. The cause says why."""
+
+
+class _NotTheSame(Exception):
+    """This way of making a layer does not give one like the live one."""
+
+
+# From a config
 
 
 def instantiate(node: Node, *, strict: bool = False) -> Any:
@@ -75,7 +80,7 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
                 settings = with_setting(settings, path, {"module": None, "class_name": "function", "config": name})
     untaken = {} if strict else _untaken(objects.get(node.spec.get("registered_name", "")), settings)
     config = {key: value for key, value in settings.items() if key not in untaken}
-    with custom_objects(objects), _default_policy(untaken.get("dtype")):
+    with custom_objects(objects), default_policy(keras.dtype_policies.get(untaken.get("dtype"))):
         layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
     if not isinstance(layer, keras.Operation):
         raise LayerError(node, "is not a layer.")
@@ -95,14 +100,28 @@ def _untaken(cls: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in ("name", "trainable", "dtype") if key in settings and key not in parameters}
 
 
-@contextmanager
-def _default_policy(written: Any) -> Iterator[None]:
-    policy = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(keras.dtype_policies.get(written))
+def _from_config(node: Node) -> Any:
     try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(policy)
+        return instantiate(node)
+    except EditError:
+        raise
+    except Exception as error:
+        raise LayerError(node, _why_refused(node, error)) from error
+
+
+def _why_refused(node: Node, error: Exception) -> str:
+    """Why the node's settings make no layer, as the end of a sentence about it."""
+    layer_class = getattr(keras.layers, node.class_name, None)
+    if isinstance(layer_class, type) and "nrecognized keyword" in str(error):
+        inits = (vars(base)["__init__"] for base in layer_class.__mro__ if "__init__" in vars(base))
+        known = sorted({name for init in inits for name in inspect.signature(init).parameters} - _NOT_SETTINGS)
+        if unknown := next((key for key in node.settings if key not in known), None):
+            return f'has no setting "{unknown}". {suggest(unknown, known)}'
+    return f"cannot have these settings. {cause_of(error)}"
+
+
+def _is_object(part: Any) -> bool:
+    return isinstance(part, dict) and "class_name" in part and "config" in part
 
 
 def set_flags(layer: Any, flags: Mapping[str, bool]) -> None:
@@ -118,6 +137,9 @@ def set_flags(layer: Any, flags: Mapping[str, bool]) -> None:
             part.trainable = flags[path]
 
 
+# Calling on symbolic tensors
+
+
 def call_symbolically(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ...]:
     """Builds the layer for `call`, whose tensors are `TensorSpec`s, and gives its outputs."""
     if node.is_input:
@@ -125,16 +147,19 @@ def call_symbolically(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ..
     args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
     outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(layer(*args, **kwargs)))
     if not all(part.built for part in layers_within(layer)):  # Such as a PReLU that is given as an activation.
-        trace_call(layer, call)
+        _trace_call(layer, call)
     return outputs
 
 
-def trace_call(layer: Any, call: Any) -> None:
+def _trace_call(layer: Any, call: Any) -> None:
+    """Runs the layer's `call` on placeholders, which builds whatever that calls."""
     args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
     if is_stock(type(layer)) and "training" in inspect.signature(layer.call).parameters:
         kwargs["training"] = False  # An augmentation may take minutes to trace otherwise.
+    operation = keras.Operation(name="trace")
+    operation.call = layer.call
     with suppress(Exception):  # What cannot be traced here is built by its first batch.
-        trace_shapes(layer.call, *args, **kwargs)
+        operation.compute_output_spec(*args, **kwargs)
 
 
 def arguments(args: Any, kwargs: Any, kind: type[T], tensor: Callable[[T], Any]) -> tuple[Any, Any]:
@@ -157,29 +182,11 @@ def symbolic(spec: TensorSpec) -> Any:
     return keras.KerasTensor(spec.shape, spec.dtype, sparse=spec.sparse, ragged=spec.ragged)
 
 
-def explain(node: Node, error: Exception) -> str:
-    """Why the node's settings make no layer, as the end of a sentence about it."""
-    layer_class = getattr(keras.layers, node.class_name, None)
-    if isinstance(layer_class, type) and "nrecognized keyword" in str(error):
-        inits = (vars(base)["__init__"] for base in layer_class.__mro__ if "__init__" in vars(base))
-        known = sorted({name for init in inits for name in inspect.signature(init).parameters} - _NOT_SETTINGS)
-        if unknown := next((key for key in node.settings if key not in known), None):
-            return f'has no setting "{unknown}". {suggest(unknown, known)}'
-    return f"cannot have these settings. {cause_of(error)}"
+def spec_of(tensor: Any) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), tensor.dtype, bool(tensor.sparse), bool(tensor.ragged))
 
 
-def _is_object(part: Any) -> bool:
-    return isinstance(part, dict) and "class_name" in part and "config" in part
-
-
-# Making a layer anew, for other settings or inputs or for new weights, with all that its config leaves out.
-#
-# What it leaves out is found by comparing the live layer with one from its own config. Each such attribute goes to the
-# new layer, unless the edit changes that very attribute.
-
-
-_SETTINGS = (keras.Initializer, keras.Regularizer, keras.constraints.Constraint)
-_STORES = (*PART_LISTS, backend.sublayers_attribute)
+# With what the config leaves out
 
 
 class Remade(NamedTuple):
@@ -189,14 +196,6 @@ class Remade(NamedTuple):
     outputs: tuple[TensorSpec, ...]
     variables: UnallocatedVariables
     is_its_config: bool
-
-
-class CannotTake(Exception):
-    """The new layer fails on its inputs. The cause says why."""
-
-
-class _NotTheSame(Exception):
-    """This way of making a layer does not give one like the live one."""
 
 
 def has_other_settings(node: Node) -> bool:
@@ -210,7 +209,7 @@ def has_other_settings(node: Node) -> bool:
 
 def remake(node: Node, call: Any, resolve: Resolve) -> Remade:
     """Raises `EditError` if its settings make no layer, and `CannotTake` if that does not take `call`."""
-    (layer, outputs, is_its_config), variables, _ = make_unallocated(lambda: _remake(node, call, resolve))
+    (layer, outputs, is_its_config), variables = make_unallocated(lambda: _remake(node, call, resolve))
     layer.name = node.name
     mark_trainable(layer)
     set_flags(layer, node.flags)
@@ -253,7 +252,7 @@ def written_by_call(original: Original, resolve: Resolve) -> set[AttributeDiffer
     parts = {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Layer)}
     before = {path: {k: (v, _length(v)) for k, v in all_attributes(part).items()} for path, part in parts.items()}
     with own_generators():
-        make_unallocated(lambda: trace_call(layer, original.calls[0][0]))
+        make_unallocated(lambda: _trace_call(layer, original.calls[0][0]))
     return {
         AttributeDifference(path, name)
         for path, part in parts.items()
@@ -382,15 +381,6 @@ def _repeat_lora_and_quantize(live: Any, new: Any) -> None:
                 twin.quantize(part.quantization_mode, **({"config": config} if config else {}))
             if getattr(part, "lora_enabled", False) and not twin.lora_enabled and not sublayers(part):
                 twin.enable_lora(part.lora_rank, part.lora_alpha)
-
-
-def _from_config(node: Node) -> Any:
-    try:
-        return instantiate(node)
-    except EditError:
-        raise
-    except Exception as error:
-        raise LayerError(node, explain(node, error)) from error
 
 
 def _build(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ...]:

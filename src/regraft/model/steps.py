@@ -1,9 +1,12 @@
-"""One batch at a time through Keras' own `train_step` and `test_step`, and predicting."""
+"""One batch at a time through Keras' own `train_step` and `test_step`, and predicting.
+
+`model.fit` cannot take up an epoch in the middle on another model, and `train_on_batch` resets the metrics at each
+call. Between two steps every variable holds its value, on every backend.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import keras
@@ -37,127 +40,17 @@ from regraft.model.internals import (
 from regraft.model.optimizers import rate_variable
 from regraft.model.variables import is_random_state, write
 
-
-class LearningRateVariable:
-    """A schedule is compiled by itself, so that another one does not cost a trace of the whole model."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = inner = inner_optimizer(optimizer)
-        self._variable: Any = rate_variable(inner)
-        if self._variable is None:
-            with backend.beside(counter_of(inner)):
-                self._variable = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False, name="learning_rate")
-        self._schedule: tuple[Any, TensorFunction] | None = None
-
-    def in_effect(self) -> AbstractContextManager[None]:
-        """For one step. In here the optimizer has the dial for its rate."""
-        if (rate := rate_of(self._optimizer)) is self._variable:
-            return nullcontext()
-        self._variable.assign(backend.read(rate) if isinstance(rate, keras.Variable) else self._scheduled(rate))
-        return rate_from(self._optimizer, self._variable)
-
-    def _scheduled(self, schedule: Any) -> Any:
-        if self._schedule is None or self._schedule[0] is not schedule:
-            optimizer, dtype = self._optimizer, self._variable.dtype
-
-            def rate(_: Any) -> list[Any]:
-                return [keras.ops.cast(optimizer.learning_rate, dtype)]
-
-            self._schedule = schedule, backend.compile(rate, [counter_of(optimizer)], [], stateless)
-        return self._schedule[1]([])[0]
-
-
-# One batch, split over the replicas of a `tf.distribute` strategy.
-#
-# The model's own `train_step` or `test_step` runs on each. Keras' function around them is not called: on several
-# workers it fails to reduce the logs, and on one it averages the replicas' metrics whatever their shares of the rows.
-
-
-def is_distributed(model: Any) -> bool:
-    return strategy_of_model(model) is not None
-
-
-def is_on_several_workers(model: Any) -> bool:
-    return is_distributed(model) and has_several_workers(model.distribute_strategy)
-
-
-def _step_on_replicas(model: Any, kind: StepKind, batch: Any) -> dict[str, Any]:
-    """`batch` is the whole of it, on every worker. The logs are tensors, and the same on every worker."""
-    strategy = model.distribute_strategy
-    batch = backend.as_tensors(batch)
-    rows = row_count(batch)
-    getattr(model, f"make_{kind}_function")()
-    # Kept on Keras' function, so that whatever puts that out of date does the same to this.
-    kept = vars(getattr(model, f"{kind}_function"))
-    with strategy.scope():
-        if "on_replicas" not in kept:
-            build_for_batch(model, batch)
-            run = partial(_run_step, model, kind)
-            kept["on_replicas"] = run if model.run_eagerly else traced_for_any_rows(run)
-        replicas = strategy.num_replicas_in_sync
-        needs_rows = kind == "train" and rows < replicas**2 and _takes_batch_statistics(model)
-        return dict(kept["on_replicas"](batch, row_shares(rows, replicas, needs_rows)))
-
-
-def broadcast_weights(model: Any) -> None:
-    """Gives all workers the first one's weights and optimizer state. Other hardware may have rounded a repair apart."""
-    if is_on_several_workers(model):
-        broadcast(model.distribute_strategy, [*model.weights, *model.optimizer.variables])
-
-
-@contextmanager
-def predicting_alone(model: Any) -> Iterator[None]:
-    """Under no strategy, `model.predict` then takes all rows on this worker, and waits for no other."""
-    model.make_predict_function()
-    function, strategy = model.predict_function, strategy_of_model(model)
-    set_model_strategy(model, None)
-    vars(model)["predict_function"] = vars(function).get("alone")
-    try:
-        yield
-    finally:
-        vars(function)["alone"] = model.predict_function
-        vars(model)["predict_function"] = function
-        set_model_strategy(model, strategy)
-
-
-def _takes_batch_statistics(model: Any) -> bool:
-    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers_within(model))
-
-
-def _run_step(model: Any, kind: StepKind, batch: Any, shares: Any) -> dict[str, Any]:
-    strategy = model.distribute_strategy
-    logs = run_on_replicas(model, getattr(model, f"{kind}_step"), batch, shares)
-    if kind == "train":
-        broadcast(strategy, _running_statistics(model))
-    totals = model.get_metrics_result()
-    if totals.keys() == logs.keys():
-        return dict(totals)
-    return {name: strategy.reduce("MEAN", value, axis=None) for name, value in logs.items()}
-
-
-def _running_statistics(model: Any) -> list[Any]:
-    """Keras lets each replica move its own, so the model that it validates is not the one that it saves."""
-    layers = [each for each in layers_within(model) if not isinstance(each, keras.layers.Normalization)]
-    variables = [each for layer in layers if layer.trainable for each in own_variables(layer)]
-    trained = set(map(id, trainable_when_unfrozen(model)))
-    return [each for each in variables if each.aggregation == "none" and id(each) not in trained]
-
-
-# One batch at a time through Keras' own `train_step` and `test_step`.
-#
-# `model.fit` cannot take up an epoch in the middle on another model, and `train_on_batch` resets the metrics at each
-# call. Between two steps every variable holds its value, on every backend.
-
-
 Logs = dict[str, Any]
 
 
 class Stepper:
+    """Runs the training and test steps of one compiled model, and holds their traces."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._is_distributed = is_distributed(model)
-        self._prepared = False
-        self._dial: LearningRateVariable | None = None
+        self._is_distributed = strategy_of_model(model) is not None
+        self._is_built = backend.builds_within_step
+        self._rate: _LearningRateVariable | None = None
         # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
         self._functions: dict[StepKind, tuple[Any, Any]] = {}
 
@@ -172,30 +65,23 @@ class Stepper:
 
         JAX compiles each operation of an eager step. XLA draws other random numbers from the same seed.
         """
-        if self._is_distributed or not (backend.steps_eagerly and self._compiles):
-            return False
-        if not is_keras_own(self.model, "make_train_function"):
+        is_plain = not self._is_distributed and is_keras_own(self.model, "make_train_function")
+        if not (backend.steps_eagerly and self._compiles and is_plain):
             return False
         return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
 
     def train(self, batch: Any, rows_vary: bool = False) -> Logs:
-        if self._is_distributed:
-            return self._on_replicas("train", batch)
-        model = self._ready(batch)
-        function = self._function("train")
-        if self._dial is None and self._compiles and is_keras_own(model, "train_step"):
-            self._dial = LearningRateVariable(model.optimizer)
-        with self._dial.in_effect() if self._dial else nullcontext():
+        function = self._function("train", batch)
+        if not self._rate and not self._is_distributed and self._compiles and is_keras_own(self.model, "train_step"):
+            self._rate = _LearningRateVariable(self.model.optimizer)
+        with self._rate.in_effect() if self._rate else nullcontext():
             return _plain(function(batch, rows_vary))
 
     def train_eagerly(self, batch: Any) -> Logs:
         return _plain(self.model.train_step(backend.as_tensors(batch)))
 
     def test(self, batch: Any, rows_vary: bool = False) -> Logs:
-        if self._is_distributed:
-            return self._on_replicas("test", batch)
-        self._ready(batch)
-        return _plain(self._function("test")(batch, rows_vary))
+        return _plain(self._function("test", batch)(batch, rows_vary))
 
     def totals(self, logs: Logs) -> Logs:
         """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""
@@ -211,11 +97,11 @@ class Stepper:
         return math.isclose(_plain(self.model.get_metrics_result()).get("loss", math.nan), loss, rel_tol=1e-5)
 
     def rate_was_replaced(self) -> None:
-        """The model's own `fit` must trace again. With a dial, the steps here need not."""
+        """The model's own `fit` must trace again. With a `_LearningRateVariable`, the steps here need not."""
         model, (then, ours) = self.model, self._functions.pop("train", (None, None))
         is_current = then is not None and then is model.train_function
         model.train_function = None
-        if is_current and self._dial is not None:
+        if is_current and self._rate is not None:
             model.make_train_function()
             self._functions["train"] = model.train_function, ours
 
@@ -224,9 +110,7 @@ class Stepper:
         if getattr(inner_optimizer(self.model.optimizer), "use_ema", False) and self.model.optimizer.built:
             weights = self.model.trainable_weights
             self.model.optimizer.finalize_variable_values(weights)
-            write(
-                weights, [backend.read(weight) for weight in weights]
-            )  # JAX cannot donate a buffer that two variables share.
+            write(weights, list(map(backend.read, weights)))  # JAX cannot donate a buffer that two variables share.
 
     @contextmanager
     def own_metrics(self) -> Iterator[None]:
@@ -244,25 +128,21 @@ class Stepper:
     def _compiles(self) -> bool:
         return backend.compiles_steps(self.model)
 
-    def _function(self, kind: StepKind) -> StepFunction:
+    def _function(self, kind: StepKind, batch: Any) -> StepFunction:
         model, maker = self.model, f"make_{kind}_function"
+        if not self._is_built:
+            build_for_batch(model, batch)
+            self._is_built = True
         getattr(model, maker)()
         of_keras = getattr(model, f"{kind}_function")
-        if self._functions.get(kind, (None,))[0] is not of_keras:
-            ours = backend.step_function(model, kind, is_keras_own(model, maker), store_value)
+        if kind not in self._functions or self._functions[kind][0] is not of_keras:
+            if self._is_distributed:
+                ours: StepFunction = _ReplicaStep(model, kind)
+            else:
+                ours = backend.step_function(model, kind, is_keras_own(model, maker), store_value)
             self._functions[kind] = of_keras, ours
         function: StepFunction = self._functions[kind][1]
         return function
-
-    def _ready(self, batch: Any) -> Any:
-        if not self._prepared and not backend.builds_within_step:
-            build_for_batch(self.model, batch)
-        self._prepared = True
-        return self.model
-
-    def _on_replicas(self, kind: StepKind, batch: Any) -> Logs:
-        with backend.retracing_expected():
-            return _plain(_step_on_replicas(self.model, kind, batch))
 
 
 def is_keras_own(model: Any, method: str) -> bool:
@@ -274,13 +154,106 @@ def _plain(logs: Mapping[str, Any]) -> Logs:
     return {name: float(value) if value.size == 1 and value.ndim == 0 else value for name, value in values.items()}
 
 
+class _LearningRateVariable:
+    """The one variable from which a traced step reads its rate, whatever number or schedule the optimizer has now.
+
+    A schedule is compiled by itself, so that another one does not cost a trace of the whole model.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = inner = inner_optimizer(optimizer)
+        self._variable: Any = rate_variable(inner)
+        if self._variable is None:
+            with backend.beside(counter_of(inner)):
+                self._variable = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False, name="learning_rate")
+        self._schedule: tuple[Any, TensorFunction] | None = None
+
+    def in_effect(self) -> AbstractContextManager[None]:
+        """A scope for one step, in which the optimizer has this variable for its rate."""
+        if (rate := rate_of(self._optimizer)) is self._variable:
+            return nullcontext()
+        self._variable.assign(backend.read(rate) if isinstance(rate, keras.Variable) else self._scheduled(rate))
+        return rate_from(self._optimizer, self._variable)
+
+    def _scheduled(self, schedule: Any) -> Any:
+        if self._schedule is None or self._schedule[0] is not schedule:
+            optimizer, dtype = self._optimizer, self._variable.dtype
+
+            def rate(_: Any) -> list[Any]:
+                return [keras.ops.cast(optimizer.learning_rate, dtype)]
+
+            self._schedule = schedule, backend.compile(rate, [counter_of(optimizer)], [], stateless)
+        return self._schedule[1]([])[0]
+
+
+# Under a strategy
+
+
+class _ReplicaStep:
+    """One batch, split over the replicas of a `tf.distribute` strategy.
+
+    The model's own `train_step` or `test_step` runs on each. Keras' function around them is not called: on several
+    workers it fails to reduce the logs, and on one it averages the replicas' metrics whatever their shares of the rows.
+    """
+
+    def __init__(self, model: Any, kind: StepKind) -> None:
+        self._model, self._kind, self._strategy = model, kind, model.distribute_strategy
+        self._function: Any = None
+
+    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+        """`batch` is the whole of it, on every worker. The logs are the same on every worker."""
+        batch = backend.as_tensors(batch)
+        rows, replicas = row_count(batch), self._strategy.num_replicas_in_sync
+        needs_rows = self._kind == "train" and rows < replicas**2 and _takes_batch_statistics(self._model)
+        with backend.retracing_expected(), self._strategy.scope():
+            if self._function is None:
+                build_for_batch(self._model, batch)
+                self._function = self._run if self._model.run_eagerly else traced_for_any_rows(self._run)
+            return dict(self._function(batch, row_shares(rows, replicas, needs_rows)))
+
+    def _run(self, batch: Any, shares: Any) -> dict[str, Any]:
+        logs = run_on_replicas(self._model, getattr(self._model, f"{self._kind}_step"), batch, shares)
+        if self._kind == "train":
+            broadcast(self._strategy, _running_statistics(self._model))
+        totals = self._model.get_metrics_result()
+        if totals.keys() == logs.keys():
+            return dict(totals)
+        return {name: self._strategy.reduce("MEAN", value, axis=None) for name, value in logs.items()}
+
+
+def _takes_batch_statistics(model: Any) -> bool:
+    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers_within(model))
+
+
+def _running_statistics(model: Any) -> list[Any]:
+    """Keras lets each replica move its own, so the model that it validates is not the one that it saves."""
+    layers = [each for each in layers_within(model) if not isinstance(each, keras.layers.Normalization)]
+    variables = [each for layer in layers if layer.trainable for each in own_variables(layer)]
+    trained = set(map(id, trainable_when_unfrozen(model)))
+    return [each for each in variables if each.aggregation == "none" and id(each) not in trained]
+
+
+def is_on_several_workers(model: Any) -> bool:
+    return has_several_workers(strategy_of_model(model))
+
+
+def broadcast_weights(model: Any) -> None:
+    """Gives all workers the first one's weights and optimizer state. Other hardware may have rounded a repair apart."""
+    if is_on_several_workers(model):
+        broadcast(model.distribute_strategy, [*model.weights, *model.optimizer.variables])
+
+
+# Predicting
+
+
 def predictions(model: Any, x: Any, batch_size: int | None, before_batch: Callable[[], None]) -> Any:
-    keeper = _ValueRestorer(model, before_batch)
+    """`model.predict` that may fail or be given up. On JAX that empties the variables, and fills them at its end."""
+    restorer = _ValueRestorer(model, before_batch)
     try:
         with backend.retracing_expected():
-            return model.predict(x, batch_size=batch_size, verbose=0, callbacks=[keeper])
+            return model.predict(x, batch_size=batch_size, verbose=0, callbacks=[restorer])
     finally:
-        keeper.put_back()
+        restorer.put_back()
 
 
 class _ValueRestorer(keras.callbacks.Callback):
@@ -310,3 +283,18 @@ class _ValueRestorer(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None: ...
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None: ...
+
+
+@contextmanager
+def predicting_alone(model: Any) -> Iterator[None]:
+    """Under no strategy, `model.predict` then takes all rows on this worker, and waits for no other."""
+    model.make_predict_function()
+    function, strategy = model.predict_function, strategy_of_model(model)
+    set_model_strategy(model, None)
+    vars(model)["predict_function"] = vars(function).get("alone")
+    try:
+        yield
+    finally:
+        vars(function)["alone"] = model.predict_function
+        vars(model)["predict_function"] = function
+        set_model_strategy(model, strategy)

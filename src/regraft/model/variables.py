@@ -1,8 +1,7 @@
-"""Variables with no value of their own: placeholders, aliases, and those that have not been allocated yet."""
+"""A layer's variables: finding them by path, placeholders for them, and their values on the device."""
 
 import functools
 import math
-import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,29 +30,121 @@ from regraft.model.internals import (
     trainable_when_unfrozen,
 )
 
+T = TypeVar("T")
+Slices = tuple[slice, ...]
+
 _SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 _ZEROS = keras.initializers.Zeros()
+_SAMPLED_VALUES = 4096
+# Up to this many values, moving them all is quicker than one operation that picks some.
+SMALL = 2**14
 
 
-def alias(placeholder: Any, variable: Any) -> None:
-    """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
-    if "_regraft_aliased" not in vars(variable):
-        # Python 3.13.0 keeps attributes inside the object, and collects them with it even if another shares its dict.
-        variable.__dict__ = {**vars(variable), "_regraft_aliased": True}
-    placeholder.__dict__ = variable.__dict__
+# Finding and describing
 
 
-def placeholder_for(variable: Any) -> Any:
-    """One with the same shape and settings, which has no value and cannot be drawn."""
-    placeholder = object.__new__(type(variable))
-    own = {name: value for name, value in vars(variable).items() if not name.startswith(backend.own_prefixes)}
-    vars(placeholder).update(own, _regraft_can_train=can_train(variable))
-    drop_value(placeholder, _ZEROS)
-    return placeholder
+def parts_of(layer: Any) -> dict[str, Any]:
+    """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config."""
+    found: dict[str, Any] = {"": layer}
+    seen = {id(layer)}
+
+    def visit(layer: Any, prefix: str) -> None:
+        names: set[str] = set()
+        for part in (*own_variables(layer), *random_states(layer), *_running_states(layer), *sublayers(layer)):
+            if id(part) in seen:
+                continue
+            seen.add(id(part))
+            kind = type(part).__name__
+            names.add(name := free_name(stem_of(kind) if looks_automatic(part.name, kind) else part.name, names))
+            found[prefix + name] = part
+            if isinstance(part, keras.Layer):
+                visit(part, f"{prefix}{name}/")
+
+    if isinstance(layer, keras.Layer):
+        visit(layer, "")
+    return found
 
 
-def can_be_drawn(variable: Any) -> bool:
-    return initializer_of(variable) is not _ZEROS
+def variables_of(layer: Any) -> dict[str, Any]:
+    """A layer's weights and state."""
+    return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
+
+
+def _running_states(layer: Any) -> list[Any]:
+    """The states of a stateful RNN, which Keras does not list among its variables."""
+    states = keras.tree.flatten(vars(layer).get("states")) if isinstance(layer, keras.layers.RNN) else ()
+    return [each for each in states if isinstance(each, keras.Variable)]
+
+
+def stored_paths(layer: Any) -> dict[str, str]:
+    """For each weight's path within the layer, its path in a file, such as `"cell/vars/0"`."""
+    seen: set[int] = set()
+
+    def visit(thing: Any, prefix: str) -> Iterator[tuple[int, str]]:
+        if isinstance(thing, keras.Layer) and id(thing) not in seen:
+            seen.add(id(thing))
+            yield from ((id(each), f"{prefix}vars/{at}") for at, each in enumerate(own_variables(thing)))
+            for name, child in saved_children(thing):
+                yield from visit(child, f"{prefix}{name}/")
+        elif isinstance(thing, list | tuple | dict):
+            names: set[str] = set()
+            for child in thing.values() if isinstance(thing, dict) else thing:
+                if isinstance(child, keras.Layer | list | tuple | dict):
+                    stem = stem_of(type(child).__name__) if isinstance(child, keras.Layer) else "container"
+                    names.add(name := free_name(stem, names))
+                    yield from visit(child, f"{prefix}{name}/")
+
+    found = dict(visit(layer, ""))
+    return {path: found[id(variable)] for path, variable in variables_of(layer).items() if id(variable) in found}
+
+
+def describe_variables(layer: Any) -> dict[str, VariableSpec]:
+    return {
+        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, is_weight(each))
+        for path, each in variables_of(layer).items()
+    }
+
+
+def is_random_state(variable: Any) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def is_weight(variable: Any) -> bool:
+    """Random state, and that of a stateful RNN, are carried like weights and are none."""
+    return not is_random_state(variable) and variable.name != "rnn_state"
+
+
+def nbytes(variable: Any) -> int:
+    is_variable = isinstance(variable, keras.Variable)
+    shape, dtype = shape_and_dtype(variable) if is_variable else (variable.shape, variable.dtype)
+    return math.prod(shape) * _itemsize(dtype)
+
+
+@functools.cache
+def _itemsize(dtype: str) -> int:
+    return int(np.dtype("uint64" if dtype == "string" else dtype).itemsize)
+
+
+# Settings, and what is frozen
+
+
+def trainable_flags(layer: Any) -> dict[str, bool]:
+    """The flag of each part that can be frozen."""
+    trainable = set(map(id, trainable_when_unfrozen(layer)))
+    parts = parts_of(layer).items()
+    return {path: part.trainable for path, part in parts if isinstance(part, keras.Layer) or id(part) in trainable}
+
+
+def mark_trainable(layer: Any) -> None:
+    """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
+    for variable in trainable_when_unfrozen(layer):
+        variable._regraft_can_train = True
+
+
+def _can_train(variable: Any) -> bool:
+    """Whether it trains when nothing is frozen. TensorFlow cannot later watch a variable that was created frozen."""
+    was_made_so = getattr(held_value(variable), "trainable", False)
+    return bool(variable.trainable or getattr(variable, "_regraft_can_train", False) or was_made_so)
 
 
 def variable_settings(variable: Any) -> dict[str, Any]:
@@ -89,11 +180,32 @@ def settings_kept(variables: Iterable[Any]) -> Iterator[None]:
         restore()
 
 
-T = TypeVar("T")
+# Variables with no value of their own
+
+
+def alias(placeholder: Any, variable: Any) -> None:
+    """Makes `placeholder` a second name for `variable`: one state, whichever of them is read or written."""
+    if "_regraft_aliased" not in vars(variable):
+        # Python 3.13.0 keeps attributes inside the object, and collects them with it even if another shares its dict.
+        variable.__dict__ = {**vars(variable), "_regraft_aliased": True}
+    placeholder.__dict__ = variable.__dict__
+
+
+def placeholder_for(variable: Any) -> Any:
+    """A variable with the same shape and settings, which has no value and cannot be drawn."""
+    placeholder = object.__new__(type(variable))
+    own = {name: value for name, value in vars(variable).items() if not name.startswith(backend.own_prefixes)}
+    vars(placeholder).update(own, _regraft_can_train=_can_train(variable))
+    drop_value(placeholder, _ZEROS)
+    return placeholder
+
+
+def can_be_drawn(variable: Any) -> bool:
+    return initializer_of(variable) is not _ZEROS
 
 
 class UnallocatedVariables:
-    """The variables made inside `hollow()`. They have shapes and initializers, and no values."""
+    """The variables made inside `unallocated()`. They have shapes and initializers, and no values."""
 
     def __init__(self) -> None:
         self.variables: list[Any] = []
@@ -105,7 +217,7 @@ class UnallocatedVariables:
             return
         # TensorFlow fixes at creation whether a tape watches a variable, so a frozen one could never be unfrozen.
         trainable = variable.trainable
-        variable.trainable = can_train(variable)
+        variable.trainable = _can_train(variable)
         allocate(variable)
         variable.trainable = trainable
         if id(variable) in self.assigned:
@@ -124,123 +236,18 @@ def unallocated() -> Iterator[UnallocatedVariables]:
         yield made
 
 
-def make_unallocated(make: Callable[[], T]) -> tuple[T, UnallocatedVariables, bool]:
-    """Runs `make` without allocating or, if it creates variables from values, with. The flag says it allocated."""
+def make_unallocated(make: Callable[[], T]) -> tuple[T, UnallocatedVariables]:
+    """Runs `make` within `unallocated()` or, if it creates variables from values, outside."""
     try:
         with unallocated() as made:
-            return make(), made, False
+            return make(), made
     except Exception as error:
         if "stateless scope" not in str(error):
             raise
-    return make(), UnallocatedVariables(), True
+    return make(), UnallocatedVariables()
 
 
-def instance_attributes(thing: Any) -> dict[str, Any]:
-    """Like `vars`, with those in `__slots__` too. It takes any object."""
-    kind: type = type(thing)
-    slots = {name: getattr(thing, name) for name in _slots_of(kind) if hasattr(thing, name)}
-    return {**getattr(thing, "__dict__", {}), **slots}
-
-
-def put_attributes(thing: Any, attributes: Mapping[str, Any]) -> None:
-    """Passes by the class's `__setattr__`, which would track each value again, or refuse it."""
-    kind: type = type(thing)
-    if not (slots := _slots_of(kind)):
-        vars(thing).update(attributes)
-        return
-    for name, value in attributes.items():
-        if name in slots:
-            object.__setattr__(thing, name, value)
-        else:
-            vars(thing)[name] = value
-
-
-@functools.lru_cache(maxsize=256)
-def _slots_of(kind: Any) -> frozenset[str]:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
-    return frozenset(each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
-
-
-def running_states(layer: Any) -> list[Any]:
-    """Those of a stateful RNN, which Keras does not list among its variables."""
-    states = keras.tree.flatten(vars(layer).get("states")) if isinstance(layer, keras.layers.RNN) else ()
-    return [each for each in states if isinstance(each, keras.Variable)]
-
-
-_SAMPLED_VALUES = 4096
-
-
-def parts_of(layer: Any) -> dict[str, Any]:
-    """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config."""
-    found: dict[str, Any] = {"": layer}
-    seen = {id(layer)}
-
-    def visit(layer: Any, prefix: str) -> None:
-        names: set[str] = set()
-        for part in (*own_variables(layer), *random_states(layer), *running_states(layer), *sublayers(layer)):
-            if id(part) in seen:
-                continue
-            seen.add(id(part))
-            kind = type(part).__name__
-            names.add(name := free_name(stem_of(kind) if looks_automatic(part.name, kind) else part.name, names))
-            found[prefix + name] = part
-            if isinstance(part, keras.Layer):
-                visit(part, f"{prefix}{name}/")
-
-    if isinstance(layer, keras.Layer):
-        visit(layer, "")
-    return found
-
-
-def variables_of(layer: Any) -> dict[str, Any]:
-    """A layer's weights and state."""
-    return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
-
-
-def is_random_state(variable: Any) -> bool:
-    return bool(variable.name == "seed_generator_state")
-
-
-def is_weight(variable: Any) -> bool:
-    """Random state, and that of a stateful RNN, are carried like weights and are none."""
-    return not is_random_state(variable) and variable.name != "rnn_state"
-
-
-def trainable_flags(layer: Any) -> dict[str, bool]:
-    """The flag of each part that can be frozen."""
-    can_train = set(map(id, trainable_when_unfrozen(layer)))
-    parts = parts_of(layer).items()
-    return {path: part.trainable for path, part in parts if isinstance(part, keras.Layer) or id(part) in can_train}
-
-
-def mark_trainable(layer: Any) -> None:
-    """Notes which variables train when the layer is not frozen. A frozen variable cannot tell by itself."""
-    for variable in trainable_when_unfrozen(layer):
-        variable._regraft_can_train = True
-
-
-def can_train(variable: Any) -> bool:
-    """Whether it trains when nothing is frozen. TensorFlow cannot later watch a variable that was created frozen."""
-    was_made_so = getattr(held_value(variable), "trainable", False)
-    return bool(variable.trainable or getattr(variable, "_regraft_can_train", False) or was_made_so)
-
-
-def describe_variables(layer: Any) -> dict[str, VariableSpec]:
-    return {
-        path: VariableSpec(tuple(each.shape), each.dtype, nbytes(each), each.trainable, is_weight(each))
-        for path, each in variables_of(layer).items()
-    }
-
-
-def nbytes(variable: Any) -> int:
-    is_variable = isinstance(variable, keras.Variable)
-    shape, dtype = shape_and_dtype(variable) if is_variable else (variable.shape, variable.dtype)
-    return math.prod(shape) * _itemsize(dtype)
-
-
-@functools.cache
-def _itemsize(dtype: str) -> int:
-    return int(np.dtype("uint64" if dtype == "string" else dtype).itemsize)
+# Values
 
 
 def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
@@ -258,22 +265,27 @@ def value_for(target: Any, source: Any) -> Any:
 def copy_of(variable: Any, value: Any | None = None) -> Any:
     """A variable like this one, with its value or with another, which may have another shape."""
     value = backend.to_default_device(backend.read(variable) if value is None else value)
-    copy = variable_of(value, variable.dtype, arguments_of(variable))
+    copy = _variable_of(value, variable.dtype, arguments_of(variable))
     copy.trainable = variable.trainable
     return copy
 
 
 def arguments_of(variable: Any) -> dict[str, Any]:
     """Its path, and the arguments of `keras.Variable` that make one like it. It may have no value yet."""
-    traits = {"name": variable.name, "path": variable.path, "trainable": can_train(variable)}
-    traits |= {"autocast": autocasts(variable), "aggregation": variable.aggregation}
-    return traits | {"synchronization": variable.synchronization}
+    return {
+        "name": variable.name,
+        "path": variable.path,
+        "trainable": _can_train(variable),
+        "autocast": autocasts(variable),
+        "aggregation": variable.aggregation,
+        "synchronization": variable.synchronization,
+    }
 
 
-def variable_of(value: Any, dtype: str, traits: Mapping[str, Any]) -> Any:
-    arguments = {key: each for key, each in traits.items() if key != "path"}
-    variable = keras.Variable(lambda shape, dtype: value, shape=tuple(value.shape), dtype=dtype, **arguments)
-    set_path(variable, traits.get("path", variable.path))
+def _variable_of(value: Any, dtype: str, arguments: Mapping[str, Any]) -> Any:
+    keywords = {key: each for key, each in arguments.items() if key != "path"}
+    variable = keras.Variable(lambda shape, dtype: value, shape=tuple(value.shape), dtype=dtype, **keywords)
+    set_path(variable, arguments.get("path", variable.path))
     return variable
 
 
@@ -287,7 +299,7 @@ def all_within_range(variables: Sequence[Any]) -> bool:
 
 
 def checksums(variables: Sequence[Any]) -> bytes:
-    """Worked out on the device. The sum of all values shows a change, and a weighted sample shows another order."""
+    """Two sums for each variable, on the device. That of all values shows a change, and a weighted one a new order."""
     ops, sums = keras.ops, []
     for variable in (each for each in variables if has_value(each) and each.dtype != "string"):
         with backend.beside(variable):
@@ -298,40 +310,12 @@ def checksums(variables: Sequence[Any]) -> bytes:
     return np.array(sums).tobytes()
 
 
-def stored_paths(layer: Any) -> dict[str, str]:
-    """For each weight's path within the layer, its path in a file, such as `"cell/vars/0"`."""
-    seen: set[int] = set()
-
-    def visit(thing: Any, prefix: str) -> Iterator[tuple[int, str]]:
-        if isinstance(thing, keras.Layer) and id(thing) not in seen:
-            seen.add(id(thing))
-            yield from ((id(each), f"{prefix}vars/{at}") for at, each in enumerate(own_variables(thing)))
-            for name, child in saved_children(thing):
-                yield from visit(child, f"{prefix}{name}/")
-        elif isinstance(thing, list | tuple | dict):
-            names: set[str] = set()
-            for child in thing.values() if isinstance(thing, dict) else thing:
-                if isinstance(child, keras.Layer | list | tuple | dict):
-                    stem = stem_of(type(child).__name__) if isinstance(child, keras.Layer) else "container"
-                    names.add(name := free_name(stem, names))
-                    yield from visit(child, f"{prefix}{name}/")
-
-    found = dict(visit(layer, ""))
-    return {path: found[id(variable)] for path, variable in variables_of(layer).items() if id(variable) in found}
-
-
-# Up to this many values, moving them all is quicker than one operation that picks some.
-SMALL = 2**14
-
-Slices = tuple[slice, ...]
-
-
 def is_small(tensor: Any) -> bool:
     return math.prod(tensor.shape) <= SMALL
 
 
 def fetch(tensor: Any) -> Any:
-    """The whole of it. Every look at a model reaches the host through here."""
+    """A whole tensor as float64. Whatever inspects a model reaches the host through here."""
     return np.array(backend.to_numpy(tensor), np.float64)
 
 
@@ -341,7 +325,10 @@ def fetch_part(tensor: Any, slices: Slices) -> Any:
 
 @dataclass(eq=False)
 class SnapshotValue:
-    """`value` is a tensor on the device or an array on the host. `arguments` are as `arguments_of` gives them."""
+    """A variable's value at one moment, which nothing can write into.
+
+    `value` is a tensor on the device or an array on the host. `arguments` are as `arguments_of` gives them.
+    """
 
     value: Any
     dtype: str
@@ -358,9 +345,8 @@ class SnapshotValue:
     def copied_to_host(variable: Any) -> "SnapshotValue":
         """With no copy on the device, where there may be no room for one."""
         with backend.beside(variable):
-            return SnapshotValue(
-                np.array(keras.ops.convert_to_numpy(variable.value)), variable.dtype, arguments_of(variable)
-            )
+            array = np.array(keras.ops.convert_to_numpy(variable.value))
+        return SnapshotValue(array, variable.dtype, arguments_of(variable))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -387,7 +373,7 @@ class SnapshotValue:
 
     def to_variable(self) -> Any:
         """A new variable with this value."""
-        return variable_of(backend.copy(self.tensor()), self.dtype, self.arguments)
+        return _variable_of(backend.copy(self.tensor()), self.dtype, self.arguments)
 
     def equals(self, variable: Any) -> bool:
         if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):

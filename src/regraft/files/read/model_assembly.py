@@ -146,7 +146,7 @@ def _checked_config(config: Json, stored_bytes: int | None) -> CheckedGraph | No
     if graph is not None:
         return check_within_limits(with_model_classes(read_config(graph)), stored_bytes)
     check_cost(config)
-    model, made, _ = make_unallocated(lambda: keras.saving.deserialize_keras_object(config))
+    model, made = make_unallocated(lambda: keras.saving.deserialize_keras_object(config))
     if not isinstance(model, keras.Model):
         raise FormatError(f"it holds a {config['class_name']}, not a model. Put that in a model, and save the model.")
     if made.variables:
