@@ -29,7 +29,7 @@ NEWER_THAN_THE_OLDEST = {"_compiled_trainable_state", "_quantization_report", "_
 ONLY_SPELT_ALIKE = {
     "": {"_asdict", "_fields"},  # Of a named tuple.
     "backend": {"_inputs", "_modules", "_self_unconditional_dependency_names"},  # TensorFlow's and PyTorch's.
-    "lab": {"_build"},  # JupyterLab's.
+    "cli": {"_build"},  # JupyterLab's.
     "repair": {"_initializer", "_regularizer", "_constraint"},  # The ends of the names of settings.
     "read": {"_layer_checkpoint_dependencies", "_metrics", "_compile_metrics", "_loss_tracker"},  # Groups in old files.
 }
