@@ -43,6 +43,8 @@ from regraft.model.variables import (
 
 def draw_variables(checked: CheckedGraph, node: Node, paths: Collection[str]) -> dict[str, Any]:
     """New variables for some of a layer's paths, from the layer's own initializers."""
+    if not node.calls:  # It stands for a model's own attributes and weights.
+        return _draw_own_variables(checked, node, paths)
     remade = remake(node, checked.facts[node.identity].first_call, blank_parts(checked.graph))
     undrawn, specs = variables_of(remade.layer), checked.variables_of(node)
     if undrawn.keys() != specs.keys():  # A layer may name its sublayers after itself, and has been renamed.
@@ -191,7 +193,7 @@ def with_own_attributes(checked: CheckedGraph) -> CheckedGraph:
     return checked
 
 
-def draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]) -> dict[str, Any]:
+def _draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]) -> dict[str, Any]:
     """New values for weights of a model itself, as its constructor makes them."""
     identity = next(identity for _, identity, graph in _models(checked.graph) if graph.own is own)
     _, holder, made = _constructed(checked, identity)

@@ -16,7 +16,7 @@ from regraft.graph.flat_graph import FlatGraph, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
 from regraft.graph.structure import Node
 from regraft.host_memory import host_memory
-from regraft.model.build import draw_own_variables, draw_variables
+from regraft.model.build import draw_variables
 from regraft.model.describe import LiveVariables
 from regraft.model.internals import set_path
 from regraft.model.keras_context import KerasContext
@@ -315,7 +315,7 @@ def _drawn(checked: CheckedGraph, places: list[WeightPlace], context: KerasConte
     for identity, own in by_layer.items():
         node, names = own[0].node, [place.key[1] for place in own]
         with context.active(), context.seeded():
-            drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, names)
+            drawn = draw_variables(checked, node, names)
         for name, variable in drawn.items():
             shared_key = (identity if node.shared_as is None else node.shared_as, name, tuple(variable.shape))
             weights[identity, name] = shared.setdefault(shared_key, Weight(variable))

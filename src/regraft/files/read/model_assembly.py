@@ -28,7 +28,7 @@ from regraft.files.read.weight_pairing import StoredOrder
 from regraft.graph.model_config import read_config
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
-from regraft.model.build import build_model, draw_own_variables, draw_variables, with_own_attributes
+from regraft.model.build import build_model, draw_variables, with_own_attributes
 from regraft.model.check import check
 from regraft.model.config_safety import safe_config
 from regraft.model.keras_context import custom_objects
@@ -135,7 +135,7 @@ def _built(config: Json, given: Mapping[str, Any], stored_bytes: int | None, con
         variables: dict[tuple[int, str], Any] = {}
         for _, node in checked.graph.layers():
             if paths := checked.variables_of(node):
-                drawn = (draw_variables if node.calls else draw_own_variables)(checked, node, paths)
+                drawn = draw_variables(checked, node, paths)
                 variables |= {(node.identity, path): each for path, each in drawn.items()}
         return build_model(checked, variables)[0]
 

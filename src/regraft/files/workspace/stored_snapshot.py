@@ -38,7 +38,7 @@ from regraft.graph.nests import leaves
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json, Node, Ref
 from regraft.graph.wiring import settled
-from regraft.model.build import draw_own_variables, draw_variables, with_own_attributes
+from regraft.model.build import draw_variables, with_own_attributes
 from regraft.model.config_names import is_stock
 from regraft.model.optimizers import optimizer_settings, step_count, with_optimizer_settings
 from regraft.model.variables import SnapshotValue, arguments_of, nbytes, variables_of
@@ -142,12 +142,12 @@ class SnapshotReader:
         if not specs:
             return {}
         assert node.original is not None
-        placeholders, draw = variables_of(node.original.layer), draw_variables if node.calls else draw_own_variables
+        placeholders = variables_of(node.original.layer)
         weights = {}
         for name, spec in specs.items():
             if (entry := written.get(name)) is None:
                 # Releases of Keras keep random state in different places, and a file may lack a model's own weights.
-                weights[name] = SnapshotWeight(SnapshotValue.of(draw(checked, node, [name])[name]), {})
+                weights[name] = SnapshotWeight(SnapshotValue.of(draw_variables(checked, node, [name])[name]), {})
                 continue
             stored_path = typed(entry.get("path", f"{path}/{name}"), str, "path")
             value = self._tensors.value_of(entry, arguments_of(placeholders[name]) | {"path": stored_path}, spec.dtype)
