@@ -24,12 +24,12 @@ class LossMismatch(NamedTuple):
     remedy: str
 
 
-def mismatches(compile_settings: CompileSettings, sample: Batch | None) -> list[LossMismatch]:
+def mismatches(settings: CompileSettings, sample: Batch | None) -> list[LossMismatch]:
     """The outputs that give logits to a loss that takes probabilities, or the other way round."""
-    if compile_settings.given.get("loss") is None:
+    if settings.given.get("loss") is None:
         return []
-    losses = compile_settings.outputs.spread(compile_settings.loss(sample))
-    graph, found = compile_settings.checked.graph, []
+    losses = settings.outputs.spread(settings.loss(sample))
+    graph, found = settings.checked.graph, []
     for output, (ref, loss) in enumerate(zip(graph.output_refs, losses, strict=True)):
         of_logits, activation = takes_logits(loss), last_activation(graph, ref)
         if of_logits is False and activation == "linear":
@@ -41,13 +41,13 @@ def mismatches(compile_settings: CompileSettings, sample: Batch | None) -> list[
     return found
 
 
-def missing_classes(compile_settings: CompileSettings, rows: Batch) -> int | None:
+def missing_classes(settings: CompileSettings, rows: Batch) -> int | None:
     """For a network that is being built from nothing: the number of classes, while its end does not suit them."""
-    graph = compile_settings.checked.graph
-    if not graph.began_empty or graph.is_bare or len(graph.output_refs) > 1 or not compile_settings.infers_loss(rows):
+    graph = settings.checked.graph
+    if not graph.began_empty or graph.is_bare or len(graph.output_refs) > 1 or not settings.infers_loss(rows):
         return None
     (ref,), labels = graph.output_refs, keras.tree.flatten(rows.y)
-    shape, loss = compile_settings.checked.spec_of(ref).shape, compile_settings.loss_names(rows)
+    shape, loss = settings.checked.spec_of(ref).shape, settings.loss_names(rows)
     if len(shape) != 2 or len(labels) > 1 or "crossentropy" not in loss or (values := values_of(labels[0])) is None:
         return None
     classes = max(2, highest_of(values) + 1) if values.size == len(values) else values.shape[-1]
@@ -57,38 +57,36 @@ def missing_classes(compile_settings: CompileSettings, rows: Batch) -> int | Non
     return None if shape[-1] == classes and activation in ("linear", "softmax") else int(classes)
 
 
-def check_data_fits(compile_settings: CompileSettings, edited: CompileSettings, data: Source | None) -> list[str]:
+def check_data_fits(present: CompileSettings, edited: CompileSettings, data: Source | None) -> list[str]:
     """Notes on an edit after which the data no longer fits.
 
     Changing an input or an output layer is taken as meant, since new data may follow. An edit in between that has
     the same effect is refused.
     """
-    if data is None or _misfit(compile_settings, data):
+    if data is None or _misfit(present, data):
         return []
     misfit = _misfit(edited, data)
-    if misfit and _ends(compile_settings.checked.graph) == _ends(edited.checked.graph):
+    if misfit and _ends(present.checked.graph) == _ends(edited.checked.graph):
         raise EditError(f"{misfit} Use a layer that keeps the output's shape, or change both in one editor.batch().")
     if misfit:
         return [f"The data no longer fits: {misfit}"]
-    if compile_settings.infers_loss(data.sample) and (
-        loss := edited.loss_names(data.sample)
-    ) != compile_settings.loss_names(data.sample):
+    if present.infers_loss(data.sample) and (loss := edited.loss_names(data.sample)) != present.loss_names(data.sample):
         return [f"The inferred loss is now {loss}."]
     return []
 
 
-def new_mismatches(compile_settings: CompileSettings, edited: CompileSettings, sample: Batch | None) -> list[str]:
+def new_mismatches(present: CompileSettings, edited: CompileSettings, sample: Batch | None) -> list[str]:
     """Notes on outputs that an edit has turned from probabilities to logits, or back, under a given loss."""
     found = mismatches(edited, sample)
-    known = {each.text for each in mismatches(compile_settings, sample)} if found else set()
+    known = {each.text for each in mismatches(present, sample)} if found else set()
     notes = [f"{each.text} {each.remedy}" for each in found if each.text not in known]
-    if edited.given is not compile_settings.given:
+    if edited.given is not present.given:
         losses = (
             edited.outputs.spread(edited.loss(sample)),
-            compile_settings.outputs.spread(compile_settings.loss(sample)),
+            present.outputs.spread(present.loss(sample)),
         )
         for name, loss, place in zip(
-            edited.outputs.present, losses[0], edited.outputs.places_in(compile_settings.outputs), strict=True
+            edited.outputs.present, losses[0], edited.outputs.places_in(present.outputs), strict=True
         ):
             if place is not None and takes_logits(loss) != takes_logits(losses[1][place]):
                 kind = "logits" if takes_logits(loss) else "probabilities"
@@ -96,11 +94,11 @@ def new_mismatches(compile_settings: CompileSettings, edited: CompileSettings, s
     return notes
 
 
-def dropped_losses(compile_settings: CompileSettings, edited: CompileSettings, sample: Batch | None) -> list[str]:
+def dropped_losses(present: CompileSettings, edited: CompileSettings, sample: Batch | None) -> list[str]:
     """Notes on the outputs that an edit takes away, with their losses."""
-    staying = edited.outputs.places_in(compile_settings.outputs)
-    gone = [(place, key) for place, key in enumerate(compile_settings.outputs.present) if place not in staying]
-    losses = compile_settings.losses(sample) if gone else []
+    staying = edited.outputs.places_in(present.outputs)
+    gone = [(place, key) for place, key in enumerate(present.outputs.present) if place not in staying]
+    losses = present.losses(sample) if gone else []
     return [
         f'"{key}" is no longer an output'
         + (f", so its loss ({losses[place]}) and metrics go." if losses[place] else ".")
@@ -108,9 +106,9 @@ def dropped_losses(compile_settings: CompileSettings, edited: CompileSettings, s
     ]
 
 
-def _misfit(compile_settings: CompileSettings, data: Source) -> str | None:
+def _misfit(present: CompileSettings, data: Source) -> str | None:
     try:
-        compile_settings.check(data, data.sample, verb="would give")
+        present.check(data, data.sample, verb="would give")
     except EditError as error:
         return str(error)
     return None
@@ -187,10 +185,11 @@ def _lost_masks(old: FlatGraph, new: FlatGraph, then: MaskFlow, now: MaskFlow) -
         places.append(f"the output {some([new.steps[wire.step].path for wire in outputs])}")
     if not places:
         return []
-    return [f"The mask no longer reaches {' or '.join(places)}, so padding counts as data. {_culprit(new, now, wires)}"]
+    cause = _where_mask_ends(new, now, wires)
+    return [f"The mask no longer reaches {' or '.join(places)}, so padding counts as data. {cause}"]
 
 
-def _culprit(flat: FlatGraph, masks: MaskFlow, wires: list[Wire]) -> str:
+def _where_mask_ends(flat: FlatGraph, masks: MaskFlow, wires: list[Wire]) -> str:
     for step in flat.leading_to(wires):
         if not masks.wires.isdisjoint(step.inputs) and masks.wires.isdisjoint(step.outputs):
             return f"{step.label} does not pass a mask on."

@@ -42,28 +42,23 @@ from regraft.weights.revision import Recall, WeightPlace, next_revision
 
 def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGraph, list[str]]:
     """With new widths carried to the layers that depend on them, and notes on that."""
+    before = state.revision
 
     def checked(graph: Graph) -> CheckedGraph:
-        return check(settled(with_inputs_in_use(state.revision.checked.graph, graph)), state.revision.checked)
+        return check(settled(with_inputs_in_use(before.checked.graph, graph)), before.checked)
 
     with state.context.active():
-        follows = state.repair and not pending.only(Rename, Reset, SetTrainable)
-        result, notes = (
-            check_with_tied_widths(state.revision.channel_layout, pending.graph, checked)
-            if follows
-            else (checked(pending.graph), [])
-        )
-        if follows and any("vocabulary" in node.spec.get("config", ()) for _, node in result.graph.walk()):
-            result = checked(with_values(result.graph, sizes_for_vocabularies(state.revision.flat, flatten(result))))
-        graph, heads = (
-            with_heads_reset(state.revision.channel_layout, result, state.compile_settings, state.sample)
-            if follows
-            else (None, [])
-        )
-        if graph and heads:
-            result = checked(graph)
-            notes.append(f"Starts afresh, since it is for other classes: {some(heads)}.")
-        graph, outgrown = without_outgrown_initializers(state.revision.checked, result)
+        if state.repair and not pending.only(Rename, Reset, SetTrainable):
+            result, notes = check_with_tied_widths(before.channel_layout, pending.graph, checked)
+            if any("vocabulary" in node.spec.get("config", ()) for _, node in result.graph.walk()):
+                result = checked(with_values(result.graph, sizes_for_vocabularies(before.flat, flatten(result))))
+            graph, heads = _with_heads_reset(before.channel_layout, result, state.compile_settings, state.sample)
+            if heads:
+                result = checked(graph)
+                notes.append(f"Starts afresh, since it is for other classes: {some(heads)}.")
+        else:
+            result, notes = checked(pending.graph), []
+        graph, outgrown = _without_outgrown_initializers(before.checked, result)
         if outgrown:
             result = checked(graph)
             notes.append(f"An initializer's array no longer fits, so the layer's default takes over: {some(outgrown)}.")
@@ -100,9 +95,8 @@ def _next_weights(state: EditorState, pending: PendingEdits) -> Repair | None:
         raise EditError("nothing would use its output. Say with before= which layer is to take it.")
     edited = state.compile_settings.after_edit(checked)
     check_uses(checked.graph, "a loss or metric", edited.uses)
-    notes += dropped_losses(state.compile_settings, edited, state.sample) + check_data_fits(
-        state.compile_settings, edited, state.data
-    )
+    notes += dropped_losses(state.compile_settings, edited, state.sample)
+    notes += check_data_fits(state.compile_settings, edited, state.data)
     notes += new_mismatches(state.compile_settings, edited, state.sample)
     recalls = pending.has(Assign) and not pending.has(Insert, Replace, Reset)
     recall = Recall(before, cache, state.training.step_count, state.repair) if recalls else None
@@ -147,7 +141,7 @@ def _misfits(donor: Any, place: WeightPlace) -> bool:
     return tuple(donor.shape) != place.spec.shape
 
 
-def without_outgrown_initializers(before: CheckedGraph, after: CheckedGraph) -> tuple[Graph, list[str]]:
+def _without_outgrown_initializers(before: CheckedGraph, after: CheckedGraph) -> tuple[Graph, list[str]]:
     """The graph with the layers' defaults in the place of those that no longer fit, and their paths."""
     outgrown: list[str] = []
 
@@ -185,10 +179,10 @@ def _fills(held: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:
     return all(size in (1, wanted) for size, wanted in zip(reversed(held), reversed(shape), strict=False))
 
 
-def with_heads_reset(
-    old: ChannelLayout, checked: CheckedGraph, compile_settings: CompileSettings, sample: Batch | None
+def _with_heads_reset(
+    old: ChannelLayout, checked: CheckedGraph, settings: CompileSettings, sample: Batch | None
 ) -> tuple[Graph, list[str]]:
-    """The graph, and the paths of the layers that were reset. `compile_settings` is that of the model as it was."""
+    """The graph, and the paths of the layers that were reset. `settings` is that of the model as it was."""
     graph, before = checked.graph, old.checked
     inputs = [[each.spec_of(ref).shape for ref in each.graph.input_refs] for each in (before, checked)]
     outputs = [[each.spec_of(ref).shape for ref in each.graph.output_refs] for each in (before, checked)]
@@ -196,9 +190,9 @@ def with_heads_reset(
         return graph, []
     new, losses = (
         ChannelLayout(flatten(checked, old.flat), old),
-        compile_settings.outputs.spread(compile_settings.loss(sample)),
+        settings.outputs.spread(settings.loss(sample)),
     )
-    places = compile_settings.after_edit(checked).outputs.places_in(compile_settings.outputs)
+    places = settings.after_edit(checked).outputs.places_in(settings.outputs)
     steps: dict[int, Step] = {}
     for ref, wire, place in zip(graph.output_refs, new.flat.outputs, places, strict=False):
         for units in {root for layout in new.axes[wire] for root in new.ties.roots(layout)} - new.positions:

@@ -33,8 +33,8 @@ def rewind(state: EditorState, name: str) -> Report:
     state.run.stop()
     with state.outside_batch(action):
         snapshot = state.checkpoints.find(name).snapshot
-        revision = state.out_of_memory.attempt(lambda: snapshot.thaw(state.context))
-        state.checkpoints.freezer.remember(revision, snapshot.weights)
+        revision = state.out_of_memory.attempt(lambda: snapshot.new_revision(state.context))
+        state.checkpoints.weight_snapshots.remember(revision, snapshot.weights)
         with state.context.active():
             training = snapshot.training.copy()
         entry, report_groups = Called("rewind", {}, (name,)), dict.fromkeys(revision.tags, "kept")

@@ -26,6 +26,13 @@ from regraft.state import opening
 from regraft.state.editor_state import DEFAULT_BATCH_SIZE, EditorState, Memory
 from regraft.state.fit_options import FitOptions
 from regraft.state.plan import BatchResult, Event
+from regraft.state.settings import (
+    compile_model,
+    set_batch_size,
+    set_data,
+    set_learning_rate,
+    set_repair,
+)
 from regraft.training import evaluation, runs
 from regraft.versions import forking
 from regraft.versions.script import script_of
@@ -90,11 +97,11 @@ class Editor(Edits, Versions, traitlets.HasTraits):
             seed=seed,
         )
         if not is_workspace:
-            state.set_repair(Editor.repair.validate(self, repair))
-            state.set_batch_size(batch_size)
+            set_repair(state, Editor.repair.validate(self, repair))
+            set_batch_size(state, batch_size)
         self._take_over(state)
         with refusing("use the data"):
-            state.set_data("data", training, data)
+            set_data(state, "data", training, data)
         self._data = data
         self.validation_data = validation_data
         state.journal.restart(state.training.step_count)
@@ -148,7 +155,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @batch_size.setter
     def _set_batch_size(self, size: int) -> None:
-        self._state.set_batch_size(size)
+        set_batch_size(self._state, size)
 
     @Delegated
     def learning_rate(self) -> float:
@@ -158,7 +165,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @learning_rate.setter
     def _set_learning_rate(self, rate: Any) -> None:
-        self._state.set_learning_rate(rate)
+        set_learning_rate(self._state, rate)
 
     @property
     def data(self) -> Any:
@@ -174,7 +181,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
                 for each in opening.inputs_for(source):
                     self.insert(each)
         with refusing("use the data"):
-            self._state.set_data("data", source, data)
+            set_data(self._state, "data", source, data)
         self._data = data
 
     @property
@@ -185,7 +192,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @validation_data.setter
     def validation_data(self, data: Any) -> None:
         with refusing("use the validation data"):
-            self._state.set_data("validation_data", None if data is None else source_of(data), data)
+            set_data(self._state, "validation_data", None if data is None else source_of(data), data)
         self._validation_data = data
 
     @property
@@ -288,10 +295,10 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Returns:
             The new editor.
         """
-        state, twin = forking.fork(self._state, reset), Editor.__new__(Editor)
-        twin._take_over(state)
-        twin._data, twin._validation_data = self._data, self._validation_data
-        return twin
+        state, editor = forking.fork(self._state, reset), Editor.__new__(Editor)
+        editor._take_over(state)
+        editor._data, editor._validation_data = self._data, self._validation_data
+        return editor
 
     # Training
 
@@ -308,7 +315,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
         """
-        self._state.compile(*args, **kwargs)
+        compile_model(self._state, *args, **kwargs)
 
     def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
         """Trains on from what has been learned. Epoch numbers continue.
@@ -374,7 +381,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If there is no data, or it does not fit the model or repeats for ever.
         """
-        return evaluation.evaluate(self._to_run(), data)
+        return evaluation.evaluate(self._caught_up(), data)
 
     def predict(self, x: Any) -> Any:
         """Runs the model as it is now, in inference mode. Training may be running.
@@ -388,7 +395,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If `x` does not fit the model, or repeats for ever.
         """
-        return evaluation.predict(self._to_run(), x)
+        return evaluation.predict(self._caught_up(), x)
 
     # Lifetime
 
@@ -437,7 +444,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
             raise EditError("This editor is closed. Make a new one.")
         return self._open
 
-    def _to_run(self) -> EditorState:
+    def _caught_up(self) -> EditorState:
         """The user's own code may have changed the weights, which no event tells, and the page should agree with it."""
         self._state.catch_up()
         if self._widget is not None:
@@ -447,7 +454,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     @traitlets.observe("repair")
     def _switch_repair(self, _change: object) -> None:
         if self._open is not None and self._open.repair != self.repair:
-            self._open.set_repair(self.repair)
+            set_repair(self._open, self.repair)
 
     def _announce(self, event: Event) -> None:
         """Tells the observers of the traits."""

@@ -11,6 +11,10 @@ from regraft.files.export.exporter import export
 from regraft.files.workspace.workspace_file import save_workspace
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
+from regraft.state.settings import (
+    forget_checkpoint,
+    take_checkpoint,
+)
 from regraft.versions.comparison import ComparedModel, Comparison, compare
 
 
@@ -39,7 +43,7 @@ class Versions:
         Raises:
             EditError: If the name is blank or not text, or a batch is open.
         """
-        return self._state.take_checkpoint(name)
+        return take_checkpoint(self._state, name)
 
     def rewind(self, name: str) -> Report:
         """Stops training, and goes back to a checkpoint bit for bit. It is one step of `undo`.
@@ -68,7 +72,7 @@ class Versions:
         Raises:
             EditError: If there is no such checkpoint, or a batch is open.
         """
-        self._state.forget_checkpoint(name)
+        forget_checkpoint(self._state, name)
 
     def compare(self, a: str | Versions, b: str | Versions | None = None) -> Comparison:
         """Puts two checkpoints or editors side by side: graph, weights, parameters and metrics.

@@ -49,18 +49,18 @@ class BuiltModel:
         self._compilation = compilation(self.model)
 
     def compile(
-        self, compile_settings: CompileSettings, sample: Batch | None, optimizer: OptimizerState, owners: Owners
+        self, settings: CompileSettings, sample: Batch | None, optimizer: OptimizerState, owners: Owners
     ) -> None:
-        if self._lacks_loss_scaling(compile_settings, optimizer.optimizer):
+        if self._lacks_loss_scaling(settings, optimizer.optimizer):
             optimizer.gather(owners)
             optimizer.optimizer = keras.optimizers.LossScaleOptimizer(
                 optimizer_like(optimizer.optimizer), name="loss_scale_optimizer"
             )
         try:
-            compile_settings.compile(self.model, self.layers, sample, optimizer=optimizer.optimizer)
+            settings.compile(self.model, self.layers, sample, optimizer=optimizer.optimizer)
         finally:
             self.accept_compilation()
-        if compile_settings.checked.graph.model_class and not compile_settings.is_from_model:
+        if settings.checked.graph.model_class and not settings.is_from_model:
             self.watch.accept(self.model)  # Its own `compile` may have set attributes.
         optimizer.optimizer = self.model.optimizer  # Keras may have wrapped it in loss scaling.
         learning_rate.count_from_restart(optimizer.optimizer)
@@ -89,12 +89,12 @@ class BuiltModel:
         self.layers, self.watch = layers, ModelWatcher(revision.checked.graph, layers)
         self.model.train_function = self.model.test_function = self.model.predict_function = None
 
-    def _lacks_loss_scaling(self, compile_settings: CompileSettings, optimizer: Any) -> bool:
+    def _lacks_loss_scaling(self, settings: CompileSettings, optimizer: Any) -> bool:
         """Keras goes by the model's own policy, which is not its layers' in one that was loaded or edited.
 
         A training step of the user's would have to scale the loss itself.
         """
-        if inner_optimizer(optimizer) is not optimizer or not compile_settings.given.get("auto_scale_loss", True):
+        if inner_optimizer(optimizer) is not optimizer or not settings.given.get("auto_scale_loss", True):
             return False
         halves = (each.compute_dtype == "float16" for each in layers_within(self.model)[1:])
         return any(halves) and is_keras_own(self.model, "train_step")
@@ -103,8 +103,8 @@ class BuiltModel:
 class _Cached(NamedTuple):
     built: BuiltModel
     variables: LiveVariables
-    compile_settings: CompileSettings
-    dormant: CachedModel
+    settings: CompileSettings
+    model: CachedModel
 
     def has_weights_of(self, revision: Revision) -> bool:
         return all(revision.weights[key].variable is variable for key, variable in self.variables.items())
@@ -116,11 +116,9 @@ class CompiledStepCache:
     def __init__(self) -> None:
         self._kept: weakref.WeakKeyDictionary[Revision, _Cached] = weakref.WeakKeyDictionary()
 
-    def keep(self, revision: Revision, built: BuiltModel, compile_settings: CompileSettings) -> None:
+    def keep(self, revision: Revision, built: BuiltModel, settings: CompileSettings) -> None:
         if built.stepper is not None and built.stepper.has_trace:
-            self._kept[revision] = _Cached(
-                built, revision.variables(), compile_settings, CachedModel(built.model, built.watch)
-            )
+            self._kept[revision] = _Cached(built, revision.variables(), settings, CachedModel(built.model, built.watch))
 
     def take(self, revision: Revision, training: TrainingState) -> BuiltModel | None:
         """The model for `revision`, if there is one that trains as a new one would. Its optimizer goes on from here."""
@@ -134,12 +132,12 @@ class CompiledStepCache:
         def slot_of(variable: Any, key: str) -> Any | None:
             return weights[id(variable)].slots.get(key) if id(variable) in weights else None
 
-        if not cached.compile_settings.compiles_like(training.compile_settings) or not cached.dormant.is_intact(
+        if not cached.settings.compiles_like(training.compile_settings) or not cached.model.is_intact(
             optimizer.optimizer, slot_of
         ):
             return None
         assert cached.built.stepper is not None
-        if cached.dormant.resume(optimizer.optimizer):
+        if cached.model.resume(optimizer.optimizer):
             cached.built.stepper.rate_was_replaced()
         optimizer.optimizer = cached.built.model.optimizer
         return cached.built

@@ -26,8 +26,8 @@ class WeightSnapshots:
     def __init__(self) -> None:
         self._last: weakref.WeakKeyDictionary[Weight, Mapping[str, SnapshotValue]] = weakref.WeakKeyDictionary()
 
-    def freeze(self, revision: Revision, done: dict[Weight, SnapshotWeight] | None = None) -> dict[Key, SnapshotWeight]:
-        """`done` has, and is given, the weights that have been taken since the lock was."""
+    def take(self, revision: Revision, done: dict[Weight, SnapshotWeight] | None = None) -> dict[Key, SnapshotWeight]:
+        """`done` has the values of some weights as they are now, and gets those of the others."""
         done = {} if done is None else done
         for weight in revision.tags:
             if weight not in done:
@@ -39,9 +39,9 @@ class WeightSnapshots:
                 done[weight] = SnapshotWeight(value, slots, weight.skips_decay, weight.guessed_moments)
         return {key: done[weight] for key, weight in revision.weights.items()}
 
-    def remember(self, revision: Revision, frozen: Mapping[Key, SnapshotWeight]) -> None:
+    def remember(self, revision: Revision, taken: Mapping[Key, SnapshotWeight]) -> None:
         for key, weight in revision.weights.items():
-            self._last[weight] = weakref.WeakValueDictionary({_VALUE: frozen[key].value, **frozen[key].slots})
+            self._last[weight] = weakref.WeakValueDictionary({_VALUE: taken[key].value, **taken[key].slots})
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +68,11 @@ class Snapshot:
             return False
         return all(weight.value is other.weights[key].value for key, weight in self.weights.items())
 
-    def thaw(self, context: KerasContext, *, slots: bool = True) -> Revision:
-        """A revision of new variables."""
+    def new_revision(self, context: KerasContext, *, slots: bool = True) -> Revision:
+        """Its variables are new."""
         with context.active():
-            thawed = {each: each.restore_into(Weight(None), slots=slots) for each in set(self.weights.values())}
-        revision = Revision(self.checked, {key: thawed[each] for key, each in self.weights.items()})
+            restored = {each: each.restore_into(Weight(None), slots=slots) for each in set(self.weights.values())}
+        revision = Revision(self.checked, {key: restored[each] for key, each in self.weights.items()})
         revision.set_trainable()
         return revision
 
@@ -128,7 +128,7 @@ class Checkpoints:
     """
 
     def __init__(self, cache: WeightCache, context: KerasContext, journal: Journal) -> None:
-        self.freezer = WeightSnapshots()
+        self.weight_snapshots = WeightSnapshots()
         self.version = 0
         self.edits = 0
         self.device_bytes = 0
@@ -155,7 +155,7 @@ class Checkpoints:
         if not isinstance(name, str) or not name.strip():
             raise EditError(f"its name must be text that is not blank, not {name!r}.")
         snapshot = take_snapshot()
-        self.freezer.remember(revision, snapshot.weights)
+        self.weight_snapshots.remember(revision, snapshot.weights)
         self.add(Checkpoint(name, name, snapshot))
         return name
 
@@ -192,11 +192,11 @@ class Checkpoints:
         if not edits.revision.checked.graph.is_bare:
             with self._context.active():
                 training = replace(edits.training_then, optimizer=edits.training.optimizer).copy()
-                before = Snapshot(self.freezer.freeze(edits.revision, done), training, edits.draws)
+                before = Snapshot(self.weight_snapshots.take(edits.revision, done), training, edits.draws)
             taken.insert(0, (edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))
         for revision, checkpoint in taken:
             if checkpoint.name not in self._all and not any(map(checkpoint.snapshot.same_model, self._snapshots())):
-                self.freezer.remember(revision, checkpoint.snapshot.weights)
+                self.weight_snapshots.remember(revision, checkpoint.snapshot.weights)
                 self.add(checkpoint)
 
     def clear_device(self) -> None:

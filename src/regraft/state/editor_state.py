@@ -21,21 +21,19 @@ from regraft.report import Report
 from regraft.state import learning_rate
 from regraft.state.built_model import BuiltModel, CompiledStepCache
 from regraft.state.checkpoints import Checkpoints, Snapshot
-from regraft.state.compile_settings import CompileSettings, compile_keywords
-from regraft.state.fit_options import FitOptions, positive
+from regraft.state.compile_settings import CompileSettings
+from regraft.state.fit_options import FitOptions
 from regraft.state.history import History, SettingMarks
 from regraft.state.journal import (
     Called,
     Edited,
     Journal,
     Prologue,
-    SettingChanged,
     Unwritten,
     recorded_value,
-    user_object,
 )
 from regraft.state.locking import StateLock, hear_idle_interrupts, indivisible, raise_held, uninterrupted
-from regraft.state.plan import Event, PendingEdits, Plan, title_of
+from regraft.state.plan import Event, PendingEdits, Plan, changed_traits, title_of
 from regraft.state.run_control import RunControl
 from regraft.state.training_state import DEFAULT_RATE, CallbackNotes, TrainingState
 from regraft.weights.optimizer_slots import OptimizerState, Owners
@@ -107,7 +105,7 @@ class EditorState:
         self._built: BuiltModel | None = None
         self._compiled_steps = CompiledStepCache()
         self._selection = Selection((), revision.checked.graph)
-        self._marks = SettingMarks()
+        self.setting_marks = SettingMarks()
         if self.training.optimizer is not None:
             self.read_rate()
         cache.scale_budget(revision.live_bytes)
@@ -119,7 +117,7 @@ class EditorState:
         """That of a new editor, which goes on from the snapshot."""
         context.draws = snapshot.draws
         with context.active():
-            return EditorState(snapshot.thaw(context), cache, context, snapshot.training.copy())
+            return EditorState(snapshot.new_revision(context), cache, context, snapshot.training.copy())
 
     @property
     def compile_settings(self) -> CompileSettings:
@@ -184,6 +182,13 @@ class EditorState:
             with uninterrupted():
                 self._tell_listeners(event)
 
+    def select(self, names: tuple[str, ...]) -> None:
+        """It needs no lock, so a click does not wait for a step."""
+        old, self._selection = self.selected, Selection.of(names, self.revision.checked.graph)
+        if old != names:
+            with uninterrupted():
+                self._tell_listeners(Event(traits={"selected": (old, names)}))
+
     def _tell_listeners(self, event: Event) -> None:
         for listener in list(self.listeners):
             listener(event)
@@ -210,7 +215,7 @@ class EditorState:
             self._remember_objects()
             self.journal.add(plan.entry)
             self._selection = self._selection.moved_to(after.checked.graph)
-            traits = _changed(selected=(selected, self.selected), **traits)
+            traits = changed_traits(selected=(selected, self.selected), **traits)
             report = plan.report or report_change(title, before, after, restored, plan.notes, plan.report_groups)
             if plan.kind != "direct":
                 traits, self.last_report = {"last_report": (self.last_report, report), **traits}, report
@@ -242,10 +247,7 @@ class EditorState:
             )
             self.training, self.context.draws = plan.training, plan.draws
             self.journal.step, traits["learning_rate"] = self.training.step_count, (rate, self.read_rate())
-        self.revision, self.training.compile_settings = (
-            plan.revision,
-            self.compile_settings.after_edit(plan.revision.checked),
-        )
+        self._use_revision(plan.revision)
         self.architecture += not plan.same_architecture
         with self.context.active():
             self._built = self._compiled_steps.take(self.revision, self.training)
@@ -278,21 +280,22 @@ class EditorState:
         assert self._built is not None and plan.layers is not None
         if not self._built.was_compiled_directly:
             self._hand_over_slots(plan.revision)
-        self.revision, self.training.compile_settings = (
-            plan.revision,
-            self.compile_settings.after_edit(plan.revision.checked),
-        )
+        self._use_revision(plan.revision)
         self._built.accept_layers(plan.revision, plan.layers)
         self._outdate_steps()
         return {}
 
-    def _hand_over_slots(self, heir: Revision | None) -> None:
+    def _use_revision(self, revision: Revision) -> None:
+        settings = self.compile_settings.after_edit(revision.checked)
+        self.revision, self.training.compile_settings = revision, settings
+
+    def _hand_over_slots(self, next_revision: Revision | None) -> None:
         """An optimizer serves one set of variables, so the weights take their slots, and a new optimizer follows."""
         if (optimizer := self.training.optimizer) is not None:
             with self.context.active():
                 if self._built is not None:
                     optimizer.gather(self._owners())
-                if heir is not None and optimizer.has_history and _lacks_slots(heir):
+                if next_revision is not None and optimizer.has_history and _lacks_slots(next_revision):
                     optimizer.note_typical(self.revision.tags)
                 if self._built is not None:
                     optimizer.renew()
@@ -360,7 +363,7 @@ class EditorState:
         self.catch_up()
         self.gather_slots()
         with self.context.local():
-            weights = self.checkpoints.freezer.freeze(self.revision, known)
+            weights = self.checkpoints.weight_snapshots.take(self.revision, known)
             return Snapshot(weights, self.training.copy(), self.context.draws)
 
     def memory(self) -> Memory:
@@ -381,14 +384,11 @@ class EditorState:
                 built = self._built = BuiltModel(self.revision)
         self._take_up_compile()
         # If the labels do not match the outputs, the model still predicts, and training says why it cannot.
-        if (
-            built.stepper is None
-            and (self.compile_settings.given or self.sample)
-            and self.compile_settings.resolves(self.sample)
-        ):
+        settings = self.compile_settings
+        if built.stepper is None and (settings.given or self.sample) and settings.resolves(self.sample):
             with self.context.active():
                 optimizer = self.training.optimizer_or_default()
-                built.compile(self.compile_settings, self.sample, optimizer, self._owners())
+                built.compile(settings, self.sample, optimizer, self._owners())
                 if optimizer.has_history:
                     self._build_optimizer(built.model)
             built.stepper = Stepper(built.model)
@@ -422,88 +422,22 @@ class EditorState:
     def _references(self) -> dict[int, Reference]:
         return references_to(self.revision.checked.graph, self.layers)
 
-    # Settings, which have no undo. Each takes the lock, goes into the journal and gives an event.
+    # For `settings`, which holds the lock
 
-    def select(self, names: tuple[str, ...]) -> None:
-        """It needs no lock, so a click does not wait for a step."""
-        old, self._selection = self.selected, Selection.of(names, self.revision.checked.graph)
-        if old != names:
-            with uninterrupted():
-                self._tell_listeners(Event(traits={"selected": (old, names)}))
-
-    def set_repair(self, repair: bool) -> None:
-        with self.locked():
-            old, self.repair = self.repair, repair
-            self._record(SettingChanged("repair", repair), repair=(old, repair))
-
-    def set_batch_size(self, size: object) -> None:
-        with self.locked():
-            old, self.batch_size = self.batch_size, positive("batch_size", size)
-            self.last_options = replace(self.last_options, batch_size=None)
-            if self.batch_size != old:
-                self._mark("Batch size", self.batch_size)
-            self._record(SettingChanged("batch_size", self.batch_size), batch_size=(old, self.batch_size))
-
-    def set_learning_rate(self, rate: Any) -> None:
-        with self.locked():
-            old, was_scheduled = self.read_rate(), self.training.has_schedule
-            with self.context.active():
-                if learning_rate.change_rate(self.training.optimizer_or_default().optimizer, rate) and self._built:
-                    (self._built.stepper or Stepper(self._built.model)).rate_was_replaced()
-            new = self.read_rate()
-            if self.training.has_schedule:
-                self._mark("Learning rate", type(rate).__name__)
-            elif was_scheduled or new != old:
-                self._mark("Learning rate", f"{new:g}")
-            self._record(
-                SettingChanged("learning_rate", recorded_value(rate, "learning_rate")), learning_rate=(old, new)
-            )
-
-    def set_data(self, name: Literal["data", "validation_data"], source: Source | None, origin: Any) -> None:
-        """`origin` is the data as it was given."""
-        with self.locked():
-            self.check_data(source)
-            if name == "data":
-                self.data, self.last_options = source, replace(self.last_options, x=None, sample_weight=None)
-                self.infer_from(source.sample if source else None)
-            else:
-                self.validation_data, self.last_options = source, replace(self.last_options, validation_data=None)
-            stand_in = None if source is None else user_object(origin, name, f"what was assigned to editor.{name}")
-            self._record(SettingChanged(name, stand_in))
-
-    def compile(self, /, *args: Any, **kwargs: Any) -> None:
-        with self.locked():
-            self.catch_up()
-            with refusing("compile"), self.context.active():
-                keywords = compile_keywords(args, kwargs)
-                self.compile_settings.check_outputs_are_named(keywords)
-                is_new = self.training.is_new_optimizer(keywords.get("optimizer"))
-                loss = self.compile_settings.loss_names(self.sample)
-                self.use_compile_arguments(keywords)
-                if is_new:
-                    self._mark("Optimizer", self.training.optimizer_name)
-                if (new_loss := self.compile_settings.loss_names(self.sample)) != loss:
-                    self._mark("Loss", new_loss)
-
-    def take_checkpoint(self, name: object) -> str:
-        with self.outside_batch("take a checkpoint"):
-            chosen = self.checkpoints.take(name, self.revision, self.snapshot)
-            self._record(Called("checkpoint", {}, (chosen,)))
-        return chosen
-
-    def forget_checkpoint(self, name: object) -> None:
-        with self.outside_batch(f'forget "{name}"'):
-            self.checkpoints.forget(name)
-            self._record(Called("forget", {}, (name,)))
+    def use_rate(self, rate: Any) -> float:
+        with self.context.active():
+            if learning_rate.change_rate(self.training.optimizer_or_default().optimizer, rate) and self._built:
+                (self._built.stepper or Stepper(self._built.model)).rate_was_replaced()
+        return self.read_rate()
 
     def check_data(self, *sources: Source | None) -> None:
         """Refuses data to train or validate on that does not fit, and ties the rest to the inputs and outputs."""
-        compile_settings = self.compile_settings
+        settings = self.compile_settings
         for source in sources:
-            compile_settings = compile_settings.knowing_columns_of(source)
-            compile_settings.adopt(source)
-            compile_settings.check(source)
-        self.training.compile_settings = compile_settings
+            settings = settings.knowing_columns_of(source)
+            settings.adopt(source)
+            settings.check(source)
+        self.training.compile_settings = settings
 
     def infer_from(self, sample: Batch | None) -> None:
         if sample is not self.sample:
@@ -529,11 +463,9 @@ class EditorState:
         if is_new := self.training.is_new_optimizer(arguments.get("optimizer")):
             self._use_optimizer(arguments["optimizer"], known_as, copy)
         with self.context.local():
-            compile_settings = self.compile_settings.compiled_with(
-                detached(arguments, references or self._references())
-            )
+            settings = self.compile_settings.compiled_with(detached(arguments, references or self._references()))
         self.training.compile_settings = replace(
-            compile_settings, is_from_model=compile_settings.is_from_model or references is not None
+            settings, is_from_model=settings.is_from_model or references is not None
         )
         self._compiled_steps.clear()
         self._outdate_steps()
@@ -542,7 +474,8 @@ class EditorState:
                 kept = {
                     key: recorded_value(value, key) for key, value in arguments.items() if is_new or key != "optimizer"
                 }
-            self._record(Called("compile", kept))
+            self.journal.add(Called("compile", kept))
+            self.publish(Event())
             if is_new and self.training.step_count:
                 self.journal.add(Unwritten("That optimizer had already trained, and went on with its state."))
 
@@ -550,9 +483,8 @@ class EditorState:
         if hasattr(inner_optimizer(optimizer), "optimizers"):
             raise EditError("a MultiOptimizer has no single learning rate or step count. Compile with one optimizer.")
         with self.context.active():
-            learning_rate.current_rate(
-                optimizer_like(optimizer)
-            )  # Refused now, if at all, and not in the middle of a later edit.
+            # A schedule that gives no number is refused now, and not in the middle of a later edit.
+            learning_rate.current_rate(optimizer_like(optimizer))
             self.cache.forget_slots(self.training.token)
             for weight in self.revision.tags:
                 weight.slots, weight.skips_decay, weight.guessed_moments = {}, False, False
@@ -562,18 +494,6 @@ class EditorState:
                 self.training.optimizer = OptimizerState.taken_from(optimizer, known_as, copy=copy)
         self.read_rate()
         self.journal.step, self.journal.has_new_moments = self.training.step_count, False
-
-    def _record(self, entry: SettingChanged | Called, **traits: tuple[Any, Any]) -> None:
-        self.journal.add(entry)
-        self.publish(Event(traits=_changed(**traits)))
-
-    def _mark(self, setting: str, value: object) -> None:
-        if not self.journal.in_callback:
-            self._marks.changed(self.history, setting, value, self.training.step_count)
-
-
-def _changed(**traits: tuple[Any, Any]) -> dict[str, tuple[Any, Any]]:
-    return {name: (old, new) for name, (old, new) in traits.items() if old != new}
 
 
 def _lacks_slots(revision: Revision) -> bool:

@@ -141,3 +141,7 @@ PROGRESS = Event(is_progress=True)
 
 def title_of(action: str) -> str:
     return action[0].upper() + action[1:]
+
+
+def changed_traits(**traits: tuple[Any, Any]) -> dict[str, tuple[Any, Any]]:
+    return {name: (old, new) for name, (old, new) in traits.items() if old != new}

@@ -180,7 +180,7 @@ class CallbackRuns:
         current, self.current = self.current, None
         current.on_train_end(logs)
 
-    def make_room_for(self, logs: Mapping[str, Any]) -> None:
+    def add_log_columns(self, logs: Mapping[str, Any]) -> None:
         """A CSVLogger writes only the columns that it began with, and an edit may bring others."""
         for logger in self._of(keras.callbacks.CSVLogger):
             if logger.keys and (new := sorted(logs.keys() - set(logger.keys))):

@@ -91,20 +91,20 @@ _VALUES_AT_ONCE = 2**24
 
 
 def score_revision(
-    state: EditorState, revision: Revision, compile_settings: CompileSettings | None = None, rows: int | None = None
+    state: EditorState, revision: Revision, settings: CompileSettings | None = None, rows: int | None = None
 ) -> Logs:
     """On the validation data if there is any, or else the training data. Raises `EditError` if it does not fit."""
     source = held_out_rows(state) or training_rows(state)
     if source is None:
         raise EditError("there is no data.")
-    compile_settings, inferred_from = (
-        compile_settings or state.compile_settings.after_edit(revision.checked),
+    settings, inferred_from = (
+        settings or state.compile_settings.after_edit(revision.checked),
         state.sample or source.sample,
     )
-    compile_settings.check(source, inferred_from, verb="would give")
-    if compile_settings.loss(inferred_from) is None and not compile_settings.has_own_loss:
+    settings.check(source, inferred_from, verb="would give")
+    if settings.loss(inferred_from) is None and not settings.has_own_loss:
         raise EditError("there is no loss.")
-    compile_settings.check_finite(source.sample, inferred_from, "the data")
+    settings.check_finite(source.sample, inferred_from, "the data")
     variables = revision.variables()
     with state.context.local(), settings_kept(variables.values()), quiet_about_masks():
         # A layer that is called with training=True moves its state on even here.
@@ -113,13 +113,13 @@ def score_revision(
             if not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
                 variables[key] = copy_of(variables[key])
         model, layers = build_model(revision.checked, variables)
-        compile_settings.compile(model, layers, inferred_from, optimizer=None, run_eagerly=True, jit_compile=False)
+        settings.compile(model, layers, inferred_from, optimizer=None, run_eagerly=True, jit_compile=False)
         stepper, logs = Stepper(model), {}
         try:
             with stepper.own_metrics(), own_generators():
                 for batch in _batches(source, revision, state.batch_size, rows):
                     raise_held()
-                    logs = stepper.test(_as_tensors(compile_settings.arranged(batch).packed()))
+                    logs = stepper.test(_as_tensors(settings.arranged(batch).packed()))
                 logs = stepper.totals(logs)
         except Exception as error:  # The user's layers and losses run here, on the user's data.
             raise EditError(cause_of(error)) from error

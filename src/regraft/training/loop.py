@@ -1,4 +1,7 @@
-"""The training loop: one call of `fit`, which follows the model through whatever edits come while it runs."""
+"""The training loop: one call of `fit`, which follows the model through whatever edits come while it runs.
+
+The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
+"""
 
 import math
 import threading
@@ -49,7 +52,7 @@ class TimeLeft:
         self._last = None
 
     def restart(self) -> None:
-        """Another model has another pace, and its first steps are traced. The old estimate serves until then."""
+        """Another model has another speed, and its first steps are traced. The old estimate serves until then."""
         self._batches.clear()
         self._epoch_ends.clear()
         self._last, self._validation_is_traced = None, False
@@ -81,11 +84,6 @@ def _usual(seconds: Collection[float]) -> float:
     limit = _OUTLIER * sorted(seconds)[(len(seconds) - 1) // 2]
     usual = [each for each in seconds if each <= limit]
     return sum(usual) / len(usual)
-
-
-# The loop: one call of `fit`, which follows the model through whatever edits come while it runs.
-#
-# The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
 
 
 INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
@@ -143,12 +141,12 @@ class TrainingLoop:
         self._options = options
         self._backups = Backups(options.own_callbacks, state)
         self._callbacks = CallbackRuns(options.own_callbacks, options.verbose, state.callback_notes, self._backups)
-        self._supply = RunData(state, options)
+        self._data = RunData(state, options)
         self._current: _ModelInTraining | None = None
         self._within_epoch: int | None = None
-        self._pace = TimeLeft()
+        self._time_left = TimeLeft()
         self._last_length: int | None = None
-        self._own_loss = BatchLoss()
+        self._batch_loss = BatchLoss()
         self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
         self._scripted = options.scripted
         self._was_stopped = False
@@ -227,10 +225,10 @@ class TrainingLoop:
         self._wait_while_paused()
         with self._state.locked(after_others=True):
             if epoch > self.epochs.start:
-                self._supply.choose()
+                self._data.choose()
                 self._state.optimizer()
-            self._history.begin_epoch(self._supply.feed.length)
-            length, validates = self._supply.feed.length, self._supply.validates(epoch)
+            self._history.begin_epoch(self._data.batches.length)
+            length, validates = self._data.batches.length, self._data.validates(epoch)
             self._journal.update_fit(moment=Moment(epoch, 0), length=length, validates=validates)
         current = self._follow_edits()
         with self._state.locked():
@@ -239,13 +237,13 @@ class TrainingLoop:
         self._call_script("on_epoch_begin", epoch)
         self._within_epoch = epoch
         self._warn_of_zero_rate(steps_ago=0)
-        self._report(epoch=epoch + 1, batch=0, batches=self._supply.feed.length)
+        self._report(epoch=epoch + 1, batch=0, batches=self._data.batches.length)
         logs = None
-        for index, batch in enumerate(self._supply.epoch(self._history.batches_done)):
+        for index, batch in enumerate(self._data.epoch(self._history.batches_done)):
             logs = self._train(epoch, index, batch)
-            self._pace.batch_ended(first_of_epoch=index == 0)
-            length = self._supply.feed.length or self._last_length
-            seconds_left = self._pace.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
+            self._time_left.batch_ended(first_of_epoch=index == 0)
+            length = self._data.batches.length or self._last_length
+            seconds_left = self._time_left.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
             self._report(batch=index + 1, logs=logs, seconds_left=seconds_left)
             self._callbacks.current.on_train_batch_end(index, logs)
             self._call_script("on_train_batch_end", index)
@@ -258,7 +256,7 @@ class TrainingLoop:
         logs = self._end_epoch(Moment(epoch, index + 1, ended=True), logs)
         self._within_epoch = None
         self._warn_of_zero_rate(steps_ago=1)
-        self._callbacks.make_room_for(logs)
+        self._callbacks.add_log_columns(logs)
         self._callbacks.current.on_epoch_end(epoch, logs)
         with self._state.locked():
             self._history.amend(self._callbacks.latest_logs())
@@ -280,7 +278,7 @@ class TrainingLoop:
         while True:
             version: int | None = None
             scores: Logs = {}
-            if self._supply.validates(moment.epoch):
+            if self._data.validates(moment.epoch):
                 version, scores = self._validate()
             with self._state.locked():
                 if version in (None, self._state.model_version):
@@ -292,7 +290,7 @@ class TrainingLoop:
 
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
         self._latest.append(batch)
-        if not isinstance(self._supply.feed.source, Arrays):
+        if not isinstance(self._data.batches.source, Arrays):
             self._state.compile_settings.check_inferred_loss(batch, self._state.sample)
         if self._options.class_weight is not None:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
@@ -305,14 +303,14 @@ class TrainingLoop:
                 if not current.rollback.has_snapshot or current.rollback.is_due(index):
                     self._check_weights(current)
                     current.rollback.keep(epoch, index)
-                logs = current.train(packed, self._supply.feed.rows_vary)
+                logs = current.train(packed, self._data.batches.rows_vary)
             if not math.isfinite(loss := logs.get("loss", 0.0)):
                 self._roll_back(
                     current, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
                 )
             current.rollback.step_was_finite()
             is_mean = "loss" in logs and current.stepper.is_running_mean(loss)
-            self._history.add_batch(self._own_loss.of(batch, loss) if is_mean else logs.get("loss"))
+            self._history.add_batch(self._batch_loss.of(batch, loss) if is_mean else logs.get("loss"))
             self.control.count_batch()
             self._journal.has_new_moments = False
             self._journal.update_fit(moment=Moment(epoch, index + 1))
@@ -332,7 +330,7 @@ class TrainingLoop:
     def _reset_metrics(self, stepper: Stepper) -> None:
         with self._state.context.active():
             stepper.model.reset_metrics()
-        self._own_loss = BatchLoss()
+        self._batch_loss = BatchLoss()
 
     def _validate(self) -> tuple[int | None, Logs]:
         """Validates one model from start to end: after an edit it begins again. Returns its version too."""
@@ -344,12 +342,12 @@ class TrainingLoop:
             with self._state.locked(), self._state.context.active():
                 current.stepper.model.reset_metrics()
             logs: Logs | None = {}
-            feed = self._supply.validation_feed()
-            for index, batch in enumerate(finite_batches(feed, self._state, VALIDATION_DATA)):
+            batches = self._data.validation_batches()
+            for index, batch in enumerate(finite_batches(batches, self._state, VALIDATION_DATA)):
                 callbacks.on_test_batch_begin(index)
                 packed = self._state.compile_settings.arranged(batch).packed()
                 is_first = current.stepper.model.test_function is None
-                logs = self._locked_step(current, partial(current.stepper.test, packed, feed.rows_vary), is_first)
+                logs = self._locked_step(current, partial(current.stepper.test, packed, batches.rows_vary), is_first)
                 if logs is None:
                     break
                 callbacks.on_test_batch_end(index, logs)
@@ -390,7 +388,7 @@ class TrainingLoop:
 
     def _wait_while_paused(self) -> None:
         while not self.control.stopping and self.control.is_paused:
-            self._pace.skip()
+            self._time_left.skip()
             self.control.sleep_in_pause()
         if self.control.stopping:
             raise _Stopped
@@ -403,17 +401,17 @@ class TrainingLoop:
         with self._state.locked(after_others=True):
             if self._current is not None:
                 self._check_weights(self._current)
-            self._supply.check()
+            self._data.check()
             state.optimizer()
             current, architecture = _ModelInTraining(state), state.architecture
             stepper = current.stepper
             self._reset_metrics(stepper)
-            self._pace.restart()
+            self._time_left.restart()
             if getattr(inner_optimizer(stepper.model.optimizer), "use_ema", False):
                 self._journal.update_fit(averages=True)
             self._current = current
         self._callbacks.follow(
-            stepper.model, architecture, self.epochs.stop, self._supply.feed.length, self._within_epoch
+            stepper.model, architecture, self.epochs.stop, self._data.batches.length, self._within_epoch
         )
         return current
 
@@ -425,7 +423,7 @@ class TrainingLoop:
     def _roll_back(self, current: _ModelInTraining, what: str) -> None:
         when = current.rollback.restore()
         self._end_record(FloatingPointError)
-        source = self._supply.feed.source
+        source = self._data.batches.source
         if gap := non_finite_in(source, self._latest):
             remedy = f"The data has {gap}. Drop or fill such values."
         else:

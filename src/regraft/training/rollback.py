@@ -15,7 +15,7 @@ SECONDS_BETWEEN_SNAPSHOTS = 30
 BATCHES_BETWEEN_SNAPSHOTS = 500
 
 
-class _Snapshot(NamedTuple):
+class _Copy(NamedTuple):
     variables: list[Any]
     values: list[Any]
     when: str
@@ -30,8 +30,8 @@ class Rollback:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._proven: _Snapshot | None = None
-        self._candidate: _Snapshot | None = None
+        self._proven: _Copy | None = None
+        self._candidate: _Copy | None = None
         self._due = 0.0
         self._is_judged = False
 
@@ -46,7 +46,7 @@ class Rollback:
         rate = rate_variable(self._model.optimizer)
         variables = [each for each in self._model.variables + self._model.optimizer.variables if each is not rate]
         when = f"before batch {batch + 1} of epoch {epoch + 1}" if batch else f"at the start of epoch {epoch + 1}"
-        self._candidate = _Snapshot(variables, [backend.read(variable) for variable in variables], when)
+        self._candidate = _Copy(variables, [backend.read(variable) for variable in variables], when)
 
     def step_was_finite(self) -> None:
         self._proven, self._candidate, self._is_judged = self._candidate or self._proven, None, False

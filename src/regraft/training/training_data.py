@@ -19,12 +19,12 @@ from regraft.state.fit_options import FitOptions
 VALIDATION_DATA = "the validation data"
 
 
-def finite_batches(feed: EpochBatches, state: EditorState, what: str, *, labels: bool = True) -> Iterator[Batch]:
+def finite_batches(batches: EpochBatches, state: EditorState, what: str, *, labels: bool = True) -> Iterator[Batch]:
     """One epoch, which is refused where it has NaN or infinity: arrays at once, and a data set at that batch."""
-    if whole := isinstance(feed.source, Arrays):
-        state.compile_settings.check_finite(feed.source.sample, state.sample, what)
+    if whole := isinstance(batches.source, Arrays):
+        state.compile_settings.check_finite(batches.source.sample, state.sample, what)
     row = 0
-    for batch in feed.epoch():
+    for batch in batches.epoch():
         if not whole:
             state.compile_settings.check_finite(batch if labels else Batch(batch.x), state.sample, what, row)
             row += rows_in(batch)
@@ -34,7 +34,7 @@ def finite_batches(feed: EpochBatches, state: EditorState, what: str, *, labels:
 class RunData:
     """Callers of `choose` and `check` hold the editor's lock."""
 
-    feed: EpochBatches
+    batches: EpochBatches
     validation: Source | None
 
     def __init__(self, state: EditorState, options: FitOptions) -> None:
@@ -53,7 +53,7 @@ class RunData:
         if (chosen_from := (state.data, state.validation_data, state.batch_size)) != self._chosen_from:
             data, self.validation = options.sources(state.data, state.validation_data)
             batch_size = options.batch_size if state.batch_size == self._first_batch_size else None
-            self.feed = EpochBatches(data, batch_size or state.batch_size, options.steps_per_epoch)
+            self.batches = EpochBatches(data, batch_size or state.batch_size, options.steps_per_epoch)
             state.infer_from((options.x or state.data or data).sample)
             self.check()
             if isinstance(self.validation, Arrays):
@@ -73,19 +73,19 @@ class RunData:
     def epoch(self, batches_done: int) -> Iterator[Batch]:
         """The order goes by how far training has got, so a stop, a save or a rewind between epochs leaves it alone."""
         if not self._options.shuffle:
-            return self.feed.epoch()
-        return self.feed.epoch(np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,))))
+            return self.batches.epoch()
+        return self.batches.epoch(np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,))))
 
     def check(self) -> None:
-        for source in (self.feed.source, self.validation):
+        for source in (self.batches.source, self.validation):
             self._state.compile_settings.check(source, self._state.sample)
 
     def validates(self, epoch: int) -> bool:
         return self.validation is not None and self._options.validates(epoch)
 
-    def validation_feed(self) -> EpochBatches:
+    def validation_batches(self) -> EpochBatches:
         assert self.validation is not None
-        batch_size = self._options.validation_batch_size or self.feed.batch_size
+        batch_size = self._options.validation_batch_size or self.batches.batch_size
         return EpochBatches(self.validation, batch_size, self._options.validation_steps)
 
 
@@ -116,18 +116,18 @@ def training_sample(state: EditorState) -> RefitSample | None:
         return None
     batch_size = state.last_options.batch_size or state.batch_size
     batch_size = batch_size if isinstance(source, Arrays) else rows_in(source.sample)
-    compile_settings, strategy = state.compile_settings, state.context.strategy
+    settings, strategy = state.compile_settings, state.context.strategy
 
     def inputs(rows: int) -> list[Any]:
-        return agreed_arrays(strategy, _inputs(source, compile_settings, rows))
+        return agreed_arrays(strategy, _inputs(source, settings, rows))
 
     return RefitSample(inputs, batch_size, LayerObjects(state.revision.checked, state.layers))
 
 
-def _inputs(source: Source, compile_settings: CompileSettings, rows: int) -> list[Any]:
+def _inputs(source: Source, settings: CompileSettings, rows: int) -> list[Any]:
     by_shape: dict[object, list[Sequence[Any]]] = defaultdict(list)
     for batch in source.excerpt(rows):
-        arrays = list(map(_array, keras.tree.flatten(compile_settings.inputs.arranged(batch.x, "inputs"))))
+        arrays = list(map(_array, keras.tree.flatten(settings.inputs.arranged(batch.x, "inputs"))))
         by_shape[tuple(array.shape[1:] for array in arrays)].append(arrays)
     # Batches that are padded to different lengths cannot be joined.
     columns = zip(*max(by_shape.values(), key=len), strict=True)

@@ -155,7 +155,7 @@ def _scores(side: ComparedModel) -> tuple[dict[str, float], str]:
             if side.snapshot.checked.graph.is_bare:
                 raise EditError("there are no layers.")
             logs = score_revision(
-                state, side.snapshot.thaw(state.context, slots=False), training.compile_settings, _MOST_ROWS
+                state, side.snapshot.new_revision(state.context, slots=False), training.compile_settings, _MOST_ROWS
             )
             where = "training" if held_out_rows(state) is None else "validation"
     except EditError as error:

@@ -157,7 +157,7 @@ class SourceWriter:
         self._float32 = context.is_float32
         self._written: dict[Any, str] = {}
 
-    def of_portrait(self, portrait: Any) -> str:
+    def of_recorded(self, recorded: Any) -> str:
         def special(part: Any) -> str | None:
             if isinstance(part, SerializedObject):
                 with suppress(Unwritable):
@@ -165,7 +165,7 @@ class SourceWriter:
                 part = part.otherwise
             return self.names.of_given(part) if isinstance(part, UserObject) else None
 
-        return literal(portrait, special)
+        return literal(recorded, special)
 
     def of_entry(self, entry: Any, objects: Mapping[str, Any], owner: str) -> str:
         """Raises `Unwritable` if no code gives it."""

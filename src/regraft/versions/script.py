@@ -226,8 +226,8 @@ def _fit_lines(fit: FitRecord, values: SourceWriter, write: Callable[[JournalEnt
     hooks = {at: [line for change in some for line in write(change)] for at, some in changes.items()}
     if ending:
         hooks.setdefault(moment, []).append(ending)
-    arguments = {key: values.of_portrait(value) for key, value in fit.arguments.items() if key != "callbacks"}
-    callbacks = [*map(values.of_portrait, fit.arguments.get("callbacks", ())), *["MidRun()"] * bool(hooks)]
+    arguments = {key: values.of_recorded(value) for key, value in fit.arguments.items() if key != "callbacks"}
+    callbacks = [*map(values.of_recorded, fit.arguments.get("callbacks", ())), *["MidRun()"] * bool(hooks)]
     arguments |= {"callbacks": f"[{', '.join(callbacks)}]"} if callbacks else {}
     lines = statement("editor.fit", [f"epochs={epochs}", *keywords(arguments)])
     if blew_up or ending == _CUT_SHORT:
@@ -334,9 +334,9 @@ def _change(change: JournalEntry, values: SourceWriter) -> list[str]:
             lines = [f"editor.{edits}()"] if isinstance(edits, str) else _edit_lines(edits, values)
             return [_BUILD] * after_build + lines
         case SettingChanged(name, value):
-            return [f"editor.{name} = {values.of_portrait(value)}"]
+            return [f"editor.{name} = {values.of_recorded(value)}"]
         case Called(method, arguments, positional):
-            named = {key: values.of_portrait(value) for key, value in arguments.items()}
-            return statement(f"editor.{method}", [*map(values.of_portrait, positional), *keywords(named)])
+            named = {key: values.of_recorded(value) for key, value in arguments.items()}
+            return statement(f"editor.{method}", [*map(values.of_recorded, positional), *keywords(named)])
         case Unwritten(what):
             return [comment(f"NOT REPEATED: {what}")]

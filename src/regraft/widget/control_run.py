@@ -37,7 +37,7 @@ class ControlRun:
                     "Give arrays, or a data set that can be read more than once."
                 )
         # A PyDataset reorders itself when anyone ends a pass, and PyTorch has one random generator for all threads.
-        self._gives_way = not all(isinstance(each, Arrays) for each in sources) or (
+        self._cannot_overlap = not all(isinstance(each, Arrays) for each in sources) or (
             main.context.seed is not None and backend.threads_share_generator
         )
         self._waits = False
@@ -51,17 +51,19 @@ class ControlRun:
     def start(self, listener: Callable[[Event], None]) -> None:
         make_edit(self.fork, SetTrainable((), trainable=True), {})
         trained = set(_trained_in(self._checked))
-        thawed = {each[0]: None for each in _trained_in(self.fork.revision.checked) if each not in trained}
-        if thawed:
-            self._notes.insert(0, f"Frozen random weights would be no control, so it trains {some([*thawed], 3)} too.")
+        unfrozen = {each[0]: None for each in _trained_in(self.fork.revision.checked) if each not in trained}
+        if unfrozen:
+            self._notes.insert(
+                0, f"Frozen random weights would be no control, so it trains {some([*unfrozen], 3)} too."
+            )
         self.fork.listeners.append(listener)
         self.fork.has_page = True
         self.fork.checkpoints.takes_automatic = False  # Nobody could rewind to them.
         self._waits = self._must_wait
         runs.fit(self.fork, self._epochs, self._options, background=True, batches=0 if self._waits else None)
-        self.give_way()
+        self.pause_for_editor()
 
-    def give_way(self) -> None:
+    def pause_for_editor(self) -> None:
         """Pauses while the editor trains, if the two cannot run at once. Not to be called under the editor's lock."""
         if (waits := self._must_wait) != self._waits:
             self._waits = waits
@@ -86,7 +88,7 @@ class ControlRun:
 
     @property
     def _must_wait(self) -> bool:
-        return self._gives_way and self._main.run.is_running
+        return self._cannot_overlap and self._main.run.is_running
 
 
 def _rates_of(state: EditorState) -> tuple[keras.callbacks.Callback, ...]:

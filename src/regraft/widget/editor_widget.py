@@ -239,7 +239,7 @@ class EditorWidget(_SyncedTraits):
         if (handler := self._handler) is None:
             return
         if (control := handler.control) is not None:
-            control.give_way()
+            control.pause_for_editor()
         progress, shown = handler.state.run.progress, self._progress
         has_new_state = progress.state != shown["state"] or progress.preparing != shown["preparing"]
         if has_new_state or not self._share.wait:

@@ -15,6 +15,14 @@ from regraft.model.internals import inner_optimizer, no_decay_pattern, skips_wei
 from regraft.state.editor_state import EditorState
 from regraft.state.losses import PROBABILITIES, last_activation
 from regraft.state.plan import Event
+from regraft.state.settings import (
+    compile_model,
+    forget_checkpoint,
+    set_batch_size,
+    set_learning_rate,
+    set_repair,
+    take_checkpoint,
+)
 from regraft.training import runs
 from regraft.versions.comparison import ComparedModel, compare
 from regraft.versions.script import script_of
@@ -98,11 +106,11 @@ class MessageHandler:
             case "script":
                 return script_of(state)
             case "checkpoint":
-                state.take_checkpoint(fields["name"])
+                take_checkpoint(state, fields["name"])
             case "rewind":
                 rewind(state, fields["name"])
             case "forget":
-                state.forget_checkpoint(fields["name"])
+                forget_checkpoint(state, fields["name"])
             case "overlay":
                 self.overlays.choose(fields["name"], fields["shown"], self.state.checkpoints.listing())
             case "compare":
@@ -206,13 +214,13 @@ def tune(state: EditorState, catalog: Catalog, name: str, value: Any) -> None:
         with state.locked(), refusing(f"use {value}"):
             state.catch_up()
             optimizer = _next_optimizer(state, catalog.class_of("optimizers", value))
-        state.compile(optimizer=optimizer)
+        compile_model(state, optimizer=optimizer)
     elif name == "learning_rate":
-        state.set_learning_rate(value)
+        set_learning_rate(state, value)
     elif name == "batch_size":
-        state.set_batch_size(value)
+        set_batch_size(state, value)
     elif name == "repair" and isinstance(value, bool):
-        state.set_repair(value)
+        set_repair(state, value)
     else:
         raise EditError(f'Cannot set "{name}" to {value!r}.')
 
@@ -254,7 +262,7 @@ def choose_loss(state: EditorState, catalog: Catalog, class_name: str, output: i
         given["loss"] = compile_settings.outputs.packed(losses)
         for source in (state.data, state.validation_data):
             compile_settings.compiled_with(given).check(source, sample)
-    state.compile(**given)
+    compile_model(state, **given)
 
 
 def _made(kind: type, /, **settings: Any) -> Any:

@@ -115,7 +115,7 @@ def open_workspace(
         state.journal.prologue = read_script(json_field(index, "script", dict))
         state.batch_size = json_count(settings, "batch_size", least=1)
         state.repair, state.checkpoints.edits = json_field(settings, "repair", bool), json_count(settings, "edits")
-        state.checkpoints.freezer.remember(state.revision, present.weights)
+        state.checkpoints.weight_snapshots.remember(state.revision, present.weights)
         state.checkpoints.add(*checkpoints)
     return state
 

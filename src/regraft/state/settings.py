@@ -1,0 +1,89 @@
+"""Changes that leave the graph and weights alone, and have no undo. Each goes into the journal and gives one event."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from regraft.data.sources import Source
+from regraft.errors import refusing
+from regraft.state.compile_settings import compile_keywords
+from regraft.state.editor_state import EditorState
+from regraft.state.fit_options import positive
+from regraft.state.journal import Called, SettingChanged, recorded_value, user_object
+from regraft.state.plan import Event, changed_traits
+
+
+def set_repair(state: EditorState, repair: bool) -> None:
+    with state.locked():
+        old, state.repair = state.repair, repair
+        _record(state, SettingChanged("repair", repair), repair=(old, repair))
+
+
+def set_batch_size(state: EditorState, size: object) -> None:
+    with state.locked():
+        old, state.batch_size = state.batch_size, positive("batch_size", size)
+        state.last_options = replace(state.last_options, batch_size=None)
+        if state.batch_size != old:
+            _mark(state, "Batch size", state.batch_size)
+        _record(state, SettingChanged("batch_size", state.batch_size), batch_size=(old, state.batch_size))
+
+
+def set_learning_rate(state: EditorState, rate: Any) -> None:
+    with state.locked():
+        old, was_scheduled = state.read_rate(), state.training.has_schedule
+        new = state.use_rate(rate)
+        if state.training.has_schedule:
+            _mark(state, "Learning rate", type(rate).__name__)
+        elif was_scheduled or new != old:
+            _mark(state, "Learning rate", f"{new:g}")
+        _record(state, SettingChanged("learning_rate", recorded_value(rate, "learning_rate")), learning_rate=(old, new))
+
+
+def set_data(state: EditorState, name: Literal["data", "validation_data"], source: Source | None, origin: Any) -> None:
+    """`origin` is the data as it was given."""
+    with state.locked():
+        state.check_data(source)
+        if name == "data":
+            state.data, state.last_options = source, replace(state.last_options, x=None, sample_weight=None)
+            state.infer_from(source.sample if source else None)
+        else:
+            state.validation_data, state.last_options = source, replace(state.last_options, validation_data=None)
+        stand_in = None if source is None else user_object(origin, name, f"what was assigned to editor.{name}")
+        _record(state, SettingChanged(name, stand_in))
+
+
+def compile_model(state: EditorState, /, *args: Any, **kwargs: Any) -> None:
+    with state.locked():
+        state.catch_up()
+        with refusing("compile"), state.context.active():
+            keywords = compile_keywords(args, kwargs)
+            state.compile_settings.check_outputs_are_named(keywords)
+            is_new = state.training.is_new_optimizer(keywords.get("optimizer"))
+            loss = state.compile_settings.loss_names(state.sample)
+            state.use_compile_arguments(keywords)
+            if is_new:
+                _mark(state, "Optimizer", state.training.optimizer_name)
+            if (new_loss := state.compile_settings.loss_names(state.sample)) != loss:
+                _mark(state, "Loss", new_loss)
+
+
+def take_checkpoint(state: EditorState, name: object) -> str:
+    with state.outside_batch("take a checkpoint"):
+        chosen = state.checkpoints.take(name, state.revision, state.snapshot)
+        _record(state, Called("checkpoint", {}, (chosen,)))
+    return chosen
+
+
+def forget_checkpoint(state: EditorState, name: object) -> None:
+    with state.outside_batch(f'forget "{name}"'):
+        state.checkpoints.forget(name)
+        _record(state, Called("forget", {}, (name,)))
+
+
+def _record(state: EditorState, entry: SettingChanged | Called, **traits: tuple[Any, Any]) -> None:
+    state.journal.add(entry)
+    state.publish(Event(traits=changed_traits(**traits)))
+
+
+def _mark(state: EditorState, setting: str, value: object) -> None:
+    if not state.journal.in_callback:
+        state.setting_marks.changed(state.history, setting, value, state.training.step_count)
