@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+from apart import search_path
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -50,7 +51,7 @@ class Kernel:
         self.manager = KernelManager(connection_file=str(folder / "kernel.json"))
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=command, language="python")
-        self.manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(folder)})
+        self.manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(folder), "PYTHONPATH": search_path()})
         self.connect()
 
     def connect(self):
