@@ -429,7 +429,9 @@ def give_rate_variable(optimizer: Any, variable: Any) -> None:
     """In the place of a schedule or function, which Keras' setter refuses."""
     inner = inner_optimizer(optimizer)
     inner._learning_rate = variable
-    inner._variables.insert(1, inner._variables.pop())  # Where a saved model expects it: after the step count.
+    # A saved model expects it after the step count. TensorFlow exports no list that has been reordered, even in vain.
+    if inner._variables[1] is not variable:
+        inner._variables.insert(1, inner._variables.pop())
 
 
 @contextmanager
