@@ -268,7 +268,6 @@ def make_and_compile():
     assert regraft.read_model("final.keras").get_layer("a").units == 5
 
 
-@pytest.mark.skipif(not hasattr(layers, "ReversibleEmbedding"), reason="This Keras has no ReversibleEmbedding.")
 @runs("docs/architecture.md", "Add a layer rule")
 def test_adding_a_rule(code, monkeypatch):
     model = chain((3,), layers.ReversibleEmbedding(9, 4, tie_weights=False, name="a"), dtype="int32")
