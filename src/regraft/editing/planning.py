@@ -24,7 +24,7 @@ from regraft.graph.layer_paths import within
 from regraft.graph.model_config import config_text
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, new_identity, setting_at
-from regraft.graph.wiring import settled, with_inputs_in_use
+from regraft.graph.wiring import pruned, with_inputs_in_use
 from regraft.model.check import check, check_uses
 from regraft.model.forward_passes import LayerObjects
 from regraft.repair.graph_match import GraphMatch, sizes_for_vocabularies
@@ -45,7 +45,7 @@ def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGra
     before = state.revision
 
     def checked(graph: Graph) -> CheckedGraph:
-        return check(settled(with_inputs_in_use(before.checked.graph, graph)), before.checked)
+        return check(pruned(with_inputs_in_use(before.checked.graph, graph)), before.checked)
 
     with state.context.active():
         if state.repair and not pending.only(Rename, Reset, SetTrainable):

@@ -11,7 +11,21 @@ from regraft.graph.layer_paths import find, free_name, holder_of
 from regraft.graph.nests import leaves
 from regraft.graph.structure import Call, Graph, Node, Ref
 
+_OPERATIONS_ON_A_LIST = ("Concatenate", "Stack", "Hstack", "Vstack")
+_TAKE_SEPARATE_ARGUMENTS = ("MultiHeadAttention", "GroupedQueryAttention", "GroupQueryAttention")
+
 CallKey = tuple[str, int]
+
+
+class Problem(NamedTuple):
+    """Why a layer keeps a draft from being a model."""
+
+    kind: Literal["no input", "unused", "invalid"]
+    text: str
+
+
+NO_INPUT = Problem("no input", "Has no input")
+UNUSED = Problem("unused", "Nothing uses it")
 
 
 def call_order(graph: Graph) -> Sequence[CallKey]:
@@ -76,7 +90,7 @@ def upstream(graph: Graph, refs: Iterable[Ref]) -> tuple[list[CallKey], list[Cal
     return list(reached), left
 
 
-def behind_outputs(graph: Graph) -> tuple[Sequence[CallKey], Sequence[CallKey]]:
+def _behind_outputs(graph: Graph) -> tuple[Sequence[CallKey], Sequence[CallKey]]:
     """`upstream` of the graph's outputs."""
     found: tuple[Sequence[CallKey], Sequence[CallKey]] | None = graph.memo.get("behind outputs")
     if found is None:
@@ -84,11 +98,11 @@ def behind_outputs(graph: Graph) -> tuple[Sequence[CallKey], Sequence[CallKey]]:
     return found
 
 
-def in_keras_order(graph: Graph) -> Graph:
+def _in_keras_order(graph: Graph) -> Graph:
     """Lists the nodes as `model.operations` would: farthest from the outputs first, ties by first visit."""
     if graph.memo.get("in Keras' order"):
         return graph
-    reached, left = behind_outputs(graph)
+    reached, left = _behind_outputs(graph)
     depths: dict[CallKey, int] = {}
     layer_depths: dict[str, int] = {}
     for source in reversed(left):
@@ -102,10 +116,6 @@ def in_keras_order(graph: Graph) -> Graph:
     ordered = graph.with_nodes(map(graph.nodes.__getitem__, names + unused))
     ordered.memo.update({"behind outputs": (reached, left), "in Keras' order": True})
     return ordered
-
-
-_OPERATIONS_ON_A_LIST = ("Concatenate", "Stack", "Hstack", "Vstack")
-_TAKE_SEPARATE_ARGUMENTS = ("MultiHeadAttention", "GroupedQueryAttention", "GroupQueryAttention")
 
 
 def call_on(node: Node, refs: list[Ref]) -> Call:
@@ -156,11 +166,11 @@ def _without_loose(graph: Graph, name: str) -> Graph:
     return replace(graph, nodes={n.name: replace(n, calls=tuple(without(n, c) for c in n.calls)) for n in nodes})
 
 
-def settled(graph: Graph) -> Graph:
+def pruned(graph: Graph) -> Graph:
     """The graph without calls that lead nowhere, in Keras' order. Refuses one that Keras could not build."""
     if graph.began_empty and graph.is_bare:
         return graph
-    order, used = call_order(graph), set(behind_outputs(graph)[0])
+    order, used = call_order(graph), set(_behind_outputs(graph)[0])
     if loose := next((name for name, node in graph.nodes.items() if node.is_loose and (name, 0) in used), None):
         raise EditError(f'"{loose}" would have no input. Name at least one layer to feed it.')
     for ref in graph.input_refs:
@@ -169,22 +179,20 @@ def settled(graph: Graph) -> Graph:
     if len(used) == len(graph.input_refs):
         raise EditError("no layer would be left between input and output. Use replace instead.")
     if len(used) == len(order) and all(node.calls for node in graph.nodes.values()):
-        return in_keras_order(graph.with_nodes(map(_settled_inside, graph.nodes.values())))
+        return _in_keras_order(graph.with_nodes(map(_pruned_inside, graph.nodes.values())))
     nodes, numbers = {}, {}
     for name, node in graph.nodes.items():
         kept = [index for index in range(len(node.calls)) if (name, index) in used]
         numbers.update({(name, index): number for number, index in enumerate(kept)})
         if kept:
             pruning = len(kept) < len(node.calls)
-            nodes[name] = _settled_inside(
-                replace(node, calls=tuple(node.calls[at] for at in kept)) if pruning else node
-            )
+            nodes[name] = _pruned_inside(replace(node, calls=tuple(node.calls[at] for at in kept)) if pruning else node)
     renumbered = replace(graph, nodes=nodes).rewired(lambda ref: Ref(ref.layer, numbers[ref.source], ref.output))
-    return in_keras_order(renumbered)
+    return _in_keras_order(renumbered)
 
 
-def _settled_inside(node: Node) -> Node:
-    return node.with_inner(settled(node.inner)) if node.inner else node
+def _pruned_inside(node: Node) -> Node:
+    return node.with_inner(pruned(node.inner)) if node.inner else node
 
 
 def outputs_at(graph: Graph, paths: Iterable[str]) -> tuple[Graph, list[Ref]]:
@@ -306,17 +314,6 @@ def _used(graph: Graph) -> set[tuple[str, int]]:
 def _renumbered(graph: Graph, name: str, kept: list[int]) -> Graph:
     numbers = {index: number for number, index in enumerate(kept)}
     return graph.rewired(lambda ref: replace(ref, output=numbers.get(ref.output, 0)) if ref.layer == name else ref)
-
-
-class Problem(NamedTuple):
-    """Why a layer keeps a draft from being a model."""
-
-    kind: Literal["no input", "unused", "invalid"]
-    text: str
-
-
-NO_INPUT = Problem("no input", "Has no input")
-UNUSED = Problem("unused", "Nothing uses it")
 
 
 def loose_ends(graph: Graph, prefix: str = "") -> dict[str, Problem]:

@@ -137,12 +137,12 @@ def _matrix(shape: Sequence[int], words: tuple[str, str], size: int) -> PictureW
 
 def _filters(shape: Sequence[int], axis: int, size: int) -> PictureWindow:
     """The filters lie along `axis`, and their inputs along the other of the last two."""
-    taps, count, inputs = shape[:-2], shape[axis], shape[-3 - axis]
-    extent = " × ".join(map(str, taps))
-    if math.prod(taps) == 1 or len(taps) == 1:
-        # Each filter is a column: its taps on the first input, then those on the next.
-        rows = math.prod(taps) * inputs
-        own = (slice(math.ceil(size / taps[0])), slice(size))[:: 1 if axis == -1 else -1]
+    window, count, inputs = shape[:-2], shape[axis], shape[-3 - axis]
+    extent = " × ".join(map(str, window))
+    if math.prod(window) == 1 or len(window) == 1:
+        # Each filter is a column: its entries for the first input, then those for the next.
+        rows = math.prod(window) * inputs
+        own = (slice(math.ceil(size / window[0])), slice(size))[:: 1 if axis == -1 else -1]
 
         def columns(part: Any) -> Any:
             part = np.moveaxis(part, axis, -1)
@@ -150,11 +150,11 @@ def _filters(shape: Sequence[int], axis: int, size: int) -> PictureWindow:
 
         caption = f"{_some(min(rows, size), rows, 'inputs' if rows == inputs else 'taps')} × "
         return PictureWindow(
-            (*(slice(size) for _ in taps), *own), columns, caption + _some(min(count, size), count, "filters")
+            (*(slice(size) for _ in window), *own), columns, caption + _some(min(count, size), count, "filters")
         )
-    plane = _plane(taps, size)
-    colours = 3 if inputs == 3 and len(taps) == 2 else 1
-    height, width = _lengths(plane[-2:], taps[-2:])
+    plane = _plane(window, size)
+    colours = 3 if inputs == 3 and len(window) == 2 else 1
+    height, width = _lengths(plane[-2:], window[-2:])
     shown = min(count, _tiles_that_fit(height, width, size))
 
     def tiles(part: Any) -> Any:

@@ -7,7 +7,7 @@ import keras
 
 from regraft.data.sources import Batch
 from regraft.errors import refusing, some
-from regraft.graph.wiring import settled
+from regraft.graph.wiring import pruned
 from regraft.model.build import build_model
 from regraft.model.check import check
 from regraft.model.compilation import CachedModel
@@ -74,7 +74,7 @@ class BuiltModel:
             with context.local():
                 graph, layers = describe_model(model, None, nodes_of(before.checked.graph, self.layers), changed)
             with context.active():
-                checked = check(settled(graph), before.checked)
+                checked = check(pruned(graph), before.checked)
         paths = [checked.graph.paths.get(key, model.name) for key, each in layers.items() if id(each) in changed]
         return Plan(
             action,

@@ -15,7 +15,7 @@ from regraft.graph.edits import FIRST_INPUT, Insert
 from regraft.graph.model_config import read_config
 from regraft.graph.shapes import CheckedGraph, TensorSpec
 from regraft.graph.structure import Graph
-from regraft.graph.wiring import settled
+from regraft.graph.wiring import pruned
 from regraft.model.build import with_own_attributes
 from regraft.model.compilation import compile_arguments
 from regraft.model.config_names import is_stock
@@ -51,7 +51,7 @@ def open_source(
         else:
             raise EditError(f"a Keras 3 model, its config or a file is needed, but this is a {type(source).__name__}.")
         with context.active():
-            checked = with_own_attributes(check(settled(graph)))
+            checked = with_own_attributes(check(pruned(graph)))
         variables = variables_in(graph, layers)
         if not copy and any(strategy_of(each) is not context.strategy for each in variables.values()):
             raise EditError(

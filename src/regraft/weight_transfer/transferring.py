@@ -17,7 +17,7 @@ from regraft.errors import EditError, refusing, refusing_file, some
 from regraft.files.read.keras2 import weight_conversion
 from regraft.files.read.model_assembly import scalings_for
 from regraft.graph.flat_graph import FlatGraph, Step, flatten
-from regraft.graph.wiring import settled
+from regraft.graph.wiring import pruned
 from regraft.model.check import check
 from regraft.model.compilation import normalizers, refresh_statistics
 from regraft.model.describe import describe_model
@@ -145,7 +145,7 @@ def _plan(
     matching, notes = WeightMatching(target, source, mapping), []
     if unbuilt := [part.path for part in target.walk() if not getattr(part.origin, "built", True)]:
         notes.append(f"Not built yet, so nothing could be copied into them: {some(unbuilt)}.")
-    by_token = _values_by_token(matching, cache(lambda: flatten(check(settled(describe_model(model(), None)[0])))))
+    by_token = _values_by_token(matching, cache(lambda: flatten(check(pruned(describe_model(model(), None)[0])))))
     if by_token:
         notes.append(f"Their rows were matched by token, since the vocabularies differ: {some(list(by_token))}.")
     weights = target.all_weights

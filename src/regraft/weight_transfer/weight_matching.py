@@ -230,9 +230,9 @@ def in_common(
 ) -> Iterator[Pair]:
     """Pairs with equal keys, in order: from the start, from the end, and then the longest runs in between."""
     ours, theirs = [key(part) for part in targets], [key(part) for part in sources]
-    room = min(len(ours), len(theirs))
-    start = next((at for at in range(room) if ours[at] != theirs[at]), room)
-    end = next((at for at in range(room - start) if ours[-1 - at] != theirs[-1 - at]), room - start)
+    shortest = min(len(ours), len(theirs))
+    start = next((at for at in range(shortest) if ours[at] != theirs[at]), shortest)
+    end = next((at for at in range(shortest - start) if ours[-1 - at] != theirs[-1 - at]), shortest - start)
     between = SequenceMatcher(None, ours[start : len(ours) - end], theirs[start : len(theirs) - end], autojunk=False)
     runs = [(start + one, start + other, size) for one, other, size in between.get_matching_blocks()]
     for one, other, size in ((0, 0, start), *runs, (len(ours) - end, len(theirs) - end, end)):

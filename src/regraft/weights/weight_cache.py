@@ -14,8 +14,9 @@ import numpy as np
 from regraft.model.keras_context import KerasContext
 from regraft.model.variables import SnapshotValue, nbytes
 
-_SMALLEST_FILE = 256 * 2**20
 T = TypeVar("T")
+
+_SMALLEST_FILE = 256 * 2**20
 # A dropped model frees its variables only in a full collection, which takes about 300 ms.
 _COLLECT_AFTER_BYTES = 64 * 2**20
 _SMALLEST_DEFAULT = 256 * 2**20

@@ -11,7 +11,7 @@ from regraft.graph.layer_paths import free_name
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Call, Graph, Node, Ref, map_refs
-from regraft.graph.wiring import settled
+from regraft.graph.wiring import pruned
 from regraft.model import optimizers
 from regraft.model.build import build_model
 from regraft.model.check import check
@@ -94,7 +94,7 @@ def _without_nested_models(revision: Revision) -> Graph:
             node = nodes.get(old.layer) or Node(old.layer, layer_entry("Identity", name=old.layer))
             nodes[old.layer] = replace(node, calls=(*node.calls, Call.on(refs[wire])))
             outputs[old] = Ref(old.layer, len(node.calls))
-    return settled(replace(graph, nodes=nodes, outputs=map_refs(graph.outputs, outputs.get)))
+    return pruned(replace(graph, nodes=nodes, outputs=map_refs(graph.outputs, outputs.get)))
 
 
 def _compile_like(

@@ -37,7 +37,7 @@ from regraft.files.workspace.workspace_members import (
 from regraft.graph.nests import leaves
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json, Node, Ref
-from regraft.graph.wiring import settled
+from regraft.graph.wiring import pruned
 from regraft.model.build import draw_variables, with_own_attributes
 from regraft.model.config_names import is_stock
 from regraft.model.optimizers import optimizer_settings, step_count, with_optimizer_settings
@@ -92,7 +92,7 @@ class SnapshotReader:
         """With none of its training."""
         text, stored = json.dumps([state["config"], state["graph"]]), self._tensors.stored_bytes
         if text not in self._graphs:
-            graph = settled(read_graph(state, self._identities, self._objects))
+            graph = pruned(read_graph(state, self._identities, self._objects))
             self._graphs[text] = with_own_attributes(check_within_limits(graph, stored))
         checked = self._graphs[text]
         weights = self._weights(json_field(state, "weights", dict), checked)
