@@ -30,7 +30,7 @@ from regraft.widget import editor_widget
 
 # Edits
 
-STAGES_OF_A_CHANGE = ("commit", "_tell_listeners")
+STAGES_OF_A_CHANGE = ("commit", "tell_listeners")
 """The functions in which a change is switched in, and then made known."""
 
 

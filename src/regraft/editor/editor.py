@@ -315,7 +315,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         Raises:
             EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
         """
-        compile_model(self._state, *args, **kwargs)
+        compile_model(self._caught_up(), *args, **kwargs)
 
     def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
         """Trains on from what has been learned. Epoch numbers continue.
@@ -334,7 +334,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)
-        state = self._state  # A callback may close the editor.
+        state = self._caught_up()  # A callback may close the editor.
         runs.fit(state, epochs, options, background)
         return state.history.columns()
 
@@ -461,7 +461,9 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         if event.revisions and is_observed(self, "config"):
             announce(self, "config", *(json.loads(config_text(each.checked)) for each in event.revisions))
         for name, (old, new) in event.traits.items():
-            if name != "repair":
+            if name == "repair":
+                self.repair = self._open.repair if self._open else new
+            elif name != "selected":
                 announce(self, name, old, new)
-            elif self._open is not None:
-                self.repair = self._open.repair
+            elif old != self.selected:  # An observer of `config` may have selected other layers since.
+                announce(self, name, old, self.selected)

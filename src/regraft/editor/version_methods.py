@@ -23,6 +23,9 @@ class Versions:
     @abstractmethod
     def _state(self) -> EditorState: ...
 
+    @abstractmethod
+    def _caught_up(self) -> EditorState: ...
+
     @property
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints, oldest first.
@@ -112,7 +115,7 @@ class Versions:
             OSError: If it cannot be written, as on a full disk or over a write-protected file.
             EditError: If a batch is open.
         """
-        save_workspace(self._state, path)
+        save_workspace(self._caught_up(), path)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Writes a model that runs without regraft. Training may be running.
@@ -127,4 +130,4 @@ class Versions:
                 an object holds something that its `get_config` lacks, or the file cannot be written or would replace
                 one of another kind.
         """
-        export(self._state, path, format)
+        export(self._caught_up(), path, format)

@@ -162,8 +162,7 @@ class EditorState:
                         if self._events and self.lock.depth == 1:
                             events, self._events = self._events, []
             finally:
-                for event in events:
-                    self._tell_listeners(event)
+                self._tell_each(events)
 
     @contextmanager
     def outside_batch(self, action: str) -> Iterator[None]:
@@ -179,19 +178,27 @@ class EditorState:
         if self.lock.is_mine:
             self._events.append(event)
         else:
-            with uninterrupted():
-                self._tell_listeners(event)
+            self.tell_listeners(event)
 
     def select(self, names: tuple[str, ...]) -> None:
         """It needs no lock, so a click does not wait for a step."""
         old, self._selection = self.selected, Selection.of(names, self.revision.checked.graph)
         if old != names:
-            with uninterrupted():
-                self._tell_listeners(Event(traits={"selected": (old, names)}))
+            self.tell_listeners(Event(traits={"selected": (old, names)}))
 
-    def _tell_listeners(self, event: Event) -> None:
-        for listener in list(self.listeners):
-            listener(event)
+    def _tell_each(self, events: list[Event]) -> None:
+        """An observer that raises does not keep a later event from being told."""
+        if events:
+            try:
+                self.tell_listeners(events[0])
+            finally:
+                self._tell_each(events[1:])
+
+    def tell_listeners(self, event: Event) -> None:
+        """At once, even in a batch, as the observers of a trait that has just been assigned expect."""
+        with uninterrupted():
+            for listener in list(self.listeners):
+                listener(event)
         if event.revisions:
             self.cache.collect()
             out_of_memory.count_edit()

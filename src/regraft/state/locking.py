@@ -35,10 +35,10 @@ def hear_idle_interrupts(listener: Interruptible) -> None:
     kernel = getattr(shell, "kernel", None)
     # ipykernel puts this handler back when the cell ends.
     if kernel is not None and getattr(kernel, "saved_sigint_handler", None) is signal.SIG_IGN:
-        kernel.saved_sigint_handler = tell_listeners
+        kernel.saved_sigint_handler = interrupt_runs
 
 
-def tell_listeners(*_: object) -> None:
+def interrupt_runs(*_: object) -> None:
     for listener in list(_listeners):
         listener.interrupt()
 

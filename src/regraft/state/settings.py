@@ -15,7 +15,9 @@ from regraft.state.plan import Event, changed_traits
 def set_repair(state: EditorState, repair: bool) -> None:
     with state.locked():
         old, state.repair = state.repair, repair
-        _record(state, SettingChanged("repair", repair), repair=(old, repair))
+        if repair != old:
+            state.journal.add(SettingChanged("repair", repair))
+    state.tell_listeners(Event(traits=changed_traits(repair=(old, repair))))
 
 
 def set_batch_size(state: EditorState, size: object) -> None:
@@ -24,7 +26,8 @@ def set_batch_size(state: EditorState, size: object) -> None:
         state.last_options = replace(state.last_options, batch_size=None)
         if state.batch_size != old:
             _mark(state, "Batch size", state.batch_size)
-        _record(state, SettingChanged("batch_size", state.batch_size), batch_size=(old, state.batch_size))
+        state.journal.add(SettingChanged("batch_size", state.batch_size))
+    state.tell_listeners(Event(traits=changed_traits(batch_size=(old, state.batch_size))))
 
 
 def set_learning_rate(state: EditorState, rate: Any) -> None:
@@ -35,7 +38,8 @@ def set_learning_rate(state: EditorState, rate: Any) -> None:
             _mark(state, "Learning rate", type(rate).__name__)
         elif was_scheduled or new != old:
             _mark(state, "Learning rate", f"{new:g}")
-        _record(state, SettingChanged("learning_rate", recorded_value(rate, "learning_rate")), learning_rate=(old, new))
+        state.journal.add(SettingChanged("learning_rate", recorded_value(rate, "learning_rate")))
+    state.tell_listeners(Event(traits=changed_traits(learning_rate=(old, new))))
 
 
 def set_data(state: EditorState, name: Literal["data", "validation_data"], source: Source | None, origin: Any) -> None:
@@ -79,9 +83,9 @@ def forget_checkpoint(state: EditorState, name: object) -> None:
         _record(state, Called("forget", {}, (name,)))
 
 
-def _record(state: EditorState, entry: SettingChanged | Called, **traits: tuple[Any, Any]) -> None:
+def _record(state: EditorState, entry: SettingChanged | Called) -> None:
     state.journal.add(entry)
-    state.publish(Event(traits=changed_traits(**traits)))
+    state.publish(Event())
 
 
 def _mark(state: EditorState, setting: str, value: object) -> None:

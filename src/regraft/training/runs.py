@@ -70,6 +70,7 @@ def _start(state: EditorState, epochs: int, options: FitOptions, background: boo
     """False if a run is under way. In the foreground, it returns when the new one has ended."""
     if state.lock.is_mine:
         raise EditError("Cannot train inside editor.batch(): its edits take effect when the block ends.")
+    state.catch_up()  # Apart, so that observers hear of it before there is a run that they could wait for.
     with uninterrupted(), ExitStack() as once_unlocked, state.locked(), refusing("train"):
         if state.run.is_running:
             return False
@@ -92,7 +93,6 @@ def _prepared(state: EditorState, epochs: int, options: FitOptions, background: 
     if background and state.context.has_several_workers:  # A pause would reach each at another batch.
         raise EditError("on several workers, training cannot run in the background. Call editor.fit on each.")
     state.check_has_layers()
-    state.catch_up()
     state.check_data(options.x, options.validation_data)
     # In the background, its prints would land in whichever cell ran last.
     verbose = 0 if background and options.verbose == "auto" else options.verbose

@@ -16,7 +16,7 @@ from ipywidgets.widgets import widget as widgets
 from regraft.editing.batches import assign_config
 from regraft.errors import EditError, FormatError, cause_of
 from regraft.state.editor_state import EditorState
-from regraft.state.locking import indivisible, tell_listeners, uninterrupted
+from regraft.state.locking import indivisible, interrupt_runs, uninterrupted
 from regraft.state.plan import Event
 from regraft.widget import messages, state_views
 from regraft.widget.graph_view import GraphViewer
@@ -295,7 +295,7 @@ class EditorWidget(_SyncedTraits):
             with uninterrupted(), self._in_answer():
                 self._reply(request, lambda: self._perform(*messages.parse(message)))
         except KeyboardInterrupt:  # No cell is running, so it is meant for training, as when the kernel is idle.
-            tell_listeners()
+            interrupt_runs()
 
     @contextmanager
     def _in_answer(self) -> Iterator[None]:

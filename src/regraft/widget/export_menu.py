@@ -42,6 +42,7 @@ def write(state: EditorState, format: str, name: str, replace: bool) -> ExportVi
         raise EditError("Cannot export without a name. Type one.")
     if chosen.suffix and not name.endswith(chosen.suffix):
         name += chosen.suffix
+    state.catch_up()
     try:
         path = _inside(_home(), name)
         written = replace or not path.exists()

@@ -139,6 +139,8 @@ class MessageHandler:
     @contextmanager
     def _on_the_graph(self) -> Iterator[None]:
         with self.state.locked():
+            if self.state.pending is not None:
+                raise EditError("Cannot edit the graph while a batch is open.")
             self.state.catch_up()
             yield
 

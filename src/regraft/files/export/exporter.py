@@ -42,7 +42,6 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
         chosen = format_for(target.name, format)
         if obstacle := chosen.obstacle:
             raise FormatError(obstacle)
-        state.catch_up()
         state.check_has_layers()
         _check_comes_back(state, chosen)
         try:
