@@ -13,7 +13,7 @@ import anywidget
 import internals
 import keras
 import traitlets
-from pages import read
+from manual_pages import read
 
 import regraft
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 from layer_types import WIDTH, is_in_this_keras, model_with, operands, part
-from pages import names_in, table_under
+from manual_pages import names_in, table_under
 from zoo import difference, inputs_for, outputs, says_changed
 
 from regraft import Editor

@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 from apart import outputs_of, start
 from keras import layers
+from manual_pages import PAGES, blocks_of, read
 from models import array
 from numpy.testing import assert_allclose, assert_array_equal
-from pages import PAGES, blocks_of, read
 from project import ROOT
 from zoo import chain, conv, difference, outputs
 

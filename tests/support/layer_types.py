@@ -113,7 +113,7 @@ def part(kind):
 
 def model_with(kind):
     it = part(kind)
-    if kind == "Embedding":
+    if kind.endswith("Embedding"):
         return chain((3,), it, dtype="int32")
     rank = int(found[1]) if (found := re.search(r"(\d)D", kind)) and kind[0].isupper() else 1
     rank += kind.startswith(("ConvLSTM", "Random", "CenterCrop", "Resizing")) - (kind == "RepeatVector")

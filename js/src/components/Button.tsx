@@ -1,6 +1,7 @@
 import { type ComponentProps, useEffect, useRef } from "react";
 
 interface Props extends ComponentProps<"button"> {
+  /** What it shows, unless it has children. */
   name: string;
   /** Null disables it. */
   onPress: (() => void) | null;

@@ -20,10 +20,10 @@ export function Tabs<Name extends string>({ names, active, onChoose, children }:
   return (
     <div className="regraft-tabs">
       <div role="tablist" aria-label="Panels" onKeyDown={onKeyDown}>
-        {names.map((name) => (
+        {names.map((name, place) => (
           <button
             key={name}
-            id={id + name}
+            id={id + place}
             type="button"
             role="tab"
             tabIndex={name === active ? 0 : -1}
@@ -35,7 +35,7 @@ export function Tabs<Name extends string>({ names, active, onChoose, children }:
         ))}
       </div>
       {/* biome-ignore lint/a11y/noNoninteractiveTabindex: it scrolls, so the keyboard must reach it */}
-      <div key={active} role="tabpanel" aria-labelledby={id + active} tabIndex={0}>
+      <div key={active} role="tabpanel" aria-labelledby={id + names.indexOf(active)} tabIndex={0}>
         {children}
       </div>
     </div>

@@ -1,5 +1,6 @@
 """The table of layer rules, and the layout of every tensor and weight in a graph that comes of applying them."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -111,7 +112,9 @@ class ChannelLayout:
             try:
                 outputs = rule(layer)
             except (RuleMismatch, LookupError, TypeError, ValueError):
-                continue  # A form of the layer that the rule does not know, as a new Keras may bring.
+                # A form of the layer that the rule does not know, as a new Keras may bring.
+                logging.getLogger("regraft").debug("The rule for %s failed", step.path, exc_info=True)
+                continue
             described = sum(bool(weight.axes) for weight in layer.found.weights.values())
             if rule is guess or (described == weights and _agree(outputs, step)):
                 break

@@ -114,7 +114,7 @@ def _so_far(state: EditorState) -> PendingEdits:
 def _planned(state: EditorState, pending: PendingEdits) -> Plan | None:
     """A second try, after memory has run out, draws what the first did."""
     moved = pending.moved_to(state.revision.checked.graph)
-    return state.out_of_memory.attempt(_draws_undone_on_error(state)(lambda: plan_of(state, moved)))
+    return state.memory_retry.attempt(_draws_undone_on_error(state)(lambda: plan_of(state, moved)))
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGra
 def plan_of(state: EditorState, pending: PendingEdits) -> Plan | None:
     """None if there is no change. Raises `EditError` if the edits cannot work."""
     draws = state.context.draws
-    if (found := _next_weights(state, pending)) is None:
+    if (found := _checked_and_repaired(state, pending)) is None:
         return None
     return Plan(
         pending.action,
@@ -81,7 +81,7 @@ def plan_of(state: EditorState, pending: PendingEdits) -> Plan | None:
     )
 
 
-def _next_weights(state: EditorState, pending: PendingEdits) -> Repair | None:
+def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair | None:
     if not pending.edits:
         return None
     before, cache = state.revision, state.cache

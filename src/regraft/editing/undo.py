@@ -22,7 +22,7 @@ def undo_or_redo(state: EditorState, verb: Literal["undo", "redo"]) -> Report:
             raise EditError(f"there is nothing to {verb}.")
         with state.context.active():
             plan = _with_direct_changes(steps[-1], state.revision)
-        state.out_of_memory.attempt(lambda: state.cache.bring_back(plan.revision.tags))
+        state.memory_retry.attempt(lambda: state.cache.bring_back(plan.revision.tags))
         return state.commit(plan)
 
 
@@ -33,7 +33,7 @@ def rewind(state: EditorState, name: str) -> Report:
     state.run.stop()
     with state.outside_batch(action):
         snapshot = state.checkpoints.find(name).snapshot
-        revision = state.out_of_memory.attempt(lambda: snapshot.new_revision(state.context))
+        revision = state.memory_retry.attempt(lambda: snapshot.new_revision(state.context))
         state.checkpoints.weight_snapshots.remember(revision, snapshot.weights)
         with state.context.active():
             training = snapshot.training.copy()

@@ -91,7 +91,7 @@ class EditorState:
         self.pending: PendingEdits | None = None
         self.last_report: Report | None = None
         self.run = RunControl(self.lock)
-        self.out_of_memory = OutOfMemoryRetry(context.device, self._clear_device, not context.has_several_workers)
+        self.memory_retry = OutOfMemoryRetry(context.device, self._clear_device, not context.has_several_workers)
         self.data: Source | None = None
         self.validation_data: Source | None = None
         self.sample: Batch | None = None
@@ -240,7 +240,7 @@ class EditorState:
     def _replace_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
         before, training, draws, traits = self.revision, self.training, self.context.draws, {}
         just_edited = training.just_edited
-        self.out_of_memory.attempt(lambda: self._release_model(plan))
+        self.memory_retry.attempt(lambda: self._release_model(plan))
         self.checkpoints.note_edit(plan.full_action, before, training, plan.earlier_draws or draws)
         if plan.training is None:
             training.just_edited = plan.just_edited
@@ -336,15 +336,15 @@ class EditorState:
     # The Keras model and optimizer, which are built when someone needs them
 
     def model(self) -> Any:
-        return self.out_of_memory.attempt(self._build_and_compile).model
+        return self.memory_retry.attempt(self._build_and_compile).model
 
     def optimizer(self) -> Any:
         """The model's optimizer, built."""
-        self.out_of_memory.attempt(lambda: self._build_optimizer(self.model()))
+        self.memory_retry.attempt(lambda: self._build_optimizer(self.model()))
         return self.training.optimizer_or_default().optimizer
 
     def stepper(self) -> Stepper:
-        if (stepper := self.out_of_memory.attempt(self._build_and_compile).stepper) is None:
+        if (stepper := self.memory_retry.attempt(self._build_and_compile).stepper) is None:
             raise EditError(
                 f"there is no loss. Call editor.compile(loss=…). {self.compile_settings.lost_loss}"
                 if self.compile_settings.lost_loss

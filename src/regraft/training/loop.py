@@ -129,7 +129,7 @@ class _ModelInTraining:
                 raise
         self.rollback.restore()
         self.stepper.model.reset_metrics()
-        self._state.out_of_memory.free_memory()
+        self._state.memory_retry.free_memory()
         return None
 
 
@@ -299,7 +299,7 @@ class TrainingLoop:
             packed = self._state.compile_settings.arranged(batch).packed()
             with self._state.context.training(self._history.batches_done):
                 if not current.rollback.has_snapshot:
-                    self._state.out_of_memory.attempt(self._take_automatic_checkpoints)
+                    self._state.memory_retry.attempt(self._take_automatic_checkpoints)
                 if not current.rollback.has_snapshot or current.rollback.is_due(index):
                     self._check_weights(current)
                     current.rollback.keep(epoch, index)

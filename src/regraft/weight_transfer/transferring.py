@@ -133,7 +133,7 @@ def _into_editor(
 
     entry = Unwritten(f'regraft.transfer copied weights from "{source.name}" into the model here.')
     with state.outside_batch(action):
-        revision, report = state.out_of_memory.attempt(planned)
+        revision, report = state.memory_retry.attempt(planned)
         state.commit(Plan(action, revision, entry, report=report))
     return report
 
