@@ -97,8 +97,10 @@ def test_what_is_alike_in_several_layers_is_sent_once():
 def test_objects_are_labelled_by_their_names_and_code_is_marked():
     hidden, double = layers.Dense(4, keras.ops.tanh, name="hidden"), layers.Lambda(lambda x: 2 * x, name="double")
     found = layers_on_screen(Editor(keras.Sequential([keras.Input((4,)), hidden, double])))
-    labels = [found["hidden"]["settings"][name]["label"] for name in ("kernel_initializer", "dtype", "activation")]
-    assert labels == ["GlorotUniform", "float32", "tanh"]
+    settings = found["hidden"]["settings"]
+    assert [settings[name]["label"] for name in ("kernel_initializer", "dtype")] == ["GlorotUniform", "float32"]
+    activation = settings["activation"]  # Keras 3.13 writes only its name.
+    assert (activation if isinstance(activation, str) else activation["label"]) == "tanh"
     assert [name for name in ("function", "dtype") if found["double"]["settings"][name]["is_code"]] == ["function"]
 
 
