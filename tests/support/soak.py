@@ -162,7 +162,7 @@ class Soak:
         self.batches, self.target, self.races, self.seen = 0, 0, False, None
         self.undoable, self.redoable, self.checkpoints, self.configs = [], [], {}, []
         self.before = self.note()
-        self.anchor = self.before.values["anchor/kernel"]
+        self.anchors = {self.before.values["anchor/kernel"]}
         self.is_traced = False
 
     def run(self, actions):
@@ -208,10 +208,13 @@ class Soak:
         """Training races some actions. For the others it waits in a callback, so that bits can be compared."""
         self.counts[kind] += 1
         self.races = self.random.random() < 0.3
+        reports = len(self.reports)
         self.edit(kind) if kind in EDITS else getattr(self, kind)()
         self.races = False
         after = self.note()
-        assert after.values["anchor/kernel"] == self.anchor and set(self.editor.selected) <= set(self.editor.layers)
+        if any("anchor/kernel" in report.resized for report in self.reports[reports:]):  # A merge has tied its width.
+            self.anchors.add(after.values["anchor/kernel"])
+        assert after.values["anchor/kernel"] in self.anchors and set(self.editor.selected) <= set(self.editor.layers)
         assert not self.failures, self.failures[0]
         if after.changes == self.before.changes and self.is_training and self.random.random() < 0.6:
             self.before = after
