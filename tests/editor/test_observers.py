@@ -55,3 +55,13 @@ def test_a_gesture_is_not_made_underneath_an_open_batch(editor, page):
         editor.rename("hidden_2", "other")
         assert "batch is open" in page.refusal("remove", names=["hidden_2"])
     assert "other" in editor.layers
+
+
+def test_a_batch_may_hold_back_any_number_of_events(editor):
+    heard = []
+    editor.observe(heard.append, "config")
+    with editor.batch():
+        for _ in range(2000):
+            editor.log(loss=0.5)
+        editor.remove("hidden_2")
+    assert len(heard) == 1 and editor.history["loss"] == [0.5] * 2000

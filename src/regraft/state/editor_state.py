@@ -1,7 +1,7 @@
 """The one owner of an editor's state. Everything above it reads from here, and changes the model through `commit`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -162,7 +162,8 @@ class EditorState:
                         if self._events and self.lock.depth == 1:
                             events, self._events = self._events, []
             finally:
-                self._tell_each(events)
+                if events:
+                    self._tell_each(events)
 
     @contextmanager
     def outside_batch(self, action: str) -> Iterator[None]:
@@ -188,11 +189,9 @@ class EditorState:
 
     def _tell_each(self, events: list[Event]) -> None:
         """An observer that raises does not keep a later event from being told."""
-        if events:
-            try:
-                self.tell_listeners(events[0])
-            finally:
-                self._tell_each(events[1:])
+        with ExitStack() as in_order:
+            for event in reversed(events):
+                in_order.callback(self.tell_listeners, event)
 
     def tell_listeners(self, event: Event) -> None:
         """At once, even in a batch, as the observers of a trait that has just been assigned expect."""
