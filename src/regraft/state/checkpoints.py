@@ -106,7 +106,7 @@ class Checkpoint:
         return self.snapshot.training.history
 
 
-class _Edits(NamedTuple):
+class _UntrainedEdits(NamedTuple):
     """The edits since the last training step, and what they began with. `training` may have gone on since."""
 
     actions: list[str]
@@ -135,7 +135,7 @@ class Checkpoints:
         self.takes_automatic = True
         self._cache, self._context, self._journal = cache, context, journal
         self._all: dict[str, Checkpoint] = {}
-        self._untrained: _Edits | None = None
+        self._untrained: _UntrainedEdits | None = None
 
     def listing(self) -> list[Checkpoint]:
         """Oldest first."""
@@ -174,7 +174,7 @@ class Checkpoints:
         self.edits += 1
         if earlier is None or earlier.outside_training != outside_training:
             then = TrainingState(training.compile_settings, None, training.history.copy(), training.just_edited)
-            earlier = _Edits([], before, training, then, draws, outside_training)
+            earlier = _UntrainedEdits([], before, training, then, draws, outside_training)
         earlier.actions.append(action)
         self._untrained = earlier
 

@@ -262,7 +262,10 @@ class Journal:
 
 def _append(entries: list[Any], entry: JournalEntry) -> None:
     """Of settings with nothing else between them, only the last value of each is kept."""
+    if not isinstance(entry, SettingChanged):
+        entries.append(entry)
+        return
     first = len(entries)
-    while isinstance(entry, SettingChanged) and first and isinstance(entries[first - 1], SettingChanged):
+    while first and isinstance(entries[first - 1], SettingChanged):
         first -= 1
-    entries[first:] = [*(each for each in entries[first:] if each.name != getattr(entry, "name", None)), entry]
+    entries[first:] = [*(each for each in entries[first:] if each.name != entry.name), entry]  # At once, for readers.

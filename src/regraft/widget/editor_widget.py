@@ -128,7 +128,7 @@ class EditorWidget(_SyncedTraits):
             self._update(at_once)
 
     def _after_cell(self, _result: Any = None) -> None:
-        if (handler := self._handler) is not None and handler.state.run.progress.state == "idle":
+        if (handler := self._handler) is not None and not handler.state.run.is_running:
             with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
                 handler.state.catch_up()
             self._follow_model(at_once=True)

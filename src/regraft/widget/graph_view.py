@@ -39,9 +39,9 @@ class GraphViewer:
         self._layers: dict[str, _Described] = {}
         self._settings: dict[str, SettingsView] = {}
 
-    def view(self, graph: Graph, checked: CheckedGraph | None) -> JsonText[ModelView]:
-        """`checked` is as much of `graph` as has shapes. In a draft that may be a part, or nothing."""
-        flops = flops_of(checked) if checked else {}
+    def view(self, graph: Graph, checked: CheckedGraph) -> JsonText[ModelView]:
+        """`checked` is as much of `graph` as has shapes. In a draft that may be only a part."""
+        flops = flops_of(checked)
         layers: dict[str, _Described] = {}
         details: list[DetailsView] = []
         details_at: dict[object, int] = {}
@@ -70,9 +70,9 @@ class GraphViewer:
         return JsonText.of(ModelView(graph=outermost, details=details, settings=list(self._settings.values())))
 
 
-def _described(node: Node, prefix: str, checked: CheckedGraph | None, earlier: _Described | None) -> _Described:
-    facts = checked.facts.get(node.identity) if checked else None
-    outputs = checked.tensors[node.identity][0] if checked and node.identity in checked.tensors else ()
+def _described(node: Node, prefix: str, checked: CheckedGraph, earlier: _Described | None) -> _Described:
+    facts = checked.facts.get(node.identity)
+    outputs = checked.tensors[node.identity][0] if node.identity in checked.tensors else ()
     if earlier and earlier.node is node and earlier.facts is facts and earlier.outputs == outputs:
         return earlier
     role, variables = _role_of(node), facts.variables if facts else {}

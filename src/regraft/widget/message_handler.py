@@ -200,8 +200,7 @@ class MessageHandler:
     def _fitting(self, sources: list[str]) -> dict[str, messages.ShapeView] | None:
         draft = self.drafts.draft
         checked = draft.checked if draft else self.state.revision.checked
-        known = checked.tensors if checked else {}
-        tensors = [known.get(find(self.drafts.graph(), path).identity) for path in sources]
+        tensors = [checked.tensors.get(find(self.drafts.graph(), path).identity) for path in sources]
         return self.catalog.fitting([each[0][0] for each in tensors if each]) if tensors and all(tensors) else None
 
 
