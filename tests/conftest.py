@@ -1,6 +1,7 @@
 import gc
 import signal
 import time
+from importlib.util import find_spec
 
 import keras
 import pytest
@@ -10,6 +11,8 @@ from page import Page, shown
 from sklearn.datasets import load_digits
 
 from regraft import Editor
+
+collect_ignore = [] if find_spec("keras_hub") else ["hub"]
 
 
 def pytest_collection_finish():
