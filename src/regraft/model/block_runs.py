@@ -1,0 +1,91 @@
+"""Running one layer by itself, with stand-ins for its weights, and watching its sublayers. No variable is written."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+
+from regraft.backend import backend
+from regraft.graph.flat_graph import FlatGraph, Step, Wire
+from regraft.model.build import build_layer
+from regraft.model.forward_passes import VariableKey, quiet_about_masks, takes_training
+from regraft.model.internals import make_seed_generator, mask_of
+from regraft.model.keras_context import own_generators
+from regraft.model.remaking import arguments
+from regraft.model.variables import parts_of, settings_kept
+
+Watch = Callable[[str, Any, Any], None]
+"""Is given a sublayer's path, first argument and result, as each call of one ends."""
+
+
+class BlockRunner:
+    """One call of a layer, eagerly and in inference mode, on a copy of the layer that no model has.
+
+    Attributes:
+        sublayers: By path within the layer.
+        weights: Its variables other than states, by path within the layer.
+    """
+
+    def __init__(self, flat: FlatGraph, step: Step, variables: Mapping[VariableKey, Any]) -> None:
+        self.step, self.specs = step, [flat.spec_of(wire) for wire in step.inputs]
+        specs = flat.checked.variables_of(step.node)
+        self.weights = {path: variables[step.node.identity, path] for path, spec in specs.items() if spec.is_weight}
+        uses_others = step.node.original and step.node.original.uses
+        with settings_kept(variables.values() if uses_others else self.weights.values()):
+            self.layer = build_layer(flat.checked, step.node, variables)
+        parts = parts_of(self.layer).items()
+        self.sublayers = {path: part for path, part in parts if path and isinstance(part, keras.Layer)}
+
+    def __call__(
+        self, inputs: Sequence[Any], values: Mapping[str, Any] | None = None, watch: Watch | None = None
+    ) -> list[Any]:
+        """`inputs` has a tensor for each of the step's inputs. `values` stand in for weights, by path."""
+        given = dict(zip(self.step.inputs, inputs, strict=True))
+        args, kwargs = arguments(self.step.args, dict(self.step.kwargs), Wire, given.__getitem__)
+        kwargs |= {"training": False} if "training" in kwargs or takes_training(self.layer.__class__) else {}
+        stand_ins = [(self.weights[path], value) for path, value in (values or {}).items()]
+        with own_generators(self.step.path), backend.no_gradients(), quiet_about_masks(), self._watched(watch):
+            make_seed_generator()
+            with keras.StatelessScope(stand_ins, initialize_variables=False):
+                return list(keras.tree.flatten(self.layer(*args, **kwargs)))
+
+    def random_inputs(self, rows: int = 2, unknown: int = 4) -> list[Any]:
+        """Seeded noise, and ones for ids and masks. `unknown` is for each size that the model leaves open."""
+        generator, found = np.random.default_rng(0), {}
+        for wire, spec in zip(self.step.inputs, self.specs, strict=True):
+            shape = [size or (unknown if axis else rows) for axis, size in enumerate(spec.shape)]
+            is_noise = "float" in spec.dtype and wire in self.step.operands
+            array = generator.standard_normal(shape, np.float32) if is_noise else np.ones(shape, np.float32)
+            found[wire] = keras.ops.cast(keras.ops.convert_to_tensor(array), spec.dtype)
+        return [found[wire] for wire in self.step.inputs]
+
+    def unpadded(self, inputs: Sequence[Any], positions: Sequence[int]) -> Any:
+        """For a tensor of that shape less its channels: True wherever no mask of the inputs says it is padding."""
+        given = (each for wire, each in zip(self.step.inputs, inputs, strict=True) if wire not in self.step.operands)
+        masks = (each for each in (mask_of(inputs[0]), *given) if each is not None)
+        mask = next((each for each in masks if tuple(each.shape) == tuple(positions)), None)
+        return np.ones(positions, bool) if mask is None else keras.ops.convert_to_numpy(mask).astype(bool)
+
+    @contextmanager
+    def _watched(self, watch: Watch | None) -> Iterator[None]:
+        def watching(path: str, call: Callable[..., Any]) -> Callable[..., Any]:
+            def watched_call(*args: Any, **kwargs: Any) -> Any:
+                result = call(*args, **kwargs)
+                assert watch is not None
+                watch(path, next(iter((*args, *kwargs.values())), None), result)
+                return result
+
+            return watched_call
+
+        watched = self.sublayers if watch else {}
+        own_calls = {path: vars(layer)["call"] for path, layer in watched.items() if "call" in vars(layer)}
+        for path, layer in watched.items():
+            vars(layer)["call"] = watching(path, layer.call)
+        try:
+            yield
+        finally:
+            for path, layer in watched.items():
+                del vars(layer)["call"]
+                vars(layer).update({"call": own_calls[path]} if path in own_calls else {})
