@@ -159,7 +159,7 @@ class ProjectionSolver:
         unchanged = ProjectionFit({}, before, before)
         if unchanged.was_exact or not solve:
             return unchanged
-        solution = _solve_ridge(inputs, wanted if from_zero else missing, seen, self._new.bias is not None)
+        solution = solve_ridge(inputs, wanted if from_zero else missing, seen, self._new.bias is not None)
         values, error = self._values(solution, from_zero), solution.error
         if self._new.constraints:  # Or else the first training step would undo the fit.
             values, error = self._constrained(values, inputs, wanted, seen)
@@ -229,7 +229,7 @@ class _Linear:
         self.constraints = {
             key: each.constraint for key, each in variables.items() if getattr(each, "constraint", None)
         }
-        self.patches = _Patches(projection, x)
+        self.patches = Patches(projection, x)
         self._depthwise = depthwise and value(depthwise)
         self._matrix = _as_matrix(projection, self.kernel)
         self.features, self.outputs = self._matrix.shape
@@ -259,7 +259,7 @@ def _affine(inputs: Any, matrix: Any, bias: Any | None) -> Any:
     return ops.convert_to_numpy(result)
 
 
-class _Patches:
+class Patches:
     """What a projection reads from a batch, at any of its output's positions."""
 
     def __init__(self, projection: Projection, x: Any) -> None:
@@ -323,7 +323,7 @@ def _through_depthwise(patches: Any, kernel: Any) -> Any:
     return ops.convert_to_numpy(ops.sum(each * kernel, axis=1)).reshape(len(patches), -1)
 
 
-def _solve_ridge(features: Any, targets: Any, seen: int, with_bias: bool) -> _RidgeSolution:
+def solve_ridge(features: Any, targets: Any, seen: int, with_bias: bool) -> _RidgeSolution:
     """Fits the first `seen` equations. The strength is chosen by the error, which is the mean square on the others."""
     x, y = features.astype(np.float64), targets.astype(np.float64)
     x_mean, y_mean = (each[:seen].mean(axis=0) * with_bias for each in (x, y))
