@@ -37,7 +37,7 @@ from regraft.state.locking import raise_held
 from regraft.state.losses import PROBABILITIES, last_activation
 from regraft.state.plan import PendingEdits, Plan
 from regraft.training.training_data import training_sample
-from regraft.weights.revision import Recall, WeightPlace, next_revision
+from regraft.weights.revision import Recall, WeightPlace, next_revision, with_sublayers_reset
 
 
 def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGraph, list[str]]:
@@ -70,12 +70,15 @@ def plan_of(state: EditorState, pending: PendingEdits) -> Plan | None:
     draws = state.context.draws
     if (found := _checked_and_repaired(state, pending)) is None:
         return None
+    revision, notes = with_sublayers_reset(state.revision, found.revision, state.context), found.notes
+    if revision is not found.revision and state.repair and CHANGED not in notes:
+        notes = [*(note for note in notes if "unchanged" not in note), CHANGED]
     return Plan(
         pending.action,
-        found.revision,
+        revision,
         Edited(pending.applied),
         same_architecture=pending.only(SetTrainable),
-        notes=found.notes,
+        notes=notes,
         report_groups=found.report_groups,
         earlier_draws=draws,
     )

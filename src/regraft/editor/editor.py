@@ -19,7 +19,7 @@ from regraft.editor.traits import Delegated, announce, is_observed
 from regraft.editor.version_methods import Versions
 from regraft.errors import EditError, refusing
 from regraft.files.loading import open_any
-from regraft.graph.layer_paths import as_names
+from regraft.graph.layer_paths import as_names, listed_paths
 from regraft.graph.model_config import config_text
 from regraft.report import Report
 from regraft.state import opening
@@ -197,8 +197,11 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @property
     def layers(self) -> list[str]:
-        """Names in topological order, inputs and operations included. Inside a nested model: `"backbone/conv1"`."""
-        return [path for path, _ in self._state.graph().walk()]
+        """Names in topological order, inputs and operations included. Inside a nested model: `"backbone/conv1"`.
+
+        A block is followed by its sublayers, as `"block/ffn"`.
+        """
+        return listed_paths(self._state.graph())
 
     @property
     def model(self) -> Any:

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from regraft.errors import EditError, quoted
-from regraft.graph.layer_paths import check_new_name, find, free_name, last_name, relative, stem_of, within
+from regraft.graph.layer_paths import check_new_name, find, free_name, last_name, locate, relative, stem_of, within
 from regraft.graph.model_config import KnownObjects, read_config
 from regraft.graph.nests import leaves
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity, paths_of, with_flag, with_updates
+from regraft.graph.sublayers import with_sublayer_flag, with_sublayer_reset
 from regraft.graph.wiring import (
     bypass,
     call_on,
@@ -213,6 +214,8 @@ class Update:
             if not isinstance(trainable, bool):
                 raise EditError('"trainable" must be True or False.')
             graph = SetTrainable((self.path,), trainable).apply(graph)
+            if not settings:
+                return graph
 
         node = find(graph, self.path)
         new_name = settings.pop("name", node.name)
@@ -254,8 +257,8 @@ class SetTrainable:
         return f"{'unfreeze' if self.trainable else 'freeze'} {quoted(self.paths) or 'all layers'}"
 
     def apply(self, graph: Graph) -> Graph:
-        graph = _change_layers(graph, self.paths, self._set)
-        return _with_trainable_models(graph)
+        of_sublayer = partial(with_sublayer_flag, trainable=self.trainable)
+        return _with_trainable_models(_change_parts(graph, self.paths, self._set, of_sublayer))
 
     def _set(self, node: Node) -> Node:
         if node.is_input or node.is_operation:
@@ -273,9 +276,11 @@ class Reset:
         return f"reset {quoted(self.paths) or 'all layers'}"
 
     def apply(self, graph: Graph) -> Graph:
-        return _change_layers(
-            graph, self.paths, lambda node: replace(node.in_place_of(node), identity=new_identity(), was_reset=True)
-        )
+        return _change_parts(graph, self.paths, self._anew, with_sublayer_reset)
+
+    @staticmethod
+    def _anew(node: Node) -> Node:
+        return replace(node.in_place_of(node), identity=new_identity(), was_reset=True)
 
 
 @dataclass(frozen=True)
@@ -431,6 +436,18 @@ def _change_layers(graph: Graph, paths: tuple[str, ...], change: Callable[[Node]
     for path in (*paths, *copies):
         graph = within(graph, path, lambda graph, name: graph.with_node(deeply(graph.nodes[name])))
     return graph
+
+
+def _change_parts(
+    graph: Graph, paths: tuple[str, ...], of_layer: Callable[[Node], Node], of_sublayer: Callable[..., Node]
+) -> Graph:
+    """As `_change_layers`, for paths that may be those of sublayers."""
+    places = [locate(graph, path) for path in paths]
+    for path, _, sublayer in places:
+        if sublayer:
+            graph = _change_layers(graph, (path,), partial(of_sublayer, sublayer=sublayer))
+    whole = tuple(place.path for place in places if not place.sublayer)
+    return _change_layers(graph, whole, of_layer) if whole or not paths else graph
 
 
 def _with_trainable_models(graph: Graph) -> Graph:

@@ -12,18 +12,51 @@ from regraft.graph.structure import Graph, Node
 _VALID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
-def find(graph: Graph, path: object) -> Node:
+class Located(NamedTuple):
+    """A node with its path, and the path of a sublayer within it, which is "" for the node's own layer."""
+
+    path: str
+    node: Node
+    sublayer: str
+
+
+def locate(graph: Graph, path: object) -> Located:
+    """Finds a layer or a sublayer."""
     if not isinstance(path, str):
         raise EditError(f"a layer is given by its name, as text, but this is a {type(path).__name__}.")
-    node = None
-    inner: Graph | None = graph
-    for name in path.split("/"):
-        if inner is None or name not in inner.nodes:
-            raise EditError(f'there is no layer "{path}". {suggest(path, (known for known, _ in graph.walk()))}')
-        node = inner.nodes[name]
-        inner = node.inner
-    assert node is not None
+    if (found := located(graph, path)) is None:
+        raise EditError(f'there is no layer "{path}". {suggest(path, listed_paths(graph))}')
+    return found
+
+
+def located(graph: Graph, path: str) -> Located | None:
+    name, slash, rest = path.partition("/")
+    if (node := graph.nodes.get(name)) is None:
+        return None
+    if node.inner and slash:
+        found = located(node.inner, rest)
+        return found and found._replace(path=f"{name}/{found.path}")
+    return Located(name, node, rest) if not slash or rest in node.parts.sublayers else None
+
+
+def find(graph: Graph, path: object) -> Node:
+    """Refuses a sublayer, which has no node of its own."""
+    holder, node, sublayer = locate(graph, path)
+    if sublayer:
+        raise EditError(
+            f'"{path}" is a sublayer, which the code of "{holder}" ({node.class_name}) makes and calls. It can be '
+            f'frozen, unfrozen and reset. For anything else, update a setting of "{holder}", or replace that.'
+        )
     return node
+
+
+def listed_paths(graph: Graph) -> list[str]:
+    """Those of all nodes, each followed by those of its sublayers."""
+    return [
+        whole
+        for path, node in graph.walk()
+        for whole in (path, *(f"{path}/{each}" for each in node.parts.sublayers if node.parts.are_listed))
+    ]
 
 
 def holder_of(graph: Graph, path: str) -> Graph:
@@ -108,7 +141,7 @@ class Selection(NamedTuple):
     @staticmethod
     def of(names: tuple[str, ...], graph: Graph) -> "Selection":
         for name in names:
-            find(graph, name)
+            locate(graph, name)
         return Selection(names, graph)
 
     def moved_to(self, graph: Graph) -> "Selection":
@@ -117,6 +150,6 @@ class Selection(NamedTuple):
             return self
         if not self.names:
             return Selection((), graph)
-        identities, present = {path: node.identity for path, node in self.graph.walk()}, set(graph.paths.values())
-        moved = (graph.paths.get(identities.get(path, -1), path) for path in self.names)
-        return Selection(tuple(path for path in dict.fromkeys(moved) if path in present), graph)
+        places = ((name, locate(self.graph, name)) for name in self.names)
+        moved = (graph.paths.get(node.identity, path) + name.removeprefix(path) for name, (path, node, _) in places)
+        return Selection(tuple(path for path in dict.fromkeys(moved) if located(graph, path)), graph)

@@ -167,7 +167,7 @@ def _read_node(
         node = Node(name, spec, objects=objects, original=originals[-1] if originals else None)
     if old and (old.class_name == node.class_name or (old.inner and node.inner)):
         flags = old.flags if old.settings.get("trainable") == node.settings.get("trainable") else {}
-        node = replace(node, identity=old.identity, flags=flags, shared_as=old.shared_as)
+        node = replace(node, identity=old.identity, flags=flags, shared_as=old.shared_as, resets=old.resets)
         node = replace(node, replaces=old.replaces, was_reset=old.was_reset, ends_branch=old.ends_branch)
     elif old:
         node = node.in_place_of(old)

@@ -100,6 +100,20 @@ class Reference(NamedTuple):
     path: str = ""
 
 
+class Parts(NamedTuple):
+    """What a layer holds, by path within it.
+
+    Attributes:
+        sublayers: At any depth, each before those that it holds.
+        freezable: The layer itself, its sublayers, and the weights that train unless they are frozen.
+        are_listed: Whether the sublayers are among a model's layers. Those of Keras' own layers are not.
+    """
+
+    sublayers: tuple[str, ...] = ()
+    freezable: tuple[str, ...] = ()
+    are_listed: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Original:
     """A layer object that is in no model, and whose variables have no values. Each model gets a copy of it.
@@ -119,6 +133,7 @@ class Original:
     calls: tuple[tuple[Any, Any], ...] = ()
     uses: frozenset[Reference] = frozenset()
     is_its_config: bool = False
+    parts: Parts = Parts()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -136,6 +151,7 @@ class Node:
         identity: Weights belong to this number: it survives a rename, and changes with a reset.
         replaces: The identities of the layers whose place this one took, by replacement or reset, latest first.
         was_reset: Whether the identity comes from a reset.
+        resets: For each sublayer that has been reset, by path within the layer, a number that is new each time.
         ends_branch: Whether it is an output only because it was inserted with nowhere to go.
     """
 
@@ -151,6 +167,7 @@ class Node:
     identity: int = field(default_factory=new_identity)
     replaces: tuple[int, ...] = ()
     was_reset: bool = False
+    resets: Mapping[str, int] = field(default_factory=dict)
     ends_branch: bool = False
 
     @cached_property
@@ -187,6 +204,10 @@ class Node:
     @cached_property
     def is_operation(self) -> bool:
         return ".ops." in str(self.spec.get("module"))
+
+    @property
+    def parts(self) -> Parts:
+        return self.original.parts if self.original else Parts()
 
     @property
     def label(self) -> str:

@@ -260,7 +260,9 @@ class GraphChecker:
         layer.name = node.name
         if isinstance(layer, keras.Layer) and (old.spec["config"].get("trainable"), old.flags) != _freezing(node):
             flags = dict.fromkeys(trainable_flags(layer), node.trainable)
-            set_flags(layer, {**flags, **(node.flags or self._frozen_from_the_start(node, old))})
+            if flags.keys() - node.flags.keys():
+                flags |= self._frozen_from_the_start(node, old)
+            set_flags(layer, {**flags, **node.flags})
         return replace(old, layer=layer, spec=node.spec, flags=node.flags)
 
     def _frozen_from_the_start(self, node: Node, old: Original) -> Mapping[str, bool]:

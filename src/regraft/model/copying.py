@@ -40,6 +40,7 @@ from regraft.model.internals import (
 from regraft.model.strided_convolutions import separate_strides
 from regraft.model.variables import (
     copy_of,
+    describe_parts,
     mark_trainable,
     placeholder_for,
     set_variable_settings,
@@ -364,7 +365,7 @@ def original_of(layer: Any, outside: Mapping[int, Reference], calls: tuple[tuple
         _note_vocabulary(part)
     flags = {} if isinstance(layer, keras.layers.InputLayer) else trainable_flags(copy)
     flags = flags if any(flag != spec["config"].get("trainable", True) for flag in flags.values()) else {}
-    return Original(copy, spec, entry.get("build_config"), flags, calls, uses)
+    return Original(copy, spec, entry.get("build_config"), flags, calls, uses, parts=describe_parts(copy))
 
 
 def unallocated_copy(layer: Any, outside: Mapping[int, Reference]) -> tuple[Any, frozenset[Reference]]:

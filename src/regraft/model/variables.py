@@ -13,7 +13,9 @@ import numpy as np
 from regraft.backend import backend
 from regraft.graph.layer_paths import free_name, looks_automatic, stem_of
 from regraft.graph.shapes import VariableSpec
+from regraft.graph.structure import Parts
 from regraft.model.internals import (
+    PART_LISTS,
     allocate,
     autocasts,
     collecting_variables,
@@ -36,6 +38,7 @@ Slices = tuple[slice, ...]
 _SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 _ZEROS = keras.initializers.Zeros()
 _SAMPLED_VALUES = 4096
+_DEEPEST_CONTAINER = 4
 # Up to this many values, moving them all is quicker than one operation that picks some.
 SMALL = 2**14
 
@@ -43,19 +46,25 @@ SMALL = 2**14
 # Finding and describing
 
 
-def parts_of(layer: Any) -> dict[str, Any]:
-    """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config."""
+def parts_of(layer: Any, *, by_class: bool = False) -> dict[str, Any]:
+    """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config.
+
+    A sublayer that Keras has named goes by the attribute that holds it, as `ffn` or `blocks_0`. In Keras' own layers,
+    in a model with a graph, and with `by_class`, it goes by its class, as `dense` or `dense_1`.
+    """
     found: dict[str, Any] = {"": layer}
     seen = {id(layer)}
 
     def visit(layer: Any, prefix: str) -> None:
         names: set[str] = set()
+        held = {} if by_class else _holding_attributes(layer)
         for part in (*own_variables(layer), *random_states(layer), *_running_states(layer), *sublayers(layer)):
             if id(part) in seen:
                 continue
             seen.add(id(part))
             kind = type(part).__name__
-            names.add(name := free_name(stem_of(kind) if looks_automatic(part.name, kind) else part.name, names))
+            stem = held.get(id(part), stem_of(kind)) if looks_automatic(part.name, kind) else part.name
+            names.add(name := free_name(stem, names))
             found[prefix + name] = part
             if isinstance(part, keras.Layer):
                 visit(part, f"{prefix}{name}/")
@@ -63,6 +72,54 @@ def parts_of(layer: Any) -> dict[str, Any]:
     if isinstance(layer, keras.Layer):
         visit(layer, "")
     return found
+
+
+def _holding_attributes(layer: Any) -> dict[int, str]:
+    """By the id of each sublayer, the first attribute that holds it, with its place if that is a list or dict."""
+    if not sublayers(layer) or is_of_keras(layer) or isinstance(layer, keras.Function | keras.Sequential):
+        return {}
+    found: dict[int, str] = {}
+    attributes = {**vars(layer), **vars(layer).get(backend.sublayers_attribute, {})}
+    skipped = (*PART_LISTS, backend.sublayers_attribute)
+    level = [
+        (name.lstrip("_") or name, each)
+        for name, each in attributes.items()
+        if name not in skipped and not name.startswith(backend.own_prefixes)
+    ]
+    for _ in range(_DEEPEST_CONTAINER):
+        for name, each in level:
+            if isinstance(each, keras.Layer):
+                found.setdefault(id(each), name.replace("/", "_"))
+        level = [
+            (f"{name}_{key}", item)
+            for name, each in level
+            if isinstance(each, list | tuple | dict)
+            for key, item in (each.items() if isinstance(each, dict) else enumerate(each))
+            if isinstance(item, keras.Layer | list | tuple | dict)
+        ]
+    return found
+
+
+def is_of_keras(layer: Any) -> bool:
+    """Whether its class is one of Keras itself, or one that stands in for such."""
+    return type(layer).__module__.startswith(("keras.", "regraft."))
+
+
+def paths_by_class(layer: Any) -> dict[str, str]:
+    """For each path within a layer, the one that does not depend on the names of attributes."""
+    return dict(zip(parts_of(layer), parts_of(layer, by_class=True), strict=True))
+
+
+def describe_parts(layer: Any) -> Parts:
+    parts = parts_of(layer).items()
+    held = {
+        path: part
+        for path, part in parts
+        if path and isinstance(part, keras.Layer) and not isinstance(part, keras.layers.InputLayer)
+    }
+    if not held:
+        return Parts()
+    return Parts(tuple(held), tuple(trainable_flags(layer)), not all(map(is_of_keras, (layer, *held.values()))))
 
 
 def variables_of(layer: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 
 from regraft.graph.edits import Edit
-from regraft.graph.layer_paths import looks_automatic
+from regraft.graph.layer_paths import listed_paths, looks_automatic
 from regraft.graph.structure import Graph
 from regraft.model.describe import describe_settings
 from regraft.model.internals import inner_optimizer, no_decay_keys, no_decay_pattern
@@ -182,7 +182,8 @@ class Prologue(NamedTuple):
 
     @staticmethod
     def of(graph: Graph) -> "Prologue":
-        layers = enumerate((node.name, node.class_name) for _, node in graph.walk())
+        places = {path: place for place, path in enumerate(listed_paths(graph))}
+        layers = ((places[path], (node.name, node.class_name)) for path, node in graph.walk())
         return Prologue({place: layer for place, layer in layers if looks_automatic(*layer)})
 
 

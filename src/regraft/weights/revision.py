@@ -15,6 +15,7 @@ from regraft.errors import EditError, some
 from regraft.graph.flat_graph import FlatGraph, flatten
 from regraft.graph.shapes import CheckedGraph, VariableSpec
 from regraft.graph.structure import Node
+from regraft.graph.sublayers import is_within, reset_since
 from regraft.host_memory import host_memory
 from regraft.model.build import draw_variables
 from regraft.model.describe import LiveVariables
@@ -154,6 +155,22 @@ def next_revision(
     revision = _completed(checked, changed, weights, context).derived_from(previous, places)
     _keep_paths(previous, revision, changed)
     return revision
+
+
+def with_sublayers_reset(previous: Revision, revision: Revision, context: KerasContext) -> Revision:
+    """Draws the weights of the sublayers that have been reset since `previous`. Layers that shared one still do."""
+    if not (reset := reset_since(previous.checked.graph, revision.checked.graph)):
+        return revision
+    places = [
+        place
+        for (identity, name), place in revision.places.items()
+        if any(identity == holder and is_within(name, sublayer) for holder, sublayer in reset)
+    ]
+    drawn = {revision.weights[key]: weight for key, weight in _drawn(revision.checked, places, context).items()}
+    for old, new in drawn.items():
+        assert old.variable is not None
+        set_path(new.variable, old.variable.path)
+    return revision.with_weights({key: drawn.get(weight, weight) for key, weight in revision.weights.items()})
 
 
 def revision_of(previous: Revision, checked: CheckedGraph, variables: LiveVariables) -> Revision:

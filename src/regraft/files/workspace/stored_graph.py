@@ -11,6 +11,7 @@ import keras
 
 from regraft.errors import EditError, FormatError, cause_of
 from regraft.files.limits import check_length
+from regraft.files.workspace.stored_paths import to_stored
 from regraft.files.workspace.workspace_members import damaged, json_field, typed
 from regraft.graph.model_config import HEADER_KEYS, config_text, read_config
 from regraft.graph.nests import leaves, substitute
@@ -132,7 +133,7 @@ def read_objects(nest: Any, what: str) -> Any:
 def _model(graph: Graph, identities: FileIdentities) -> Json:
     def layer(node: Node) -> Json:
         shared = None if node.shared_as is None else identities.in_file(node.shared_as)
-        own = {"id": identities.in_file(node.identity), "object": shared, "trainable": dict(node.flags)}
+        own = {"id": identities.in_file(node.identity), "object": shared, "trainable": to_stored(node, node.flags)}
         return own | {"ends_branch": node.ends_branch, "model": node.inner and _model(node.inner, identities)}
 
     return {

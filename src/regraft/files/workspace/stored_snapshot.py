@@ -24,6 +24,7 @@ from regraft.files.workspace.stored_graph import (
     write_graph,
     write_objects,
 )
+from regraft.files.workspace.stored_paths import from_stored, to_stored, with_flags_in_place
 from regraft.files.workspace.workspace_members import (
     TensorReader,
     TensorWriter,
@@ -58,9 +59,15 @@ _LARGEST = float(np.finfo("float32").max)
 
 def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: TensorWriter) -> Json:
     training, weights = snapshot.training, {}
-    for place in places_of(snapshot.checked):
+    checked = snapshot.checked
+    paths = {
+        (node.identity, name): prefix + stored
+        for prefix, node in checked.graph.layers()
+        for stored, name in to_stored(node, {name: name for name in checked.variables_of(node)}).items()
+    }
+    for place in places_of(checked):
         weight = snapshot.weights[place.key]
-        weights[place.path] = {
+        weights[paths[place.key]] = {
             **tensors.refer_to(weight.value),
             "path": weight.value.arguments["path"],
             "slots": {key: tensors.refer_to(slot) for key, slot in weight.slots.items()},
@@ -93,7 +100,7 @@ class SnapshotReader:
         text, stored = json.dumps([state["config"], state["graph"]]), self._tensors.stored_bytes
         if text not in self._graphs:
             graph = pruned(read_graph(state, self._identities, self._objects))
-            self._graphs[text] = with_own_attributes(check_within_limits(graph, stored))
+            self._graphs[text] = with_own_attributes(with_flags_in_place(check_within_limits(graph, stored)))
         checked = self._graphs[text]
         weights = self._weights(json_field(state, "weights", dict), checked)
         snapshot = Snapshot(weights, TrainingState(CompileSettings.of(checked)))
@@ -124,7 +131,7 @@ class SnapshotReader:
                 raise damaged(f'the weight "{path}" belongs to no layer')
         weights, shared = {}, dict[SnapshotValue, SnapshotWeight]()
         for prefix, node in nodes.items():
-            own = self._of_layer(node, prefix[:-1] or node.name, by_layer.get(prefix, {}), checked)
+            own = self._of_layer(node, prefix[:-1] or node.name, from_stored(node, by_layer.get(prefix, {})), checked)
             for name, weight in own.items():
                 weights[node.identity, name] = shared.setdefault(weight.value, weight)
         return weights
