@@ -41,7 +41,7 @@ class Ports:
     """A model's inputs, or its outputs.
 
     Attributes:
-        structure: The graph's `inputs` or `outputs`.
+        structure: The graph's `inputs` or `outputs`. None for a model with parts, which takes the data as it comes.
         each: In the order in which Keras flattens the structure.
         earlier: The other arrangements that they have had, latest first.
     """
@@ -53,6 +53,8 @@ class Ports:
     @staticmethod
     def of(graph: Graph, structure: Any, earlier: Ports | None = None) -> Ports:
         """A port goes on from the one with the same layer, or else the same name, or else the same place."""
+        if graph.has_parts:
+            return Ports(None, ())
         new = [Port(new_identity(), _source(graph, ref), (ref.layer,)) for ref in leaves(structure, Ref)]
         if earlier is None:
             return Ports(structure, tuple(new))
@@ -90,6 +92,8 @@ class Ports:
 
     def keys_for(self, value: Any) -> list[PortKey] | None:
         """Keys for a list or a dict of arrays, so that they find their ports whatever later edits do."""
+        if self.structure is None:
+            return None
         if isinstance(value, dict):
             found = [key for key in self.bound(value) if isinstance(key, PortKey)]
             return [key for port in self.each for key in found if key.port == port.number]
@@ -133,6 +137,8 @@ class Ports:
 
     def arranged(self, value: Any, what: str) -> Any:
         """Arrays in the model's own structure."""
+        if self.structure is None:
+            return value
         keys = self.keys
         if isinstance(value := self.rekeyed(value), dict):
             if any(key not in value for key in keys):
@@ -177,7 +183,7 @@ def _source(graph: Graph, ref: Ref) -> Hashable:
 
 def tables_in(ports: Ports, part: Any) -> list[tuple[int, Table]]:
     """Those among a batch's inputs or labels, each after the place of its port."""
-    if next(leaves(part, Table), None) is None:
+    if ports.structure is None or next(leaves(part, Table), None) is None:
         return []
     try:
         arrays = keras.tree.flatten(ports.arranged(part, ""))

@@ -26,7 +26,7 @@ class LossMismatch(NamedTuple):
 
 def mismatches(settings: CompileSettings, sample: Batch | None) -> list[LossMismatch]:
     """The outputs that give logits to a loss that takes probabilities, or the other way round."""
-    if settings.given.get("loss") is None:
+    if settings.given.get("loss") is None or settings.checked.graph.has_parts:
         return []
     losses = settings.outputs.spread(settings.loss(sample))
     graph, found = settings.checked.graph, []

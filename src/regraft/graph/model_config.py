@@ -124,7 +124,7 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
     elif previous and same_class and graph.arguments != previous.arguments:
         raise EditError(f'a config cannot change what "{class_name}" was made with. Set it on editor.model.')
     if previous and same_class:
-        kept = ("model_class", "own", "arguments", "config_has_graph")
+        kept = ("model_class", "own", "arguments", "config_has_graph", "subclassed")
         graph = replace(graph, **{name: getattr(previous, name) for name in kept})
     elif previous and previous.model_class is None:
         graph = replace(graph, own=previous.own)

@@ -249,6 +249,8 @@ class Graph:
         own: A node with no calls, for what the model object itself holds: attributes, weights, other layers.
         arguments: What the user's class adds to the config.
         config_has_graph: Whether Keras writes the layers into that class's config.
+        subclassed: How a subclassed model came to have a graph. With "parts", the nodes are the models and layers that
+            it holds, side by side: each is called once, on inputs of its own, and all their outputs are the graph's.
     """
 
     header: Json
@@ -262,6 +264,12 @@ class Graph:
     own: Node | None = None
     arguments: Json = field(default_factory=dict)
     config_has_graph: bool = True
+    subclassed: str = ""
+
+    @property
+    def has_parts(self) -> bool:
+        """If so, its inputs and outputs are not those of the model, whose own code hands the data to the parts."""
+        return self.subclassed == "parts"
 
     @property
     def is_bare(self) -> bool:
