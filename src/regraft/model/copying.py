@@ -24,6 +24,7 @@ from regraft.graph.model_config import HEADER_KEYS
 from regraft.graph.nests import as_json
 from regraft.graph.structure import Json, Original, Reference
 from regraft.model.config_names import is_stock, public_name
+from regraft.model.constructor_arguments import complete_config
 from regraft.model.internals import (
     CALL_RECORDS,
     TRACKED_CONTAINERS,
@@ -359,7 +360,7 @@ def _global_names(code: types.CodeType) -> frozenset[str]:
 def original_of(layer: Any, outside: Mapping[int, Reference], calls: tuple[tuple[Any, Any], ...]) -> Original:
     """What a node keeps of a live layer: nothing that takes memory. `outside` is the rest of the model, by id."""
     copy, uses = unallocated_copy(layer, outside)
-    entry = _entry_of(layer)
+    entry = _entry_of(copy if any("get_config" in vars(part) for part in layers_within(copy)) else layer)
     spec = _with_vocabulary({key: entry[key] for key in (*HEADER_KEYS, "config")}, layer)
     for part in layers_within(copy):
         _note_vocabulary(part)
@@ -376,8 +377,9 @@ def unallocated_copy(layer: Any, outside: Mapping[int, Reference]) -> tuple[Any,
     for old, new in placeholders.values():
         set_variable_settings(new, copier(variable_settings(old)))
     mark_trainable(copy)
-    for part in layers_within(copy):
+    for part in reversed(layers_within(copy)):  # A config may hold those of its sublayers.
         separate_strides(part)
+        complete_config(part)
     return copy, frozenset(copier.uses)
 
 

@@ -243,6 +243,12 @@ def saved_children(layer: Any) -> Iterator[tuple[str, Any]]:
     yield from _walk_saveable(layer)
 
 
+def recorded_arguments(layer: Any) -> dict[str, Any]:
+    """What its constructor was given, with the defaults. Keras notes nothing unless all are numbers, text or None."""
+    record = vars(layer).get("_auto_config")
+    return dict(record.config) if record else {}
+
+
 def is_unseeded(initializer: Any) -> bool:
     """Whether it was given no seed, and so has drawn its own."""
     return getattr(initializer, "_init_seed", 0) is None

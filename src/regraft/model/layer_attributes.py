@@ -15,6 +15,7 @@ from regraft.backend import backend
 from regraft.errors import cause_of, some
 from regraft.graph.structure import Reference
 from regraft.model.config_names import live_objects
+from regraft.model.constructor_arguments import is_completed_config
 from regraft.model.copying import Copier, instance_attributes, is_users, put_attributes
 from regraft.model.internals import (
     LATER_ATTRIBUTES,
@@ -72,7 +73,8 @@ def attributes_in(layer: Any) -> dict[str, Any]:
     return {
         name: each
         for name, each in all_attributes(layer).items()
-        if name not in skipped and not name.startswith(backend.own_prefixes) and not is_stride_workaround(each)
+        if name not in skipped and not name.startswith(backend.own_prefixes)
+        if not is_stride_workaround(each) and not is_completed_config(each)
     }
 
 
@@ -132,7 +134,7 @@ def carry(live: Any, new: Any, which: Collection[AttributeDifference]) -> None:
 
 def same(one: Any, other: Any, paths: Mapping[int, str], seen: frozenset[int] = frozenset()) -> bool:
     """`paths` has the parts of the layers that hold the two, by id. Those in the same place are the same."""
-    if one is other or id(one) in seen:
+    if one is other or id(one) in seen or _is_same_activation(one, other):
         return True
     if id(one) in paths or id(other) in paths:
         return paths.get(id(one)) == paths.get(id(other))
@@ -226,6 +228,13 @@ def _form_of(part: Any) -> object:
 
 def _is_state(part: Any) -> bool:
     return isinstance(part, keras.Variable) and not is_weight(part)
+
+
+def _is_same_activation(one: Any, other: Any) -> bool:
+    """A config names `keras.ops.silu` as it does `keras.activations.silu`. The two of `gelu` have other defaults."""
+    if not isinstance(one, types.FunctionType) or one is not vars(keras.ops).get(one.__name__):
+        return False
+    return other is vars(keras.activations).get(one.__name__, ABSENT) and one.__defaults__ == other.__defaults__
 
 
 def _is_nan(value: Any) -> bool:
