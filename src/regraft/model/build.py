@@ -12,10 +12,12 @@ from regraft.graph.layer_paths import within
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import OUTERMOST, Graph, Node, Ref, Reference, map_refs
 from regraft.graph.wiring import CallKey, call_order
+from regraft.model.attribute_following import LAYER_ORDER
 from regraft.model.check import blank_parts, check, policy_of
 from regraft.model.config_safety import safe_config
 from regraft.model.copying import blank_copy, copier_for, put_attributes
 from regraft.model.describe import LiveLayers, LiveVariables, describe_own, nodes_of
+from regraft.model.hub_classes import GENERATE_FUNCTION
 from regraft.model.internals import (
     POLICY_ATTRIBUTE,
     Functional,
@@ -104,6 +106,7 @@ class _ModelBuilder:
         self.layers: LiveLayers = {}
         self._checked, self._variables = checked, variables
         self._copiers: dict[int, Callable[[Any], Any]] = {}
+        self._shared: dict[int, Node] = {}
 
     def part(self, reference: Reference) -> Any:
         graph = self._checked.graph
@@ -114,6 +117,9 @@ class _ModelBuilder:
     def _of(self, node: Node, path: str = "") -> Any:
         if node.inner:
             return self._model(node.identity, node.inner)
+        if (first := self._first_of(node)) is not node:
+            self.layers[node.identity] = self._of(first)
+            return self._of(first, path)
         original, identity = node.original, node.identity
         assert original is not None
         if identity not in self._copiers:
@@ -121,6 +127,19 @@ class _ModelBuilder:
             self._copiers[identity] = copier_for(original, own, self.part)
             self.layers[identity] = self._copiers[identity](original.layer)
         return self._copiers[identity](parts_of(original.layer)[path] if path else original.layer)
+
+    def _first_of(self, node: Node) -> Node:
+        """A layer that a constructor uses in two models stays one object, as the class's files expect."""
+        if node.shared_as is None or self._checked.graph.config_has_graph:
+            return node
+        first = self._shared.setdefault(node.shared_as, node)
+        if first.identity == node.identity or (first.spec, first.flags) != (node.spec, node.flags):
+            return node
+        ours, theirs = (
+            [id(self._variables[each.identity, path]) for path in self._checked.variables_of(each)]
+            for each in (node, first)
+        )
+        return first if ours and ours == theirs else node
 
     def _model(self, identity: int, graph: Graph) -> Any:
         """Keras' own constructor wires it. The user's would set its attributes anew, so it only gets that class."""
@@ -140,6 +159,8 @@ class _ModelBuilder:
             object.__setattr__(model, "__class__", graph.model_class)
         if graph.own:
             _give_own_attributes(model, self._of(graph.own))
+        if hasattr(type(model), f"make_{GENERATE_FUNCTION}"):
+            vars(model)[GENERATE_FUNCTION] = None
         if not graph.config_has_graph:
             vars(model)["get_config"] = partial(_refuse_a_config, graph.header["class_name"])
         return model
@@ -164,7 +185,11 @@ def _give_own_attributes(model: Any, own: Any) -> None:
         for part in parts:
             tracker.add_to_store(kind, part)
     for name, value in own.attributes.items():
-        if isinstance(value, keras.Layer) and id(value) in tracker.stored_ids["layers"]:
+        if name == LAYER_ORDER:
+            places = {id(layer): place for place, layer in enumerate(value)}
+            held = tracked_parts(model)["layers"]
+            list.sort(held, key=lambda layer: places.get(id(layer), len(places)))
+        elif isinstance(value, keras.Layer) and id(value) in tracker.stored_ids["layers"]:
             setattr(model, name, value)
         else:  # Keras would track what it holds a second time, or the model itself.
             put_attributes(model, {name: value})

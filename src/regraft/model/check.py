@@ -14,6 +14,7 @@ from regraft.graph.nests import leaves, sharing
 from regraft.graph.shapes import CheckedGraph, ConfigFormat, LayerFacts, TensorSpec, sizes_agree
 from regraft.graph.structure import OUTERMOST, Call, Graph, Node, Original, Ref, Reference, map_refs
 from regraft.graph.wiring import CallKey, call_order
+from regraft.model.attribute_following import with_attributes_followed
 from regraft.model.config_names import defined_in, find_stock, home_of, is_stock
 from regraft.model.config_safety import LambdaKeys, safe_config, safe_node
 from regraft.model.copying import blank_copy, original_of
@@ -94,7 +95,7 @@ class GraphChecker:
     """Goes through a graph's calls in order. Use `check`, unless each layer is to be vetted before it is made."""
 
     def __init__(self, graph: Graph, previous: CheckedGraph | None) -> None:
-        self._graph = graph
+        self._graph, self._before = graph, previous.graph if previous else None
         self._claims: LambdaKeys = {}
         self._nodes: dict[int, Node] = {}
         self._resolve = blank_parts(graph, self._nodes)
@@ -105,7 +106,7 @@ class GraphChecker:
         self.tensors: dict[int, Mapping[int, Specs]] = {}
 
     def checked(self) -> CheckedGraph:
-        graph = self._check(self._graph)
+        graph = with_attributes_followed(self._check(self._graph), self._before)
         for path, user, uses in _uses_in(graph):
             check_uses(graph, user, uses, path)
         return CheckedGraph(graph, self.facts, self.tensors, installed_format())
@@ -121,6 +122,8 @@ class GraphChecker:
                 problems[error.layer] = str(error)
                 left_out |= _with_all_fed(graph, [name, error.layer])
         whole = graph.with_nodes(nodes.values())
+        with suppress(EditError):  # The attribute then uses what is gone, which is said below.
+            whole = with_attributes_followed(whole, self._before)
         for path, user, uses in _uses_in(whole):
             try:
                 check_uses(whole, user, uses)

@@ -15,8 +15,10 @@ from regraft.graph.model_config import arguments_in
 from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import OUTERMOST, Call, Graph, Json, Node, Original, Ref, Reference, new_identity
+from regraft.model.attribute_following import LAYER_ORDER
 from regraft.model.config_names import is_stock, live_objects
 from regraft.model.copying import header_of, original_of, serialize, unallocated_copy
+from regraft.model.hub_classes import GENERATE_FUNCTION, LAYER_IDS, is_hub_class, shared_preprocessor
 from regraft.model.internals import (
     MASKING_ATTRIBUTE,
     POLICY_ATTRIBUTE,
@@ -103,6 +105,11 @@ def _has_graph(layer: Any) -> bool:
     return isinstance(layer, keras.Sequential | Functional)
 
 
+def _has_graph_in_config(model: Any) -> bool:
+    cls = type(model)
+    return not isinstance(model, Functional) or (writes_graph_in_config(cls) and not is_hub_class(cls))
+
+
 def _operations_of(model: Any) -> list[Any]:
     return sublayers(model) if isinstance(model, keras.Sequential) else list(model.operations)
 
@@ -114,14 +121,16 @@ class _ModelReader:
         self.layers: LiveLayers = {identity: root}
         self._known, self._changed = known, changed
         self._identities: dict[tuple[int, int], int] = {}
+        self._olds: dict[int, Node | None] = {}
         self._outside = {id(root): Reference(identity)}
         if _has_graph(root):
             self._number(root)
 
     def _number(self, model: Any) -> None:
         for layer in _operations_of(model):
-            identity = self._known[id(layer)].identity if id(layer) in self._known else new_identity()
-            identity = new_identity() if identity in self.layers else identity
+            old = self._known_in(model, layer)
+            identity = old.identity if old and old.identity not in self.layers else new_identity()
+            self._olds[identity] = old
             self.layers[identity], self._identities[id(model), id(layer)] = layer, identity
             self._outside.setdefault(id(layer), Reference(identity))
             if _has_graph(layer):
@@ -129,6 +138,14 @@ class _ModelReader:
             else:
                 for path, part in parts_of(layer).items():
                     self._outside.setdefault(id(part), Reference(identity, path))
+
+    def _known_in(self, model: Any, layer: Any) -> Node | None:
+        """A layer that is in two models has a node in each."""
+        old, holder = self._known.get(id(layer)), self._known.get(id(model))
+        twin = (
+            holder.inner.nodes.get(old.name) if old and old.shared_as is not None and holder and holder.inner else None
+        )
+        return twin if twin and old and twin.shared_as == old.shared_as else old
 
     def graph(self, model: Any, sample: TensorSpec | None) -> Graph:
         is_sequential = isinstance(model, keras.Sequential)
@@ -139,13 +156,13 @@ class _ModelReader:
             graph = replace(was.inner, settings=settings, nodes=nodes, inputs=inputs, outputs=outputs)
         if not is_stock(type(model)):
             config = _config_of(model)
-            has_graph = is_sequential or writes_graph_in_config(type(model))
+            has_graph = _has_graph_in_config(model)
             graph = replace(graph, model_class=type(model), arguments=arguments_in(config), config_has_graph=has_graph)
         return replace(graph, own=self.own(model))
 
     def node(self, layer: Any, identity: int, made: Sequence[Any]) -> Node:
         """`made` are Keras' nodes for its calls."""
-        old = self._known.get(id(layer))
+        old = self._olds.get(identity, self._known.get(id(layer)))
         if _has_graph(layer):
             # An unbuilt Sequential gets a stand-in: a nested model's input follows whatever feeds it.
             inner = self.graph(layer, TensorSpec((), keras.config.floatx()))
@@ -208,9 +225,12 @@ class _ModelReader:
 
     def own(self, model: Any) -> Node | None:
         """What the model object holds besides its graph, if anything."""
-        attributes = own_attributes(model)
+        attributes, shared = own_attributes(model), shared_preprocessor(model)
+        order = [each for each in sublayers(model) if each is not shared]
+        if not _has_graph_in_config(model) and order != model.layers:
+            attributes[LAYER_ORDER] = [each for each in order if not _has_graph(each) or id(each) in self._outside]
         stores = {
-            store: [each for each in held if id(each) not in self._outside]
+            store: [each for each in held if id(each) not in self._outside and each is not shared]
             for store, held in tracked_parts(model).items()
         }
         stores["layers"] = list(dict.fromkeys(self._apart_from_graph(stores["layers"])))
@@ -241,7 +261,8 @@ def own_attributes(model: Any) -> dict[str, Any]:
     found = {
         name: value
         for name, value in attributes_in(model).items()
-        if name not in (POLICY_ATTRIBUTE, "get_config") and (name not in usual or value is not usual[name])
+        if name not in (POLICY_ATTRIBUTE, "get_config", GENERATE_FUNCTION, LAYER_IDS)
+        and (name not in usual or value is not usual[name])
     }
     if is_stock(type(model)):
         return {name: value for name, value in found.items() if name != MASKING_ATTRIBUTE}
