@@ -9,6 +9,7 @@ from regraft.errors import EditError, quoted
 from regraft.graph.layer_paths import check_new_name, find, free_name, last_name, locate, relative, stem_of, within
 from regraft.graph.model_config import KnownObjects, read_config
 from regraft.graph.nests import leaves
+from regraft.graph.side_inputs import call_like_neighbour, ways_in
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity, paths_of, with_flag, with_updates
 from regraft.graph.sublayers import with_sublayer_flag, with_sublayer_reset
 from regraft.graph.wiring import (
@@ -105,7 +106,7 @@ class Insert:
             node = replace(node, ends_branch=graph.nodes[place].ends_branch)
         else:
             target = graph.nodes[last_name(self.before)]
-            cut = self._edges_into(target)
+            cut = self._edges_into(graph, target)
         spliced = {ref: Ref(node.name, index) for index, ref in enumerate(cut)}
 
         def through(ref: Ref) -> Ref:
@@ -115,15 +116,18 @@ class Insert:
         # A side branch that starts at the cut and feeds the new layer must not come after it too.
         side = upstream(graph, [ref for ref in feeds if graph.nodes[ref.layer].ends_branch and target is None])[0]
         nodes = {**rewired.nodes, **{name: graph.nodes[name] for name, _ in side}}
-        node = replace(node, calls=tuple(call_on(node, feeds or [ref]) for ref in cut))
+        calls = (call_on(node, feeds) if feeds else call_like_neighbour(graph, node, ref) for ref in cut)
+        node = replace(node, calls=tuple(calls))
         return without_branch_outputs(replace(rewired, nodes=nodes, inputs=graph.inputs).with_node(node), feeds)
 
-    def _edges_into(self, target: Node) -> list[Ref]:
+    def _edges_into(self, graph: Graph, target: Node) -> list[Ref]:
         if target.is_input:
             raise EditError(f'nothing comes before the input "{target.name}". Insert after it instead.')
         if target.is_loose:
             raise EditError(f'"{target.name}" has no input yet. Connect it first.')
         feeds = [list(dict.fromkeys(leaves(call.args, Ref))) or list(call.refs) for call in target.calls]
+        if target.parts.are_listed and self.after is None:
+            feeds = [ways_in(graph, (target.name, index)) for index in range(len(target.calls))]
         if self.after is None:
             if merged := next((refs for refs in feeds if len(refs) > 1), None):
                 sources = quoted(ref.layer for ref in merged)
@@ -133,7 +137,7 @@ class Insert:
         if not cut:
             sources = quoted(ref.layer for refs in feeds for ref in refs)
             raise EditError(f'"{self.after}" does not feed "{self.before}", whose input comes from {sources}.')
-        return list(cut)
+        return [ref for ref in cut if not (ref.output and target.is_block and replace(ref, output=0) in cut)]
 
 
 @dataclass(frozen=True)
@@ -477,18 +481,26 @@ def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
     ends = [name for name in block if Ref(name) not in feeds]
     if any(len(graph.nodes[name].calls) > 1 for name in block):
         raise EditError("a layer that is called more than once has no single place for its copy.")
-    if len(ends) != 1 or len({ref for ref in feeds if ref.layer not in block}) != 1:
+    entries = {ref for name in block for ref in ways_in(graph, (name, 0)) if ref.layer not in block}
+    if len(ends) != 1 or len(entries) != 1:
         raise EditError("a block needs one way in and one way out. Select all the layers between two others.")
     names: dict[str, str] = {}
     for name in block:
         names[name] = _copy_name(name, {*graph.nodes, *names.values()})
     end = ends[0]
-    result = graph.rewired(lambda ref: replace(ref, layer=names[end]) if ref.layer == end else ref)
+
+    def after_copy(ref: Ref) -> Ref:
+        """Only the first output of a block's copy starts as that of the block."""
+        is_moved = ref.layer == end and not (ref.output and graph.nodes[end].is_block)
+        return replace(ref, layer=names[end]) if is_moved else ref
+
+    def into_copy(ref: Ref) -> Ref:
+        return replace(ref, layer=names[ref.layer]) if ref.layer in names else Ref(end) if ref in entries else ref
+
+    result = graph.rewired(after_copy)
     for name in block:
         copy = replace(graph.nodes[name].named(names[name]), identity=new_identity(), shared_as=None)
-        result = result.with_node(
-            copy.rewired(lambda ref: replace(ref, layer=names[ref.layer]) if ref.layer in names else Ref(end))
-        )
+        result = result.with_node(copy.rewired(into_copy))
     return result, dict(zip(names.values(), [end, *names.values()], strict=False))
 
 

@@ -210,6 +210,13 @@ class Node:
         return self.original.parts if self.original else Parts()
 
     @property
+    def is_block(self) -> bool:
+        """Whether it is a nested model, or a layer with weights whose class is not Keras' own."""
+        if self.inner or self.original is None or is_keras_class(self.spec):
+            return bool(self.inner)
+        return bool(self.parts.sublayers or getattr(self.original.layer, "weights", None))
+
+    @property
     def label(self) -> str:
         return f'"{self.name}" ({self.class_name})'
 

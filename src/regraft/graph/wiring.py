@@ -130,11 +130,14 @@ def call_on(node: Node, refs: list[Ref]) -> Call:
 
 
 def main_input(graph: Graph, source: tuple[str, int]) -> Ref:
-    """The tensor that stands in for a call that is removed. Of a merge's inputs, the one with most behind it."""
-    call = graph.call_at(source)
-    merged = call.args if graph.nodes[source[0]].is_operation else call.args[:1]
+    """The tensor that stands in for a call that is removed. Of a merge's inputs, the one with most behind it.
+
+    A block that takes a list takes its side inputs last.
+    """
+    node, call = graph.nodes[source[0]], graph.call_at(source)
+    merged = call.args if node.is_operation else call.args[:1]
     refs = list(leaves(merged, Ref)) or [call.kwargs[key] for key in call.kwargs if call.kwargs[key] in call.refs][:1]
-    if len(refs) > 1:
+    if len(refs) > 1 and not (node.parts.are_listed and isinstance(merged[0], list)):
         return max(refs, key=lambda ref: len(upstream(graph, [ref])[0]))
     return refs[0] if refs else call.refs[0]
 
@@ -146,12 +149,21 @@ def bypass(graph: Graph, name: str) -> Graph:
 
     def past(ref: Ref) -> Ref:
         while ref.layer == name:
-            if ref.output:
-                raise EditError(f'nothing can stand in for output {ref.output} of "{name}". Remove its users first.')
-            ref = main_input(graph, ref.source)
+            ref = _handed_on(graph, ref) if ref.output else main_input(graph, ref.source)
         return ref
 
     return replace(graph, nodes={key: node for key, node in graph.nodes.items() if key != name}).rewired(past, name)
+
+
+def _handed_on(graph: Graph, output: Ref) -> Ref:
+    """The input that a block's further output stands for, where each block of a stack hands it to the next."""
+    node, refs = graph.nodes[output.layer], graph.call_at(output.source).refs
+    alike = (each for each in graph.nodes.values() if each.class_name == node.class_name and node.is_block)
+    for call in (call for each in alike for call in each.calls if len(call.refs) == len(refs)):
+        for ref, own in zip(call.refs, refs, strict=True):
+            if ref.output == output.output and graph.nodes[ref.layer].class_name == node.class_name:
+                return own
+    raise EditError(f'nothing can stand in for output {output.output} of "{output.layer}". Remove its users first.')
 
 
 def _without_loose(graph: Graph, name: str) -> Graph:

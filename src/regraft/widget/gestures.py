@@ -114,7 +114,9 @@ class Gestures:
     def _duplicate(self, paths: list[str], edits: EditRecorder) -> None:
         """Plain layers are inserted, which reads best in a script. Only a config can say the rest."""
         graph, copies = duplicated(edits.pending.graph, paths)
-        if not all(_is_plain(find(graph, path)) for path in copies):
+        nodes = [find(graph, path) for path in copies]
+        is_block = len(nodes) == 1 and nodes[0].is_block and not nodes[0].inner  # `insert` gives it its side inputs.
+        if any(lacking_in_config(node, strict=False) for node in nodes) or not (is_block or all(map(_is_plain, nodes))):
             config = unchecked_config_text(graph, self._state.revision.checked.config_format)
             edits.assign(config, {last_name(path): find(graph, path) for path in copies})
             return
@@ -122,7 +124,7 @@ class Gestures:
             with self._state.context.active(), own_generators():
                 layer = instantiate(find(graph, path))
             sources = sources_of(graph, path)
-            edits.insert(layer, after=after, inputs=None if sources == [after] else sources)
+            edits.insert(layer, after=after, inputs=None if is_block or sources == [after] else sources)
 
     def _sources(self, edits: EditRecorder, target: str) -> list[str]:
         with refusing(f'connect "{target}"'):
@@ -171,9 +173,7 @@ def _ends(graph: Graph, fields: dict[str, Any]) -> tuple[str, str]:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether `insert` would make the same layer from its config, and the same call."""
-    if lacking_in_config(node, strict=False):
-        return False
+    """Whether `insert` would make the same call."""
     (call,) = node.calls
     refs = [Ref(name) for name in dict.fromkeys(ref.layer for ref in call.refs)]
     options = [value for value in call.kwargs.values() if value is not None]
