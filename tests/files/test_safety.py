@@ -288,3 +288,10 @@ def test_a_config_that_is_nested_without_end_is_refused():
         nest = [nest]
     with pytest.raises(EditError, match="nested too deeply"):
         safe_config(nest, None)
+
+
+def test_a_class_of_kerashub_asks_for_the_extra_where_that_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras_hub", None)
+    block = entry("TransformerEncoder", "keras_hub.src.layers.modeling.transformer_encoder")
+    with pytest.raises(EditError, match=r'"TransformerEncoder" is from KerasHub.*regraft\[hub\]'):
+        Editor(chain(block | {"registered_name": "keras_hub>TransformerEncoder"}))

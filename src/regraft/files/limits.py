@@ -12,6 +12,7 @@ from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
 from regraft.host_memory import host_memory
 from regraft.model.check import GraphChecker
+from regraft.model.hub_names import in_hub
 from regraft.model.keras_context import Placement
 
 _PYTHON_OBJECT = 2**14
@@ -230,6 +231,9 @@ def _allocated_by(part: Any, shape: list[int]) -> int:
                 own = max(padded, 16 * count("num_oov_indices"))
             case str(kind) if kind.endswith("IoU"):
                 own = count("num_classes") ** 2
+        if in_hub(part.get("module")):  # Its constructors make as many layers as these say.
+            depths = [each for key, each in settings.items() if key.endswith(("layers", "blocks", "depth", "depths"))]
+            own = _PYTHON_OBJECT * sum(map(abs, leaves(depths, int)))
         if "num_thresholds" in settings:
             own = 16 * count("num_thresholds") * count("num_labels")
         if settings.get("stateful"):

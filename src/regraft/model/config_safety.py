@@ -1,6 +1,7 @@
 """Vetting a config before Keras' deserializer sees it, so that no code from it is ever run.
 
-Each class and function that it names must be one that the user has supplied, or a part of a model from Keras itself.
+Each class and function that it names must be one that the user has supplied, or a part of a model from Keras or
+KerasHub.
 """
 
 import types
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import keras
 
 from regraft.errors import EditError, suggest
+from regraft.graph.model_config import HEADER_KEYS
 from regraft.graph.structure import Json, Node
 from regraft.model.config_names import (
     NO_MODULE,
@@ -22,6 +24,7 @@ from regraft.model.config_names import (
     live_objects,
     public_name,
 )
+from regraft.model.hub_names import HUB_PREFIXES, find_in_hub, named_file, only_computes
 from regraft.model.internals import scoped_objects
 
 LambdaKeys = dict[str, tuple["_ConfigPlace", object]]
@@ -61,6 +64,11 @@ def safe_node(node: Node, path: str, claims: LambdaKeys) -> Node:
     return replace(node, spec=spec, objects={**node.objects, **vetter.objects})
 
 
+def find_class(entry: Mapping[str, Any]) -> Any | None:
+    """The class that an entry names, if the user has supplied it or it is KerasHub's."""
+    return _ConfigVetter({}, {}).supplied_class(entry)[1]
+
+
 class _ConfigPlace(NamedTuple):
     """Where a part of a config is: the words for it in an error, and its key in `custom_objects`.
 
@@ -96,7 +104,9 @@ class _ConfigVetter:
     """Rewrites each entry so that Keras finds exactly what was allowed, and collects the `objects` for that."""
 
     def __init__(self, given: Mapping[str, Any], claims: LambdaKeys) -> None:
-        self._supplied = ChainMap[str, Any](dict(given), dict(scoped_objects()), keras.saving.get_custom_objects())
+        registered = keras.saving.get_custom_objects().items()
+        registry = {key: each for key, each in registered if not key.startswith(HUB_PREFIXES)}
+        self._supplied = ChainMap[str, Any](dict(given), dict(scoped_objects()), registry)
         self.claims = claims
         self.objects: dict[str, Any] = {}
 
@@ -111,15 +121,15 @@ class _ConfigVetter:
             # Keras makes something of an entry that lacks its "config", too.
             if "class_name" in nest and ("config" in nest or "module" in nest or nest["class_name"] == "function"):
                 return self._entry(nest, place)
-            return {
-                key: self._walk(each, place.at(key)) if isinstance(each, _NESTS) else each for key, each in nest.items()
-            }
+            return {key: self._walk(each, place.at(key)) if _may_name(each) else each for key, each in nest.items()}
         if isinstance(nest, list | tuple):
             items = [
-                self._walk(each, place.at(index) if len(nest) > 1 else place) if isinstance(each, _NESTS) else each
+                self._walk(each, place.at(index) if len(nest) > 1 else place) if _may_name(each) else each
                 for index, each in enumerate(nest)
             ]
             return items if isinstance(nest, list) else tuple(items)
+        if _may_name(nest) and nest not in self._supplied and isinstance(find_in_hub(None, nest), type):
+            raise EditError(f'{place.label} has the class "{nest}" in the place of a function.', layer=place.layer)
         return nest
 
     def _entry(self, entry: Json, place: _ConfigPlace) -> Json:
@@ -133,18 +143,32 @@ class _ConfigVetter:
         else:
             entry, place = self._class(entry, place)
         places = {"compile_config": _ConfigPlace()}
-        return {key: self._walk(each, places.get(key, place)) for key, each in entry.items()}
+        walked = {
+            key: self._walk(each, places.get(key, place)) for key, each in entry.items() if key not in HEADER_KEYS
+        }
+        return entry | walked
+
+    def supplied_class(self, entry: Mapping[str, Any]) -> tuple[str | None, Any | None]:
+        """The key of an entry's class and the class, unless it is to be one of Keras' own."""
+        name, module = str(entry["class_name"]), entry.get("module", NO_MODULE)
+        registered = entry.get("registered_name", name)
+        is_keras = is_model_part(find_stock(module, name, function=False)) and not _is_foreign(registered, name)
+        if name == "__typespec__":
+            return None, None
+        if (key := self._supplied_key([registered] if is_keras else [registered, name])) is not None:
+            return key, self._supplied[key]
+        found = find_in_hub(module, key := str(registered or name))
+        return (key, found) if isinstance(found, type) else (None, None)
 
     def _class(self, entry: Json, place: _ConfigPlace) -> tuple[Json, _ConfigPlace]:
         name, module, settings = str(entry["class_name"]), entry.get("module", NO_MODULE), entry.get("config")
         registered = entry.get("registered_name", name)
         stock = find_stock(module, name, function=False)
-        names = [registered] if is_model_part(stock) and not _is_foreign(registered, name) else [registered, name]
-        key = None if name == "__typespec__" else self._supplied_key(names)
-        cls = stock if key is None else self._supplied[key]
+        key, supplied = self.supplied_class(entry)
+        cls = stock if key is None else supplied
         own = _enter(entry, cls, place)
         if key is not None:
-            entry = {**entry, "module": None, "registered_name": key}
+            entry = {**entry, "module": cls.__module__ if only_computes(cls) else None, "registered_name": key}
             self.objects |= {key: cls, **({keras.saving.get_registered_name(cls): cls} if _is_named(cls) else {})}
         elif not (isinstance(stock, type) and is_model_part(stock)) or _is_foreign(registered, name):
             raise _refusal(own, str(registered or name), module, stock, "layer type" if not own.keys else "class")
@@ -154,10 +178,10 @@ class _ConfigVetter:
         if isinstance(settings, dict) and isinstance(cls, type):
             if issubclass(cls, keras.layers.Lambda):
                 entry = {**entry, "config": _as_keras_3_lambda(settings)}
-            if hasattr(cls, "set_vocabulary") and isinstance(settings.get("vocabulary"), str):
+            if setting := named_file(cls, settings):
                 raise EditError(
-                    f'{own.label} would read its vocabulary from the file "{settings["vocabulary"]}", and a config '
-                    "may not name files. Give the vocabulary as a list.",
+                    f'{own.label} would read its {setting} from the file "{settings[setting]}", and a config '
+                    f"may not name files. Give the {setting} as a list.",
                     layer=own.layer,
                 )
         return entry, own
@@ -166,6 +190,8 @@ class _ConfigVetter:
         name, module = str(entry.get("config")), entry.get("module", NO_MODULE)
         if (key := self._supplied_key([name])) is not None:
             return self._refer_to(self._supplied[key], key)
+        if isinstance(found := find_in_hub(module, name), types.FunctionType):
+            return self._refer_to(found, name)
         stock = find_stock(module, name, function=True)
         if is_model_part(stock) and not isinstance(stock, type):
             module, name = public_name(stock)
@@ -227,6 +253,11 @@ class _ConfigVetter:
             key = f"<function {len(self.objects)}>"
         self.objects = {**names, **self.objects, key: function}
         return {"module": "builtins", "class_name": "function", "config": key, "registered_name": key}
+
+
+def _may_name(part: Any) -> bool:
+    """Keras looks plain text up in its registry, where it expects a function."""
+    return isinstance(part, _NESTS) or (isinstance(part, str) and part.startswith(HUB_PREFIXES))
 
 
 def _enter(entry: Json, cls: Any, place: _ConfigPlace) -> _ConfigPlace:

@@ -19,6 +19,7 @@ from regraft.graph.wiring import pruned
 from regraft.model.build import with_own_attributes
 from regraft.model.compilation import compile_arguments
 from regraft.model.config_names import is_stock
+from regraft.model.config_safety import find_class
 from regraft.model.copying import serialize
 from regraft.model.describe import describe_layer, describe_model, references_to, variables_in
 from regraft.model.keras_context import KerasContext
@@ -75,8 +76,7 @@ def with_model_classes(graph: Graph) -> Graph:
     graph = graph.with_nodes(
         each.with_inner(with_model_classes(each.inner)) if each.inner else each for each in graph.nodes.values()
     )
-    names = (graph.header.get(key) for key in ("registered_name", "class_name"))
-    cls = next(filter(None, map(keras.saving.get_registered_object, names)), None)
+    cls = find_class(graph.header)
     is_own = isinstance(cls, type) and issubclass(cls, keras.Model) and not is_stock(cls)
     return replace(graph, model_class=cls) if is_own else replace(graph, arguments={})
 

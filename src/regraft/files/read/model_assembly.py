@@ -26,6 +26,7 @@ from regraft.files.read.stored_configs import dicts_in, fit_keras_3, is_keras_2,
 from regraft.files.read.weight_loading import WeightLoader
 from regraft.files.read.weight_pairing import StoredOrder
 from regraft.graph.model_config import read_config
+from regraft.graph.nests import as_json
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json
 from regraft.model.build import build_model, draw_variables, with_own_attributes
@@ -146,7 +147,8 @@ def _checked_config(config: Json, stored_bytes: int | None) -> CheckedGraph | No
     if graph is not None:
         return check_within_limits(with_model_classes(read_config(graph)), stored_bytes)
     check_cost(config)
-    model, made = make_unallocated(lambda: keras.saving.deserialize_keras_object(config))
+    # A copy, since a `from_config` may write its objects into what it is given.
+    model, made = make_unallocated(lambda: keras.saving.deserialize_keras_object(as_json(config)))
     if not isinstance(model, keras.Model):
         raise FormatError(f"it holds a {config['class_name']}, not a model. Put that in a model, and save the model.")
     if made.variables:
