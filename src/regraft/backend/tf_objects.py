@@ -3,7 +3,10 @@
 Whoever has one of them has imported TensorFlow. Importing this module does not.
 """
 
+import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,3 +41,17 @@ def latest_seeding() -> object:
     """An object that is new with each `keras.utils.set_random_seed`, even of the same number. None if there is none."""
     eager = sys.modules.get("tensorflow.python.eager.context")
     return eager and getattr(eager.context(), "_rng", None)
+
+
+@contextmanager
+def own_operation_seeds() -> Iterator[None]:
+    """A scope in which the functions of `tf.random` do not use up the seeds that follow from the global one."""
+    if (generator := latest_seeding()) is None:
+        yield
+        return
+    context = sys.modules["tensorflow.python.eager.context"].context()
+    try:
+        context._rng = random.Random()
+        yield
+    finally:
+        context._rng = generator

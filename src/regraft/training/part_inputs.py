@@ -1,0 +1,137 @@
+"""A model with parts on its training data: whether its own step can run after an edit, and what each part is given."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from regraft.backend.strategies import agreed_arrays
+from regraft.data.sources import Arrays, Source, for_keras, rows_in
+from regraft.errors import EditError
+from regraft.graph.structure import Graph, Node
+from regraft.model.build import build_model
+from regraft.model.forward_passes import LayerObjects
+from regraft.model.trial_steps import PartCall, StepFailure, StepTrial
+from regraft.model.variables import copy_of
+from regraft.repair.refit import RefitSample
+from regraft.state.editor_state import EditorState
+from regraft.training.training_data import training_rows
+from regraft.weights.revision import Revision
+
+_MOST_STEPS = 16
+
+
+def check_step_runs(state: EditorState, after: Revision) -> list[str]:
+    """Refuses an edit that the model's own step cannot take, and gives a note where that cannot be told."""
+    if not after.checked.graph.has_parts:
+        return []
+    if (source := training_rows(state)) is None:
+        changed = _ends(after) != _ends(state.revision)
+        return ["A part takes or gives other shapes. With no data, the model's step was not tried on them."] * changed
+    batch = next(_batches(state, source, 1))
+    if (failure := _failure(state, after, batch)) is None:
+        return []
+    if _failure(state, state.revision, batch):
+        return [f"With or without this edit, the model's step {failure}"]
+    advice = " Where parts must agree, change them in one editor.batch()." * (_ends(after) != _ends(state.revision))
+    raise EditError(f"the model's step then {failure}{advice}") from failure.__cause__
+
+
+def _failure(state: EditorState, revision: Revision, batch: Any) -> StepFailure | None:
+    with state.context.local():
+        trial = _trial(state, revision, ())[0]
+        try:
+            trial.train(batch)
+            trial.test(batch)
+        except StepFailure as failure:
+            return failure
+    return None
+
+
+def _ends(revision: Revision) -> list[Any]:
+    checked = revision.checked
+    return [checked.spec_of(ref).shape for ref in (*checked.graph.input_refs, *checked.graph.output_refs)]
+
+
+def _trial(state: EditorState, revision: Revision, parts: Sequence[Node]) -> tuple[StepTrial, list[list[PartCall]]]:
+    """On copies of the weights. Also the list that each of those parts' calls go into."""
+    copies = {weight: copy_of(weight.variable) for weight in revision.tags}
+    model, layers = build_model(revision.checked, {key: copies[weight] for key, weight in revision.weights.items()})
+    settings, optimizer = state.compile_settings.after_edit(revision.checked), state.training.optimizer_or_default()
+    settings.compile(model, layers, state.sample, optimizer=optimizer.optimizer, run_eagerly=True, jit_compile=False)
+    watched = [layers[part.identity] for part in parts]
+    trial = StepTrial(model, watched)
+    return trial, [trial.calls[id(each)] for each in watched]
+
+
+def _batch_size(state: EditorState, source: Source) -> int:
+    return (state.last_options.batch_size or state.batch_size) if isinstance(source, Arrays) else rows_in(source.sample)
+
+
+def _batches(state: EditorState, source: Source, count: int) -> Iterator[Any]:
+    """Of the size that training takes, which a step may count on."""
+    size = _batch_size(state, source)
+    for whole in source.excerpt(count * size):
+        for batch in Arrays(whole).batches(size, None) if isinstance(source, Arrays) else [whole]:
+            yield for_keras(state.compile_settings.arranged(batch).packed())
+
+
+def sample_for_parts(state: EditorState, after: Revision) -> RefitSample | None:
+    """What the step gives the parts that an edit changes. None if there is no data, or it does not call them all."""
+    graph, edited = state.revision.checked.graph, after.checked.graph.by_identity
+    parts = [node for node in graph.nodes.values() if not node.is_input and edited.get(node.identity) != node]
+    if not parts or (source := training_rows(state)) is None:
+        return None
+    given = _PartInputs(state, source, parts)
+    if not given.rows(1):
+        return None
+
+    def inputs(rows: int) -> list[Any]:
+        return agreed_arrays(state.context.strategy, given.arrays(graph, rows))
+
+    return RefitSample(inputs, _batch_size(state, source), LayerObjects(state.revision.checked, state.layers))
+
+
+class _PartInputs:
+    """Takes steps on a copy of the present model, as many as the rows that are asked for need."""
+
+    def __init__(self, state: EditorState, source: Source, parts: Sequence[Node]) -> None:
+        self._state, self._parts, self._batches = state, parts, _batches(state, source, _MOST_STEPS)
+        with state.context.local():
+            self._trial, self._calls = _trial(state, state.revision, parts)
+
+    def rows(self, wanted: int) -> int:
+        """How many each part has been given, up to that."""
+        with self._state.context.local(), suppress(StepFailure, StopIteration):
+            while self._fewest() < wanted:
+                self._trial.train(next(self._batches))
+                if not self._fewest():
+                    break
+        return min(self._fewest(), wanted)
+
+    def arrays(self, graph: Graph, wanted: int) -> list[Any]:
+        """One for each of the graph's inputs. Those of other parts are never read, and take no memory."""
+        rows, found = self.rows(wanted), {}
+        for part, calls in zip(self._parts, self._joinable(), strict=True):
+            columns = [np.concatenate(each) for each in zip(*calls, strict=True)]
+            chosen = np.random.default_rng(0).permutation(len(columns[0]))[:rows]  # Of real rows and of made ones.
+            found |= {name: column[chosen] for name, column in zip(part.feeders, columns, strict=True)}
+        specs = {ref.layer: self._state.revision.checked.spec_of(ref) for ref in graph.input_refs}
+        return [
+            found[name] if name in found else np.broadcast_to(np.float32(0), (rows, *(n or 1 for n in spec.shape[1:])))
+            for name, spec in specs.items()
+        ]
+
+    def _fewest(self) -> int:
+        return min(sum(len(arrays[0]) for arrays in calls) for calls in self._joinable())
+
+    def _joinable(self) -> Iterator[list[list[Any]]]:
+        """For each part, the arrays of its calls that have the commonest shapes."""
+        for part, calls in zip(self._parts, self._calls, strict=True):
+            by_shape: dict[object, list[list[Any]]] = defaultdict(list)
+            for arrays in (call.arrays for call in calls):
+                if arrays and len(arrays) == len(part.feeders) and len(set(map(len, arrays))) == 1:
+                    by_shape[tuple(each.shape[1:] for each in arrays)].append(arrays)
+            yield max(by_shape.values(), key=len, default=[])
