@@ -145,10 +145,13 @@ class _ModelBuilder:
         """Keras' own constructor wires it. The user's would set its attributes anew, so it only gets that class."""
         if identity in self.layers:
             return self.layers[identity]
-        stock = keras.Sequential if graph.is_sequential else Functional
+        stock = keras.Model if graph.has_parts else keras.Sequential if graph.is_sequential else Functional
         model = self.layers[identity] = stock.__new__(stock)
         name = graph.settings["name"]
-        if graph.is_sequential:
+        if graph.has_parts:
+            stock.__init__(model, name=name)
+            self._hold_parts(model, graph)
+        elif graph.is_sequential:
             stock.__init__(model, [self._of(graph.nodes[layer]) for layer, _ in call_order(graph)], name=name)
         else:
             stock.__init__(model, *self._ends(graph), name=name)
@@ -164,6 +167,15 @@ class _ModelBuilder:
         if not graph.config_has_graph:
             vars(model)["get_config"] = partial(_refuse_a_config, graph.header["class_name"])
         return model
+
+    def _hold_parts(self, model: Any, graph: Graph) -> None:
+        """Also what an attribute holds of their insides. The other layers come with its own attributes."""
+        assert graph.own is not None
+        own, parts = self._of(graph.own), (self._of(node) for node in graph.nodes.values() if not node.is_input)
+        for layer in dict.fromkeys([*parts, *own.attributes.get(LAYER_ORDER, ())]):
+            if layer not in sublayers(own):
+                tracker_of(model).add_to_store("layers", layer)
+        vars(model)["built"] = True
 
     def _ends(self, graph: Graph) -> tuple[Any, Any]:
         tensors: dict[CallKey, list[Any]] = {}

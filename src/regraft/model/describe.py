@@ -36,6 +36,7 @@ from regraft.model.internals import (
     writes_graph_in_config,
 )
 from regraft.model.layer_attributes import ModelAttributes, all_attributes, attributes_in, lacking_in
+from regraft.model.parts import Part, parts_in, side_by_side
 from regraft.model.remaking import lacking_in_config, spec_of
 from regraft.model.variables import parts_of, variables_of
 
@@ -62,6 +63,8 @@ def describe_model(
 
     `known` are the nodes that its layers were built from, by the layers' ids. Those that have not `changed` stay.
     """
+    if known and (was := known[id(model)].inner) and was.has_parts:
+        return describe_with_parts(model, parts_in(model, {}, known), known, changed)
     if not _has_graph(model):
         raise EditError(
             f'"{model.name}" is a subclassed model ({type(model).__name__}), so it has no graph of layers. '
@@ -69,6 +72,13 @@ def describe_model(
         )
     reader = _ModelReader(model, OUTERMOST, known or {}, changed)
     return reader.graph(model, sample), reader.layers
+
+
+def describe_with_parts(
+    model: Any, parts: Sequence[Part], known: Mapping[int, Node] | None = None, changed: Container[int] = ()
+) -> tuple[Graph, LiveLayers]:
+    reader = _ModelReader(model, OUTERMOST, known or {}, changed)
+    return reader.graph_of_parts(model, parts), reader.layers
 
 
 def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
@@ -110,6 +120,10 @@ def _has_graph_in_config(model: Any) -> bool:
     return not isinstance(model, Functional) or (writes_graph_in_config(cls) and not is_hub_class(cls))
 
 
+def _settings_of(model: Any) -> Json:
+    return {"name": model.name, "trainable": model.trainable, "dtype": serialize(model.dtype_policy)}
+
+
 def _operations_of(model: Any) -> list[Any]:
     return sublayers(model) if isinstance(model, keras.Sequential) else list(model.operations)
 
@@ -126,8 +140,8 @@ class _ModelReader:
         if _has_graph(root):
             self._number(root)
 
-    def _number(self, model: Any) -> None:
-        for layer in _operations_of(model):
+    def _number(self, model: Any, layers: Sequence[Any] = ()) -> None:
+        for layer in layers or _operations_of(model):
             old = self._known_in(model, layer)
             identity = old.identity if old and old.identity not in self.layers else new_identity()
             self._olds[identity] = old
@@ -150,7 +164,7 @@ class _ModelReader:
     def graph(self, model: Any, sample: TensorSpec | None) -> Graph:
         is_sequential = isinstance(model, keras.Sequential)
         nodes, inputs, outputs = self._chain(model, sample) if is_sequential else self._wiring(model)
-        settings = {"name": model.name, "trainable": model.trainable, "dtype": serialize(model.dtype_policy)}
+        settings = _settings_of(model)
         graph = Graph(header_of(type(model)), settings, nodes, inputs, outputs, began_sequential=is_sequential)
         if (was := self._known.get(id(model))) and was.inner:
             graph = replace(was.inner, settings=settings, nodes=nodes, inputs=inputs, outputs=outputs)
@@ -159,6 +173,13 @@ class _ModelReader:
             has_graph = _has_graph_in_config(model)
             graph = replace(graph, model_class=type(model), arguments=arguments_in(config), config_has_graph=has_graph)
         return replace(graph, own=self.own(model))
+
+    def graph_of_parts(self, model: Any, parts: Sequence[Part]) -> Graph:
+        self._number(model, layers := [part.layer for part in parts])
+        nodes = [self.node(each, self._identities[id(model), id(each)], calls_of(each)[:1]) for each in layers]
+        wiring = side_by_side(parts, nodes, was.inner if (was := self._known.get(id(model))) else None)
+        graph = Graph(header_of(type(model)), _settings_of(model), *wiring, model_class=type(model))
+        return replace(graph, subclassed="parts", own=self.own(model, in_order=True))
 
     def node(self, layer: Any, identity: int, made: Sequence[Any]) -> Node:
         """`made` are Keras' nodes for its calls."""
@@ -223,11 +244,11 @@ class _ModelReader:
         inputs, outputs = (substitute(each, _is_symbolic, ref) for each in (model.input, model.output))
         return nodes, inputs, outputs
 
-    def own(self, model: Any) -> Node | None:
+    def own(self, model: Any, *, in_order: bool = False) -> Node | None:
         """What the model object holds besides its graph, if anything."""
         attributes, shared = own_attributes(model), shared_preprocessor(model)
         order = [each for each in sublayers(model) if each is not shared]
-        if not _has_graph_in_config(model) and order != model.layers:
+        if in_order or (not _has_graph_in_config(model) and order != model.layers):
             attributes[LAYER_ORDER] = [each for each in order if not _has_graph(each) or id(each) in self._outside]
         stores = {
             store: [each for each in held if id(each) not in self._outside and each is not shared]

@@ -24,7 +24,9 @@ def kept_side_by_side(before: Graph, after: Graph) -> Graph:
     outputs = {ref.layer for ref in after.output_refs}
     for old, new in parts:
         if new is None or (new.name not in outputs and not added):
-            raise EditError(f'the part "{old.name}" {_use_of(before, old)}. Edit or replace it instead.', layer=old.name)
+            raise EditError(
+                f'the part "{old.name}" {_use_of(before, old)}. Edit or replace it instead.', layer=old.name
+            )
     feeders = [name for _, new in parts if new for name in new.feeders]
     if added or sorted(feeders) != sorted(name for name, node in after.nodes.items() if node.is_input):
         raise EditError(
@@ -43,7 +45,9 @@ def _use_of(graph: Graph, part: Node) -> str:
     assert graph.model_class is not None and graph.own is not None and graph.own.original is not None
     cls, attributes = graph.model_class, graph.own.original.layer.attributes
     identities = {part.identity, *part.replaces}
-    names = {name for name, each in attributes.items() if any(r.identity in identities for r in leaves(each, Reference))}
+    names = {
+        name for name, each in attributes.items() if any(r.identity in identities for r in leaves(each, Reference))
+    }
     reads = reads_from(cls, [*STEPS, *(name for name in methods_of(cls) if name != "__init__")])
     read = next((read for read in reads if read.is_own and read.name in names), None)
     return f"is needed by {read}" if read else f"is an attribute of the {cls.__name__}"
@@ -83,7 +87,7 @@ def _with_twins_alike(before: Graph, after: Graph) -> Graph:
         twins = [(after.by_identity[each].inner, before.by_identity[each].inner) for each in paths.values()]
         if edited := next((now for now, then in twins if now != then), None):
             for path in paths:
-                after = within(after, path, lambda holder, name: _with_inner(holder, name, edited))  # noqa: B023
+                after = within(after, path, lambda holder, name: _with_inner(holder, name, edited))
     return after
 
 

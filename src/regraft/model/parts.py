@@ -91,7 +91,11 @@ def side_by_side(
             found += [*map(earlier.nodes.__getitem__, node.feeders), node]
         else:
             found += _with_inputs(part, node if node.name == part.name else node.named(part.name), taken)
-    return {node.name: node for node in found}, [Ref(node.name) for node in found if node.is_input], outputs_of_all(found)
+    return (
+        {node.name: node for node in found},
+        [Ref(node.name) for node in found if node.is_input],
+        outputs_of_all(found),
+    )
 
 
 def outputs_of_all(nodes: Sequence[Node]) -> list[Ref]:

@@ -85,7 +85,9 @@ def _line_of(error: Exception, model: Any) -> str:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if frame.f_locals.get("self") is model and not in_keras(module) and not module.startswith("regraft."):
             text = linecache.getline(code.co_filename, line).strip()
-            return f" in {code.co_qualname}, line {line} of {Path(code.co_filename).name}{f': `{text}`' if text else ''}"
+            return (
+                f" in {code.co_qualname}, line {line} of {Path(code.co_filename).name}{f': `{text}`' if text else ''}"
+            )
     return ""
 
 
@@ -102,7 +104,9 @@ def _make_harmless(model: Any) -> None:
 
     for name, value in {**attributes_in(model), "optimizer": model.optimizer}.items():
         if next(leaves(value, keras.Layer), None) is None:
-            put_attributes(model, {name: substitute(value, lambda each: not isinstance(each, list | tuple | dict), apart)})
+            put_attributes(
+                model, {name: substitute(value, lambda each: not isinstance(each, list | tuple | dict), apart)}
+            )
 
 
 def _inert(optimizer: Any) -> Any:

@@ -57,7 +57,7 @@ def parts_of(layer: Any, *, by_class: bool = False) -> dict[str, Any]:
 
     def visit(layer: Any, prefix: str) -> None:
         names: set[str] = set()
-        held = {} if by_class else _holding_attributes(layer)
+        held = {} if by_class else holding_attributes(layer)
         for part in (*own_variables(layer), *random_states(layer), *_running_states(layer), *sublayers(layer)):
             if id(part) in seen:
                 continue
@@ -74,7 +74,7 @@ def parts_of(layer: Any, *, by_class: bool = False) -> dict[str, Any]:
     return found
 
 
-def _holding_attributes(layer: Any) -> dict[int, str]:
+def holding_attributes(layer: Any) -> dict[int, str]:
     """By the id of each sublayer, the first attribute that holds it, with its place if that is a list or dict."""
     if not sublayers(layer) or is_of_keras(layer) or isinstance(layer, keras.Function | keras.Sequential):
         return {}

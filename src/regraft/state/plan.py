@@ -9,6 +9,7 @@ from regraft.errors import refusing
 from regraft.graph.edits import Assign, Edit, Insert
 from regraft.graph.structure import Graph
 from regraft.model.describe import LiveLayers, LiveVariables
+from regraft.model.part_edits import kept_side_by_side
 from regraft.model.variables import is_weight
 from regraft.report import Report
 from regraft.state.journal import AppliedEdit, JournalEntry
@@ -51,7 +52,7 @@ class PendingEdits:
 
     def with_edit(self, edit: Edit, donors: LiveVariables) -> Self:
         with refusing(edit.action):
-            graph = edit.apply(self.graph)
+            graph = _applied(self.graph, edit)
         name = None
         if isinstance(edit, Insert) and edit.automatic_name:
             name = next(node.name for _, node in graph.walk() if node.identity == edit.node.identity)
@@ -63,7 +64,7 @@ class PendingEdits:
         """For when the model has been changed directly while a batch was open."""
         if base is self.base:
             return self
-        return replace(self, base=base, graph=reduce(lambda graph, edit: edit.apply(graph), self.edits, base))
+        return replace(self, base=base, graph=reduce(_applied, self.edits, base))
 
     @property
     def edits(self) -> list[Edit]:
@@ -79,6 +80,10 @@ class PendingEdits:
 
     def has(self, *kinds: type) -> bool:
         return any(isinstance(edit, kinds) for edit in self.edits)
+
+
+def _applied(graph: Graph, edit: Edit) -> Graph:
+    return kept_side_by_side(graph, edit.apply(graph))
 
 
 @dataclass(frozen=True, eq=False)

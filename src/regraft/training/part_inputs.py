@@ -113,7 +113,7 @@ class _PartInputs:
 
     def arrays(self, graph: Graph, wanted: int) -> list[Any]:
         """One for each of the graph's inputs. Those of other parts are never read, and take no memory."""
-        rows, found = self.rows(wanted), {}
+        rows, found = self.rows(wanted), dict[str, Any]()
         for part, calls in zip(self._parts, self._joinable(), strict=True):
             columns = [np.concatenate(each) for each in zip(*calls, strict=True)]
             chosen = np.random.default_rng(0).permutation(len(columns[0]))[:rows]  # Of real rows and of made ones.
