@@ -3,13 +3,12 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 import keras
 
 from regraft.errors import EditError
-from regraft.graph.nests import leaves
 from regraft.graph.structure import OUTERMOST, Graph, Node, Reference
 from regraft.graph.wiring import call_order
 from regraft.model.class_source import argument_uses, methods_of, reads_from
@@ -117,20 +116,19 @@ class _Follower:
             return
         for node in (self._model.nodes[name] for name, index in call_order(self._model) if name in new and not index):
             listed = {each for name, value in attributes.items() if name != LAYER_ORDER for each in _listed(value)}
-            if (
-                Reference(node.identity) in (*listed, *leaves(attributes.get(LAYER_ORDER), Reference))
-                or not node.feeders
-            ):
+            is_placed = Reference(node.identity) in (*listed, *_listed(attributes.get(LAYER_ORDER)))
+            if is_placed or node.is_operation or not node.feeders:
                 continue
-            earlier, later = (None, None) if node.is_operation else self._neighbours(node, listed, new)
+            earlier, later = self._neighbours(node, listed, new)
             for name, value in attributes.items():
                 attributes[name] = self._joined(value, node, earlier, later)
 
     def _neighbours(self, node: Node, listed: set[Reference], new: set[str]) -> tuple[Node | None, Node | None]:
         """The listed layer of its class that it follows or repeats, or else precedes. Or else the two around it."""
         upstream = list(self._upstream(node))
-        twin = next((each for each in upstream if each.class_name == node.class_name), None)
-        if twin and Reference(twin.identity) in listed and (twin is upstream[0] or _settings(twin) == _settings(node)):
+        chain = takewhile(lambda each: Reference(each.identity) in listed, upstream)  # Of lists that take turns.
+        twin = next((each for each in chain if each.class_name == node.class_name), None)
+        if twin and (twin is upstream[0] or _settings(twin) == _settings(node)):
             return twin, None
         for user in self._model.nodes.values():
             if user.name not in new and Reference(user.identity) in listed:
@@ -183,9 +181,9 @@ class _Follower:
             if not values:  # The last layers with this value are gone, and those of their kind tell the new one.
                 kinds = {old.class_name for old, _, key in given_to if key == name}
                 values = [each.settings.get(name) for each in self._nodes.values() if each.class_name in kinds]
-            if values and type(values[0]) is type(value) and values.count(values[0]) == len(values):
-                if values[0] != value:
-                    yield name, values[0]
+            new = next(iter(values), value)
+            if type(new) is type(value) and new != value and all(each == new for each in values):
+                yield name, new
 
 
 def _keys(cls: type, argument: str, node: Node) -> set[str]:
