@@ -9,7 +9,7 @@ import keras
 
 from regraft.backend.strategies import strategy_of
 from regraft.data.data_checks import is_text, shape_of
-from regraft.data.sources import Source
+from regraft.data.sources import Source, for_keras
 from regraft.errors import EditError, refusing
 from regraft.graph.edits import FIRST_INPUT, Insert
 from regraft.graph.model_config import read_config
@@ -21,9 +21,18 @@ from regraft.model.compilation import compile_arguments
 from regraft.model.config_names import is_stock
 from regraft.model.config_safety import find_class
 from regraft.model.copying import serialize
-from regraft.model.describe import describe_layer, describe_model, references_to, variables_in
+from regraft.model.describe import (
+    LiveLayers,
+    describe_layer,
+    describe_model,
+    describe_with_parts,
+    references_to,
+    variables_in,
+)
 from regraft.model.keras_context import KerasContext
-from regraft.state.editor_state import EditorState
+from regraft.model.parts import trains_parts
+from regraft.model.trial_steps import found_parts
+from regraft.state.editor_state import DEFAULT_BATCH_SIZE, EditorState
 from regraft.weights.revision import first_revision
 from regraft.weights.weight_cache import WeightCache
 
@@ -43,7 +52,7 @@ def open_source(
         context = KerasContext(model, custom_objects, seed)
         if model is not None:
             with context.local():
-                graph, layers = describe_model(model, _input_like(data))
+                graph, layers = _described(model, data)
         elif source is None:
             graph, layers = _canvas(data), {}
         elif isinstance(source, dict | str):
@@ -69,6 +78,13 @@ def open_source(
                 references=references_to(graph, layers),
             )
     return state
+
+
+def _described(model: Any, data: Source | None) -> tuple[Graph, LiveLayers]:
+    if not trains_parts(model):
+        return describe_model(model, _input_like(data))
+    batch = data and for_keras(data.excerpt(DEFAULT_BATCH_SIZE)[0].packed())
+    return describe_with_parts(model, found_parts(model, batch))
 
 
 def with_model_classes(graph: Graph) -> Graph:
