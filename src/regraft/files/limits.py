@@ -12,7 +12,7 @@ from regraft.graph.shapes import CheckedGraph, LayerFacts, TensorSpec
 from regraft.graph.structure import Graph, Node
 from regraft.host_memory import host_memory
 from regraft.model.check import GraphChecker
-from regraft.model.hub_names import in_hub
+from regraft.model.hub_classes import in_hub
 from regraft.model.keras_context import Placement
 
 _PYTHON_OBJECT = 2**14

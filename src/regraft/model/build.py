@@ -87,10 +87,18 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, L
 
 def _blank_model(checked: CheckedGraph) -> tuple[Any, LiveLayers]:
     """As `build_model`, with variables that have no values."""
-    originals = ((node.identity, node.original) for _, node in checked.graph.layers())
+    return build_model(checked, _placeholders(checked.graph))
+
+
+def blank_builder(checked: CheckedGraph) -> Callable[[Reference], Any]:
+    """Builds the layer or model that a reference stands for, with variables that have no values."""
+    return _ModelBuilder(checked, _placeholders(checked.graph)).part
+
+
+def _placeholders(graph: Graph) -> LiveVariables:
+    originals = ((node.identity, node.original) for _, node in graph.layers())
     found = ((identity, variables_of(original.layer)) for identity, original in originals if original)
-    placeholders = {(identity, path): placeholder_for(each) for identity, own in found for path, each in own.items()}
-    return build_model(checked, placeholders)
+    return {(identity, path): placeholder_for(each) for identity, own in found for path, each in own.items()}
 
 
 def part_in(layers: LiveLayers, graph: Graph, reference: Reference) -> Any:

@@ -143,7 +143,7 @@ class Copier:
         return id(part) in self._made or id(part) in self._own or id(part) in self._outside or type(part) is Reference
 
     def _leads_to_original(self, part: Any) -> bool:
-        return any(map(self._is_replaced, _reached_from(part)))
+        return any(map(self._is_replaced, reached_from(part)))
 
     def _object(self, part: Any) -> Any:
         """It is made empty and filled later, since what it holds may point back at it."""
@@ -306,10 +306,11 @@ def _is_compiled_function(part: Any) -> bool:
 
 
 def references_in(thing: Any) -> set[Reference]:
-    return {each for each in _reached_from(thing) if type(each) is Reference}
+    return {each for each in reached_from(thing) if type(each) is Reference}
 
 
-def _reached_from(thing: Any) -> Iterator[Any]:
+def reached_from(thing: Any) -> Iterator[Any]:
+    """The thing itself, and all that it holds or closes over."""
     pending, seen = [thing], set()
     while pending:
         if type(each := pending.pop()) not in _ATOMS and id(each) not in seen:

@@ -14,19 +14,15 @@ import keras
 
 from regraft.errors import EditError
 from regraft.model.config_names import defined_in
+from regraft.model.hub_classes import in_hub, is_hub_class
 
-_PACKAGES = ("keras_hub", "keras_nlp")  # Files from before it was renamed have the second.
-HUB_PREFIXES = tuple(f"{package}>" for package in _PACKAGES)
+HUB_PREFIXES = ("keras_hub>", "keras_nlp>")  # Files from before it was renamed have the second.
 """How its keys in Keras' registry begin. It registers all that it exports, also what downloads or uploads."""
 
 _HOMES = tuple(
     f"keras_hub.src.{name}." for name in ("layers", "models", "tokenizers", "samplers", "metrics", "utils.keras_utils")
 )
 _PATH_IF_TEXT = ("vocabulary", "merges", "proto", "special_tokens", "language_tokens")
-
-
-def in_hub(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
 
 
 def only_computes(thing: Any) -> bool:
@@ -44,6 +40,7 @@ def find_in_hub(module: object, name: str) -> Any | None:
     Raises:
         EditError: If KerasHub is missing, or lacks it, or it does more than compute.
     """
+    module = str(module).replace("keras_nlp", "keras_hub", 1)
     if not (name.startswith(HUB_PREFIXES) or (in_hub(module) and ">" not in name)):
         return None
     short = name.rpartition(">")[2]
@@ -53,7 +50,7 @@ def find_in_hub(module: object, name: str) -> Any | None:
         raise EditError(
             f'"{short}" is from KerasHub, which cannot be imported ({error}). Install it: pip install "regraft[hub]".'
         ) from error
-    home = sys.modules.get("keras_hub" + str(module)[len("keras_hub") :]) if in_hub(module) else None
+    home = sys.modules.get(module) if in_hub(module) else None
     found = (vars(home).get(short) if home else None) or keras.saving.get_custom_objects().get(f"keras_hub>{short}")
     if found is None:
         raise EditError(f'KerasHub {hub.__version__} has no "{short}". Install the release that wrote the file.')
@@ -67,6 +64,5 @@ def find_in_hub(module: object, name: str) -> Any | None:
 
 def named_file(cls: type, settings: Mapping[str, Any]) -> str | None:
     """The setting, if any, that a tokenizer would take for the path of a file."""
-    is_hubs = any(in_hub(base.__module__) for base in cls.__mro__)
-    keys = _PATH_IF_TEXT if is_hubs else ("vocabulary",) * hasattr(cls, "set_vocabulary")
+    keys = _PATH_IF_TEXT if is_hub_class(cls) else ("vocabulary",) * hasattr(cls, "set_vocabulary")
     return next((key for key in keys if isinstance(settings.get(key), str)), None)

@@ -11,10 +11,12 @@ import keras
 from keras.src.api_export import get_name_from_symbol
 from keras.src.backend.common import global_state, masking
 from keras.src.models import functional
+from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.function import make_node_key
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
 from keras.src.saving.saving_lib import _walk_saveable
+from keras.src.saving.serialization_lib import SerializableDict
 from keras.src.trainers.compile_utils import get_loss
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
@@ -29,6 +31,7 @@ Tracker = tracking.Tracker
 TRACKED_CONTAINERS: tuple[Any, ...] = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet)
 TRACKED_CONTAINERS += (getattr(tracking, "TrackedOrderedDict", tracking.TrackedDict),)  # Keras 3.13 has none.
 CALL_RECORDS = (Node, SymbolicArguments)
+RecordedArguments = SerializableDict
 
 FUNCTIONAL_MODULE = "keras.src.models.functional"
 LEGACY_LAYERS_MODULE, LEGACY_LOSSES_MODULE = "keras.src.legacy.layers", "keras.src.legacy.losses"
@@ -161,6 +164,12 @@ PART_LISTS = ("_layers", "_trainable_variables", "_non_trainable_variables")
 SUBCLASS_PREFIXES = ("_call_", "call_signature", "_compute_loss_has", "_auto_config", MASKING_ATTRIBUTE)
 """What the attributes begin with in which Keras notes the signatures of a model's own methods."""
 
+LAYER_STATE = frozenset(
+    {"name", "built", "_path", "_trainable", "_input_spec", "_build_shapes_dict", "_auto_config", "lora_enabled"}
+    | {"_call_context_args", "_call_has_context_arg", "_convert_input_args", "_allow_non_tensor_positional_args"}
+)
+"""Those of Keras' own attributes of a layer that a constructor or a `build` decides."""
+
 _TRAINING_ATTRIBUTES = (
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting", "_compile_config"),
     *("_compiled_trainable_state", "_eval_epoch_iterator", "_jax_state", "_jax_state_synced", "_quantization_report"),
@@ -274,6 +283,11 @@ def calls_in(model: Any, layer: Any) -> list[Any]:
     return [each for at, each in enumerate(layer._inbound_nodes) if make_node_key(layer, at) in model._nodes]
 
 
+def calls_in_order(function: Any) -> list[Any]:
+    """Keras' nodes for all the calls in a Functional model, each after those that feed it. Its inputs have one too."""
+    return [node for _, nodes in sorted(function._nodes_by_depth.items(), reverse=True) for node in nodes]
+
+
 def origin_of(tensor: Any) -> tuple[Any, Any, int]:
     """The operation that gave a symbolic tensor, Keras' node for that call, and the number of the output."""
     operation, call, output = tensor._keras_history
@@ -312,6 +326,12 @@ def set_mask(tensor: Any, mask: Any) -> None:
 def writes_graph_in_config(cls: type) -> bool:
     """Of a subclass of a Functional model. If not, its config is the arguments of its constructor."""
     return bool(functional.functional_like_constructor(cls))
+
+
+def make_functional(cls: type) -> None:
+    """What Keras does to a subclass of Model when it is first given inputs and outputs: it makes it a Functional."""
+    if not issubclass(cls, Functional | keras.Sequential):
+        inject_functional_model_class(cls)
 
 
 def count_as_called(model: Any) -> None:
