@@ -43,10 +43,13 @@ class ChannelLayout:
     """What each axis of every tensor and weight in a graph is made of.
 
     Where a rule would be shown just what it was for the `earlier` layout, its `LayerLayout` is the same object.
+    `found_rules` are for layers whose type has none, by identity.
     """
 
-    def __init__(self, flat: FlatGraph, earlier: "ChannelLayout | None" = None) -> None:
-        self.flat, self.checked = flat, flat.checked
+    def __init__(
+        self, flat: FlatGraph, earlier: "ChannelLayout | None" = None, found_rules: Mapping[int, Rule] | None = None
+    ) -> None:
+        self.flat, self.checked, self._found_rules = flat, flat.checked, found_rules or {}
         self.ties = Ties()
         self.axes: dict[Wire, Axes] = {}
         self.by_step: dict[StepKey, LayerLayout] = {}
@@ -57,7 +60,7 @@ class ChannelLayout:
             operands = [self.axes[wire] for wire in step.operands or step.inputs]
             facts = self.checked.facts[key[0]]
             variables, result = facts.unquantized or facts.variables, known.get(key)
-            if result is None or not self._holds(result, step, variables, operands):
+            if result is None or key[0] in self._found_rules or not self._holds(result, step, variables, operands):
                 result = self._apply_rule(step, variables, operands)
             self._results[key] = result
             self.axes.update(result.outputs)
@@ -107,7 +110,8 @@ class ChannelLayout:
     def _apply_rule(self, step: Step, variables: Mapping[str, VariableSpec], operands: list[Axes]) -> _RuleResult:
         shapes, logged = [spec.shape for spec in step.specs], len(self.ties.log)
         weights = sum(spec.is_weight and bool(spec.shape) for spec in variables.values())
-        for rule in (_input if step.node.is_input else rule_for(step.node.spec) or guess, guess):
+        fallback = self._found_rules.get(step.key[0], guess)
+        for rule in (_input if step.node.is_input else rule_for(step.node.spec) or fallback, fallback, guess):
             layer = RuleContext(step, operands, shapes, variables, self.ties, rule_for, step.node.spec["config"])
             try:
                 outputs = rule(layer)
@@ -116,7 +120,7 @@ class ChannelLayout:
                 logging.getLogger("regraft").debug("The rule for %s failed", step.path, exc_info=True)
                 continue
             described = sum(bool(weight.axes) for weight in layer.found.weights.values())
-            if rule is guess or (described == weights and _agree(outputs, step)):
+            if rule in (fallback, guess) or (described == weights and _agree(outputs, step)):
                 break
         if self.checked.facts[step.key[0]].unquantized:  # It rounds its input by the largest of all channels.
             layer.found.projections.clear()

@@ -27,6 +27,7 @@ from regraft.graph.structure import Graph, Node, new_identity, setting_at
 from regraft.graph.wiring import pruned, with_inputs_in_use
 from regraft.model.check import check, check_uses
 from regraft.model.forward_passes import LayerObjects
+from regraft.repair.block_repair import BlockRepair
 from regraft.repair.graph_match import GraphMatch, sizes_for_vocabularies
 from regraft.repair.refit import noise_for
 from regraft.repair.weight_repair import CHANGED, Repair, repair
@@ -123,19 +124,15 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     places = plain.places.values() if recall else ()
     recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
     sample = training_sample(state)
-    match = GraphMatch(
-        before.channel_layout,
-        plain.channel_layout,
-        donated,
-        recalled,
-        masks[0].users ^ masks[1].users,
-        sample is not None,
-    )
+    with state.context.active():
+        blocks = BlockRepair(before, plain, [*donated, *recalled])
+    remasked = masks[0].users ^ masks[1].users
+    match = GraphMatch(*blocks.layouts(), donated, recalled, remasked, sample is not None, blocks.exact)
     if sample is None and match.greyed:
         sample = noise_for(match, LayerObjects(before.checked, state.layers))
     raise_held()
     with state.context.active():
-        repaired = repair(before, plain, match, sample, state.gather_slots())
+        repaired = repair(before, plain, match, blocks, sample, state.gather_slots())
     repaired.notes[:0] = notes
     return repaired
 

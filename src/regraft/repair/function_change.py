@@ -88,6 +88,8 @@ class FunctionChange:
             self._add_targets(step, was)
         elif identity in self._match.unaffected:
             self._visit_unaffected(step)
+        elif identity in self._match.exact_blocks and self._is_fed_alike(step, was):
+            self._equals.update({new: {old} for new, old in zip(step.outputs, was.outputs, strict=True)})
         else:
             self._visit_carried(step, was)
 

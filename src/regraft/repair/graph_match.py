@@ -85,6 +85,7 @@ class GraphMatch:
         recalled: Those that are back from the cache. No repair touches them either.
         remasked: The calls that have lost or gained a mask.
         has_data: Whether there is data to solve a replacement with.
+        exact_blocks: Layers with no rule that have been found to go on giving what they gave.
 
     Attributes:
         carried: Layers whose weights carry over: those that stay, and a head that takes the place of one like it.
@@ -104,9 +105,10 @@ class GraphMatch:
         recalled: Collection[Key],
         remasked: Collection[StepKey],
         has_data: bool,
+        exact_blocks: Collection[int],
     ) -> None:
         self.old, self.new, self.given = old, new, {*donated, *recalled}
-        self.remasked = remasked
+        self.remasked, self.exact_blocks = remasked, exact_blocks
         self.carried: dict[int, int] = {}
         self.solved: dict[int, int] = {}
         self.restarted = {identity for identity, _ in recalled}

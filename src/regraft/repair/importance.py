@@ -63,9 +63,16 @@ def by_recovery(
     readers: Sequence[ChannelReader],
     seen: Mapping[Wire, Any],
 ) -> Any:
-    """Adds, one at a time, the channel that lets a linear map recover most of what the readers compute."""
-    residuals = [_Residual(*moments, count) for moments in _moments(channel_layout, units, value, readers, seen)]
-    taken = np.zeros(units.size, bool)
+    return most_recovering(list(_moments(channel_layout, units, value, readers, seen)), count)
+
+
+def most_recovering(moments: Sequence[tuple[Any, Any]], count: int) -> Any:
+    """Adds, one at a time, the channel that lets a linear map recover most of what the readers compute.
+
+    For each reader, `moments` has the channels' covariance and the products of their outgoing weights.
+    """
+    residuals = [_Residual(*each, count) for each in moments]
+    taken = np.zeros(len(moments[0][0]), bool)
     for _ in range(count):
         gains = sum(residual.gains() for residual in residuals)
         channel = int(np.argmax(np.where(taken, -np.inf, gains)))
@@ -114,7 +121,6 @@ def _moments(
     readers: Sequence[ChannelReader],
     seen: Mapping[Wire, Any],
 ) -> Iterator[tuple[Any, Any]]:
-    """For each reader: the channels' covariance, and the products of their outgoing weights."""
     for step, projection in readers:
         x = np.moveaxis(seen[projection.wire], projection.axis, -1)
         x = x.reshape(-1, x.shape[-1])

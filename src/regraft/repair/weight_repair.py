@@ -16,6 +16,7 @@ from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.quantization import quantized
 from regraft.model.variables import copy_of
 from regraft.repair import importance
+from regraft.repair.block_repair import BlockRepair
 from regraft.repair.carrying import as_floats, carried_slots, carried_value, is_quantized, quantized_part
 from regraft.repair.function_change import FunctionChange
 from regraft.repair.graph_match import GraphMatch, WeightMap
@@ -38,7 +39,12 @@ class Repair:
 
 
 def repair(
-    before: Revision, plain: Revision, match: GraphMatch, sample: RefitSample | None, mirrors: Collection[str]
+    before: Revision,
+    plain: Revision,
+    match: GraphMatch,
+    blocks: BlockRepair,
+    sample: RefitSample | None,
+    mirrors: Collection[str],
 ) -> Repair:
     """Writes only into variables that this edit has made. `mirrors` are the slots that hold a version of a weight."""
     starts, old = start_values(match), before.variables()
@@ -55,15 +61,14 @@ def repair(
     if narrowed := match.maps.narrowed():
         choices = dict(fitting.choices(narrowed)) if fitting else {}
         for key in narrowed.keys() - choices.keys():
-            choices[key] = importance.by_magnitude(
-                before.channel_layout, narrowed[key], key[0].size, partial(as_floats, before)
-            )
+            choices[key] = importance.by_magnitude(match.old, narrowed[key], key[0].size, partial(as_floats, before))
         match.maps.choose(choices)
     if narrowed or fitting:
         weight_maps = match.weight_maps(also=solvable if fitting else ())
-    weight_maps = match.summing(weight_maps, choices)
-    draft = _RepairedWeights(before, plain)
+    weight_maps = {**match.summing(weight_maps, choices), **blocks.weight_maps(match, sample)}
+    draft = _RepairedWeights(before, plain, blocks)
     draft.carry(weight_maps)
+    draft.refit(blocks.refit(draft.revision()), match.carried)
     draft.start(starts, plain.channel_layout)
     if fitting is not None:
         try:
@@ -73,9 +78,9 @@ def repair(
     draft.refit(fitted.values, match.carried)
     draft.carry_slots(weight_maps, mirrors)
     rows = fitting.rows if fitting else None if sample is None else 0
-    return Repair(
-        draft.revision(), draft.report_groups, _notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
-    )
+    change.changed, change.reaches_output = change.changed or blocks.differs, change.reaches_output or blocks.differs
+    notes = _notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
+    return Repair(draft.revision(), draft.report_groups, blocks.notes + notes)
 
 
 def _why_no_refit(error: Exception) -> str:
@@ -98,8 +103,8 @@ def _carried(old: Any, weight_map: WeightMap, drawn: Any) -> Any:
 class _RepairedWeights:
     """The new revision's weights, while they are being worked out."""
 
-    def __init__(self, before: Revision, plain: Revision) -> None:
-        self._before, self._plain = before, plain
+    def __init__(self, before: Revision, plain: Revision, blocks: BlockRepair) -> None:
+        self._before, self._plain, self._blocks = before, plain, blocks
         self._weights = dict(plain.weights)
         self.report_groups: dict[Weight, str] = {}
 
@@ -127,11 +132,17 @@ class _RepairedWeights:
             if not weight_map.moves and old.variable.dtype == new.variable.dtype:
                 self._swap(new, old)
             else:
-                self._set(key, _carried(old.variable, weight_map, self._fresh(key)), "resized")
+                self._set(
+                    key, _carried(old.variable, weight_map, self._blocks.new_entries(key, self._fresh(key))), "resized"
+                )
 
     def _carry_quantized(self, key: Key, weight_map: WeightMap) -> None:
         """By way of floats. The scales that go with the kernel are resized with it."""
-        value = _carried(as_floats(self._before, weight_map.old), weight_map, as_floats(self._plain, key))
+        value = _carried(
+            as_floats(self._before, weight_map.old),
+            weight_map,
+            self._blocks.new_entries(key, as_floats(self._plain, key)),
+        )
         prefix, part = quantized_part(self._plain, key)
         for name, each in quantized(part, value).items() if part else [(key[1], value)]:
             self._set((key[0], prefix + name), each, "resized")
