@@ -37,6 +37,7 @@ from regraft.state.journal import Edited
 from regraft.state.locking import raise_held
 from regraft.state.losses import PROBABILITIES, last_activation
 from regraft.state.plan import PendingEdits, Plan
+from regraft.training.part_inputs import check_step_runs, sample_for_parts
 from regraft.training.training_data import training_sample
 from regraft.weights.revision import Recall, WeightPlace, next_revision, with_sublayers_reset
 
@@ -106,6 +107,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     recall = Recall(before, cache, state.training.step_count, state.repair) if recalls else None
     plain = next_revision(before, checked, pending.donors, recall, state.context)
     check_still_shared(before, plain)
+    notes += check_step_runs(state, plain)
     remaining = {path for path, _ in checked.graph.walk()}
     if cut_off := [path for path, _ in pending.graph.walk() if path not in remaining]:
         notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")
@@ -123,7 +125,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     ]
     places = plain.places.values() if recall else ()
     recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
-    sample = training_sample(state)
+    sample = sample_for_parts(state, plain) if checked.graph.has_parts else training_sample(state)
     with state.context.active():
         blocks = BlockRepair(before, plain, [*donated, *recalled])
     remasked = masks[0].users ^ masks[1].users
@@ -184,6 +186,8 @@ def _with_heads_reset(
 ) -> tuple[Graph, list[str]]:
     """The graph, and the paths of the layers that were reset. `settings` is that of the model as it was."""
     graph, before = checked.graph, old.checked
+    if graph.has_parts:  # What a part gives may be an embedding or latents as well as classes.
+        return graph, []
     inputs = [[each.spec_of(ref).shape for ref in each.graph.input_refs] for each in (before, checked)]
     outputs = [[each.spec_of(ref).shape for ref in each.graph.output_refs] for each in (before, checked)]
     if outputs[0] == outputs[1] or inputs[0] != inputs[1]:  # An autoencoder's output follows its input.

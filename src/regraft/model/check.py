@@ -225,9 +225,8 @@ class GraphChecker:
                 node, facts = self._examine(node, call)
             self.facts[node.identity] = facts
             node = self._nodes[node.identity] = node if node.spec is facts.spec else replace(node, spec=facts.spec)
-        if facts.first_call == call:
-            return node, facts.first_outputs
-        return node, self._outputs(self._nodes.get(node.identity, node), call)
+        node = self._nodes.get(node.identity, node)  # A model that is nested twice has the same nodes in both places.
+        return node, facts.first_outputs if facts.first_call == call else self._outputs(node, call)
 
     def _outputs(self, node: Node, call: Any) -> Specs:
         assert node.original is not None
