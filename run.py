@@ -3,6 +3,7 @@
 python run.py demo [JupyterLab options]   opens the quickstart notebook
 python run.py test [pytest options]       runs the tests
 python run.py backends [pytest options]   runs the core of them on JAX and on PyTorch
+python run.py hub [pytest options]        runs those that need KerasHub, in `.venv-hub`, which has the Keras for it
 python run.py oldest [pytest options]     runs them in `.venv-oldest`, on the lowest versions that are declared
 python run.py lint                        runs ruff, mypy and import-linter
 python run.py docs                        builds the manual into site/
@@ -17,7 +18,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-VENV = ROOT / (".venv-oldest" if sys.argv[1:2] == ["oldest"] else ".venv")
+VENV = ROOT / (f".venv-{sys.argv[1]}" if sys.argv[1:2] in (["hub"], ["oldest"]) else ".venv")
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
 # xdist would otherwise leave the files with few, slow tests (the browser's) for the end.
@@ -28,6 +29,7 @@ CORE = [*PYTEST, "-m", "core and not thorough", "--ignore=tests/browser"]
 COMMANDS = {
     "demo": [[PYTHON, "-m", "jupyterlab", "notebooks/quickstart.ipynb"]],
     "test": [PYTEST],
+    "hub": [[*PYTEST, "--dist=worksteal", "--override-ini=testpaths=tests/hub"]],
     "oldest": [PYTEST],
     "backends": [["KERAS_BACKEND=jax", *CORE], ["KERAS_BACKEND=torch", *CORE]],
     "lint": [
@@ -74,7 +76,7 @@ def install(extra: str) -> None:
     if not any(PROGRAMS.glob("pip*")):
         venv.create(VENV, with_pip=True)
     print(f"Installing into {VENV.name}. The first time takes a few minutes.", flush=True)
-    wants = [".[test]", *lower_bounds()] if extra == "oldest" else [f".[{extra}]"]
+    wants = [".[test]", *lower_bounds()] if extra == "oldest" else [".[test,hub]" if extra == "hub" else f".[{extra}]"]
     uv = shutil.which("uv", path=PROGRAMS)  # CI puts it there.
     installer = [uv, "pip", "install", "--python", PYTHON] if uv else [PYTHON, "-m", "pip", "install"]
     run([*installer, "--quiet", "--editable", *wants])
