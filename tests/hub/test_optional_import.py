@@ -6,7 +6,7 @@ import sys
 PLAIN_WORK = """
 import sys, keras, numpy as np, regraft
 model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, name="hidden"), keras.layers.Dense(1)])
-editor = regraft.Editor(model, (np.ones((4, 3)), np.ones(4)))
+editor = regraft.Editor(model, (np.ones((4, 3)), np.linspace(0, 1, 4)))
 editor.widget
 editor.update("hidden", units=6)
 editor.evaluate(editor.data)
