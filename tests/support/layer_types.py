@@ -81,11 +81,20 @@ def _operation(name):
             return ops.cast(function(x, x * x), "float32")
         if name.startswith("logical"):
             return ops.cast(function(x > 0, x < 0.5), "float32")
+        if name in ("split", "unstack"):
+            return ops.multiply(*(function(x, 2, -1) if name == "split" else function(x, axis=1)[:2]))
+        if name == "dot_product_attention":
+            return function(*[ops.reshape(x, (-1, 3, 2, WIDTH // 2))] * 3)
         positive = ops.abs(x) + 1
         arguments = {
             "cast": (x, "float32"),
             "clip": (x, -0.5, 0.5),
             "concatenate": ([x, x], -1),
+            "einsum": ("bic,bjc->bij", x, x),
+            "matmul": (x, ops.swapaxes(x, 1, 2)),
+            "moveaxis": (x, 1, 2),
+            "repeat": (x, 2, -1),
+            "swapaxes": (x, 1, 2),
             "expand_dims": (x, 1),
             "reshape": (x, (-1, 3, 1, WIDTH)),
             "squeeze": (ops.expand_dims(x, 1), 1),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from regraft.channels import elementwise_rules, linear_rules, reshaping_rules, sequence_rules
+from regraft.channels import elementwise_rules, linear_rules, reshaping_rules, sequence_rules, splitting_rules
 from regraft.channels.axes import Axes, Fixed, KernelAxis, Layout, Ties, Units, size_of
 from regraft.channels.elementwise_rules import guess
 from regraft.channels.rule_context import LayerLayout, Rule, RuleContext, RuleMismatch, layout_of
@@ -16,7 +16,7 @@ from regraft.graph.structure import is_keras_class
 
 _RULES: dict[str, Rule] = {
     name: rule
-    for family in (elementwise_rules, linear_rules, reshaping_rules, sequence_rules)
+    for family in (elementwise_rules, linear_rules, reshaping_rules, sequence_rules, splitting_rules)
     for names, rule in family.RULES.items()
     for name in names.split()
 }
@@ -34,6 +34,7 @@ class _RuleResult(NamedTuple):
     step: Step
     variables: Mapping[str, VariableSpec]
     operands: list[Axes]
+    slices: list[Step]
     found: LayerLayout
     outputs: dict[Wire, Axes]
     ties: list[tuple[Layout, Layout, bool]]
@@ -105,6 +106,8 @@ class ChannelLayout:
         """Makes its ties again. If one comes out otherwise, the rule asks for those up to there once more."""
         if result.step is not step or result.variables is not variables or result.operands != operands:
             return False
+        if result.slices != self._slices_beside(step):
+            return False
         return not result.ties or all(self.ties.tie(one, other) == tied for one, other, tied in result.ties)
 
     def _apply_rule(self, step: Step, variables: Mapping[str, VariableSpec], operands: list[Axes]) -> _RuleResult:
@@ -113,6 +116,7 @@ class ChannelLayout:
         fallback = self._found_rules.get(step.key[0], guess)
         for rule in (_input if step.node.is_input else rule_for(step.node.spec) or fallback, fallback, guess):
             layer = RuleContext(step, operands, shapes, variables, self.ties, rule_for, step.node.spec["config"])
+            layer.slices = self._slices_beside(step)
             try:
                 outputs = rule(layer)
             except (RuleMismatch, LookupError, TypeError, ValueError):
@@ -127,7 +131,12 @@ class ChannelLayout:
             layer.mixes(*(axes[-1] for axes in operands if step.node.class_name != "Embedding"))
         axes = dict(zip(step.outputs, outputs, strict=True))
         ties = [tie for tie in self.ties.log[logged:] if tie[0] != tie[1]]
-        return _RuleResult(step, variables, operands, layer.found, axes, ties)
+        return _RuleResult(step, variables, operands, self._slices_beside(step), layer.found, axes, ties)
+
+    def _slices_beside(self, step: Step) -> list[Step]:
+        if step.node.class_name != "GetItem":
+            return []
+        return [each for each in self.flat.users[step.inputs[0]] if each.node.class_name == "GetItem"]
 
     def _tie_calls(self, first: LayerLayout, later: LayerLayout) -> LayerLayout:
         """One set of weights serves all calls of a layer."""

@@ -1,7 +1,8 @@
 """Rules for layers and operations that move channels, or work on positions and leave the channels alone."""
 
 import math
-from typing import Any
+
+import numpy as np
 
 from regraft.channels.axes import Axes, Fixed, Layout, factors_of, grid, joined, size_of
 from regraft.channels.elementwise_rules import axes_named, broadcast
@@ -48,6 +49,23 @@ def stack(layer: RuleContext) -> list[Axes]:
 def permute(layer: RuleContext) -> list[Axes]:
     order = [0, *layer.settings["dims"]] if "dims" in layer.settings else layer.settings["axes"]
     return [tuple(layer.x[axis] for axis in order)]
+
+
+def move_axes(layer: RuleContext) -> list[Axes]:
+    settings, places = layer.settings, np.empty([1 + at for at in range(len(layer.x))], bool)
+    if "axis1" in settings:
+        places = places.swapaxes(settings["axis1"], settings["axis2"])
+    else:
+        places = np.moveaxis(places, settings["source"], settings["destination"])
+    return [tuple(layer.x[size - 1] for size in places.shape)]
+
+
+def repeat(layer: RuleContext) -> list[Axes]:
+    axes, axis = list(layer.x), layer.settings["axis"]
+    if not isinstance(repeats := layer.settings["repeats"], int):
+        raise RuleMismatch
+    axes[axis] = grid(axes[axis], Fixed(repeats))
+    return [tuple(axes)]
 
 
 def repeat_vector(layer: RuleContext) -> list[Axes]:
@@ -104,34 +122,6 @@ def _split(layer: RuleContext, whole: Layout, sizes: list[int], first: int) -> l
     return parts if layer.tie(whole, grid(*parts)) else [Fixed(size) for size in sizes]
 
 
-def get_item(layer: RuleContext) -> list[Axes]:
-    key = layer.step.args[1] if len(layer.step.args) > 1 else layer.settings["key"]
-    key = key["config"]["value"] if _is(key, "__tuple__") else key
-    items = list(key) if isinstance(key, list) else [key]
-    rest = len(layer.x) - sum(item is not None and not _is(item, "__ellipsis__") for item in items)
-    if not any(_is(item, "__ellipsis__") for item in items):
-        items.append({"class_name": "__ellipsis__"})
-    given, axes = list(layer.x), list[Layout]()
-    for item in items:
-        if item is None:
-            axes.append(Fixed(1))
-        elif _is(item, "__ellipsis__"):
-            axes, given = axes + given[:rest], given[rest:]
-        elif _is(item, "__slice__") and all(value is None for value in item["config"].values()):
-            axes.append(given.pop(0))
-        elif _is(item, "__slice__") or isinstance(item, int):
-            layer.keeps_order(given[0])
-            layer.mixes(given.pop(0))
-            axes += [] if isinstance(item, int) else [layer.opaque(0, len(axes))]
-        else:
-            raise RuleMismatch
-    return [tuple(axes)]
-
-
-def _is(item: Any, class_name: str) -> bool:
-    return isinstance(item, dict) and item.get("class_name") == class_name
-
-
 RULES = {
     " ".join(f"{name}{rank}D" for name in _SPATIAL.split() for rank in (1, 2, 3)): spatial,
     "Resizing CenterCrop RandomCrop RandomFlip RandomRotation RandomTranslation RandomZoom": spatial,
@@ -139,9 +129,10 @@ RULES = {
     "Concatenate": concatenate,
     "Stack": stack,
     "Permute Transpose": permute,
+    "Swapaxes Moveaxis": move_axes,
+    "Repeat": repeat,
     "RepeatVector": repeat_vector,
     "Mean Sum Max Min Amax Amin Std Var Any All": reduce,
     "Average": average,
     "Reshape ExpandDims Squeeze": reshape,
-    "GetItem": get_item,
 }

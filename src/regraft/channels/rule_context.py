@@ -12,6 +12,9 @@ from regraft.graph.flat_graph import Step, Wire
 from regraft.graph.shapes import Shape, VariableSpec
 from regraft.graph.structure import SettingPath, setting_at
 
+IN_CALL = "<arguments>"
+"""What a setting's path begins with where it leads into the positional arguments of the layer's only call."""
+
 
 class Reads(NamedTuple):
     """An axis that a weight sums over. Its new entries are zero, where those of any other axis are drawn."""
@@ -107,6 +110,7 @@ class RuleContext:
         settings: The layer's config.
         within: For a layer inside a wrapper, where its config is in the wrapper's.
         prefix: For such a layer, what the paths of its variables start with.
+        slices: For a slice, all those that are taken of the same tensor.
     """
 
     step: Step
@@ -119,6 +123,7 @@ class RuleContext:
     found: LayerLayout = field(default_factory=LayerLayout)
     within: SettingPath = ()
     prefix: str = ""
+    slices: Sequence[Step] = ()
 
     @property
     def x(self) -> Axes:

@@ -1,4 +1,4 @@
-"""Rules for recurrent layers and their wrappers, attention and the dot product."""
+"""Rules for recurrent layers and their wrappers, attention and products of tensors."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from functools import partial
 
 from regraft.channels.axes import Axes, Fixed, Layout, grid, joined, size_of
 from regraft.channels.linear_rules import window_of
-from regraft.channels.rule_context import Reads, RuleContext
+from regraft.channels.rule_context import Reads, RuleContext, RuleMismatch
 from regraft.graph.flat_graph import Wire
 
 _ARGUMENTS = ("query", "value", "key")
@@ -134,6 +134,32 @@ def dot(layer: RuleContext) -> list[Axes]:
     return [(layer.x[0], *(left or [Fixed(1)]))]
 
 
+def einsum(layer: RuleContext, subscripts: str | None = None) -> list[Axes]:
+    given, made = (subscripts or layer.settings["subscripts"]).replace(" ", "").split("->")
+    elided = "".join(map(chr, range(0x100, 0x100 + len(layer.shapes[0]) - len(made.replace("...", "")))))
+    layouts: dict[str, Layout] = {}
+    for term, axes in zip(given.split(","), layer.operands, strict=True):
+        spare = len(axes) - len(term.replace("...", ""))
+        for letter, layout in zip(term.replace("...", elided[len(elided) - spare :]), axes, strict=True):
+            if layouts.setdefault(letter, layout) != layout and size_of(layout):
+                layer.tie(layouts[letter], layout)
+    made = made.replace("...", elided)
+    for letter in (each for each in layouts if each not in made):
+        # Where there is an axis of heads, a new width is to bring more of those, which changes no score.
+        (layer.slides_over if len(layer.x) > 3 else layer.mixes)(layouts[letter])
+    return [tuple(layouts[letter] for letter in made)]
+
+
+def dot_product_attention(layer: RuleContext) -> list[Axes]:
+    query, key, value = layer.operands
+    if not size_of(key[2]):
+        raise RuleMismatch
+    layer.tie(key[2], value[2])
+    layer.tie(query[2], grid(key[2], Fixed(size_of(query[2]) // size_of(key[2]))))
+    layer.slides_over(query[1], key[1], query[3], key[3])
+    return [(*query[:3], value[3])]
+
+
 RULES = {
     "SimpleRNN SimpleRNNCell": partial(cell, gates=1),
     "GRU GRUCell": partial(cell, gates=3),
@@ -146,4 +172,7 @@ RULES = {
     "GroupedQueryAttention GroupQueryAttention": grouped_query,
     "Attention AdditiveAttention": by_dot_product,
     "Dot": dot,
+    "Einsum": einsum,
+    "Matmul": partial(einsum, subscripts="...ij,...jk->...ik"),
+    "DotProductAttention": dot_product_attention,
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft.channels.axes import Fixed, Grid, Layout, Units, size_of
 from regraft.channels.channel_layout import ChannelLayout
-from regraft.channels.rule_context import WidthSetting
+from regraft.channels.rule_context import IN_CALL, WidthSetting
 from regraft.errors import EditError, some
 from regraft.graph.flat_graph import flatten
 from regraft.graph.shapes import CheckedGraph
@@ -82,6 +82,10 @@ def with_values(graph: Graph, values: Values) -> Graph:
         if node.inner:
             return node.with_inner(with_values(node.inner, values))
         for path, value in values.get(node.identity, {}).items():
+            if path[0] == IN_CALL:
+                (call,) = node.calls
+                node = replace(node, calls=(replace(call, args=with_setting(call.args, path[1:], value)),))
+                continue
             assigned = {key: live for key, live in node.assigned.items() if (key,) != path or live is not None}
             node = replace(node.with_settings(with_setting(node.settings, path, value)), assigned=assigned)
         return node

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.channels.axes import size_of
-from regraft.channels.rule_context import LayerLayout, Projection
+from regraft.channels.rule_context import IN_CALL, LayerLayout, Projection
 from regraft.graph.flat_graph import Step, Wire
 from regraft.graph.nests import substitute
 from regraft.graph.structure import setting_at, with_setting
@@ -243,7 +243,7 @@ def _computes_alike(step: Step, found: LayerLayout, was: Step, before: LayerLayo
     Widths, windows and the presence of a bias are left to the channel maps.
     """
     merges = step.node.class_name in ("Add", "Concatenate") and not step.node.is_operation
-    if not merges and _constants(step) != _constants(was):
+    if not merges and _constants(step, found) != _constants(was, before):
         return False
     if any(
         new.dtype != old.dtype and "float" not in new.dtype for new, old in zip(step.specs, was.specs, strict=False)
@@ -267,5 +267,8 @@ def _computes_alike(step: Step, found: LayerLayout, was: Step, before: LayerLayo
     return cleaned(now) == cleaned(then)
 
 
-def _constants(step: Step) -> Any:
-    return substitute([step.args, step.kwargs], lambda part: isinstance(part, Wire), lambda _: None)
+def _constants(step: Step, found: LayerLayout) -> Any:
+    args = step.args
+    for _, *path in (path for path in found.settings if path[0] == IN_CALL):
+        args = with_setting(args, tuple(path), None)
+    return substitute([args, step.kwargs], lambda part: isinstance(part, Wire), lambda _: None)
