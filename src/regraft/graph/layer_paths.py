@@ -46,6 +46,7 @@ def find(graph: Graph, path: object) -> Node:
         raise EditError(
             f'"{path}" is a sublayer, which the code of "{holder}" ({node.class_name}) makes and calls. It can be '
             f'frozen, unfrozen and reset. For anything else, update a setting of "{holder}", or replace that.'
+            + f" {node.unfollowed}".rstrip()
         )
     return node
 

@@ -124,7 +124,7 @@ def _read_model(entry: Json, previous: Graph | None, known: KnownObjects) -> Gra
     elif previous and same_class and graph.arguments != previous.arguments:
         raise EditError(f'a config cannot change what "{class_name}" was made with. Set it on editor.model.')
     if previous and same_class:
-        kept = ("model_class", "own", "arguments", "config_has_graph", "subclassed")
+        kept = ("model_class", "own", "arguments", "config_has_graph", "subclassed", "takes_training")
         graph = replace(graph, **{name: getattr(previous, name) for name in kept})
     elif previous and previous.model_class is None:
         graph = replace(graph, own=previous.own)
@@ -169,6 +169,7 @@ def _read_node(
         flags = old.flags if old.settings.get("trainable") == node.settings.get("trainable") else {}
         node = replace(node, identity=old.identity, flags=flags, shared_as=old.shared_as, resets=old.resets)
         node = replace(node, replaces=old.replaces, was_reset=old.was_reset, ends_branch=old.ends_branch)
+        node = replace(node, unfollowed=old.unfollowed)
     elif old:
         node = node.in_place_of(old)
     return node.named(name)

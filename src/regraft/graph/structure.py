@@ -153,6 +153,7 @@ class Node:
         was_reset: Whether the identity comes from a reset.
         resets: For each sublayer that has been reset, by path within the layer, a number that is new each time.
         ends_branch: Whether it is an output only because it was inserted with nowhere to go.
+        unfollowed: For a subclassed model that is one layer, the sentences that name the line which keeps it so.
     """
 
     name: str
@@ -169,6 +170,7 @@ class Node:
     was_reset: bool = False
     resets: Mapping[str, int] = field(default_factory=dict)
     ends_branch: bool = False
+    unfollowed: str = ""
 
     @cached_property
     def class_name(self) -> str:
@@ -258,6 +260,8 @@ class Graph:
         config_has_graph: Whether Keras writes the layers into that class's config.
         subclassed: How a subclassed model came to have a graph. With "parts", the nodes are the models and layers that
             it holds, side by side: each is called once, on inputs of its own, and all their outputs are the graph's.
+            With "traced", they are what its `call` does. With "block", the one layer is the model itself.
+        takes_training: Whether Keras' own steps give it `training`, which they do only if its `call` names that.
     """
 
     header: Json
@@ -272,6 +276,17 @@ class Graph:
     arguments: Json = field(default_factory=dict)
     config_has_graph: bool = True
     subclassed: str = ""
+    takes_training: bool = True
+
+    @property
+    def block(self) -> Node | None:
+        """The layer that is the model itself, where its `call` cannot be followed."""
+        return self.nodes[self.output_refs[0].layer] if self.subclassed == "block" else None
+
+    @property
+    def trained_class(self) -> type | None:
+        """The user's class, whose methods train the model."""
+        return type(self.block.original.layer) if self.block and self.block.original else self.model_class
 
     @property
     def has_parts(self) -> bool:

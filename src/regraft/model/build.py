@@ -22,6 +22,7 @@ from regraft.model.internals import (
     POLICY_ATTRIBUTE,
     Functional,
     forget_parameters,
+    set_call_signature,
     set_own_flag,
     sublayers,
     tracked_parts,
@@ -31,6 +32,8 @@ from regraft.model.keras_context import custom_objects, own_generators, own_gene
 from regraft.model.layer_attributes import cannot_be_made, differences, lacks
 from regraft.model.quantization import KERNELS, quantized, quantized_parts
 from regraft.model.remaking import arguments, lacking_in_config, remake
+from regraft.model.traced_models import traced_class
+from regraft.model.trial_runs import called
 from regraft.model.variables import (
     UnallocatedVariables,
     can_be_drawn,
@@ -82,7 +85,8 @@ def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, L
     """
     builder = _ModelBuilder(checked, variables)
     with own_generators_for(node for _, node in checked.graph.layers()):
-        return builder.part(Reference(OUTERMOST)), builder.layers
+        model, block = builder.part(Reference(OUTERMOST)), checked.graph.block
+    return builder.layers[block.identity] if block else model, builder.layers
 
 
 def _blank_model(checked: CheckedGraph) -> tuple[Any, LiveLayers]:
@@ -166,10 +170,13 @@ class _ModelBuilder:
         set_own_flag(model, graph.settings["trainable"])
         if "dtype" in graph.settings:
             vars(model)[POLICY_ATTRIBUTE] = policy_of(graph)
+        is_traced = graph.subclassed == "traced"
         if graph.model_class and (graph.is_sequential or not graph.began_sequential):
-            object.__setattr__(model, "__class__", graph.model_class)
+            object.__setattr__(model, "__class__", traced_class(graph.model_class) if is_traced else graph.model_class)
         if graph.own:
             _give_own_attributes(model, self._of(graph.own))
+        if is_traced:
+            set_call_signature(model, graph.takes_training)
         if hasattr(type(model), f"make_{GENERATE_FUNCTION}"):
             vars(model)[GENERATE_FUNCTION] = None
         if not graph.config_has_graph:
@@ -194,7 +201,7 @@ class _ModelBuilder:
         for source in call_order(graph):
             layer, call = self._of(graph.nodes[source[0]]), graph.call_at(source)
             args, kwargs = arguments(call.args, call.kwargs, Ref, tensor)
-            tensors[source] = keras.tree.flatten(layer(*args, **kwargs) if call.refs else layer.output)
+            tensors[source] = keras.tree.flatten(called(layer, *args, **kwargs) if call.refs else layer.output)
         return map_refs(graph.inputs, tensor), map_refs(graph.outputs, tensor)
 
 

@@ -7,7 +7,7 @@ import inspect
 import linecache
 import textwrap
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -18,18 +18,30 @@ from regraft.model.config_names import in_keras
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
+class SourceLine(NamedTuple):
+    code: types.CodeType
+    number: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.code.co_filename, self.number).strip()
+
+    def __str__(self) -> str:
+        """A notebook's cell has text, and no file."""
+        path = Path(self.code.co_filename)
+        place = f"line {self.number} of {'its cell' if self.text and not path.is_file() else path.name}"
+        return f"{self.code.co_qualname}, {place}{f': `{self.text}`' if self.text else ''}"
+
+
 class AttributeRead(NamedTuple):
     """`is_own` says that it is read from `self`, and not from something that this holds."""
 
     name: str
     is_own: bool
-    code: types.CodeType
-    line: int
+    line: SourceLine
 
     def __str__(self) -> str:
-        text = linecache.getline(self.code.co_filename, self.line).strip()
-        place = f"line {self.line} of {Path(self.code.co_filename).name}"
-        return f"{self.code.co_qualname}, {place}{f': `{text}`' if text else ''}"
+        return str(self.line)
 
 
 def methods_of(cls: type) -> dict[str, list[types.FunctionType]]:
@@ -44,26 +56,45 @@ def methods_of(cls: type) -> dict[str, list[types.FunctionType]]:
     return found
 
 
-def reads_from(cls: type, names: Iterable[str]) -> Iterator[AttributeRead]:
-    """In these methods, and in the class's others that they use."""
+def methods_from(cls: type, names: Iterable[str], skipping: Container[str] = ()) -> Iterator[types.FunctionType]:
+    """These methods, and the class's others that they use."""
     methods, pending = methods_of(cls), list(names)
     while pending:
         for function in methods.pop(pending.pop(0), ()):
-            for read in _reads_in(function.__code__, next(iter(function.__code__.co_varnames), "")):
-                pending += [read.name] * read.is_own
-                yield read
+            yield function
+            pending += [read.name for read in reads_in(function) if read.is_own and read.name not in skipping]
+
+
+def reads_from(cls: type, names: Iterable[str], skipping: Container[str] = ()) -> Iterator[AttributeRead]:
+    """In these methods, and in the class's others that they use."""
+    return (read for function in methods_from(cls, names, skipping) for read in reads_in(function))
+
+
+def reads_in(function: types.FunctionType) -> tuple[AttributeRead, ...]:
+    return _attributes_in(function.__code__, _LOADS)
+
+
+def writes_in(function: types.FunctionType) -> Iterator[tuple[str, SourceLine]]:
+    """The attributes of `self` that a method sets."""
+    return ((each.name, each.line) for each in _attributes_in(function.__code__, ("STORE_ATTR",)) if each.is_own)
+
+
+def code_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's, and that of the lambdas, comprehensions and functions in it."""
+    yield code
+    for each in code.co_consts:
+        yield from code_within(each) if isinstance(each, types.CodeType) else ()
 
 
 @functools.lru_cache(maxsize=1024)
-def _reads_in(code: types.CodeType, this: str) -> tuple[AttributeRead, ...]:
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    reads = [
-        AttributeRead(step.argval, _loads(before, this), code, step.positions.lineno or code.co_firstlineno)
-        for before, step in pairwise(steps)
-        if step.opname in _LOADS and step.positions
-    ]
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return *reads, *(read for each in inner for read in _reads_in(each, this))
+def _attributes_in(outer: types.CodeType, instructions: tuple[str, ...]) -> tuple[AttributeRead, ...]:
+    this = next(iter(outer.co_varnames), "")
+    return tuple(
+        AttributeRead(step.argval, _loads(before, this), SourceLine(code, step.positions.lineno or code.co_firstlineno))
+        for code in code_within(outer)
+        for before, step in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+        if step.opname in instructions and step.positions
+    )
 
 
 def _loads(step: dis.Instruction, variable: str) -> bool:

@@ -26,6 +26,7 @@ from regraft.model.internals import (
     Functional,
     calls_in,
     calls_of,
+    is_given_training,
     layers_within,
     mask_of,
     operation_of,
@@ -38,6 +39,8 @@ from regraft.model.internals import (
 from regraft.model.layer_attributes import ModelAttributes, all_attributes, attributes_in, lacking_in
 from regraft.model.parts import Part, parts_in, side_by_side
 from regraft.model.remaking import lacking_in_config, spec_of
+from regraft.model.traced_models import TracedModel, users_class
+from regraft.model.unfolding import Unfolded
 from regraft.model.variables import parts_of, variables_of
 
 _TENSOR = "__keras_tensor__"
@@ -57,21 +60,23 @@ def variables_in(graph: Graph, layers: LiveLayers) -> LiveVariables:
 
 
 def describe_model(
-    model: Any, sample: TensorSpec | None, known: Mapping[int, Node] | None = None, changed: Container[int] = ()
+    model: Any, sample: Any, known: Mapping[int, Node] | None = None, changed: Container[int] = ()
 ) -> tuple[Graph, LiveLayers]:
-    """The model's graph and layers. A Sequential with no input yet gets one like `sample`.
+    """The model's graph and layers. `sample` has a `TensorSpec` for each of the data's inputs, if there is data.
 
     `known` are the nodes that its layers were built from, by the layers' ids. Those that have not `changed` stay.
     """
     if known and (was := known[id(model)].inner) and was.has_parts:
         return describe_with_parts(model, parts_in(model, {}, known), known, changed)
-    if not _has_graph(model):
-        raise EditError(
-            f'"{model.name}" is a subclassed model ({type(model).__name__}), so it has no graph of layers. '
-            "Trace one, with the same weights: x = keras.Input(shape); Editor(keras.Model(x, model.call(x)))."
-        )
-    reader = _ModelReader(model, OUTERMOST, known or {}, changed)
-    return reader.graph(model, sample), reader.layers
+    if known:
+        reader = _ModelReader(model, OUTERMOST, known, changed)
+        return reader.graph(model, sample), reader.layers
+    unfolded = Unfolded(model)
+    unfolded.outermost(sample)
+    reader = _ModelReader(unfolded.model, OUTERMOST, {}, (), unfolded.reasons)
+    graph = reader.graph(unfolded.model, sample if isinstance(sample, TensorSpec) else None)
+    layers = {identity: unfolded.source_of(each) for identity, each in reader.layers.items()}
+    return replace(graph, subclassed="block") if unfolded.is_block else graph, layers
 
 
 def describe_with_parts(
@@ -131,9 +136,16 @@ def _operations_of(model: Any) -> list[Any]:
 class _ModelReader:
     """Reads the layers' calls from Keras' nodes and not from a config, which a layer need not have."""
 
-    def __init__(self, root: Any, identity: int, known: Mapping[int, Node], changed: Container[int]) -> None:
+    def __init__(
+        self,
+        root: Any,
+        identity: int,
+        known: Mapping[int, Node],
+        changed: Container[int],
+        reasons: Mapping[int, str] | None = None,
+    ) -> None:
         self.layers: LiveLayers = {identity: root}
-        self._known, self._changed = known, changed
+        self._known, self._changed, self._reasons = known, changed, reasons or {}
         self._identities: dict[tuple[int, int], int] = {}
         self._olds: dict[int, Node | None] = {}
         self._outside = {id(root): Reference(identity)}
@@ -165,13 +177,17 @@ class _ModelReader:
         is_sequential = isinstance(model, keras.Sequential)
         nodes, inputs, outputs = self._chain(model, sample) if is_sequential else self._wiring(model)
         settings = _settings_of(model)
-        graph = Graph(header_of(type(model)), settings, nodes, inputs, outputs, began_sequential=is_sequential)
+        graph = Graph(
+            header_of(cls := users_class(type(model))), settings, nodes, inputs, outputs, began_sequential=is_sequential
+        )
         if (was := self._known.get(id(model))) and was.inner:
             graph = replace(was.inner, settings=settings, nodes=nodes, inputs=inputs, outputs=outputs)
         if not is_stock(type(model)):
             config = _config_of(model)
             has_graph = _has_graph_in_config(model)
-            graph = replace(graph, model_class=type(model), arguments=arguments_in(config), config_has_graph=has_graph)
+            graph = replace(graph, model_class=cls, arguments=arguments_in(config), config_has_graph=has_graph)
+        if isinstance(model, TracedModel):
+            graph = replace(graph, subclassed="traced", takes_training=is_given_training(model), config_has_graph=False)
         return replace(graph, own=self.own(model))
 
     def graph_of_parts(self, model: Any, parts: Sequence[Part]) -> Graph:
@@ -207,6 +223,7 @@ class _ModelReader:
         # Keras puts a wrapper of `build` on each layer, which would keep that layer and its weights alive.
         objects = live_objects([*parts, *(each for each in attributes if not _wraps_a_method(each))])
         base = old or Node("", {}, identity=identity, shared_as=self._outside[id(layer)].identity)
+        base = replace(base, unfollowed=self._reasons.get(id(layer), base.unfollowed))
         objects = {**base.objects, **objects}
         return replace(
             base, name=layer.name, spec=original.spec, objects=objects, original=original, flags=original.flags

@@ -3,6 +3,7 @@
 pyproject.toml bounds the releases that have them, and tests/model/test_keras_contract.py checks each against Keras.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -312,6 +313,11 @@ def register_calls(function: Any) -> None:
                 tensor._keras_history = type(tensor._keras_history)(node.operation, at, index)
 
 
+def record_call(layer: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+    """Makes symbolic tensors the outputs of a call that has not been made."""
+    Node(layer, call_args=args, call_kwargs=kwargs, outputs=outputs)
+
+
 def mask_of(tensor: Any) -> Any | None:
     return masking.get_keras_mask(tensor)
 
@@ -332,6 +338,37 @@ def make_functional(cls: type) -> None:
     """What Keras does to a subclass of Model when it is first given inputs and outputs: it makes it a Functional."""
     if not issubclass(cls, Functional | keras.Sequential):
         inject_functional_model_class(cls)
+def built_shapes(model: Any) -> Any | None:
+    """Those of the first argument of the call that built it, in its structure."""
+    return next(iter((model._build_shapes_dict or {}).values()), None)
+
+
+def run_graph(model: Any, inputs: Any, mask: Any, **mode: Any) -> Any:
+    """`Functional.call`, but each layer is handed `mode`. Keras would leave in force what an earlier one was given."""
+
+    def with_mode(operation: Any) -> Any:
+        if not isinstance(operation, keras.Layer):
+            return operation
+        return lambda *args, **kwargs: operation(*args, **(kwargs | mode if OVERRULES_TRAINING else mode | kwargs))
+
+    tensors = model._standardize_inputs(inputs)
+    for tensor, each in zip(tensors, keras.tree.flatten(mask), strict=False):
+        if each is not None:
+            set_mask(tensor, each)
+    return functional.unpack_singleton(model._run_through_graph(tensors, operation_fn=with_mode))
+
+
+def is_given_training(model: Any) -> bool:
+    """Whether Keras' own steps call it with `training`."""
+    return bool(model._call_has_training_arg)
+
+
+def set_call_signature(model: Any, with_training: bool) -> None:
+    """After its class has changed. `with_training` is what `is_given_training` is to say."""
+    signature = inspect.signature(model.call)
+    vars(model).update(_call_signature=signature, call_signature_parameters=list(signature.parameters))
+    vars(model).update(_call_has_training_arg=with_training, _call_has_mask_arg=True)
+    vars(model).update(_call_has_context_arg={"training": True}, _convert_input_args=False)
 
 
 def count_as_called(model: Any) -> None:

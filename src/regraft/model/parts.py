@@ -43,7 +43,7 @@ def trains_parts(model: Any) -> bool:
     if isinstance(model, keras.Sequential | Functional):
         return False
     held = {name for name, value in attributes_in(model).items() if next(leaves(value, keras.Model), None) is not None}
-    reads = (read for read in reads_from(type(model), STEPS) if read.code.co_name != "call")
+    reads = (read for read in reads_from(type(model), STEPS) if read.line.code.co_name != "call")
     return not has_call(type(model)) or any(read.is_own and read.name in held for read in reads)
 
 

@@ -35,6 +35,7 @@ from regraft.model.layer_attributes import (
     value_at,
 )
 from regraft.model.out_of_memory import out_of_memory_in
+from regraft.model.trial_runs import called
 from regraft.model.variables import UnallocatedVariables, make_unallocated, mark_trainable, parts_of, trainable_flags
 
 T = TypeVar("T")
@@ -145,7 +146,7 @@ def call_symbolically(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ..
     if node.is_input:
         return (spec_of(layer.output),)
     args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
-    outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(layer(*args, **kwargs)))
+    outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(called(layer, *args, **kwargs)))
     if not all(part.built for part in layers_within(layer)):  # Such as a PReLU that is given as an activation.
         _trace_call(layer, call)
     return outputs

@@ -195,11 +195,11 @@ class CompileSettings:
         """Whether the model works out its loss in its own way, by its class or by a method that was set on it."""
         graph = self.checked.graph
         attributes = graph.own.original.layer.attributes if graph.own and graph.own.original else {}
-        methods, cls = ("train_step", "test_step", "compute_loss"), graph.model_class or keras.Model
+        methods, cls = ("train_step", "test_step", "compute_loss"), graph.trained_class or keras.Model
         return any(name in attributes or getattr(cls, name) is not getattr(keras.Model, name) for name in methods)
 
     def infers_loss(self, sample: Batch | None) -> bool:
-        own_steps = (self.has_own_loss or self.checked.graph.model_class is not None) and "loss" in self.given
+        own_steps = (self.has_own_loss or self.checked.graph.trained_class is not None) and "loss" in self.given
         open_ended = bool(self._added()) if self.given.get("loss") is not None else not self.lost_loss
         return open_ended and sample is not None and sample.y is not None and not own_steps
 
@@ -300,7 +300,7 @@ class CompileSettings:
 
     def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:
         losses = self.outputs.spread(self._resolved(inferred_from)["loss"])
-        if all(loss is None for loss in losses) or self.checked.graph.model_class or self.has_own_loss:
+        if all(loss is None for loss in losses) or self.checked.graph.trained_class or self.has_own_loss:
             return
         if sample.y is None:
             raise EditError("the loss needs labels, but the data has none. Give it as (x, y).")

@@ -1,0 +1,283 @@
+"""Turning subclassed models into Functional ones, where that is sure to compute the same, and else into one block."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, cause_of
+from regraft.graph.edits import FIRST_INPUT
+from regraft.graph.layer_paths import FreeNames, stem_of
+from regraft.graph.nests import substitute
+from regraft.graph.shapes import TensorSpec
+from regraft.model.call_tracing import (
+    CannotFollow,
+    check_arguments,
+    form_of,
+    line_naming,
+    nodes_before,
+    traced_outputs,
+)
+from regraft.model.class_source import methods_from, methods_of, reads_from, writes_in
+from regraft.model.copying import Copier
+from regraft.model.internals import (
+    Functional,
+    built_shapes,
+    calls_in,
+    layers_within,
+    origin_of,
+    set_call_signature,
+    sublayers,
+)
+from regraft.model.layer_attributes import attributes_in
+from regraft.model.out_of_memory import out_of_memory_in
+from regraft.model.remaking import symbolic
+from regraft.model.traced_models import call_parameters_of, is_subclassed, traced_class
+from regraft.model.trial_runs import Outcome, called, is_symbolic, made_up, outcome_of, trying, twin_of
+from regraft.model.variables import UnallocatedVariables, make_unallocated
+
+_MODES: tuple[dict[str, bool], ...] = ({}, {"training": False}, {"training": True})
+_GRAPH_NAMES = frozenset(dir(Functional)) - frozenset(dir(keras.Model)) | {"output_names"}
+
+
+class Unfolded:
+    """A copy of a model or layer, on the same variables, in which each model that can be followed is Functional.
+
+    One that neither is nor holds a subclassed model is not copied.
+
+    Attributes:
+        model: The copy. If the model itself cannot be followed, a Functional one whose only layer is the copy.
+        is_block: Whether that is so.
+        reasons: Why each subclassed model that is left cannot be followed, by its id.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.is_block = model, False
+        self.reasons: dict[int, str] = {}
+        self._sources: dict[int, Any] = {}
+        if any(map(is_subclassed, within := layers_within(model))):
+            copier = Copier([model], {})
+            self.model = copier(model)
+            self._sources = {id(copier(each)): each for each in within}
+
+    def source_of(self, layer: Any) -> Any:
+        """The one that it was copied from, which the user's losses may refer to, if that has all its variables."""
+        source = self._sources.get(id(layer), layer)
+        return source if source is layer or len(source.variables) == len(layer.variables) else layer
+
+    def outermost(self, sample: Any) -> None:
+        """`sample` has a `TensorSpec` for each of the data's inputs, if there is data."""
+        model = self.model
+        if not is_subclassed(model):
+            return self.within(model)
+        inputs = working_inputs(model, sample)
+        # As for any model, whole numbers go in as floats unless it needs them as they are.
+        floats = substitute(inputs, is_symbolic, _as_floats)
+        for declared in (floats, inputs)[_dtypes(floats) == _dtypes(inputs) :]:
+            if self.unfold(model, declared, inputs):
+                return None
+        ends = _input_layers(inputs, {model.name})
+        self.model, self.is_block = Functional(ends, called(model, ends), name=model.name), True
+        return None
+
+    def within(self, model: Any) -> None:
+        """Unfolds the subclassed models that a graph calls."""
+        if not isinstance(model, keras.Sequential | Functional):
+            return
+        for layer in sublayers(model) if isinstance(model, keras.Sequential) else model.layers:
+            if not is_subclassed(layer):
+                self.within(layer)
+            elif id(layer) not in self.reasons and (nodes := calls_in(model, layer)):
+                calls = [(node.arguments.args, node.arguments.kwargs.keys() - {"training", "mask"}) for node in nodes]
+                forms = {repr(substitute(args, is_symbolic, lambda x: (x.shape, x.dtype))) for args, _ in calls}
+                if len(forms) == 1 and all(len(args) == 1 and not others for args, others in calls):
+                    self.unfold(layer, calls[0][0][0])
+                else:
+                    reason = "is given several arguments, or inputs of several shapes"
+                    self.reasons[id(layer)] = str(CannotFollow(line_naming(type(layer)), reason))
+
+    def unfold(self, model: Any, inputs: Any, tried_on: Any = None) -> bool:
+        """Makes a subclassed model of the copy a Functional one for those symbolic tensors, if it can be followed."""
+        try:
+            _check_source(model)
+            takes_training = _compare(model, inputs, inputs if tried_on is None else tried_on)
+        except CannotFollow as error:
+            self.reasons[id(model)] = str(error)
+            return False
+        self.reasons.pop(id(model), None)
+        _give_graph(model, inputs, takes_training)
+        self.within(model)
+        return True
+
+
+# Inputs
+
+
+def working_inputs(model: Any, sample: Any) -> Any:
+    """Symbolic tensors that the model runs on, from how it was built and from the data. Afterwards it is built."""
+    failures = []
+    for inputs in _possible_inputs(model, sample):
+        try:
+            _build(twin_of(model), inputs)
+        except Exception as error:
+            if out_of_memory_in(error):
+                raise
+            failures.append((inputs, error))
+            continue
+        if not all(each.built for each in layers_within(model)):
+            _build(model, inputs).fill_rest()
+        return inputs
+    label = f'"{model.name}" ({type(model).__name__})'
+    if not failures:
+        raise EditError(f"{label} has never been called, so its inputs are unknown. Call it on a batch, or give data=.")
+    inputs, cause = failures[0]
+    shapes = " and ".join(str(each.shape) for each in keras.tree.flatten(inputs))
+    advice = " Give data=, which tells the dtypes." if sample is None else ""
+    raise EditError(f"{label} cannot take input of shape {shapes}. {cause_of(cause)}{advice}") from cause
+
+
+def _build(model: Any, inputs: Any) -> UnallocatedVariables:
+    mode = {} if _has_default_mode(type(model)) else {"training": False}
+    with trying(seed=""):
+        return make_unallocated(lambda: model(made_up(inputs), **mode))[1]
+
+
+def _possible_inputs(model: Any, sample: Any) -> Iterator[Any]:
+    """Keras notes the shapes that built it, and no dtypes. A size in which the data differs is left open."""
+    shapes = built_shapes(model)
+    built = shapes and keras.tree.map_shape_structure(lambda shape: keras.KerasTensor((None, *shape[1:])), shapes)
+    if sample is not None:
+        given = substitute(sample, lambda part: isinstance(part, TensorSpec), symbolic)
+        with suppress(ValueError, TypeError):  # They are not of one structure or rank.
+            yield keras.tree.map_structure(_of_either_shape, given, given if built is None else built)
+        yield given
+    for dtype in () if built is None else (keras.config.floatx(), "int32", "string"):
+        yield substitute(built, is_symbolic, lambda each: keras.KerasTensor(each.shape, dtype))  # noqa: B023
+
+
+def _of_either_shape(given: Any, built: Any) -> Any:
+    shape = (size if size == other else None for size, other in zip(given.shape, built.shape, strict=True))
+    return keras.KerasTensor(tuple(shape), given.dtype)
+
+
+def _as_floats(tensor: Any) -> Any:
+    return tensor if tensor.dtype in ("string", "bool") else keras.KerasTensor(tensor.shape, keras.config.floatx())
+
+
+def _dtypes(inputs: Any) -> list[str]:
+    return [each.dtype for each in keras.tree.flatten(inputs)]
+
+
+def _input_layers(inputs: Any, taken: set[str]) -> Any:
+    """Each under its key, if it has one."""
+    names, made = FreeNames(), []
+    for path, tensor in keras.tree.flatten_with_path(inputs):
+        stem = "_".join(str(each + 1) if isinstance(each, int) else each for each in path)
+        stem = stem if path and isinstance(path[0], str) else f"{FIRST_INPUT}_{stem}".removesuffix("_")
+        taken = taken | {name := names.next(stem.replace("/", "_"), taken)}
+        made.append(keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=name))
+    return keras.tree.pack_sequence_as(inputs, made)
+
+
+# Whether a graph does the same
+
+
+def _check_source(model: Any) -> None:
+    """Refuses what no trace would show."""
+    cls = type(model)
+    for name, parameter in list(call_parameters_of(cls).items())[1:]:
+        if name not in ("training", "mask") and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            raise CannotFollow(line_naming(cls), f'takes "{name}" besides its inputs')
+    if "mask" in call_parameters_of(cls) and (line := line_naming(cls, "mask")) != line_naming(cls):
+        raise CannotFollow(line, "uses the mask that it is given")
+    making = set(methods_from(cls, ["__init__", "build"]))
+    others = [function for each in methods_of(cls).values() for function in each if function not in making]
+    read = {each.name for each in reads_from(cls, ["call"]) if each.is_own}
+    for name, line in (each for function in others for each in writes_in(function)):
+        if name in read and name in attributes_in(model):
+            raise CannotFollow(line, f'depends on the attribute "{name}", which changes')
+    hidden = _GRAPH_NAMES & {*attributes_in(model), *methods_of(cls)}
+    for each in reads_from(cls, methods_of(cls).keys() - {"__init__", "build", "call"}, skipping=["call"]):
+        if each.is_own and each.name in hidden:
+            raise CannotFollow(each.line, f'has an attribute "{each.name}", which means something else in a graph')
+
+
+def _compare(model: Any, inputs: Any, tried_on: Any) -> bool:
+    """Runs the model and its graph in each mode. Returns whether `fit` and `predict` are to give it `training`."""
+    cls, graph = type(model), twin_of(model)
+    _give_graph(graph, inputs, takes_training=True)
+    outcomes: list[Outcome] = []
+    for mode in _MODES if _has_default_mode(cls) else _MODES[1:]:
+        try:
+            outcomes.append(outcome_of(twin_of(model), tried_on, **mode))
+            agrees = outcomes[-1].agrees_with(outcome_of(graph, tried_on, **mode))
+        except Exception as error:
+            if out_of_memory_in(error):
+                raise
+            raise CannotFollow(
+                line_naming(cls, "shape"), f"fails as a graph ({cause_of(error).removesuffix('.')})"
+            ) from None
+        if not agrees:
+            line = line_naming(cls, r"training=(False|True)", "shape", "training", "mask")
+            raise CannotFollow(line, f"gives other results as a graph{' in training' * mode.get('training', False)}")
+    # Keras gives none to a `call` that does not name it, and then no layer is in training.
+    return "training" in call_parameters_of(cls) or all(map(outcomes[0].agrees_with, outcomes[1:]))
+
+
+def _has_default_mode(cls: type) -> bool:
+    parameter = call_parameters_of(cls).get("training")
+    return parameter is None or parameter.default is not inspect.Parameter.empty
+
+
+def _give_graph(model: Any, inputs: Any, takes_training: bool) -> None:
+    cls, other = type(model), twin_of(model)
+    ends = _input_layers(inputs, set())
+    outputs = traced_outputs(model, ends, training=False)
+    nodes = nodes_before(outputs)
+    check_arguments(model, nodes)
+    in_training = nodes_before(traced_outputs(other, _input_layers(inputs, set()), training=True))
+    branch = CannotFollow(line_naming(cls, r"(?<!training=)training(?!=)"), "does something else in training")
+    if list(_wiring(model, nodes)) != list(_wiring(other, in_training)):
+        raise branch
+    for node, twin in zip(nodes, in_training, strict=True):
+        given = tuple(each.arguments.kwargs.get("training") for each in (node, twin))
+        if given == (False, True):  # It is handed on, which a graph does by itself.
+            del node.arguments.kwargs["training"]
+        elif given[0] != given[1]:
+            raise branch
+    _name_apart(nodes, keras.tree.flatten(ends), model)
+    try:
+        graph = Functional(ends, outputs, name=model.name)
+    except ValueError as error:
+        raise CannotFollow(line_naming(cls), f"makes no graph ({cause_of(error).removesuffix('.')})") from None
+    for name in _GRAPH_NAMES & attributes_in(model).keys():
+        delattr(model, name)
+    vars(model).update({name: value for name, value in vars(graph).items() if name not in vars(model)})
+    object.__setattr__(model, "__class__", traced_class(cls))
+    set_call_signature(model, takes_training)
+
+
+def _wiring(model: Any, nodes: list[Any]) -> Iterator[object]:
+    """Equal for two copies of a model that were traced alike."""
+    layers = {id(each): place for place, each in enumerate(layers_within(model))}
+    places = {node: place for place, node in enumerate(nodes)}
+    for node in nodes:
+        feeds = [(places[call], output) for _, call, output in map(origin_of, node.input_tensors)]
+        yield layers.get(id(node.operation)), form_of(node), feeds
+
+
+def _name_apart(nodes: list[Any], inputs: list[Any], model: Any) -> None:
+    """A subclassed model may have two layers of one name. Operations are numbered in the order of their calls."""
+    held, names = set(map(id, layers_within(model))), FreeNames()
+    taken = {origin_of(each)[0].name for each in inputs}
+    operations = dict.fromkeys(node.operation for node in nodes if node.input_tensors)
+    chosen = {each.name for each in operations if id(each) in held}
+    for operation in operations:
+        is_named = id(operation) in held or isinstance(operation, keras.Layer)
+        if not is_named or operation.name in taken or (id(operation) not in held and operation.name in chosen):
+            operation.name = names.next(
+                operation.name if is_named else stem_of(type(operation).__name__), taken, chosen
+            )
+        taken.add(operation.name)
