@@ -33,5 +33,5 @@ def test_it_opens_with_its_class_and_trains_as_in_keras(name):
     editor.fit(epochs=1, batch_size=16, shuffle=False, verbose=0)
     logs = model.fit(x, y, batch_size=16, shuffle=False, verbose=0).history
     assert_same(editor.model(x), model(x), atol=1e-5)
-    assert editor.evaluate().keys() == logs.keys()
+    assert editor.evaluate((x, y)).keys() == logs.keys()
     print(editor.layers)

@@ -338,6 +338,8 @@ def make_functional(cls: type) -> None:
     """What Keras does to a subclass of Model when it is first given inputs and outputs: it makes it a Functional."""
     if not issubclass(cls, Functional | keras.Sequential):
         inject_functional_model_class(cls)
+
+
 def built_shapes(model: Any) -> Any | None:
     """Those of the first argument of the call that built it, in its structure."""
     return next(iter((model._build_shapes_dict or {}).values()), None)

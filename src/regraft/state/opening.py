@@ -1,5 +1,6 @@
 """From what the user hands to `Editor` to a first revision, ready to train."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -130,8 +131,12 @@ def count_or_none(name: str, value: object) -> int | None:
     return int(value)
 
 
-def _input_like(data: Source | None) -> TensorSpec | None:
+def _input_like(data: Source | None) -> Any:
+    """A `TensorSpec` for each of its inputs."""
+
+    def spec(array: Any) -> TensorSpec:
+        whole = re.search(r"u?int\d+|bool", str(array.dtype))
+        return TensorSpec(shape_of(array), "string" if is_text(array) else whole[0] if whole else keras.config.floatx())
+
     x = data.sample.x if data else None
-    if x is None or not hasattr(x, "shape"):
-        return None
-    return TensorSpec(shape_of(x), "string" if is_text(x) else keras.config.floatx())
+    return keras.tree.map_structure(spec, x) if all(hasattr(each, "shape") for each in keras.tree.flatten(x)) else None
