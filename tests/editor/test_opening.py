@@ -181,7 +181,7 @@ def test_a_sequential_with_no_input_takes_its_shape_from_the_data(few):
         Editor(unbuilt)
 
 
-def test_a_subclassed_model_is_refused_with_a_way_forward_that_works(few):
+def test_a_subclassed_model_opens_as_its_graph(few):
     class Net(keras.Model):
         def __init__(self):
             super().__init__()
@@ -192,10 +192,9 @@ def test_a_subclassed_model_is_refused_with_a_way_forward_that_works(few):
 
     model = Net()
     wanted = array(model(few[0]))
-    with pytest.raises(EditError, match=r"subclassed model \(Net\).*keras.Model\(x, model.call\(x\)\)"):
-        Editor(model)
-    x = keras.Input((64,))
-    np.testing.assert_allclose(Editor(keras.Model(x, model.call(x))).predict(few[0]), wanted, atol=1e-6)
+    editor = Editor(model)
+    assert list(editor.layers) == ["input", model.dense.name]
+    np.testing.assert_allclose(editor.predict(few[0]), wanted, atol=1e-6)
 
 
 def test_a_functional_subclass_keeps_its_class(few):

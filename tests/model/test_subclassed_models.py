@@ -34,4 +34,3 @@ def test_it_opens_with_its_class_and_trains_as_in_keras(name):
     logs = model.fit(x, y, batch_size=16, shuffle=False, verbose=0).history
     assert_same(editor.model(x), model(x), atol=1e-5)
     assert editor.evaluate((x, y)).keys() == logs.keys()
-    print(editor.layers)
