@@ -17,6 +17,7 @@ from regraft.editing.edit_checks import (
     new_mismatches,
     notes_on_damage,
 )
+from regraft.editing.subclass_checks import check_still_one_block
 from regraft.errors import EditError, some
 from regraft.graph.edits import Assign, Insert, Rename, Replace, Reset, SetTrainable
 from regraft.graph.flat_graph import Step, flatten
@@ -90,6 +91,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     if not pending.edits:
         return None
     before, cache = state.revision, state.cache
+    check_still_one_block(before.checked.graph, pending.graph)
     checked, notes = checked_graph(state, pending)
     raise_held()
     if pending.only(Assign) and config_text(checked) == config_text(before.checked):
