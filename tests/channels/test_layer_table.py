@@ -164,8 +164,7 @@ def test_a_grouped_convolution_that_is_left_one_channel_for_each_group():
 
 
 def test_a_type_with_no_rule():
-    report = made(editor_with("Yours"), "update", "between", units=2 * WIDTH)
-    assert (of("it", report, "new"), of("it", report, "kept")) == ({"it/scale"}, {"it/shift"})
-    assert 'There is no rule for the type of "it", so weights whose shape changed are new.' in report.notes
-    assert refits_the_next(report)
+    report, same = tried(editor_with("Yours"), "update", "between", units=2 * WIDTH)
+    assert (of("it", report, "resized"), of("it", report, "kept")) == ({"it/scale"}, {"it/shift"})
+    assert same and not says_changed(report)
     assert not {"Lambda", "StackedRNNCells", "StringLookup", "IntegerLookup"} & internals.types_with_rules()

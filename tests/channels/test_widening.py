@@ -211,7 +211,7 @@ def test_a_head_with_more_classes_keeps_those_that_it_had(by):
     assert difference(outputs(editor.model, x)[:, :4], outputs(model, x)) < 1e-6
 
 
-def test_a_layer_with_no_rule_still_works_and_the_report_says_so():
+def test_a_layer_with_no_rule_follows_a_wider_input():
     class Gain(keras.Layer):
         def build(self, shape):
             self.gain = self.add_weight(shape=shape[-1:], initializer="ones", name="gain")
@@ -221,8 +221,26 @@ def test_a_layer_with_no_rule_still_works_and_the_report_says_so():
             return x * self.gain + self.shift
 
     report = Editor(chain((5,), dense(6, "a"), Gain(name="own"))).update("a", units=8)
-    assert report.new == ("own/gain",) and "own/shift" in report.kept
-    assert 'no rule for the type of "own"' in "".join(report.notes) and says_changed(report)
+    assert "own/gain" in report.resized and "own/shift" in report.kept and not says_changed(report)
+
+
+def test_a_weight_that_changes_its_rank_is_new_and_the_report_says_so():
+    class Gain(keras.Layer):
+        def __init__(self, each):
+            super().__init__(name="own")
+            self.each = each
+
+        def build(self, shape):
+            self.gain = self.add_weight(shape=shape[-1:] if self.each else (), initializer="ones", name="gain")
+
+        def call(self, x):
+            return x * self.gain
+
+    model = chain((5,), dense(6, "a"), Gain(each=False))
+    model.get_layer("own").gain.assign(2.0)
+    report = Editor(model).update("own", each=True)
+    assert report.new == ("own/gain",) and says_changed(report)
+    assert 'The axes of "own" cannot be told' in "".join(report.notes)
 
 
 @pytest.mark.parametrize(

@@ -272,15 +272,18 @@ def make_and_compile():
 def test_adding_a_rule(code, monkeypatch):
     model = chain((3,), layers.ReversibleEmbedding(9, 4, tie_weights=False, name="a"), dtype="int32")
     weights, tokens = {"a/embeddings", "a/reverse_embeddings"}, np.arange(9).reshape(3, 3)
-    assert weights <= set(regraft.Editor(model).update("a", output_dim=6).new)
+    unruled = regraft.Editor(model)
+    assert unruled.update("a", output_dim=6).notes[0].startswith("Checked on random inputs")
 
     monkeypatch.setattr(channel_layout, "_RULES", dict(channel_layout._RULES))
     exec(code, vars(sys.modules["regraft.channels.linear_rules"]) | {"RULES": channel_layout._RULES})
     editor = regraft.Editor(model)
-    assert set(editor.update("a", output_dim=6).resized) == {*weights, "out/kernel"}
+    report = editor.update("a", output_dim=6)
+    assert (set(report.resized), report.notes) == ({*weights, "out/kernel"}, ())
     assert difference(outputs(editor.model, tokens), outputs(model, tokens)) < 1e-6
-    old, new = (each.get_layer("a") for each in (model, editor.model))
-    assert_allclose(array(new(new(tokens), reverse=True)), array(old(old(tokens), reverse=True)), atol=1e-6)
+    old, *others = (each.get_layer("a") for each in (model, editor.model, unruled.model))
+    for new in others:
+        assert_allclose(array(new(new(tokens), reverse=True)), array(old(old(tokens), reverse=True)), atol=1e-6)
 
 
 def test_the_sample_panel_imports_what_there_is():

@@ -341,6 +341,8 @@ class BlockAxes:
                 role = re.sub(r"\d+", "", "".join(blocks)), name, str(axis.tensor).rpartition("/")[2]
                 alike[role, axis.axis, self._sizes(axis)].append(axis)
         for axes in alike.values():
+            if self._seems_to_read(axes[0]) and self._is_unused(axes[0].tensor):  # Another method may use it.
+                continue
             if not try_drawing(axes, np.True_):  # Keys may be one part of a weight, beside queries and values.
                 parts = self._parts_along(axes[0])
                 for part in np.unique(parts) if parts.any() else ():
@@ -351,7 +353,11 @@ class BlockAxes:
         if str(axis.tensor).rpartition("/")[0] in self.projections:
             return self.reads(axis)
         shape = self._shapes[1][axis.tensor]
-        return axis.axis == 0 and len(shape) == 2 and "embedding" not in str(axis.tensor)
+        return axis.axis == 0 and len(shape) == 2 and str(axis.tensor).rpartition("/")[2] != "embeddings"
+
+    def _is_unused(self, name: Tensor) -> bool:
+        outputs = self._new.run({**self._new.tensors, name: ops.zeros(self._shapes[1][name])})
+        return not difference(self._new.outputs, outputs, {})
 
     def _parts_along(self, axis: TensorAxis) -> Any:
         """For each entry of the new axis, its place in the fixed factors that come before the last width."""

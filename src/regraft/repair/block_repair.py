@@ -59,8 +59,9 @@ class BlockRepair:
 
     @property
     def exact(self) -> set[int]:
-        """Those that go on giving what they gave, by identity."""
-        return {key for key, block in self._blocks.items() if block.axes.is_exact and not block.axes.loses_units}
+        """Those that go on giving what they gave, by identity. Only a layer's first call is tried."""
+        whole = (key for key, block in self._blocks.items() if block.axes.is_exact and not block.axes.loses_units)
+        return {key for key in whole if len(self._plain.flat.calls[key]) == 1}
 
     def layouts(self) -> tuple[ChannelLayout, ChannelLayout]:
         """Those before and after the edit, with what has been found out about the layers' outputs."""
@@ -107,7 +108,8 @@ class BlockRepair:
                 continue
             values |= {(identity, path): value for path, value in check.values.items()}
             if check.is_unchanged:
-                unchanged.setdefault(block.sample.label, []).append(block.step.path)
+                which = " of its first call" if len(carried.flat.calls[identity]) > 1 else ""
+                unchanged.setdefault(block.sample.label + which, []).append(block.step.path)
             else:
                 self.differs = True
                 self.notes.append(_note_on(block, check))

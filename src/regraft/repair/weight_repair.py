@@ -223,7 +223,7 @@ def _notes_on(
         "Starts at zero, so that the new branch adds nothing until it has trained: {}.": starts.zero,
         "Keeps the weights of the old head's units, unless you reset it: {}.": set(heads),
         "Starts from a fit to the layer that it replaces: {}.": solved & match.solved.keys(),
-        "There is no rule for the type of {}, so weights whose shape changed are new.": {
+        "The axes of {} cannot be told, so weights whose shape changed are new.": {
             identity for identity in redrawn if channel_layout.layer(identity).guessed
         },
     }
