@@ -45,6 +45,11 @@ class Step:
         """The inputs other than masks."""
         return tuple(leaves([self.args, without_masks(self.kwargs)], Wire))
 
+    @property
+    def main(self) -> Wire:
+        """The first operand as the call is written. Of a block's, the others are its side inputs."""
+        return next(leaves([self.args, *without_masks(self.kwargs).values()], Wire), self.inputs[0])
+
     @cached_property
     def outputs(self) -> tuple[Wire, ...]:
         return tuple(Wire(*self.key, index) for index in range(len(self.specs)))

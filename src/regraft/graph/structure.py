@@ -152,6 +152,8 @@ class Node:
         replaces: The identities of the layers whose place this one took, by replacement or reset, latest first.
         was_reset: Whether the identity comes from a reset.
         resets: For each sublayer that has been reset, by path within the layer, a number that is new each time.
+        removed: The sublayers that an edit takes out of the layer's lists. Planning does so, and empties this.
+        moved: The path that each part had before blocks were last taken out. It is another object each time.
         ends_branch: Whether it is an output only because it was inserted with nowhere to go.
         unfollowed: For a subclassed model that is one layer, the sentences that name the line which keeps it so.
     """
@@ -169,6 +171,8 @@ class Node:
     replaces: tuple[int, ...] = ()
     was_reset: bool = False
     resets: Mapping[str, int] = field(default_factory=dict)
+    removed: tuple[str, ...] = ()
+    moved: Mapping[str, str] | None = None
     ends_branch: bool = False
     unfollowed: str = ""
 

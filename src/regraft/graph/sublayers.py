@@ -1,4 +1,4 @@
-"""Freezing and resetting a sublayer. The layer that holds it stays one node, and keeps its identity."""
+"""Freezing, resetting and removing a sublayer. The layer that holds it stays one node, and keeps its identity."""
 
 from dataclasses import replace
 
@@ -24,6 +24,10 @@ def with_sublayer_flag(node: Node, sublayer: str, trainable: bool) -> Node:
 
 def with_sublayer_reset(node: Node, sublayer: str) -> Node:
     return replace(node, resets={**node.resets, sublayer: new_identity()})
+
+
+def without_sublayer(node: Node, sublayer: str) -> Node:
+    return replace(node, removed=(*node.removed, sublayer))
 
 
 def reset_since(old: Graph, new: Graph) -> list[tuple[int, str]]:

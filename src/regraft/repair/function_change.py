@@ -1,7 +1,7 @@
 """Where the edited model, with its weights carried over, no longer computes what the old one did."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,13 @@ class FunctionChange:
         self.reaches_output = len(differing) > max(grown, 0)
         self.changed |= self.reaches_output
 
+    def expect_changes_in(self, identities: Collection[int]) -> None:
+        """These layers may get other weights, so neither what they give nor what comes of that is `same`."""
+        for step in self._new.flat.steps.values() if identities else ():
+            if step.node.identity in identities or not all(wire in self.same for wire in step.inputs):
+                for wire in step.outputs:
+                    self.same.pop(wire, None)
+
     def _visit(self, step: Step) -> None:
         identity, output = step.node.identity, step.outputs[0]
         if identity in self._match.restarted or (self._exempt and not self._exempt.isdisjoint(step.inputs)):
@@ -115,6 +122,8 @@ class FunctionChange:
             self.stale_norms.append(step)
         if identity in self._starts.zero:
             self._zero.add(output)
+        elif identity in self._starts.passing and step.node.is_block:
+            self._passes(step, step.main)
         elif identity in self._starts.passing or (len(operands) == 1 < len(step.operands)):
             self._passes(step, operands[0])
         elif name == "Concatenate":
@@ -122,7 +131,8 @@ class FunctionChange:
             self._equals[output] = set().union(*(self._equals.get(wire, ()) for wire in plain))
         else:
             self._altered.update(step.outputs)
-            if identity in self._match.fresh and len(operands) == 1 and not step.node.replaces:
+            is_on_edge = len(operands) == 1 or step.node.is_block
+            if identity in self._match.fresh - self._starts.near and is_on_edge and not step.node.replaces:
                 self.causes.append(f"{step.label} cannot start as the identity")
 
     def _visit_unaffected(self, step: Step) -> None:

@@ -57,12 +57,14 @@ class StartValues:
     Attributes:
         values: By layer and role: the values to start from, with NaN where the drawn one is to stay.
         passing: Layers that give their input back, perhaps with further channels.
+        near: Blocks that start as close to that as they can.
         zero: Layers that give zero.
         norms: BatchNormalization layers that are the identity, and stay so when they are set from the data.
     """
 
     values: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     passing: set[int] = field(default_factory=set)
+    near: set[int] = field(default_factory=set)
     zero: set[int] = field(default_factory=set)
     norms: set[int] = field(default_factory=set)
 
@@ -71,7 +73,7 @@ def start_values(match: GraphMatch) -> StartValues:
     starts = StartValues()
     if not match.fresh:
         return starts
-    spliced = _spliced(match)
+    spliced = spliced_layers(match)
     bounds: dict[Wire, Bounds] = {}
     for step in _concerned(match):
         identity, given = step.node.identity, [bounds.get(wire, Bounds()) for wire in step.operands]
@@ -135,7 +137,7 @@ def _concerned(match: GraphMatch) -> list[Step]:
     ]
 
 
-def _spliced(match: GraphMatch) -> set[int]:
+def spliced_layers(match: GraphMatch) -> set[int]:
     """The inserted layers that are on an edge of the old graph."""
     flat, found = match.new.flat, set()
 
@@ -152,9 +154,9 @@ def _spliced(match: GraphMatch) -> set[int]:
     for wires, before in ends:
         for wire in wires:
             if wire in origins and origins[wire] & (before - set(wires)):
-                while is_new(wire) and len(flat.steps[wire.step].operands) == 1:
+                while is_new(wire) and (len((step := flat.steps[wire.step]).operands) == 1 or step.node.is_block):
                     found.add(wire.identity)
-                    wire = flat.steps[wire.step].operands[0]
+                    wire = step.main
     return found
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from regraft.channels.channel_layout import ChannelLayout
+from regraft.channels.channel_maps import AxisMap
 from regraft.errors import EditError, cause_of, some
 from regraft.graph.structure import Graph, setting_at
 from regraft.model.forward_passes import takes_training
@@ -16,12 +17,14 @@ from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.quantization import quantized
 from regraft.model.variables import copy_of
 from regraft.repair import importance
+from regraft.repair.added_blocks import added_blocks
 from regraft.repair.block_repair import BlockRepair
 from regraft.repair.carrying import as_floats, carried_slots, carried_value, is_quantized, quantized_part
 from regraft.repair.function_change import FunctionChange
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, start_values, started
 from regraft.repair.refit import Refit, RefitResult, RefitSample
+from regraft.repair.removed_blocks import GapRefit, gaps_in
 from regraft.weights.revision import Key, Revision
 from regraft.weights.weight_cache import Weight
 
@@ -49,7 +52,9 @@ def repair(
     """Writes only into variables that this edit has made. `mirrors` are the slots that hold a version of a weight."""
     starts, old = start_values(match), before.variables()
     weight_maps = match.weight_maps()
+    added, gaps = added_blocks(before, plain, match, starts, sample), gaps_in(before, plain, match)
     change = FunctionChange(match, starts, weight_maps)
+    change.expect_changes_in({key[0] for key in added.values} | {gap.step.node.identity for gap in gaps})
     solvable = {step.node.identity for step in (*change.stale_norms, *(target.step for target in change.targets))}
     fitting, fitted, failure = None, RefitResult(), None
     if sample is not None and (change.targets or change.stale_norms):
@@ -70,6 +75,9 @@ def repair(
     draft.carry(weight_maps)
     draft.refit(blocks.refit(draft.revision()), match.carried)
     draft.start(starts, plain.channel_layout)
+    weight_maps = draft.adjust(added.values) | weight_maps
+    bridging = GapRefit(before, draft.revision(), change.same, sample, gaps)
+    weight_maps = draft.adjust(bridging.values) | weight_maps
     if fitting is not None:
         try:
             fitted = fitting.fit(draft.revision().variables(), weight_maps)
@@ -80,7 +88,8 @@ def repair(
     rows = fitting.rows if fitting else None if sample is None else 0
     change.changed, change.reaches_output = change.changed or blocks.differs, change.reaches_output or blocks.differs
     notes = _notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
-    return Repair(draft.revision(), draft.report_groups, blocks.notes + notes)
+    notes = list(dict.fromkeys([*added.notes, *blocks.notes, *notes, *bridging.notes]))
+    return Repair(draft.revision(), draft.report_groups, notes)
 
 
 def _why_no_refit(error: Exception) -> str:
@@ -168,6 +177,19 @@ class _RepairedWeights:
         for key, value in values.items():
             self._set(key, value, "refitted" if key[0] in carried else None)
 
+    def adjust(self, values: Mapping[Key, Any]) -> dict[Key, WeightMap]:
+        """Gives weights other values of the same shape. Returns maps for the slots of those that the model had."""
+        keys = {weight: key for key, weight in self._before.weights.items()} if values else {}
+        had = {key: keys[self._weights[key]] for key in values if self._weights[key] in keys}
+        for key, value in values.items():
+            is_carried = key in had or self._weights[key] in self.report_groups
+            value = keras.ops.convert_to_tensor(value, self._plain.places[key].spec.dtype)
+            self._set(key, value, "refitted" if is_carried else None)
+        return {
+            key: WeightMap(old, tuple(AxisMap(None, size) for size in self._plain.places[key].spec.shape), 1.0)
+            for key, old in had.items()
+        }
+
     def carry_slots(self, weight_maps: Mapping[Key, WeightMap], mirrors: Collection[str]) -> None:
         for key, weight_map in weight_maps.items():
             old, new = self._before.weights[weight_map.old], self._weights[key]
@@ -216,7 +238,7 @@ def _notes_on(
         return some([calls[0].path for identity, calls in channel_layout.flat.calls.items() if identity in wanted])
 
     solved = {identity for identity, _ in fitted.values}
-    redrawn = {key[0] for key in drawn if key[0] in match.carried and key not in match.given}
+    redrawn = {key[0] for key in drawn if key[0] in match.carried.keys() - starts.near and key not in match.given}
     heads = (new for new, old in match.carried.items() if new != old and channel_layout.layer(new).weights)
     listed = {
         "Starts as the identity: {}.": starts.passing & starts.values.keys(),
