@@ -166,6 +166,11 @@ def set_seconds_between_rollback_points(seconds):
     rollback.SECONDS_BETWEEN_SNAPSHOTS = seconds
 
 
+def batch_losses(editor, name):
+    """What the chart is given of one loss."""
+    return editor._state.history.batches(name)[1]
+
+
 def empty_history():
     """For more batches than a test has time to train."""
     return History()

@@ -62,7 +62,7 @@ def test_a_long_curve_is_thinned_evenly(length):
     for epoch in range(30):
         history.begin_epoch(length)
         for batch in range(1, 701):
-            history.add_batch(epoch + batch / 700)
+            history.add_batch({"loss": epoch + batch / 700})
         history.add({"loss": 0.0})
     at, curve = history.batches()
     assert 200 <= len(at) <= 400
@@ -76,7 +76,7 @@ def test_the_curve_never_runs_backwards_after_a_stop(length):
     for batches in (5, 10, 3, 10):
         history.begin_epoch(length)
         for _ in range(batches):
-            history.add_batch(1.0)
+            history.add_batch({"loss": 1.0})
         history.mark("Edit")
         history.add({"loss": 1.0}) if batches == 10 else history.end_pass()
     at = history.batches()[0]

@@ -20,11 +20,12 @@ class PortKey(str):
     """A key in the user's dict that stays with the port that it meant at first, whatever is renamed later."""
 
     port: int
+    is_of_list: bool
 
     @staticmethod
-    def of(text: str, port: int) -> PortKey:
+    def of(text: str, port: int, *, is_of_list: bool = False) -> PortKey:
         key = PortKey(text)
-        key.port = port
+        key.port, key.is_of_list = port, is_of_list
         return key
 
 
@@ -99,7 +100,7 @@ class Ports:
             return [key for port in self.each for key in found if key.port == port.number]
         if isinstance(value, list | tuple) and len(value) > 1:
             for ports in (self, *self.earlier):
-                keys = [PortKey.of(key, number) for number, key in ports._keys_by_port().items()]
+                keys = [PortKey.of(key, number, is_of_list=True) for number, key in ports._keys_by_port().items()]
                 if len(value) == len(ports.each) == len(set(keys)) == len(keras.tree.flatten(value)):
                     return keys
         return None
@@ -153,6 +154,13 @@ class Ports:
             shapes = shapes_of(arrays)
             raise EditError(f"the model needs {what} {quoted(keys)}, but the data has {len(arrays)}: {shapes}")
         return keras.tree.pack_sequence_as(self.structure, arrays)
+
+    def as_given(self, value: Any, what: str) -> Any:
+        """Arrays in the user's own structure, as far as edits leave that usable."""
+        keys = [key for key in value if isinstance(key, PortKey)] if isinstance(value, dict) else []
+        if any(key.is_of_list or key.port not in self._keys_by_port() for key in keys):
+            return self.arranged(value, what)
+        return self.rekeyed(value)
 
     def packed(self, items: list[Any]) -> Any:
         """One item for each port, in the model's own structure."""

@@ -150,6 +150,14 @@ class Batch(NamedTuple):
     def packed(self) -> Any:
         return tuple(keras.utils.pack_x_y_sample_weight(*self)) if self.y is not None else (self.x,)
 
+    def as_in(self, source: "Source") -> Any:
+        """As Keras' own `fit` hands it to a step."""
+        if source.width > 3:
+            return tuple(self.x)
+        if source.width:
+            return tuple(self)[: source.width if self.sample_weight is None else 3]
+        return keras.utils.pack_x_y_sample_weight(*self)
+
 
 class BatchKeys(NamedTuple):
     """The keys for the arrays in a list or dict of inputs, and in one of labels or sample weights.
@@ -174,6 +182,9 @@ class BatchKeys(NamedTuple):
 
 
 class Source(Protocol):
+    width: int
+    """How many parts its batches come in. It is 0 if they are no tuples, or are cut from arrays."""
+
     @property
     def sample(self) -> Batch:
         """All the rows of arrays, or else the first batch. Looking at it uses nothing up."""
@@ -215,7 +226,7 @@ def source_of(data: Any) -> Source:
 
 
 class Arrays:
-    endless, repeatable = False, True
+    endless, repeatable, width = False, True, 0
 
     def __init__(self, arrays: Batch) -> None:
         self.sample = arrays
@@ -280,7 +291,7 @@ class _Batches:
     endless = repeatable = False
 
     def __init__(self, first: Any) -> None:
-        self.sample = _unpack(first)
+        self.sample, self.width = _unpack(first), len(first) if isinstance(first, list | tuple) else 0
         if any(each is not None and not len(getattr(each, "shape", ())) for each in map(_first_in, self.sample[:2])):
             raise EditError(
                 "the data gives single values, not batches of rows. Batch it, as in dataset.batch(32), "
@@ -399,11 +410,16 @@ def _first_in(part: Any) -> Any:
 
 
 def _unpack(batch: Any) -> Batch:
+    """More than three parts are all inputs, which only a step of the user's takes."""
     if batch is None:
         raise EditError("the data has no batches.")
-    if isinstance(batch, list | tuple) and not 1 <= len(batch) <= 3:
-        raise EditError(f"a batch is (x, y) or (x, y, sample_weight), but this one has {len(batch)} parts.")
-    return Batch(*map(_with_arrays, batch if isinstance(batch, list | tuple) else [batch]))
+    if isinstance(batch, list | tuple) and not batch:
+        raise EditError(wrong_width(0))
+    return Batch(*map(_with_arrays, batch if isinstance(batch, list | tuple) and len(batch) <= 3 else [batch]))
+
+
+def wrong_width(width: int) -> str:
+    return f"a batch is (x, y) or (x, y, sample_weight), but this one has {width} parts."
 
 
 class EpochBatches:

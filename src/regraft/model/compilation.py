@@ -34,7 +34,8 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     held: Any = compilation(model)
     is_half = model.dtype_policy.name == "mixed_float16"
     is_unscaled = is_half and model.optimizer and not has_loss_scaling(model.optimizer)
-    return {**held.config, "optimizer": model.optimizer} | ({"auto_scale_loss": False} if is_unscaled else {})
+    set_since = {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
+    return {**held.config, **set_since} | ({"auto_scale_loss": False} if is_unscaled else {})
 
 
 def detached(arguments: Mapping[str, Any], references: Mapping[int, Reference]) -> dict[str, Any]:
@@ -106,19 +107,22 @@ class CachedModel:
     The user may hold the model meanwhile, and change it. Later models put their own settings on its variables.
     """
 
-    def __init__(self, model: Any, watch: ModelWatcher) -> None:
-        self._model, self.watch = model, watch
+    def __init__(self, model: Any, watch: ModelWatcher, optimizers: Mapping[str, Any]) -> None:
+        self._model, self.watch, self.optimizers = model, watch, optimizers
         self._compilation = compilation(model)
         self._restore_settings = settings_restorer(model.variables)
-        self._optimizer_settings = _traced_settings(model.optimizer)
+        self._optimizer_settings = {name: _traced_settings(each) for name, each in optimizers.items()}
 
-    def is_intact(self, optimizer: Any, slot_of: Callable[[Any, str], Any | None]) -> bool:
-        """Whether it computes what a new model would, with `optimizer` and the slots that `slot_of` gives."""
-        own = self._model.optimizer
+    def is_intact(self, optimizers: Mapping[str, Any], slot_of: Callable[[Any, str, str], Any | None]) -> bool:
+        """Whether it computes what a new model would, with `optimizers` and the slots that `slot_of` gives.
+
+        That takes a variable, an optimizer's name and a kind of slot.
+        """
         if compilation(self._model) is not self._compilation:
             return False
-        if not self._optimizer_settings == _traced_settings(own) == _traced_settings(optimizer):
-            return False
+        for each in (self.optimizers, optimizers):
+            if self._optimizer_settings != {name: _traced_settings(optimizer) for name, optimizer in each.items()}:
+                return False
         with settings_kept(self._model.variables):
             self._restore_settings()
             if self.watch.changed():
@@ -126,22 +130,29 @@ class CachedModel:
         found = normalizers(layers_within(self._model))
         if any(has_stale_statistics(layer, layer.adapt_mean, layer.adapt_variance) for layer in found):
             return False
-        slots = ((slot, slot_of(weight, key)) for weight, key, slot in state_of(own) if weight is not None)
-        return all(_is_alias(*pair) for pair in ((counter_of(own), counter_of(optimizer)), *slots))
+        pairs = [(counter_of(own), counter_of(optimizers[name])) for name, own in self.optimizers.items()]
+        for name, own in self.optimizers.items():
+            pairs += [(slot, slot_of(weight, name, kind)) for weight, kind, slot in state_of(own) if weight is not None]
+        return all(_is_alias(*pair) for pair in pairs)
 
-    def resume(self, optimizer: Any) -> bool:
-        """Gives its own optimizer the rate of `optimizer`. Returns whether that is another variable or schedule."""
+    def resume(self, optimizers: Mapping[str, Any]) -> bool:
+        """Gives its own optimizers the rates of these. Returns whether any is another variable or schedule."""
         self._restore_settings()
-        own, rate = inner_optimizer(self._model.optimizer), rate_of(optimizer)
-        if _is_alias(rate_of(own), rate):
-            return False
-        # By way of a function, so that it lets go of its variable. That one a trace may read, so it gets no alias.
-        own.learning_rate = (lambda: 0.0) if isinstance(rate, keras.Variable) else rate
-        if isinstance(rate, keras.Variable):
-            with backend.beside(rate):
-                set_rate(own, 0.0)
-            alias(rate_of(own), rate)
-        return True
+        return any(
+            [_take_rate(inner_optimizer(own), rate_of(optimizers[name])) for name, own in self.optimizers.items()]
+        )
+
+
+def _take_rate(optimizer: Any, rate: Any) -> bool:
+    if _is_alias(rate_of(optimizer), rate):
+        return False
+    # By way of a function, so that it lets go of its variable. That one a trace may read, so it gets no alias.
+    optimizer.learning_rate = (lambda: 0.0) if isinstance(rate, keras.Variable) else rate
+    if isinstance(rate, keras.Variable):
+        with backend.beside(rate):
+            set_rate(optimizer, 0.0)
+        alias(rate_of(optimizer), rate)
+    return True
 
 
 def _traced_settings(optimizer: Any) -> dict[str, Any]:

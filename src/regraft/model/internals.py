@@ -243,7 +243,7 @@ def forget_calls(operation: Any, attributes: dict[str, Any]) -> None:
 
 def forget_training(attributes: dict[str, Any]) -> None:
     """Changes the attributes of a model to those of one that has not been compiled."""
-    for name in _TRAINING_ATTRIBUTES:
+    for name in (*_TRAINING_ATTRIBUTES, *(name for name, each in attributes.items() if holds_optimizers(each))):
         attributes.pop(name, None)
     attributes.update(dict.fromkeys(_NONE_UNTIL_COMPILED), compiled=False)
 
@@ -447,7 +447,7 @@ def weights_by_class(labels: Any, class_weight: Any) -> Any:
 
 STEP_COUNT, MOVING_AVERAGE, NADAM_PRODUCT = "_iterations", "_model_variables_moving_average", "_u_product"
 FIRST_MOMENT, SECOND_MOMENT = "_momentums", "_velocities"
-_NO_STATE = ("_variables", "_trainable_variables", "_learning_rate")
+_NO_STATE = ("_variables", "_trainable_variables", "_learning_rate", "_optimizer_map")
 
 _ADAM = {FIRST_MOMENT: -1, SECOND_MOMENT: -2, "_velocity_hats": -2}
 SLOTS_BY_OPTIMIZER = {
@@ -473,6 +473,13 @@ SECOND_MOMENTS = frozenset(
 
 FACTORED_SLOTS = {"_r": -1, "_c": -2}
 """Adafactor's slots, each with the weight's axis that it lacks."""
+
+
+def holds_optimizers(value: Any) -> bool:
+    """Whether it is an optimizer, or a list or dict of nothing else."""
+    if isinstance(value, list | tuple | dict):
+        return bool(value) and all(map(holds_optimizers, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, keras.Optimizer)
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -511,6 +518,25 @@ def rate_from(optimizer: Any, variable: Any) -> Iterator[None]:
         yield
     finally:
         attributes.update(_learning_rate=rate, _variables=variables)
+
+
+def routes_of(multi: Any) -> Any:
+    """The `OptimizerMap` or function that a `MultiOptimizer` was made with."""
+    return inner_optimizer(multi)._optimizer_map
+
+
+def give_routes(multi: Any, routes: Any) -> None:
+    """Gives an unbuilt `MultiOptimizer` another `OptimizerMap`."""
+    inner = list(dict.fromkeys([*routes.values(), routes.default_optimizer]))
+    vars(inner_optimizer(multi)).update(_optimizer_map=routes, _inner_optimizers=inner)
+
+
+def without_updates(optimizer: Any) -> Any:
+    """A stand-in with its settings, which makes no slots and changes nothing."""
+    inert = object.__new__(type(optimizer))
+    vars(inert).update(vars(optimizer), apply=lambda *_, **__: None, build=lambda *_: None, _variables=[])
+    vars(inert)["stateless_apply"] = lambda own, gradients, weights: (weights, own)
+    return inert
 
 
 def optimized_weights(optimizer: Any) -> list[Any]:

@@ -25,6 +25,7 @@ from regraft.model.internals import (
     WRAPPED_FUNCTION_ATTRIBUTES,
     Functional,
     Tracker,
+    holds_optimizers,
     is_unseeded,
 )
 from regraft.model.keras_context import custom_objects, own_generators
@@ -75,6 +76,7 @@ def attributes_in(layer: Any) -> dict[str, Any]:
         for name, each in all_attributes(layer).items()
         if name not in skipped and not name.startswith(backend.own_prefixes)
         if not is_stride_workaround(each) and not is_completed_config(each)
+        if not (isinstance(layer, keras.Model) and holds_optimizers(each))
     }
 
 

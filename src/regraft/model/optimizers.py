@@ -17,10 +17,12 @@ from regraft.model.internals import (
     SECOND_MOMENT,
     counter_of,
     give_rate_variable,
+    give_routes,
     inner_optimizer,
     no_decay_pattern,
     optimized_weights,
     rate_of,
+    routes_of,
     set_optimizer_strategy,
     shape_and_dtype,
     skips_weight_decay,
@@ -31,7 +33,7 @@ from regraft.model.keras_context import is_in_place
 from regraft.model.variables import UnallocatedVariables, alias, copy_of, unallocated
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
-_NO_SETTINGS = ("built", "name", "save_own_variables", "load_own_variables")
+_NO_SETTINGS = ("built", "name", "save_own_variables", "load_own_variables", "build", "apply")
 _BUILDS_UNALLOCATED: dict[object, bool] = {}
 _ADAM_SLOTS = {"momentum": FIRST_MOMENT, "velocity": SECOND_MOMENT}
 
@@ -41,6 +43,16 @@ _ADAM_SLOTS = {"momentum": FIRST_MOMENT, "velocity": SECOND_MOMENT}
 
 def has_loss_scaling(optimizer: Any) -> bool:
     return inner_optimizer(optimizer) is not optimizer
+
+
+def is_multi(optimizer: Any) -> bool:
+    """Whether it is a `MultiOptimizer`, which Keras 3.13 does not have."""
+    return isinstance(inner_optimizer(optimizer), getattr(keras.optimizers, "MultiOptimizer", ()))
+
+
+def averages_weights(optimizer: Any) -> bool:
+    inner = inner_optimizer(optimizer)
+    return any(each.use_ema for each in (inner.optimizers if is_multi(inner) else [inner]))
 
 
 def step_count(optimizer: Any) -> int:
@@ -122,7 +134,8 @@ def with_optimizer_settings(optimizer: Any, settings: Json, rate: Any, step: int
     if pattern := settings["no_decay_pattern"]:
         optimizer.exclude_from_weight_decay(var_names=[pattern])
     counter_of(optimizer).assign(step)
-    optimizer.learning_rate = rate
+    if not is_multi(optimizer):
+        optimizer.learning_rate = rate
     if scaling := settings["loss_scaling"]:
         scale, steps = float(scaling["initial_scale"]), int(scaling["dynamic_growth_steps"])
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale, steps)
@@ -138,15 +151,21 @@ def weight_like_slots(optimizer: Any) -> set[str]:
 
 
 def optimizer_like(optimizer: Any, *, share: bool = True, from_step_zero: bool = False) -> Any:
-    """An unbuilt optimizer with the same settings, step count and learning rate: the same variables, or copies."""
+    """An unbuilt optimizer with the same settings, step count and learning rate: the same variables, or copies.
+
+    That of a `MultiOptimizer` is yet to be given its routes.
+    """
     inner, rate = inner_optimizer(optimizer), rate_of(optimizer)
     constant = isinstance(rate, keras.Variable)
     # Making two variables only to replace them would be half of the cost, and this runs in every edit.
-    borrows = share and is_stock(type(inner))
+    borrows = share and is_stock(type(inner)) and not is_multi(inner)
     first_rate = rate if not constant else float if borrows else 0.0  # Keras makes no variable for a function.
     try:
         with backend.reusing(counter_of(inner)) if borrows else nullcontext():
-            fresh = type(inner).from_config({**without_rate(inner).get_config(), "learning_rate": first_rate})
+            if is_multi(inner):
+                fresh = type(inner)(None, inner.loss_scale_factor)
+            else:
+                fresh = type(inner).from_config({**without_rate(inner).get_config(), "learning_rate": first_rate})
     except (TypeError, NotImplementedError) as error:
         raise EditError(
             f"each edit needs a new {type(inner).__name__}, so give it a get_config() that makes one. {cause_of(error)}"
@@ -167,6 +186,14 @@ def optimizer_like(optimizer: Any, *, share: bool = True, from_step_zero: bool =
     if inner is optimizer:
         return fresh
     return type(optimizer)(fresh, optimizer.initial_scale, optimizer.dynamic_growth_steps, name=optimizer.name)
+
+
+def start_over(optimizer: Any) -> None:
+    """Makes it unbuilt, in place. Keras builds an optimizer once, for one list of weights."""
+    fresh = optimizer_like(optimizer)
+    if is_multi(optimizer):
+        give_routes(fresh, routes_of(optimizer))
+    vars(optimizer).update(vars(fresh))
 
 
 def moved_here(optimizer: Any) -> Any:
@@ -199,11 +226,12 @@ def build_optimizer(
         pattern, already = no_decay_pattern(inner), [each for each in weights if skips_weight_decay(inner, each)]
         inner.exclude_from_weight_decay([*no_decay, *already], [pattern] if pattern else None)
     made = UnallocatedVariables()
-    if _builds_unallocated(optimizer, weights):
+    build = type(optimizer).build  # The object's own may be what has called this.
+    if not is_multi(optimizer) and _builds_unallocated(optimizer, weights):
         with unallocated() as made, _moments_handed_over(inner, earlier):
-            optimizer.build(list(weights))
+            build(optimizer, list(weights))
     else:
-        optimizer.build(list(weights))
+        build(optimizer, list(weights))
     optimizer.built = True
     for weight, key, variable in state_of(optimizer):
         kept = earlier(weight, key)

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 
 from regraft.backend import backend
 from regraft.backend.interface import StepFunction, StepKind, TensorFunction
@@ -37,7 +38,7 @@ from regraft.model.internals import (
     strategy_of_model,
     trainable_when_unfrozen,
 )
-from regraft.model.optimizers import rate_variable
+from regraft.model.optimizers import averages_weights, is_multi, rate_variable
 from regraft.model.variables import is_random_state, write
 
 Logs = dict[str, Any]
@@ -73,7 +74,7 @@ class Stepper:
     def train(self, batch: Any, rows_vary: bool = False) -> Logs:
         function = self._function("train", batch)
         if not self._rate and not self._is_distributed and self._compiles and is_keras_own(self.model, "train_step"):
-            self._rate = _LearningRateVariable(self.model.optimizer)
+            self._rate = None if is_multi(self.model.optimizer) else _LearningRateVariable(self.model.optimizer)
         with self._rate.in_effect() if self._rate else nullcontext():
             return _plain(function(batch, rows_vary))
 
@@ -90,11 +91,24 @@ class Stepper:
         totals = self.model.get_metrics_result()
         return _plain(totals) if totals.keys() == logs.keys() else logs
 
-    def is_running_mean(self, loss: float) -> bool:
-        """Whether a training step's loss is over the epoch so far, as it is from Keras' own."""
+    def losses_in(self, logs: Logs) -> dict[str, float]:
+        """Of a training step of the user's: whatever has "loss" in its name, or else all that it gives."""
         if is_keras_own(self.model, "train_step"):
-            return True
-        return math.isclose(_plain(self.model.get_metrics_result()).get("loss", math.nan), loss, rel_tol=1e-5)
+            return {name: logs[name] for name in ("loss",) if name in logs}
+        numbers = {name: float(np.mean(each)) for name, each in logs.items() if np.asarray(each).dtype.kind == "f"}
+        return {name: each for name, each in numbers.items() if "loss" in name.lower()} or numbers
+
+    def counts_of(self, losses: Mapping[str, float], rows: int) -> dict[str, float]:
+        """For those losses that are means over the epoch so far, what they are means over. It has had `rows`."""
+        if is_keras_own(self.model, "train_step"):
+            return dict.fromkeys(losses, rows)
+        means = (each for each in self.model.metrics if isinstance(each, keras.metrics.Mean) and each.name in losses)
+        found = {each.name: _plain({"mean": each.result(), "count": each.count}) for each in means}
+        return {
+            name: each["count"]
+            for name, each in found.items()
+            if math.isclose(each["mean"], losses[name], rel_tol=1e-5)
+        }
 
     def rate_was_replaced(self) -> None:
         """The model's own `fit` must trace again. With a `_LearningRateVariable`, the steps here need not."""
@@ -107,7 +121,7 @@ class Stepper:
 
     def finish(self) -> None:
         """Ends training as `fit` does: an optimizer with a moving average writes it into the weights."""
-        if getattr(inner_optimizer(self.model.optimizer), "use_ema", False) and self.model.optimizer.built:
+        if averages_weights(self.model.optimizer) and self.model.optimizer.built:
             weights = self.model.trainable_weights
             self.model.optimizer.finalize_variable_values(weights)
             write(weights, list(map(backend.read, weights)))  # JAX cannot donate a buffer that two variables share.
@@ -237,10 +251,10 @@ def is_on_several_workers(model: Any) -> bool:
     return has_several_workers(strategy_of_model(model))
 
 
-def broadcast_weights(model: Any) -> None:
+def broadcast_state(model: Any, of_optimizers: list[Any]) -> None:
     """Gives all workers the first one's weights and optimizer state. Other hardware may have rounded a repair apart."""
     if is_on_several_workers(model):
-        broadcast(model.distribute_strategy, [*model.weights, *model.optimizer.variables])
+        broadcast(model.distribute_strategy, [*model.weights, *of_optimizers])
 
 
 # Predicting

@@ -23,6 +23,7 @@ from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.internals import layers_within, own_variables, sublayers
 from regraft.model.keras_context import own_generators
 from regraft.model.layer_attributes import attributes_in
+from regraft.model.optimizer_attributes import MAIN, optimizers_in, put_inert_optimizers
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.parts import Part, SeenCall, declares_inputs, has_call, outermost_layers, parts_in
 from regraft.model.steps import Stepper, is_keras_own
@@ -44,16 +45,17 @@ class PartCall(NamedTuple):
 
 
 class StepTrial:
-    """`model` is compiled, and has variables that nothing else has. Its optimizers change nothing.
+    """`model` is compiled, and has variables that nothing else has. It gets `optimizers` that change nothing.
 
     Attributes:
         calls: By the id of each watched part, its calls so far.
     """
 
-    def __init__(self, model: Any, watched: Sequence[Any]) -> None:
+    def __init__(self, model: Any, watched: Sequence[Any], optimizers: Mapping[str, Any]) -> None:
         self._model, self._stepper = model, Stepper(model)
         self.calls: dict[int, list[PartCall]] = {id(part): [] for part in watched}
         _make_harmless(model)
+        put_inert_optimizers(model, {**optimizers, MAIN: model.optimizer})
         for part in watched:
             vars(part)["call"] = _watching(part.call, self.calls[id(part)])
 
@@ -96,24 +98,15 @@ def _make_harmless(model: Any) -> None:
     own = {id(each): each for each in (*layers_within(model), *model.variables)}
 
     def apart(value: Any) -> Any:
-        if isinstance(value, keras.Optimizer):
-            return _inert(value)
         with suppress(Exception):  # Such as an open file.
             return value if isinstance(value, _ARE_COPIES) or callable(value) else copy.deepcopy(value, own)
         return value
 
-    for name, value in {**attributes_in(model), "optimizer": model.optimizer}.items():
+    for name, value in attributes_in(model).items():
         if next(leaves(value, keras.Layer), None) is None:
             put_attributes(
                 model, {name: substitute(value, lambda each: not isinstance(each, list | tuple | dict), apart)}
             )
-
-
-def _inert(optimizer: Any) -> Any:
-    inert = object.__new__(type(optimizer))
-    vars(inert).update(vars(optimizer), apply=lambda *_, **__: None, build=lambda *_: None, _variables=[])
-    vars(inert)["stateless_apply"] = lambda own, gradients, weights: (weights, own)
-    return inert
 
 
 def _watching(call: Callable[..., Any], calls: list[PartCall]) -> Callable[..., Any]:
@@ -180,7 +173,7 @@ def _seen_in_step(model: Any, layers: Sequence[Any], batch: Any) -> tuple[dict[i
     twin, twins, problem = copier(model), [copier(each) for each in layers], ""
     arguments = attached(compile_arguments(model) or {}, lambda reference: reference)
     keras.Model.compile(twin, **arguments | {"run_eagerly": True, "jit_compile": False, "steps_per_execution": 1})
-    trial = StepTrial(twin, twins)
+    trial = StepTrial(twin, twins, optimizers_in(model))
     for step in (trial.train, trial.test, trial.predict):
         try:
             step(batch)

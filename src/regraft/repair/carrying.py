@@ -13,6 +13,7 @@ from regraft.model.build import build_layer
 from regraft.model.internals import FACTORED_SLOTS, SECOND_MOMENTS
 from regraft.model.quantization import KERNELS, dequantized, quantized_parts
 from regraft.model.variables import copy_of, settings_kept
+from regraft.weights.optimizer_slots import slot_kind
 from regraft.weights.revision import Key, Revision
 from regraft.weights.weight_cache import Weight
 
@@ -41,16 +42,16 @@ def carried_slots(
     """
     slots = {}
     for key, slot in old.slots.items():
-        own = list(axes)
-        if key in FACTORED_SLOTS and len(slot.shape) < len(own):
-            own = [axis for at, axis in enumerate(own) if at != len(own) + FACTORED_SLOTS[key]] if slot.shape else []
+        own, kind = list(axes), slot_kind(key)
+        if kind in FACTORED_SLOTS and len(slot.shape) < len(own):
+            own = [axis for at, axis in enumerate(own) if at != len(own) + FACTORED_SLOTS[kind]] if slot.shape else []
         if tuple(slot.shape) != tuple(axis.old_size for axis in own) or slot.dtype != variable.dtype:
             continue
         value = backend.read(slot)
         if (known := _known(own)) is None:
             value = _gathered(value, own)
         else:
-            filler = backend.read(variable) if key in mirrors else ops.mean(value) if key in SECOND_MOMENTS else 0.0
+            filler = backend.read(variable) if key in mirrors else ops.mean(value) if kind in SECOND_MOMENTS else 0.0
             value = ops.where(known, _gathered(value, own) * (gain if key in mirrors else 1.0), filler)
         slots[key] = copy_of(slot, value)
     return slots

@@ -7,6 +7,7 @@ import keras
 
 from regraft.data.sources import Batch
 from regraft.errors import refusing, some
+from regraft.graph.nests import leaves
 from regraft.graph.wiring import pruned
 from regraft.model.build import build_model
 from regraft.model.check import check
@@ -15,6 +16,7 @@ from regraft.model.describe import LiveLayers, LiveVariables, describe_model, no
 from regraft.model.direct_changes import ModelWatcher
 from regraft.model.internals import compilation, inner_optimizer, layers_within
 from regraft.model.keras_context import KerasContext
+from regraft.model.optimizer_attributes import optimizers_in
 from regraft.model.optimizers import optimizer_like
 from regraft.model.steps import Stepper, is_keras_own
 from regraft.state import learning_rate
@@ -22,7 +24,8 @@ from regraft.state.compile_settings import CompileSettings
 from regraft.state.journal import Unwritten
 from regraft.state.plan import Plan
 from regraft.state.training_state import TrainingState
-from regraft.weights.optimizer_slots import OptimizerState, Owners
+from regraft.weights.optimizer_set import OptimizerSet
+from regraft.weights.optimizer_slots import OptimizerState, Owners, slot_key
 from regraft.weights.revision import Revision, revision_of
 
 _MOST_CACHED = 7
@@ -33,20 +36,37 @@ class BuiltModel:
 
     Attributes:
         stepper: Its compiled steps, or None if it is yet to be compiled with the editor's present settings.
+        optimizers: Those that the editor has given it, by name.
     """
 
     def __init__(self, revision: Revision) -> None:
         self.model, self.layers = build_model(revision.checked, revision.variables())
         self.stepper: Stepper | None = None
         self.watch = ModelWatcher(revision.checked.graph, self.layers)
+        self.optimizers: dict[str, Any] = {}
         self._compilation: object | None = None
+        self._held: dict[str, list[Any]] = {}
 
     @property
     def was_compiled_directly(self) -> bool:
         return compilation(self.model) is not self._compilation
 
+    def optimizers_set_directly(self) -> dict[str, Any]:
+        """By path, the attributes that hold other optimizers than they did. Those that hold none any more have None."""
+        now = optimizers_in(self.model)
+        changed = {path: each for path, each in now.items() if _flat(each) != self._held.get(path)}
+        return changed | dict.fromkeys(self._held.keys() - now.keys())
+
     def accept_compilation(self) -> None:
         self._compilation = compilation(self.model)
+        self._held = {path: _flat(each) for path, each in optimizers_in(self.model).items()}
+
+    def take_optimizers(self, optimizers: OptimizerSet, owners: Owners) -> None:
+        optimizers.give_to(self.model, owners)
+        self.accept_compilation()
+        self.optimizers = {each.name: each.optimizer for each in optimizers}
+        for each in self.optimizers.values():
+            learning_rate.count_from_restart(each)
 
     def compile(
         self, settings: CompileSettings, sample: Batch | None, optimizer: OptimizerState, owners: Owners
@@ -63,7 +83,6 @@ class BuiltModel:
         if settings.checked.graph.model_class and not settings.is_from_model:
             self.watch.accept(self.model)  # Its own `compile` may have set attributes.
         optimizer.optimizer = self.model.optimizer  # Keras may have wrapped it in loss scaling.
-        learning_rate.count_from_restart(optimizer.optimizer)
 
     def direct_change(self, before: Revision, context: KerasContext) -> Plan | None:
         """The plan that takes up what the user has done to its layers, if anything."""
@@ -100,6 +119,10 @@ class BuiltModel:
         return any(halves) and is_keras_own(self.model, "train_step")
 
 
+def _flat(optimizers: Any) -> list[Any]:
+    return list(leaves(optimizers, keras.Optimizer))
+
+
 class _Cached(NamedTuple):
     built: BuiltModel
     variables: LiveVariables
@@ -118,28 +141,30 @@ class CompiledStepCache:
 
     def keep(self, revision: Revision, built: BuiltModel, settings: CompileSettings) -> None:
         if built.stepper is not None and built.stepper.has_trace:
-            self._kept[revision] = _Cached(built, revision.variables(), settings, CachedModel(built.model, built.watch))
+            model = CachedModel(built.model, built.watch, built.optimizers)
+            self._kept[revision] = _Cached(built, revision.variables(), settings, model)
 
     def take(self, revision: Revision, training: TrainingState) -> BuiltModel | None:
-        """The model for `revision`, if there is one that trains as a new one would. Its optimizer goes on from here."""
-        cached, optimizer = self._kept.pop(revision, None), training.optimizer
+        """The model for `revision`, if there is one that trains as a new one would. Its optimizers go on from here."""
+        cached, optimizers = self._kept.pop(revision, None), {each.name: each.optimizer for each in training.optimizers}
         for oldest in list(self._kept)[:-_MOST_CACHED]:
             del self._kept[oldest]
-        if cached is None or optimizer is None or not cached.has_weights_of(revision):
+        if cached is None or not cached.has_weights_of(revision):
             return None
         weights = {id(weight.variable): weight for weight in revision.weights.values()}
 
-        def slot_of(variable: Any, key: str) -> Any | None:
-            return weights[id(variable)].slots.get(key) if id(variable) in weights else None
+        def slot_of(variable: Any, optimizer: str, kind: str) -> Any | None:
+            return weights[id(variable)].slots.get(slot_key(optimizer, kind)) if id(variable) in weights else None
 
-        if not cached.settings.compiles_like(training.compile_settings) or not cached.model.is_intact(
-            optimizer.optimizer, slot_of
+        if not (
+            cached.settings.compiles_like(training.compile_settings) and cached.model.is_intact(optimizers, slot_of)
         ):
             return None
         assert cached.built.stepper is not None
-        if cached.model.resume(optimizer.optimizer):
+        if cached.model.resume(optimizers):
             cached.built.stepper.rate_was_replaced()
-        optimizer.optimizer = cached.built.model.optimizer
+        for each in training.optimizers:
+            each.optimizer = cached.model.optimizers[each.name]
         return cached.built
 
     def drop_offloaded(self) -> None:

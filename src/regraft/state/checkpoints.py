@@ -14,6 +14,7 @@ from regraft.model.variables import SnapshotValue, nbytes
 from regraft.state.history import History
 from regraft.state.journal import Journal
 from regraft.state.training_state import TrainingState
+from regraft.weights.optimizer_set import OptimizerSet
 from regraft.weights.revision import Key, Revision, places_of
 from regraft.weights.weight_cache import SnapshotWeight, Weight, WeightCache
 
@@ -173,7 +174,9 @@ class Checkpoints:
         earlier, outside_training = self._untrained, self._journal.outside_training
         self.edits += 1
         if earlier is None or earlier.outside_training != outside_training:
-            then = TrainingState(training.compile_settings, None, training.history.copy(), training.just_edited)
+            then = TrainingState(
+                training.compile_settings, OptimizerSet(), training.history.copy(), training.just_edited
+            )
             earlier = _UntrainedEdits([], before, training, then, draws, outside_training)
         earlier.actions.append(action)
         self._untrained = earlier
@@ -191,7 +194,7 @@ class Checkpoints:
         taken = [(now, Checkpoint(f"after_edit_{self.edits}", f"After {what}", take_snapshot(done), (first, 0)))]
         if not edits.revision.checked.graph.is_bare:
             with self._context.active():
-                training = replace(edits.training_then, optimizer=edits.training.optimizer).copy()
+                training = replace(edits.training_then, optimizers=edits.training.optimizers).copy()
                 before = Snapshot(self.weight_snapshots.take(edits.revision, done), training, edits.draws)
             taken.insert(0, (edits.revision, Checkpoint(f"before_edit_{first}", f"Before {what}", before, (first, 1))))
         for revision, checkpoint in taken:

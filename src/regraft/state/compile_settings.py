@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
@@ -14,7 +14,7 @@ import keras
 
 from regraft.data.data_checks import handles_nan, input_needs, kind_of_loss, labels_need, non_finite_in_batch
 from regraft.data.ports import Ports, in_order, tables_in
-from regraft.data.sources import Batch, BatchKeys, Source
+from regraft.data.sources import Batch, BatchKeys, Source, wrong_width
 from regraft.errors import EditError, cause_of, quoted, suggest
 from regraft.graph.flat_graph import flatten
 from regraft.graph.shapes import CheckedGraph
@@ -36,6 +36,7 @@ from regraft.state.losses import (
 )
 
 _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
+_OF_KERAS = inspect.signature(keras.Model.compile).parameters.keys()
 
 
 def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +59,16 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
     if any(not isinstance(weight, Real | None) for weight in keras.tree.flatten(given.get("loss_weights"))):
         raise EditError(f"loss_weights must be numbers, not {given['loss_weights']!r}.")
     return given
+
+
+def _names_in_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[str] | None:
+    """Those of the parameters that a method is given, or None if it does not take these arguments."""
+    try:
+        (signature := inspect.signature(function)).bind(None, *args, **kwargs)
+    except TypeError:
+        return None
+    by_place = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return {*by_place[1 : len(args) + 1], *kwargs}
 
 
 def _check_kind(thing: Any, kind: str) -> None:
@@ -101,7 +112,7 @@ class CompileSettings:
 
     def _following_heads(self, before: CompileSettings) -> CompileSettings:
         """Where an output has gone from probabilities to logits or back, its loss and metrics do too."""
-        if self.given.get("loss") is None or self.checked is before.checked:
+        if self.given.get("loss") is None or self.checked is before.checked or self.checked.graph.has_parts:
             return self
         then, graph, old = self.given_for or self.outputs, self.checked.graph, before.checked.graph
         given = dict(self.given)
@@ -178,7 +189,9 @@ class CompileSettings:
         return list(map(_named, self.outputs.spread(self.loss(sample))))
 
     def resolves(self, sample: Batch | None) -> bool:
-        if self.lost_loss and "loss" not in self.given:
+        if (self.lost_loss and "loss" not in self.given) or self._awaits_own_compile:
+            return False
+        if not (self.given or sample or self.has_own_loss):
             return False
         with suppress(EditError):
             return bool(self._resolved(sample))
@@ -191,14 +204,61 @@ class CompileSettings:
             return None
 
     @property
+    def why_it_cannot_train(self) -> str:
+        if self._awaits_own_compile:
+            names = list(inspect.signature(self._class.compile).parameters)[1:]
+            return f"a {self._class.__name__} has a compile of its own. Call editor.compile({', '.join(names)})."
+        if self.lost_loss:
+            return f"there is no loss. Call editor.compile(loss=…). {self.lost_loss}"
+        return "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
+
+    def is_for_class(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether these arguments are for the `compile` of the model's own class, and not just for Keras'."""
+        if self._class.compile is keras.Model.compile or self._awaits_own_compile:
+            return self._awaits_own_compile
+        names = _names_in_call(self._class.compile, args, kwargs)
+        return not ((kwargs.keys() if names is None else names) <= _OF_KERAS)
+
+    @property
+    def _awaits_own_compile(self) -> bool:
+        """Whether its class's `compile` has yet to be called, and takes other arguments than Keras'."""
+        if self.is_from_model or self._class.compile is keras.Model.compile:
+            return False
+        usual = dict.fromkeys(("optimizer", "steps_per_execution", *_PER_OUTPUT))
+        return _names_in_call(self._class.compile, (), usual) is None
+
+    @property
+    def _class(self) -> Any:
+        return self.checked.graph.trained_class or keras.Model
+
+    def _has_own(self, *methods: str) -> bool:
+        """Whether it has any of these from its class, or set on itself."""
+        own = self.checked.graph.own
+        attributes = own.original.layer.attributes if own and own.original else {}
+        return any(
+            name in attributes or getattr(self._class, name) is not getattr(keras.Model, name) for name in methods
+        )
+
+    @property
     def has_own_loss(self) -> bool:
-        """Whether the model works out its loss in its own way, by its class or by a method that was set on it."""
-        graph = self.checked.graph
-        attributes = graph.own.original.layer.attributes if graph.own and graph.own.original else {}
-        methods, cls = ("train_step", "test_step", "compute_loss"), graph.trained_class or keras.Model
-        return any(name in attributes or getattr(cls, name) is not getattr(keras.Model, name) for name in methods)
+        """Whether the model works out its loss in its own way."""
+        return self._has_own("train_step", "test_step", "compute_loss")
+
+    @property
+    def takes_any_data(self) -> bool:
+        """Whether it is for the user's code to say what the data means. A GAN's is not its input."""
+        return self.checked.graph.has_parts or self._has_own("train_step", "test_step")
+
+    def has_loss_only_in_training(self, sample: Batch | None) -> bool:
+        return (
+            self._has_own("train_step")
+            and not self._has_own("test_step", "compute_loss")
+            and not self.loss_names(sample)
+        )
 
     def infers_loss(self, sample: Batch | None) -> bool:
+        if self.checked.graph.has_parts:
+            return False
         own_steps = (self.has_own_loss or self.checked.graph.trained_class is not None) and "loss" in self.given
         open_ended = bool(self._added()) if self.given.get("loss") is not None else not self.lost_loss
         return open_ended and sample is not None and sample.y is not None and not own_steps
@@ -221,20 +281,25 @@ class CompileSettings:
         """What was given, under the outputs' present names, with an inferred loss if there is none."""
         arguments = {**self.given, **{key: self._per_output(key) for key in _PER_OUTPUT}}
         if sample is not None and self.infers_loss(sample):
-            graph, count = self.checked.graph, len(self.outputs.each)
-            labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
-            losses, metrics = (self.outputs.spread(arguments[key], key) for key in ("loss", "metrics"))
-            for place in self._added() if self.given.get("loss") is not None else range(count):
-                ref = graph.output_refs[place]
-                losses[place], metric = infer_loss(
-                    labels[place], self.checked.spec_of(ref).shape, last_activation(graph, ref)
-                )
-                if place in self._added() or not arguments["metrics"]:
-                    metrics[place] = [metric]
-            arguments["loss"] = self.outputs.packed(losses)
-            if self._added() or not arguments["metrics"]:
-                arguments["metrics"] = self.outputs.packed([each or [] for each in metrics])
+            with suppress(EditError) if self.has_own_loss else nullcontext():  # Its labels may mean something else.
+                return arguments | self._inferred(arguments, sample)
         return arguments
+
+    def _inferred(self, arguments: Mapping[str, Any], sample: Batch) -> dict[str, Any]:
+        graph, count = self.checked.graph, len(self.outputs.each)
+        labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
+        losses, metrics = (self.outputs.spread(arguments[key], key) for key in ("loss", "metrics"))
+        for place in self._added() if self.given.get("loss") is not None else range(count):
+            ref = graph.output_refs[place]
+            losses[place], metric = infer_loss(
+                labels[place], self.checked.spec_of(ref).shape, last_activation(graph, ref)
+            )
+            if place in self._added() or not arguments["metrics"]:
+                metrics[place] = [metric]
+        inferred = {"loss": self.outputs.packed(losses)}
+        if self._added() or not arguments["metrics"]:
+            inferred["metrics"] = self.outputs.packed([each or [] for each in metrics])
+        return inferred
 
     def _added(self) -> list[int]:
         """The outputs that have come since the losses were given."""
@@ -256,6 +321,13 @@ class CompileSettings:
             entries = [keras.tree.flatten(entry) if entry else [] for entry in entries]
         return self.outputs.packed(entries)
 
+    def for_step(self, batch: Batch, source: Source) -> Any:
+        """What the model's `train_step` or `test_step` is given."""
+        if not self.takes_any_data:
+            return self.arranged(batch).packed()
+        labels = (self.outputs.as_given(each, "labels for") for each in batch[1:])
+        return Batch(self.inputs.as_given(batch.x, "inputs"), *labels).as_in(source)
+
     def arranged(self, batch: Batch) -> Batch:
         y = self.outputs.rekeyed(batch.y)
         if isinstance(y, dict) and all(name in y for name in self.outputs.keys):
@@ -267,11 +339,15 @@ class CompileSettings:
 
     def check(self, source: Source | None, inferred_from: Batch | None = None, verb: str = "gives") -> None:
         """Refuses data that does not fit. A loss yet to be inferred is judged only `inferred_from` a sample."""
-        if source is not None:
+        if source is not None and not self.takes_any_data:
+            if source.width > 3:
+                raise EditError(wrong_width(source.width))
             self.check_inputs(source.sample.x)
             self._check_labels(source.sample, inferred_from, verb)
 
     def check_inputs(self, x: Any) -> None:
+        if self.checked.graph.has_parts:
+            return
         arrays = keras.tree.flatten(self.inputs.arranged(x, "inputs"))
         for ref, array in zip(self.checked.graph.input_refs, arrays, strict=True):
             if need := input_needs(array, self.checked.spec_of(ref)):
@@ -279,7 +355,7 @@ class CompileSettings:
 
     def check_inferred_loss(self, batch: Batch, sample: Batch | None) -> None:
         """Refuses a batch that shows a loss which was inferred from `sample` to be the wrong one."""
-        if batch.y is not None and self.infers_loss(sample):
+        if batch.y is not None and self.infers_loss(sample) and self.loss(sample) is not None:
             labels, losses = (
                 keras.tree.flatten(self.outputs.arranged(batch.y, "labels for")),
                 self.outputs.spread(self.loss(sample)),
@@ -289,8 +365,13 @@ class CompileSettings:
 
     def check_finite(self, batch: Batch, sample: Batch | None, what: str, first_row: int = 0) -> None:
         """Refuses NaN and infinity, unless the model or a loss of the user's may be meant to deal with them."""
-        x = keras.tree.flatten(self.inputs.arranged(batch.x, "inputs"))
-        if non_finite_in_batch(Batch(x), first_row):
+        try:
+            x = keras.tree.flatten(self.inputs.arranged(batch.x, "inputs"))
+        except EditError:
+            if self.takes_any_data:
+                return
+            raise
+        if not self.checked.graph.has_parts and non_finite_in_batch(Batch(x), first_row):
             flat = flatten(self.checked)
             x = [None if handles_nan(flat, wire) else each for wire, each in zip(flat.inputs, x, strict=True)]
         losses = keras.tree.flatten(self.loss(sample))

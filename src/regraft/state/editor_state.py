@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
+import keras
+
 from regraft.data.sources import Batch, Source
-from regraft.errors import EditError, refusing
+from regraft.errors import EditError, cause_of, refusing
 from regraft.graph.layer_paths import Selection
 from regraft.graph.structure import Graph, Node, Reference
 from regraft.model import out_of_memory
@@ -14,7 +17,8 @@ from regraft.model.compilation import compile_arguments, detached
 from regraft.model.describe import LiveLayers, references_to
 from regraft.model.internals import inner_optimizer
 from regraft.model.keras_context import KerasContext
-from regraft.model.optimizers import optimizer_like, weight_like_slots
+from regraft.model.optimizer_attributes import MAIN, optimizers_in, steps_with_main
+from regraft.model.optimizers import is_multi, optimizer_like, step_count
 from regraft.model.out_of_memory import OutOfMemoryRetry
 from regraft.model.steps import Stepper
 from regraft.report import Report
@@ -35,8 +39,9 @@ from regraft.state.journal import (
 from regraft.state.locking import StateLock, hear_idle_interrupts, indivisible, raise_held, uninterrupted
 from regraft.state.plan import Event, PendingEdits, Plan, changed_traits, title_of
 from regraft.state.run_control import RunControl
-from regraft.state.training_state import DEFAULT_RATE, CallbackNotes, TrainingState
-from regraft.weights.optimizer_slots import OptimizerState, Owners
+from regraft.state.training_state import CallbackNotes, TrainingState
+from regraft.weights.optimizer_set import DEFAULT_RATE, OptimizerSet
+from regraft.weights.optimizer_slots import OptimizerState, Owners, slot_optimizer
 from regraft.weights.revision import Revision, report_change, restored_in
 from regraft.weights.weight_cache import Removal, SnapshotWeight, Weight, WeightCache
 
@@ -106,7 +111,7 @@ class EditorState:
         self._compiled_steps = CompiledStepCache()
         self._selection = Selection((), revision.checked.graph)
         self.setting_marks = SettingMarks()
-        if self.training.optimizer is not None:
+        if self.optimizers.states:
             self.read_rate()
         cache.scale_budget(revision.live_bytes)
         self._remember_objects()
@@ -122,6 +127,10 @@ class EditorState:
     @property
     def compile_settings(self) -> CompileSettings:
         return self.training.compile_settings
+
+    @property
+    def optimizers(self) -> OptimizerSet:
+        return self.training.optimizers
 
     @property
     def history(self) -> History:
@@ -284,7 +293,7 @@ class EditorState:
 
     def _keep_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
         assert self._built is not None and plan.layers is not None
-        if not self._built.was_compiled_directly:
+        if not self._built.was_compiled_directly and not self._built.optimizers_set_directly():
             self._hand_over_slots(plan.revision)
         self._use_revision(plan.revision)
         self._built.accept_layers(plan.revision, plan.layers)
@@ -296,15 +305,15 @@ class EditorState:
         self.revision, self.training.compile_settings = revision, settings
 
     def _hand_over_slots(self, next_revision: Revision | None) -> None:
-        """An optimizer serves one set of variables, so the weights take their slots, and a new optimizer follows."""
-        if (optimizer := self.training.optimizer) is not None:
-            with self.context.active():
-                if self._built is not None:
-                    optimizer.gather(self._owners())
-                if next_revision is not None and optimizer.has_history and _lacks_slots(next_revision):
-                    optimizer.note_typical(self.revision.tags)
-                if self._built is not None:
-                    optimizer.renew()
+        """An optimizer serves one set of variables, so the weights take their slots, and new optimizers follow."""
+        with self.context.active():
+            if self._built is not None:
+                self.optimizers.gather(self._owners())
+            for each in self.optimizers:
+                if next_revision is not None and each.has_history and _lacks_slots(next_revision):
+                    each.note_typical(self.revision.tags)
+            if self._built is not None:
+                self.optimizers.renew()
 
     def _add_undo_step(self, plan: Plan, back: Plan) -> None:
         for earlier in (*self.undoable[-1:], *self.redoable[-1:]):  # `back` stays ready, since it often comes next.
@@ -322,10 +331,21 @@ class EditorState:
 
     def _take_up_compile(self) -> None:
         """`editor.model.compile(…)` counts as `editor.compile(…)`."""
-        if (built := self._built) is not None and built.was_compiled_directly:
+        if (built := self._built) is None:
+            return
+        if (held := built.optimizers_set_directly()) or built.was_compiled_directly:
             self._take_up_layers()
+            was_compiled = built.was_compiled_directly
             built.accept_compilation()
-            self.use_compile_arguments(compile_arguments(built.model) or {}, references=self._references())
+            if was_compiled:
+                self.use_compile_arguments(
+                    compile_arguments(built.model) or {}, references=self._references(), held=held
+                )
+            else:
+                self.journal.account_for(self.training.step_count)
+                self._use_optimizers(held, built.model)
+            if held.keys() - ({MAIN} if was_compiled else set()):
+                self.journal.add(Unwritten("Your own code gave editor.model other optimizers here."))
 
     def _remember_objects(self) -> None:
         for _, node in self.revision.checked.graph.walk():
@@ -338,30 +358,25 @@ class EditorState:
         return self.memory_retry.attempt(self._build_and_compile).model
 
     def optimizer(self) -> Any:
-        """The model's optimizer, built."""
+        """The model's optimizer, built unless its step has no use for it."""
         self.memory_retry.attempt(lambda: self._build_optimizer(self.model()))
-        return self.training.optimizer_or_default().optimizer
+        return self.optimizers.main().optimizer
 
     def stepper(self) -> Stepper:
         if (stepper := self.memory_retry.attempt(self._build_and_compile).stepper) is None:
-            raise EditError(
-                f"there is no loss. Call editor.compile(loss=…). {self.compile_settings.lost_loss}"
-                if self.compile_settings.lost_loss
-                else "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
-            )
+            raise EditError(self.compile_settings.why_it_cannot_train)
         return stepper
 
     def gather_slots(self) -> set[str]:
         """Hands each weight its slots. Returns the keys of those that hold a version of the weight itself."""
         self._take_up_compile()
-        if (optimizer := self.training.optimizer) is None:
-            return set()
-        optimizer.gather(self._owners())
-        return weight_like_slots(optimizer.optimizer)
+        self.optimizers.gather(self._owners())
+        return self.optimizers.weight_like_slots
 
     def read_rate(self) -> float:
         with self.context.active():
-            self.known_rate = learning_rate.current_rate(self.training.optimizer_or_default().optimizer)
+            first, *_ = self.optimizers.at_work or [self.optimizers.main()]
+            self.known_rate = learning_rate.current_rate(first.optimizer)
         return self.known_rate
 
     def snapshot(self, known: dict[Weight, SnapshotWeight] | None = None) -> Snapshot:
@@ -374,10 +389,9 @@ class EditorState:
 
     def memory(self) -> Memory:
         with self.locked():
-            optimizer_bytes = 0
-            if (optimizer := self.training.optimizer) is not None:
-                optimizer.gather(self._owners())
-                optimizer_bytes = optimizer.counter_bytes + sum(weight.slot_bytes for weight in self.revision.tags)
+            self.optimizers.gather(self._owners())
+            optimizer_bytes = sum(each.counter_bytes for each in self.optimizers)
+            optimizer_bytes += sum(weight.slot_bytes for weight in self.revision.tags)
             cached = self.cache.cached_bytes + self.checkpoints.device_bytes
             return Memory(self.revision.live_bytes, cached, optimizer_bytes, self.context.device)
 
@@ -385,33 +399,46 @@ class EditorState:
         if (built := self._built) is None:
             self.check_has_layers()
             with self.context.active():
-                if self.training.optimizer is not None:
-                    self.training.optimizer.renew_if_half_built()
+                if any(each.is_half_built for each in self.optimizers):
+                    self.optimizers.renew()
                 built = self._built = BuiltModel(self.revision)
         self._take_up_compile()
-        # If the labels do not match the outputs, the model still predicts, and training says why it cannot.
-        settings = self.compile_settings
-        if built.stepper is None and (settings.given or self.sample) and settings.resolves(self.sample):
+        if built.stepper is None:
+            # If the labels do not match the outputs, the model still predicts, and training says why it cannot.
+            can_train = self.compile_settings.resolves(self.sample)
             with self.context.active():
-                optimizer = self.training.optimizer_or_default()
-                built.compile(settings, self.sample, optimizer, self._owners())
-                if optimizer.has_history:
-                    self._build_optimizer(built.model)
-            built.stepper = Stepper(built.model)
+                if can_train:
+                    self._compile(built)
+                with self._dropping_model_on_failure():
+                    built.take_optimizers(self.optimizers, self._owners())
+            if can_train and self.optimizers.main().has_history:
+                self._build_optimizer(built.model)
+            built.stepper = Stepper(built.model) if can_train else None
         return built
+
+    def _compile(self, built: BuiltModel) -> None:
+        built.compile(self.compile_settings, self.sample, self.optimizers.main(), self._owners())
+        made = optimizers_in(built.model).items()  # By its class's `compile`.
+        if new := {path: each for path, each in made if path not in self.optimizers.attributes}:
+            self._use_optimizers(new, built.model)
 
     def _build_optimizer(self, model: Any) -> None:
         with self.context.active():
-            if (optimizer := self.training.optimizer_or_default()).optimizer.built:
+            if (main := self.optimizers.main()).optimizer.built or self.optimizers.is_main_idle:
                 return
             bare = [weight for weight in self.revision.tags if not weight.slots]
-            try:
-                optimizer.build(model.trainable_variables, self._owners())
-            except BaseException:
-                self._outdate_steps()
-                self._built = None
-                raise
+            with self._dropping_model_on_failure():
+                main.build(model.trainable_variables, self._owners())
         self.journal.has_new_moments |= any(weight.slots for weight in bare)
+
+    @contextmanager
+    def _dropping_model_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._outdate_steps()
+            self._built = None
+            raise
 
     def _outdate_steps(self) -> None:
         if self._built is not None:
@@ -432,7 +459,7 @@ class EditorState:
 
     def use_rate(self, rate: Any) -> float:
         with self.context.active():
-            if learning_rate.change_rate(self.training.optimizer_or_default().optimizer, rate) and self._built:
+            if learning_rate.change_rates(self.optimizers, rate) and self._built:
                 (self._built.stepper or Stepper(self._built.model)).rate_was_replaced()
         return self.read_rate()
 
@@ -452,22 +479,55 @@ class EditorState:
             if self.compile_settings.infers_loss(sample):
                 self._outdate_steps()
 
+    def go_on_from(self, model: Any, known_as: Owners, references: Mapping[int, Reference], *, copy: bool) -> None:
+        """Takes over the optimizers and the compile settings of the model that it was opened with."""
+        self._use_optimizers(optimizers_in(model), model, partial(OptimizerState.taken_from, copy=copy), known_as)
+        if given := compile_arguments(model):
+            self._use_settings(given, references)
+
+    def compile_by_class(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Calls the `compile` of the model's own class, and takes up what that sets."""
+        model = self.model()
+        with self.context.without_side_effects():
+            values = [recorded_value(each, "argument") for each in args]
+            entry = Called("compile", {key: recorded_value(each, key) for key, each in kwargs.items()}, tuple(values))
+        try:
+            model.compile(*args, **kwargs)
+            _check_rates(keras.tree.flatten(optimizers_in(model)))
+        except Exception as error:  # The user's code. It may have set some attributes, so that model goes.
+            self._hand_over_slots(None)
+            self._outdate_steps()
+            self._built = None
+            raise EditError(cause_of(error)) from error
+        with self.journal.written_as(entry):
+            self.catch_up()
+
     def use_compile_arguments(
         self,
         arguments: Mapping[str, Any],
         *,
-        known_as: Owners | None = None,
-        copy: bool = False,
         references: Mapping[int, Reference] | None = None,
+        held: Mapping[str, Any] | None = None,
     ) -> None:
         """A new optimizer starts afresh, or from its own state.
 
-        `known_as` is for one that served another model. Arguments that are read off a model come with `references` to
-        its parts.
+        Arguments that are read off the model come with `references` to its parts, and the other optimizers `held`.
         """
         self.journal.account_for(self.training.step_count)
-        if is_new := self.training.is_new_optimizer(arguments.get("optimizer")):
-            self._use_optimizer(arguments["optimizer"], known_as, copy)
+        is_new = self.training.is_new_optimizer(arguments.get(MAIN))
+        with self.context.without_side_effects():
+            kept = {key: recorded_value(value, key) for key, value in arguments.items() if is_new or key != MAIN}
+        if changed := {**(held or {}), **({MAIN: arguments[MAIN]} if is_new else {})}:
+            self._use_optimizers(changed, self._built and self._built.model)
+        self._use_settings(arguments, references)
+        if self.optimizers.is_main_idle:
+            kept.pop(MAIN, None)
+        self.journal.add(Called("compile", kept))
+        self.publish(Event())
+        if is_new and step_count(self.optimizers.main().optimizer):
+            self.journal.add(Unwritten("That optimizer had already trained, and went on with its state."))
+
+    def _use_settings(self, arguments: Mapping[str, Any], references: Mapping[int, Reference] | None) -> None:
         with self.context.local():
             settings = self.compile_settings.compiled_with(detached(arguments, references or self._references()))
         self.training.compile_settings = replace(
@@ -475,31 +535,48 @@ class EditorState:
         )
         self._compiled_steps.clear()
         self._outdate_steps()
-        if known_as is None:
-            with self.context.without_side_effects():
-                kept = {
-                    key: recorded_value(value, key) for key, value in arguments.items() if is_new or key != "optimizer"
-                }
-            self.journal.add(Called("compile", kept))
-            self.publish(Event())
-            if is_new and self.training.step_count:
-                self.journal.add(Unwritten("That optimizer had already trained, and went on with its state."))
 
-    def _use_optimizer(self, optimizer: Any, known_as: Owners | None, copy: bool) -> None:
-        if hasattr(inner_optimizer(optimizer), "optimizers"):
-            raise EditError("a MultiOptimizer has no single learning rate or step count. Compile with one optimizer.")
+    def _use_optimizers(
+        self,
+        changed: Mapping[str, Any],
+        model: Any | None,
+        make: Callable[[Any, str, Owners], OptimizerState] = OptimizerState.chosen,
+        known_as: Owners | None = None,
+    ) -> None:
+        """`changed` are the attributes of `model` that hold others. `known_as` is for those that served another."""
+        earlier, owners = self.optimizers, known_as or self._owners()
+        held = {path: each for path, each in {**earlier.held(), **changed}.items() if each is not None}
         with self.context.active():
-            # A schedule that gives no number is refused now, and not in the middle of a later edit.
-            learning_rate.current_rate(optimizer_like(optimizer))
-            self.cache.forget_slots(self.training.token)
+            _check_rates(keras.tree.flatten(changed))
+            # On stand-ins, since one that is refused must leave the weights their slots.
+            trial = [(variable, Weight(weight.variable)) for variable, weight in owners]
+            optimizers = earlier.holding(held, trial, lambda optimizer, name: make(optimizer, name, trial))
+            staying = optimizers.staying_from(earlier)
+            self.cache.forget_slots(self.training.token, lambda key: slot_optimizer(key) in staying)
             for weight in self.revision.tags:
-                weight.slots, weight.skips_decay, weight.guessed_moments = {}, False, False
-            if known_as is None:
-                self.training.optimizer = OptimizerState.chosen(optimizer, self._owners())
-            else:
-                self.training.optimizer = OptimizerState.taken_from(optimizer, known_as, copy=copy)
-        self.read_rate()
+                weight.slots = {key: slot for key, slot in weight.slots.items() if slot_optimizer(key) in staying}
+                weight.skips_decay &= staying
+                weight.guessed_moments &= bool(weight.slots)
+            for (_, weight), (_, taken) in zip(owners, trial, strict=True):
+                weight.slots.update(taken.slots)
+                weight.skips_decay |= taken.skips_decay
+            if model is not None:
+                optimizers.is_main_idle = optimizers.has_others and not steps_with_main(model)
+            self.training.optimizers = optimizers
+        self._compiled_steps.clear()
+        self._outdate_steps()
+        if optimizers.states:
+            self.read_rate()
         self.journal.step, self.journal.has_new_moments = self.training.step_count, False
+
+
+def _check_rates(optimizers: list[Any]) -> None:
+    """A schedule that gives no number is refused now, and not in the middle of a later edit."""
+    for each in filter(None, optimizers):
+        if is_multi(each):
+            _check_rates(inner_optimizer(each).optimizers)
+        else:
+            learning_rate.current_rate(optimizer_like(each))
 
 
 def _lacks_slots(revision: Revision) -> bool:

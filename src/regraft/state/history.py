@@ -1,4 +1,4 @@
-"""Metrics per epoch, the loss per batch in a bounded number of points, and where the edits fell between them."""
+"""Metrics per epoch, each loss per batch in a bounded number of points, and where the edits fell between them."""
 
 import itertools
 import math
@@ -7,25 +7,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.data.sources import Batch, rows_in
-
 _MOST_POINTS = 400
 _GUESSED_BATCHES_LEFT = 50
 
 
-class BatchLoss:
-    """The loss of one batch. Keras gives the mean over all rows since its metrics were reset."""
+class LossesPerBatch:
+    """A step mostly gives a loss's mean over all batches since its metrics were reset.
+
+    Attributes:
+        rows: How many those have had.
+    """
 
     def __init__(self) -> None:
-        self._rows, self._total = 0, 0.0
+        self.rows = 0
+        self._sums: dict[str, tuple[float, float]] = {}
 
-    def of(self, batch: Batch, mean: float | None) -> float | None:
-        if mean is None:
-            return None
-        rows, before = len(batch.x) if isinstance(batch.x, np.ndarray) else rows_in(batch), self._total
-        self._rows += rows
-        self._total = mean * self._rows
-        return (self._total - before) / rows if rows else None
+    def of(self, losses: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
+        """Those of the latest batch. `counts` has what each mean is over, and any other loss is that batch's own."""
+        own = {name: loss for name, loss in losses.items() if name not in counts}
+        for name, count in counts.items():
+            (counted, before), self._sums[name] = self._sums.get(name, (0, 0.0)), (count, losses[name] * count)
+            if count > counted:
+                own[name] = (losses[name] * count - before) / (count - counted)
+        return {name: own[name] for name in losses if name in own}
 
 
 class LossCurve:
@@ -63,22 +67,24 @@ class EpochPass:
     """One pass through an epoch. After a pass that was stopped, the next one fills what is left of the epoch.
 
     Attributes:
-        unplaced: Losses by batch number, while the number of batches is not known.
+        unplaced: Each loss by batch number, while the number of batches is not known.
     """
 
     def __init__(self, start: float, end: int, length: int | None, guess: int) -> None:
         self.length = length
         self.done = 0
-        self.unplaced = LossCurve()
+        self.unplaced: dict[str, LossCurve] = {}
         self._start, self._end, self._guess = start, end, guess
 
     def x_of(self, batch: float) -> float:
         length = self.length or (max(self._guess, self.done + 1) if self._guess else self.done + _GUESSED_BATCHES_LEFT)
         return self._end if batch >= length else self._start + (self._end - self._start) * batch / length
 
-    def place_in(self, curve: LossCurve) -> None:
-        for batch, loss, count in self.unplaced:
-            curve.add(self.x_of(batch), loss, count)
+    def place_in(self, curves: dict[str, LossCurve]) -> None:
+        for name, unplaced in self.unplaced.copy().items():
+            curve = curves.setdefault(name, LossCurve())
+            for batch, loss, count in unplaced:
+                curve.add(self.x_of(batch), loss, count)
 
 
 _next_version = itertools.count(1).__next__  # For all histories, since a rewind puts one in the place of another.
@@ -95,7 +101,7 @@ class Mark(NamedTuple):
 class _Chart(NamedTuple):
     """Each mark comes with its batch while the pass that it is in goes on, since the pass's length may be unknown."""
 
-    curve: LossCurve
+    curves: dict[str, LossCurve]
     marks: tuple[tuple[Mark, int | None], ...] = ()
     open_pass: EpochPass | None = None
 
@@ -116,20 +122,20 @@ class History:
         epochs: int = 0,
         reached: float = 0.0,
         batches: int = 0,
-        curve: LossCurve | None = None,
+        curves: Mapping[str, LossCurve] | None = None,
         marks: Iterable[Mark] = (),
     ) -> None:
         self.epochs, self.reached, self.batches_done = epochs, reached, batches
         self.version = self.batch_version = _next_version()
         self._columns = dict(columns or {})
-        self._chart = _Chart(curve or LossCurve(), tuple((mark, None) for mark in marks))
+        self._chart = _Chart(dict(curves or {}), tuple((mark, None) for mark in marks))
         self._last_length = 0
 
     def copy(self) -> "History":
         """As it would be if training stopped now."""
         open_pass = self._chart.open_pass
         reached = self.reached if open_pass is None else float(open_pass.x_of(open_pass.done))
-        return History(self.columns(), self.epochs, reached, self.batches_done, self.curve(), self.marks)
+        return History(self.columns(), self.epochs, reached, self.batches_done, self.curves(), self.marks)
 
     def begin_epoch(self, length: int | None) -> None:
         self.end_pass()
@@ -137,13 +143,14 @@ class History:
             open_pass=EpochPass(self.reached, self.epochs + 1, length, self._last_length)
         )
 
-    def add_batch(self, loss: float | None) -> None:
+    def add_batch(self, losses: Mapping[str, float]) -> None:
         if (open_pass := self._chart.open_pass) is not None:
             open_pass.done += 1
-            if loss is not None and open_pass.length is None:
-                open_pass.unplaced.add(open_pass.done, loss)
-            elif loss is not None:
-                self._chart.curve.add(open_pass.x_of(open_pass.done), loss)
+            for name, loss in losses.items():
+                if open_pass.length is None:
+                    open_pass.unplaced.setdefault(name, LossCurve()).add(open_pass.done, loss)
+                else:
+                    self._chart.curves.setdefault(name, LossCurve()).add(open_pass.x_of(open_pass.done), loss)
         self.batches_done += 1
         self.batch_version = _next_version()
 
@@ -164,7 +171,7 @@ class History:
 
     def end_pass(self) -> None:
         if (open_pass := self._chart.open_pass) is not None:
-            self._chart = _Chart(self.curve(), tuple((mark, None) for mark in self.marks))
+            self._chart = _Chart(self.curves(), tuple((mark, None) for mark in self.marks))
             self.reached = float(open_pass.x_of(open_pass.done))
 
     def mark(self, title: str) -> None:
@@ -189,17 +196,23 @@ class History:
         epochs = self.epochs
         return {name: column[:epochs] for name, column in self._columns.copy().items() if epochs}
 
-    def batches(self) -> tuple[list[float], list[float]]:
-        """Fractional epochs, and the loss there. In an epoch of unknown length, x is a guess until it ends."""
-        curve = self.curve()
-        return [float(x) for x, _, _ in curve], [loss for _, loss, _ in curve]
-
-    def curve(self) -> LossCurve:
+    @property
+    def losses(self) -> list[str]:
+        """The names of those that it has for each batch."""
         placed, _, open_pass = self._chart
-        curve = placed.copy()
+        return list(placed.copy() | (open_pass.unplaced.copy() if open_pass else {}))
+
+    def batches(self, loss: str = "loss") -> tuple[list[float], list[float]]:
+        """Fractional epochs, and the loss there. In an epoch of unknown length, x is a guess until it ends."""
+        curve = list(self.curves().get(loss, ()))
+        return [float(x) for x, _, _ in curve], [value for _, value, _ in curve]
+
+    def curves(self) -> dict[str, LossCurve]:
+        placed, _, open_pass = self._chart
+        curves = {name: curve.copy() for name, curve in placed.copy().items()}
         if open_pass is not None:
-            open_pass.place_in(curve)
-        return curve
+            open_pass.place_in(curves)
+        return curves
 
     def _set_last(self, logs: Mapping[str, Any], epochs: int) -> None:
         """Of several values, such as a score per class, it records the mean."""

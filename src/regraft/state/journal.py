@@ -207,6 +207,7 @@ class Journal:
         self.step = 0
         self._entries: list[JournalEntry | FitRecord] = []
         self._fit: FitRecord | None = None
+        self._is_muted = False
 
     def restart(self, step: int) -> None:
         """What came before is part of opening the editor."""
@@ -228,10 +229,20 @@ class Journal:
         finally:
             self.looping_on = thread
 
+    @contextmanager
+    def written_as(self, entry: JournalEntry) -> Iterator[None]:
+        """What is done in here is that one entry."""
+        self._is_muted = True
+        try:
+            yield
+        finally:
+            self._is_muted = False
+        self.add(entry)
+
     def add(self, entry: JournalEntry) -> None:
         if isinstance(entry, Edited):
             entry, self.has_new_moments = entry._replace(after_build=self.has_new_moments), False
-        if self.in_callback:
+        if self.in_callback or self._is_muted:
             return
         if (fit := self._fit) is None:
             _append(self._entries, entry)

@@ -1,7 +1,7 @@
 """Reading and setting the learning rate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from regraft.errors import EditError, cause_of, refusing
+from regraft.errors import EditError, cause_of, quoted, refusing, suggest
 from regraft.model.internals import counter_of, inner_optimizer
 from regraft.model.optimizers import Schedule, schedule_of, set_rate, step_count
 from regraft.model.out_of_memory import out_of_memory_in
+from regraft.weights.optimizer_set import OptimizerSet
 
 
 @keras.saving.register_keras_serializable(package="regraft")
@@ -62,11 +63,10 @@ def _shifted(optimizer: Any, values: dict[str, Any], sign: int) -> dict[str, Any
     return {**values, key: np.asarray(values[key]) + sign * schedule.start}
 
 
-def from_the_start(optimizer: Any) -> Any:
-    """The optimizer, whose step count is 0 again, with its schedule at its own step 0."""
+def from_the_start(optimizer: Any) -> None:
+    """Puts the schedule of an optimizer whose step count is 0 again at its own step 0."""
     if isinstance(schedule := schedule_of(optimizer), Restarted):
         set_rate(optimizer, schedule.schedule)
-    return optimizer
 
 
 def current_rate(optimizer: Any) -> float:
@@ -83,20 +83,53 @@ def _number_from(rate: Callable[[], Any]) -> float:
         raise EditError(f"the learning rate's schedule gives no number. {cause_of(error)}") from error
 
 
-def change_rate(optimizer: Any, rate: Any) -> bool:
-    """Returns whether traced steps are out of date."""
+def change_rates(optimizers: OptimizerSet, rate: Any) -> bool:
+    """A number is the first one's, and the others keep their ratios to it. A dict has a rate for each that it names.
+
+    Returns whether traced steps are out of date.
+    """
+    by_name = {each.name: each.optimizer for each in optimizers.at_work or [optimizers.main()]}
+    for each in rate.values() if isinstance(rate, Mapping) else [rate]:
+        _check_rate(each)
+    now = {name: current_rate(optimizer) for name, optimizer in by_name.items()}
+    if first := next(iter(now.values())):  # A schedule may be at zero only for the moment.
+        known = {name: each / first for name, each in now.items() if each or not schedule_of(by_name[name])}
+        optimizers.ratios = {**optimizers.ratios, **known}
+    ratios = {name: optimizers.ratios.get(name, 1.0) for name in by_name}
+    if isinstance(rate, Mapping):
+        if unknown := [str(name) for name in rate if name not in by_name]:
+            hint = suggest(unknown[0], by_name)
+            raise EditError(f'Cannot set the learning rate of "{unknown[0]}": there is no such optimizer. {hint}')
+    elif not isinstance(rate, Schedule):
+        rate = {name: float(rate) * ratio for name, ratio in ratios.items()}
+    elif all(math.isclose(ratio, 1, rel_tol=1e-5) for ratio in ratios.values()):
+        rate = dict.fromkeys(by_name, rate)
+    else:
+        raise EditError(
+            f"Cannot give {quoted(by_name)} one schedule, since their learning rates differ. Assign a dict with a "
+            "schedule for each of these names."
+        )
+    outdated = [_change_rate(by_name[name], each) for name, each in rate.items()]
+    return any(outdated)
+
+
+def _check_rate(rate: Any) -> None:
     if isinstance(rate, Schedule):
         with refusing("set the learning rate"):
             _number_from(lambda: rate(keras.ops.convert_to_tensor(0, "int")))
-        start, rate = step_count(optimizer), rate.schedule if isinstance(rate, Restarted) else rate
-        is_outdated = set_rate(optimizer, Restarted(rate, start) if start else rate)
-        count_from_restart(optimizer)
-        return is_outdated
-    if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
+    elif isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
         raise EditError(
             f"Cannot set the learning rate to {rate!r}: it is a number from 0 up, or a LearningRateSchedule."
         )
-    return set_rate(optimizer, float(rate))
+
+
+def _change_rate(optimizer: Any, rate: Any) -> bool:
+    if not isinstance(rate, Schedule):
+        return set_rate(optimizer, float(rate))
+    start, rate = step_count(optimizer), rate.schedule if isinstance(rate, Restarted) else rate
+    set_rate(optimizer, Restarted(rate, start) if start else rate)
+    count_from_restart(optimizer)
+    return True
 
 
 def has_run_down(optimizer: Any, *, steps_ago: int) -> bool:

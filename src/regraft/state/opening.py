@@ -18,7 +18,6 @@ from regraft.graph.shapes import CheckedGraph, TensorSpec
 from regraft.graph.structure import Graph
 from regraft.graph.wiring import pruned
 from regraft.model.build import with_own_attributes
-from regraft.model.compilation import compile_arguments
 from regraft.model.config_names import is_stock
 from regraft.model.config_safety import find_class
 from regraft.model.copying import serialize
@@ -71,20 +70,16 @@ def open_source(
             )
         revision = first_revision(checked, variables, copy, context)
         state = EditorState(revision, WeightCache(cache_bytes, context), context)
-        if model is not None and (given := compile_arguments(model)):
-            state.use_compile_arguments(
-                given,
-                known_as=[(each, revision.weights[key]) for key, each in variables.items() if key in revision.weights],
-                copy=copy,
-                references=references_to(graph, layers),
-            )
+        if model is not None:
+            known_as = [(each, revision.weights[key]) for key, each in variables.items() if key in revision.weights]
+            state.go_on_from(model, known_as, references_to(graph, layers), copy=copy)
     return state
 
 
 def _described(model: Any, data: Source | None) -> tuple[Graph, LiveLayers]:
     if not trains_parts(model):
         return describe_model(model, _input_like(data))
-    batch = data and for_keras(data.excerpt(DEFAULT_BATCH_SIZE)[0].packed())
+    batch = data and for_keras(data.excerpt(DEFAULT_BATCH_SIZE)[0].as_in(data))
     return describe_with_parts(model, found_parts(model, batch))
 
 

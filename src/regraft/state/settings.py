@@ -1,10 +1,11 @@
 """Changes that leave the graph and weights alone, and have no undo. Each goes into the journal and gives one event."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from regraft.data.sources import Source
-from regraft.errors import refusing
+from regraft.errors import EditError, quoted, refusing
 from regraft.state.compile_settings import compile_keywords
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import positive
@@ -34,7 +35,9 @@ def set_learning_rate(state: EditorState, rate: Any) -> None:
     with state.locked():
         old, was_scheduled = state.read_rate(), state.training.has_schedule
         new = state.use_rate(rate)
-        if state.training.has_schedule:
+        if isinstance(rate, Mapping):
+            _mark(state, "Learning rate", f"of {', '.join(rate)}")
+        elif state.training.has_schedule:
             _mark(state, "Learning rate", type(rate).__name__)
         elif was_scheduled or new != old:
             _mark(state, "Learning rate", f"{new:g}")
@@ -59,12 +62,20 @@ def compile_model(state: EditorState, /, *args: Any, **kwargs: Any) -> None:
     with state.locked():
         state.catch_up()
         with refusing("compile"), state.context.active():
-            keywords = compile_keywords(args, kwargs)
-            state.compile_settings.check_outputs_are_named(keywords)
-            is_new = state.training.is_new_optimizer(keywords.get("optimizer"))
-            loss = state.compile_settings.loss_names(state.sample)
-            state.use_compile_arguments(keywords)
-            if is_new:
+            loss, earlier = state.compile_settings.loss_names(state.sample), state.optimizers
+            if state.compile_settings.is_for_class(args, kwargs):
+                state.compile_by_class(args, kwargs)
+            else:
+                keywords = compile_keywords(args, kwargs)
+                state.compile_settings.check_outputs_are_named(keywords)
+                if earlier.is_main_idle and state.training.is_new_optimizer(keywords.get("optimizer")):
+                    names = quoted(each.name for each in earlier.at_work)
+                    raise EditError(
+                        f"the model's step trains with {names}, and would not use this optimizer. "
+                        "Give the arguments of its own compile, or set those attributes of editor.model."
+                    )
+                state.use_compile_arguments(keywords)
+            if state.optimizers is not earlier:
                 _mark(state, "Optimizer", state.training.optimizer_name)
             if (new_loss := state.compile_settings.loss_names(state.sample)) != loss:
                 _mark(state, "Loss", new_loss)

@@ -5,15 +5,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import keras
-
 from regraft.model.internals import inner_optimizer
-from regraft.model.optimizers import schedule_of, step_count
+from regraft.model.optimizer_attributes import MAIN
+from regraft.model.optimizers import schedule_of
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.history import History
-from regraft.weights.optimizer_slots import OptimizerState
-
-DEFAULT_RATE = 0.001
+from regraft.weights.optimizer_set import OptimizerSet
 
 
 @dataclass(eq=False)
@@ -25,35 +22,28 @@ class TrainingState:
     """
 
     compile_settings: CompileSettings
-    optimizer: OptimizerState | None = None
+    optimizers: OptimizerSet = field(default_factory=OptimizerSet)
     history: History = field(default_factory=History)
     just_edited: bool = False
     token: object = field(default_factory=object, init=False)
 
     def copy(self) -> "TrainingState":
-        return TrainingState(
-            self.compile_settings, self.optimizer and self.optimizer.copy(), self.history.copy(), self.just_edited
-        )
-
-    def optimizer_or_default(self) -> OptimizerState:
-        """To be called within the editor's context."""
-        self.optimizer = self.optimizer or OptimizerState(keras.optimizers.Adam(DEFAULT_RATE))
-        return self.optimizer
+        return TrainingState(self.compile_settings, self.optimizers.copy(), self.history.copy(), self.just_edited)
 
     @property
     def step_count(self) -> int:
-        return step_count(self.optimizer.optimizer) if self.optimizer else 0
+        return self.optimizers.step_count
 
     @property
     def optimizer_name(self) -> str:
-        return type(inner_optimizer(self.optimizer.optimizer)).__name__ if self.optimizer else "Adam"
+        return ", ".join(type(inner_optimizer(each.optimizer)).__name__ for each in self.optimizers.at_work) or "Adam"
 
     @property
     def has_schedule(self) -> bool:
-        return self.optimizer is not None and schedule_of(self.optimizer.optimizer) is not None
+        return any(schedule_of(each.optimizer) for each in self.optimizers.at_work[:1])
 
     def is_new_optimizer(self, optimizer: Any) -> bool:
-        return optimizer is not None and (self.optimizer is None or optimizer is not self.optimizer.optimizer)
+        return optimizer is not None and optimizer is not self.optimizers.held().get(MAIN)
 
 
 class BackedUp(NamedTuple):

@@ -14,6 +14,7 @@ from regraft.errors import EditError, cause_of, refusing
 from regraft.model.build import build_model
 from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.keras_context import own_generators
+from regraft.model.optimizer_attributes import MAIN, put_inert_optimizers
 from regraft.model.steps import Logs, Stepper, predicting_alone, predictions
 from regraft.model.variables import copy_of, settings_kept
 from regraft.state.compile_settings import CompileSettings
@@ -42,7 +43,7 @@ def evaluate(state: EditorState, data: Any) -> Logs:
         with state.context.active(), stepper.own_metrics(), running_on_data():
             for batch in finite_batches(EpochBatches(source, state.batch_size, steps), state, "the data"):
                 raise_held()
-                logs = stepper.test(state.compile_settings.arranged(batch).packed())
+                logs = stepper.test(state.compile_settings.for_step(batch, source))
             logs = stepper.totals(logs)
         if not logs:
             raise EditError("the data has run out. A generator can be read only once.")
@@ -105,21 +106,23 @@ def score_revision(
     if settings.loss(inferred_from) is None and not settings.has_own_loss:
         raise EditError("there is no loss.")
     settings.check_finite(source.sample, inferred_from, "the data")
-    variables = revision.variables()
+    variables, trains = revision.variables(), settings.has_loss_only_in_training(inferred_from)
     with state.context.local(), settings_kept(variables.values()), quiet_about_masks():
         # A layer that is called with training=True moves its state on even here.
         called = {step.node.identity for step in revision.flat.steps.values() if step.kwargs.get("training")}
         for key, place in revision.places.items():
-            if not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
+            if trains or not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
                 variables[key] = copy_of(variables[key])
         model, layers = build_model(revision.checked, variables)
         settings.compile(model, layers, inferred_from, optimizer=None, run_eagerly=True, jit_compile=False)
         stepper, logs = Stepper(model), {}
+        if trains:
+            put_inert_optimizers(model, {MAIN: state.optimizers.main().optimizer, **state.optimizers.held()})
         try:
             with stepper.own_metrics(), own_generators():
                 for batch in _batches(source, revision, state.batch_size, rows):
                     raise_held()
-                    logs = stepper.test(_as_tensors(settings.arranged(batch).packed()))
+                    logs = (stepper.train if trains else stepper.test)(_as_tensors(settings.for_step(batch, source)))
                 logs = stepper.totals(logs)
         except Exception as error:  # The user's layers and losses run here, on the user's data.
             raise EditError(cause_of(error)) from error

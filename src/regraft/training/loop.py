@@ -14,15 +14,16 @@ from functools import partial
 from typing import Any
 
 from regraft.data.data_checks import non_finite_in
-from regraft.data.sources import Arrays, Batch
+from regraft.data.sources import Arrays, Batch, rows_in
 from regraft.errors import EditError, cause_of
 from regraft.model import out_of_memory
-from regraft.model.internals import inner_optimizer, weights_by_class
+from regraft.model.internals import weights_by_class
+from regraft.model.optimizers import averages_weights
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.steps import Logs, Stepper
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import FitOptions
-from regraft.state.history import BatchLoss
+from regraft.state.history import LossesPerBatch
 from regraft.state.journal import FitRecord, Moment
 from regraft.state.learning_rate import has_run_down
 from regraft.state.locking import indivisible, interruptible
@@ -104,7 +105,7 @@ class _ModelInTraining:
         self._state = state
         self.stepper = state.stepper()
         self.version = state.model_version
-        self.rollback = Rollback(self.stepper.model)
+        self.rollback = Rollback(self.stepper.model, state.optimizers)
 
     def train(self, batch: Any, rows_vary: bool) -> Logs:
         """`rollback` must have been given its first copy."""
@@ -116,13 +117,13 @@ class _ModelInTraining:
             out_of_memory.collect_if_due(before_trace=True)
         compiled = partial(stepper.train, batch, rows_vary)
         if not self.rollback.has_snapshot:
-            size_second_moments(stepper, state.revision.tags, compiled)
+            size_second_moments(stepper, state.optimizers, state.revision.tags, compiled)
         return compiled()
 
     def _train_eagerly(self, batch: Any) -> Logs | None:
         """None, with nothing changed, if memory runs out. A compiled step needs less."""
         try:
-            with sizing_second_moments(self.stepper, self._state.revision.tags):
+            with sizing_second_moments(self._state.optimizers, self._state.revision.tags):
                 return self.stepper.train_eagerly(batch)
         except Exception as error:
             if out_of_memory_in(error) is None:
@@ -146,7 +147,7 @@ class TrainingLoop:
         self._within_epoch: int | None = None
         self._time_left = TimeLeft()
         self._last_length: int | None = None
-        self._batch_loss = BatchLoss()
+        self._batch_losses = LossesPerBatch()
         self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
         self._scripted = options.scripted
         self._was_stopped = False
@@ -296,21 +297,23 @@ class TrainingLoop:
             batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
 
         def step() -> Logs:
-            packed = self._state.compile_settings.arranged(batch).packed()
+            packed = self._state.compile_settings.for_step(batch, self._data.batches.source)
             with self._state.context.training(self._history.batches_done):
                 if not current.rollback.has_snapshot:
                     self._state.memory_retry.attempt(self._take_automatic_checkpoints)
                 if not current.rollback.has_snapshot or current.rollback.is_due(index):
                     self._check_weights(current)
                     current.rollback.keep(epoch, index)
-                logs = current.train(packed, self._data.batches.rows_vary)
-            if not math.isfinite(loss := logs.get("loss", 0.0)):
-                self._roll_back(
-                    current, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}"
-                )
+                with current.rollback.during_step():
+                    logs = current.train(packed, self._data.batches.rows_vary)
+            losses, per_batch = current.stepper.losses_in(logs), self._batch_losses
+            for name, loss in losses.items():
+                if not math.isfinite(loss):
+                    what = "NaN" if math.isnan(loss) else "infinite"
+                    self._roll_back(current, f"The {name} became {what} in epoch {epoch + 1}")
             current.rollback.step_was_finite()
-            is_mean = "loss" in logs and current.stepper.is_running_mean(loss)
-            self._history.add_batch(self._batch_loss.of(batch, loss) if is_mean else logs.get("loss"))
+            per_batch.rows += rows_in(batch)
+            self._history.add_batch(per_batch.of(losses, current.stepper.counts_of(losses, per_batch.rows)))
             self.control.count_batch()
             self._journal.has_new_moments = False
             self._journal.update_fit(moment=Moment(epoch, index + 1))
@@ -330,7 +333,7 @@ class TrainingLoop:
     def _reset_metrics(self, stepper: Stepper) -> None:
         with self._state.context.active():
             stepper.model.reset_metrics()
-        self._batch_loss = BatchLoss()
+        self._batch_losses = LossesPerBatch()
 
     def _validate(self) -> tuple[int | None, Logs]:
         """Validates one model from start to end: after an edit it begins again. Returns its version too."""
@@ -345,7 +348,7 @@ class TrainingLoop:
             batches = self._data.validation_batches()
             for index, batch in enumerate(finite_batches(batches, self._state, VALIDATION_DATA)):
                 callbacks.on_test_batch_begin(index)
-                packed = self._state.compile_settings.arranged(batch).packed()
+                packed = self._state.compile_settings.for_step(batch, batches.source)
                 is_first = current.stepper.model.test_function is None
                 logs = self._locked_step(current, partial(current.stepper.test, packed, batches.rows_vary), is_first)
                 if logs is None:
@@ -407,7 +410,7 @@ class TrainingLoop:
             stepper = current.stepper
             self._reset_metrics(stepper)
             self._time_left.restart()
-            if getattr(inner_optimizer(stepper.model.optimizer), "use_ema", False):
+            if averages_weights(stepper.model.optimizer):
                 self._journal.update_fit(averages=True)
             self._current = current
         self._callbacks.follow(
@@ -434,9 +437,8 @@ class TrainingLoop:
 
     def _warn_of_zero_rate(self, steps_ago: int) -> None:
         with self._state.locked(), self._state.context.active():
-            assert self._current is not None
             self._state.read_rate()
-            run_down = has_run_down(self._current.stepper.model.optimizer, steps_ago=steps_ago)
+            run_down = all(has_run_down(each.optimizer, steps_ago=steps_ago) for each in self._state.optimizers.at_work)
         if run_down:
             self._warn(
                 "The learning rate has run down to zero, so training changes nothing. "

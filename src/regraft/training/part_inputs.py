@@ -59,10 +59,10 @@ def _trial(state: EditorState, revision: Revision, parts: Sequence[Node]) -> tup
     """On copies of the weights. Also the list that each of those parts' calls go into."""
     copies = {weight: copy_of(weight.variable) for weight in revision.tags}
     model, layers = build_model(revision.checked, {key: copies[weight] for key, weight in revision.weights.items()})
-    settings, optimizer = state.compile_settings.after_edit(revision.checked), state.training.optimizer_or_default()
+    settings, optimizer = state.compile_settings.after_edit(revision.checked), state.optimizers.main()
     settings.compile(model, layers, state.sample, optimizer=optimizer.optimizer, run_eagerly=True, jit_compile=False)
     watched = [layers[part.identity] for part in parts]
-    trial = StepTrial(model, watched)
+    trial = StepTrial(model, watched, state.optimizers.held())
     return trial, [trial.calls[id(each)] for each in watched]
 
 
@@ -75,7 +75,7 @@ def _batches(state: EditorState, source: Source, count: int) -> Iterator[Any]:
     size = _batch_size(state, source)
     for whole in source.excerpt(count * size):
         for batch in Arrays(whole).batches(size, None) if isinstance(source, Arrays) else [whole]:
-            yield for_keras(state.compile_settings.arranged(batch).packed())
+            yield for_keras(state.compile_settings.for_step(batch, source))
 
 
 def sample_for_parts(state: EditorState, after: Revision) -> RefitSample | None:

@@ -6,77 +6,106 @@ thousands of steps. An eager step shows its gradients. Of a compiled one, a tria
 further trace.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from keras import ops
 
 from regraft.backend import backend
-from regraft.model.internals import SECOND_MOMENT, SECOND_MOMENTS, before_update, inner_optimizer
+from regraft.model.internals import SECOND_MOMENT, SECOND_MOMENTS, before_update, inner_optimizer, state_of
 from regraft.model.optimizers import step_count
 from regraft.model.steps import Stepper
 from regraft.training.rollback import Rollback
+from regraft.weights.optimizer_set import OptimizerSet
 from regraft.weights.weight_cache import Weight
 
 _MOST_OVER_THE_BATCH = 10
 """How far a guess may stay above the first batch's mean square, since that batch may be an easy one."""
 
 
-def size_second_moments(stepper: Stepper, weights: Iterable[Weight], step: Callable[[], object]) -> None:
+def size_second_moments(
+    stepper: Stepper, optimizers: OptimizerSet, weights: Iterable[Weight], step: Callable[[], object]
+) -> None:
     """Brings the second moments that are only a guess to what a new Adam would go by. `step` trains one batch."""
-    if not (guessed := _guessed(stepper, weights)):
+    if not (guessed := _guessed(optimizers, weights)):
         return
-    decay, slots = inner_optimizer(stepper.model.optimizer).beta_2, [weight.slots[SECOND_MOMENT] for weight in guessed]
-    before, rollback = [backend.read(slot) for slot in slots], Rollback(stepper.model)
+    found: dict[tuple[int, int], tuple[Any, dict[str, Any], Any]] = {}
+
+    def empty(optimizer: Any) -> None:  # Beside a large guess, small gradients would be lost in rounding.
+        for key, slots in _moments_of(optimizer, guessed).items():
+            if (id(optimizer), key) not in found:
+                found[id(optimizer), key] = optimizer, slots, backend.read(slot := slots[SECOND_MOMENT])
+                slot.assign(ops.zeros(slot.shape, slot.dtype))
+
+    rollback = Rollback(stepper.model, optimizers)
     rollback.keep(0, 0)
     try:
-        for slot in slots:  # Beside a large guess, small gradients would be lost in rounding.
-            slot.assign(ops.zeros(slot.shape, slot.dtype))
-        with stepper.own_metrics():
+        with rollback.during_step(), optimizers.watched(empty), stepper.own_metrics():
             step()
-        after = [backend.read(slot) for slot in slots]
+        after = [backend.read(slots[SECOND_MOMENT]) for _, slots, _ in found.values()]
     finally:
         rollback.restore()
-    filled = _filled(stepper)
-    for weight, old, new in zip(guessed, before, after, strict=True):
-        _size_moment(weight, old, filled * new / (1 - decay))
+    for (optimizer, slots, old), new in zip(found.values(), after, strict=True):
+        _size_moment(slots, old, _filled(optimizer) * new / (1 - inner_optimizer(optimizer).beta_2))
+    for weight in guessed.values():
         weight.guessed_moments = False
 
 
 @contextmanager
-def sizing_second_moments(stepper: Stepper, weights: Iterable[Weight]) -> Iterator[None]:
+def sizing_second_moments(optimizers: OptimizerSet, weights: Iterable[Weight]) -> Iterator[None]:
     """The same, within an eager step."""
-    guessed = {id(weight.variable): weight for weight in _guessed(stepper, weights)}
-    filled = _filled(stepper) if guessed else 1.0
+    guessed = _guessed(optimizers, weights)
+    found: dict[int, dict[int, dict[str, Any]]] = {}
 
-    def look(variable: Any, gradient: Any) -> None:
-        if weight := guessed.get(id(variable)):
-            old = backend.read(weight.slots[SECOND_MOMENT])
-            _size_moment(weight, old, filled * ops.square(ops.cast(backend.dense(gradient), old.dtype)))
+    def note(optimizer: Any) -> None:
+        found[id(optimizer)] = _moments_of(optimizer, guessed)
 
-    with before_update(stepper.model.optimizer, look):
+    def look(optimizer: Any, filled: float, variable: Any, gradient: Any) -> None:
+        if slots := found[id(optimizer)].pop(id(variable), None):
+            old = backend.read(slots[SECOND_MOMENT])
+            _size_moment(slots, old, filled * ops.square(ops.cast(backend.dense(gradient), old.dtype)))
+
+    with ExitStack() as scopes:
+        scopes.enter_context(optimizers.watched(note))
+        for optimizer in (each.optimizer for each in optimizers if guessed and _is_like_adam(each.optimizer)):
+            scopes.enter_context(before_update(optimizer, partial(look, optimizer, _filled(optimizer))))
         yield
     for weight in guessed.values():
         weight.guessed_moments = False
 
 
-def _guessed(stepper: Stepper, weights: Iterable[Weight]) -> list[Weight]:
-    if getattr(inner_optimizer(stepper.model.optimizer), "beta_2", None) is None:
-        return []
-    return [weight for weight in weights if weight.guessed_moments and SECOND_MOMENT in weight.slots]
+def _guessed(optimizers: OptimizerSet, weights: Iterable[Weight]) -> dict[int, Weight]:
+    """By the ids of their variables."""
+    if not any(_is_like_adam(each.optimizer) for each in optimizers):
+        return {}
+    return {id(weight.variable): weight for weight in weights if weight.guessed_moments}
 
 
-def _filled(stepper: Stepper) -> float:
+def _is_like_adam(optimizer: Any) -> bool:
+    return getattr(inner_optimizer(optimizer), "beta_2", None) is not None
+
+
+def _moments_of(optimizer: Any, guessed: Mapping[int, Weight]) -> dict[int, dict[str, Any]]:
+    """Its second moments for each of those, by kind. AMSGrad keeps the largest so far, too."""
+    found: dict[int, dict[str, Any]] = {}
+    for variable, kind, slot in state_of(optimizer) if guessed and _is_like_adam(optimizer) else ():
+        if id(variable) in guessed and kind in SECOND_MOMENTS:
+            found.setdefault(id(variable), {})[kind] = slot
+    return {key: slots for key, slots in found.items() if SECOND_MOMENT in slots}
+
+
+def _filled(optimizer: Any) -> float:
     """The share of a steady gradient's square that a second moment has reached by now. Adam divides by it."""
-    optimizer = inner_optimizer(stepper.model.optimizer)
-    return float(1 - optimizer.beta_2 ** (step_count(optimizer) // (optimizer.gradient_accumulation_steps or 1)))
+    inner = inner_optimizer(optimizer)
+    return float(1 - inner.beta_2 ** (step_count(inner) // (inner.gradient_accumulation_steps or 1)))
 
 
-def _size_moment(weight: Weight, old: Any, squares: Any) -> None:
+def _size_moment(slots: Mapping[str, Any], old: Any, squares: Any) -> None:
     # One batch says little of a single entry, so none is taken to be below the mean. With no gradient it says nothing.
     mean = ops.mean(squares)
     sized = ops.maximum(ops.minimum(old, _MOST_OVER_THE_BATCH * mean), ops.maximum(squares, mean))
     sized = ops.where(ops.logical_and(ops.isfinite(sized), mean > 0), sized, old)
-    for key in SECOND_MOMENTS.intersection(weight.slots):  # AMSGrad keeps the largest so far, too.
-        weight.slots[key].assign(ops.copy(sized))
+    for slot in slots.values():
+        slot.assign(ops.copy(sized))

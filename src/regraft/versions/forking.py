@@ -4,11 +4,9 @@ from dataclasses import replace
 
 from regraft.model.internals import set_path
 from regraft.model.keras_context import KerasContext
-from regraft.model.optimizers import optimizer_like
 from regraft.state.editor_state import EditorState
 from regraft.state.learning_rate import from_the_start
 from regraft.state.training_state import TrainingState
-from regraft.weights.optimizer_slots import OptimizerState
 from regraft.weights.revision import Revision, WeightPlace, first_revision
 from regraft.weights.weight_cache import WeightCache
 
@@ -27,7 +25,7 @@ def fork(state: EditorState, reset: bool) -> EditorState:
 
 
 def _from_scratch(state: EditorState, cache: WeightCache, context: KerasContext) -> EditorState:
-    old, optimizer = state.revision, state.training.optimizer
+    old = state.revision
     adapted = {key: old.weights[key].variable for key, at in old.places.items() if not _is_drawn(at, old)}
     revision = first_revision(old.checked, adapted, copy=True, context=context)
     revision.set_trainable()
@@ -36,9 +34,9 @@ def _from_scratch(state: EditorState, cache: WeightCache, context: KerasContext)
         assert was is not None
         set_path(weight.variable, was.path)
     with context.active():
-        fresh = optimizer and OptimizerState(
-            from_the_start(optimizer_like(optimizer.optimizer, share=False, from_step_zero=True))
-        )
+        fresh = state.training.optimizers.copy(from_step_zero=True)
+        for each in fresh:
+            from_the_start(each.optimizer)
     return EditorState(revision, cache, context, TrainingState(state.compile_settings, fresh))
 
 

@@ -264,10 +264,19 @@ def _keep_paths(previous: Revision | None, revision: Revision, places: list[Weig
         )
         old = next((previous.weights[key] for key in earlier if previous and key in previous.weights), weight)
         assert old.variable is not None
-        head, _, name = old.variable.path.rpartition("/")
+        wanted = old.variable.path if old is not weight else _scope_of(previous, revision, place) + old.variable.path
+        head, _, name = wanted.rpartition("/")
         paths = (f"{head or place.node.name}_{number}/{name}" for number in itertools.count(1))
-        taken.add(path := next(each for each in itertools.chain([old.variable.path], paths) if each not in taken))
+        taken.add(path := next(each for each in itertools.chain([wanted], paths) if each not in taken))
         set_path(weight.variable, path)
+
+
+def _scope_of(previous: Revision | None, revision: Revision, place: WeightPlace) -> str:
+    """What a new weight's path begins with. A Sequential puts its name there, and a MultiOptimizer goes by that."""
+    prefix, _, _ = place.path.removesuffix(f"/{place.key[1]}").rpartition("/")
+    graphs = {"": revision.checked.graph} | {path: node.inner for path, node in revision.checked.graph.walk() if prefix}
+    graph = graphs.get(prefix) if previous else None
+    return f"{graph.settings['name']}/" if graph and graph.began_sequential else ""
 
 
 def _completed(

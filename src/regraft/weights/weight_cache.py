@@ -4,7 +4,7 @@ import gc
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -42,6 +42,7 @@ class Weight:
 
     Attributes:
         guessed_moments: Whether its second moments are those of other weights, since it has not trained yet.
+        skips_decay: The names of the optimizers that leave it out of their weight decay.
         repaired: Whether a repair made it from another weight.
         removal: The same for all weights that last left the model in one edit.
         replaced_by_repair: Whether a repair of it, or its unrepaired form, then took its place.
@@ -49,7 +50,7 @@ class Weight:
 
     variable: Any | None
     slots: dict[str, Any] = field(default_factory=dict)
-    skips_decay: bool = False
+    skips_decay: frozenset[str] = frozenset()
     guessed_moments: bool = False
     repaired: bool = False
     removal: Removal | None = None
@@ -72,7 +73,7 @@ class Weight:
 class SnapshotWeight:
     value: SnapshotValue
     slots: Mapping[str, SnapshotValue]
-    skips_decay: bool = False
+    skips_decay: frozenset[str] = frozenset()
     guessed_moments: bool = False
 
     def parts(self) -> Iterator[SnapshotValue]:
@@ -198,13 +199,15 @@ class WeightCache:
             self._uncollected = 0
             gc.collect()
 
-    def forget_slots(self, training: object) -> None:
-        """Those of another training state stay, since undoing a rewind brings its optimizer back."""
+    def forget_slots(self, training: object, stays: Callable[[str], bool]) -> None:
+        """All but those whose key `stays`, and those of another training state, which undoing a rewind brings back."""
         for weight in self.weights():
             if weight.removal is not None and weight.removal.training is training:
-                entry, weight.slots = self._entries[weight], {}
+                entry = self._entries[weight]
+                weight.slots = {key: slot for key, slot in weight.slots.items() if stays(key)}
                 if entry.offloaded:
-                    entry.offloaded = replace(entry.offloaded, slots={})
+                    slots = {key: slot for key, slot in entry.offloaded.slots.items() if stays(key)}
+                    entry.offloaded = replace(entry.offloaded, slots=slots)
                 else:
                     self._on_device.set(weight, weight.nbytes)
 

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from regraft.catalog.catalog import Catalog
 from regraft.editing.undo import rewind, undo_or_redo
-from regraft.errors import EditError, cause_of, refusing
+from regraft.errors import EditError, cause_of, quoted, refusing
 from regraft.graph.layer_paths import find
 from regraft.model.internals import inner_optimizer, no_decay_pattern, skips_weight_decay
+from regraft.model.optimizer_attributes import MAIN
 from regraft.state.editor_state import EditorState
 from regraft.state.losses import PROBABILITIES, last_activation
 from regraft.state.plan import Event
@@ -228,6 +229,8 @@ def tune(state: EditorState, catalog: Catalog, name: str, value: Any) -> None:
 
 def _next_optimizer(state: EditorState, kind: type) -> Any:
     """It has no moments. It keeps the rate, and what was set of that which all optimizers take, such as clipping."""
+    if (names := [each.name for each in state.optimizers.at_work]) not in ([], [MAIN]):
+        raise EditError(f"the model trains with {quoted(names)}. Give other optimizers to editor.compile.")
     if state.training.has_schedule:
         raise EditError(
             "a new optimizer would start the learning rate's schedule again. "

@@ -1,6 +1,6 @@
 """A private copy of the model for an exporter, and what becomes of a layer that is in several of its models."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,15 +12,15 @@ from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Call, Graph, Node, Ref, map_refs
 from regraft.graph.wiring import pruned
-from regraft.model import optimizers
 from regraft.model.build import build_model
 from regraft.model.check import check
 from regraft.model.describe import LiveLayers, variables_in
-from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE, state_of
+from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE
 from regraft.model.variables import copy_of
 from regraft.state.editor_state import EditorState
 from regraft.state.learning_rate import count_from_restart
 from regraft.weights.revision import Revision
+from regraft.weights.weight_cache import Weight
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
         copies = {key: copy_of(variable) for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
         if original is not None:
-            origins = {id(each): id(originals[key]) for key, each in variables_in(checked.graph, layers).items()}
+            origins = [(each, id(originals[key])) for key, each in variables_in(checked.graph, layers).items()]
             _compile_like(state, original, model, layers, origins)
         return PrivateCopy(checked, model, layers)
 
@@ -98,24 +98,28 @@ def _without_nested_models(revision: Revision) -> Graph:
 
 
 def _compile_like(
-    state: EditorState, original: Any, model: Any, layers: LiveLayers, origins: Mapping[int, int]
+    state: EditorState, original: Any, model: Any, layers: LiveLayers, origins: Sequence[tuple[Any, int]]
 ) -> None:
-    if not original.compiled or not state.compile_settings.resolves(state.sample):
+    state.gather_slots()
+    by_id = {id(weight.variable): weight for weight in state.revision.tags}
+    owners = [(variable, _copy_for(variable, by_id[origin])) for variable, origin in origins]
+    optimizers = state.optimizers.copy()
+    compiles = original.compiled and state.compile_settings.resolves(state.sample)
+    if compiles:
+        state.compile_settings.compile(model, layers, state.sample, optimizer=optimizers.main().optimizer)
+    optimizers.give_to(model, owners)
+    if not compiles:
         return
-    slots = {(id(weight), key): slot for weight, key, slot in state_of(original.optimizer)}
-
-    def earlier(weight: Any, key: str) -> Any:
-        slot = slots.get((origins.get(id(weight), id(None)), key))
-        return None if slot is None else copy_of(slot)
-
-    state.compile_settings.compile(
-        model, layers, state.sample, optimizer=optimizers.optimizer_like(original.optimizer, share=False)
-    )
     # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
-    optimizers.build_optimizer(model.optimizer, model.trainable_variables, (), earlier, {})
-    count_from_restart(model.optimizer)
+    optimizers.main().build(model.trainable_variables, owners)
+    for each in optimizers:
+        count_from_restart(each.optimizer)
     config = substitute(model.get_compile_config(), _is_torch_module, lambda _: "keras.optimizers")
     model.get_compile_config = lambda: config
+
+
+def _copy_for(variable: Any, weight: Weight) -> Weight:
+    return Weight(variable, {key: copy_of(slot) for key, slot in weight.slots.items()})
 
 
 def _is_torch_module(part: Any) -> bool:

@@ -60,8 +60,8 @@ def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
         for key, given in state.compile_settings.given.items() if chosen.name == "keras" else ():
             for each in keras.tree.flatten(given):
                 check_comes_back(each, key)
-        if chosen.name == "keras" and state.training.optimizer:
-            schedule = schedule_of(optimizer := state.training.optimizer.optimizer)
+        for optimizer in (each.optimizer for each in state.optimizers.at_work if chosen.name == "keras"):
+            schedule = schedule_of(optimizer)
             check_comes_back(schedule.schedule if isinstance(schedule, Restarted) else schedule, "learning_rate")
             check_comes_back(inner_optimizer(optimizer), "optimizer")
 

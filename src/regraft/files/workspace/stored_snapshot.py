@@ -7,14 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import keras
-import numpy as np
-
 from regraft.backend import backend
 from regraft.data.ports import Port, Ports
 from regraft.errors import FormatError
 from regraft.files.limits import check_declared, check_within_limits
-from regraft.files.read.stored_configs import constructor_defaults
 from regraft.files.workspace.stored_graph import (
     FileIdentities,
     read_ends,
@@ -24,6 +20,7 @@ from regraft.files.workspace.stored_graph import (
     write_graph,
     write_objects,
 )
+from regraft.files.workspace.stored_optimizers import read_optimizers, read_skips_decay, read_slot, write_optimizers
 from regraft.files.workspace.stored_paths import from_stored, to_stored, with_flags_in_place
 from regraft.files.workspace.workspace_members import (
     TensorReader,
@@ -40,21 +37,14 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Json, Node, Ref
 from regraft.graph.wiring import pruned
 from regraft.model.build import draw_variables, with_own_attributes
-from regraft.model.config_names import is_stock
-from regraft.model.optimizers import optimizer_settings, step_count, with_optimizer_settings
 from regraft.model.variables import SnapshotValue, arguments_of, nbytes, variables_of
 from regraft.state.checkpoints import Snapshot
 from regraft.state.compile_settings import CompileSettings, compile_keywords
 from regraft.state.history import History, LossCurve, Mark
 from regraft.state.journal import Prologue
-from regraft.state.learning_rate import Restarted, current_rate
 from regraft.state.training_state import TrainingState
-from regraft.weights.optimizer_slots import OptimizerState
 from regraft.weights.revision import Key, places_of
 from regraft.weights.weight_cache import SnapshotWeight
-
-_OPTIONAL_NUMBERS = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "ema_overwrite_frequency")
-_LARGEST = float(np.finfo("float32").max)
 
 
 def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: TensorWriter) -> Json:
@@ -73,14 +63,14 @@ def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: Tens
             "slots": {key: tensors.refer_to(slot) for key, slot in weight.slots.items()},
             "of_model": not place.node.calls,
             "random_state": not place.spec.is_weight,
-            "skips_decay": weight.skips_decay,
+            "skips_decay": sorted(weight.skips_decay),
             "guessed_moments": weight.guessed_moments,
         }
     return {
         **write_graph(snapshot.checked, identities),
         "weights": weights,
         "compile": _write_compile_settings(training.compile_settings, identities),
-        "optimizer": training.optimizer and _write_optimizer(training.optimizer, tensors),
+        **write_optimizers(training.optimizers, tensors),
         "history": _write_history(training.history),
         "just_edited": training.just_edited,
         "generator": snapshot.draws and snapshot.draws[1],
@@ -110,13 +100,13 @@ class SnapshotReader:
     def whole(self, state: Json, model: Snapshot | None = None) -> Snapshot:
         model, draws = model or self.model(state), None
         compile_settings = _read_compile_settings(json_field(state, "compile", dict), model.checked, self._identities)
-        optimizer = None if state["optimizer"] is None else _read_optimizer(state["optimizer"], self._tensors)
+        optimizers = read_optimizers(state, self._tensors)
         if state["generator"] is not None:
             draws = random.Random.VERSION, tuple(state["generator"]), None
             random.Random().setstate(draws)  # Refused now, if at all, and not in a later rewind.
         history = _read_history(json_field(state, "history", dict))
         just_edited = typed(state.get("just_edited", False), bool, "just_edited")
-        return Snapshot(model.weights, TrainingState(compile_settings, optimizer, history, just_edited), draws)
+        return Snapshot(model.weights, TrainingState(compile_settings, optimizers, history, just_edited), draws)
 
     def _weights(self, written: Json, checked: CheckedGraph) -> dict[Key, SnapshotWeight]:
         by_layer: dict[str, Json] = {}
@@ -163,10 +153,8 @@ class SnapshotReader:
                     f'"{path}/{name}" has shape {spec.shape} here, but was saved with shape {value.shape}. '
                     "The file is damaged, or the layer's class is not as it was."
                 )
-            slots = {
-                key: _read_slot(each, key, self._tensors) for key, each in json_field(entry, "slots", dict).items()
-            }
-            flags = json_field(entry, "skips_decay", bool), json_field(entry, "guessed_moments", bool)
+            slots = {key: read_slot(each, key, self._tensors) for key, each in json_field(entry, "slots", dict).items()}
+            flags = read_skips_decay(entry), json_field(entry, "guessed_moments", bool)
             weights[name] = SnapshotWeight(value, slots, *flags)
         return weights
 
@@ -182,6 +170,7 @@ def _write_compile_settings(compile_settings: CompileSettings, identities: FileI
         "given_for": compile_settings.given_for and write(compile_settings.given_for),
         "columns": [[identities.in_file(number), names] for number, names in compile_settings.columns.items()],
         "lost_loss": compile_settings.lost_loss,
+        "from_model": compile_settings.is_from_model,
         "inputs": write(compile_settings.inputs),
         "outputs": write(compile_settings.outputs),
     }
@@ -215,89 +204,49 @@ def _read_compile_settings(written: Json, checked: CheckedGraph, identities: Fil
             for number, names in written.get("columns", ())
         },
         lost_loss=typed(written.get("lost_loss", ""), str, "lost_loss"),
+        is_from_model=typed(written.get("from_model", False), bool, "from_model"),
         given=compile_keywords((), given),
         given_for=written["given_for"] and read(written["given_for"]),
     )
 
 
-def _write_optimizer(state: OptimizerState, tensors: TensorWriter) -> Json:
-    settings, rate = optimizer_settings(state.optimizer)
-    rate, start = (rate.schedule, rate.start) if isinstance(rate, Restarted) else (rate, 0)
-    return {
-        **settings,
-        "step": step_count(state.optimizer),
-        "learning_rate": write_objects(rate, "learning_rate"),
-        "schedule_start": start,
-        "counters": {key: tensors.refer_to(SnapshotValue.of(each)) for key, each in state.counters.items()},
-        "typical": {key: float(keras.ops.convert_to_numpy(each)) for key, each in state.typical.items()},
-    }
-
-
-def _read_optimizer(written: Json, tensors: TensorReader) -> OptimizerState:
-    bare = read_objects(written["optimizer"], "optimizer")
-    rate = read_objects(written["learning_rate"], "learning_rate")
-    if not isinstance(bare, keras.Optimizer):
-        raise damaged('"optimizer" is not one')
-    if is_stock(type(bare)):
-        _check_numbers(bare)
-    if start := json_count(written, "schedule_start"):
-        rate = Restarted(rate, start)
-    state = OptimizerState(
-        with_optimizer_settings(bare, written, rate if callable(rate) else finite(rate), json_count(written, "step"))
-    )
-    current_rate(state.optimizer)  # Refused now, if at all, and not in a later rewind.
-    counters = {key: _read_slot(each, key, tensors) for key, each in json_field(written, "counters", dict).items()}
-    if any(each.shape for each in counters.values()):
-        raise damaged("a counter is not one number")
-    state.counters = {key: each.to_variable() for key, each in counters.items()}
-    typical = json_field(written, "typical", dict).items()
-    state.typical = {key: keras.ops.convert_to_tensor(np.float32(float(each))) for key, each in typical}
-    return state
-
-
-def _check_numbers(optimizer: Any) -> None:
-    """Keras' optimizers take anything for a number, and fail at their first step."""
-    kind: type = type(optimizer)
-    for key, default in constructor_defaults(kind).items():
-        is_optional = key in _OPTIONAL_NUMBERS or key.endswith("weight_decay")
-        if key != "learning_rate" and (is_optional or isinstance(default, float)):
-            value = getattr(optimizer, key, 0.0)
-            if not (is_optional if value is None else isinstance(value, int | float) and abs(value) <= _LARGEST):
-                raise damaged(f'the optimizer\'s "{key}" is {value!r:.40}, and must be a number that float32 holds')
-
-
-def _read_slot(reference: Any, key: str, tensors: TensorReader) -> SnapshotValue:
-    arguments = {"name": key.strip("_"), "trainable": False, "aggregation": "none"}
-    counts = (dtype := json_field(reference, "dtype", str)).startswith("int")
-    if not counts and "float" not in dtype and "complex" not in dtype:
-        raise damaged(f'the optimizer\'s "{arguments["name"]}" is of type {dtype[:40]}')
-    return tensors.value_of(reference, arguments, keras.backend.standardize_dtype("int") if counts else None)
-
-
 def _write_history(history: History) -> Json:
-    curve = history.curve()
+    curves = {name: _write_curve(curve) for name, curve in {"loss": LossCurve(), **history.curves()}.items()}
     return {
         "epochs": history.epochs,
         "batches": history.batches_done,
         "reached": history.reached,
         "metrics": {name: list(map(number_for_json, column)) for name, column in history.columns().items()},
-        "batch_loss": {"width": curve.width, "points": [[float(x), number_for_json(y), n] for x, y, n in curve]},
+        "batch_loss": curves.pop("loss"),
+        "other_losses": curves,
         "marks": [mark._asdict() for mark in history.marks],
     }
 
 
+def _write_curve(curve: LossCurve) -> Json:
+    return {"width": curve.width, "points": [[float(x), number_for_json(y), n] for x, y, n in curve]}
+
+
+def _read_curve(written: Json) -> LossCurve:
+    return LossCurve([(finite(x), float(y), max(1, int(n))) for x, y, n in written["points"]], finite(written["width"]))
+
+
 def _read_history(written: Json) -> History:
     columns = {name: list(map(float, column)) for name, column in json_field(written, "metrics", dict).items()}
-    epochs, curve = json_count(written, "epochs"), json_field(written, "batch_loss", dict)
+    epochs = json_count(written, "epochs")
     if {len(column) for column in columns.values()} not in ({epochs}, set()) or (epochs and not columns):
         raise damaged('the "metrics" do not have a value for each epoch')
-    points = [(finite(x), float(y), max(1, int(n))) for x, y, n in curve["points"]]
+    losses = {
+        "loss": json_field(written, "batch_loss", dict),
+        **typed(written.get("other_losses", {}), dict, "other_losses"),
+    }
+    curves = {name: curve for name, each in losses.items() if list(curve := _read_curve(each))}
     marks = [
         Mark(json_count(mark, "epochs_before"), json_field(mark, "title", str), finite(mark["at"]))
         for mark in written["marks"]
     ]
     reached, batches = finite(written["reached"]), json_count(written, "batches")
-    return History(columns, epochs, reached, batches, LossCurve(points, finite(curve["width"])), marks)
+    return History(columns, epochs, reached, batches, curves, marks)
 
 
 def write_script(script: Prologue) -> Json:

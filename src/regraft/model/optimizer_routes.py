@@ -1,0 +1,99 @@
+"""Which of a `MultiOptimizer`'s optimizers trains each weight."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+
+from regraft.errors import EditError, cause_of
+from regraft.model.internals import inner_optimizer, optimized_weights, routes_of
+
+NameOf = Callable[[Any, str], str]
+"""Takes one of the user's optimizers and a label for it, and gives its name in the editor."""
+
+
+@dataclass
+class Routes:
+    """A weight stays with its optimizer: its path outlasts a new name or shape. A new one goes as Keras would send it.
+
+    Attributes:
+        names: Those of all its optimizers. The first takes the weights that no pattern matches.
+        patterns: Those of an `OptimizerMap`, each with its optimizer's name.
+        function: The user's, in the place of patterns.
+        by_path: The name of the optimizer of each weight that is known.
+        answers: The optimizers that `function` has given, with their names.
+    """
+
+    names: list[str] = field(default_factory=list)
+    patterns: dict[str, str] = field(default_factory=dict)
+    function: Any = None
+    by_path: dict[str, str] = field(default_factory=dict)
+    answers: dict[Any, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(multi: Any, paths: Sequence[tuple[Any, str]], name_of: NameOf) -> "Routes":
+        """`paths` has each variable that `multi` was meant for, and the path of the editor's variable for it."""
+        given, routes = routes_of(multi), Routes()
+        if type(given) is keras.optimizers.OptimizerMap:
+            routes.names.append(name_of(given.default_optimizer, "default"))
+            routes.patterns = {pattern: name_of(optimizer, pattern) for pattern, optimizer in given.items()}
+        else:
+            routes.function = given
+        serving = {id(each): inner for inner in inner_optimizer(multi).optimizers for each in optimized_weights(inner)}
+        for variable, path in paths:
+            if (optimizer := serving.get(id(variable)) or _answer(given, variable)) is not None:
+                routes.by_path[path] = name_of(optimizer, str(len(routes.answers)))
+                if routes.function:
+                    routes.answers[optimizer] = routes.by_path[path]
+        routes.names = list(dict.fromkeys([*routes.names, *routes.patterns.values(), *routes.answers.values()]))
+        if not routes.names:
+            raise EditError("the MultiOptimizer's function gives no optimizer for any weight.")
+        return routes
+
+    def all_names(self) -> set[str]:
+        """Those that it mentions anywhere."""
+        return {*self.names, *self.patterns.values(), *self.by_path.values()}
+
+    def copy(self) -> "Routes":
+        return replace(self, names=list(self.names), by_path=dict(self.by_path), answers=dict(self.answers))
+
+    def learn(self, variables: Sequence[Any], name_of: NameOf) -> None:
+        """Asks the function about the weights that are new."""
+        known = [each for each in variables if each.path in self.by_path]
+        for variable in (each for each in variables if self.function and each.trainable):
+            if variable.path not in self.by_path:
+                if (answer := _answer(self.function, variable)) not in self.answers:
+                    # A function that came with a workspace has optimizers of its own, which stand for those there.
+                    alike = (self.by_path[each.path] for each in known if _answer(self.function, each) is answer)
+                    self.answers[answer] = next(alike, None) or name_of(answer, str(len(self.names)))
+                self.by_path[variable.path] = self.answers[answer]
+        self.names = list(dict.fromkeys([*self.names, *self.answers.values()]))
+
+    def as_map(self, paths: Mapping[str, str], optimizers: Mapping[str, Any]) -> Any:
+        """An `OptimizerMap` for these weights. `paths` has the pattern that stands for each, if the user's will not."""
+        default = self.names[0]
+        matches = {
+            path: [n for key, n in self.patterns.items() if key == path or re.fullmatch(key, path)] for path in paths
+        }
+        chosen = {path: self.by_path.get(path, (found or [default])[0]) for path, found in matches.items()}
+        patterns = self.patterns
+        if any((found or [default]) != [chosen[path]] for path, found in matches.items()):
+            groups = {name: [paths[path] for path in paths if chosen[path] == name] for name in self.names[1:]}
+            patterns = {"|".join(group): name for name, group in groups.items() if group}
+        return keras.optimizers.OptimizerMap(optimizers[default], {key: optimizers[n] for key, n in patterns.items()})
+
+
+def _answer(routes: Callable[[Any], Any], variable: Any) -> Any | None:
+    """None for a weight that does not train, of which it need not know."""
+    try:
+        if not isinstance(answer := routes(variable), keras.Optimizer):
+            raise TypeError(f"It gives {answer!r}.")
+    except Exception as error:  # Whatever the user's function raises.
+        if variable.trainable:
+            raise EditError(
+                f'the MultiOptimizer has no one optimizer for "{variable.path}". {cause_of(error)}'
+            ) from error
+        return None
+    return answer

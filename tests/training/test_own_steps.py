@@ -1,0 +1,108 @@
+"""What a step of the user's is given, and what becomes of the losses that it returns."""
+
+import internals
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from models import array, mlp, same, values
+from models_with_parts import on_tensorflow, vae
+
+from regraft import EditError, Editor
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+A, B, C, D = np.arange(4 * 8 * 3, dtype="float32").reshape(4, 8, 3)
+
+
+def listener(seen):
+    class Listener(keras.Model):
+        def train_step(self, *state_and_data):
+            *state, data = state_and_data
+            seen.append([(path, array(part).tolist()) for path, part in keras.tree.flatten_with_path(data)])
+            logs = {"nll": ops.mean(keras.tree.flatten(data)[0])}
+            return (logs, *state) if state else logs
+
+        test_step = train_step
+
+    inputs = [keras.Input((3,), name=name) for name in "ab"]
+    model = Listener(inputs, layers.Dense(1)(layers.Add()(inputs)))
+    model.compile(run_eagerly=True)
+    return model
+
+
+def batched(data):
+    return tf.data.Dataset.from_tensor_slices(data).batch(4)
+
+
+FORMS = {
+    "an array": lambda: A,
+    "a list": lambda: [A, B],
+    "a dict with more than the inputs": lambda: {"b": B, "a": A, "c": C},
+    "a data set of arrays": lambda: batched(A),
+    "a data set of 1-tuples": lambda: batched((A,)),
+    "a data set of triples": lambda: batched((A, B, C)),
+    "a data set of pairs of pairs": lambda: batched(((A, B), (C, D))),
+    "a data set of 4-tuples": lambda: batched((A, B, C, D)),
+}
+
+
+@on_tensorflow
+@pytest.mark.parametrize("form", FORMS)
+def test_a_step_of_the_user_s_gets_the_data_as_from_keras(form):
+    expected, seen, data = [], [], FORMS[form]()
+    model = listener(expected)
+    model.fit(data, batch_size=4, shuffle=False, verbose=0)
+    model.evaluate(data, batch_size=4, verbose=0)
+    given = (data,) if isinstance(data, list) else data
+    editor = Editor(listener(seen), given, given, batch_size=4)
+    assert editor.fit(shuffle=False, verbose=0).keys() == {"nll", "val_nll"}
+    editor.evaluate()
+    assert seen == expected + expected[2:]
+
+
+@on_tensorflow
+def test_keras_own_step_takes_no_batches_of_four_parts():
+    with pytest.raises(EditError, match="this one has 4 parts"):
+        Editor(mlp(), batched((A, B, C, D)))
+
+
+@pytest.mark.core
+def test_a_model_that_works_out_its_own_loss_needs_no_labels_and_no_compile():
+    class Restoring(keras.Model):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return ops.mean(ops.square(x - y_pred))
+
+    x = keras.Input((3,))
+    model = Restoring(x, layers.Dense(3)(x))
+    editor = Editor(model, A / 24, A / 24)
+    model.compile("adam")
+    assert editor.fit(epochs=2, verbose=0)["loss"] == pytest.approx(
+        model.fit(A / 24, epochs=2, verbose=0).history["loss"]
+    )
+
+
+@on_tensorflow
+def test_each_loss_that_a_step_returns_has_its_value_for_each_batch(few):
+    model, x = vae(), few[0][:80]
+    model.run_eagerly = True
+    editor = Editor(model, x)
+    editor.fit(shuffle=False, verbose=0)
+    expected = [model.train_on_batch(x[start : start + 32], return_dict=True) for start in (0, 32, 64)]
+    assert editor.model.run_eagerly
+    for name in ("loss", "reconstruction_loss", "kl_loss"):
+        assert internals.batch_losses(editor, name) == pytest.approx([each[name] for each in expected], rel=1e-4)
+
+
+@on_tensorflow
+def test_a_model_with_no_test_step_is_previewed_and_compared_by_its_training_step(few):
+    editor, model = Editor(vae(), few[0][:32], seed=0), vae()
+    editor.checkpoint("start")
+    report = editor.preview.update("decoder/hidden", units=20)
+    assert report.before.keys() == {"loss", "reconstruction_loss", "kl_loss"}
+    assert report.after == pytest.approx(report.before, rel=1e-4)
+    assert editor.compare("start").metrics["kl_loss"] == pytest.approx(
+        [model.train_step(few[0][:32])["kl_loss"]] * 2, rel=1e-4
+    )
+    assert same(values(editor.model), values(vae()))
