@@ -89,10 +89,10 @@ def test_each_loss_that_a_step_returns_has_its_value_for_each_batch(few):
     model.run_eagerly = True
     editor = Editor(model, x)
     editor.fit(shuffle=False, verbose=0)
-    expected = [model.train_on_batch(x[start : start + 32], return_dict=True) for start in (0, 32, 64)]
+    expected = [model.fit(x[start : start + 32], shuffle=False, verbose=0).history for start in (0, 32, 64)]
     assert editor.model.run_eagerly
     for name in ("loss", "reconstruction_loss", "kl_loss"):
-        assert internals.batch_losses(editor, name) == pytest.approx([each[name] for each in expected], rel=1e-4)
+        assert internals.batch_losses(editor, name) == pytest.approx([each[name][0] for each in expected], rel=1e-4)
 
 
 @on_tensorflow
@@ -103,6 +103,6 @@ def test_a_model_with_no_test_step_is_previewed_and_compared_by_its_training_ste
     assert report.before.keys() == {"loss", "reconstruction_loss", "kl_loss"}
     assert report.after == pytest.approx(report.before, rel=1e-4)
     assert editor.compare("start").metrics["kl_loss"] == pytest.approx(
-        [model.train_step(few[0][:32])["kl_loss"]] * 2, rel=1e-4
+        [float(model.train_step(few[0][:32])["kl_loss"])] * 2, rel=1e-4
     )
     assert same(values(editor.model), values(vae()))

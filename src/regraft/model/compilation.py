@@ -138,9 +138,10 @@ class CachedModel:
     def resume(self, optimizers: Mapping[str, Any]) -> bool:
         """Gives its own optimizers the rates of these. Returns whether any is another variable or schedule."""
         self._restore_settings()
-        return any(
-            [_take_rate(inner_optimizer(own), rate_of(optimizers[name])) for name, own in self.optimizers.items()]
-        )
+        replaced = [
+            _take_rate(inner_optimizer(own), rate_of(optimizers[name])) for name, own in self.optimizers.items()
+        ]
+        return any(replaced)
 
 
 def _take_rate(optimizer: Any, rate: Any) -> bool:

@@ -24,7 +24,7 @@ def optimizers_in(model: Any) -> dict[str, Any]:
 
     What a part was compiled with counts only if the model's class uses it. A distiller leaves its teacher's alone.
     """
-    of_parts = any(owner != "self" for owner, name in _attributes_read(type(model)) if name == MAIN)
+    of_parts = any(owner != "self" for owner, name in _attributes_read(model.__class__) if name == MAIN)
     return {
         prefix + name: value
         for prefix, part in _models_in(model).items()
@@ -49,7 +49,7 @@ def put_inert_optimizers(model: Any, optimizers: Mapping[str, Any]) -> None:
 
 def steps_with_main(model: Any) -> bool:
     """Whether its training step may use `model.optimizer`, which `compile` makes even if it is given none."""
-    read = _attributes_read(type(model))
+    read = _attributes_read(model.__class__)
     is_keras_step = inspect.unwrap(type(model).train_step) is inspect.unwrap(keras.Model.train_step)
     return is_keras_step or ("self", MAIN) in read or any(name == "train_step" for _, name in read)
 
