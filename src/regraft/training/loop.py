@@ -151,6 +151,7 @@ class TrainingLoop:
         self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
         self._scripted = options.scripted
         self._was_stopped = False
+        state.stepper()  # A model that cannot train is refused before there is a run.
         state.optimizer()  # Now, so that an edit meets the same state whether or not it comes before the first step.
         self.epochs = self._backups.epochs_to_run(epochs)
         self.record = FitRecord(self.epochs, arguments, Moment(self.epochs.start, 0))
