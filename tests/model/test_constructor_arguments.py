@@ -6,6 +6,7 @@ import pytest
 from keras import layers
 from numpy.testing import assert_array_equal
 
+import regraft
 from regraft import Editor
 
 X = np.random.default_rng(0).normal(size=(4, 6)).astype("float32")
@@ -54,6 +55,23 @@ def test_the_layer_is_made_anew_and_saved_with_its_arguments(cls, activation, tm
     editor.model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras", custom_objects={cls.__name__: cls})
     assert_array_equal(loaded(X), editor.model(X))
+
+
+class Suffixed(layers.Layer):
+    def __init__(self, name, **kwargs):
+        super().__init__(name=f"{name}_0", **kwargs)
+        self.dense = layers.Dense(2, name=f"{self.name}_dense")
+
+    def call(self, x):
+        return self.dense(x)
+
+
+def test_a_constructor_may_add_to_the_name_that_it_is_given(tmp_path):
+    model = around(Suffixed("block"))
+    Editor(model).save(tmp_path / "model.regraft")
+    loaded = regraft.load(tmp_path / "model.regraft", custom_objects={"Suffixed": Suffixed})
+    assert "block_0/block_0_dense" in loaded.layers
+    assert_array_equal(loaded.model(X), model(X))
 
 
 def test_the_users_own_layer_is_left_as_it_is():

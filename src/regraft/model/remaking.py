@@ -83,6 +83,11 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
     config = {key: value for key, value in settings.items() if key not in untaken}
     with custom_objects(objects), default_policy(keras.dtype_policies.get(untaken.get("dtype"))):
         layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
+        given, made = config.get("name"), getattr(layer, "name", "")
+        if given and made.startswith(given) and (added := made.removeprefix(given)) and given.endswith(added):
+            # Its constructor adds to the name that it is given, and may name its sublayers after that.
+            config["name"] = given.removesuffix(added)
+            layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
     if not isinstance(layer, keras.Operation):
         raise LayerError(node, "is not a layer.")
     layer.name = node.name
