@@ -11,6 +11,7 @@ from regraft.errors import EditError, refusing
 from regraft.graph.edits import Assign, Edit
 from regraft.graph.model_config import config_text, unchecked_config_text
 from regraft.graph.nests import as_json
+from regraft.graph.structure import Call, Node
 from regraft.model.describe import LiveVariables
 from regraft.model.steps import Logs
 from regraft.report import Report
@@ -105,6 +106,15 @@ def present_config(state: EditorState) -> str:
         return config_text(checked_graph(state, state.pending)[0])
     except EditError:
         return unchecked_config_text(state.pending.graph, state.revision.checked.config_format)
+
+
+def first_call_after(state: EditorState, edit: Edit, node: Node) -> Call | None:
+    """What the edit's node would be called with, as `TensorSpec`s. None if the graph would not work yet."""
+    with state.locked(), suppress(EditError):
+        state.catch_up()
+        facts = checked_graph(state, _so_far(state).with_edit(edit, {}))[0].facts.get(node.identity)
+        return Call(*facts.first_call) if facts else None
+    return None
 
 
 def _so_far(state: EditorState) -> PendingEdits:

@@ -4,12 +4,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from regraft.editing.batches import make_edit
+from regraft.editing.batches import first_call_after, make_edit
 from regraft.errors import refusing
 from regraft.graph import edits
 from regraft.graph.layer_paths import as_names
 from regraft.graph.structure import Graph, Node
 from regraft.model.describe import LiveVariables, call_parameters, describe_layer, describe_settings, live_settings
+from regraft.model.traced_models import is_subclassed
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
 from regraft.state.plan import PendingEdits
@@ -25,6 +26,16 @@ class Edits:
 
     def _edit(self, edit: edits.Edit, weights: LiveVariables | None = None) -> Report:
         return make_edit(self._state, edit, weights or {})
+
+    def _edit_with(self, layer: Any, action: str, edit: Callable[[Node, bool], edits.Edit]) -> Report:
+        """`edit` takes the layer's node, and whether Keras named it. A subclassed model is traced on what feeds it."""
+        with refusing(action):
+            node, weights = describe_layer(layer)
+            automatic = self._state.context.named_by_keras(layer)
+        if is_subclassed(layer) and (call := first_call_after(self._state, edit(node, automatic), node)):
+            with refusing(action), self._state.context.local():
+                node, weights = describe_layer(layer, call)
+        return self._edit(edit(node, automatic), weights)
 
     def insert(
         self,
@@ -50,13 +61,9 @@ class Edits:
         Raises:
             EditError: If the place is unknown or ambiguous, the name is taken, or the shapes do not fit.
         """
-        with refusing("insert"):
-            node, weights = describe_layer(layer)
-        automatic = self._state.context.named_by_keras(layer)
         feeds = as_names(inputs)
-        if inputs is not None and not isinstance(inputs, str) and not feeds:
-            return self._edit(edits.Insert(node, after, before, feeds, automatic, loose=True), weights)
-        return self._edit(edits.Insert(node, after, before, feeds, automatic), weights)
+        loose = inputs is not None and not isinstance(inputs, str) and not feeds
+        return self._edit_with(layer, "insert", lambda node, named: edits.Insert(node, after, before, feeds, named, loose))
 
     def remove(self, *names: str) -> Report:
         """Removes layers, and joins their neighbours.
@@ -89,10 +96,7 @@ class Edits:
         Raises:
             EditError: If the name is unknown, or the shapes do not fit.
         """
-        with refusing(f'replace "{name}"'):
-            node, weights = describe_layer(layer)
-        automatic = self._state.context.named_by_keras(layer)
-        return self._edit(edits.Replace(name, node, automatic), weights)
+        return self._edit_with(layer, f'replace "{name}"', partial(edits.Replace, name))
 
     def update(self, name: str, /, **settings: Any) -> Report:
         """Changes a layer's settings. A new width is carried to the layers that depend on it.

@@ -17,7 +17,7 @@ from regraft.editing.edit_checks import (
     new_mismatches,
     notes_on_damage,
 )
-from regraft.editing.subclass_checks import check_still_one_block
+from regraft.editing.subclass_checks import check_steps_follow, check_still_one_block, notes_on_training
 from regraft.errors import EditError, some
 from regraft.graph.edits import Assign, Insert, Rename, Replace, Reset, SetTrainable
 from regraft.graph.flat_graph import Step, flatten
@@ -100,6 +100,10 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
         isinstance(e, Insert) and e.node.identity not in checked.tensors for e in pending.edits
     ):
         raise EditError("nothing would use its output. Say with before= which layer is to take it.")
+    if not pending.only(Rename, Reset, SetTrainable):
+        with state.context.local():
+            check_steps_follow(checked)
+        notes += notes_on_training(before.checked.graph, checked.graph)
     edited = state.compile_settings.after_edit(checked)
     check_uses(checked.graph, "a loss or metric", edited.uses)
     notes += dropped_losses(state.compile_settings, edited, state.sample)

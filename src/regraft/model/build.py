@@ -44,6 +44,7 @@ from regraft.model.variables import (
     variables_of,
     write,
 )
+from regraft.model.wiring_methods import follow_methods
 
 
 def draw_variables(checked: CheckedGraph, node: Node, paths: Collection[str]) -> dict[str, Any]:
@@ -177,6 +178,7 @@ class _ModelBuilder:
             _give_own_attributes(model, self._of(graph.own))
         if is_traced:
             set_call_signature(model, graph.takes_training)
+            follow_methods(model)
         if hasattr(type(model), f"make_{GENERATE_FUNCTION}"):
             vars(model)[GENERATE_FUNCTION] = None
         if not graph.config_has_graph:

@@ -30,16 +30,20 @@ class CannotFollow(Exception):
         super().__init__(f"Its call cannot be followed as a graph, since it {reason}. See {line}.")
 
 
+def run_call(model: Any, inputs: Any, **mode: bool) -> Any:
+    """The user's `call`, without any `tf.function` around it, which takes no symbolic tensors."""
+    call, parameters = users_class(type(model)).call, call_parameters_of(type(model))
+    takes_mode = "training" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return inspect.unwrap(call, stop=inspect.isfunction)(model, inputs, **(mode if takes_mode else {}))
+
+
 def traced_outputs(model: Any, inputs: Any, **mode: bool) -> Any:
     """Raises `CannotFollow` if the call fails, or does anything besides making nodes."""
     cls, before = users_class(type(model)), _contents(model)
-    call = inspect.unwrap(cls.call, stop=inspect.isfunction)  # A `tf.function` takes no symbolic tensors.
-    parameters = call_parameters_of(cls)
-    takes_mode = "training" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     with trying(), own_name_counts(), _VariableWatcher(model) as watcher:
         draws = _draws()
         try:
-            outputs = call(model, inputs, **(mode if takes_mode else {}))
+            outputs = run_call(model, inputs, **mode)
         except Exception as error:
             line = _innermost(model, traceback.walk_tb(error.__traceback__))
             cause = cause_of(error).partition(". ")[0].removesuffix(".")
@@ -57,12 +61,13 @@ def traced_outputs(model: Any, inputs: Any, **mode: bool) -> Any:
     return outputs
 
 
-def nodes_before(outputs: Any) -> list[Any]:
-    """Keras' nodes that lead to these tensors, each after those that feed it. Those of inputs too."""
+def nodes_before(outputs: Any, starts: Iterable[Any] = ()) -> list[Any]:
+    """Keras' nodes that lead to these tensors from `starts`, each after those that feed it."""
     found: dict[Any, None] = {}
-    pending = [origin_of(each)[1] for each in reversed(keras.tree.flatten(outputs))]
+    given = set(map(id, starts))
+    pending = [origin_of(each)[1] for each in reversed(keras.tree.flatten(outputs)) if id(each) not in given]
     while pending:
-        feeders = (origin_of(each)[1] for each in pending[-1].input_tensors)
+        feeders = (origin_of(each)[1] for each in pending[-1].input_tensors if id(each) not in given)
         if feeder := next((each for each in feeders if each not in found), None):
             pending.append(feeder)
         else:

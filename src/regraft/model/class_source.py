@@ -34,11 +34,12 @@ class SourceLine(NamedTuple):
 
 
 class AttributeRead(NamedTuple):
-    """`is_own` says that it is read from `self`, and not from something that this holds."""
+    """`is_own` says that it is read from `self`. `then` is the attribute of it that is read or set next, if any."""
 
     name: str
     is_own: bool
     line: SourceLine
+    then: str
 
     def __str__(self) -> str:
         return str(self.line)
@@ -89,12 +90,15 @@ def code_within(code: types.CodeType) -> Iterator[types.CodeType]:
 @functools.lru_cache(maxsize=1024)
 def _attributes_in(outer: types.CodeType, instructions: tuple[str, ...]) -> tuple[AttributeRead, ...]:
     this = next(iter(outer.co_varnames), "")
-    return tuple(
-        AttributeRead(step.argval, _loads(before, this), SourceLine(code, step.positions.lineno or code.co_firstlineno))
-        for code in code_within(outer)
-        for before, step in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
-        if step.opname in instructions and step.positions
-    )
+    found = []
+    for code in code_within(outer):
+        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname in instructions and step.positions:
+                line = SourceLine(code, step.positions.lineno or code.co_firstlineno)
+                then = after.argval if after.opname in (*_LOADS, "STORE_ATTR") else ""
+                found.append(AttributeRead(step.argval, _loads(before, this), line, then))
+    return tuple(found)
 
 
 def _loads(step: dis.Instruction, variable: str) -> bool:

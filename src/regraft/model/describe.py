@@ -42,6 +42,7 @@ from regraft.model.remaking import lacking_in_config, spec_of
 from regraft.model.traced_models import TracedModel, users_class
 from regraft.model.unfolding import Unfolded
 from regraft.model.variables import parts_of, variables_of
+from regraft.model.wiring_methods import stands_for_method
 
 _TENSOR = "__keras_tensor__"
 _WRAPPERS = ("TorchModuleWrapper", "TFSMLayer")
@@ -82,19 +83,28 @@ def describe_model(
 def describe_with_parts(
     model: Any, parts: Sequence[Part], known: Mapping[int, Node] | None = None, changed: Container[int] = ()
 ) -> tuple[Graph, LiveLayers]:
-    reader = _ModelReader(model, OUTERMOST, known or {}, changed)
-    return reader.graph_of_parts(model, parts), reader.layers
+    if known:
+        reader = _ModelReader(model, OUTERMOST, known, changed)
+        return reader.graph_of_parts(model, parts), reader.layers
+    unfolded = Unfolded(model)
+    parts = [part._replace(layer=unfolded.part(part.layer, part.seen and part.seen.call)) for part in parts]
+    reader = _ModelReader(unfolded.model, OUTERMOST, {}, (), unfolded.reasons)
+    graph = reader.graph_of_parts(unfolded.model, parts)
+    return graph, {identity: unfolded.source_of(each) for identity, each in reader.layers.items()}
 
 
-def describe_layer(layer: Any) -> tuple[Node, LiveVariables]:
+def describe_layer(layer: Any, call: Call | None = None) -> tuple[Node, LiveVariables]:
+    """`call` has a `TensorSpec` for each tensor that it is to be given, which a subclassed model is traced on."""
     if isinstance(layer, keras.KerasTensor) and isinstance(operation_of(layer), keras.layers.InputLayer):
         layer = operation_of(layer)
     if not isinstance(layer, keras.Layer):
         given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {type(layer).__name__}"
         raise EditError(f"a layer is needed, such as keras.layers.Dense(32), but this is {given}.")
-    reader = _ModelReader(layer, identity := new_identity(), {}, ())
-    node = reader.node(layer, identity, calls_of(layer)[:1])
-    return node, variables_in(Graph({}, {}, {node.name: node}, [], []), reader.layers)
+    unfolded, calls = Unfolded(layer), calls_of(layer)[:1]
+    reader = _ModelReader(copy := unfolded.part(layer, call), identity := new_identity(), {}, (), unfolded.reasons)
+    node = reader.node(copy, identity, calls)
+    variables, own = variables_in(Graph({}, {}, {node.name: node}, [], []), reader.layers), set(map(id, layer.variables))
+    return node, {key: each for key, each in variables.items() if copy is layer or id(each) in own}
 
 
 def describe_own(model: Any, identity: int, known: Mapping[int, Node]) -> tuple[Node | None, LiveLayers]:
@@ -300,6 +310,7 @@ def own_attributes(model: Any) -> dict[str, Any]:
         name: value
         for name, value in attributes_in(model).items()
         if name not in (POLICY_ATTRIBUTE, "get_config", GENERATE_FUNCTION, LAYER_IDS)
+        and not stands_for_method(value)
         and (name not in usual or value is not usual[name])
     }
     if is_stock(type(model)):

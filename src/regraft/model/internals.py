@@ -345,19 +345,20 @@ def built_shapes(model: Any) -> Any | None:
     return next(iter((model._build_shapes_dict or {}).values()), None)
 
 
+def with_mode(operation: Any, mode: Mapping[str, Any]) -> Any:
+    """A function that calls it with `training` as `mode` has it, unless the graph gives it its own."""
+    if not isinstance(operation, keras.Layer):
+        return operation
+    return lambda *args, **kwargs: operation(*args, **({**kwargs, **mode} if OVERRULES_TRAINING else {**mode, **kwargs}))
+
+
 def run_graph(model: Any, inputs: Any, mask: Any, **mode: Any) -> Any:
     """`Functional.call`, but each layer is handed `mode`. Keras would leave in force what an earlier one was given."""
-
-    def with_mode(operation: Any) -> Any:
-        if not isinstance(operation, keras.Layer):
-            return operation
-        return lambda *args, **kwargs: operation(*args, **(kwargs | mode if OVERRULES_TRAINING else mode | kwargs))
-
     tensors = model._standardize_inputs(inputs)
     for tensor, each in zip(tensors, keras.tree.flatten(mask), strict=False):
         if each is not None:
             set_mask(tensor, each)
-    return functional.unpack_singleton(model._run_through_graph(tensors, operation_fn=with_mode))
+    return functional.unpack_singleton(model._run_through_graph(tensors, lambda each: with_mode(each, mode)))
 
 
 def is_given_training(model: Any) -> bool:

@@ -12,6 +12,7 @@ from regraft.graph.edits import FIRST_INPUT
 from regraft.graph.layer_paths import FreeNames, stem_of
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import TensorSpec
+from regraft.graph.structure import Call
 from regraft.model.call_tracing import (
     CannotFollow,
     check_arguments,
@@ -33,7 +34,7 @@ from regraft.model.internals import (
 )
 from regraft.model.layer_attributes import attributes_in
 from regraft.model.out_of_memory import out_of_memory_in
-from regraft.model.remaking import symbolic
+from regraft.model.remaking import arguments, spec_of, symbolic
 from regraft.model.traced_models import call_parameters_of, is_subclassed, traced_class
 from regraft.model.trial_runs import Outcome, called, is_symbolic, made_up, outcome_of, trying, twin_of
 from regraft.model.variables import UnallocatedVariables, make_unallocated
@@ -61,6 +62,7 @@ class Unfolded:
             copier = Copier([model], {})
             self.model = copier(model)
             self._sources = {id(copier(each)): each for each in within}
+        self._copies = {id(each): copier(each) for each in self._sources.values()}
 
     def source_of(self, layer: Any) -> Any:
         """The one that it was copied from, which the user's losses may refer to, if that has all its variables."""
@@ -82,6 +84,16 @@ class Unfolded:
         self.model, self.is_block = Functional(ends, called(model, ends), name=model.name), True
         return None
 
+    def part(self, source: Any, call: Call | None) -> Any:
+        """The copy of a layer that is called by no graph yet, unfolded for a call on `TensorSpec`s."""
+        layer = self._copies.get(id(source), source)
+        if is_subclassed(layer) and call:
+            args, kwargs = arguments(call.args, call.kwargs, TensorSpec, symbolic)
+            self._nested(layer, [(args, kwargs)])
+        else:
+            self.within(layer)
+        return layer
+
     def within(self, model: Any) -> None:
         """Unfolds the subclassed models that a graph calls."""
         if not isinstance(model, keras.Sequential | Functional):
@@ -90,13 +102,18 @@ class Unfolded:
             if not is_subclassed(layer):
                 self.within(layer)
             elif id(layer) not in self.reasons and (nodes := calls_in(model, layer)):
-                calls = [(node.arguments.args, node.arguments.kwargs.keys() - {"training", "mask"}) for node in nodes]
-                forms = {repr(substitute(args, is_symbolic, lambda x: (x.shape, x.dtype))) for args, _ in calls}
-                if len(forms) == 1 and all(len(args) == 1 and not others for args, others in calls):
-                    self.unfold(layer, calls[0][0][0])
-                else:
-                    reason = "is given several arguments, or inputs of several shapes"
-                    self.reasons[id(layer)] = str(CannotFollow(line_naming(type(layer)), reason))
+                self._nested(layer, [(node.arguments.args, node.arguments.kwargs) for node in nodes])
+
+    def _nested(self, model: Any, calls: list[tuple[Any, Any]]) -> None:
+        forms = {repr(substitute(args, is_symbolic, lambda each: (each.shape, each.dtype))) for args, _ in calls}
+        if len(forms) > 1 or any(len(args) != 1 or kwargs.keys() - {"training", "mask"} for args, kwargs in calls):
+            reason = "is given several arguments, or inputs of several shapes"
+            self.reasons[id(model)] = str(CannotFollow(line_naming(type(model)), reason))
+            return
+        inputs = calls[0][0][0]
+        if not all(each.built for each in layers_within(model)):
+            working_inputs(model, substitute(inputs, is_symbolic, spec_of))
+        self.unfold(model, inputs)
 
     def unfold(self, model: Any, inputs: Any, tried_on: Any = None) -> bool:
         """Makes a subclassed model of the copy a Functional one for those symbolic tensors, if it can be followed."""
