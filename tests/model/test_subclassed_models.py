@@ -1,11 +1,18 @@
 """Subclassed models open as the graph of their `call`, or else as one block."""
 
-import keras
-import pytest
-from numpy.testing import assert_allclose
-from subclassed_models import NEED_TENSORFLOW, UNWIRED, WIRED, subclassed
+import re
 
-from regraft import Editor
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from numpy.testing import assert_allclose
+from subclassed_models import (
+    CUSTOM_OBJECTS, IMAGES, NEED_TENSORFLOW, ROWS, TOKENS, UNWIRED, WIRED, Classifier, ResidualBlock, subclassed,
+)
+
+import regraft
+from regraft import EditError, Editor
 
 
 def assert_same(ours, theirs, atol=1e-6):
@@ -34,3 +41,316 @@ def test_it_opens_with_its_class_and_trains_as_in_keras(name):
     logs = model.fit(x, y, batch_size=16, shuffle=False, verbose=0).history
     assert_same(editor.model(x), model(x), atol=1e-5)
     assert editor.evaluate((x, y)).keys() == logs.keys()
+
+
+def dense(layer, x):
+    return x @ keras.ops.convert_to_numpy(layer.kernel) + keras.ops.convert_to_numpy(layer.bias)
+
+
+def net(call, **methods):
+    """A built model with this `call`, and a few layers for it to use."""
+
+    def __init__(self):
+        keras.Model.__init__(self, name="net")
+        self.hidden, self.head = layers.Dense(6, "tanh", name="hidden"), layers.Dense(3, name="out")
+        self.drop, self.norm = layers.Dropout(0.5, seed=1, name="drop"), layers.BatchNormalization(name="norm")
+        self.gain, self.seeds = self.add_weight(shape=(), initializer="ones"), keras.random.SeedGenerator(1)
+        self.scale, self.count = 2.0, 0
+
+    model = type("Net", (keras.Model,), {"__init__": __init__, "call": call, **methods})()
+    model(ROWS)
+    return model
+
+
+# Opening
+
+
+def test_operations_and_nested_models_are_in_the_graph():
+    assert list(Editor(subclassed("Stack")[0]).layers)[:6] == ["input", "stem", "block_0", "relu", "multiply", "add"]
+    editor = Editor(subclassed("SmallResNet")[0])
+    assert {"first/conv_a", "first/norm", "second/add"} <= set(editor.layers)
+    assert isinstance(editor.model.first, ResidualBlock)
+
+
+def test_the_users_model_is_left_as_it_was():
+    model, (x, _) = subclassed("Classifier")
+    attributes, values = set(vars(model)), [keras.ops.convert_to_numpy(each) for each in model.variables]
+    Editor(model, copy=False).insert(layers.Dense(5), after="hidden")
+    assert type(model) is Classifier and set(vars(model)) == attributes and model.layers[0].name == "hidden"
+    assert_same(model.variables, values, atol=0)
+    with pytest.raises(AttributeError, match="never been called"):
+        _ = model.dense1.output
+
+
+@pytest.mark.parametrize("name", ["Tickets", "Penalized"])
+def test_one_that_was_never_called_takes_its_inputs_from_the_data(name):
+    model, (x, y) = subclassed(name, built=False)
+    with pytest.raises(EditError, match=rf"\({name}\) has never been called.*give data="):
+        Editor(model)
+    editor = Editor(model, (x, y))
+    assert not model.built
+    assert_same(editor.model(x), model(x))  # Each initializer has its seed already.
+
+
+def test_a_length_in_which_the_data_differs_is_left_open():
+    model, (x, y) = subclassed("Tickets")
+    editor = Editor(model, ({**x, "words": TOKENS[:, :4]}, y))
+    assert_same(editor.model(x), model(x))
+
+
+def test_a_layer_that_is_kept_out_of_training_stays_so_and_the_next_does_not():
+    def call(self, x, training=False):
+        return self.head(self.drop(self.norm(x, training=False), training=training))
+
+    editor = Editor(model := net(call))
+    assert "drop" in editor.layers or keras.__version__.startswith("3.13")
+    assert_same(editor.model(ROWS, training=True), model(ROWS, training=True))
+    assert_same(editor.model.norm.moving_mean, np.zeros(6))
+
+
+def test_fit_leaves_training_off_only_where_the_class_has_layers_that_would_notice():
+    def loss_in_training(model):
+        editor = Editor(model, (ROWS, ROWS[:, :3]))
+        editor.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+        notes = editor.insert(layers.Dropout(0.9), after="hidden").notes
+        losses = editor.fit(batch_size=16, verbose=0)["loss"][-1], editor.evaluate(editor.data)["loss"]
+        return losses[0] != pytest.approx(losses[1]), any("has no `training`" in each for each in notes)
+
+    assert loss_in_training(net(lambda self, x: self.head(self.hidden(x)))) == (True, False)
+    assert loss_in_training(net(lambda self, x: self.head(self.drop(self.hidden(x))))) == (False, True)
+
+
+# What a graph cannot hold
+
+
+def branches(self, x, training=False):
+    x = self.drop(x, training=training)
+    return self.head(x * 2 if training else x)
+
+
+def inverts(self, x, training=False):
+    return self.head(self.drop(x, training=not training))
+
+
+def adds_a_loss(self, x):
+    self.add_loss(ops.mean(x))
+    return self.head(x)
+
+
+def uses_a_weight(self, x):
+    return self.head(x) * self.gain
+
+
+def computes_with_a_weight(self, x):
+    gain = ops.exp(self.gain)
+    return self.head(x) * gain
+
+
+def draws(self, x):
+    noise = keras.random.normal((6,), seed=self.seeds)
+    return self.head(x + noise)
+
+
+def draws_in_python(self, x):
+    return self.head(self.hidden(x) if np.random.rand() < 1 else x)
+
+
+def counts(self, x):
+    self.count += 1
+    return self.head(x)
+
+
+def uses_the_mask(self, x, mask=None):
+    x = x if mask is None else x * mask
+    return self.head(x)
+
+
+def asks_for_rows(self, x):
+    rows = ops.shape(x)[0] or 1
+    return self.head(x) / rows
+
+
+def takes_more(self, x, features=False):
+    return x if features else self.head(x)
+
+
+def drops_a_result(self, x, training=False):
+    self.norm(x, training=training)
+    return self.head(x)
+
+
+def hands_on_a_function(self, x):
+    x = ops.cond(ops.max(x) > 0, lambda: x, lambda: -x)
+    return self.head(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "line"),
+    [
+        (branches, "x * 2 if training"),
+        (inverts, "not training"),
+        (adds_a_loss, "self.add_loss("),
+        (uses_a_weight, "* self.gain"),
+        (computes_with_a_weight, "ops.exp(self.gain)"),
+        (draws, "keras.random.normal"),
+        (draws_in_python, "np.random.rand()"),
+        (counts, "self.count += 1"),
+        (uses_the_mask, "mask is None"),
+        (asks_for_rows, "ops.shape(x)"),
+        (takes_more, "features=False"),
+        (drops_a_result, "self.norm(x"),
+        (hands_on_a_function, "ops.cond("),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_it_is_one_block_and_a_refusal_names_the_line(call, line):
+    editor = Editor(net(call))
+    assert "net/out" in editor.layers and "out" not in editor.layers
+    for edit in (lambda: editor.insert(layers.ReLU()), lambda: editor.remove("net/out")):
+        with pytest.raises(EditError, match=rf"{call.__name__}, line \d+ of test_subclassed_models.py: `.*{re.escape(line)}"):
+            edit()
+
+
+def test_an_attribute_that_call_reads_cannot_change_unnoticed():
+    def call(self, x):
+        return self.head(x) * self.scale
+
+    def cool(self):
+        self.scale /= 2
+
+    editor = Editor(net(call))
+    editor.model.count = 1
+    with pytest.raises(EditError, match=r'Cannot set "scale".*\* self.scale'):
+        editor.model.scale = 3.0
+    editor = Editor(model := net(call, cool=cool))
+    editor.model.cool()
+    editor.freeze("net/hidden")
+    assert_same(editor.model(ROWS), model(ROWS) / 2)
+
+
+def test_a_block_is_frozen_reset_and_resized(tmp_path):
+    model, (x, y) = eager("Branching")
+    editor = Editor(model, (x, y))
+    editor.freeze("branching/hidden")
+    editor.reset("branching/out")
+    assert [each.path.split("/")[-2] for each in editor.model.trainable_weights] == ["out", "out"]
+    assert_same(editor.model.hidden.weights, model.hidden.weights, atol=0)
+    assert not np.allclose(editor.predict(x), model(x))
+    editor.update("branching", width=12)
+    assert type(editor.model) is type(model) and editor.model.hidden.units == 12
+    editor.export(path := tmp_path / "block.keras")
+    assert_same(keras.saving.load_model(path, CUSTOM_OBJECTS)(x), editor.model(x))
+    with pytest.raises(EditError, match=r"is the whole model.*if ops.max\(x\) > 1.0"):
+        editor.replace("branching", layers.Dense(3))
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="One backend's way to fail is enough.")
+def test_a_block_that_needs_values_to_tell_its_shapes_is_reset():
+    editor = Editor(model := net(lambda self, x: self.head(x if ops.max(x) > 0 else -x)))
+    editor.reset("net")
+    assert editor.model(ROWS).shape == (16, 3) and not np.allclose(editor.model(ROWS), model(ROWS))
+
+
+# Edits
+
+
+@pytest.mark.core
+def test_the_edited_graph_is_what_runs_and_undo_brings_the_old_one_back():
+    model, (x, y) = eager("Classifier")
+    editor = Editor(model, (x, y))
+    editor.update("hidden", units=12)
+    assert_same(editor.model(x), model(x))
+    editor.remove("drop")
+    editor.insert(layers.Rescaling(0.0), after="hidden")
+    assert_same(editor.model(x), np.full((16, 3), 1 / 3))
+    assert isinstance(editor.model, Classifier) and editor.model.dense1.units == 12
+    assert_same(editor.model.classes_of(x), np.zeros(16))
+    for _ in range(3):
+        editor.undo()
+    assert_same(editor.model(x), model(x), atol=0)
+
+
+def test_its_own_weight_and_loss_train_on_after_an_edit():
+    model, data = eager("OwnLoss")
+    editor = Editor(model, data)
+    editor.insert(layers.Dense(8), after="hidden")
+    assert "size" in editor.fit(verbose=0)
+    assert float(editor.model.log_scale.numpy()) != 1 == float(model.log_scale.numpy())
+
+
+def test_a_method_that_call_uses_follows_an_edit():
+    model, (x, y) = eager("Encoding")
+    editor = Editor(model, (x, y))
+    editor.insert(layers.Dense(5, "tanh", name="new"), after="hidden")
+    hidden, new, code = map(editor.model.get_layer, ("hidden", "new", "code"))
+    wanted = dense(code, np.tanh(dense(new, np.maximum(dense(hidden, x), 0))))
+    assert_same(editor.model.encode(x), wanted, atol=1e-5)
+    entropy = ops.mean(keras.losses.sparse_categorical_crossentropy(y, editor.model(x)))
+    assert_same(editor.evaluate((x, y))["loss"], entropy + np.mean(wanted**2), atol=1e-5)
+
+
+def test_a_step_that_calls_the_layers_itself_refuses_what_it_would_pass_by():
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(ops.square(self.head(self.hidden(x)) - y))
+
+    def features(self, x):
+        return self.norm(self.head(x))
+
+    def call(self, x):
+        return self.head(self.hidden(x))
+
+    editor = Editor(net(call, compute_loss=compute_loss))
+    editor.update("hidden", units=7)
+    for place in ("input", "hidden", "out"):
+        with pytest.raises(EditError, match=r"own step calls .* itself .*compute_loss, line \d+.*self.head\(self.hidden"):
+            editor.insert(layers.ReLU(), after=place)
+    editor = Editor(net(call, features=features))
+    editor.insert(layers.ReLU(), after="input")
+    assert editor.model.features(ROWS).shape == (16, 3)
+    editor.insert(layers.ReLU(), after="hidden")
+    with pytest.raises(EditError, match=r"as they were wired before an edit.*features, line"):
+        editor.model.features(ROWS)
+
+
+def test_one_in_a_functional_model_or_inserted_unfolds():
+    images = keras.Input((6, 6, 2))
+    model = keras.Model(images, ResidualBlock(2, name="old")(images))
+    editor = Editor(model)
+    editor.update("old/conv_a", filters=3)
+    assert_same(editor.model(IMAGES), model(IMAGES), atol=1e-5)
+    editor.insert(new := ResidualBlock(2, name="new"))
+    editor.remove("new/norm")
+    assert not new.built and "new/conv_b" in editor.layers and isinstance(editor.model.get_layer("new"), ResidualBlock)
+    assert editor.model(IMAGES).shape == IMAGES.shape
+
+
+# Versions and files
+
+
+@pytest.mark.parametrize("name", ["Stack", "OwnLoss", "Penalized"])
+def test_checkpoints_forks_previews_and_transfer(name):
+    model, (x, y) = eager(name)
+    editor = Editor(model, (x, y), validation_data=(x, y))
+    editor.checkpoint("start")
+    layer = "out" if name in WIRED else f"{model.name}/out"
+    assert editor.preview.reset(layer).after["loss"] != editor.evaluate()["loss"]
+    editor.reset(layer)
+    fork, fresh = editor.fork(), editor.fork(reset=True)
+    assert isinstance(fork.model, type(model)) and isinstance(fresh.model, type(model))
+    assert_same(fork.model(x), editor.model(x), atol=0)
+    assert "out" in str(editor.compare("start"))
+    editor.rewind("start")
+    assert_same(editor.model(x), model(x), atol=0)
+    regraft.transfer(model, fresh)
+    assert_same(fresh.model(x), model(x), atol=0)
+
+
+@pytest.mark.parametrize("name", ["Classifier", "SmallResNet", "Tickets"])
+def test_export_writes_the_edited_graph_and_save_never_the_old_one(name, tmp_path):
+    model, (x, y) = subclassed(name)
+    editor = Editor(model, (x, y))
+    editor.insert(layers.Rescaling(0.5), before="out")
+    editor.export(path := tmp_path / "edited.keras")
+    assert_same(keras.saving.load_model(path)(x), editor.model(x))
+    with pytest.raises(NotImplementedError, match="export"):
+        editor.model.save(tmp_path / "saved.keras")

@@ -18,6 +18,7 @@ from regraft.graph.nests import leaves, substitute
 from regraft.graph.structure import Ref, without_masks
 from regraft.model.call_tracing import nodes_before, run_call
 from regraft.model.class_source import AttributeRead, methods_of, reads_in
+from regraft.model.config_names import is_stock
 from regraft.model.copying import Copier, serialize
 from regraft.model.internals import OVERRULES_TRAINING, calls_in, origin_of, own_name_counts, with_mode
 from regraft.model.layer_attributes import attributes_in
@@ -209,16 +210,15 @@ class _Retraced:
         found: dict[int, list[object]] = {}
         for node in nodes_before(outputs, keras.tree.flatten(inputs)):
             operation = node.operation.layer if isinstance(node.operation, _StandIn) else node.operation
-            kwargs = node.arguments.kwargs
-            kwargs = without_masks(kwargs) if OVERRULES_TRAINING else {k: v for k, v in kwargs.items() if v is not None}
-            given = [list(node.arguments.args), dict(sorted({**kwargs, "training": None}.items()))]
+            given = [list(node.arguments.args), sorted(_options(node.arguments.kwargs).items())]
             form: object = serialize(substitute(given, is_symbolic, lambda tensor: forms.get(id(tensor))))
             layers = {id(operation)}
             if id(operation) in used:
                 found.setdefault(id(operation), []).append(form)
                 form = id(operation)
             else:
-                config = {} if isinstance(operation, keras.Layer) else serialize(operation.get_config() | {"name": ""})
+                is_plain = is_stock(type(operation)) and not isinstance(operation, keras.Model)
+                config = serialize(operation.get_config() | {"name": "", "trainable": True}) if is_plain else {}
                 form = self._forms.setdefault(repr([type(operation), config, form]), len(self._forms))
                 layers = {each for tensor in node.input_tensors for each in last.get(id(tensor), ())}
             for at, tensor in enumerate(node.outputs):
@@ -227,6 +227,13 @@ class _Retraced:
             for layer in last[id(tensor)]:
                 found[layer].append(forms[id(tensor)])
         return found
+
+
+def _options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what Keras hands on by itself, which 3.13 writes into a call."""
+    if OVERRULES_TRAINING:
+        return without_masks(kwargs) | {"training": False}
+    return {key: each for key, each in kwargs.items() if each is not None} | {"training": kwargs.get("training") is False}
 
 
 def _skip(inputs: Any, *args: Any, **kwargs: Any) -> Any:
