@@ -8,7 +8,16 @@ import pytest
 from keras import layers, ops
 from numpy.testing import assert_allclose
 from subclassed_models import (
-    CUSTOM_OBJECTS, IMAGES, NEED_TENSORFLOW, ROWS, TOKENS, UNWIRED, WIRED, Classifier, ResidualBlock, subclassed,
+    CUSTOM_OBJECTS,
+    IMAGES,
+    NEED_TENSORFLOW,
+    ROWS,
+    TOKENS,
+    UNWIRED,
+    WIRED,
+    Classifier,
+    ResidualBlock,
+    subclassed,
 )
 
 import regraft
@@ -73,7 +82,7 @@ def test_operations_and_nested_models_are_in_the_graph():
 
 
 def test_the_users_model_is_left_as_it_was():
-    model, (x, _) = subclassed("Classifier")
+    model = subclassed("Classifier")[0]
     attributes, values = set(vars(model)), [keras.ops.convert_to_numpy(each) for each in model.variables]
     Editor(model, copy=False).insert(layers.Dense(5), after="hidden")
     assert type(model) is Classifier and set(vars(model)) == attributes and model.layers[0].name == "hidden"
@@ -207,7 +216,9 @@ def test_it_is_one_block_and_a_refusal_names_the_line(call, line):
     editor = Editor(net(call))
     assert "net/out" in editor.layers and "out" not in editor.layers
     for edit in (lambda: editor.insert(layers.ReLU()), lambda: editor.remove("net/out")):
-        with pytest.raises(EditError, match=rf"{call.__name__}, line \d+ of test_subclassed_models.py: `.*{re.escape(line)}"):
+        with pytest.raises(
+            EditError, match=rf"{call.__name__}, line \d+ of test_subclassed_models.py: `.*{re.escape(line)}"
+        ):
             edit()
 
 
@@ -302,7 +313,9 @@ def test_a_step_that_calls_the_layers_itself_refuses_what_it_would_pass_by():
     editor = Editor(net(call, compute_loss=compute_loss))
     editor.update("hidden", units=7)
     for place in ("input", "hidden", "out"):
-        with pytest.raises(EditError, match=r"own step calls .* itself .*compute_loss, line \d+.*self.head\(self.hidden"):
+        with pytest.raises(
+            EditError, match=r"own step calls .* itself .*compute_loss, line \d+.*self.head\(self.hidden"
+        ):
             editor.insert(layers.ReLU(), after=place)
     editor = Editor(net(call, features=features))
     editor.insert(layers.ReLU(), after="input")

@@ -64,7 +64,9 @@ class Edits:
         """
         feeds = as_names(inputs)
         loose = inputs is not None and not isinstance(inputs, str) and not feeds
-        return self._edit_with(layer, "insert", lambda node, named: edits.Insert(node, after, before, feeds, named, loose))
+        return self._edit_with(
+            layer, "insert", lambda node, named: edits.Insert(node, after, before, feeds, named, loose)
+        )
 
     def remove(self, *names: str) -> Report:
         """Removes layers, and joins their neighbours.

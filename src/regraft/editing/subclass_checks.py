@@ -69,8 +69,12 @@ def check_steps_follow(checked: CheckedGraph) -> None:
 
 def notes_on_training(before: Graph, after: Graph) -> list[str]:
     """On new layers that would wait in vain to be told that it is training."""
-    new = [] if after.takes_training else [(path, node) for path, node in after.walk() if node.identity not in before.by_identity]
-    if paths := [path for path, node in new if node.original and takes_training(type(node.original.layer))]:
+    new = (
+        []
+        if after.takes_training
+        else [(path, node) for path, node in after.walk() if node.identity not in before.by_identity]
+    )
+    if paths := [path for path, node in new if node.original and takes_training(node.original.layer.__class__)]:
         return [
             f"As for its other layers, fit does not put {some(paths)} in training mode: the call of "
             f"{after.header['class_name']} has no `training`. Give it that parameter."

@@ -9,7 +9,6 @@ import textwrap
 import types
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 

@@ -103,7 +103,10 @@ def describe_layer(layer: Any, call: Call | None = None) -> tuple[Node, LiveVari
     unfolded, calls = Unfolded(layer), calls_of(layer)[:1]
     reader = _ModelReader(copy := unfolded.part(layer, call), identity := new_identity(), {}, (), unfolded.reasons)
     node = reader.node(copy, identity, calls)
-    variables, own = variables_in(Graph({}, {}, {node.name: node}, [], []), reader.layers), set(map(id, layer.variables))
+    variables, own = (
+        variables_in(Graph({}, {}, {node.name: node}, [], []), reader.layers),
+        set(map(id, layer.variables)),
+    )
     return node, {key: each for key, each in variables.items() if copy is layer or id(each) in own}
 
 

@@ -349,7 +349,9 @@ def with_mode(operation: Any, mode: Mapping[str, Any]) -> Any:
     """A function that calls it with `training` as `mode` has it, unless the graph gives it its own."""
     if not isinstance(operation, keras.Layer):
         return operation
-    return lambda *args, **kwargs: operation(*args, **({**kwargs, **mode} if OVERRULES_TRAINING else {**mode, **kwargs}))
+    return lambda *args, **kwargs: operation(
+        *args, **({**kwargs, **mode} if OVERRULES_TRAINING else {**mode, **kwargs})
+    )
 
 
 def run_graph(model: Any, inputs: Any, mask: Any, **mode: Any) -> Any:

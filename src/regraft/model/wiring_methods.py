@@ -140,7 +140,9 @@ class _Retraced:
 
     def __init__(self, model: Any, methods: Mapping[str, Any]) -> None:
         self._model = model
-        self._inputs = keras.tree.map_structure(lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name="x"), model.input)
+        self._inputs = keras.tree.map_structure(
+            lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name="x"), model.input
+        )
         self._uses: dict[str, list[tuple[dict[str, Any], Any]]] = {}
         self._stand_ins: dict[int, _StandIn] = {}
         self._outputs: list[Any] = []
@@ -179,7 +181,9 @@ class _Retraced:
         attributes = Copier([], {**self._stand_ins, id(model): twin})(attributes)
         skipped = {name: _skip for name, each in attributes.items() if each is None and skips_removed}
         plain = (name for name in methods if isinstance(inspect.getattr_static(cls, name), types.FunctionType))
-        vars(twin).update(vars(model), **attributes | skipped | {name: partial(self._use, twin, name) for name in plain})
+        vars(twin).update(
+            vars(model), **attributes | skipped | {name: partial(self._use, twin, name) for name in plain}
+        )
         return list(keras.tree.flatten(run_call(twin, self._inputs, training=True)))
 
     def _use(self, twin: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -233,7 +237,9 @@ def _options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Without what Keras hands on by itself, which 3.13 writes into a call."""
     if OVERRULES_TRAINING:
         return without_masks(kwargs) | {"training": False}
-    return {key: each for key, each in kwargs.items() if each is not None} | {"training": kwargs.get("training") is False}
+    return {key: each for key, each in kwargs.items() if each is not None} | {
+        "training": kwargs.get("training") is False
+    }
 
 
 def _skip(inputs: Any, *args: Any, **kwargs: Any) -> Any:
