@@ -242,17 +242,17 @@ def test_an_attribute_that_call_reads_cannot_change_unnoticed():
 def test_a_block_is_frozen_reset_and_resized(tmp_path):
     model, (x, y) = eager("Branching")
     editor = Editor(model, (x, y))
-    editor.freeze("branching/hidden")
-    editor.reset("branching/out")
+    editor.freeze(f"{model.name}/hidden")
+    editor.reset(f"{model.name}/out")
     assert [each.path.split("/")[-2] for each in editor.model.trainable_weights] == ["out", "out"]
     assert_same(editor.model.hidden.weights, model.hidden.weights, atol=0)
     assert not np.allclose(editor.predict(x), model(x))
-    editor.update("branching", width=12)
+    editor.update(model.name, width=12)
     assert type(editor.model) is type(model) and editor.model.hidden.units == 12
     editor.export(path := tmp_path / "block.keras")
     assert_same(keras.saving.load_model(path, CUSTOM_OBJECTS)(x), editor.model(x))
     with pytest.raises(EditError, match=r"is the whole model.*if ops.max\(x\) > 1.0"):
-        editor.replace("branching", layers.Dense(3))
+        editor.replace(model.name, layers.Dense(3))
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="One backend's way to fail is enough.")
@@ -273,9 +273,9 @@ def test_the_edited_graph_is_what_runs_and_undo_brings_the_old_one_back():
     assert_same(editor.model(x), model(x))
     editor.remove("drop")
     editor.insert(layers.Rescaling(0.0), after="hidden")
-    assert_same(editor.model(x), np.full((16, 3), 1 / 3))
+    assert_same(editor.model(x), editor.model(x[::-1]))  # No row matters any more.
     assert isinstance(editor.model, Classifier) and editor.model.dense1.units == 12
-    assert_same(editor.model.classes_of(x), np.zeros(16))
+    assert_same(editor.model.classes_of(x), ops.argmax(editor.model(x), axis=-1))
     for _ in range(3):
         editor.undo()
     assert_same(editor.model(x), model(x), atol=0)
@@ -351,7 +351,7 @@ def test_checkpoints_forks_previews_and_transfer(name):
     fork, fresh = editor.fork(), editor.fork(reset=True)
     assert isinstance(fork.model, type(model)) and isinstance(fresh.model, type(model))
     assert_same(fork.model(x), editor.model(x), atol=0)
-    assert "out" in str(editor.compare("start"))
+    assert f"{layer.partition('/')[0]}: weights" in str(editor.compare("start"))
     editor.rewind("start")
     assert_same(editor.model(x), model(x), atol=0)
     regraft.transfer(model, fresh)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from regraft.editing.planning import checked_graph, plan_of
 from regraft.errors import EditError, refusing
@@ -113,7 +113,7 @@ def first_call_after(state: EditorState, edit: Edit, node: Node) -> Call | None:
     with state.locked(), suppress(EditError):
         state.catch_up()
         facts = checked_graph(state, _so_far(state).with_edit(edit, {}))[0].facts.get(node.identity)
-        return Call(*facts.first_call) if facts and facts.first_call else None
+        return Call(*cast(list[Any], facts.first_call)) if facts else None
     return None
 
 

@@ -64,11 +64,12 @@ def traced_outputs(model: Any, inputs: Any, **mode: bool) -> Any:
 def nodes_before(outputs: Any, starts: Iterable[Any] = ()) -> list[Any]:
     """Keras' nodes that lead to these tensors from `starts`, each after those that feed it."""
     found: dict[Any, None] = {}
-    given = set(map(id, starts))
+    given, begun = set(map(id, starts)), set()
     pending = [origin_of(each)[1] for each in reversed(keras.tree.flatten(outputs)) if id(each) not in given]
     while pending:
+        begun.add(pending[-1])  # An operation that returns its very input seems to feed itself.
         feeders = (origin_of(each)[1] for each in pending[-1].input_tensors if id(each) not in given)
-        if feeder := next((each for each in feeders if each not in found), None):
+        if feeder := next((each for each in feeders if each not in begun), None):
             pending.append(feeder)
         else:
             found[pending.pop()] = None

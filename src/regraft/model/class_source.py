@@ -96,7 +96,8 @@ def _attributes_in(outer: types.CodeType, instructions: tuple[str, ...]) -> tupl
             if step.opname in instructions and step.positions:
                 line = SourceLine(code, step.positions.lineno or code.co_firstlineno)
                 then = after.argval if after.opname in (*_LOADS, "STORE_ATTR") else ""
-                found.append(AttributeRead(step.argval, _loads(before, this), line, then))
+                is_own = _loads(before, this) or before.opname == "SWAP"  # As in `self.count += 1`.
+                found.append(AttributeRead(step.argval, is_own, line, then))
     return tuple(found)
 
 

@@ -164,6 +164,8 @@ def _build(model: Any, inputs: Any) -> UnallocatedVariables:
 def _possible_inputs(model: Any, sample: Any) -> Iterator[Any]:
     """Keras notes the shapes that built it, and no dtypes. A size in which the data differs is left open."""
     shapes = built_shapes(model)
+    if shapes is None and sample is None and model.built:  # Its `call` needs values. Its first layer is the best guess.
+        shapes = next(filter(None, map(built_shapes, sublayers(model))), None)
     built = shapes and keras.tree.map_shape_structure(lambda shape: keras.KerasTensor((None, *shape[1:])), shapes)
     if sample is not None:
         given = substitute(sample, lambda part: isinstance(part, TensorSpec), symbolic)

@@ -181,9 +181,8 @@ class _Retraced:
         attributes = Copier([], {**self._stand_ins, id(model): twin})(attributes)
         skipped = {name: _skip for name, each in attributes.items() if each is None and skips_removed}
         plain = (name for name in methods if isinstance(inspect.getattr_static(cls, name), types.FunctionType))
-        vars(twin).update(
-            vars(model), **attributes | skipped | {name: partial(self._use, twin, name) for name in plain}
-        )
+        watched = {name: partial(self._use, twin, name) for name in plain}
+        put_attributes(twin, {**vars(model), **attributes, **skipped, **watched})
         return list(keras.tree.flatten(run_call(twin, self._inputs, training=True)))
 
     def _use(self, twin: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
