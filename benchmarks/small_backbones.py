@@ -184,7 +184,7 @@ _SPECIAL: dict[str, Callable[[], dict[str, Any]]] = {
         **{"stem_filters": 8, "stem_kernel_size": 3, "stem_strides": 1, "stackwise_depth": [2, 2]},
         **{"stackwise_strides": [1, 2], "stackwise_num_filters": [8, 16], "block_type": "dark_block"},
         "stage_type": "csp",
-"expand_ratio": [2.0, 2.0],
+        "expand_ratio": [2.0, 2.0],
     },
     "DFine": _dfine,
     "DeepLabV3": lambda: {

@@ -8,6 +8,7 @@ import keras
 from regraft.data.sources import Batch
 from regraft.errors import refusing, some
 from regraft.graph.nests import leaves
+from regraft.graph.structure import OUTERMOST
 from regraft.graph.wiring import pruned
 from regraft.model.build import build_model
 from regraft.model.check import check
@@ -80,7 +81,7 @@ class BuiltModel:
             settings.compile(self.model, self.layers, sample, optimizer=optimizer.optimizer)
         finally:
             self.accept_compilation()
-        if settings.checked.graph.model_class and not settings.is_from_model:
+        if settings.checked.graph.trained_class and not settings.is_from_model:
             self.watch.accept(self.model)  # Its own `compile` may have set attributes.
         optimizer.optimizer = self.model.optimizer  # Keras may have wrapped it in loss scaling.
 
@@ -88,7 +89,7 @@ class BuiltModel:
         """The plan that takes up what the user has done to its layers, if anything."""
         if not (changed := self.watch.changed()):
             return None
-        model, action = self.model, "take up what was done to editor.model"
+        model, action = self.layers[OUTERMOST], "take up what was done to editor.model"
         with refusing(action):
             with context.local():
                 graph, layers = describe_model(model, None, nodes_of(before.checked.graph, self.layers), changed)
