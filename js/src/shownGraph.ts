@@ -1,31 +1,29 @@
 /** The graph that is on show, which is the draft's while there is one, and how it is folded and laid out. */
 
-import { useMemo, useState } from "react";
+import { useEffect, useMemo, useRef, useState } from "react";
 import type { Direction, Point } from "./graph/geometry";
-import { type Folds, itemsOf } from "./graph/groups";
-import { type Graph, graphOf, type Layer, layersOf, wiresOf, withStablePlaces } from "./graph/layers";
-import { clearOf, layoutOf } from "./graph/layout";
-import { parsed, useTrait } from "./kernel/hooks";
-
-/** A larger model starts folded. */
-const MOST_UNFOLDED = 40;
-const foldsFor = (count: number): Folds => ({ open: count <= MOST_UNFOLDED, except: new Map() });
+import { firstFolds, itemsOf, MOST_UNFOLDED } from "./graph/groups";
+import { type Graph, graphOf, isStep, type Layer, layersOf, wiresOf, withStablePlaces } from "./graph/layers";
+import { clearOf, type Layout, layoutOf } from "./graph/layout";
+import { parsed, useAsk, useReadOnly, useTrait } from "./kernel/hooks";
 
 export type ShownGraph = ReturnType<typeof useShownGraph>;
 
 export function useShownGraph() {
   const [model, draft] = [useTrait("_model"), useTrait("_draft")];
-  const base = useMemo(() => graphOf(parsed(model)), [model]);
+  const view = useMemo(() => parsed(model), [model]);
+  const base = useMemo(() => graphOf(view), [view]);
   const graph = useMemo(() => (draft ? graphOf(parsed(draft.model)) : base), [draft, base]);
-  const layers = useMemo(() => layersOf(graph), [graph]);
+  const layers = useMemo(() => new Map([...layersOf(graph)].filter(([, layer]) => !isStep(layer))), [graph]);
+  const count = useMemo(() => [...layers.values()].filter(({ block }) => block === null).length, [layers]);
 
   const [direction, setDirection] = useState<Direction>("down");
-  const [folds, setFolds] = useState(() => foldsFor(layers.size));
+  const [folds, setFolds] = useState(() => firstFolds(count, view.unfolded));
   // Edits do not fold a model, but one that is much larger is another model.
-  const [size, setSize] = useState(layers.size);
-  if (layers.size > 2 * size + MOST_UNFOLDED) {
-    setSize(layers.size);
-    setFolds(foldsFor(layers.size));
+  const [size, setSize] = useState(count);
+  if (count > 2 * size + MOST_UNFOLDED) {
+    setSize(count);
+    setFolds(firstFolds(count, view.unfolded));
   }
 
   const [dropPoints, setDropPoints] = useState<ReadonlyMap<string, Point>>(new Map());
@@ -47,9 +45,25 @@ export function useShownGraph() {
     const floating = [...laid.floating].map(([path, at]): [Layer, Point | null] => [layers.get(path) as Layer, at]);
     return layoutOf({ ...laid, floating, folds, direction });
   }, [laid, layers, folds, direction]);
+  useWiring(layout);
 
   const expectAt = (at: Point | null) => setDropped(at && { at: clearOf(layout, at), among: layers });
   return { graph, layers, items: laid.items, layout, draft, direction, setDirection, setFolds, expectAt };
+}
+
+/** Tells the kernel which blocks are open, since it works out the wires only of those. */
+function useWiring({ placed }: Layout) {
+  const [ask, readOnly] = [useAsk(), useReadOnly()];
+  const blocks = placed.flatMap(({ open, item: { layer } }) => (open && layer?.wiring && !layer.block ? [layer] : []));
+  const names = JSON.stringify(blocks.map(({ path }) => path));
+  // Another view of the editor may have named others since.
+  const waits = blocks.some(({ wiring }) => wiring === "unasked");
+  const told = useRef("[]");
+  useEffect(() => {
+    if (readOnly || (names === told.current && !waits)) return;
+    told.current = names;
+    ask({ type: "unfold", names: JSON.parse(names) });
+  }, [ask, readOnly, names, waits]);
 }
 
 /** The draft's new layers that were dropped somewhere, or that have no wire to place them by. */

@@ -83,7 +83,7 @@ export function useViewState(shownGraph: ShownGraph) {
 
   const last =
     selected.length === 1
-      ? selected[0]
+      ? (shownGraph.layers.get(selected[0] ?? "")?.block ?? selected[0])
       : shownGraph.graph.outputs.length === 1
         ? shownGraph.graph.outputs[0]?.path
         : undefined;

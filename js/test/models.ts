@@ -15,6 +15,7 @@ export const DETAILS = ["InputLayer", "Dense", "Add"].map(
     shapes: [],
     flops: null,
     weights: [],
+    wiring: null,
     settings: 0,
   }),
 );
@@ -32,7 +33,7 @@ export function viewOf(layers: LayerView[], outputs = layers.slice(-1).map(({ pa
 }
 
 export const modelOf = (layers: LayerView[], outputs?: string[]) =>
-  graphOf({ graph: viewOf(layers, outputs), details: DETAILS, settings: [] });
+  graphOf({ graph: viewOf(layers, outputs), unfolded: [], details: DETAILS, settings: [] });
 
 export function tower(blocks: number): LayerView[] {
   return Array.from({ length: blocks }).reduce<LayerView[]>(
@@ -45,7 +46,7 @@ export function tower(blocks: number): LayerView[] {
   );
 }
 
-export const ALL_OPEN: Folds = { open: true, except: new Map() };
+export const ALL_OPEN: Folds = { open: true, holders: true, except: new Map() };
 
 export function laidOut(graph: Graph, folds = ALL_OPEN, direction: Direction = "down") {
   const wires = wiresOf(graph);

@@ -46,6 +46,7 @@ def test_a_layer_is_sent_with_its_wires_shapes_and_costs(editor):
         "shapes": [[None, 16]],
         "flops": 2 * 64 * 16 + 2 * 16,
         "weights": [["kernel", [64, 16], 4 * 64 * 16], ["bias", [16], 4 * 16]],
+        "wiring": None,
         "inner": None,
     }
     assert layers_on_screen(editor)["pixels"]["settings"]["shape"] == [64]

@@ -128,7 +128,8 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
   }
 
   const stop = (
-    near.placed.find(({ item }) => item.id === current) ?? near.placed.find((placed) => overlap(camera.seen(), placed))
+    near.placed.find(({ item }) => item.id === current) ??
+    near.placed.find((placed) => placed.item.kind !== "step" && overlap(camera.seen(), placed))
   )?.item.id;
   const of = <Value,>(insight: Record<string, Value> | undefined, { id }: Item) =>
     insight && Object.hasOwn(insight, id) ? insight[id] : undefined;

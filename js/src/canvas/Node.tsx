@@ -2,7 +2,7 @@ import { type CSSProperties, memo } from "react";
 import { PictureView } from "../components/PictureView";
 import type { Change } from "../graph/changes";
 import type { Item } from "../graph/groups";
-import { isInput } from "../graph/layers";
+import { isInput, type Layer } from "../graph/layers";
 import type { Placed } from "../graph/layout";
 import type { Health, Picture, ProblemView } from "../kernel/messages";
 import { counted, formatCount, formatLarge, formatShape, formatShare, formatShort } from "../text";
@@ -39,20 +39,28 @@ export const Node = memo(function Node(props: Props) {
       </div>
     );
   }
+  if (item.kind === "step") {
+    return (
+      <div className="regraft-step" style={style} data-step={item.label} title={item.label}>
+        {item.label}
+      </div>
+    );
+  }
   const { layer, members, label } = item;
   const type = typeOf(item);
-  const shapes = members.at(-1)?.shapes.map(formatShape).join(" ") || "(?)";
+  const shapes = members.at(-1)?.shapes.map(formatShape).join(" ") || (layer?.block ? "" : "(?)");
   const params = members.reduce((sum, member) => sum + member.params, 0);
   const frozen =
     members.some((member) => member.frozen) && members.every((member) => member.frozen || member.params === 0);
+  const partly = !frozen && layer?.wiring && hasFrozen(layer) && "partly frozen";
   const folds = item.children.length > 0;
   const shared = layer && layer.calls > 1 && `used ${layer.calls} times`;
   const facts = [
     type,
-    `output ${shapes}`,
+    shapes && `output ${shapes}`,
     counted(params, "parameter"),
     shared,
-    frozen && "frozen",
+    frozen ? "frozen" : partly,
     change,
     problem?.text,
   ];
@@ -96,6 +104,7 @@ export const Node = memo(function Node(props: Props) {
         <span className="regraft-tags">
           {shared && <em data-tag="shared">{shared}</em>}
           {frozen && <em data-tag="frozen">frozen</em>}
+          {partly && !open && <em data-tag="frozen">{partly}</em>}
           {change && !open && <em data-tag={change}>{change}</em>}
         </span>
       </button>
@@ -111,7 +120,7 @@ export const Node = memo(function Node(props: Props) {
           {open ? "−" : "+"}
         </button>
       )}
-      {editable && !open && (
+      {editable && !open && !layer?.block && (
         <span className="regraft-port" data-port={item.id} title="Drag to a layer, or to an empty place" />
       )}
       {problem && !open && (
@@ -128,8 +137,14 @@ export const Node = memo(function Node(props: Props) {
   );
 });
 
+const hasFrozen = ({ inner, frozen, params }: Layer): boolean =>
+  (frozen && params > 0) || Boolean(inner?.layers.some(hasFrozen));
+
 function typeOf({ kind, layer, members, children, repeats }: Item): string {
-  if (layer) return layer.inner ? `model of ${layer.inner.layers.length - layer.inner.inputs.length}` : layer.type;
+  if (layer)
+    return layer.inner && !layer.wiring
+      ? `model of ${layer.inner.layers.length - layer.inner.inputs.length}`
+      : layer.type;
   if (kind === "block") return counted(members.length, "layer");
   const [first] = children;
   if (children.length === repeats && first?.layer) return `${repeats} × ${first.layer.type}`;

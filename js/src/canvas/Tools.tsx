@@ -47,7 +47,7 @@ export function Tools({ shownGraph, camera, mode, onMode, onFound }: Props) {
         <IconButton
           name={folded ? "Unfold all" : "Fold all"}
           icon={folded ? "unfold" : "fold"}
-          onPress={() => setFolds({ open: folded, except: new Map() })}
+          onPress={() => setFolds({ open: folded, holders: folded, except: new Map() })}
         />
       )}
       <IconButton

@@ -16,6 +16,6 @@ const KINDS: [RegExp, string][] = [
 ];
 
 export function colourOf({ layer, kind }: Item): string {
-  if (kind === "output") return "#7d8590";
+  if (kind === "output" || kind === "step") return "#7d8590";
   return kind === "layer" ? (KINDS.find(([pattern]) => pattern.test(layer?.type ?? ""))?.[1] ?? "#9a8570") : "#8a6fd1";
 }

@@ -14,7 +14,7 @@ export type Drag = { start: Point; end: Point; from: Placed | null; over: Placed
 /** Where one wire stands for several, a new layer goes after their source, for all that it feeds. */
 export function spotOn({ wires }: Route): (Spot & { kind: "wire" }) | null {
   const [first] = wires;
-  if (!first || wires.some(({ after }) => after !== first.after)) return null;
+  if (!first || first.fixed || wires.some(({ after }) => after !== first.after)) return null;
   return {
     kind: "wire",
     after: first.after,
@@ -32,7 +32,8 @@ export function useDrags(layout: Layout, camera: CameraControls) {
   const dragged = useRef(false);
   const pointer = useRef({ clientX: 0, clientY: 0 });
   const [dropOn, setDropOn] = useState<Route | undefined>();
-  const solid = (box: Box) => layout.placed.filter((placed) => !placed.open && overlap(placed, box));
+  const solid = (box: Box) =>
+    layout.placed.filter((placed) => !placed.open && placed.item.kind !== "step" && overlap(placed, box));
 
   function endAtPointer() {
     const end = camera.pointAt(pointer.current);

@@ -79,7 +79,7 @@ export function App() {
     if (action === "keep") return;
     event.preventDefault();
     const focused = shownGraph.layout.shown.get(target.dataset.item ?? "/")?.item.members.map(({ path }) => path);
-    const after = focused?.at(-1);
+    const after = shownGraph.layers.get(focused?.at(-1) ?? "")?.block ?? focused?.at(-1);
     // A selected layer stands for the whole selection, and so does the background.
     const onSelection = focused?.every((path) => selected.includes(path)) ?? target.matches(".regraft, .regraft-pane");
     const names = onSelection ? selected : (focused ?? []);

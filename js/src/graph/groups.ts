@@ -1,11 +1,12 @@
-/** What can be folded: nested models, blocks that fork and join, and runs of the same thing. */
+/** What can be folded: nested models, layers that hold sublayers, blocks that fork and join, and runs of the same thing. */
 
-import { type Graph, isInput, type Layer, parentOf } from "./layers";
+import { type Graph, isInput, isStep, type Layer, parentOf } from "./layers";
 import { cutsOf, type Pair, sorted } from "./order";
 
 export interface Item {
   id: string;
-  kind: "layer" | "model" | "block" | "run" | "output";
+  /** A holder is a layer with sublayers, and a step is an input or operation between those. */
+  kind: "layer" | "holder" | "step" | "model" | "block" | "run" | "output";
   /** The layer or nested model that it is. */
   layer: Layer | null;
   /** The layers that it stands for, all in one model, in order. */
@@ -46,9 +47,11 @@ export function itemsOf(graph: Graph): Item[] {
 }
 
 export function single(layer: Layer): Item {
-  const children = layer.inner ? itemsOf(layer.inner) : [];
-  const kind = layer.inner ? "model" : "layer";
-  return { id: layer.path, kind, layer, members: [layer], children, label: layer.name, repeats: 1 };
+  const { path: id, inner, wiring } = layer;
+  if (isStep(layer)) return { id, kind: "step", layer: null, members: [], children: [], label: layer.type, repeats: 1 };
+  const children = !inner ? [] : wiring ? inner.layers.map(single) : itemsOf(inner);
+  const kind = !inner ? "layer" : wiring ? "holder" : "model";
+  return { id, kind, layer, members: [layer], children, label: layer.name, repeats: 1 };
 }
 
 const isActivation = (layer?: Layer) => /^(Activation|ReLU|LeakyReLU|ELU)$/.test(layer?.type ?? "");
@@ -83,7 +86,7 @@ function withRuns(items: Item[]): Item[] {
       while (end < items.length && signatures[end] === signatures[end - period]) end++;
       const repeats = Math.floor((end - start) / period);
       // A few plain layers in a row are easier to read as they are.
-      const folded = items.slice(start, start + period).some(({ kind }) => kind !== "layer");
+      const folded = items.slice(start, start + period).some(({ kind }) => kind !== "layer" && kind !== "holder");
       const worthwhile = repeats >= 2 && (folded || repeats * period >= 12);
       if (worthwhile && repeats * period > best.length) best = { length: repeats * period, repeats };
     }
@@ -97,15 +100,26 @@ function withRuns(items: Item[]): Item[] {
 /** What is unfolded. It is noted layer by layer, so it outlasts the edits that split, join or rename a group. */
 export interface Folds {
   open: boolean;
+  /** The same for layers that hold sublayers, which start folded in any model. */
+  holders: boolean;
   except: ReadonlyMap<string, boolean>;
 }
 
-const keyOf = (item: Item, layer: Layer) => `${item.kind} ${layer.path}`;
+const keyOf = ({ kind }: Pick<Item, "kind">, { path }: Pick<Layer, "path">) => `${kind} ${path}`;
 
-export function isOpen(item: Item, { open, except }: Folds): boolean {
+/** A larger model starts folded. */
+export const MOST_UNFOLDED = 40;
+
+/** For a model of that many layers, apart from sublayers. The nested models at `unfolded` are open in any case. */
+export function firstFolds(count: number, unfolded: string[]): Folds {
+  const except = new Map(unfolded.map((path) => [keyOf({ kind: "model" }, { path }), true]));
+  return { open: count <= MOST_UNFOLDED, holders: false, except };
+}
+
+export function isOpen(item: Item, { open, holders, except }: Folds): boolean {
   if (item.children.length === 0) return false;
   const noted = item.members.find((layer) => except.has(keyOf(item, layer)));
-  return noted ? Boolean(except.get(keyOf(item, noted))) : open;
+  return noted ? Boolean(except.get(keyOf(item, noted))) : item.kind === "holder" ? holders : open;
 }
 
 export function withOpen(folds: Folds, items: Item[], open: boolean): Folds {

@@ -17,6 +17,8 @@ export interface Layer extends Omit<DetailsView, "settings"> {
   bytes: number;
   sources: Source[];
   inner: Graph | null;
+  /** For what is inside a block, the path of the outermost one. That block's code wires it, and no edit can. */
+  block: string | null;
 }
 
 export interface Graph {
@@ -33,20 +35,28 @@ export interface Wire {
   /** Null where the wire is an output of the model. */
   before: string | null;
   hidden: boolean;
+  /** Whether it is inside a block. */
+  fixed: boolean;
 }
 
 export const outputId = (path: string) => `/output/${path}`;
 export const parentOf = (path: string) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 
 export const isInput = ({ role }: Layer) => role === "input";
+/** An input or operation between sublayers is only drawn. */
+export const isStep = ({ block, role }: Layer) => block !== null && role !== "layer";
 
 /** Gives each layer its details, its settings and its totals. */
 export function graphOf({ graph, details, settings }: ModelView): Graph {
-  const completed = (view: GraphView): Graph => ({ ...view, layers: view.layers.map(layerOf) });
-  const layerOf = (view: LayerView): Layer => {
-    const inner = view.inner && completed(view.inner);
+  const completed = (view: GraphView, block: string | null): Graph => {
+    return { ...view, layers: view.layers.map((layer) => layerOf(layer, block)) };
+  };
+  const layerOf = (view: LayerView, block: string | null): Layer => {
     const own = details[view.details] as DetailsView;
-    const sizes = inner?.layers ?? own.weights.map(([, shape, bytes]) => ({ params: product(shape), bytes }));
+    const inside = view.inner && completed(view.inner, own.wiring ? (block ?? view.path) : null);
+    const inner = inside && own.wiring && own.wiring !== "known" ? stacked(inside) : inside;
+    const weights = own.weights.map(([, shape, bytes]) => ({ params: product(shape), bytes }));
+    const sizes = inner && !own.wiring ? inner.layers : weights;
     return {
       ...own,
       path: view.path,
@@ -57,9 +67,19 @@ export function graphOf({ graph, details, settings }: ModelView): Graph {
       params: sizes.reduce((sum, { params }) => sum + params, 0),
       bytes: sizes.reduce((sum, { bytes }) => sum + bytes, 0),
       inner,
+      block,
     };
   };
-  return completed(graph);
+  return completed(graph, null);
+}
+
+/** Sublayers whose wires are not known stand one below the other, with nothing drawn between them. */
+function stacked({ layers, ...rest }: Graph): Graph {
+  const above = (place: number) => layers.slice(0, place).slice(-1);
+  const held = (layer: Layer, place: number) => {
+    return { ...layer, sources: above(place).map(({ path }) => ({ path, output: 0, hidden: true })) };
+  };
+  return { ...rest, layers: layers.map(held) };
 }
 
 const product = (shape: number[]) => shape.reduce((count, size) => count * size, 1);
@@ -80,11 +100,11 @@ export function wiresOf(graph: Graph): Wire[] {
     const inner = outputs?.[output] ?? outputs?.[0];
     return inner ? innermost(inner) : path;
   };
-  const wire = (source: Source, to: string, before: string | null): Wire => {
-    return { from: innermost(source), to, after: source.path, before, hidden: Boolean(source.hidden) };
+  const wire = (source: Source, to: string, before: string | null, fixed = false): Wire => {
+    return { from: innermost(source), to, after: source.path, before, hidden: Boolean(source.hidden), fixed };
   };
-  const into = ({ sources, inner, path }: Layer) =>
-    sources.map((source, index) => wire(source, inner?.inputs[index % inner.inputs.length] ?? path, path));
+  const into = ({ sources, inner, path, block }: Layer) =>
+    sources.map((source, at) => wire(source, inner?.inputs[at % inner.inputs.length] ?? path, path, block !== null));
   const out = graph.outputs.map((source) => wire(source, outputId(innermost(source)), null));
   return [...[...layers.values()].flatMap(into), ...out];
 }
@@ -106,7 +126,8 @@ export function withStablePlaces(draft: Graph, base: Graph, floating: ReadonlyMa
       ...layer,
       extent: old?.extent ?? layer.extent,
       sources: [...sources, ...hidden.map((source) => ({ ...source, hidden: true }))],
-      inner: layer.inner && old?.inner ? withStablePlaces(layer.inner, old.inner, floating) : layer.inner,
+      inner:
+        layer.inner && old?.inner && !layer.wiring ? withStablePlaces(layer.inner, old.inner, floating) : layer.inner,
     };
   });
   return { ...draft, layers, outputs: held(draft.outputs) };

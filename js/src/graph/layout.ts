@@ -9,6 +9,7 @@ import type { Pair } from "./order";
 
 export const LAYER: Size = { width: 244, height: 54 };
 const OUTPUT: Size = { width: 76, height: 24 };
+const STEP: Size = { width: 132, height: 22 };
 const [PADDING, HEADER] = [12, 28];
 
 /** An open one is drawn as a frame around its children. */
@@ -80,14 +81,18 @@ export function layoutOf({ items, laidWires, wires, floating, folds, direction }
   for (const wire of laidWires) {
     const [from, to] = [positions.get(wire.from), positions.get(wire.to)];
     const key = keyOf(wire, (path) => itemAt(positions.get(path))?.id);
-    if (from && to && !ways.has(key) && (from !== to || wire.after === wire.before))
+    if (from && to && !ways.has(key) && (from !== to || isLoop(wire, itemAt(from))))
       ways.set(key, segmentsBetween(from, to));
   }
 
   const sizeOf = (item: Item, level: Level): Size => {
     const inner = level.inner.get(item);
     if (inner) return frameOf(measure(inner));
-    const { width, height } = turn({ x: 0, y: 0, ...(item.kind === "output" ? OUTPUT : LAYER) });
+    const { width, height } = turn({
+      x: 0,
+      y: 0,
+      ...(item.kind === "output" ? OUTPUT : item.kind === "step" ? STEP : LAYER),
+    });
     return { width, height };
   };
   const frameOf = ({ bounds }: Arrangement): Size => {
@@ -130,7 +135,7 @@ export function layoutOf({ items, laidWires, wires, floating, folds, direction }
   const routes = new Map<string, Route>();
   for (const wire of wires) {
     const [source, target] = [shown.get(wire.from), shown.get(wire.to)];
-    if (!source || !target || (source === target && wire.after !== wire.before)) continue;
+    if (!source || !target || wire.hidden || (source === target && !isLoop(wire, source.item))) continue;
     const id = keyOf(wire, (path) => shown.get(path)?.item.id);
     if (!routes.has(id)) {
       const [points, middle] = pointsOf(turn(source), turn(target), ways.get(id) ?? []);
@@ -152,6 +157,9 @@ export function clearOf(layout: Layout, corner: Point): Point {
   return clearOf(layout, { ...corner, ...past });
 }
 
+/** A layer that feeds itself. What a block's code does inside it is not drawn around it. */
+const isLoop = ({ after, before, fixed }: Wire, item?: Item) => after === before && (!fixed || item?.id === after);
+
 const outputOf = ({ from }: Wire): Item => {
   return { id: outputId(from), kind: "output", layer: null, members: [], children: [], label: from, repeats: 1 };
 };
@@ -170,6 +178,7 @@ function levelOf(items: Item[], parent: Position | null, folds: Folds, positions
   };
   for (const [index, item] of items.entries()) {
     const position: Position = [level, index + Number(Boolean(parent))];
+    positions.set(item.id, position); // A wire ends at the frame of a layer that holds sublayers.
     if (isOpen(item, folds)) level.inner.set(item, levelOf(item.children, position, folds, positions));
     else positionAll(item, position);
   }

@@ -12,7 +12,7 @@ const STEPS: Record<string, [number, number]> = {
 
 /** The nearest layer or header in that direction. Along the flow it goes row by row, so that none is passed over. */
 export function neighbourOf(layout: Layout, from: Placed, key: string): Placed | undefined {
-  const stops = layout.placed.filter(({ item }) => item.kind !== "output");
+  const stops = layout.placed.filter(({ item }) => item.members.length > 0);
   if (key === "Home" || key === "End") return stops.at(key === "Home" ? 0 : -1);
   const [right = 0, down = 0] = STEPS[key] ?? [];
   const pointOf = (placed: Placed) => {

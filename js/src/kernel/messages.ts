@@ -15,11 +15,13 @@ export type Joining = "also" | "instead" | "Add" | "Concatenate";
 
 export type PictureMode = "weights" | "activations" | "gradients" | "nothing";
 
+export type BlockWiring = "unasked" | "known" | "unknown";
+
 export type RunState = "idle" | "training" | "paused";
 
 export type GestureRequest = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest;
 
-export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | CheckpointRequest | NamedCheckpointRequest | OverlayRequest | ExportRequest;
+export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | CheckpointRequest | NamedCheckpointRequest | OverlayRequest | ExportRequest;
 
 export type BatchLosses = [Array<number>, Array<number | null>];
 
@@ -101,6 +103,12 @@ export type TravelRequest = {
 
 export type SelectRequest = {
   type: "select";
+  names: Array<string>;
+};
+
+/** Names the blocks that are open, whose wires the page then gets. */
+export type UnfoldRequest = {
+  type: "unfold";
   names: Array<string>;
 };
 
@@ -203,7 +211,11 @@ export type TensorView = {
   output: number;
 };
 
-/** `details` is a place in `ModelView.details`. `inner` is the graph of a nested model. */
+/**
+ * `details` is a place in `ModelView.details`. `inner` is the graph of a nested model, or the inside of a block.
+ *
+ * A block's has no inputs or outputs. Among its layers, an input or operation is only drawn, and has no name.
+ */
 export type LayerView = {
   path: string;
   sources: Array<TensorView>;
@@ -227,7 +239,8 @@ export type SettingsView = {
 /**
  * `settings` is a place in `ModelView.settings`. Each of `weights` is a name, a shape and a number of bytes.
  *
- * In a draft, a layer whose input is unknown has no `shapes`.
+ * In a draft, a layer whose input is unknown has no `shapes`. Only a layer that holds sublayers has a `wiring`, which
+ * says whether their `sources` and `shapes` are there.
  */
 export type DetailsView = {
   type: string;
@@ -237,12 +250,18 @@ export type DetailsView = {
   shapes: Array<ShapeView>;
   flops: number | null;
   weights: Array<[string, Array<number>, number]>;
+  wiring: BlockWiring | null;
   settings: number;
 };
 
-/** What is alike in several layers is sent once, since a large model is mostly repetition. */
+/**
+ * What is alike in several layers is sent once, since a large model is mostly repetition.
+ *
+ * `unfolded` are the nested models that start open however large they are, as a task's backbone does.
+ */
 export type ModelView = {
   graph: GraphView;
+  unfolded: Array<string>;
   details: Array<DetailsView>;
   settings: Array<SettingsView>;
 };

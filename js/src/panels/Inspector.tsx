@@ -5,13 +5,14 @@ import { isInput, type Layer } from "../graph/layers";
 import { useReadOnly, useTrait } from "../kernel/hooks";
 import type { GestureRequest, Json, SettingField, Settings } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
-import { counted, formatBytes, formatLarge, formatShape, objectIn } from "../text";
+import { counted, formatBytes, formatLarge, formatSetting, formatShape, objectIn } from "../text";
 import { fieldFor, SettingControl, SettingControls } from "./SettingControl";
 import { Wiring } from "./Wiring";
 
 export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph: ShownGraph }) {
   const [actions, readOnly] = [useActions(), useReadOnly()];
   const [layer] = layers.length === 1 ? layers : [];
+  const block = layer?.block;
   const names = layers.map(({ path }) => path);
   const trainable = layers.filter(({ role }) => role === "layer" || role === "model");
   const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
@@ -31,8 +32,8 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
           <>
             <TypedInput
               aria-label="name"
-              title="Type to rename"
-              disabled={readOnly}
+              title={block ? undefined : "Type to rename"}
+              disabled={readOnly || Boolean(block)}
               texts={[layer.name]}
               onCommit={([to = ""]) => actions.edit({ type: "rename", name: layer.path, to })}
             />
@@ -48,7 +49,9 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
         {layer && (
           <Button
             name="Replace"
-            onPress={readOnly || isInput(layer) ? null : () => actions.add({ kind: "instead", name: layer.path })}
+            onPress={
+              readOnly || block || isInput(layer) ? null : () => actions.add({ kind: "instead", name: layer.path })
+            }
           />
         )}
         {button("Reset", { type: "reset", names }, params > 0, true)}
@@ -66,13 +69,37 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
           </span>
         ))}
       </p>
-      {layer && (
+      {layer?.wiring === "unknown" && <p>Its call cannot be followed, so its sublayers are drawn with no wires.</p>}
+      {layer && block && (
+        <>
+          <p>
+            The code of {block} makes this sublayer, from its own settings.{" "}
+            <Button name={`Settings of ${block}`} onPress={() => actions.select([block])} />
+          </p>
+          <SublayerSettings layer={layer} />
+        </>
+      )}
+      {layer && !block && (
         <fieldset disabled={readOnly}>
-          {!layer.inner && <LayerSettings key={layer.type} layer={layer} />}
+          {layer.role !== "model" && <LayerSettings key={layer.type} layer={layer} />}
           <Wiring layer={layer} shownGraph={shownGraph} />
         </fieldset>
       )}
     </section>
+  );
+}
+
+function SublayerSettings({ layer }: { layer: Layer }) {
+  const given = Object.entries(layer.settings.values).filter(([, value]) => value !== null);
+  return (
+    <dl className="regraft-values" aria-label="Settings of the sublayer">
+      {given.map(([name, value]) => (
+        <div key={name}>
+          <dt>{name}</dt>
+          <dd>{formatSetting(value)}</dd>
+        </div>
+      ))}
+    </dl>
   );
 }
 

@@ -19,7 +19,9 @@ export function Wiring({
   const [actions, id] = [useActions(), useId()];
   const [typed, setTyped] = useState("");
   const suggested = useMemo(() => {
-    const others = [...layers.keys()].filter((each) => each !== path && each.startsWith(parentOf(path)));
+    const others = [...layers.keys()].filter(
+      (each) => each !== path && each.startsWith(parentOf(path)) && !layers.get(each)?.block,
+    );
     return matching(others, typed, (each) => [each, ""]).slice(0, MOST_SUGGESTED);
   }, [layers, path, typed]);
   const isOutput = graph.outputs.some((output) => output.path === path) || layout.shown.has(outputId(path));

@@ -29,7 +29,7 @@ class Health(TypedDict):
 
 
 def unknown_health(index: LayerIndex, paths: Sequence[str]) -> dict[str, Health]:
-    return {path: Health(gradient_norm=None, dead_share=None) for path in paths if path in index.nodes}
+    return {path: Health(gradient_norm=None, dead_share=None) for path in paths if path in index.paths}
 
 
 def health(
@@ -38,7 +38,7 @@ def health(
     """With no `terms`, there are no gradients."""
     found = unknown_health(index, paths)
     # One trace then serves whichever layers are scrolled into view.
-    measured = index.nodes if passes.traces and found else found
+    measured = index.paths if passes.traces and found else found
     trained = {path: _trained(index, path) if terms is not None else [] for path in measured}
     watched = {path: wire for path in measured if (wire := index.wire(path)) and _can_die(index, wire)}
     keys, wires = sorted({key for own in trained.values() for key in own}), sorted(set(watched.values()))

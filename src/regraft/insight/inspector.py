@@ -21,7 +21,14 @@ from regraft.insight.data_sample import (
     terms_of,
 )
 from regraft.insight.health import Health, health, unknown_health
-from regraft.insight.layer_views import LayerIndex, WeightView, activations, thumbnail, weight_views
+from regraft.insight.layer_views import (
+    LayerIndex,
+    WeightView,
+    activations,
+    sublayer_activations,
+    thumbnail,
+    weight_views,
+)
 from regraft.insight.pictures import Picture
 from regraft.insight.predictions import Outcome, OutputEvaluation
 from regraft.model.forward_passes import RepeatedPasses
@@ -146,7 +153,11 @@ class Inspector:
         with self._locked(), suppress(Exception):
             cache, source = self._cache(), self._shown_rows()[0]
             if source and 0 <= row < row_count(source):
-                return activations(cache.index, cache.passes, cache.row(source, row), paths, max(size, 1))
+                wanted = cache.index, cache.passes, cache.row(source, row), paths, max(size, 1)
+                pictures = activations(*wanted)
+                with suppress(Exception):  # One may be called inside a loop of the backend's.
+                    pictures |= sublayer_activations(*wanted)
+                return pictures
         return {}
 
     def health(self, paths: Sequence[str]) -> dict[str, Health]:

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypedDict
 
+import keras
 import numpy as np
 from keras import ops
 
 from regraft.backend import backend
 from regraft.backend.interface import TensorFunction
 from regraft.graph.flat_graph import Wire
-from regraft.graph.layer_paths import holder_of
+from regraft.graph.layer_paths import holder_of, listed_paths, located
 from regraft.graph.structure import Ref
+from regraft.graph.sublayers import is_within
 from regraft.insight.data_sample import DataSample
 from regraft.insight.pictures import Picture, PictureWindow, activation_window, number, weight_window
+from regraft.model.block_runs import watching
 from regraft.model.forward_passes import RepeatedPasses
-from regraft.model.variables import fetch, fetch_part, is_small
+from regraft.model.variables import fetch, fetch_part, is_small, parts_of
 from regraft.state.losses import last_activation
 from regraft.weights.revision import Revision, WeightPlace
 
@@ -33,13 +36,16 @@ class LayerIndex:
     def __init__(self, revision: Revision) -> None:
         self.revision, self.flat = revision, revision.flat
         self.nodes = dict(revision.checked.graph.walk())
+        self.paths = dict.fromkeys(listed_paths(revision.checked.graph))
         self._places: dict[str, list[WeightPlace]] = {}
 
     def places(self, path: str) -> list[WeightPlace]:
         """A layer's weights, or all those in a nested model, each once. Random state is left out."""
-        if path not in self._places and (node := self.nodes.get(path)):
+        if path not in self._places and (found := located(self.revision.checked.graph, path)):
+            _, node, sublayer = found
             nodes = [inner for _, inner in node.inner.walk()] if node.inner else [node]
             keys = [(each.identity, name) for each in nodes for name in self.revision.checked.variables_of(each)]
+            keys = [key for key in keys if not sublayer or is_within(key[1], sublayer)]
             distinct = {self.revision.weights[key]: self.revision.places[key] for key in keys}
             self._places[path] = [place for place in distinct.values() if place.spec.is_weight]
         return self._places.get(path, [])
@@ -159,7 +165,9 @@ def _tensor(index: LayerIndex, place: WeightPlace) -> Any:
 
 
 def _picture(place: WeightPlace, tensor: Any, size: int) -> Picture:
-    window = weight_window(tuple(map(int, place.spec.shape)), place.key[1], place.node.class_name, size)
+    holder = place.key[1].rpartition("/")[0] if place.node.parts.are_listed else ""
+    kind = type(parts_of(place.node.original.layer)[holder]).__name__ if holder and place.node.original else None
+    window = weight_window(tuple(map(int, place.spec.shape)), place.key[1], kind or place.node.class_name, size)
     return window.draw(fetch_part(tensor, window.slices))
 
 
@@ -170,8 +178,7 @@ def activations(
     fed = dict(zip(index.flat.inputs, row.inputs, strict=True))
     pictures = {wire: input_picture(index, wire, fed[wire][0], size) for wire in wires.values() if wire in fed}
     if inner := tuple(sorted(set(wires.values()) - fed.keys())):
-        copies = max(index.flat.spec_of(wire).shape[0] or 1 for wire in fed)  # For a model with a fixed batch size.
-        inputs = [np.repeat(array, copies, axis=0) for array in row.inputs]
+        inputs = _as_batch(index, row)
         parts, windows = passes.run(
             ("activations", inner, size), lambda: _window_function(index, passes, inner, size), inputs
         )
@@ -180,6 +187,46 @@ def activations(
             part = part[0] if part.ndim else part
             pictures[wire] = window.draw(part if was_cut else part[window.slices], wire in bounded)
     return {path: picture for path, wire in wires.items() if (picture := pictures.get(wire))}
+
+
+def sublayer_activations(
+    index: LayerIndex, passes: RepeatedPasses, row: DataSample, paths: Sequence[str], size: int
+) -> dict[str, Picture]:
+    """Of those among `paths` that are sublayers: the first output of the first call of each."""
+    graph, inputs = index.flat.checked.graph, _as_batch(index, row)
+    places = {path: found for path in paths if (found := located(graph, path)) and found.sublayer}
+    if not (wires := [wire for found in places.values() if (wire := index.wire(found.path))]):
+        return {}
+
+    def make() -> tuple[TensorFunction, dict[str, PictureWindow]]:
+        steps, windows = passes.steps_to(wires), dict[str, PictureWindow]()
+        sublayers = {path: parts_of(passes.layer_of(node))[sublayer] for path, (_, node, sublayer) in places.items()}
+
+        def cut(tensors: Sequence[Any]) -> list[Any]:
+            seen: dict[str, Any] = {}
+            with watching(sublayers, lambda path, _, result: seen.setdefault(path, keras.tree.flatten(result)[0])):
+                passes.infer(steps, tensors, wires)
+            parts = []
+            for path, tensor in seen.items():
+                if ops.is_tensor(tensor) and keras.backend.is_float_dtype(tensor.dtype) and len(tensor.shape) > 1:
+                    tensor = tensor[0] if tensor.shape[0] == len(inputs[0]) else tensor  # Positions have no rows.
+                    first = getattr(sublayers[path], "data_format", None) == "channels_first"
+                    windows[path] = activation_window(
+                        tuple(tensor.shape), size, channels_first=first, may_be_photo=False
+                    )
+                    parts.append(tensor[windows[path].slices])
+            return parts
+
+        return cut, windows
+
+    parts, windows = passes.run(("sublayers", *places, size), make, inputs)
+    return {path: window.draw(part) for (path, window), part in zip(windows.items(), parts, strict=True)}
+
+
+def _as_batch(index: LayerIndex, row: DataSample) -> list[Any]:
+    """The row's inputs, repeated for a model with a fixed batch size."""
+    copies = max(index.flat.spec_of(wire).shape[0] or 1 for wire in index.flat.inputs)
+    return [np.repeat(array, copies, axis=0) for array in row.inputs]
 
 
 def input_picture(index: LayerIndex, wire: Wire, values: Any, size: int) -> Picture | None:

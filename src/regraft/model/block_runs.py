@@ -46,7 +46,12 @@ class BlockRunner:
         args, kwargs = arguments(self.step.args, dict(self.step.kwargs), Wire, given.__getitem__)
         kwargs |= {"training": False} if "training" in kwargs or takes_training(self.layer.__class__) else {}
         stand_ins = [(self.weights[path], value) for path, value in (values or {}).items()]
-        with own_generators(self.step.path), backend.no_gradients(), quiet_about_masks(), self._watched(watch):
+        with (
+            own_generators(self.step.path),
+            backend.no_gradients(),
+            quiet_about_masks(),
+            watching(self.sublayers, watch),
+        ):
             make_seed_generator()
             with keras.StatelessScope(stand_ins, initialize_variables=False):
                 return list(keras.tree.flatten(self.layer(*args, **kwargs)))
@@ -68,24 +73,27 @@ class BlockRunner:
         mask = next((each for each in masks if tuple(each.shape) == tuple(positions)), None)
         return np.ones(positions, bool) if mask is None else keras.ops.convert_to_numpy(mask).astype(bool)
 
-    @contextmanager
-    def _watched(self, watch: Watch | None) -> Iterator[None]:
-        def watching(path: str, call: Callable[..., Any]) -> Callable[..., Any]:
-            def watched_call(*args: Any, **kwargs: Any) -> Any:
-                result = call(*args, **kwargs)
-                assert watch is not None
-                watch(path, next(iter((*args, *kwargs.values())), None), result)
-                return result
 
-            return watched_call
+@contextmanager
+def watching(sublayers: Mapping[str, Any], watch: Watch | None) -> Iterator[None]:
+    """A scope in which `watch` hears of each call of these layers, which are given by path."""
 
-        watched = self.sublayers if watch else {}
-        own_calls = {path: vars(layer)["call"] for path, layer in watched.items() if "call" in vars(layer)}
+    def heard(path: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def watched_call(*args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            assert watch is not None
+            watch(path, next(iter((*args, *kwargs.values())), None), result)
+            return result
+
+        return watched_call
+
+    watched = sublayers if watch else {}
+    own_calls = {path: vars(layer)["call"] for path, layer in watched.items() if "call" in vars(layer)}
+    for path, layer in watched.items():
+        vars(layer)["call"] = heard(path, layer.call)
+    try:
+        yield
+    finally:
         for path, layer in watched.items():
-            vars(layer)["call"] = watching(path, layer.call)
-        try:
-            yield
-        finally:
-            for path, layer in watched.items():
-                del vars(layer)["call"]
-                vars(layer).update({"call": own_calls[path]} if path in own_calls else {})
+            del vars(layer)["call"]
+            vars(layer).update({"call": own_calls[path]} if path in own_calls else {})

@@ -361,7 +361,7 @@ def _global_names(code: types.CodeType) -> frozenset[str]:
 def original_of(layer: Any, outside: Mapping[int, Reference], calls: tuple[tuple[Any, Any], ...]) -> Original:
     """What a node keeps of a live layer: nothing that takes memory. `outside` is the rest of the model, by id."""
     copy, uses = unallocated_copy(layer, outside)
-    entry = _entry_of(copy if any("get_config" in vars(part) for part in layers_within(copy)) else layer)
+    entry = entry_of(copy if any("get_config" in vars(part) for part in layers_within(copy)) else layer)
     spec = _with_vocabulary({key: entry[key] for key in (*HEADER_KEYS, "config")}, layer)
     for part in layers_within(copy):
         _note_vocabulary(part)
@@ -426,7 +426,7 @@ def header_of(cls: type) -> Json:
     return {"module": module, "class_name": name, "registered_name": registered}
 
 
-def _entry_of(layer: Any) -> Json:
+def entry_of(layer: Any) -> Json:
     with suppress(Exception):  # Whatever a user's get_config raises. Only files need one.
         return dict(serialize(layer))
     config = {"name": layer.name}

@@ -197,6 +197,10 @@ class RepeatedPasses:
                 self._make_layer(step)
         return steps
 
+    def layer_of(self, node: Node) -> Any:
+        """The object that runs for one of the steps that `steps_to` has given."""
+        return self._layers[node.identity]
+
     def forward(self, steps: Sequence[Step], inputs: Sequence[Any], training: bool) -> Iterator[tuple[Wire, Any]]:
         """Each tensor as it is worked out. To be run in a `stateless` scope."""
         tensors = dict(zip(self.flat.inputs, inputs, strict=True))

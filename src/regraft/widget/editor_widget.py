@@ -19,7 +19,6 @@ from regraft.state.editor_state import EditorState
 from regraft.state.locking import indivisible, interrupt_runs, uninterrupted
 from regraft.state.plan import Event
 from regraft.widget import messages, state_views
-from regraft.widget.graph_view import GraphViewer
 from regraft.widget.message_handler import MessageHandler
 from regraft.widget.messages import Pushed, Reply, RowInsights, Traits
 from regraft.widget.summary import summary_of
@@ -83,7 +82,6 @@ class EditorWidget(_SyncedTraits):
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
         self._to_sync = cast(Traits, {"config": "{}"})
-        self._viewer = GraphViewer()
         self._share = TimeShare(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
         self._events: Any = None
         self._behind = False
@@ -143,7 +141,7 @@ class EditorWidget(_SyncedTraits):
                 self._handler.state.listeners.remove(self._follow)
                 self._handler.state.has_page = False
                 self.layout.close()
-            self._handler, self._shown, self._viewer = None, {}, GraphViewer()
+            self._handler, self._shown = None, {}
         self._cancel_late_update()
         super().close()
 
@@ -195,12 +193,13 @@ class EditorWidget(_SyncedTraits):
         if self._has_changed("config", revision):
             handler.watching.forget()
             traits["config"], self._shown["sent"] = state_views.config_of(revision.checked)
-            traits["_model"] = self._viewer.view(revision.checked.graph, revision.checked)
             traits["_catalog"] = state_views.catalog_of(handler.catalog)
+        if self._has_changed("model", revision, unfolded := handler.blocks.unfolded):
+            traits["_model"] = handler.viewer.view(revision.checked.graph, revision.checked)
         if self._has_changed("edits", edits):
             traits["_edits"] = state_views.edits_of(state)
-        if self._has_changed("draft", draft := drafts.draft):
-            traits["_draft"] = state_views.draft_of(draft)
+        if self._has_changed("draft", draft := drafts.draft, unfolded):
+            traits["_draft"] = state_views.draft_of(draft, handler.blocks)
         if self._has_changed("graph", revision, draft):
             kinds = state_views.kinds_in(drafts.graph())
             if self._has_changed("kinds", kinds):

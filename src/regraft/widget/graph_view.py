@@ -9,6 +9,7 @@ from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, Ref
 from regraft.widget.messages import (
+    BlockWiring,
     DetailsView,
     GraphView,
     JsonText,
@@ -18,6 +19,7 @@ from regraft.widget.messages import (
     SettingsView,
     TensorView,
 )
+from regraft.widget.sublayer_views import BlockViewer, SublayerView
 
 
 class _Described(NamedTuple):
@@ -35,7 +37,8 @@ class _Described(NamedTuple):
 class GraphViewer:
     """Describes one graph after another. A layer that is as it was in the last is not described again."""
 
-    def __init__(self) -> None:
+    def __init__(self, blocks: BlockViewer) -> None:
+        self._blocks = blocks
         self._layers: dict[str, _Described] = {}
         self._settings: dict[str, SettingsView] = {}
 
@@ -57,17 +60,39 @@ class GraphViewer:
         def layer_view(node: Node, prefix: str) -> LayerView:
             path = prefix + node.name
             layers[path] = described = _described(node, prefix, checked, self._layers.get(path))
-            settings, count = settings_at.setdefault(described.settings_key, len(settings_at)), flops.get(node.identity)
-            if (key := (described.details_key, settings, count)) not in details_at:
-                details_at[key] = len(details)
-                details.append({**described.details, "settings": settings, "flops": count})
-            inner = graph_view(node.inner, f"{path}/") if node.inner else None
-            return {"path": path, "sources": described.sources, "details": details_at[key], "inner": inner}
+            block = self._blocks.view(path, node, checked) if node.parts.are_listed else None
+            shown = described.details, described.details_key, described.settings_key
+            place = details_place(*shown, flops.get(node.identity), block.wiring if block else None)
+            inner = graph_view(node.inner, f"{path}/") if node.inner else block_view(block and block.inside, path)
+            return {"path": path, "sources": described.sources, "details": place, "inner": inner}
+
+        def block_view(inside: Sequence[SublayerView] | None, holder: str) -> GraphView | None:
+            sublayers = [sublayer_view(each, holder) for each in inside or ()]
+            return GraphView(layers=sublayers, inputs=[], outputs=[]) if sublayers else None
+
+        def sublayer_view(each: SublayerView, holder: str) -> LayerView:
+            path, settings = f"{holder}/{each.name}", _settings_key(Node("", each.spec))
+            return LayerView(
+                path=path,
+                sources=[TensorView(path=f"{holder}/{name}", output=0) for name in each.sources],
+                details=details_place(each.details, repr(each.details), settings, None, each.details["wiring"]),
+                inner=block_view(each.inside, path),
+            )
+
+        def details_place(own: DetailsView, key: str, of: str, count: int | None, wiring: BlockWiring | None) -> int:
+            """`of` is the key of its settings."""
+            settings = settings_at.setdefault(of, len(settings_at))
+            if (whole := (key, settings, count, wiring)) not in details_at:
+                details_at[whole] = len(details)
+                details.append({**own, "settings": settings, "flops": count, "wiring": wiring})
+            return details_at[whole]
 
         outermost = graph_view(graph, "")
         self._layers = layers
         self._settings = {key: self._settings.get(key) or _settings_view(key) for key in settings_at}
-        return JsonText.of(ModelView(graph=outermost, details=details, settings=list(self._settings.values())))
+        unfolded = [name for name, node in graph.nodes.items() if node.inner and graph.model_class]
+        settings = list(self._settings.values())
+        return JsonText.of(ModelView(graph=outermost, unfolded=unfolded, details=details, settings=settings))
 
 
 def _described(node: Node, prefix: str, checked: CheckedGraph, earlier: _Described | None) -> _Described:
@@ -84,7 +109,8 @@ def _described(node: Node, prefix: str, checked: CheckedGraph, earlier: _Describ
         calls=len(node.calls),
         shapes=[list(spec.shape) for spec in outputs],
         weights=[(name, list(spec.shape), spec.nbytes) for name, spec in variables.items() if spec.is_weight],
-        # These two depend on the rest of the graph.
+        # These depend on the rest of the graph, or on what is unfolded.
+        wiring=None,
         flops=None,
         settings=0,
     )

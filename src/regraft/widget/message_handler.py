@@ -10,7 +10,7 @@ from typing import Any, Literal
 from regraft.catalog.catalog import Catalog
 from regraft.editing.undo import rewind, undo_or_redo
 from regraft.errors import EditError, cause_of, quoted, refusing
-from regraft.graph.layer_paths import find
+from regraft.graph.layer_paths import find, located
 from regraft.model.internals import inner_optimizer, no_decay_pattern, skips_weight_decay
 from regraft.model.optimizer_attributes import MAIN
 from regraft.state.editor_state import EditorState
@@ -31,7 +31,8 @@ from regraft.widget import export_menu, messages, state_views
 from regraft.widget.control_run import ControlRun
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
-from regraft.widget.graph_view import fields_for_page, settings_for_page
+from regraft.widget.graph_view import GraphViewer, fields_for_page, settings_for_page
+from regraft.widget.sublayer_views import BlockViewer
 from regraft.widget.watching import Watching
 
 
@@ -42,6 +43,8 @@ class MessageHandler:
         self.state = state
         self.catalog = Catalog(state)
         self.watching = Watching(state)
+        self.blocks = BlockViewer(state.context)
+        self.viewer = GraphViewer(self.blocks)
         self._gestures = Gestures(state, self.catalog)
         self.drafts = Drafts(state, self._gestures)
         self._drafted: list[str] = []
@@ -79,6 +82,8 @@ class MessageHandler:
                 self._travel(fields["to"])
             case "select":
                 self._select(fields["names"])
+            case "unfold":
+                self.blocks.unfolded = frozenset(fields["names"])
             case "train" if not state.run.is_running:  # A double click starts one run.
                 runs.fit(state, fields["epochs"], replace(state.last_options, verbose="auto"), background=True)
             case "step":
@@ -177,10 +182,10 @@ class MessageHandler:
     def _select(self, paths: list[str]) -> None:
         """A layer that has gone since the click is left out."""
         graph = self.state.revision.checked.graph
-        real, shown = dict(graph.walk()), dict(self.drafts.graph().walk())
-        self._drafted = [path for path in paths if path in shown and path not in real]
+        shown = [path for path in paths if located(self.drafts.graph(), path)]
+        self._drafted = [path for path in shown if not located(graph, path)]
         try:
-            self.state.select(tuple(path for path in paths if path in shown and path in real))
+            self.state.select(tuple(path for path in shown if located(graph, path)))
         except EditError:
             if graph is self.state.revision.checked.graph:
                 raise

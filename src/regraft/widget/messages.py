@@ -23,6 +23,7 @@ Settings = dict[str, Any]
 ShapeView = list[int | None]
 Joining = Literal["also", "instead", "Add", "Concatenate"]
 PictureMode = Literal["weights", "activations", "gradients", "nothing"]
+BlockWiring = Literal["unasked", "known", "unknown"]
 RunState = Literal["idle", "training", "paused"]
 
 
@@ -138,6 +139,13 @@ class SelectRequest(TypedDict):
     names: list[str]
 
 
+class UnfoldRequest(TypedDict):
+    """Names the blocks that are open, whose wires the page then gets."""
+
+    type: Literal["unfold"]
+    names: list[str]
+
+
 class TrainRequest(TypedDict):
     type: Literal["train", "step", "control"]
     epochs: int
@@ -230,6 +238,7 @@ Request = (
     | PlainRequest
     | TravelRequest
     | SelectRequest
+    | UnfoldRequest
     | TrainRequest
     | SetRequest
     | LossRequest
@@ -268,7 +277,10 @@ class TensorView(TypedDict):
 
 
 class LayerView(TypedDict):
-    """`details` is a place in `ModelView.details`. `inner` is the graph of a nested model."""
+    """`details` is a place in `ModelView.details`. `inner` is the graph of a nested model, or the inside of a block.
+
+    A block's has no inputs or outputs. Among its layers, an input or operation is only drawn, and has no name.
+    """
 
     path: str
     sources: list[TensorView]
@@ -293,7 +305,8 @@ class SettingsView(TypedDict):
 class DetailsView(TypedDict):
     """`settings` is a place in `ModelView.settings`. Each of `weights` is a name, a shape and a number of bytes.
 
-    In a draft, a layer whose input is unknown has no `shapes`.
+    In a draft, a layer whose input is unknown has no `shapes`. Only a layer that holds sublayers has a `wiring`, which
+    says whether their `sources` and `shapes` are there.
     """
 
     type: str
@@ -303,13 +316,18 @@ class DetailsView(TypedDict):
     shapes: list[ShapeView]
     flops: int | None
     weights: list[tuple[str, list[int], int]]
+    wiring: BlockWiring | None
     settings: int
 
 
 class ModelView(TypedDict):
-    """What is alike in several layers is sent once, since a large model is mostly repetition."""
+    """What is alike in several layers is sent once, since a large model is mostly repetition.
+
+    `unfolded` are the nested models that start open however large they are, as a task's backbone does.
+    """
 
     graph: GraphView
+    unfolded: list[str]
     details: list[DetailsView]
     settings: list[SettingsView]
 

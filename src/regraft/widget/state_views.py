@@ -44,6 +44,7 @@ from regraft.widget.messages import (
     SetupView,
     UpdateRequest,
 )
+from regraft.widget.sublayer_views import BlockViewer
 from regraft.widget.watching import is_light
 
 _MOST_EPOCHS, _STRETCHES, _MOST_MARKS = 300, 40, 200
@@ -58,11 +59,11 @@ def config_of(checked: CheckedGraph) -> tuple[str, Json]:
     return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
 
 
-def draft_of(draft: Draft | None) -> DraftView | None:
+def draft_of(draft: Draft | None, blocks: BlockViewer) -> DraftView | None:
     if draft is None:
         return None
     problems = {path: ProblemView(kind=kind, text=text) for path, (kind, text) in draft.problems.items()}
-    return DraftView(model=GraphViewer().view(draft.graph, draft.checked), problems=problems)
+    return DraftView(model=GraphViewer(blocks).view(draft.graph, draft.checked), problems=problems)
 
 
 def edits_of(state: EditorState) -> EditsView:
