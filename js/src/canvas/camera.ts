@@ -26,6 +26,10 @@ const LEAST_READABLE = 0.72;
 /** In pixels of the screen. */
 const [EDGE, MOST_PULL_A_SECOND] = [16, 900];
 
+/** The view zooms out a little for a layer that is unfolded, whose button to fold it would be out of sight. */
+const widestHolder = ({ placed }: Layout) =>
+  placed.reduce((most, { item, open, width }) => (open && item.kind === "holder" ? Math.max(most, width) : most), 0);
+
 export type CameraControls = ReturnType<typeof useCamera>["controls"];
 
 export function useCamera(
@@ -153,6 +157,11 @@ export function useCamera(
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
       const held = { x: x + shift.x * k, y: y + shift.y * k, k };
       const changed = before.layout.bounds[down ? "width" : "height"] !== layout.bounds[down ? "width" : "height"];
+      const fitting = Math.max(LEAST_READABLE - 0.1, (size.width - 2 * EDGE) / width);
+      if (down && fitting < k && widestHolder(layout) > widestHolder(before.layout)) {
+        const top = held.y + next.y * (k - fitting);
+        return controls.set({ x: size.width / 2 - centreOf(layout.bounds).x * fitting, y: top, k: fitting });
+      }
       return controls.set(
         changed && !now.current.panned ? keptInView(layout.bounds, held, size, layout.direction) : held,
       );

@@ -12,8 +12,11 @@ export interface Arrangement {
   bounds: Box;
 }
 
-/** Nodes that every path goes through stand on the axis. What lies between two of them is laid out by itself. */
-export function arrange(sizes: Size[], pairs: Pair[]): Arrangement {
+/**
+ * Nodes that every path goes through stand on the axis. What lies between two of them is laid out by itself, and if it
+ * is to be `narrow`, along its main path.
+ */
+export function arrange(sizes: Size[], pairs: Pair[], narrow = false): Arrangement {
   const { nodes, links } = sorted([...sizes.keys()], pairs);
   const count = nodes.length;
   const sizeAt = (place: number) => sizes[nodes[place] ?? 0] ?? { width: 0, height: 0 };
@@ -37,7 +40,7 @@ export function arrange(sizes: Size[], pairs: Pair[]): Arrangement {
     const branches =
       places.length <= 2 && own.length === places.length - 1
         ? chain(places.map(sizeAt))
-        : arrangeBranches(places.map(sizeAt), local);
+        : arrangeBranches(places.map(sizeAt), local, narrow);
     const between = branches.centres.filter((_, offset) => !cuts.has(first + offset));
     // Branches that join again keep their main one on the axis. Heads spread evenly, however long each is.
     const across = between.map(({ x }) => x);

@@ -20,10 +20,14 @@ export interface Item {
 const LONGEST_SKIP = 64;
 const LONGEST_PERIOD = 12;
 
-export function itemsOf(graph: Graph): Item[] {
+function inOrder(graph: Graph) {
   const index = new Map(graph.layers.map(({ path }, place) => [path, place]));
   const pairs = graph.layers.flatMap(({ sources }, to) => sources.map(({ path }): Pair => [index.get(path) ?? to, to]));
-  const { nodes: layers, links } = sorted(graph.layers, pairs);
+  return sorted(graph.layers, pairs);
+}
+
+export function itemsOf(graph: Graph): Item[] {
+  const { nodes: layers, links } = inOrder(graph);
   const short = links.filter(([from, to]) => to - from <= LONGEST_SKIP);
 
   const stretches: Layer[][] = [];
@@ -49,7 +53,7 @@ export function itemsOf(graph: Graph): Item[] {
 export function single(layer: Layer): Item {
   const { path: id, inner, wiring } = layer;
   if (isStep(layer)) return { id, kind: "step", layer: null, members: [], children: [], label: layer.type, repeats: 1 };
-  const children = !inner ? [] : wiring ? inner.layers.map(single) : itemsOf(inner);
+  const children = !inner ? [] : wiring ? inOrder(inner).nodes.map(single) : itemsOf(inner);
   const kind = !inner ? "layer" : wiring ? "holder" : "model";
   return { id, kind, layer, members: [layer], children, label: layer.name, repeats: 1 };
 }

@@ -87,7 +87,7 @@ export function layoutOf({ items, laidWires, wires, floating, folds, direction }
 
   const sizeOf = (item: Item, level: Level): Size => {
     const inner = level.inner.get(item);
-    if (inner) return frameOf(measure(inner));
+    if (inner) return frameOf(item, measure(inner));
     const { width, height } = turn({
       x: 0,
       y: 0,
@@ -95,14 +95,15 @@ export function layoutOf({ items, laidWires, wires, floating, folds, direction }
     });
     return { width, height };
   };
-  const frameOf = ({ bounds }: Arrangement): Size => {
-    const half = Math.max(-bounds.x, bounds.x + bounds.width) + (direction === "down" ? PADDING : HEADER);
-    return { width: 2 * half, height: bounds.height - 2 * PADDING };
+  const frameOf = (item: Item, { bounds }: Arrangement): Size => {
+    const half = bounds.width / 2 + Math.abs(centreOf(bounds).x - middleOf(item, bounds));
+    return { width: 2 * (half + (direction === "down" ? PADDING : HEADER)), height: bounds.height - 2 * PADDING };
   };
   const measure = (level: Level) => {
     const sizes = level.items.map((item) => sizeOf(item, level));
     const way = level.parent ? [{ width: 0, height: 0 }] : [];
-    level.arrangement = arrange([...way, ...sizes, ...way], level.parent ? withWaysThrough(level) : level.links);
+    const links = level.parent ? withWaysThrough(level) : level.links;
+    level.arrangement = arrange([...way, ...sizes, ...way], links, itemAt(level.parent)?.kind === "holder");
     return level.arrangement;
   };
   measure(top);
@@ -114,7 +115,8 @@ export function layoutOf({ items, laidWires, wires, floating, folds, direction }
       const inner = level.inner.get(item);
       placed.push({ ...turn(box), item, open: Boolean(inner) });
       if (!inner) continue;
-      inner.origin = { x: centreOf(box).x, y: box.y - inner.arrangement.bounds.y - PADDING / 3 };
+      const { bounds } = inner.arrangement;
+      inner.origin = { x: centreOf(box).x - middleOf(item, bounds), y: box.y - bounds.y - PADDING / 3 };
       place(inner);
     }
   };
@@ -157,6 +159,10 @@ export function clearOf(layout: Layout, corner: Point): Point {
   return clearOf(layout, { ...corner, ...past });
 }
 
+/** A frame is centred on its axis, so that the flow runs straight through. Not so a layer's, if half would be empty. */
+const middleOf = ({ layer }: Item, bounds: Box) =>
+  layer && Math.abs(centreOf(bounds).x) > LAYER.width / 4 ? centreOf(bounds).x : 0;
+
 /** A layer that feeds itself. What a block's code does inside it is not drawn around it. */
 const isLoop = ({ after, before, fixed }: Wire, item?: Item) => after === before && (!fixed || item?.id === after);
 
@@ -166,7 +172,7 @@ const outputOf = ({ from }: Wire): Item => {
 
 const moved = <Part extends Point>(part: Part, by: Point): Part => ({ ...part, x: part.x + by.x, y: part.y + by.y });
 
-const itemAt = (position: Position | undefined) =>
+const itemAt = (position: Position | null | undefined) =>
   position?.[0].items[position[1] - Number(Boolean(position[0].parent))];
 
 function levelOf(items: Item[], parent: Position | null, folds: Folds, positions: Map<string, Position>): Level {

@@ -13,6 +13,7 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
   const [actions, readOnly] = [useActions(), useReadOnly()];
   const [layer] = layers.length === 1 ? layers : [];
   const block = layer?.block;
+  const own = layer?.weights.filter(([name]) => !(layer.wiring && name.includes("/"))) ?? [];
   const names = layers.map(({ path }) => path);
   const trainable = layers.filter(({ role }) => role === "layer" || role === "model");
   const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
@@ -63,7 +64,7 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
         <span title="For one row, forward. A multiply-add counts as two.">
           {Number.isNaN(flops) ? "FLOPs unknown" : `${formatLarge(flops)} FLOPs`}
         </span>{" "}
-        {layer?.weights.slice(0, 8).map(([name, shape]) => (
+        {own.slice(0, 8).map(([name, shape]) => (
           <span key={name}>
             {name} {formatShape(shape)}{" "}
           </span>
