@@ -26,6 +26,7 @@ from regraft.graph.model_config import config_text
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, new_identity, setting_at
 from regraft.graph.wiring import pruned, with_inputs_in_use
+from regraft.model.block_lists import check_lists_change_alone, without_listed_blocks
 from regraft.model.check import check, check_uses
 from regraft.model.forward_passes import LayerObjects
 from regraft.repair.block_repair import BlockRepair
@@ -65,7 +66,9 @@ def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGra
         if outgrown:
             result = checked(graph)
             notes.append(f"An initializer's array no longer fits, so the layer's default takes over: {some(outgrown)}.")
-    return result, notes
+        result, on_lists = without_listed_blocks(result)
+        check_lists_change_alone(before.checked, result)
+    return result, notes + on_lists
 
 
 def plan_of(state: EditorState, pending: PendingEdits) -> Plan | None:

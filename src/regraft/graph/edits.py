@@ -11,7 +11,7 @@ from regraft.graph.model_config import KnownObjects, read_config
 from regraft.graph.nests import leaves
 from regraft.graph.side_inputs import call_like_neighbour, ways_in
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity, paths_of, with_flag, with_updates
-from regraft.graph.sublayers import with_sublayer_flag, with_sublayer_reset
+from regraft.graph.sublayers import with_sublayer_flag, with_sublayer_reset, without_sublayer
 from regraft.graph.wiring import (
     bypass,
     call_on,
@@ -151,6 +151,11 @@ class Remove:
     def apply(self, graph: Graph) -> Graph:
         if not self.paths:
             raise EditError("name at least one layer.")
+        if any(locate(graph, path).sublayer for path in self.paths):
+            layers = tuple(path for path in self.paths if not locate(graph, path).sublayer)
+            sublayers = tuple(path for path in self.paths if path not in layers)
+            graph = _change_parts(graph, sublayers, lambda node: node, without_sublayer)
+            return Remove(layers).apply(graph) if layers else graph
         for path in self.paths:
             if find(graph, path).is_input and "/" in path:
                 raise EditError(f'"{path}" is an input, and the layers after it would have nothing to work on.')

@@ -230,7 +230,10 @@ def report_change(
             if restored and weight in restored:
                 back.append(place.path)
     gone = (place for key, place in before.places.items() if key not in after.places and place.spec.is_weight)
-    dropped = [place.path for place in gone if before.weights[place.key] not in after.tags]
+    shorter = {
+        node.identity for _, node in after.checked.graph.walk() if node.moved
+    }  # Its last block's paths are gone.
+    dropped = [place.path for place in gone if before.weights[place.key] not in after.tags or place.key[0] in shorter]
     present = {path for group in groups.values() for path in group} if dropped else set()
     return Report(
         kept=tuple(groups["kept"]),
@@ -289,6 +292,9 @@ def _completed(
 
 def _earlier_place(previous: Revision, checked: CheckedGraph, place: WeightPlace) -> WeightPlace | None:
     identity, name = place.key
+    if place.node.moved and (old_node := previous.checked.graph.by_identity.get(identity)):
+        if old_node.moved is not place.node.moved:
+            return previous.places.get((identity, place.node.moved.get(name, name)))
     if place.key in previous.places or identity not in previous.checked.facts:
         return previous.places.get(place.key)
     # A layer may name its sublayers after itself, and then a rename changes their paths.
