@@ -48,7 +48,7 @@ def added_blocks(
     for step, was, names in _places(match):
         try:
             start = _BlockStart(before, plain, step, was, found.values, sample)
-            values, error = start.best()
+            values, error = start.best({path for owner, path in match.given if owner == step.node.identity})
         except Exception as failure:  # The user's layers run here.
             if out_of_memory_in(failure):
                 raise
@@ -80,7 +80,16 @@ def feeder_of(flat: FlatGraph, wire: Wire) -> Step | None:
 
 def _places(match: GraphMatch) -> Iterator[tuple[Step, Step | None, str]]:
     """Each step that is or holds new blocks, what it was if it holds them, and their paths."""
-    flat, spliced = match.new.flat, spliced_layers(match) & match.fresh if match.fresh else set()
+    flat = match.new.flat
+    # A layer that has never been built may have brought the few weights that its constructor makes.
+    drawn = {
+        identity
+        for identity in flat.calls.keys() - match.carried.keys() - match.restarted
+        if flat.calls[identity][0].node.is_block
+        for path, spec in flat.checked.facts[identity].variables.items()
+        if spec.is_weight and (identity, path) not in match.given
+    }
+    spliced = spliced_layers(match) & drawn if drawn else set()
     for identity, (step, *_) in flat.calls.items():
         if identity in match.unaffected or not step.node.is_block or flat.checked.facts[identity].unquantized:
             continue
@@ -113,12 +122,12 @@ class _BlockStart:
         self.notes: list[str] = []
         self.checked_on = "random inputs"
 
-    def best(self) -> tuple[dict[Key, Any], float]:
-        """The values, and their relative error."""
+    def best(self, given: Collection[str]) -> tuple[dict[Key, Any], float]:
+        """The values, and their relative error. The weights at the `given` paths stay as they are."""
         runner, identity = self._runner, self._step.node.identity
         noise, order = runner.random_inputs(), list[str]()
         runner(noise, {}, lambda path, *_: order.append(path))
-        learned, old = learned_weights(runner), self._old.weights if self._old else {}
+        learned, old = learned_weights(runner), self._old.weights if self._old else given
         called = [owner for owner in dict.fromkeys([*order, *learned]) if owner in learned]
         owners = [new for owner in called if (new := [path for path in learned[owner] if path not in old])]
         drawn = {path: on_host(runner.weights[path]) for own in owners for path in own}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.errors import cause_of, some
+from regraft.errors import cause_of, quoted, some
 from regraft.graph.flat_graph import Step, Wire
 from regraft.graph.sublayers import is_within
 from regraft.model.block_lists import resized_lists
@@ -39,8 +39,8 @@ class Gap(NamedTuple):
     old_block: str
 
     @property
-    def path(self) -> str:
-        return f"{self.step.path}/{self.block}".rstrip("/")
+    def label(self) -> str:
+        return quoted([f"{self.step.path}/{self.block}".rstrip("/")])
 
 
 def gaps_in(before: Revision, plain: Revision, match: GraphMatch) -> list[Gap]:
@@ -114,7 +114,7 @@ class GapRefit:
             except Exception as error:  # The user's layers run here, on the user's data.
                 if out_of_memory_in(error):
                     raise
-                self.notes.append(f"There is no refit of {gap.path}, since it failed on the data. {cause_of(error)}")
+                self.notes.append(f"There is no refit of {gap.label}, since it failed on the data. {cause_of(error)}")
 
     def _fit(self, gap: Gap) -> str:
         flat = self._after.flat
@@ -133,16 +133,18 @@ class GapRefit:
             return [batch for batch in found if not fixed or len(batch[0]) == fixed]
 
         if not (fitting := batches(0, min(seen, max(_FEWEST_ROWS, _POSITIONS_RUN // positions)), rows)):
-            return f"There is no refit of {gap.path}, since the data has too few rows."
+            return f"There is no refit of {gap.label}, since the data has too few rows."
         end = _BlockEnd(gap, self._before, self._after, self._own(gap.step))
         values = end.fitted(self._observed(gap, batch) for batch in fitting)
         if not values:
-            return f"There is no refit of {gap.path}, since {end.why_none}."
+            return f"There is no refit of {gap.label}, since {end.why_none}."
         keyed = {(gap.step.node.identity, path): value for path, value in values.items()}
         stop = min(rows, seen + max(_FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions))
         plain, fitted = self._errors(end, batches(seen, stop, _OUTPUT_VALUES // largest), keyed)
         if not fitted < plain:
-            return f"A refit of {gap.path} on {end.rows:,} rows did no better than none, on {stop - seen:,} other rows."
+            return (
+                f"A refit of {gap.label} on {end.rows:,} rows did no better than none, on {stop - seen:,} other rows."
+            )
         self.values |= keyed
         owners = some(list(dict.fromkeys(f"{gap.step.path}/{path}".rpartition("/")[0] for path in values)))
         return (

@@ -292,9 +292,8 @@ def _completed(
 
 def _earlier_place(previous: Revision, checked: CheckedGraph, place: WeightPlace) -> WeightPlace | None:
     identity, name = place.key
-    if place.node.moved and (old_node := previous.checked.graph.by_identity.get(identity)):
-        if old_node.moved is not place.node.moved:
-            return previous.places.get((identity, place.node.moved.get(name, name)))
+    if (moved := place.node.moved) and previous.checked.graph.by_identity.get(identity, place.node).moved is not moved:
+        return previous.places.get((identity, moved.get(name, name)))
     if place.key in previous.places or identity not in previous.checked.facts:
         return previous.places.get(place.key)
     # A layer may name its sublayers after itself, and then a rename changes their paths.

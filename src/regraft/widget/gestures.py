@@ -116,13 +116,16 @@ class Gestures:
         graph, copies = duplicated(edits.pending.graph, paths)
         nodes = [find(graph, path) for path in copies]
         is_block = len(nodes) == 1 and nodes[0].is_block and not nodes[0].inner  # `insert` gives it its side inputs.
-        if any(lacking_in_config(node, strict=False) for node in nodes) or not (is_block or all(map(_is_plain, nodes))):
+        is_plain = (is_block or all(map(_is_plain, nodes))) and not any(
+            lacking_in_config(n, strict=False) for n in nodes
+        )
+        with self._state.context.active(), own_generators():
+            made = [instantiate(node) for node in nodes if is_plain]
+        if not made or any(layer.weights for layer in made):  # One that builds itself would bring its weights.
             config = unchecked_config_text(graph, self._state.revision.checked.config_format)
             edits.assign(config, {last_name(path): find(graph, path) for path in copies})
             return
-        for path, after in copies.items():
-            with self._state.context.active(), own_generators():
-                layer = instantiate(find(graph, path))
+        for layer, (path, after) in zip(made, copies.items(), strict=True):
             sources = sources_of(graph, path)
             edits.insert(layer, after=after, inputs=None if is_block or sources == [after] else sources)
 
