@@ -7,7 +7,7 @@ from keras import layers
 from models import array
 from numpy.testing import assert_allclose
 
-from regraft import EditError, Editor
+from regraft import EditError, Editor, FormatError
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 
@@ -97,3 +97,40 @@ def test_the_weights_are_listed_in_the_order_that_the_constructor_gives():
     editor.remove("block_1")
     (stock := Tower(depth=2)).set_weights(editor.model.get_weights())
     assert_allclose(array(stock(X)), editor.predict(X), atol=1e-6)
+
+
+@pytest.mark.core
+def test_a_model_that_its_constructor_can_make_is_saved_as_its_class(tmp_path):
+    editor = Editor(Tower())
+    editor.remove("block_1")
+    editor.update("head", units=2)
+    editor.export(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras", custom_objects={"Tower": Tower})
+    assert (type(loaded), loaded.depth, loaded.width, loaded.classes) == (Tower, 2, 4, 2)
+    assert_allclose(array(loaded(X)), editor.predict(X), atol=1e-6)
+
+
+def test_a_model_that_its_constructor_cannot_make_is_saved_as_a_plain_one_with_its_optimizer(tmp_path):
+    (tower := Tower()).compile("adam", "mse")
+    editor = Editor(tower, (X, X[:, :3]))
+    editor.remove("noise")
+    editor.update("block_1", activation="relu")
+    editor.fit(verbose=0)
+    with pytest.raises(EditError, match='it would not make "block_1"'):
+        editor.model.get_config()
+    editor.model.save(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras")
+    for model in (loaded, editor.model):
+        model.train_on_batch(X, X[:, :3])
+    assert_allclose(array(loaded(X)), array(editor.model(X)), atol=1e-6)
+
+
+def test_a_model_with_a_call_of_its_own_is_not_saved_without_it(tmp_path):
+    class Doubled(Tower):
+        def call(self, x):
+            return 2 * super().call(x)
+
+    editor = Editor(Doubled())
+    editor.update("block_1", activation="relu")
+    with pytest.raises(FormatError, match=r"a plain model would lack its call\(\)"):
+        editor.export(tmp_path / "a.keras")

@@ -262,8 +262,10 @@ def test_a_subclass_with_a_constructor_of_its_own_opens(tmp_path):
     editor.save(tmp_path / "a.regraft")
     loaded = regraft.load(tmp_path / "a.regraft", custom_objects={"Net": Net})
     assert loaded.evaluate((X, Y)) == editor.evaluate((X, Y))
-    with pytest.raises(NotImplementedError, match="as it was before any edit"):
-        editor.model.save(tmp_path / "a.keras")
+    editor.model.save(tmp_path / "a.keras")
+    plain = keras.saving.load_model(tmp_path / "a.keras")
+    assert not plain.compiled  # It would train with another loss.
+    assert_allclose(array(plain(X)), editor.predict(X), atol=1e-6)
 
 
 def test_what_a_subclass_was_compiled_with_is_not_set_back():

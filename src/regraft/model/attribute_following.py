@@ -10,9 +10,10 @@ import keras
 
 from regraft.errors import EditError
 from regraft.graph.structure import OUTERMOST, Graph, Node, Reference
-from regraft.graph.wiring import call_order
+from regraft.graph.wiring import call_order, main_input
 from regraft.model.class_source import argument_uses, methods_of, reads_from
 from regraft.model.copying import unallocated_copy
+from regraft.model.held_outputs import held_output, is_held_output
 from regraft.model.hub_classes import in_hub
 from regraft.model.internals import TRACKED_CONTAINERS, Functional
 from regraft.model.variables import parts_of
@@ -79,6 +80,8 @@ class _Follower:
             if (present := self._present(value)) is None:
                 self._refuse_if_read(name, value)
             return present
+        if is_held_output(value):
+            return self._output(*value[1:])
         if not isinstance(value, list | tuple | dict | set) or not _holds_layers(value):
             return value
         items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -99,6 +102,15 @@ class _Follower:
         node, path = self._whole.by_identity.get(reference.identity), reference.path
         is_there = node and (not path or path in parts_of(node.original and node.original.layer))
         return Reference(node.identity, path) if node and is_there else None
+
+    def _output(self, layer: Reference, call: int, output: int) -> Any:
+        """That of a layer which is gone is what stands in for it."""
+        node = next((each for each in self._was.nodes.values() if each.identity == layer.identity), None)
+        while node and node.feeders and not self._present(layer):
+            ref = main_input(self._was, (node.name, call))
+            node, call, output = self._was.nodes[ref.layer], ref.call, ref.output
+            layer = Reference(node.identity)
+        return held_output(present, call, output) if (present := self._present(layer)) else None
 
     def _refuse_if_read(self, name: str, gone: Reference) -> None:
         for model in (self._model, *self._outer):
@@ -144,7 +156,7 @@ class _Follower:
         yield node
 
     def _joined(self, value: Any, node: Node, earlier: Node | None, later: Node | None) -> Any:
-        if type(value) not in (list, tuple, dict) or not _holds_layers(value):
+        if type(value) not in (list, tuple, dict) or is_held_output(value) or not _holds_layers(value):
             return value
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
         items = [(key, self._joined(each, node, earlier, later)) for key, each in items]
@@ -204,7 +216,7 @@ def _settings(node: Node) -> dict[str, Any]:
 
 def _listed(value: Any) -> Iterator[Reference]:
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
-    for item in items:
+    for item in () if is_held_output(value) else items:
         yield from [item] if isinstance(item, Reference) else _listed(item)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 
@@ -14,10 +14,13 @@ from regraft.graph.structure import OUTERMOST, Graph, Node, Ref, Reference, map_
 from regraft.graph.wiring import CallKey, call_order
 from regraft.model.attribute_following import LAYER_ORDER
 from regraft.model.check import blank_parts, check, policy_of
+from regraft.model.class_configs import class_config, refuse_a_config
 from regraft.model.config_safety import safe_config
 from regraft.model.copying import blank_copy, copier_for, put_attributes
 from regraft.model.describe import LiveLayers, LiveVariables, describe_own, nodes_of
-from regraft.model.hub_classes import GENERATE_FUNCTION
+from regraft.model.held_outputs import with_tensors
+from regraft.model.hub_classes import is_hub_class
+from regraft.model.hub_methods import give_hub_methods
 from regraft.model.internals import (
     POLICY_ATTRIBUTE,
     Functional,
@@ -179,10 +182,10 @@ class _ModelBuilder:
         if is_traced:
             set_call_signature(model, graph.takes_training)
             follow_methods(model)
-        if hasattr(type(model), f"make_{GENERATE_FUNCTION}"):
-            vars(model)[GENERATE_FUNCTION] = None
+        if is_hub_class(type(model)) and not graph.subclassed:
+            give_hub_methods(model)
         if not graph.config_has_graph:
-            vars(model)["get_config"] = partial(_refuse_a_config, graph.header["class_name"])
+            vars(model)["get_config"] = partial(refuse_a_config if graph.subclassed else class_config, model)
         return model
 
     def _hold_parts(self, model: Any, graph: Graph) -> None:
@@ -213,7 +216,7 @@ def _give_own_attributes(model: Any, own: Any) -> None:
     for kind, parts in tracked_parts(own).items():
         for part in parts:
             tracker.add_to_store(kind, part)
-    for name, value in own.attributes.items():
+    for name, value in with_tensors(model, own.attributes).items():
         if name == LAYER_ORDER:
             places = {id(layer): place for place, layer in enumerate(value)}
             held = tracked_parts(model)["layers"]
@@ -223,13 +226,6 @@ def _give_own_attributes(model: Any, own: Any) -> None:
         else:  # Keras would track what it holds a second time, or the model itself.
             put_attributes(model, {name: value})
     forget_parameters(vars(model))
-
-
-def _refuse_a_config(class_name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"The config of a {class_name} is the arguments of its constructor, which would build it as it was before any "
-        "edit. Save its weights alone, or let its __init__ take (*args, **kwargs) and hand those on to keras.Model."
-    )
 
 
 # Models of the user's own class, and whether a config would bring a model back

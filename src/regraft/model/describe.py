@@ -16,9 +16,11 @@ from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import OUTERMOST, Call, Graph, Json, Node, Original, Ref, Reference, new_identity
 from regraft.model.attribute_following import LAYER_ORDER
+from regraft.model.class_configs import configs_as_written
 from regraft.model.config_names import is_stock, live_objects
 from regraft.model.copying import header_of, original_of, serialize, unallocated_copy
-from regraft.model.hub_classes import GENERATE_FUNCTION, LAYER_IDS, is_hub_class, shared_preprocessor
+from regraft.model.held_outputs import without_tensors
+from regraft.model.hub_classes import is_hub_class, shared_preprocessor
 from regraft.model.internals import (
     MASKING_ATTRIBUTE,
     POLICY_ATTRIBUTE,
@@ -288,7 +290,7 @@ class _ModelReader:
         if not attributes and not any(stores.values()):
             return None
         holder: Any = ModelAttributes(name="model")
-        vars(holder).update(attributes=attributes, built=True)
+        vars(holder).update(attributes=without_tensors(model, attributes), built=True)
         for store, held in stores.items():
             for each in held:
                 tracker_of(holder).add_to_store(store, each)
@@ -312,7 +314,7 @@ def own_attributes(model: Any) -> dict[str, Any]:
     found = {
         name: value
         for name, value in attributes_in(model).items()
-        if name not in (POLICY_ATTRIBUTE, "get_config", GENERATE_FUNCTION, LAYER_IDS)
+        if name not in (POLICY_ATTRIBUTE, "get_config")
         and not stands_for_method(value)
         and (name not in usual or value is not usual[name])
     }
@@ -322,7 +324,7 @@ def own_attributes(model: Any) -> dict[str, Any]:
 
 
 def _config_of(model: Any) -> Json:
-    with suppress(Exception):  # Whatever its get_config, or that of a layer, raises. Only files need one.
+    with suppress(Exception), configs_as_written():  # Whatever its get_config raises. Only files need one.
         return dict(serialize(arguments_in(type(model).get_config(model))))
     return {}
 

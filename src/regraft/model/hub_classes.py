@@ -7,6 +7,12 @@ import keras
 GENERATE_FUNCTION = "generate_function"
 """Where a Task keeps its compiled `generate`, as a model does its compiled steps."""
 
+PREPROCESSOR = "_preprocessor"
+"""Where a Task keeps it."""
+
+LORA_LAYERS = "_lora_enabled_layers"
+"""Where a Backbone notes which of its layers with weights have a LoRA, by their places."""
+
 LAYER_IDS = "_functional_layer_ids"
 """Where a Backbone or Task notes the ids of the layers that it was made with."""
 
@@ -24,3 +30,9 @@ def shared_preprocessor(model: Any) -> Any | None:
     """A Task's preprocessor, unless it has variables. Every model of an editor holds that very object."""
     preprocessor = getattr(model, "preprocessor", None) if is_hub_class(type(model)) else None
     return preprocessor if isinstance(preprocessor, keras.Layer) and not preprocessor.variables else None
+
+
+def forget_generating(model: Any) -> None:
+    """Drops a Task's compiled `generate`, which holds the layers as they were."""
+    if hasattr(type(model), f"make_{GENERATE_FUNCTION}"):
+        vars(model)[GENERATE_FUNCTION] = None

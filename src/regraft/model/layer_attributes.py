@@ -15,8 +15,8 @@ from regraft.backend import backend
 from regraft.errors import cause_of, some
 from regraft.graph.structure import Reference
 from regraft.model.config_names import live_objects
-from regraft.model.constructor_arguments import is_completed_config
 from regraft.model.copying import Copier, instance_attributes, is_users, put_attributes
+from regraft.model.hub_classes import GENERATE_FUNCTION, LAYER_IDS
 from regraft.model.internals import (
     LATER_ATTRIBUTES,
     MASKING_ATTRIBUTE,
@@ -60,7 +60,7 @@ def keras_attributes() -> frozenset[str]:
     x = keras.Input((1,), name="x")
     chain = keras.Sequential([x, keras.layers.Identity(name="same")], name="chain")
     inner = Functional(x, chain.layers[0].output, name="inner")
-    return frozenset({*vars(chain), *vars(inner), *LATER_ATTRIBUTES} - _CHOSEN)
+    return frozenset({*vars(chain), *vars(inner), *LATER_ATTRIBUTES, GENERATE_FUNCTION, LAYER_IDS} - _CHOSEN)
 
 
 def all_attributes(thing: Any) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def attributes_in(layer: Any) -> dict[str, Any]:
         name: each
         for name, each in all_attributes(layer).items()
         if name not in skipped and not name.startswith(backend.own_prefixes)
-        if not is_stride_workaround(each) and not is_completed_config(each)
+        if not is_stride_workaround(each) and not _is_given_method(each)
         if not (isinstance(layer, keras.Model) and holds_optimizers(each))
     }
 
@@ -237,6 +237,11 @@ def _is_same_activation(one: Any, other: Any) -> bool:
     if not isinstance(one, types.FunctionType) or one is not vars(keras.ops).get(one.__name__):
         return False
     return other is vars(keras.activations).get(one.__name__, ABSENT) and one.__defaults__ == other.__defaults__
+
+
+def _is_given_method(value: Any) -> bool:
+    """One that regraft has put on a single object, in the place of its class's."""
+    return isinstance(value, functools.partial) and getattr(value.func, "__module__", "").startswith("regraft.")
 
 
 def _is_nan(value: Any) -> bool:

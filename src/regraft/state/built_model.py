@@ -15,10 +15,12 @@ from regraft.model.check import check
 from regraft.model.compilation import CachedModel
 from regraft.model.describe import LiveLayers, LiveVariables, describe_model, nodes_of, variables_in
 from regraft.model.direct_changes import ModelWatcher
+from regraft.model.hub_classes import forget_generating
 from regraft.model.internals import compilation, inner_optimizer, layers_within
 from regraft.model.keras_context import KerasContext
 from regraft.model.optimizer_attributes import optimizers_in
 from regraft.model.optimizers import optimizer_like
+from regraft.model.plain_models import give_plain_saving
 from regraft.model.steps import Stepper, is_keras_own
 from regraft.state import learning_rate
 from regraft.state.compile_settings import CompileSettings
@@ -42,6 +44,7 @@ class BuiltModel:
 
     def __init__(self, revision: Revision) -> None:
         self.model, self.layers = build_model(revision.checked, revision.variables())
+        give_plain_saving(revision.checked.graph, self.layers)
         self.stepper: Stepper | None = None
         self.watch = ModelWatcher(revision.checked.graph, self.layers)
         self.optimizers: dict[str, Any] = {}
@@ -108,6 +111,7 @@ class BuiltModel:
         """Its traces go, since they hold what it was."""
         self.layers, self.watch = layers, ModelWatcher(revision.checked.graph, layers)
         self.model.train_function = self.model.test_function = self.model.predict_function = None
+        forget_generating(self.model)
 
     def _lacks_loss_scaling(self, settings: CompileSettings, optimizer: Any) -> bool:
         """Keras goes by the model's own policy, which is not its layers' in one that was loaded or edited.

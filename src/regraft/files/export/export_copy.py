@@ -1,25 +1,18 @@
-"""A private copy of the model for an exporter, and what becomes of a layer that is in several of its models."""
+"""A private copy of the model for an exporter."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from regraft.errors import FormatError, some
-from regraft.files.read.stored_configs import layer_entry
-from regraft.graph.flat_graph import Wire
-from regraft.graph.layer_paths import free_name
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Call, Graph, Node, Ref, map_refs
-from regraft.graph.wiring import pruned
 from regraft.model.build import build_model
-from regraft.model.check import check
 from regraft.model.describe import LiveLayers, variables_in
 from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE
+from regraft.model.plain_models import for_keras_file, trains_alike
 from regraft.model.variables import copy_of
 from regraft.state.editor_state import EditorState
 from regraft.state.learning_rate import count_from_restart
-from regraft.weights.revision import Revision
 from regraft.weights.weight_cache import Weight
 
 
@@ -33,68 +26,20 @@ class PrivateCopy:
 def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
     """The model as it is between two batches. Keras' exporters change it and take long, while training goes on.
 
-    A copy that is `compiled` is for a `.keras` file, from which Keras cannot load a layer that is in two models.
+    A copy that is `compiled` is for a `.keras` file, and has the form in which Keras loads that.
     """
     with state.locked(), state.context.without_side_effects(), state.context.local():
         original = state.model() if compiled else None
         checked, originals = state.revision.checked, state.revision.variables()
-        if compiled and shared_layers(state.revision):
-            checked = check(_without_nested_models(state.revision), checked)
-        copies = {key: copy_of(variable) for key, variable in originals.items()}
+        if compiled:
+            checked = for_keras_file(checked, originals)
+        by_id = {id(each): copy_of(each) for each in {id(each): each for each in originals.values()}.values()}
+        copies = {key: by_id[id(variable)] for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
-        if original is not None:
+        if original is not None and trains_alike(checked.graph, state.revision.checked.graph):
             origins = [(each, id(originals[key])) for key, each in variables_in(checked.graph, layers).items()]
             _compile_like(state, original, model, layers, origins)
         return PrivateCopy(checked, model, layers)
-
-
-def shared_layers(revision: Revision) -> dict[int, int]:
-    """For nodes with weights that are one layer in several models: the identity of the first, by that of each."""
-    groups: dict[Hashable, list[int]] = {}
-    for _, node in revision.checked.graph.walk():
-        if weights := tuple(revision.weights[node.identity, name] for name in revision.checked.variables_of(node)):
-            groups.setdefault((weights, repr(node.spec)), []).append(node.identity)
-    return {identity: group[0] for group in groups.values() if len(group) > 1 for identity in group}
-
-
-def refuse_shared_layers(revision: Revision, cause: str) -> None:
-    shared = shared_layers(revision)
-    if paths := [path for path, node in revision.checked.graph.walk() if node.identity in shared]:
-        raise FormatError(f"{some(paths)} are one layer, {cause}. Export a .py file, in which they stay one.")
-
-
-def _without_nested_models(revision: Revision) -> Graph:
-    """The graph with its nested models opened, so that a shared layer is one node that is called several times."""
-    graph, flat, shared = revision.checked.graph, revision.flat, shared_layers(revision)
-    for path, node in graph.walk():
-        arguments = [value for call in node.calls for key, value in call.kwargs.items() if key != "inputs"]
-        if node.inner and (node.inner.model_class or node.inner.own or any(each is not None for each in arguments)):
-            refuse_shared_layers(
-                revision, f'and Keras loads that only without nested models, but "{path}" cannot be opened up'
-            )
-    nodes: dict[str, Node] = {}
-    names: dict[int, str] = {}
-    refs: dict[Wire, Ref] = {}
-    taken = set(graph.nodes)
-    # A layer that is in the outermost model too keeps the name that it has there.
-    outermost = {shared.get(node.identity, node.identity): name for name, node in graph.nodes.items()}
-    for step in flat.steps.values():
-        if (first := shared.get(step.node.identity, step.node.identity)) not in names:
-            name = names[first] = outermost.get(first) or free_name(step.path.replace("/", "_"), taken)
-            nodes[name] = replace(step.node.named(name), calls=())
-            taken.add(name)
-        node = nodes[names[first]]
-        call = Call(*substitute([step.args, dict(step.kwargs)], lambda part: isinstance(part, Wire), refs.get))
-        nodes[node.name] = replace(node, calls=(*node.calls, call))
-        refs |= {wire: Ref(node.name, len(node.calls), wire.output) for wire in step.outputs}
-    outputs = {}
-    for old, wire in zip(graph.output_refs, flat.outputs, strict=True):
-        outputs[old] = refs[wire]
-        if refs[wire].layer != old.layer:  # Losses and labels go by an output's name.
-            node = nodes.get(old.layer) or Node(old.layer, layer_entry("Identity", name=old.layer))
-            nodes[old.layer] = replace(node, calls=(*node.calls, Call.on(refs[wire])))
-            outputs[old] = Ref(old.layer, len(node.calls))
-    return pruned(replace(graph, nodes=nodes, outputs=map_refs(graph.outputs, outputs.get)))
 
 
 def _compile_like(

@@ -11,18 +11,20 @@ import keras
 
 from regraft.errors import EditError, FormatError, cause_of, refusing_file
 from regraft.files.atomic_writing import check_not_protected, replacing, replacing_in, with_final_paths
-from regraft.files.export.export_copy import private_copy, refuse_shared_layers
+from regraft.files.export.export_copy import private_copy
 from regraft.files.export.export_formats import REPLACEABLE, ExportFormat, format_for
 from regraft.files.export.python_code import write_code
 from regraft.files.export.svg_picture import svg_of
 from regraft.files.export.tfjs_writer import write_tfjs
 from regraft.files.file_kinds import check_replaceable
 from regraft.graph.model_config import config_text
+from regraft.graph.structure import Graph
 from regraft.model.build import check_configs
 from regraft.model.compilation import check_comes_back
 from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.internals import count_as_called, inner_optimizer
 from regraft.model.optimizers import schedule_of
+from regraft.model.plain_models import refuse_shared_layers, warn_of_a_lost_preprocessor
 from regraft.state.editor_state import EditorState
 from regraft.state.learning_rate import Restarted
 
@@ -46,16 +48,18 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
         _check_comes_back(state, chosen)
         try:
             with quiet_about_masks():
-                _write(state, _checked_target(target, chosen), chosen)
+                written = _write(state, _checked_target(target, chosen), chosen)
         except OSError as error:
             cause = error.strerror or cause_of(error).removesuffix(".")
             raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
+    if written:
+        warn_of_a_lost_preprocessor(written, state.revision.checked.graph)
 
 
 def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
     """For the formats from which layers are made again by their configs."""
     with state.context.without_side_effects():
-        if chosen.name in ("keras", "json", "py", "tfjs"):
+        if chosen.name in ("json", "py", "tfjs"):
             check_configs(state.revision.checked, strict=True)
         for key, given in state.compile_settings.given.items() if chosen.name == "keras" else ():
             for each in keras.tree.flatten(given):
@@ -78,11 +82,12 @@ def _checked_target(target: Path, chosen: ExportFormat) -> Path:
     return target
 
 
-def _write(state: EditorState, path: Path, chosen: ExportFormat) -> None:
+def _write(state: EditorState, path: Path, chosen: ExportFormat) -> Graph | None:
+    """Returns the graph that Keras has written, if it has."""
     revision = state.revision
     match chosen.name:
         case "json":
-            refuse_shared_layers(revision, "which an architecture cannot say")
+            refuse_shared_layers(revision.checked, revision.variables(), "which an architecture cannot say")
             _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
         case "py":
             write_code(state, path)
@@ -92,12 +97,14 @@ def _write(state: EditorState, path: Path, chosen: ExportFormat) -> None:
             write_tfjs(state, path)
         case _:
             with _explained(chosen), state.context.local():
-                model = private_copy(state, compiled=chosen.name == "keras").model
+                copy = private_copy(state, compiled=chosen.name == "keras")
                 if chosen.suffix:
-                    _write_file(model, Path(os.path.realpath(path)), chosen.name, chosen.suffix)
+                    _write_file(copy.model, Path(os.path.realpath(path)), chosen.name, chosen.suffix)
                 else:
                     with replacing_in(path, _SAVED_MODEL, _saved_model_files) as draft:
-                        _call_keras(model, draft, chosen.name)
+                        _call_keras(copy.model, draft, chosen.name)
+            return copy.checked.graph
+    return None
 
 
 def _write_text(path: Path, text: str) -> None:

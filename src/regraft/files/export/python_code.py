@@ -23,7 +23,6 @@ import keras
 from regraft.backend import backend
 from regraft.errors import FormatError, cause_of
 from regraft.files.atomic_writing import replacing
-from regraft.files.export.export_copy import shared_layers
 from regraft.files.export.export_formats import with_checksum
 from regraft.graph.layer_paths import free_name, looks_automatic
 from regraft.graph.shapes import CheckedGraph
@@ -31,6 +30,7 @@ from regraft.graph.structure import Call, Graph, Json, Node, Ref
 from regraft.graph.wiring import CallKey, upstream
 from regraft.model.copying import serialize
 from regraft.model.internals import ACTIVATIONS_PACKAGE, operation_of
+from regraft.model.plain_models import shared_layers
 from regraft.model.remaking import arguments, instantiate, symbolic
 from regraft.model.variables import make_unallocated, variables_of
 from regraft.state.editor_state import EditorState
@@ -72,7 +72,7 @@ def write_code(state: EditorState, path: Path) -> None:
     values = SourceWriter(context, names)
     with state.locked(), context.without_side_effects(), context.local():
         revision = state.revision
-        program = _Program(revision.checked, values, shared_layers(revision))
+        program = _Program(revision.checked, values, shared_layers(revision.checked, revision.variables()))
         model = _built(program, names)
         _copy_weights(model, revision)
         frozen = list(_freezing(model, revision))
