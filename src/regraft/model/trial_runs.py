@@ -11,7 +11,7 @@ import numpy as np
 from regraft.backend import backend
 from regraft.graph.nests import substitute
 from regraft.model.copying import Copier
-from regraft.model.internals import make_seed_generator, record_call
+from regraft.model.internals import layers_within, make_seed_generator, record_call
 from regraft.model.keras_context import own_generators
 from regraft.model.traced_models import is_subclassed
 
@@ -79,8 +79,11 @@ def called(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """A layer's call on symbolic tensors. A subclassed model that needs values is run, to learn its outputs' shapes."""
     if not is_subclassed(layer):
         return layer(*args, **kwargs)
+    was_built = layer.built
     with suppress(Exception), warnings.catch_warnings(action="ignore"):  # A real fault is raised again below.
-        return layer(*args, **kwargs)
+        outputs = layer(*args, **kwargs)
+        if was_built or all(each.built for each in layers_within(layer)):
+            return outputs
     runs = []
     for rows in (_ROWS, _ROWS + 1):
         with trying(), keras.StatelessScope(initialize_variables=False):

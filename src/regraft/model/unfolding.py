@@ -166,7 +166,7 @@ def _possible_inputs(model: Any, sample: Any) -> Iterator[Any]:
     shapes = built_shapes(model)
     if shapes is None and sample is None and model.built:  # Its `call` needs values. Its first layer is the best guess.
         shapes = next(filter(None, map(built_shapes, sublayers(model))), None)
-    built = shapes and keras.tree.map_shape_structure(lambda shape: keras.KerasTensor((None, *shape[1:])), shapes)
+    built = shapes and substitute(shapes, _is_shape, lambda shape: keras.KerasTensor((None, *shape[1:])))
     if sample is not None:
         given = substitute(sample, lambda part: isinstance(part, TensorSpec), symbolic)
         with suppress(ValueError, TypeError):  # They are not of one structure or rank.
@@ -174,6 +174,10 @@ def _possible_inputs(model: Any, sample: Any) -> Iterator[Any]:
         yield given
     for dtype in () if built is None else (keras.config.floatx(), "int32", "string"):
         yield substitute(built, is_symbolic, lambda each: keras.KerasTensor(each.shape, dtype))  # noqa: B023
+
+
+def _is_shape(part: Any) -> bool:
+    return isinstance(part, list | tuple) and all(isinstance(size, int | None) for size in part)
 
 
 def _of_either_shape(given: Any, built: Any) -> Any:

@@ -19,7 +19,7 @@ from regraft.graph.structure import Ref, without_masks
 from regraft.model.call_tracing import nodes_before, run_call
 from regraft.model.class_source import AttributeRead, methods_of, reads_in
 from regraft.model.config_names import is_stock
-from regraft.model.copying import Copier, serialize
+from regraft.model.copying import Copier, put_attributes, serialize
 from regraft.model.internals import OVERRULES_TRAINING, calls_in, origin_of, own_name_counts, with_mode
 from regraft.model.layer_attributes import attributes_in
 from regraft.model.traced_models import users_class
@@ -175,7 +175,7 @@ class _Retraced:
         model, cls = self._model, users_class(type(self._model))
         self._uses, self._stand_ins = {}, {id(layer): _StandIn() for layer in model.layers}
         for layer in model.layers:
-            vars(self._stand_ins[id(layer)]).update(layer=layer, calls=calls_in(model, layer))
+            put_attributes(self._stand_ins[id(layer)], {"layer": layer, "calls": calls_in(model, layer)})
         twin = object.__new__(cls)
         attributes = {name: each for name, each in attributes_in(model).items() if not stands_for_method(each)}
         attributes = Copier([], {**self._stand_ins, id(model): twin})(attributes)
