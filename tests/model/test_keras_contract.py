@@ -395,6 +395,25 @@ def test_an_optimizer_can_be_given_another_rate_and_be_watched():
     assert ids(internals.optimized_weights(optimizer)) == [id(weight)]
 
 
+def test_an_optimizer_lets_go_of_its_rate_for_a_schedule_and_still_lists_what_it_makes():
+    optimizer, schedule = optimizers.SGD(momentum=0.5), optimizers.schedules.ExponentialDecay(1.0, 1, 1.0)
+    internals.give_schedule(optimizer, schedule)
+    optimizer.build([keras.Variable([0.0])])
+    assert internals.rate_of(optimizer) is schedule
+    assert ids(optimizer.variables) == ids([internals.counter_of(optimizer), *optimizer.momentums])
+
+
+@pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="This Keras has no MultiOptimizer.")
+def test_a_multi_optimizer_can_be_given_other_routes():
+    (kernel, bias), multi = chain().weights, optimizers.MultiOptimizer(None)
+    routes = optimizers.OptimizerMap(default := optimizers.SGD(), {".*/bias": (other := optimizers.SGD())})
+    internals.give_routes(multi, routes)
+    multi.build([kernel, bias])
+    assert internals.routes_of(multi) is routes and multi.optimizers == optimizers.MultiOptimizer(routes).optimizers
+    assert [ids(internals.optimized_weights(each)) for each in (default, other)] == [[id(kernel)], [id(bias)]]
+    assert [key for _, key, _ in internals.state_of(multi)] == [internals.STEP_COUNT]
+
+
 def test_an_optimizer_tells_what_is_excluded_from_weight_decay():
     optimizer, (kernel, bias) = optimizers.LossScaleOptimizer(optimizers.AdamW()), chain().weights
     assert internals.no_decay_pattern(optimizer) is None and not internals.no_decay_keys(optimizer)

@@ -109,6 +109,7 @@ def dropped_losses(present: CompileSettings, edited: CompileSettings, sample: Ba
 def _misfit(present: CompileSettings, data: Source) -> str | None:
     try:
         present.check(data, data.sample, verb="would give")
+        present.check_inputs(data.sample.x)  # Also for a step of the user's, if that data has been the model's inputs.
     except EditError as error:
         return str(error)
     return None

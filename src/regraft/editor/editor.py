@@ -159,7 +159,11 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
     @Delegated
     def learning_rate(self) -> float:
-        """Trait: the current rate. Assign a number, or a schedule, which starts from its step 0. Moments are kept."""
+        """Trait: the current rate. Assign a number, or a schedule, which starts from its step 0. Moments are kept.
+
+        Of several optimizers it is the first one's, and a number keeps the others' in proportion. Assign a dict, such
+        as `{"g_optimizer": 1e-4}`, to set them one by one.
+        """
         with self._state.locked():
             return self._state.read_rate()
 
@@ -312,11 +316,11 @@ class Editor(Edits, Versions, traitlets.HasTraits):
         present loss and metrics stay. `steps_per_execution` is always 1, so that an edit can come between any batches.
 
         Args:
-            *args: Those of `keras.Model.compile`.
+            *args: Those of `keras.Model.compile`, or of the `compile` of the model's own class.
             **kwargs: The same.
 
         Raises:
-            EditError: If an argument is unknown or does not fit the model, or the optimizer is a `MultiOptimizer`.
+            EditError: If an argument is unknown or does not fit the model.
         """
         compile_model(self._caught_up(), *args, **kwargs)
 
@@ -333,7 +337,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
 
         Raises:
             EditError: If there is no data that fits, an argument is wrong, or training is already running.
-            FloatingPointError: If the loss becomes NaN or infinite. The weights are then wound back to before that.
+            FloatingPointError: If a loss becomes NaN or infinite. The weights are then wound back to before that.
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)

@@ -15,6 +15,7 @@ from regraft.model.direct_changes import ModelWatcher
 from regraft.model.internals import (
     compilation,
     counter_of,
+    give_schedule,
     has_shaped_totals,
     inner_optimizer,
     layers_within,
@@ -148,7 +149,7 @@ def _take_rate(optimizer: Any, rate: Any) -> bool:
     if _is_alias(rate_of(optimizer), rate):
         return False
     # By way of a function, so that it lets go of its variable. That one a trace may read, so it gets no alias.
-    optimizer.learning_rate = (lambda: 0.0) if isinstance(rate, keras.Variable) else rate
+    give_schedule(optimizer, (lambda: 0.0) if isinstance(rate, keras.Variable) else rate)
     if isinstance(rate, keras.Variable):
         with backend.beside(rate):
             set_rate(optimizer, 0.0)

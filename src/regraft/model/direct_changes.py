@@ -10,7 +10,7 @@ from regraft.graph.structure import Graph, Node
 from regraft.model.check import blank_parts
 from regraft.model.copying import instance_attributes, is_users
 from regraft.model.describe import LiveLayers
-from regraft.model.internals import layers_within, own_variables, sublayers
+from regraft.model.internals import holds_optimizers, layers_within, own_variables, sublayers
 from regraft.model.layer_attributes import ABSENT, AttributeDifference, ModelAttributes, attributes_in
 from regraft.model.remaking import written_by_call
 from regraft.model.variables import parts_of, variable_settings
@@ -68,7 +68,8 @@ def _attributes(part: Any) -> dict[str, Any]:
         found = variable_settings(part)
     elif isinstance(part, keras.Layer):
         held = [*own_variables(part), *sublayers(part)]
-        found = attributes_in(part) | {"name": part.name, "trainable": part.trainable, "parts": held}
+        found = {name: each for name, each in attributes_in(part).items() if not holds_optimizers(each)}
+        found |= {"name": part.name, "trainable": part.trainable, "parts": held}
     else:
         found = attributes_in(part)
     return {name: each if type(each) in _PLAIN else list(_inside(each, 0)) for name, each in found.items()}

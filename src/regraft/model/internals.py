@@ -504,9 +504,20 @@ def give_rate_variable(optimizer: Any, variable: Any) -> None:
     """In the place of a schedule or function, which Keras' setter refuses."""
     inner = inner_optimizer(optimizer)
     inner._learning_rate = variable
-    # A saved model expects it after the step count. TensorFlow exports no list that has been reordered, even in vain.
-    if inner._variables[1] is not variable:
-        inner._variables.insert(1, inner._variables.pop())
+    steps, *others = (each for each in inner._variables if each is not variable)
+    _list_variables(inner, [steps, variable, *others])  # A saved model expects it after the step count.
+
+
+def give_schedule(optimizer: Any, schedule: Any) -> None:
+    """Or a function, in the place of whatever rate it has."""
+    inner = inner_optimizer(optimizer)
+    inner.learning_rate = schedule
+    _list_variables(inner, list(inner._variables))
+
+
+def _list_variables(optimizer: Any, variables: list[Any]) -> None:
+    """The list is made again in place, since TensorFlow exports none that has had more than appends."""
+    type(optimizer._variables).__init__(optimizer._variables, variables)
 
 
 @contextmanager

@@ -27,16 +27,16 @@ def optimizers_in(model: Any) -> dict[str, Any]:
     of_parts = any(owner != "self" for owner, name in _attributes_read(model.__class__) if name == MAIN)
     return {
         prefix + name: value
-        for prefix, part in _models_in(model).items()
+        for prefix, part in _holders_in(model).items()
         for name, value in vars(part).items()
         if holds_optimizers(value) and not name.startswith(backend.own_prefixes)
-        if name != MAIN or part is model or of_parts
+        if name != MAIN or part is model or of_parts or not isinstance(part, keras.Model)
     }
 
 
 def put_optimizers(model: Any, optimizers: Mapping[str, Any]) -> None:
     """The reverse of `optimizers_in`. Those of a part that has been removed are left out."""
-    parts = _models_in(model)
+    parts = _holders_in(model)
     for path, value in optimizers.items():
         if (prefix := path[: path.rfind(".") + 1]) in parts:
             setattr(parts[prefix], path.removeprefix(prefix), value)
@@ -49,27 +49,37 @@ def put_inert_optimizers(model: Any, optimizers: Mapping[str, Any]) -> None:
 
 def steps_with_main(model: Any) -> bool:
     """Whether its training step may use `model.optimizer`, which `compile` makes even if it is given none."""
+    if "train_step" in vars(model):
+        return True
     read = _attributes_read(model.__class__)
-    is_keras_step = inspect.unwrap(type(model).train_step) is inspect.unwrap(keras.Model.train_step)
-    return is_keras_step or ("self", MAIN) in read or any(name == "train_step" for _, name in read)
+    return _has_keras_step(model) or ("self", MAIN) in read or any(name == "train_step" for _, name in read)
 
 
-def _models_in(model: Any) -> dict[str, Any]:
-    """The model, and those in its public attributes at any depth, each by what the paths of its own begin with."""
+def _has_keras_step(model: Any) -> bool:
+    return getattr(model.train_step, "__func__", None) is keras.Model.train_step
+
+
+def _holders_in(model: Any) -> dict[str, Any]:
+    """The model and its parts, at any depth, each by what the paths of its attributes begin with.
+
+    Keras' own step uses the optimizer of no layer, and a large model has many to look through.
+    """
+    kind = keras.Model if _has_keras_step(model) else keras.Layer
     found, seen = [("", model)], {id(model)}
     for prefix, holder in found:
         for name, value in _items_of(holder):
-            if isinstance(value, keras.Model | list | tuple | dict) and id(value) not in seen:
+            if isinstance(value, (kind, list, tuple, dict)) and id(value) not in seen:
                 seen.add(id(value))
                 found.append((f"{prefix}{name}.", value))
-    return {prefix: each for prefix, each in found if isinstance(each, keras.Model)}
+    return {prefix: each for prefix, each in found if isinstance(each, kind)}
 
 
 def _items_of(holder: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(holder, keras.Model):
+    if isinstance(holder, keras.Layer):
         attributes = {**vars(holder), **vars(holder).get(backend.sublayers_attribute, {})}
         return ((name, value) for name, value in attributes.items() if name[0] != "_")
-    return iter(holder.items() if isinstance(holder, dict) else enumerate(holder))
+    items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+    return itertools.takewhile(lambda item: not isinstance(item[1], str | int | float), items)  # Such as a vocabulary.
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, cause_of
+from regraft.graph.structure import Graph
 from regraft.model.internals import inner_optimizer, optimized_weights, routes_of
 
 NameOf = Callable[[Any, str], str]
@@ -72,17 +73,32 @@ class Routes:
         self.names = list(dict.fromkeys([*self.names, *self.answers.values()]))
 
     def as_map(self, paths: Mapping[str, str], optimizers: Mapping[str, Any]) -> Any:
-        """An `OptimizerMap` for these weights. `paths` has the pattern that stands for each, if the user's will not."""
-        default = self.names[0]
+        """An `OptimizerMap` with the user's patterns, if those will do. `paths` has one for each weight, by its path."""
+        default, patterns = self.names[0], self.patterns
         matches = {
-            path: [n for key, n in self.patterns.items() if key == path or re.fullmatch(key, path)] for path in paths
+            path: [name for key, name in patterns.items() if re.fullmatch(key, path)] or [default] for path in paths
         }
-        chosen = {path: self.by_path.get(path, (found or [default])[0]) for path, found in matches.items()}
-        patterns = self.patterns
-        if any((found or [default]) != [chosen[path]] for path, found in matches.items()):
+        chosen = {path: self.by_path.get(path, found[0]) for path, found in matches.items()}
+        if any(matches[path] != [chosen[path]] or not re.fullmatch(own, path) for path, own in paths.items()):
             groups = {name: [paths[path] for path in paths if chosen[path] == name] for name in self.names[1:]}
             patterns = {"|".join(group): name for name, group in groups.items() if group}
         return keras.optimizers.OptimizerMap(optimizers[default], {key: optimizers[n] for key, n in patterns.items()})
+
+
+def patterns_in_file(graph: Graph, variables: Mapping[tuple[int, str], Any]) -> dict[str, str]:
+    """By path, a pattern for the path that Keras gives each weight when it loads the model: from the names in it."""
+    graphs = graph, *(node.inner for _, node in graph.walk() if node.inner)
+    starts = {
+        node.identity: f"{each.settings['name']}/{node.name}" if each.is_sequential else node.name
+        for each in graphs
+        for node in each.nodes.values()
+    }
+    return {
+        each.path: f"{re.escape(starts[identity])}/(.*/)?{re.escape(each.name)}"
+        if identity in starts
+        else re.escape(each.path)
+        for (identity, _), each in variables.items()
+    }
 
 
 def _answer(routes: Callable[[Any], Any], variable: Any) -> Any | None:

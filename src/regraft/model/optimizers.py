@@ -18,6 +18,7 @@ from regraft.model.internals import (
     counter_of,
     give_rate_variable,
     give_routes,
+    give_schedule,
     inner_optimizer,
     no_decay_pattern,
     optimized_weights,
@@ -73,7 +74,7 @@ def set_rate(optimizer: Any, rate: Any) -> bool:
     """Sets a number or a schedule. Returns whether traced steps are out of date."""
     inner, variable = inner_optimizer(optimizer), rate_variable(optimizer)
     if isinstance(rate, Schedule):
-        inner.learning_rate = rate
+        give_schedule(inner, rate)
     elif variable is not None:
         variable.assign(rate)
         return False
