@@ -1,6 +1,6 @@
 /** What the chart shows of the history. Its x is in epochs: the first ends at 1. */
 
-import type { CurvesView } from "./kernel/messages";
+import type { BatchLosses, CurvesView } from "./kernel/messages";
 
 export type Values = (number | null)[];
 
@@ -20,21 +20,28 @@ export interface Series {
 /** How far past a ceiling a line is drawn. Any further, and the canvas may not draw it at all. */
 const HEADROOM = 20;
 
-export const scaleOf = (metric: string) => (/(^|_)loss$/.test(metric) ? "loss" : "metric");
+export const isLoss = (metric: string) => /loss/i.test(metric);
+export const scaleOf = (metric: string) => (isLoss(metric) ? "loss" : "metric");
 
-export function seriesOf({ epochs, columns }: CurvesView, [x = [], values = []]: [number[]?, Values?]): Series[] {
+/** A model's own step may return several losses, and none that is called "loss". */
+export function seriesOf({ epochs, columns }: CurvesView, batches: BatchLosses): Series[] {
   const base = (name: string) => name.replace(/^val_/, "");
   const names = Object.keys(columns).filter((name) => name !== "learning_rate");
-  const bases = [...new Set(["loss", ...names.map(base)])];
+  const losses = batches.map(([name]) => name);
+  const bases = [
+    ...new Set([...[...losses, ...names].filter((name) => name === "loss"), ...losses, ...names].map(base)),
+  ];
   const byEpoch = names
     .map((name): Series => {
-      const [scale, values] = [scaleOf(name), columns[name] ?? []] as const;
+      const [scale, values] = [losses.includes(base(name)) ? "loss" : scaleOf(name), columns[name] ?? []] as const;
       const style = name === base(name) ? "training" : "validation";
       return { name, metric: name, x: epochs, values, scale, style, colour: bases.indexOf(base(name)) };
     })
     .sort((one, other) => one.colour - other.colour || one.style.localeCompare(other.style));
-  const byBatch: Series = { name: "batch loss", metric: "loss", x, values, scale: "loss", style: "batch", colour: 0 };
-  return x.length ? [byBatch, ...byEpoch] : byEpoch;
+  const byBatch = batches.map(([metric, x, values]): Series => {
+    return { name: `batch ${metric}`, metric, x, values, scale: "loss", style: "batch", colour: bases.indexOf(metric) };
+  });
+  return [...byBatch.filter(({ x }) => x.length), ...byEpoch];
 }
 
 /** The highest value that an axis makes room for, and the highest of those past it. */

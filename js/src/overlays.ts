@@ -1,6 +1,6 @@
 /** Several runs on one chart: the present, checkpoints and the control run. There is one metric, and a line a run. */
 
-import { type Series, scaleOf } from "./curves";
+import { isLoss, type Series, scaleOf } from "./curves";
 import type { ColumnsView, OverlayView } from "./kernel/messages";
 
 export interface Run extends ColumnsView {
@@ -47,7 +47,9 @@ export function metricsOf(runs: Run[]): string[] {
   names.delete("learning_rate");
   const sharing = (name: string) => runs.filter(({ columns }) => name in columns).length;
   const losses = ["val_loss", "loss"].filter((name) => names.has(name));
-  return [...new Set([...losses.sort((one, other) => sharing(other) - sharing(one)), ...names])];
+  return [
+    ...new Set([...losses.sort((one, other) => sharing(other) - sharing(one)), ...[...names].filter(isLoss), ...names]),
+  ];
 }
 
 export const overlaid = (runs: Run[], metric: string): Series[] =>

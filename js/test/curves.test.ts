@@ -3,7 +3,7 @@ import { aligned, ceilingsOf, marksOf, seriesOf, valueAt } from "../src/curves";
 
 test("a metric and its validation twin share a colour and an axis", () => {
   const columns = { accuracy: [1], loss: [2], val_accuracy: [3], val_loss: [4], learning_rate: [5] };
-  const series = seriesOf({ epochs: [1], columns, marks: [] }, [[0.5], [9]]);
+  const series = seriesOf({ epochs: [1], columns, marks: [] }, [["loss", [0.5], [9]]]);
   expect(series.map(({ name, scale, colour }) => [name, scale, colour])).toEqual([
     ["batch loss", "loss", 0],
     ["loss", "loss", 0],
@@ -13,11 +13,23 @@ test("a metric and its validation twin share a colour and an axis", () => {
   ]);
 });
 
-test("batches and epochs share one x, and a log scale leaves out a loss of zero", () => {
-  const series = seriesOf({ epochs: [1, 2], columns: { loss: [4, 0] }, marks: [] }, [
-    [0.5, 1],
-    [5, 3],
+test("each loss of a model's own step has its batches, in its colour and on the axis of losses", () => {
+  const series = seriesOf({ epochs: [1], columns: { score: [1], kl: [2], loss_d: [3], val_kl: [4] }, marks: [] }, [
+    ["loss_d", [0.5], [9]],
+    ["kl", [0.5], [8]],
   ]);
+  expect(series.map(({ name, scale, colour }) => [name, scale, colour])).toEqual([
+    ["batch loss_d", "loss", 0],
+    ["batch kl", "loss", 1],
+    ["loss_d", "loss", 0],
+    ["kl", "loss", 1],
+    ["val_kl", "loss", 1],
+    ["score", "metric", 2],
+  ]);
+});
+
+test("batches and epochs share one x, and a log scale leaves out a loss of zero", () => {
+  const series = seriesOf({ epochs: [1, 2], columns: { loss: [4, 0] }, marks: [] }, [["loss", [0.5, 1], [5, 3]]]);
   expect(aligned(series, false)).toEqual([
     [0.5, 1, 2],
     [5, 3, null],
@@ -39,7 +51,7 @@ test("edits that are close together share a mark", () => {
 });
 
 const run = (columns: Record<string, number[]>, batches: number[]) =>
-  seriesOf({ epochs: [1, 2, 3], columns, marks: [] }, [batches.map((_, index) => (index + 1) / 2), batches]);
+  seriesOf({ epochs: [1, 2, 3], columns, marks: [] }, [["loss", batches.map((_, index) => (index + 1) / 2), batches]]);
 
 test("what blew up and came down again does not set the scale, on either axis", () => {
   const series = run({ loss: [5e16, 3, 1], mae: [1e8, 1.5, 0.5] }, [2, 1e17, 500, 1.5, 3, 1]);

@@ -15,7 +15,7 @@ from regraft import EditError, Editor
 
 def curve_of(editor):
     """The place and the loss of each batch."""
-    return json.loads(shown(editor, "_batches"))
+    return {name: curve for name, *curve in json.loads(shown(editor, "_batches"))}.get("loss", [[], []])
 
 
 def titles(editor):

@@ -3,6 +3,7 @@
 import { useEffect, useRef } from "react";
 import { Button } from "../components/Button";
 import { ReportLine } from "../components/Report";
+import { isLoss } from "../curves";
 import { useActions } from "../editing";
 import type { Layer } from "../graph/layers";
 import type { Preview } from "../kernel/confirmations";
@@ -28,7 +29,7 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
     if (from === document.activeElement || !from.isConnected) apply.current?.focus({ preventScroll: true });
   }, [ready, from]);
   const metrics = Object.keys(report?.after ?? {}).sort(
-    (one, other) => Number(other === "loss") - Number(one === "loss"),
+    (one, other) => Number(other === "loss") - Number(one === "loss") || Number(isLoss(other)) - Number(isLoss(one)),
   );
   return (
     <section

@@ -1,3 +1,4 @@
+import { isLoss } from "../curves";
 import { useActions } from "../editing";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { ProgressView, Request } from "../kernel/messages";
@@ -80,5 +81,8 @@ function describe(progress: ProgressView): string {
     state === "paused"
       ? `batch ${batch}${batches ? ` of ${batches}` : ""}`
       : left !== null && `${formatDuration(left)} left`;
-  return [where, when, logs.loss !== undefined && `loss ${formatMetric(logs.loss)}`].filter(Boolean).join(" · ");
+  const losses = "loss" in logs ? ["loss"] : Object.keys(logs).filter(isLoss).slice(0, 2);
+  return [where, when, ...losses.map((name) => `${name} ${formatMetric(logs[name] ?? null)}`)]
+    .filter(Boolean)
+    .join(" · ");
 }

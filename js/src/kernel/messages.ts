@@ -23,7 +23,7 @@ export type GestureRequest = InsertRequest | PlaceRequest | ReplaceRequest | Upd
 
 export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | CheckpointRequest | NamedCheckpointRequest | OverlayRequest | ExportRequest;
 
-export type BatchLosses = [Array<number>, Array<number | null>];
+export type BatchLosses = Array<[string, Array<number>, Array<number | null>]>;
 
 export type InsertRequest = {
   type: "insert";

@@ -448,7 +448,7 @@ class CurvesView(ColumnsView):
     marks: list[MarkView]
 
 
-BatchLosses = tuple[list[float], list[float | None]]  # Each batch's place, in epochs, and its loss.
+BatchLosses = list[tuple[str, list[float], list[float | None]]]  # A name, places in epochs, and values.
 
 
 # Versions and files.

@@ -97,7 +97,8 @@ def report_of(report: Report | None) -> ReportView | None:
 def setup_of(state: EditorState, version: int) -> SetupView:
     settings = state.compile_settings
     is_bare = settings.checked.graph.is_bare
-    losses = [] if is_bare else zip(settings.outputs.present, settings.losses(state.sample), strict=True)
+    makes_own = settings.has_own_loss and not is_bare and not settings.loss_names(state.sample)
+    losses = [] if is_bare or makes_own else zip(settings.outputs.present, settings.losses(state.sample), strict=True)
     return {
         "version": version,
         "optimizer": state.training.optimizer_name,
@@ -199,8 +200,8 @@ def columns_of(history: History) -> ColumnsView:
 
 
 def batches_of(history: History) -> JsonText[BatchLosses]:
-    places, losses = history.batches()
-    return JsonText.of(([round(place, 5) for place in places], list(map(_rounded, losses))))
+    curves = ((name, *history.batches(name)) for name in history.losses)
+    return JsonText.of([(name, [round(at, 5) for at in x], list(map(_rounded, y))) for name, x, y in curves])
 
 
 def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
