@@ -90,6 +90,12 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
   );
 }
 
+/** A constructor often says nothing of an argument's type, and then its present value has to. */
+function suitedTo(field: SettingField, value: Json | undefined): SettingField {
+  if (field.control !== "value" || field.help) return field;
+  return { ...field, control: typeof value === "number" ? "number" : typeof value === "boolean" ? "boolean" : "value" };
+}
+
 function SublayerSettings({ layer }: { layer: Layer }) {
   const given = Object.entries(layer.settings.values).filter(([, value]) => value !== null);
   return (
@@ -115,7 +121,7 @@ function LayerSettings({ layer }: { layer: Layer }) {
   // Keras leaves a setting out of a config only at its default. Of a user's layer, such a value is not known.
   const known = ({ name, start }: SettingField) => name in settings || start === null || isStock;
   const fields = [
-    ...described.filter(known),
+    ...described.filter(known).map((field) => suitedTo(field, settings[field.name])),
     ...others.map(([key, value]) => ({ ...fieldFor(key, value), ...(described.length ? { common: false } : {}) })),
   ];
 

@@ -6,7 +6,7 @@ config, the result is compared with the live layer before regraft relies on it.
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from inspect import Parameter
 from typing import Any
@@ -34,6 +34,34 @@ def is_completed_config(attribute: Any) -> bool:
     return isinstance(attribute, functools.partial) and attribute.func is _config_of
 
 
+def own_parameters(cls: Any) -> Mapping[str, Parameter]:
+    """Those of a class that is not Keras' own, if its config is handed to its constructor as it is."""
+    is_plain = isinstance(cls, type) and not in_keras(cls.__module__) and in_keras(cls.from_config.__module__)  # type: ignore[attr-defined]
+    return _arguments_of(cls)[0] if is_plain and not issubclass(cls, Functional | keras.Sequential) else {}
+
+
+def takes_keyword(cls: Any, name: str) -> bool:
+    return name in _arguments_of(cls)[1]
+
+
+def plain_arguments(layer: Any) -> dict[str, Any]:
+    """What the layer was made with, as far as that is known and a config can hold it."""
+    parameters = own_parameters(type(layer))
+    found = {name: _as_setting(_argument(layer, name), each.default) for name, each in parameters.items()}
+    return {name: value for name, value in found.items() if value is not _UNKNOWN and name not in _OF_ANY_LAYER}
+
+
+def held_arguments(layer: Any, config: Container[str]) -> dict[str, Any]:
+    """The objects, such as functions or arrays, without which its constructor cannot be called on `config`."""
+    required = (name for name, each in own_parameters(type(layer)).items() if each.default is Parameter.empty)
+    found = {name: _argument(layer, name) for name in required if name not in config}
+    return {name: value for name, value in found.items() if value is not _UNKNOWN}
+
+
+def _argument(layer: Any, name: str) -> Any:
+    return recorded_arguments(layer).get(name, getattr(layer, name, getattr(layer, f"_{name}", _UNKNOWN)))
+
+
 def _config_of(layer: Any) -> dict[str, Any]:
     return _completed(layer, _written(layer)) or type(layer).get_config(layer)
 
@@ -59,7 +87,7 @@ def _completed(layer: Any, written: Mapping[str, Any] | None) -> dict[str, Any] 
         config = {key: value for key, value in written.items() if key in taken or key in recorded}
     for name in (name for name in parameters if name not in config and name not in _OF_ANY_LAYER):
         default = parameters[name].default
-        value = _as_setting(recorded.get(name, getattr(layer, name, getattr(layer, f"_{name}", _UNKNOWN))), default)
+        value = _as_setting(_argument(layer, name), default)
         if value is _UNKNOWN and (written is None or default is Parameter.empty):
             return None
         if value is not _UNKNOWN and (written is None or value != default):

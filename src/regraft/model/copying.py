@@ -24,7 +24,7 @@ from regraft.graph.model_config import HEADER_KEYS
 from regraft.graph.nests import as_json
 from regraft.graph.structure import Json, Original, Reference
 from regraft.model.config_names import is_stock, public_name
-from regraft.model.constructor_arguments import complete_config
+from regraft.model.constructor_arguments import complete_config, plain_arguments
 from regraft.model.internals import (
     CALL_RECORDS,
     TRACKED_CONTAINERS,
@@ -432,6 +432,7 @@ def entry_of(layer: Any) -> Json:
     config = {"name": layer.name}
     if isinstance(layer, keras.Layer):
         config |= {"trainable": layer.trainable, "dtype": serialize(layer.dtype_policy)}
+        config |= serialize(plain_arguments(layer))
     # With no module, no rule takes it for one of Keras' own, whose settings it would look for.
     return {**header_of(type(layer)), "module": None, "config": config}
 

@@ -20,6 +20,7 @@ from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Node, Original, paths_of, setting_at, with_flag, with_setting
 from regraft.model.config_names import is_stock
 from regraft.model.config_safety import safe_config, safe_node
+from regraft.model.constructor_arguments import held_arguments, own_parameters, takes_keyword
 from regraft.model.copying import Resolve, blank_copy, is_users
 from regraft.model.internals import PART_LISTS, layers_within, set_own_flag, sublayers, tracker_of
 from regraft.model.keras_context import custom_objects, default_policy, own_generators
@@ -74,12 +75,16 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
 
     node = safe_node(replace(node, spec=unbuilt(node.spec)), node.name, {})
     settings, objects = node.settings, dict(node.objects)
+    cls = objects.get(node.spec.get("registered_name", ""))
     for key, value in node.assigned.items():
-        if value is not None:  # Keras takes a function by its name, and gives the object that has that name.
+        if key in own_parameters(cls) and (value is not None or _is_object(settings.get(key))):
+            with custom_objects(objects):  # Its constructor takes the object itself, and need not know its config.
+                settings[key] = keras.saving.deserialize_keras_object(settings[key]) if value is None else value
+        elif value is not None:  # Keras takes a function by its name, and gives the object that has that name.
             objects[name := f"<{key}>"] = value
             for path in paths_of(key, settings) or [(key,)]:
                 settings = with_setting(settings, path, {"module": None, "class_name": "function", "config": name})
-    untaken = {} if strict else _untaken(objects.get(node.spec.get("registered_name", "")), settings)
+    untaken = {} if strict else _untaken(cls, settings)
     config = {key: value for key, value in settings.items() if key not in untaken}
     with custom_objects(objects), default_policy(keras.dtype_policies.get(untaken.get("dtype"))):
         layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
@@ -113,6 +118,15 @@ def _from_config(node: Node) -> Any:
         raise
     except Exception as error:
         raise LayerError(node, _why_refused(node, error)) from error
+
+
+def _check_known(node: Node) -> None:
+    """A constructor with `**kwargs` may take any name and do nothing with it."""
+    assert node.original is not None
+    cls, then = type(node.original.layer), node.original.spec["config"]
+    if parameters := own_parameters(cls):
+        for key in (key for key in node.assigned if not paths_of(key, then) and not takes_keyword(cls, key)):
+            raise LayerError(node, f'has no setting "{key}". {suggest(key, {**parameters, **then})}')
 
 
 def _why_refused(node: Node, error: Exception) -> str:
@@ -272,7 +286,8 @@ def _length(value: Any) -> int:
 
 
 def _remake(node: Node, call: Any, resolve: Resolve) -> tuple[Any, tuple[TensorSpec, ...], bool]:
-    original = node.original
+    if (original := node.original) is not None:
+        _check_known(node)
     if original is None or original.is_its_config:
         layer = _from_config(node)
         return layer, _build(node, layer, call), not node.objects and not any(node.assigned.values())
@@ -284,10 +299,18 @@ def _remake(node: Node, call: Any, resolve: Resolve) -> tuple[Any, tuple[TensorS
     was = replace(node, spec=original.spec, assigned=given).named(name)
     staying = {key: each for key, each in given.items() if _object_in(node.settings, key) == _object_in(then, key)}
     now = replace(node, assigned={**staying, **node.assigned}).named(name)
+    holds_arguments = has_other_settings(node) and bool(held_arguments(live, then))
+
+    def completed(each: Node) -> Node:
+        """An argument may be a layer, so each new layer gets those of a copy of its own."""
+        held = held_arguments(_unbuilt(blank_copy(original, resolve)), each.settings) if holds_arguments else {}
+        return replace(each, assigned={**held, **each.assigned})
+
     try:
-        return _carrying(live, node, call, lambda: instantiate(was), lambda: _from_config(now))
+        made = _carrying(live, node, call, lambda: instantiate(completed(was)), lambda: _from_config(completed(now)))
+        return *made[:2], made[2] and not holds_arguments
     except _NotTheSame as error:
-        reason = f"{error} Give it a get_config() that has the arguments of its __init__."
+        reason = f"{error} Keep each argument of its __init__ in an attribute of that name, or give it a get_config()."
     if not has_other_settings(node):
 
         def unbuilt() -> Any:

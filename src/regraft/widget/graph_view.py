@@ -8,6 +8,8 @@ from regraft.catalog.setting_fields import SettingField
 from regraft.graph.flops import flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, Ref
+from regraft.model.constructor_arguments import plain_arguments
+from regraft.model.copying import serialize
 from regraft.widget.messages import (
     BlockWiring,
     DetailsView,
@@ -131,6 +133,8 @@ def _tensor_views(refs: Sequence[Ref], prefix: str) -> list[TensorView]:
 def _settings_key(node: Node) -> str:
     """The layer's module, class and settings, as JSON. Its name and `trainable` have controls of their own."""
     settings = {} if node.inner else node.settings
+    if node.original and (unwritten := plain_arguments(node.original.layer)).keys() - settings.keys():
+        settings = serialize(unwritten) | settings  # A config may leave out what is at its default.
     shown = {key: value for key, value in settings.items() if key not in ("name", "trainable", "batch_shape")}
     if isinstance(shape := settings.get("batch_shape"), list | tuple):
         shown["shape"] = shape[1:]
