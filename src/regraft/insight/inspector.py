@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +34,7 @@ from regraft.insight.predictions import Outcome, OutputEvaluation
 from regraft.model.forward_passes import RepeatedPasses
 from regraft.model.internals import weights_by_class
 from regraft.state.editor_state import EditorState
+from regraft.training.part_inputs import rows_for_parts
 from regraft.training.training_data import held_out_rows, training_rows
 
 T = TypeVar("T")
@@ -64,6 +65,13 @@ class _InspectionCache:
 
     def row(self, source: Source, number: int) -> DataSample:
         return self._kept("row", source, lambda: rows_of(source, self.compile_settings, np.array([number])), number)
+
+    def of_parts(self, source: Source, first: int, rows: int, paths: Sequence[str]) -> tuple[DataSample, list[str]]:
+        """For a model with parts: what they are given now, and those of the paths that are in a part which is."""
+        state = self._state
+        make = partial(rows_for_parts, state, source, first, rows)
+        inputs, fed = self._kept(("parts", rows), source, make, (first, state.history.batch_version))
+        return DataSample(np.arange(rows), inputs, [], []), [path for path in paths if path.partition("/")[0] in fed]
 
     def evaluation(self, source: Source, output: int) -> OutputEvaluation:
         def make() -> OutputEvaluation:
@@ -153,7 +161,9 @@ class Inspector:
         with self._locked(), suppress(Exception):
             cache, source = self._cache(), self._shown_rows()[0]
             if source and 0 <= row < row_count(source):
-                wanted = cache.index, cache.passes, cache.row(source, row), paths, max(size, 1)
+                has_parts = cache.revision.checked.graph.has_parts
+                sample, paths = cache.of_parts(source, row, 1, paths) if has_parts else (cache.row(source, row), paths)
+                wanted = cache.index, cache.passes, sample, paths, max(size, 1)
                 pictures = activations(*wanted)
                 with suppress(Exception):  # One may be called inside a loop of the backend's.
                     pictures |= sublayer_activations(*wanted)
@@ -166,6 +176,9 @@ class Inspector:
             cache = self._cache()
             with suppress(Exception):
                 if source := training_rows(self._state) or held_out_rows(self._state):
+                    if cache.revision.checked.graph.has_parts:
+                        batch, fed = cache.of_parts(source, 0, self._state.batch_size, paths)
+                        return unknown_health(cache.index, paths) | health(cache.index, cache.passes, batch, None, fed)
                     batch, terms = cache.training_batch(source)
                     with suppress(Exception):
                         return health(cache.index, cache.passes, batch, terms, paths)
@@ -185,7 +198,9 @@ class Inspector:
             outcome = _empty_outcome(names, output if 0 <= output < len(names) else 0)
             try:
                 source, outcome["source"] = self._shown_rows()
-                if not names or cache.revision.checked.graph.is_bare:
+                if cache.revision.checked.graph.has_parts:
+                    outcome["reason"] = "The model's own code puts its parts together, so it has no outputs to judge."
+                elif not names or cache.revision.checked.graph.is_bare:
                     outcome["reason"] = "The model has no layers yet."
                 elif source is None:
                     outcome["reason"] = "There is no data."

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import keras
 
+from regraft.errors import EditError
 from regraft.graph.layer_paths import free_name, looks_automatic
 from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import TensorSpec
-from regraft.graph.structure import Call, Graph, Node, Ref
+from regraft.graph.structure import Call, Graph, Node, Ref, Reference
 from regraft.model.class_source import reads_from
 from regraft.model.copying import header_of
 from regraft.model.internals import Functional, layers_within, sublayers
@@ -36,6 +37,25 @@ class Part(NamedTuple):
 
 def has_call(cls: Any) -> bool:
     return cls.call is not keras.Model.call
+
+
+def check_can_run(graph: Graph, step: str) -> None:
+    """Refuses a model with parts that has neither a `call` nor that step of its own."""
+    cls: Any = graph.model_class
+    if not graph.has_parts or has_call(cls) or getattr(cls, step) is not getattr(keras.Model, step):
+        return
+    if step == "test_step":
+        raise EditError(f"the {cls.__name__} has no test_step() and no call(), so it has losses only in training.")
+    raise EditError(f"the {cls.__name__} has no call(). Ask one of its parts, as in {a_part_in(graph)}.predict(x).")
+
+
+def a_part_in(graph: Graph) -> str:
+    """The code that gets one, for a message."""
+    assert graph.own is not None and graph.own.original is not None
+    models = {Reference(node.identity): node.name for node in graph.nodes.values() if node.inner}
+    attributes = graph.own.original.layer.attributes.items()
+    named = (f"editor.model.{name}" for name, each in attributes if isinstance(each, Reference) and each in models)
+    return next(named, f'editor.model.get_layer("{next(iter(models.values()), graph.output_refs[0].layer)}")')
 
 
 def trains_parts(model: Any) -> bool:

@@ -1,11 +1,9 @@
 """Running a model's own step on a copy that is thrown away, to see whether it can run and what each part is given."""
 
 import copy
-import linecache
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -16,6 +14,7 @@ from regraft.errors import EditError, cause_of
 from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Call
+from regraft.model.class_source import SourceLine
 from regraft.model.compilation import attached, compile_arguments
 from regraft.model.config_names import in_keras
 from regraft.model.copying import Copier, put_attributes, serialize
@@ -84,12 +83,9 @@ class StepTrial:
 def _line_of(error: Exception, model: Any) -> str:
     """The innermost one in a method of the model's that is not Keras'."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        module = str(frame.f_globals.get("__name__"))
         if frame.f_locals.get("self") is model and not in_keras(module) and not module.startswith("regraft."):
-            text = linecache.getline(code.co_filename, line).strip()
-            return (
-                f" in {code.co_qualname}, line {line} of {Path(code.co_filename).name}{f': `{text}`' if text else ''}"
-            )
+            return f" in {SourceLine(frame.f_code, line)}"
     return ""
 
 
@@ -143,7 +139,7 @@ def _spec_of(tensor: Any) -> TensorSpec:
 def found_parts(model: Any, batch: Any | None) -> list[Part]:
     """The parts of the user's model. What feeds those that declare no inputs is seen in a step on `batch`."""
     vague = [each for each in outermost_layers(model) if not declares_inputs(each)]
-    builds = not model.built and not is_keras_own_build(model)
+    builds = not model.built and not _builds_nothing(model)
     seen: Mapping[int, SeenCall] = {}
     problem = "Give data=…, or call it once."
     if batch is not None and (vague or builds):
@@ -159,12 +155,12 @@ def found_parts(model: Any, batch: Any | None) -> list[Part]:
     return parts
 
 
-def is_keras_own_build(layer: Any) -> bool:
+def _builds_nothing(layer: Any) -> bool:
     return type(layer).build in (keras.Layer.build, keras.Model.build)
 
 
 def _lacks_weights(layer: Any) -> bool:
-    return any(not each.built and not is_keras_own_build(each) for each in layers_within(layer))
+    return any(not each.built and not _builds_nothing(each) for each in layers_within(layer))
 
 
 def _seen_in_step(model: Any, layers: Sequence[Any], batch: Any) -> tuple[dict[int, SeenCall], str, bool]:

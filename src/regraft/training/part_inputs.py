@@ -1,8 +1,9 @@
 """A model with parts on its training data: whether its own step can run after an edit, and what each part is given."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from regraft.backend.strategies import agreed_arrays
 from regraft.data.sources import Arrays, Source, for_keras, rows_in
 from regraft.errors import EditError
-from regraft.graph.structure import Graph, Node
+from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Node
 from regraft.model.build import build_model
 from regraft.model.forward_passes import LayerObjects
 from regraft.model.trial_steps import PartCall, StepFailure, StepTrial
@@ -27,27 +29,53 @@ def check_step_runs(state: EditorState, after: Revision) -> list[str]:
     """Refuses an edit that the model's own step cannot take, and gives a note where that cannot be told."""
     if not after.checked.graph.has_parts:
         return []
-    if (source := training_rows(state)) is None:
-        changed = _ends(after) != _ends(state.revision)
-        return ["A part takes or gives other shapes. With no data, the model's step was not tried on them."] * changed
+    has_other_ends = _ends(after) != _ends(state.revision)
+    if (source := _rows_to_step_on(state)) is None:
+        untried = "A part takes or gives other shapes. The model's step was not tried, which needs data and a compile."
+        return [untried] * has_other_ends
     batch = next(_batches(state, source, 1))
     if (failure := _failure(state, after, batch)) is None:
         return []
     if _failure(state, state.revision, batch):
         return [f"With or without this edit, the model's step {failure}"]
-    advice = " Where parts must agree, change them in one editor.batch()." * (_ends(after) != _ends(state.revision))
+    advice = " Where parts must agree, change them in one editor.batch()." * has_other_ends
     raise EditError(f"the model's step then {failure}{advice}") from failure.__cause__
 
 
-def _failure(state: EditorState, revision: Revision, batch: Any) -> StepFailure | None:
+def sample_for_parts(state: EditorState, after: Revision) -> RefitSample | None:
+    """What the step gives the parts that an edit changes. None if there is no data, or it does not call them all."""
+    checked, edited = state.revision.checked, after.checked.graph.by_identity
+    parts = [node for node in _parts_in(checked) if edited.get(node.identity) != node]
+    if not parts or (source := _rows_to_step_on(state)) is None:
+        return None
+    given = _PartInputs(state, source, parts)
+    if not given.rows(1):
+        return None
+
+    def inputs(rows: int) -> list[Any]:
+        return agreed_arrays(state.context.strategy, _for_all_inputs(checked, given.arrays(rows)))
+
+    return RefitSample(inputs, _batch_size(state, source), LayerObjects(checked, state.layers))
+
+
+def rows_for_parts(state: EditorState, source: Source, first: int, rows: int) -> tuple[list[Any], set[str]]:
+    """That many rows for each of the graph's inputs, and the names of the inputs and parts whose rows are real.
+
+    They are what each part is first given in a step on a batch, from that row of the data on.
+    """
+    checked, found = state.revision.checked, dict[str, Any]()
+    parts, (batch, start) = _parts_in(checked), _batch_with(state, source, first)
     with state.context.local():
-        trial = _trial(state, revision, ())[0]
-        try:
-            trial.train(batch)
-            trial.test(batch)
-        except StepFailure as failure:
-            return failure
-    return None
+        trial, calls = _trial(state, state.revision, parts)
+        trial.train(batch)
+    for part, made in zip(parts, calls, strict=True):
+        for name, array in zip(part.feeders, next(_with_values(part, made), ()), strict=False):
+            found[name] = array[np.arange(start, start + rows) % len(array)]
+    return _for_all_inputs(checked, found), {*found, *(part.name for part in parts if part.feeders[0] in found)}
+
+
+def _parts_in(checked: CheckedGraph) -> list[Node]:
+    return [node for node in checked.graph.nodes.values() if not node.is_input]
 
 
 def _ends(revision: Revision) -> list[Any]:
@@ -55,15 +83,21 @@ def _ends(revision: Revision) -> list[Any]:
     return [checked.spec_of(ref).shape for ref in (*checked.graph.input_refs, *checked.graph.output_refs)]
 
 
-def _trial(state: EditorState, revision: Revision, parts: Sequence[Node]) -> tuple[StepTrial, list[list[PartCall]]]:
-    """On copies of the weights. Also the list that each of those parts' calls go into."""
-    copies = {weight: copy_of(weight.variable) for weight in revision.tags}
-    model, layers = build_model(revision.checked, {key: copies[weight] for key, weight in revision.weights.items()})
-    settings, optimizer = state.compile_settings.after_edit(revision.checked), state.optimizers.main()
-    settings.compile(model, layers, state.sample, optimizer=optimizer.optimizer, run_eagerly=True, jit_compile=False)
-    watched = [layers[part.identity] for part in parts]
-    trial = StepTrial(model, watched, state.optimizers.held())
-    return trial, [trial.calls[id(each)] for each in watched]
+def _for_all_inputs(checked: CheckedGraph, found: Mapping[str, Any]) -> list[Any]:
+    """Those that were not `found` are never read, and take no memory."""
+    rows, arrays = min(map(len, found.values())), []
+    for ref in checked.graph.input_refs:
+        spec = checked.spec_of(ref)
+        blank = np.array("") if spec.dtype == "string" else np.float32(0)
+        arrays.append(found.get(ref.layer, np.broadcast_to(blank, (rows, *(size or 1 for size in spec.shape[1:])))))
+    return arrays
+
+
+# Batches, of the size that training takes, since a step may count on that
+
+
+def _rows_to_step_on(state: EditorState) -> Source | None:
+    return training_rows(state) if state.compile_settings.resolves(state.sample) else None
 
 
 def _batch_size(state: EditorState, source: Source) -> int:
@@ -78,20 +112,43 @@ def _batches(state: EditorState, source: Source, count: int) -> Iterator[Any]:
             yield for_keras(state.compile_settings.for_step(batch, source))
 
 
-def sample_for_parts(state: EditorState, after: Revision) -> RefitSample | None:
-    """What the step gives the parts that an edit changes. None if there is no data, or it does not call them all."""
-    graph, edited = state.revision.checked.graph, after.checked.graph.by_identity
-    parts = [node for node in graph.nodes.values() if not node.is_input and edited.get(node.identity) != node]
-    if not parts or (source := training_rows(state)) is None:
-        return None
-    given = _PartInputs(state, source, parts)
-    if not given.rows(1):
-        return None
+def _batch_with(state: EditorState, source: Source, row: int) -> tuple[Any, int]:
+    """A batch that has that row, and the row's place in it."""
+    size = _batch_size(state, source)
+    batches = source.batches(size, None) if isinstance(source, Arrays) else source.excerpt(row + 1)
+    batch = next(islice(batches, row // size, None))
+    return for_keras(state.compile_settings.for_step(batch, source)), row % size
 
-    def inputs(rows: int) -> list[Any]:
-        return agreed_arrays(state.context.strategy, given.arrays(graph, rows))
 
-    return RefitSample(inputs, _batch_size(state, source), LayerObjects(state.revision.checked, state.layers))
+# Steps on a copy
+
+
+def _trial(state: EditorState, revision: Revision, parts: Sequence[Node]) -> tuple[StepTrial, list[list[PartCall]]]:
+    """On copies of the weights. Also the list that each of those parts' calls go into."""
+    copies = {weight: copy_of(weight.variable) for weight in revision.tags}
+    model, layers = build_model(revision.checked, {key: copies[weight] for key, weight in revision.weights.items()})
+    settings, optimizer = state.compile_settings.after_edit(revision.checked), state.optimizers.main()
+    settings.compile(model, layers, state.sample, optimizer=optimizer.optimizer, run_eagerly=True, jit_compile=False)
+    watched = [layers[part.identity] for part in parts]
+    trial = StepTrial(model, watched, state.optimizers.held())
+    return trial, [trial.calls[id(each)] for each in watched]
+
+
+def _failure(state: EditorState, revision: Revision, batch: Any) -> StepFailure | None:
+    with state.context.local():
+        trial = _trial(state, revision, ())[0]
+        try:
+            trial.train(batch)
+            trial.test(batch)
+        except StepFailure as failure:
+            return failure
+    return None
+
+
+def _with_values(part: Node, calls: Sequence[PartCall]) -> Iterator[list[Any]]:
+    """The arrays of each call that gave the part the same number of rows for each of its inputs."""
+    found = (call.arrays for call in calls if call.arrays and len(call.arrays) == len(part.feeders))
+    return (arrays for arrays in found if len(set(map(len, arrays))) == 1 and len(arrays[0]))
 
 
 class _PartInputs:
@@ -111,18 +168,14 @@ class _PartInputs:
                     break
         return min(self._fewest(), wanted)
 
-    def arrays(self, graph: Graph, wanted: int) -> list[Any]:
-        """One for each of the graph's inputs. Those of other parts are never read, and take no memory."""
+    def arrays(self, wanted: int) -> dict[str, Any]:
+        """By the name of each input of those parts."""
         rows, found = self.rows(wanted), dict[str, Any]()
         for part, calls in zip(self._parts, self._joinable(), strict=True):
             columns = [np.concatenate(each) for each in zip(*calls, strict=True)]
             chosen = np.random.default_rng(0).permutation(len(columns[0]))[:rows]  # Of real rows and of made ones.
             found |= {name: column[chosen] for name, column in zip(part.feeders, columns, strict=True)}
-        specs = {ref.layer: self._state.revision.checked.spec_of(ref) for ref in graph.input_refs}
-        return [
-            found[name] if name in found else np.broadcast_to(np.float32(0), (rows, *(n or 1 for n in spec.shape[1:])))
-            for name, spec in specs.items()
-        ]
+        return found
 
     def _fewest(self) -> int:
         return min(sum(len(arrays[0]) for arrays in calls) for calls in self._joinable())
@@ -131,7 +184,6 @@ class _PartInputs:
         """For each part, the arrays of its calls that have the commonest shapes."""
         for part, calls in zip(self._parts, self._calls, strict=True):
             by_shape: dict[object, list[list[Any]]] = defaultdict(list)
-            for arrays in (call.arrays for call in calls):
-                if arrays and len(arrays) == len(part.feeders) and len(set(map(len, arrays))) == 1:
-                    by_shape[tuple(each.shape[1:] for each in arrays)].append(arrays)
+            for arrays in _with_values(part, calls):
+                by_shape[tuple(each.shape[1:] for each in arrays)].append(arrays)
             yield max(by_shape.values(), key=len, default=[])
