@@ -36,6 +36,8 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     is_half = model.dtype_policy.name == "mixed_float16"
     is_unscaled = is_half and model.optimizer and not has_loss_scaling(model.optimizer)
     set_since = {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
+    if held.config["loss"] is None:  # A `compile` of the user's may keep its own there.
+        set_since["loss"] = model.loss
     return {**held.config, **set_since} | ({"auto_scale_loss": False} if is_unscaled else {})
 
 

@@ -73,7 +73,7 @@ class Routes:
         self.names = list(dict.fromkeys([*self.names, *self.answers.values()]))
 
     def as_map(self, paths: Mapping[str, str], optimizers: Mapping[str, Any]) -> Any:
-        """An `OptimizerMap` with the user's patterns, if those will do. `paths` has one for each weight, by its path."""
+        """An `OptimizerMap` with the user's patterns if those will do, or else those that `paths` has by path."""
         default, patterns = self.names[0], self.patterns
         matches = {
             path: [name for key, name in patterns.items() if re.fullmatch(key, path)] or [default] for path in paths

@@ -1,14 +1,15 @@
 """A private copy of the model for an exporter."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
+from regraft.graph.structure import Graph
 from regraft.model.build import build_model
 from regraft.model.describe import LiveLayers, variables_in
 from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE
+from regraft.model.optimizer_routes import patterns_in_file
 from regraft.model.plain_models import for_keras_file, trains_alike
 from regraft.model.variables import copy_of
 from regraft.state.editor_state import EditorState
@@ -37,22 +38,19 @@ def private_copy(state: EditorState, *, compiled: bool = False) -> PrivateCopy:
         copies = {key: by_id[id(variable)] for key, variable in originals.items()}
         model, layers = build_model(checked, copies)
         if original is not None and trains_alike(checked.graph, state.revision.checked.graph):
-            origins = [(each, id(originals[key])) for key, each in variables_in(checked.graph, layers).items()]
-            _compile_like(state, original, model, layers, origins)
+            _compile_like(state, original, checked.graph, model, layers)
         return PrivateCopy(checked, model, layers)
 
 
-def _compile_like(
-    state: EditorState, original: Any, model: Any, layers: LiveLayers, origins: Sequence[tuple[Any, int]]
-) -> None:
+def _compile_like(state: EditorState, original: Any, graph: Graph, model: Any, layers: LiveLayers) -> None:
     state.gather_slots()
-    by_id = {id(weight.variable): weight for weight in state.revision.tags}
-    owners = [(variable, _copy_for(variable, by_id[origin])) for variable, origin in origins]
+    variables = variables_in(graph, layers)
+    owners = [(each, _copy_for(each, state.revision.weights[key])) for key, each in variables.items()]
     optimizers = state.optimizers.copy()
     compiles = original.compiled and state.compile_settings.resolves(state.sample)
     if compiles:
         state.compile_settings.compile(model, layers, state.sample, optimizer=optimizers.main().optimizer)
-    optimizers.give_to(model, owners)
+    optimizers.give_to(model, owners, patterns_in_file(graph, variables))
     if not compiles:
         return
     # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
