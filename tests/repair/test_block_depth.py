@@ -261,7 +261,7 @@ def test_a_longer_list_ends_in_blocks_that_start_as_the_identity():
     report = editor.update("block", num_layers=2)
     assert_array_equal(outputs(editor.model, x), outputs(model, x))
     assert report.notes == (
-        "Starts as the identity: block/block_1. On random inputs, the values after it are unchanged.",
+        'Starts as the identity: "block/block_1". On random inputs, the values after it are unchanged.',
     )
 
 

@@ -68,10 +68,15 @@ class BlockRunner:
 
     def unpadded(self, inputs: Sequence[Any], positions: Sequence[int]) -> Any:
         """For a tensor of that shape less its channels: True wherever no mask of the inputs says it is padding."""
-        given = (each for wire, each in zip(self.step.inputs, inputs, strict=True) if wire not in self.step.operands)
-        masks = (each for each in (mask_of(inputs[0]), *given) if each is not None)
-        mask = next((each for each in masks if tuple(each.shape) == tuple(positions)), None)
-        return np.ones(positions, bool) if mask is None else keras.ops.convert_to_numpy(mask).astype(bool)
+        step, shape = self.step, tuple(positions)
+        given = zip(step.inputs, self.specs, inputs, strict=True)
+        sides = (each for wire, spec, each in given if wire not in step.operands or "float" not in spec.dtype)
+        for mask in (each for each in (mask_of(inputs[step.inputs.index(step.main)]), *sides) if each is not None):
+            if [size for size in mask.shape if size != 1] == [size for size in shape if size != 1]:
+                array = keras.ops.convert_to_numpy(mask).reshape(shape)
+                if array.any() and np.isin(array, (0, 1)).all():  # It is neither ids nor a mask that is added.
+                    return array.astype(bool)
+        return np.ones(shape, bool)
 
 
 @contextmanager

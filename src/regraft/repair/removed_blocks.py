@@ -23,7 +23,7 @@ from regraft.weights.revision import Key, Revision
 _MOST_ROWS, _FEWEST_ROWS, _HELD_OUT = 2048, 32, 1 / 8
 _EQUATIONS, _FEATURE_VALUES = 8192, 2**25
 _POSITIONS_AT_ONCE, _POSITIONS_RUN, _POSITIONS_FOR_GAINS, _POSITIONS_JUDGED = 1024, 2**15, 1024, 2048
-_OUTPUT_VALUES, _COMPARED_VALUES = 2**24, 2**20
+_INPUT_VALUES, _OUTPUT_VALUES, _COMPARED_VALUES = 2**25, 2**24, 2**22
 _ROUNDING = 1e-5
 
 
@@ -120,11 +120,14 @@ class GapRefit:
         flat = self._after.flat
         if self._sample is None or not self._same.keys() >= set(flat.inputs):
             return "There is no refit, since there is no training data that fits the model."
-        arrays = self._sample.inputs(_MOST_ROWS)
-        rows, fixed = len(arrays[0]), flat.spec_of(flat.inputs[0]).shape[0]
-        unknown = max((size for array in arrays for size in array.shape[1:]), default=1)
-        positions = math.prod(size or unknown for size in gap.step.specs[0].shape[1:-1])
+        fixed, row = flat.spec_of(flat.inputs[0]).shape[0], self._sample.inputs(1)
+        inputs = self._run(self._sample.inputs(fixed) if fixed else row, (), [gap.step.main])[1]
+        positions = math.prod(inputs[gap.step.main].shape[1:-1])
+        unknown = max((size for array in row for size in array.shape[1:]), default=1)
         largest = max(math.prod(size or unknown for size in flat.spec_of(each).shape[1:]) for each in flat.outputs)
+        wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _POSITIONS_RUN // positions))
+        arrays = self._sample.inputs(max(2 * (fixed or 2), min(wanted, _INPUT_VALUES // sum(x.size for x in row))))
+        rows = len(arrays[0])
         seen = rows - max(fixed or 1, int(rows * _HELD_OUT))
 
         def batches(start: int, stop: int, size: int) -> list[list[Any]]:
@@ -132,7 +135,7 @@ class GapRefit:
             found = [[x[at : min(at + size, stop)] for x in arrays] for at in range(start, stop, size)]
             return [batch for batch in found if not fixed or len(batch[0]) == fixed]
 
-        if not (fitting := batches(0, min(seen, max(_FEWEST_ROWS, _POSITIONS_RUN // positions)), rows)):
+        if not (fitting := batches(0, seen, rows)):
             return f"There is no refit of {gap.label}, since the data has too few rows."
         end = _BlockEnd(gap, self._before, self._after, self._own(gap.step))
         values = end.fitted(self._observed(gap, batch) for batch in fitting)
@@ -142,9 +145,7 @@ class GapRefit:
         stop = min(rows, seen + max(_FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions))
         plain, fitted = self._errors(end, batches(seen, stop, _OUTPUT_VALUES // largest), keyed)
         if not fitted < plain:
-            return (
-                f"A refit of {gap.label} on {end.rows:,} rows did no better than none, on {stop - seen:,} other rows."
-            )
+            return f"A refit of {gap.label} did no better than none, on {stop - seen:,} rows that it had not seen."
         self.values |= keyed
         owners = some(list(dict.fromkeys(f"{gap.step.path}/{path}".rpartition("/")[0] for path in values)))
         return (
@@ -196,7 +197,7 @@ class GapRefit:
             array = on_host(tensor)
             array = array[:, None] if array.ndim == 1 else array
             places = np.flatnonzero(end.runner.unpadded(inputs, array.shape[:-1]))
-            stride = 1 + len(places) * array.shape[-1] * len(batches) // (4 * _COMPARED_VALUES)
+            stride = 1 + len(places) * array.shape[-1] * len(batches) // _COMPARED_VALUES
             return array.reshape(-1, array.shape[-1])[places[stride // 2 :: stride]]
 
         for batch in batches:
