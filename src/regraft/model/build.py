@@ -14,7 +14,7 @@ from regraft.graph.structure import OUTERMOST, Graph, Node, Ref, Reference, map_
 from regraft.graph.wiring import CallKey, call_order
 from regraft.model.attribute_following import LAYER_ORDER
 from regraft.model.check import blank_parts, check, policy_of
-from regraft.model.class_configs import class_config, refuse_a_config
+from regraft.model.class_configs import class_config, config_with_parts, refuse_a_config
 from regraft.model.config_safety import safe_config
 from regraft.model.copying import blank_copy, copier_for, put_attributes
 from regraft.model.describe import LiveLayers, LiveVariables, describe_own, nodes_of
@@ -146,7 +146,7 @@ class _ModelBuilder:
 
     def _first_of(self, node: Node) -> Node:
         """A layer that a constructor uses in two models stays one object, as the class's files expect."""
-        if node.shared_as is None or self._checked.graph.config_has_graph:
+        if node.shared_as is None or (self._checked.graph.config_has_graph and not self._checked.graph.has_parts):
             return node
         first = self._shared.setdefault(node.shared_as, node)
         if first.identity == node.identity or (first.spec, first.flags) != (node.spec, node.flags):
@@ -195,7 +195,7 @@ class _ModelBuilder:
         for layer in dict.fromkeys([*parts, *own.attributes.get(LAYER_ORDER, ())]):
             if layer not in sublayers(own):
                 tracker_of(model).add_to_store("layers", layer)
-        vars(model)["built"] = True
+        vars(model).update(built=True, get_config=partial(config_with_parts, model))
 
     def _ends(self, graph: Graph) -> tuple[Any, Any]:
         tensors: dict[CallKey, list[Any]] = {}
@@ -253,11 +253,8 @@ def _draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]
     return variables
 
 
-def check_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None = None) -> None:
-    """Refuses a model of which a config would leave something out. Layers whose ids are in `done` have passed.
-
-    With `strict`, it is Keras that is to read the config, and not regraft.
-    """
+def check_layer_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None = None) -> None:
+    """As `check_configs`, for the layers alone."""
     resolve, done = blank_parts(checked.graph), set() if done is None else done
     for path, node in checked.graph.walk():
         if node.original and id(node.original) not in done:
@@ -266,6 +263,14 @@ def check_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None 
                 raise EditError(f'"{path}" ({node.class_name}) uses another layer, which its get_config() lacks.')
             if lack := lacking_in_config(node, resolve, strict=strict):
                 raise EditError(f'"{path}" ({node.class_name}) {lack}')
+
+
+def check_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None = None) -> None:
+    """Refuses a model of which a config would leave something out. Layers whose ids are in `done` have passed.
+
+    With `strict`, it is Keras that is to read the config, and not regraft.
+    """
+    check_layer_configs(checked, strict=strict, done=done)
     for _, identity, graph in _models(checked.graph):
         if strict and not graph.config_has_graph:
             raise EditError(f"{_label(graph)} {lacks(['layers'])} Let its __init__ take (*args, **kwargs).")

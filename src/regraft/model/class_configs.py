@@ -22,10 +22,10 @@ from regraft.model.config_names import live_objects
 from regraft.model.config_safety import safe_config
 from regraft.model.copying import serialize
 from regraft.model.hub_classes import is_hub_class, shared_preprocessor
-from regraft.model.internals import Functional, layers_within, own_thread_state, scoped_objects
+from regraft.model.internals import Functional, layers_within, own_thread_state, scoped_objects, sublayers
 from regraft.model.keras_context import custom_objects, default_policy, own_generators
 from regraft.model.layer_attributes import all_attributes, attributes_in
-from regraft.model.model_outlines import LayerOutline, ModelOutline, models_in, outlines_of
+from regraft.model.model_outlines import LayerOutline, ModelOutline, models_in, outline_of_part, outlines_of
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.variables import make_unallocated
 
@@ -60,6 +60,28 @@ def class_config(model: Any) -> dict[str, Any]:
     if isinstance(changes, str):
         raise _no_config(model, changes)
     return config | deepcopy(changes)
+
+
+def config_with_parts(model: Any) -> dict[str, Any]:
+    """The `get_config` of a model with parts. Raises `NoClassConfig` unless its class makes those parts from it."""
+    if _as_written.get():
+        return dict(type(model).get_config(model))
+    refusal = f"The {type(model).__name__} would not come back from its config, which must hold each edited part:"
+    try:
+        with _apart():
+            made = _from_config(model, serialize(type(model).get_config(model)))
+            make_unallocated(lambda: made.build_from_config(model.get_build_config() or {}))
+            ours, theirs = (list(map(outline_of_part, sublayers(each))) for each in (model, made))
+    except Exception as error:
+        if out_of_memory_in(error):
+            raise
+        lacks_one = isinstance(error, NotImplementedError) and not isinstance(error, NoClassConfig)
+        raise NoClassConfig(f"{refusal} {'it has no get_config().' if lacks_one else cause_of(error)}") from error
+    if odd := [part.name for part, outline in zip(sublayers(model), ours, strict=True) if outline not in theirs]:
+        raise NoClassConfig(f"{refusal} it would not make {some(odd)}.")
+    if len(made.weights) != len(model.weights):
+        raise NoClassConfig(f"{refusal} it would make other weights, or share other ones between the parts.")
+    return dict(type(model).get_config(model))
 
 
 def refuse_a_config(model: Any) -> NoReturn:
@@ -137,15 +159,18 @@ def _plain_attributes(model: Any) -> Json:
 
 
 def _constructed(model: Any, config: Json) -> Any:
+    if not isinstance(made := _from_config(model, config), Functional):
+        raise TypeError("It makes a model with no graph.")
+    return made
+
+
+def _from_config(model: Any, config: Json) -> Any:
     cls, parts = type(model), layers_within(model)
     safe, objects = safe_config(config, live_objects([*parts, *(v for p in parts for v in all_attributes(p).values())]))
     if is_hub_class(cls) and hasattr(cls, "preprocessor"):  # An optimizer cannot be made with no values.
         safe["compile"] = False
     with custom_objects(objects), default_policy(model.dtype_policy):
-        made = make_unallocated(lambda: cls.from_config(json.loads(json.dumps(safe))))[0]
-    if not isinstance(made, Functional):
-        raise TypeError("It makes a model with no graph.")
-    return made
+        return make_unallocated(lambda: cls.from_config(json.loads(json.dumps(safe))))[0]
 
 
 class _Search:

@@ -26,6 +26,7 @@ from regraft.model.internals import (
     POLICY_ATTRIBUTE,
     SUBCLASS_PREFIXES,
     Functional,
+    build_shapes_of,
     calls_in,
     calls_of,
     is_given_training,
@@ -282,6 +283,7 @@ class _ModelReader:
         order = [each for each in sublayers(model) if each is not shared]
         if in_order or (not _has_graph_in_config(model) and order != model.layers):
             attributes[LAYER_ORDER] = [each for each in order if not _has_graph(each) or id(each) in self._outside]
+        attributes |= build_shapes_of(model) if in_order else {}
         stores = {
             store: [each for each in held if id(each) not in self._outside and each is not shared]
             for store, held in tracked_parts(model).items()

@@ -376,6 +376,11 @@ def set_call_signature(model: Any, with_training: bool) -> None:
     vars(model).update(_call_has_context_arg={"training": True}, _convert_input_args=False)
 
 
+def build_shapes_of(model: Any) -> dict[str, Any]:
+    """The attribute that says what it was first called on, if it was. Loading and exporting call it on the like."""
+    return {"_build_shapes_dict": model._build_shapes_dict} if model._build_shapes_dict else {}
+
+
 def count_as_called(model: Any) -> None:
     """Keras exports only a model that has been called, to learn the inputs' shapes, which a graph has."""
     model._called = True

@@ -54,6 +54,14 @@ def outlines_of(model: Any) -> tuple[ModelOutline, ...]:
     return tuple(_outline(each, places) for each in models)
 
 
+def outline_of_part(part: Any) -> object:
+    """Of a layer or model that is in no graph. It is the same whether a Sequential was given its input or found it."""
+    within = layers_within(part)
+    layers = [_parts_of(each) for each in within if not isinstance(each, keras.Model | keras.layers.InputLayer)]
+    shapes = [tuple(each.shape) for each in _without_repeats(part)]
+    return layers, shapes, [outlines_of(each)[0].wiring for each in within if isinstance(each, Functional)]
+
+
 def layer_attributes_of(model: Any, places: Mapping[int, int]) -> dict[str, Any]:
     """The attributes that hold any of these layers, with their places."""
     held = ((name, _flattened(value)) for name, value in attributes_in(model).items())

@@ -18,7 +18,7 @@ from regraft.graph.nests import substitute
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import OUTERMOST, Call, Graph, Node, Ref, map_refs
 from regraft.graph.wiring import pruned
-from regraft.model.build import build_model, check_configs
+from regraft.model.build import build_model, check_configs, check_layer_configs
 from regraft.model.check import check
 from regraft.model.class_configs import NoClassConfig
 from regraft.model.class_source import methods_of
@@ -37,6 +37,9 @@ def for_keras_file(checked: CheckedGraph, variables: LiveVariables) -> CheckedGr
     """Raises `EditError` if a config would leave something out. It is `checked` itself if nothing needs to change."""
     while unfit := _without_class_config(checked, variables):
         checked = check(_plain(checked, unfit), checked)
+    if checked.graph.has_parts:  # Its `get_config` says whether they come back.
+        check_layer_configs(checked, strict=True)
+        return checked
     if checked.graph.config_has_graph and shared_layers(checked, variables):
         checked = check(_plain(checked, _by_constructor(checked).keys()), checked)
     made = _by_constructor(checked)  # Their layers come from their constructors, and need no configs.

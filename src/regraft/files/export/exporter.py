@@ -24,6 +24,7 @@ from regraft.model.compilation import check_comes_back
 from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.internals import count_as_called, inner_optimizer
 from regraft.model.optimizers import schedule_of
+from regraft.model.parts import a_part_in, has_call
 from regraft.model.plain_models import refuse_shared_layers, warn_of_a_lost_preprocessor
 from regraft.state.editor_state import EditorState
 from regraft.state.learning_rate import Restarted
@@ -45,10 +46,12 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
         if obstacle := chosen.obstacle:
             raise FormatError(obstacle)
         state.check_has_layers()
-        _check_comes_back(state, chosen)
+        with _pointing_to_parts(state.revision.checked.graph):
+            _check_comes_back(state, chosen)
         try:
-            with quiet_about_masks():
-                written = _write(state, _checked_target(target, chosen), chosen)
+            target = _checked_target(target, chosen)
+            with quiet_about_masks(), _pointing_to_parts(state.revision.checked.graph):
+                written = _write(state, target, chosen)
         except OSError as error:
             cause = error.strerror or cause_of(error).removesuffix(".")
             raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
@@ -56,10 +59,25 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
         warn_of_a_lost_preprocessor(written, state.revision.checked.graph)
 
 
+@contextmanager
+def _pointing_to_parts(graph: Graph) -> Iterator[None]:
+    try:
+        yield
+    except (EditError, FormatError) as error:
+        if not graph.has_parts:
+            raise
+        way = f"Editor({a_part_in(graph)}).export(…) writes one part, and editor.save the whole."
+        raise FormatError(f"{error} {way}") from error.__cause__
+
+
 def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
     """For the formats from which layers are made again by their configs."""
+    graph, is_architecture = state.revision.checked.graph, chosen.name in ("json", "py", "tfjs")
+    runs_call = chosen.name not in ("keras", "weights", "svg")
+    if graph.has_parts and (is_architecture or (runs_call and not has_call(graph.model_class))):
+        raise FormatError(f'the format "{chosen.name}" cannot hold the code that puts the parts together.')
     with state.context.without_side_effects():
-        if chosen.name in ("json", "py", "tfjs"):
+        if is_architecture:
             check_configs(state.revision.checked, strict=True)
         for key, given in state.compile_settings.given.items() if chosen.name == "keras" else ():
             for each in keras.tree.flatten(given):
