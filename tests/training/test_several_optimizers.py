@@ -188,6 +188,48 @@ def test_a_gan_goes_on_as_in_keras_through_an_edit_and_a_workspace(few, tmp_path
     assert close(*(states(each, "d_optimizer", "g_optimizer") for each in (editor.model, model)))
 
 
+class Learner(layers.Layer):
+    def __init__(self, units, **kwargs):
+        super().__init__(**kwargs)
+        self.dense, self.optimizer = layers.Dense(units), optimizers.Adam(0.01)
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def call(self, x):
+        return self.dense(x)
+
+
+class Greedy(keras.Model):
+    """Its layer has an optimizer, and so has the part that it has compiled."""
+
+    def __init__(self):
+        super().__init__()
+        self.learners = [Learner(4, name="learner")]
+        self.learners[0](np.zeros((1, 64)))
+        self.head = keras.Sequential([keras.Input((4,)), layers.Dense(2, name="out")], name="head")
+        self.head.compile(optimizers.SGD(0.1, momentum=0.9))
+
+    def train_step(self, x):
+        for part in (*self.learners, self.head):
+            loss, found = gradients(lambda part=part, x=x: ops.mean(ops.square(part(x))), part.trainable_weights)
+            part.optimizer.apply(found, part.trainable_weights)
+            x = part(x)
+        return {"size": loss}
+
+
+@on_tensorflow
+def test_the_optimizers_of_a_model_s_parts_go_on_and_the_user_s_own_stay_as_they_are(few):
+    editor = Editor(model := Greedy(), few[0][:64])
+    editor.fit(**FIT)
+    editor.rename("head/out", "last")
+    editor.fit(**FIT)
+    assert not model.learners[0].optimizer.built and not model.head.optimizer.built
+    model.compile(run_eagerly=True)
+    model.fit(few[0][:64], epochs=2, **FIT)
+    assert close(values(editor.model), values(model))
+
+
 def by_pattern():
     head = optimizers.SGD(optimizers.schedules.ExponentialDecay(0.1, 4, 0.5), momentum=0.9)
     return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.Adam(0.01), {".*/(out|extra)/.*": head}))

@@ -48,8 +48,7 @@ class BuiltModel:
         self.stepper: Stepper | None = None
         self.watch = ModelWatcher(revision.checked.graph, self.layers)
         self.optimizers: dict[str, Any] = {}
-        self._compilation: object | None = None
-        self._held: dict[str, list[Any]] = {}
+        self.accept_compilation()
 
     @property
     def was_compiled_directly(self) -> bool:
@@ -62,7 +61,7 @@ class BuiltModel:
         return changed | dict.fromkeys(self._held.keys() - now.keys())
 
     def accept_compilation(self) -> None:
-        self._compilation = compilation(self.model)
+        self._compilation: object | None = compilation(self.model)
         self._held = {path: _flat(each) for path, each in optimizers_in(self.model).items()}
 
     def take_optimizers(self, optimizers: OptimizerSet, owners: Owners) -> None:
