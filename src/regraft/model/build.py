@@ -33,6 +33,7 @@ from regraft.model.internals import (
 )
 from regraft.model.keras_context import custom_objects, own_generators, own_generators_for
 from regraft.model.layer_attributes import cannot_be_made, differences, lacks
+from regraft.model.parts import made_again
 from regraft.model.quantization import KERNELS, quantized, quantized_parts
 from regraft.model.remaking import arguments, lacking_in_config, remake
 from regraft.model.traced_models import traced_class
@@ -246,7 +247,10 @@ def with_own_attributes(checked: CheckedGraph) -> CheckedGraph:
 def _draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]) -> dict[str, Any]:
     """New values for weights of a model itself, as its constructor makes them."""
     identity = next(identity for _, identity, graph in _models(checked.graph) if graph.own is own)
-    _, holder, made = _constructed(checked, identity)
+    if identity == OUTERMOST and checked.graph.has_parts:
+        holder, made = made_again(_blank_model(checked)[0], paths)
+    else:
+        _, holder, made = _constructed(checked, identity)
     variables = {path: each for path, each in variables_of(holder).items() if path in paths}
     for variable in variables.values():
         made.fill(variable)

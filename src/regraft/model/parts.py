@@ -1,12 +1,13 @@
 """A subclassed model whose own step runs the models that it holds, and the graph that has those side by side."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
 
-from regraft.errors import EditError
+from regraft.errors import EditError, cause_of, some
 from regraft.graph.layer_paths import free_name, looks_automatic
 from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import TensorSpec
@@ -15,7 +16,7 @@ from regraft.model.class_source import reads_from
 from regraft.model.copying import header_of
 from regraft.model.internals import Functional, layers_within, sublayers
 from regraft.model.layer_attributes import attributes_in
-from regraft.model.variables import holding_attributes
+from regraft.model.variables import UnallocatedVariables, holding_attributes, make_unallocated, variables_of
 
 STEPS = ("train_step", "compute_loss", "test_step")
 
@@ -65,6 +66,22 @@ def trains_parts(model: Any) -> bool:
     held = {name for name, value in attributes_in(model).items() if next(leaves(value, keras.Model), None) is not None}
     reads = (read for read in reads_from(type(model), STEPS) if read.line.code.co_name != "call")
     return not has_call(type(model)) or any(read.is_own and read.name in held for read in reads)
+
+
+def made_again(model: Any, paths: Collection[str]) -> tuple[Any, UnallocatedVariables]:
+    """One whose own weights at those paths can be drawn. Each argument of its constructor is the attribute so named."""
+    cls, attributes = type(model), attributes_in(model)
+    arguments = {name: attributes[name] for name in inspect.signature(cls.__init__).parameters if name in attributes}
+    refusal = f"only the constructor of {cls.__name__} can make {some(list(paths))} anew"
+    try:
+        again, made = make_unallocated(lambda: cls(**arguments))
+    except Exception as error:
+        raise EditError(
+            f"{refusal}, and the model's attributes do not have its arguments. {cause_of(error)}"
+        ) from error
+    if not variables_of(again).keys() >= set(paths):
+        raise EditError(f"{refusal}, and it does not.")
+    return again, made
 
 
 def outermost_layers(model: Any) -> list[Any]:
