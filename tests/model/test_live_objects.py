@@ -323,7 +323,7 @@ def test_a_method_set_on_the_model_uses_the_edited_model(bind, tmp_path):
     editor.update("first", units=9)
     penalty = np.abs(array(editor.model.get_layer("first").kernel)).sum()
     assert editor.evaluate((X, Y))["loss"] == pytest.approx(squared_error(editor) + penalty, rel=1e-5)
-    with pytest.raises(FormatError, match='get_config\\(\\) lacks "compute_loss"'):
+    with pytest.raises(FormatError, match='compute_loss" takes the place of a method'):
         editor.save(tmp_path / "a.regraft")
 
 
@@ -407,7 +407,7 @@ def test_a_layer_that_is_held_in_a_slot_or_weakly_is_the_one_that_trains(hold, o
         assert_array_equal(now, then)
 
 
-def test_what_is_in_slots_stays_and_a_file_that_would_lose_it_is_refused(tmp_path):
+def test_what_is_in_slots_stays_and_only_a_workspace_holds_it(tmp_path):
     class Slotted(layers.Layer):
         __slots__ = ("gain",)
 
@@ -424,7 +424,10 @@ def test_what_is_in_slots_stays_and_a_file_that_would_lose_it_is_refused(tmp_pat
     editor.update("first", units=9)
     assert_allclose(editor.predict(X), array(model(X)), atol=1e-5)
     with pytest.raises(FormatError, match=r'"options".*"gain"'):
-        editor.save(tmp_path / "a.regraft")
+        editor.export(tmp_path / "a.keras")
+    editor.save(tmp_path / "a.regraft")
+    loaded = regraft.load(tmp_path / "a.regraft", custom_objects={"Slotted": Slotted, "Holder": Holder})
+    assert_array_equal(loaded.predict(X), editor.predict(X))
 
 
 def test_a_model_s_attributes_are_its_present_layers():
@@ -532,7 +535,6 @@ def on_the_model():
     return model
 
 
-@pytest.mark.parametrize("write", [lambda e, at: e.save(at / "a.regraft"), lambda e, at: e.export(at / "a.keras")])
 @pytest.mark.parametrize(
     ("make", "named"),
     [
@@ -544,12 +546,18 @@ def on_the_model():
         (lambda: chain(Around(layers.Dense(2), name="middle")), r'"middle" \(Around\) cannot be made again'),
     ],
 )
-def test_a_file_that_would_lose_state_is_refused(make, named, write, tmp_path):
+def test_a_keras_file_that_would_lose_state_is_refused(make, named, tmp_path):
     editor = Editor(make())
     with pytest.raises(FormatError, match=named):
-        write(editor, tmp_path)
+        editor.export(tmp_path / "a.keras")
     assert not list(tmp_path.iterdir())
     editor.export(tmp_path / "a.weights.h5")
+
+
+def test_a_workspace_refuses_a_metric_that_its_config_would_not_bring_back(tmp_path):
+    with pytest.raises(FormatError, match=r'"Close".*lacks "margin"'):
+        Editor(with_metric()).save(tmp_path / "a.regraft")
+    assert not list(tmp_path.iterdir())
 
 
 def test_what_a_layer_notes_of_its_calls_is_no_obstacle_and_no_change(tmp_path):

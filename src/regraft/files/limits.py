@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -133,10 +133,10 @@ def _check_against_stored(declared: int, stored_bytes: int | None, largest: str)
     )
 
 
-def check_cost(config: Any) -> None:
-    """For what has no graph to check: compile settings, or a model without inputs."""
+def check_cost(config: Any, shape: Iterable[int] = ()) -> None:
+    """For what has no graph to check: compile settings, a model without inputs, or a layer to be built for `shape`."""
     _check_calls(_calls_within(config))
-    _check_allocation("its config", config, [])
+    _check_allocation("its config", config, list(shape))
 
 
 def _check_calls(count: int) -> None:

@@ -187,7 +187,8 @@ class Node:
     @property
     def own_settings(self) -> Json:
         """Of a TimeDistributed, those of the layer that it wraps."""
-        return dict(self.settings["layer"]["config"]) if self.class_name == "TimeDistributed" else self.settings
+        wrapped = setting_at(self.settings, ("layer", "config")) if self.class_name == "TimeDistributed" else None
+        return dict(wrapped) if wrapped else self.settings
 
     @property
     def trainable(self) -> bool:

@@ -69,6 +69,15 @@ def find_class(entry: Mapping[str, Any]) -> Any | None:
     return _ConfigVetter({}, {}).supplied_class(entry)[1]
 
 
+def safe_class(header: Mapping[str, Any]) -> Any:
+    """The class that a config's `module`, `class_name` and `registered_name` stand for, if a config may name it."""
+    entry, objects = safe_config({**{key: header[key] for key in HEADER_KEYS}, "config": {}}, None)
+    found = objects.get(entry["registered_name"]) or find_stock(entry["module"], entry["class_name"], function=False)
+    if not isinstance(found, type):
+        raise EditError(f'"{header["class_name"]}" must be a class, but it is {found!r}.')
+    return found
+
+
 class _ConfigPlace(NamedTuple):
     """Where a part of a config is: the words for it in an error, and its key in `custom_objects`.
 

@@ -201,7 +201,7 @@ def test_the_file_is_json_and_npy_and_the_same_each_time(editor, few, path):
     assert path.read_bytes() == first
     assert list(path.parent.iterdir()) == [path]
     with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as tensors:
-        assert json.loads(archive.read("workspace.json"))["version"] == 1
+        assert json.loads(archive.read("workspace.json"))["version"] == 2
         assert len(first) - alone < len(archive.read("states/1.json")) + 500
         member = json.loads(archive.read("states/0.json"))["weights"]["out/kernel"]["member"]
         assert same([tensors[member]], values(editor.model.get_layer("out"))[:1])

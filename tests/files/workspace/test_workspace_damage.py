@@ -61,7 +61,7 @@ FOREIGN = {"module": "this", "class_name": "function", "config": "s", "registere
 @pytest.mark.parametrize(
     ("name", "keys", "value", "says"),
     [
-        (INDEX, ["version"], 2, "format version 2.*up to version 1. Upgrade regraft"),
+        (INDEX, ["version"], 3, "format version 3.*up to version 2. Upgrade regraft"),
         (INDEX, ["settings", "batch_size"], 0, '"batch_size" is out of range'),
         (INDEX, ["script", "lines"], ["def"], "script is not Python"),
         (STATE, [*BODY, "units"], 10**9, "declares .* of weights"),

@@ -2,8 +2,6 @@
 
 import json
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,42 +9,35 @@ import keras
 
 from regraft.errors import EditError, FormatError, cause_of
 from regraft.files.limits import check_length
+from regraft.files.workspace.stored_code import with_code_by_name
+from regraft.files.workspace.stored_layers import LayerReader, LayerWriter
 from regraft.files.workspace.stored_paths import to_stored
 from regraft.files.workspace.workspace_members import damaged, json_field, typed
 from regraft.graph.model_config import HEADER_KEYS, config_text, read_config
 from regraft.graph.nests import leaves, substitute
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Graph, Json, Node, Ref, new_identity
+from regraft.graph.structure import Graph, Json, Node, Ref
 from regraft.model.compilation import check_comes_back
-from regraft.model.config_safety import safe_config
+from regraft.model.config_safety import find_class, safe_config
 from regraft.model.copying import serialize
+from regraft.model.internals import make_functional
 from regraft.state.journal import UserObject, recorded_value
 
 _NESTS: dict[str, Any] = {"list": list, "tuple": tuple}
+_SUBCLASSED = ("", "traced", "block", "parts")
 
 
-class FileIdentities:
-    """Identities of layers and ports are of one process. A file counts its own from 0, the same in all its states."""
-
-    def __init__(self) -> None:
-        self._in_file: dict[int, int] = {}
-        self._here: dict[int, int] = defaultdict(new_identity)
-
-    def in_file(self, identity: int) -> int:
-        return self._in_file.setdefault(identity, len(self._in_file))
-
-    def here(self, number: Any) -> int:
-        return self._here[typed(number, int, "id")]
+def write_graph(checked: CheckedGraph, layers: LayerWriter) -> Json:
+    objects = {key: each for _, node in checked.graph.walk() for key, each in node.objects.items()}
+    config = with_code_by_name(json.loads(config_text(checked)), objects)
+    return {"config": config, "graph": _model(checked.graph, checked.graph, layers)}
 
 
-def write_graph(checked: CheckedGraph, identities: FileIdentities) -> Json:
-    return {"config": _without_bytecode(json.loads(config_text(checked))), "graph": _model(checked.graph, identities)}
-
-
-def read_graph(state: Json, identities: FileIdentities, objects: Mapping[str, Any]) -> Graph:
+def read_graph(state: Json, layers: LayerReader) -> Graph:
+    """The user's custom objects are in scope."""
     config, extras = json_field(state, "config", dict), json_field(state, "graph", dict)
     check_length(config)
-    graph = _completed(_bare(config) if extras.get("bare") else read_config(config), extras, identities, objects)
+    graph = _completed(_bare(config) if extras.get("bare") else read_config(config), extras, layers)
     found = [node.identity for _, node in graph.walk()]
     if len(set(found)) != len(found):
         raise damaged('two layers have one "id"')
@@ -54,6 +45,9 @@ def read_graph(state: Json, identities: FileIdentities, objects: Mapping[str, An
 
 
 def write_ends(ends: Any) -> Any:
+    """None stands for those of a model with parts, which takes its data as it comes."""
+    if ends is None:
+        return None
     if isinstance(ends, Ref):
         return [ends.layer, ends.call, ends.output]
     if isinstance(ends, dict):
@@ -62,6 +56,8 @@ def write_ends(ends: Any) -> Any:
 
 
 def read_ends(written: Any) -> Any:
+    if written is None:
+        return None
     if isinstance(written, list):
         layer, call, output = written
         return Ref(typed(layer, str, "layer"), typed(call, int, "call"), typed(output, int, "output"))
@@ -71,22 +67,13 @@ def read_ends(written: Any) -> Any:
     return _NESTS[kind](map(read_ends, items))
 
 
-def _without_bytecode(nest: Any) -> Any:
-    """It would never be loaded, and what a lambda closes over may be the data."""
-
-    def is_lambda(part: Any) -> bool:
-        return isinstance(part, dict) and part.get("class_name") == "__lambda__"
-
-    return substitute(nest, is_lambda, lambda _: {"class_name": "__lambda__", "config": {}})
-
-
 def write_objects(nest: Any, what: str) -> Any:
     """Lists and dicts stay as they are. Code that has no config, such as a partial, is asked for by name."""
 
     def write(thing: Any) -> Any:
         check_comes_back(thing, what)
         if not isinstance(plain := recorded_value(thing, what), UserObject):
-            return plain if isinstance(plain, int | float) else _without_bytecode(serialize(thing))
+            return plain if isinstance(plain, int | float) else with_code_by_name(serialize(thing), {})
         name = getattr(thing, "__name__", type(thing).__name__)
         warnings.warn(
             f'The {what} "{name}" is code with no config, so the workspace holds only its name. '
@@ -130,17 +117,21 @@ def read_objects(nest: Any, what: str) -> Any:
     return walk(nest, what)
 
 
-def _model(graph: Graph, identities: FileIdentities) -> Json:
+def _model(graph: Graph, whole: Graph, layers: LayerWriter) -> Json:
     def layer(node: Node) -> Json:
+        identities = layers.identities
         shared = None if node.shared_as is None else identities.in_file(node.shared_as)
-        own = {"id": identities.in_file(node.identity), "object": shared, "trainable": to_stored(node, node.flags)}
-        return own | {"ends_branch": node.ends_branch, "model": node.inner and _model(node.inner, identities)}
+        own: Json = {"id": identities.in_file(node.identity), "object": shared, "trainable": to_stored(node, node.flags)}
+        own |= {"ends_branch": node.ends_branch, "unfollowed": node.unfollowed, "layer": layers.layer(node, whole)}
+        return own | {"model": node.inner and _model(node.inner, whole, layers)}
 
     return {
         "header": graph.header,
         "settings": graph.settings,
         "own_class": graph.model_class and keras.saving.get_registered_name(graph.model_class),
-        "arguments": _without_bytecode(graph.arguments),
+        "arguments": with_code_by_name(graph.arguments, {}),
+        "subclassed": graph.subclassed,
+        "takes_training": graph.takes_training,
         "config_has_graph": graph.config_has_graph,
         "sequential": graph.began_sequential,
         "began_empty": graph.began_empty,
@@ -148,6 +139,7 @@ def _model(graph: Graph, identities: FileIdentities) -> Json:
         "inputs": write_ends(graph.inputs),
         "outputs": write_ends(graph.outputs),
         "layers": {name: layer(node) for name, node in graph.nodes.items()},
+        "own": layers.own(graph, whole),
     }
 
 
@@ -159,16 +151,19 @@ def _bare(config: Json) -> Graph:
     return Graph({}, {}, {name: node for chain in chains for name, node in chain.nodes.items()}, [], [])
 
 
-def _completed(graph: Graph, extras: Json, identities: FileIdentities, objects: Mapping[str, Any]) -> Graph:
+def _completed(graph: Graph, extras: Json, reader: LayerReader) -> Graph:
     def layer(node: Node, own: Json) -> Node:
-        return replace(
+        identities = reader.identities
+        node = replace(
             node,
-            inner=node.inner and _completed(node.inner, json_field(own, "model", dict), identities, objects),
+            inner=node.inner and _completed(node.inner, json_field(own, "model", dict), reader),
             identity=identities.here(own["id"]),
             shared_as=None if own["object"] is None else identities.here(own["object"]),
             flags={path: typed(flag, bool, "trainable") for path, flag in json_field(own, "trainable", dict).items()},
             ends_branch=json_field(own, "ends_branch", bool),
+            unfollowed=typed(own.get("unfollowed", ""), str, "unfollowed"),
         )
+        return reader.layer(node, own["layer"]) if own.get("layer") else node
 
     layers, settings = json_field(extras, "layers", dict), json_field(extras, "settings", dict)
     inputs, outputs = read_ends(extras["inputs"]), read_ends(extras["outputs"])
@@ -176,8 +171,10 @@ def _completed(graph: Graph, extras: Json, identities: FileIdentities, objects: 
     agrees = graph.is_bare or ends == [graph.input_refs, graph.output_refs]
     if layers.keys() != graph.nodes.keys() or not agrees:
         raise damaged('"graph" and "config" disagree')
-    model_class = _model_class(extras["own_class"], objects, graph) if extras["own_class"] else None
-    json_field(settings, "name", str)
+    if (subclassed := extras.get("subclassed", "")) not in _SUBCLASSED:
+        raise damaged('"subclassed" is unknown')
+    name = json_field(settings, "name", str)
+    model_class = _model_class(extras, name) if extras["own_class"] else None
     json_field(settings, "trainable", bool)
     return Graph(
         header={key: extras["header"][key] for key in HEADER_KEYS},
@@ -190,15 +187,19 @@ def _completed(graph: Graph, extras: Json, identities: FileIdentities, objects: 
         arguments=typed(extras.get("arguments", {}), dict, "arguments") if model_class else {},
         config_has_graph=typed(extras.get("config_has_graph", True), bool, "config_has_graph") or not model_class,
         began_empty=json_field(extras, "began_empty", bool),
+        subclassed=subclassed if model_class or subclassed == "block" else "",
+        takes_training=typed(extras.get("takes_training", True), bool, "takes_training"),
     )
 
 
-def _model_class(name: str, objects: Mapping[str, Any], graph: Graph) -> type | None:
-    short = name.rpartition(">")[2]
-    found = objects.get(name) or objects.get(short) or keras.saving.get_registered_object(name)
-    if not (isinstance(found, type) and issubclass(found, keras.Model)):
-        raise FormatError(
-            f'"{graph.settings["name"]}" is of your own class "{short}". Give it: custom_objects={{"{short}": …}}, '
-            "or give keras.Model there to do without its methods."
-        )
+def _model_class(extras: Json, name: str) -> type | None:
+    """None if the user does without it."""
+    registered = json_field(extras, "own_class", str)
+    short, has_parts = registered.rpartition(">")[2], extras.get("subclassed") == "parts"
+    found = find_class({"module": extras["header"]["module"], "class_name": short, "registered_name": registered})
+    if not (isinstance(found, type) and issubclass(found, keras.Model)) or (has_parts and found is keras.Model):
+        instead = "." if has_parts else ", or give keras.Model there to do without its methods."
+        raise FormatError(f'"{name}" is of your own class "{short}". Give it: custom_objects={{"{short}": …}}{instead}')
+    if found is not keras.Model and not extras.get("subclassed"):
+        make_functional(found)
     return None if found is keras.Model else found

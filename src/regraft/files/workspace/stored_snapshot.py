@@ -3,16 +3,13 @@
 import ast
 import json
 import random
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from regraft.backend import backend
 from regraft.data.ports import Port, Ports
 from regraft.errors import FormatError
 from regraft.files.limits import check_declared, check_within_limits
 from regraft.files.workspace.stored_graph import (
-    FileIdentities,
     read_ends,
     read_graph,
     read_objects,
@@ -20,11 +17,12 @@ from regraft.files.workspace.stored_graph import (
     write_graph,
     write_objects,
 )
+from regraft.files.workspace.stored_layers import LayerReader, LayerWriter
 from regraft.files.workspace.stored_optimizers import read_optimizers, read_skips_decay, read_slot, write_optimizers
 from regraft.files.workspace.stored_paths import from_stored, to_stored, with_flags_in_place
 from regraft.files.workspace.workspace_members import (
+    FileIdentities,
     TensorReader,
-    TensorWriter,
     damaged,
     finite,
     json_count,
@@ -47,8 +45,8 @@ from regraft.weights.revision import Key, places_of
 from regraft.weights.weight_cache import SnapshotWeight
 
 
-def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: TensorWriter) -> Json:
-    training, weights = snapshot.training, {}
+def write_snapshot(snapshot: Snapshot, layers: LayerWriter) -> Json:
+    identities, tensors, training, weights = layers.identities, layers.tensors, snapshot.training, {}
     checked = snapshot.checked
     paths = {
         (node.identity, name): prefix + stored
@@ -67,7 +65,7 @@ def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: Tens
             "guessed_moments": weight.guessed_moments,
         }
     return {
-        **write_graph(snapshot.checked, identities),
+        **write_graph(snapshot.checked, layers),
         "weights": weights,
         "compile": _write_compile_settings(training.compile_settings, identities),
         **write_optimizers(training.optimizers, tensors),
@@ -80,17 +78,18 @@ def write_snapshot(snapshot: Snapshot, identities: FileIdentities, tensors: Tens
 class SnapshotReader:
     """Reads the states of one file, within the editor's context. Their values stay on the host."""
 
-    def __init__(self, tensors: TensorReader, objects: Mapping[str, Any]) -> None:
-        self._tensors, self._objects = tensors, objects
-        self._identities = FileIdentities()
+    def __init__(self, tensors: TensorReader) -> None:
+        self._tensors, self._identities = tensors, FileIdentities()
+        self._layers = LayerReader(self._identities, tensors)
         self._graphs: dict[str, CheckedGraph] = {}
 
     def model(self, state: Json) -> Snapshot:
         """With none of its training."""
         text, stored = json.dumps([state["config"], state["graph"]]), self._tensors.stored_bytes
         if text not in self._graphs:
-            graph = pruned(read_graph(state, self._identities, self._objects))
-            self._graphs[text] = with_own_attributes(with_flags_in_place(check_within_limits(graph, stored)))
+            graph = pruned(read_graph(state, self._layers))
+            checked = self._layers.with_own(with_flags_in_place(check_within_limits(graph, stored)), state["graph"])
+            self._graphs[text] = with_own_attributes(checked)  # In format 1, a model's constructor gives them.
         checked = self._graphs[text]
         weights = self._weights(json_field(state, "weights", dict), checked)
         snapshot = Snapshot(weights, TrainingState(CompileSettings.of(checked)))

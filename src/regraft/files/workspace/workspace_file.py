@@ -17,11 +17,12 @@ from regraft.files import limits
 from regraft.files.atomic_writing import replacing
 from regraft.files.file_kinds import FileKind, check_replaceable, is_of_kind
 from regraft.files.read.stored_configs import drop_unknown_settings
-from regraft.files.workspace.stored_graph import FileIdentities
+from regraft.files.workspace.stored_layers import LayerWriter
 from regraft.files.workspace.stored_snapshot import SnapshotReader, read_script, write_script, write_snapshot
 from regraft.files.workspace.workspace_members import (
     INDEX,
     VERSION,
+    FileIdentities,
     TensorReader,
     TensorWriter,
     damaged,
@@ -34,7 +35,6 @@ from regraft.files.workspace.workspace_members import (
 )
 from regraft.files.zip_archives import ZipArchive, opened_zip
 from regraft.graph.structure import Json
-from regraft.model.build import check_configs
 from regraft.model.keras_context import KerasContext
 from regraft.state.checkpoints import Checkpoint, Snapshot
 from regraft.state.editor_state import EditorState
@@ -58,7 +58,7 @@ def save_workspace(state: EditorState, where: str | os.PathLike[str]) -> None:
         if path.is_dir():
             raise FormatError('it is a folder. Name a file, such as "model.regraft".')
         check_replaceable(path, FileKind.WORKSPACE.value, lambda file: is_of_kind(file, FileKind.WORKSPACE))
-    context, identities, tensors = state.context, FileIdentities(), TensorWriter()
+    context, tensors = state.context, TensorWriter()
     with state.outside_batch("save"), context.active():
         named = [each for each in state.checkpoints.listing() if not each.automatic]
         snapshots = [state.snapshot(), *(each.snapshot for each in named)]
@@ -81,11 +81,8 @@ def save_workspace(state: EditorState, where: str | os.PathLike[str]) -> None:
     }
     with refusing_file("save", where):
         with context.without_side_effects():
-            checked = set[int]()
-            for each in snapshots:
-                check_configs(each.checked, strict=False, done=checked)
-        with context.local():
-            states = {state_member(at): write_snapshot(each, identities, tensors) for at, each in enumerate(snapshots)}
+            layers = LayerWriter(FileIdentities(), tensors)
+            states = {state_member(at): write_snapshot(each, layers) for at, each in enumerate(snapshots)}
         texts = {name: json.dumps(content).encode() for name, content in {INDEX: index, **states}.items()}
         _check_it_would_open(snapshots, texts, len(tensors))
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
@@ -102,7 +99,7 @@ def open_workspace(
         settings = json_field(index, "settings", dict)
         context = _context(settings, objects, seed)
         with context.active():
-            reader = SnapshotReader(TensorReader(archive), objects or {})
+            reader = SnapshotReader(TensorReader(archive))
             present, checkpoints = reader.whole(_state(archive, 0)), []
             for place, name in enumerate(json_field(index, "checkpoints", list), 1):
                 with _in_checkpoint(typed(name, str, "checkpoints")):
@@ -125,7 +122,7 @@ def model_in_workspace(path: Path, objects: Mapping[str, Any] | None) -> Any:
     with _opened(path) as (archive, index):
         context, state = _context(json_field(index, "settings", dict), objects, None), _state(archive, 0)
         with context.active():
-            reader = SnapshotReader(TensorReader(archive), objects or {})
+            reader = SnapshotReader(TensorReader(archive))
             snapshot = reader.model(state)
             try:
                 snapshot = reader.whole(state, snapshot)

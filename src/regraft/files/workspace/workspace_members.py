@@ -1,20 +1,22 @@
 """The members of a workspace's zip: their names, values from its JSON, which anyone may have written, and tensors."""
 
+import hashlib
 import math
 import tokenize
 import zipfile
+from collections import defaultdict
 from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from regraft.errors import FormatError
 from regraft.files.zip_archives import ZipArchive
-from regraft.graph.structure import Json
+from regraft.graph.structure import Json, new_identity
 from regraft.model.variables import SnapshotValue
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 INDEX = "workspace.json"
 
 _STORED_AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
@@ -69,17 +71,37 @@ def zip_member(name: str) -> zipfile.ZipInfo:
     return info
 
 
+class FileIdentities:
+    """Identities of layers and ports are of one process. A file counts its own from 0, the same in all its states."""
+
+    def __init__(self) -> None:
+        self._in_file: dict[int, int] = {}
+        self._here: dict[int, int] = defaultdict(new_identity)
+
+    def in_file(self, identity: int) -> int:
+        return self._in_file.setdefault(identity, len(self._in_file))
+
+    def here(self, number: Any) -> int:
+        return self._here[typed(number, int, "id")]
+
+
 class TensorWriter:
     """Numbers values as they are referred to. One that states share is written once."""
 
     def __init__(self) -> None:
         self._names: dict[SnapshotValue, str] = {}
+        self._arrays: dict[tuple[object, ...], SnapshotValue] = {}
 
     def __len__(self) -> int:
         return len(self._names)
 
     def refer_to(self, value: SnapshotValue) -> Json:
         return {"member": self._names.setdefault(value, f"tensors/{len(self._names)}.npy"), "dtype": value.dtype}
+
+    def refer_to_array(self, array: Any) -> Json:
+        """For one that is no weight, such as a vocabulary. Equal ones are written once."""
+        key = array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
+        return self.refer_to(self._arrays.setdefault(key, SnapshotValue(array.copy(), array.dtype.name, {})))
 
     def write(self, archive: zipfile.ZipFile) -> None:
         for value, name in self._names.items():
