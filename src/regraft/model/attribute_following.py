@@ -69,6 +69,8 @@ class _Follower:
             return None
         holder = object.__new__(type(own.original.layer))
         vars(holder).update(vars(own.original.layer), attributes=attributes | sizes)
+        for wrapper in ("build", "quantize"):  # They close over the old holder, and so over its attributes.
+            vars(holder).pop(wrapper, None)
         layer, uses = unallocated_copy(holder, {})
         return replace(own, original=replace(own.original, layer=layer, uses=uses))
 

@@ -121,9 +121,15 @@ def _model(graph: Graph, whole: Graph, layers: LayerWriter) -> Json:
     def layer(node: Node) -> Json:
         identities = layers.identities
         shared = None if node.shared_as is None else identities.in_file(node.shared_as)
-        own: Json = {"id": identities.in_file(node.identity), "object": shared, "trainable": to_stored(node, node.flags)}
-        own |= {"ends_branch": node.ends_branch, "unfollowed": node.unfollowed, "layer": layers.layer(node, whole)}
-        return own | {"model": node.inner and _model(node.inner, whole, layers)}
+        return {
+            "id": identities.in_file(node.identity),
+            "object": shared,
+            "trainable": to_stored(node, node.flags),
+            "ends_branch": node.ends_branch,
+            "unfollowed": node.unfollowed,
+            "layer": layers.layer(node, whole),
+            "model": node.inner and _model(node.inner, whole, layers),
+        }
 
     return {
         "header": graph.header,
