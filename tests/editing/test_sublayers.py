@@ -6,11 +6,11 @@ import zipfile
 import keras
 import numpy as np
 import pytest
-from blocks import Encoder, ResidualConvolutions, TransformerBlock, around
+from blocks import Encoder, PreNormBlock, ResidualConvolutions, TransformerBlock, around
 from keras import layers
 from numpy.testing import assert_array_equal
 
-from regraft import EditError, Editor
+from regraft import EditError, Editor, transfer
 
 FFN = ("block/ffn/dense/kernel", "block/ffn/dense/bias", "block/ffn/dense_1/kernel", "block/ffn/dense_1/bias")
 
@@ -167,3 +167,72 @@ def test_other_edits_of_a_sublayer_say_what_to_do_instead(edit):
     with pytest.raises(EditError, match=r'"block/ffn" is a sublayer.*update a setting of "block"'):
         edit(editor)
     assert editor.last_report is None
+
+
+def test_a_new_width_for_a_sublayer_names_the_setting_of_its_block():
+    editor = Editor(around(TransformerBlock(8, 2, 16))[0])
+    with pytest.raises(EditError, match=r'as in editor\.update\("block", ff_dim=64\)\.$'):
+        editor.update("block/ffn/dense", units=64)
+    with pytest.raises(EditError, match='one of those: "embed_dim", "num_heads", "ff_dim", "rate"'):
+        editor.update("block/ffn/dense", activation="tanh")
+
+
+class Holding(layers.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.norm = inner, layers.LayerNormalization()
+
+    def call(self, x):
+        return self.norm(self.inner(x))
+
+
+def test_a_sublayer_that_two_blocks_share_is_reset_in_both_and_frozen_only_in_both():
+    shared = layers.Dense(8)
+    editor = Editor(around(Holding(shared), Holding(shared))[0])
+    with pytest.raises(EditError, match='"block/inner", "block_2/inner" share their weights'):
+        editor.freeze("block/inner")
+    editor.freeze("block/inner", "block_2/inner")
+    editor.reset("block/inner")
+    first, second = (editor.model.get_layer(name).inner for name in ("block", "block_2"))
+    assert first.kernel is second.kernel and not first.kernel.trainable
+    assert not any(same(values(shared), values(first)))
+
+
+def test_a_mapping_names_a_sublayer_by_its_attribute_or_by_its_class():
+    source = around(Holding(layers.Dense(8)), seed=1)[0]
+    for name in ("block/inner", "block/dense"):
+        target = around(PreNormBlock(ff_dim=8))[0]
+        transfer(target=target, source=source, mapping={"block/up": name})
+        assert all(same(values(target.get_layer("block").up), values(source.get_layer("block").inner)))
+
+
+class Scaled(layers.Layer):
+    """Keras keeps no record of its arguments, since they are not all plain."""
+
+    def __init__(self, ff_dim, activation, scale, last):
+        super().__init__()
+        self.ff_dim, self.activation, self.scale = ff_dim, activation, scale
+        self.up, self.last = layers.Dense(ff_dim), last
+
+    def call(self, x):
+        return self.last(self.activation(self.up(x))) * self.scale
+
+
+def test_a_block_that_takes_a_function_an_array_and_a_layer_has_settings_too():
+    model, x = around(Scaled(4, lambda x: x * x, np.arange(8, dtype="float32"), layers.Dense(8)))
+    editor, before = Editor(model), keras.ops.convert_to_numpy(model(x[:4]))
+    editor.update("block", ff_dim=6)
+    assert block_of(editor).last.kernel.shape == (6, 8)
+    np.testing.assert_allclose(editor.predict(x[:4]), before, atol=1e-4)
+    editor.update("block", activation=keras.activations.tanh)
+    assert (block_of(editor).activation, block_of(editor).up.units) == (keras.activations.tanh, 6)
+
+
+def test_an_unknown_setting_is_refused_even_if_the_constructor_would_ignore_it():
+    class Careless(Holding):
+        def __init__(self, ff_dim=8, **kwargs):
+            super().__init__(layers.Dense(ff_dim))
+
+    editor = Editor(around(Careless())[0])
+    with pytest.raises(EditError, match=r'has no setting "ffdim". Did you mean "ff_dim"\?'):
+        editor.update("block", ffdim=4)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from regraft.editing.batches import first_call_after, make_edit
+from regraft.editing.sublayer_checks import check_has_own_settings
 from regraft.errors import refusing
 from regraft.graph import edits
 from regraft.graph.layer_paths import as_names
@@ -117,6 +118,7 @@ class Edits:
             EditError: If the name or a setting is unknown, Keras refuses a value, or the shapes do not fit.
         """
         with refusing(f'update "{name}"'):
+            check_has_own_settings(self._graph(), name, settings)
             plain, objects = describe_settings(settings)
             assigned = live_settings(settings)
         node = dict(self._graph().walk()).get(name) if isinstance(name, str) else None

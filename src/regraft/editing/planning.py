@@ -18,6 +18,7 @@ from regraft.editing.edit_checks import (
     notes_on_damage,
 )
 from regraft.editing.subclass_checks import check_steps_follow, check_still_one_block, notes_on_training
+from regraft.editing.sublayer_checks import check_frozen_alike
 from regraft.errors import EditError, some
 from regraft.graph.edits import Assign, Insert, Rename, Replace, Reset, SetTrainable
 from regraft.graph.flat_graph import Step, flatten
@@ -116,6 +117,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     recall = Recall(before, cache, state.training.step_count, state.repair) if recalls else None
     plain = next_revision(before, checked, pending.donors, recall, state.context)
     check_still_shared(before, plain)
+    check_frozen_alike(pending, before, plain)
     notes += check_step_runs(state, plain)
     remaining = {path for path, _ in checked.graph.walk()}
     if cut_off := [path for path, _ in pending.graph.walk() if path not in remaining]:

@@ -13,7 +13,7 @@ from regraft.errors import EditError, suggest
 from regraft.files.read.keras2.weight_conversion import in_new_layout
 from regraft.files.read.weight_pairing import AmbiguousError, NamedShape, names_within, pair_by_name, role_of
 from regraft.graph.layer_paths import stem_of
-from regraft.model.variables import stored_paths, variables_of
+from regraft.model.variables import paths_by_class, stored_paths, variables_of
 from regraft.weight_transfer.layer_tree import MODEL, STOCK_CLASSES, LayerTree, TreeWeight, is_numbered, without_number
 
 _COUNTS = {"int32", "int64"}  # JAX has the one where the others have the other.
@@ -154,12 +154,19 @@ def _find(root: LayerTree, name: object, role: str) -> LayerTree:
         raise EditError(f"{found[0].label} in the {role} has no weights. Leave it out of the mapping.")
     if found or name == root.name:
         return found[0] if found else root
-    if inside := {
-        path[len(name) + 1 :]: weight for path, weight in root.all_weights.items() if path.startswith(f"{name}/")
-    }:
-        return replace(root, name=name, path=name, kind="", weights=inside, parts=(), origin=None)
+    for start in (f"{name}/", *_by_attributes(root, name)):
+        if inside := {path[len(start) :]: each for path, each in root.all_weights.items() if path.startswith(start)}:
+            return replace(root, name=name, path=start[:-1], kind="", weights=inside, parts=(), origin=None)
     known = {path[:at]: None for path in root.all_weights for at, letter in enumerate(path) if letter == "/"}
     raise EditError(f'the {role} has no layer "{name}". {suggest(name, known)} A mapping is {{target: source}}.')
+
+
+def _by_attributes(root: LayerTree, name: str) -> Iterator[str]:
+    """For a sublayer that is named by its class, as "block/dense_1", what the paths of its weights begin with."""
+    for part, layer in _layers(root):
+        if name.startswith(f"{part.path}/"):
+            paths = paths_by_class(layer).items()
+            yield from (f"{part.path}/{path}/" for path, by_class in paths if f"{part.path}/{by_class}" == name)
 
 
 def _misfit(target: TreeWeight, source: TreeWeight) -> str | None:
