@@ -18,6 +18,7 @@ class EditError(ValueError):
         super().__init__(*args)
         self.layer = layer  # The path of the layer to blame, if there is one.
         self.cause = cause or str(self)  # The message without its "Cannot …:".
+        self.input_width: int | None = None  # Of the input that the layer was to take.
 
 
 class FormatError(ValueError):

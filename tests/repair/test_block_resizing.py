@@ -151,6 +151,15 @@ def test_a_layer_by_hand_follows_the_width_of_its_input_and_keeps_its_best_units
         assert_allclose(outputs(editor.model, x), outputs(model, x), atol=1e-4)
 
 
+def test_a_setting_that_repeats_the_width_of_the_input_follows_it():
+    model, x = around(layers.Dense(8), GatedFeedForward(8, 8), GatedFeedForward(8, 5))
+    editor = Editor(model)
+    report = editor.update("block", units=12)
+    assert 'A setting follows the new width of the input: "block_2", "block_3".' in report.notes
+    assert tuple(editor.model.get_layer("block_2").down.kernel.shape) == (8, 12)
+    assert_allclose(outputs(editor.model, x), outputs(model, x), atol=2e-5)
+
+
 def test_the_report_says_so_where_widening_cannot_keep_the_outputs():
     class Normalised(layers.Layer):
         def __init__(self, hidden):

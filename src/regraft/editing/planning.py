@@ -1,6 +1,7 @@
 """Working out what edits would do. Nothing here changes the editor, so a preview and the edit itself share it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from regraft.channels.axes import KernelAxis, Units
@@ -17,6 +18,7 @@ from regraft.editing.edit_checks import (
     new_mismatches,
     notes_on_damage,
 )
+from regraft.editing.input_width_settings import check_with_input_widths
 from regraft.editing.subclass_checks import check_steps_follow, check_still_one_block, notes_on_training
 from regraft.editing.sublayer_checks import check_frozen_alike
 from regraft.errors import EditError, some
@@ -54,7 +56,11 @@ def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGra
 
     with state.context.active():
         if state.repair and not pending.only(Rename, Reset, SetTrainable):
-            result, notes = check_with_tied_widths(before.channel_layout, pending.graph, checked)
+            followed: set[str] = set()
+            following = partial(check_with_input_widths, before.checked, check=checked, followed=followed)
+            result, notes = check_with_tied_widths(before.channel_layout, pending.graph, following)
+            if followed:
+                notes.append(f"A setting follows the new width of the input: {some(sorted(followed))}.")
             if any("vocabulary" in node.spec.get("config", ()) for _, node in result.graph.walk()):
                 result = checked(with_values(result.graph, sizes_for_vocabularies(before.flat, flatten(result))))
             graph, heads = _with_heads_reset(before.channel_layout, result, state.compile_settings, state.sample)

@@ -9,6 +9,7 @@ import numpy as np
 
 from regraft.backend import backend
 from regraft.graph.flat_graph import FlatGraph, Step, Wire
+from regraft.graph.shapes import TensorSpec
 from regraft.model.build import build_layer
 from regraft.model.forward_passes import VariableKey, quiet_about_masks, takes_training
 from regraft.model.internals import make_seed_generator, mask_of
@@ -58,12 +59,10 @@ class BlockRunner:
 
     def random_inputs(self, rows: int = 2, unknown: int = 4) -> list[Any]:
         """Seeded noise, and ones for ids and masks. `unknown` is for each size that the model leaves open."""
-        generator, found = np.random.default_rng(0), {}
-        for wire, spec in zip(self.step.inputs, self.specs, strict=True):
-            shape = [size or (unknown if axis else rows) for axis, size in enumerate(spec.shape)]
-            is_noise = "float" in spec.dtype and wire in self.step.operands
-            array = generator.standard_normal(shape, np.float32) if is_noise else np.ones(shape, np.float32)
-            found[wire] = keras.ops.cast(keras.ops.convert_to_tensor(array), spec.dtype)
+        found = {
+            wire: random_tensor(spec, rows, unknown, seed=at if wire in self.step.operands else None)
+            for at, (wire, spec) in enumerate(zip(self.step.inputs, self.specs, strict=True))
+        }
         return [found[wire] for wire in self.step.inputs]
 
     def unpadded(self, inputs: Sequence[Any], positions: Sequence[int]) -> Any:
@@ -102,3 +101,11 @@ def watching(sublayers: Mapping[str, Any], watch: Watch | None) -> Iterator[None
         for path, layer in watched.items():
             del vars(layer)["call"]
             vars(layer).update({"call": own_calls[path]} if path in own_calls else {})
+
+
+def random_tensor(spec: TensorSpec, rows: int, unknown: int, seed: int | None = 0) -> Any:
+    """Ones if there is no seed, or it holds no floats."""
+    shape = [size or (unknown if axis else rows) for axis, size in enumerate(spec.shape)]
+    is_noise = "float" in spec.dtype and seed is not None
+    array = np.random.default_rng(seed).standard_normal(shape, np.float32) if is_noise else np.ones(shape, np.float32)
+    return keras.ops.cast(keras.ops.convert_to_tensor(array), spec.dtype)

@@ -180,7 +180,7 @@ class GraphChecker:
         if node.inner:
             nodes[name], found[name, index] = self._nested(node, specs)
         else:
-            with self._blaming(node):
+            with self._blaming(node, specs):
                 nodes[name], found[name, index] = self._layer(node, specs)
         if graph.is_sequential and len(found[name, index]) > 1 and name != graph.outputs.layer:
             self._refuse(node, "would give several outputs, but a Sequential passes on only one.")
@@ -193,11 +193,13 @@ class GraphChecker:
         return outputs[ref.output]
 
     @contextmanager
-    def _blaming(self, node: Node) -> Iterator[None]:
+    def _blaming(self, node: Node, call: Any = ()) -> Iterator[None]:
         try:
             yield
         except EditError as error:
-            raise _blamed(error, self._graph.paths[node.identity], node) from error.__cause__
+            blamed = _blamed(error, self._graph.paths[node.identity], node)
+            blamed.input_width = next((shape[-1] for shape in _shapes_in(call)[:1] if shape), None)
+            raise blamed from error.__cause__
 
     @contextmanager
     def _inside(self, model: Node) -> Iterator[None]:

@@ -5,6 +5,7 @@ new layer, unless the edit changes that very attribute.
 """
 
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -165,7 +166,9 @@ def call_symbolically(node: Node, layer: Any, call: Any) -> tuple[TensorSpec, ..
     if node.is_input:
         return (spec_of(layer.output),)
     args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
-    outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(called(layer, *args, **kwargs)))
+    with warnings.catch_warnings():  # Before a call fails, Keras warns at length that it could not build the layer.
+        warnings.filterwarnings("ignore", message=".*looks like it has unbuilt state")
+        outputs = tuple(spec_of(tensor) for tensor in keras.tree.flatten(called(layer, *args, **kwargs)))
     if not all(part.built for part in layers_within(layer)):  # Such as a PReLU that is given as an activation.
         _trace_call(layer, call)
     return outputs

@@ -55,6 +55,12 @@ def _first(old: int, new: int) -> Any:
     return np.where(np.arange(new) < old, np.arange(new), -1)
 
 
+def _spread(old: int, new: int) -> Any:
+    index = np.full(new, -1)
+    index[np.arange(old)[::-1] * new // old] = np.arange(old)[::-1]
+    return index
+
+
 def _shifted(old: int, new: int, by: int) -> Any:
     index = np.arange(new) + by
     return np.where((index >= 0) & (index < old), index, -1)
@@ -63,7 +69,7 @@ def _shifted(old: int, new: int, by: int) -> Any:
 _PLACEMENTS: tuple[Callable[[int, int], Any], ...] = (
     _first,
     lambda old, new: np.arange(new) * old // new,  # Key heads that query heads share
-    lambda old, new: np.where(np.arange(new) * old % new, -1, np.arange(new) * old // new),  # Rotary frequencies
+    _spread,  # Rotary frequencies
     lambda old, new: _shifted(old, new, (old - new) // 2),  # A kernel's window
     lambda old, new: _shifted(old, new, old - new),  # The first part of a concatenation
 )

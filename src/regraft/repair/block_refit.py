@@ -10,8 +10,8 @@ import numpy as np
 from keras import ops
 
 from regraft.graph.flat_graph import Step, Wire
-from regraft.model.block_runs import BlockRunner
-from regraft.model.forward_passes import LayerRunner, on_host
+from regraft.model.block_runs import BlockRunner, random_tensor
+from regraft.model.forward_passes import LayerObjects, LayerRunner, on_host
 from regraft.model.internals import mask_of, set_mask
 from regraft.repair.block_axes import BlockAxes, Width, entries, units_along, widths_in
 from regraft.repair.block_probes import Indices, Input, TensorAxis, difference, moved, rounding_of
@@ -37,13 +37,6 @@ class BlockSample:
     seen: Sequence[Batch]
     held_out: Sequence[Batch]
     is_data: bool = True
-
-    @staticmethod
-    def of_noise(runner: BlockRunner, unknown: int) -> "BlockSample":
-        """It serves to choose units and to check, and says too little of the data for a refit."""
-        positions = math.prod(size or unknown for size in runner.specs[0].shape[1:-1])
-        batches = [runner.random_inputs(max(2, _POSITIONS_AT_ONCE // positions), unknown)]
-        return BlockSample(batches, batches, is_data=False)
 
     @property
     def label(self) -> str:
@@ -89,6 +82,21 @@ def samples_for(
         return [[batch[wire] for wire in step.inputs] for batch in batches]
 
     return {step.node.identity: BlockSample(inputs_of(step, first_rows), inputs_of(step, last_rows)) for step in steps}
+
+
+def scaled_noise(before: Revision, block: BlockRunner, unknown: int) -> BlockSample:
+    """It serves to choose units and to check, and says too little of the data for a refit."""
+    positions = math.prod(size or unknown for size in block.specs[0].shape[1:-1])
+    flat, batch = before.flat, block.random_inputs(max(2, _POSITIONS_AT_ONCE // positions), unknown)
+    runner = LayerRunner(flat, LayerObjects(before.checked, {}), before.variables(), {})
+    wires = set(block.step.operands)
+    with suppress(Exception):  # It is scaled like what the layers before make of noise, if they take that.
+        given = {wire: random_tensor(flat.spec_of(wire), 2, unknown) for wire in flat.inputs}
+        found = runner.run(flat.leading_to(wires, flat.inputs), given, wires)
+        for at, (wire, spec) in enumerate(zip(block.step.inputs, block.specs, strict=True)):
+            if wire in wires and "float" in spec.dtype and (scale := float(on_host(found[wire]).std())) > 0:
+                batch[at] *= scale
+    return BlockSample([batch], [batch], is_data=False)
 
 
 # Choosing

@@ -18,7 +18,7 @@ from regraft.model.block_runs import BlockRunner
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.repair.block_axes import BlockAxes, Width, widths_in
 from regraft.repair.block_probes import Input, Output, TensorAxis
-from regraft.repair.block_refit import BlockCheck, BlockSample, kept_units, refitted, samples_for
+from regraft.repair.block_refit import BlockCheck, BlockSample, kept_units, refitted, samples_for, scaled_noise
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.refit import RefitSample
 from regraft.weights.revision import Key, Revision
@@ -82,7 +82,7 @@ class BlockRepair:
                 self._note_failure(block.step, "has no refit, since the model could not be run on the data", error)
         found: dict[Key, WeightMap] = {}
         for identity, block in self._blocks.items():
-            block.sample = samples.get(identity) or BlockSample.of_noise(block.old, block.axes.unknown)
+            block.sample = samples.get(identity) or scaled_noise(self._before, block.old, block.axes.unknown)
             chosen = _outer_choices(match, block)
             block.indices = block.axes.indices(chosen | kept_units(block.old, block.axes, block.sample, chosen))
             found |= self._maps_of(block)
