@@ -358,6 +358,23 @@ def test_checkpoints_forks_previews_and_transfer(name):
     assert_same(fresh.model(x), model(x), atol=0)
 
 
+@pytest.mark.parametrize("name", ["SmallResNet", "OwnLoss", "Penalized"])
+def test_weights_go_between_the_editor_the_users_class_and_their_files(name, tmp_path):
+    def changed():
+        model = subclassed(name)[0]
+        model.set_weights([each + np.random.rand() for each in model.get_weights()])
+        return model
+
+    editor = Editor(changed())
+    (source := changed()).save_weights(path := tmp_path / "users.weights.h5")
+    regraft.transfer(path, editor)
+    regraft.transfer(editor, target := changed())
+    assert_same(target.weights, source.weights, atol=0)
+    editor.model.save_weights(path)
+    (target := changed()).load_weights(path)
+    assert_same(target.weights, source.weights, atol=0)
+
+
 @pytest.mark.parametrize("name", ["Classifier", "SmallResNet", "Tickets"])
 def test_export_writes_the_edited_graph_and_save_never_the_old_one(name, tmp_path):
     model, (x, y) = subclassed(name)

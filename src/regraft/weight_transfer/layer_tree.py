@@ -20,7 +20,10 @@ from regraft.files.read.file_contents import StoredWeights
 from regraft.files.read.hdf5 import StoredArray, StoredLayer
 from regraft.graph.layer_paths import free_name, looks_automatic, stem_of
 from regraft.graph.structure import Graph, Json, Node
-from regraft.model.variables import is_weight, variables_of
+from regraft.model.build import build_model
+from regraft.model.internals import sublayers
+from regraft.model.traced_models import TracedModel
+from regraft.model.variables import is_weight, settings_kept, variables_of
 from regraft.weights.revision import Revision
 
 MODEL = "Model"
@@ -127,7 +130,7 @@ def is_numbered(name: str) -> bool:
 def tree_of_model(model: Any, role: str) -> LayerTree:
     check_is_model(model, role)
     backend.refill_variables(model)
-    root = _live(model, "")
+    root = _live(model, "", {})
     if not model.built and not any(part.all_weights for part in root.parts or [root]):
         raise EditError(
             f'the {role} "{model.name}" is not built, so it has no weights yet. Call it once on a batch of inputs.'
@@ -158,6 +161,11 @@ def tree_of_revision(revision: Revision, values: Mapping[Any, Any] | None = None
                 yield LayerTree(name, path, node.class_name, weights, origin=node)
 
     graph = revision.checked.graph
+    if any(each.subclassed for each in (graph, *(node.inner for _, node in graph.walk() if node.inner))):
+        # Its graph has other parts than the user's object, which is what it is to match.
+        with settings_kept((variables := revision.variables()).values()):
+            model = build_model(revision.checked, variables)[0]
+        return _live(model, "", {id(weight.variable): value for weight, value in (values or {}).items()})
     return LayerTree(graph.settings["name"], "", MODEL, parts=tuple(parts(graph, "")))
 
 
@@ -173,22 +181,22 @@ def tree_of_file(given: str | os.PathLike[str]) -> LayerTree:
     return tree_of_model(model_from(path, None, None), "source")
 
 
-def _live(layer: Any, path: str) -> LayerTree:
-    """As in an editor, a subclassed model inside another is one layer."""
+def _live(layer: Any, path: str, values: Mapping[int, Any]) -> LayerTree:
+    """As in a weights file, a subclassed model inside another is one layer. `values` stand in for variables, by id."""
     prefix = f"{path}/" if path else ""
-    has_graph = isinstance(layer, keras.Sequential | keras.Function)
+    has_graph = isinstance(layer, keras.Sequential | keras.Function) and not isinstance(layer, TracedModel)
     weights = {
-        name: TreeWeight(prefix + name, tuple(each.shape), each.dtype, each)
+        name: TreeWeight(prefix + name, tuple(each.shape), each.dtype, values.get(id(each), each))
         for name, each in variables_of(layer).items()
         if is_weight(each)
     }
     if path and not has_graph:
         return LayerTree(layer.name, path, type(layer).__name__, weights, origin=layer)
     parts: dict[str, LayerTree] = {}
-    for each in layer.layers:
+    for each in layer.layers if has_graph else sublayers(layer):
         if not isinstance(each, keras.layers.InputLayer):
             name = free_name(each.name, parts)  # Only a subclassed model can have two of one name.
-            parts[name] = replace(_live(each, prefix + name), name=name)
+            parts[name] = replace(_live(each, prefix + name, values), name=name)
     own = {name: weight for name, weight in weights.items() if "/" not in name}
     return LayerTree(layer.name, path, MODEL, own, tuple(parts.values()), layer)
 
