@@ -21,7 +21,7 @@ from subclassed_models import (
 )
 
 import regraft
-from regraft import EditError, Editor
+from regraft import EditError, Editor, FormatError
 
 
 def assert_same(ours, theirs, atol=1e-6):
@@ -249,8 +249,8 @@ def test_a_block_is_frozen_reset_and_resized(tmp_path):
     assert not np.allclose(editor.predict(x), model(x))
     editor.update(model.name, width=12)
     assert type(editor.model) is type(model) and editor.model.hidden.units == 12
-    editor.export(path := tmp_path / "block.keras")
-    assert_same(keras.saving.load_model(path, CUSTOM_OBJECTS)(x), editor.model(x))
+    with pytest.raises(FormatError, match=r"would come back with no weights.*Give it a build\(\)"):
+        editor.export(tmp_path / "block.keras")
     with pytest.raises(EditError, match=r"is the whole model.*if ops.max\(x\) > 1.0"):
         editor.replace(model.name, layers.Dense(3))
 
@@ -373,6 +373,30 @@ def test_weights_go_between_the_editor_the_users_class_and_their_files(name, tmp
     editor.model.save_weights(path)
     (target := changed()).load_weights(path)
     assert_same(target.weights, source.weights, atol=0)
+
+
+def test_a_weights_file_keeps_layers_apart_that_are_called_in_another_order_than_they_were_made(tmp_path):
+    class Backwards(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.second, self.third = layers.Dense(6), layers.Dense(6)
+
+        def call(self, x):
+            return self.second(self.third(x))
+
+    editor, other = Editor(Backwards(), (ROWS, ROWS)), Backwards()
+    other(ROWS)
+    editor.model.save_weights(path := tmp_path / "edited.weights.h5")
+    other.load_weights(path)
+    assert_same(other(ROWS), editor.model(ROWS))
+
+
+def test_a_block_is_exported_as_its_class(tmp_path):
+    model, (x, y) = subclassed("Penalized")
+    editor = Editor(model, (x, y))
+    editor.update(model.name, width=5)
+    editor.export(path := tmp_path / "block.keras")
+    assert_same(keras.saving.load_model(path, CUSTOM_OBJECTS)(x), editor.model(x))
 
 
 @pytest.mark.parametrize("name", ["Classifier", "SmallResNet", "Tickets"])

@@ -204,6 +204,7 @@ class _ModelReader:
             graph = replace(graph, model_class=cls, arguments=arguments_in(config), config_has_graph=has_graph)
         if isinstance(model, TracedModel):
             graph = replace(graph, subclassed="traced", takes_training=is_given_training(model), config_has_graph=False)
+            graph = replace(graph, arguments=was.inner.arguments) if was and was.inner else graph
         return replace(graph, own=self.own(model))
 
     def graph_of_parts(self, model: Any, parts: Sequence[Part]) -> Graph:

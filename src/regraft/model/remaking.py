@@ -37,8 +37,16 @@ from regraft.model.layer_attributes import (
     value_at,
 )
 from regraft.model.out_of_memory import out_of_memory_in
+from regraft.model.traced_models import is_subclassed
 from regraft.model.trial_runs import called
-from regraft.model.variables import UnallocatedVariables, make_unallocated, mark_trainable, parts_of, trainable_flags
+from regraft.model.variables import (
+    UnallocatedVariables,
+    make_unallocated,
+    mark_trainable,
+    parts_of,
+    trainable_flags,
+    unallocated,
+)
 
 T = TypeVar("T")
 _BUILT = ("build_config", "compile_config")
@@ -262,9 +270,19 @@ def lacking_in_config(node: Node, resolve: Resolve = lambda reference: reference
         if out_of_memory_in(error):
             raise
         return cannot_be_made(error)
+    if strict and not lacking and is_subclassed(original.layer) and not _is_built_by_loader(node):
+        return f"would come back with no weights, since Keras cannot build it. Give it a build(). {node.unfollowed}"
     results = written_by_call(original, resolve) if lacking else set()
     lacking = [each for each in lacking if each not in results]
     return lacks(list(map(str, lacking))) if lacking else None
+
+
+def _is_built_by_loader(node: Node) -> bool:
+    """Keras builds a subclassed model on symbolic tensors. If it cannot, it loads the file and none of the weights."""
+    assert node.original is not None
+    with own_generators(), unallocated(), warnings.catch_warnings(action="ignore"):
+        (loaded := instantiate(node, strict=True)).build_from_config(node.original.build_config)
+    return len(loaded.weights) == len(node.original.layer.weights)
 
 
 def written_by_call(original: Original, resolve: Resolve) -> set[AttributeDifference]:

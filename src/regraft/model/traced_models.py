@@ -7,7 +7,7 @@ import keras
 
 from regraft.errors import EditError
 from regraft.model.class_source import reads_from
-from regraft.model.internals import Functional, run_graph
+from regraft.model.internals import Functional, run_graph, sublayers
 from regraft.model.layer_attributes import attributes_in
 
 
@@ -23,6 +23,13 @@ class TracedModel:
         if training is None and parameter and parameter.default is not parameter.empty:
             return run_graph(self, inputs, mask, training=parameter.default)
         return run_graph(self, inputs, mask, **({} if training is None else {"training": training}))
+
+    @property
+    def layers(self) -> list[Any]:
+        """The inputs, and then in the constructor's order, by which Keras finds their weights in a file."""
+        in_graph = layers_in_graph(self)
+        inputs = (each for each in in_graph if isinstance(each, keras.layers.InputLayer))
+        return list(dict.fromkeys([*inputs, *sublayers(self), *in_graph]))
 
     build = Functional.build
     compute_output_shape = Functional.compute_output_shape
@@ -44,6 +51,10 @@ class TracedModel:
 def is_subclassed(layer: Any) -> bool:
     """Whether it is a model with no graph."""
     return isinstance(layer, keras.Model) and not isinstance(layer, keras.Sequential | Functional)
+
+
+def layers_in_graph(model: Any) -> list[Any]:
+    return [each for each in model.operations if isinstance(each, keras.Layer)]
 
 
 def traced_class(cls: type) -> type:

@@ -35,7 +35,7 @@ from regraft.model.internals import (
 from regraft.model.layer_attributes import attributes_in
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.remaking import arguments, spec_of, symbolic
-from regraft.model.traced_models import call_parameters_of, is_subclassed, traced_class
+from regraft.model.traced_models import call_parameters_of, is_subclassed, layers_in_graph, traced_class
 from regraft.model.trial_runs import Outcome, called, is_symbolic, made_up, outcome_of, trying, twin_of
 from regraft.model.variables import UnallocatedVariables, make_unallocated
 
@@ -98,7 +98,7 @@ class Unfolded:
         """Unfolds the subclassed models that a graph calls."""
         if not isinstance(model, keras.Sequential | Functional):
             return
-        for layer in sublayers(model) if isinstance(model, keras.Sequential) else model.layers:
+        for layer in sublayers(model) if isinstance(model, keras.Sequential) else layers_in_graph(model):
             if not is_subclassed(layer):
                 self.within(layer)
             elif id(layer) not in self.reasons and (nodes := calls_in(model, layer)):

@@ -22,7 +22,7 @@ from regraft.model.config_names import is_stock
 from regraft.model.copying import Copier, put_attributes, serialize
 from regraft.model.internals import OVERRULES_TRAINING, calls_in, origin_of, own_name_counts, with_mode
 from regraft.model.layer_attributes import attributes_in
-from regraft.model.traced_models import users_class
+from regraft.model.traced_models import layers_in_graph, users_class
 from regraft.model.trial_runs import is_symbolic, trying
 
 _NOT_WIRING = ("call", "__init__", "build", "build_from_config", "get_config", "compute_output_shape")
@@ -40,7 +40,7 @@ class WiringMethods:
 
     def __init__(self, model: Any) -> None:
         self._model, self._attributes = model, attributes_in(model)
-        self._layers = {id(layer): layer for layer in model.layers}
+        self._layers = {id(layer): layer for layer in layers_in_graph(model)}
         self._methods = {k: v for k, v in methods_of(users_class(type(model))).items() if k not in _NOT_WIRING}
         self._retraced: _Retraced | None = None
 
@@ -173,8 +173,8 @@ class _Retraced:
     def _trace(self, methods: Mapping[str, Any], skips_removed: bool) -> list[Any]:
         """A removed layer has left None in its attribute."""
         model, cls = self._model, users_class(type(self._model))
-        self._uses, self._stand_ins = {}, {id(layer): _StandIn() for layer in model.layers}
-        for layer in model.layers:
+        self._uses, self._stand_ins = {}, {id(layer): _StandIn() for layer in layers_in_graph(model)}
+        for layer in layers_in_graph(model):
             put_attributes(self._stand_ins[id(layer)], {"layer": layer, "calls": calls_in(model, layer)})
         twin = object.__new__(cls)
         attributes = {name: each for name, each in attributes_in(model).items() if not stands_for_method(each)}
