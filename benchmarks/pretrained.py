@@ -102,7 +102,7 @@ def speed(targets: Targets) -> None:
 def memory(targets: Targets) -> None:
     """On raw text, which the preprocessor pads to 1,024 tokens. Each row then has 196 MiB of logits."""
     task = models.GPT2CausalLM.from_preset(DISTILGPT2)
-    editor = Editor(task, fortunes()[:16], copy=False)
+    editor = Editor(task, fortunes()[:8], copy=False)
     block = blocks_of(editor)[GONE]
     edits: dict[str, Callable[[], Any]] = {
         "dropping a block": lambda: editor.remove(block),

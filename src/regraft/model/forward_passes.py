@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -30,6 +31,7 @@ VariableKey = tuple[int, str]
 _open_scope: ContextVar[Any] = ContextVar("stateless scope", default=None)
 _MOST_STEPS_TRACED = 40  # Beyond that, a trace would hold up training for more than a second.
 _FUNCTIONS_KEPT = 12
+_VALUES_INTO_A_BLOCK = 2**20
 LossAndRest = Callable[[dict[int, Any]], tuple[Any, list[Any]]]
 
 
@@ -126,10 +128,23 @@ class LayerRunner:
         for step in steps:
             yield step
             if any(wire in last_user or wire in wanted for wire in step.outputs):
-                tensors.update(zip(step.outputs, self._call(step, tensors), strict=True))
+                tensors.update(zip(step.outputs, self._call_in_parts(step, tensors), strict=True))
             for wire in step.inputs:
                 if last_user[wire] is step and wire not in wanted:
                     tensors.pop(wire, None)
+
+    def _call_in_parts(self, step: Step, tensors: Mapping[Wire, Any]) -> list[Any]:
+        """A block holds many times its input while it runs, so a large batch goes through it a few rows at a time."""
+        specs = (*map(self._flat.spec_of, step.inputs), *step.specs)
+        if not step.node.is_block or any(spec.shape[:1] != (None,) or spec.ragged or spec.sparse for spec in specs):
+            return self._call(step, tensors)
+        rows, *sizes = tensors[step.main].shape
+        at_once = max(1, _VALUES_INTO_A_BLOCK // math.prod(sizes))
+        if rows <= at_once or any(tensors[wire].shape[0] != rows for wire in step.inputs):
+            return self._call(step, tensors)
+        cuts = (slice(start, start + at_once) for start in range(0, rows, at_once))
+        parts = [self._call(step, {wire: _rows_of(tensors[wire], cut) for wire in step.inputs}) for cut in cuts]
+        return list(map(joined_batches, zip(*parts, strict=True)))
 
     def _call(self, step: Step, tensors: Mapping[Wire, Any]) -> list[Any]:
         identity = step.node.identity
@@ -146,6 +161,13 @@ class LayerRunner:
 def _forgets_calls(layer: Any) -> bool:
     parts = layers_within(layer) or [layer]
     return all(is_stock(type(part)) and not getattr(part, "stateful", False) for part in parts)
+
+
+def _rows_of(tensor: Any, rows: slice) -> Any:
+    part = tensor[rows]
+    if mask_of(tensor) is not None:
+        set_mask(part, mask_of(tensor)[rows])
+    return part
 
 
 def joined_batches(parts: Sequence[Any]) -> Any:

@@ -81,7 +81,7 @@ class RefitBudget:
         while count > 64 and count * (count**2 + features * (count / 2 + 3 * outputs + _PER_VALUE * 4)) > allowed:
             count = int(count * 0.9)
         count = min(int(many), 24 * features + _MOST_ROWS) if many > features else max(count, 64)
-        return int(min(count, max(64, _BYTES / 32 / features)))
+        return int(min(count, max(64, _BYTES / 32 / max(features, outputs))))
 
     def can_choose(self, channels: int, kept: int) -> bool:
         """Whether there is time to choose channels one by one."""

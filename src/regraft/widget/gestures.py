@@ -116,9 +116,7 @@ class Gestures:
         graph, copies = duplicated(edits.pending.graph, paths)
         nodes = [find(graph, path) for path in copies]
         is_block = len(nodes) == 1 and nodes[0].is_block and not nodes[0].inner  # `insert` gives it its side inputs.
-        is_plain = (is_block or all(map(_is_plain, nodes))) and not any(
-            lacking_in_config(n, strict=False) for n in nodes
-        )
+        is_plain = all((is_block or _is_plain(node)) and not lacking_in_config(node, strict=False) for node in nodes)
         with self._state.context.active(), own_generators():
             made = [instantiate(node) for node in nodes if is_plain]
         if not made or any(layer.weights for layer in made):  # One that builds itself would bring its weights.
