@@ -19,7 +19,7 @@ from regraft.graph.nests import substitute
 from regraft.model.keras_context import own_generators
 
 _MOST_SHAPES = 6
-_EXCERPT_ROWS, _EXCERPT_BYTES = 2048, 64 * 2**20
+EXCERPT_ROWS, EXCERPT_BYTES = 2048, 64 * 2**20
 
 
 class Table(np.ndarray[Any, Any]):
@@ -45,8 +45,13 @@ def _with_arrays(batch: Any) -> Any:
 
 
 def _is_values(part: Any) -> bool:
-    """Whether it is a list or tuple of numbers or text, at any depth, and not one of arrays."""
+    """Whether it is a list or tuple of numbers or text, at any depth, and not one of arrays.
+
+    A tuple of lists of text is one of arrays, as the two sentences of each pair are to a preprocessor.
+    """
     if not isinstance(part, list | tuple):
+        return False
+    if isinstance(part, tuple) and part and isinstance(part[0], list) and part[0] and isinstance(part[0][0], str):
         return False
     return not part or isinstance(part[0], Number | np.generic | str | bytes) or _is_values(part[0])
 
@@ -299,7 +304,7 @@ class _Batches:
             )
         self._keys = BatchKeys()
         self._kept: list[Batch] = []
-        self._room = _EXCERPT_ROWS, _EXCERPT_BYTES
+        self._room = EXCERPT_ROWS, EXCERPT_BYTES
 
     def epoch(self) -> AbstractContextManager[None]:
         return nullcontext()

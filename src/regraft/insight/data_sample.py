@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from regraft.data.data_checks import kind_of_loss
+from regraft.data.preprocessing import preprocessed_like, raw_of
 from regraft.data.sources import Arrays, Batch, Source, rows_in
 from regraft.errors import EditError
 from regraft.graph.flat_graph import FlatGraph, Step
@@ -47,7 +48,7 @@ class DataSample:
 
 
 def row_count(source: Source) -> int:
-    return source.rows if isinstance(source, Arrays) else sum(map(rows_in, source.excerpt(MOST_ROWS)))
+    return raw.rows if isinstance(raw := raw_of(source), Arrays) else sum(map(rows_in, source.excerpt(MOST_ROWS)))
 
 
 def sample_of(source: Source, compile_settings: CompileSettings, rows: int) -> DataSample:
@@ -59,9 +60,9 @@ def sample_of(source: Source, compile_settings: CompileSettings, rows: int) -> D
 def rows_of(source: Source, compile_settings: CompileSettings, numbers: Any) -> DataSample:
     """Raises `EditError` if the model cannot take them."""
     compile_settings.check_inputs(source.sample.x)
-    if isinstance(source, Arrays):
-        chosen = Arrays(Batch(*substitute(tuple(source.sample), _is_array, lambda array: array[numbers])))
-        return _arranged(next(chosen.batches(len(numbers), None)), compile_settings, numbers)
+    if isinstance(raw := raw_of(source), Arrays):
+        chosen = Arrays(Batch(*substitute(tuple(raw.sample), _is_array, lambda array: array[numbers])))
+        return _arranged(next(preprocessed_like(source, chosen).batches(len(numbers), None)), compile_settings, numbers)
     # Batches that are padded to different lengths cannot be joined, so the commonest length is taken.
     by_shape: dict[object, list[DataSample]] = defaultdict(list)
     start = 0

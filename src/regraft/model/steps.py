@@ -7,6 +7,7 @@ call. Between two steps every variable holds its value, on every backend.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import keras
@@ -261,11 +262,15 @@ def broadcast_state(model: Any, of_optimizers: list[Any]) -> None:
 
 
 def predictions(model: Any, x: Any, batch_size: int | None, before_batch: Callable[[], None]) -> Any:
-    """`model.predict` that may fail or be given up. On JAX that empties the variables, and fills them at its end."""
+    """`model.predict` that may fail or be given up. On JAX that empties the variables, and fills them at its end.
+
+    `x` has been through any preprocessor, which the model's own `predict` would apply again.
+    """
     restorer = _ValueRestorer(model, before_batch)
+    predict = partial(keras.Model.predict, model) if hasattr(model, "preprocess_samples") else model.predict
     try:
         with backend.retracing_expected():
-            return model.predict(x, batch_size=batch_size, verbose=0, callbacks=[restorer])
+            return predict(x, batch_size=batch_size, verbose=0, callbacks=[restorer])
     finally:
         restorer.put_back()
 

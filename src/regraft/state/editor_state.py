@@ -1,13 +1,14 @@
 """The one owner of an editor's state. Everything above it reads from here, and changes the model through `commit`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import keras
 
+from regraft.data.preprocessing import Preprocessing, preprocessed
 from regraft.data.sources import Batch, Source
 from regraft.errors import EditError, cause_of, refusing
 from regraft.graph.layer_paths import Selection
@@ -133,6 +134,10 @@ class EditorState:
         return self.training.optimizers
 
     @property
+    def preprocessing(self) -> Preprocessing | None:
+        return Preprocessing.of(self.revision.checked.graph, lambda key: self.revision.weights[key].variable)
+
+    @property
     def history(self) -> History:
         return self.training.history
 
@@ -243,6 +248,7 @@ class EditorState:
         with self.locked():
             self._take_up_layers()
             self._take_up_compile()
+            self._take_up_preprocessor()
             self.journal.account_for(self.training.step_count)
 
     def _replace_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
@@ -346,6 +352,16 @@ class EditorState:
                 self._use_optimizers(held, built.model)
             if held.keys() - ({MAIN} if was_compiled else set()):
                 self.journal.add(Unwritten("Your own code gave editor.model other optimizers here."))
+
+    def _take_up_preprocessor(self) -> None:
+        preprocess, before = self.preprocessing, self.last_options.x or self.data
+        self.data, self.validation_data = (
+            each and preprocessed(each, preprocess) for each in (self.data, self.validation_data)
+        )
+        self.last_options = self.last_options.under(preprocess)
+        if (source := self.last_options.x or self.data) and source is not before:
+            with suppress(EditError):  # Whatever uses the data says why it does not fit.
+                self.infer_from(source.sample)
 
     def _remember_objects(self) -> None:
         for _, node in self.revision.checked.graph.walk():

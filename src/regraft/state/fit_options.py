@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from typing import Any
 
 import keras
 
+from regraft.data.preprocessing import Preprocessing, preprocessed, preprocessed_like, raw_of
 from regraft.data.sources import Arrays, Source, source_of
 from regraft.errors import EditError, suggest
 from regraft.graph.layer_paths import stem_of
@@ -100,6 +101,11 @@ class FitOptions:
         callbacks = [journal.user_object(each, stem_of(kind), f"the {kind} that fit was given") for each, kind in kinds]
         return arguments | ({"callbacks": callbacks} if callbacks else {})
 
+    def under(self, preprocess: Preprocessing | None) -> FitOptions:
+        x, validation = (each and preprocessed(each, preprocess) for each in (self.x, self.validation_data))
+        is_same = x is self.x and validation is self.validation_data
+        return self if is_same else replace(self, x=x, validation_data=validation)
+
     def sources(self, data: Source | None, validation: Source | None) -> tuple[Source, Source | None]:
         """What to train and validate on, given the editor's own data."""
         data = self.x or data
@@ -108,11 +114,14 @@ class FitOptions:
         validation = self.validation_data or validation
         splits = self.validation_split and self.validation_data is None
         if splits or self.sample_weight is not None:
-            if not isinstance(data, Arrays):
+            if not isinstance(raw := raw_of(data), Arrays):
                 raise EditError("validation_split and sample_weight work only on arrays.")
-            weighted = data if self.sample_weight is None else source_of((*data.sample[:2], self.sample_weight))
+            weighted = raw if self.sample_weight is None else source_of((*raw.sample[:2], self.sample_weight))
             assert isinstance(weighted, Arrays)
-            data, validation = weighted.split(self.validation_split) if splits else (weighted, validation)
+            if splits:
+                data, validation = (preprocessed_like(data, part) for part in weighted.split(self.validation_split))
+            else:
+                data = preprocessed_like(data, weighted)
         if self.class_weight is not None and data.sample.sample_weight is not None:
             raise EditError("class_weight and sample weights cannot be used together.")
         if data.endless and not self.steps_per_epoch:

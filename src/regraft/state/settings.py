@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from regraft.data.preprocessing import preprocessed
 from regraft.data.sources import Source
 from regraft.errors import EditError, quoted, refusing
 from regraft.state.compile_settings import compile_keywords
@@ -48,6 +49,8 @@ def set_learning_rate(state: EditorState, rate: Any) -> None:
 def set_data(state: EditorState, name: Literal["data", "validation_data"], source: Source | None, origin: Any) -> None:
     """`origin` is the data as it was given."""
     with state.locked():
+        state.catch_up()
+        source = source and preprocessed(source, state.preprocessing)
         state.check_data(source)
         if name == "data":
             state.data, state.last_options = source, replace(state.last_options, x=None, sample_weight=None)

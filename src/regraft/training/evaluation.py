@@ -9,6 +9,7 @@ import keras
 
 from regraft.data.data_checks import running_on_data
 from regraft.data.datasets import is_stream
+from regraft.data.preprocessing import Preprocessing, preprocessed
 from regraft.data.sources import Arrays, Batch, EpochBatches, Source, for_keras, source_of
 from regraft.errors import EditError, cause_of, refusing
 from regraft.model.build import build_model
@@ -29,7 +30,7 @@ _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)
 def evaluate(state: EditorState, data: Any) -> Logs:
     with state.locked(), refusing("evaluate"):
         state.check_has_layers()
-        source = held_out_rows(state) if data is None else source_of(data)
+        source = held_out_rows(state) if data is None else preprocessed(source_of(data), state.preprocessing)
         if source is None:
             raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
         may_not_end = source.endless or not source.repeatable
@@ -53,7 +54,7 @@ def evaluate(state: EditorState, data: Any) -> Logs:
 def predict(state: EditorState, x: Any) -> Any:
     with state.locked(), refusing("predict"):
         state.check_has_layers()
-        source = source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,))
+        source = preprocessed(source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,)), state.preprocessing)
         state.compile_settings.adopt(source)
         state.compile_settings.check_inputs(source.sample.x)
         if isinstance(source, Arrays):
@@ -98,6 +99,7 @@ def score_revision(
     source = held_out_rows(state) or training_rows(state)
     if source is None:
         raise EditError("there is no data.")
+    source = preprocessed(source, Preprocessing.of(revision.checked.graph, lambda key: revision.weights[key].variable))
     settings, inferred_from = (
         settings or state.compile_settings.after_edit(revision.checked),
         state.sample or source.sample,

@@ -93,6 +93,7 @@ def _prepared(state: EditorState, epochs: int, options: FitOptions, background: 
     if background and state.context.has_several_workers:  # A pause would reach each at another batch.
         raise EditError("on several workers, training cannot run in the background. Call editor.fit on each.")
     state.check_has_layers()
+    options = options.under(state.preprocessing)
     state.check_data(options.x, options.validation_data)
     # In the background, its prints would land in whichever cell ran last.
     verbose = 0 if background and options.verbose == "auto" else options.verbose

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from regraft.backend.strategies import agreed_arrays, agreed_number
+from regraft.data.preprocessing import preprocessed_like, raw_of
 from regraft.data.sources import Arrays, Batch, EpochBatches, Source, rows_in
 from regraft.errors import EditError
 from regraft.model.forward_passes import LayerObjects
@@ -93,8 +94,9 @@ def training_rows(state: EditorState) -> Source | None:
     """What the latest `fit` trained on, or else the editor's data. Rows that it set aside for validation are not."""
     options = state.last_options
     source = options.x or state.data
-    if options.validation_split and options.validation_data is None and isinstance(source, Arrays):
-        return source.split(options.validation_split)[0]
+    splits = options.validation_split and options.validation_data is None
+    if splits and source and isinstance(raw := raw_of(source), Arrays):
+        return preprocessed_like(source, raw.split(options.validation_split)[0])
     return source
 
 
@@ -115,7 +117,7 @@ def training_sample(state: EditorState) -> RefitSample | None:
     except EditError:
         return None
     batch_size = state.last_options.batch_size or state.batch_size
-    batch_size = batch_size if isinstance(source, Arrays) else rows_in(source.sample)
+    batch_size = batch_size if isinstance(raw_of(source), Arrays) else rows_in(source.sample)
     settings, strategy = state.compile_settings, state.context.strategy
 
     def inputs(rows: int) -> list[Any]:
