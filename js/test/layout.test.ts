@@ -1,8 +1,11 @@
 import { expect, test } from "vitest";
 import { contains, framing, grown, overlap, revealing } from "../src/graph/geometry";
+import { firstFolds } from "../src/graph/groups";
+import { graphOf } from "../src/graph/layers";
 import type { Layout, Placed } from "../src/graph/layout";
 import { neighbourOf } from "../src/graph/neighbours";
-import { ALL_OPEN, entry, laidOut, modelOf, tower } from "./models";
+import type { BlockWiring, DetailsView } from "../src/kernel/messages";
+import { ALL_OPEN, DETAILS, entry, laidOut, modelOf, tower, viewOf } from "./models";
 
 const corners = (layout: Layout, ...ids: string[]) =>
   ids.map((id) => [layout.shown.get(id)?.x, layout.shown.get(id)?.y]);
@@ -105,4 +108,42 @@ test("a graph is shown from its start, and a layer just out of view is brought i
   expect(framing({ x: -100, y: 0, width: 200, height: 9000 }, view, "down", [0.5, 1]).k).toBe(0.5);
   const box = grown({ x: 50, y: 500, width: 100, height: 34 }, 8);
   expect(revealing(box, { x: 0, y: 0, k: 1 }, view)).toEqual({ x: 0, y: -50, k: 1 });
+});
+
+const inside = [entry("b/last", "b/first"), entry("b/first", "b/#0"), { ...entry("b/#0"), details: 0 }];
+
+function withBlock(wiring: BlockWiring) {
+  const layers = wiring === "known" ? inside : inside.slice(0, 2).map((layer) => ({ ...layer, sources: [] }));
+  const block = { ...entry("b", "in"), details: 3, inner: { layers, inputs: [], outputs: [] } };
+  const details = [...DETAILS, { ...(DETAILS[1] as DetailsView), wiring }];
+  return graphOf({ graph: viewOf([entry("in"), block, entry("out", "b")]), unfolded: [], details, settings: [] });
+}
+
+test("a layer with sublayers starts folded, and its wires end at its frame", () => {
+  expect(laidOut(withBlock("known"), firstFolds(3, [])).shown.get("b/first")?.item.id).toBe("b");
+  const { routes, placed } = laidOut(withBlock("known"));
+  const fixed = Object.fromEntries(routes.map(({ id, wires }) => [id.replace("\n", " "), wires[0]?.fixed]));
+  expect(fixed).toEqual({
+    "in b": false,
+    "b/#0 b/first": true,
+    "b/first b/last": true,
+    "b out": false,
+    "out /output/out": false,
+  });
+  expect(placed.map(({ item }) => item.kind).join()).toBe("layer,holder,step,layer,layer,layer,output");
+});
+
+test("sublayers whose wires are not known stand in a column, with none drawn", () => {
+  const layout = laidOut(withBlock("unknown"));
+  expect(layout.routes.filter(({ id }) => id.includes("b/"))).toEqual([]);
+  expect(new Set(corners(layout, "b/first", "b/last").map(([x]) => x)).size).toBe(1);
+});
+
+test("a mask that goes to each block takes one lane, and the blocks stay in line", () => {
+  const names = ["in", "a", "b", "c", "d"];
+  const blocks = names.slice(1).map((name, place) => entry(name, names[place] ?? "", "mask"));
+  const layout = laidOut(modelOf([entry("in"), entry("mask"), ...blocks]));
+  expect(new Set(corners(layout, ...names).map(([x]) => x)).size).toBe(1);
+  const long = layout.routes.filter(({ id }) => /^mask\n[bcd]/.test(id));
+  expect([long.length, new Set(long.map(({ middle }) => middle.x)).size]).toEqual([3, 1]);
 });

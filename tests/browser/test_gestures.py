@@ -519,3 +519,29 @@ def test_changes_that_are_quicker_than_the_kernel_all_count(notebook, view, tmp_
         (tmp_path / "end").touch()
     assert setting(notebook, "hidden_1", "kernel_regularizer")["config"] == {"l1": 0.25, "l2": 0.125}
     assert setting(notebook, "hidden_1", "units") == 16
+
+
+def test_a_block_unfolds_and_is_edited_by_mouse(notebook):
+    notebook.run("import blocks")
+    view = show(notebook, "blocks.around(blocks.TransformerBlock(8, 2, 16))[0]")
+    view.expect_layers("input", "block", "head")
+    view.button("Unfold block").click()
+    expect(view.root.locator("[data-step]")).to_have_text(["x", "Add", "Add"])
+    view.expect_layers("input", "block", "att", "dropout", "norm_1", "ffn", "norm_2", "head")
+    expect(view.root.locator(".regraft-wire-buttons")).to_have_count(3)  # None is inside the block.
+
+    view.layer("block/att").click()
+    expect(view.field("Settings of the sublayer")).to_contain_text("num_heads2")
+    view.button("Freeze").click()
+    expect(view.layer("block/att")).to_contain_text("frozen")
+    view.button("Settings of block").click()
+    view.type("ff_dim", 20)
+    notebook.until("editor.model.get_layer('block').ffn.layers[0].units == 20")
+    assert notebook.value("[each.trainable for each in editor.model.get_layer('block').att.weights]") == [False] * 8
+
+    view.button("Fold block").click()
+    expect(view.layer("block")).to_contain_text("partly frozen")
+    view.button("Duplicate").click()
+    view.expect_layers("input", "block", "block_copy", "head")
+    view.delete("block")
+    view.expect_layers("input", "block_copy", "head")

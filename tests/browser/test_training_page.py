@@ -257,3 +257,18 @@ def test_results_follow_weights_that_a_cell_has_loaded(notebook, view):
     rows = notebook.value("[int((data[1] == each).sum()) for each in range(10)]")
     counts = [str(count) if guess == 0 else "" for count in rows for guess in range(10)]
     expect(view.field("Confusion matrix").locator("tbody td")).to_have_text(counts)
+
+
+def test_a_part_is_edited_while_the_whole_trains_and_the_chart_has_each_loss(notebook):
+    notebook.run("import models_with_parts")
+    view = show(notebook, "models_with_parts.gan(), data[0].astype('float32')")
+    view.train_without_end()
+    legend = view.root.locator(".regraft-chart figcaption span[title]")
+    expect(legend).to_have_text(["batch d_loss", "batch g_loss", "d_loss", "g_loss"])
+    view.layer("generator/hidden").click()
+    view.type("units", 20)
+    expect(view.layer("generator/hidden")).to_contain_text("(None, 20)")
+    view.expect_more_epochs()
+    view.button("Stop").click()
+    view.expect_state("idle")
+    assert notebook.value("editor.model.generator.get_layer('hidden').units") == 20
