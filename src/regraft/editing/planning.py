@@ -42,7 +42,7 @@ from regraft.state.journal import Edited
 from regraft.state.locking import raise_held
 from regraft.state.losses import PROBABILITIES, last_activation
 from regraft.state.plan import PendingEdits, Plan
-from regraft.training.part_inputs import check_step_runs, sample_for_parts
+from regraft.training.part_inputs import sample_for_parts, with_step_running
 from regraft.training.training_data import training_sample
 from regraft.weights.revision import Recall, WeightPlace, next_revision, with_sublayers_reset
 
@@ -124,7 +124,8 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     plain = next_revision(before, checked, pending.donors, recall, state.context)
     check_still_shared(before, plain)
     check_frozen_alike(pending, before, plain)
-    notes += check_step_runs(state, plain)
+    plain, on_step = with_step_running(state, plain)
+    notes += on_step
     remaining = {path for path, _ in checked.graph.walk()}
     if cut_off := [path for path, _ in pending.graph.walk() if path not in remaining]:
         notes.append(f"Removed as well, since they no longer reach an output: {some(cut_off)}.")

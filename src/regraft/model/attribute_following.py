@@ -44,6 +44,17 @@ def with_attributes_followed(graph: Graph, before: Graph | None) -> Graph:
     return follow(graph, before, ())
 
 
+def with_attributes(own: Node, attributes: Mapping[str, Any]) -> Node:
+    """A model's `own`, with these in the place of those that it has."""
+    assert own.original is not None
+    holder = object.__new__(type(own.original.layer))
+    vars(holder).update(vars(own.original.layer), attributes=attributes)
+    for wrapper in ("build", "quantize"):  # They close over the old holder, and so over its attributes.
+        vars(holder).pop(wrapper, None)
+    layer, uses = unallocated_copy(holder, {})
+    return replace(own, original=replace(own.original, layer=layer, uses=uses))
+
+
 def _inner_of(graph: Graph, node: Node) -> Graph | None:
     was = graph.by_identity.get(node.identity) or next(filter(None, map(graph.by_identity.get, node.replaces)), None)
     return was.inner if was else None
@@ -67,12 +78,7 @@ class _Follower:
         sizes = dict(self._sizes(given, attributes)) if self._model.model_class else {}
         if not (self._has_grown or sizes or any(self._present(each) != each for each in own.original.uses)):
             return None
-        holder = object.__new__(type(own.original.layer))
-        vars(holder).update(vars(own.original.layer), attributes=attributes | sizes)
-        for wrapper in ("build", "quantize"):  # They close over the old holder, and so over its attributes.
-            vars(holder).pop(wrapper, None)
-        layer, uses = unallocated_copy(holder, {})
-        return replace(own, original=replace(own.original, layer=layer, uses=uses))
+        return with_attributes(own, attributes | sizes)
 
     # Layers that are gone or replaced
 

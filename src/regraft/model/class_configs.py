@@ -75,7 +75,7 @@ def config_with_parts(model: Any) -> dict[str, Any]:
     except Exception as error:
         if out_of_memory_in(error):
             raise
-        lacks_one = isinstance(error, NotImplementedError) and not isinstance(error, NoClassConfig)
+        lacks_one = type(model).get_config is keras.Model.get_config
         raise NoClassConfig(f"{refusal} {'it has no get_config().' if lacks_one else cause_of(error)}") from error
     if odd := [part.name for part, outline in zip(sublayers(model), ours, strict=True) if outline not in theirs]:
         raise NoClassConfig(f"{refusal} it would not make {some(odd)}.")

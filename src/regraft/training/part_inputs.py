@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,9 @@ from regraft.data.sources import Arrays, Source, for_keras, rows_in
 from regraft.errors import EditError
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Node
+from regraft.model.attribute_following import with_attributes
 from regraft.model.build import build_model
+from regraft.model.check import check
 from regraft.model.forward_passes import LayerObjects
 from regraft.model.trial_steps import PartCall, StepFailure, StepTrial
 from regraft.model.variables import copy_of
@@ -25,21 +28,41 @@ from regraft.weights.revision import Revision
 _MOST_STEPS = 16
 
 
-def check_step_runs(state: EditorState, after: Revision) -> list[str]:
-    """Refuses an edit that the model's own step cannot take, and gives a note where that cannot be told."""
+def with_step_running(state: EditorState, after: Revision) -> tuple[Revision, list[str]]:
+    """Refuses an edit that the model's own step cannot take, and gives a note where that cannot be told.
+
+    If the step runs only once an attribute follows a size that the edit changes, as `latent_dim` may, then that does.
+    """
     if not after.checked.graph.has_parts:
-        return []
+        return after, []
     has_other_ends = _ends(after) != _ends(state.revision)
     if (source := _rows_to_step_on(state)) is None:
         untried = "A part takes or gives other shapes. The model's step was not tried, which needs data and a compile."
-        return [untried] * has_other_ends
+        return after, [untried] * has_other_ends
     batch = next(_batches(state, source, 1))
     if (failure := _failure(state, after, batch)) is None:
-        return []
+        return after, []
     if _failure(state, state.revision, batch):
-        return [f"With or without this edit, the model's step {failure}"]
+        return after, [f"With or without this edit, the model's step {failure}"]
+    for name, size, revision in _with_a_size_following(state, after):
+        if _failure(state, revision, batch) is None:
+            return revision, [f'The model\'s "{name}" follows, and is {size}.']
     advice = " Where parts must agree, change them in one editor.batch()." * has_other_ends
     raise EditError(f"the model's step then {failure}{advice}") from failure.__cause__
+
+
+def _with_a_size_following(state: EditorState, after: Revision) -> Iterator[tuple[str, int, Revision]]:
+    """Each attribute that was a size of a part's input or output, its new size, and the revision in which it is that."""
+    graph, shapes = after.checked.graph, zip(_ends(state.revision), _ends(after), strict=False)
+    changes = {old: new for then, now in shapes for old, new in zip(then, now, strict=False) if new and old != new}
+    assert graph.own is not None and graph.own.original is not None
+    attributes = graph.own.original.layer.attributes
+    for name, value in attributes.items():
+        if type(value) is int and value in changes:
+            with state.context.active():
+                own = with_attributes(graph.own, attributes | {name: changes[value]})
+                checked = check(replace(graph, own=own), after.checked)
+            yield name, changes[value], Revision(checked, after.weights)
 
 
 def sample_for_parts(state: EditorState, after: Revision) -> RefitSample | None:

@@ -64,8 +64,8 @@ class Gestures:
                     settings = self.inherited(graph, fields["class_name"], fields["name"]) | fields["settings"]
                     layer = self._catalog.make(fields["class_name"], settings, name)
                 return Gesture(methodcaller("replace", fields["name"], layer), self.merges(fields["class_name"]))
-            case "update":
-                return Gesture(lambda edits: edits.update(fields["name"], **fields["settings"]))
+            case "update":  # A width on which parts must agree waits in a draft until the others have it too.
+                return Gesture(lambda edits: edits.update(fields["name"], **fields["settings"]), graph.has_parts)
             case "rename":
                 parent, slash, _ = fields["name"].rpartition("/")
                 rename = methodcaller("rename", fields["name"], fields["to"])
