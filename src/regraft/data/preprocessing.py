@@ -54,8 +54,8 @@ class Preprocessing:
     def __call__(self, batch: Batch) -> Batch:
         try:
             x, y, weight = substitute(tuple(batch), is_text, _as_strings)
-            # As tensors, whole-number pixels are rounded as they are in the model's own `fit`.
-            x = substitute(x, lambda part: isinstance(part, np.ndarray), keras.ops.convert_to_tensor)
+            # Resizing would round them here, and does not in the model's own `fit`.
+            x = substitute(x, _is_pixels, lambda pixels: np.asarray(pixels, keras.config.floatx()))
             made = self.task.preprocess_samples(x, y, weight)
             return Batch(*keras.tree.map_structure(_on_host, keras.utils.unpack_x_y_sample_weight(made)))
         except Exception as error:
@@ -65,6 +65,10 @@ class Preprocessing:
                 f"the model's preprocessor fails on this data. {cause_of(error)} It takes raw data. For data that is "
                 "already preprocessed, set editor.model.preprocessor = None."
             ) from error
+
+
+def _is_pixels(part: Any) -> bool:
+    return "uint8" in str(getattr(part, "dtype", "")) and not is_composite(part)
 
 
 def _as_strings(texts: Any) -> Any:
