@@ -165,8 +165,8 @@ def _forgets_calls(layer: Any) -> bool:
 
 def _rows_of(tensor: Any, rows: slice) -> Any:
     part = tensor[rows]
-    if mask_of(tensor) is not None:
-        set_mask(part, mask_of(tensor)[rows])
+    if (mask := mask_of(tensor)) is not None:
+        set_mask(part, mask[rows])
     return part
 
 
