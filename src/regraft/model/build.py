@@ -219,6 +219,9 @@ def _give_own_attributes(model: Any, own: Any) -> None:
             tracker.add_to_store(kind, part)
     for name, value in with_tensors(model, own.attributes).items():
         if name == LAYER_ORDER:
+            for layer in value:  # A constructor may keep a sublayer of one of its layers too.
+                if id(layer) not in tracker.stored_ids["layers"] and not isinstance(layer, keras.layers.InputLayer):
+                    tracker.add_to_store("layers", layer)
             places = {id(layer): place for place, layer in enumerate(value)}
             held = tracked_parts(model)["layers"]
             list.sort(held, key=lambda layer: places.get(id(layer), len(places)))

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import keras
 
 from regraft.graph.nests import substitute
-from regraft.model.constructor_arguments import complete_config
 from regraft.model.copying import serialize
 from regraft.model.internals import Functional, calls_in, layers_within, origin_of, own_variables, sublayers
 from regraft.model.layer_attributes import attributes_in
 
-_PLAIN = (bool, int, float, str)
+_PLAIN = (bool, int, float, str, type(None))
 
 
 class LayerOutline(NamedTuple):
@@ -96,28 +95,27 @@ def _outline(model: Any, places: Mapping[int, int]) -> ModelOutline:
 
 
 def _parts_of(layer: Any) -> str:
-    return _text(
-        [
-            [
-                type(part).__qualname__,
-                _settings_of(part),
-                _computing({name: each for name, each in attributes_in(part).items() if _is_plain(name, each)}),
-                [[each.shape, each.dtype] for each in _weights_of(part)],
-            ]
-            for part in layers_within(layer)
-        ]
-    )
-
-
-def _is_plain(name: str, value: Any) -> bool:
-    return name[0] != "_" and type(value) in _PLAIN
+    parts = ((part, [[each.shape, each.dtype] for each in _weights_of(part)]) for part in layers_within(layer))
+    return _text([[type(part).__qualname__, _settings_of(part), weights] for part, weights in parts])
 
 
 def _settings_of(layer: Any) -> Any:
-    complete_config(layer)
-    with suppress(Exception):  # Whatever its get_config raises. Its attributes are compared too.
-        return _computing({**serialize(layer.get_config()), "trainable": True})
-    return {}
+    """Its attributes, and the config that its class writes. One that Keras infers depends on how the layer was made."""
+    config, writes = {}, type(layer).get_config
+    if writes is not keras.Layer.get_config:
+        with suppress(Exception):  # Whatever its get_config raises.
+            config = serialize(writes(layer))
+    attributes = {
+        name: value.__name__ if inspect.isfunction(value) else _flattened(value) if isinstance(value, dict) else value
+        for name, value in attributes_in(layer).items()
+        if not (config and name[0] == "_") and (_is_plain(value) or (inspect.isfunction(value) and not config))
+    }
+    dtype = layer.dtype_policy.name if isinstance(layer, keras.Layer) else None
+    return _computing({**attributes, **config, "dtype": dtype, "trainable": True})
+
+
+def _is_plain(value: Any) -> bool:
+    return all(type(each) in _PLAIN for each in _flattened(value))
 
 
 def _computing(settings: Any) -> Any:
@@ -130,7 +128,7 @@ def _computing(settings: Any) -> Any:
     return {
         key: _computing(value)
         for key, value in settings.items()
-        if key not in skipped and not key.startswith("lora_") and not key.endswith("initializer")
+        if key not in skipped and not key.lstrip("_").startswith("lora_") and not key.endswith("initializer")
     }
 
 
