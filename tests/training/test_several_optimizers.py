@@ -135,7 +135,7 @@ def test_the_compile_of_the_class_works_through_the_editor_and_its_model(few):
         editor.compile(optimizer="sgd")
 
     again = Editor(two_tasks(compiled=False), few)
-    exec(script, {"editor": again, "x": few[0], "y": few[1]})
+    exec(script, {"editor": again, "given_x": few[0], "given_y": few[1]})
     assert "NOT REPEATED" not in script and again.history["ink_loss"] == editor.history["ink_loss"][:1]
 
 
