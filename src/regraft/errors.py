@@ -54,7 +54,7 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, OSError) and str(error) in ("could not get source code", "source code not available"):
         return "Keras cannot write a lambda that has no source, as at a Python prompt. Define the function with def."
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-    text = re.split(r"Exception encountered: |Exception encountered when calling \S+|Stack trace:", text)[-1]
+    text = re.split(r"(?:Exception|Error) encountered:\s|Exception encountered when calling \S+|Stack trace:", text)[-1]
     if "Graph execution error" in text:
         text = re.split(r'File "[^\n]*", line \d+, in [^\n]*\n', text)[-1].partition("[[{{node")[0]
     text = re.split(r"Arguments received by|Inputs received|Full object config", text)[0]

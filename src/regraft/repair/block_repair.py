@@ -50,6 +50,9 @@ class BlockRepair:
         self.notes: list[str] = []
         self.differs = False
         for was, step in _reached(before, plain, {identity for identity, _ in given}):
+            if before.checked.facts[step.node.identity].unquantized:
+                self.notes.append(f"{step.label} is quantised, which hides its axes. Edit it before you quantise it.")
+                continue
             try:
                 old = BlockRunner(before.flat, was, before.variables())
                 new = BlockRunner(plain.flat, step, plain.variables())
@@ -95,7 +98,7 @@ class BlockRepair:
 
     def refit(self, carried: Revision) -> dict[Key, Any]:
         """Checks each layer, and gives the values of the weights inside it that a refit improves."""
-        values, unchanged = dict[Key, Any](), dict[str, list[str]]()
+        values, unchanged = dict[Key, Any](), dict[tuple[str, str], list[str]]()
         for identity, block in self._blocks.items():
             if any((index < 0).all() for index in block.indices.values()):  # It is fed something else.
                 continue
@@ -109,18 +112,20 @@ class BlockRepair:
             values |= {(identity, path): value for path, value in check.values.items()}
             if check.is_unchanged:
                 which = " of its first call" if len(carried.flat.calls[identity]) > 1 else ""
-                unchanged.setdefault(block.sample.label + which, []).append(block.step.path)
+                rest = ", as far as they stay," if _loses_outputs(block) else ""
+                unchanged.setdefault((block.sample.label + which, rest), []).append(block.step.path)
             else:
                 self.differs = True
                 self.notes.append(_note_on(block, check))
         self.notes += [
-            f"Checked on {on}: the outputs of {some(paths)} are unchanged." for on, paths in unchanged.items()
+            f"Checked on {on}: the outputs of {some(paths)}{rest} are unchanged."
+            for (on, rest), paths in unchanged.items()
         ]
         return values
 
     def _maps_of(self, block: _Block) -> dict[Key, WeightMap]:
         identity, found = block.step.node.identity, {}
-        then, now = (_float_specs(each, identity) for each in (self._before, self._plain))
+        then, now = (_weight_specs(each, identity) for each in (self._before, self._plain))
         for path in (path for path in now if path in then and len(then[path].shape) == len(now[path].shape)):
             sizes = list(enumerate(zip(then[path].shape, now[path].shape, strict=True)))
             axes = tuple(AxisMap(block.indices.get(TensorAxis(path, axis)), old) for axis, (old, _) in sizes)
@@ -145,7 +150,7 @@ def _reached(before: Revision, plain: Revision, skipped: Collection[int]) -> Ite
         was, found = before.flat.calls[identity][0], plain.channel_layout.layer(identity)
         if not found.guessed or found.weights or len(was.inputs) != len(step.inputs):
             continue
-        then, now = (_float_specs(each, identity) for each in (before, plain))
+        then, now = (_weight_specs(each, identity) for each in (before, plain))
         resized = any(now[path].shape != spec.shape for path, spec in then.items() if path in now)
         is_set = now and then.keys() == now.keys() and _settings(was) != _settings(step)
         if (resized or is_set) and (layer := step.node.shared_as or identity) not in seen:
@@ -153,10 +158,8 @@ def _reached(before: Revision, plain: Revision, skipped: Collection[int]) -> Ite
             yield was, step
 
 
-def _float_specs(revision: Revision, identity: int) -> Mapping[str, Any]:
-    """Of the weights, as they would be with nothing quantised."""
-    facts = revision.checked.facts[identity]
-    return {path: spec for path, spec in (facts.unquantized or facts.variables).items() if spec.is_weight}
+def _weight_specs(revision: Revision, identity: int) -> Mapping[str, Any]:
+    return {path: spec for path, spec in revision.checked.facts[identity].variables.items() if spec.is_weight}
 
 
 def _settings(step: Step) -> dict[str, Any]:
@@ -166,6 +169,11 @@ def _settings(step: Step) -> dict[str, Any]:
 def _counts(was: Step, step: Step) -> list[tuple[int, int]]:
     pairs = ((value, step.node.settings.get(key)) for key, value in was.node.settings.items())
     return [(old, new) for old, new in pairs if type(old) is int and type(new) is int and old != new]
+
+
+def _loses_outputs(block: _Block) -> bool:
+    outputs = {axis: factors for axis, factors in block.axes.division.items() if isinstance(axis.tensor, Output)}
+    return any(width.new < width.old for width in widths_in(outputs))
 
 
 def _has_outer_axes(axes: BlockAxes) -> bool:

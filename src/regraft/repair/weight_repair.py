@@ -150,7 +150,7 @@ class _RepairedWeights:
         value = _carried(
             as_floats(self._before, weight_map.old),
             weight_map,
-            self._blocks.new_entries(key, as_floats(self._plain, key)),
+            as_floats(self._plain, key),
         )
         prefix, part = quantized_part(self._plain, key)
         for name, each in quantized(part, value).items() if part else [(key[1], value)]:
