@@ -73,7 +73,7 @@ def close(one, other):
 
 @not_on_jax
 @pytest.mark.core
-def test_two_optimizers_go_on_as_in_keras_through_edits_undo_rewind_and_a_fork(few):
+def test_two_optimizers_go_on_as_in_keras_through_edits_undo_rewind_and_a_workspace(few, tmp_path):
     model = two_tasks()
     model.fit(*few, **FIT)
     editor = Editor(model, few)
@@ -85,7 +85,8 @@ def test_two_optimizers_go_on_as_in_keras_through_edits_undo_rewind_and_a_fork(f
     editor.rename("body", "trunk")
     editor.fit(**FIT)
     editor.undo()
-    other = editor.fork()
+    editor.save(tmp_path / "two.regraft")
+    other = regraft.load(tmp_path / "two.regraft", few, custom_objects={"TwoTasks": TwoTasks}).fork()
     history = model.fit(*few, epochs=3, **FIT).history
     for each in (editor, other):
         assert each.fit(**FIT).keys() == {"digit_loss", "ink_loss"}

@@ -72,33 +72,36 @@ class Routes:
                 self.by_path[variable.path] = self.answers[answer]
         self.names = list(dict.fromkeys([*self.names, *self.answers.values()]))
 
-    def as_map(self, paths: Mapping[str, str], optimizers: Mapping[str, Any]) -> Any:
-        """An `OptimizerMap` with the user's patterns if those will do, or else those that `paths` has by path."""
+    def as_map(self, paths: Sequence[str], optimizers: Mapping[str, Any], starts: Mapping[str, str]) -> Any:
+        """An `OptimizerMap` for these weights, with the user's patterns if those will do.
+
+        `starts` is for a model that goes into a file, as `starts_in_file` gives it.
+        """
+
+        def pattern(path: str) -> str:
+            name = re.escape(path.rpartition("/")[2])
+            return f"{re.escape(starts[path])}(.*/)?{name}" if path in starts else re.escape(path)
+
         default, patterns = self.names[0], self.patterns
         matches = {
             path: [name for key, name in patterns.items() if re.fullmatch(key, path)] or [default] for path in paths
         }
         chosen = {path: self.by_path.get(path, found[0]) for path, found in matches.items()}
-        if any(matches[path] != [chosen[path]] or not re.fullmatch(own, path) for path, own in paths.items()):
-            groups = {name: [paths[path] for path in paths if chosen[path] == name] for name in self.names[1:]}
+        if any(matches[path] != [chosen[path]] or not path.startswith(starts.get(path, "")) for path in paths):
+            groups = {name: [pattern(path) for path in paths if chosen[path] == name] for name in self.names[1:]}
             patterns = {"|".join(group): name for name, group in groups.items() if group}
         return keras.optimizers.OptimizerMap(optimizers[default], {key: optimizers[n] for key, n in patterns.items()})
 
 
-def patterns_in_file(graph: Graph, variables: Mapping[tuple[int, str], Any]) -> dict[str, str]:
-    """By path, a pattern for the path that Keras gives each weight when it loads the model: from the names in it."""
+def starts_in_file(graph: Graph, variables: Mapping[tuple[int, str], Any]) -> dict[str, str]:
+    """By each weight's path, what that begins with once Keras has loaded the model: the present names."""
     graphs = graph, *(node.inner for _, node in graph.walk() if node.inner)
     starts = {
-        node.identity: f"{each.settings['name']}/{node.name}" if each.is_sequential else node.name
+        node.identity: f"{each.settings['name']}/{node.name}/" if each.is_sequential else f"{node.name}/"
         for each in graphs
         for node in each.nodes.values()
     }
-    return {
-        each.path: f"{re.escape(starts[identity])}/(.*/)?{re.escape(each.name)}"
-        if identity in starts
-        else re.escape(each.path)
-        for (identity, _), each in variables.items()
-    }
+    return {each.path: starts[identity] for (identity, _), each in variables.items() if identity in starts}
 
 
 def _answer(routes: Callable[[Any], Any], variable: Any) -> Any | None:

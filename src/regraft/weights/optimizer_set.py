@@ -1,6 +1,5 @@
 """All the optimizers of a model: the one that it is compiled with, those in its attributes, and a MultiOptimizer's."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 import keras
 
 from regraft.graph.nests import leaves, substitute
-from regraft.model.internals import give_routes
+from regraft.model.internals import give_routes, set_path
 from regraft.model.optimizer_attributes import MAIN, put_optimizers
 from regraft.model.optimizer_routes import Routes
 from regraft.model.optimizers import is_multi, optimizer_like, step_count, weight_like_slots
@@ -127,10 +126,10 @@ class OptimizerSet:
         for each in self:
             each.renew()
 
-    def give_to(self, model: Any, weights: Owners, patterns: Mapping[str, str] | None = None) -> None:
+    def give_to(self, model: Any, weights: Owners, starts: Mapping[str, str] | None = None) -> None:
         """Puts them in the model's attributes, apart from the main one, and has each go on from its slots.
 
-        `patterns` match the weights, by path, wherever they will have other paths.
+        `starts` is for a copy that goes into a file, as `starts_in_file` gives it. Its weights may get other paths.
         """
         if self.is_plain:
             return
@@ -138,8 +137,8 @@ class OptimizerSet:
         for each in self:
             if each.routes and not each.optimizer.built:
                 each.routes.learn(variables, partial(self._add, each.name))
-                paths = patterns or {variable.path: re.escape(variable.path) for variable in variables}
-                give_routes(each.optimizer, each.routes.as_map(paths, {one.name: one.optimizer for one in self}))
+                by_name = {one.name: one.optimizer for one in self}
+                give_routes(each.optimizer, each.routes.as_map([one.path for one in variables], by_name, starts or {}))
         put_optimizers(model, {path: value for path, value in self.held().items() if path != MAIN})
         trainable = {variable.path: variable for variable in model.trainable_variables}
         routed = {name for each in self if each.routes for name in each.routes.names}
@@ -150,6 +149,9 @@ class OptimizerSet:
             if not each.routes and each.name not in routed:
                 each.build([trainable[path] for path in each.trained if path in trainable], weights)
             each.build_when_used(weights, self._listeners)
+        for variable in variables if routed and starts else ():
+            if not variable.path.startswith(start := (starts or {}).get(variable.path, "")):
+                set_path(variable, start + variable.path)
 
     @contextmanager
     def watched(self, listener: Callable[[Any], None], *, built_too: bool = True) -> Iterator[None]:

@@ -52,6 +52,17 @@ def test_a_schedule_that_began_late_goes_on_with_no_class_of_ours(editor, tmp_pa
     assert (steps(editor), editor.learning_rate) == (12, pytest.approx(0.02))
 
 
+@on_tensorflow
+def test_a_model_exports_itself_after_a_schedule_has_come_and_gone(few, tmp_path):
+    import tensorflow as tf
+
+    editor = Editor(mlp())
+    editor.learning_rate = keras.optimizers.schedules.ExponentialDecay(0.1, 4, 0.5)
+    editor.learning_rate = 0.01
+    editor.model.export(tmp_path, verbose=False)
+    assert_allclose(tf.saved_model.load(tmp_path).serve(few[0]), editor.model(few[0]), rtol=1e-5)
+
+
 def two_towers():
     shared, x = layers.Dense(4, "tanh", name="shared"), keras.Input((5,))
     towers = [keras.Sequential([keras.Input((5,)), shared, layers.Dense(4)], name=name) for name in ("left", "right")]

@@ -9,7 +9,7 @@ from regraft.graph.structure import Graph
 from regraft.model.build import build_model
 from regraft.model.describe import LiveLayers, variables_in
 from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE
-from regraft.model.optimizer_routes import patterns_in_file
+from regraft.model.optimizer_routes import starts_in_file
 from regraft.model.plain_models import for_keras_file, trains_alike
 from regraft.model.variables import copy_of
 from regraft.state.editor_state import EditorState
@@ -50,7 +50,7 @@ def _compile_like(state: EditorState, original: Any, graph: Graph, model: Any, l
     compiles = original.compiled and state.compile_settings.resolves(state.sample)
     if compiles:
         state.compile_settings.compile(model, layers, state.sample, optimizer=optimizers.main().optimizer)
-    optimizers.give_to(model, owners, patterns_in_file(graph, variables))
+    optimizers.give_to(model, owners, starts_in_file(graph, variables))
     if not compiles:
         return
     # Also one that has never stepped, since Keras builds it when it loads the file, and warns of what is missing.
