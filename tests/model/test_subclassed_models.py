@@ -10,12 +10,14 @@ from numpy.testing import assert_allclose
 from subclassed_models import (
     CUSTOM_OBJECTS,
     IMAGES,
+    LABELS,
     NEED_TENSORFLOW,
     ROWS,
     TOKENS,
     UNWIRED,
     WIRED,
     Classifier,
+    Encoding,
     ResidualBlock,
     subclassed,
 )
@@ -408,3 +410,43 @@ def test_export_writes_the_edited_graph_and_save_never_the_old_one(name, tmp_pat
     assert_same(keras.saving.load_model(path)(x), editor.model(x))
     with pytest.raises(NotImplementedError, match="export"):
         editor.model.save(tmp_path / "saved.keras")
+
+
+# Other kinds of model
+
+
+def test_one_in_mixed_precision_gives_the_very_same_outputs():
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        model = net(lambda self, x: self.head(self.hidden(x) + x))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    editor = Editor(model)
+    assert "add" in editor.layers
+    assert_same(editor.model(ROWS), model(ROWS), atol=0)
+
+
+def test_one_that_leaves_an_input_unused_opens():
+    model, (x, y) = subclassed("Tickets", built=False)
+    assert_same(Editor(model, (x := x | {"id": LABELS}, y)).model(x), model(x))
+
+
+def test_a_part_that_is_subclassed_unfolds():
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.student, self.encoder = Classifier(), Encoding(name="encoder")
+
+        def call(self, x):
+            return self.student(x)
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return ops.mean(ops.square(y_pred - self.encoder(x))) + ops.mean(self.encoder.first(x))
+
+    (model := Pair()).compile("sgd", run_eagerly=True)
+    editor = Editor(model, (ROWS, LABELS))
+    editor.insert(layers.Dense(4), after="student/hidden")
+    editor.update("encoder/hidden", units=9)
+    assert np.isfinite(editor.fit(verbose=0)["loss"][0]) and isinstance(editor.model.student, Classifier)
+    with pytest.raises(EditError, match=r'own step calls "first" itself .*self.encoder.first\(x\)'):
+        editor.insert(layers.ReLU(), before="encoder/hidden")

@@ -16,6 +16,7 @@ from regraft.model.class_source import reads_from
 from regraft.model.copying import header_of
 from regraft.model.internals import Functional, layers_within, sublayers
 from regraft.model.layer_attributes import attributes_in
+from regraft.model.traced_models import call_parameters_of
 from regraft.model.variables import UnallocatedVariables, holding_attributes, make_unallocated, variables_of
 
 STEPS = ("train_step", "compute_loss", "test_step")
@@ -65,7 +66,11 @@ def trains_parts(model: Any) -> bool:
         return False
     held = {name for name, value in attributes_in(model).items() if next(leaves(value, keras.Model), None) is not None}
     reads = (read for read in reads_from(type(model), STEPS) if read.line.code.co_name != "call")
-    return not has_call(type(model)) or any(read.is_own and read.name in held for read in reads)
+    return (
+        not has_call(type(model))
+        or _needs_more_arguments(model)
+        or any(read.is_own and read.name in held for read in reads)
+    )
 
 
 def made_again(model: Any, paths: Collection[str]) -> tuple[Any, UnallocatedVariables]:
@@ -82,6 +87,13 @@ def made_again(model: Any, paths: Collection[str]) -> tuple[Any, UnallocatedVari
     if not variables_of(again).keys() >= set(paths):
         raise EditError(f"{refusal}, and it does not.")
     return again, made
+
+
+def _needs_more_arguments(model: Any) -> bool:
+    """Than Keras' own steps give to `call`."""
+    _, *others = call_parameters_of(type(model)).values()
+    needed = (each for each in others if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty)
+    return any(each.name not in ("training", "mask") for each in needed)
 
 
 def outermost_layers(model: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from regraft.model.keras_context import own_generators
 from regraft.model.traced_models import is_subclassed
 
 _ROWS = 3
+_TOLERANCE = 1e-4  # Of the largest value. The same operations run, though a device may sum in any order.
 _UNKNOWN_SIZE = 32  # The least that the usual image networks take.
 
 
@@ -107,7 +108,6 @@ def _close(one: Any, other: Any) -> bool:
         return False
     if "float" not in one.dtype.name:
         return bool(np.array_equal(one, other))
-    share = 1e-4 if one.dtype.itemsize > 2 else 2e-2
     one, other = one.astype("float64"), other.astype("float64")
     scale = np.abs(one[np.isfinite(one)]).max(initial=0)
-    return bool(np.allclose(one, other, rtol=0, atol=share * scale, equal_nan=True))
+    return bool(np.allclose(one, other, rtol=0, atol=_TOLERANCE * scale, equal_nan=True))

@@ -75,9 +75,13 @@ class Unfolded:
         if not is_subclassed(model):
             return self.within(model)
         inputs = working_inputs(model, sample)
-        # As for any model, whole numbers go in as floats unless it needs them as they are.
-        floats = substitute(inputs, is_symbolic, _as_floats)
-        for declared in (floats, inputs)[_dtypes(floats) == _dtypes(inputs) :]:
+        # As for any model, numbers go in as floats, unless it needs them as they are, or as it would cast them.
+        forms = [
+            _cast(inputs, keras.config.floatx(), "int", "float"),
+            inputs,
+            _cast(inputs, model.input_dtype, "float"),
+        ]
+        for declared in {_dtypes(each): each for each in forms}.values():
             if self.unfold(model, declared, inputs):
                 return None
         ends = _input_layers(inputs, {model.name})
@@ -185,12 +189,15 @@ def _of_either_shape(given: Any, built: Any) -> Any:
     return keras.KerasTensor(tuple(shape), given.dtype)
 
 
-def _as_floats(tensor: Any) -> Any:
-    return tensor if tensor.dtype in ("string", "bool") else keras.KerasTensor(tensor.shape, keras.config.floatx())
+def _cast(inputs: Any, dtype: str, *kinds: str) -> Any:
+    def cast(tensor: Any) -> Any:
+        return keras.KerasTensor(tensor.shape, dtype) if any(each in tensor.dtype for each in kinds) else tensor
+
+    return substitute(inputs, is_symbolic, cast)
 
 
-def _dtypes(inputs: Any) -> list[str]:
-    return [each.dtype for each in keras.tree.flatten(inputs)]
+def _dtypes(inputs: Any) -> tuple[str, ...]:
+    return tuple(each.dtype for each in keras.tree.flatten(inputs))
 
 
 def _input_layers(inputs: Any, taken: set[str]) -> Any:
@@ -260,6 +267,8 @@ def _give_graph(model: Any, inputs: Any, takes_training: bool) -> None:
     outputs = traced_outputs(model, ends, training=False)
     nodes = nodes_before(outputs)
     check_arguments(model, nodes)
+    if idle := next((each.name for each in keras.tree.flatten(ends) if origin_of(each)[1] not in nodes), None):
+        raise CannotFollow(line_naming(cls), f'does not use the input "{idle}"')
     in_training = nodes_before(traced_outputs(other, _input_layers(inputs, set()), training=True))
     branch = CannotFollow(line_naming(cls, r"(?<!training=)training(?!=)"), "does something else in training")
     if list(_wiring(model, nodes)) != list(_wiring(other, in_training)):
