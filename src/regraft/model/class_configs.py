@@ -15,6 +15,8 @@ from copy import deepcopy
 from itertools import islice
 from typing import Any, NoReturn
 
+import keras
+
 from regraft.errors import EditError, cause_of, some
 from regraft.graph.structure import Json, SettingPath, setting_at, with_setting
 from regraft.model.class_source import argument_uses

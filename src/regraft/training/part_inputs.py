@@ -52,7 +52,7 @@ def with_step_running(state: EditorState, after: Revision) -> tuple[Revision, li
 
 
 def _with_a_size_following(state: EditorState, after: Revision) -> Iterator[tuple[str, int, Revision]]:
-    """Each attribute that was a size of a part's input or output, its new size, and the revision in which it is that."""
+    """Each attribute that was a size of a part's input or output, its new size, and the revision that has that."""
     graph, shapes = after.checked.graph, zip(_ends(state.revision), _ends(after), strict=False)
     changes = {old: new for then, now in shapes for old, new in zip(then, now, strict=False) if new and old != new}
     assert graph.own is not None and graph.own.original is not None
