@@ -30,10 +30,6 @@ def complete_config(layer: Any) -> None:
         vars(layer)["get_config"] = functools.partial(_config_of, layer)
 
 
-def is_completed_config(attribute: Any) -> bool:
-    return isinstance(attribute, functools.partial) and attribute.func is _config_of
-
-
 def own_parameters(cls: Any) -> Mapping[str, Parameter]:
     """Those of a class that is not Keras' own, if its config is handed to its constructor as it is."""
     is_plain = isinstance(cls, type) and not in_keras(cls.__module__) and in_keras(cls.from_config.__module__)  # type: ignore[attr-defined]

@@ -124,7 +124,7 @@ def _computing(settings: Any) -> Any:
         return list(map(_computing, settings))
     if not isinstance(settings, dict):
         return settings
-    skipped = ("build_config", *(("name", "trainable") if "trainable" in settings else ()))
+    skipped = ("build_config", *(("name", "trainable") if {"trainable", "batch_shape"} & settings.keys() else ()))
     return {
         key: _computing(value)
         for key, value in settings.items()
