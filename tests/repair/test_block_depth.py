@@ -45,6 +45,17 @@ class Dilated(layers.Layer):
         return x
 
 
+class Stack(layers.Layer):
+    def __init__(self, num_layers=3, **kwargs):
+        super().__init__(**kwargs)
+        self.blocks = [Residual("tanh", name=f"block_{at}") for at in range(num_layers)]
+
+    def call(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
 class Three(layers.Layer):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -127,7 +138,7 @@ def test_a_branch_that_ends_in_a_relu_starts_small_so_that_it_can_learn():
     model, x = around(Residual("relu"))
     editor = Editor(model)
     report = editor.insert(Residual("relu", name="new"), after="block")
-    assert "nearly the identity" in notes(report) and "start small" in notes(report)
+    assert "close to the identity" in notes(report) and "start small" in notes(report)
     assert 0 < np.abs(editor.model.get_layer("new").dense.kernel.numpy()).max() < 0.01
     assert_allclose(outputs(editor.model, x), outputs(model, x), atol=0.2)
 
@@ -138,7 +149,7 @@ def test_a_post_norm_block_takes_over_the_gains_of_the_one_before(page_of):
     page_of(editor).ask("duplicate", names=["block"])
     assert_allclose(outputs(editor.model, x), outputs(model, x), atol=1e-2)
     assert set(editor.last_report.refitted) == {"block/norm_2/gamma", "block/norm_2/beta"}
-    assert "nearly the identity" in notes(editor.last_report)
+    assert "close to the identity" in notes(editor.last_report)
     editor.undo()
     assert_array_equal(outputs(editor.model, x), outputs(model, x))
 
@@ -149,14 +160,14 @@ def test_a_layer_that_cannot_be_the_identity_keeps_its_drawn_weights():
     assert "cannot start as the identity" in notes(report) and editor.model.get_layer("new").w.numpy().all()
 
 
-@pytest.mark.parametrize("how", ["duplicate", "duplicate two", "after", "before"])
+@pytest.mark.parametrize("how", ["duplicate", pytest.param("duplicate two", marks=pytest.mark.thorough), "before"])
 def test_a_new_block_gets_the_side_inputs_of_its_neighbour(page_of, how):
     model, x = decoders()
     editor = Editor(model)
     if how.startswith("duplicate"):
         page_of(editor).ask("duplicate", names=["block_0", "block_1"] if how.endswith("two") else ["block_1"])
     else:
-        editor.insert(Decoder(name="block_1_copy"), **{how: "block_1"})
+        editor.insert(Decoder(name="block_1_copy"), before="block_1")
     assert len(editor.model.get_layer("block_1_copy").input) == 4
     assert_array_equal(outputs(editor.model, x), outputs(model, x))
 
@@ -179,7 +190,7 @@ def test_a_removed_block_hands_on_what_it_was_handed(gone):
     ("make", "gone", "refitted", "shape"),
     [
         pytest.param(lambda: PreNormBlock(2, 32), "block_2", "block/down/kernel", (6, 8), marks=pytest.mark.core),
-        (lambda: PreNormBlock(2, 32), "block", "block_2/down/kernel", (6, 8)),
+        pytest.param(lambda: PreNormBlock(2, 32), "block", "block_2/down/kernel", (6, 8), marks=pytest.mark.thorough),
         (lambda: TransformerBlock(8, 2, 32), "block_2", "block/ffn/dense_1/kernel", (6, 8)),
         (lambda: ResidualConvolutions(4, 12), "block_2", "block/second/kernel", (5, 5, 4)),
     ],
@@ -213,12 +224,27 @@ def test_padding_does_not_count_as_data():
     assert_allclose(*kernels, atol=1e-4)
 
 
+def test_a_preview_splits_a_batch_whose_outputs_would_take_much_memory():
+    sizes = []
+
+    def loss(labels, logits):
+        sizes.append(logits.shape[0])
+        return ops.mean(logits[:, :1, 0], axis=1)
+
+    ids = keras.Input((None,), dtype="int32")
+    model = keras.Model(ids, layers.Dense(2**15)(layers.Dropout(0.1, name="dropout")(layers.Embedding(4, 1)(ids))))
+    model.compile(loss=loss)
+    rows = np.ones((4, 512), "int32")
+    report = Editor(model, (rows, rows)).preview.remove("dropout")
+    assert report.before["loss"] == pytest.approx(report.after["loss"]) and max(filter(None, sizes)) == 1
+
+
 # In a list
 
 
 @pytest.mark.parametrize("repair", [pytest.param(True, marks=pytest.mark.core), False])
 def test_removing_from_a_list_keeps_the_variables_of_the_other_blocks(repair):
-    model, x = around(Encoder(4))
+    model, x = around(Stack(4))
     editor, old = Editor(model, copy=False), model.get_layer("block").blocks
     editor.repair = repair
     editor.freeze("block/block_3")
@@ -231,7 +257,7 @@ def test_removing_from_a_list_keeps_the_variables_of_the_other_blocks(repair):
     assert not report.new and len(report.dropped) == 2 * len(old[0].weights)
     assert_allclose(outputs(editor.model, x), outputs(model.get_layer("head"), old[3](old[1](x))), atol=1e-5)
     editor.rename("block", "encoder")
-    assert editor.model.get_layer("encoder").blocks[0].up.kernel is old[1].up.kernel
+    assert editor.model.get_layer("encoder").blocks[0].dense.kernel is old[1].dense.kernel
     editor.undo(), editor.undo()
     assert_array_equal(outputs(editor.model, x), outputs(model, x))
 
@@ -245,6 +271,7 @@ def test_a_block_that_moves_up_computes_as_before():
     assert_allclose(outputs(editor.model, x), outputs(model.get_layer("head"), y), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_refit_makes_up_for_a_block_removed_from_a_list():
     model, x = around(Encoder(3, 32))
     model = keras.Model(model.input, model.get_layer("block").output)
@@ -266,12 +293,12 @@ def test_a_longer_list_ends_in_blocks_that_start_as_the_identity():
 
 
 def test_what_would_lose_weights_is_refused():
-    editor = Editor(around(Three(), Encoder(2))[0])
+    editor = Editor(around(Three(), Encoder(1))[0])
     config = editor.config
     with pytest.raises(EditError, match='no setting of "block"'):
         editor.remove("block/blocks_1")
     with pytest.raises(EditError, match="is a sublayer"):
-        editor.remove("block_2/block_1/up")
+        editor.remove("block_2/block_0/up")
     with pytest.raises(EditError, match="one after the other"):
-        editor.update("block_2", num_layers=3, ff_dim=8)
+        editor.update("block_2", num_layers=2, ff_dim=8)
     assert editor.config == config

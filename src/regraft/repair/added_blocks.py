@@ -63,7 +63,7 @@ def added_blocks(
         elif error <= _NEARLY:
             starts.passing.add(step.node.identity)
         outcome = "are unchanged" if error <= _ROUNDING else f"differ by {error:.2%} of their spread"
-        likeness = "the identity" if error <= _ROUNDING else "nearly the identity"
+        likeness = "the identity" if error <= _ROUNDING else "close to the identity as it can"
         found.notes.append(f"Starts as {likeness}: {names}. On {start.checked_on}, the values after it {outcome}.")
         found.notes += start.notes
     return found
@@ -94,7 +94,7 @@ def _places(match: GraphMatch) -> Iterator[tuple[Step, Step | None, str]]:
         if identity in match.unaffected or not step.node.is_block or flat.checked.facts[identity].unquantized:
             continue
         if identity in spliced and flat.spec_of(step.main).shape == step.specs[0].shape:
-            yield step, None, step.path
+            yield step, None, some([step.path])
         elif (was := match.old_step(step)) and was.node.original and step.node.original and was.specs == step.specs:
             then, now = (each.checked.variables_of(step.node) for each in (match.old, match.new))
             if then.keys() < now.keys() and all(now[path].shape == spec.shape for path, spec in then.items()):

@@ -88,7 +88,7 @@ def repair(
     rows = fitting.rows if fitting else None if sample is None else 0
     change.changed, change.reaches_output = change.changed or blocks.differs, change.reaches_output or blocks.differs
     notes = _notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
-    notes = list(dict.fromkeys([*added.notes, *blocks.notes, *notes, *bridging.notes]))
+    notes = list(dict.fromkeys([*added.notes, *blocks.notes, *bridging.notes, *notes]))
     return Repair(draft.revision(), draft.report_groups, notes)
 
 

@@ -10,8 +10,9 @@ import keras
 from regraft.data.data_checks import running_on_data
 from regraft.data.datasets import is_stream
 from regraft.data.preprocessing import Preprocessing, preprocessed
-from regraft.data.sources import Arrays, Batch, EpochBatches, Source, for_keras, source_of
+from regraft.data.sources import Arrays, Batch, EpochBatches, Source, for_keras, rows_in, source_of
 from regraft.errors import EditError, cause_of, refusing
+from regraft.graph.flat_graph import FlatGraph
 from regraft.model.build import build_model
 from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.keras_context import own_generators
@@ -89,7 +90,7 @@ def _predict(state: EditorState, x: Any, batch_size: int | None) -> Any:
 
 
 _BATCHES = 32
-_VALUES_AT_ONCE = 2**24
+_VALUES_AT_ONCE, _VALUES_HELD = 2**24, 2**27
 
 
 def score_revision(
@@ -132,16 +133,29 @@ def score_revision(
 
 
 def _batches(source: Source, revision: Revision, batch_size: int, rows: int | None) -> Iterator[Batch]:
-    """Arrays go in few large batches, since each eager step is slow."""
+    """Arrays go in few large batches, since each eager step is slow. A batch that would take much memory is split."""
     shapes = [step.specs[0].shape for step in revision.flat.steps.values()]
     for batch in source.excerpt(rows or _BATCHES * batch_size):
-        if not isinstance(source, Arrays):
-            yield batch
-        elif any(shape and (shape[0] is not None or None in shape[1:]) for shape in shapes):
-            yield from Arrays(batch).batches(batch_size, None)
-        else:
-            largest = max(math.prod(size or 1 for size in shape[1:]) for shape in shapes)
-            yield from Arrays(batch).batches(max(batch_size, _VALUES_AT_ONCE // largest), None)
+        size = batch_size if isinstance(source, Arrays) else rows_in(batch)
+        if isinstance(source, Arrays) and not any(shape and (shape[0] or None in shape[1:]) for shape in shapes):
+            size = max(size, _VALUES_AT_ONCE // max(math.prod(each or 1 for each in shape[1:]) for shape in shapes))
+        if not any(revision.flat.spec_of(wire).shape[:1] != (None,) for wire in revision.flat.inputs):
+            size = min(size, max(1, _VALUES_HELD // _values_held(revision.flat, batch)))
+        is_whole = size == rows_in(batch) and not isinstance(source, Arrays)
+        yield from [batch] if is_whole else Arrays(batch).batches(size, None)
+
+
+def _values_held(flat: FlatGraph, batch: Batch) -> int:
+    """For one row: a model keeps each tensor until its call ends, and a loss makes several the size of an output.
+
+    An open length is taken to be the inputs'. Of an image's open sides nothing can be told.
+    """
+    sizes = (size for part in keras.tree.flatten(batch.x) for size in getattr(part, "shape", ())[1:2])
+    length = max((size or 1 for size in sizes), default=1)
+    specs = (*(spec for step in flat.steps.values() for spec in step.specs), *map(flat.spec_of, 3 * flat.outputs))
+    return (
+        sum(math.prod(size or length for size in each.shape[1:]) for each in specs if each.shape.count(None) < 3) or 1
+    )
 
 
 def _as_tensors(batch: Any) -> Any:

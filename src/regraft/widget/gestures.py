@@ -1,5 +1,6 @@
 """What each gesture on the graph means, as calls of the editor's own methods."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -118,8 +119,8 @@ class Gestures:
         is_block = len(nodes) == 1 and nodes[0].is_block and not nodes[0].inner  # `insert` gives it its side inputs.
         is_plain = all((is_block or _is_plain(node)) and not lacking_in_config(node, strict=False) for node in nodes)
         with self._state.context.active(), own_generators():
-            made = [instantiate(node) for node in nodes if is_plain]
-        if not made or any(layer.weights for layer in made):  # One that builds itself would bring its weights.
+            made = [_unbuilt(node) for node in nodes if is_plain]
+        if not made or any(layer.weights for layer in made):  # `insert` would keep the weights that it has made.
             config = unchecked_config_text(graph, self._state.revision.checked.config_format)
             edits.assign(config, {last_name(path): find(graph, path) for path in copies})
             return
@@ -171,6 +172,15 @@ def _ends(graph: Graph, fields: dict[str, Any]) -> tuple[str, str]:
     while (parent := source.rpartition("/")[0]) and outputs_of(holder_of(graph, source)) == [source[len(parent) + 1 :]]:
         source = parent
     return source, fields["target"]
+
+
+def _unbuilt(node: Node) -> Any:
+    """A layer from the node's config. Some note there the shapes that they were built for, and would build at once."""
+    layer = instantiate(node)
+    shapes = {key for key in node.settings if key.endswith("_shape")} - set(
+        inspect.signature(layer.__init__).parameters
+    )
+    return instantiate(node.with_settings(dict.fromkeys(shapes))) if layer.weights and shapes else layer
 
 
 def _is_plain(node: Node) -> bool:
