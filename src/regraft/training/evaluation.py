@@ -17,6 +17,7 @@ from regraft.model.build import build_model
 from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.keras_context import own_generators
 from regraft.model.optimizer_attributes import MAIN, put_inert_optimizers
+from regraft.model.parts import check_can_run
 from regraft.model.steps import Logs, Stepper, predicting_alone, predictions
 from regraft.model.variables import copy_of, settings_kept
 from regraft.state.compile_settings import CompileSettings
@@ -31,6 +32,7 @@ _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100)
 def evaluate(state: EditorState, data: Any) -> Logs:
     with state.locked(), refusing("evaluate"):
         state.check_has_layers()
+        check_can_run(state.revision.checked.graph, "test_step")
         source = held_out_rows(state) if data is None else preprocessed(source_of(data), state.preprocessing)
         if source is None:
             raise EditError("there is no validation data. Give data, as in editor.evaluate((x, y)).")
@@ -55,6 +57,7 @@ def evaluate(state: EditorState, data: Any) -> Logs:
 def predict(state: EditorState, x: Any) -> Any:
     with state.locked(), refusing("predict"):
         state.check_has_layers()
+        check_can_run(state.revision.checked.graph, "predict_step")
         source = preprocessed(source_of(x if is_stream(x) or isinstance(x, Iterator) else (x,)), state.preprocessing)
         state.compile_settings.adopt(source)
         state.compile_settings.check_inputs(source.sample.x)

@@ -10,8 +10,9 @@ import numpy as np
 from regraft.backend.strategies import agreed_arrays, agreed_number
 from regraft.data.preprocessing import preprocessed_like, raw_of
 from regraft.data.sources import Arrays, Batch, EpochBatches, Source, rows_in
-from regraft.errors import EditError
+from regraft.errors import EditError, refusing
 from regraft.model.forward_passes import LayerObjects
+from regraft.model.parts import check_can_run
 from regraft.repair.refit import RefitSample
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.editor_state import EditorState
@@ -78,6 +79,9 @@ class RunData:
         return self.batches.epoch(np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,))))
 
     def check(self) -> None:
+        if self.validation is not None:
+            with refusing("validate"):
+                check_can_run(self._state.revision.checked.graph, "test_step")
         for source in (self.batches.source, self.validation):
             self._state.compile_settings.check(source, self._state.sample)
 
