@@ -114,7 +114,7 @@ const inside = [entry("b/last", "b/first"), entry("b/first", "b/#0"), { ...entry
 
 function withBlock(wiring: BlockWiring) {
   const layers = wiring === "known" ? inside : inside.slice(0, 2).map((layer) => ({ ...layer, sources: [] }));
-  const block = { ...entry("b", "in"), details: 3, inner: { layers, inputs: [], outputs: [] } };
+  const block = { ...entry("b", "in"), details: 3, inner: { is_fixed: true, layers, inputs: [], outputs: [] } };
   const details = [...DETAILS, { ...(DETAILS[1] as DetailsView), wiring }];
   return graphOf({ graph: viewOf([entry("in"), block, entry("out", "b")]), unfolded: [], details, settings: [] });
 }

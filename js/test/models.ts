@@ -29,7 +29,7 @@ export const entry = (path: string, ...from: string[]): LayerView => ({
 
 export function viewOf(layers: LayerView[], outputs = layers.slice(-1).map(({ path }) => path)): GraphView {
   const inputs = layers.filter(({ sources }) => sources.length === 0).map(({ path }) => path);
-  return { layers, inputs, outputs: outputs.map(tensor) };
+  return { is_fixed: false, layers, inputs, outputs: outputs.map(tensor) };
 }
 
 export const modelOf = (layers: LayerView[], outputs?: string[]) =>

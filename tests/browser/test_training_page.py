@@ -262,6 +262,7 @@ def test_results_follow_weights_that_a_cell_has_loaded(notebook, view):
 def test_a_part_is_edited_while_the_whole_trains_and_the_chart_has_each_loss(notebook):
     notebook.run("import models_with_parts")
     view = show(notebook, "models_with_parts.gan(), data[0].astype('float32')")
+    expect(view.root.locator(".regraft-frame")).to_have_count(2)
     view.train_without_end()
     legend = view.root.locator(".regraft-chart figcaption span[title]")
     expect(legend).to_have_text(["batch d_loss", "batch g_loss", "d_loss", "g_loss"])

@@ -43,7 +43,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
   const stale = useStale(mode === "activations" ? activations : pictures);
   const thumbnails = mode === "activations" ? activations.layers : mode === "weights" ? pictures.weights : undefined;
   const size = useSize(pane);
-  const { drawn, controls: camera } = useCamera(pane, content, layout, size);
+  const { drawn, controls: camera } = useCamera(pane, content, layout, size, shownGraph.graph.is_fixed);
   const { drag, dropOn, handlers } = useDrags(layout, camera);
 
   const near = useMemo(() => {

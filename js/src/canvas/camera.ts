@@ -23,6 +23,8 @@ import type { Layout } from "../graph/layout";
 
 const ZOOM: [number, number] = [1e-4, 3];
 const LEAST_READABLE = 0.72;
+/** For the whole width of a model's parts, or of a layer that has been unfolded. */
+const LEAST_LEGIBLE = 0.56;
 /** In pixels of the screen. */
 const [EDGE, MOST_PULL_A_SECOND] = [16, 900];
 
@@ -37,6 +39,7 @@ export function useCamera(
   content: RefObject<HTMLElement | null>,
   layout: Layout,
   size: Size | null,
+  hasParts: boolean,
 ) {
   /** What is drawn: the part on screen, and a margin so that panning seldom needs more. */
   const [drawn, setDrawn] = useState<{ box: Box; k: number } | null>(null);
@@ -92,7 +95,10 @@ export function useCamera(
       behaviour,
       seen,
       set,
-      start: () => frame(LEAST_READABLE),
+      start() {
+        const across = (view().width - 2 * EDGE) / now.current.layout.bounds.width / natural();
+        frame(hasParts ? Math.max(LEAST_LEGIBLE, Math.min(LEAST_READABLE, across)) : LEAST_READABLE);
+      },
       fit: () => frame(ZOOM[0]),
       zoomBy: (factor: number) =>
         move(centredOn(centreOf(seen()), view(), Math.min(ZOOM[1], now.current.camera.k * factor))),
@@ -128,7 +134,7 @@ export function useCamera(
         return () => void listeners.delete(listener);
       },
     };
-  }, [pane, content]);
+  }, [pane, content, hasParts]);
 
   useLayoutEffect(() => {
     if (!pane.current) return;
@@ -157,7 +163,7 @@ export function useCamera(
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
       const held = { x: x + shift.x * k, y: y + shift.y * k, k };
       const changed = before.layout.bounds[down ? "width" : "height"] !== layout.bounds[down ? "width" : "height"];
-      const fitting = Math.max(LEAST_READABLE - 0.1, (size.width - 2 * EDGE) / width);
+      const fitting = Math.max(LEAST_LEGIBLE, (size.width - 2 * EDGE) / width);
       if (down && fitting < k && widestHolder(layout) > widestHolder(before.layout)) {
         const top = held.y + next.y * (k - fitting);
         return controls.set({ x: size.width / 2 - centreOf(layout.bounds).x * fitting, y: top, k: fitting });

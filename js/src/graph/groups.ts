@@ -20,14 +20,11 @@ export interface Item {
 const LONGEST_SKIP = 64;
 const LONGEST_PERIOD = 12;
 
-function inOrder(graph: Graph) {
+export function itemsOf(graph: Graph): Item[] {
   const index = new Map(graph.layers.map(({ path }, place) => [path, place]));
   const pairs = graph.layers.flatMap(({ sources }, to) => sources.map(({ path }): Pair => [index.get(path) ?? to, to]));
-  return sorted(graph.layers, pairs);
-}
-
-export function itemsOf(graph: Graph): Item[] {
-  const { nodes: layers, links } = inOrder(graph);
+  const { nodes: layers, links } = sorted(graph.layers, pairs);
+  if (graph.is_fixed) return layers.map(single);
   const short = links.filter(([from, to]) => to - from <= LONGEST_SKIP);
 
   const stretches: Layer[][] = [];
@@ -53,7 +50,7 @@ export function itemsOf(graph: Graph): Item[] {
 export function single(layer: Layer): Item {
   const { path: id, inner, wiring } = layer;
   if (isStep(layer)) return { id, kind: "step", layer: null, members: [], children: [], label: layer.type, repeats: 1 };
-  const children = !inner ? [] : wiring ? inOrder(inner).nodes.map(single) : itemsOf(inner);
+  const children = inner ? itemsOf(inner) : [];
   const kind = !inner ? "layer" : wiring ? "holder" : "model";
   return { id, kind, layer, members: [layer], children, label: layer.name, repeats: 1 };
 }
@@ -114,9 +111,10 @@ const keyOf = ({ kind }: Pick<Item, "kind">, { path }: Pick<Layer, "path">) => `
 /** A larger model starts folded. */
 export const MOST_UNFOLDED = 40;
 
-/** For a model of that many layers, apart from sublayers. The nested models at `unfolded` are open in any case. */
+/** For a model of that many layers, apart from sublayers. Those at `unfolded` are open in any case. */
 export function firstFolds(count: number, unfolded: string[]): Folds {
-  const except = new Map(unfolded.map((path) => [keyOf({ kind: "model" }, { path }), true]));
+  const keys = unfolded.flatMap((path) => [keyOf({ kind: "model" }, { path }), keyOf({ kind: "holder" }, { path })]);
+  const except = new Map(keys.map((key) => [key, true]));
   return { open: count <= MOST_UNFOLDED, holders: false, except };
 }
 

@@ -22,6 +22,7 @@ export interface Layer extends Omit<DetailsView, "settings"> {
 }
 
 export interface Graph {
+  is_fixed: boolean;
   layers: Layer[];
   inputs: string[];
   outputs: Source[];
@@ -35,7 +36,7 @@ export interface Wire {
   /** Null where the wire is an output of the model. */
   before: string | null;
   hidden: boolean;
-  /** Whether it is inside a block. */
+  /** Whether code makes it, so that no edit can change it. */
   fixed: boolean;
 }
 
@@ -103,8 +104,9 @@ export function wiresOf(graph: Graph): Wire[] {
   const wire = (source: Source, to: string, before: string | null, fixed = false): Wire => {
     return { from: innermost(source), to, after: source.path, before, hidden: Boolean(source.hidden), fixed };
   };
-  const into = ({ sources, inner, path, block }: Layer) =>
-    sources.map((source, at) => wire(source, inner?.inputs[at % inner.inputs.length] ?? path, path, block !== null));
+  const isFixed = (path: string) => (layers.get(parentOf(path))?.inner ?? graph).is_fixed;
+  const into = ({ sources, inner, path }: Layer) =>
+    sources.map((source, at) => wire(source, inner?.inputs[at % inner.inputs.length] ?? path, path, isFixed(path)));
   const out = graph.outputs.map((source) => wire(source, outputId(innermost(source)), null));
   return [...[...layers.values()].flatMap(into), ...out];
 }

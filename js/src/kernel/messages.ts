@@ -223,7 +223,9 @@ export type LayerView = {
   inner: GraphView | null;
 };
 
+/** It `is_fixed` if code wires it, and no edit can: inside a block, and between a model's parts. */
 export type GraphView = {
+  is_fixed: boolean;
   layers: Array<LayerView>;
   inputs: Array<string>;
   outputs: Array<TensorView>;
@@ -257,7 +259,7 @@ export type DetailsView = {
 /**
  * What is alike in several layers is sent once, since a large model is mostly repetition.
  *
- * `unfolded` are the nested models that start open however large they are, as a task's backbone does.
+ * `unfolded` are the nested models and blocks that start open however large they are, as a task's backbone does.
  */
 export type ModelView = {
   graph: GraphView;

@@ -54,9 +54,10 @@ class GraphViewer:
 
         def graph_view(graph: Graph, prefix: str) -> GraphView:
             return GraphView(
+                is_fixed=graph.has_parts,
                 layers=[layer_view(node, prefix) for node in graph.nodes.values()],
                 inputs=[prefix + ref.layer for ref in graph.input_refs],
-                outputs=_tensor_views(graph.output_refs, prefix),
+                outputs=[] if graph.has_parts else _tensor_views(graph.output_refs, prefix),
             )
 
         def layer_view(node: Node, prefix: str) -> LayerView:
@@ -70,7 +71,7 @@ class GraphViewer:
 
         def block_view(inside: Sequence[SublayerView] | None, holder: str) -> GraphView | None:
             sublayers = [sublayer_view(each, holder) for each in inside or ()]
-            return GraphView(layers=sublayers, inputs=[], outputs=[]) if sublayers else None
+            return GraphView(is_fixed=True, layers=sublayers, inputs=[], outputs=[]) if sublayers else None
 
         def sublayer_view(each: SublayerView, holder: str) -> LayerView:
             path, settings = f"{holder}/{each.name}", _settings_key(Node("", each.spec))
@@ -92,7 +93,7 @@ class GraphViewer:
         outermost = graph_view(graph, "")
         self._layers = layers
         self._settings = {key: self._settings.get(key) or _settings_view(key) for key in settings_at}
-        unfolded = [name for name, node in graph.nodes.items() if node.inner and graph.model_class]
+        unfolded = [name for name, node in graph.nodes.items() if (node.inner and graph.model_class) or node.unfollowed]
         settings = list(self._settings.values())
         return JsonText.of(ModelView(graph=outermost, unfolded=unfolded, details=details, settings=settings))
 

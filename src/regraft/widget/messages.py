@@ -289,6 +289,9 @@ class LayerView(TypedDict):
 
 
 class GraphView(TypedDict):
+    """It `is_fixed` if code wires it, and no edit can: inside a block, and between a model's parts."""
+
+    is_fixed: bool
     layers: list[LayerView]
     inputs: list[str]
     outputs: list[TensorView]
@@ -323,7 +326,7 @@ class DetailsView(TypedDict):
 class ModelView(TypedDict):
     """What is alike in several layers is sent once, since a large model is mostly repetition.
 
-    `unfolded` are the nested models that start open however large they are, as a task's backbone does.
+    `unfolded` are the nested models and blocks that start open however large they are, as a task's backbone does.
     """
 
     graph: GraphView
