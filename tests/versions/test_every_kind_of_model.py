@@ -1,0 +1,110 @@
+"""The script, checkpoints, forks, comparisons and workspaces, on subclassed models and on blocks."""
+
+import blocks
+import keras
+import models_with_parts as with_parts
+import numpy as np
+import pytest
+import subclassed_models as subclassed
+from models import same, values
+from numpy.testing import assert_equal
+
+import regraft
+from regraft import Editor, FormatError
+
+OBJECTS = {**subclassed.CUSTOM_OBJECTS, **with_parts.CLASSES}
+OBJECTS |= {name: each for name, each in vars(blocks).items() if isinstance(each, type)}
+NEED_TENSORFLOW = {*subclassed.NEED_TENSORFLOW, *with_parts.MAKERS} - {*with_parts.PORTABLE}
+QUICK = ("OwnLoss", "Penalized", "gan", "distiller", "blocks")
+WIDTHS = {
+    "Stack": ("stem", {"units": 10}),
+    "SmallResNet": ("first/conv_a", {"filters": 6}),
+    "vae": ("decoder/hidden", {"units": 20}),
+    "portable_vae": ("encoder/hidden", {"units": 20}),
+    "gan": ("generator/hidden", {"units": 20}),
+    "distiller": ("student/hidden", {"units": 20}),
+    "siamese": ("network/embedding/hidden", {"units": 20}),
+    "actor_critic": ("actor/policy", {"kernel_regularizer": "l2"}),
+    "blocks": ("block", {"ff_dim": 20}),
+}
+
+
+def with_blocks():
+    keras.utils.set_random_seed(0)
+    model, x = blocks.around(blocks.TransformerBlock(8, 2, 16), blocks.Encoder(2))
+    model.compile("adam", "mse")
+    return model, (x[:16], x[:16, :, :3])
+
+
+def opened(name, few):
+    """With steps that are not traced, which would be most of the time."""
+    if name in with_parts.MAKERS:
+        model, data = with_parts.MAKERS[name](), with_parts.arrays_for(name, few[0][:16], few[1][:16])
+    else:
+        model, data = with_blocks() if name == "blocks" else subclassed.subclassed(name)
+    model.run_eagerly = True
+    return Editor(model, data, batch_size=8, seed=0)
+
+
+def edit(editor, name):
+    if name in subclassed.UNWIRED:
+        editor.update(editor.layers[1], **{"width": 10} if name != "RawTensorFlow" else {"trainable": True})
+        editor.reset(editor.layers[2])
+        return
+    path, settings = WIDTHS.get(name, ("hidden", {"units": 10}))
+    editor.update(path, **settings)
+    if name == "blocks":
+        editor.freeze("block/att")
+        editor.reset("block/norm_1")
+        editor.remove("block_2/block_0")
+
+
+def state(editor):
+    return {"layers": editor.layers, "history": editor.history, "weights": values(editor.model)}
+
+
+def case(name):
+    marks = [with_parts.on_tensorflow] * (name in NEED_TENSORFLOW) + [pytest.mark.thorough] * (name not in QUICK)
+    return pytest.param(name, marks=[*marks, *[pytest.mark.core] * (name in ("OwnLoss", "distiller"))])
+
+
+@pytest.mark.parametrize("name", map(case, [*subclassed.WIRED, *subclassed.UNWIRED, *with_parts.MAKERS, "blocks"]))
+def test_script_checkpoint_fork_compare_and_workspace(name, few, tmp_path):
+    editor = opened(name, few)
+    editor.fit(verbose=0)
+    editor.checkpoint("before")
+    before = state(editor)
+    edit(editor, name)
+    editor.save(path := tmp_path / "a.regraft")
+    loaded, fork, anew = regraft.load(path, editor.data, custom_objects=OBJECTS), editor.fork(), editor.fork(reset=True)
+    for each in (editor, loaded, fork):
+        each.fit(verbose=0)
+    exec(editor.script(), {"editor": (replay := opened(name, few))})
+    for each in (loaded, fork, replay):
+        assert type(each.model) is type(editor.model)
+        assert_equal(state(each), state(editor))
+    assert loaded.script() == editor.script()
+
+    drawn = zip(values(anew.model), values(editor.model), editor.model.weights, strict=True)
+    assert not any(np.array_equal(new, old) for new, old, weight in drawn if weight.name in ("kernel", "log_scale"))
+    comparison = loaded.compare("before")
+    assert comparison.epochs == (1, 2) and any(far != 0 for far in comparison.moved.values())
+    assert comparison.metrics and not any(editor.compare(fork).moved.values())
+    for each in (editor, loaded):
+        each.rewind("before")
+        assert_equal(state(each), before)
+
+
+@pytest.mark.parametrize("name", map(case, ["OwnLoss", "Classifier", "Penalized", "distiller", "blocks"]))
+def test_code_builds_the_same_model_or_is_refused(name, few, tmp_path):
+    edit(editor := opened(name, few), name)
+    try:
+        editor.export(tmp_path / "x.py")
+    except FormatError as error:
+        print(error)
+        assert not list(tmp_path.iterdir())
+        return
+    print((tmp_path / "x.py").read_text())
+    scope = {"__file__": str(tmp_path / "x.py"), "__name__": "x"}
+    exec((tmp_path / "x.py").read_text(), scope)
+    assert same(values(scope["load_model"]()), values(editor.model))
