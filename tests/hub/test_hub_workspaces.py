@@ -7,7 +7,16 @@ import sys
 import keras
 import numpy as np
 import pytest
-from hub_models import BACKBONES, SENTENCES, SENTIMENTS, causal_lm, image_classifier, inputs_for, photos, text_classifier
+from hub_models import (
+    BACKBONES,
+    SENTENCES,
+    SENTIMENTS,
+    causal_lm,
+    image_classifier,
+    inputs_for,
+    photos,
+    text_classifier,
+)
 from models import array, same, values
 from numpy.testing import assert_equal
 
@@ -29,22 +38,22 @@ def test_a_backbone_comes_back(name, path):
     editor = Editor(model := BACKBONES[name]())
     editor.save(path)
     loaded = regraft.load(path)
-    assert type(loaded.model) is type(model) and loaded.model.get_config() == editor.model.get_config()
+    assert type(loaded.model) is type(model) and loaded.config == editor.config
     assert same(values(loaded.model), values(model))
     assert_equal(outputs(loaded.model, x := inputs_for(model)), outputs(model, x))
 
 
 def edited_lm():
     keras.utils.set_random_seed(0)
-    task = causal_lm()
+    task = causal_lm(name="backbone")
     task.compile("adam", sampler="greedy", run_eagerly=True)
     return Editor(task, (np.array(SENTENCES),), batch_size=8, seed=0)
 
 
 def test_an_edited_task_generates_and_trains_on_and_its_script_replays(path):
     editor = edited_lm()
-    editor.remove("gpt2_backbone/transformer_layer_1".replace("gpt2_backbone", editor.model.backbone.name))
-    editor.update(f"{editor.model.backbone.name}/transformer_layer_0", intermediate_dim=32)
+    editor.remove("backbone/transformer_layer_1")
+    editor.update("backbone/transformer_layer_0", intermediate_dim=32)
     editor.fit(verbose=0)
     editor.save(path)
     loaded = regraft.load(path, editor.data)

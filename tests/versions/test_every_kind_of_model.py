@@ -1,12 +1,14 @@
 """The script, checkpoints, forks, comparisons and workspaces, on subclassed models and on blocks."""
 
+import runpy
+
 import blocks
 import keras
 import models_with_parts as with_parts
 import numpy as np
 import pytest
 import subclassed_models as subclassed
-from models import same, values
+from models import array, same, values
 from numpy.testing import assert_equal
 
 import regraft
@@ -15,7 +17,7 @@ from regraft import Editor, FormatError
 OBJECTS = {**subclassed.CUSTOM_OBJECTS, **with_parts.CLASSES}
 OBJECTS |= {name: each for name, each in vars(blocks).items() if isinstance(each, type)}
 NEED_TENSORFLOW = {*subclassed.NEED_TENSORFLOW, *with_parts.MAKERS} - {*with_parts.PORTABLE}
-QUICK = ("OwnLoss", "Penalized", "gan", "distiller", "blocks")
+QUICK = ("OwnLoss", "Penalized", "gan", "distiller")
 WIDTHS = {
     "Stack": ("stem", {"units": 10}),
     "SmallResNet": ("first/conv_a", {"filters": 6}),
@@ -95,16 +97,25 @@ def test_script_checkpoint_fork_compare_and_workspace(name, few, tmp_path):
         assert_equal(state(each), before)
 
 
-@pytest.mark.parametrize("name", map(case, ["OwnLoss", "Classifier", "Penalized", "distiller", "blocks"]))
-def test_code_builds_the_same_model_or_is_refused(name, few, tmp_path):
-    edit(editor := opened(name, few), name)
-    try:
-        editor.export(tmp_path / "x.py")
-    except FormatError as error:
-        print(error)
-        assert not list(tmp_path.iterdir())
-        return
-    print((tmp_path / "x.py").read_text())
-    scope = {"__file__": str(tmp_path / "x.py"), "__name__": "x"}
-    exec((tmp_path / "x.py").read_text(), scope)
-    assert same(values(scope["load_model"]()), values(editor.model))
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("Classifier", "its constructor"),
+        ("distiller", "the code that puts the parts together"),
+        ("blocks", r'"block" \(TransformerBlock\) cannot be made again'),
+    ],
+)
+def test_code_that_would_build_another_model_is_refused(name, says, few, tmp_path):
+    with pytest.raises(FormatError, match=says):
+        opened(name, few).export(tmp_path / "x.py")
+    assert not list(tmp_path.iterdir())
+
+
+def test_code_builds_an_edited_block_as_it_is(tmp_path):
+    model, x = blocks.around(blocks.PreNormBlock(2, 16))
+    editor = Editor(model)
+    editor.update("block", ff_dim=20)
+    editor.export(path := tmp_path / "x.py")
+    built = runpy.run_path(str(path))["load_model"]()
+    assert same(values(built), values(editor.model))
+    assert_equal(array(built(x[:2])), array(editor.model(x[:2])))

@@ -38,7 +38,10 @@ class TensorFlowBackend(Backend):
     builds_within_step = True
     steps_eagerly = True
     eager_calls_before_trace = 3  # A trace takes as long as five to ten, and is then five to ten times as quick.
-    own_prefixes = ("_self_",)
+    # Not all that begin with "_self_": a transformer's `_self_attention_layer` is the layer's own.
+    own_prefixes = tuple(
+        f"_self_{stem}" for stem in ("setattr", "unconditional", "update_uid", "name_based", "saveable", "destruction")
+    )
     container_wrappers = (ListWrapper, _DictWrapper)
     named_references = (TrackableReference,)
 

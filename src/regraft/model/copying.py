@@ -25,6 +25,7 @@ from regraft.graph.nests import as_json
 from regraft.graph.structure import Json, Original, Reference
 from regraft.model.config_names import is_stock, public_name
 from regraft.model.constructor_arguments import complete_config, plain_arguments
+from regraft.model.hub_classes import in_hub
 from regraft.model.internals import (
     CALL_RECORDS,
     TRACKED_CONTAINERS,
@@ -440,7 +441,7 @@ def entry_of(layer: Any) -> Json:
 def _with_vocabulary(spec: Json, layer: Any) -> Json:
     """An adapted vocabulary is neither a weight nor in the config, so it is written there. So is one from a file."""
     settings = spec["config"]
-    if not hasattr(layer, "get_vocabulary") or "vocabulary" not in settings:
+    if "vocabulary" not in settings or not hasattr(layer, "get_vocabulary") or in_hub(layer.get_vocabulary.__module__):
         return spec
     tokens, given = layer.get_vocabulary(), settings["vocabulary"]
     if not layer.get_vocabulary(include_special_tokens=False) or (isinstance(given, list) and _gives(given, tokens)):
