@@ -18,6 +18,7 @@ from subclassed_models import (
     WIRED,
     Classifier,
     Encoding,
+    Penalized,
     ResidualBlock,
     subclassed,
 )
@@ -394,22 +395,25 @@ def test_a_weights_file_keeps_layers_apart_that_are_called_in_another_order_than
 
 
 def test_a_block_is_exported_as_its_class(tmp_path):
-    model, (x, y) = subclassed("Penalized")
-    editor = Editor(model, (x, y))
+    """It was made with another width than the default, which is all that Keras records."""
+    model, x = Penalized(width=4), ROWS
+    editor = Editor(model, (x, LABELS))
     editor.update(model.name, width=5)
+    assert_same(editor.model(x), model(x))
+    assert editor.model.get_config()["width"] == editor.model.hidden.units == 5
     editor.export(path := tmp_path / "block.keras")
     assert_same(keras.saving.load_model(path, CUSTOM_OBJECTS)(x), editor.model(x))
 
 
 @pytest.mark.parametrize("name", ["Classifier", "SmallResNet", "Tickets"])
-def test_export_writes_the_edited_graph_and_save_never_the_old_one(name, tmp_path):
+def test_export_writes_the_edited_graph_and_so_does_save(name, tmp_path):
     model, (x, y) = subclassed(name)
     editor = Editor(model, (x, y))
     editor.insert(layers.Rescaling(0.5), before="out")
     editor.export(path := tmp_path / "edited.keras")
     assert_same(keras.saving.load_model(path)(x), editor.model(x))
-    with pytest.raises(NotImplementedError, match="export"):
-        editor.model.save(tmp_path / "saved.keras")
+    editor.model.save(path := tmp_path / "saved.keras")
+    assert_same(keras.saving.load_model(path)(x), editor.model(x))
 
 
 # Other kinds of model
@@ -450,3 +454,20 @@ def test_a_part_that_is_subclassed_unfolds():
     assert np.isfinite(editor.fit(verbose=0)["loss"][0]) and isinstance(editor.model.student, Classifier)
     with pytest.raises(EditError, match=r'own step calls "first" itself .*self.encoder.first\(x\)'):
         editor.insert(layers.ReLU(), before="encoder/hidden")
+
+
+def test_a_workspace_keeps_the_class_its_methods_and_the_line_to_blame(tmp_path):
+    def reopened(editor):
+        editor.save(path := tmp_path / "work.regraft")
+        return Editor(path, custom_objects=CUSTOM_OBJECTS)
+
+    editor = Editor(subclassed("Encoding")[0])
+    editor.insert(layers.Dense(5, "tanh"), after="hidden")
+    assert_same(reopened(editor).model.encode(ROWS), editor.model.encode(ROWS), atol=0)
+    with pytest.raises(EditError, match="`if training:`"):
+        reopened(Editor(subclassed("NoisyInTraining")[0])).insert(layers.ReLU())
+
+
+def test_export_says_which_weights_a_plain_model_has_no_place_for(tmp_path):
+    with pytest.warns(UserWarning, match='does not use: "log_scale"'):
+        Editor(subclassed("OwnLoss")[0]).export(tmp_path / "plain.keras")

@@ -279,6 +279,10 @@ def check_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None 
     """
     check_layer_configs(checked, strict=strict, done=done)
     for _, identity, graph in _models(checked.graph):
+        if strict and graph.subclassed == "traced":
+            raise EditError(
+                f"{_label(graph)} has no config that holds its layers. Export a .keras file, and open that."
+            )
         if strict and not graph.config_has_graph:
             raise EditError(f"{_label(graph)} {lacks(['layers'])} Let its __init__ take (*args, **kwargs).")
         if graph.own and (lack := _lacking_in_model(checked, identity, graph)):

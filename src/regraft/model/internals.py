@@ -253,6 +253,11 @@ def saved_children(layer: Any) -> Iterator[tuple[str, Any]]:
     yield from _walk_saveable(layer)
 
 
+def record_arguments(layer: Any, arguments: Mapping[str, Any]) -> None:
+    """Those that Keras' own `get_config` then gives."""
+    vars(layer)["_auto_config"] = SerializableDict(**arguments)
+
+
 def recorded_arguments(layer: Any) -> dict[str, Any]:
     """What its constructor was given, with the defaults. Keras notes nothing unless all are numbers, text or None."""
     record = vars(layer).get("_auto_config")

@@ -50,12 +50,18 @@ def for_keras_file(checked: CheckedGraph, variables: LiveVariables) -> CheckedGr
     return checked
 
 
-def warn_of_a_lost_preprocessor(saved: Graph, graph: Graph) -> None:
+def warn_of_what_is_left_out(saved: Graph, graph: Graph) -> None:
     own = graph.own and graph.own.original
     if own and own.layer.attributes.get(PREPROCESSOR) is not None and not saved.model_class:
         warnings.warn(
             f"No {graph.header['class_name']} has these layers, so the file holds a plain model, which takes what "
             "the preprocessor gives. Keep that with editor.model.preprocessor.save_to_preset(folder).",
+            stacklevel=2,
+        )
+    if graph.subclassed == "traced" and own and (unused := [each.name for each in own.layer.weights]):
+        warnings.warn(
+            f"The file holds a plain model, without the weights that call does not use: {some(unused)}. "
+            "editor.save and save_weights keep them.",
             stacklevel=2,
         )
 
@@ -84,7 +90,7 @@ def _save(model: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
             plain = build_model(saved, variables)[0]
         if trains_alike(saved.graph, graph):
             _compile_as(model, plain)
-        warn_of_a_lost_preprocessor(saved.graph, graph)
+        warn_of_what_is_left_out(saved.graph, graph)
         model = plain
     return type(model).save(model, filepath, *args, **kwargs)
 

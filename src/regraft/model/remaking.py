@@ -36,6 +36,7 @@ from regraft.model.layer_attributes import (
     same,
     value_at,
 )
+from regraft.model.model_arguments import correct_arguments
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.traced_models import is_subclassed
 from regraft.model.trial_runs import called
@@ -104,6 +105,8 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
             layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
     if not isinstance(layer, keras.Operation):
         raise LayerError(node, "is not a layer.")
+    if is_subclassed(layer):
+        correct_arguments(layer, config)
     layer.name = node.name
     if untaken.get("trainable") is False:
         layer.trainable = False
@@ -281,7 +284,7 @@ def _is_built_by_loader(node: Node) -> bool:
     """Keras builds a subclassed model on symbolic tensors. If it cannot, it loads the file and none of the weights."""
     assert node.original is not None
     with own_generators(), unallocated(), warnings.catch_warnings(action="ignore"):
-        (loaded := instantiate(node, strict=True)).build_from_config(node.original.build_config)
+        (loaded := instantiate(node, strict=True)).build_from_config(node.original.layer.get_build_config())
     return len(loaded.weights) == len(node.original.layer.weights)
 
 

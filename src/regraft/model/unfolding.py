@@ -33,6 +33,7 @@ from regraft.model.internals import (
     sublayers,
 )
 from regraft.model.layer_attributes import attributes_in
+from regraft.model.model_arguments import correct_arguments
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.remaking import arguments, spec_of, symbolic
 from regraft.model.traced_models import call_parameters_of, is_subclassed, layers_in_graph, traced_class
@@ -62,6 +63,8 @@ class Unfolded:
             copier = Copier([model], {})
             self.model = copier(model)
             self._sources = {id(copier(each)): each for each in within}
+        for each in filter(is_subclassed, reversed(layers_within(self.model))):
+            correct_arguments(each)
         self._copies = {id(each): copier(each) for each in self._sources.values()}
 
     def source_of(self, layer: Any) -> Any:

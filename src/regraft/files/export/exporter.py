@@ -25,7 +25,7 @@ from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.internals import count_as_called, inner_optimizer
 from regraft.model.optimizers import schedule_of
 from regraft.model.parts import a_part_in, has_call
-from regraft.model.plain_models import refuse_shared_layers, warn_of_a_lost_preprocessor
+from regraft.model.plain_models import refuse_shared_layers, warn_of_what_is_left_out
 from regraft.state.editor_state import EditorState
 from regraft.state.learning_rate import Restarted
 
@@ -56,7 +56,7 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
             cause = error.strerror or cause_of(error).removesuffix(".")
             raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
     if written:
-        warn_of_a_lost_preprocessor(written, state.revision.checked.graph)
+        warn_of_what_is_left_out(written, state.revision.checked.graph)
 
 
 @contextmanager
