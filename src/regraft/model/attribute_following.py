@@ -12,7 +12,7 @@ from regraft.errors import EditError
 from regraft.graph.structure import OUTERMOST, Graph, Node, Reference
 from regraft.graph.wiring import call_order, main_input
 from regraft.model.class_source import argument_uses, methods_of, reads_from
-from regraft.model.copying import unallocated_copy
+from regraft.model.copying import references_in, unallocated_copy
 from regraft.model.held_outputs import held_output, is_held_output
 from regraft.model.hub_classes import in_hub
 from regraft.model.internals import TRACKED_CONTAINERS, Functional
@@ -90,6 +90,10 @@ class _Follower:
             return present
         if is_held_output(value):
             return self._output(*value[1:])
+        if isinstance(value, keras.Function):  # A second model on the same layers, such as an encoder, is not rewired.
+            if gone := next((each for each in references_in(value) if not self._present(each)), None):
+                self._refuse_if_read(name, gone)
+            return None if gone else value
         if not isinstance(value, list | tuple | dict | set) or not _holds_layers(value):
             return value
         items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -343,8 +343,9 @@ def _taking(node: Node, call: Any) -> Iterator[None]:
 
 
 def _not_empty(outputs: Specs) -> Specs:
-    if empty := next((spec for spec in outputs if any(size is not None and size < 1 for size in spec.shape)), None):
-        raise ValueError(f"Its output would be empty, with shape {empty.shape}")
+    """Beside others, an empty tensor may stand for one that was not asked for, such as a cache."""
+    if outputs and all(any(size is not None and size < 1 for size in spec.shape) for spec in outputs):
+        raise ValueError(f"Its output would be empty, with shape {outputs[0].shape}")
     return outputs
 
 
