@@ -7,6 +7,7 @@ A class passes only if it passes every step. One with no block, or no width insi
 """
 
 import argparse
+import itertools
 import json
 import re
 import tempfile
@@ -24,9 +25,10 @@ from small_backbones import CLASSES, build
 import regraft
 from regraft import EditError, Editor, Report
 
-_BLOCK = re.compile(r"(layer|block|group)s?(_?\d+)+$")
-_INNER_WIDTH = re.compile(r"intermediate_(dim|size)$|(mlp|ffn)_(dim|ratio)$|^expansion$|^exp\w*_ratio$|mid_channels$")
-_MOST_TRIED = 6
+_LISTED_BLOCK = re.compile(r"(layer|block)s?_?\d+$")
+_INNER_WIDTH = re.compile(r"intermediate_(dim|size)$|(mlp|ffn)_(dim|ratio)$|expansion(_factor)?$|^exp\w*_ratio$")
+_CONVOLUTIONS = (keras.layers.Conv2D, keras.layers.SeparableConv2D)
+_MOST_TRIED = 4
 
 
 class NoMeans(Exception):
@@ -55,8 +57,7 @@ def survive(model: Any, x: Any, folder: Path) -> Iterator[str]:
     _require(not _equal(dropped, wanted), "the outputs are as they were")
 
     yield "widen"
-    path, setting, width = _inner_width(editor.model)
-    report = editor.update(path, **{setting: width * 2})
+    report, path, setting, width = _widen(editor)
     _require(report.params_after > report.params_before and not report.new, f"weights were lost:\n{report}")
     for now, then in zip(_outputs(editor.model, x), dropped, strict=True):
         _require(np.abs(now - then).max() <= 1e-4 * np.abs(then).max(), f"the outputs differ:\n{report}")
@@ -88,12 +89,9 @@ def survive(model: Any, x: Any, folder: Path) -> Iterator[str]:
 
 
 def _drop_a_block(editor: Editor) -> Report:
-    """The first that can go, of a few. One that changes the shape, or whose output is the model's, may not."""
-    paths, errors = editor.layers, []
-    blocks = [[path] for path in paths if _BLOCK.search(path) and any(each.startswith(f"{path}/") for each in paths)]
-    kinds = Counter(re.sub(r"\d", "", path) for [path] in blocks)
-    blocks = [[path] for [path] in blocks if kinds[re.sub(r"\d", "", path)] > 1]
-    for names in [*blocks[1:], *blocks[:1], *_branches(editor.model)][:_MOST_TRIED]:
+    """The first that can go, of a few. One that gives the others something, such as a position bias, may not."""
+    errors = []
+    for names in itertools.islice(_blocks(editor), _MOST_TRIED):
         try:
             return editor.remove(*names)
         except EditError as error:
@@ -101,20 +99,47 @@ def _drop_a_block(editor: Editor) -> Report:
     raise errors[0] if errors else NoMeans("it has no repeated block, and no branch beside a skip connection")
 
 
-def _inner_width(model: Any) -> tuple[str, str, Any]:
-    """A block's setting for its inner width, or else the filters of the first of a branch's convolutions."""
+def _blocks(editor: Editor) -> Iterator[list[str]]:
+    """Repeated layers that hold others and keep the shape, then those within a layer, then branches."""
+    layers, paths = dict(_layers(editor.model)), editor.layers
+    holders = [path for path in paths if any(each.startswith(f"{path}/") for each in paths)]
+    kinds = Counter(type(layers[path]) for path in holders if path in layers)
+    in_graph = [
+        path for path in holders if path in layers and kinds[type(layers[path])] > 1 and _keeps_shape(layers[path])
+    ]
+    listed = [path for path in holders if path not in layers and _LISTED_BLOCK.search(path)]
+    for found in (in_graph, listed):
+        yield from ([path] for path in [*found[1:], *found[:1]])
+    yield from _branches(editor.model)
+
+
+def _keeps_shape(layer: Any) -> bool:
+    given, made = (keras.tree.flatten(each)[0].shape for each in (layer.input, layer.output))
+    return bool(given == made)
+
+
+def _widen(editor: Editor) -> tuple[Report, str, str, Any]:
+    """Some layers take a width that they do not use."""
+    for path, setting, width in itertools.islice(_inner_widths(editor.model), _MOST_TRIED):
+        report = editor.update(path, **{setting: width * 2})
+        if report.params_after != report.params_before:
+            return report, path, setting, width
+        editor.undo()
+    raise NoMeans("no block has a setting for its inner width")
+
+
+def _inner_widths(model: Any) -> Iterator[tuple[str, str, Any]]:
+    """A block's settings for its inner width, then the filters of the first of a branch's convolutions."""
     layers = dict(_layers(model))
     for path, layer in layers.items():
         settings = {} if isinstance(layer, keras.Function) or not layer.weights else layer.get_config()
         for name, value in settings.items():
             if _INNER_WIDTH.search(name) and isinstance(value, int | float) and value > 1:
-                return path, name, value
+                yield path, name, value
     for branch in _branches(model):
-        convolutions = [path for path in branch if isinstance(layers.get(path), keras.layers.Conv2D)]
-        convolutions += [path for path in branch if isinstance(layers.get(path), keras.layers.SeparableConv2D)]
-        if len(convolutions) > 1:
-            return convolutions[0], "filters", layers[convolutions[0]].filters
-    raise NoMeans("no block has a setting for its inner width")
+        found = [path for path in branch if isinstance(layers.get(path), _CONVOLUTIONS)]
+        if len(found) > 1:
+            yield found[0], "filters", layers[found[0]].filters
 
 
 def _layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

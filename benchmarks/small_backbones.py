@@ -172,7 +172,6 @@ _SPECIAL: dict[str, Callable[[], dict[str, Any]]] = {
     "BASNet": lambda: {
         "image_encoder": _pyramid(None, 4),
         "num_classes": 1,
-        "projection_filters": 4,
         "image_shape": (64, 64, 3),
     },
     "BLIP2": lambda: {
