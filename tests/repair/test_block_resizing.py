@@ -145,7 +145,7 @@ def test_a_layer_by_hand_follows_the_width_of_its_input_and_keeps_its_best_units
     silence(model.get_layer("own").w, 0, [0, 1])
     silence(model.get_layer("first").kernel, 1, [0, 1])
     silence(model.layers[-1].kernel, 0, [0, 2, 4])
-    editor = opened(model, x)
+    editor = Editor(model)
     for name, units in [("first", 6), ("own", 5), ("first", 12)]:
         assert not editor.update(name, units=units).new
         assert_allclose(outputs(editor.model, x), outputs(model, x), atol=1e-4)

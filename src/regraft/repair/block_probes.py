@@ -120,7 +120,7 @@ def masked(tensor: Any, axis: int, kept: Any) -> Any:
     if kept.all():
         return tensor
     along = kept.reshape([-1 if each == axis else 1 for each in range(len(tensor.shape))])
-    return ops.where(along, tensor, ops.zeros((), tensor.dtype))
+    return ops.where(along, ops.convert_to_tensor(tensor), ops.zeros((), tensor.dtype))
 
 
 def difference(old: Sequence[Any], new: Sequence[Any], indices: Indices) -> float:

@@ -69,10 +69,8 @@ class BlockProjection:
         changes = {self.kernel: change}
         if self.bias:
             changes[self.bias] = solution.bias.reshape(tuple(values[self.bias].shape))
-        return {
-            path: ops.add(values[path], ops.cast(np.ascontiguousarray(each, np.float32), values[path].dtype))
-            for path, each in changes.items()
-        }
+        added = {path: ops.cast(np.ascontiguousarray(each, np.float32), kernel.dtype) for path, each in changes.items()}
+        return {path: ops.convert_to_tensor(values[path]) + each for path, each in added.items()}
 
     def _patches(self, x: Any) -> Patches:
         return Patches(Projection(Wire(0, 0), self.kernel, "", self.channels[0], self.window), x)

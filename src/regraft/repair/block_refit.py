@@ -118,18 +118,26 @@ def kept_units(old: BlockRunner, axes: BlockAxes, sample: BlockSample, settled: 
         axis = next(at for at in projection.summed if width in axes.division.get(TensorAxis(projection.kernel, at), ()))
         along = np.unravel_index(np.arange(len(matrix)), [kernel.shape[at] for at in projection.summed])
         units = units_along(axes.division[TensorAxis(projection.kernel, axis)], width)
-        chosen[width] = _most_useful(x, matrix, units[along[projection.summed.index(axis)]], width)
+        will_refit = sample.is_data and projection.can_solve
+        chosen[width] = _most_useful(x, matrix, units[along[projection.summed.index(axis)]], width, will_refit)
     return chosen
 
 
-def _most_useful(x: Any, matrix: Any, units: Any, width: Width) -> Any:
-    """`units` has the unit of each feature."""
-    if len(units) == width.old <= _MOST_CHOSEN_ONE_BY_ONE:
-        x, matrix = x.astype(np.float64), matrix.astype(np.float64)
-        return np.sort(units[most_recovering([(x.T @ x / len(x), matrix @ matrix.T)], width.new)])
+def _most_useful(x: Any, matrix: Any, units: Any, width: Width, will_refit: bool) -> Any:
+    """Those that add most or, if that loses less, those from which a refit recovers most. `units` are by feature."""
     places = np.argsort(units, kind="stable").reshape(width.old, -1)
     shares = [np.sum((x[:, each].T @ x[:, each]) * (matrix[each] @ matrix[each].T)) for each in places]
-    return _best(np.array(shares), width.new)
+    largest = _best(np.array(shares), width.new)
+    if not will_refit or not len(units) == width.old <= _MOST_CHOSEN_ONE_BY_ONE:
+        return largest
+    x, matrix = x.astype(np.float64), matrix.astype(np.float64)
+    covariance, metric = x.T @ x / len(x), matrix @ matrix.T
+
+    def recovered(kept: Any) -> float:
+        solved = np.linalg.lstsq(covariance[np.ix_(kept, kept)], covariance[kept], rcond=None)[0]
+        return float(np.sum(solved @ metric * covariance[kept]))
+
+    return max(largest, most_recovering([(covariance, metric)], width.new), key=recovered)
 
 
 def _magnitudes(old: BlockRunner, axes: BlockAxes, width: Width) -> Any:

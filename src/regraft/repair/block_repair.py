@@ -117,10 +117,8 @@ class BlockRepair:
             else:
                 self.differs = True
                 self.notes.append(_note_on(block, check))
-        self.notes += [
-            f"Checked on {on}: the outputs of {some(paths)}{rest} are unchanged."
-            for (on, rest), paths in unchanged.items()
-        ]
+        for (on, rest), paths in unchanged.items():
+            self.notes.append(f"Checked on {on}: the outputs of {some(paths)}{rest} are unchanged.")
         return values
 
     def _maps_of(self, block: _Block) -> dict[Key, WeightMap]:
