@@ -83,6 +83,25 @@ def test_a_model_that_works_out_its_own_loss_needs_no_labels_and_no_compile():
     )
 
 
+def test_a_compile_of_the_class_hears_of_keras_arguments_unless_it_only_hands_them_on():
+    class Scaled(keras.Model):
+        def compile(self, optimizer, loss, scale=1.0, **kwargs):
+            super().compile(optimizer, **kwargs)
+            self.loss_fn, self.scale = loss, scale
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return self.scale * ops.mean(self.loss_fn(x, y_pred))
+
+    x = keras.Input((3,))
+    model = Scaled(x, layers.Dense(3)(x))
+    model.compile("sgd", keras.losses.mean_squared_error, scale=2.0, run_eagerly=True)
+    editor, errors = Editor(model), array(model(A)) - A
+    editor.compile(optimizer="adam", run_eagerly=True)
+    assert editor.evaluate(A)["loss"] == pytest.approx(2 * np.mean(errors**2), rel=1e-4)
+    editor.compile(optimizer="adam", loss=keras.losses.mean_absolute_error, run_eagerly=True)
+    assert editor.evaluate(A)["loss"] == pytest.approx(np.mean(np.abs(errors)), rel=1e-4)
+
+
 @on_tensorflow
 def test_each_loss_that_a_step_returns_has_its_value_for_each_batch(few):
     model, x = vae(), few[0][:80]

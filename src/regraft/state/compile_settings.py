@@ -36,7 +36,8 @@ from regraft.state.losses import (
 )
 
 _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
-_OF_KERAS = inspect.signature(keras.Model.compile).parameters.keys()
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_OF_KERAS = list(inspect.signature(keras.Model.compile).parameters)[1:]
 
 
 def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,14 +62,14 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
     return given
 
 
-def _names_in_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[str] | None:
-    """Those of the parameters that a method is given, or None if it does not take these arguments."""
-    try:
-        (signature := inspect.signature(function)).bind(None, *args, **kwargs)
-    except TypeError:
-        return None
-    by_place = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return {*by_place[1 : len(args) + 1], *kwargs}
+def _takes(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    with suppress(TypeError):
+        return bool(inspect.signature(method).bind(None, *args, **kwargs))
+    return False
+
+
+def _takes_what_keras_does(compile: Any) -> bool:
+    return _takes(compile, (), dict.fromkeys(("optimizer", "steps_per_execution", *_PER_OUTPUT)))
 
 
 def _check_kind(thing: Any, kind: str) -> None:
@@ -213,19 +214,24 @@ class CompileSettings:
         return "there is no loss. Call editor.compile(loss=…), or give data with labels to infer one from."
 
     def is_for_class(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether these arguments are for the `compile` of the model's own class, and not just for Keras'."""
-        if self._class.compile is keras.Model.compile or self._awaits_own_compile:
-            return self._awaits_own_compile
-        names = _names_in_call(self._class.compile, args, kwargs)
-        return not ((kwargs.keys() if names is None else names) <= _OF_KERAS)
+        """Whether these arguments are for the `compile` of the model's own class.
+
+        Not those of Keras' that it only hands on: it would put its defaults in the place of all that is not given.
+        """
+        if (own := self._class.compile) is keras.Model.compile:
+            return False
+        if self._awaits_own_compile or not set(_OF_KERAS).issuperset(kwargs):
+            return True
+        _, *named = (each for each in inspect.signature(own).parameters.values() if each.kind not in _STARRED)
+        needs_more = any(each.default is each.empty and each.name != "optimizer" for each in named)
+        has_own_order = any(each.name != name for each, name in zip(named[: len(args)], _OF_KERAS, strict=False))
+        return _takes(own, args, kwargs) and (needs_more or has_own_order or not _takes_what_keras_does(own))
 
     @property
     def _awaits_own_compile(self) -> bool:
         """Whether its class's `compile` has yet to be called, and takes other arguments than Keras'."""
-        if self.is_from_model or self._class.compile is keras.Model.compile:
-            return False
-        usual = dict.fromkeys(("optimizer", "steps_per_execution", *_PER_OUTPUT))
-        return _names_in_call(self._class.compile, (), usual) is None
+        own = self._class.compile
+        return not (self.is_from_model or own is keras.Model.compile or _takes_what_keras_does(own))
 
     @property
     def _class(self) -> Any:

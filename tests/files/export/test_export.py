@@ -60,7 +60,8 @@ def test_a_model_exports_itself_after_a_schedule_has_come_and_gone(few, tmp_path
     editor.learning_rate = keras.optimizers.schedules.ExponentialDecay(0.1, 4, 0.5)
     editor.learning_rate = 0.01
     editor.model.export(tmp_path, verbose=False)
-    assert_allclose(tf.saved_model.load(tmp_path).serve(few[0]), editor.model(few[0]), rtol=1e-5)
+    loaded = tf.saved_model.load(tmp_path)
+    assert_allclose(loaded.serve(few[0]), editor.model(few[0]), rtol=1e-5)
 
 
 def two_towers():
