@@ -525,8 +525,10 @@ def test_a_block_unfolds_and_is_edited_by_mouse(notebook):
     notebook.run("import blocks")
     view = show(notebook, "blocks.around(blocks.TransformerBlock(8, 2, 16))[0]")
     view.expect_layers("input", "block", "head")
-    view.button("Unfold block").click()
+    notebook.run("editor.selected = 'block/norm_2'")
     expect(view.root.locator("[data-step]")).to_have_text(["x", "Add", "Add"])
+    expect(view.layer("block/norm_2")).to_be_in_viewport()
+    view.button("Fit to view").click()
     view.expect_layers("input", "block", "att", "dropout", "norm_1", "ffn", "norm_2", "head")
     expect(view.root.locator(".regraft-wire-buttons")).to_have_count(3)  # None is inside the block.
 

@@ -176,3 +176,11 @@ def test_an_empty_canvas_has_only_its_input_to_show(view_of):
     assert view.outcome()["reason"] == "The model has no layers yet."
     assert view.thumbnails(editor.layers) == {}
     assert_shows(view.activations(editor.layers, row=3)[editor.layers[0]], POINTS[3:4])
+
+
+def test_steps_whose_sample_weight_is_zero_are_not_counted(outcome_of):
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(4, 4), layers.Softmax()])
+    model.compile("adam", LOSS)
+    ids = np.tile([1, 2, 0], (5, 1))
+    confusion = outcome_of(model, (ids, ids, (ids > 0).astype("float32")))["confusion"]
+    assert confusion["totals"] == [0, 5, 5, 0]

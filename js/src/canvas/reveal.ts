@@ -5,7 +5,7 @@ import type { ShownGraph } from "../shownGraph";
 
 /** Unfolds and shows a layer that is searched for, reached by key, or selected other than by a click on it. */
 export function useReveal(
-  { layout, items, setFolds }: ShownGraph,
+  { layout, items, layers, setFolds }: ShownGraph,
   selected: string[],
   pane: RefObject<HTMLElement | null>,
   show: (placed: Placed, focus: boolean) => void,
@@ -28,10 +28,11 @@ export function useReveal(
     if (pane.current?.contains(from)) setTarget({ id: selected[0], focus: true });
   }, [selected, pane]);
 
-  // The view starts afresh in a new direction.
+  // The view starts afresh in a new direction, and a sublayer moves when the wires of its block arrive.
+  const waits = layers.get(layers.get(only ?? "")?.block ?? "")?.wiring === "unasked";
   useEffect(() => {
     if (only !== undefined) setTarget((old) => old ?? { id: only, focus: false });
-  }, [layout.direction]);
+  }, [layout.direction, waits]);
 
   useLayoutEffect(() => {
     if (!target) return;

@@ -237,11 +237,14 @@ class OutputEvaluation:
         task, truth = _task_of(sample.labels[output], shape, activation, terms[output])
         cost = RowCost.of(index.flat, sample.inputs, passes.context.device)
         step = _step_for(truth, SMALL, 1 if task.kind == "classes" else shape[-1] or 1)
+        if (weights := sample.weights[output]) is not None and weights.shape == truth.shape and truth.shape[1] > 1:
+            truth = np.where(weights == 0, np.nan, truth)  # A language model marks its padding so.
         self._sample, self._truth = sample, truth[:, ::step]
         self._predictor = OutputPredictor(passes, wire, task, cost, step)
         self._plane = BoundaryGrid.of(self._predictor, sample.inputs, truth)
-        rows = sample.inputs[0][:_MOST_EXAMPLES]
-        self._pictures = [input_picture(index, index.flat.inputs[0], row, _EXAMPLE_SIZE) for row in rows]
+        shown = next((at for at, ref in enumerate(graph.input_refs) if not ref.layer.endswith("mask")), 0)
+        rows = sample.inputs[shown][:_MOST_EXAMPLES]
+        self._pictures = [input_picture(index, index.flat.inputs[shown], row, _EXAMPLE_SIZE) for row in rows]
 
     def fill(self, outcome: Outcome) -> None:
         predicted, confidence, unmasked = self._predictor(self._sample.inputs)
