@@ -1,5 +1,6 @@
 """The optimizers in a workspace. Their slots are stored with the weights."""
 
+import re
 from typing import Any
 
 import keras
@@ -130,6 +131,10 @@ def _read_routes(written: Json) -> Routes:
     names, patterns = json_field(written, "names", list), json_field(written, "patterns", dict)
     if not names:
         raise damaged("its MultiOptimizer has no optimizers")
+    try:
+        list(map(re.compile, patterns))
+    except re.error as error:
+        raise damaged("a pattern of its MultiOptimizer is no regular expression") from error
     return Routes(names, patterns, function, json_field(written, "by_path", dict))
 
 
