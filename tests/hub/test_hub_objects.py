@@ -19,6 +19,7 @@ from keras import layers
 from models import array
 from numpy.testing import assert_allclose
 
+import regraft
 from regraft import EditError, Editor
 
 PROMPT = {"token_ids": np.array([[3, 9, 0, 0, 0, 0], [5, 4, 7, 0, 0, 0]], "int32")}
@@ -81,6 +82,17 @@ def test_generate_follows_a_dropped_block_and_is_no_change_to_the_model():
     assert_generates_by_its_graph(model)
 
 
+def test_a_duplicated_block_joins_the_list_and_the_config_also_after_a_workspace(page_of, tmp_path):
+    editor = Editor(talker(num_layers=2))
+    page_of(editor).ask("duplicate", names=["gpt/transformer_layer_0"])
+    lively(editor.model)
+    editor.save(tmp_path / "a.regraft")
+    for model in (editor.model, regraft.load(tmp_path / "a.regraft").model):
+        names = [each.name.removeprefix("transformer_layer_") for each in model.backbone.transformer_layers]
+        assert (names, model.get_config()["backbone"]["config"]["num_layers"]) == (["0", "0_copy", "1"], 3)
+        assert_generates_by_its_graph(model)
+
+
 EDITS = {
     "a layer between blocks": lambda editor: editor.insert(layers.ReLU(), after="gpt/transformer_layer_0"),
     "no last norm": lambda editor: editor.remove("gpt/layer_norm"),
@@ -141,6 +153,8 @@ def test_lora_is_taken_up_trained_and_kept_through_an_edit(tmp_path):
     (stock := type(backbone).from_config(backbone.get_config())).load_lora_weights(str(tmp_path / "a.lora.h5"))
     ours, theirs = ([array(w).tolist() for w in each.weights if "lora" in w.name] for each in (backbone, stock))
     assert ours == theirs != []
+    editor.undo()
+    assert (editor.model.backbone.num_layers, len(editor.model.trainable_weights)) == (2, 12)
 
 
 def without_a_block_and_narrower():
