@@ -90,8 +90,7 @@ def test_the_users_model_is_left_as_it_was():
     Editor(model, copy=False).insert(layers.Dense(5), after="hidden")
     assert type(model) is Classifier and set(vars(model)) == attributes and model.layers[0].name == "hidden"
     assert_same(model.variables, values, atol=0)
-    with pytest.raises(AttributeError, match="never been called"):
-        _ = model.dense1.output
+    assert not hasattr(model.dense1, "output")  # It is in no graph.
 
 
 @pytest.mark.parametrize("name", ["Tickets", "Penalized"])
@@ -290,6 +289,19 @@ def test_its_own_weight_and_loss_train_on_after_an_edit():
     editor.insert(layers.Dense(8), after="hidden")
     assert "size" in editor.fit(verbose=0)
     assert float(editor.model.log_scale.numpy()) != 1 == float(model.log_scale.numpy())
+
+
+def test_a_layer_that_only_the_loss_uses_is_trained():
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(ops.square(self.head(y_pred) - y))
+
+    model = net(lambda self, x: self.hidden(x), compute_loss=compute_loss)
+    model.head.build((None, 6))
+    model.compile("sgd", run_eagerly=True)
+    editor = Editor(model, (ROWS, ROWS[:, :3]))
+    editor.insert(layers.ReLU())
+    editor.fit(verbose=0)
+    assert not np.allclose(editor.model.head.kernel.numpy(), model.head.kernel.numpy())
 
 
 def test_a_method_that_call_uses_follows_an_edit():

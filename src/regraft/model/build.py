@@ -25,6 +25,7 @@ from regraft.model.internals import (
     POLICY_ATTRIBUTE,
     Functional,
     forget_parameters,
+    list_tracked_layers,
     set_call_signature,
     set_own_flag,
     sublayers,
@@ -181,6 +182,7 @@ class _ModelBuilder:
         if graph.own:
             _give_own_attributes(model, self._of(graph.own))
         if is_traced:
+            list_tracked_layers(model)
             set_call_signature(model, graph.takes_training)
             follow_methods(model)
         if is_hub_class(type(model)) and not graph.subclassed:

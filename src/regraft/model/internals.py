@@ -226,6 +226,11 @@ def tracked_parts(layer: Any) -> dict[str, list[Any]]:
     return {kind: parts for kind, (_, parts) in layer._tracker.config.items()}
 
 
+def list_tracked_layers(model: Any) -> None:
+    """Makes them its sublayers. A Functional model of Keras 3.13 has only those of its graph, in that order."""
+    vars(model)["_layers"] = tracked_parts(model)["layers"]
+
+
 def forget_parameters(attributes: dict[Any, Any]) -> None:
     """On PyTorch, Keras lists a layer's weights among its sublayers, and does so again when it needs them."""
     if (modules := attributes.get(backend.sublayers_attribute)) is not None:
