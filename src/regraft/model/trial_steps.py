@@ -53,7 +53,7 @@ class StepTrial:
     def __init__(self, model: Any, watched: Sequence[Any], optimizers: Mapping[str, Any]) -> None:
         self._model, self._stepper = model, Stepper(model)
         self.calls: dict[int, list[PartCall]] = {id(part): [] for part in watched}
-        _make_harmless(model)
+        make_harmless(model)
         put_inert_optimizers(model, {**optimizers, MAIN: model.optimizer})
         for part in watched:
             vars(part)["call"] = _watching(part.call, self.calls[id(part)])
@@ -69,6 +69,15 @@ class StepTrial:
     def predict(self, batch: Any) -> None:
         if has_call(type(self._model)):
             self._run(lambda data: self._model(keras.utils.unpack_x_y_sample_weight(data)[0]), batch)
+
+    def feed(self, batch: Any) -> None:
+        """Trains, and then tests and predicts for as long as a watched part is left out, as an average of one is."""
+        counts = list(map(len, self.calls.values()))
+        self.train(batch)
+        for step in (self.test, self.predict):
+            if any(len(calls) == count for calls, count in zip(self.calls.values(), counts, strict=True)):
+                with suppress(StepFailure):  # It may want other data than training does.
+                    step(batch)
 
     def _run(self, step: Callable[[Any], Any], batch: Any) -> None:
         try:
@@ -89,7 +98,7 @@ def _line_of(error: Exception, model: Any) -> str:
     return ""
 
 
-def _make_harmless(model: Any) -> None:
+def make_harmless(model: Any) -> None:
     """A copy of a model shares what Keras does not track, such as a replay buffer or a counter of the backend's."""
     own = {id(each): each for each in (*layers_within(model), *model.variables)}
 

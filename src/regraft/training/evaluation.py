@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from regraft.backend.tf_objects import own_operation_seeds
 from regraft.data.data_checks import running_on_data
 from regraft.data.datasets import is_stream
 from regraft.data.preprocessing import Preprocessing, preprocessed
@@ -19,6 +20,7 @@ from regraft.model.keras_context import own_generators
 from regraft.model.optimizer_attributes import MAIN, put_inert_optimizers
 from regraft.model.parts import check_can_run
 from regraft.model.steps import Logs, Stepper, predicting_alone, predictions
+from regraft.model.trial_steps import make_harmless
 from regraft.model.variables import copy_of, settings_kept
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.editor_state import EditorState
@@ -92,7 +94,7 @@ def _predict(state: EditorState, x: Any, batch_size: int | None) -> Any:
         return predictions(model, x, batch_size, before_batch=raise_held)
 
 
-_BATCHES = 32
+_BATCHES, _BATCHES_OF_PARTS = 32, 8
 _VALUES_AT_ONCE, _VALUES_HELD = 2**24, 2**27
 
 
@@ -113,19 +115,22 @@ def score_revision(
         raise EditError("there is no loss.")
     settings.check_finite(source.sample, inferred_from, "the data")
     variables, trains = revision.variables(), settings.has_loss_only_in_training(inferred_from)
+    may_write = trains or revision.checked.graph.has_parts
     with state.context.local(), settings_kept(variables.values()), quiet_about_masks():
         # A layer that is called with training=True moves its state on even here.
         called = {step.node.identity for step in revision.flat.steps.values() if step.kwargs.get("training")}
         for key, place in revision.places.items():
-            if trains or not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
+            if may_write or not place.spec.is_weight or (key[0] in called and not place.spec.trainable):
                 variables[key] = copy_of(variables[key])
         model, layers = build_model(revision.checked, variables)
         settings.compile(model, layers, inferred_from, optimizer=None, run_eagerly=True, jit_compile=False)
         stepper, logs = Stepper(model), {}
+        if may_write:
+            make_harmless(model)
         if trains:
             put_inert_optimizers(model, {MAIN: state.optimizers.main().optimizer, **state.optimizers.held()})
         try:
-            with stepper.own_metrics(), own_generators():
+            with stepper.own_metrics(), own_generators(), own_operation_seeds():
                 for batch in _batches(source, revision, state.batch_size, rows):
                     raise_held()
                     logs = (stepper.train if trains else stepper.test)(_as_tensors(settings.for_step(batch, source)))
@@ -137,6 +142,10 @@ def score_revision(
 
 def _batches(source: Source, revision: Revision, batch_size: int, rows: int | None) -> Iterator[Batch]:
     """Arrays go in few large batches, since each eager step is slow. A batch that would take much memory is split."""
+    if revision.checked.graph.has_parts:  # Its step may count on the size, and a contrastive loss goes by it.
+        for batch in source.excerpt(rows or _BATCHES_OF_PARTS * batch_size):
+            yield from Arrays(batch).batches(batch_size, None) if isinstance(source, Arrays) else [batch]
+        return
     shapes = [step.specs[0].shape for step in revision.flat.steps.values()]
     for batch in source.excerpt(rows or _BATCHES * batch_size):
         size = batch_size if isinstance(source, Arrays) else rows_in(batch)

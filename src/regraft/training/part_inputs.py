@@ -90,7 +90,7 @@ def rows_for_parts(state: EditorState, source: Source, first: int, rows: int) ->
     parts, (batch, start) = _parts_in(checked), _batch_with(state, source, first)
     with state.context.local():
         trial, calls = _trial(state, state.revision, parts)
-        trial.train(batch)
+        trial.feed(batch)
     for part, made in zip(parts, calls, strict=True):
         for name, array in zip(part.feeders, next(_with_values(part, made), ()), strict=False):
             found[name] = array[np.arange(start, start + rows) % len(array)]
@@ -186,7 +186,7 @@ class _PartInputs:
         """How many each part has been given, up to that."""
         with self._state.context.local(), suppress(StepFailure, StopIteration):
             while self._fewest() < wanted:
-                self._trial.train(next(self._batches))
+                self._trial.feed(next(self._batches))
                 if not self._fewest():
                     break
         return min(self._fewest(), wanted)
