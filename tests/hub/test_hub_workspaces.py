@@ -38,7 +38,7 @@ def test_a_backbone_comes_back(name, path):
     editor = Editor(model := BACKBONES[name]())
     editor.save(path)
     loaded = regraft.load(path)
-    assert type(loaded.model) is type(model) and loaded.config == editor.config
+    assert type(loaded.model) is type(model) and loaded.layers == editor.layers
     assert same(values(loaded.model), values(model))
     assert_equal(outputs(loaded.model, x := inputs_for(model)), outputs(model, x))
 

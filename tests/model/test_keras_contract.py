@@ -234,6 +234,24 @@ def test_calls_are_recorded_on_layers_tensors_and_models():
     assert internals.calls_in(keras.Sequential([x, dense]), dense) == internals.calls_of(dense)[-1:]
 
 
+def test_a_model_lists_its_calls_in_order_and_its_class_becomes_functional():
+    class Net(keras.Model):
+        pass
+
+    x, first, last = keras.Input((2,)), layers.Dense(2), layers.Dense(1)
+    model = keras.Model(x, last(first(x)))
+    assert [each.operation for each in internals.calls_in_order(model)] == [internals.operation_of(x), first, last]
+    internals.make_functional(Net)
+    assert issubclass(Net, internals.Functional)
+
+
+def test_a_layer_has_the_state_that_a_workspace_stores():
+    (dense := layers.Dense(2)).build((None, 2))
+    dense.enable_lora(1)
+    assert vars(dense).keys() >= internals.LAYER_STATE
+    assert type(vars(dense)["_auto_config"]) is internals.RecordedArguments
+
+
 def test_a_mask_travels_on_its_tensor():
     masked = layers.Masking()(np.float32([[[0], [1]]]))
     mask = internals.mask_of(masked)

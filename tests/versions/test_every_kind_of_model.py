@@ -100,7 +100,7 @@ def test_script_checkpoint_fork_compare_and_workspace(name, few, tmp_path):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
-        ("Classifier", "its constructor"),
+        ("Classifier", "no config that holds its layers"),
         ("distiller", "the code that puts the parts together"),
         ("blocks", r'"block" \(TransformerBlock\) cannot be made again'),
     ],
@@ -119,3 +119,10 @@ def test_code_builds_an_edited_block_as_it_is(tmp_path):
     built = runpy.run_path(str(path))["load_model"]()
     assert same(values(built), values(editor.model))
     assert_equal(array(built(x[:2])), array(editor.model(x[:2])))
+
+
+def test_the_script_makes_a_duplicate_of_a_block_that_takes_no_name(page_of):
+    editor, replay = (Editor(with_blocks()[0], seed=0) for _ in range(2))
+    page_of(editor).ask("duplicate", names=["block"])
+    exec(editor.script(), {"editor": replay})
+    assert "block_copy" in replay.layers and same(values(replay.model), values(editor.model))

@@ -262,7 +262,7 @@ def _draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]
     return variables
 
 
-def check_layer_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None = None) -> None:
+def check_layer_configs(checked: CheckedGraph, *, done: set[int] | None = None) -> None:
     """As `check_configs`, for the layers alone."""
     resolve, done = blank_parts(checked.graph), set() if done is None else done
     for path, node in checked.graph.walk():
@@ -270,23 +270,18 @@ def check_layer_configs(checked: CheckedGraph, *, strict: bool, done: set[int] |
             done.add(id(node.original))
             if node.original.uses:
                 raise EditError(f'"{path}" ({node.class_name}) uses another layer, which its get_config() lacks.')
-            if lack := lacking_in_config(node, resolve, strict=strict):
+            if lack := lacking_in_config(node, resolve, strict=True):
                 raise EditError(f'"{path}" ({node.class_name}) {lack}')
 
 
-def check_configs(checked: CheckedGraph, *, strict: bool, done: set[int] | None = None) -> None:
-    """Refuses a model of which a config would leave something out. Layers whose ids are in `done` have passed.
-
-    With `strict`, it is Keras that is to read the config, and not regraft.
-    """
-    check_layer_configs(checked, strict=strict, done=done)
+def check_configs(checked: CheckedGraph, *, done: set[int] | None = None) -> None:
+    """Refuses a model that Keras would not get back from a config. Layers whose ids are in `done` have passed."""
+    check_layer_configs(checked, done=done)
     for _, identity, graph in _models(checked.graph):
-        if strict and graph.subclassed == "traced":
+        if not graph.config_has_graph:
             raise EditError(
                 f"{_label(graph)} has no config that holds its layers. Export a .keras file, and open that."
             )
-        if strict and not graph.config_has_graph:
-            raise EditError(f"{_label(graph)} {lacks(['layers'])} Let its __init__ take (*args, **kwargs).")
         if graph.own and (lack := _lacking_in_model(checked, identity, graph)):
             raise EditError(f"{_label(graph)} {lack}")
 

@@ -38,13 +38,13 @@ def for_keras_file(checked: CheckedGraph, variables: LiveVariables) -> CheckedGr
     while unfit := _without_class_config(checked, variables):
         checked = check(_plain(checked, unfit), checked)
     if checked.graph.has_parts:  # Its `get_config` says whether they come back.
-        check_layer_configs(checked, strict=True)
+        check_layer_configs(checked)
         return checked
     if checked.graph.config_has_graph and shared_layers(checked, variables):
         checked = check(_plain(checked, _by_constructor(checked).keys()), checked)
     made = _by_constructor(checked)  # Their layers come from their constructors, and need no configs.
     done = {id(node.original) for graph in made.values() for _, node in graph.walk()}
-    check_configs(replace(checked, graph=_plain(checked, made)), strict=True, done=done)
+    check_configs(replace(checked, graph=_plain(checked, made)), done=done)
     if checked.graph.config_has_graph and shared_layers(checked, variables):
         checked = check(_without_nested_models(checked, variables), checked)
     return checked

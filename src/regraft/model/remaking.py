@@ -94,7 +94,7 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
             objects[name := f"<{key}>"] = value
             for path in paths_of(key, settings) or [(key,)]:
                 settings = with_setting(settings, path, {"module": None, "class_name": "function", "config": name})
-    untaken = {} if strict else _untaken(cls, settings)
+    untaken = {} if strict else untaken_settings(cls, settings)
     config = {key: value for key, value in settings.items() if key not in untaken}
     with custom_objects(objects), default_policy(keras.dtype_policies.get(untaken.get("dtype"))):
         layer = keras.saving.deserialize_keras_object({**node.spec, "config": config})
@@ -113,7 +113,7 @@ def instantiate(node: Node, *, strict: bool = False) -> Any:
     return layer
 
 
-def _untaken(cls: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+def untaken_settings(cls: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that Keras writes for every layer, and that this class's constructor does not take."""
     if not isinstance(cls, type):
         return {}

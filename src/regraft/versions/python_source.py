@@ -81,7 +81,20 @@ def comment(words: str) -> str:
 
 
 _IMPORTS = {"contextlib": "import contextlib", "keras": "import keras", "np": "import numpy as np"}
-_TAKEN = {"editor", "config", "place", "name", "self", "epoch", "batch", "logs", "MidRun", *_IMPORTS, *vars(builtins)}
+_TAKEN = {
+    "editor",
+    "layer",
+    "config",
+    "place",
+    "name",
+    "self",
+    "epoch",
+    "batch",
+    "logs",
+    "MidRun",
+    *_IMPORTS,
+    *vars(builtins),
+}
 
 
 class SourceNames:
@@ -156,6 +169,10 @@ class SourceWriter:
         self._context = context
         self._float32 = context.is_float32
         self._written: dict[Any, str] = {}
+
+    def is_default_dtype(self, written: Any) -> bool:
+        """Whether a layer gets this policy, or None, from a constructor that is given none."""
+        return written is None or (self._float32 and keras.dtype_policies.get(written).name == "float32")
 
     def of_recorded(self, recorded: Any) -> str:
         def special(part: Any) -> str | None:

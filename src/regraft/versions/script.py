@@ -14,7 +14,7 @@ from regraft.graph.model_config import unchecked_config_text
 from regraft.graph.structure import Graph, Node
 from regraft.model.check import installed_format
 from regraft.model.keras_context import KerasContext
-from regraft.model.remaking import lacking_in_config
+from regraft.model.remaking import lacking_in_config, untaken_settings
 from regraft.state.editor_state import EditorState
 from regraft.state.journal import (
     AppliedEdit,
@@ -183,6 +183,11 @@ def _layer(node: Node, name: str | None, brings_weights: bool, values: SourceWri
     if not brings_weights:
         with suppress(Unwritable):
             return [], _constructor(named, values)
+        with suppress(Unwritable):
+            return [
+                f"layer = {_nameless_constructor(named, values)}",
+                f"layer.name = {text_literal(named.name)}",
+            ], "layer"
     weights = ", with the weights that it had then" * brings_weights
     given = UserObject(
         named.name, f"the {node.class_name} that became {text_literal(named.name)}{weights}", node.identity
@@ -203,6 +208,16 @@ def _constructor(node: Node, values: SourceWriter) -> str:
         raise Unwritable
     parts = ", ".join(_constructor(layer, values) for layer in layers)
     return call("keras.Sequential", [f"[{parts}]", f"name={text_literal(node.name)}"])
+
+
+def _nameless_constructor(node: Node, values: SourceWriter) -> str:
+    """For a class whose `__init__` takes no `**kwargs`, and so gives the layer the editor's dtype policy."""
+    untaken = untaken_settings(node.objects.get(node.spec.get("registered_name", "")), node.settings)
+    is_plain = node.trainable and not node.flags and values.is_default_dtype(untaken.get("dtype"))
+    if node.inner or not is_plain or lacking_in_config(node, strict=False):
+        raise Unwritable
+    config = {key: value for key, value in node.settings.items() if key not in untaken and key != "name"}
+    return values.of_entry({**node.spec, "config": config}, node.objects, text_literal(node.name))
 
 
 _STOP = "editor.stop()"

@@ -285,7 +285,7 @@ def header(module, name):
         ("plain", {"pickle": ""}, '"pickle" is no kind of value'),
         ("plain", {"object": [10**6, 0]}, "damaged"),
         ("plain", {"object": [-1, 0]}, "out of range"),
-        ("plain", {"layer": [10**6, ""]}, "would be gone|damaged"),
+        ("plain", {"layer": [10**6, ""]}, 'attribute of "net" uses a layer'),
         ("plain", {"array": {"member": "../x", "dtype": "float32"}}, 'no "../x"'),
     ],
 )

@@ -78,7 +78,7 @@ def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
         raise FormatError(f'the format "{chosen.name}" cannot hold the code that puts the parts together.')
     with state.context.without_side_effects():
         if is_architecture:
-            check_configs(state.revision.checked, strict=True)
+            check_configs(state.revision.checked)
         for key, given in state.compile_settings.given.items() if chosen.name == "keras" else ():
             for each in keras.tree.flatten(given):
                 check_comes_back(each, key)

@@ -23,7 +23,7 @@ from regraft.files.workspace.workspace_members import (
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import OUTERMOST, Graph, Json, Node, Original, Reference
 from regraft.model.build import blank_builder
-from regraft.model.check import blank_parts, check
+from regraft.model.check import blank_parts, check, check_uses
 from regraft.model.config_names import live_objects
 from regraft.model.copying import unallocated_copy
 from regraft.model.describe import describe_layer
@@ -95,7 +95,10 @@ class LayerReader:
             )
             if not extras.get("own") or (extras["own_class"] and not graph.model_class):
                 return graph
-            return replace(graph, own=self._own(graph, extras["own"], lambda reference: builder()(reference)))
+            own = self._own(graph, extras["own"], lambda reference: builder()(reference))
+            assert own.original is not None
+            check_uses(checked.graph, f'an attribute of "{own.name}"', own.original.uses)
+            return replace(graph, own=own)
 
         graph = visit(checked.graph, extras)
         return checked if graph is checked.graph else check(graph, checked)
