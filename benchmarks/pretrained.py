@@ -18,7 +18,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras_hub import models
-from timing import MIB, Targets, peak_growth, seconds, show_medians
+from timing import MIB, Targets, peak_growth, resident, seconds, show_medians
 
 from regraft import Editor
 
@@ -109,10 +109,11 @@ def memory(targets: Targets) -> None:
         "halving a feed-forward layer": lambda: editor.update(block, intermediate_dim=1536),
         "a preview of dropping a block": lambda: editor.preview.remove(block),
     }
-    print("Peak memory beyond the model, refit included")
+    print("Peak memory beyond the open model, with the refit and whatever earlier edits have left")
+    opened = resident()
     for name, edit in edits.items():
         reports: list[Any] = []
-        growth = peak_growth(lambda: reports.append(edit()))  # noqa: B023
+        growth = resident() - opened + peak_growth(lambda: reports.append(edit()))  # noqa: B023
         print(f"  {name} refits {len(reports[0].refitted)} weights")
         targets.at_most(f"GiB for {name}", growth / MIB / 1024, 1)
         if not name.startswith("a preview"):
