@@ -299,8 +299,9 @@ def test_a_layer_that_only_the_loss_uses_is_trained():
     model.head.build((None, 6))
     model.compile("sgd", run_eagerly=True)
     editor = Editor(model, (ROWS, ROWS[:, :3]))
-    editor.insert(layers.ReLU())
+    editor.insert(layers.Dense(6))
     editor.fit(verbose=0)
+    assert len(editor.model.trainable_weights) == len(model.trainable_weights) + 2
     assert not np.allclose(editor.model.head.kernel.numpy(), model.head.kernel.numpy())
 
 

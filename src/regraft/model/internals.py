@@ -228,6 +228,9 @@ def tracked_parts(layer: Any) -> dict[str, list[Any]]:
 
 def list_tracked_layers(model: Any) -> None:
     """Makes them its sublayers. A Functional model of Keras 3.13 has only those of its graph, in that order."""
+    for layer in sublayers(model):
+        if id(layer) not in model._tracker.stored_ids["layers"]:
+            model._tracker.add_to_store("layers", layer)
     vars(model)["_layers"] = tracked_parts(model)["layers"]
 
 
