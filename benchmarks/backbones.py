@@ -15,6 +15,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,12 @@ def survive(model: Any, x: Any, folder: Path) -> Iterator[str]:
     _require(type(editor.model) is type(model), "the model is of another class")
     _require(_equal(_outputs(editor.model, x), wanted), "the outputs differ")
     loss = keras.tree.map_structure(lambda each: "mse" if "float" in each.dtype else None, model.output)
+    if type(model).compute_loss is not keras.Model.compute_loss:  # It makes one pair of labels and outputs.
+        loss = "mse"
     editor.compile(keras.optimizers.SGD(0.01), loss, run_eagerly=True)
-    editor.data = x, keras.tree.pack_sequence_as(model.output, [np.zeros_like(each) for each in wanted])
+    rows = len(keras.tree.flatten(x)[0])
+    labels = [np.zeros((rows, *each.shape[1:]), each.dtype) for each in wanted]
+    editor.data = x, keras.tree.pack_sequence_as(model.output, labels)
 
     yield "drop a block"
     report = _drop_a_block(editor)
@@ -114,8 +119,7 @@ def _blocks(editor: Editor) -> Iterator[list[str]]:
 
 
 def _keeps_shape(layer: Any) -> bool:
-    given, made = (keras.tree.flatten(each)[0].shape for each in (layer.input, layer.output))
-    return bool(given == made)
+    return any(each.shape == keras.tree.flatten(layer.output)[0].shape for each in keras.tree.flatten(layer.input))
 
 
 def _widen(editor: Editor) -> tuple[Report, str, str, Any]:
@@ -132,7 +136,9 @@ def _inner_widths(model: Any) -> Iterator[tuple[str, str, Any]]:
     """A block's settings for its inner width, then the filters of the first of a branch's convolutions."""
     layers = dict(_layers(model))
     for path, layer in layers.items():
-        settings = {} if isinstance(layer, keras.Function) or not layer.weights else layer.get_config()
+        settings = {}
+        with suppress(TypeError):  # Swin's layers cannot write a class that they were given.
+            settings = {} if isinstance(layer, keras.Function) or not layer.weights else layer.get_config()
         for name, value in settings.items():
             if _INNER_WIDTH.search(name) and isinstance(value, int | float) and value > 1:
                 yield path, name, value

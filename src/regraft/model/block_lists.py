@@ -52,6 +52,8 @@ def without_listed_blocks(checked: CheckedGraph) -> tuple[CheckedGraph, list[str
     graph, notes = checked.graph, []
     for path, node in [(path, node) for path, node in graph.walk() if node.removed]:
         moved = {part: part for part in parts_of(node.original and node.original.layer)}
+        if shared := next((each for each in node.removed if each not in moved), None):
+            raise EditError(f'"{path}/{shared}" belongs to another layer of the model too, so it cannot be taken out.')
         for block in (each for each in node.removed if each in moved):
             node, setting, step = _without_block(checked, path, node, moved[block])
             moved = {first: step[now] for first, now in moved.items() if now in step}
