@@ -140,8 +140,7 @@ def test_lora_is_taken_up_trained_and_kept_through_an_edit(tmp_path):
     editor.model.backbone.enable_lora(2)
     before = {each.path: array(each) for each in editor.model.weights}
     editor.model.fit(SENTENCES, verbose=0)
-    x = inputs_for(editor.model)
-    editor.data = x, x["token_ids"]
+    editor.data = SENTENCES
     editor.fit(verbose=0)
     moved = {each.name for each in editor.model.weights if (array(each) != before[each.path]).any()}
     assert moved == {"lora_kernel_a", "lora_kernel_b", "bias"}  # KerasHub leaves the bias beside a LoRA trainable.

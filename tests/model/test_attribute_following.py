@@ -16,17 +16,16 @@ class Tower(keras.Model):
     """A Functional model whose config is its constructor's arguments."""
 
     def __init__(self, depth=3, width=4, classes=3, **kwargs):
-        self.head = layers.Dense(classes, name="head")
-        self.blocks = [layers.Dense(width, "tanh", name=f"block_{at}") for at in range(depth)]
-        self.noise = layers.GaussianNoise(0.1, name="noise")
-        self.norm = layers.LayerNormalization(name="norm")
-        x = start = keras.Input((4,), name="x")
-        x = self.noise(x)
-        for block in self.blocks:
+        head, noise = layers.Dense(classes, name="head"), layers.GaussianNoise(0.1, name="noise")
+        blocks = [layers.Dense(width, "tanh", name=f"block_{at}") for at in range(depth)]
+        self.by_role, self.blocks = {"last": head, "first": blocks[0]}, blocks
+        x = noise(start := keras.Input((4,), name="x"))
+        for block in blocks:
             x = block(x)
-        super().__init__(start, self.head(self.norm(x)), **kwargs)
+        norm = layers.LayerNormalization(name="norm")
+        super().__init__(start, head(norm(x)), **kwargs)
+        self.head, self.noise, self.norm = head, noise, norm
         self.depth, self.width, self.classes = depth, width, classes
-        self.by_role = {"first": self.blocks[0], "last": self.head}
 
     def get_config(self):
         return {"name": self.name, "depth": self.depth, "width": self.width, "classes": self.classes}
