@@ -154,6 +154,7 @@ def test_lora_is_taken_up_trained_and_kept_through_an_edit(tmp_path):
     assert ours == theirs != []
     editor.undo()
     assert (editor.model.backbone.num_layers, len(editor.model.trainable_weights)) == (2, 12)
+    assert editor.model.backbone.get_config()["num_layers"] == 2
 
 
 def without_a_block_and_narrower():

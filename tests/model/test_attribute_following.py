@@ -59,6 +59,18 @@ def test_a_list_and_its_count_lose_a_removed_layer_and_get_it_back_with_undo():
     assert (names(editor.model.blocks), editor.model.depth) == (["block_0", "block_1", "block_2"], 3)
 
 
+def test_undo_brings_back_what_followed_an_edit_and_keeps_what_was_set_by_hand_since():
+    editor = Editor(Tower())
+    editor.remove("block_1", "noise")
+    editor.model.note = "mine"
+    editor.undo()
+    model = editor.model
+    assert (names(model.blocks), model.noise.name) == (["block_0", "block_1", "block_2"], "noise")
+    assert (model.depth, model.note) == (3, "mine")
+    editor.redo()
+    assert (names(editor.model.blocks), editor.model.depth, editor.model.note) == (["block_0", "block_2"], 2, "mine")
+
+
 def test_a_list_gains_what_is_inserted_among_its_layers_and_follows_a_replacement():
     editor = Editor(Tower())
     editor.insert(layers.Dense(4, "relu", name="front"), before="block_0")

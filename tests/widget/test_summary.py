@@ -62,3 +62,9 @@ def test_a_canvas_may_have_only_an_input_or_nothing():
     rows = cells(data=(np.zeros((2, 64)), np.zeros(2)))
     assert rows[1:] == [["input", "InputLayer", "(None, 64)", "0"], ["Total", "", "", "0"]]
     assert summary_of()["text/plain"] == "An empty model."
+
+
+def test_a_layer_that_is_in_two_models_counts_once_in_the_total():
+    x, inner_input, shared = keras.Input((3,)), keras.Input((3,)), layers.Dense(3)
+    inner = keras.Model(inner_input, shared(inner_input))
+    assert cells(keras.Model(x, shared(inner(x))))[-1][3] == "12"

@@ -5,6 +5,7 @@ from typing import Literal
 
 from regraft.errors import EditError
 from regraft.graph.structure import Graph, Json, Node
+from regraft.model.attribute_following import with_direct_changes
 from regraft.model.check import check
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
@@ -70,7 +71,7 @@ class _DirectChanges:
         self._start, self._present, self._target = start, present, target
 
     def made_in(self, graph: Graph, then: Graph, now: Graph) -> Graph:
-        own = now.own if now.own is not then.own else graph.own
+        own = with_direct_changes(graph.own, then.own, now.own)
         settings = _merged(graph.settings, then.settings, now.settings)
         graph = replace(
             graph, settings=settings, own=own, arguments=_merged(graph.arguments, then.arguments, now.arguments)

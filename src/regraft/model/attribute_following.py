@@ -16,6 +16,7 @@ from regraft.model.copying import references_in, unallocated_copy
 from regraft.model.held_outputs import held_output, is_held_output
 from regraft.model.hub_classes import in_hub
 from regraft.model.internals import TRACKED_CONTAINERS, Functional
+from regraft.model.layer_attributes import same
 from regraft.model.variables import parts_of
 
 LAYER_ORDER = "_regraft_layer_order"
@@ -53,6 +54,27 @@ def with_attributes(own: Node, attributes: Mapping[str, Any]) -> Node:
         vars(holder).pop(wrapper, None)
     layer, uses = unallocated_copy(holder, {})
     return replace(own, original=replace(own.original, layer=layer, uses=uses))
+
+
+def with_direct_changes(own: Node | None, then: Node | None, now: Node | None) -> Node | None:
+    """For undo: what has been done to a model's attributes from `then` to `now`, with the rest as `own` has them."""
+    if now is then or own is then or not (own and own.original and then and then.original and now and now.original):
+        return own if now is then else now
+    wanted, were, are = (each.layer.attributes for each in (own.original, then.original, now.original))
+    followed = {
+        name: value
+        for name, value in wanted.items()
+        if name == LAYER_ORDER or (name in were and name in are and same(were[name], are[name], {}))
+        if _is_followed(value)
+    }
+    return with_attributes(now, are | followed)
+
+
+def _is_followed(value: Any) -> bool:
+    """Whether it is made only of what `with_attributes_followed` writes."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_followed, value.values() if isinstance(value, dict) else value))
+    return value is None or type(value) in _PLAIN
 
 
 def _inner_of(graph: Graph, node: Node) -> Graph | None:

@@ -184,7 +184,8 @@ class EditorWidget(_SyncedTraits):
         if self._events is None and (shell := get_ipython()) is not None:
             self._events = shell.events
             self._events.register("post_run_cell", self._after_cell)
-        return bundle | summary_of(self._handler.state.revision.checked), metadata
+        revision = self._handler.state.revision
+        return bundle | summary_of(revision.checked, revision.params), metadata
 
     def _show(self, handler: MessageHandler) -> None:
         """An edit may be half made on another thread. What goes by `edits` is worked out again when that has ended."""

@@ -12,8 +12,8 @@ _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS = 40, 24, 12
 _MOST_FEEDS = 4
 
 
-def summary_of(checked: CheckedGraph) -> dict[str, str]:
-    """Entries for a mime bundle."""
+def summary_of(checked: CheckedGraph, params: int) -> dict[str, str]:
+    """Entries for a mime bundle. `params` counts a weight once, though several layers hold it."""
     nodes = list(checked.graph.nodes.values())
     if not nodes:
         return {"text/plain": "An empty model.", "text/html": "<p>An empty model.</p>"}
@@ -26,7 +26,7 @@ def summary_of(checked: CheckedGraph) -> dict[str, str]:
         rows.insert(_FIRST_ROWS, gap)
     else:
         rows = [_row(checked, node, before) for node, before in zip(nodes, above, strict=True)]
-    total = ("Total", "", "", f"{sum(map(checked.params_of, nodes)):,}", "")
+    total = ("Total", "", "", f"{params:,}", "")
     columns = len(_HEADINGS) if any(row[-1] for row in rows) else -1
     table = [row[:columns] for row in (_HEADINGS, *rows, total)]
     return {"text/plain": _as_text(table), "text/html": _as_html(table)}
