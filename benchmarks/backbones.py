@@ -41,11 +41,12 @@ def survive(model: Any, x: Any, folder: Path) -> Iterator[str]:
     random = np.random.default_rng(0)
     for weight in model.trainable_weights:  # Those that start at zero would hide a fault.
         weight.assign(weight + random.normal(0, 0.05, weight.shape).astype(weight.dtype))
-    wanted, weights = _outputs(model, x), model.get_weights()
+    wanted = _outputs(model, x)
 
     yield "open"
     editor = Editor(model, seed=0)
     _require(type(editor.model) is type(model), "the model is of another class")
+    weights = editor.model.get_weights()
     _require(_equal(_outputs(editor.model, x), wanted), "the outputs differ")
     loss = keras.tree.map_structure(lambda each: "mse" if "float" in each.dtype else None, model.output)
     if type(model).compute_loss is not keras.Model.compute_loss:  # It makes one pair of labels and outputs.

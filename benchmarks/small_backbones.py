@@ -254,9 +254,10 @@ def build(name: str) -> tuple[Any, Any]:
     """The model, and inputs for it."""
     given = _SPECIAL.get(name, dict)()
     model = hub_models.BACKBONES.get(name.lower(), lambda: small(CLASSES[name], **given))()
-    x = hub_models.inputs_for(model, ROWS)
+    rows = 1 if name == "SAM3PromptableConcept" else ROWS  # Its masks broadcast for one row only.
+    x = hub_models.inputs_for(model, rows)
     for key, shape in _SHAPES.get(name, {}).items():
         is_flag = "mask" in key or "labels" in key
-        values = np.ones((ROWS, *shape)) if is_flag else np.random.default_rng(0).uniform(0, 1, (ROWS, *shape))
+        values = np.ones((rows, *shape)) if is_flag else np.random.default_rng(0).uniform(0, 1, (rows, *shape))
         x[key] = values.astype(x[key].dtype)
     return model, x

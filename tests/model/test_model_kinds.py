@@ -171,3 +171,12 @@ def test_text_passes_through_an_adapted_vocabulary_in_a_refit():
     assert "out/kernel" in editor.update("embed", output_dim=3).refitted
     assert editor.model.get_layer("words").get_vocabulary() == vectorizer.get_vocabulary()
     assert difference(editor.predict(texts), array(model(ops.convert_to_tensor(texts)))) < 1e-2
+
+
+def test_a_nested_model_gets_the_last_axis_that_keras_adds_for_it():
+    step, steps = keras.Input((1,)), keras.Input(())
+    embedding = keras.Model(step, layers.Dense(3, name="dense")(step * np.float32([[1, 2]])), name="embedding")
+    model, x = keras.Model(steps, layers.Dense(1)(embedding(steps))), np.float32([0.5, 2])
+    editor = Editor(model)
+    editor.update("embedding/dense", units=5)
+    np.testing.assert_allclose(editor.predict(x), model(x), atol=1e-6)

@@ -301,8 +301,10 @@ class GraphChecker:
         if len(incoming) != len(names):
             self._refuse(node, f"takes {len(names)} inputs, but would get {len(incoming)}.")
         first = node.identity not in self.tensors
-        for name, spec in zip(names, incoming, strict=True):
+        for at, (name, spec) in enumerate(zip(names, incoming, strict=True)):
             declared = inner.nodes[name].settings.get("batch_shape")
+            if isinstance(declared, list) and declared[-1:] == [1] and sizes_agree(spec.shape, declared[:-1]):
+                spec = incoming[at] = replace(spec, shape=(*spec.shape, 1))  # Keras adds the axis.
             if isinstance(declared, list) and not sizes_agree(spec.shape, declared):
                 if not first:
                     self._refuse(node, f"is called on shapes {tuple(declared)} and {spec.shape}.")
