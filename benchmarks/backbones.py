@@ -173,7 +173,7 @@ def _branches(model: Any, prefix: str = "") -> Iterator[list[str]]:
 
 
 def _outputs(model: Any, x: Any) -> list[Any]:
-    outputs = [keras.ops.convert_to_numpy(each) for each in keras.tree.flatten(model(x))]
+    outputs = [keras.ops.convert_to_numpy(each) for each in keras.tree.flatten(model(x, training=False))]
     _require(all(np.isfinite(each).all() for each in outputs), "the outputs are not finite")
     return outputs
 
