@@ -393,8 +393,8 @@ def test_weights_go_between_the_editor_the_users_class_and_their_files(name, tmp
 
 def test_a_weights_file_keeps_layers_apart_that_are_called_in_another_order_than_they_were_made(tmp_path):
     class Backwards(keras.Model):
-        def __init__(self):
-            super().__init__()
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
             self.second, self.third = layers.Dense(6), layers.Dense(6)
 
         def call(self, x):

@@ -137,6 +137,8 @@ def _has_graph(layer: Any) -> bool:
 
 
 def _has_graph_in_config(model: Any) -> bool:
+    if isinstance(model, TracedModel):
+        return False
     cls = type(model)
     return not isinstance(model, Functional) or (writes_graph_in_config(cls) and not is_hub_class(cls))
 
@@ -203,7 +205,7 @@ class _ModelReader:
             has_graph = _has_graph_in_config(model)
             graph = replace(graph, model_class=cls, arguments=arguments_in(config), config_has_graph=has_graph)
         if isinstance(model, TracedModel):
-            graph = replace(graph, subclassed="traced", takes_training=is_given_training(model), config_has_graph=False)
+            graph = replace(graph, subclassed="traced", takes_training=is_given_training(model))
             graph = replace(graph, arguments=was.inner.arguments) if was and was.inner else graph
         return replace(graph, own=self.own(model))
 
