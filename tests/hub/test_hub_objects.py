@@ -178,6 +178,7 @@ def test_the_files_of_an_edited_task_load_as_its_class(tmp_path):
         assert type(loaded) is type(model)
         assert loaded.preprocessor.tokenizer.get_vocabulary() == model.preprocessor.tokenizer.get_vocabulary()
         assert_allclose(outputs(loaded, x), outputs(model, x), atol=1e-5)
+    assert Editor(preset).model.backbone.get_config()["num_layers"] == 2
     preset.save_weights(tmp_path / "a.weights.h5")
     model.load_weights(tmp_path / "a.weights.h5")
 

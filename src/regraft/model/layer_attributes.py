@@ -36,6 +36,8 @@ from regraft.model.variables import is_weight, parts_of, variable_settings
 ABSENT = object()
 _CHOSEN = {"activity_regularizer", "autocast", "supports_jit", MASKING_ATTRIBUTE, POLICY_ATTRIBUTE}
 """Of the attributes that all layers have, those that a user may set."""
+_SET_BY_LOADING = ("is_gptq_calibrated", "is_awq_calibrated")
+"""Keras 3.15 sets these on every Dense into which it loads weights, quantized or not."""
 
 
 class ModelAttributes(keras.Layer):
@@ -77,6 +79,7 @@ def attributes_in(layer: Any) -> dict[str, Any]:
         if name not in skipped and not name.startswith(backend.own_prefixes)
         if not is_stride_workaround(each) and not _is_given_method(each)
         if not (isinstance(layer, keras.Model) and holds_optimizers(each))
+        if not (each is False and name in _SET_BY_LOADING)
     }
 
 
