@@ -28,6 +28,9 @@ nav:
       - editing.md
       - repair.md
       - Layer types: layers.md
+      - blocks.md
+      - hub.md
+      - subclassed.md
       - training.md
       - Undo and checkpoints: versions.md
       - Transfer and sync: transfer.md

@@ -15,9 +15,11 @@ import keras
 import numpy as np
 import pytest
 from apart import outputs_of, start
+from blocks import TransformerBlock, around
 from keras import layers
 from manual_pages import PAGES, blocks_of, read
 from models import array
+from models_with_parts import gan
 from numpy.testing import assert_allclose, assert_array_equal
 from project import ROOT
 from zoo import chain, conv, difference, outputs
@@ -284,6 +286,26 @@ def test_adding_a_rule(code, monkeypatch):
     old, *others = (each.get_layer("a") for each in (model, editor.model, unruled.model))
     for new in others:
         assert_allclose(array(new(new(tokens), reverse=True)), array(old(old(tokens), reverse=True)), atol=1e-6)
+
+
+@runs("docs/blocks.md", "Editing a block")
+def test_editing_a_block(code):
+    model, x = around(TransformerBlock(8, 2, 12))
+    editor = regraft.Editor(model, (x[:64], outputs(model, x[:64])))
+    run(code, editor=editor)
+    assert any(path.startswith("block/ffn") for path in editor.last_report.refitted)
+    editor.undo()
+    assert difference(outputs(editor.model, x), outputs(model, x)) < 1e-5
+    assert not editor.model.get_layer("block").ffn.trainable_weights
+
+
+@on_tensorflow
+@runs("docs/subclassed.md", "Parts")
+def test_editing_a_part(code):
+    images = np.random.default_rng(0).random((64, 64), np.float32)
+    editor = run(code, gan=(original := gan()), images=images).editor
+    assert type(editor.model) is type(original) and editor.model.generator.get_layer("hidden").units == 8
+    assert "generator/out/kernel" in editor.last_report.refitted
 
 
 def test_the_sample_panel_imports_what_there_is():
