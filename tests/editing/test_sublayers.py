@@ -215,7 +215,7 @@ class Scaled(layers.Layer):
         self.up, self.last = layers.Dense(ff_dim), last
 
     def call(self, x):
-        return self.last(self.activation(self.up(x))) * self.scale
+        return keras.ops.multiply(self.last(self.activation(self.up(x))), self.scale)
 
 
 def test_a_block_that_takes_a_function_an_array_and_a_layer_has_settings_too():

@@ -97,7 +97,7 @@ def test_a_sublayer_has_pictures_of_its_own_weights_and_activations_and_its_grad
     page.watch(mode="gradients", paths=["block/ffn", "block/ffn/dense", "block/ffn/dense_1"], inside="block/ffn/dense")
     inside = page.insight("inside")["layers"]["block/ffn/dense"]
     assert [(each["name"], each["shape"]) for each in inside["weights"]] == [("kernel", [8, 16]), ("bias", [16])]
-    hidden = block.ffn.layers[0](block.norm_1(x[:1] + block.att(x[:1], x[:1])))
+    hidden = block.ffn.layers[0](block.norm_1(ops.add(x[:1], block.att(x[:1], x[:1]))))
     assert inside["activations"]["high"] == pytest.approx(float(ops.max(hidden)), rel=1e-3)
     whole, first, second = (each["gradient_norm"] for each in page.insight("pictures")["gradients"].values())
     assert min(first, second) > 0 and whole == pytest.approx((first**2 + second**2) ** 0.5, rel=1e-2)
