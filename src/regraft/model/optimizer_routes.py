@@ -79,8 +79,11 @@ class Routes:
         """
 
         def pattern(path: str) -> str:
-            name = re.escape(path.rpartition("/")[2])
-            return f"{re.escape(starts[path])}(.*/)?{name}" if path in starts else re.escape(path)
+            if path not in starts:
+                return re.escape(path)
+            *model, layer = map(re.escape, starts[path].split("/")[:-1])
+            scope = "".join(f"({name}/)?" for name in model)  # Keras 3.15 loads a Sequential's weights without it.
+            return f"{scope}{layer}/(.*/)?{re.escape(path.rpartition('/')[2])}"
 
         default, patterns = self.names[0], self.patterns
         matches = {
