@@ -39,7 +39,7 @@ def test_a_config_with_its_layers_and_activations_opens():
     assert (type(opened), opened.activation) == (type(block), block.activation)
 
 
-@pytest.mark.parametrize("make", [causal_lm, text_classifier])
+@pytest.mark.parametrize("make", [causal_lm, pytest.param(text_classifier, marks=pytest.mark.thorough)])
 def test_the_file_of_a_task_is_read_with_its_tokenizer(make, tmp_path):
     (task := make()).save(path := tmp_path / "task.keras")
     read = regraft.read_model(path)

@@ -50,6 +50,7 @@ def edited_lm():
     return Editor(task, (np.array(SENTENCES),), batch_size=8, seed=0)
 
 
+@pytest.mark.thorough
 def test_an_edited_task_generates_and_trains_on_and_its_script_replays(path):
     editor = edited_lm()
     editor.remove("backbone/transformer_layer_1")
@@ -83,7 +84,7 @@ def test_a_task_keeps_its_preprocessor(make, x, path):
     assert_equal(array(regraft.read_model(path).predict_on_batch(x)), array(task.predict_on_batch(x)))
 
 
-@pytest.mark.parametrize("make", [BACKBONES["gpt2"], text_classifier])
+@pytest.mark.parametrize("make", [pytest.param(BACKBONES["gpt2"], marks=pytest.mark.thorough), text_classifier])
 def test_its_own_file_opens(make, tmp_path):
     (model := make()).save(tmp_path / "a.keras")
     opened = Editor(tmp_path / "a.keras").model

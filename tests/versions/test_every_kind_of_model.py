@@ -102,7 +102,7 @@ def test_script_checkpoint_fork_compare_and_workspace(name, few, tmp_path):
     [
         ("Classifier", "no config that holds its layers"),
         ("distiller", "the code that puts the parts together"),
-        ("blocks", r'"block" \(TransformerBlock\) cannot be made again'),
+        pytest.param("blocks", r'"block" \(TransformerBlock\) cannot be made', marks=pytest.mark.thorough),
     ],
 )
 def test_code_that_would_build_another_model_is_refused(name, says, few, tmp_path):
@@ -121,6 +121,7 @@ def test_code_builds_an_edited_block_as_it_is(tmp_path):
     assert_equal(array(built(x[:2])), array(editor.model(x[:2])))
 
 
+@pytest.mark.thorough
 def test_the_script_makes_a_duplicate_of_a_block_that_takes_no_name(page_of):
     editor, replay = (Editor(with_blocks()[0], seed=0) for _ in range(2))
     page_of(editor).ask("duplicate", names=["block"])

@@ -190,9 +190,12 @@ def path(tmp_path):
     return tmp_path / "a.regraft"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.core] * (n in ("no config", "model"))) for n in MAKERS]
+MARKS = dict.fromkeys(("no config", "model"), pytest.mark.core) | dict.fromkeys(
+    ("lora", "wrapped"), pytest.mark.thorough
 )
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in MAKERS])
 def test_it_comes_back_and_goes_on_as_if_there_had_been_no_break(name, path):
     editor = opened(name)
     editor.fit(verbose=0)
