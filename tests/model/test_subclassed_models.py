@@ -84,6 +84,34 @@ def test_operations_and_nested_models_are_in_the_graph():
     assert isinstance(editor.model.first, ResidualBlock)
 
 
+def test_a_nested_one_takes_new_arguments_for_its_constructor():
+    class Gated(keras.Model):
+        def __init__(self, ff_dim, depth=1):
+            super().__init__(name="block")
+            self.ff_dim = ff_dim
+            self.up = layers.Dense(2 * ff_dim)
+            self.rest = [layers.Dense(4) for _ in range(depth)]
+
+        def call(self, x):
+            h = self.up(x)
+            h = h[:, : self.ff_dim] * ops.sigmoid(h[:, self.ff_dim :])
+            for layer in self.rest:
+                h = layer(h)
+            return x + h
+
+    model, x = keras.Sequential([keras.Input((4,)), Gated(3)]), np.eye(4, dtype="float32")
+    editor = Editor(model)
+    for width in (5, 6):
+        assert not editor.update("block", ff_dim=width).new
+        assert editor.model.layers[0].up.units == 2 * width
+        assert_same(editor.model(x), model(x))
+    assert 'update("block", ff_dim=6)' in editor.script()
+    with pytest.raises(EditError, match='Did you mean "ff_dim"'):
+        editor.update("block", ffdim=4)
+    with pytest.raises(EditError, match="would make other layers than its graph has"):
+        editor.update("block", depth=2)
+
+
 def test_the_users_model_is_left_as_it_was():
     model = subclassed("Classifier")[0]
     attributes, values = set(vars(model)), [keras.ops.convert_to_numpy(each) for each in model.variables]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from regraft.editing.batches import first_call_after, make_edit
+from regraft.editing.nested_arguments import with_arguments
 from regraft.editing.sublayer_checks import check_has_own_settings
 from regraft.errors import refusing
 from regraft.graph import edits
@@ -121,8 +122,13 @@ class Edits:
             check_has_own_settings(self._graph(), name, settings)
             plain, objects = describe_settings(settings)
             assigned = live_settings(settings)
-        node = dict(self._graph().walk()).get(name) if isinstance(name, str) else None
-        return self._edit(edits.Update(name, plain, objects, assigned, call_parameters(node) if node else ()))
+            node = dict(self._graph().walk()).get(name) if isinstance(name, str) else None
+            parameters, inner = call_parameters(node) if node else (), None
+            arguments = {key: each for key, each in plain.items() if key not in ("name", "trainable", *parameters[1:])}
+            if node and node.inner and node.inner.subclassed == "traced" and arguments:
+                with self._state.locked(), self._state.context.active():
+                    inner = with_arguments(node, arguments)
+        return self._edit(edits.Update(name, plain, objects, assigned, parameters, inner))
 
     def rename(self, name: str, new: str) -> Report:
         """Renames a layer, which keeps its weights. Data and losses in dicts follow the new name.

@@ -48,7 +48,7 @@ class Editor(Edits, Versions, traitlets.HasTraits):
     them to other widgets. As a context manager, an editor closes at the end of the block.
 
     Args:
-        source: A Sequential or Functional model, a file, a config as a dict or JSON text, or nothing for an empty
+        source: A Keras model of any kind, a file, a config as a dict or JSON text, or nothing for an empty
             canvas. A Sequential with no input takes its shape from `data`.
         data: What to train on: `(x, y)`, `(x, y, sample_weight)`, or a data set that `keras.Model.fit` takes.
         validation_data: What to validate on after each epoch, in the same forms.

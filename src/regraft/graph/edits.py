@@ -203,13 +203,17 @@ class Replace:
 
 @dataclass(frozen=True)
 class Update:
-    """`assigned` is for `Node.assigned`. A setting that is among the `parameters` of its call is an argument."""
+    """`assigned` is for `Node.assigned`. A setting that is among the `parameters` of its call is an argument.
+
+    For a nested subclassed model, `inner` is the graph that the settings come to.
+    """
 
     path: str
     settings: Mapping[str, Any]
     objects: Mapping[str, Any] = field(default_factory=dict)
     assigned: Mapping[str, Any] = field(default_factory=dict)
     parameters: tuple[str, ...] = ()
+    inner: Graph | None = None
 
     @property
     def action(self) -> str:
@@ -218,6 +222,9 @@ class Update:
 
     def apply(self, graph: Graph) -> Graph:
         settings = dict(self.settings)
+        if inner := self.inner:
+            graph = within(graph, self.path, lambda held, name: held.with_node(held.nodes[name].with_inner(inner)))
+            settings = {key: settings[key] for key in ("name", "trainable", *self.parameters[1:]) if key in settings}
         if "trainable" in settings:
             trainable = settings.pop("trainable")
             if not isinstance(trainable, bool):
