@@ -13,7 +13,7 @@ editor.evaluate(editor.data)
 editor.save("model.regraft")
 editor.export("model.keras")
 for path in ("model.regraft", "model.keras"):
-    regraft.load(path).script()
+    regraft.Editor(path).script()
 print("keras_hub" in sys.modules)
 """
 

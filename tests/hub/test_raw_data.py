@@ -91,6 +91,15 @@ def test_previews_comparisons_and_forks_score_raw_data(classifier):
     assert editor.compare("before").metrics["loss"] == pytest.approx((loss, after))
 
 
+@pytest.mark.parametrize("name", ["task.keras", "task.regraft"])
+def test_raw_data_still_fits_after_a_round_trip_through_a_file(classifier, name, tmp_path):
+    data = SENTENCES, SENTIMENTS
+    editor = Editor(classifier, data)
+    editor.update("bert/transformer_layer_0", intermediate_dim=12)
+    (editor.export if name.endswith(".keras") else editor.save)(tmp_path / name)
+    assert Editor(tmp_path / name, validation_data=data).evaluate() == pytest.approx(editor.evaluate(data))
+
+
 def test_the_page_shows_the_rows_of_raw_data(classifier, view_of):
     view = view_of(classifier, (SENTENCES, SENTIMENTS))
     assert view.outcome()["rows"] == len(SENTENCES) and view.outcome()["reason"] is None

@@ -44,6 +44,7 @@ def around(layer):
     return keras.Sequential([keras.Input((6,)), layer])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("activation", ["tanh", keras.activations.tanh])
 @pytest.mark.parametrize("cls", [Gate, Fails, Adds, Lacks])
 def test_the_layer_is_made_anew_and_saved_with_its_arguments(cls, activation, tmp_path):
