@@ -40,6 +40,10 @@ class Lacks(Gate):
         return super().get_config() | {"width": self.width}
 
 
+def outputs(model):
+    return keras.ops.convert_to_numpy(model(X))
+
+
 def around(layer):
     return keras.Sequential([keras.Input((6,)), layer])
 
@@ -51,11 +55,11 @@ def test_the_layer_is_made_anew_and_saved_with_its_arguments(cls, activation, tm
     editor = Editor(around(cls(4, gain=3.0, activation=activation, name="gate")))
     editor.update("gate", width=5)
     kernel, bias = editor.model.get_weights()
-    np.testing.assert_allclose(editor.model(X), 3 * np.tanh(X @ kernel + bias), atol=1e-5)
+    np.testing.assert_allclose(outputs(editor.model), 3 * np.tanh(X @ kernel + bias), atol=1e-5)
 
     editor.model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras", custom_objects={cls.__name__: cls})
-    assert_array_equal(loaded(X), editor.model(X))
+    assert_array_equal(outputs(loaded), outputs(editor.model))
 
 
 class Suffixed(layers.Layer):
@@ -72,7 +76,7 @@ def test_a_constructor_may_add_to_the_name_that_it_is_given(tmp_path):
     Editor(model).save(tmp_path / "model.regraft")
     loaded = regraft.load(tmp_path / "model.regraft", custom_objects={"Suffixed": Suffixed})
     assert "block_0/block_0_dense" in loaded.layers
-    assert_array_equal(loaded.model(X), model(X))
+    assert_array_equal(outputs(loaded.model), outputs(model))
 
 
 def test_the_users_own_layer_is_left_as_it_is():
