@@ -170,8 +170,12 @@ def test_a_tutorial_layer_takes_other_settings_and_goes_through_a_workspace(tmp_
 
 
 def test_other_settings_for_a_layer_that_no_config_makes_are_refused():
-    editor = Editor(chain(Around(layers.Dense(6), name="middle")))
-    with pytest.raises(EditError, match=r'"middle" \(Around\) must be made anew.*get_config'):
+    class Listed(Around):
+        def __init__(self, steps, **kwargs):
+            super().__init__(steps[0], **kwargs)
+
+    editor = Editor(chain(Listed([layers.Dense(6)], name="middle")))
+    with pytest.raises(EditError, match=r'"middle" \(Listed\) must be made anew.*get_config'):
         editor.update("middle", dtype="float64")
 
 
