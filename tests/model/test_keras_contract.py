@@ -26,6 +26,7 @@ RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 X = np.array([[1, 2], [3, -1]], "float32")
 
 NEWER_THAN_THE_OLDEST = {"_compiled_trainable_state", "_quantization_report", "_quantized_weight"}
+NEWER_THAN_THE_OLDEST |= {"_optimizer_map", "_inner_optimizers"}  # Of a MultiOptimizer.
 ONLY_SPELT_ALIKE = {
     "": {"_asdict", "_fields"},  # Of a named tuple.
     "backend": {"_inputs", "_modules", "_self_unconditional_dependency_names"},  # TensorFlow's and PyTorch's.

@@ -6,7 +6,8 @@ import pytest
 from keras import layers
 from models import array, mlp, same, values
 
-from regraft import Editor, FormatError
+import regraft
+from regraft import Editor
 
 
 class Block(keras.Layer):
@@ -108,7 +109,7 @@ def test_layers_that_return_by_config_have_their_own_functions_and_classes(few):
     assert np.array_equal(editor.predict(few[0]), wanted)
 
 
-def test_values_outside_keras_weights_stay_and_are_saved_if_the_config_gives_them_again(few, tmp_path):
+def test_values_outside_keras_weights_stay_and_are_saved(few, tmp_path):
     class Fourier(keras.Layer):
         def __init__(self, seed=None, **kwargs):
             super().__init__(**kwargs)
@@ -120,9 +121,9 @@ def test_values_outside_keras_weights_stay_and_are_saved_if_the_config_gives_the
     editor = Editor(model := chain(Fourier(name="waves")))
     editor.rename("waves", "phases")
     assert np.array_equal(editor.predict(few[0]), model.predict(few[0], verbose=0))
-    with pytest.raises(FormatError, match='lacks "phases"'):
-        editor.save(tmp_path / "a.regraft")
-    Editor(chain(Fourier(seed=1, name="waves"))).save(tmp_path / "a.regraft")
+    editor.save(tmp_path / "a.regraft")
+    loaded = regraft.load(tmp_path / "a.regraft", custom_objects={"Fourier": Fourier})
+    assert np.array_equal(loaded.predict(few[0]), model.predict(few[0], verbose=0))
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="lookups need TensorFlow")
@@ -132,5 +133,5 @@ def test_an_adapted_vocabulary_in_a_sublayer_stays(tmp_path):
     editor = Editor(keras.Sequential([keras.Input((1,), dtype="int64"), layers.Pipeline([lookup])]))
     editor.insert(layers.Identity())
     assert editor.predict(np.array([[5], [3], [4]])).tolist() == [[2], [1], [0]]
-    with pytest.raises(FormatError, match="integer_lookup/vocabulary"):
-        editor.save(tmp_path / "a.regraft")
+    editor.save(tmp_path / "a.regraft")
+    assert regraft.load(tmp_path / "a.regraft").predict(np.array([[5], [3], [4]])).tolist() == [[2], [1], [0]]

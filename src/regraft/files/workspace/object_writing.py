@@ -296,10 +296,7 @@ class ObjectWriter:
 
         def compare() -> bool:
             build_unallocated(made, build_config)
-            ours, theirs = (
-                [(path, getattr(part, "built", 0)) for path, part in parts_of(e).items()] for e in (layer, made)
-            )
-            return ours == theirs and not differences(layer, made)
+            return _built_parts(layer) == _built_parts(made) and not differences(layer, made)
 
         return bool(_attempt(compare))
 
@@ -351,6 +348,12 @@ def _is_made_of_attributes(thing: Any) -> bool:
         return True
     is_known = only_computes(cls) or (is_users(thing) and not in_hub(cls.__module__))
     return is_known and _attempt(lambda: object.__new__(cls)) is not None and not isinstance(thing, Enum)
+
+
+def _built_parts(layer: Any) -> list[tuple[str, bool]]:
+    """Adapting builds a lookup, though it needs nothing but its vocabulary."""
+    parts = parts_of(layer).items()
+    return [(path, getattr(part, "built", False) or hasattr(part, "get_vocabulary")) for path, part in parts]
 
 
 def _is_its_config(thing: Any) -> bool:
