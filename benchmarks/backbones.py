@@ -66,7 +66,7 @@ def survive(model: Any, x: Any, folder: Path) -> Iterator[str]:
     report, path, setting, width = _widen(editor)
     _require(report.params_after > report.params_before and not report.new, f"weights were lost:\n{report}")
     for now, then in zip(_outputs(editor.model, x), dropped, strict=True):
-        _require(np.abs(now - then).max() <= 1e-4 * np.abs(then).max(), f"the outputs differ:\n{report}")
+        _require(np.abs(1.0 * now - then).max() <= 1e-4 * np.abs(then).max(), f"the outputs differ:\n{report}")
 
     yield "narrow"
     report = editor.update(path, **{setting: type(width)(width / 2)})

@@ -160,6 +160,29 @@ def test_a_setting_that_repeats_the_width_of_the_input_follows_it():
     assert_allclose(outputs(editor.model, x), outputs(model, x), atol=2e-5)
 
 
+def test_a_block_that_takes_no_noise_is_tried_on_the_data():
+    class Positioned(GatedFeedForward):
+        def __init__(self, ff_dim):
+            super().__init__(8, ff_dim, name="block")
+            self.positions = ops.reshape(ops.arange(6, dtype="float32"), (6, 1))
+
+        def build(self, shape):
+            self.up.build(shape)
+            self.down.build((*shape[:-1], self.ff_dim))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            return super().call(x + self.positions)
+
+    model = keras.Sequential([keras.Input((None, 8)), Positioned(6)])
+    x = np.random.default_rng(0).standard_normal((8, 6, 8)).astype("float32")
+    editor = opened(model, x)
+    assert not editor.update("block", ff_dim=9).new
+    assert_allclose(outputs(editor.model, x), outputs(model, x), atol=2e-5)
+
+
 def test_the_report_says_so_where_widening_cannot_keep_the_outputs():
     class Normalised(layers.Layer):
         def __init__(self, hidden):

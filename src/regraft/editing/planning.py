@@ -145,7 +145,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
     sample = sample_for_parts(state, plain) if checked.graph.has_parts else training_sample(state)
     with state.context.active():
-        blocks = BlockRepair(before, plain, [*donated, *recalled])
+        blocks = BlockRepair(before, plain, [*donated, *recalled], sample)
     remasked = masks[0].users ^ masks[1].users
     match = GraphMatch(*blocks.layouts(), donated, recalled, remasked, sample is not None, blocks.exact)
     if sample is None and match.greyed:

@@ -105,6 +105,7 @@ class BlockAxes:
     """How the axes of one layer's weights, inputs and outputs follow an edit.
 
     Args:
+        inputs: Those to try the old layer on, and those for the new one.
         counts: The old and the new value of each whole-number setting that has changed.
 
     Attributes:
@@ -113,11 +114,13 @@ class BlockAxes:
         projections: The old layer's, in the order of their calls.
     """
 
-    def __init__(self, old: BlockRunner, new: BlockRunner, counts: Collection[tuple[int, int]]) -> None:
+    def __init__(
+        self, old: BlockRunner, new: BlockRunner, inputs: Sequence[Sequence[Any]], counts: Collection[tuple[int, int]]
+    ) -> None:
         pairs = ((path, each, new.weights[path]) for path, each in old.weights.items() if path in new.weights)
         noisy = {path for path, then, now in pairs if tuple(then.shape) != tuple(now.shape)}
-        self._old = BlockProbe(old, noisy)
-        self._new = BlockProbe(new, noisy, self._old.unknown)
+        self._old = BlockProbe(old, inputs[0], noisy)
+        self._new = BlockProbe(new, inputs[1], noisy)
         self._counts, self._shapes = counts, (self._old.shapes(), self._new.shapes())
         found = projections_in(old)
         self.projections = {path: found[path] for path in self._old.called if path in found}
@@ -134,7 +137,6 @@ class BlockAxes:
         for width in widths_in(self.division):
             self._separate(width)
         self._zero = self._zero_blocks()
-        self.unknown = self._old.unknown
         del self._old, self._new
 
     @property

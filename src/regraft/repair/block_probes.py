@@ -1,6 +1,6 @@
 """Experiments on a layer with no rule: moving the entries of its weights, and seeing whether its outputs change.
 
-They use seeded noise for inputs, and for the weights in question, since trained ones may be too small to tell by.
+They use seeded noise for the weights in question, since trained ones may be too small to tell by.
 """
 
 import functools
@@ -18,7 +18,6 @@ from regraft.model.block_runs import BlockRunner
 from regraft.model.forward_passes import on_host
 from regraft.model.internals import layers_within
 
-_UNKNOWN_SIZES = (4, 32, 224)
 _LEAST_ROUNDING = 3e-5
 
 
@@ -54,25 +53,18 @@ class BlockProbe:
         rounding: The largest `difference` that rounding explains.
     """
 
-    def __init__(self, runner: BlockRunner, noisy: Collection[str], unknown: int | None = None) -> None:
+    def __init__(self, runner: BlockRunner, inputs: Sequence[Any], noisy: Collection[str]) -> None:
         self.runner, self.called = runner, dict[str, int]()
         self.rounding = rounding_of(runner)
         weights = {path: each for path, each in runner.weights.items() if path in noisy or len(each.shape) < 2}
         self.tensors: dict[Tensor, Any] = {path: _noise(path, each) for path, each in weights.items()}
-        sizes = [unknown] if unknown else _UNKNOWN_SIZES
-        for self.unknown in sizes:
-            self.tensors |= {Input(at): each for at, each in enumerate(runner.random_inputs(2, self.unknown))}
-            try:
-                self.outputs = self.run(self.tensors)
-                break
-            except Exception:  # Such as a window that is larger than the input.
-                if self.unknown == sizes[-1]:
-                    raise
+        self.tensors |= {Input(at): each for at, each in enumerate(inputs)}
+        self._inputs, self.outputs = inputs, self.run(self.tensors)
 
     def with_noise(self, paths: Collection[str]) -> "BlockProbe":
         """For those weights too."""
         noisy = {name for name in self.tensors if isinstance(name, str)}
-        return self if noisy.issuperset(paths) else BlockProbe(self.runner, noisy.union(paths), self.unknown)
+        return self if noisy.issuperset(paths) else BlockProbe(self.runner, self._inputs, noisy.union(paths))
 
     def shapes(self) -> dict[Tensor, tuple[int, ...]]:
         outputs = ((Output(at), each) for at, each in enumerate(self.outputs))

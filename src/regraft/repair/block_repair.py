@@ -1,6 +1,6 @@
 """Keeping what a layer with no rule has learned, when its settings or the width of its input change."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,15 +24,17 @@ from regraft.repair.refit import RefitSample
 from regraft.weights.revision import Key, Revision
 
 _NO_EFFECT = ("name", "trainable", "dtype")
+_UNKNOWN_SIZES = (4, 32, 224)
 
 
 @dataclass
 class _Block:
-    """`indices` are for the axes that change, once the units to keep are chosen."""
+    """`indices` are for the axes that change, once the units to keep are chosen. `unknown` serves for open sizes."""
 
     old: BlockRunner
     step: Step
     axes: BlockAxes
+    unknown: int
     indices: dict[TensorAxis, Any] = field(default_factory=dict)
     sample: BlockSample | None = None
 
@@ -45,7 +47,7 @@ class BlockRepair:
         differs: Whether one of them found other outputs.
     """
 
-    def __init__(self, before: Revision, plain: Revision, given: Collection[Key]) -> None:
+    def __init__(self, before: Revision, plain: Revision, given: Collection[Key], sample: RefitSample | None) -> None:
         self._before, self._plain, self._blocks = before, plain, dict[int, _Block]()
         self.notes: list[str] = []
         self.differs = False
@@ -56,7 +58,9 @@ class BlockRepair:
             try:
                 old = BlockRunner(before.flat, was, before.variables())
                 new = BlockRunner(plain.flat, step, plain.variables())
-                self._blocks[step.node.identity] = _Block(old, step, BlockAxes(old, new, _counts(was, step)))
+                unknown, inputs = _inputs_to_try(before, old, new, sample)
+                axes = BlockAxes(old, new, inputs, _counts(was, step))
+                self._blocks[step.node.identity] = _Block(old, step, axes, unknown)
             except Exception as error:
                 self._note_failure(step, "cannot be run by itself, so its axes cannot be told", error)
 
@@ -85,7 +89,7 @@ class BlockRepair:
                 self._note_failure(block.step, "has no refit, since the model could not be run on the data", error)
         found: dict[Key, WeightMap] = {}
         for identity, block in self._blocks.items():
-            block.sample = samples.get(identity) or scaled_noise(self._before, block.old, block.axes.unknown)
+            block.sample = samples.get(identity) or scaled_noise(self._before, block.old, block.unknown)
             chosen = _outer_choices(match, block)
             block.indices = block.axes.indices(chosen | kept_units(block.old, block.axes, block.sample, chosen))
             found |= self._maps_of(block)
@@ -154,6 +158,22 @@ def _reached(before: Revision, plain: Revision, skipped: Collection[int]) -> Ite
         if (resized or is_set) and (layer := step.node.shared_as or identity) not in seen:
             seen.add(layer)
             yield was, step
+
+
+def _inputs_to_try(
+    before: Revision, old: BlockRunner, new: BlockRunner, sample: RefitSample | None
+) -> tuple[int, list[Sequence[Any]]]:
+    """The smallest noise that the old layer takes, as a window may need more. If it takes none, rows of the data."""
+    for unknown in _UNKNOWN_SIZES:
+        try:
+            old(old.random_inputs(2, unknown))
+            return unknown, [each.random_inputs(2, unknown) for each in (old, new)]
+        except Exception:
+            if unknown == _UNKNOWN_SIZES[-1] and (sample is None or old.specs != new.specs):
+                raise
+    assert sample is not None
+    (found,) = samples_for(before, [old.step], sample, only_check=True).values()
+    return unknown, [found.held_out[0]] * 2
 
 
 def _weight_specs(revision: Revision, identity: int) -> Mapping[str, Any]:
