@@ -112,6 +112,25 @@ def test_a_nested_one_takes_new_arguments_for_its_constructor():
         editor.update("block", depth=2)
 
 
+def test_dropout_that_is_called_only_in_training_is_in_the_graph():
+    class Guarded(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.out = layers.Dropout(0.5, name="dropout"), layers.Dense(3, name="out")
+
+        def call(self, x, training=False):
+            if training:
+                x = self.dropout(x, training=training)
+            return self.out(x)
+
+    model, x = Guarded(), np.ones((8, 4), "float32")
+    model(x)
+    editor = Editor(model)
+    assert list(editor.layers) == ["input", "dropout", "out"]
+    for training in (False, True):
+        assert_same(editor.model(x, training=training), model(x, training=training))
+
+
 def test_the_users_model_is_left_as_it_was():
     model = subclassed("Classifier")[0]
     attributes, values = set(vars(model)), [keras.ops.convert_to_numpy(each) for each in model.variables]

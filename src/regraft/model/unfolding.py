@@ -1,7 +1,7 @@
 """Turning subclassed models into Functional ones, where that is sure to compute the same, and else into one block."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,7 @@ from regraft.model.call_tracing import (
     traced_outputs,
 )
 from regraft.model.class_source import methods_from, methods_of, reads_from, writes_in
+from regraft.model.config_names import defined_in, home_of
 from regraft.model.copying import Copier
 from regraft.model.internals import (
     Functional,
@@ -267,20 +268,24 @@ def _has_default_mode(cls: type) -> bool:
 def _give_graph(model: Any, inputs: Any, takes_training: bool) -> None:
     cls, other = type(model), twin_of(model)
     ends = _input_layers(inputs, set())
-    outputs = traced_outputs(model, ends, training=False)
+    outputs = traced_outputs(model, ends, training=True)
     nodes = nodes_before(outputs)
     check_arguments(model, nodes)
     if idle := next((each.name for each in keras.tree.flatten(ends) if origin_of(each)[1] not in nodes), None):
         raise CannotFollow(line_naming(cls), f'does not use the input "{idle}"')
-    in_training = nodes_before(traced_outputs(other, _input_layers(inputs, set()), training=True))
+    in_inference = nodes_before(traced_outputs(other, _input_layers(inputs, set()), training=False))
     branch = CannotFollow(line_naming(cls, r"(?<!training=)training(?!=)"), "does something else in training")
-    if list(_wiring(model, nodes)) != list(_wiring(other, in_training)):
+    called_then = set(_places_of_layers(other, in_inference))
+    pairs = zip(nodes, _places_of_layers(model, nodes), strict=True)
+    extra = {node for node, place in pairs if place not in called_then and _acts_only_in_training(node)}
+    if list(_wiring(model, nodes, extra)) != list(_wiring(other, in_inference, ())):
         raise branch
-    for node, twin in zip(nodes, in_training, strict=True):
-        given = tuple(each.arguments.kwargs.get("training") for each in (node, twin))
-        if given == (False, True):  # It is handed on, which a graph does by itself.
-            del node.arguments.kwargs["training"]
-        elif given[0] != given[1]:
+    twins = iter(in_inference)
+    for node in nodes:
+        then = False if node in extra else next(twins).arguments.kwargs.get("training")
+        if (now := node.arguments.kwargs.get("training")) is True and then is False:
+            del node.arguments.kwargs["training"]  # It is handed on, which a graph does by itself.
+        elif now != then and node not in extra:
             raise branch
     _name_apart(nodes, keras.tree.flatten(ends), model)
     try:
@@ -294,13 +299,28 @@ def _give_graph(model: Any, inputs: Any, takes_training: bool) -> None:
     set_call_signature(model, takes_training)
 
 
-def _wiring(model: Any, nodes: list[Any]) -> Iterator[object]:
-    """Equal for two copies of a model that were traced alike."""
+def _acts_only_in_training(node: Any) -> bool:
+    """As in `if training: x = self.dropout(x)`, where the graph can have the layer in either mode."""
+    homes = home_of(keras.layers.Dropout), home_of(keras.layers.RandomFlip)
+    return defined_in(type(node.operation), homes) and len(node.input_tensors) == len(node.outputs) == 1
+
+
+def _places_of_layers(model: Any, nodes: list[Any]) -> list[int | None]:
     layers = {id(each): place for place, each in enumerate(layers_within(model))}
+    return [layers.get(id(node.operation)) for node in nodes]
+
+
+def _wiring(model: Any, nodes: list[Any], skipped: Collection[Any]) -> Iterator[object]:
+    """Equal for two copies of a model that were traced alike, apart from the `skipped` calls."""
+    nodes = [node for node in nodes if node not in skipped]
     places = {node: place for place, node in enumerate(nodes)}
-    for node in nodes:
-        feeds = [(places[call], output) for _, call, output in map(origin_of, node.input_tensors)]
-        yield layers.get(id(node.operation)), form_of(node), feeds
+
+    def feed(tensor: Any) -> tuple[int, int]:
+        _, call, output = origin_of(tensor)
+        return feed(call.input_tensors[0]) if call in skipped else (places[call], output)
+
+    for node, layer in zip(nodes, _places_of_layers(model, nodes), strict=True):
+        yield layer, form_of(node), list(map(feed, node.input_tensors))
 
 
 def _name_apart(nodes: list[Any], inputs: list[Any], model: Any) -> None:
