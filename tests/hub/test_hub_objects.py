@@ -239,5 +239,5 @@ import keras, keras_hub, numpy as np
 models = keras_hub.models.CausalLM.from_preset("./preset"), keras.saving.load_model("plain.keras")
 print(json.dumps([keras.ops.convert_to_numpy(each(dict(np.load("x.npz")))).ravel().tolist() for each in models]))
 """
-    run = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert_allclose(json.loads(run.stdout.splitlines()[-1]), expected, atol=1e-5)
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, encoding="utf-8")
+    assert_allclose(json.loads(printed.splitlines()[-1]), expected, atol=1e-5)
