@@ -6,9 +6,9 @@ import zipfile
 import keras
 import numpy as np
 import pytest
-from blocks import Encoder, PreNormBlock, ResidualConvolutions, TransformerBlock, around
+from blocks import Encoder, PreNormBlock, ResidualConvolutions, ResidualRecurrence, TransformerBlock, around
 from keras import layers
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from regraft import EditError, Editor, transfer
 
@@ -150,6 +150,19 @@ def test_a_workspace_keeps_what_is_frozen_and_knows_sublayers_by_their_classes(t
     again = Editor(path, custom_objects={"Swapped": Swapped})
     assert_array_equal(again.predict(x[:4]), editor.predict(x[:4]))
     assert (len(block_of(again).dense.trainable_weights), len(block_of(again).dense_1.trainable_weights)) == (0, 2)
+
+
+def test_the_halves_of_a_bidirectional_keep_their_paths_though_keras_numbers_them_anew(tmp_path):
+    model, x = around(ResidualRecurrence(), ResidualRecurrence())
+    editor = Editor(model)
+    editor.freeze("block_2/both/backward_gru")
+    editor.save(path := tmp_path / "a.regraft")
+    again = Editor(path, custom_objects={"ResidualRecurrence": ResidualRecurrence})
+    again.update("block_2", units=5)
+    both = again.model.get_layer("block_2").both
+    assert again.layers == editor.layers
+    assert (len(both.forward_layer.trainable_weights), len(both.backward_layer.trainable_weights)) == (3, 0)
+    assert_allclose(again.predict(x[:4]), editor.predict(x[:4]), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from blocks import (
     Linear,
     PreNormBlock,
     ResidualConvolutions,
+    ResidualRecurrence,
     TransformerBlock,
     around,
 )
@@ -55,6 +56,7 @@ def widening(name, make, shape=(6, 8), core=False, **settings):
         widening("interleaved", lambda: GatedFeedForward(8, 6, "every other"), ff_dim=9),
         widening("SwiGLU", lambda: GatedFeedForward(8, 6, "own"), ff_dim=9),
         widening("convolutions", lambda: ResidualConvolutions(3, 4), IMAGES, hidden=6, kernel_size=5),
+        widening("recurrent layers", ResidualRecurrence, units=6),
         widening("by hand", Adapter, hidden=12),
         widening("an output as wide as the input", Linear, units=12),
         widening("an output that becomes so", lambda: Linear(5), units=8),

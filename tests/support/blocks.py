@@ -131,6 +131,15 @@ class ResidualConvolutions(layers.Layer):
         return x + self.second(ops.relu(self.norm(self.first(x), training=training)))
 
 
+class ResidualRecurrence(layers.Layer):
+    def __init__(self, units=4):
+        super().__init__()
+        self.both, self.out = layers.Bidirectional(layers.GRU(units, return_sequences=True)), layers.Dense(8)
+
+    def call(self, x):
+        return x + self.out(self.both(x))
+
+
 class Linear(layers.Layer):
     def __init__(self, units=8, **kwargs):
         super().__init__(**kwargs)

@@ -50,7 +50,8 @@ def parts_of(layer: Any, *, by_class: bool = False) -> dict[str, Any]:
     """A layer (as ""), its sublayers and their variables, by paths that are the same for every layer of its config.
 
     A sublayer that Keras has named goes by the attribute that holds it, as `ffn` or `blocks_0`. In Keras' own layers,
-    in a model with a graph, and with `by_class`, it goes by its class, as `dense` or `dense_1`.
+    in a model with a graph, and with `by_class`, it goes by its class, as `dense` or `dense_1`. The halves of a
+    Bidirectional lose Keras' number, except with `by_class`, since workspaces hold it.
     """
     found: dict[str, Any] = {"": layer}
     seen = {id(layer)}
@@ -64,6 +65,9 @@ def parts_of(layer: Any, *, by_class: bool = False) -> dict[str, Any]:
             seen.add(id(part))
             kind = type(part).__name__
             stem = held.get(id(part), stem_of(kind)) if looks_automatic(part.name, kind) else part.name
+            if isinstance(layer, keras.layers.Bidirectional) and not by_class:
+                direction, _, wrapped = part.name.partition("_")
+                stem = f"{direction}_{stem_of(kind)}" if looks_automatic(wrapped, kind) else stem
             names.add(name := free_name(stem, names))
             found[prefix + name] = part
             if isinstance(part, keras.Layer):

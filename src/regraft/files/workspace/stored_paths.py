@@ -1,5 +1,6 @@
 """In a workspace, a sublayer that Keras has named goes by its class, so its holder may rename its attributes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -21,7 +22,13 @@ def to_stored(node: Node, by_path: Mapping[str, T]) -> dict[str, T]:
 def from_stored(node: Node, by_path: Mapping[str, T]) -> dict[str, T]:
     paths = paths_by_class(node.original.layer) if by_path and node.original else {}
     here = {stored: path for path, stored in paths.items()}
-    return {here.get(path, path): each for path, each in by_path.items()}
+    renumbered = {_without_number(stored): path for stored, path in here.items()}
+    return {here.get(path) or renumbered.get(_without_number(path), path): each for path, each in by_path.items()}
+
+
+def _without_number(path: str) -> str:
+    """A Bidirectional that a block makes gets other numbers each time, as in `forward_gru_4`."""
+    return re.sub(r"^(.*\b(?:forward|backward)_\w+?)(?:_\d+)?(?=/|$)", r"\1", path)
 
 
 def with_flags_in_place(checked: CheckedGraph) -> CheckedGraph:
