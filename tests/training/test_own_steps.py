@@ -7,6 +7,7 @@ import pytest
 from keras import layers, ops
 from models import array, mlp, same, values
 from models_with_parts import on_tensorflow, vae
+from numpy.testing import assert_equal
 
 from regraft import EditError, Editor
 
@@ -125,3 +126,26 @@ def test_a_model_with_no_test_step_is_previewed_and_compared_by_its_training_ste
         [float(model.train_step(few[0][:32])["kl_loss"])] * 2, rel=1e-4
     )
     assert same(values(editor.model), values(vae()))
+
+
+def test_a_step_that_returns_no_metrics_leaves_a_workspace_that_opens(tmp_path):
+    class Silent(keras.Model):
+        def train_step(self, *state_and_data):
+            return ({}, *state_and_data[:-1]) if len(state_and_data) > 1 else {}
+
+    model = Silent(inputs := keras.Input((3,)), layers.Dense(1)(inputs))
+    model.compile(run_eagerly=True)
+    editor = Editor(model, A)
+    editor.fit(epochs=2, verbose=0)
+    editor.save(path := tmp_path / "a.regraft")
+    again = Editor(path, A, custom_objects={"Silent": Silent})
+    again.fit(verbose=0)
+    again.log(score=1)
+    assert_equal(again.history, {"score": [np.nan, np.nan, np.nan, 1]})
+
+
+def test_a_backup_adds_no_loss_that_the_step_does_not_return(tmp_path):
+    backup = keras.callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+    Editor(listener([]), [A, B]).fit(epochs=2, verbose=0, callbacks=[backup])
+    history = Editor(listener([]), [A, B]).fit(epochs=3, verbose=0, callbacks=[backup])
+    assert_equal(history, {"nll": [np.nan, np.nan, A.mean()]})

@@ -39,7 +39,7 @@ class Backups:
             else:
                 _discard(folder)
         while history.epochs < resumed:
-            history.add({"loss": math.nan})
+            history.add({})
         self._epochs = range(first, first + count)
         return range(history.epochs, max(first + count, history.epochs))
 

@@ -81,6 +81,7 @@ FOREIGN = {"module": "this", "class_name": "function", "config": "s", "registere
         (INDEX, ["script", "imports", "keras"], "../x", "script is not Python"),
         (INDEX, ["checkpoints", 0], "\ud800", "not valid Unicode"),
         (STATE, ["history", "epochs"], 7, "a value for each epoch"),
+        (STATE, ["history"], {"epochs": 10**12, "metrics": {}}, "a value for each epoch"),
         ("states/1.json", ["weights", "body/bias", "member"], "../x", 'checkpoint "kept".*no "../x".*read_model'),
     ],
 )

@@ -44,6 +44,9 @@ from regraft.state.training_state import TrainingState
 from regraft.weights.revision import Key, places_of
 from regraft.weights.weight_cache import SnapshotWeight
 
+# Of a history with no metrics, as from a step that returns none. Otherwise the file's size bounds them.
+_MOST_EPOCHS = 10**7
+
 
 def write_snapshot(snapshot: Snapshot, layers: LayerWriter) -> Json:
     identities, tensors, training, weights = layers.identities, layers.tensors, snapshot.training, {}
@@ -233,7 +236,7 @@ def _read_curve(written: Json) -> LossCurve:
 def _read_history(written: Json) -> History:
     columns = {name: list(map(float, column)) for name, column in json_field(written, "metrics", dict).items()}
     epochs = json_count(written, "epochs")
-    if {len(column) for column in columns.values()} not in ({epochs}, set()) or (epochs and not columns):
+    if {len(column) for column in columns.values()} not in ({epochs}, set()) or (not columns and epochs > _MOST_EPOCHS):
         raise damaged('the "metrics" do not have a value for each epoch')
     losses = {
         "loss": json_field(written, "batch_loss", dict),
