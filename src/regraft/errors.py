@@ -41,6 +41,10 @@ def some(names: Sequence[str], limit: int | None = 8) -> str:
     return quoted(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to `name`."""
     names = list(known)

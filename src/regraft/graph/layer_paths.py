@@ -43,10 +43,10 @@ def find(graph: Graph, path: object) -> Node:
     """Refuses a sublayer, which has no node of its own."""
     holder, node, sublayer = locate(graph, path)
     if sublayer:
+        rest = f". {node.unfollowed}" if node.unfollowed else ", or replace that."
         raise EditError(
             f'"{path}" is a sublayer, which the code of "{holder}" ({node.class_name}) makes and calls. It can be '
-            f'frozen, unfrozen and reset. For anything else, update a setting of "{holder}", or replace that.'
-            + f" {node.unfollowed}".rstrip()
+            f'frozen, unfrozen and reset. For anything else, update a setting of "{holder}"{rest}'
         )
     return node
 

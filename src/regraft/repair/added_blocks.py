@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.errors import cause_of, some
+from regraft.errors import cause_of, counted, some
 from regraft.graph.flat_graph import FlatGraph, Step, Wire
 from regraft.model.block_lists import resized_lists
 from regraft.model.block_runs import BlockRunner
@@ -210,7 +210,7 @@ class _BlockStart:
         layers = self._sample.layers if self._sample else LayerObjects(self._plain.checked, {})
         runner = LayerRunner(flat, layers, self._plain.variables(), self._earlier)
         tensors = runner.run(flat.leading_to(wires, flat.inputs), runner.input_tensors(arrays), wires)
-        self.checked_on = f"{len(arrays[0]):,} rows" if uses_data else self.checked_on
+        self.checked_on = counted(len(arrays[0]), "row") if uses_data else self.checked_on
         return tensors
 
     def _last_norm(self, feeding: BlockRunner) -> list[Key]:

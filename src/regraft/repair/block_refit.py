@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from regraft.errors import counted
 from regraft.graph.flat_graph import Step, Wire
 from regraft.model.block_runs import BlockRunner, random_tensor
 from regraft.model.forward_passes import LayerObjects, LayerRunner, on_host
@@ -40,7 +41,7 @@ class BlockSample:
 
     @property
     def label(self) -> str:
-        return f"{sum(len(batch[0]) for batch in self.held_out):,} rows" if self.is_data else "random inputs"
+        return counted(sum(len(batch[0]) for batch in self.held_out), "row") if self.is_data else "random inputs"
 
 
 class BlockCheck(NamedTuple):

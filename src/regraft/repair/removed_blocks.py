@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.errors import cause_of, quoted, some
+from regraft.errors import cause_of, counted, quoted, some
 from regraft.graph.flat_graph import Step, Wire
 from regraft.graph.sublayers import is_within
 from regraft.model.block_lists import resized_lists
@@ -145,12 +145,13 @@ class GapRefit:
         stop = min(rows, seen + max(_FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions))
         plain, fitted = self._errors(end, batches(seen, stop, _OUTPUT_VALUES // largest), keyed)
         if not fitted < plain:
-            return f"A refit of {gap.label} did no better than none, on {stop - seen:,} rows that it had not seen."
+            return f"A refit of {gap.label} did no better than none, on {counted(stop - seen, 'unseen row')}."
         self.values |= keyed
         owners = some(list(dict.fromkeys(f"{gap.step.path}/{path}".rpartition("/")[0] for path in values)))
         return (
-            f"Refitted {owners} on {end.rows:,} rows, to make up for what is gone. On {stop - seen:,} other rows, the "
-            f"squared error of the outputs fell from {plain:.1%} to {fitted:.1%}."
+            f"Refitted {owners} on {counted(end.rows, 'row')}, to make up for what is gone. On "
+            f"{counted(stop - seen, 'other row')}, the squared error of the outputs fell from {plain:.1%} to "
+            f"{fitted:.1%}."
         )
 
     def _own(self, step: Step) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from regraft.errors import EditError, suggest
+from regraft.errors import EditError, counted, suggest
 from regraft.graph.layer_paths import free_name
 from regraft.graph.shapes import CheckedGraph
 from regraft.model.keras_context import KerasContext
@@ -189,7 +189,7 @@ class Checkpoints:
         if edits.outside_training != self._journal.outside_training:
             return
         first, more = self.edits - len(edits.actions) + 1, len(edits.actions) - 1
-        what = edits.actions[0] + (f" and {more} more edit{'s' * (more > 1)}" if more else "")
+        what = edits.actions[0] + (f" and {counted(more, 'more edit')}" if more else "")
         done = self._cache.offloaded(edits.revision.tags)
         taken = [(now, Checkpoint(f"after_edit_{self.edits}", f"After {what}", take_snapshot(done), (first, 0)))]
         if not edits.revision.checked.graph.is_bare:

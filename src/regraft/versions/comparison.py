@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any, NamedTuple
 
-from regraft.errors import EditError
+from regraft.errors import EditError, counted
 from regraft.graph.differences import changes, counterparts
 from regraft.graph.structure import Node
 from regraft.model.variables import SnapshotValue, distance
@@ -67,7 +67,7 @@ class Comparison:
             for path, far in moved
         ]
         count = len(self.moved) - len(moved)
-        same = [("weights", "", f"the same in {count} layer{'s' * (count > 1)}")] * bool(count)
+        same = [("weights", "", f"the same in {counted(count, 'layer')}")] * bool(count)
         return [*rows, *_first(graph, 2 * _SHOWN_LAYERS), *_first(weights, _SHOWN_LAYERS), *same]
 
     def __repr__(self) -> str:
