@@ -107,6 +107,8 @@ def memory(targets: Targets) -> None:
     edits: dict[str, Callable[[], Any]] = {
         "dropping a block": lambda: editor.remove(block),
         "halving a feed-forward layer": lambda: editor.update(block, intermediate_dim=1536),
+        "halving all six": lambda: halve(editor, blocks_of(editor)),
+        "halving a block's heads": lambda: editor.update(block, num_heads=6),
         "a preview of dropping a block": lambda: editor.preview.remove(block),
     }
     print("Peak memory beyond the open model, with the refit and whatever earlier edits have left")
