@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from hub_models import BACKBONES, inputs_for
+from models import same, values
 from numpy.testing import assert_allclose
 
 from regraft import Editor
@@ -38,11 +39,14 @@ def trained_looking(family):
 )
 def test_a_duplicate_changes_nothing(page_of, family, block):
     model = trained_looking(family)
-    editor, x = Editor(model), inputs_for(model)
+    editor, replay, x = Editor(model, seed=0), Editor(model, seed=0), inputs_for(model)
     page_of(editor).ask("duplicate", names=[block])
     assert f"{block}_copy" in editor.layers and "identity" in editor.last_report.notes[0]
     assert_allclose(outputs(editor.model, x), outputs(model, x), atol=1e-4)
-    assert ("editor.insert(" in editor.script()) != block.endswith("_0")  # The first of T5 makes a weight at once.
+    # Only a config can say these: the one makes a weight at once, and the other names its sublayers after itself.
+    assert ("editor.insert(" in editor.script()) != (block in ("transformer_encoder_layer_0", "block_1_1"))
+    exec(editor.script(), {"editor": replay})
+    assert same(values(replay.model), values(editor.model))
 
 
 @thorough
