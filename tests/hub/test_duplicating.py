@@ -43,8 +43,7 @@ def test_a_duplicate_changes_nothing(page_of, family, block):
     page_of(editor).ask("duplicate", names=[block])
     assert f"{block}_copy" in editor.layers and "identity" in editor.last_report.notes[0]
     assert_allclose(outputs(editor.model, x), outputs(model, x), atol=1e-4)
-    # Only a config can say these: the one makes a weight at once, and the other names its sublayers after itself.
-    assert ("editor.insert(" in editor.script()) != (block in ("transformer_encoder_layer_0", "block_1_1"))
+    assert ("editor.insert(" in editor.script()) != block.endswith("_0")  # The first of T5 makes a weight at once.
     exec(editor.script(), {"editor": replay})
     assert same(values(replay.model), values(editor.model))
 

@@ -117,7 +117,7 @@ class Gestures:
         graph, copies = duplicated(edits.pending.graph, paths)
         nodes = [find(graph, path) for path in copies]
         is_block = len(nodes) == 1 and nodes[0].is_block and not nodes[0].inner  # `insert` gives it its side inputs.
-        is_plain = all((is_block or _is_plain(node)) and not lacking_in_config(node, strict=False) for node in nodes)
+        is_plain = all((is_block or _is_plain(node)) and _is_its_config(node) for node in nodes)
         with self._state.context.active(), own_generators():
             made = [_unbuilt(node) for node in nodes if is_plain]
         if not made or any(layer.weights for layer in made):  # `insert` would keep the weights that it has made.
@@ -181,6 +181,12 @@ def _unbuilt(node: Node) -> Any:
         inspect.signature(layer.__init__).parameters
     )
     return instantiate(node.with_settings(dict.fromkeys(shapes))) if layer.weights and shapes else layer
+
+
+def _is_its_config(node: Node) -> bool:
+    """Under the name that it was made with, since it may have named its sublayers after that."""
+    name = node.original.spec["config"].get("name", node.name) if node.original else node.name
+    return not lacking_in_config(node.named(name), strict=False)
 
 
 def _is_plain(node: Node) -> bool:
