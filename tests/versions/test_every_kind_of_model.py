@@ -127,3 +127,28 @@ def test_the_script_makes_a_duplicate_of_a_block_that_takes_no_name(page_of):
     page_of(editor).ask("duplicate", names=["block"])
     exec(editor.script(), {"editor": replay})
     assert "block_copy" in replay.layers and same(values(replay.model), values(editor.model))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_script_makes_a_duplicate_with_what_its_config_leaves_out(page_of, is_nested):
+    class Scaled(keras.layers.Layer):
+        factor = 1.0
+
+        def call(self, x):
+            return x * self.factor
+
+    (layer := Scaled(name="scaled")).factor = 3.0
+    model, x = keras.Sequential([keras.Input((2,), name="x"), layer], name="inner"), np.ones((1, 2), "float32")
+    model = keras.Sequential([keras.Input((2,), name="rows"), model]) if is_nested else model
+    editor, replay = Editor(model), Editor(model)
+    page_of(editor).ask("duplicate", names=["inner/" * is_nested + "scaled"])
+    exec(editor.script(), {"editor": replay})
+    assert editor.predict(x).tolist() == replay.predict(x).tolist() == [[9, 9]]
+
+
+def test_a_copy_of_no_layer_is_refused():
+    editor = Editor(with_blocks()[0])
+    config = editor.config
+    config["config"]["layers"][1]["copy_of"] = "nothing"
+    with pytest.raises(regraft.EditError, match='"copy_of" is "nothing", and must name a layer'):
+        editor.config = config

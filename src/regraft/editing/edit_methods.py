@@ -249,9 +249,8 @@ class EditRecorder(Edits):
     def _state(self) -> EditorState:
         return self._of
 
-    def assign(self, config: str, objects: Mapping[str, Node]) -> None:
-        """`objects` are further layers that the config names and cannot make by itself."""
-        self._edit(edits.Assign(config, {**self._of.known_objects, **objects}))
+    def assign(self, config: str) -> None:
+        self._edit(edits.Assign(config, self._of.known_objects))
 
     def _graph(self) -> Graph:
         return self.pending.graph

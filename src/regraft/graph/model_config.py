@@ -13,6 +13,7 @@ from regraft.graph.structure import Call, Graph, Json, Node, Ref, map_refs
 from regraft.graph.wiring import main_input
 
 HEADER_KEYS = ("module", "class_name", "registered_name")
+COPY_OF = "copy_of"
 
 _GRAPH_KEYS = ("name", "trainable", "dtype", "layers", "input_layers", "output_layers", "build_input_shape")
 KnownObjects = Mapping[str, Node]
@@ -161,7 +162,7 @@ def _read_node(
     else:
         header = {"module": "keras.layers", "registered_name": None} | {k: entry[k] for k in HEADER_KEYS if k in entry}
         spec = {**header, "config": entry["config"]}
-        namesakes = [each for each in (known.get(name), old) if each]
+        namesakes = [each for each in (known.get(name), _copied(entry, previous), old) if each]
         objects = {key: thing for each in (*known.values(), *namesakes) for key, thing in each.objects.items()}
         originals = [each.original for each in namesakes if each.class_name == entry["class_name"]]
         node = Node(name, spec, objects=objects, original=originals[-1] if originals else None)
@@ -173,6 +174,15 @@ def _read_node(
     elif old:
         node = node.in_place_of(old)
     return node.named(name)
+
+
+def _copied(entry: Json, previous: Graph | None) -> Node | None:
+    """The layer that a new one takes after, in all that a config leaves out."""
+    if (source := entry.get(COPY_OF)) is None:
+        return None
+    if not (previous and isinstance(source, str) and source in previous.nodes):
+        raise EditError(f'"{COPY_OF}" is "{source}", and must name a layer that is in the same model already.')
+    return previous.nodes[source]
 
 
 def _read_calls(inbound: Any, name: str) -> tuple[Call, ...]:

@@ -1,6 +1,7 @@
 """What each gesture on the graph means, as calls of the editor's own methods."""
 
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +12,8 @@ from regraft.catalog.catalog import Catalog
 from regraft.editing.edit_methods import EditRecorder
 from regraft.errors import EditError, quoted, refusing
 from regraft.graph.edits import duplicated
-from regraft.graph.layer_paths import find, free_name, holder_of, last_name, stem_of
-from regraft.graph.model_config import unchecked_config_text
+from regraft.graph.layer_paths import find, free_name, holder_of, stem_of
+from regraft.graph.model_config import COPY_OF, unchecked_config_text
 from regraft.graph.structure import Graph, Json, Node, Ref
 from regraft.graph.wiring import call_on, outputs_of, sources_of
 from regraft.model.keras_context import own_generators
@@ -121,8 +122,12 @@ class Gestures:
         with self._state.context.active(), own_generators():
             made = [_unbuilt(node) for node in nodes if is_plain]
         if not made or any(layer.weights for layer in made):  # `insert` would keep the weights that it has made.
-            config = unchecked_config_text(graph, self._state.revision.checked.config_format)
-            edits.assign(config, {last_name(path): find(graph, path) for path in copies})
+            config = json.loads(unchecked_config_text(graph, self._state.revision.checked.config_format))
+            for path, node in zip(copies, nodes, strict=True):
+                same = (each for each in map(partial(find, graph), paths) if each.original is node.original)
+                if node.original is not None:
+                    _entry(config, path)[COPY_OF] = next(same).name
+            edits.assign(json.dumps(config))
             return
         for layer, (path, after) in zip(made, copies.items(), strict=True):
             sources = sources_of(graph, path)
@@ -181,6 +186,12 @@ def _unbuilt(node: Node) -> Any:
         inspect.signature(layer.__init__).parameters
     )
     return instantiate(node.with_settings(dict.fromkeys(shapes))) if layer.weights and shapes else layer
+
+
+def _entry(config: Json, path: str) -> Json:
+    for name in path.split("/"):
+        config = next(each for each in config["config"]["layers"] if each["config"].get("name") == name)
+    return config
 
 
 def _is_its_config(node: Node) -> bool:
