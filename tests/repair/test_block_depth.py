@@ -302,3 +302,18 @@ def test_what_would_lose_weights_is_refused():
     with pytest.raises(EditError, match="one after the other"):
         editor.update("block_2", num_layers=2, ff_dim=8)
     assert editor.config == config
+
+
+def test_a_second_duplicate_does_not_get_the_weights_of_a_deleted_one(page_of):
+    (block := PreNormBlock()).label = "which its config does not hold"
+    model, x = around(block)
+    editor = Editor(model, (x[:32], np.ones((32, 6, 3))))
+    editor.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
+    page = page_of(editor)
+    page.ask("duplicate", names=["block"])
+    editor.fit(verbose=0)
+    editor.remove("block_copy")
+    before = ops.convert_to_numpy(editor.model(x))
+    page.ask("duplicate", names=["block"])
+    assert editor.model.get_layer("block_copy").label == block.label
+    assert_allclose(ops.convert_to_numpy(editor.model(x)), before, atol=1e-5)

@@ -119,7 +119,8 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     notes += dropped_losses(state.compile_settings, edited, state.sample)
     notes += check_data_fits(state.compile_settings, edited, state.data)
     notes += new_mismatches(state.compile_settings, edited, state.sample)
-    recalls = pending.has(Assign) and not pending.has(Insert, Replace, Reset)
+    adds_copies = any(isinstance(edit, Assign) and edit.adds_copies for edit in pending.edits)
+    recalls = pending.has(Assign) and not pending.has(Insert, Replace, Reset) and not adds_copies
     recall = Recall(before, cache, state.training.step_count, state.repair) if recalls else None
     plain = next_revision(before, checked, pending.donors, recall, state.context)
     check_still_shared(before, plain)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from regraft.errors import EditError, quoted
 from regraft.graph.layer_paths import check_new_name, find, free_name, last_name, locate, relative, stem_of, within
-from regraft.graph.model_config import KnownObjects, read_config
+from regraft.graph.model_config import KnownObjects, has_copies, read_config
 from regraft.graph.nests import leaves
 from regraft.graph.side_inputs import call_like_neighbour, ways_in
 from regraft.graph.structure import Call, Graph, Node, Ref, new_identity, paths_of, with_flag, with_updates
@@ -381,19 +381,30 @@ class Assign:
     def action(self) -> str:
         return "assign the config"
 
+    @property
+    def adds_copies(self) -> bool:
+        return has_copies(self.config)
+
     def apply(self, graph: Graph) -> Graph:
         assigned = replace(read_config(self.config, graph, self.known_objects), began_empty=graph.began_empty)
         return assigned if graph.settings["trainable"] else _with_trainable_models(assigned)
 
 
-def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str]]:
-    """The graph, and for each copy's path that of the layer before it. Joined layers are repeated as a block."""
+class Copy(NamedTuple):
+    """The paths of the layer that it repeats, and of the one before it."""
+
+    source: str
+    after: str
+
+
+def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, Copy]]:
+    """The graph, and the copies by path. Joined layers are repeated as a block."""
     if not paths:
         raise EditError("name at least one layer.")
     for path in paths:
         if find(graph, path).is_input or find(graph, path).is_loose:
             raise EditError(f'nothing feeds "{path}", so its copy would have no place.')
-    names, copies = relative(paths, paths[0]), dict[str, str]()
+    names, copies = relative(paths, paths[0]), dict[str, Copy]()
     if any("/" in name for name in names):
         raise EditError(f"{quoted(paths)} are not in the same model.")
 
@@ -404,7 +415,8 @@ def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, str
         return holder
 
     prefix = paths[0].removesuffix(names[0])
-    return within(graph, paths[0], repeat), {prefix + name: prefix + after for name, after in copies.items()}
+    result = within(graph, paths[0], repeat)
+    return result, {prefix + name: Copy(prefix + each.source, prefix + each.after) for name, each in copies.items()}
 
 
 def _with_calls(graph: Graph, name: str, calls: tuple[Call, ...]) -> Graph:
@@ -488,7 +500,7 @@ def _blocks(graph: Graph, names: Sequence[str]) -> list[list[str]]:
     return blocks
 
 
-def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
+def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, Copy]]:
     feeds = {ref for name in block for call in graph.nodes[name].calls for ref in call.refs}
     ends = [name for name in block if Ref(name) not in feeds]
     if any(len(graph.nodes[name].calls) > 1 for name in block):
@@ -513,7 +525,7 @@ def _with_copy(graph: Graph, block: list[str]) -> tuple[Graph, dict[str, str]]:
     for name in block:
         copy = replace(graph.nodes[name].named(names[name]), identity=new_identity(), shared_as=None)
         result = result.with_node(copy.rewired(into_copy))
-    return result, dict(zip(names.values(), [end, *names.values()], strict=False))
+    return result, dict(zip(names.values(), map(Copy, names, [end, *names.values()]), strict=True))
 
 
 def _copy_name(name: str, taken: Container[str]) -> str:

@@ -37,6 +37,15 @@ def config_json(config: object) -> Json:
     return plain
 
 
+def has_copies(config: object) -> bool:
+    """Of a config that has been read."""
+
+    def within(entry: Json) -> bool:
+        return COPY_OF in entry or (is_model(entry) and any(map(within, entry["config"]["layers"])))
+
+    return within(_as_model_json(config))
+
+
 def config_text(checked: CheckedGraph) -> str:
     return json.dumps(_ConfigWriter(checked.config_format, checked).model(checked.graph))
 

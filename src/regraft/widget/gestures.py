@@ -12,7 +12,7 @@ from regraft.catalog.catalog import Catalog
 from regraft.editing.edit_methods import EditRecorder
 from regraft.errors import EditError, quoted, refusing
 from regraft.graph.edits import duplicated
-from regraft.graph.layer_paths import find, free_name, holder_of, stem_of
+from regraft.graph.layer_paths import find, free_name, holder_of, last_name, stem_of
 from regraft.graph.model_config import COPY_OF, unchecked_config_text
 from regraft.graph.structure import Graph, Json, Node, Ref
 from regraft.graph.wiring import call_on, outputs_of, sources_of
@@ -123,13 +123,11 @@ class Gestures:
             made = [_unbuilt(node) for node in nodes if is_plain]
         if not made or any(layer.weights for layer in made):  # `insert` would keep the weights that it has made.
             config = json.loads(unchecked_config_text(graph, self._state.revision.checked.config_format))
-            for path, node in zip(copies, nodes, strict=True):
-                same = (each for each in map(partial(find, graph), paths) if each.original is node.original)
-                if node.original is not None:
-                    _entry(config, path)[COPY_OF] = next(same).name
+            for path, copy in copies.items():
+                _entry(config, path)[COPY_OF] = last_name(copy.source)
             edits.assign(json.dumps(config))
             return
-        for layer, (path, after) in zip(made, copies.items(), strict=True):
+        for layer, (path, (_, after)) in zip(made, copies.items(), strict=True):
             sources = sources_of(graph, path)
             edits.insert(layer, after=after, inputs=None if is_block or sources == [after] else sources)
 
