@@ -8,6 +8,7 @@ import weakref
 import keras
 import numpy as np
 import pytest
+from blocks import Transposed
 from keras import layers, ops
 from models import array, keras_config
 from numpy.testing import assert_allclose, assert_array_equal
@@ -605,14 +606,6 @@ def test_a_stateful_rnn_goes_on_from_its_state_and_shares_it_with_nothing(tmp_pa
 
 
 def test_layers_that_share_a_weight_do_not_come_apart():
-    class Transposed(layers.Layer):
-        def __init__(self, dense, **kwargs):
-            super().__init__(**kwargs)
-            self.dense = dense
-
-        def call(self, x):
-            return ops.matmul(x, ops.transpose(self.dense.kernel))
-
     x, encoder = keras.Input((5,)), layers.Dense(3, name="encoder")
     editor = Editor(keras.Model(x, Transposed(encoder, name="decoder")(encoder(x))), (X, X))
     editor.fit(verbose=0)

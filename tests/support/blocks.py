@@ -170,6 +170,15 @@ class Adapter(layers.Layer):
         return x + ops.matmul(ops.relu(ops.matmul(x, self.up) + self.bias), self.down) + self.shift
 
 
+class Transposed(layers.Layer):
+    def __init__(self, dense, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = dense
+
+    def call(self, x):
+        return ops.matmul(x, ops.transpose(self.dense.kernel))
+
+
 def around(*blocks, shape=(6, 8), seed=0):
     """A model of the blocks, named block, block_2 and so on, with no weight at its default, and rows for it."""
     generator = np.random.default_rng(seed)

@@ -40,7 +40,7 @@ class Preprocessing:
         if cls is None or own is None or own.original is None or not hasattr(cls, "preprocess_samples"):
             return None
         task: Any = object.__new__(cls)
-        vars(task).update(own.original.layer.attributes)
+        vars(task).update(graph.attributes)
         if (preprocessor := getattr(task, "preprocessor", None)) is None:
             return None
         variables = {path: variable_at((own.identity, path)) for path in variables_of(own.original.layer)}

@@ -39,19 +39,17 @@ def _wiring(graph: Graph) -> object:
 def check_steps_follow(checked: CheckedGraph) -> None:
     """Refuses a graph that a model's own step would pass by, since it calls the layers of a traced model itself."""
     graph = checked.graph
-    models = {OUTERMOST: graph} | {node.identity: node.inner for _, node in graph.walk() if node.inner}
-    traced = {identity: each for identity, each in models.items() if each.subclassed == "traced"}
+    traced = {identity: each for _, identity, each in graph.models() if each.subclassed == "traced"}
     if not traced or not graph.model_class:
         return
     outer = list(reads_from(graph.model_class, _STEPS, skipping=["call"]))
     for identity, model in traced.items():
-        assert model.model_class is not None and model.own is not None and model.own.original is not None
+        assert model.model_class is not None
         through = [] if identity == OUTERMOST else [read for read in outer if not read.is_own]
         names = _STEPS if identity == OUTERMOST else [read.name for read in through if read.name != "call"]
         used = set(methods_from(model.model_class, names, skipping=["call"]))
         reads = [*through, *(read for function in used for read in reads_in(function) if read.is_own)]
-        attributes = model.own.original.layer.attributes
-        if any(references_in(attributes.get(read.name)) for read in reads):
+        if any(references_in(model.attributes.get(read.name)) for read in reads):
             with own_generators():
                 methods = WiringMethods(blank_builder(checked)(Reference(identity)))
             functions = methods_of(model.model_class)

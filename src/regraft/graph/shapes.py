@@ -94,3 +94,7 @@ class CheckedGraph:
         if node.inner:
             return sum(self.params_of(inner) for inner in node.inner.nodes.values())
         return sum(variable.params for variable in self.variables_of(node).values())
+
+
+def is_shape(part: object) -> bool:
+    return isinstance(part, list | tuple) and all(isinstance(size, int | None) for size in part)

@@ -216,6 +216,10 @@ class Node:
     def parts(self) -> Parts:
         return self.original.parts if self.original else Parts()
 
+    def moved_since(self, earlier: Node) -> Mapping[str, str]:
+        """The path that each part had in `earlier`. Empty unless blocks have been taken out since."""
+        return self.moved if self.moved and self.moved is not earlier.moved else {}
+
     @property
     def is_block(self) -> bool:
         """Whether it is a nested model, or a layer with weights whose class is not Keras' own."""
@@ -294,6 +298,11 @@ class Graph:
         return type(self.block.original.layer) if self.block and self.block.original else self.model_class
 
     @property
+    def attributes(self) -> Mapping[str, Any]:
+        """Those of the model object, with a `Reference` for each layer of the graph."""
+        return self.own.original.layer.attributes if self.own and self.own.original else {}
+
+    @property
     def has_parts(self) -> bool:
         """If so, its inputs and outputs are not those of the model, whose own code hands the data to the parts."""
         return self.subclassed == "parts"
@@ -351,6 +360,11 @@ class Graph:
     def walk(self) -> Iterator[tuple[str, Node]]:
         """Every node with its path, those inside nested models included."""
         return iter(self._by_path.items())
+
+    def models(self) -> Iterator[tuple[str, int, Graph]]:
+        """Itself and each nested model, with its path and identity, outer ones first."""
+        yield "", OUTERMOST, self
+        yield from ((path, node.identity, node.inner) for path, node in self.walk() if node.inner)
 
     def layers(self) -> Iterator[tuple[str, Node]]:
         """Each node that stands for one layer, and each model's `own`, with what its weights' paths begin with."""

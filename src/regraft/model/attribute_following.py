@@ -94,7 +94,7 @@ class _Follower:
         """None if its attributes stay as they are."""
         own = self._model.own
         assert own is not None and own.original is not None
-        given = own.original.layer.attributes
+        given = self._model.attributes
         attributes = {name: self._followed(name, value) for name, value in given.items()}
         self._add_new_layers(attributes)
         sizes = dict(self._sizes(given, attributes)) if self._model.model_class else {}

@@ -72,7 +72,7 @@ def check_lists_change_alone(before: CheckedGraph, after: CheckedGraph) -> None:
         old = before.graph.by_identity.get(node.identity)
         if not old or not old.original or not node.original or old.parts.sublayers == node.parts.sublayers:
             continue
-        moved, then = (node.moved if node.moved is not old.moved else None) or {}, before.variables_of(old)
+        moved, then = node.moved_since(old), before.variables_of(old)
         pairs = ((then.get(moved.get(name, name), spec), spec) for name, spec in after.variables_of(node).items())
         if any(one.shape != other.shape for one, other in pairs) and resized_lists(
             old.original.layer, node.original.layer

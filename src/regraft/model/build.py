@@ -1,6 +1,6 @@
 """Building a model around variables that exist, and making the variables that do not."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -239,7 +239,7 @@ def _give_own_attributes(model: Any, own: Any) -> None:
 
 def with_own_attributes(checked: CheckedGraph) -> CheckedGraph:
     """Gives each model that has a class, and has never been an object, what the class's constructor sets."""
-    for path, identity, graph in reversed(list(_models(checked.graph))):
+    for path, identity, graph in reversed(list(checked.graph.models())):
         if graph.model_class and not graph.own:
             try:
                 own = _constructed(checked, identity)[0]
@@ -251,7 +251,7 @@ def with_own_attributes(checked: CheckedGraph) -> CheckedGraph:
 
 def _draw_own_variables(checked: CheckedGraph, own: Node, paths: Collection[str]) -> dict[str, Any]:
     """New values for weights of a model itself, as its constructor makes them."""
-    identity = next(identity for _, identity, graph in _models(checked.graph) if graph.own is own)
+    identity = next(identity for _, identity, graph in checked.graph.models() if graph.own is own)
     if identity == OUTERMOST and checked.graph.has_parts:
         holder, made = made_again(_blank_model(checked)[0], paths)
     else:
@@ -277,7 +277,7 @@ def check_layer_configs(checked: CheckedGraph, *, done: set[int] | None = None) 
 def check_configs(checked: CheckedGraph, *, done: set[int] | None = None) -> None:
     """Refuses a model that Keras would not get back from a config. Layers whose ids are in `done` have passed."""
     check_layer_configs(checked, done=done)
-    for _, identity, graph in _models(checked.graph):
+    for _, identity, graph in checked.graph.models():
         if not graph.config_has_graph:
             raise EditError(
                 f"{_label(graph)} has no config that holds its layers. Export a .keras file, and open that."
@@ -307,7 +307,7 @@ def _lacking_in_model(checked: CheckedGraph, identity: int, graph: Graph) -> str
 def _constructed(checked: CheckedGraph, identity: int) -> tuple[Node | None, Any, UnallocatedVariables]:
     """The model's `own` as its class makes it, the object that stands for that, and its variables with no values."""
     layers = _blank_model(checked)[1]
-    graph = next(graph for _, each, graph in _models(checked.graph) if each == identity)
+    graph = next(graph for _, each, graph in checked.graph.models() if each == identity)
     cls: Any = graph.model_class
     config, objects = safe_config(graph.arguments, graph.own.objects if graph.own else None)
 
@@ -325,12 +325,6 @@ def _constructed(checked: CheckedGraph, identity: int) -> tuple[Node | None, Any
         model, made = make_unallocated(construct)
     own, found = describe_own(model, identity, nodes_of(checked.graph, layers))
     return own, own and found[own.identity], made
-
-
-def _models(graph: Graph) -> Iterator[tuple[str, int, Graph]]:
-    """Each model with its path and identity, outer ones first."""
-    yield "", OUTERMOST, graph
-    yield from ((path, node.identity, node.inner) for path, node in graph.walk() if node.inner)
 
 
 def _with_own(graph: Graph, path: str, own: Node | None) -> Graph:

@@ -123,10 +123,15 @@ class ArgumentUses(NamedTuple):
 def argument_uses(cls: type) -> ArgumentUses:
     uses, methods = ArgumentUses({}, {}), methods_of(cls)
     for function in (*methods.get("__init__", ()), *methods.get("build", ())):
-        with suppress(OSError, SyntaxError):  # One that was typed at a prompt has no source.
-            for part in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-                _note(part, uses)
+        for part in syntax_of(function):
+            _note(part, uses)
     return uses
+
+
+def syntax_of(function: types.FunctionType) -> Iterable[ast.AST]:
+    with suppress(OSError, SyntaxError):  # One that was typed at a prompt has no source.
+        return ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    return ()
 
 
 def _note(part: ast.AST, uses: ArgumentUses) -> None:

@@ -32,8 +32,8 @@ def complete_config(layer: Any) -> None:
 
 def own_parameters(cls: Any) -> Mapping[str, Parameter]:
     """Those of a class that is not Keras' own, if its config is handed to its constructor as it is."""
-    is_plain = isinstance(cls, type) and not in_keras(cls.__module__) and in_keras(cls.from_config.__module__)  # type: ignore[attr-defined]
-    return _arguments_of(cls)[0] if is_plain and not issubclass(cls, Functional | keras.Sequential) else {}
+    is_own = isinstance(cls, type) and not in_keras(cls.__module__) and in_keras(cls.from_config.__module__)  # type: ignore[attr-defined]
+    return _arguments_of(cls)[0] if is_own and not issubclass(cls, Functional | keras.Sequential) else {}
 
 
 def takes_keyword(cls: Any, name: str) -> bool:
@@ -52,6 +52,11 @@ def held_arguments(layer: Any, config: Container[str]) -> dict[str, Any]:
     required = (name for name, each in own_parameters(type(layer)).items() if each.default is Parameter.empty)
     found = {name: _argument(layer, name) for name in required if name not in config}
     return {name: value for name, value in found.items() if value is not _UNKNOWN}
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is nothing but numbers, text and None, at any depth."""
+    return all(isinstance(each, str | int | float | None) for each in keras.tree.flatten(value))
 
 
 def _argument(layer: Any, name: str) -> Any:
@@ -93,7 +98,7 @@ def _completed(layer: Any, written: Mapping[str, Any] | None) -> dict[str, Any] 
 
 def _as_setting(value: Any, default: Any) -> Any:
     """A constructor whose default is the name of an activation or initializer takes its config too."""
-    if all(isinstance(each, str | int | float | None) for each in keras.tree.flatten(value)):
+    if is_plain(value):
         return value
     if isinstance(default, str) and isinstance(value, keras.Initializer):
         return keras.initializers.serialize(value)

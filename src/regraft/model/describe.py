@@ -45,7 +45,6 @@ from regraft.model.remaking import lacking_in_config, spec_of
 from regraft.model.traced_models import TracedModel, users_class
 from regraft.model.unfolding import Unfolded
 from regraft.model.variables import parts_of, variables_of
-from regraft.model.wiring_methods import stands_for_method
 
 _TENSOR = "__keras_tensor__"
 _WRAPPERS = ("TorchModuleWrapper", "TFSMLayer")
@@ -319,9 +318,7 @@ def own_attributes(model: Any) -> dict[str, Any]:
     found = {
         name: value
         for name, value in attributes_in(model).items()
-        if name not in (POLICY_ATTRIBUTE, "get_config")
-        and not stands_for_method(value)
-        and (name not in usual or value is not usual[name])
+        if name not in (POLICY_ATTRIBUTE, "get_config") and (name not in usual or value is not usual[name])
     }
     if is_stock(type(model)):
         return {name: value for name, value in found.items() if name != MASKING_ATTRIBUTE}

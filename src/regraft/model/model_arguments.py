@@ -2,15 +2,14 @@
 
 import ast
 import inspect
-import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import keras
 
-from regraft.model.class_source import methods_of
-from regraft.model.constructor_arguments import own_parameters
+from regraft.model.class_source import methods_of, syntax_of
+from regraft.model.constructor_arguments import is_plain, own_parameters
 from regraft.model.internals import record_arguments
 from regraft.model.layer_attributes import attributes_in
 
@@ -21,23 +20,18 @@ def correct_arguments(model: Any, given: Mapping[str, Any] | None = None) -> Non
         given = {**dict(_told_by_layers(model)), **attributes_in(model)}
     parameters = {name: each for name, each in own_parameters(type(model)).items() if name != "name"}
     found = {name: given.get(name, each.default) for name, each in parameters.items()}
-    plain = {name: value if _is_plain(value) else parameters[name].default for name, value in found.items()}
-    if parameters and _is_plain(plain):
+    plain = {name: value if is_plain(value) else parameters[name].default for name, value in found.items()}
+    if parameters and is_plain(plain):
         record_arguments(model, plain)
-
-
-def _is_plain(value: Any) -> bool:
-    return all(isinstance(each, str | int | float | None) for each in keras.tree.flatten(value))
 
 
 def _told_by_layers(model: Any) -> Iterator[tuple[str, Any]]:
     """From lines of its constructor such as `self.blocks = [Dense(width) for _ in range(depth)]`."""
     attributes = attributes_in(model)
     for function in methods_of(type(model)).get("__init__", ()):
-        with suppress(OSError, SyntaxError):  # One that was typed at a prompt has no source.
-            for line in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-                if isinstance(line, ast.Assign):
-                    yield from _matched(line.value, line.targets[0], attributes)
+        for line in syntax_of(function):
+            if isinstance(line, ast.Assign):
+                yield from _matched(line.value, line.targets[0], attributes)
 
 
 def _matched(value: ast.expr, target: ast.expr, attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

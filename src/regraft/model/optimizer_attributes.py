@@ -12,6 +12,7 @@ import keras
 
 from regraft.backend import backend
 from regraft.graph.nests import substitute
+from regraft.model.class_source import code_within
 from regraft.model.config_names import is_stock
 from regraft.model.internals import holds_optimizers, without_updates
 
@@ -94,8 +95,7 @@ def _attributes_read(cls: Any) -> frozenset[tuple[str, str]]:
     )
     codes = [each.__code__ for each in map(inspect.unwrap, methods) if isinstance(each, types.FunctionType)]
     found = set()
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    for code in itertools.chain.from_iterable(map(code_within, codes)):
         for before, read in itertools.pairwise(dis.get_instructions(code)):
             if read.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
                 # Python 3.13 loads two locals with one instruction.

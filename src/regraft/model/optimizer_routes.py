@@ -98,10 +98,9 @@ class Routes:
 
 def starts_in_file(graph: Graph, variables: Mapping[tuple[int, str], Any]) -> dict[str, str]:
     """By each weight's path, what that begins with once Keras has loaded the model: the present names."""
-    graphs = graph, *(node.inner for _, node in graph.walk() if node.inner)
     starts = {
         node.identity: f"{each.settings['name']}/{node.name}/" if each.is_sequential else f"{node.name}/"
-        for each in graphs
+        for *_, each in graph.models()
         for node in each.nodes.values()
     }
     return {each.path: starts[identity] for (identity, _), each in variables.items() if identity in starts}

@@ -42,8 +42,8 @@ def kept_side_by_side(before: Graph, after: Graph) -> Graph:
 
 
 def _use_of(graph: Graph, part: Node) -> str:
-    assert graph.model_class is not None and graph.own is not None and graph.own.original is not None
-    cls, attributes = graph.model_class, graph.own.original.layer.attributes
+    assert graph.model_class is not None
+    cls, attributes = graph.model_class, graph.attributes
     identities = {part.identity, *part.replaces}
     names = {
         name for name, each in attributes.items() if any(r.identity in identities for r in leaves(each, Reference))

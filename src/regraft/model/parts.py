@@ -53,9 +53,8 @@ def check_can_run(graph: Graph, step: str) -> None:
 
 def a_part_in(graph: Graph) -> str:
     """The code that gets one, for a message."""
-    assert graph.own is not None and graph.own.original is not None
     models = {Reference(node.identity): node.name for node in graph.nodes.values() if node.inner}
-    attributes = graph.own.original.layer.attributes.items()
+    attributes = graph.attributes.items()
     named = (f"editor.model.{name}" for name, each in attributes if isinstance(each, Reference) and each in models)
     return next(named, f'editor.model.get_layer("{next(iter(models.values()), graph.output_refs[0].layer)}")')
 

@@ -28,9 +28,8 @@ from regraft.model.describe import LiveLayers, LiveVariables, describe_model, va
 from regraft.model.hub_classes import PREPROCESSOR, in_hub
 from regraft.model.internals import state_of
 from regraft.model.optimizers import build_optimizer, optimizer_like
+from regraft.model.parts import STEPS
 from regraft.model.variables import settings_kept
-
-_STEPS = ("train_step", "test_step", "compute_loss")
 
 
 def for_keras_file(checked: CheckedGraph, variables: LiveVariables) -> CheckedGraph:
@@ -52,7 +51,7 @@ def for_keras_file(checked: CheckedGraph, variables: LiveVariables) -> CheckedGr
 
 def warn_of_what_is_left_out(saved: Graph, graph: Graph) -> None:
     own = graph.own and graph.own.original
-    if own and own.layer.attributes.get(PREPROCESSOR) is not None and not saved.model_class:
+    if graph.attributes.get(PREPROCESSOR) is not None and not saved.model_class:
         warnings.warn(
             f"No {graph.header['class_name']} has these layers, so the file holds a plain model, which takes what "
             "the preprocessor gives. Keep that with editor.model.preprocessor.save_to_preset(folder).",
@@ -69,13 +68,13 @@ def warn_of_what_is_left_out(saved: Graph, graph: Graph) -> None:
 def trains_alike(saved: Graph, graph: Graph) -> bool:
     """Whether a file that holds the one can be compiled like the other."""
     cls = graph.model_class
-    return cls is saved.model_class or cls is None or methods_of(cls).keys().isdisjoint(_STEPS)
+    return cls is saved.model_class or cls is None or methods_of(cls).keys().isdisjoint(STEPS)
 
 
 def give_plain_saving(graph: Graph, layers: LiveLayers) -> None:
     """To each built model that is, or holds, one whose config is its constructor's arguments."""
-    for identity, each in _models(graph).items():
-        if not each.has_parts and not all(inner.config_has_graph for inner in _models(each).values()):
+    for _, identity, each in graph.models():
+        if not each.has_parts and not all(inner.config_has_graph for *_, inner in each.models()):
             model: Any = layers[identity]
             model.__dict__.setdefault("save", functools.partial(_save, model))
 
@@ -108,14 +107,9 @@ def _compile_as(model: Any, plain: Any) -> None:
 # Models whose config is their constructor's arguments
 
 
-def _models(graph: Graph) -> dict[int, Graph]:
-    """By identity, outer ones first."""
-    return {OUTERMOST: graph} | {node.identity: node.inner for _, node in graph.walk() if node.inner}
-
-
 def _by_constructor(checked: CheckedGraph) -> dict[int, Graph]:
-    models = _models(checked.graph).items()
-    return {identity: each for identity, each in models if not each.config_has_graph and not each.has_parts}
+    models = checked.graph.models()
+    return {identity: each for _, identity, each in models if not each.config_has_graph and not each.has_parts}
 
 
 def _without_class_config(checked: CheckedGraph, variables: LiveVariables) -> set[int]:

@@ -11,7 +11,7 @@ from regraft.errors import EditError, cause_of
 from regraft.graph.edits import FIRST_INPUT
 from regraft.graph.layer_paths import FreeNames, stem_of
 from regraft.graph.nests import substitute
-from regraft.graph.shapes import TensorSpec
+from regraft.graph.shapes import TensorSpec, is_shape
 from regraft.graph.structure import Call
 from regraft.model.call_tracing import (
     CannotFollow,
@@ -174,7 +174,7 @@ def _possible_inputs(model: Any, sample: Any) -> Iterator[Any]:
     shapes = built_shapes(model)
     if shapes is None and sample is None and model.built:  # Its `call` needs values. Its first layer is the best guess.
         shapes = next(filter(None, map(built_shapes, sublayers(model))), None)
-    built = shapes and substitute(shapes, _is_shape, lambda shape: keras.KerasTensor((None, *shape[1:])))
+    built = shapes and substitute(shapes, is_shape, lambda shape: keras.KerasTensor((None, *shape[1:])))
     if sample is not None:
         given = substitute(sample, lambda part: isinstance(part, TensorSpec), symbolic)
         with suppress(ValueError, TypeError):  # They are not of one structure or rank.
@@ -182,10 +182,6 @@ def _possible_inputs(model: Any, sample: Any) -> Iterator[Any]:
         yield given
     for dtype in () if built is None else (keras.config.floatx(), "int32", "string"):
         yield substitute(built, is_symbolic, lambda each: keras.KerasTensor(each.shape, dtype))  # noqa: B023
-
-
-def _is_shape(part: Any) -> bool:
-    return isinstance(part, list | tuple) and all(isinstance(size, int | None) for size in part)
 
 
 def _of_either_shape(given: Any, built: Any) -> Any:

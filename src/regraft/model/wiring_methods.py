@@ -76,10 +76,6 @@ def follow_methods(model: Any) -> None:
             vars(model)[name] = partial(_run, model, name, stretch) if stretch else partial(_refuse, str(read))
 
 
-def stands_for_method(attribute: Any) -> bool:
-    return isinstance(attribute, partial) and attribute.func in (_run, _refuse)
-
-
 def _refuse(line: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise EditError(
         f"This method calls layers itself, as they were wired before an edit ({line}). "
@@ -177,8 +173,7 @@ class _Retraced:
         for layer in layers_in_graph(model):
             put_attributes(self._stand_ins[id(layer)], {"layer": layer, "calls": calls_in(model, layer)})
         twin = object.__new__(cls)
-        attributes = {name: each for name, each in attributes_in(model).items() if not stands_for_method(each)}
-        attributes = Copier([], {**self._stand_ins, id(model): twin})(attributes)
+        attributes = Copier([], {**self._stand_ins, id(model): twin})(attributes_in(model))
         skipped = {name: _skip for name, each in attributes.items() if each is None and skips_removed}
         plain = (name for name in methods if isinstance(inspect.getattr_static(cls, name), types.FunctionType))
         watched = {name: partial(self._use, twin, name) for name in plain}

@@ -84,7 +84,7 @@ def _within(step: Step, was: Step) -> Iterator[Gap]:
         yield from [Gap(step, "", was, "")] * bool(lists)
         return
     then, now = ([path for (path,) in entries] for entries in lists[0])
-    earlier = (step.node.moved if step.node.moved is not was.node.moved else None) or {}
+    earlier = step.node.moved_since(was.node)
     places = [then.index(earlier.get(path, path)) for path in now if earlier.get(path, path) in then]
     for at, (place, following) in enumerate(zip(places, [*places[1:], len(then)], strict=True)):
         if following > place + 1 or (at == 0 and place > 0):

@@ -147,11 +147,7 @@ class _RepairedWeights:
 
     def _carry_quantized(self, key: Key, weight_map: WeightMap) -> None:
         """By way of floats. The scales that go with the kernel are resized with it."""
-        value = _carried(
-            as_floats(self._before, weight_map.old),
-            weight_map,
-            as_floats(self._plain, key),
-        )
+        value = _carried(as_floats(self._before, weight_map.old), weight_map, as_floats(self._plain, key))
         prefix, part = quantized_part(self._plain, key)
         for name, each in quantized(part, value).items() if part else [(key[1], value)]:
             self._set((key[0], prefix + name), each, "resized")

@@ -24,6 +24,7 @@ from regraft.model.compilation import attached
 from regraft.model.copying import references_in
 from regraft.model.describe import LiveLayers
 from regraft.model.optimizers import Schedule
+from regraft.model.parts import STEPS
 from regraft.state.losses import (
     PROBABILITIES,
     UNKNOWN,
@@ -239,8 +240,7 @@ class CompileSettings:
 
     def _has_own(self, *methods: str) -> bool:
         """Whether it has any of these from its class, or set on itself."""
-        own = self.checked.graph.own
-        attributes = own.original.layer.attributes if own and own.original else {}
+        attributes = self.checked.graph.attributes
         return any(
             name in attributes or getattr(self._class, name) is not getattr(keras.Model, name) for name in methods
         )
@@ -248,7 +248,7 @@ class CompileSettings:
     @property
     def has_own_loss(self) -> bool:
         """Whether the model works out its loss in its own way."""
-        return self._has_own("train_step", "test_step", "compute_loss")
+        return self._has_own(*STEPS)
 
     @property
     def takes_any_data(self) -> bool:

@@ -55,12 +55,11 @@ def _with_a_size_following(state: EditorState, after: Revision) -> Iterator[tupl
     """Each attribute that was a size of a part's input or output, its new size, and the revision that has that."""
     graph, shapes = after.checked.graph, zip(_ends(state.revision), _ends(after), strict=False)
     changes = {old: new for then, now in shapes for old, new in zip(then, now, strict=False) if new and old != new}
-    assert graph.own is not None and graph.own.original is not None
-    attributes = graph.own.original.layer.attributes
-    for name, value in attributes.items():
+    assert graph.own is not None
+    for name, value in graph.attributes.items():
         if type(value) is int and value in changes:
             with state.context.active():
-                own = with_attributes(graph.own, attributes | {name: changes[value]})
+                own = with_attributes(graph.own, {**graph.attributes, name: changes[value]})
                 checked = check(replace(graph, own=own), after.checked)
             yield name, changes[value], Revision(checked, after.weights)
 

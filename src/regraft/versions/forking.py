@@ -45,7 +45,7 @@ def _is_drawn(place: WeightPlace, revision: Revision) -> bool:
 
     The seed generators of a model with parts go on, since its constructor need not be one that can be run again.
     """
-    graphs = revision.checked.graph, *(node.inner for _, node in revision.checked.graph.walk() if node.inner)
+    graphs = [graph for *_, graph in revision.checked.graph.models()]
     is_added = any(graph.own is place.node and not graph.model_class for graph in graphs)
     is_state = graphs[0].has_parts and graphs[0].own is place.node and not place.spec.is_weight
     return place.node.class_name != "Normalization" and not (is_added or is_state)

@@ -161,7 +161,7 @@ def tree_of_revision(revision: Revision, values: Mapping[Any, Any] | None = None
                 yield LayerTree(name, path, node.class_name, weights, origin=node)
 
     graph = revision.checked.graph
-    if any(each.subclassed for each in (graph, *(node.inner for _, node in graph.walk() if node.inner))):
+    if any(each.subclassed for *_, each in graph.models()):
         # Its graph has other parts than the user's object, which is what it is to match.
         with settings_kept((variables := revision.variables()).values()):
             model = build_model(revision.checked, variables)[0]

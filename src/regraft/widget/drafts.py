@@ -144,7 +144,7 @@ class Drafts:
         recorder = self._recorded(gestures)
         graph = recorder.pending.graph
         with refusing("connect these layers"):
-            for each in (graph, *(node.inner for _, node in graph.walk() if node.inner)):
+            for *_, each in graph.models():
                 call_order(each)
         ends = loose_ends(graph)
         has_no_output = all(graph.nodes[ref.layer].is_input for ref in graph.output_refs)

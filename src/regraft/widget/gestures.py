@@ -15,6 +15,7 @@ from regraft.graph.edits import duplicated
 from regraft.graph.layer_paths import find, free_name, holder_of, last_name, stem_of
 from regraft.graph.model_config import COPY_OF, unchecked_config_text
 from regraft.graph.structure import Graph, Json, Node, Ref
+from regraft.graph.sublayers import is_within
 from regraft.graph.wiring import call_on, outputs_of, sources_of
 from regraft.model.keras_context import own_generators
 from regraft.model.remaking import instantiate, lacking_in_config
@@ -153,7 +154,7 @@ class Gestures:
 
     def _unwire(self, edits: EditRecorder, source: str, target: str | None) -> None:
         sources = outputs_of(edits.pending.graph) if target is None else self._sources(edits, target)
-        rest = [path for path in sources if not f"{source}/".startswith(f"{path}/")]
+        rest = [path for path in sources if not is_within(source, path)]
         if rest == sources:
             place = "an output" if target is None else f'an input of "{target}"'
             raise EditError(f'Cannot disconnect "{source}": it is not {place}.')
@@ -165,7 +166,7 @@ class Gestures:
     def _output(self, edits: EditRecorder, name: str, instead: str | None) -> None:
         graph = edits.pending.graph
         outputs = [path for path in outputs_of(graph) if not find(graph, path).is_input]
-        swapped = [name if f"{instead}/".startswith(f"{path}/") and instead else path for path in outputs]
+        swapped = [name if instead and is_within(instead, path) else path for path in outputs]
         edits.set_outputs(list(dict.fromkeys([*swapped, name])))
 
 

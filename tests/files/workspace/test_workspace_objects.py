@@ -10,6 +10,7 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+from blocks import Transposed
 from keras import layers, ops
 from models import array, same, values
 from numpy.testing import assert_array_equal
@@ -72,15 +73,6 @@ class Attending(layers.Layer):
 
     def call(self, x):
         return self.attention(x, x)
-
-
-class Transposed(layers.Layer):
-    def __init__(self, dense, **kwargs):
-        super().__init__(**kwargs)
-        self.dense = dense
-
-    def call(self, x):
-        return ops.matmul(x, ops.transpose(self.dense.kernel))
 
 
 class Borrowing(layers.Layer):

@@ -202,7 +202,7 @@ def _time_distributed(call: CallTranslation, wrapper: Any, x: TfjsTensor) -> Tfj
 
 def _refuse_subclasses(copy: PrivateCopy) -> None:
     graph = copy.checked.graph
-    for each in (graph, *(node.inner for _, node in graph.walk() if node.inner)):
+    for *_, each in graph.models():
         own: Any = each.model_class
         if own and not is_stock(own.call):
             name = each.settings["name"]

@@ -41,6 +41,7 @@ from regraft.graph.nests import as_json
 from regraft.graph.shapes import TensorSpec
 from regraft.graph.structure import Json, Reference
 from regraft.model.config_names import is_model_part, is_stock, live_objects, public_name
+from regraft.model.constructor_arguments import is_plain
 from regraft.model.copying import header_of, instance_attributes, is_users, reached_from
 from regraft.model.describe import describe_layer, describe_settings
 from regraft.model.hub_classes import in_hub
@@ -264,7 +265,7 @@ class ObjectWriter:
                 name: value
                 for name, value in attributes.items()
                 if not self._comes_with(value, thing, theirs.get(name, ABSENT), made)
-                if "assets" not in record or _is_plain(value)  # The rest are its tables.
+                if "assets" not in record or is_plain(value)  # The rest are its tables.
             }
         record |= self._attributes(cls, attributes, where)
         return record | (self._stores(thing, where) if isinstance(thing, keras.Layer | keras.Metric) else {})
@@ -360,7 +361,3 @@ def _is_its_config(thing: Any) -> bool:
     """Of anything but a layer. A metric's totals start again, and a random generator does not."""
     draws = any(isinstance(each, keras.random.SeedGenerator) for each in instance_attributes(thing).values())
     return not isinstance(thing, keras.Layer) and not draws and lacking_in(thing) is None
-
-
-def _is_plain(value: Any) -> bool:
-    return all(isinstance(each, str | int | float | None) for each in keras.tree.flatten(value))

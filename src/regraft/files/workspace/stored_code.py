@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from regraft.graph.nests import as_json, substitute
+from regraft.graph.shapes import is_shape
 from regraft.graph.structure import Json, Node
 from regraft.model.config_names import is_stock
 from regraft.model.config_safety import safe_config
@@ -52,7 +53,7 @@ def made_from(entry: Json, objects: Mapping[str, Any]) -> Any:
 def build_unallocated(layer: Any, build_config: Json | None) -> None:
     """As Keras does when it loads a layer."""
     if build_config and not layer.built:
-        shapes = substitute(build_config, _is_shape, tuple)
+        shapes = substitute(build_config, is_shape, tuple)
         with warnings.catch_warnings(action="ignore"):
             make_unallocated(lambda: layer.build_from_config(shapes))
 
@@ -65,7 +66,3 @@ def has_assets(thing: Any) -> bool:
 def is_own_method(function: Any) -> bool:
     """Whether the user wrote it. Those that a class has from Keras or KerasHub include loaders."""
     return isinstance(function, types.FunctionType) and is_users(function) and not in_hub(function.__module__)
-
-
-def _is_shape(part: Any) -> bool:
-    return isinstance(part, list) and all(isinstance(size, int | None) for size in part)
