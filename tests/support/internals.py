@@ -168,7 +168,7 @@ def set_seconds_between_rollback_points(seconds):
 
 def batch_losses(editor, name):
     """What the chart is given of one loss."""
-    return editor._state.history.batches(name)[1]
+    return editor._state.history.batches()[name][1]
 
 
 def empty_history():

@@ -64,7 +64,7 @@ def test_a_long_curve_is_thinned_evenly(length):
         for batch in range(1, 701):
             history.add_batch({"loss": epoch + batch / 700})
         history.add({"loss": 0.0})
-    at, curve = history.batches()
+    at, curve = history.batches()["loss"]
     assert 200 <= len(at) <= 400
     assert_allclose(curve, at)
     assert 0 < np.diff(at).min() <= np.diff(at).max() < 30 / 130
@@ -79,7 +79,7 @@ def test_the_curve_never_runs_backwards_after_a_stop(length):
             history.add_batch({"loss": 1.0})
         history.mark("Edit")
         history.add({"loss": 1.0}) if batches == 10 else history.end_pass()
-    at = history.batches()[0]
+    at = history.batches()["loss"][0]
     assert (np.diff(at) > 0).all()
     assert [mark.at for mark in history.marks] == [at[4], 1.0, pytest.approx(1.3), 2.0]
 

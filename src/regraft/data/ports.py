@@ -158,7 +158,8 @@ class Ports:
     def as_given(self, value: Any, what: str) -> Any:
         """Arrays in the user's own structure, as far as edits leave that usable."""
         keys = [key for key in value if isinstance(key, PortKey)] if isinstance(value, dict) else []
-        if any(key.is_of_list or key.port not in self._keys_by_port() for key in keys):
+        present = self._keys_by_port() if keys else {}
+        if any(key.is_of_list or key.port not in present for key in keys):
             return self.arranged(value, what)
         return self.rekeyed(value)
 

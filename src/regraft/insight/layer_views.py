@@ -193,10 +193,11 @@ def sublayer_activations(
     index: LayerIndex, passes: RepeatedPasses, row: DataSample, paths: Sequence[str], size: int
 ) -> dict[str, Picture]:
     """Of those among `paths` that are sublayers: the first output of the first call of each."""
-    graph, inputs = index.flat.checked.graph, _as_batch(index, row)
+    graph = index.flat.checked.graph
     places = {path: found for path in paths if (found := located(graph, path)) and found.sublayer}
     if not (wires := [wire for found in places.values() if (wire := index.wire(found.path))]):
         return {}
+    inputs = _as_batch(index, row)
 
     def make() -> tuple[TensorFunction, dict[str, PictureWindow]]:
         steps, windows = passes.steps_to(wires), dict[str, PictureWindow]()

@@ -72,7 +72,8 @@ def _unlike_its_class(model: Any, reads: Collection[str] | None = None) -> Any |
 
 def _holds(model: Any, names: Collection[str]) -> bool:
     """Layers under any of these names, or nothing where a layer has been removed."""
-    return any(name in _names_of_layers(model) or vars(model).get(name, ()) is None for name in names)
+    held = _names_of_layers(model)
+    return any(name in held or vars(model).get(name, ()) is None for name in names)
 
 
 def _guarded(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -132,7 +132,8 @@ class FunctionChange:
         else:
             self._altered.update(step.outputs)
             is_on_edge = len(operands) == 1 or step.node.is_block
-            if identity in self._match.fresh - self._starts.near and is_on_edge and not step.node.replaces:
+            is_drawn = identity in self._match.fresh and identity not in self._starts.near
+            if is_drawn and is_on_edge and not step.node.replaces:
                 self.causes.append(f"{step.label} cannot start as the identity")
 
     def _visit_unaffected(self, step: Step) -> None:

@@ -234,7 +234,7 @@ def _notes_on(
         return some([calls[0].path for identity, calls in channel_layout.flat.calls.items() if identity in wanted])
 
     solved = {identity for identity, _ in fitted.values}
-    redrawn = {key[0] for key in drawn if key[0] in match.carried.keys() - starts.near and key not in match.given}
+    redrawn = {key[0] for key in drawn if key[0] in match.carried and key not in match.given} - starts.near
     heads = (new for new, old in match.carried.items() if new != old and channel_layout.layer(new).weights)
     listed = {
         "Starts as the identity: {}.": starts.passing & starts.values.keys(),

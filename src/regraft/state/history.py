@@ -196,16 +196,12 @@ class History:
         epochs = self.epochs
         return {name: column[:epochs] for name, column in self._columns.copy().items() if epochs}
 
-    @property
-    def losses(self) -> list[str]:
-        """The names of those that it has for each batch."""
-        placed, _, open_pass = self._chart
-        return list(placed.copy() | (open_pass.unplaced.copy() if open_pass else {}))
-
-    def batches(self, loss: str = "loss") -> tuple[list[float], list[float]]:
-        """Fractional epochs, and the loss there. In an epoch of unknown length, x is a guess until it ends."""
-        curve = list(self.curves().get(loss, ()))
-        return [float(x) for x, _, _ in curve], [value for _, value, _ in curve]
+    def batches(self) -> dict[str, tuple[list[float], list[float]]]:
+        """For each loss: fractional epochs, and its values. In an epoch of unknown length, x is a guess at first."""
+        return {
+            name: ([float(x) for x, _, _ in curve], [value for _, value, _ in curve])
+            for name, curve in self.curves().items()
+        }
 
     def curves(self) -> dict[str, LossCurve]:
         placed, _, open_pass = self._chart

@@ -200,8 +200,8 @@ def columns_of(history: History) -> ColumnsView:
 
 
 def batches_of(history: History) -> JsonText[BatchLosses]:
-    curves = ((name, *history.batches(name)) for name in history.losses)
-    return JsonText.of([(name, [round(at, 5) for at in x], list(map(_rounded, y))) for name, x, y in curves])
+    curves = history.batches().items()
+    return JsonText.of([(name, [round(at, 5) for at in x], list(map(_rounded, y))) for name, (x, y) in curves])
 
 
 def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
