@@ -173,8 +173,8 @@ class Backend(ABC):
         return nullcontext()
 
     @abstractmethod
-    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The sum of each value's squared gradients, and whatever else `loss` gives."""
+    def gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The gradient for each value, as a plain tensor, and whatever else `loss` gives."""
 
     def dense(self, gradient: Any) -> Any:
         """A gradient as a plain tensor."""

@@ -66,9 +66,9 @@ class JaxBackend(Backend):
         compiled = jax.jit(pure)
         return lambda tensors: list(compiled([variable.value for variable in variables], tensors))
 
-    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         gradients, rest = jax.grad(loss, has_aux=True)(values)
-        return [(each.astype("float32") ** 2).sum() for each in gradients], rest
+        return list(gradients), rest
 
     def compiles_steps(self, model: Any) -> bool:
         return not model.run_eagerly and bool(model.jit_compile)

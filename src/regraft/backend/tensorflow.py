@@ -150,12 +150,12 @@ class TensorFlowBackend(Backend):
         finally:
             logger.removeFilter(passes)
 
-    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(values)
             total, rest = loss(values)
         gradients = tape.gradient(total, values, unconnected_gradients="zero")
-        return [tf.nn.l2_loss(tf.cast(self.dense(each), "float32")) * 2 for each in gradients], rest
+        return list(map(self.dense, gradients)), rest
 
     def dense(self, gradient: Any) -> Any:
         """An Embedding's comes as rows that may repeat, which converting adds up."""

@@ -45,11 +45,11 @@ class TorchBackend(Backend):
         scope: Scope = torch.no_grad()
         return scope
 
-    def squared_gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         with torch.enable_grad():
             total, rest = loss([value.requires_grad_() for value in values])
             gradients = torch.autograd.grad(total, values, materialize_grads=True)
-        return [each.float().square().sum() for each in gradients], rest
+        return list(gradients), rest
 
     def compiles_steps(self, model: Any) -> bool:
         return False

@@ -5,7 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,8 +102,11 @@ class LayerRunner:
         layers: LayerObjects,
         variables: Mapping[VariableKey, Any],
         values: Mapping[VariableKey, Any],
+        *,
+        for_gradients: bool = False,
     ) -> None:
         self._flat, self._layers, self._variables, self._values = flat, layers, variables, values
+        self._gradient_scope = nullcontext if for_gradients else backend.no_gradients
 
     def value(self, key: VariableKey) -> Any:
         return self._values.get(key, self._variables[key])
@@ -154,7 +157,7 @@ class LayerRunner:
         kwargs |= {"training": False} if "training" in kwargs or takes_training(layer.__class__) else {}
         values = [(own[name], self._values[identity, name]) for name in own if (identity, name) in self._values]
         scope = keras.StatelessScope(values, initialize_variables=False)
-        with own_generators_for([step.node]), scope, backend.no_gradients(), quiet_about_masks():
+        with own_generators_for([step.node]), scope, self._gradient_scope(), quiet_about_masks():
             return list(keras.tree.flatten(layer(*args, **kwargs)))
 
 
@@ -309,7 +312,8 @@ def squared_gradients(function: LossAndRest, variables: Sequence[Any]) -> tuple[
     def call(values: Sequence[Any]) -> tuple[Any, list[Any]]:
         return function(dict(zip(map(id, variables), values, strict=True)))
 
-    return backend.squared_gradients(call, list(map(backend.tensor_of, variables)))
+    gradients, rest = backend.gradients(call, list(map(backend.tensor_of, variables)))
+    return [keras.ops.sum(keras.ops.square(keras.ops.cast(each, "float32"))) for each in gradients], rest
 
 
 def _runs_user_code(step: Step) -> bool:

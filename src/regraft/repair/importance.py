@@ -37,7 +37,11 @@ def readers_of(channel_layout: ChannelLayout, units: Units) -> list[ChannelReade
 
 
 def by_magnitude(channel_layout: ChannelLayout, units: Units, count: int, value: WeightLookup) -> Any:
-    """The channels with the largest product of incoming and outgoing weights. A normalisation's gain is incoming."""
+    return np.sort(np.argsort(-magnitudes(channel_layout, units, value), kind="stable")[:count])
+
+
+def magnitudes(channel_layout: ChannelLayout, units: Units, value: WeightLookup) -> Any:
+    """For each channel, the product of its incoming and outgoing weights. A normalisation's gain is incoming."""
     sums: dict[str, Any] = {}
     for identity in channel_layout.flat.calls:
         for role, weight in channel_layout.layer(identity).weights.items():
@@ -50,9 +54,8 @@ def by_magnitude(channel_layout: ChannelLayout, units: Units, count: int, value:
                 others = [each for each in range(len(weight.axes)) if each != at]
                 squares = ops.square(ops.cast(value((identity, weight.path)), "float32"))
                 squares = ops.convert_to_numpy(ops.sum(squares, others) if others else squares)
-                sums[kind] = sums.get(kind, 0) + squares[_places(channel_layout, layout_of(axis), units)].sum(axis=1)
-    score = np.ones(units.size) * sums.get("out", 1) * sums.get("gain", sums.get("in", 1))
-    return np.sort(np.argsort(-score, kind="stable")[:count])
+                sums[kind] = sums.get(kind, 0) + squares[places_of(channel_layout, layout_of(axis), units)].sum(axis=1)
+    return np.ones(units.size) * sums.get("out", 1) * sums.get("gain", sums.get("in", 1))
 
 
 def by_recovery(
@@ -63,23 +66,28 @@ def by_recovery(
     readers: Sequence[ChannelReader],
     seen: Mapping[Wire, Any],
 ) -> Any:
-    return most_recovering(list(_moments(channel_layout, units, value, readers, seen)), count)
+    return most_recovering(list(reader_moments(channel_layout, units, value, readers, seen)), count)
 
 
 def most_recovering(moments: Sequence[tuple[Any, Any]], count: int) -> Any:
-    """Adds, one at a time, the channel that lets a linear map recover most of what the readers compute.
+    return np.sort(recovery_order(moments, count)[0])
+
+
+def recovery_order(moments: Sequence[tuple[Any, Any]], count: int) -> tuple[Any, Any]:
+    """Adds, one at a time, the channel that lets a linear map recover most. Gives them, and what each recovers.
 
     For each reader, `moments` has the channels' covariance and the products of their outgoing weights.
     """
     residuals = [_Residual(*each, count) for each in moments]
     taken = np.zeros(len(moments[0][0]), bool)
-    for _ in range(count):
+    order, recovered = np.zeros(count, np.int64), np.zeros(count)
+    for at in range(count):
         gains = sum(residual.gains() for residual in residuals)
         channel = int(np.argmax(np.where(taken, -np.inf, gains)))
-        taken[channel] = True
+        taken[channel], order[at], recovered[at] = True, channel, gains[channel]
         for residual in residuals:
             residual.take(channel)
-    return np.flatnonzero(taken)
+    return order, recovered
 
 
 class _Residual:
@@ -114,7 +122,7 @@ class _Residual:
         self._taken += 1
 
 
-def _moments(
+def reader_moments(
     channel_layout: ChannelLayout,
     units: Units,
     value: WeightLookup,
@@ -126,13 +134,13 @@ def _moments(
         x = x.reshape(-1, x.shape[-1])
         most = max(256, min(8 * units.size, _VALUES // x.shape[-1]))
         x = x if len(x) <= most else x[np.random.default_rng(0).choice(len(x), most, replace=False)]
-        places = _places(channel_layout, channel_layout.axes[projection.wire][projection.axis], units)
+        places = places_of(channel_layout, channel_layout.axes[projection.wire][projection.axis], units)
         x = x[np.isfinite(x).all(axis=1)]
         x = np.take(x - x.sum(axis=0) / max(len(x), 1), places.T, axis=1).reshape(-1, units.size).astype(np.float64)
         weight = channel_layout.by_step[step.key].weights[projection.kernel]
         at, axis = next((at, axis) for at, axis in enumerate(weight.axes) if isinstance(axis, Reads))
         kernel = ops.cast(value((step.node.identity, weight.path)), "float32")
-        kernel = backend.gather(kernel, _places(channel_layout, axis.layout, units).ravel(), at)
+        kernel = backend.gather(kernel, places_of(channel_layout, axis.layout, units).ravel(), at)
         kernel = ops.reshape(ops.moveaxis(kernel, at, 0) if at else kernel, (units.size, -1))
         yield (
             x.T @ x / max(len(x), 1),
@@ -140,7 +148,7 @@ def _moments(
         )
 
 
-def _places(channel_layout: ChannelLayout, layout: Layout, units: Units) -> Any:
+def places_of(channel_layout: ChannelLayout, layout: Layout, units: Units) -> Any:
     """For each channel, the entries of the axis that belong to it."""
     channels = _channels(channel_layout.ties.resolve(layout), units)
     order = np.argsort(channels, kind="stable")
