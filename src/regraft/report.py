@@ -2,9 +2,17 @@
 
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
+from typing import Any, TypedDict
 
 _SHOWN_PATHS = 12
+
+
+class ReportedFlops(TypedDict):
+    """The fields of a `Report` that are about FLOPs."""
+
+    flops_before: int
+    flops_after: int
+    _flops_remark: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +29,8 @@ class Report:
         dropped: Weights that the model no longer has.
         params_before: The number of parameters before the edit.
         params_after: The number of parameters after it.
+        flops_before: The floating-point operations of a forward pass on one row, before the edit.
+        flops_after: The same after it.
         notes: What else is worth knowing: tied layers, a changed function, a lost mask, a dropped loss, or logits for a
             loss that takes probabilities.
         before: In a preview, the loss and metrics on a sample. If they cannot be had it is empty, and a note says why.
@@ -38,13 +48,23 @@ class Report:
     notes: tuple[str, ...] = ()
     before: dict[str, Any] | None = field(default=None, hash=False)
     after: dict[str, Any] | None = field(default=None, hash=False)
+    flops_before: int = 0
+    flops_after: int = 0
     _title: str = field(default="Edit", compare=False)
+    _flops_remark: str = field(default="", compare=False)
 
     def _headline(self) -> str:
         return f"{self._title}: {self.params_before:,} → {self.params_after:,} parameters"
 
+    def _flops_row(self) -> tuple[str, str]:
+        text = f"{self.flops_after:,}"
+        if self.flops_before != self.flops_after:
+            change = f" ({self.flops_after / self.flops_before - 1:+.1%})" if self.flops_before else ""
+            text = f"{self.flops_before:,} → {text}{change}"
+        return "FLOPs", ", ".join(filter(None, (text, self._flops_remark)))
+
     def _rows(self) -> list[tuple[str, str]]:
-        rows = []
+        rows = [self._flops_row()]
         for group in ("kept", "resized", "refitted", "new", "dropped"):
             if paths := getattr(self, group):
                 more = f" and {len(paths) - _SHOWN_PATHS} more" if len(paths) > _SHOWN_PATHS else ""

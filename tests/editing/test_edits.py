@@ -239,8 +239,8 @@ def test_traits_link_to_other_widgets(editor):
 def test_a_report_reads_as_text_and_keeps_names_as_text_in_html():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(3, name="a"), layers.Dense(1, name="b")])
     report = Editor(model, repair=False).remove("a")  # So that a weight is new.
-    assert (
-        str(report)
-        == 'Remove "a": 13 → 3 parameters\n  kept     b/bias\n  new      b/kernel\n  dropped  a/kernel, a/bias'
+    assert str(report) == (
+        'Remove "a": 13 → 3 parameters\n  FLOPs    22 → 5 (-77.3%)\n'
+        "  kept     b/bias\n  new      b/kernel\n  dropped  a/kernel, a/bias"
     )
     assert "<img" not in type(report)(new=("<img src=x>",), notes=("<img>",))._repr_html_()

@@ -1,10 +1,11 @@
 import keras
+import numpy as np
 import pytest
 from keras import layers
 from models import nested
 from page import layers_on_screen
 
-from regraft import Editor
+from regraft import Editor, transfer
 
 
 def flops(model):
@@ -13,7 +14,7 @@ def flops(model):
 
 def flops_on(shapes, call):
     inputs = [keras.Input(shape) for shape in shapes]
-    return list(flops(keras.Model(inputs, call(*inputs))).values())[-1]
+    return [count for path, count in flops(keras.Model(inputs, call(*inputs))).items() if "/" not in path][-1]
 
 
 class Dense(layers.Layer):
@@ -22,6 +23,55 @@ class Dense(layers.Layer):
 
     def compute_output_shape(self, shape):
         return shape
+
+
+class Described(layers.Dense):
+    description = "It only adds an attribute."
+
+
+class Projection(layers.Layer):
+    def build(self, shape):
+        self.matrix = self.add_weight(shape=(4, shape[-1]))
+
+    def call(self, x):
+        return keras.ops.matmul(x, keras.ops.transpose(self.matrix))
+
+    def compute_output_shape(self, shape):
+        return (*shape[:-1], 4)
+
+
+class SelfAttention(layers.Layer):
+    def __init__(self, hidden=8, **kwargs):
+        super().__init__(**kwargs)
+        self.query, self.key = layers.Dense(6, use_bias=False), layers.Dense(6, use_bias=False)
+        self.feed = keras.Sequential([layers.Dense(hidden, use_bias=False), layers.Dense(3, use_bias=False)])
+
+    def call(self, x):
+        scores = keras.ops.einsum("bqd,bkd->bqk", self.query(x), self.key(x))
+        return self.feed(keras.ops.matmul(scores, x))
+
+
+def self_attention_flops(length, hidden=8):
+    return 2 * length * (2 * 3 * 6 + length * 6 + length * 3 + 2 * 3 * hidden)
+
+
+class TiedOutput(layers.Layer):
+    def __init__(self, embedding, **kwargs):
+        super().__init__(**kwargs)
+        self.embedding = embedding
+
+    def call(self, x):
+        return keras.ops.matmul(x, keras.ops.transpose(self.embedding.embeddings))
+
+
+class InBackendCode(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.conv, self.head = layers.Conv1D(4, 3, use_bias=False), layers.Dense(2, use_bias=False)
+
+    def call(self, x):
+        assert keras.ops.is_tensor(x)
+        return self.head(self.conv(x)[:, 0])
 
 
 LSTM_STEP = 2 * (3 + 4) * 16 + 16
@@ -49,10 +99,14 @@ ONE_INPUT = {
     "operation": (lambda: keras.ops.tanh, (5, 3), 15),
     "operation with a layer's name": (lambda: lambda x: keras.ops.average(x, -1), (5, 3), 15),
     "reshaping an unknown size": (lambda: layers.Permute((2, 1)), (None, 3), 0),
-    "unknown length": (lambda: layers.LSTM(4), (None, 3), None),
-    "unknown image size": (lambda: layers.Conv2D(4, 3), (None, None, 3), None),
-    "the user's class under Keras' name": (lambda: Dense(), (3,), None),
-    "the user's class in a wrapper": (lambda: layers.TimeDistributed(Dense()), (5, 3), None),
+    "open length": (lambda: layers.LSTM(4), (None, 3), 128 * LSTM_STEP),
+    "open image size": (lambda: layers.Conv2D(4, 3, 2), (None, None, 3), 111 * 111 * 4 * (2 * 9 * 3 + 1)),
+    "the user's class under Keras' name": (lambda: Dense(), (3,), 0),
+    "a subclass with Keras' call": (lambda: Described(4), (3,), 2 * 3 * 4 + 4),
+    "the user's own weight": (lambda: Projection(), (5, 3), 5 * 2 * 3 * 4),
+    "the user's class in a wrapper": (lambda: layers.TimeDistributed(Projection()), (2, 5, 3), 10 * 2 * 3 * 4),
+    "lambda": (lambda: layers.Lambda(lambda x: keras.ops.tanh(x) * 2), (5, 3), 2 * 15),
+    "no rule": (lambda: keras.ops.sort, (5, 3), None),
 }
 
 
@@ -92,3 +146,67 @@ def test_a_shared_layer_sums_calls_on_different_shapes():
 def test_resnet50_has_the_published_count():
     model = keras.applications.ResNet50(weights=None)
     assert sum(flops(model).values()) / 2 == pytest.approx(3.9e9, rel=0.01)
+
+
+@pytest.mark.core
+def test_a_block_counts_its_sublayers_and_the_products_between_them():
+    editor = Editor(keras.Sequential([keras.Input((5, 3)), SelfAttention(name="block")]))
+    report = editor.update("block", hidden=16)
+    assert (report.flops_before, report.flops_after) == (self_attention_flops(5), self_attention_flops(5, 16))
+    assert "not counting" not in repr(report)
+
+
+@pytest.mark.core
+def test_a_block_in_backend_code_counts_its_sublayers_and_the_report_says_so():
+    report = Editor(keras.Sequential([keras.Input((7, 2)), InBackendCode(name="raw")])).freeze()
+    assert report.flops_after == 5 * 2 * 3 * 2 * 4 + 2 * 4 * 2
+    assert 'not counting all of "raw"' in repr(report)
+
+
+def test_a_tied_output_counts_its_product_with_the_embedding():
+    ids, embedding = keras.Input((5,), dtype="int32"), layers.Embedding(50, 4)
+    assert flops(keras.Model(ids, TiedOutput(embedding, name="out")(embedding(ids))))["out"] == 2 * 5 * 4 * 50
+
+
+def test_a_layer_with_no_rule_leaves_the_others_counted():
+    x = keras.Input((3,))
+    report = Editor(keras.Model(x, layers.Dense(4, use_bias=False)(keras.ops.sort(x)))).freeze()
+    assert report.flops_after == 24
+    assert 'not counting all of "sort' in repr(report)
+
+
+def test_open_sizes_come_from_the_data_or_else_are_stated():
+    editor = Editor(keras.Sequential([keras.Input((None, 3)), layers.MaxPooling1D(2), SelfAttention()]))
+    report = editor.freeze()
+    assert report.flops_after == 128 * 3 + self_attention_flops(64)
+    assert "for a row of shape (128, 3)" in repr(report)
+
+    editor.data = np.zeros((4, 10, 3), "float32"), np.zeros((4, 5, 3), "float32")
+    report = editor.unfreeze()
+    assert report.flops_after == 10 * 3 + self_attention_flops(5)
+    assert "for a row of shape (10, 3)" in report._repr_html_()
+
+
+def test_a_nested_model_with_open_sizes_counts_those_that_it_is_given():
+    inner = keras.Sequential([keras.Input((None, 3)), layers.Dense(4, use_bias=False)], name="inner")
+    assert flops(keras.Sequential([keras.Input((5, 3), batch_size=8), inner]))["inner"] == 5 * 2 * 3 * 4
+
+
+def test_every_kind_of_report_gives_flops():
+    def made():
+        return keras.Sequential([keras.Input((3,)), layers.Dense(4, name="hidden"), layers.Dense(2, name="out")])
+
+    def of(report):
+        return report.flops_before, report.flops_after
+
+    editor, narrow, wide = Editor(made()), (2 * 3 + 1) * 4 + (2 * 4 + 1) * 2, (2 * 3 + 1) * 8 + (2 * 8 + 1) * 2
+    editor.checkpoint("start")
+    assert of(editor.preview.update("hidden", units=8)) == (narrow, wide)
+    with editor.batch() as result:
+        assert of(editor.update("hidden", units=8)) == (narrow, narrow)
+    assert of(result.report) == (narrow, wide)
+    assert "46 → 90 (+95.7%)" in repr(result.report) and "46 → 90" in result.report._repr_html_()
+    assert of(editor.undo()) == (wide, narrow)
+    assert of(editor.redo()) == (narrow, wide)
+    assert of(editor.rewind("start")) == (wide, narrow)
+    assert of(transfer(made(), editor)) == of(transfer(editor, made())) == (narrow, narrow)

@@ -34,8 +34,9 @@ def make_edit(state: EditorState, edit: Edit, donors: LiveVariables, *, preview:
         if state.pending is None:
             return apply(state, pending)
         state.pending, params = pending, state.revision.params
+        flops = state.flops_between(state.revision, state.revision)
     waiting = "It takes effect when the batch ends, and is in the batch's report."
-    return Report(params_before=params, params_after=params, notes=(waiting,), _title=title_of(edit.action))
+    return Report(params_before=params, params_after=params, notes=(waiting,), _title=title_of(edit.action), **flops)
 
 
 @contextmanager
@@ -61,8 +62,10 @@ def open_batch(state: EditorState, preview: bool) -> Iterator[BatchResult]:
 def apply(state: EditorState, pending: PendingEdits) -> Report:
     """Plans the edits and commits them. The caller holds the lock."""
     with refusing(pending.action), _draws_undone_on_error(state):
-        plan = _planned(state, pending)
-        return state.commit(plan) if plan else report_change("No change", state.revision, state.revision)
+        if plan := _planned(state, pending):
+            return state.commit(plan)
+        same = state.revision, state.revision
+        return report_change("No change", *same, state.flops_between(*same))
 
 
 def preview_of(state: EditorState, pending: PendingEdits) -> Report:
@@ -84,7 +87,8 @@ def preview_of(state: EditorState, pending: PendingEdits) -> Report:
         undo_draws()
     notes += [f"No metrics {' or '.join(moments)} the edit: {reason}" for reason, moments in reasons.items()]
     title = f"Preview of {pending.action or 'no change'}"
-    report = report_change(title, before, after, restored_in(after, state.cache), notes, report_groups)
+    flops = state.flops_between(before, after)
+    report = report_change(title, before, after, flops, restored_in(after, state.cache), notes, report_groups)
     return replace(report, before=scores[0], after=scores[1])
 
 

@@ -1,212 +1,159 @@
-"""Floating-point operations of a forward pass on one row. A multiply-add counts as two.
+"""Floating-point operations of a forward pass on one row, for each layer and in all."""
 
-A bias, an activation, a comparison and an addition each count as one per value. Most rules go by the shapes of the
-weights, which already reflect groups, gates and heads.
-"""
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-import math
-import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
-from typing import Any, NamedTuple
-
+from regraft.errors import some
+from regraft.graph.flop_rules import flops_by_rule, flops_by_weights
 from regraft.graph.nests import leaves
-from regraft.graph.shapes import CheckedGraph, Shape
-from regraft.graph.structure import Graph, Json, Node, Ref, is_keras_class, setting_at
+from regraft.graph.shapes import CheckedGraph, InnerCall, Shape, TensorSpec, sized_like, sizes_agree
+from regraft.graph.structure import Call, Graph, Node, Ref, is_keras_class, map_refs
+from regraft.graph.wiring import CallKey, call_order
+
+_OPEN_LENGTH, _OPEN_SIDE = 128, 224
+_LONGEST = ("max_sequence_length", "sequence_length")
+
+DataShapes = Sequence[Shape]
+"""That of the data for each of a model's inputs, in the order of `input_refs`. It gives the sizes that are open."""
 
 
-class _CallShapes(NamedTuple):
-    """One call of a layer. Shapes are without the batch axis."""
+class _Counted(NamedTuple):
+    """One call of a layer, on all of its rows."""
 
-    settings: Json
-    inputs: list[Shape]
-    output: Shape
-    weights: Mapping[str, tuple[int, ...]]
-
-
-def flops_of(checked: CheckedGraph) -> dict[int, int | None]:
-    """By node identity, summed over a layer's calls. None where a size is unknown or the type has no rule."""
-    found: dict[int, int | None] = {}
-
-    def visit(graph: Graph, times: int) -> int | None:
-        for node in graph.nodes.values():
-            runs = times * len(node.calls)
-            if node.inner:
-                found[node.identity] = visit(node.inner, runs)
-            else:
-                count = _of_layer(checked, graph, node)
-                found[node.identity] = None if count is None else times * count
-        counts = [found[node.identity] for node in graph.nodes.values()]
-        return None if None in counts else sum(count or 0 for count in counts)
-
-    visit(checked.graph, 1)
-    return found
+    flops: int | None
+    outputs: tuple[Shape, ...]
+    is_whole: bool = True
 
 
-def _of_layer(checked: CheckedGraph, graph: Graph, node: Node) -> int | None:
-    rule = _rule_for(node.spec)
-    if rule is None or rule is _free:
-        return rule and 0
-    weights = {path: spec.shape for path, spec in checked.facts[node.identity].variables.items() if spec.is_weight}
-    total = 0
-    for index, call in enumerate(node.calls):
-        refs: Iterable[Ref] = call.refs
-        if call.kwargs:
-            named = [call.kwargs.get(key) for key in ("query", "value", "key")]
-            refs = list(leaves([call.args, named], Ref)) or refs
-        inputs = [checked.spec_of(ref, graph).shape[1:] for ref in refs]
-        try:
-            total += rule(
-                _CallShapes(node.spec["config"], inputs, checked.tensors[node.identity][index][0].shape[1:], weights)
-            )
-        except (TypeError, LookupError):  # A size is None, or what it wraps has no rule.
-            return None
-    return total
+@dataclass
+class _FlopCount:
+    """What one pass through a graph finds.
+
+    Attributes:
+        assumed: The shape of a row that was counted, for each input that has an open size.
+        incomplete: The identities of the layers that are counted only in part, or not at all.
+    """
+
+    by_layer: dict[int, int | None] = field(default_factory=dict)
+    total: int = 0
+    assumed: list[Shape] = field(default_factory=list)
+    incomplete: dict[int, None] = field(default_factory=dict)
 
 
-def _size(shape: Iterable[Any]) -> int:
-    return int(math.prod(shape))
+def flops_of(checked: CheckedGraph, data: DataShapes = ()) -> Mapping[int, int | None]:
+    """By node identity, summed over a layer's calls. None for a layer of which nothing can be counted."""
+    return _count(checked, data).by_layer
 
 
-def _places(use: _CallShapes, shape: Shape) -> int:
-    """How many times the weights are applied: every axis but the channels."""
-    return _size(shape[1:] if use.settings.get("data_format") == "channels_first" else shape[:-1])
+def total_flops(checked: CheckedGraph, data: DataShapes = ()) -> int:
+    return _count(checked, data).total
 
 
-def _products(use: _CallShapes) -> int:
-    """Applying each kernel once."""
-    kernels = (shape for path, shape in use.weights.items() if path.endswith("kernel"))
-    return 2 * sum(map(math.prod, kernels))
+def flops_remark(checked: CheckedGraph, data: DataShapes = ()) -> str:
+    """Words to follow a total: which sizes it is for, and what it may lack. Mostly there are none."""
+    count = _count(checked, data)
+    shapes = " and ".join(map(str, dict.fromkeys(count.assumed)))
+    paths = [checked.graph.paths[identity] for identity in count.incomplete]
+    remarks = [f"for a row of shape {shapes}"] * bool(shapes) + [f"not counting all of {some(paths, 3)}"] * bool(paths)
+    return ", ".join(remarks)
 
 
-def _finish(use: _CallShapes) -> int:
-    has_bias = any(path.endswith("bias") for path in use.weights)
-    return _size(use.output) * (has_bias + (use.settings.get("activation") not in (None, "linear")))
+def has_open_sizes(checked: CheckedGraph) -> bool:
+    return any(None in checked.spec_of(ref).shape[1:] for ref in checked.graph.input_refs)
 
 
-def _free(use: _CallShapes) -> int:
-    return 0
+def _count(checked: CheckedGraph, data: DataShapes) -> _FlopCount:
+    graph = checked.graph
+    known = dict(zip((ref.layer for ref in graph.input_refs), data, strict=False))
+    declared = {name: checked.spec_of(Ref(name)).shape for name, node in graph.nodes.items() if node.is_input}
+    given = {name: _closed(shape, known.get(name), graph) for name, shape in declared.items()}
+    count: _FlopCount | None = checked.flop_counts.get(key := tuple(given.values()))
+    if count is None:
+        count = _FlopCount(assumed=[given[name][1:] for name, shape in declared.items() if None in shape[1:]])
+        rows = next((shape[0] for shape in given.values() if shape), None) or 1
+        count.total = _visit(checked, graph, given, rows, count)[0]
+        checked.flop_counts[key] = count
+    return count
 
 
-def _each(count: int) -> Callable[[_CallShapes], int]:
-    return lambda use: count * _size(use.output)
+def _closed(shape: Shape, data: Shape | None, graph: Graph) -> Shape:
+    """The shape of an input, with one row unless it must have more, and with a size for each that is open."""
+    if None not in shape[1:]:
+        return tuple(size or 1 for size in shape)
+    data = (*data, 1)[: len(shape)] if data else None  # Keras adds or drops a last axis of 1.
+    if data is None or not sizes_agree(shape[1:], data[1:]):
+        data = shape
+    usual = _OPEN_SIDE
+    if shape[1:].count(None) == 1:
+        limits = (node.settings.get(key) for _, node in graph.walk() for key in _LONGEST)
+        usual = min([_OPEN_LENGTH, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
+    return shape[0] or 1, *(size or other or usual for size, other in zip(shape[1:], data[1:], strict=True))
 
 
-def _each_input(use: _CallShapes) -> int:
-    return _size(use.inputs[0])
+def _visit(
+    checked: CheckedGraph, graph: Graph, given: Mapping[str, Shape], rows: int, count: _FlopCount
+) -> tuple[int, dict[CallKey, tuple[Shape, ...]]]:
+    """Adds one pass through a model to `count`. Returns its sum, and the outputs of each call."""
+    found: dict[CallKey, tuple[Shape, ...]] = {}
+    total, by_layer = 0, count.by_layer
+    for key in call_order(graph):
+        node = graph.nodes[key[0]]
+        call = node.calls[key[1]]
+        shapes = tuple([found[ref.source][ref.output] for ref in call.refs])
+        flops: int | None
+        if node.is_input:
+            flops, found[key] = 0, (given[node.name],)
+        elif inner := node.inner:
+            fed = (found[ref.source][ref.output] for ref in leaves(call.args[:1] or call.kwargs.get("inputs"), Ref))
+            ranks = (len(checked.spec_of(ref, inner).shape) for ref in inner.input_refs)
+            feeds = {
+                ref.layer: (*shape, 1)[:rank] for ref, shape, rank in zip(inner.input_refs, fed, ranks, strict=True)
+            }
+            flops, inside = _visit(checked, inner, feeds, rows, count)
+            outputs = tuple(inside[ref.source][ref.output] for ref in inner.output_refs)
+            found[key] = inside[inner.outputs.source] if inner.is_sequential else outputs
+        else:
+            known = checked.facts[node.identity].flop_counts
+            case = shapes, len(node.calls) > 1 and repr(call)
+            if (counted := known.get(case)) is None:
+                counted = known[case] = _of_call(checked, graph, node, key[1], shapes)
+            flops, found[key] = counted.flops and counted.flops // rows, counted.outputs
+            if not counted.is_whole:
+                count.incomplete[node.identity] = None
+        earlier = by_layer.get(node.identity)
+        by_layer[node.identity] = flops if earlier is None else earlier + (flops or 0)
+        total += flops or 0
+    return total, found
 
 
-def _activation(use: _CallShapes) -> int:
-    return 0 if use.settings["activation"] == "linear" else _size(use.output)
+def _of_call(checked: CheckedGraph, graph: Graph, node: Node, index: int, shapes: tuple[Shape, ...]) -> _Counted:
+    call, facts = node.calls[index], checked.facts[node.identity]
+    shape_of = dict(zip(call.refs, shapes, strict=True))
+    declared = [spec.shape for spec in checked.tensors[node.identity][index]]
+    outputs = tuple(sized_like(shape, (*shapes, ())[0]) for shape in declared)
+    weights = {path: spec.shape for path, spec in (facts.unquantized or facts.variables).items() if spec.is_weight}
+    class_name = node.class_name if is_keras_class(node.spec) else ""
+    own = InnerCall(class_name, node.spec["config"], [shape_of[ref] for ref in _operands(call)], outputs[0], weights)
+    needs_sizes = node.is_operation or any(None in shape[1:] for shape in declared)
+    if not needs_sizes and (flops := flops_by_rule(own)) is not None:
+        return _Counted(flops, outputs)
+
+    def spec_of(ref: Ref) -> TensorSpec:
+        return replace(checked.spec_of(ref, graph), shape=shape_of[ref])
+
+    trace = checked.trace(checked.graph, node, map_refs([call.args, call.kwargs], spec_of))
+    if trace and len(trace.outputs) == len(outputs):
+        outputs = tuple(sized_like(shape, guess) for shape, guess in zip(trace.outputs, outputs, strict=True))
+    if (flops := flops_by_rule(own._replace(output=outputs[0]))) is not None:
+        return _Counted(flops, outputs)
+    calls = trace.calls if trace else (own,)
+    counts = [flops_by_rule(each) for each in calls]
+    total = sum(flops_by_weights(each) if flops is None else flops for each, flops in zip(calls, counts, strict=True))
+    is_whole = trace is not None and trace.has_operations and None not in counts
+    return _Counted(total if total or is_whole else None, outputs, is_whole)
 
 
-def _linear(use: _CallShapes) -> int:
-    return _places(use, use.output) * _products(use) + _finish(use)
-
-
-def _transposed(use: _CallShapes) -> int:
-    return _places(use, use.inputs[0]) * _products(use) + _finish(use)
-
-
-def _einsum(use: _CallShapes) -> int:
-    _, kernel, output = re.split(",|->", use.settings["equation"])
-    summed = (size for letter, size in zip(kernel, use.weights["kernel"], strict=False) if letter not in output)
-    return 2 * _size(use.output) * _size(summed) + _finish(use)
-
-
-def _pooling(use: _CallShapes) -> int:
-    return _size(use.output) * _size(use.settings["pool_size"])
-
-
-def _merge(use: _CallShapes) -> int:
-    return _size(use.output) * max(len(use.inputs) - 1, 1)
-
-
-def _dot(use: _CallShapes) -> int:
-    axes = use.settings["axes"]
-    axis = axes if isinstance(axes, int) else axes[0]
-    return 2 * _size(use.output) * _size([use.inputs[0][axis - 1 if axis > 0 else axis]])
-
-
-def _recurrent(use: _CallShapes) -> int:
-    """Products and biases. The few operations per unit that combine the gates are left out."""
-    inner = setting_at(use.settings, ("layer", "config")) or use.settings
-    parts = (use.settings.get("layer"), use.settings.get("backward_layer"), inner.get("cell"))
-    if any(part and not is_keras_class(part) for part in parts):
-        raise LookupError
-    places = 1
-    if "filters" in inner:
-        grid = use.output[1:] if inner["return_sequences"] else use.output
-        places = _places(use._replace(settings=inner), grid)
-    biases = sum(math.prod(shape) for path, shape in use.weights.items() if path.endswith("bias"))
-    return _size(use.inputs[0][:1]) * places * (_products(use) + biases)
-
-
-def _multi_head(use: _CallShapes) -> int:
-    """The projections, the scores, their softmax and the weighted sum."""
-    query, value = use.inputs[0], use.inputs[min(1, len(use.inputs) - 1)]
-    queries, values = _size(query[:-1]), _size(value[:-1])
-    total = 0
-    for path, shape in use.weights.items():
-        places = values if "key" in path or "value" in path else queries
-        total += places * math.prod(shape) * (2 if path.endswith("kernel") else 1)
-    settings = use.settings
-    axes = settings.get("attention_axes") or range(1, len(value))
-    pairs = queries * _size(value[axis - 1 if axis > 0 else axis] for axis in axes)
-    key_width = settings.get("key_dim") or settings["head_dim"]
-    heads = settings.get("num_heads") or settings["num_query_heads"]
-    return int(total + pairs * heads * (2 * key_width + 1 + 2 * (settings.get("value_dim") or key_width)))
-
-
-def _attention(use: _CallShapes) -> int:
-    query, value = use.inputs[:2]
-    return _size([*query[:-1], value[-2]]) * (2 * _size(query[-1:]) + 1 + 2 * _size(value[-1:]))
-
-
-def _wrapped(use: _CallShapes) -> int:
-    inner = use.settings["layer"]
-    if (rule := _rule_for(inner)) is None:
-        raise LookupError
-    weights = {path.rpartition("/")[2] if path.count("/") == 1 else path: shape for path, shape in use.weights.items()}
-    return rule(use._replace(settings=inner["config"], weights=weights))
-
-
-def _time_distributed(use: _CallShapes) -> int:
-    step = use._replace(inputs=[shape[1:] for shape in use.inputs], output=use.output[1:])
-    return _size(use.output[:1]) * _wrapped(step)
-
-
-_RULES: dict[str, Callable[[_CallShapes], int]] = {
-    r"(Ternary)?Dense|(Depthwise|Separable)?Conv\dD": _linear,
-    r"Conv\dDTranspose": _transposed,
-    r"EinsumDense": _einsum,
-    r"(Simple)?RNN|GRU|LSTM|ConvLSTM\dD|Bidirectional": _recurrent,
-    r"TimeDistributed": _time_distributed,
-    r"SpectralNormalization": _wrapped,
-    r"(MultiHead|Group(ed)?Query)Attention": _multi_head,
-    r"(Additive)?Attention": _attention,
-    r"(Batch)?Normalization|Rescaling": _each(2),
-    r"(Layer|Group)Normalization": _each(7),
-    r"RMSNormalization": _each(4),
-    r"UnitNormalization": _each(3),
-    r"(Max|Average)Pooling\dD": _pooling,
-    r"(Global|Adaptive)(Max|Average)Pooling\dD|Mean|Sum|Max|Min": _each_input,
-    r"Activation": _activation,
-    r"(Leaky|P)?ReLU|ELU|Softmax|(Leaky)?Relu6?|[GS]?[Ee]lu|Silu|(Hard)?Sigmoid|Tanh|Exp|Log|Sqrt|Square": _each(1),
-    r"Add|Subtract|Multiply|(True)?Divide|Maximum|Minimum|Power|Negative|Abs(olute)?": _merge,
-    r"Average": lambda use: max(_size(use.output) * len(use.inputs), _each_input(use)),  # A merge, or `ops.average`.
-    r"Dot": _dot,
-    r"InputLayer|Identity|Flatten|Reshape|Permute|RepeatVector|Concatenate|(Cropping|ZeroPadding|UpSampling)\dD": _free,
-    r"Transpose|ExpandDims|Squeeze|GetItem|Split|Stack|Pad|Cast|(Reversible)?Embedding|Masking": _free,
-    # These do nothing outside training.
-    r"\w*Dropout(\dD)?|GaussianNoise|ActivityRegularization|Random(?!Crop)[A-Z]\w+": _free,
-}
-
-
-def _rule_for(entry: Json) -> Callable[[_CallShapes], int] | None:
-    return _rule_named(entry["class_name"]) if is_keras_class(entry) else None
-
-
-@cache
-def _rule_named(class_name: str) -> Callable[[_CallShapes], int] | None:
-    return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, class_name)), None)
+def _operands(call: Call) -> Sequence[Ref]:
+    named = [call.kwargs.get(key) for key in ("query", "value", "key")]
+    return list(leaves([call.args, named], Ref)) or call.refs

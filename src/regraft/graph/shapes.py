@@ -1,9 +1,10 @@
 """What checking a graph finds out, as plain data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from regraft.graph.nests import leaves
 from regraft.graph.structure import Graph, Json, Node, Ref
@@ -14,6 +15,11 @@ Shape = tuple[int | None, ...]
 def sizes_agree(one: Sequence[int | None], other: Sequence[int | None]) -> bool:
     """The same rank, and the same size on each axis where both are known."""
     return len(one) == len(other) and all(None in pair or pair[0] == pair[1] for pair in zip(one, other, strict=True))
+
+
+def sized_like(shape: Shape, other: Shape) -> Shape:
+    """With the other's size wherever its own is open."""
+    return tuple(size or (*other[axis : axis + 1], 1)[0] for axis, size in enumerate(shape))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +67,29 @@ class LayerFacts:
     def first_inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(leaves(self.first_call, TensorSpec))
 
+    @cached_property
+    def flop_counts(self) -> dict[Hashable, Any]:
+        """For `graph.flops`. Facts pass from one graph to the next, so a layer that is left alone is counted once."""
+        return {}
+
+
+class InnerCall(NamedTuple):
+    """One call of a layer or operation. `class_name` is that of Keras' own class, and empty for any other."""
+
+    class_name: str
+    settings: Json
+    inputs: Sequence[Shape]
+    output: Shape
+    weights: Mapping[str, tuple[int, ...]]
+
+
+class Trace(NamedTuple):
+    """What a layer gives, and the calls that it makes. Unless it `has_operations`, those are only of layers."""
+
+    outputs: tuple[Shape, ...]
+    calls: tuple[InnerCall, ...]
+    has_operations: bool
+
 
 @dataclass(frozen=True)
 class ConfigFormat:
@@ -77,12 +106,23 @@ class CheckedGraph:
     Attributes:
         facts: By node identity, for each of the graph's `layers`.
         tensors: By node identity, the outputs of each call.
+        trace: Follows a node's call on other `TensorSpec`s than it was checked with. That takes Keras, and time.
     """
 
     graph: Graph
     facts: Mapping[int, LayerFacts]
     tensors: Mapping[int, Mapping[int, tuple[TensorSpec, ...]]]
     config_format: ConfigFormat
+    trace: Callable[[Graph, Node, Any], Trace | None]
+
+    @cached_property
+    def flop_counts(self) -> dict[Hashable, Any]:
+        """For `graph.flops`."""
+        return {}
+
+    def drop_derived(self) -> None:
+        vars(self).pop("flop_counts", None)
+        self.graph.drop_derived()
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
         return self.tensors[(graph or self.graph).nodes[ref.layer].identity][ref.call][ref.output]

@@ -18,6 +18,7 @@ from regraft.model.attribute_following import with_attributes_followed
 from regraft.model.config_names import defined_in, find_stock, home_of, is_stock
 from regraft.model.config_safety import LambdaKeys, safe_config, safe_node
 from regraft.model.copying import blank_copy, original_of
+from regraft.model.inner_calls import trace_calls
 from regraft.model.internals import layers_within, sublayers
 from regraft.model.keras_context import custom_objects, own_generators, own_generators_for
 from regraft.model.quantization import unquantized_specs
@@ -109,7 +110,7 @@ class GraphChecker:
         graph = with_attributes_followed(self._check(self._graph), self._before)
         for path, user, uses in _uses_in(graph):
             check_uses(graph, user, uses, path)
-        return CheckedGraph(graph, self.facts, self.tensors, installed_format())
+        return CheckedGraph(graph, self.facts, self.tensors, installed_format(), trace_calls)
 
     def partly_checked(self, broken: Collection[str]) -> tuple[CheckedGraph, dict[str, str]]:
         graph, nodes, found, problems = self._graph, dict(self._graph.nodes), _Outputs(), {}
@@ -132,7 +133,7 @@ class GraphChecker:
         rest = self._recorded(graph, {name: node for name, node in nodes.items() if name not in left_out}, found)
         facts = {identity: each for identity, each in self.facts.items() if identity in rest.by_identity}
         tensors = {identity: each for identity, each in self.tensors.items() if identity in rest.by_identity}
-        return CheckedGraph(rest, facts, tensors, installed_format()), problems
+        return CheckedGraph(rest, facts, tensors, installed_format(), trace_calls), problems
 
     def _check(self, graph: Graph) -> Graph:
         nodes = dict(graph.nodes)

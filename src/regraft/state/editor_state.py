@@ -8,10 +8,13 @@ from typing import Any, Literal
 
 import keras
 
+from regraft.data.ports import Ports
 from regraft.data.preprocessing import Preprocessing, preprocessed
 from regraft.data.sources import Batch, Source
 from regraft.errors import EditError, cause_of, refusing
+from regraft.graph.flops import DataShapes, flops_remark, has_open_sizes, total_flops
 from regraft.graph.layer_paths import Selection
+from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, Reference
 from regraft.model import out_of_memory
 from regraft.model.compilation import compile_arguments, detached
@@ -22,7 +25,7 @@ from regraft.model.optimizer_attributes import MAIN, optimizers_in, steps_with_m
 from regraft.model.optimizers import is_multi, optimizer_like, step_count
 from regraft.model.out_of_memory import OutOfMemoryRetry
 from regraft.model.steps import Stepper
-from regraft.report import Report
+from regraft.report import Report, ReportedFlops
 from regraft.state import learning_rate
 from regraft.state.built_model import BuiltModel, CompiledStepCache
 from regraft.state.checkpoints import Checkpoints, Snapshot
@@ -158,6 +161,23 @@ class EditorState:
         if self.revision.checked.graph.is_bare:
             raise EditError("there are no layers yet. Add one with editor.insert, or with + in the widget.")
 
+    def data_shapes(self, checked: CheckedGraph) -> DataShapes:
+        """For counting the FLOPs of a model with open sizes. Empty if it has none, or the data does not fit."""
+        if self.sample is None or checked.graph.has_parts or not has_open_sizes(checked):
+            return ()
+        ports = Ports.of(checked.graph, checked.graph.inputs, self.compile_settings.inputs)
+        try:
+            return [tuple(each.shape) for each in keras.tree.flatten(ports.arranged(self.sample.x, "inputs"))]
+        except EditError:
+            return ()
+
+    def flops_between(self, before: Revision, after: Revision) -> ReportedFlops:
+        old, new = ((each.checked, self.data_shapes(each.checked)) for each in (before, after))
+        with self.context.local():
+            return ReportedFlops(
+                flops_before=total_flops(*old), flops_after=total_flops(*new), _flops_remark=flops_remark(*new)
+            )
+
     def interrupt(self) -> None:
         self.run.interrupt()
 
@@ -221,6 +241,7 @@ class EditorState:
 
     def commit(self, plan: Plan) -> Report:
         """Puts a plan in force, whole or not at all. Its maker has held the lock since it called `catch_up`."""
+        flops = self.flops_between(self.revision, plan.revision)
         raise_held()  # An interrupt that has come so far cancels the change. A later one waits until it is made.
         with indivisible():
             before, after, training = self.revision, plan.revision, self.training
@@ -236,7 +257,7 @@ class EditorState:
             self.journal.add(plan.entry)
             self._selection = self._selection.moved_to(after.checked.graph)
             traits = changed_traits(selected=(selected, self.selected), **traits)
-            report = plan.report or report_change(title, before, after, restored, plan.notes, plan.report_groups)
+            report = plan.report or report_change(title, before, after, flops, restored, plan.notes, plan.report_groups)
             if plan.kind != "direct":
                 traits, self.last_report = {"last_report": (self.last_report, report), **traits}, report
             self.version += 1

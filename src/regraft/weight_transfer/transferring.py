@@ -4,8 +4,8 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -17,12 +17,13 @@ from regraft.errors import EditError, refusing, refusing_file, some
 from regraft.files.read.keras2 import weight_conversion
 from regraft.files.read.model_assembly import scalings_for
 from regraft.graph.flat_graph import FlatGraph, Step, flatten
+from regraft.graph.flops import flops_remark, total_flops
 from regraft.graph.wiring import pruned
 from regraft.model.check import check
 from regraft.model.compilation import normalizers, refresh_statistics
 from regraft.model.describe import describe_model
 from regraft.model.internals import layers_within
-from regraft.model.keras_context import Placement
+from regraft.model.keras_context import KerasContext, Placement, throwaway_objects
 from regraft.model.variables import copy_of, value_for, write
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
@@ -75,6 +76,7 @@ class TransferReport(Report):
             skipped[_SHOWN:] = [f"for {len(skipped) - _SHOWN} more reasons, see report.skipped"]
         rows = [("copied", _listed(pairs)), *(("skipped", text) for text in skipped)]
         rows += [("unused", _listed(list(self.unused)))] * bool(self.unused)
+        rows += [self._flops_row()] * bool(self.flops_after)
         return rows + [("note", note) for note in self.notes]
 
 
@@ -94,11 +96,21 @@ def transfer(source: Any, target: Any, mapping: Mapping[str, str | None] | None)
         return _into_editor(origin, target, mapping or {}, action)
     with refusing(action):
         pairs, report = _plan(tree_of_model(target, "target"), origin, mapping or {}, action, lambda: target)
+    report = _with_flops_of(target, report)
     # All are read before any is written, as two may swap.
     variables, values = [variable for variable, _ in pairs], [value_for(*pair) for pair in pairs]
     with uninterrupted(), place.local():
         write(variables, values)
         refresh_statistics(target, normalizers(layers_within(target)))
+    return report
+
+
+def _with_flops_of(model: Any, report: TransferReport) -> TransferReport:
+    """They stay 0 for a model that has no graph to count, such as one that is not built."""
+    with suppress(EditError), throwaway_objects(KerasContext(model, None, None)):
+        checked = check(pruned(describe_model(model, None)[0]))
+        flops = total_flops(checked)
+        return replace(report, flops_before=flops, flops_after=flops, _flops_remark=flops_remark(checked))
     return report
 
 
@@ -134,6 +146,7 @@ def _into_editor(
     entry = Unwritten(f'regraft.transfer copied weights from "{source.name}" into the model here.')
     with state.outside_batch(action):
         revision, report = state.memory_retry.attempt(planned)
+        report = replace(report, **state.flops_between(revision, revision))
         state.commit(Plan(action, revision, entry, report=report))
     return report
 

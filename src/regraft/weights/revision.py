@@ -22,7 +22,7 @@ from regraft.model.describe import LiveVariables
 from regraft.model.internals import set_path
 from regraft.model.keras_context import KerasContext
 from regraft.model.variables import copy_of
-from regraft.report import Report
+from regraft.report import Report, ReportedFlops
 from regraft.weights.weight_cache import Weight, WeightCache
 
 _DERIVED = ("places", "tags", "params", "flat", "channel_layout", "_earlier")
@@ -101,7 +101,7 @@ class Revision:
         """Lets go of what can be worked out again, since undo may hold many revisions."""
         for name in _DERIVED:
             vars(self).pop(name, None)
-        self.checked.graph.drop_derived()
+        self.checked.drop_derived()
 
     def _earlier_derived(self, name: str) -> Any:
         reference = vars(self).get("_earlier", {}).get(name)
@@ -214,6 +214,7 @@ def report_change(
     title: str,
     before: Revision,
     after: Revision,
+    flops: ReportedFlops,
     restored: Collection[Weight] = (),
     notes: Sequence[str] = (),
     report_groups: Mapping[Weight, str] | None = None,
@@ -245,6 +246,7 @@ def report_change(
         params_after=after.params,
         notes=(*([f"Back from the cache: {some(back)}."] if back else []), *notes),
         _title=title,
+        **flops,
     )
 
 
