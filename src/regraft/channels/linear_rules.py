@@ -15,13 +15,18 @@ def dense(layer: RuleContext) -> list[Axes]:
     return activated(layer, (*layer.x[:-1], units))
 
 
+def einsum_letters(equation: str, rank: int) -> list[str]:
+    """Those of an input of that rank, the kernel and the output, with further letters in the place of "..."."""
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    elided = rank - len(equation.partition(",")[0].replace("...", ""))
+    return equation.replace("...", spare[:elided]).replace("->", ",").split(",")
+
+
 def einsum_dense(layer: RuleContext) -> list[Axes]:
     equation = layer.settings["equation"]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    elided = len(layer.x) - len(equation.partition(",")[0].replace("...", ""))
-    given, kernel, made = equation.replace("...", spare[:elided]).replace("->", ",").split(",")
+    given, kernel, made = einsum_letters(equation, len(layer.x))
     layouts = dict(zip(given, layer.x, strict=True))
-    listed = [letter for letter in made if letter not in spare[:elided]][-len(layer.settings["output_shape"]) :]
+    listed = [letter for letter in made if letter in equation][-len(layer.settings["output_shape"]) :]
     for index, letter in enumerate(listed):
         if letter not in layouts:
             layouts[letter] = layer.width("output_shape", index, name=letter)
@@ -30,7 +35,7 @@ def einsum_dense(layer: RuleContext) -> list[Axes]:
     layer.weight("kernel", *(layouts[letter] if letter in made else Reads(layouts[letter]) for letter in kernel))
     if biased := layer.settings["bias_axes"]:
         first = min(made.index(letter) for letter in biased)
-        letters = [letter for letter in made[first:] if letter not in spare[:elided] or not equation.endswith("...")]
+        letters = [letter for letter in made[first:] if letter in equation or not equation.endswith("...")]
         layer.weight("bias", *(layouts[letter] if letter in biased else Fixed(1) for letter in letters))
     if made == given[:-1] + kernel[1:] and kernel[0] == given[-1] and set(biased or kernel[1:]) == set(kernel[1:]):
         layer.projects(0, "kernel", "bias")

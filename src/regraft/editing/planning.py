@@ -33,6 +33,7 @@ from regraft.model.block_lists import check_lists_change_alone, without_listed_b
 from regraft.model.check import check, check_uses
 from regraft.model.forward_passes import LayerObjects
 from regraft.repair.block_repair import BlockRepair
+from regraft.repair.folding import folded, folds_in, settings_for
 from regraft.repair.graph_match import GraphMatch, sizes_for_vocabularies
 from regraft.repair.refit import noise_for
 from regraft.repair.weight_repair import CHANGED, Repair, repair
@@ -58,7 +59,8 @@ def checked_graph(state: EditorState, pending: PendingEdits) -> tuple[CheckedGra
         if state.repair and not pending.only(Rename, Reset, SetTrainable):
             followed: set[str] = set()
             following = partial(check_with_input_widths, before.checked, check=checked, followed=followed)
-            result, notes = check_with_tied_widths(before.channel_layout, pending.graph, following)
+            graph = with_values(pending.graph, settings_for(folds_in(before, pending.graph)))
+            result, notes = check_with_tied_widths(before.channel_layout, graph, following)
             if followed:
                 notes.append(f"A setting follows the new width of the input: {some(sorted(followed))}.")
             if any("vocabulary" in node.spec.get("config", ()) for _, node in result.graph.walk()):
@@ -145,6 +147,8 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     places = plain.places.values() if recall else ()
     recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
     sample = sample_for_parts(state, plain) if checked.graph.has_parts else training_sample(state)
+    folding = folded(before, plain, [] if recalled else folds_in(before, pending.graph), state.context)
+    before, plain = folding.before, folding.plain
     with state.context.active():
         blocks = BlockRepair(before, plain, [*donated, *recalled], sample)
     remasked = masks[0].users ^ masks[1].users
@@ -154,7 +158,8 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     raise_held()
     with state.context.active():
         repaired = repair(before, plain, match, blocks, sample, state.gather_slots())
-    repaired.notes[:0] = notes
+    repaired.notes[:0] = notes + folding.notes
+    repaired.report_groups = {**folding.report_groups, **repaired.report_groups}
     return repaired
 
 
