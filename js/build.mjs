@@ -42,6 +42,7 @@ const context = await esbuild.context({
   entryPoints: { widget: "src/index.tsx" },
   outdir,
   bundle: true,
+  preserveSymlinks: true, // So that a linked node_modules gives the same files.
   minify: true,
   format: "esm",
   target: "es2022",

@@ -6,7 +6,7 @@ import { useAsk, useReadOnly } from "../kernel/hooks";
 import type { FormatsView, FormatView } from "../kernel/messages";
 import { Button, Question } from "./Button";
 
-type Outcome = { state: "busy" | "exists" | "written" | "failed"; text: string };
+type Outcome = { state: "busy" | "exists" | "written" | "failed"; text: string; summary?: string };
 
 export function ExportMenu() {
   const [ask, readOnly, id] = [useAsk(), useReadOnly(), useId()];
@@ -41,7 +41,7 @@ export function ExportMenu() {
     setOutcome({ state: "busy", text: `Writing ${name}…` });
     const { result, error } = await ask({ type: "export", format: format.name, name, replace });
     if (!result) setOutcome({ state: "failed", text: error ?? "" });
-    else if (result.written) setOutcome({ state: "written", text: `Wrote ${result.path}` });
+    else if (result.written) setOutcome({ state: "written", text: `Wrote ${result.path}`, summary: result.summary });
     else setOutcome({ state: "exists", text: `"${result.name}" exists already.` });
     // It may have been closed meanwhile, and nobody should take a failure for a success.
     setOpened(true);
@@ -125,6 +125,7 @@ export function ExportMenu() {
           {(busy || outcome?.state === "written") && (
             <div role="status" data-kind="preview">
               {outcome?.text} {busy && <progress aria-label="Writing" />}
+              {outcome?.summary && <p>{outcome.summary}</p>}
             </div>
           )}
         </form>

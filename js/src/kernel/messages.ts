@@ -441,11 +441,12 @@ export type FormatsView = {
   formats: Array<FormatView>;
 };
 
-/** It is not `written` if the name is taken and the request did not say to replace. */
+/** It is not `written` if the name is taken and the request did not say to replace. `summary` may be empty. */
 export type ExportView = {
   name: string;
   path: string;
   written: boolean;
+  summary: string;
 };
 
 /** `version` is the `SetupView.version` of the model that was looked at. `reason` says why there is nothing. */

@@ -52,7 +52,7 @@ def write(state: EditorState, format: str, name: str, replace: bool) -> ExportVi
             export(state, path, format)
     except OSError as error:
         raise FormatError(f'Cannot write "{name}": {error.strerror or cause_of(error).rstrip(".")}.') from error
-    return {"name": name, "path": str(path), "written": written}
+    return {"name": name, "path": str(path), "written": written, "summary": ""}
 
 
 def _home() -> Path:

@@ -522,11 +522,12 @@ class FormatsView(TypedDict):
 
 
 class ExportView(TypedDict):
-    """It is not `written` if the name is taken and the request did not say to replace."""
+    """It is not `written` if the name is taken and the request did not say to replace. `summary` may be empty."""
 
     name: str
     path: str
     written: bool
+    summary: str
 
 
 # What the kernel finds by looking at the model.
