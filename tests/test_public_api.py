@@ -52,6 +52,7 @@ def returned_by(editor):
         "editor.compare(…)": editor.compare(editor.checkpoint()),
         "editor.memory()": editor.memory(),
         "editor.preview": editor.preview,
+        "editor.profile()": editor.profile(),
         "regraft.transfer(…)": regraft.transfer(editor, editor.fork()),
     }
 

@@ -196,6 +196,21 @@ def test_rewiring(code):
     assert (len(editor.model.inputs), editor.model.output_shape) == (2, (None, 4 * 4 * 2 + 3))
 
 
+@runs("docs/editing.md", "Many layers at once")
+def test_editing_many_layers(code):
+    model = chain((4, 4, 1), conv(2, "block1_a"), layers.ReLU(name="act"), conv(2, "block1_b"), conv(2, "block2_a"))
+    editor = run(code, editor=regraft.Editor(model)).editor
+    assert "act" in editor.find(type="gelu") and len(editor.find(type="Dropout")) == 3
+    assert [editor.model.get_layer(name).filters for name in ("block1_a", "block1_b", "block2_a")] == [8, 8, 2]
+
+
+@runs("docs/seeing.md", "Profile")
+def test_profiling(code, few, capsys):
+    editor = regraft.Editor(small(), few)
+    assert run(code, editor=editor).slowest in editor.layers
+    assert "Importance is the rise in loss" in capsys.readouterr().out
+
+
 @runs("docs/script.md", "Edits as code")
 def test_the_sample_script_writes_itself(code, few):
     assert run(code, editor=regraft.Editor(small(), few, seed=0)).editor.script() == code

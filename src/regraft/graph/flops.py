@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from regraft.errors import some
@@ -63,6 +64,12 @@ def has_open_sizes(checked: CheckedGraph) -> bool:
     return any(None in checked.spec_of(ref).shape[1:] for ref in checked.graph.input_refs)
 
 
+def input_shapes(checked: CheckedGraph, data: DataShapes = ()) -> list[Shape]:
+    """Those that are counted: with one row unless there must be more, and with a size for each that is open."""
+    refs = checked.graph.input_refs
+    return [_closed(checked.spec_of(ref).shape, each, checked.graph) for ref, each in zip_longest(refs, data)]
+
+
 def _count(checked: CheckedGraph, data: DataShapes) -> _FlopCount:
     graph = checked.graph
     known = dict(zip((ref.layer for ref in graph.input_refs), data, strict=False))
@@ -78,7 +85,6 @@ def _count(checked: CheckedGraph, data: DataShapes) -> _FlopCount:
 
 
 def _closed(shape: Shape, data: Shape | None, graph: Graph) -> Shape:
-    """The shape of an input, with one row unless it must have more, and with a size for each that is open."""
     if None not in shape[1:]:
         return tuple(size or 1 for size in shape)
     data = (*data, 1)[: len(shape)] if data else None  # Keras adds or drops a last axis of 1.
