@@ -211,6 +211,15 @@ def test_profiling(code, few, capsys):
     assert "Importance is the rise in loss" in capsys.readouterr().out
 
 
+@runs("docs/training.md", "Learning from a teacher")
+def test_learning_from_a_teacher(code, few):
+    taught, plain = (regraft.Editor(small(16), few, seed=0) for _ in range(2))
+    run(code, editor=taught)
+    run(code.replace('teacher="before"', ""), editor=plain)
+    teachers = small(16).predict(few[0], verbose=0)
+    assert np.abs(taught.predict(few[0]) - teachers).mean() < np.abs(plain.predict(few[0]) - teachers).mean()
+
+
 @runs("docs/script.md", "Edits as code")
 def test_the_sample_script_writes_itself(code, few):
     assert run(code, editor=regraft.Editor(small(), few, seed=0)).editor.script() == code

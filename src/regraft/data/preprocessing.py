@@ -32,7 +32,7 @@ class Preprocessing:
     """
 
     task: Any = field(compare=False)
-    version: object
+    version: tuple[object, ...]
 
     @staticmethod
     def of(graph: Graph, variable_at: Callable[[tuple[int, str]], Any]) -> "Preprocessing | None":
@@ -50,6 +50,10 @@ class Preprocessing:
         with suppress(Exception):  # Any callable may be a preprocessor.
             config = preprocessor.get_config()
         return Preprocessing(task, (preprocessor, repr(config), *map(id, variables.values())))
+
+    def is_like(self, other: "Preprocessing") -> bool:
+        """Whether it is the same preprocessor with the same settings, as that of a checkpoint or a fork is."""
+        return self.version[:2] == other.version[:2]
 
     def __call__(self, batch: Batch) -> Batch:
         try:
@@ -84,6 +88,12 @@ def _on_host(part: Any) -> Any:
     return keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else np.asarray(part)
 
 
+class PreprocessedBatch(Batch):
+    """`raw` is what it was made of, for a teacher that has another preprocessor."""
+
+    raw: Batch
+
+
 class PreprocessedSource:
     """Nothing is worked out ahead: images may grow many times over, and a random preprocessor differs each epoch."""
 
@@ -108,7 +118,10 @@ class PreprocessedSource:
         return self.raw.rows_vary(batch_size)
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
-        return (self._keys.on(self.preprocess(batch)) for batch in self.raw.batches(batch_size, shuffle))
+        for raw in self.raw.batches(batch_size, shuffle):
+            batch = PreprocessedBatch(*self._keys.on(self.preprocess(raw)))
+            batch.raw = raw
+            yield batch
 
     def epoch(self) -> AbstractContextManager[None]:
         return self.raw.epoch()

@@ -325,25 +325,31 @@ class Editor(Edits, Insights, Versions, traitlets.HasTraits):
         """
         compile_model(self._caught_up(), *args, **kwargs)
 
-    def fit(self, *, epochs: int = 1, background: bool = False, **kwargs: Any) -> dict[str, list[float]]:
+    def fit(
+        self, *, epochs: int = 1, background: bool = False, teacher: Any = None, **kwargs: Any
+    ) -> dict[str, list[float]]:
         """Trains on from what has been learned. Epoch numbers continue.
 
         Args:
             epochs: How many more epochs to train.
             background: Whether to return at once, and train on a thread. It then prints nothing by default.
+            teacher (str | Editor | keras.Model | None): A checkpoint's name, an editor or a model, whose outputs this
+                run learns from as well as from the labels. It is copied as it is now, and never changes.
             **kwargs: Those of `keras.Model.fit`, such as `callbacks` or `verbose`, apart from `initial_epoch`.
 
         Returns:
             `history`, as it is when the call returns.
 
         Raises:
-            EditError: If there is no data that fits, an argument is wrong, or training is already running.
+            EditError: If there is no data that fits, an argument is wrong, the teacher does not fit the model, or
+                training is already running.
             FloatingPointError: If a loss becomes NaN or infinite. The weights are then wound back to before that.
         """
         with refusing("train"):
             options = FitOptions.parse(kwargs)
         state = self._caught_up()  # A callback may close the editor.
-        runs.fit(state, epochs, options, background)
+        teacher = teacher._state if isinstance(teacher, Editor) else teacher
+        runs.fit(state, epochs, options, background, teacher=teacher)
         return state.history.columns()
 
     def pause(self) -> None:

@@ -23,6 +23,8 @@ from regraft.backend.strategies import (
     run_on_replicas,
     traced_for_any_rows,
 )
+from regraft.errors import EditError
+from regraft.model.distillation import TaughtOutput, TeacherTargets, attributes_set, distilling_step
 from regraft.model.forward_passes import stateless
 from regraft.model.internals import (
     build_for_batch,
@@ -54,7 +56,8 @@ class Stepper:
         self._is_built = backend.builds_within_step
         self._rate: _LearningRateVariable | None = None
         # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
-        self._functions: dict[StepKind, tuple[Any, Any]] = {}
+        # They go by the kind of step, and the outputs that a teacher teaches in it.
+        self._functions: dict[tuple[StepKind, tuple[TaughtOutput, ...]], tuple[Any, Any]] = {}
 
     @property
     def has_trace(self) -> bool:
@@ -72,15 +75,16 @@ class Stepper:
             return False
         return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
 
-    def train(self, batch: Any, rows_vary: bool = False) -> Logs:
-        function = self._function("train", batch)
+    def train(self, batch: Any, rows_vary: bool = False, targets: TeacherTargets | None = None) -> Logs:
+        function = self._function("train", batch, targets.outputs if targets else ())
         if not self._rate and not self._is_distributed and self._compiles and is_keras_own(self.model, "train_step"):
             self._rate = None if is_multi(self.model.optimizer) else _LearningRateVariable(self.model.optimizer)
         with self._rate.in_effect() if self._rate else nullcontext():
-            return _plain(function(batch, rows_vary))
+            return _plain(function((batch, targets.arrays) if targets else batch, rows_vary))
 
-    def train_eagerly(self, batch: Any) -> Logs:
-        return _plain(self.model.train_step(backend.as_tensors(batch)))
+    def train_eagerly(self, batch: Any, targets: TeacherTargets | None = None) -> Logs:
+        step = distilling_step(self.model, targets.outputs) if targets else self.model.train_step
+        return _plain(step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
 
     def test(self, batch: Any, rows_vary: bool = False) -> Logs:
         return _plain(self._function("test", batch)(batch, rows_vary))
@@ -113,12 +117,13 @@ class Stepper:
 
     def rate_was_replaced(self) -> None:
         """The model's own `fit` must trace again. With a `_LearningRateVariable`, the steps here need not."""
-        model, (then, ours) = self.model, self._functions.pop("train", (None, None))
-        is_current = then is not None and then is model.train_function
+        model = self.model
+        current = {key: ours for key, (then, ours) in self._functions.items() if then is model.train_function}
+        self._functions = {key: each for key, each in self._functions.items() if key[0] != "train"}
         model.train_function = None
-        if is_current and self._rate is not None:
+        if current and self._rate is not None:
             model.make_train_function()
-            self._functions["train"] = model.train_function, ours
+            self._functions |= {key: (model.train_function, ours) for key, ours in current.items()}
 
     def finish(self) -> None:
         """Ends training as `fit` does: an optimizer with a moving average writes it into the weights."""
@@ -143,21 +148,37 @@ class Stepper:
     def _compiles(self) -> bool:
         return backend.compiles_steps(self.model)
 
-    def _function(self, kind: StepKind, batch: Any) -> StepFunction:
-        model, maker = self.model, f"make_{kind}_function"
+    def _function(self, kind: StepKind, batch: Any, taught: tuple[TaughtOutput, ...] = ()) -> StepFunction:
+        model, maker, key = self.model, f"make_{kind}_function", (kind, taught)
         if not self._is_built:
             build_for_batch(model, batch)
             self._is_built = True
         getattr(model, maker)()
         of_keras = getattr(model, f"{kind}_function")
-        if kind not in self._functions or self._functions[kind][0] is not of_keras:
-            if self._is_distributed:
-                ours: StepFunction = _ReplicaStep(model, kind)
-            else:
-                ours = backend.step_function(model, kind, is_keras_own(model, maker), store_value)
-            self._functions[kind] = of_keras, ours
-        function: StepFunction = self._functions[kind][1]
+        if key not in self._functions or self._functions[key][0] is not of_keras:
+            self._functions[key] = of_keras, self._distilling_function(taught) if taught else self._made(kind)
+        function: StepFunction = self._functions[key][1]
         return function
+
+    def _made(self, kind: StepKind, has_targets: bool = False) -> StepFunction:
+        if self._is_distributed:
+            return _ReplicaStep(self.model, kind, has_targets)
+        return backend.step_function(self.model, kind, is_keras_own(self.model, f"make_{kind}_function"), store_value)
+
+    def _distilling_function(self, taught: tuple[TaughtOutput, ...]) -> StepFunction:
+        """The model has the other `train_step` only while it is in use, so that its own `fit` never meets it."""
+        if not is_keras_own(self.model, "make_train_function"):
+            raise EditError("a model with its own make_train_function cannot learn from a teacher.")
+        with_step = partial(attributes_set, self.model, train_step=distilling_step(self.model, taught))
+        with with_step(train_function=None):
+            self.model.make_train_function()
+            function = self._made("train", has_targets=True)
+
+        def step(data: Any, rows_vary: bool) -> Mapping[str, Any]:
+            with with_step():
+                return function(data, rows_vary)
+
+        return step
 
 
 def is_keras_own(model: Any, method: str) -> bool:
@@ -211,8 +232,9 @@ class _ReplicaStep:
     workers it fails to reduce the logs, and on one it averages the replicas' metrics whatever their shares of the rows.
     """
 
-    def __init__(self, model: Any, kind: StepKind) -> None:
+    def __init__(self, model: Any, kind: StepKind, has_targets: bool) -> None:
         self._model, self._kind, self._strategy = model, kind, model.distribute_strategy
+        self._has_targets = has_targets
         self._function: Any = None
 
     def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
@@ -222,7 +244,7 @@ class _ReplicaStep:
         needs_rows = self._kind == "train" and rows < replicas**2 and _takes_batch_statistics(self._model)
         with backend.retracing_expected(), self._strategy.scope():
             if self._function is None:
-                build_for_batch(self._model, batch)
+                build_for_batch(self._model, batch[0] if self._has_targets else batch)
                 self._function = self._run if self._model.run_eagerly else traced_for_any_rows(self._run)
             return dict(self._function(batch, row_shares(rows, replicas, needs_rows)))
 

@@ -69,6 +69,11 @@ class Snapshot:
             return False
         return all(weight.value is other.weights[key].value for key, weight in self.weights.items())
 
+    def new_variables(self) -> dict[Key, Any]:
+        """For a model that is only run."""
+        made = {each: each.value.to_variable() for each in set(self.weights.values())}
+        return {key: made[each] for key, each in self.weights.items()}
+
     def new_revision(self, context: KerasContext, *, slots: bool = True) -> Revision:
         """Its variables are new."""
         with context.active():

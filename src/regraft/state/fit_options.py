@@ -50,7 +50,13 @@ class FitOptions:
     @staticmethod
     def parse(kwargs: Mapping[str, Any]) -> FitOptions:
         given = {key: value for key, value in kwargs.items() if value is not None}
-        known = ["y", "epochs", "background", *(each.name for each in fields(FitOptions) if each.name != "origins")]
+        known = [
+            "y",
+            "epochs",
+            "background",
+            "teacher",
+            *(each.name for each in fields(FitOptions) if each.name != "origins"),
+        ]
         if "initial_epoch" in given:
             raise EditError("initial_epoch is not needed: epoch numbers continue by themselves.")
         if unknown := [key for key in kwargs if key not in known]:

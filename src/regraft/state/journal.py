@@ -32,6 +32,10 @@ class UserObject(NamedTuple):
     identity: Hashable
 
 
+class ThisEditor:
+    """The editor on which the script is run."""
+
+
 class SerializedObject(NamedTuple):
     """Keras' serialized form, the live classes and functions that it names, and what to ask for if it makes no code."""
 

@@ -14,13 +14,16 @@ from functools import partial
 from typing import Any
 
 from regraft.data.data_checks import non_finite_in
+from regraft.data.preprocessing import PreprocessedBatch
 from regraft.data.sources import Arrays, Batch, rows_in
 from regraft.errors import EditError, cause_of
 from regraft.model import out_of_memory
+from regraft.model.distillation import TeacherTargets, TeacherUnused
 from regraft.model.internals import weights_by_class
 from regraft.model.optimizers import averages_weights
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.steps import Logs, Stepper
+from regraft.state.checkpoints import Snapshot
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import FitOptions
 from regraft.state.history import LossesPerBatch
@@ -32,6 +35,7 @@ from regraft.state.run_control import RunControl
 from regraft.training.callbacks import Backups, CallbackRuns
 from regraft.training.rollback import Rollback
 from regraft.training.second_moments import size_second_moments, sizing_second_moments
+from regraft.training.teacher import Teacher
 from regraft.training.training_data import VALIDATION_DATA, RunData, finite_batches
 
 _OUTLIER = 5
@@ -107,24 +111,31 @@ class _ModelInTraining:
         self.version = state.model_version
         self.rollback = Rollback(self.stepper.model, state.optimizers)
 
-    def train(self, batch: Any, rows_vary: bool) -> Logs:
+    def train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None) -> Logs:
         """`rollback` must have been given its first copy."""
+        try:
+            return self._train(batch, rows_vary, targets)
+        except TeacherUnused:
+            self.rollback.restore()
+            raise
+
+    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None) -> Logs:
         state, stepper = self._state, self.stepper
         eagerly, state.training.just_edited = state.training.just_edited and stepper.can_step_eagerly, False
-        if eagerly and (logs := self._train_eagerly(batch)) is not None:
+        if eagerly and (logs := self._train_eagerly(batch, targets)) is not None:
             return logs
         if not stepper.has_trace:
             out_of_memory.collect_if_due(before_trace=True)
-        compiled = partial(stepper.train, batch, rows_vary)
+        compiled = partial(stepper.train, batch, rows_vary, targets)
         if not self.rollback.has_snapshot:
             size_second_moments(stepper, state.optimizers, state.revision.tags, compiled)
         return compiled()
 
-    def _train_eagerly(self, batch: Any) -> Logs | None:
+    def _train_eagerly(self, batch: Any, targets: TeacherTargets | None) -> Logs | None:
         """None, with nothing changed, if memory runs out. A compiled step needs less."""
         try:
             with sizing_second_moments(self._state.optimizers, self._state.revision.tags):
-                return self.stepper.train_eagerly(batch)
+                return self.stepper.train_eagerly(batch, targets)
         except Exception as error:
             if out_of_memory_in(error) is None:
                 raise
@@ -137,7 +148,14 @@ class _ModelInTraining:
 class TrainingLoop:
     """It is made under the lock, and runs without it. `arguments` are the options as the journal keeps them."""
 
-    def __init__(self, state: EditorState, epochs: int, options: FitOptions, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        state: EditorState,
+        epochs: int,
+        options: FitOptions,
+        arguments: Mapping[str, Any],
+        teacher: Snapshot | None,
+    ) -> None:
         self._state, self._history, self._journal = state, state.history, state.journal
         self._options = options
         self._backups = Backups(options.own_callbacks, state)
@@ -153,6 +171,8 @@ class TrainingLoop:
         self._was_stopped = False
         state.stepper()  # A model that cannot train is refused before there is a run.
         state.optimizer()  # Now, so that an edit meets the same state whether or not it comes before the first step.
+        self._teacher = None if teacher is None else Teacher(state, teacher)
+        self._match_teacher()
         self.epochs = self._backups.epochs_to_run(epochs)
         self.record = FitRecord(self.epochs, arguments, Moment(self.epochs.start, 0))
         self.control = RunControl(state.lock, self.epochs)
@@ -172,10 +192,16 @@ class TrainingLoop:
             raise
         finally:
             with indivisible(), self._state.locked():
+                if self._teacher is not None:
+                    self._teacher.close()
                 self._journal.looping_on = None
                 self._history.end_pass()
                 control.end(reason)
             self._state.publish(PROGRESS)
+
+    def _match_teacher(self) -> None:
+        if self._teacher is not None:
+            self._teacher.follow(self._data.batches.source)
 
     def _report(self, **progress: Any) -> None:
         self.control.report(**progress)
@@ -292,6 +318,7 @@ class TrainingLoop:
 
     def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
         self._latest.append(batch)
+        raw = batch.raw if isinstance(batch, PreprocessedBatch) else batch
         if not isinstance(self._data.batches.source, Arrays):
             self._state.compile_settings.check_inferred_loss(batch, self._state.sample)
         if self._options.class_weight is not None:
@@ -305,8 +332,9 @@ class TrainingLoop:
                 if not current.rollback.has_snapshot or current.rollback.is_due(index):
                     self._check_weights(current)
                     current.rollback.keep(epoch, index)
+                targets = self._teacher.targets(batch, raw) if self._teacher else None
                 with current.rollback.during_step():
-                    logs = current.train(packed, self._data.batches.rows_vary)
+                    logs = current.train(packed, self._data.batches.rows_vary, targets)
             losses, per_batch = current.stepper.losses_in(logs), self._batch_losses
             for name, loss in losses.items():
                 if not math.isfinite(loss):
@@ -406,6 +434,7 @@ class TrainingLoop:
             if self._current is not None:
                 self._check_weights(self._current)
             self._data.check()
+            self._match_teacher()
             state.optimizer()
             current, architecture = _ModelInTraining(state), state.architecture
             stepper = current.stepper

@@ -13,17 +13,26 @@ from typing import Any
 import keras
 
 from regraft.errors import EditError, refusing
+from regraft.state.checkpoints import Snapshot
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import FitOptions, positive
-from regraft.state.journal import Called
+from regraft.state.journal import Called, ThisEditor, user_object
 from regraft.state.locking import indivisible, raise_held, uninterrupted
 from regraft.state.plan import PROGRESS
 from regraft.training.loop import TrainingLoop, reason_for
+from regraft.training.teacher import teacher_snapshot
 
 
-def fit(state: EditorState, epochs: int, options: FitOptions, background: bool, batches: int | None = None) -> None:
-    """With `batches`, it pauses after that many."""
-    if not _start(state, epochs, options, background, batches):
+def fit(
+    state: EditorState,
+    epochs: int,
+    options: FitOptions,
+    background: bool,
+    batches: int | None = None,
+    teacher: object = None,
+) -> None:
+    """With `batches`, it pauses after that many. `teacher` is a checkpoint's name, an editor's state or a model."""
+    if not _start(state, epochs, options, background, batches, teacher):
         raise EditError("Cannot train: training is already running. Call editor.wait() or editor.stop() first.")
 
 
@@ -66,15 +75,21 @@ def log(state: EditorState, metrics: Mapping[str, Any]) -> None:
         state.publish(PROGRESS)
 
 
-def _start(state: EditorState, epochs: int, options: FitOptions, background: bool, batches: int | None) -> bool:
+def _start(
+    state: EditorState, epochs: int, options: FitOptions, background: bool, batches: int | None, teacher: object = None
+) -> bool:
     """False if a run is under way. In the foreground, it returns when the new one has ended."""
     if state.lock.is_mine:
         raise EditError("Cannot train inside editor.batch(): its edits take effect when the block ends.")
     state.catch_up()  # Apart, so that observers hear of it before there is a run that they could wait for.
+    with refusing("train"):
+        snapshot = None if teacher is None else teacher_snapshot(state, teacher, options)
     with uninterrupted(), ExitStack() as once_unlocked, state.locked(), refusing("train"):
         if state.run.is_running:
             return False
-        loop = _prepared(state, epochs, options, background)
+        arguments = options.for_journal() | ({} if teacher is None else {"teacher": _recorded(teacher, state)})
+        loop = _prepared(state, epochs, options, background, arguments, snapshot)
+        del snapshot  # The loop has its own copy, and in the foreground it runs before this returns.
         if batches is not None:
             loop.control.pause(after_batches=batches)
         if background:
@@ -89,7 +104,23 @@ def _start(state: EditorState, epochs: int, options: FitOptions, background: boo
     return True
 
 
-def _prepared(state: EditorState, epochs: int, options: FitOptions, background: bool) -> TrainingLoop:
+def _recorded(teacher: object, state: EditorState) -> object:
+    if isinstance(teacher, str):
+        return teacher
+    if teacher is state:
+        return ThisEditor()
+    kind = "editor" if isinstance(teacher, EditorState) else "model"
+    return user_object(teacher, "teacher", f"the {kind} that fit was given as teacher, as it was then")
+
+
+def _prepared(
+    state: EditorState,
+    epochs: int,
+    options: FitOptions,
+    background: bool,
+    arguments: Mapping[str, Any],
+    teacher: Snapshot | None,
+) -> TrainingLoop:
     if background and state.context.has_several_workers:  # A pause would reach each at another batch.
         raise EditError("on several workers, training cannot run in the background. Call editor.fit on each.")
     state.check_has_layers()
@@ -97,7 +128,7 @@ def _prepared(state: EditorState, epochs: int, options: FitOptions, background: 
     state.check_data(options.x, options.validation_data)
     # In the background, its prints would land in whichever cell ran last.
     verbose = 0 if background and options.verbose == "auto" else options.verbose
-    loop = TrainingLoop(state, positive("epochs", epochs), replace(options, verbose=verbose), options.for_journal())
+    loop = TrainingLoop(state, positive("epochs", epochs), replace(options, verbose=verbose), arguments, teacher)
     if verbose and not state.history.epochs and state.compile_settings.infers_loss(state.sample):
         loss = state.compile_settings.loss_names(state.sample)
         loss = f"{loss} (inferred)" if loss else "no loss"

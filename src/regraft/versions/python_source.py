@@ -24,7 +24,7 @@ from regraft.model.config_names import lambda_key
 from regraft.model.copying import serialize
 from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE
 from regraft.model.keras_context import KerasContext
-from regraft.state.journal import SerializedObject, UserObject
+from regraft.state.journal import SerializedObject, ThisEditor, UserObject
 
 _WIDTH = 100
 
@@ -176,6 +176,8 @@ class SourceWriter:
 
     def of_recorded(self, recorded: Any) -> str:
         def special(part: Any) -> str | None:
+            if isinstance(part, ThisEditor):
+                return "editor"
             if isinstance(part, SerializedObject):
                 with suppress(Unwritable):
                     return self.of_entry(part.entry, part.objects, part.otherwise.name)

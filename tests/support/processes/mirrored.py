@@ -82,6 +82,15 @@ def case_training_gives_the_weights_of_keras_fit_under_the_same_strategy():
     assert not np.allclose(*(each.numpy() for each in model.get_layer("norm").moving_mean.value.values))
 
 
+def case_a_teacher_teaches_as_on_one_device():
+    teacher = mirrored(norm)
+    teacher.set_weights([2 * each for each in teacher.get_weights()])
+    editors = [Editor(make(optimizer="sgd"), (X[:32], Y[:32], WEIGHTS[:32]), seed=0) for make in (mirrored, plain)]
+    for editor in editors:
+        editor.fit(teacher=teacher, verbose=0)
+    assert_same_weights(*(each.model for each in editors))
+
+
 @keras.saving.register_keras_serializable()
 class Counter(layers.Layer):
     """Adds up the rows that each replica sees."""
