@@ -205,11 +205,11 @@ class BlockAxes:
         """Into (outer, units, inner): first with the most units, then with as many as a setting says."""
         sizes = list(dict.fromkeys(map(self._sizes, axes)))
         most, ratio = math.gcd(*(old for old, _ in sizes)), Fraction(sizes[0][1], sizes[0][0])
-        possible = [count for count in _divisors(most)[::-1] if (count * ratio).denominator == 1]
+        possible = [count for count in divisors(most)[::-1] if (count * ratio).denominator == 1]
         said = [old for old, new in self._counts if old in possible and new == old * ratio]
         for count in dict.fromkeys([most, *said, *possible]):
             width = Width(count, _first(count, int(count * ratio)))
-            outers = [sorted(_divisors(old // count), key=lambda n: (n > 1, n < old // count)) for old, _ in sizes]
+            outers = [sorted(divisors(old // count), key=lambda n: (n > 1, n < old // count)) for old, _ in sizes]
             ranked = itertools.product(*map(enumerate, outers))
             for picked in sorted(itertools.islice(ranked, 4096), key=lambda pairs: sum(rank for rank, _ in pairs)):
                 outer = {size: each for size, (_, each) in zip(sizes, picked, strict=True)}
@@ -384,6 +384,6 @@ def _with_zeros(name: Tensor, drawn: Any, zero: Mapping[TensorAxis, Any], indice
     return drawn
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if not number % each]
     return sorted({*small, *(number // each for each in small)})

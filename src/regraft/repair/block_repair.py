@@ -18,7 +18,9 @@ from regraft.model.block_runs import BlockRunner
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.repair.block_axes import BlockAxes, Width, widths_in
 from regraft.repair.block_probes import Input, Output, TensorAxis
-from regraft.repair.block_refit import BlockCheck, BlockSample, kept_units, refitted, samples_for, scaled_noise
+from regraft.repair.block_refit import BlockCheck, refitted
+from regraft.repair.block_samples import BlockSample, samples_for, scaled_noise
+from regraft.repair.block_units import kept_units
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.refit import RefitSample
 from regraft.weights.revision import Key, Revision
@@ -58,7 +60,7 @@ class BlockRepair:
             try:
                 old = BlockRunner(before.flat, was, before.variables())
                 new = BlockRunner(plain.flat, step, plain.variables())
-                unknown, inputs = _inputs_to_try(before, old, new, sample)
+                unknown, inputs = inputs_to_try(before, old, new, sample)
                 axes = BlockAxes(old, new, inputs, _counts(was, step))
                 self._blocks[step.node.identity] = _Block(old, step, axes, unknown)
             except Exception as error:
@@ -160,7 +162,7 @@ def _reached(before: Revision, plain: Revision, skipped: Collection[int]) -> Ite
             yield was, step
 
 
-def _inputs_to_try(
+def inputs_to_try(
     before: Revision, old: BlockRunner, new: BlockRunner, sample: RefitSample | None
 ) -> tuple[int, list[Sequence[Any]]]:
     """The smallest noise that the old layer takes, as a window may need more. If it takes none, rows of the data."""
