@@ -154,7 +154,7 @@ class GraphMatch:
             for role, weight in self.new.layer(identity).weights.items():
                 old = before.get(role)
                 if old and len(old.axes) == len(weight.axes):
-                    axes = tuple(map(self._between, old.axes, weight.axes))
+                    axes = tuple(map(self.between, old.axes, weight.axes))
                     gain = 1.0 if math.isclose(weight.gain, old.gain) else weight.gain / old.gain
                     found[identity, weight.path] = WeightMap((was, old.path), axes, gain)
         return {key: weight_map for key, weight_map in found.items() if key not in self.given}
@@ -174,7 +174,7 @@ class GraphMatch:
         self.maps.choose(choices)
         return found
 
-    def _between(self, old: Axis, new: Axis) -> AxisMap:
+    def between(self, old: Axis, new: Axis) -> AxisMap:
         if isinstance(new, Units) and new in self._rows:
             return self._rows[new]
         if isinstance(old, Units) and isinstance(new, Units) and old.size == 1 < new.size and old in self.old.stretched:

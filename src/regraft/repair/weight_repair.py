@@ -20,6 +20,7 @@ from regraft.repair import importance
 from regraft.repair.added_blocks import added_blocks
 from regraft.repair.block_repair import BlockRepair
 from regraft.repair.carrying import as_floats, carried_slots, carried_value, is_quantized, quantized_part
+from regraft.repair.dead_units import signs_that_fire
 from regraft.repair.function_change import FunctionChange
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, start_values, started
@@ -75,6 +76,10 @@ def repair(
     draft.carry(weight_maps)
     draft.refit(blocks.refit(draft.revision()), match.carried)
     draft.start(starts, plain.channel_layout)
+    try:
+        draft.refit(signs_that_fire(match, starts, weight_maps, change.same, draft.revision().variables(), sample), ())
+    except Exception as error:  # The new units stay as they were drawn.
+        _why_no_refit(error)
     weight_maps = draft.adjust(added.values) | weight_maps
     bridging = GapRefit(before, draft.revision(), change.same, sample, gaps)
     weight_maps = draft.adjust(bridging.values) | weight_maps
