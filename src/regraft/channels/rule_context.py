@@ -44,6 +44,17 @@ class WidthSetting(NamedTuple):
     filler: float | None = None
 
 
+class Recurrence(NamedTuple):
+    """How a recurrent layer feeds its output back, through the `kernel` of that role. The rest are its settings."""
+
+    kernel: str
+    gates: int
+    activation: str
+    recurrent_activation: str
+    reset_after: bool
+    go_backwards: bool
+
+
 @dataclass(frozen=True)
 class Projection:
     """A linear map from an input's channels, which least squares can solve. Weights are given by role.
@@ -52,6 +63,7 @@ class Projection:
         axis: The input's axis of channels, from the end.
         window: For a convolution, the axes of its kernel.
         depthwise: A kernel that the input goes through first.
+        recurrence: What else the gates of a recurrent layer are given.
     """
 
     wire: Wire
@@ -60,6 +72,7 @@ class Projection:
     axis: int = -1
     window: tuple[KernelAxis, ...] = ()
     depthwise: str | None = None
+    recurrence: Recurrence | None = None
 
 
 @dataclass

@@ -6,8 +6,9 @@ from functools import partial
 
 from regraft.channels.axes import Axes, Fixed, Layout, grid, joined, size_of
 from regraft.channels.linear_rules import window_of
-from regraft.channels.rule_context import Reads, RuleContext, RuleMismatch
+from regraft.channels.rule_context import Reads, Recurrence, RuleContext, RuleMismatch
 from regraft.graph.flat_graph import Wire
+from regraft.graph.structure import setting_at
 
 _ARGUMENTS = ("query", "value", "key")
 
@@ -19,8 +20,19 @@ def cell(layer: RuleContext, gates: int) -> list[Axes]:
     layer.weight("kernel", Reads(layer.x[-1]), columns)
     layer.weight("recurrent_kernel", Reads(units), columns)
     layer.weight("bias", *([Fixed(2)] if layer.settings.get("reset_after") else []), columns)
-    layer.projects(0, "kernel", "bias")
+    layer.projects(0, "kernel", "bias", recurrence=_recurrence(layer, gates))
     return _outputs(layer, -1, units)
+
+
+def _recurrence(layer: RuleContext, gates: int) -> Recurrence | None:
+    """None with an activation of the user's."""
+    first, second = (layer.settings.get(name) or "linear" for name in ("activation", "recurrent_activation"))
+    if not (isinstance(first, str) and isinstance(second, str)):
+        return None
+    holders = layer.within, layer.within[:-2]  # A cell's direction is that of the RNN that runs it.
+    go_backwards = any(setting_at(layer.step.node.settings, (*path, "go_backwards")) for path in holders)
+    reset_after = bool(layer.settings.get("reset_after"))
+    return Recurrence(f"{layer.prefix}recurrent_kernel", gates, first, second, reset_after, go_backwards)
 
 
 def convolutional(layer: RuleContext) -> list[Axes]:

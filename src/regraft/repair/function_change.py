@@ -22,12 +22,13 @@ _WINDOW = {"kernel_size", "strides", "dilation_rate", "padding"}
 
 @dataclass(frozen=True)
 class RefitTarget:
-    """A projection to solve, so that it gives what the old one gave."""
+    """A projection to solve, so that it gives what the old one gave. With `recurs`, so is its recurrent kernel."""
 
     step: Step
     new: Projection
     old_step: Step
     old: Projection
+    recurs: bool = False
 
 
 class FunctionChange:
@@ -167,7 +168,9 @@ class FunctionChange:
         if not set_alike or not aligned:
             self._altered.update(step.outputs)
         solvable = {role for each in found.projections for role in (each.kernel, each.bias, each.depthwise)}
-        refitted = (not fed or bool(lost & solvable)) and self._add_targets(step, was) and lost <= solvable
+        recurrent = {each.recurrence.kernel for each in found.projections if each.recurrence} & lost
+        needs_refit = not fed or bool(lost & solvable or recurrent)
+        refitted = needs_refit and self._add_targets(step, was, recurrent) and lost <= solvable
         same_sizes = all(map(operator.eq, map(size_of, found.positions), map(size_of, before.positions)))
         positions = same_sizes and (aligned or bool(lost))
         if exact or (refitted and set_alike and positions and self._mixes_alike(before, found, True)):
@@ -183,13 +186,16 @@ class FunctionChange:
         if exact and unmoved and alike and step.specs == was.specs:
             self.same.update(zip(step.outputs, was.outputs, strict=True))
 
-    def _add_targets(self, step: Step, was: Step) -> bool:
+    def _add_targets(self, step: Step, was: Step, recurrent: Collection[str] = ()) -> bool:
+        """`recurrent` are the recurrent kernels that have lost units."""
         if step.outputs[0] in self._exempt:
             return False
         found, before = self._new.by_step[step.key], self._old.by_step[was.key]
         pairs = list(zip(found.projections, before.projections, strict=False))
         targets = [
-            RefitTarget(step, new, was, old)
+            RefitTarget(
+                step, new, was, old, bool(old.recurrence and new.recurrence and new.recurrence.kernel in recurrent)
+            )
             for new, old in pairs
             if len(self._new.flat.spec_of(new.wire).shape) == len(self._old.flat.spec_of(old.wire).shape)
             and found.weights[new.kernel].gain == before.weights[old.kernel].gain

@@ -24,7 +24,7 @@ _PER_STEP, _PER_LAYER, _PER_PARAMETER, _PER_VALUE = 2e7, 2e6, 60, 40
 _STRENGTHS = (0.3, 1e-2, 3e-4, 1e-6)
 # A weaker ridge gives larger weights, which are harder to train on from. It must be this much better.
 _WORTH_IT = 0.97
-_SEEN_SHARE = 0.85
+SEEN_SHARE = 0.85
 _ROUNDING = 1e-10
 
 WeightLookup = Callable[[Key], Any]
@@ -151,7 +151,7 @@ class ProjectionSolver:
         missing = wanted - self._new(inputs)[:, self._columns]
         if not (finite := np.isfinite(missing).all(axis=1)).all():
             rows, inputs, wanted, missing = (each[finite] for each in (rows, inputs, wanted, missing))
-        seen = int(np.searchsorted(rows, math.floor(self._rows * _SEEN_SHARE)))
+        seen = int(np.searchsorted(rows, math.floor(self._rows * SEEN_SHARE)))
         if not 1 < seen < len(rows):
             return None
         spread = float(np.var(wanted, axis=0).mean() + 1e-3 * np.mean(np.square(wanted))) or 1.0

@@ -16,6 +16,7 @@ from regraft.repair.function_change import FunctionChange, RefitTarget
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, norm_as_identity, started
 from regraft.repair.least_squares import ProjectionFit, ProjectionSolver, RefitBudget
+from regraft.repair.recurrent_refit import refit_recurrence
 from regraft.weights.revision import Key
 
 _FEWEST_FOR_STATISTICS = 16
@@ -86,6 +87,7 @@ class Refit:
         self._entries = {wire for step in self._steps for wire in step.inputs if wire in self._same}
         wanted = {self._same[wire] for wire in self._entries} | {target.old.wire for target in self._targets}
         wanted |= {reader.projection.wire for readers in self._readers.values() for reader in readers}
+        wanted |= {wire for target in self._targets if target.recurs for wire in target.old_step.inputs}
         self.rows = 0
         self._seen = self._run_old(wanted, sample) if wanted else {}
 
@@ -169,6 +171,10 @@ class Refit:
                 refit = ProjectionSolver(target, match, old, new)
                 fit = refit.fit(self._budget, len(self._targets), from_zero=from_zero, solve=first)
                 fitted.values |= fit.values if fit else {}
+                if target.recurs and tensors.keys() >= set(step.inputs):
+                    given = (old[0], self._seen), (new[0], tensors), variables, self._budget, len(self._targets)
+                    fit = refit_recurrence(target, match, *given, solve=first) or fit
+                    fitted.values |= fit.values if fit else {}
                 fitted.fits.append((target, fit))
         return fitted
 
