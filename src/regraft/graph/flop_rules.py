@@ -189,7 +189,7 @@ _RULES: dict[str, Callable[[_CallShapes], int]] = {
     r"RMSNormalization": _each(4),
     r"UnitNormalization": _each(3),
     r"(Max|Average)Pooling\dD": _pooling,
-    r"(Global|Adaptive)(Max|Average)Pooling\dD|Mean|Sum|Max|Min|Any|All": _each_input,
+    r"(Global|Adaptive)(Max|Average)Pooling\dD|Mean|Sum|Max|Min|Any|All|Argm(ax|in)": _each_input,
     r"Activation": _activation,
     r"(Leaky|P)?ReLU|ELU|Softmax|(Leaky)?Relu6?|[GS]?[Ee]lu|Silu|(Hard)?Sigmoid|Tanh|Exp|Log|Sqrt|Square": _each(1),
     r"Add|Subtract|Multiply|(True)?Divide|Maximum|Minimum|Power|Negative|Abs(olute)?": _merge,

@@ -91,7 +91,7 @@ def _closed(shape: Shape, data: Shape | None, graph: Graph) -> Shape:
     if data is None or not sizes_agree(shape[1:], data[1:]):
         data = shape
     usual = _OPEN_SIDE
-    if shape[1:].count(None) == 1:
+    if shape[1:].count(None) == 1 and None in data[1:]:
         limits = (node.settings.get(key) for _, node in graph.walk() for key in _LONGEST)
         usual = min([_OPEN_LENGTH, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
     return shape[0] or 1, *(size or other or usual for size, other in zip(shape[1:], data[1:], strict=True))

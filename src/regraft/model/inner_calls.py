@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -24,8 +24,9 @@ _HOLDERS = (keras.Model, keras.layers.Lambda, keras.layers.Wrapper, keras.layers
 
 def trace_calls(graph: Graph, node: Node, call: Any) -> Trace | None:
     """`call` has a `TensorSpec` of known shape for each tensor. None if the layer runs only on values."""
+    is_users = bool(node.objects or (node.original and not _stock_class(node.original.layer)))
     for tracer in (_SymbolicTracer, _BackendTracer):
-        with suppress(Exception), trying(), own_name_counts(), unallocated():  # It runs the user's code.
+        with suppress(Exception), trying() if is_users else nullcontext(), own_name_counts(), unallocated():
             layer, used = _copies(graph, node)
             args, kwargs = arguments(call[0], call[1], TensorSpec, symbolic)
             return tracer().trace(layer, used, args, kwargs)
