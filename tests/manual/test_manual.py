@@ -220,6 +220,12 @@ def test_learning_from_a_teacher(code, few):
     assert np.abs(taught.predict(few[0]) - teachers).mean() < np.abs(plain.predict(few[0]) - teachers).mean()
 
 
+@runs("docs/versions.md", "Forks and error bars")
+def test_error_bars(code, few):
+    spread = run(code, editor=regraft.Editor(small(), few, seed=0)).spread
+    assert list(spread.index) == ["4 units", "8 units"] and (spread["std"] > 0).all()
+
+
 @runs("docs/script.md", "Edits as code")
 def test_the_sample_script_writes_itself(code, few):
     assert run(code, editor=regraft.Editor(small(), few, seed=0)).editor.script() == code

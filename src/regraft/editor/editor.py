@@ -291,7 +291,7 @@ class Editor(Edits, Insights, Versions, traitlets.HasTraits):
         """
         return script_of(self._state)
 
-    def fork(self, reset: bool = False) -> Editor:
+    def fork(self, reset: bool = False, *, name: str | None = None, seed: int | None = None) -> Editor:
         """Makes an independent editor with a copy of the weights, optimizer and history.
 
         It has the same data and settings, but no checkpoints, nothing to undo and none of your callbacks.
@@ -299,12 +299,21 @@ class Editor(Edits, Insights, Versions, traitlets.HasTraits):
         Args:
             reset: Whether to make a control: new weights, an empty history, and the same optimizer from step 0. Frozen
                 layers stay frozen, and a Normalization keeps its statistics.
+            name: What `compare` calls it.
+            seed: Gives it its own order of batches, dropout and new weights. Without one, a fork of a seeded editor
+                draws what the editor would.
 
         Returns:
             The new editor.
+
+        Raises:
+            EditError: If the name is blank or not text, the seed is no number from 0 up, or a batch is open.
         """
-        state, editor = forking.fork(self._state, reset), Editor.__new__(Editor)
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise EditError(f"Cannot fork: its name must be text that is not blank, not {name!r}.")
+        state, editor = forking.fork(self._state, reset, seed), Editor.__new__(Editor)
         editor._take_over(state)
+        editor._name = name
         editor._data, editor._validation_data = self._data, self._validation_data
         return editor
 

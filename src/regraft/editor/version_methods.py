@@ -17,8 +17,12 @@ from regraft.state.settings import (
 )
 from regraft.versions.comparison import ComparedModel, Comparison, compare
 
+_NAMELESS = {1: ["other editor"], 2: ["first editor", "second editor"]}
+
 
 class Versions:
+    _name: str | None = None  # What a comparison calls it.
+
     @property
     @abstractmethod
     def _state(self) -> EditorState: ...
@@ -77,29 +81,40 @@ class Versions:
         """
         forget_checkpoint(self._state, name)
 
-    def compare(self, a: str | Versions, b: str | Versions | None = None) -> Comparison:
-        """Puts two checkpoints or editors side by side: graph, weights, parameters and metrics.
+    def compare(
+        self, a: str | Versions | None = None, b: str | Versions | None = None, *others: str | Versions
+    ) -> Comparison:
+        """Puts any number of checkpoints or editors side by side: parameters, FLOPs, metrics, graph and weights.
+
+        One alone is compared with this editor as it is now. With none, all named checkpoints are.
 
         Args:
-            a (str | Editor): The name of one of this editor's checkpoints, or an editor.
-            b (str | Editor | None): The same. By default this editor as it is now.
+            a (str | Editor | None): The name of one of this editor's checkpoints, or an editor.
+            b (str | Editor | None): The same.
+            *others (str | Editor): More of the same.
 
         Returns:
-            What differs. It shows as a table.
+            How they differ. It shows as a table and a plot, and `pandas.DataFrame` takes it.
 
         Raises:
             EditError: If there is no such checkpoint, or an editor is closed.
         """
-
-        def side(which: str | Versions, editor_name: str) -> ComparedModel:
-            if isinstance(which, Versions):
-                return ComparedModel.present("now" if which is self else editor_name, which._state)
-            return ComparedModel.checkpoint(which, self._state)
-
-        both_others = all(isinstance(each, Versions) and each is not self for each in (a, b))
-        names = ("first editor", "second editor") if both_others else ("other editor",) * 2
         with refusing("compare"):
-            return compare(side(a, names[0]), side(self if b is None else b, names[1]))
+            given = [*(each for each in (a, b) if each is not None), *others]
+            if len(given) < 2:
+                named = (each.name for each in self._state.checkpoints.listing() if not each.automatic)
+                given = [*(given or named), self]
+            nameless = sum(isinstance(each, Versions) and each is not self and not each._name for each in given)
+            labels = iter(_NAMELESS.get(nameless) or (f"editor {number}" for number in range(1, nameless + 1)))
+
+            def model(which: str | Versions) -> ComparedModel:
+                if isinstance(which, Versions):
+                    return ComparedModel.present(
+                        which._name or ("now" if which is self else next(labels)), which._state
+                    )
+                return ComparedModel.checkpoint(which, self._state)
+
+            return compare(*map(model, given))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a workspace for `regraft.load`: all but the data, undo and the automatic checkpoints.

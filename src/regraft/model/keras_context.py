@@ -98,10 +98,10 @@ class KerasContext:
         self.device, self.strategy = self.placement.device, self.placement.strategy
         self.has_several_workers = has_several_workers(self.strategy)
 
-    def forked(self) -> "KerasContext":
-        """A context with a generator of its own, which goes on from the same state."""
+    def forked(self, seed: int | None) -> "KerasContext":
+        """A context with a generator of its own, which starts from `seed`, or else goes on from the same state."""
         twin = copy.copy(self)
-        twin._random = copy.copy(self._random)
+        twin.seed, twin._random = (self.seed, copy.copy(self._random)) if seed is None else (seed, random.Random(seed))
         return twin
 
     @property
