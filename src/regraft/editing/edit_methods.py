@@ -9,6 +9,7 @@ from regraft.editing.activations import activation_in_place_of, is_only_activati
 from regraft.editing.batches import first_call_after, make_edit, open_batch
 from regraft.editing.nested_arguments import with_arguments
 from regraft.editing.several_places import names_in, own_copies, places_in, with_other_seeds, without_repeats
+from regraft.editing.size_methods import SizeEdits
 from regraft.editing.sublayer_checks import check_has_own_settings
 from regraft.errors import EditError, refusing
 from regraft.graph import edits
@@ -263,7 +264,7 @@ class Edits:
         return self._edit(edits.Reset(names))
 
 
-class Preview(Edits):
+class Preview(Edits, SizeEdits):
     """What `editor.preview` gives: each of the editor's edits, with the same arguments and nothing changed.
 
     A report is the one that the edit would give, with the loss and metrics in `before` and `after`. Those are from up

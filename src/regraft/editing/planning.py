@@ -19,6 +19,7 @@ from regraft.editing.edit_checks import (
     notes_on_damage,
 )
 from regraft.editing.input_width_settings import check_with_input_widths
+from regraft.editing.resize_edit import Resize
 from regraft.editing.subclass_checks import check_steps_follow, check_still_one_block, notes_on_training
 from regraft.editing.sublayer_checks import check_frozen_alike
 from regraft.errors import EditError, some
@@ -96,6 +97,7 @@ def plan_of(state: EditorState, pending: PendingEdits) -> Plan | None:
         notes=notes,
         report_groups=found.report_groups,
         earlier_draws=draws,
+        origin=found.origin if revision is found.revision else None,
     )
 
 
@@ -105,6 +107,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     before, cache = state.revision, state.cache
     check_still_one_block(before.checked.graph, pending.graph)
     checked, notes = checked_graph(state, pending)
+    notes[:0] = [note for edit in pending.edits if isinstance(edit, Resize) for note in edit.notes]
     raise_held()
     if pending.only(Assign) and config_text(checked) == config_text(before.checked):
         return None
@@ -136,7 +139,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     if unfit := [place.path for place in offered if _misfits(pending.donors[place.key], place)]:
         notes.append(f"The layer's own weights have other shapes, so these are drawn anew: {some(unfit)}.")
     if pending.only(Rename, Reset, SetTrainable):
-        return Repair(plain, notes=notes + [CHANGED] * (state.repair and pending.has(Reset)))
+        return Repair(plain, notes=notes + [CHANGED] * (state.repair and pending.has(Reset)), origin=state.refit_origin)
     masks = masks_of(before, state.context), masks_of(plain, state.context)
     notes += notes_on_damage(before, plain, *masks)
     if not state.repair:
@@ -147,7 +150,10 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     places = plain.places.values() if recall else ()
     recalled = [place.key for place in places if place.spec.is_weight and cache.holds(plain.weights[place.key])]
     sample = sample_for_parts(state, plain) if checked.graph.has_parts else training_sample(state)
+    for resize in (edit for edit in pending.edits if isinstance(edit, Resize)):
+        sample = sample and sample._replace(thorough=True, rankings=resize.rankings)
     folding = folded(before, plain, [] if recalled else folds_in(before, pending.graph), state.context)
+    origin = state.refit_origin if folding.before is before else None
     before, plain = folding.before, folding.plain
     with state.context.active():
         blocks = BlockRepair(before, plain, [*donated, *recalled], sample)
@@ -157,7 +163,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
         sample = noise_for(match, LayerObjects(before.checked, state.layers))
     raise_held()
     with state.context.active():
-        repaired = repair(before, plain, match, blocks, sample, state.gather_slots())
+        repaired = repair(before, plain, match, blocks, sample, state.gather_slots(), origin)
     repaired.notes[:0] = notes + folding.notes
     repaired.report_groups = {**folding.report_groups, **repaired.report_groups}
     return repaired

@@ -14,6 +14,7 @@ import traitlets
 from regraft.data.sources import source_of
 from regraft.editing.batches import assign_config, open_batch, present_config
 from regraft.editing.edit_methods import Edits, Preview
+from regraft.editing.size_methods import SizeEdits
 from regraft.editing.undo import undo_or_redo
 from regraft.editor.insight_methods import Insights
 from regraft.editor.traits import Delegated, announce, is_observed
@@ -40,7 +41,7 @@ from regraft.versions.script import script_of
 from regraft.widget.editor_widget import EditorWidget
 
 
-class Editor(Edits, Insights, Versions, traitlets.HasTraits):
+class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
     """A Keras model that can be edited and trained in turn, or both at once. Display it to see its graph.
 
     Layers go by name, as `layers` lists them. An edit happens whole or not at all, and between two batches.

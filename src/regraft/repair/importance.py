@@ -1,7 +1,7 @@
 """Choosing the channels that a narrowing keeps."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from keras import ops
@@ -17,6 +17,8 @@ _MOST_READERS = 4
 _VALUES = 2**20
 _SHRINKAGE = 1e-3
 
+T = TypeVar("T")
+
 
 class ChannelReader(NamedTuple):
     step: Step
@@ -31,9 +33,13 @@ def readers_of(channel_layout: ChannelLayout, units: Units) -> list[ChannelReade
         for projection in found.projections
         if units in channel_layout.ties.roots(channel_layout.axes[projection.wire][projection.axis])
     ]
-    return [
-        readers[int(at)] for at in np.unique(np.linspace(0, len(readers) - 1, min(len(readers), _MOST_READERS)) // 1)
-    ]
+    return spread_over(readers)
+
+
+def spread_over(readers: Sequence[T]) -> list[T]:
+    """As many as there is time for."""
+    places = np.unique(np.linspace(0, len(readers) - 1, min(len(readers), _MOST_READERS)) // 1)
+    return [readers[int(at)] for at in places]
 
 
 def by_magnitude(channel_layout: ChannelLayout, units: Units, count: int, value: WeightLookup) -> Any:
@@ -73,16 +79,17 @@ def most_recovering(moments: Sequence[tuple[Any, Any]], count: int) -> Any:
     return np.sort(recovery_order(moments, count)[0])
 
 
-def recovery_order(moments: Sequence[tuple[Any, Any]], count: int) -> tuple[Any, Any]:
+def recovery_order(moments: Sequence[tuple[Any, Any]], count: int, *, as_shares: bool = True) -> tuple[Any, Any]:
     """Adds, one at a time, the channel that lets a linear map recover most. Gives them, and what each recovers.
 
-    For each reader, `moments` has the channels' covariance and the products of their outgoing weights.
+    For each reader, `moments` has the channels' covariance and the products of their outgoing weights. With
+    `as_shares`, each reader counts alike, whatever its scale.
     """
     residuals = [_Residual(*each, count) for each in moments]
     taken = np.zeros(len(moments[0][0]), bool)
     order, recovered = np.zeros(count, np.int64), np.zeros(count)
     for at in range(count):
-        gains = sum(residual.gains() for residual in residuals)
+        gains: Any = sum(residual.gains() / (residual.total if as_shares else 1) for residual in residuals)
         channel = int(np.argmax(np.where(taken, -np.inf, gains)))
         taken[channel], order[at], recovered[at] = True, channel, gains[channel]
         for residual in residuals:
@@ -103,12 +110,12 @@ class _Residual:
         self._weighted = self._covariance @ metric
         self._left = self._covariance.diagonal().copy()
         self._recovers = np.einsum("ij,ij->i", self._weighted, self._covariance)
-        self._total = np.trace(self._weighted) or 1
+        self.total = np.trace(self._weighted) or 1
         self._factors, self._weighted_factors = np.zeros((2, count, len(covariance)))
         self._taken = 0
 
     def gains(self) -> Any:
-        return self._recovers / np.maximum(self._left, 1e-30) / self._total
+        return self._recovers / np.maximum(self._left, 1e-30)
 
     def take(self, channel: int) -> None:
         factors, weighted = self._factors[: self._taken], self._weighted_factors[: self._taken]

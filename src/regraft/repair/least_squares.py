@@ -17,7 +17,8 @@ from regraft.repair.graph_match import GraphMatch
 from regraft.weights.revision import Key
 
 _MOST_ROWS = 2048
-_BYTES = 256 * 2**20
+_BYTES, _THOROUGH_BYTES = 256 * 2**20, 2**30
+_THOROUGH_STEPS = 8
 _STEPS_FOR_RUNNING, _STEPS_FOR_SOLVING, _STEPS_FOR_CHOOSING = 3, 4, 3
 # What a step costs besides its products, in multiplications that take as long.
 _PER_STEP, _PER_LAYER, _PER_PARAMETER, _PER_VALUE = 2e7, 2e6, 60, 40
@@ -34,15 +35,17 @@ class RefitBudget:
     """How much data a repair may use, so that it costs a few training steps and bounded memory.
 
     Costs are counted in multiplications and not timed, so that the same edit always gives the same weights. `unknown`
-    stands in for each size that the model leaves open.
+    stands in for each size that the model leaves open. A `thorough` repair is one of the whole model, and gets more.
     """
 
-    def __init__(self, channel_layout: ChannelLayout, batch_size: int, unknown: int) -> None:
+    def __init__(self, channel_layout: ChannelLayout, batch_size: int, unknown: int, thorough: bool = False) -> None:
         self.batch_size, self._unknown = batch_size, unknown
+        self._bytes = _THOROUGH_BYTES if thorough else _BYTES
         steps = channel_layout.flat.steps.values()
         params = sum(channel_layout.checked.params_of(node) for node in channel_layout.checked.graph.nodes.values())
         per_row = sum(self.cost(channel_layout, step) for step in steps)
         self._step = 3 * batch_size * per_row + _PER_PARAMETER * params + _PER_LAYER * len(steps) + _PER_STEP
+        self._step *= _THOROUGH_STEPS if thorough else 1
 
     def cost(self, channel_layout: ChannelLayout, step: Step) -> float:
         """Of one row through one layer."""
@@ -64,7 +67,7 @@ class RefitBudget:
 
     def rows(self, cost_per_row: float, held: Iterable[Shape]) -> int:
         """For a sample of which the tensors of the `held` shapes are in memory at once."""
-        by_memory = _BYTES / (4 * sum(map(self.values, held)) or 1)
+        by_memory = self._bytes / (4 * sum(map(self.values, held)) or 1)
         by_time = _STEPS_FOR_RUNNING * self._step / (cost_per_row or 1)
         return int(max(self.batch_size, min(_MOST_ROWS, by_memory, by_time)))
 
@@ -81,7 +84,11 @@ class RefitBudget:
         while count > 64 and count * (count**2 + features * (count / 2 + 3 * outputs + _PER_VALUE * 4)) > allowed:
             count = int(count * 0.9)
         count = min(int(many), 24 * features + _MOST_ROWS) if many > features else max(count, 64)
-        return int(min(count, max(64, _BYTES / 32 / max(features, outputs))))
+        return int(min(count, max(64, self._bytes / 32 / max(features, outputs))))
+
+    def patches(self, width: int) -> int:
+        """How many of that many values there is room for."""
+        return max(64, self._bytes // 16 // width)
 
     def can_choose(self, channels: int, kept: int) -> bool:
         """Whether there is time to choose channels one by one."""
@@ -134,7 +141,7 @@ class ProjectionSolver:
         origin = [0] * len(old.patches.grid)
         shares *= len(_alignments(origin, old.patches.grid, new.patches.grid))  # Each one is solved.
         count = budget.equations(new.features, new.outputs, shares)
-        rows, positions = _scattered(self._rows, old.patches.grid, min(count, max(64, 2**24 // old.patches.width)))
+        rows, positions = _scattered(self._rows, old.patches.grid, min(count, budget.patches(old.patches.width)))
         wanted = old(old.inputs(rows, positions))[:, self._sources]
         fits = []
         for aligned in _alignments(positions, old.patches.grid, new.patches.grid):

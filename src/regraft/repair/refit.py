@@ -1,6 +1,6 @@
 """The part of a repair that needs data: one run of the old model, and one of what the edit has changed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,26 +9,42 @@ from keras import ops
 
 from regraft.channels.axes import Units
 from regraft.channels.channel_maps import Choices
-from regraft.graph.flat_graph import Step, Wire
+from regraft.graph.flat_graph import FlatGraph, Step, StepKey, Wire
 from regraft.model.forward_passes import LayerObjects, LayerRunner, joined_batches, on_host
 from regraft.repair import importance
 from regraft.repair.function_change import FunctionChange, RefitTarget
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, norm_as_identity, started
 from regraft.repair.least_squares import ProjectionFit, ProjectionSolver, RefitBudget
+from regraft.repair.progress import advance
 from regraft.repair.recurrent_refit import refit_recurrence
 from regraft.weights.revision import Key
 
 _FEWEST_FOR_STATISTICS = 16
 _NOISE_ROWS, _NOISE_SIDE = 64, 64
+RUNNING, _CHOOSING, REFITTING = "Running the model", "Choosing units", "Refitting"
 
 
 class RefitSample(NamedTuple):
-    """`inputs(rows)` gives at most that many rows of training data, an array for each of the old model's inputs."""
+    """Training data for a repair.
+
+    Attributes:
+        inputs: Gives at most that many rows, an array for each of the old model's inputs.
+        thorough: Whether the edit is of the whole model, and may take longer than others.
+        rankings: For roots whose channels have been ranked on this data already, those from the most useful on.
+    """
 
     inputs: Callable[[int], list[Any]]
     batch_size: int
     layers: LayerObjects
+    thorough: bool = False
+    rankings: Mapping[Units, Any] = {}
+
+    def open_size(self, flat: FlatGraph) -> int:
+        """The largest size that the data has where the model leaves it open."""
+        declared = (flat.spec_of(wire).shape[1:] for wire in flat.inputs)
+        pairs = (zip(x.shape[1:], shape, strict=False) for x, shape in zip(self.inputs(1), declared, strict=True))
+        return max((size for each in pairs for size, known in each if known is None), default=1)
 
 
 def noise_for(match: GraphMatch, layers: LayerObjects) -> RefitSample | None:
@@ -56,7 +72,10 @@ class RefitResult:
 
 
 class Refit:
-    """Runs the old model on the sample, as far as `change` shows to be needed."""
+    """Runs the old model on the sample, as far as `change` shows to be needed.
+
+    It solves `only` those steps. With `chooses`, it can tell which channels a narrowing is to keep.
+    """
 
     def __init__(
         self,
@@ -65,6 +84,8 @@ class Refit:
         starts: StartValues,
         old: Mapping[Key, Any],
         sample: RefitSample,
+        only: Container[StepKey],
+        chooses: bool,
     ) -> None:
         self._match, self._starts, self._old_variables = match, starts, old
         grey = {
@@ -72,14 +93,18 @@ class Refit:
         }
         self._same, self._layers = change.same | grey, sample.layers
         before, after = match.old, match.new
-        self._targets = [target for target in change.targets if self._can_reach(target.new.wire)]
+        self._targets = [each for each in change.targets if each.step.key in only and self._can_reach(each.new.wire)]
         upstream = {step.key for step in after.flat.leading_to([t.new.wire for t in self._targets], self._same)}
         self._norms = {
             step.key: step
             for step in change.stale_norms
-            if (step.key in upstream or step.node.identity in match.fresh) and self._can_reach(step.operands[0])
+            if step.key in only
+            and (step.key in upstream or step.node.identity in match.fresh)
+            and self._can_reach(step.operands[0])
         }
-        self._readers = {key: importance.readers_of(before, units) for key, units in match.maps.narrowed().items()}
+        narrowed = match.maps.narrowed() if chooses else {}
+        unranked = {key: units for key, units in narrowed.items() if units not in sample.rankings}
+        self._readers = {key: importance.readers_of(before, units) for key, units in unranked.items()}
         visited = {step.key for step in (*self._norms.values(), *(target.step for target in self._targets))}
         wires = [wire for key in visited for wire in after.flat.steps[key].inputs if self._can_reach(wire)]
         needed = visited | {step.key for step in after.flat.leading_to(wires, self._same)}
@@ -95,6 +120,7 @@ class Refit:
         """The channels to keep, for each narrowing that the sample can judge."""
         channel_layout, value, found = self._match.old, self._old_variables.__getitem__, {}
         for key, readers in self._readers.items():
+            advance(_CHOOSING)
             if readers and self.rows > 1 and self._budget.can_choose(key[1], key[0].size):
                 seen = {reader.projection.wire: on_host(self._seen[reader.projection.wire]) for reader in readers}
                 found[key] = importance.by_recovery(channel_layout, sizes[key], key[0].size, value, readers, seen)
@@ -127,13 +153,7 @@ class Refit:
         before, after = self._match.old, self._match.new
         flat, steps = before.flat, before.flat.leading_to(wanted, before.flat.inputs)
         declared = [flat.spec_of(wire).shape for wire in flat.inputs]
-        sizes = (
-            pair
-            for x, shape in zip(sample.inputs(1), declared, strict=True)
-            for pair in zip(x.shape[1:], shape[1:], strict=False)
-        )
-        unknown = max((size for size, known in sizes if known is None), default=1)
-        budget = self._budget = RefitBudget(before, sample.batch_size, unknown)
+        budget = self._budget = RefitBudget(before, sample.batch_size, sample.open_size(flat), sample.thorough)
         cost = sum(budget.cost(before, step) for step in steps)
         cost += sum(budget.cost(after, step) for step in self._steps[:-1])
         passing = sorted((step.specs[0].shape for step in self._steps), key=budget.values)[-3:]
@@ -146,6 +166,7 @@ class Refit:
         self.rows, at_once = len(inputs[0]), budget.rows_at_once(step.specs[0].shape for step in steps)
         runner, parts = LayerRunner(flat, self._layers, self._old_variables, {}), []
         for start in range(0, self.rows, at_once):
+            advance(RUNNING, start / self.rows)
             parts.append(runner.run(steps, runner.input_tensors([x[start : start + at_once] for x in inputs]), wanted))
         return {wire: joined_batches([part[wire] for part in parts]) for wire in wanted}
 
@@ -159,7 +180,8 @@ class Refit:
         targets: dict[tuple[int, int], list[RefitTarget]] = {}
         for target in self._targets:
             targets.setdefault(target.step.key, []).append(target)
-        for step in runner.each(self._steps, tensors):
+        for done, step in enumerate(runner.each(self._steps, tensors)):
+            advance(REFITTING, done / len(self._steps))
             identity, first = step.node.identity, solve and step.key[1] == 0
             if first and step.key in self._norms:
                 fitted.values |= self._statistics(step, on_host(tensors[step.operands[0]]), variables)

@@ -29,7 +29,7 @@ def unit_importance(revision: Revision, identity: int, sample: RefitSample | Non
     if not isinstance(units := next(widths, None), Units) or units in layout.ordered:
         return None
     readers, variables = importance.readers_of(layout, units), revision.variables()
-    budget = RefitBudget(layout, sample.batch_size, 1) if sample else None
+    budget = RefitBudget(layout, sample.batch_size, sample.open_size(flat)) if sample else None
     if sample and budget and readers and budget.can_choose(units.size, units.size):
         wires = {reader.projection.wire for reader in readers}
         steps, runner = flat.leading_to(wires, flat.inputs), LayerRunner(flat, sample.layers, variables, {})

@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from regraft.channels.channel_layout import ChannelLayout
 from regraft.channels.channel_maps import AxisMap
 from regraft.errors import EditError, cause_of, some
+from regraft.graph.flat_graph import StepKey
 from regraft.graph.structure import Graph, setting_at
 from regraft.model.forward_passes import takes_training
 from regraft.model.out_of_memory import out_of_memory_in
@@ -25,6 +28,7 @@ from regraft.repair.function_change import FunctionChange
 from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, start_values, started
 from regraft.repair.refit import Refit, RefitResult, RefitSample
+from regraft.repair.refit_origin import ComparedGraphs, RefitOrigin, only_takes_away, solved_steps
 from regraft.repair.removed_blocks import GapRefit, gaps_in
 from regraft.weights.revision import Key, Revision
 from regraft.weights.weight_cache import Weight
@@ -35,11 +39,12 @@ CHANGED = "The function changed."
 
 @dataclass
 class Repair:
-    """`report_groups` says "resized" or "refitted" of each weight that is one of them."""
+    """`report_groups` says "resized" or "refitted" of each weight that is one of them. `origin` is for the next one."""
 
     revision: Revision
     report_groups: Mapping[Weight, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    origin: RefitOrigin | None = None
 
 
 def repair(
@@ -49,26 +54,41 @@ def repair(
     blocks: BlockRepair,
     sample: RefitSample | None,
     mirrors: Collection[str],
+    earlier: RefitOrigin | None,
 ) -> Repair:
     """Writes only into variables that this edit has made. `mirrors` are the slots that hold a version of a weight."""
-    starts, old = start_values(match), before.variables()
+    starts = start_values(match)
     weight_maps = match.weight_maps()
     added, gaps = added_blocks(before, plain, match, starts, sample), gaps_in(before, plain, match)
     change = FunctionChange(match, starts, weight_maps)
     change.expect_changes_in({key[0] for key in added.values} | {gap.step.node.identity for gap in gaps})
-    solvable = {step.node.identity for step in (*change.stale_norms, *(target.step for target in change.targets))}
-    fitting, fitted, failure = None, RefitResult(), None
-    if sample is not None and (change.targets or change.stale_norms):
-        try:
-            fitting = Refit(match, change, starts, old, sample)
-        except Exception as error:  # The user's layers run here, on the user's data.
-            failure = _why_no_refit(error)
-    choices = {}
+    solved, failures = solved_steps(change), list[str]()
+    joins_run = bool(sample and solved and not gaps and only_takes_away(match))
+    continues = joins_run and earlier is not None and earlier.holds_for(before)
+
+    def refit(compared: ComparedGraphs, to: Revision, only: Collection[StepKey], chooses: bool) -> Refit | None:
+        with _noting_failure(failures):
+            return Refit(*compared, to.variables(), sample, only, chooses) if sample and solved else None
+        return None
+
+    latest, fitted, choices = ComparedGraphs(match, change, starts), RefitResult(), {}
+    fitting = refit(latest, before, () if continues else solved, chooses=True)
     if narrowed := match.maps.narrowed():
         choices = dict(fitting.choices(narrowed)) if fitting else {}
+        ranked = sample.rankings if sample else {}
+        choices |= {key: np.sort(ranked[old][: key[0].size]) for key, old in narrowed.items() if old in ranked}
         for key in narrowed.keys() - choices.keys():
             choices[key] = importance.by_magnitude(match.old, narrowed[key], key[0].size, partial(as_floats, before))
         match.maps.choose(choices)
+    origin = earlier.with_edit(match, change, choices) if earlier and continues else None
+    whole = origin.matched(match) if origin else None
+    if origin and whole:
+        solved = whole.steps_after(change)
+        fitting = refit(whole, origin.revision, solved, chooses=False)
+    else:
+        origin = RefitOrigin(before, {}).with_edit(match, change, choices) if joins_run else None
+        fitting = refit(latest, before, solved, chooses=False) if continues else fitting
+    solvable = {key[0] for key in solved}
     if narrowed or fitting:
         weight_maps = match.weight_maps(also=solvable if fitting else ())
     weight_maps = {**match.summing(weight_maps, choices), **blocks.weight_maps(match, sample)}
@@ -76,34 +96,41 @@ def repair(
     draft.carry(weight_maps)
     draft.refit(blocks.refit(draft.revision()), match.carried)
     draft.start(starts, plain.channel_layout)
-    try:
+    with _noting_failure([]):  # The new units then stay as they were drawn.
         draft.refit(signs_that_fire(match, starts, weight_maps, change.same, draft.revision().variables(), sample), ())
-    except Exception as error:  # The new units stay as they were drawn.
-        _why_no_refit(error)
     weight_maps = draft.adjust(added.values) | weight_maps
     bridging = GapRefit(before, draft.revision(), change.same, sample, gaps)
     weight_maps = draft.adjust(bridging.values) | weight_maps
     if fitting is not None:
-        try:
-            fitted = fitting.fit(draft.revision().variables(), weight_maps)
-        except Exception as error:
-            failure = _why_no_refit(error)
+        with _noting_failure(failures):
+            maps = whole.match.weight_maps(also=solvable) if whole else weight_maps
+            fitted = fitting.fit(draft.revision().variables(), maps)
     draft.refit(fitted.values, match.carried)
     draft.carry_slots(weight_maps, mirrors)
     rows = fitting.rows if fitting else None if sample is None else 0
     change.changed, change.reaches_output = change.changed or blocks.differs, change.reaches_output or blocks.differs
-    notes = _notes_on(match, starts, change, draft.drawn(), fitted, rows, failure)
+    notes = _notes_on(match, starts, change, draft.drawn(), fitted, rows, failures[-1] if failures else None)
     notes = list(dict.fromkeys([*added.notes, *blocks.notes, *bridging.notes, *notes]))
-    return Repair(draft.revision(), draft.report_groups, notes)
+    revision = draft.revision()
+    if origin is None and not change.changed and revision.tags.keys() >= before.tags.keys():
+        return Repair(revision, draft.report_groups, notes, earlier)
+    return Repair(revision, draft.report_groups, notes, origin.ending_in(revision) if origin and fitting else None)
 
 
-def _why_no_refit(error: Exception) -> str:
-    """Lack of memory is no reason to go without: the edit offloads the cache, and tries again."""
-    if out_of_memory_in(error):
-        raise EditError(
-            f"The refit does not fit; set editor.repair = False to do without. {cause_of(error)}"
-        ) from error
-    return cause_of(error)
+@contextmanager
+def _noting_failure(causes: list[str]) -> Iterator[None]:
+    """For where the user's layers run, on the user's data.
+
+    Lack of memory is no reason to go without: the edit offloads the cache, and tries again.
+    """
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory_in(error):
+            raise EditError(
+                f"The refit does not fit; set editor.repair = False to do without. {cause_of(error)}"
+            ) from error
+        causes.append(cause_of(error))
 
 
 def _carried(old: Any, weight_map: WeightMap, drawn: Any) -> Any:

@@ -25,6 +25,7 @@ from regraft.model.optimizer_attributes import MAIN, optimizers_in, steps_with_m
 from regraft.model.optimizers import is_multi, optimizer_like, step_count
 from regraft.model.out_of_memory import OutOfMemoryRetry
 from regraft.model.steps import Stepper
+from regraft.repair.refit_origin import RefitOrigin
 from regraft.report import Report, ReportedFlops
 from regraft.state import learning_rate
 from regraft.state.built_model import BuiltModel, CompiledStepCache
@@ -80,6 +81,7 @@ class EditorState:
         sample: The data from which a loss is inferred.
         known_rate: The learning rate when it was last set or read from the device.
         known_objects: By name, the layers so far that a config alone cannot make again.
+        refit_origin: The model before the latest run of edits, which the next one may continue.
         has_page: Whether a widget shows the errors and warnings of training in the background.
         version: Goes up as the last step of each commit.
         model_version: Goes up whenever a `Stepper` that was handed out is no longer the right one.
@@ -108,6 +110,7 @@ class EditorState:
         self.last_options, self.callback_notes = FitOptions(), CallbackNotes()
         self.known_rate = DEFAULT_RATE
         self.known_objects: dict[str, Node] = {}
+        self.refit_origin: RefitOrigin | None = None
         self.has_page = False
         self.version = self.model_version = self.architecture = 0
         self._events: list[Event] = []
@@ -305,7 +308,9 @@ class EditorState:
             draws=plan.training and draws,
             just_edited=just_edited,
             start=self.revision,
+            origin=self.refit_origin,
         )
+        self.refit_origin = plan.origin
         self._add_undo_step(plan, back)
         return traits
 
@@ -324,6 +329,7 @@ class EditorState:
             self._hand_over_slots(plan.revision)
         self._use_revision(plan.revision)
         self._built.accept_layers(plan.revision, plan.layers)
+        self.refit_origin = None
         self._outdate_steps()
         return {}
 

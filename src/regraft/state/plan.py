@@ -11,6 +11,7 @@ from regraft.graph.structure import Graph
 from regraft.model.describe import LiveLayers, LiveVariables
 from regraft.model.part_edits import kept_side_by_side
 from regraft.model.variables import is_weight
+from regraft.repair.refit_origin import RefitOrigin
 from regraft.report import Report
 from regraft.state.journal import AppliedEdit, JournalEntry
 from regraft.state.training_state import TrainingState
@@ -104,6 +105,7 @@ class Plan:
         just_edited: Whether the revision has taken no step since an edit made it.
         start: For undo and redo, the revision that the step is from. Direct changes since then are kept.
         layers: For a direct change, those of the model, which stays the same object.
+        origin: The model to which the next edit's refit goes back, if that is not the revision itself.
     """
 
     action: str
@@ -120,6 +122,7 @@ class Plan:
     just_edited: bool = True
     start: Revision | None = None
     layers: LiveLayers | None = None
+    origin: RefitOrigin | None = None
 
     @property
     def full_action(self) -> str:

@@ -18,6 +18,7 @@ def set_repair(state: EditorState, repair: bool) -> None:
     with state.locked():
         old, state.repair = state.repair, repair
         if repair != old:
+            state.refit_origin = None
             state.journal.add(SettingChanged("repair", repair))
     state.tell_listeners(Event(traits=changed_traits(repair=(old, repair))))
 

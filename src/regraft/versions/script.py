@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from regraft.editing.resize_edit import Resize
 from regraft.graph import edits
 from regraft.graph.layer_paths import last_name, looks_automatic, stem_of
 from regraft.graph.model_config import unchecked_config_text
@@ -158,6 +159,9 @@ def _edit(applied: AppliedEdit, values: SourceWriter) -> list[str]:
         case edits.SetOutputs():
             paths = edit.paths if isinstance(edit.paths, Mapping) else list(edit.paths)
             return statement("editor.set_outputs", [literal(paths)])
+        case Resize():
+            settings = {key: literal(each) for key, each in edit.arguments.items() if each is not None}
+            return statement(f"editor.{edit.method}", [*map(literal, edit.positional), *keywords(settings)])
         case edits.Assign(config=str(config)):
             return _assignment(config, applied.base)
     return [f"raise NotImplementedError({text_literal(f'Here you did this by hand: {edit.action}')})"]

@@ -38,6 +38,7 @@ from regraft.graph.structure import Json
 from regraft.model.keras_context import KerasContext
 from regraft.state.checkpoints import Checkpoint, Snapshot
 from regraft.state.editor_state import EditorState
+from regraft.state.journal import SettingChanged
 from regraft.versions.script import written
 from regraft.weights.weight_cache import WeightCache
 
@@ -63,6 +64,9 @@ def save_workspace(state: EditorState, where: str | os.PathLike[str]) -> None:
         named = [each for each in state.checkpoints.listing() if not each.automatic]
         snapshots = [state.snapshot(), *(each.snapshot for each in named)]
         entries = state.journal.entries()
+        if state.refit_origin and state.refit_origin.holds_for(state.revision):
+            # The file does not hold the model before a run of edits, so its script ends the run too.
+            entries += [SettingChanged("repair", each) for each in (not state.repair, state.repair)]
         settings = {
             "batch_size": state.batch_size,
             "repair": state.repair,
