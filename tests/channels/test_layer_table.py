@@ -86,7 +86,8 @@ def test_a_layer_with_weights(kind, cells):
         editor.update("it", **{setting: more})
         editor.reset("it", "out")  # So that the units that go had something to add.
         report = made(editor, "update", "it", **{setting: fewer})
-        assert of("it", report, *GROUPS[1:]) == of("it", report, "resized") == named(own, report)
+        group = "refitted" if re.fullmatch(r"(LSTM|GRU|SimpleRNN|RNN)(Cell)?|Bidirectional", kind) else "resized"
+        assert of("it", report, *GROUPS[1:]) == of("it", report, group) == named(own, report)
         assert refits_the_next(report)
         editor.undo(), editor.undo()
     if not wider:

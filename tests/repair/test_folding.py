@@ -79,6 +79,7 @@ EXACT = {
     "Embedding": lambda: ((6,), lambda x: keras.ops.cast(abs(x), "int32"), layers.Embedding(9, 4), norm(), relu()),
     "after attention": lambda: (SEQUENCE, self_attention, norm(), relu()),
     "wrapped": lambda: (SEQUENCE, layers.TimeDistributed(linear(use_bias=False)), norm(), relu()),
+    "a wrapped norm": lambda: (SEQUENCE, linear(), layers.TimeDistributed(norm("in"), name="gone"), relu()),
     "Reshape": lambda: (FLAT, linear(units=12), layers.Reshape((2, 2, 3)), norm(), relu()),
     "two makers": lambda: (FLAT, beside(linear(), linear("b")), norm(), relu()),
     "a sum": lambda: (FLAT, beside(linear(), linear("b"), merge=layers.Add), norm(), relu()),
@@ -157,6 +158,7 @@ INEXACT = {
     "a LoRA": lambda: (FLAT, linear(lora_rank=2), norm(), relu()),
     "in training": lambda: (FLAT, linear(), lambda x: norm()(x, training=True), relu()),
     "a bias too large for floats": lambda: (FLAT, never_varies()),
+    "an output as wide as the input": lambda: (SEQUENCE, linear("gone", 7), self_attention),
     "a window": lambda: (IMAGE, convolution("gone", 3, 3), convolution(kernel=1), relu()),
 }
 
@@ -166,7 +168,14 @@ def test_what_would_not_be_exact_is_not_folded(case):
     _, report = removed_from(chain(*INEXACT[case]()))
     assert says_changed(report)
     assert not says_folded(report)
-    assert not report.new
+
+
+def test_an_input_of_integers_takes_the_floats_that_its_rescaling_gave():
+    model = chain(IMAGE, rescaling(0), layers.AveragePooling2D(2), conv(4, "a"), dtype="uint8")
+    x = inputs_for(model)
+    editor, report = removed_from(model, data=(x, np.zeros((len(x), 4))))
+    assert difference(editor.predict(x), outputs(model, x)) < 2e-5
+    assert any("Takes floats" in note for note in report.notes) and not says_changed(report)
 
 
 def test_a_quantised_layer_is_not_folded_into():

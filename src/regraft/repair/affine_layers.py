@@ -137,8 +137,10 @@ def _scale_and_shift(revision: Revision, step: Step) -> tuple[Any, Any] | None:
     named = np.atleast_1d(settings["axis"] if settings["axis"] is not None else [])
     axes = sorted(int(axis if axis < 0 else axis + is_wrapped) % len(shape) for axis in named)
 
-    def spread(role: str, default: Any) -> Any:
-        values = weight_on_host(revision, step.node.identity, role)
+    roles = {role.rpartition("/")[2]: role for role in revision.channel_layout.by_step[step.key].weights}
+
+    def spread(weight: str, default: Any) -> Any:
+        values = weight_on_host(revision, step.node.identity, roles.get(weight, ""))
         values = _float64(default) if values is None else values
         sizes = [shape[axis] or 1 for axis in axes]
         values = values if values.size == math.prod(sizes) else np.broadcast_to(values, sizes)

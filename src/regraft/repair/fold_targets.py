@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.graph.flat_graph import Step, Wire
+from regraft.graph.flat_graph import FlatGraph, Step, Wire
 from regraft.graph.structure import Node, SettingPath, paths_of, setting_at
 from regraft.repair.affine_layers import Affine, moved_past
 from regraft.repair.identity_start import is_idle
@@ -29,6 +29,11 @@ class FoldTarget(NamedTuple):
     affine: Affine
     forward: bool
     settings: Mapping[SettingPath, Any]
+
+
+def casts(flat: FlatGraph, step: Step) -> bool:
+    """Whether it is given integers, such as pixels. The layers after it need floats, so the input must become those."""
+    return "float" not in flat.spec_of(step.operands[0]).dtype
 
 
 class _Inexact(Exception):
@@ -60,7 +65,7 @@ class TargetSearch:
         """For the calls of one removed layer. None if it cannot be folded, and empty if there is no need."""
         if any(map(self._is_in_training, calls)):
             return None
-        if all(affine.is_identity for affine in calls.values()):
+        if all(affine.is_identity and not casts(self._flat, step) for step, affine in calls.items()):
             return []
         # A matrix that goes forward changes no width, and a scale that goes back is not held up by padding.
         has_matrix = any(affine.matrix for affine in calls.values())
@@ -79,7 +84,10 @@ class TargetSearch:
         return self._makers(step.operands[0], replace(affine, shape=given))
 
     def _after(self, step: Step, affine: Affine) -> Iterator[FoldTarget]:
-        source = step
+        source, given, flat = step, step.operands[0], self._flat
+        is_own_input = given in flat.inputs and flat.users[given] == [step] and "/" not in step.path
+        if casts(flat, step) and not is_own_input:
+            raise _Inexact
         while source.node.identity not in self._staying:  # The kernels would be made for an input that they lose.
             if len(source.operands) != 1 or self._is_beyond_folding(source):
                 raise _Inexact
@@ -176,7 +184,7 @@ class TargetSearch:
             raise _Inexact
         if not affine.is_only_along(linear.reads if forward else linear.gives):
             raise _Inexact
-        if affine.matrix and linear.groups > 1:
+        if affine.matrix and (linear.groups > 1 or (forward and self._passes_width_on(linear, affine.matrix))):
             raise _Inexact
         if forward and affine.shifts:
             largest = _LARGEST_SHIFT_IN_16_BITS if "16" in step.specs[0].dtype else _LARGEST_SHIFT
@@ -190,6 +198,12 @@ class TargetSearch:
         if affine.matrix and not forward:
             settings |= self._width_of(affine.matrix, linear, node)
         return FoldTarget(linear, affine, forward, settings)
+
+    def _passes_width_on(self, linear: LinearMap, removed: LinearMap) -> bool:
+        """Whether the layer's output would get another width with its input, as an attention layer's does."""
+        read = linear.wire and self._layout.axes[linear.wire][linear.reads[0]]
+        is_square = removed.shape[removed.made[0]] == removed.shape[removed.summed[0]]
+        return not is_square and read in self._layout.axes[linear.step.outputs[0]]
 
     def _width_of(self, removed: LinearMap, linear: LinearMap, edited: Node) -> dict[SettingPath, Any]:
         """The setting that has `linear` give as many channels as the removed layer gave."""

@@ -19,7 +19,7 @@ from regraft.model.check import check
 from regraft.model.keras_context import KerasContext
 from regraft.model.variables import copy_of
 from regraft.repair.affine_layers import affine_of, weight_on_host
-from regraft.repair.fold_targets import FoldTarget, TargetSearch
+from regraft.repair.fold_targets import FoldTarget, TargetSearch, casts
 from regraft.repair.linear_maps import LinearMap, linear_maps
 from regraft.weights.revision import Key, Revision, next_revision
 from regraft.weights.weight_cache import Weight
@@ -28,8 +28,11 @@ _SMALL_SCALE = 0.1
 
 
 class Fold(NamedTuple):
+    """`cast` is an input of integers, which is to take the floats that the removed layer made of them."""
+
     removed: Step
     targets: list[FoldTarget]
+    cast: Step | None
 
 
 @dataclass
@@ -58,7 +61,9 @@ def folds_in(before: Revision, graph: Graph) -> list[Fold]:
         count = len(folds)
         for identity in list(waiting):
             if (targets := search.targets(waiting[identity])) is not None:
-                folds.append(Fold(calls[identity][0], targets))
+                step = calls[identity][0]
+                cast = before.flat.steps[step.operands[0].step] if casts(before.flat, step) else None
+                folds.append(Fold(step, targets, cast))
                 search.folded.add(identity)
                 del waiting[identity]
         if len(folds) == count:
@@ -66,8 +71,10 @@ def folds_in(before: Revision, graph: Graph) -> list[Fold]:
 
 
 def settings_for(folds: list[Fold]) -> Values:
-    """What the layers that are folded into need: a bias, or another width."""
-    values: dict[int, dict[SettingPath, Any]] = {}
+    """What the layers that are folded into need: a bias, another width, or floats."""
+    values: dict[int, dict[SettingPath, Any]] = {
+        fold.cast.node.identity: {("dtype",): fold.removed.specs[0].dtype} for fold in folds if fold.cast
+    }
     for target in (target for fold in folds for target in fold.targets if target.settings):
         values.setdefault(target.linear.step.node.identity, {}).update(target.settings)
     return values
@@ -212,4 +219,6 @@ def _notes_on(folds: list[Fold]) -> list[str]:
         ],
     }
     notes = [text.format(paths(found)) for text, found in listed.items() if found]
+    if cast := [fold.cast.path for fold in folds if fold.cast]:
+        notes.append(f"Takes floats now, as the layers after it need. Keras converts integers: {some(cast)}.")
     return [f"Removed and folded exactly: {removed}, into {paths(targets)}.", *notes]
