@@ -24,7 +24,7 @@ class Report:
     Attributes:
         kept: Weights that are the same variable as before, or are back from the cache.
         resized: Weights carried over into another shape or order.
-        refitted: Weights solved anew from the data.
+        refitted: Weights solved anew from the data, and those that a removed layer was folded into.
         new: Weights of a new layer, however it starts, and those drawn from their initializers.
         dropped: Weights that the model no longer has.
         params_before: The number of parameters before the edit.
