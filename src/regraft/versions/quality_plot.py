@@ -59,7 +59,7 @@ def quality_plot(metric: str, names: Sequence[str], scores: Sequence[float], siz
             title = f"<title>{escape(f'{name}: {metric} {score:.4g}, {size:,} {measure}')}</title>"
             parts.append(f'<circle cx="{across:.1f}" cy="{down:.1f}" r="4" fill="{colours[name]}">{title}</circle>')
         for name, label in _labels(names, points, left):
-            parts.append(f'<g fill="{colours[name]}">{label}</g>')
+            parts.append(f'<g fill="{colours[name]}" stroke="{colours[name]}">{label}</g>')
     width, height = _LEFT + len(sizes) * (_WIDTH + _GAP), _TOP + _HEIGHT + _BOTTOM
     return (
         f'<svg role="img" aria-label="{escape(metric)} against size" viewBox="0 0 {width} {height}" width="{width}" '
@@ -85,7 +85,9 @@ def _labels(names: Sequence[str], points: Sequence[tuple[float, float]], left: f
             if free:
                 anchor, start, end = free[0]
                 taken.append((start, end, height))
-                yield name, _text(start if anchor == "start" else end, height, text, anchor)
+                near = start if anchor == "start" else end
+                leader = f'<path d="M{across:.1f} {down:.1f}L{near:.1f} {height:.1f}" stroke-width="0.6"/>'
+                yield name, leader * bool(lines) + f'<g stroke="none">{_text(near, height, text, anchor)}</g>'
                 break
 
 
