@@ -6,9 +6,11 @@ import weakref
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers, losses
 from models import LOSS, after_batch, cnn, mlp, same, state, two_heads, values
+from models_with_parts import gan
 from numpy.testing import assert_allclose
 
 import regraft
@@ -216,9 +218,9 @@ def broken():
     [
         (lambda: "befor", 'no checkpoint "befor". Did you mean "before"'),
         (lambda: 3, "a checkpoint's name, an editor or a keras.Model, not a"),
-        (lambda: keras.Sequential([layers.Dense(3)]), "no weights yet"),
+        (lambda: keras.Sequential([layers.Dense(3)]), "has not been built"),
         (lambda: keras.Sequential([keras.Input((4,)), layers.Dense(2)]), r'"out" has shape \(None, 3\).*\(None, 2\)'),
-        (lambda: keras.Sequential([keras.Input((5,)), layers.Dense(3)]), "run the teacher: the input"),
+        (lambda: keras.Sequential([keras.Input((5,)), layers.Dense(3)]), "the teacher cannot be used: the input"),
         (two_outputs, 'the teacher\'s outputs are "a", "b"'),
         (broken, 'the teacher gives NaN for "out"'),
     ],
@@ -230,6 +232,19 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, message):
     with pytest.raises(EditError, match=message):
         editor.fit(teacher=teacher(), verbose=0)
     assert state(editor) == then
+
+
+def test_a_teacher_that_knows_the_columns_in_another_order_is_refused():
+    table = pd.DataFrame(X, columns=list("abcd"))
+    editor, teacher = (Editor(linear(), data=(each, AMOUNTS)) for each in (table, table[list("dcba")]))
+    with pytest.raises(EditError, match="columns in another order"):
+        editor.fit(teacher=teacher, verbose=0)
+
+
+def test_a_model_of_parts_is_refused():
+    editor = Editor(linear(), data=(X, AMOUNTS))
+    with pytest.raises(EditError, match="the teacher is made of parts"):
+        editor.fit(teacher=Editor(gan()))
 
 
 class HandsOn(keras.Model):

@@ -4,7 +4,8 @@ It is the model's own `train_step`, with another `compute_loss`. That has the gr
 the value of the plain one, so the history means what it did.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -61,51 +62,54 @@ class TeacherUnused(EditError):
     """A step of the user's has had no use for the teacher. If it was eager, it has trained all the same."""
 
 
-def distilling_step(model: Any, outputs: Sequence[TaughtOutput]) -> Callable[..., Any]:
+class DistillingStep:
     """Like `model.train_step`, but its data is a pair of the batch and the `arrays` of `TeacherTargets`."""
-    train_step, compute_loss = model.train_step, model.compute_loss
 
-    def step(*arguments: Any) -> Any:
+    def __init__(self, model: Any, outputs: Sequence[TaughtOutput]) -> None:
+        self._model, self._outputs = model, outputs
+        self._own_step, self._own_loss = model.train_step, model.compute_loss
+        self._step = threading.local()  # Each replica of a strategy has a thread, and they take turns within a step.
+
+    @contextmanager
+    def in_place(self, **others: Any) -> Iterator[None]:
+        """In here it is the model's `train_step`. Keras tracks neither it nor the `others`, and all are put back."""
+        held, attributes = vars(self._model), {"train_step": self._train, "compute_loss": self._loss, **others}
+        before = {name: held[name] for name in attributes if name in held}
+        held.update(attributes)
+        try:
+            yield
+        finally:
+            for name in attributes:
+                del held[name]
+            held.update(before)
+
+    def _train(self, *arguments: Any) -> Any:
         *state, (batch, arrays) = arguments  # Only JAX has a state.
         labels = keras.tree.flatten(batch[1]) if isinstance(batch, tuple) and len(batch) > 1 else []
-        is_used = False
-
-        def blended_loss(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_used
-            plain, given = compute_loss(*args, **kwargs), dict(zip(("x", "y", "y_pred"), args, strict=False)) | kwargs
-            # A step that makes labels of its own has mixed or moved the rows, which the teacher has not seen.
-            has_labels = not labels or set(map(id, keras.tree.flatten(given.get("y")))) <= set(map(id, labels))
-            if given.get("y_pred") is None or not has_labels:
-                return plain
-            is_used, predicted = True, keras.tree.flatten(given["y_pred"])
-            terms = (_loss_of(each, predicted[each.place], of) for each, of in zip(outputs, arrays, strict=True))
-            blend = (1 - TEACHER_SHARE) * plain + TEACHER_SHARE * sum(ops.cast(each, plain.dtype) for each in terms)
-            return ops.stop_gradient(plain) + (blend - ops.stop_gradient(blend))
-
-        with attributes_set(model, compute_loss=blended_loss):
-            result = train_step(*state, batch)
-        if not is_used:
+        self._step.labels, self._step.arrays, self._step.is_taught = set(map(id, labels)), arrays, False
+        try:
+            result = self._own_step(*state, batch)
+        finally:
+            del self._step.arrays
+        if not self._step.is_taught:
             raise TeacherUnused(
                 "the model's own train_step cannot learn from a teacher. To do so, it must give the batch's labels, "
                 "unchanged, and the model's outputs to self.compute_loss(x, y, y_pred)."
             )
         return result
 
-    return step
-
-
-@contextmanager
-def attributes_set(model: Any, **attributes: Any) -> Iterator[None]:
-    """Keras tracks none of them, and afterwards the model is as it was."""
-    held = vars(model)
-    before = {name: held[name] for name in attributes if name in held}
-    held.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del held[name]
-        held.update(before)
+    def _loss(self, *args: Any, **kwargs: Any) -> Any:
+        plain, step = self._own_loss(*args, **kwargs), self._step
+        given = dict(zip(("x", "y", "y_pred"), args, strict=False)) | kwargs
+        if not hasattr(step, "arrays") or given.get("y_pred") is None:
+            return plain
+        # A step that makes labels of its own has mixed or moved the rows, which the teacher has not seen.
+        if step.labels and not step.labels.issuperset(map(id, keras.tree.flatten(given.get("y")))):
+            return plain
+        step.is_taught, predicted = True, keras.tree.flatten(given["y_pred"])
+        terms = (_loss_of(each, predicted[each.place], of) for each, of in zip(self._outputs, step.arrays, strict=True))
+        blend = (1 - TEACHER_SHARE) * plain + TEACHER_SHARE * sum(ops.cast(each, plain.dtype) for each in terms)
+        return ops.stop_gradient(plain) + (blend - ops.stop_gradient(blend))
 
 
 def _loss_of(output: TaughtOutput, predicted: Any, arrays: Mapping[str, Any]) -> Any:

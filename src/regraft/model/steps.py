@@ -24,7 +24,7 @@ from regraft.backend.strategies import (
     traced_for_any_rows,
 )
 from regraft.errors import EditError
-from regraft.model.distillation import TaughtOutput, TeacherTargets, attributes_set, distilling_step
+from regraft.model.distillation import DistillingStep, TaughtOutput, TeacherTargets
 from regraft.model.forward_passes import stateless
 from regraft.model.internals import (
     build_for_batch,
@@ -83,8 +83,8 @@ class Stepper:
             return _plain(function((batch, targets.arrays) if targets else batch, rows_vary))
 
     def train_eagerly(self, batch: Any, targets: TeacherTargets | None = None) -> Logs:
-        step = distilling_step(self.model, targets.outputs) if targets else self.model.train_step
-        return _plain(step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
+        with DistillingStep(self.model, targets.outputs).in_place() if targets else nullcontext():
+            return _plain(self.model.train_step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
 
     def test(self, batch: Any, rows_vary: bool = False) -> Logs:
         return _plain(self._function("test", batch)(batch, rows_vary))
@@ -169,13 +169,13 @@ class Stepper:
         """The model has the other `train_step` only while it is in use, so that its own `fit` never meets it."""
         if not is_keras_own(self.model, "make_train_function"):
             raise EditError("a model with its own make_train_function cannot learn from a teacher.")
-        with_step = partial(attributes_set, self.model, train_step=distilling_step(self.model, taught))
-        with with_step(train_function=None):
+        distilling = DistillingStep(self.model, taught)
+        with distilling.in_place(train_function=None):
             self.model.make_train_function()
             function = self._made("train", has_targets=True)
 
         def step(data: Any, rows_vary: bool) -> Mapping[str, Any]:
-            with with_step():
+            with distilling.in_place():
                 return function(data, rows_vary)
 
         return step

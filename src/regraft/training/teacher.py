@@ -1,8 +1,8 @@
 """The teacher of one run: a private copy of a model, and which of its outputs teaches which of the editor's."""
 
 import gc
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -11,10 +11,10 @@ import numpy as np
 
 from regraft.backend import backend
 from regraft.data.data_checks import kind_of_loss, non_finite_in_batch, running_on_data
-from regraft.data.ports import Ports
+from regraft.data.ports import Ports, in_order
 from regraft.data.preprocessing import Preprocessing
 from regraft.data.sources import Batch, Source, for_keras
-from regraft.errors import EditError, quoted, refusing
+from regraft.errors import EditError, quoted
 from regraft.model.build import build_model
 from regraft.model.check import check
 from regraft.model.distillation import TaughtOutput, TeacherTargets
@@ -36,17 +36,26 @@ def teacher_snapshot(state: EditorState, teacher: object, options: FitOptions) -
         return state.checkpoints.find(teacher).snapshot
     if isinstance(teacher, keras.Model):
         if not teacher.built:
-            raise EditError("the teacher has no weights yet. Give a model that has been trained.")
-        with refusing("use the teacher"):
+            raise EditError("the teacher has not been built. Give a model that has been trained.")
+        with _of_teacher():
             data = options.x or state.data
             teacher = open_source(teacher, data, check, copy=True, custom_objects=None, cache_bytes=0, seed=0)
     if not isinstance(teacher, EditorState):
         raise EditError(
             f"the teacher must be a checkpoint's name, an editor or a keras.Model, not a {type(teacher).__name__}."
         )
-    with teacher.outside_batch("use the teacher"):
+    with _of_teacher(), teacher.outside_batch("copy it"):
         teacher.check_has_layers()
         return teacher.snapshot()
+
+
+@contextmanager
+def _of_teacher() -> Iterator[None]:
+    """What is refused in here speaks of "the model", and means the teacher."""
+    try:
+        yield
+    except EditError as error:
+        raise EditError(f"the teacher cannot be used: {error.cause}") from error.__cause__
 
 
 class _Match(NamedTuple):
@@ -125,7 +134,7 @@ class Teacher:
         x = for_keras(self._inputs(batch.x))
         local = self._state.context.local()
         with (
-            refusing("run the teacher"),
+            _of_teacher(),
             running_on_data(),
             local,
             backend.no_gradients(),
@@ -136,7 +145,7 @@ class Teacher:
 
     def _preprocessed(self, raw: Batch, batch: Batch) -> Batch:
         assert self._preprocess is not None
-        with refusing("run the teacher"):
+        with _of_teacher():
             own = self._preprocess(raw)
         these, those = (keras.tree.flatten(each.y) for each in (own, batch))
         if len(these) != len(those) or not all(map(np.array_equal, these, those)):
@@ -149,15 +158,17 @@ class Teacher:
     def _inputs(self, x: Any) -> Any:
         """By name where the teacher knows the names, and otherwise by position."""
         settings = self._settings
-        with refusing("run the teacher"):
+        with _of_teacher():
             try:
                 arranged = settings.inputs.arranged(x, "inputs")
             except EditError:
                 if isinstance(self._state.compile_settings.inputs.structure, dict) and len(settings.inputs.each) > 1:
                     raise
-                in_order = keras.tree.flatten(self._state.compile_settings.inputs.arranged(x, "inputs"))
-                arranged = settings.inputs.arranged(in_order, "inputs")
+                by_position = keras.tree.flatten(self._state.compile_settings.inputs.arranged(x, "inputs"))
+                arranged = settings.inputs.arranged(by_position, "inputs")
             settings.check_inputs(arranged)
+            if in_order(settings.inputs, settings.outputs, settings.columns, given := Batch(arranged)) is not given:
+                raise EditError("it takes the table's columns in another order than this editor does.")
         return arranged
 
     def _match(self, place: int, of_teacher: int, loss: Any, sample: Batch) -> _Match:
