@@ -25,7 +25,8 @@ PYTHON = str(PROGRAMS / "python")
 PYTEST = [PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
 CORE = [*PYTEST, "-m", "core and not thorough", "--ignore=tests/browser"]
 
-# Each name but "oldest" is also an extra in pyproject.toml.
+# The extras in pyproject.toml that a command needs, where that is not the one of its name.
+EXTRAS = {"test": "test,export", "hub": "test,hub", "oldest": "test"}
 COMMANDS = {
     "demo": [[PYTHON, "-m", "jupyterlab", "notebooks/quickstart.ipynb"]],
     "test": [PYTEST],
@@ -76,7 +77,7 @@ def install(extra: str) -> None:
     if not any(PROGRAMS.glob("pip*")):
         venv.create(VENV, with_pip=True)
     print(f"Installing into {VENV.name}. The first time takes a few minutes.", flush=True)
-    wants = [".[test]", *lower_bounds()] if extra == "oldest" else [".[test,hub]" if extra == "hub" else f".[{extra}]"]
+    wants = [f".[{EXTRAS.get(extra, extra)}]", *(lower_bounds() if extra == "oldest" else ())]
     uv = shutil.which("uv", path=PROGRAMS)  # CI puts it there.
     installer = [uv, "pip", "install", "--python", PYTHON] if uv else [PYTHON, "-m", "pip", "install"]
     run([*installer, "--quiet", "--editable", *wants])

@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import inspect
 import re
+import tempfile
 from pathlib import Path
 
 import anywidget
@@ -47,9 +48,12 @@ def member(thing, name):
 def returned_by(editor):
     with editor.batch() as result:
         pass
+    with tempfile.TemporaryDirectory() as folder:
+        exported = editor.export(Path(folder, "model.json"))
     return {
         "editor.batch() as result": result,
         "editor.compare(…)": editor.compare(editor.checkpoint()),
+        "editor.export(…)": exported,
         "editor.memory()": editor.memory(),
         "editor.preview": editor.preview,
         "editor.profile()": editor.profile(),

@@ -172,4 +172,4 @@ def test_a_notebook_is_not_named_after_a_device_of_windows(file, name):
 def test_a_console_that_lacks_a_letter_gets_an_escape(model, monkeypatch):
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     assert main(["convert", "m.keras", "é模.svg"]) == 0
-    assert console.buffer.getvalue().strip() == b'Wrote "\xe9\\u6a21.svg".'
+    assert console.buffer.getvalue().startswith(b'Wrote "\xe9\\u6a21.svg": ')

@@ -315,6 +315,13 @@ def test_a_model_that_counts_as_called_is_exported(tmp_path):
     assert (tmp_path / "saved_model.pb").exists()
 
 
+def test_the_signature_of_an_export_has_a_nest_of_specs_for_each_argument():
+    inputs = {"a": keras.Input((2,), 4, name="a"), "b": keras.Input((2,), dtype="int32", name="b")}
+    [specs] = internals.input_signature_of(keras.Model(inputs, layers.Dense(1)(inputs["a"] + inputs["b"])))
+    found = {key: (spec.name, spec.shape, spec.dtype) for key, spec in specs.items()}
+    assert found == {"a": ("a", (None, 2), "float32"), "b": ("b", (None, 2), "int32")}
+
+
 @on_tensorflow
 def test_models_and_optimizers_note_their_strategy():
     import tensorflow as tf

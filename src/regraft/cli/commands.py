@@ -89,9 +89,9 @@ def _convert(source: Path, target: Path, weights: Path | None, format: str | Non
     with _opened(source, weights)[0] as editor:
         if saves:
             editor.save(target)
+            print(f'Wrote "{target}".')
         else:
-            editor.export(target, format)
-    print(f'Wrote "{target}".')
+            print(editor.export(target, format))
 
 
 def _open(file: Path, weights: Path | None, options: list[str]) -> None:

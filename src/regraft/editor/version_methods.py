@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
+from typing import Any
 
 from regraft.editing.undo import rewind
 from regraft.errors import refusing
+from regraft.files.export.export_result import ExportResult
 from regraft.files.export.exporter import export
 from regraft.files.workspace.workspace_file import save_workspace
 from regraft.report import Report
@@ -132,17 +134,24 @@ class Versions:
         """
         save_workspace(self._caught_up(), path)
 
-    def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+    def export(self, path: str | os.PathLike[str], format: str | None = None, **options: Any) -> ExportResult:
         """Writes a model that runs without regraft. Training may be running.
+
+        Where the format's runtime is installed, the file is run on a sample before it is put in place.
 
         Args:
             path: The file or folder. Its suffix chooses the format: `.keras`, `.weights.h5`, `.json`, `.py`, `.svg`,
                 `.onnx`, `.xml`, `.tflite` or `.pt2`.
             format: Where the suffix does not say, as for the folders of `"tfjs"` and `"tf_saved_model"`.
+            **options: `quantize="int8"` writes LiteRT in int8, calibrated on the training data. Any other goes to
+                `keras.Model.export`, such as `input_signature` or `opset_version`.
+
+        Returns:
+            The file's size and, if it was run, its largest difference from the model and its time per row.
 
         Raises:
             FormatError: If the format is unknown, needs a package that is missing or cannot hold this model, as when
                 an object holds something that its `get_config` lacks, or the file cannot be written or would replace
-                one of another kind.
+                one of another kind, or does not load or gives other outputs.
         """
-        export(self._caught_up(), path, format)
+        return export(self._caught_up(), path, format, options)

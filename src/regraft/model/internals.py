@@ -11,6 +11,7 @@ from typing import Any
 import keras
 from keras.src.api_export import get_name_from_symbol
 from keras.src.backend.common import global_state, masking
+from keras.src.export.export_utils import get_input_signature
 from keras.src.models import functional
 from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.function import make_node_key
@@ -397,6 +398,11 @@ def build_shapes_of(model: Any) -> dict[str, Any]:
 def count_as_called(model: Any) -> None:
     """Keras exports only a model that has been called, to learn the inputs' shapes, which a graph has."""
     model._called = True
+
+
+def input_signature_of(model: Any) -> Any:
+    """What Keras' exporters take if they are given none: a nest of specs for each argument of the call."""
+    return get_input_signature(model)
 
 
 def compilation(model: Any) -> Any | None:

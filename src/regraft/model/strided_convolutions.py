@@ -33,6 +33,12 @@ def separate_strides(layer: Any) -> None:
         vars(weighted).update({name: partial(method, weighted)} if kernel.shape[-2] < _SAFE_CHANNELS else {})
 
 
+def restore_strides(layer: Any) -> None:
+    """Undoes that, for an object that is never trained. A runtime is quicker with one strided convolution."""
+    for name in [name for name, each in vars(layer).items() if is_stride_workaround(each)]:
+        del vars(layer)[name]
+
+
 def is_stride_workaround(attribute: Any) -> bool:
     return isinstance(attribute, partial) and attribute.func in (_convolve, _convolve_transposed, _convolve_input)
 

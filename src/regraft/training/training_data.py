@@ -125,12 +125,13 @@ def training_sample(state: EditorState) -> RefitSample | None:
     settings, strategy = state.compile_settings, state.context.strategy
 
     def inputs(rows: int) -> list[Any]:
-        return agreed_arrays(strategy, _inputs(source, settings, rows))
+        return agreed_arrays(strategy, input_arrays(source, settings, rows))
 
     return RefitSample(inputs, batch_size, LayerObjects(state.revision.checked, state.layers))
 
 
-def _inputs(source: Source, settings: CompileSettings, rows: int) -> list[Any]:
+def input_arrays(source: Source, settings: CompileSettings, rows: int) -> list[Any]:
+    """At most that many of this worker's rows, an array for each input."""
     by_shape: dict[object, list[Sequence[Any]]] = defaultdict(list)
     for batch in source.excerpt(rows):
         arrays = list(map(_array, keras.tree.flatten(settings.inputs.arranged(batch.x, "inputs"))))

@@ -1,12 +1,13 @@
 """Saving and exporting for the page, which may name files only inside the notebook's folder."""
 
+import dataclasses
 import re
 from pathlib import Path
 
 from IPython.core.getipython import get_ipython
 
 from regraft.errors import EditError, FormatError, cause_of
-from regraft.files.export.export_formats import FORMATS, ExportFormat
+from regraft.files.export.export_formats import FORMATS, ExportFormat, Needs
 from regraft.files.export.exporter import export
 from regraft.files.workspace.workspace_file import save_workspace
 from regraft.state.editor_state import EditorState
@@ -14,19 +15,24 @@ from regraft.widget.messages import ExportView, FormatsView, FormatView
 
 _WORKSPACE = ExportFormat("workspace", "Workspace", ".regraft")
 _FORMATS = {each.name: each for each in (_WORKSPACE, *FORMATS)}
+_INT8 = dataclasses.replace(
+    _FORMATS["litert"], name="litert_int8", label="LiteRT in int8", needs={"tensorflow": Needs()}
+)
+_FORMATS[_INT8.name] = _INT8
 # What Windows forbids or takes for a drive or a device is refused everywhere, so that a name means the same on each.
 _ODD = re.compile(r'[\x00-\x1f<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
 def offer(state: EditorState) -> FormatsView:
     name = str(state.revision.checked.graph.settings["name"])
+    no_data = None if state.last_options.x or state.data else "It is calibrated on training data. Set editor.data."
     formats: list[FormatView] = [
         {
             "name": each.name,
             "label": f"{each.label} ({each.suffix or 'a folder'})",
             "suffix": each.suffix or f"_{each.name}",
             "folder": each.suffix is None,
-            "obstacle": each.obstacle,
+            "obstacle": each.obstacle or (no_data if each is _INT8 else None),
         }
         for each in _FORMATS.values()
     ]
@@ -45,14 +51,16 @@ def write(state: EditorState, format: str, name: str, replace: bool) -> ExportVi
     state.catch_up()
     try:
         path = _inside(_home(), name)
-        written = replace or not path.exists()
+        written, summary = replace or not path.exists(), ""
         if written and chosen is _WORKSPACE:
             save_workspace(state, path)
+        elif written and chosen is _INT8:
+            summary = export(state, path, "litert", {"quantize": "int8"}).summary
         elif written:
-            export(state, path, format)
+            summary = export(state, path, format, {}).summary
     except OSError as error:
         raise FormatError(f'Cannot write "{name}": {error.strerror or cause_of(error).rstrip(".")}.') from error
-    return {"name": name, "path": str(path), "written": written, "summary": ""}
+    return {"name": name, "path": str(path), "written": written, "summary": summary}
 
 
 def _home() -> Path:

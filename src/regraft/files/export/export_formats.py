@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 
@@ -16,38 +17,80 @@ from regraft.files.file_kinds import LITERT_HEAD, ONNX_HEAD, FileKind, is_of_kin
 from regraft.files.read.file_contents import CONFIG, METADATA, WEIGHTS
 from regraft.files.read.stored_configs import json_in
 
-_TF = ("tensorflow",)
+_KERAS = tuple(int(part) for part in keras.__version__.split(".")[:2])
 
 _CHECKSUM_LINE = "# The next export replaces this file only while it matches this checksum: "
 _PICTURE_HEAD = rb'<svg xmlns="[^"]+" width="[^"]+" height="[^"]+" role="img" viewBox="[^"]+" font-family="Helvetica, '
 
 
+def is_installed(package: str) -> bool:
+    """Imports nothing."""
+    return importlib.util.find_spec(package.replace("-", "_")) is not None
+
+
+class Needs(NamedTuple):
+    """What Keras needs to write a format on one backend. `converter` is named where regraft has to prepare for it."""
+
+    packages: tuple[str, ...] = ()
+    since: tuple[int, int] = (3, 13)
+    converter: str = ""
+
+
 @dataclass(frozen=True)
 class ExportFormat:
-    """`suffix` is None for a folder. `needs` is for Keras' own formats: the backends that work, and their packages."""
+    """What `export` can write.
+
+    Attributes:
+        suffix: None for a folder.
+        needs: For the formats of `keras.Model.export`, by the backends that work.
+        options: The names of those that it takes. None if Keras refuses the unknown ones, as it does for only some.
+    """
 
     name: str
     label: str
     suffix: str | None
-    needs: Mapping[str, tuple[str, ...]] | None = None
+    needs: Mapping[str, Needs] | None = None
+    options: tuple[str, ...] | None = ()
+
+    @property
+    def converter(self) -> str:
+        return (self.needs or {}).get(backend.name, Needs()).converter
 
     @property
     def obstacle(self) -> str | None:
         """Why it cannot be written here and what to do about it, or None if it can. Imports nothing."""
         if self.needs is None:
             return None
-        # Keras lists its formats nowhere but in this docstring, and inside the method.
-        if f'"{self.name}"' not in (keras.Model.export.__doc__ or f'"{self.name}"'):
-            return f'Keras {keras.__version__} has no format "{self.name}". Run `pip install --upgrade keras`.'
-        if (packages := self.needs.get(backend.name)) is None:
+        if (needs := self.needs.get(backend.name)) is None:
             return (
                 f'Keras writes "{self.name}" only with the backend {" or ".join(self.needs)}. '
                 "Export a .keras file, and convert that with KERAS_BACKEND set."
             )
-        if missing := [name for name in packages if importlib.util.find_spec(name.replace("-", "_")) is None]:
+        if needs.since > _KERAS:
+            release = ".".join(map(str, needs.since))
+            return f'The format "{self.name}" needs Keras {release} on this backend. Run `pip install --upgrade keras`.'
+        if missing := [name for name in needs.packages if not is_installed(name)]:
             return f'The format "{self.name}" needs {quoted(missing)}. Run `pip install {" ".join(missing)}`.'
         return None
 
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        if (quantize := options.get("quantize")) is not None:
+            if not (isinstance(quantize, str) and quantize == "int8"):
+                raise FormatError(f'quantize is "int8" or None, but it is {quantize!r}.')
+            if self.name != "litert":
+                raise FormatError('quantize="int8" is for LiteRT. Name a file that ends in .tflite.')
+            if self.converter != "tf.lite":
+                raise FormatError(
+                    'quantize="int8" needs the backend tensorflow. '
+                    "Export a .keras file, and open that with KERAS_BACKEND set."
+                )
+        if self.options is not None and (unknown := sorted(options.keys() - {"quantize", *self.options})):
+            known = f"It takes {quoted(self.options)}." if self.options else "It takes none."
+            raise FormatError(f'the format "{self.name}" has no option {quoted(unknown)}. {known}')
+
+
+_OF_KERAS = ("input_signature", "verbose")
+_OF_JAX2TF = ("is_static", "jax2tf_kwargs")
 
 FORMATS = (
     ExportFormat("keras", "Keras model", ".keras"),
@@ -56,14 +99,40 @@ FORMATS = (
     ExportFormat("py", "Python code", ".py"),
     ExportFormat("svg", "Picture of the graph", ".svg"),
     ExportFormat("tfjs", "TensorFlow.js", None),
-    ExportFormat("tf_saved_model", "SavedModel", None, {"tensorflow": (), "jax": _TF, "torch": (*_TF, "torch-xla")}),
-    ExportFormat("onnx", "ONNX", ".onnx", {"tensorflow": ("tf2onnx",), "jax": (*_TF, "tf2onnx"), "torch": ("onnx",)}),
     ExportFormat(
-        "openvino", "OpenVINO", ".xml", {"tensorflow": ("openvino",), "jax": (*_TF, "openvino"), "torch": ("openvino",)}
+        "tf_saved_model",
+        "SavedModel",
+        None,
+        {"tensorflow": Needs(), "jax": Needs(("tensorflow",)), "torch": Needs(("tensorflow", "torch-xla"))},
+        (*_OF_KERAS, *_OF_JAX2TF),
     ),
-    ExportFormat("litert", "LiteRT", ".tflite", {"tensorflow": (), "torch": ("litert-torch",)}),
-    ExportFormat("torch", "PyTorch program", ".pt2", {"torch": ()}),
-    ExportFormat("xla_saved_model", "XLA SavedModel", None, {"jax": _TF}),
+    ExportFormat(
+        "onnx",
+        "ONNX",
+        ".onnx",
+        {
+            "tensorflow": Needs(("tf2onnx",), converter="tf2onnx"),
+            "jax": Needs(("jax2onnx",) if _KERAS >= (3, 14) else ("tensorflow", "tf2onnx")),
+            "torch": Needs(("onnx",)),
+        },
+        (*_OF_KERAS, "opset_version"),
+    ),
+    ExportFormat(
+        "openvino",
+        "OpenVINO",
+        ".xml",
+        {"tensorflow": Needs(("openvino",)), "jax": Needs(("tensorflow", "openvino")), "torch": Needs(("openvino",))},
+        (*_OF_KERAS, *_OF_JAX2TF),
+    ),
+    ExportFormat(
+        "litert",
+        "LiteRT",
+        ".tflite",
+        {"tensorflow": Needs(converter="tf.lite"), "torch": Needs(("litert-torch",), (3, 15), "litert-torch")},
+        None,
+    ),
+    ExportFormat("torch", "PyTorch program", ".pt2", {"torch": Needs((), (3, 15), "torch.export")}, None),
+    ExportFormat("xla_saved_model", "XLA SavedModel", None, {"jax": Needs(("xla-saved-model",), (3, 16))}, None),
 )
 
 

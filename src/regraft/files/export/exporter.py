@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from regraft.errors import EditError, FormatError, cause_of, refusing_file
 from regraft.files.atomic_writing import check_not_protected, replacing, replacing_in, with_final_paths
 from regraft.files.export.export_copy import private_copy
 from regraft.files.export.export_formats import REPLACEABLE, ExportFormat, format_for
+from regraft.files.export.export_result import ExportResult, bytes_in
+from regraft.files.export.keras_exporters import KerasExporter
 from regraft.files.export.python_code import write_code
 from regraft.files.export.svg_picture import svg_of
 from regraft.files.export.tfjs_writer import write_tfjs
@@ -22,7 +24,7 @@ from regraft.graph.structure import Graph
 from regraft.model.build import check_configs
 from regraft.model.compilation import check_comes_back
 from regraft.model.forward_passes import quiet_about_masks
-from regraft.model.internals import count_as_called, inner_optimizer
+from regraft.model.internals import inner_optimizer
 from regraft.model.optimizers import schedule_of
 from regraft.model.parts import a_part_in, has_call
 from regraft.model.plain_models import refuse_shared_layers, warn_of_what_is_left_out
@@ -32,17 +34,20 @@ from regraft.state.learning_rate import Restarted
 _SAVED_MODEL = "saved_model.pb"
 
 
-def export(state: EditorState, path: str | os.PathLike[str], format: str | None = None) -> None:
+def export(
+    state: EditorState, path: str | os.PathLike[str], format: str | None, options: Mapping[str, Any]
+) -> ExportResult:
     """Writes the model as it is between two batches, whole or not at all.
 
     Raises:
-        FormatError: If the format is unknown, cannot hold this model, or the file cannot be written.
+        FormatError: If the format is unknown, cannot hold this model, or the file cannot be written or fails its check.
     """
     with refusing_file("export", path):
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
             raise FormatError('that is no path. Give one such as "model.keras".')
         target = Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for "~model.keras"
         chosen = format_for(target.name, format)
+        chosen.check_options(options)
         if obstacle := chosen.obstacle:
             raise FormatError(obstacle)
         state.check_has_layers()
@@ -51,12 +56,13 @@ def export(state: EditorState, path: str | os.PathLike[str], format: str | None 
         try:
             target = _checked_target(target, chosen)
             with quiet_about_masks(), _pointing_to_parts(state.revision.checked.graph):
-                written = _write(state, target, chosen)
+                result, written = _write(state, target, chosen, options)
         except OSError as error:
             cause = error.strerror or cause_of(error).removesuffix(".")
             raise FormatError(f"it cannot be written ({cause}). Whatever was there is unchanged.") from error
     if written:
         warn_of_what_is_left_out(written, state.revision.checked.graph)
+    return result
 
 
 @contextmanager
@@ -100,41 +106,55 @@ def _checked_target(target: Path, chosen: ExportFormat) -> Path:
     return target
 
 
-def _write(state: EditorState, path: Path, chosen: ExportFormat) -> Graph | None:
-    """Returns the graph that Keras has written, if it has."""
-    revision = state.revision
+def _write(
+    state: EditorState, path: Path, chosen: ExportFormat, options: Mapping[str, Any]
+) -> tuple[ExportResult, Graph | None]:
+    """Also returns the graph that Keras has written, if it has."""
+    revision, graph = state.revision, None
     match chosen.name:
         case "json":
             refuse_shared_layers(revision.checked, revision.variables(), "which an architecture cannot say")
-            _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
+            size = _write_text(path, json.dumps(json.loads(config_text(revision.checked)), indent=2) + "\n")
         case "py":
-            write_code(state, path)
+            size = write_code(state, path)
         case "svg":
-            _write_text(path, svg_of(revision.checked, revision.params))
+            size = _write_text(path, svg_of(revision.checked, revision.params))
         case "tfjs":
-            write_tfjs(state, path)
-        case _:
+            size = write_tfjs(state, path)
+        case "keras" | "weights":
             with _explained(chosen), state.context.local():
                 copy = private_copy(state, compiled=chosen.name == "keras")
-                if chosen.suffix:
-                    _write_file(copy.model, Path(os.path.realpath(path)), chosen.name, chosen.suffix)
-                else:
-                    with replacing_in(path, _SAVED_MODEL, _saved_model_files) as draft:
-                        _call_keras(copy.model, draft, chosen.name)
-            return copy.checked.graph
-    return None
+                with _draft_of(path, chosen) as draft:
+                    (copy.model.save if chosen.name == "keras" else copy.model.save_weights)(draft)
+                    size, graph = bytes_in(draft), copy.checked.graph
+        case _:
+            with _explained(chosen), state.context.local():
+                exporter = KerasExporter(state, chosen, options)
+                with _draft_of(path, chosen) as draft:
+                    exporter.write(draft)
+                    size = bytes_in(draft.parent if chosen.suffix else draft)
+                    return exporter.check(draft, ExportResult(path, size)), exporter.graph
+    return ExportResult(path, size), graph
 
 
-def _write_text(path: Path, text: str) -> None:
+def _write_text(path: Path, text: str) -> int:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+        return bytes_in(draft)
 
 
-def _write_file(model: Any, path: Path, format: str, suffix: str) -> None:
+@contextmanager
+def _draft_of(path: Path, chosen: ExportFormat) -> Iterator[Path]:
+    """Where Keras is to write. Unless something fails, that then takes the place of `path`."""
+    if not chosen.suffix:
+        with replacing_in(path, _SAVED_MODEL, _saved_model_files) as draft:
+            yield draft
+        return
+    path = Path(os.path.realpath(path))
     with replacing(path) as draft:
         # Keras insists on its own suffix.
-        named = draft if draft.name.endswith(suffix) else draft.with_name(draft.stem + suffix)
-        _call_keras(model, named, format)
+        named = draft if draft.name.endswith(chosen.suffix) else draft.with_name(draft.stem + chosen.suffix)
+        yield named
         named.replace(draft)
         companions = [each for each in draft.parent.iterdir() if each != draft]  # Such as OpenVINO's weights.
         for each in companions:
@@ -143,16 +163,6 @@ def _write_file(model: Any, path: Path, format: str, suffix: str) -> None:
             check_not_protected(path.with_name(each.name))
         for each in companions:
             each.replace(path.with_name(each.name))
-
-
-def _call_keras(model: Any, path: Path, format: str) -> None:
-    if format == "keras":
-        model.save(path)
-    elif format == "weights":
-        model.save_weights(path)
-    else:
-        count_as_called(model)
-        model.export(str(path), format=format, verbose=False)
 
 
 def _saved_model_files(folder: Path) -> list[Path]:

@@ -24,6 +24,7 @@ from regraft.backend import backend
 from regraft.errors import FormatError, cause_of
 from regraft.files.atomic_writing import replacing
 from regraft.files.export.export_formats import with_checksum
+from regraft.files.export.export_result import bytes_in
 from regraft.graph.layer_paths import free_name, looks_automatic
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Call, Graph, Json, Node, Ref
@@ -67,7 +68,8 @@ _LOADER = ["def load_model():", *indented(["model = build_model()", "model.load_
 _MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
 
 
-def write_code(state: EditorState, path: Path) -> None:
+def write_code(state: EditorState, path: Path) -> int:
+    """Returns the bytes of both files."""
     path, context, names = Path(os.path.realpath(path)), state.context, SourceNames()
     values = SourceWriter(context, names)
     with state.locked(), context.without_side_effects(), context.local():
@@ -88,6 +90,7 @@ def write_code(state: EditorState, path: Path) -> None:
         with h5py.File(named, "r+") as file:
             file.attrs[_OWNER] = ascii(path.name)
         named.replace(weights_draft)
+        return bytes_in(code_draft) + bytes_in(weights_draft)
 
 
 class _VariableNames:

@@ -12,6 +12,7 @@ import keras
 from regraft.errors import FormatError
 from regraft.files.atomic_writing import replacing_in
 from regraft.files.export.export_copy import PrivateCopy, private_copy
+from regraft.files.export.export_result import bytes_in
 from regraft.files.export.tfjs_layer_rules import LAYER_RULES, MASK_RULES, RECURRENT_RULES, refuse_mask
 from regraft.files.export.tfjs_model import USE_GRAPH_MODEL, CallTranslation, LayersModel, TfjsRule, TfjsTensor
 from regraft.files.export.tfjs_operation_rules import OPERATION_RULES
@@ -31,7 +32,8 @@ _SHARD_BYTES = 4 * 2**20  # Small enough for a browser to cache.
 _DIALECT = "2.15.0"  # Other readers go by this to tell what the settings mean.
 
 
-def write_tfjs(state: EditorState, folder: Path) -> None:
+def write_tfjs(state: EditorState, folder: Path) -> int:
+    """Returns the bytes that it has written."""
     context = state.context
     with context.local():
         config, weights = _translate(private_copy(state))
@@ -57,6 +59,7 @@ def write_tfjs(state: EditorState, folder: Path) -> None:
         (draft / _INDEX).write_text(text, encoding="utf-8")
         for name, shard in shards.items():
             (draft / name).write_bytes(shard)
+        return bytes_in(draft)
 
 
 def _files_in(folder: Path) -> list[Path]:
