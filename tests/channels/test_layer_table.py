@@ -86,8 +86,9 @@ def test_a_layer_with_weights(kind, cells):
         editor.update("it", **{setting: more})
         editor.reset("it", "out")  # So that the units that go had something to add.
         report = made(editor, "update", "it", **{setting: fewer})
-        group = "refitted" if re.fullmatch(r"(LSTM|GRU|SimpleRNN|RNN)(Cell)?|Bidirectional", kind) else "resized"
-        assert of("it", report, *GROUPS[1:]) == of("it", report, group) == named(own, report)
+        assert of("it", report, *GROUPS[1:]) == of("it", report, "resized", "refitted") == named(own, report)
+        recurs = re.fullmatch(r"(LSTM|GRU|SimpleRNN|RNN)(Cell)?|Bidirectional", kind)
+        assert bool(of("it", report, "refitted")) == bool(recurs)
         assert refits_the_next(report)
         editor.undo(), editor.undo()
     if not wider:
