@@ -67,7 +67,9 @@ def has_open_sizes(checked: CheckedGraph) -> bool:
 def input_shapes(checked: CheckedGraph, data: DataShapes = ()) -> list[Shape]:
     """Those that are counted: with one row unless there must be more, and with a size for each that is open."""
     refs = checked.graph.input_refs
-    return [_closed(checked.spec_of(ref).shape, each, checked.graph) for ref, each in zip_longest(refs, data)]
+    return [
+        _closed(checked.spec_of(ref).shape, each, checked.graph) for ref, each in zip_longest(refs, data[: len(refs)])
+    ]
 
 
 def _count(checked: CheckedGraph, data: DataShapes) -> _FlopCount:

@@ -170,9 +170,10 @@ class EditorState:
             return ()
         ports = Ports.of(checked.graph, checked.graph.inputs, self.compile_settings.inputs)
         try:
-            return [tuple(each.shape) for each in keras.tree.flatten(ports.arranged(self.sample.x, "inputs"))]
+            arrays = keras.tree.flatten(ports.arranged(self.sample.x, "inputs"))
         except EditError:
             return ()
+        return [tuple(getattr(each, "shape", ())) for each in arrays]  # An optional input may be None.
 
     def flops_between(self, before: Revision, after: Revision) -> ReportedFlops:
         old, new = ((each.checked, self.data_shapes(each.checked)) for each in (before, after))
