@@ -210,3 +210,19 @@ def test_every_kind_of_report_gives_flops():
     assert of(editor.redo()) == (narrow, wide)
     assert of(editor.rewind("start")) == (wide, narrow)
     assert of(transfer(made(), editor)) == of(transfer(editor, made())) == (narrow, narrow)
+
+
+def test_a_block_that_an_edit_leaves_alone_is_not_run_to_count_it_again():
+    class Counting(Projection):
+        calls = 0
+
+        def call(self, x):
+            Counting.calls += 1
+            return super().call(x)
+
+    editor = Editor(keras.Sequential([keras.Input((3,)), Counting(name="own"), layers.Dense(2, name="out")]))
+    editor.freeze("out")
+    calls = Counting.calls
+    reports = [editor.freeze(), editor.rename("own", "mine"), editor.update("out", use_bias=False), editor.undo()]
+    assert [report.flops_after for report in reports] == [24 + 18, 24 + 18, 24 + 16, 24 + 18]
+    assert Counting.calls == calls > 0

@@ -225,7 +225,10 @@ class GraphChecker:
         if facts is None:
             facts = self._previous.get(node.identity)
             if facts is None or facts.first_call != call or not _same_layer(self._old_nodes[node.identity], node):
+                earlier = facts if facts and _computes_alike(self._old_nodes[node.identity], node) else None
                 node, facts = self._examine(node, call)
+                if earlier and earlier.first_call == call:
+                    facts.flop_counts.update(earlier.flop_counts)
             self.facts[node.identity] = facts
             node = self._nodes[node.identity] = node if node.spec is facts.spec else replace(node, spec=facts.spec)
         node = self._nodes.get(node.identity, node)  # A model that is nested twice has the same nodes in both places.
@@ -423,6 +426,11 @@ def _uses_in(graph: Graph) -> Iterator[tuple[str, str, Iterable[Reference]]]:
 def _same_layer(old: Node, new: Node) -> bool:
     alike = (old.name, old.spec, old.flags, old.original) == (new.name, new.spec, new.flags, new.original)
     return alike and old.objects == new.objects and not new.assigned and not _uses_others(new)
+
+
+def _computes_alike(old: Node, new: Node) -> bool:
+    """Whether it is at most renamed, frozen or unfrozen."""
+    return bool(new.original and new.original is old.original) and not has_other_settings(new) and not _uses_others(new)
 
 
 def _uses_others(node: Node) -> bool:
