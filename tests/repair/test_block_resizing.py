@@ -141,6 +141,29 @@ def test_a_refit_inside_the_block_does_better_than_carrying_over(make, shape, se
     assert said == pytest.approx(error(repaired.model, unseen, expected) ** 0.5, rel=0.3)
 
 
+@pytest.mark.parametrize("between", [[], [layers.LayerNormalization]], ids=["next", "past a layer"])
+def test_a_narrowed_block_makes_up_for_the_error_of_the_one_before(between):
+    """The last block loses two units too, and has enough others to give back much of what the first loses."""
+    last = GatedFeedForward(8, 72, "own")
+    model, x = around(GatedFeedForward(8, 8), *(each() for each in between), last)
+    model = keras.Model(model.input, last.output)
+    both, first, expected = opened(model, x[:192]), opened(model, x[:192]), outputs(model, x[192:])
+    with both.batch():
+        both.update("block", ff_dim=4)
+        both.update(last.name, ff_dim=70)
+    first.update("block", ff_dim=4)
+    assert error(both.model, x[192:], expected) < 0.8 * error(first.model, x[192:], expected)
+
+
+def test_of_a_wide_layer_one_unit_of_each_like_pair_stays():
+    model, x = around(block := PreNormBlock(1, 1100), shape=(16, 48))
+    for weight in (block.up.kernel, block.up.bias):
+        weight.assign(np.repeat(ops.convert_to_numpy(weight)[..., ::2], 2, axis=-1))
+    editor = opened(model, x)
+    editor.update("block", ff_dim=550)
+    assert len(np.unique(ops.convert_to_numpy(editor.model.get_layer("block").up.bias))) > 510
+
+
 def test_a_layer_by_hand_follows_the_width_of_its_input_and_keeps_its_best_units():
     model = keras.Sequential([keras.Input((5,)), layers.Dense(8, name="first"), Linear(name="own"), layers.Dense(2)])
     x = np.random.default_rng(0).standard_normal((128, 5)).astype("float32")

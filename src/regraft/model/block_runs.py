@@ -1,4 +1,4 @@
-"""Running one layer by itself, with stand-ins for its weights, and watching its sublayers. No variable is written."""
+"""Running layers apart from the model, with stand-ins for weights, and watching sublayers. No variable is written."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -76,6 +76,41 @@ class BlockRunner:
                 if array.any() and np.isin(array, (0, 1)).all():  # It is neither ids nor a mask that is added.
                     return array.astype(bool)
         return np.ones(shape, bool)
+
+
+class ChainRunner:
+    """Calls that each feed the next, run as one block. Paths are those in the model.
+
+    Attributes:
+        inputs: The tensors that they take from other layers.
+        sublayers: The layers other than blocks, and the sublayers of all.
+        keys: Where each of the `weights` is among the model's variables.
+    """
+
+    def __init__(self, flat: FlatGraph, steps: Sequence[Step], variables: Mapping[VariableKey, Any]) -> None:
+        self.runners = [BlockRunner(flat, step, variables) for step in steps]
+        made = {wire for step in steps for wire in step.outputs}
+        self.inputs = list(dict.fromkeys(wire for step in steps for wire in step.inputs if wire not in made))
+        self.keys, self.sublayers = dict[str, VariableKey](), dict[str, Any]()
+        for step, runner in zip(steps, self.runners, strict=True):
+            self.keys |= {f"{step.path}/{path}": (step.node.identity, path) for path in runner.weights}
+            self.sublayers |= {f"{step.path}/{path}": layer for path, layer in runner.sublayers.items()}
+            self.sublayers |= {} if step.node.is_block else {step.path: runner.layer}
+        self.weights = {path: variables[key] for path, key in self.keys.items()}
+
+    def __call__(self, inputs: Mapping[Wire, Any], values: Mapping[str, Any], watch: Watch) -> list[Any]:
+        """The outputs of the last."""
+        tensors = dict(inputs)
+        for runner in self.runners:
+            step, given = runner.step, [tensors[wire] for wire in runner.step.inputs]
+            own = {self.keys[path][1]: each for path, each in values.items() if self.keys[path][0] == step.key[0]}
+            outputs = runner(given, own, lambda path, *seen: watch(f"{step.path}/{path}", *seen))  # noqa: B023
+            watch(step.path, given[0], outputs[0])
+            tensors.update(zip(step.outputs, outputs, strict=False))
+        return outputs
+
+    def unpadded(self, inputs: Mapping[Wire, Any], positions: Sequence[int]) -> Any:
+        return self.runners[0].unpadded([inputs[wire] for wire in self.runners[0].step.inputs], positions)
 
 
 @contextmanager

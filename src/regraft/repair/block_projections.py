@@ -12,7 +12,7 @@ from keras import ops
 from regraft.channels.axes import KernelAxis
 from regraft.channels.rule_context import Projection
 from regraft.graph.flat_graph import Wire
-from regraft.model.block_runs import BlockRunner
+from regraft.model.block_runs import BlockRunner, ChainRunner
 from regraft.model.forward_passes import on_host
 from regraft.repair.least_squares import Patches, solve_ridge
 
@@ -51,6 +51,10 @@ class BlockProjection:
         x = np.moveaxis(on_host(x), self.channels, range(-len(self.channels), 0))
         return x.reshape(-1, math.prod(x.shape[-len(self.channels) :]))[places]
 
+    def channels_last(self, result: Any) -> Any:
+        """For an array on the host that has the shape of its result."""
+        return np.moveaxis(result, 1, -1) if self.window and self.channels == (1,) else result
+
     def matrix(self, kernel: Any) -> Any:
         """On the host."""
         kernel = np.moveaxis(on_host(kernel), self.summed, range(len(self.summed)))
@@ -76,7 +80,22 @@ class BlockProjection:
         return Patches(Projection(Wire(0, 0), self.kernel, "", self.channels[0], self.window), x)
 
 
-def projections_in(runner: BlockRunner) -> dict[str, BlockProjection]:
+def slopes_between(pushed: Any, moved: Any) -> Any:
+    """How far each column of one matrix has moved for a push of the same column of another."""
+    return np.sum(moved * pushed, axis=0) / (np.sum(np.square(pushed), axis=0) + 1e-30)
+
+
+def inverted(slopes: Any) -> Any:
+    """The push that moves each column by one. It is less where a column hardly moves."""
+    return slopes / (np.maximum(np.square(slopes), 1e-3 * np.median(np.square(slopes))) + 1e-30)
+
+
+def noise_like(kernel: Any) -> Any:
+    """A small change of a kernel on the host."""
+    return np.random.default_rng(0).standard_normal(kernel.shape, np.float32) * (0.05 * kernel.std() + 1e-4)
+
+
+def projections_in(runner: BlockRunner | ChainRunner) -> dict[str, BlockProjection]:
     """By the sublayer's path."""
     found = ((path, _projection(path, layer, runner.weights)) for path, layer in runner.sublayers.items())
     return {path: projection for path, projection in found if projection}

@@ -14,7 +14,7 @@ from regraft.repair.block_axes import BlockAxes, Width
 from regraft.repair.block_probes import TensorAxis, difference, rounding_of
 from regraft.repair.block_projections import BlockProjection
 
-EQUATIONS, _FEATURE_VALUES = 8192, 2**25
+EQUATIONS, _FEATURE_VALUES = 2**14, 2**25
 
 Batch = Sequence[Any]
 """A tensor for each input of the layer."""
@@ -28,7 +28,7 @@ class Reader(NamedTuple):
     is_own: bool = False
 
 
-class _AllSeen(BaseException):
+class AllSeen(BaseException):
     """Ends a run early. Keras would reword any `Exception`."""
 
 
@@ -65,11 +65,18 @@ def features_of(
     parts: dict[str, list[Any]] = {}
     for batch in batches if readers else ():
         for reader, x in _inputs_of(runner, batch, values, readers):
-            places = np.flatnonzero(runner.unpadded(batch, reader.projection.positions(x)))
-            most = math.ceil(count * len(batch[0]) / sum(len(each[0]) for each in batches))
-            places = np.sort(np.random.default_rng(0).permutation(places)[:most])
+            places = places_in(runner, batch, reader.projection.positions(x), count / rows_in(batches))
             parts.setdefault(reader.path, []).append(reader.projection.features(x, places))
     return {path: np.concatenate(each) for path, each in parts.items() if len(each) == len(batches)}
+
+
+def rows_in(batches: Sequence[Batch]) -> int:
+    return sum(len(batch[0]) for batch in batches)
+
+
+def places_in(runner: BlockRunner, batch: Batch, positions: Sequence[int], per_row: float) -> Any:
+    places = np.flatnonzero(runner.unpadded(batch, positions))
+    return np.sort(np.random.default_rng(0).permutation(places)[: math.ceil(per_row * len(batch[0]))])
 
 
 def _inputs_of(
@@ -81,19 +88,17 @@ def _inputs_of(
         if path in wanted:
             seen.setdefault(path, x)
         if len(seen) == len(wanted):
-            raise _AllSeen
+            raise AllSeen
 
-    with suppress(_AllSeen):
+    with suppress(AllSeen):
         if wanted:
             runner(batch, values, watch)
     for reader in readers:
-        if (
-            x := _factor_of(runner, batch, values, reader.path) if reader.is_own else seen.get(reader.path)
-        ) is not None:
+        if (x := factor_of(runner, batch, values, reader.path) if reader.is_own else seen.get(reader.path)) is not None:
             yield reader, x
 
 
-def _factor_of(runner: BlockRunner, batch: Batch, values: Mapping[str, Any], path: str) -> Any | None:
+def factor_of(runner: BlockRunner, batch: Batch, values: Mapping[str, Any], path: str) -> Any | None:
     """What a weight is multiplied with, if the product is added to the output. An identity in its place shows it."""
     weight = values.get(path, runner.weights[path])
     rows, columns = weight.shape

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,10 @@ from regraft.model.forward_passes import on_host
 from regraft.model.internals import mask_of, set_mask
 from regraft.repair.block_axes import BlockAxes, Width, entries
 from regraft.repair.block_probes import Indices, Input, TensorAxis, difference, moved, rounding_of
-from regraft.repair.block_projections import BlockProjection
+from regraft.repair.block_projections import BlockProjection, inverted
 from regraft.repair.block_readers import Batch, Reader, equations_for, features_of, readers_in
 from regraft.repair.block_samples import HELD_OUT, BlockSample
+from regraft.repair.block_sums import observed, sum_after
 
 
 class BlockCheck(NamedTuple):
@@ -27,34 +27,45 @@ class BlockCheck(NamedTuple):
 
 
 def refitted(old: BlockRunner, new: BlockRunner, axes: BlockAxes, indices: Indices, sample: BlockSample) -> BlockCheck:
-    """`new` has the weights that were carried over. A refit stays only if the held-out rows are the better for it."""
-    fed = replace(
-        sample,
-        seen=[_fed(each, indices) for each in sample.seen],
-        held_out=[_fed(each, indices) for each in sample.held_out],
-    )
-    expected = _outputs(old, sample.held_out, {})
+    """`new` has the weights that were carried over. A refit stays only if the held-out rows are the better for it.
 
-    def difference_with(values: Mapping[str, Any]) -> float:
-        return max(
-            difference(*pair, indices) for pair in zip(expected, _outputs(new, fed.held_out, values), strict=True)
-        )
+    It is made on what the edited blocks before now give, and so makes up for their errors too.
+    """
+    expected, seen = _outputs(old, sample.held_out, {}), len(sample.seen)
 
-    plain, values = difference_with({}), dict[str, Any]()
+    def difference_with(values: Mapping[str, Any], batches: Sequence[Batch]) -> float:
+        return max(difference(*pair, indices) for pair in zip(expected, _outputs(new, batches, values), strict=True))
+
+    plain, values = difference_with({}, [_fed(each, indices) for each in sample.held_out]), dict[str, Any]()
     if plain <= rounding_of(new) or not (sample.is_data and sample.seen and math.isfinite(plain)):
         return BlockCheck(plain <= rounding_of(new), plain, plain, {})
-    for reader in _to_refit(old, new, axes, sample.seen[0], fed.seen[0]):
-        count = equations_for(old, [reader])
-        then = features_of(old, sample.seen, {}, [reader], count).get(reader.path)
-        if then is None:
-            continue
-        wanted = reader.projection.result(then, old.weights)
-        del then
-        now = features_of(new, fed.seen, values, [reader], count).get(reader.path)
-        if now is not None and len(now) == len(wanted):
-            values |= _solved(new, reader.projection, now, wanted, _columns(old, reader.projection, indices))
-    error = difference_with(values) if values else plain
+    fed = edited_inputs(new, indices, sample)
+    plain = difference_with({}, fed[seen:]) if sample.edited else plain
+    for reader in _to_refit(old, new, axes, sample.seen[0], _fed(sample.seen[0], indices)):
+        count, total = equations_for(new, [reader]), sum_after(new, fed[0], values, reader)
+        columns = _columns(old, reader.projection, indices)
+        then = observed(old, sample.seen, {}, reader, total.place, count)
+        now = observed(new, fed[:seen], values, reader, total.place, count)
+        parts = [
+            (x, np.where(columns >= 0, wanted[:, columns] - given, 0) * inverted(total.slopes))
+            for (_, wanted), (x, given) in zip(then, now, strict=False)
+            if len(wanted) == len(given)
+        ]
+        if len(parts) == seen:
+            features, missing = map(np.concatenate, zip(*parts, strict=True))
+            del parts
+            values |= _solved(new, reader.projection, features, missing)
+    error = difference_with(values, fed[seen:]) if values else plain
     return BlockCheck(False, error, plain, values) if error < plain else BlockCheck(False, plain, plain, {})
+
+
+def edited_inputs(new: BlockRunner, indices: Indices, sample: BlockSample) -> list[Batch]:
+    """What the new layer is fed, in the seen batches and then in the others."""
+    batches = [_fed(each, indices) for each in (*sample.seen, *sample.held_out)]
+    return [
+        [edited.get(wire, x) for wire, x in zip(new.step.inputs, batch, strict=True)]
+        for batch, edited in zip(batches, sample.edited or [{}] * len(batches), strict=True)
+    ]
 
 
 def _to_refit(old: BlockRunner, new: BlockRunner, axes: BlockAxes, batch: Batch, fed: Batch) -> list[Reader]:
@@ -79,8 +90,7 @@ def _columns(old: BlockRunner, projection: BlockProjection, indices: Indices) ->
     )
 
 
-def _solved(new: BlockRunner, projection: BlockProjection, features: Any, wanted: Any, columns: Any) -> dict[str, Any]:
-    missing = np.where(columns >= 0, wanted[:, columns] - projection.result(features, new.weights), 0)
+def _solved(new: BlockRunner, projection: BlockProjection, features: Any, missing: Any) -> dict[str, Any]:
     if not (finite := np.isfinite(missing).all(axis=1)).all():
         features, missing = features[finite], missing[finite]
     seen = int(len(missing) * (1 - HELD_OUT))

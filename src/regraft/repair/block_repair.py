@@ -1,7 +1,7 @@
 """Keeping what a layer with no rule has learned, when its settings or the width of its input change."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,11 @@ from regraft.model.block_runs import BlockRunner
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.repair.block_axes import BlockAxes, Width, widths_in
 from regraft.repair.block_probes import Input, Output, TensorAxis
-from regraft.repair.block_refit import BlockCheck, refitted
-from regraft.repair.block_samples import BlockSample, samples_for, scaled_noise
-from regraft.repair.block_units import kept_units
+from regraft.repair.block_refit import BlockCheck, edited_inputs, refitted
+from regraft.repair.block_samples import BlockSample, SampleRun, scaled_noise
+from regraft.repair.block_units import kept_units, widths_to_choose
 from regraft.repair.graph_match import GraphMatch, WeightMap
+from regraft.repair.progress import advance
 from regraft.repair.refit import RefitSample
 from regraft.weights.revision import Key, Revision
 
@@ -38,7 +39,6 @@ class _Block:
     axes: BlockAxes
     unknown: int
     indices: dict[TensorAxis, Any] = field(default_factory=dict)
-    sample: BlockSample | None = None
 
 
 class BlockRepair:
@@ -53,6 +53,7 @@ class BlockRepair:
         self._before, self._plain, self._blocks = before, plain, dict[int, _Block]()
         self.notes: list[str] = []
         self.differs = False
+        self._sample, self._passing = sample, set[int]()
         for was, step in _reached(before, plain, {identity for identity, _ in given}):
             if before.checked.facts[step.node.identity].unquantized:
                 self.notes.append(f"{step.label} is quantised, which hides its axes. Edit it before you quantise it.")
@@ -82,18 +83,16 @@ class BlockRepair:
 
     def weight_maps(self, match: GraphMatch, sample: RefitSample | None) -> dict[Key, WeightMap]:
         """Chooses the units to keep. Of those that are an input's or an output's, `match` has chosen."""
-        samples: Mapping[int, BlockSample] = {}
-        try:
-            if sample and (steps := [each.old.step for each in self._blocks.values()]):
-                samples = samples_for(self._before, steps, sample, only_check=len(self.exact) == len(steps))
-        except Exception as error:
-            for block in self._blocks.values():
-                self._note_failure(block.step, "has no refit, since the model could not be run on the data", error)
+        self._sample, self._passing = sample, _passing(match) if self._blocks else set()
+        chosen = {identity: _outer_choices(match, block) for identity, block in self._blocks.items()}
+        choosing = [block for key, block in self._blocks.items() if widths_to_choose(block.axes, chosen[key])]
+        for block, rows, _ in self._sampled(choosing):
+            advance(f'Choosing the units of "{block.step.path}"')
+            settled = chosen[block.step.node.identity]
+            settled |= kept_units(block.old, block.axes, rows, widths_to_choose(block.axes, settled))
         found: dict[Key, WeightMap] = {}
         for identity, block in self._blocks.items():
-            block.sample = samples.get(identity) or scaled_noise(self._before, block.old, block.unknown)
-            chosen = _outer_choices(match, block)
-            block.indices = block.axes.indices(chosen | kept_units(block.old, block.axes, block.sample, chosen))
+            block.indices = block.axes.indices(chosen[identity])
             found |= self._maps_of(block)
         return found
 
@@ -105,27 +104,45 @@ class BlockRepair:
     def refit(self, carried: Revision) -> dict[Key, Any]:
         """Checks each layer, and gives the values of the weights inside it that a refit improves."""
         values, unchanged = dict[Key, Any](), dict[tuple[str, str], list[str]]()
-        for identity, block in self._blocks.items():
-            if any((index < 0).all() for index in block.indices.values()):  # It is fed something else.
-                continue
-            assert block.sample is not None
+        fed_alike = [each for each in self._blocks.values() if not any((i < 0).all() for i in each.indices.values())]
+        for block, rows, run in self._sampled(fed_alike):
+            advance(f'Refitting "{block.step.path}"')
+            identity = block.step.node.identity
+            is_called_once = len(carried.flat.calls[identity]) == 1
+            rows = rows if is_called_once else replace(rows, edited=())
             try:
                 new = BlockRunner(carried.flat, block.step, carried.variables())
-                check = refitted(block.old, new, block.axes, block.indices, block.sample)
+                check = refitted(block.old, new, block.axes, block.indices, rows)
+                if run and is_called_once and (rows.edited or not check.is_unchanged):
+                    run.hand_on(block.step, partial(new, values=check.values), edited_inputs(new, block.indices, rows))
             except Exception as error:
                 self._note_failure(block.step, "could not be checked", error)
                 continue
             values |= {(identity, path): value for path, value in check.values.items()}
             if check.is_unchanged:
-                which = " of its first call" if len(carried.flat.calls[identity]) > 1 else ""
+                which = "" if is_called_once else " of its first call"
                 rest = ", as far as they stay," if _loses_outputs(block) else ""
-                unchanged.setdefault((block.sample.label + which, rest), []).append(block.step.path)
+                unchanged.setdefault((rows.label + which, rest), []).append(block.step.path)
             else:
                 self.differs = True
-                self.notes.append(_note_on(block, check))
+                self.notes.append(_note_on(block, rows, check))
         for (on, rest), paths in unchanged.items():
             self.notes.append(f"Checked on {on}: the outputs of {some(paths)}{rest} are unchanged.")
         return values
+
+    def _sampled(self, blocks: Sequence[_Block]) -> Iterator[tuple[_Block, BlockSample, SampleRun | None]]:
+        """Each with rows of the data and the run that has stopped there, or else with noise."""
+        left = {block.old.step.key: block for block in blocks}
+        try:
+            if self._sample and left:
+                steps, only_check = [block.old.step for block in blocks], len(self.exact) == len(self._blocks)
+                for step, rows in (run := SampleRun(self._before, steps, self._sample, only_check, self._passing)):
+                    yield left.pop(step.key), rows, run
+        except Exception as error:
+            for block in left.values():
+                self._note_failure(block.step, "has no refit, since the model could not be run on the data", error)
+        for block in left.values():
+            yield block, scaled_noise(self._before, block.old, block.unknown), None
 
     def _maps_of(self, block: _Block) -> dict[Key, WeightMap]:
         identity, found = block.step.node.identity, {}
@@ -162,6 +179,11 @@ def _reached(before: Revision, plain: Revision, skipped: Collection[int]) -> Ite
             yield was, step
 
 
+def _passing(match: GraphMatch) -> set[int]:
+    """The layers that hand on the error of a block. One with a projection is refitted, which ends it."""
+    return {identity for identity in match.unaffected if not match.new.layer(identity).projections}
+
+
 def inputs_to_try(
     before: Revision, old: BlockRunner, new: BlockRunner, sample: RefitSample | None
 ) -> tuple[int, list[Sequence[Any]]]:
@@ -174,7 +196,7 @@ def inputs_to_try(
             if unknown == _UNKNOWN_SIZES[-1] and (sample is None or old.specs != new.specs):
                 raise
     assert sample is not None
-    (found,) = samples_for(before, [old.step], sample, only_check=True).values()
+    _, found = next(iter(SampleRun(before, [old.step], sample, only_check=True)))
     return unknown, [found.held_out[0]] * 2
 
 
@@ -245,9 +267,8 @@ def _outer_choices(match: GraphMatch, block: _Block) -> dict[Width, Any]:
     return chosen
 
 
-def _note_on(block: _Block, check: BlockCheck) -> str:
-    assert block.sample is not None
-    start = f'Checked on {block.sample.label}: the outputs of "{block.step.path}"'
+def _note_on(block: _Block, sample: BlockSample, check: BlockCheck) -> str:
+    start = f'Checked on {sample.label}: the outputs of "{block.step.path}"'
     if not np.isfinite(check.difference):
         return f"{start} cannot be compared with what they were."
     solved = list(dict.fromkeys(f"{block.step.path}/{path.rpartition('/')[0] or path}" for path in check.values))

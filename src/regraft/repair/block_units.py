@@ -13,7 +13,7 @@ from regraft.repair.block_readers import Batch, equations_for, features_of, read
 from regraft.repair.block_samples import BlockSample
 
 _MOST_FEATURES_INVERTED, _RIDGE = 5120, 0.03
-_SHARE_AT_ONCE, _FEWEST_AT_ONCE = 1 / 10, 1 / 128
+_SHARE_AT_ONCE, _FEWEST_AT_ONCE, _DEARER = 1 / 10, 1 / 128, 1.25
 
 
 class Ranking(NamedTuple):
@@ -28,9 +28,12 @@ class Ranking(NamedTuple):
     energy: float
 
 
-def kept_units(old: BlockRunner, axes: BlockAxes, sample: BlockSample, settled: Collection[Width]) -> dict[Width, Any]:
-    """For each width that shrinks, other than the `settled` ones."""
-    widths = [each for each in widths_in(axes.division) if each.is_free and each.new < each.old and each not in settled]
+def widths_to_choose(axes: BlockAxes, settled: Collection[Width]) -> list[Width]:
+    """Those that shrink and may keep any units, other than the `settled` ones."""
+    return [each for each in widths_in(axes.division) if each.is_free and each.new < each.old and each not in settled]
+
+
+def kept_units(old: BlockRunner, axes: BlockAxes, sample: BlockSample, widths: Sequence[Width]) -> dict[Width, Any]:
     ranked = rankings(old, axes, widths, sample.seen or sample.held_out, sample.is_data)
     return {width: np.sort(ranking.order[width.old - width.new :]) for width, ranking in ranked.items()}
 
@@ -83,17 +86,27 @@ def _with_refit(x: Any, matrix: Any, count: int) -> tuple[Any, Any]:
         places = np.arange(len(matrix)).reshape(-1, size)
         own = np.linalg.inv(precision[places[:, :, None], places[:, None, :]])
         costs = np.sum((own @ matrix[places]) * matrix[places], axis=(1, 2))
-        ranked = np.argsort(costs, kind="stable")
-        going, staying = np.split(ranked, [max(1, int(len(left) * _SHARE_AT_ONCE), int(count * _FEWEST_AT_ONCE))])
-        gone, rest = places[going].ravel(), places[staying].ravel()
-        undone = np.linalg.inv(np.linalg.cholesky(precision[np.ix_(gone, gone)].astype(np.float64))).astype(np.float32)
-        lost, shared = undone @ matrix[gone], undone @ precision[np.ix_(gone, rest)]
+        at_once = max(1, int(len(left) * _SHARE_AT_ONCE), int(count * _FEWEST_AT_ONCE))
+        going = np.argsort(costs, kind="stable")[:at_once]
+        # Each of two like units is cheap alone. The second is not once the first has gone, so it waits.
+        in_turn = np.square(_unmixing(precision, places[going]) @ matrix[places[going].ravel()])
+        is_cheap = in_turn.reshape(len(going), -1).sum(axis=1) <= _DEARER * costs[going[-1]]
+        going = going[is_cheap | (going == going[0])]
+        staying = np.setdiff1d(np.arange(len(left)), going)
+        gone, rest, unmixing = places[going].ravel(), places[staying].ravel(), _unmixing(precision, places[going])
+        lost, shared = unmixing @ matrix[gone], unmixing @ precision[np.ix_(gone, rest)]
         order.append(left[going])
         errors.append(np.square(lost).reshape(len(going), -1).sum(axis=1) * scale)
         precision = precision.take(rest, axis=0).take(rest, axis=1)
         precision -= shared.T @ shared
         matrix, left = matrix[rest] - shared.T @ lost, left[staying]
     return np.concatenate(order), np.concatenate(errors)
+
+
+def _unmixing(precision: Any, places: Any) -> Any:
+    """The triangular matrix that gives what those rows lose in turn, each after the ones before it have gone."""
+    own = precision[np.ix_(places.ravel(), places.ravel())].astype(np.float64)
+    return np.linalg.inv(np.linalg.cholesky(own)).astype(np.float32)
 
 
 def _by_magnitude(old: BlockRunner, axes: BlockAxes, width: Width) -> Ranking:

@@ -1,100 +1,42 @@
 """Making up for a block that is gone: the end of the block before it is refitted, to give what the two gave."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from keras import ops
 
-from regraft.errors import cause_of, counted, quoted, some
-from regraft.graph.flat_graph import Step, Wire
+from regraft.errors import cause_of, counted, some
+from regraft.graph.flat_graph import Wire
 from regraft.graph.sublayers import is_within
-from regraft.model.block_lists import resized_lists
-from regraft.model.block_runs import BlockRunner
+from regraft.model.block_runs import ChainRunner
 from regraft.model.forward_passes import LayerRunner, on_host
 from regraft.model.out_of_memory import out_of_memory_in
-from regraft.repair.added_blocks import feeder_of
+from regraft.model.variables import copy_of
 from regraft.repair.block_gains import fitted_gains, norms_in, relative_error
-from regraft.repair.block_projections import BlockProjection, projections_in
-from regraft.repair.graph_match import GraphMatch
-from regraft.repair.refit import RefitSample
+from regraft.repair.block_gaps import Gap
+from regraft.repair.block_projections import BlockProjection, inverted, noise_like, projections_in, slopes_between
+from regraft.repair.block_readers import AllSeen
+from regraft.repair.progress import advance
+from regraft.repair.refit import RefitResult, RefitSample
 from regraft.weights.revision import Key, Revision
 
 _MOST_ROWS, _FEWEST_ROWS, _HELD_OUT = 2048, 32, 1 / 8
 _EQUATIONS, _FEATURE_VALUES = 8192, 2**25
 _POSITIONS_AT_ONCE, _POSITIONS_RUN, _POSITIONS_FOR_GAINS, _POSITIONS_JUDGED = 1024, 2**15, 1024, 2048
 _INPUT_VALUES, _OUTPUT_VALUES, _COMPARED_VALUES = 2**25, 2**24, 2**22
-_ROUNDING = 1e-5
+_OUTPUT_JUDGED, _ROUNDING = 2**15, 1e-5
 
-
-class Gap(NamedTuple):
-    """Where blocks are gone: `block`, in `step`, is to give what `old_block` gave in `old_step`.
-
-    The two are paths within the layers, and "" for a whole layer.
-    """
-
-    step: Step
-    block: str
-    old_step: Step
-    old_block: str
-
-    @property
-    def label(self) -> str:
-        return quoted([f"{self.step.path}/{self.block}".rstrip("/")])
-
-
-def gaps_in(before: Revision, plain: Revision, match: GraphMatch) -> list[Gap]:
-    """In the order in which the model runs. Where no block comes before a gap, the one after it makes up."""
-    old, new, found = before.flat, plain.flat, dict[tuple[int, str], Gap]()
-    ends: list[tuple[Step | None, Sequence[Wire], Sequence[Wire]]] = []
-    for step in new.steps.values():
-        if step.node.identity not in match.unaffected and (was := match.old_step(step)):
-            ends.append((step, step.inputs, was.inputs))
-            if step.node.is_block and len(new.calls[step.node.identity]) == 1:
-                found |= {(step.node.identity, gap.block): gap for gap in _within(step, was)}
-    for reader, wires, olds in (*ends, (None, new.outputs, old.outputs)):
-        for wire, then in zip(wires, olds, strict=False):
-            last = source = old.steps[then.step]
-            while source.node.identity not in new.calls and source.node.is_block and not then.output:
-                source = old.steps[(then := source.main).step]
-            if source is last or then != wire or new.spec_of(wire).shape != last.specs[0].shape:
-                continue
-            feeder = feeder_of(old, wire)
-            if (feeder := feeder and new.steps.get(feeder.key)) and _is_like(feeder, last):
-                found[feeder.node.identity, ""] = Gap(feeder, "", last, "")
-            elif reader and reader.node.is_block and reader.main == wire and len(new.calls[reader.node.identity]) == 1:
-                found.setdefault((reader.node.identity, ""), Gap(reader, "", old.steps[reader.key], ""))
-    order = {key: at for at, key in enumerate(new.steps)}
-    return sorted(found.values(), key=lambda gap: order[gap.step.key])
-
-
-def _is_like(step: Step, other: Step) -> bool:
-    """Whether it is a block that a stream runs through, as against one that embeds."""
-    projects = any(path.endswith("/kernel") for path in step.node.parts.freezable)
-    return step.node.is_block and (projects or step.node.class_name == other.node.class_name)
-
-
-def _within(step: Step, was: Step) -> Iterator[Gap]:
-    """The gaps in a layer's lists of blocks."""
-    old, new = was.node.original, step.node.original
-    if not old or not new or len(old.parts.sublayers) <= len(new.parts.sublayers) or was.specs != step.specs:
-        return
-    lists = resized_lists(old.layer, new.layer)
-    if len(lists) != 1 or any(len(entry) != 1 for entry in lists[0][0]) or not lists[0][1]:
-        yield from [Gap(step, "", was, "")] * bool(lists)
-        return
-    then, now = ([path for (path,) in entries] for entries in lists[0])
-    earlier = step.node.moved_since(was.node)
-    places = [then.index(earlier.get(path, path)) for path in now if earlier.get(path, path) in then]
-    for at, (place, following) in enumerate(zip(places, [*places[1:], len(then)], strict=True)):
-        if following > place + 1 or (at == 0 and place > 0):
-            yield Gap(step, now[at], was, then[following - 1])
+Tensors = Mapping[Wire, Any]
 
 
 class GapRefit:
     """Refits one gap after another. A refit stays only if the model's outputs on held-out rows are closer for it.
 
-    `same` has the tensors of the new model that are tensors of the old one.
+    `same` has the tensors of the new model that are tensors of the old one. `afterwards` is the refit of the layers
+    that follow, given the variables. It counts on both sides, since it may do better on values that are left alone.
     """
 
     def __init__(
@@ -104,11 +46,14 @@ class GapRefit:
         same: Mapping[Wire, Wire],
         sample: RefitSample | None,
         gaps: Sequence[Gap],
+        afterwards: Callable[[Mapping[Key, Any]], RefitResult] | None,
     ) -> None:
         self._before, self._after, self._same, self._sample = before, after, same, sample
+        self._afterwards = afterwards
         self.values: dict[Key, Any] = {}
         self.notes: list[str] = []
         for gap in gaps:
+            advance(f"Refitting {gap.label}")
             try:
                 self.notes.append(self._fit(gap))
             except Exception as error:  # The user's layers run here, on the user's data.
@@ -125,10 +70,12 @@ class GapRefit:
         positions = math.prod(inputs[gap.step.main].shape[1:-1])
         unknown = max((size for array in row for size in array.shape[1:]), default=1)
         largest = max(math.prod(size or unknown for size in flat.spec_of(each).shape[1:]) for each in flat.outputs)
-        wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _POSITIONS_RUN // positions))
+        # A classifier gives few numbers for a row, however large that is.
+        judged = max(_FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions, min(_FEWEST_ROWS, _OUTPUT_JUDGED // largest))
+        wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _POSITIONS_RUN // positions) + judged)
         arrays = self._sample.inputs(max(2 * (fixed or 2), min(wanted, _INPUT_VALUES // sum(x.size for x in row))))
         rows = len(arrays[0])
-        seen = rows - max(fixed or 1, int(rows * _HELD_OUT))
+        seen = rows - max(fixed or 1, int(rows * _HELD_OUT), min(judged, rows // 4))
 
         def batches(start: int, stop: int, size: int) -> list[list[Any]]:
             size = fixed or max(1, min(size, _POSITIONS_AT_ONCE // positions))
@@ -137,46 +84,53 @@ class GapRefit:
 
         if not (fitting := batches(0, seen, rows)):
             return f"There is no refit of {gap.label}, since the data has too few rows."
-        end = _BlockEnd(gap, self._before, self._after, self._own(gap.step))
-        values = end.fitted(self._observed(gap, batch) for batch in fitting)
+        end = _BlockEnd(gap, self._before, self._after, self.values)
+        values = end.fitted(self._run(batch, gap.old_step.inputs, end.runner.inputs) for batch in fitting)
         if not values:
             return f"There is no refit of {gap.label}, since {end.why_none}."
-        keyed = {(gap.step.node.identity, path): value for path, value in values.items()}
-        stop = min(rows, seen + max(_FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions))
+        keyed = {end.runner.keys[path]: value for path, value in values.items()}
+        stop = min(rows, seen + judged)
         plain, fitted = self._errors(end, batches(seen, stop, _OUTPUT_VALUES // largest), keyed)
         if not fitted < plain:
             return f"A refit of {gap.label} did no better than none, on {counted(stop - seen, 'unseen row')}."
         self.values |= keyed
-        owners = some(list(dict.fromkeys(f"{gap.step.path}/{path}".rpartition("/")[0] for path in values)))
+        owners = some(list(dict.fromkeys(path.rpartition("/")[0] for path in values)))
         return (
             f"Refitted {owners} on {counted(end.rows, 'row')}, to make up for what is gone. On "
             f"{counted(stop - seen, 'other row')}, the squared error of the outputs fell from {plain:.1%} to "
             f"{fitted:.1%}."
         )
 
-    def _own(self, step: Step) -> dict[str, Any]:
-        return {path: value for (identity, path), value in self.values.items() if identity == step.node.identity}
-
     def _run(
         self, batch: Sequence[Any], old_wires: Collection[Wire], wires: Collection[Wire]
     ) -> tuple[dict[Wire, Any], dict[Wire, Any]]:
-        """Those tensors of the old model, and those of the new one. What the two have in common is run once."""
+        """Those tensors of the old model, and those of the new one."""
+        then, shared = self._run_old(batch, old_wires, wires)
+        return then, self._run_on(shared, wires, self.values)
+
+    def _run_old(
+        self, batch: Sequence[Any], old_wires: Collection[Wire], wires: Collection[Wire]
+    ) -> tuple[dict[Wire, Any], dict[Wire, Any]]:
+        """Those tensors of the old model, and those that the new one shares with it and needs for `wires`."""
         assert self._sample is not None
         old, steps = self._before.flat, self._after.flat.leading_to(wires, self._same)
         shared = {wire for wire in (*wires, *(each for step in steps for each in step.inputs)) if wire in self._same}
         wanted = {*old_wires, *map(self._same.__getitem__, shared)}
         runner = LayerRunner(old, self._sample.layers, self._before.variables(), {})
         then = runner.run(old.leading_to(wanted, old.inputs), runner.input_tensors(batch), wanted)
-        return then, self._run_on({wire: then[self._same[wire]] for wire in shared}, wires, self.values)
+        return then, {wire: then[self._same[wire]] for wire in shared}
+
+    def _with_later_refit(self, values: Mapping[Key, Any]) -> Mapping[Key, Any]:
+        if self._afterwards is None:
+            return values
+        variables = self._after.variables()
+        copies = {key: copy_of(variables[key], ops.cast(value, variables[key].dtype)) for key, value in values.items()}
+        return {**values, **self._afterwards({**variables, **copies}).values}
 
     def _run_on(self, given: Mapping[Wire, Any], wires: Collection[Wire], values: Mapping[Key, Any]) -> dict[Wire, Any]:
         assert self._sample is not None
         runner = LayerRunner(self._after.flat, self._sample.layers, self._after.variables(), values)
         return runner.run(self._after.flat.leading_to(wires, given), dict(given), wires)
-
-    def _observed(self, gap: Gap, batch: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        then, now = self._run(batch, gap.old_step.inputs, gap.step.inputs)
-        return [then[wire] for wire in gap.old_step.inputs], [now[wire] for wire in gap.step.inputs]
 
     def _errors(self, end: "_BlockEnd", batches: Sequence[Any], values: Mapping[Key, Any]) -> tuple[float, float]:
         """Of the outputs that the step leads to, without and with the values, as a share of their variance."""
@@ -188,13 +142,12 @@ class GapRefit:
             (then, now)
             for then, now in zip(old.outputs, new.outputs, strict=False)
             if now in later and old.spec_of(then) == new.spec_of(now) and "float" in new.spec_of(now).dtype
-        ] or [(end.gap.old_step.outputs[0], step.outputs[0])]
+        ] or [(end.gap.old_step.outputs[0], end.gap.steps[-1].outputs[0])]
         olds, news = [then for then, _ in pairs], [now for _, now in pairs]
-        steps = [each for each in new.leading_to(news) if each.outputs[0] in later]
-        entries = {wire for each in steps for wire in each.inputs if wire not in later}
+        trials = [self._with_later_refit(each) for each in (self.values, {**self.values, **values})]
         parts: list[list[list[Any]]] = []
 
-        def thinned(tensor: Any, inputs: Sequence[Any]) -> Any:
+        def thinned(tensor: Any, inputs: Tensors) -> Any:
             array = on_host(tensor)
             array = array[:, None] if array.ndim == 1 else array
             places = np.flatnonzero(end.runner.unpadded(inputs, array.shape[:-1]))
@@ -202,12 +155,12 @@ class GapRefit:
             return array.reshape(-1, array.shape[-1])[places[stride // 2 :: stride]]
 
         for batch in batches:
-            then, given = self._run(batch, olds, entries)
-            inputs = [given[wire] for wire in step.inputs]
+            then, shared = self._run_old(batch, olds, [*news, *end.runner.inputs])
+            inputs = self._run_on(shared, end.runner.inputs, self.values)
             parts.append([[thinned(then[wire], inputs) for wire in olds]])
             del then
-            for tried in (self.values, {**self.values, **values}):
-                parts[-1].append([thinned(y, inputs) for y in self._run_on(given, news, tried).values()])
+            for tried in trials:
+                parts[-1].append([thinned(y, inputs) for y in self._run_on(shared, news, tried).values()])
         wanted, *found = (
             [np.concatenate(each) for each in zip(*kind, strict=True)] for kind in zip(*parts, strict=True)
         )
@@ -215,20 +168,16 @@ class GapRefit:
         return float(plain), float(fitted)
 
 
-class _Seen(BaseException):
-    """Ends a run once the block has given its result. Keras would reword any `Exception`."""
-
-
 class _BlockEnd:
     """The last projection of a block, and the normalisation after it if there is one."""
 
-    def __init__(self, gap: Gap, before: Revision, after: Revision, values: Mapping[str, Any]) -> None:
-        self.gap, self._values = gap, dict(values)
-        self.runner = BlockRunner(after.flat, gap.step, after.variables())
-        self._old = BlockRunner(before.flat, gap.old_step, before.variables())
+    def __init__(self, gap: Gap, before: Revision, after: Revision, values: Mapping[Key, Any]) -> None:
+        self.gap, self.runner = gap, ChainRunner(after.flat, gap.steps, after.variables())
+        self._values = {path: values[key] for path, key in self.runner.keys.items() if key in values}
+        self._old = ChainRunner(before.flat, [gap.old_step], before.variables())
         self.rows, self.why_none = 0, "it does not end in a linear map that can be solved"
 
-    def fitted(self, observed: Iterator[tuple[list[Any], list[Any]]]) -> dict[str, Any]:
+    def fitted(self, observed: Iterator[tuple[Tensors, Tensors]]) -> dict[str, Any]:
         """`observed` has the inputs of the old and of the new step, batch by batch. Only what is needed is taken."""
         first = next(observed)
         path, projection, gains = self._ending(first[1])
@@ -259,20 +208,23 @@ class _BlockEnd:
             x, missing = map(np.concatenate, zip(*parts, strict=True))
             del parts
             if (seen := int(len(x) * (1 - _HELD_OUT))) > 1:
-                missing *= slopes / (np.square(slopes) + 1e-3 * np.median(np.square(slopes)) + 1e-30)
+                missing *= inverted(slopes)
                 values |= projection.solved(x, missing, seen, weights)
             if gains:
                 values |= fitted_gains(lambda own: outputs({**values, **own}), wanted, {g: values[g] for g in gains})
         return values
 
-    def _ending(self, inputs: Sequence[Any]) -> tuple[str, BlockProjection | None, list[str]]:
+    def _ending(self, inputs: Tensors) -> tuple[str, BlockProjection | None, list[str]]:
         """The last projection whose result has the block's shape, with its path, and the gains that end the block."""
         block, calls = self.gap.block, list[tuple[str, Any]]()
-        projections, norms = projections_in(self.runner), norms_in(self.runner, self.gap.step.specs[0].shape[-1])
+        projections, norms = projections_in(self.runner), dict[str, list[str]]()
+        for each in self.runner.runners:
+            for owner, own in norms_in(each, each.step.specs[0].shape[-1]).items():
+                norms[f"{each.step.path}/{owner}".rstrip("/")] = [f"{each.step.path}/{path}" for path in own]
 
         def watch(path: str, _: Any, result: Any) -> None:
-            if path in norms or path in projections:
-                calls.extend([(path, result)] if not block or is_within(path, block) else [])
+            if path in self.runner.sublayers and (path in norms or path in projections):
+                calls.extend([(path, result)] if len(self.gap.steps) > 1 or is_within(path, block) else [])
 
         y = _result_of(self.runner, block, inputs, self._values, watch)
         alike = [(path, result) for path, result in calls if tuple(result.shape) == y.shape]
@@ -285,10 +237,9 @@ class _BlockEnd:
         )
 
     def _as_rows(self, y: Any) -> Any:
-        is_first = self._projection and self._projection.window and self._projection.channels == (1,)
-        return np.moveaxis(y, 1, -1) if is_first else y
+        return self._projection.channels_last(y) if self._projection else y
 
-    def _picked(self, old_inputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Sequence[Any], Any, Any]:
+    def _picked(self, old_inputs: Tensors, inputs: Tensors) -> tuple[Tensors, Any, Any]:
         """The inputs, some places that are no padding, and what the old model had there."""
         y = self._as_rows(_result_of(self._old, self.gap.old_block, old_inputs, {}))
         places = np.flatnonzero(self.runner.unpadded(inputs, y.shape[:-1]) & np.isfinite(y).all(axis=-1))
@@ -297,7 +248,7 @@ class _BlockEnd:
         self.rows += len(y)
         return inputs, places, y.reshape(-1, y.shape[-1])[places]
 
-    def _run(self, inputs: Sequence[Any], places: Any, values: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _run(self, inputs: Tensors, places: Any, values: Mapping[str, Any]) -> tuple[Any, Any]:
         """What the projection reads at those places, and what the block gives."""
         read: list[Any] = [None]
 
@@ -307,33 +258,31 @@ class _BlockEnd:
         y = self._as_rows(_result_of(self.runner, self.gap.block, inputs, {**self._values, **values}, watch))
         return self._projection and self._projection.features(read[0], places), y.reshape(-1, y.shape[-1])[places]
 
-    def _equations_of(self, picked: tuple[Sequence[Any], Any, Any], values: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _equations_of(self, picked: tuple[Tensors, Any, Any], values: Mapping[str, Any]) -> tuple[Any, Any]:
         x, y = self._run(*picked[:2], values)
         return x, picked[2] - y
 
     def _slopes(self, projection: BlockProjection, few: Sequence[Any], values: Mapping[str, Any]) -> Any:
         """How far each channel of the block moves with that of the projection. A gain may come in between."""
         kernel = on_host((self.runner.weights | self._values)[projection.kernel])
-        step = np.random.default_rng(0).standard_normal(kernel.shape, np.float32) * (0.05 * kernel.std() + 1e-4)
+        step = noise_like(kernel)
         inputs, places, _ = few[0]
         x, y = self._run(inputs, places, values)
         moved = self._run(inputs, places, {**values, projection.kernel: kernel + step})[1] - y
-        pushed = x @ projection.matrix(step)
-        return np.sum(moved * pushed, axis=0) / (np.sum(np.square(pushed), axis=0) + 1e-30)
+        return slopes_between(x @ projection.matrix(step), moved)
 
 
-def _result_of(
-    runner: BlockRunner, block: str, inputs: Sequence[Any], values: Mapping[str, Any], watch: Any = None
-) -> Any:
-    """The first output of the layer, or of one of its sublayers, on the host."""
+def _result_of(runner: ChainRunner, block: str, inputs: Tensors, values: Mapping[str, Any], watch: Any = None) -> Any:
+    """The first output of one of the layers or sublayers, on the host."""
+    found = []
 
     def watching(path: str, x: Any, result: Any) -> None:
         if watch:
             watch(path, x, result)
         if path == block:
-            raise _Seen(result[0] if isinstance(result, list | tuple) else result)
+            found.append(result[0] if isinstance(result, list | tuple) else result)
+            raise AllSeen
 
-    try:
-        return on_host(runner(inputs, values, watching)[0])
-    except _Seen as seen:
-        return on_host(seen.args[0])
+    with suppress(AllSeen):
+        found.append(runner(inputs, values, watching)[0])
+    return on_host(found[0])

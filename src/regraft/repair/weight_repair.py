@@ -21,6 +21,7 @@ from regraft.model.quantization import quantized
 from regraft.model.variables import copy_of
 from regraft.repair import importance
 from regraft.repair.added_blocks import added_blocks
+from regraft.repair.block_gaps import gaps_in
 from regraft.repair.block_repair import BlockRepair
 from regraft.repair.carrying import as_floats, carried_slots, carried_value, is_quantized, quantized_part
 from regraft.repair.dead_units import signs_that_fire
@@ -29,7 +30,7 @@ from regraft.repair.graph_match import GraphMatch, WeightMap
 from regraft.repair.identity_start import StartValues, start_values, started
 from regraft.repair.refit import Refit, RefitResult, RefitSample
 from regraft.repair.refit_origin import ComparedGraphs, RefitOrigin, only_takes_away, solved_steps
-from regraft.repair.removed_blocks import GapRefit, gaps_in
+from regraft.repair.removed_blocks import GapRefit
 from regraft.weights.revision import Key, Revision
 from regraft.weights.weight_cache import Weight
 
@@ -99,7 +100,8 @@ def repair(
     with _noting_failure([]):  # The new units then stay as they were drawn.
         draft.refit(signs_that_fire(match, starts, weight_maps, change.same, draft.revision().variables(), sample), ())
     weight_maps = draft.adjust(added.values) | weight_maps
-    bridging = GapRefit(before, draft.revision(), change.same, sample, gaps)
+    afterwards = partial(fitting.fit, weight_maps=weight_maps) if fitting else None
+    bridging = GapRefit(before, draft.revision(), change.same, sample, gaps, afterwards)
     weight_maps = draft.adjust(bridging.values) | weight_maps
     if fitting is not None:
         with _noting_failure(failures):
