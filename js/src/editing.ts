@@ -3,19 +3,25 @@
 import { createContext, useCallback, useContext, useEffect, useRef, useState } from "react";
 import type { Point } from "./graph/geometry";
 import type { Preview } from "./kernel/confirmations";
+import { isRunning } from "./kernel/connection";
 import { KernelContext } from "./kernel/hooks";
 import type { GestureRequest } from "./kernel/messages";
 
-/** Where a layer from the palette is to go. */
+/** The layer that a gesture is on, or the layers. */
+export type Paths = string | string[];
+export const oneOrSeveral = (paths: string[]): Paths => (paths.length === 1 ? (paths[0] as string) : paths);
+
+/** Where a layer from the palette is to go. At several layers, each gets one of its own. */
 export type Spot =
-  | { kind: "wire"; after: string; before: string | null }
-  | { kind: "instead"; name: string }
+  | { kind: "wire"; after: Paths; before: string | null }
+  | { kind: "instead"; name: Paths }
   | { kind: "loose"; source: string | null; at?: Point };
 
 export function describeSpot(spot: Spot): string {
-  if (spot.kind === "instead") return `in place of ${spot.name}`;
+  const named = (paths: Paths) => (typeof paths === "string" ? paths : `each of ${paths.length} layers`);
+  if (spot.kind === "instead") return `in place of ${named(spot.name)}`;
   if (spot.kind === "loose") return spot.source === null ? "loose, to be wired" : `on a branch from ${spot.source}`;
-  return spot.before === null ? `after ${spot.after}` : `between ${spot.after} and ${spot.before}`;
+  return spot.before === null ? `after ${named(spot.after)}` : `between ${spot.after} and ${spot.before}`;
 }
 
 export interface Actions {
@@ -48,7 +54,8 @@ export function useHint() {
     (gesture: GestureRequest | null) => {
       clearTimeout(timer.current);
       setPreview(null);
-      if (!gesture || !model.get("_edits").light || model.get("_draft") || connection.state.kernel !== "live") return;
+      const isQuick = model.get("_edits").light && connection.state.kernel === "live" && !isRunning(model.get("_task"));
+      if (!gesture || !isQuick || model.get("_draft")) return;
       timer.current = setTimeout(async () => {
         const asked = { gesture, report: null, error: null };
         setPreview(asked);

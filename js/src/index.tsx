@@ -6,6 +6,7 @@ import "./styles/nodes.css";
 import "./styles/panels.css";
 import "./styles/plots.css";
 import "./styles/versions.css";
+import "./styles/widths.css";
 import { createRoot } from "react-dom/client";
 import { App } from "./components/App";
 import { Connection } from "./kernel/connection";

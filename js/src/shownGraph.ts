@@ -48,7 +48,9 @@ export function useShownGraph() {
   useWiring(layout);
 
   const expectAt = (at: Point | null) => setDropped(at && { at: clearOf(layout, at), among: layers });
-  return { graph, layers, items: laid.items, layout, draft, direction, setDirection, setFolds, expectAt };
+  const widths = useMemo(() => new Map(draft ? [] : view.widths), [draft, view]);
+  const ties = useMemo(() => (draft ? [] : view.ties), [draft, view]);
+  return { graph, layers, widths, ties, items: laid.items, layout, draft, direction, setDirection, setFolds, expectAt };
 }
 
 /** Tells the kernel which blocks are open, since it works out the wires only of those. */

@@ -32,13 +32,14 @@ export const formatShort = (value: number, beside: Others = []) =>
     return String(Number(Math.abs(each) < 10 ? each.toPrecision(3 + further) : each.toFixed(1 + further)));
   });
 
-function scaled(value: number, base: number, units: string[]): string {
+function scaled(value: number, base: number, units: string[], digits = 3): string {
   let [size, power] = [value, 0];
   for (; size >= 999.5 && power < units.length - 1; power++) size /= base;
-  return `${Number(size.toPrecision(3))}${units[power]}`;
+  return `${Number(size.toPrecision(digits))}${units[power]}`;
 }
 
-export const formatLarge = (count: number) => scaled(count, 1000, ["", " k", " M", " G", " T"]);
+export const formatLarge = (count: number, beside: Others = []) =>
+  apart(count, beside, 3, (each, further) => scaled(each, 1000, ["", " k", " M", " G", " T"], 3 + further));
 
 export const formatBytes = (bytes: number) => scaled(bytes, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
 
@@ -49,6 +50,12 @@ export function formatShare(share: number): string {
 }
 
 export const counted = (count: number, thing: string) => `${formatCount(count)} ${thing}${count === 1 ? "" : "s"}`;
+
+const MOST_LISTED = 8;
+
+export const listed = (names: string[]) =>
+  names.slice(0, MOST_LISTED).join(", ") +
+  (names.length > MOST_LISTED ? ` and ${names.length - MOST_LISTED} more` : "");
 
 export function formatDuration(seconds: number): string {
   if (seconds < 90) return `${Math.ceil(seconds)} s`;

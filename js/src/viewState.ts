@@ -1,7 +1,7 @@
 /** What one view is in the middle of: its selection, its open panel, and the gestures that take more than one step. */
 
 import { useContext, useEffect, useMemo, useRef, useState } from "react";
-import { type Actions, mayLoseWeights, type Spot, useHint } from "./editing";
+import { type Actions, mayLoseWeights, oneOrSeveral, type Spot, useHint } from "./editing";
 import type { Point } from "./graph/geometry";
 import { isInput } from "./graph/layers";
 import { Confirmations, type Waiting } from "./kernel/confirmations";
@@ -10,7 +10,7 @@ import type { GestureRequest } from "./kernel/messages";
 import { Sender } from "./kernel/sender";
 import type { ShownGraph } from "./shownGraph";
 
-export const TABS = ["Add", "Layer", "Inside", "Results", "History", "Timeline", "Code"] as const;
+export const TABS = ["Add", "Layer", "Inside", "Shrink", "Results", "History", "Timeline", "Code"] as const;
 export type Tab = (typeof TABS)[number];
 export type ViewState = ReturnType<typeof useViewState>;
 
@@ -62,7 +62,8 @@ export function useViewState(shownGraph: ShownGraph) {
       select(paths) {
         cancel();
         pick(paths);
-        if (paths.length) setTab((old) => (old === "Inside" && paths.length === 1 ? old : "Layer"));
+        if (paths.length)
+          setTab((old) => (old === "Shrink" || (old === "Inside" && paths.length === 1) ? old : "Layer"));
       },
       add(spot) {
         cancel();
@@ -81,14 +82,10 @@ export function useViewState(shownGraph: ShownGraph) {
     return { actions, cancel };
   }, [model, connection, pick, hint, confirmations]);
 
-  const last =
-    selected.length === 1
-      ? (shownGraph.layers.get(selected[0] ?? "")?.block ?? selected[0])
-      : shownGraph.graph.outputs.length === 1
-        ? shownGraph.graph.outputs[0]?.path
-        : undefined;
-  const usual: Spot =
-    last === undefined ? { kind: "loose", source: null } : { kind: "wire", after: last, before: null };
+  const { outputs } = shownGraph.graph;
+  const ends = selected.length || outputs.length !== 1 ? selected : outputs.map(({ path }) => path);
+  const after = oneOrSeveral([...new Set(ends.map((path) => shownGraph.layers.get(path)?.block ?? path))]);
+  const usual: Spot = ends.length ? { kind: "wire", after, before: null } : { kind: "loose", source: null };
   const spot = called ?? usual;
   const open = (next: Tab) => {
     setCalled(null);

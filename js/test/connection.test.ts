@@ -10,7 +10,7 @@ function connect() {
   const handlers = new Map<string, (payload?: unknown) => void>();
   const host = { status: "idle" as KernelStatus, state: "idle", sent: [] as Sent[], unanswered: [] as Sent[] };
   const connection = new Connection({
-    get: () => ({ state: host.state }),
+    get: (trait: string) => (trait === "_task" ? null : { state: host.state }),
     on: (event: string, handler: () => void) => handlers.set(event, handler),
     off: (event: string) => handlers.delete(event),
     send: (message: Sent) => host.sent.push(message) && host.unanswered.push(message),
@@ -196,4 +196,23 @@ test("another kernel in the same notebook is not the widget's kernel", async () 
   expect(status()).toBe("idle");
   kernel.id = "new";
   expect(status()).toBe("absent");
+});
+
+test("of the previews that a drag asks for, one is out at a time, and only the latest follows it", async () => {
+  const { connection, host, stop, answer } = connect();
+  let latest = 0;
+  const drag = (units: number) => {
+    latest = units;
+    const gesture = { type: "update", name: "a", settings: { units } } as const;
+    return connection.askInTurn({ type: "preview", gesture }, () => latest === units);
+  };
+  drag(9);
+  await vi.advanceTimersByTimeAsync(0);
+  const [passed] = [8, 7, 6].map(drag);
+  await vi.advanceTimersByTimeAsync(0);
+  expect(host.sent).toHaveLength(1);
+  await answer("preview");
+  expect(host.sent).toMatchObject([9, 6].map((units) => ({ gesture: { settings: { units } } })));
+  expect(await passed).toBeNull();
+  stop();
 });

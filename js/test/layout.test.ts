@@ -116,7 +116,7 @@ function withBlock(wiring: BlockWiring) {
   const layers = wiring === "known" ? inside : inside.slice(0, 2).map((layer) => ({ ...layer, sources: [] }));
   const block = { ...entry("b", "in"), details: 3, inner: { is_fixed: true, layers, inputs: [], outputs: [] } };
   const details = [...DETAILS, { ...(DETAILS[1] as DetailsView), wiring }];
-  return graphOf({ graph: viewOf([entry("in"), block, entry("out", "b")]), unfolded: [], details, settings: [] });
+  return graphOf({ graph: viewOf([entry("in"), block, entry("out", "b")]), details, settings: [] });
 }
 
 test("a layer with sublayers starts folded, and its wires end at its frame", () => {

@@ -33,7 +33,7 @@ export function viewOf(layers: LayerView[], outputs = layers.slice(-1).map(({ pa
 }
 
 export const modelOf = (layers: LayerView[], outputs?: string[]) =>
-  graphOf({ graph: viewOf(layers, outputs), unfolded: [], details: DETAILS, settings: [] });
+  graphOf({ graph: viewOf(layers, outputs), details: DETAILS, settings: [] });
 
 export function tower(blocks: number): LayerView[] {
   return Array.from({ length: blocks }).reduce<LayerView[]>(

@@ -219,8 +219,8 @@ def control_of(page):
 
 
 def before_each_edit_of_a_gesture(monkeypatch, act):
-    original = EditRecorder._edit
-    monkeypatch.setattr(EditRecorder, "_edit", lambda *arguments: (act(), original(*arguments))[1])
+    original = EditRecorder._edit_all
+    monkeypatch.setattr(EditRecorder, "_edit_all", lambda *arguments: (act(), original(*arguments))[1])
 
 
 def inspector_of(editor):

@@ -263,7 +263,7 @@ MOUSE = {
         "plain": [GRADIENTS, train(10)],
         "one": [GRADIENTS, skip("a3", "digit")],
         "both": [GRADIENTS, skip("stem", "b1"), skip("add", "digit"), train(10)],
-        "cut": [ask("compare", name="start"), on("remove", "b1", "b2", "b3", "add_1")],
+        "cut": [ask("compare", names=["start"]), on("remove", "b1", "b2", "b3", "add_1")],
     },
     "5_transfer_learning": {
         "head": [on("freeze", "conv_1", "conv_2", "features"), update("head", units=2), on("reset", "head"), train(50)],
@@ -273,7 +273,7 @@ MOUSE = {
             on("unfreeze", "reader"),
             setting("learning_rate", 1e-4),
             train(20),
-            ask("compare", name="grafted"),
+            ask("compare", names=["grafted"]),
         ],
     },
     "6_two_headed_agent": {

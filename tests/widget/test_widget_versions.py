@@ -98,12 +98,12 @@ def test_a_comparison_has_both_sides(editor, page):
     editor.update("hidden_1", units=20)
     editor.insert(layers.ReLU(max_value=float("inf"), name="cap"), after="hidden_2")
     editor.rename("hidden_3", "last")
-    found = page.ask("compare", name="start")
+    found = page.ask("compare", names=["start"])
     assert (found["added"], found["removed"], found["renamed"]) == (["cap"], [], [["hidden_3", "last"]])
     assert found["changed"] == [["hidden_1", "units", 16, 20], ["last", "inputs", ["hidden_2"], ["cap"]]]
     assert found["params"] == [params, editor.model.count_params()]
     assert (dict(found["moved"])["hidden_1"], dict(found["moved"])["out"]) == ("other shapes", 0)
-    losses = next(sides for name, *sides in found["metrics"] if name.endswith("loss"))
+    losses = next(sides for name, sides in found["metrics"] if name.endswith("loss"))
     assert losses == pytest.approx([before["loss"], editor.evaluate()["loss"]], rel=1e-4)
 
 
@@ -113,8 +113,9 @@ def test_a_comparison_has_both_sides(editor, page):
         ("rewind", {"name": "nothing"}),
         ("forget", {"name": "nothing"}),
         ("overlay", {"name": "nothing", "shown": True}),
-        ("compare", {"name": "nothing"}),
-        ("compare", {"name": None}),
+        ("compare", {"names": ["nothing"]}),
+        ("compare", {"names": [None]}),
+        ("compare", {"names": []}),
         ("control", {"epochs": 0}),
         ("export", {"format": "pickle", "name": "a", "replace": True}),
         ("export", {"format": "keras", "name": " ", "replace": True}),
@@ -142,7 +143,7 @@ def test_a_control_trains_all_layers_from_scratch_as_the_editor_was_trained(edit
     assert (on_page["state"], on_page["reached"], on_page["epochs"], on_page["error"]) == ("idle", 3, 3, None)
     assert '"hidden_1"' in on_page["notes"][0] and "callbacks" in on_page["notes"][1]
     assert shown(page, "_control_curves")["columns"]["val_loss"] == pytest.approx(control.history["val_loss"], rel=1e-5)
-    assert page.ask("compare", name=None)["names"][0] == "control"
+    assert page.ask("compare", names=[None])["names"][0] == "control"
     editor.remove("hidden_2")
     assert "before your latest edits" in shown(page, "_control")["notes"][-1]
 

@@ -11,7 +11,9 @@ import type { PictureMode, ProblemView } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { useSize } from "../size";
 import { useCamera } from "./camera";
+import { type Colouring, painterOf } from "./colours";
 import { useDrags } from "./drags";
+import { Legend } from "./Legend";
 import { Node, type NodeEvents } from "./Node";
 import { Minimap, Overview } from "./Overview";
 import { useReveal } from "./reveal";
@@ -36,7 +38,7 @@ interface Props {
 }
 
 export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSeen, children }: Props) {
-  const { layout, draft } = shownGraph;
+  const { layout, draft, ties } = shownGraph;
   const [pane, content] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
   const [actions, editable, pictures] = [useActions(), !useReadOnly(), useTrait("_pictures")];
   const activations = useInsight("activations");
@@ -45,6 +47,12 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
   const size = useSize(pane);
   const { drawn, controls: camera } = useCamera(pane, content, layout, size, shownGraph.graph.is_fixed);
   const { drag, dropOn, handlers } = useDrags(layout, camera);
+
+  const [[colouring, setColouring], profile] = [useState<Colouring>("type"), useTrait("_profile")];
+  const painter = useMemo(() => {
+    const solid = layout.placed.filter(({ open }) => !open).map(({ item }) => item);
+    return painterOf(colouring, solid, profile, ties);
+  }, [colouring, layout, profile, ties]);
 
   const near = useMemo(() => {
     const keeps = (box: Box) => Boolean(drawn && (layout.placed.length <= MOST_UNCULLED || overlap(drawn.box, box)));
@@ -137,7 +145,8 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
   const overflows = drawn && size && !contains(grown(camera.seen(), 4), layout.bounds);
   return (
     <div className="regraft-canvas" data-draft={Boolean(draft)}>
-      <Tools shownGraph={shownGraph} camera={camera} mode={mode} onMode={onMode} onFound={reveal.go} />
+      <Tools {...{ shownGraph, camera, mode, onMode, colouring }} onColouring={setColouring} onFound={reveal.go} />
+      <Legend by={colouring} scale={painter.scale} ties={ties} />
       <div className="regraft-field">
         {/* biome-ignore lint/a11y/useSemanticElements: a fieldset cannot clip and scroll as this must */}
         <div
@@ -162,7 +171,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
           <div className="regraft-content" ref={content} data-stale={stale}>
             <Wires routes={near.routes} direction={layout.direction} />
             {far && drawn ? (
-              <Overview placed={near.placed} zoom={drawn.k} />
+              <Overview placed={near.placed} painter={painter} zoom={drawn.k} />
             ) : (
               near.placed.map((placed) => {
                 const { item } = placed;
@@ -179,6 +188,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
                     problem={problems.size ? paths.map((path) => problems.get(path)).find(Boolean) : undefined}
                     picture={of(thumbnails, item)}
                     health={mode === "gradients" ? of(pictures.gradients, item) : undefined}
+                    painter={painter}
                     events={events}
                   />
                 );
@@ -203,7 +213,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
               : "Assign editor.data, or add an InputLayer, to begin."}
           </p>
         )}
-        {overflows && <Minimap layout={layout} camera={camera} />}
+        {overflows && <Minimap layout={layout} painter={painter} camera={camera} />}
         {children}
       </div>
     </div>

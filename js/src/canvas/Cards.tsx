@@ -1,15 +1,16 @@
-/** What lies over the foot of the graph: a preview, the state of a draft, and the choice of how to join a wire. */
+/** What lies over the foot of the graph: a preview, a task's progress, a draft's state, and the choice of how to join a wire. */
 
 import { useEffect, useRef } from "react";
 import { Button } from "../components/Button";
-import { ReportLine } from "../components/Report";
-import { isLoss } from "../curves";
+import { Notice } from "../components/Notices";
+import { ReportLine, Scores } from "../components/Report";
 import { useActions } from "../editing";
 import type { Layer } from "../graph/layers";
 import type { Preview } from "../kernel/confirmations";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import type { DraftView, Joining } from "../kernel/messages";
-import { capitalised, describeRequest, formatMetric } from "../text";
+import { describeTask } from "../shrinking";
+import { capitalised, describeRequest } from "../text";
 
 interface PreviewProps {
   preview: Preview;
@@ -28,9 +29,6 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
     if (!ready || !from || from.matches('[data-typed="true"]')) return;
     if (from === document.activeElement || !from.isConnected) apply.current?.focus({ preventScroll: true });
   }, [ready, from]);
-  const metrics = Object.keys(report?.after ?? {}).sort(
-    (one, other) => Number(other === "loss") - Number(one === "loss") || Number(isLoss(other)) - Number(isLoss(one)),
-  );
   return (
     <section
       className="regraft-card"
@@ -41,19 +39,7 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
     >
       <strong>{report?.title ?? `Preview of ${describeRequest(gesture)}`}</strong>
       {report ? <ReportLine report={report} /> : <p>{error ?? "Working it out…"}</p>}
-      {report && metrics.length > 0 && (
-        <p className="regraft-scores">
-          {metrics.slice(0, 3).map((name) => {
-            const [before = null, after = 0] = [report.before[name], report.after[name]];
-            return (
-              <span key={name}>
-                {name} {formatMetric(before, [after])} → <b>{formatMetric(after, [before])}</b>{" "}
-              </span>
-            );
-          })}
-        </p>
-      )}
-      {report && metrics.length === 0 && <p>{report.notes.at(-1)}</p>}
+      {report && <Scores report={report} />}
       {waiting > 0 && (
         <footer>
           <Button name="Apply" primary onPress={() => onAnswer(true)} ref={apply} />
@@ -61,6 +47,35 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
           {waiting > 1 && <small>{waiting - 1} more after this</small>}
         </footer>
       )}
+    </section>
+  );
+}
+
+/** The work that the kernel does in the background, and then its error or its preview. */
+export function TaskCard() {
+  const [task, ask, readOnly] = [useTrait("_task"), useAsk(), useReadOnly()];
+  if (!task || readOnly) return null;
+  const { request, state, done, what, error, preview } = task;
+  const cancel = () => ask({ type: "cancel" });
+  if (error) return <Notice kind="error" text={error} onDismiss={cancel} />;
+  return (
+    <section className="regraft-card" data-kind="preview" data-task={request.type} aria-label="Task">
+      <strong role="status">{describeTask(request)}</strong>
+      {preview ? (
+        <>
+          <ReportLine report={preview} />
+          <Scores report={preview} />
+        </>
+      ) : (
+        <progress aria-label="Task progress" max={1} value={done || undefined} />
+      )}
+      <footer>
+        {preview && request.type === "shrink" && (
+          <Button name="Apply" primary onPress={() => ask({ ...request, preview: false })} />
+        )}
+        <Button name="Cancel" onPress={state === "cancelling" ? null : cancel} />
+        {!preview && <small>{state === "cancelling" ? "Cancelling…" : capitalised(what)}</small>}
+      </footer>
     </section>
   );
 }

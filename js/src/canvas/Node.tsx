@@ -6,7 +6,7 @@ import { isInput, type Layer } from "../graph/layers";
 import type { Placed } from "../graph/layout";
 import type { Health, Picture, ProblemView } from "../kernel/messages";
 import { counted, formatCount, formatLarge, formatShape, formatShare, formatShort } from "../text";
-import { colourOf } from "./colours";
+import type { Painter } from "./colours";
 
 export interface NodeEvents {
   pick: (item: Item, extend: boolean, byPointer: boolean) => void;
@@ -25,13 +25,15 @@ interface Props {
   problem: ProblemView | undefined;
   picture: Picture | undefined;
   health: Health | undefined;
+  painter: Painter;
   events: NodeEvents;
 }
 
 export const Node = memo(function Node(props: Props) {
-  const { placed, selected, current, targeted, editable, change, problem, picture, health, events } = props;
+  const { placed, selected, current, targeted, editable, change, problem, picture, health, painter, events } = props;
   const { item, open, x: left, y: top, width, height } = placed;
-  const style = { left, top, width, height, "--rg-kind": colourOf(item) } as CSSProperties;
+  const { colour, tint, text: measured } = painter.paint(item);
+  const style = { left, top, width, height, "--rg-kind": colour, "--rg-fill": open ? 0 : tint } as CSSProperties;
   if (item.kind === "output") {
     return (
       <div className="regraft-output" style={style} data-output={item.label} data-targeted={targeted}>
@@ -50,6 +52,7 @@ export const Node = memo(function Node(props: Props) {
   const type = typeOf(item);
   const shapes = members.at(-1)?.shapes.map(formatShape).join(" ") || (layer?.block ? "" : "(?)");
   const params = members.reduce((sum, member) => sum + member.params, 0);
+  const size = measured ?? (params > 0 && `${params < 1e5 ? formatCount(params) : formatLarge(params)} params`);
   const frozen =
     members.some((member) => member.frozen) && members.every((member) => member.frozen || member.params === 0);
   const partly = !frozen && layer?.wiring && hasFrozen(layer) && "partly frozen";
@@ -59,6 +62,7 @@ export const Node = memo(function Node(props: Props) {
     type,
     shapes && `output ${shapes}`,
     counted(params, "parameter"),
+    measured,
     shared,
     frozen ? "frozen" : partly,
     change,
@@ -78,6 +82,7 @@ export const Node = memo(function Node(props: Props) {
         className="regraft-layer"
         data-item={item.id}
         data-layer={layer?.path}
+        data-tinted={tint > 0 && !open}
         data-change={open ? undefined : change}
         tabIndex={current ? 0 : -1}
         aria-pressed={selected}
@@ -99,7 +104,7 @@ export const Node = memo(function Node(props: Props) {
             ) : (
               <span>{shapes}</span>
             ))}
-          {!open && params > 0 && <small>{params < 1e5 ? formatCount(params) : formatLarge(params)} params</small>}
+          {!open && size && <small>{size}</small>}
         </span>
         <span className="regraft-tags">
           {shared && <em data-tag="shared">{shared}</em>}

@@ -5,31 +5,30 @@ import { type Box, grown } from "../graph/geometry";
 import type { Layout, Placed } from "../graph/layout";
 import { groupBy } from "../grouping";
 import type { CameraControls } from "./camera";
-import { colourOf } from "./colours";
+import type { Painter } from "./colours";
 
 /** One path for each colour. */
-const Shapes = memo(function Shapes({ placed }: { placed: Placed[] }) {
+const Shapes = memo(function Shapes({ placed, painter }: { placed: Placed[]; painter: Painter }) {
   const solid = placed.filter(({ open }) => !open);
-  return [...groupBy(solid, ({ item }) => colourOf(item))].map(([colour, boxes]) => (
+  return [...groupBy(solid, ({ item }) => painter.paint(item).colour)].map(([colour, boxes]) => (
     <path
       key={colour}
-      fill={colour}
-      stroke={colour}
+      style={{ fill: colour, stroke: colour }}
       d={boxes.map(({ x, y, width, height }) => `M${x},${y}h${width}v${height}h${-width}z`).join("")}
     />
   ));
 });
 
-export function Overview({ placed, zoom }: { placed: Placed[]; zoom: number }) {
+export function Overview({ placed, painter, zoom }: { placed: Placed[]; painter: Painter; zoom: number }) {
   return (
     <svg className="regraft-overview" aria-hidden="true" strokeWidth={1 / zoom}>
-      <Shapes placed={placed} />
+      <Shapes placed={placed} painter={painter} />
     </svg>
   );
 }
 
 /** It is stretched to fill its strip, since a deep model is a thousand times longer than it is wide. */
-export function Minimap({ layout, camera }: { layout: Layout; camera: CameraControls }) {
+export function Minimap({ layout, painter, camera }: { layout: Layout; painter: Painter; camera: CameraControls }) {
   const bounds: Box = grown(layout.bounds, layout.bounds.width / 12, layout.bounds.height / 40);
   const marker = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
@@ -68,7 +67,7 @@ export function Minimap({ layout, camera }: { layout: Layout; camera: CameraCont
         preserveAspectRatio="none"
         aria-hidden="true"
       >
-        <Shapes placed={layout.placed} />
+        <Shapes placed={layout.placed} painter={painter} />
       </svg>
       <div ref={marker} />
     </div>

@@ -2,11 +2,12 @@ import { useId, useMemo, useState } from "react";
 import { IconButton } from "../components/Button";
 import { useActions } from "../editing";
 import type { Layer } from "../graph/layers";
-import { matching } from "../graph/search";
+import { findLayers } from "../graph/search";
 import type { PictureMode } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { formatCount } from "../text";
 import type { CameraControls } from "./camera";
+import { COLOURINGS, type Colouring } from "./colours";
 
 const MODES: [PictureMode, string][] = [
   ["weights", "Weights"],
@@ -21,10 +22,12 @@ interface Props {
   camera: CameraControls;
   mode: PictureMode;
   onMode: (mode: PictureMode) => void;
+  colouring: Colouring;
+  onColouring: (colouring: Colouring) => void;
   onFound: (path: string) => void;
 }
 
-export function Tools({ shownGraph, camera, mode, onMode, onFound }: Props) {
+export function Tools({ shownGraph, camera, mode, onMode, colouring, onColouring, onFound }: Props) {
   const { layers, layout, direction, setDirection, setFolds } = shownGraph;
   const folded = layout.placed.some(({ item, open }) => item.children.length > 0 && !open);
   const foldable = folded || layout.placed.some(({ open }) => open);
@@ -40,6 +43,18 @@ export function Tools({ shownGraph, camera, mode, onMode, onFound }: Props) {
         {MODES.map(([value, name]) => (
           <option key={value} value={value}>
             {name}
+          </option>
+        ))}
+      </select>
+      <select
+        aria-label="Colour by"
+        title="Colour the layers by"
+        value={colouring}
+        onChange={(event) => onColouring(event.target.value as Colouring)}
+      >
+        {Object.entries(COLOURINGS).map(([value, name]) => (
+          <option key={value} value={value}>
+            {value === "type" ? "Colour by type" : name}
           </option>
         ))}
       </select>
@@ -65,15 +80,15 @@ export function Tools({ shownGraph, camera, mode, onMode, onFound }: Props) {
 function Search({ layers, onFound }: { layers: Map<string, Layer>; onFound: (path: string) => void }) {
   const [id, actions] = [useId(), useActions()];
   const [query, setQuery] = useState("");
-  const [active, setActive] = useState(0);
+  const [offset, setOffset] = useState(0);
   const [open, setOpen] = useState(false);
   const found = useMemo(
-    () =>
-      open && query.trim()
-        ? matching(layers.values(), query, ({ name, path, type }) => [name, `${path} ${type}`])
-        : null,
+    () => (open && query.trim() ? findLayers([...layers.values()], query) : null),
     [layers, query, open],
   );
+  const { sets = [], singles = [] } = found ?? {};
+  // The sets are above the first layer, where the arrow keys start.
+  const [options, active] = [[...sets, ...singles], sets.length + offset];
   const first = Math.max(0, active - MOST_LISTED + 1);
   const choose = (paths: string[]) => {
     if (paths[0] === undefined) return;
@@ -87,50 +102,51 @@ function Search({ layers, onFound }: { layers: Map<string, Layer>; onFound: (pat
         type="text"
         role="combobox"
         aria-label="Find a layer"
-        aria-expanded={Boolean(found?.length)}
+        aria-expanded={options.length > 0}
         aria-controls={id}
-        aria-activedescendant={found?.[active] && `${id}-${active}`}
-        placeholder="Find a layer or type"
+        aria-activedescendant={options[active] && `${id}-${active}`}
+        placeholder="Find layers"
         spellCheck={false}
         value={query}
         onChange={(event) => {
           setQuery(event.target.value);
-          setActive(0);
+          setOffset(0);
           setOpen(true);
         }}
         onFocus={() => setOpen(true)}
         onBlur={() => setOpen(false)}
         onKeyDown={(event) => {
           const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-          if (step && found) setActive(Math.max(0, Math.min(found.length - 1, active + step)));
+          if (step && found) setOffset(Math.max(-sets.length, Math.min(singles.length - 1, offset + step)));
           else if (event.key === "Escape") setQuery("");
           else if (event.key === "Enter" && found)
-            choose((event.shiftKey ? found : found.slice(active, active + 1)).map(({ path }) => path));
+            choose((event.shiftKey ? singles : options.slice(active, active + 1)).flatMap(({ paths }) => paths));
           else return;
           event.preventDefault();
         }}
       />
       {found && (
         <div className="regraft-menu">
-          <div role="listbox" id={id} aria-label="Layers found" hidden={found.length === 0}>
-            {found.slice(first, first + MOST_LISTED).map(({ path, type }, offset) => (
+          <div role="listbox" id={id} aria-label="Layers found" hidden={options.length === 0}>
+            {options.slice(first, first + MOST_LISTED).map(({ label, detail, paths }, row) => (
               <div
-                key={path}
-                id={`${id}-${first + offset}`}
+                key={label}
+                id={`${id}-${first + row}`}
+                data-several={paths.length > 1}
                 role="option"
                 tabIndex={-1}
-                aria-selected={first + offset === active}
+                aria-selected={first + row === active}
                 onMouseDown={(event) => {
                   event.preventDefault();
-                  choose([path]);
+                  choose(paths);
                 }}
               >
-                <span>{path}</span> <small>{type}</small>
+                <span>{label}</span> <small>{detail}</small>
               </div>
             ))}
           </div>
           <small role="status">
-            {found.length ? `${formatCount(found.length)} found. Shift+Enter selects all.` : "None found."}
+            {singles.length ? `${formatCount(singles.length)} found. Shift+Enter selects all.` : "None found."}
           </small>
         </div>
       )}

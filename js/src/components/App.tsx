@@ -1,6 +1,6 @@
 import { type KeyboardEvent, type MouseEvent, useCallback, useContext, useMemo, useRef, useState } from "react";
 import { Canvas } from "../canvas/Canvas";
-import { DraftCard, JoinCard, PreviewCard } from "../canvas/Cards";
+import { DraftCard, JoinCard, PreviewCard, TaskCard } from "../canvas/Cards";
 import { ActionsContext } from "../editing";
 import { focusOf, useFullScreen, useKeptFocus, useOwnKeys } from "../focus";
 import { changesOf } from "../graph/changes";
@@ -42,7 +42,9 @@ export function App() {
   useOwnKeys(root);
 
   const wide = (useSize(root)?.width ?? 0) >= WIDE;
-  const tabs = TABS.filter((name) => !(name === "Results" && wide && light) && !(readOnly && /Add|Code/.test(name)));
+  const tabs = TABS.filter(
+    (name) => !(name === "Results" && wide && light) && !(readOnly && /Add|Shrink|Code/.test(name)),
+  );
   const tab = tabs.includes(viewState.tab) ? viewState.tab : "Layer";
   const [copies, setCopies] = useState(false);
   const code = { copies, onCopied: useCallback(() => setCopies(false), []) };
@@ -91,7 +93,12 @@ export function App() {
       selectAll: () =>
         actions.select(shownGraph.graph.layers.filter((layer) => !isInput(layer)).map(({ path }) => path)),
       search: () => root.current?.querySelector<HTMLElement>(".regraft-search input")?.focus(),
-      add: () => actions.add(after === undefined ? viewState.spot : { kind: "wire", after, before: null }),
+      add: () =>
+        actions.add(
+          after === undefined || (onSelection && selected.length > (focused?.length ?? 0))
+            ? viewState.spot
+            : { kind: "wire", after, before: null },
+        ),
       escape: () =>
         waiting ? viewState.answer(false) : joining || tab === "Add" ? viewState.cancel() : actions.select([]),
     };
@@ -136,6 +143,7 @@ export function App() {
             <div className="regraft-cards">
               <Notices />
               {!shownGraph.draft && !readOnly && !joined && !preview && <Hints />}
+              <TaskCard />
               {shownGraph.draft && <DraftCard draft={shownGraph.draft} />}
               {joined && <JoinCard source={joining.source} target={joined} onDone={viewState.cancel} />}
               {preview && (

@@ -1,5 +1,5 @@
 import { useConnection, useTrait } from "../kernel/hooks";
-import { counted, formatBytes } from "../text";
+import { counted, formatBytes, formatLarge } from "../text";
 import { ReportLine } from "./Report";
 
 const KERNEL = {
@@ -11,7 +11,7 @@ const KERNEL = {
 };
 
 export function Footer({ layers }: { layers: number }) {
-  const [{ report, params }, { kernel }] = [useTrait("_edits"), useConnection()];
+  const [{ report, params, flops }, { kernel }] = [useTrait("_edits"), useConnection()];
   return (
     <div className="regraft-footer">
       <span className="regraft-kernel" role="status" data-kernel={kernel}>
@@ -23,7 +23,7 @@ export function Footer({ layers }: { layers: number }) {
             <span title={report.title}>{report.title}</span> <ReportLine report={report} />
           </>
         ) : (
-          `${counted(layers, "layer")}, ${counted(params, "parameter")}`
+          `${counted(layers, "layer")}, ${counted(params, "parameter")}, ${formatLarge(flops)} FLOPs`
         )}
       </span>
       <MemoryBar />

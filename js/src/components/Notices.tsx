@@ -74,7 +74,7 @@ interface Props {
   children?: ReactNode;
 }
 
-function Notice({ kind, text, onDismiss, children }: Props) {
+export function Notice({ kind, text, onDismiss, children }: Props) {
   return (
     <div className="regraft-card regraft-notice" data-kind={kind}>
       <span role={kind === "error" ? "alert" : "status"}>

@@ -1,22 +1,52 @@
+import { isLoss } from "../curves";
 import { groupsIn } from "../graph/changes";
 import type { ReportView } from "../kernel/messages";
-import { formatCount } from "../text";
+import { formatCount, formatLarge, formatMetric, listed } from "../text";
 
-const SHOWN = 8;
+export function Sizes({ report }: { report: ReportView }) {
+  const { params_before: params, params_after: paramsAfter, flops_before: flops, flops_after: flopsAfter } = report;
+  return (
+    <small className="regraft-sizes">
+      <span>
+        {formatCount(params)} → {formatCount(paramsAfter)} parameters,
+      </span>{" "}
+      <span>
+        {formatLarge(flops, [flopsAfter])} → {formatLarge(flopsAfter, [flops])} FLOPs
+      </span>
+    </small>
+  );
+}
 
-const sizes = (report: ReportView) =>
-  `${formatCount(report.params_before)} → ${formatCount(report.params_after)} parameters`;
+/** A preview's loss and first metrics, before and after, or why there are none. */
+export function Scores({ report }: { report: ReportView }) {
+  const metrics = Object.keys(report.after).sort(
+    (one, other) => Number(other === "loss") - Number(one === "loss") || Number(isLoss(other)) - Number(isLoss(one)),
+  );
+  if (metrics.length === 0) return <p>{report.notes.at(-1)}</p>;
+  return (
+    <p className="regraft-scores">
+      {metrics.slice(0, 3).map((name) => {
+        const [before = null, after = 0] = [report.before[name], report.after[name]];
+        return (
+          <span key={name}>
+            {name} {formatMetric(before, [after])} → <b>{formatMetric(after, [before])}</b>{" "}
+          </span>
+        );
+      })}
+    </p>
+  );
+}
 
 /** How many weights are in each group. */
 export function ReportLine({ report }: { report: ReportView }) {
   return (
     <span className="regraft-counts">
       {groupsIn(report).map((group) => (
-        <em key={group} data-tag={group} title={report[group].slice(0, SHOWN).join(", ")}>
+        <em key={group} data-tag={group} title={listed(report[group])}>
           {report[group].length} {group}
         </em>
       ))}
-      <small>{sizes(report)}</small>
+      <Sizes report={report} />
     </span>
   );
 }
@@ -25,16 +55,13 @@ export function ReportDetails({ report }: { report: ReportView }) {
   return (
     <section className="regraft-section" aria-label="Last edit">
       <header>
-        {report.title} <small>{sizes(report)}</small>
+        {report.title} <Sizes report={report} />
       </header>
       <div>
         {groupsIn(report).map((group) => (
           <div key={group} data-group={group}>
             <em data-tag={group}>{group}</em>
-            <p>
-              {report[group].slice(0, SHOWN).join(", ")}
-              {report[group].length > SHOWN && ` and ${report[group].length - SHOWN} more`}
-            </p>
+            <p>{listed(report[group])}</p>
           </div>
         ))}
       </div>

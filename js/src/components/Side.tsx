@@ -5,8 +5,10 @@ import { History } from "../panels/History";
 import { Inside } from "../panels/Inside";
 import { Inspector } from "../panels/Inspector";
 import { Palette } from "../panels/Palette";
+import { Shrink } from "../panels/Shrink";
 import { Timeline } from "../panels/Timeline";
 import type { ShownGraph } from "../shownGraph";
+import { HALF_THE_FLOPS } from "../shrinking";
 import type { Tab, ViewState } from "../viewState";
 import { ReportDetails } from "./Report";
 import { Tabs } from "./Tabs";
@@ -31,6 +33,7 @@ export function Side({ shownGraph, viewState, tabs, tab, onRow, code, results }:
   const { selected, spot, called, open } = viewState;
   const layers = selected.flatMap((path) => shownGraph.layers.get(path) ?? []);
   const [layer] = layers.length === 1 ? layers : [];
+  const [budget, setBudget] = useState(HALF_THE_FLOPS);
   // The inspector starts afresh for another layer, but not for a new name: someone may be typing in it.
   const [shown, setShown] = useState({ path: layer?.path, key: 0 });
   if (shown.path !== layer?.path) {
@@ -52,13 +55,16 @@ export function Side({ shownGraph, viewState, tabs, tab, onRow, code, results }:
       {tab === "Layer" && layers.length === 0 && (
         <p className="regraft-section">{readOnly ? "Select a layer to see its settings." : HINT}</p>
       )}
-      {tab === "Layer" && report && <ReportDetails report={report} />}
       {tab === "Inside" &&
         (layer ? (
           <Inside layer={layer} onRow={onRow} />
         ) : (
           <p className="regraft-section">Select one layer to see its weights, activations and gradient.</p>
         ))}
+      {tab === "Shrink" && (
+        <Shrink budget={budget} onBudget={setBudget} selected={selected} confirms={viewState.confirms} />
+      )}
+      {(tab === "Layer" || tab === "Shrink") && report && <ReportDetails report={report} />}
       {tab === "Results" && results}
       {tab === "History" && <History />}
       {tab === "Timeline" && <Timeline epochs={viewState.epochs.count} />}

@@ -48,7 +48,7 @@ export const isInput = ({ role }: Layer) => role === "input";
 export const isStep = ({ block, role }: Layer) => block !== null && role !== "layer";
 
 /** Gives each layer its details, its settings and its totals. */
-export function graphOf({ graph, details, settings }: ModelView): Graph {
+export function graphOf({ graph, details, settings }: Pick<ModelView, "graph" | "details" | "settings">): Graph {
   const completed = (view: GraphView, block: string | null): Graph => {
     return { ...view, layers: view.layers.map((layer) => layerOf(layer, block)) };
   };

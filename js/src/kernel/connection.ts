@@ -2,7 +2,7 @@
 
 import { describeRequest } from "../text";
 import type { KernelStatus, Model } from "./host";
-import type { OutcomeInsight, Pushed, Reply, Request, Results, RowInsights } from "./messages";
+import type { OutcomeInsight, Pushed, Reply, Request, Results, RowInsights, TaskView } from "./messages";
 
 export type ResultOf<Type extends Request["type"]> = Type extends keyof Results ? Results[Type] : null;
 export type ReplyTo<Type extends Request["type"]> = Omit<Reply, "result"> & { result: ResultOf<Type> | null };
@@ -26,10 +26,21 @@ interface Open {
 const TICK_MS = 200;
 const PATIENCE_MS = 1000;
 /** The page asks these of its own accord, so the user is not told when they wait or fail. */
-const QUIET = new Set<Request["type"]>(["sync", "select", "watch", "fields", "inherited", "fitting", "preview"]);
+const QUIET = new Set<Request["type"]>([
+  "sync",
+  "select",
+  "watch",
+  "fields",
+  "inherited",
+  "fitting",
+  "preview",
+  "units",
+]);
 /** These may take long, and their own panels show that they wait or have failed. */
 const SELF_REPORTING = new Set<Request["type"]>(["compare", "formats", "export"]);
-const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints"];
+const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints", "change:_task"];
+
+export const isRunning = (task: TaskView | null) => Boolean(task) && task?.state !== "ended";
 
 export class Connection {
   state: ConnectionState = { kernel: "live", waiting: [], error: null };
@@ -38,6 +49,7 @@ export class Connection {
   private readonly open = new Map<string, Open>();
   private readonly listeners = new Set<() => void>();
   private errors: string[] = [];
+  private turn: Promise<unknown> = Promise.resolve();
   private answered = false;
   private lastNews = 0;
   private lastSync = 0;
@@ -63,7 +75,7 @@ export class Connection {
     const notice = () => {
       this.lossy = this.syncing;
       // A run's last pictures may come after the news of its end.
-      this.unsettled ||= !this.syncing || !this.training;
+      this.unsettled ||= !this.syncing || !this.working;
       this.lastNews = Date.now();
     };
     const timer = setInterval(() => this.tick(), TICK_MS);
@@ -112,12 +124,21 @@ export class Connection {
       }
     });
 
+  /** For what the page asks unbidden. One such request is out at most, and one that is no longer wanted is not sent. */
+  askInTurn = <Type extends Request["type"]>(request: Request & { type: Type }, isWanted: () => boolean) => {
+    const reply = this.turn.then(() => (isWanted() ? this.ask<Type>(request) : null));
+    this.turn = reply;
+    return reply;
+  };
+
   private get syncing() {
     return [...this.open.values()].some(({ request }) => request.type === "sync");
   }
 
-  private get training() {
-    return [this.model.get("_progress"), this.model.get("_control")].some((run) => run?.state === "training");
+  /** Whether a thread of the kernel has news to send. */
+  private get working() {
+    const runs = [this.model.get("_progress"), this.model.get("_control")];
+    return runs.some((run) => run?.state === "training") || isRunning(this.model.get("_task"));
   }
 
   tick() {
@@ -131,10 +152,10 @@ export class Connection {
       if (now - this.lastSync < this.retryMs) return;
       this.retryMs *= 2;
     } else {
-      const { training } = this;
-      const asks = training || this.unsettled || status === "busy" || this.state.kernel === "busy";
+      const { working } = this;
+      const asks = working || this.unsettled || status === "busy" || this.state.kernel === "busy";
       const silence = now - Math.max(this.lastNews, this.lastSync);
-      if (!asks || silence < (training && this.lossy ? TICK_MS / 2 : 0.7 * PATIENCE_MS)) return;
+      if (!asks || silence < (working && this.lossy ? TICK_MS / 2 : 0.7 * PATIENCE_MS)) return;
     }
     this.sync();
   }

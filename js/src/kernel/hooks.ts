@@ -1,9 +1,9 @@
 /** React's view of the kernel. */
 
-import { createContext, useCallback, useContext, useEffect, useRef, useState, useSyncExternalStore } from "react";
-import type { Connection, Insights, ResultOf } from "./connection";
+import { createContext, useCallback, useContext, useEffect, useState, useSyncExternalStore } from "react";
+import { type Connection, type Insights, isRunning, type ReplyTo, type ResultOf } from "./connection";
 import type { Model } from "./host";
-import type { ClassFamily, JsonText, Request, Traits, Watch } from "./messages";
+import type { ClassFamily, JsonText, Request, TaskRequest, Traits, Watch } from "./messages";
 
 export interface Kernel {
   model: Model;
@@ -15,7 +15,10 @@ export interface Kernel {
 export const KernelContext = createContext<Kernel>(null as never);
 export const useAsk = () => useContext(KernelContext).connection.ask;
 
-export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
+export const useTrait = <Name extends keyof Traits>(name: Name) => useFromTrait(name, (value) => value);
+
+/** The component is drawn again only when what it picks from the trait changes. */
+function useFromTrait<Name extends keyof Traits, Part>(name: Name, pick: (value: Traits[Name]) => Part): Part {
   const { model } = useContext(KernelContext);
   const subscribe = useCallback(
     (changed: () => void) => {
@@ -24,8 +27,12 @@ export function useTrait<Name extends keyof Traits>(name: Name): Traits[Name] {
     },
     [model, name],
   );
-  return useSyncExternalStore(subscribe, () => model.get(name));
+  return useSyncExternalStore(subscribe, () => pick(model.get(name)));
 }
+
+/** Whether the kernel has a task in the background, of that type or of any. */
+export const useIsWorking = (type?: TaskRequest["type"]) =>
+  useFromTrait("_task", (task) => isRunning(task) && (type ?? task?.request.type) === task?.request.type);
 
 export const parsed = <Value>(text: JsonText<Value>): Value => JSON.parse(text);
 
@@ -103,29 +110,58 @@ export function useAnswer<Type extends Request["type"]>(request: (Request & { ty
   return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as ResultOf<Type> | null;
 }
 
+/**
+ * For a question that costs a run of the model, and may change faster than it is answered. It is asked once it has
+ * rested, in turn. `replies` has all those for the present weights, or during training only the latest.
+ */
+export function useLatestAnswer<Asked extends Request>(request: Asked | null, restMs: number) {
+  type Answer = [Asked, ReplyTo<Asked["type"]>];
+  const { connection } = useContext(KernelContext);
+  const reached = useFromTrait("_progress", ({ state, epoch, batch }) => state !== "training" && `${epoch} ${batch}`);
+  const setup = useFromTrait("_progress", (progress) => `${progress.data_version} ${progress.repair}`);
+  const moment = `${useTrait("_setup").version} ${setup} ${reached}`;
+  const [preparing, working] = [useFromTrait("_progress", (progress) => progress.preparing), useIsWorking()];
+  const [[of, answers], setAnswers] = useState<[string, Answer[]]>([moment, []]);
+  const [key, replies] = [JSON.stringify(request), of === moment ? answers : []];
+  const reply = replies.find(([asked]) => JSON.stringify(asked) === key)?.[1] ?? null;
+  const asks = request !== null && reply === null && !preparing && !working;
+  useEffect(() => {
+    if (!asks) return;
+    let wanted = true;
+    const timer = setTimeout(async () => {
+      const asked: Asked = JSON.parse(key);
+      const found = await connection.askInTurn<Asked["type"]>(asked, () => wanted);
+      if (found) setAnswers(([was, old]) => [moment, [...(was === moment && reached ? old : []), [asked, found]]]);
+    }, restMs);
+    return () => {
+      wanted = false;
+      clearTimeout(timer);
+    };
+  }, [connection, asks, key, moment, reached, restMs]);
+  return { reply, replies };
+}
+
 export const useFields = (family: ClassFamily, type: string | null) =>
   useAnswer(type === null ? null : { type: "fields", family, class_name: type }, true);
 
 const SETTLE_MS = 150;
 
-/** Tells the kernel what is on screen, once that has settled, and again after each edit. One request is out at most. */
+/** Tells the kernel what is on screen, once that has settled, and again after each edit. */
 export function useWatch(watch: Watch | null) {
-  const ask = useAsk();
+  const { ask, askInTurn } = useContext(KernelContext).connection;
   const [view] = useState(() => Math.random().toString(36).slice(2));
   const key = JSON.stringify([watch, useTrait("_setup").version, useTrait("_progress").data_version]);
-  const latest = useRef<Promise<unknown>>(Promise.resolve());
   useEffect(() => {
     let current = true;
-    const timer = setTimeout(() => {
-      latest.current = latest.current.then(
-        async () => current && ask({ type: "watch", view, watch: JSON.parse(key)[0] }),
-      );
-    }, SETTLE_MS);
+    const timer = setTimeout(
+      () => askInTurn({ type: "watch", view, watch: JSON.parse(key)[0] }, () => current),
+      SETTLE_MS,
+    );
     return () => {
       current = false;
       clearTimeout(timer);
     };
-  }, [ask, view, key]);
+  }, [askInTurn, view, key]);
   useEffect(() => {
     const leave = () => void ask({ type: "watch", view, watch: null });
     addEventListener("pagehide", leave);

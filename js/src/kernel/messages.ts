@@ -21,15 +21,18 @@ export type RunState = "idle" | "training" | "paused";
 
 export type GestureRequest = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest;
 
-export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | CheckpointRequest | NamedCheckpointRequest | OverlayRequest | ExportRequest;
+export type TaskRequest = ShrinkRequest | ProfileRequest;
+
+export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | UnitsRequest | ShrinkRequest | ProfileRequest | CheckpointRequest | CompareRequest | NamedCheckpointRequest | TeacherRequest | OverlayRequest | ExportRequest;
 
 export type BatchLosses = Array<[string, Array<number>, Array<number | null>]>;
 
+/** With several layers in `after`, each gets a new layer of its own. */
 export type InsertRequest = {
   type: "insert";
   class_name: string;
   settings: Settings;
-  after: string;
+  after: string | Array<string>;
   before: string | null;
 };
 
@@ -45,12 +48,12 @@ export type ReplaceRequest = {
   type: "replace";
   class_name: string;
   settings: Settings;
-  name: string;
+  name: string | Array<string>;
 };
 
 export type UpdateRequest = {
   type: "update";
-  name: string;
+  name: string | Array<string>;
   settings: Settings;
 };
 
@@ -92,7 +95,7 @@ export type PreviewRequest = {
 };
 
 export type PlainRequest = {
-  type: "apply" | "discard" | "undo" | "redo" | "pause" | "resume" | "stop" | "script" | "stop_control" | "remove_control" | "formats";
+  type: "apply" | "discard" | "undo" | "redo" | "pause" | "resume" | "stop" | "script" | "stop_control" | "remove_control" | "formats" | "cancel";
 };
 
 /** Undoes or redoes until that many edits are in force. */
@@ -169,15 +172,47 @@ export type FittingRequest = {
   sources: Array<string>;
 };
 
-/** With no name, it takes an unnamed checkpoint, or compares the control run. */
+/** Asks by which widths a layer can be narrowed, and how much each of their units matters. */
+export type UnitsRequest = {
+  type: "units";
+  name: string;
+};
+
+/** Brings the parameters or FLOPs to that fraction of what they are, or multiplies the widths by it. */
+export type ShrinkRequest = {
+  type: "shrink";
+  of: "params" | "flops" | "widths";
+  fraction: number;
+  only: Array<string> | null;
+  multiple_of: number;
+  preview: boolean;
+};
+
+export type ProfileRequest = {
+  type: "profile";
+};
+
+/** With no name, it takes an unnamed checkpoint. */
 export type CheckpointRequest = {
-  type: "checkpoint" | "compare";
+  type: "checkpoint";
   name: string | null;
+};
+
+/** Compares these checkpoints and the present. No name stands for the control run. */
+export type CompareRequest = {
+  type: "compare";
+  names: Array<string | null>;
 };
 
 export type NamedCheckpointRequest = {
   type: "rewind" | "forget";
   name: string;
+};
+
+/** Names the checkpoint from which the runs that the page starts are to learn as well. */
+export type TeacherRequest = {
+  type: "teacher";
+  name: string | null;
 };
 
 export type OverlayRequest = {
@@ -260,12 +295,16 @@ export type DetailsView = {
  * What is alike in several layers is sent once, since a large model is mostly repetition.
  *
  * `unfolded` are the nested models and blocks that start open however large they are, as a task's backbone does.
+ * `widths` are by path, and not ranked. A block's take a `UnitsRequest` to find. Each of `ties` has the paths of the
+ * layers that have to be resized together. A draft has neither.
  */
 export type ModelView = {
   graph: GraphView;
   unfolded: Array<string>;
   details: Array<DetailsView>;
   settings: Array<SettingsView>;
+  widths: Array<[string, Array<Width>]>;
+  ties: Array<Array<string>>;
 };
 
 export type ProblemView = {
@@ -303,6 +342,8 @@ export type ReportView = {
   dropped: Array<string>;
   params_before: number;
   params_after: number;
+  flops_before: number;
+  flops_after: number;
   notes: Array<string>;
   before: Record<string, number>;
   after: Record<string, number>;
@@ -311,10 +352,21 @@ export type ReportView = {
 /** `light` says whether previews and predictions are quick enough to be made without being asked for. */
 export type EditsView = {
   params: number;
+  flops: number;
   light: boolean;
   done: Array<string>;
   undone: Array<string>;
   report: ReportView | null;
+};
+
+/** `done` is from 0 to 1. One that has ended stays only to show its `error` or `preview`. */
+export type TaskView = {
+  request: TaskRequest;
+  state: "running" | "cancelling" | "ended";
+  done: number;
+  what: string;
+  error: string | null;
+  preview: ReportView | null;
 };
 
 export type LossView = {
@@ -386,6 +438,7 @@ export type CheckpointView = {
   automatic: boolean;
   on_host: boolean;
   params: number;
+  flops: number;
   epoch: number;
   metric: [string, number] | null;
   changed_since: boolean;
@@ -411,13 +464,16 @@ export type ControlView = {
 /**
  * It has lists and not dicts, since JavaScript puts keys that look like numbers first.
  *
- * A row of `changed` is a path, a setting and its two values. In `moved`, text says why there is no distance.
+ * The lists from `added` to `moved` are for two versions. A row of `changed` is a path, a setting and its two values.
+ * In `moved`, text says why there is no distance. `quality` is the metric to plot at first.
  */
 export type ComparisonView = {
-  names: [string, string];
-  epochs: [number, number];
-  params: [number, number];
-  metrics: Array<[string, number | null, number | null]>;
+  names: Array<string>;
+  epochs: Array<number>;
+  params: Array<number>;
+  flops: Array<number>;
+  metrics: Array<[string, Array<number | null>]>;
+  quality: string | null;
   added: Array<string>;
   removed: Array<string>;
   renamed: Array<[string, string]>;
@@ -511,6 +567,14 @@ export type RowInsights = {
   outcome?: OutcomeInsight | Insight;
 };
 
+/** What was measured of the present model, by path. It is `outdated` once the weights or the data have changed. */
+export type ProfileView = {
+  milliseconds: Record<string, number>;
+  importance: Record<string, number>;
+  notes: Array<string>;
+  outdated: boolean;
+};
+
 /** `config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot. */
 export type Traits = {
   config: string;
@@ -527,12 +591,15 @@ export type Traits = {
   _checkpoints: Array<CheckpointView>;
   _overlaid: Array<string | null>;
   _overlays: JsonText<Array<OverlayView>>;
+  _teacher: string | null;
   _control: ControlView | null;
   _control_curves: ColumnsView | null;
   _catalog: CatalogView;
   _fields: Record<string, Array<SettingField>>;
   _pictures: PicturesInsight;
   _memory: MemoryInsight;
+  _task: TaskView | null;
+  _profile: ProfileView | null;
 };
 
 /** What shows the user's rows is no trait, since a saved notebook holds every trait. */
@@ -547,6 +614,7 @@ export type Results = {
   fields: Array<SettingField>;
   inherited: Settings;
   fitting: Record<string, ShapeView> | null;
+  units: Array<Width>;
   script: string;
   compare: ComparisonView;
   formats: FormatsView;
@@ -558,6 +626,18 @@ export type Reply = {
   request: string | null;
   error: string | null;
   result: Json;
+};
+
+/**
+ * A setting that may be any multiple of `step`.
+ *
+ * `shares` has one for each unit, in the order in which a narrowing keeps them. It is empty if they are not ranked.
+ */
+export type Width = {
+  setting: string;
+  size: number;
+  step: number;
+  shares: Array<number>;
 };
 
 export type PaletteEntry = {

@@ -1,57 +1,122 @@
 import { useEffect, useRef, useState } from "react";
 import { Button } from "../components/Button";
 import type { ReplyTo } from "../kernel/connection";
-import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import { useAsk, useIsWorking, useReadOnly, useTrait } from "../kernel/hooks";
 import type { ComparisonView } from "../kernel/messages";
-import { formatCount, formatMetric, formatSetting, formatShort } from "../text";
+import { colourFor } from "../pixels";
+import { formatCount, formatLarge, formatMetric, formatSetting, formatShort } from "../text";
+import { SizePlot } from "./SizePlot";
 
-/** A checkpoint, or with no name the control run, beside the present. It is worked out again once training rests. */
-export function Comparison({ name, onBack }: { name: string | null; onBack: () => void }) {
-  const [ask, readOnly] = [useAsk(), useReadOnly()];
+/** A checkpoint's name, or null for the control run. */
+export type Version = string | null;
+
+/** Some versions beside the present. It is worked out again when others are ticked, and once training rests. */
+export function Comparison({ first, onBack }: { first: Version[]; onBack: () => void }) {
+  const [ask, readOnly, checkpoints] = [useAsk(), useReadOnly(), useTrait("_checkpoints")];
   const [progress, control, { version }] = [useTrait("_progress"), useTrait("_control"), useTrait("_setup")];
-  const training = progress.state === "training" || (name === null && control?.state === "training");
-  const reached = [
-    progress.epoch,
-    progress.batch,
-    useTrait("_curves").epochs.at(-1),
-    name === null && control?.reached,
-  ];
-  const now = JSON.stringify([version, progress.data_version, reached]);
-  const [[reply, asked], setReply] = useState<[ReplyTo<"compare"> | null, string | null]>([null, null]);
+  const [ticked, setTicked] = useState(first);
+  const offered = [...checkpoints, ...(control ? [{ name: null, title: "Control" }] : [])];
+  const names = offered.map(({ name }) => name).filter((name) => ticked.includes(name));
+  const ofControl = names.includes(null) ? control : null;
+  const training = progress.state === "training" || ofControl?.state === "training";
+  const reached = [progress.epoch, progress.batch, useTrait("_curves").epochs.at(-1), ofControl?.reached];
+  const now = { names: JSON.stringify(names), moment: JSON.stringify([version, progress.data_version, reached]) };
+  const [[reply, asked], setReply] = useState<[ReplyTo<"compare"> | null, typeof now | null]>([null, null]);
   const root = useRef<HTMLElement>(null);
   async function compare() {
     setReply([null, now]);
-    setReply([await ask({ type: "compare", name }), now]);
+    setReply([await ask({ type: "compare", names }), now]);
   }
-  const stale = reply !== null && asked !== now;
+  const [stale, ofOthers] = [reply !== null && asked?.moment !== now.moment, asked?.names !== now.names];
+  const possible = names.length > 0 && !readOnly;
+  const working = useIsWorking();
   useEffect(() => root.current?.querySelector("button")?.focus(), []);
   useEffect(() => {
-    if (asked === null || (stale && !training && !readOnly)) compare();
+    if (possible && !working && (asked === null || (reply && (ofOthers || (stale && !training))))) compare();
   });
+  const shown = ofOthers ? null : reply;
+  const status = !possible ? "Tick a version." : !shown ? "Evaluating…" : stale && "Training has gone on since.";
   return (
     <section className="regraft-section regraft-comparison" aria-label="Comparison" data-stale={stale} ref={root}>
       <div className="regraft-row">
         <Button name="Back" onPress={onBack} />
-        <Button name="Compare again" onPress={reply && !readOnly ? compare : null} />
-        <p role="status">{reply === null ? "Evaluating both…" : stale && "Training has gone on since."}</p>
+        <Button name="Compare again" onPress={reply && possible ? compare : null} />
+        <p role="status">{!readOnly && status}</p>
       </div>
-      {reply?.error && (
+      {offered.length > 1 || names.length === 0 ? (
+        <fieldset className="regraft-row" aria-label="Versions to compare with now" disabled={readOnly}>
+          {offered.map(({ name, title }) => (
+            <label key={JSON.stringify(name)} title={title}>
+              <input
+                type="checkbox"
+                checked={names.includes(name)}
+                onChange={({ target }) =>
+                  setTicked(target.checked ? [...names, name] : names.filter((each) => each !== name))
+                }
+              />
+              <span>{title}</span>
+            </label>
+          ))}
+        </fieldset>
+      ) : null}
+      {shown?.error && (
         <div role="alert" data-kind="error">
-          {reply.error}
+          {shown.error}
         </div>
       )}
-      {reply?.result && <Sides comparison={reply.result} />}
+      {shown?.result && (
+        <>
+          <Versions comparison={shown.result} />
+          <SizePlot comparison={shown.result} />
+          {shown.result.names.length === 2 && <Differences comparison={shown.result} />}
+          {shown.result.notes.map((note) => (
+            <p key={note}>{note}</p>
+          ))}
+        </>
+      )}
     </section>
   );
 }
 
-function Sides({ comparison }: { comparison: ComparisonView }) {
-  const { names, epochs, params, metrics, added, removed, renamed, changed, moved, notes } = comparison;
-  const rows: [string, string[]][] = [
-    ["epochs", epochs.map(formatCount)],
+function Versions({ comparison: { names, epochs, params, flops, metrics } }: { comparison: ComparisonView }) {
+  const columns: [string, string[]][] = [
     ["parameters", params.map(formatCount)],
-    ...metrics.map(([name, ...values]): [string, string[]] => [name, values.map((each) => formatMetric(each, values))]),
+    ["FLOPs", flops.map((each) => formatLarge(each, flops))],
+    ...metrics.map(([name, values]): [string, string[]] => [name, values.map((each) => formatMetric(each, values))]),
+    ["epochs", epochs.map(formatCount)],
   ];
+  return (
+    // biome-ignore lint/a11y/noNoninteractiveTabindex: it scrolls, so the keyboard must reach it
+    <div className="regraft-versions" tabIndex={0}>
+      <table aria-label="Side by side">
+        <thead>
+          <tr>
+            <td />
+            {columns.map(([name], column) => (
+              <th key={column} scope="col">
+                {name}
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {names.map((name, row) => (
+            <tr key={row}>
+              <th scope="row">
+                <b style={{ borderColor: colourFor(row) }}>{row + 1}</b> {name}
+              </th>
+              {columns.map(([, texts], column) => (
+                <td key={column}>{texts[row]}</td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </div>
+  );
+}
+
+function Differences({ comparison: { added, removed, renamed, changed, moved } }: { comparison: ComparisonView }) {
   const differences: [string, string, string[]][] = [
     ["added", "new", added],
     ["removed", "dropped", removed],
@@ -66,28 +131,6 @@ function Sides({ comparison }: { comparison: ComparisonView }) {
   const furthest = Math.max(1, ...moved.map(([, distance]) => (typeof distance === "number" ? distance : 0)));
   return (
     <>
-      <table aria-label="Side by side">
-        <thead>
-          <tr>
-            <td />
-            {names.map((name, side) => (
-              <th key={side} scope="col">
-                {name}
-              </th>
-            ))}
-          </tr>
-        </thead>
-        <tbody>
-          {rows.map(([name, texts], row) => (
-            <tr key={row}>
-              <th scope="row">{name}</th>
-              {texts.map((text, side) => (
-                <td key={side}>{text}</td>
-              ))}
-            </tr>
-          ))}
-        </tbody>
-      </table>
       <div>
         {found.length === 0 && <p>The graphs are the same.</p>}
         {found.map(([group, tag, texts]) => (
@@ -111,9 +154,6 @@ function Sides({ comparison }: { comparison: ComparisonView }) {
           </tbody>
         </table>
       )}
-      {notes.map((note) => (
-        <p key={note}>{note}</p>
-      ))}
     </>
   );
 }

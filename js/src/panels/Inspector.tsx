@@ -1,12 +1,13 @@
 import { Button } from "../components/Button";
 import { TypedInput } from "../components/TypedInput";
-import { useActions } from "../editing";
+import { oneOrSeveral, useActions } from "../editing";
 import { isInput, type Layer } from "../graph/layers";
 import { useReadOnly, useTrait } from "../kernel/hooks";
 import type { GestureRequest, Json, SettingField, Settings } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { counted, formatBytes, formatLarge, formatSetting, formatShape, objectIn } from "../text";
-import { fieldFor, SettingControl, SettingControls } from "./SettingControl";
+import { fieldFor, MIXED, SettingControl, SettingControls } from "./SettingControl";
+import { Widths } from "./Widths";
 import { Wiring } from "./Wiring";
 
 export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph: ShownGraph }) {
@@ -19,6 +20,8 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
   const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
   const sum = (size: (layer: Layer) => number) => layers.reduce((total, each) => total + size(each), 0);
   const [params, flops] = [sum((each) => each.params), sum((each) => each.flops ?? Number.NaN)];
+  const [paths, widths] = [oneOrSeveral(names), layer && shownGraph.widths.get(layer.path)];
+  const editable = !layers.some((each) => each.block);
   const problem = layer && shownGraph.draft?.problems[layer.path];
 
   const button = (name: string, gesture: GestureRequest, possible: boolean, previews = false) => {
@@ -47,12 +50,16 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
       <div className="regraft-row">
         {button(frozen ? "Unfreeze" : "Freeze", { type: frozen ? "unfreeze" : "freeze", names }, trainable.length > 0)}
         {button("Duplicate", { type: "duplicate", names }, !layers.some(isInput))}
-        {layer && (
+        <Button
+          name="Replace"
+          onPress={
+            readOnly || !editable || layers.some(isInput) ? null : () => actions.add({ kind: "instead", name: paths })
+          }
+        />
+        {!layer && (
           <Button
-            name="Replace"
-            onPress={
-              readOnly || block || isInput(layer) ? null : () => actions.add({ kind: "instead", name: layer.path })
-            }
+            name="Add after each"
+            onPress={readOnly || !editable ? null : () => actions.add({ kind: "wire", after: paths, before: null })}
           />
         )}
         {button("Reset", { type: "reset", names }, params > 0, true)}
@@ -80,10 +87,11 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
           <SublayerSettings layer={layer} />
         </>
       )}
-      {layer && !block && (
+      {layer && widths && <Widths path={layer.path} widths={widths} ties={shownGraph.ties} />}
+      {editable && (
         <fieldset disabled={readOnly}>
-          {layer.role !== "model" && <LayerSettings key={layer.type} layer={layer} />}
-          <Wiring layer={layer} shownGraph={shownGraph} />
+          <LayerSettings key={layer ? layer.type : names.join()} layers={layers} />
+          {layer && <Wiring layer={layer} shownGraph={shownGraph} />}
         </fieldset>
       )}
     </section>
@@ -113,10 +121,10 @@ function SublayerSettings({ layer }: { layer: Layer }) {
 /** A slip of the finger must not build an enormous layer before it is even committed. */
 const isHuge = (value: Json) => typeof value === "number" && value > 2048;
 
-function LayerSettings({ layer }: { layer: Layer }) {
-  const actions = useActions();
+/** The layer's settings, each with its value. */
+function settingsOf(layer: Layer, all: Record<string, SettingField[]>): [SettingField, Json][] {
   const { fields: key, is_stock: isStock, values: settings } = layer.settings;
-  const described = useTrait("_fields")[key] ?? [];
+  const described = layer.role === "model" ? [] : (all[key] ?? []);
   const others = Object.entries(settings).filter(([key]) => !described.some(({ name }) => name === key));
   // Keras leaves a setting out of a config only at its default. Of a user's layer, such a value is not known.
   const known = ({ name, start }: SettingField) => name in settings || start === null || isStock;
@@ -124,25 +132,42 @@ function LayerSettings({ layer }: { layer: Layer }) {
     ...described.filter(known).map((field) => suitedTo(field, settings[field.name])),
     ...others.map(([key, value]) => ({ ...fieldFor(key, value), ...(described.length ? { common: false } : {}) })),
   ];
+  return fields.map((field) => [field, field.name in settings ? (settings[field.name] ?? null) : field.start]);
+}
 
-  const update = (changes: Settings): GestureRequest => ({ type: "update", name: layer.path, settings: changes });
+/** The settings that all the layers have. A change is made in all of them, as one edit. */
+function LayerSettings({ layers }: { layers: Layer[] }) {
+  const [actions, described] = [useActions(), useTrait("_fields")];
+  const [first = [], ...others] = layers.map((layer) => settingsOf(layer, described));
+  const shared = first.flatMap(([field, value]) => {
+    const values = others.flatMap((each) => each.filter(([{ name }]) => name === field.name)).map(([, its]) => its);
+    const agree = values.every((its) => JSON.stringify(its) === JSON.stringify(value));
+    const isCode = [value, ...values].some((each) => objectIn(each)?.is_code);
+    return values.length < others.length || isCode ? [] : [[field, agree ? value : MIXED] as const];
+  });
+  const values = new Map(shared);
+
+  const paths = oneOrSeveral(layers.map(({ path }) => path));
+  const update = (changes: Settings): GestureRequest => ({ type: "update", name: paths, settings: changes });
   const changesFor = ({ name, family }: SettingField, value: Json, part?: Settings): Settings => {
     if (family !== "layers") return { [name]: value };
     // A wrapper hands a setting on to all that it wraps, and makes its backward layer anew if it has none.
     if (part && name !== "backward_layer") return part;
-    return { ...("backward_layer" in settings ? { backward_layer: null } : {}), [name]: value };
+    return {
+      ...(layers.every(({ settings }) => "backward_layer" in settings.values) ? { backward_layer: null } : {}),
+      [name]: value,
+    };
   };
   const render = (field: SettingField) => (
     <SettingControl
       key={field.name}
       field={field}
-      value={field.name in settings ? (settings[field.name] ?? null) : field.start}
+      value={values.get(field) ?? null}
       onCommit={(value, part) => actions.edit(update(changesFor(field, value, part)))}
       onTyping={(value) =>
         actions.hint(value == null || [value].flat().some(isHuge) ? null : update({ [field.name]: value }))
       }
     />
   );
-  const isCode = ({ name }: SettingField) => objectIn(settings[name] ?? null)?.is_code;
-  return <SettingControls fields={fields.filter((field) => !isCode(field))} render={render} />;
+  return <SettingControls fields={[...values.keys()]} render={render} />;
 }

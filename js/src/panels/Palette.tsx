@@ -1,7 +1,7 @@
 import { type FormEvent, type KeyboardEvent, useEffect, useRef, useState } from "react";
 import { PALETTE_TYPE } from "../canvas/drags";
 import { Button } from "../components/Button";
-import { describeSpot, type Spot, useActions } from "../editing";
+import { describeSpot, type Paths, type Spot, useActions } from "../editing";
 import { matching } from "../graph/search";
 import { groupBy } from "../grouping";
 import { useAnswer, useFields, useTrait } from "../kernel/hooks";
@@ -11,6 +11,8 @@ import { formatShape } from "../text";
 import { SettingControl, SettingControls } from "./SettingControl";
 
 const LOOSE: Spot = { kind: "loose", source: null };
+/** Of several layers, the first says which types fit. */
+const firstOf = (paths: Paths) => [paths].flat()[0] ?? "";
 
 interface Props {
   spot: Spot;
@@ -33,8 +35,8 @@ export function Palette({ spot: offered, called, shownGraph, onDone }: Props) {
 
   const sources =
     spot.kind === "instead"
-      ? (shownGraph.layers.get(spot.name)?.sources.map(({ path }) => path) ?? [])
-      : [spot.kind === "wire" ? spot.after : spot.source].filter((path) => path !== null);
+      ? (shownGraph.layers.get(firstOf(spot.name))?.sources.map(({ path }) => path) ?? [])
+      : [spot.kind === "wire" ? firstOf(spot.after) : spot.source].filter((path) => path !== null);
   const fitting = useAnswer(sources.length ? { type: "fitting", sources } : null);
   const fits = ({ name }: PaletteEntry) => !fitting || Object.hasOwn(fitting, name);
   const found = matching(entries, query, ({ name, group, summary }) => [name, `${group} ${summary}`]);
@@ -131,7 +133,9 @@ function NewLayer({
 }) {
   const [actions, described] = [useActions(), useFields("layers", entry.name)];
   const replaces = spot.kind === "instead";
-  const inherited = useAnswer(replaces ? { type: "inherited", class_name: entry.name, name: spot.name } : null);
+  const inherited = useAnswer(
+    replaces ? { type: "inherited", class_name: entry.name, name: firstOf(spot.name) } : null,
+  );
   const fields = replaces && !inherited ? null : described;
   const [settings, setSettings] = useState<Settings>({});
   // Enter commits a field and submits the form in one go, before the state has caught up.

@@ -17,6 +17,9 @@ interface ControlProps {
   within?: string;
 }
 
+/** Stands for the value of a setting in which the selected layers differ. */
+export const MIXED = "(mixed)";
+
 /** For a setting that the kernel has not described. */
 export function fieldFor(name: string, value: Json): SettingField {
   const control = typeof value === "boolean" ? "boolean" : "value";
@@ -38,7 +41,7 @@ export function SettingControl({ field, value: actual, onCommit: send, onTyping,
     <TypedInput
       {...shared}
       {...(numeric ? { type: "number", step: control === "number" ? "any" : 1 } : {})}
-      placeholder={nullable ? "None" : undefined}
+      placeholder={value === MIXED ? MIXED : nullable ? "None" : undefined}
       texts={texts}
       onCommit={(next) => onCommit(read(next))}
       onTyping={(next) => onTyping?.(next ? read(next) : undefined)}
@@ -48,7 +51,9 @@ export function SettingControl({ field, value: actual, onCommit: send, onTyping,
 
   let input: ReactNode = typed([value === null ? "" : formatSetting(value)], one);
   if (control === "object") return <ObjectControl {...{ field, value, onCommit, within }} />;
-  if (control === "boolean" && (typeof value === "boolean" || value === null)) {
+  if (value === MIXED && control !== "choice" && control !== "boolean") {
+    input = typed([""], one);
+  } else if (control === "boolean" && (typeof value === "boolean" || value === null)) {
     input = (
       <input
         {...shared}
@@ -73,9 +78,9 @@ export function SettingControl({ field, value: actual, onCommit: send, onTyping,
     );
   } else if (control === "text" && (typeof value === "string" || value === null)) {
     input = typed([value ?? ""], ([text = ""]) => (text === "" && nullable ? null : text));
-  } else if (control === "choice") {
+  } else if (control === "choice" || value === MIXED) {
     const choices = new Map(
-      [...(field.choices ?? []), ...(nullable ? [null] : [])].map((each) => [formatSetting(each), each]),
+      [...(field.choices ?? [true, false]), ...(nullable ? [null] : [])].map((each) => [formatSetting(each), each]),
     );
     input = (
       <Menu

@@ -4,15 +4,15 @@ import { Swatch } from "../components/Swatch";
 import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
 import type { CheckpointView } from "../kernel/messages";
 import { lookOf } from "../overlays";
-import { counted, formatMetric } from "../text";
-import { Comparison } from "./Comparison";
+import { counted, formatLarge, formatMetric } from "../text";
+import { Comparison, type Version } from "./Comparison";
 import { ControlRun } from "./ControlRun";
 
 /** Checkpoints, latest first, and the control run. `epochs` are the toolbar's. */
 export function Timeline({ epochs }: { epochs: number | null }) {
   const [checkpoints, readOnly] = [useTrait("_checkpoints"), useReadOnly()];
-  const [compared, setCompared] = useState<{ name: string | null; from: Element | null } | null>(null);
-  const compare = (name: string | null) => setCompared({ name, from: document.activeElement });
+  const [compared, setCompared] = useState<{ names: Version[]; from: Element | null } | null>(null);
+  const compare = (...names: Version[]) => setCompared({ names, from: document.activeElement });
   function back() {
     const from = compared?.from;
     setCompared(null);
@@ -20,11 +20,16 @@ export function Timeline({ epochs }: { epochs: number | null }) {
   }
   return (
     <>
-      {compared && <Comparison name={compared.name} onBack={back} />}
+      {compared && <Comparison first={compared.names} onBack={back} />}
       <div hidden={compared !== null}>
         <ControlRun epochs={epochs} onCompare={() => compare(null)} />
         <section className="regraft-section">
           {!readOnly && <Taking names={checkpoints.map(({ name }) => name)} />}
+          {checkpoints.length > 1 && !readOnly && (
+            <div>
+              <Button name="Compare all" onPress={() => compare(...checkpoints.map(({ name }) => name))} />
+            </div>
+          )}
           <ol className="regraft-timeline" aria-label="Checkpoints" hidden={checkpoints.length === 0}>
             {checkpoints.toReversed().map((each) => (
               <Row key={each.name} checkpoint={each} onCompare={() => compare(each.name)} />
@@ -88,13 +93,14 @@ function Taking({ names }: { names: string[] }) {
 function Row({ checkpoint, onCompare }: { checkpoint: CheckpointView; onCompare: () => void }) {
   const [ask, readOnly] = [useAsk(), useReadOnly()];
   const [asking, setAsking] = useState(false);
-  const { name, title, automatic, on_host: onHost, epoch, params, metric } = checkpoint;
+  const { name, title, automatic, on_host: onHost, epoch, params, flops, metric } = checkpoint;
   const slot = useTrait("_overlaid").indexOf(name);
   const [ticked, tick] = useUnanswered(slot >= 0, (shown) => ask({ type: "overlay", name, shown }));
   const others = useTrait("_checkpoints").map((each) => each.metric?.[1] ?? null);
   const facts = [
     `epoch ${epoch}`,
     counted(params, "parameter"),
+    `${formatLarge(flops)} FLOPs`,
     metric && `${metric[0]}${checkpoint.changed_since ? " was" : ""} ${formatMetric(metric[1], others)}`,
     onHost && "on the host",
   ];

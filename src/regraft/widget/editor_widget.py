@@ -78,7 +78,7 @@ class EditorWidget(_SyncedTraits):
     config = traitlets.Dict().tag(sync=True, echo_update=False, to_json=lambda _, widget: widget._to_sync["config"])
 
     def __init__(self, state: EditorState) -> None:
-        self._handler: MessageHandler | None = MessageHandler(state, self._control_moved)
+        self._handler: MessageHandler | None = MessageHandler(state, self._control_moved, self._task_moved)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
         self._to_sync = cast(Traits, {"config": "{}"})
@@ -126,7 +126,7 @@ class EditorWidget(_SyncedTraits):
             self._update(at_once)
 
     def _after_cell(self, _result: Any = None) -> None:
-        if (handler := self._handler) is not None and not handler.state.run.is_running:
+        if (handler := self._handler) is not None and not (handler.state.run.is_running or handler.tasks.is_running):
             with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
                 handler.state.catch_up()
             self._follow_model(at_once=True)
@@ -135,7 +135,8 @@ class EditorWidget(_SyncedTraits):
         if (handler := self._handler) is not None:
             if self._events is not None:
                 self._events.unregister("post_run_cell", self._after_cell)
-            handler.remove_control()  # Outside the lock, which its thread may want before it ends.
+            handler.remove_control()  # Outside the lock, which their threads may want before they end.
+            handler.tasks.stop()
         with self._sending:
             if self._handler is not None:
                 self._handler.state.listeners.remove(self._follow)
@@ -191,16 +192,17 @@ class EditorWidget(_SyncedTraits):
         """An edit may be half made on another thread. What goes by `edits` is worked out again when that has ended."""
         state, drafts, traits = handler.state, handler.drafts, self._to_sync
         edits, history, revision = state.version, state.history, state.revision
+        data = state.data_shapes(revision.checked)
         if self._has_changed("config", revision):
             handler.watching.forget()
             traits["config"], self._shown["sent"] = state_views.config_of(revision.checked)
             traits["_catalog"] = state_views.catalog_of(handler.catalog)
-        if self._has_changed("model", revision, unfolded := handler.blocks.unfolded):
-            traits["_model"] = handler.viewer.view(revision.checked.graph, revision.checked)
-        if self._has_changed("edits", edits):
+        if self._has_changed("model", revision, unfolded := handler.blocks.unfolded, data):
+            traits["_model"] = handler.viewer.view(revision.checked.graph, revision.checked, data, revision)
+        if self._has_changed("edits", edits, data):
             traits["_edits"] = state_views.edits_of(state)
         if self._has_changed("draft", draft := drafts.draft, unfolded):
-            traits["_draft"] = state_views.draft_of(draft, handler.blocks)
+            traits["_draft"] = state_views.draft_of(draft, handler.blocks, data)
         if self._has_changed("graph", revision, draft):
             kinds = state_views.kinds_in(drafts.graph())
             if self._has_changed("kinds", kinds):
@@ -213,6 +215,7 @@ class EditorWidget(_SyncedTraits):
             traits["_batches"] = state_views.batches_of(history)
         self._show_versions(handler, traits)
         traits["_pictures"], traits["_memory"] = (handler.watching.insights[topic] for topic in ("pictures", "memory"))
+        traits["_task"], traits["_profile"] = handler.tasks.view(), handler.tasks.profile()
         traits["_drafting"] = {"can_redo": drafts.can_redo, "notice": drafts.notice}
         traits["_selected"] = handler.selected
         traits["_progress"] = state_views.progress_of(state)
@@ -223,9 +226,10 @@ class EditorWidget(_SyncedTraits):
         checkpoints, overlays, control = handler.state.checkpoints, handler.overlays, handler.control
         if self._has_changed("checkpoints", version := checkpoints.version):
             overlays.keep_to(listing := checkpoints.listing())
-            traits["_checkpoints"] = [state_views.checkpoint_of(each) for each in listing]
+            traits["_checkpoints"] = [state_views.checkpoint_of(handler.state, each) for each in listing]
         if self._has_changed("overlays", version, slots := overlays.slots):
             traits["_overlaid"], traits["_overlays"] = list(slots), overlays.curves(checkpoints.listing())
+        traits["_teacher"] = handler.teacher
         traits["_control"] = control.view() if control else None
         if self._has_changed("control", control and control.fork.history.version):
             traits["_control_curves"] = state_views.columns_of(control.fork.history) if control else None
@@ -259,6 +263,15 @@ class EditorWidget(_SyncedTraits):
             self._behind = True
             self._update(at_once=has_new_state)
 
+    def _task_moved(self, has_ended: bool) -> None:
+        """Until it has ended, its thread holds the editor's lock, so the update is left to a timer."""
+        self._behind = True
+        if not has_ended:
+            self._update_later()
+        elif (handler := self._handler) is not None:
+            handler.watching.look(paced=False)
+            self._update(at_once=True)
+
     def _update(self, at_once: bool = False) -> None:
         if at_once or not self._share.wait:
             self._behind = False
@@ -266,7 +279,11 @@ class EditorWidget(_SyncedTraits):
                 if (handler := self._handler) is not None:
                     handler.watching.follow_weights()
                 self._refresh()
-        elif self._late_update is None:
+        else:
+            self._update_later()
+
+    def _update_later(self) -> None:
+        if self._late_update is None:
             with self._sending:
                 if self._late_update is None and self._handler is not None:
                     # A little late: while batches go on, the next one brings the update.

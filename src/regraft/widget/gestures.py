@@ -12,7 +12,7 @@ from regraft.catalog.catalog import Catalog
 from regraft.editing.edit_methods import EditRecorder
 from regraft.errors import EditError, quoted, refusing
 from regraft.graph.edits import duplicated
-from regraft.graph.layer_paths import find, free_name, holder_of, last_name, stem_of
+from regraft.graph.layer_paths import as_names, find, free_name, holder_of, last_name, stem_of
 from regraft.graph.model_config import COPY_OF, unchecked_config_text
 from regraft.graph.structure import Graph, Json, Node, Ref
 from regraft.graph.sublayers import is_within
@@ -32,14 +32,14 @@ class Gesture:
 
     Attributes:
         wires: Whether it may leave the graph half wired, and so begin a draft.
-        selects: The layers that it makes.
+        selects: The layers that it makes. None if their names are known only once it is made.
         cuts: The source and target of the wire that it cuts.
         mends: The same, of the wire that it adds. In a draft, the two cancel out.
     """
 
     perform: Callable[[EditRecorder], object]
     wires: bool = False
-    selects: tuple[str, ...] = ()
+    selects: tuple[str, ...] | None = ()
     cuts: tuple[str, str] | None = None
     mends: tuple[str, str] | None = None
 
@@ -54,19 +54,20 @@ class Gestures:
             fields = {**fields, "settings": settings_from_page(fields["settings"])}
         match kind:
             case "insert":
-                layer, path = self._new(fields["class_name"], fields["settings"], graph, fields["after"])
+                first, *others = as_names(fields["after"]) or ("",)
+                layer, path = self._new(fields["class_name"], fields["settings"], graph, first)
                 wires = self.merges(fields["class_name"]) or (graph.is_bare and len(graph.nodes) > 1)
                 insert = methodcaller("insert", layer, after=fields["after"], before=fields["before"])
-                return Gesture(insert, wires, (path,))
+                return Gesture(insert, wires, None if others else (path,))
             case "place":
                 layer, path = self._new(fields["class_name"], fields["settings"], graph)
                 return Gesture(partial(self._place, layer, fields["source"]), True, (path,))
             case "replace":
-                with refusing(f'replace "{fields["name"]}"'):
-                    name = find(graph, fields["name"]).name
-                    settings = self.inherited(graph, fields["class_name"], fields["name"]) | fields["settings"]
-                    layer = self._catalog.make(fields["class_name"], settings, name)
-                return Gesture(methodcaller("replace", fields["name"], layer), self.merges(fields["class_name"]))
+                made = partial(self._replacement, fields["class_name"], fields["settings"], graph)
+                layers = {path: made(path) for path in as_names(fields["name"])}
+                return Gesture(
+                    lambda edits: [edits.replace(*each) for each in layers.items()], self.merges(fields["class_name"])
+                )
             case "update":  # A width on which parts must agree waits in a draft until the others have it too.
                 return Gesture(lambda edits: edits.update(fields["name"], **fields["settings"]), graph.has_parts)
             case "rename":
@@ -108,6 +109,11 @@ class Gestures:
                 stem_of(class_name.partition(" ")[0]).removesuffix("_layer"), holder_of(graph, beside).nodes
             )
             return self._catalog.make(class_name, settings, name), parent + slash + name
+
+    def _replacement(self, class_name: str, settings: dict[str, Any], graph: Graph, path: str) -> Any:
+        with refusing(f'replace "{path}"'):
+            name = find(graph, path).name
+            return self._catalog.make(class_name, self.inherited(graph, class_name, path) | settings, name)
 
     def _place(self, layer: Any, source: str | None, edits: EditRecorder) -> None:
         edits.insert(layer, inputs=None if type(layer).__name__ == "InputLayer" else [])

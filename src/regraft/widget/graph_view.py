@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from regraft.catalog.setting_fields import SettingField
-from regraft.graph.flops import flops_of
+from regraft.editing.activations import activation_of, is_only_activation
+from regraft.graph.flops import DataShapes, flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, Ref
+from regraft.insight.profile import tied_layers
+from regraft.insight.widths import known_widths
 from regraft.model.constructor_arguments import plain_arguments
 from regraft.model.copying import serialize
+from regraft.weights.revision import Revision
 from regraft.widget.messages import (
     BlockWiring,
     DetailsView,
@@ -44,9 +48,11 @@ class GraphViewer:
         self._layers: dict[str, _Described] = {}
         self._settings: dict[str, SettingsView] = {}
 
-    def view(self, graph: Graph, checked: CheckedGraph) -> JsonText[ModelView]:
-        """`checked` is as much of `graph` as has shapes. In a draft that may be only a part."""
-        flops = flops_of(checked)
+    def view(
+        self, graph: Graph, checked: CheckedGraph, data: DataShapes, revision: Revision | None = None
+    ) -> JsonText[ModelView]:
+        """`checked` is as much of `graph` as has shapes. A draft has no `revision`, and that may be only a part."""
+        flops = flops_of(checked, data)
         layers: dict[str, _Described] = {}
         details: list[DetailsView] = []
         details_at: dict[object, int] = {}
@@ -95,7 +101,10 @@ class GraphViewer:
         self._settings = {key: self._settings.get(key) or _settings_view(key) for key in settings_at}
         unfolded = [name for name, node in graph.nodes.items() if (node.inner and graph.model_class) or node.unfollowed]
         settings = list(self._settings.values())
-        return JsonText.of(ModelView(graph=outermost, unfolded=unfolded, details=details, settings=settings))
+        widths, ties = (known_widths(revision), tied_layers(revision.channel_layout)) if revision else ([], [])
+        return JsonText.of(
+            ModelView(graph=outermost, unfolded=unfolded, details=details, settings=settings, widths=widths, ties=ties)
+        )
 
 
 def _described(node: Node, prefix: str, checked: CheckedGraph, earlier: _Described | None) -> _Described:
@@ -139,6 +148,8 @@ def _settings_key(node: Node) -> str:
     shown = {key: value for key, value in settings.items() if key not in ("name", "trainable", "batch_shape")}
     if isinstance(shape := settings.get("batch_shape"), list | tuple):
         shown["shape"] = shape[1:]
+    if is_only_activation(node) and not node.is_operation:  # `update` takes one, and makes it an Activation.
+        shown["activation"] = activation_of(node)
     return json.dumps([str(node.spec.get("module")), node.class_name, shown])
 
 

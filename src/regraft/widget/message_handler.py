@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from regraft.catalog.catalog import Catalog
 from regraft.editing.undo import rewind, undo_or_redo
 from regraft.errors import EditError, cause_of, quoted, refusing
 from regraft.graph.layer_paths import find, located
+from regraft.insight.widths import ranked_widths
 from regraft.model.internals import inner_optimizer, no_decay_pattern, skips_weight_decay
 from regraft.model.optimizer_attributes import MAIN
 from regraft.state.editor_state import EditorState
@@ -33,16 +34,26 @@ from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
 from regraft.widget.graph_view import GraphViewer, fields_for_page, settings_for_page
 from regraft.widget.sublayer_views import BlockViewer
+from regraft.widget.tasks import Tasks
 from regraft.widget.watching import Watching
+
+_WITHOUT_THE_LOCK = (
+    *("sync", "watch", "select", "unfold", "fields", "inherited", "fitting", "overlay", "teacher", "discard"),
+    *("cancel", "stop", "resume", "stop_control"),
+)
+"""The requests that can be carried out while a task runs."""
 
 
 class MessageHandler:
-    """All that the widget holds of an editor. `control_listener` hears the events of the control run."""
+    """All that the widget holds of an editor. The listeners hear of the control run and of the tasks."""
 
-    def __init__(self, state: EditorState, control_listener: Callable[[Event], None]) -> None:
+    def __init__(
+        self, state: EditorState, control_listener: Callable[[Event], None], task_listener: Callable[[bool], None]
+    ) -> None:
         self.state = state
         self.catalog = Catalog(state)
         self.watching = Watching(state)
+        self.tasks = Tasks(state, self.watching, task_listener)
         self.blocks = BlockViewer(state.context)
         self.viewer = GraphViewer(self.blocks)
         self._gestures = Gestures(state, self.catalog)
@@ -51,6 +62,14 @@ class MessageHandler:
         self.overlays = state_views.Overlays()
         self.control: ControlRun | None = None
         self._control_listener = control_listener
+        self._teacher: str | None = None
+
+    @property
+    def teacher(self) -> str | None:
+        """The checkpoint that the page's runs learn from, until it is forgotten."""
+        if self._teacher is not None and all(each.name != self._teacher for each in self.state.checkpoints.listing()):
+            self._teacher = None
+        return self._teacher
 
     @property
     def selected(self) -> list[str]:
@@ -60,11 +79,15 @@ class MessageHandler:
     def perform(self, kind: str, fields: dict[str, Any]) -> Any:
         """Requests may come on several threads at once."""
         state, drafts = self.state, self.drafts
+        if kind not in _WITHOUT_THE_LOCK:
+            self.tasks.make_way()
         if kind in messages.GESTURES:
             with self._on_the_graph():
-                gesture, selected = self._gestures.read(kind, fields, drafts.graph()), self.selected
+                gesture, selected = self._gestures.read(kind, fields, before := drafts.graph()), self.selected
                 drafts.make(gesture)
-            self._select(list(gesture.selects or selected))
+                if (made := gesture.selects) is None:
+                    made = tuple(path for path, _ in drafts.graph().walk() if not located(before, path))
+            self._select(list(made or selected))
             return None
         match kind:
             case "preview":
@@ -85,7 +108,9 @@ class MessageHandler:
             case "unfold":
                 self.blocks.unfolded = frozenset(fields["names"])
             case "train" if not state.run.is_running:  # A double click starts one run.
-                runs.fit(state, fields["epochs"], replace(state.last_options, verbose="auto"), background=True)
+                self._fit(fields["epochs"])
+            case "step" if self.teacher is not None and not state.run.is_running:
+                self._fit(fields["epochs"], batches=1)
             case "step":
                 runs.step(state, fields["epochs"], replace(state.last_options, verbose="auto"))
             case "pause":
@@ -109,6 +134,14 @@ class MessageHandler:
                 return settings_for_page(self._gestures.inherited(drafts.graph(), **fields))
             case "fitting":
                 return self._fitting(fields["sources"])
+            case "units":
+                return ranked_widths(state, fields["name"])
+            case "shrink" if drafts.draft:
+                raise EditError("Cannot shrink while a draft is open. Finish or discard it.")
+            case "shrink" | "profile":
+                self.tasks.start(cast(messages.TaskRequest, {"type": kind, **fields}))
+            case "cancel":
+                self.tasks.cancel()
             case "script":
                 return script_of(state)
             case "checkpoint":
@@ -117,10 +150,13 @@ class MessageHandler:
                 rewind(state, fields["name"])
             case "forget":
                 forget_checkpoint(state, fields["name"])
+            case "teacher":
+                with refusing("choose the teacher"):
+                    self._teacher = None if fields["name"] is None else state.checkpoints.find(fields["name"]).name
             case "overlay":
                 self.overlays.choose(fields["name"], fields["shown"], self.state.checkpoints.listing())
             case "compare":
-                return self._compare(fields["name"])
+                return self._compare(fields["names"])
             case "control" if self.control is None:
                 self._start_control(fields["epochs"])
             case "stop_control" if self.control is not None:
@@ -160,6 +196,10 @@ class MessageHandler:
                     return
         undo_or_redo(self.state, verb)
 
+    def _fit(self, epochs: int, batches: int | None = None) -> None:
+        options = replace(self.state.last_options, verbose="auto")
+        runs.fit(self.state, epochs, options, background=True, batches=batches, teacher=self.teacher)
+
     def _start_control(self, epochs: int) -> None:
         self.control = ControlRun(self.state, epochs)
         try:
@@ -168,16 +208,20 @@ class MessageHandler:
             self.remove_control()
             raise
 
-    def _compare(self, name: str | None) -> messages.ComparisonView:
-        """With no name, the control run."""
+    def _compare(self, names: list[str | None]) -> messages.ComparisonView:
         with refusing("compare"):
-            if name is not None:
-                other = ComparedModel.checkpoint(name, self.state)
-            elif self.control is not None:
-                other = ComparedModel.present("control", self.control.fork)
-            else:
-                raise EditError("there is no control run.")
-            return state_views.comparison_of(compare(other, ComparedModel.present("now", self.state)))
+            if not names:
+                raise EditError("no version is named.")
+            others = [self._version(name) for name in names]
+            return state_views.comparison_of(compare(*others, ComparedModel.present("now", self.state)))
+
+    def _version(self, name: str | None) -> ComparedModel:
+        """With no name, the control run."""
+        if name is not None:
+            return ComparedModel.checkpoint(name, self.state)
+        if self.control is None:
+            raise EditError("there is no control run.")
+        return ComparedModel.present("control", self.control.fork)
 
     def _select(self, paths: list[str]) -> None:
         """A layer that has gone since the click is left out."""

@@ -16,6 +16,7 @@ from regraft.insight.health import Health
 from regraft.insight.layer_views import WeightView
 from regraft.insight.pictures import Picture
 from regraft.insight.predictions import Outcome
+from regraft.insight.widths import Width
 
 T = TypeVar("T")
 
@@ -39,10 +40,12 @@ class JsonText(str, Generic[T]):
 
 
 class InsertRequest(TypedDict):
+    """With several layers in `after`, each gets a new layer of its own."""
+
     type: Literal["insert"]
     class_name: str
     settings: Settings
-    after: str
+    after: str | list[str]
     before: str | None
 
 
@@ -59,12 +62,12 @@ class ReplaceRequest(TypedDict):
     type: Literal["replace"]
     class_name: str
     settings: Settings
-    name: str
+    name: str | list[str]
 
 
 class UpdateRequest(TypedDict):
     type: Literal["update"]
-    name: str
+    name: str | list[str]
     settings: Settings
 
 
@@ -123,7 +126,7 @@ class PreviewRequest(TypedDict):
 class PlainRequest(TypedDict):
     type: Literal[
         "apply", "discard", "undo", "redo", "pause", "resume", "stop", "script", "stop_control", "remove_control",
-        "formats",
+        "formats", "cancel",
     ]  # fmt: skip
 
 
@@ -207,16 +210,56 @@ class FittingRequest(TypedDict):
     sources: list[str]
 
 
-class CheckpointRequest(TypedDict):
-    """With no name, it takes an unnamed checkpoint, or compares the control run."""
+class UnitsRequest(TypedDict):
+    """Asks by which widths a layer can be narrowed, and how much each of their units matters."""
 
-    type: Literal["checkpoint", "compare"]
+    type: Literal["units"]
+    name: str
+
+
+class ShrinkRequest(TypedDict):
+    """Brings the parameters or FLOPs to that fraction of what they are, or multiplies the widths by it."""
+
+    type: Literal["shrink"]
+    of: Literal["params", "flops", "widths"]
+    fraction: int | float
+    only: list[str] | None
+    multiple_of: int
+    preview: bool
+
+
+class ProfileRequest(TypedDict):
+    type: Literal["profile"]
+
+
+TaskRequest = ShrinkRequest | ProfileRequest
+"""These are answered at once, and go on in the background. `Traits._task` follows them, and "cancel" ends them."""
+
+
+class CheckpointRequest(TypedDict):
+    """With no name, it takes an unnamed checkpoint."""
+
+    type: Literal["checkpoint"]
     name: str | None
+
+
+class CompareRequest(TypedDict):
+    """Compares these checkpoints and the present. No name stands for the control run."""
+
+    type: Literal["compare"]
+    names: list[str | None]
 
 
 class NamedCheckpointRequest(TypedDict):
     type: Literal["rewind", "forget"]
     name: str
+
+
+class TeacherRequest(TypedDict):
+    """Names the checkpoint from which the runs that the page starts are to learn as well."""
+
+    type: Literal["teacher"]
+    name: str | None
 
 
 class OverlayRequest(TypedDict):
@@ -247,8 +290,12 @@ Request = (
     | FieldsRequest
     | InheritedRequest
     | FittingRequest
+    | UnitsRequest
+    | TaskRequest
     | CheckpointRequest
+    | CompareRequest
     | NamedCheckpointRequest
+    | TeacherRequest
     | OverlayRequest
     | ExportRequest
 )
@@ -327,12 +374,16 @@ class ModelView(TypedDict):
     """What is alike in several layers is sent once, since a large model is mostly repetition.
 
     `unfolded` are the nested models and blocks that start open however large they are, as a task's backbone does.
+    `widths` are by path, and not ranked. A block's take a `UnitsRequest` to find. Each of `ties` has the paths of the
+    layers that have to be resized together. A draft has neither.
     """
 
     graph: GraphView
     unfolded: list[str]
     details: list[DetailsView]
     settings: list[SettingsView]
+    widths: list[tuple[str, list[Width]]]
+    ties: list[list[str]]
 
 
 class ProblemView(TypedDict):
@@ -375,6 +426,8 @@ class ReportView(TypedDict):
     dropped: list[str]
     params_before: int
     params_after: int
+    flops_before: int
+    flops_after: int
     notes: list[str]
     before: dict[str, float]
     after: dict[str, float]
@@ -384,10 +437,22 @@ class EditsView(TypedDict):
     """`light` says whether previews and predictions are quick enough to be made without being asked for."""
 
     params: int
+    flops: int
     light: bool
     done: list[str]
     undone: list[str]
     report: ReportView | None
+
+
+class TaskView(TypedDict):
+    """`done` is from 0 to 1. One that has ended stays only to show its `error` or `preview`."""
+
+    request: TaskRequest
+    state: Literal["running", "cancelling", "ended"]
+    done: float
+    what: str
+    error: str | None
+    preview: ReportView | None
 
 
 class LossView(TypedDict):
@@ -465,6 +530,7 @@ class CheckpointView(TypedDict):
     automatic: bool
     on_host: bool
     params: int
+    flops: int
     epoch: float
     metric: tuple[str, float] | None
     changed_since: bool
@@ -490,13 +556,16 @@ class ControlView(TypedDict):
 class ComparisonView(TypedDict):
     """It has lists and not dicts, since JavaScript puts keys that look like numbers first.
 
-    A row of `changed` is a path, a setting and its two values. In `moved`, text says why there is no distance.
+    The lists from `added` to `moved` are for two versions. A row of `changed` is a path, a setting and its two values.
+    In `moved`, text says why there is no distance. `quality` is the metric to plot at first.
     """
 
-    names: tuple[str, str]
-    epochs: tuple[int, int]
-    params: tuple[int, int]
-    metrics: list[tuple[str, float | None, float | None]]
+    names: list[str]
+    epochs: list[int]
+    params: list[int]
+    flops: list[int]
+    metrics: list[tuple[str, list[float | None]]]
+    quality: str | None
     added: list[str]
     removed: list[str]
     renamed: list[tuple[str, str]]
@@ -580,6 +649,15 @@ class RowInsights(TypedDict, total=False):
     outcome: OutcomeInsight | Insight
 
 
+class ProfileView(TypedDict):
+    """What was measured of the present model, by path. It is `outdated` once the weights or the data have changed."""
+
+    milliseconds: dict[str, float]
+    importance: dict[str, float]
+    notes: list[str]
+    outdated: bool
+
+
 # The three ways to the page.
 
 
@@ -600,12 +678,15 @@ class Traits(TypedDict):
     _checkpoints: list[CheckpointView]
     _overlaid: list[str | None]
     _overlays: JsonText[list[OverlayView]]
+    _teacher: str | None
     _control: ControlView | None
     _control_curves: ColumnsView | None
     _catalog: CatalogView
     _fields: dict[str, list[SettingField]]
     _pictures: PicturesInsight
     _memory: MemoryInsight
+    _task: TaskView | None
+    _profile: ProfileView | None
 
 
 class Pushed(TypedDict):
@@ -622,6 +703,7 @@ class Results(TypedDict):
     fields: list[SettingField]
     inherited: Settings
     fitting: dict[str, ShapeView] | None
+    units: list[Width]
     script: str
     compare: ComparisonView
     formats: FormatsView

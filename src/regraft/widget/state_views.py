@@ -10,11 +10,14 @@ import numpy as np
 from regraft.catalog.catalog import Catalog
 from regraft.catalog.setting_fields import SettingField
 from regraft.data.sources import Arrays
+from regraft.editing.activations import is_only_activation
 from regraft.editing.edit_checks import mismatches, missing_classes
 from regraft.errors import EditError
+from regraft.graph.flops import DataShapes, total_flops
 from regraft.graph.model_config import config_text
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Json
+from regraft.insight.profile import Profile
 from regraft.report import Report
 from regraft.state.checkpoints import Checkpoint
 from regraft.state.editor_state import EditorState
@@ -39,6 +42,7 @@ from regraft.widget.messages import (
     MarkView,
     OverlayView,
     ProblemView,
+    ProfileView,
     ProgressView,
     ReportView,
     SetupView,
@@ -59,17 +63,20 @@ def config_of(checked: CheckedGraph) -> tuple[str, Json]:
     return json.dumps(value) if "Infinity" in text or "NaN" in text else text, value
 
 
-def draft_of(draft: Draft | None, blocks: BlockViewer) -> DraftView | None:
+def draft_of(draft: Draft | None, blocks: BlockViewer, data: DataShapes) -> DraftView | None:
     if draft is None:
         return None
     problems = {path: ProblemView(kind=kind, text=text) for path, (kind, text) in draft.problems.items()}
-    return DraftView(model=GraphViewer(blocks).view(draft.graph, draft.checked), problems=problems)
+    return DraftView(model=GraphViewer(blocks).view(draft.graph, draft.checked, data), problems=problems)
 
 
 def edits_of(state: EditorState) -> EditsView:
+    revision = state.revision
+    data = state.data_shapes(revision.checked)
     return {
-        "params": state.revision.params,
-        "light": is_light(state.revision.checked),
+        "params": revision.params,
+        "flops": total_flops(revision.checked, data),
+        "light": is_light(revision.checked, data),
         "done": [step.action for step in state.undoable],
         "undone": [step.action for step in reversed(state.redoable)],
         "report": report_of(state.last_report),
@@ -88,10 +95,20 @@ def report_of(report: Report | None) -> ReportView | None:
         "dropped": list(report.dropped),
         "params_before": report.params_before,
         "params_after": report.params_after,
+        "flops_before": report.flops_before,
+        "flops_after": report.flops_after,
         "notes": list(report.notes),
         "before": _finite(report.before or {}),
         "after": _finite(report.after or {}),
     }
+
+
+def profile_view(profile: Profile) -> ProfileView:
+    rows = profile.rows.items()
+    times = {path: time for path, row in rows if (time := _rounded(row["milliseconds"])) is not None}
+    rises = {path: rise for path, row in rows if (rise := _rounded(row["importance"])) is not None}
+    reasons = [] if rises else list(dict.fromkeys(row["note"] for _, row in rows))
+    return ProfileView(milliseconds=times, importance=rises, notes=[*reasons, *profile._remarks], outdated=False)
 
 
 def setup_of(state: EditorState, version: int) -> SetupView:
@@ -143,15 +160,19 @@ def catalog_of(catalog: Catalog) -> CatalogView:
     }
 
 
-def kinds_in(graph: Graph) -> list[tuple[str, str]]:
-    """The module and class of each type of layer."""
+def kinds_in(graph: Graph) -> list[tuple[str, str, bool]]:
+    """The module and class of each type of layer, and whether it is only an activation, as a ReLU is."""
     layers = (node for _, node in graph.walk() if not (node.inner or node.is_operation))
-    return sorted({(str(node.spec["module"]), node.class_name) for node in layers})
+    return sorted({(str(node.spec["module"]), node.class_name, is_only_activation(node)) for node in layers})
 
 
-def fields_of(catalog: Catalog, kinds: list[tuple[str, str]]) -> dict[str, list[SettingField]]:
+def fields_of(catalog: Catalog, kinds: list[tuple[str, str, bool]]) -> dict[str, list[SettingField]]:
     """These are sent ahead, so that no control changes its form under someone who has begun to type."""
-    return {f"{module}.{name}": fields_for_page(catalog.layer_fields(module, name)) for module, name in kinds}
+    activation = [field for field in catalog.fields("layers", "Activation") if field["name"] == "activation"]
+    return {
+        f"{module}.{name}": fields_for_page(activation * activates + catalog.layer_fields(module, name))
+        for module, name, activates in kinds
+    }
 
 
 def progress_of(state: EditorState) -> ProgressView:
@@ -244,8 +265,8 @@ class Overlays:
         return JsonText.of(overlays)
 
 
-def checkpoint_of(checkpoint: Checkpoint) -> CheckpointView:
-    history = checkpoint.history
+def checkpoint_of(state: EditorState, checkpoint: Checkpoint) -> CheckpointView:
+    history, checked = checkpoint.history, checkpoint.snapshot.checked
     last = {name: _rounded(column[-1]) for name, column in history.columns().items() if column}
     known = [(name, value) for name, value in last.items() if value is not None and name != "learning_rate"]
     return {
@@ -254,6 +275,7 @@ def checkpoint_of(checkpoint: Checkpoint) -> CheckpointView:
         "automatic": checkpoint.automatic,
         "on_host": checkpoint.on_host,
         "params": checkpoint.params,
+        "flops": total_flops(checked, state.data_shapes(checked)),
         "epoch": round(history.reached, 2),
         "metric": min(known, key=lambda metric: _rank(metric[0]), default=None),
         "changed_since": history.reached > history.epochs or any(mark.at >= history.epochs for mark in history.marks),
@@ -267,10 +289,12 @@ def comparison_of(comparison: Comparison) -> ComparisonView:
         for setting, (first, second) in settings.items()
     ]
     return {
-        "names": comparison.names,
-        "epochs": comparison.epochs,
-        "params": comparison.params,
-        "metrics": [(name, _rounded(first), _rounded(second)) for name, (first, second) in comparison.metrics.items()],
+        "names": list(comparison.names),
+        "epochs": list(comparison.epochs),
+        "params": list(comparison.params),
+        "flops": list(comparison.flops),
+        "metrics": [(name, list(map(_rounded, values))) for name, values in comparison.metrics.items()],
+        "quality": comparison._quality,
         "added": list(comparison.added),
         "removed": list(comparison.removed),
         "renamed": list(comparison.renamed.items()),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from regraft.errors import cause_of
-from regraft.graph.flops import flops_of
+from regraft.graph.flops import DataShapes, flops_of
 from regraft.graph.shapes import CheckedGraph
 from regraft.insight.inspector import Inspector
 from regraft.insight.pictures import Picture
@@ -57,11 +57,11 @@ class TimeShare:
             self._due = end + max(self._shortest_wait, cost / self._share)
 
 
-def is_light(checked: CheckedGraph) -> bool:
+def is_light(checked: CheckedGraph, data: DataShapes) -> bool:
     """Whether previews and predictions are quick enough to be made without being asked for."""
     if len(checked.facts) > _LIGHT_LAYERS:
         return False
-    flops = flops_of(checked)
+    flops = flops_of(checked, data)
     return (
         sum(flops.get(node.identity) or checked.params_of(node) for node in checked.graph.nodes.values())
         <= _LIGHT_FLOPS
@@ -69,7 +69,7 @@ def is_light(checked: CheckedGraph) -> bool:
 
 
 class Watching:
-    """`insights` has the latest of each topic. Looking takes the editor's lock."""
+    """`insights` has the latest of each topic. Looking takes the editor's lock, so none is done while `is_suspended`."""
 
     def __init__(self, state: EditorState) -> None:
         self._state = state
@@ -77,7 +77,7 @@ class Watching:
         self._watches: dict[str, Watch] = {}
         self._shares = {topic: TimeShare(share) for topic, share in _SHARES.items()}
         self._seen: dict[str, tuple[object, object]] = {}
-        self.weights_may_have_moved = False
+        self.weights_may_have_moved = self.is_suspended = False
         self._checksums: bytes | None = None
         self._direct_writes = 0
         self.insights: dict[str, Any] = {topic: {} for topic in _SHARES}
@@ -86,6 +86,12 @@ class Watching:
     def version(self) -> int:
         """Goes up whenever the pictures so far are of another model, or of weights that the user has replaced."""
         return self._state.model_version + self._direct_writes
+
+    @property
+    def stamp(self) -> tuple[int, ...]:
+        """The `version`, and what changes with training and with the data."""
+        state, history = self._state, self._state.history
+        return self.version, history.batch_version, history.version, id(state.data), id(state.validation_data)
 
     def watch(self, view: str, watch: Watch | None) -> None:
         """A page that is reloaded leaves its views behind, so only the latest few count."""
@@ -98,14 +104,14 @@ class Watching:
     def expect_view(self) -> None:
         """A view cannot say what it shows until its cell has ended, and that cell may go on to train."""
         checked = self._state.revision.checked
-        if not self._watches and is_light(checked):
+        if not self._watches and is_light(checked, self._state.data_shapes(checked)):
             paths = list(checked.graph.nodes)[:_FIRST_SCREEN]
             self.watch(_EXPECTED_VIEW, Watch(mode="weights", paths=paths, inside=None, row=0, outcome=0))
 
     def follow_weights(self) -> None:
         """The user's own code may have trained or loaded them, and then all that was seen is out of date."""
         state = self._state
-        if self.weights_may_have_moved and self._watches and not state.run.is_running:
+        if self.weights_may_have_moved and self._watches and not (state.run.is_running or self.is_suspended):
             with state.locked(), state.context.local():
                 self.weights_may_have_moved = False
                 found = checksums([each.variable for each in state.revision.tags] if state.layers else [])
@@ -115,18 +121,11 @@ class Watching:
 
     def look(self, paced: bool) -> None:
         """Brings the insights up to date. If `paced`, one that is only older than the weights waits until it is due."""
-        state = self._state
-        if not self._watches or state.run.progress.preparing:  # Stop would queue behind a request that waits to look.
+        # Stop and Cancel would queue behind a request that waits to look.
+        if not self._watches or self._state.run.progress.preparing or self.is_suspended:
             return
         self.follow_weights()
-        history = state.history
-        stamp = (
-            self.version,
-            history.batch_version,
-            history.version,
-            id(state.data),
-            id(state.validation_data),
-        )
+        stamp = self.stamp
         for topic, (wanted, see) in self._on_screen().items():
             if self._seen.get(topic) == (wanted, stamp) or (paced and self._shares[topic].wait):
                 continue
