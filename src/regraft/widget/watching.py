@@ -69,7 +69,7 @@ def is_light(checked: CheckedGraph, data: DataShapes) -> bool:
 
 
 class Watching:
-    """`insights` has the latest of each topic. Looking takes the editor's lock, so none is done while `is_suspended`."""
+    """`insights` has the latest of each topic. Looking takes the editor's lock, and stops while it `is_suspended`."""
 
     def __init__(self, state: EditorState) -> None:
         self._state = state
