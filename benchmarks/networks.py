@@ -1,4 +1,4 @@
-"""The data and the models of `retention.py`."""
+"""The data and the models of `retention.py` and `budget.py`."""
 
 import gzip
 from collections.abc import Sequence
@@ -27,18 +27,41 @@ def digits(seed: int) -> Data:
     return Data((x[:1400], y[:1400]), (x[1400:], y[1400:]))
 
 
-def fashion(seed: int) -> Data:
+def whole_fashion() -> Data:
     """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), from Debian's dataset-fashion-mnist or else through Keras."""
+
+    def read(name: str, header: int) -> Any:
+        return np.frombuffer(gzip.decompress((_DEBIAN_FASHION / f"{name}-ubyte.gz").read_bytes()), "uint8")[header:]
+
     if _DEBIAN_FASHION.exists():
-        images, labels = (
-            np.frombuffer(gzip.decompress((_DEBIAN_FASHION / f"train-{part}-ubyte.gz").read_bytes()), "uint8")[header:]
-            for part, header in (("images-idx3", 16), ("labels-idx1", 8))
-        )
+        parts = [(read(f"{part}-images-idx3", 16), read(f"{part}-labels-idx1", 8)) for part in ("train", "t10k")]
     else:
-        images, labels = keras.datasets.fashion_mnist.load_data()[0]
+        parts = keras.datasets.fashion_mnist.load_data()
+    return Data(*(((images.reshape(-1, 28, 28, 1) / 255).astype("float32"), labels) for images, labels in parts))
+
+
+def fashion(seed: int) -> Data:
+    images, labels = whole_fashion().train
     rows = np.random.default_rng(seed).permutation(len(labels))[:12_000]
-    x, y = (images.reshape(-1, 28, 28, 1)[rows] / 255).astype("float32"), labels[rows]
+    x, y = images[rows], labels[rows]
     return Data((x[:10_000], y[:10_000]), (x[10_000:], y[10_000:]))
+
+
+def residual_stages(blocks: int = 1) -> keras.Model:
+    """For 28 by 28 pixels: three stages of 32, 64 and 128 filters, each of so many residual blocks."""
+
+    def convolved(x: Any, filters: int, size: int, stride: int, name: str) -> Any:
+        x = layers.Conv2D(filters, size, stride, "same", use_bias=False, name=name)(x)
+        return layers.BatchNormalization(momentum=0.9, name=f"{name}_norm")(x)
+
+    image = keras.Input((28, 28, 1))
+    x = layers.MaxPooling2D()(layers.ReLU()(convolved(image, 32, 3, 1, "stem")))
+    for stage, filters in enumerate((32, 64, 128), start=1):
+        for block in range(1, blocks + 1):
+            name, stride = f"block_{stage}_{block}", 2 if stage > 1 and block == 1 else 1
+            y = convolved(layers.ReLU()(convolved(x, filters, 3, stride, f"{name}_a")), filters, 3, 1, f"{name}_b")
+            x = layers.ReLU()(layers.Add()([convolved(x, filters, 1, stride, f"{name}_skip") if stride > 1 else x, y]))
+    return keras.Model(image, _head()(layers.GlobalAveragePooling2D()(x)))
 
 
 def mlp(shape: Sequence[int], activation: str = "relu") -> keras.Model:

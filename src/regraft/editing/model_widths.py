@@ -1,7 +1,7 @@
 """The hidden widths that `shrink` or `scale` may change, and the graph that other sizes for them give."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from regraft.channels.axes import Layout, Units, size_of
@@ -72,22 +72,19 @@ class ModelWidths:
         per_unit = (_channels_per_unit(layout.ties.resolve(each.layout), width) for each in own)
         return multiple_of // math.gcd(multiple_of, *per_unit)
 
-    def keep_those_that_take(self, size_for: Callable[[Width], int]) -> None:
-        """Leaves out each width that cannot have that size, and says why."""
-
-        def taken(widths: list[Width]) -> None:
-            try:
-                self.checked({width: size_for(width) for width in widths})
-            except EditError as error:
-                if len(widths) > 1:
-                    taken(widths[: len(widths) // 2])
-                    taken(widths[len(widths) // 2 :])
-                else:
-                    first, *_ = self.layers.pop(widths[0])
-                    self.notes.append(f'The width of "{first.path}" stays, since otherwise {error}')
-
-        if self.layers:
-            taken(list(self.layers))
+    def keep_those_that_take(self, sizes: Mapping[Width, int]) -> bool:
+        """Leaves out each width that cannot have its size, and says why. Returns whether all can."""
+        try:
+            self.checked(sizes)
+        except EditError as error:
+            items, half = list(sizes.items()), len(sizes) // 2
+            if not half:
+                first, *_ = self.layers.pop(items[0][0])
+                self.notes.append(f'The width of "{first.path}" stays, since otherwise {error}')
+            elif self.keep_those_that_take(dict(items[:half])) & self.keep_those_that_take(dict(items[half:])):
+                raise  # No one width is to blame.
+            return False
+        return True
 
     def edit(self, sizes: Mapping[Width, int]) -> Resize:
         units = {width: size for width, size in sizes.items() if isinstance(width, Units)}

@@ -5,21 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
 
 from regraft.editing.batches import apply, preview_of
+from regraft.editing.model_size import ModelSize
 from regraft.editing.model_widths import ModelWidths
 from regraft.editing.resize_edit import Resize
 from regraft.editing.resize_progress import Progress, reported_to
-from regraft.editing.width_costs import Sizes, WidthCosts
+from regraft.editing.width_costs import Sizes
 from regraft.editing.width_search import shared_cut
 from regraft.errors import EditError, cause_of, counted, refusing
 from regraft.graph.flat_graph import Wire
-from regraft.graph.flops import flops_of, total_flops
 from regraft.graph.layer_paths import as_names
 from regraft.graph.shapes import CheckedGraph
 from regraft.model.out_of_memory import out_of_memory_in
-from regraft.repair.block_widths import BlockWidth
 from regraft.repair.width_errors import Width, WidthErrors, width_errors
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
@@ -53,7 +51,7 @@ def shrink(
             )
         if not _is_positive(multiple_of) or not isinstance(multiple_of, Integral):
             raise EditError(f"multiple_of= is a whole number from 1 up, but this is {multiple_of!r}.")
-        size, share, names = _ModelSize(state, measure == "flops"), float(fraction or 0), _names_in(only)
+        size, share, names = ModelSize(state, measure == "flops"), float(fraction or 0), _names_in(only)
     arguments = {measure: share, "only": names, "multiple_of": int(multiple_of) if multiple_of != 1 else None}
     edit = Resize(f"shrink to {_percent(share)} of the {size.noun}", "shrink", (), arguments)
     return _resized(
@@ -82,7 +80,7 @@ def scale(
             step = widths.step_of(width)
             return max(1, math.floor(width.size * factor / step + 0.5)) * step
 
-        widths.keep_those_that_take(size_for)
+        widths.keep_those_that_take({width: size_for(width) for width in widths.layers})
         _check_has_widths(widths, names)
         sizes = {width: size_for(width) for width in widths.layers}
         return replace(widths.edit(sizes), notes=[widths.note_on(sizes), *widths.notes])
@@ -111,58 +109,26 @@ def _draws_undone(state: EditorState) -> Iterator[None]:
         undo_draws()
 
 
-class _ModelSize:
-    """Counts parameters or FLOPs as a report does."""
-
-    def __init__(self, state: EditorState, is_flops: bool) -> None:
-        self._state, self.is_flops = state, is_flops
-        self.noun = "FLOPs" if is_flops else "parameters"
-
-    def total(self, checked: CheckedGraph) -> int:
-        if not self.is_flops:
-            return sum(self.by_layer(checked).values())
-        with self._state.context.local():
-            return total_flops(checked, self._state.data_shapes(checked))
-
-    def by_layer(self, checked: CheckedGraph) -> dict[int, int]:
-        if self.is_flops:
-            with self._state.context.local():
-                return {key: each or 0 for key, each in flops_of(checked, self._state.data_shapes(checked)).items()}
-        weights, found, seen = self._state.revision.weights, dict[int, int](), set[Any]()
-        for _, node in checked.graph.layers():
-            own = {weights.get(key := (node.identity, name), key): s for name, s in checked.variables_of(node).items()}
-            found[node.identity] = sum(spec.params for weight, spec in own.items() if weight not in seen)
-            seen |= own.keys()
-        return found
-
-
 def _within_budget(
-    state: EditorState, edit: Resize, size: _ModelSize, share: float, only: list[str] | None, multiple_of: int
+    state: EditorState, edit: Resize, size: ModelSize, share: float, only: list[str] | None, multiple_of: int
 ) -> Resize:
     if share == 1:
         return edit
-    widths, present = ModelWidths(state, edit, only, widens=False), size.total(state.revision.checked)
-    budget = math.floor(share * present)
+    widths, present = ModelWidths(state, edit, only, widens=False), size.present
+    budget, measured = math.floor(share * present), None
     allowed = {width: _sizes_below(width.size, widths.step_of(width, multiple_of)) for width in widths.layers}
-    widths.keep_those_that_take(lambda width: allowed[width][-1])
-    _check_has_widths(widths, only)
-    allowed = {width: allowed[width] for width in widths.layers if len(allowed[width]) > 1}
-    narrowest = widths.checked({width: sizes[-1] for width, sizes in allowed.items()})
-    if (least := size.total(narrowest)) > budget:
-        limits = [*["the layers in `only`"] * bool(only), *[f"multiples of {multiple_of}"] * (multiple_of > 1)]
-        within = f", with {' and '.join(limits)}," if limits else ""
-        can = math.ceil(1000 * least / present) / 1000
-        raise EditError(
-            f"at its narrowest{within} the model has {least:,} of its "
-            f"{present:,} {size.noun}. The least that can be met is {'flops' if size.is_flops else 'params'}={can:g}."
-            + "".join(f" {note}" for note in widths.notes)
-        )
-    worth, on_data = _measured(state, list(allowed), narrowest)
-    costs = _costs(state.revision, widths, allowed, size)
-    sizes, reached = _landed(widths, allowed, worth, costs, size, present, budget) or (
-        {width: each[-1] for width, each in allowed.items()},
-        least,
-    )
+    limits = [*["the layers in `only`"] * bool(only), *[f"multiples of {multiple_of}"] * (multiple_of > 1)]
+    while True:
+        widths.keep_those_that_take({width: allowed[width][-1] for width in widths.layers})
+        _check_has_widths(widths, only)
+        allowed = {width: allowed[width] for width in widths.layers}
+        least = {width: sizes[-1] for width, sizes in allowed.items()}
+        narrowest = widths.checked(least)
+        size.check_can_meet(budget, narrowest, limits, widths.notes)
+        worth, on_data = measured = measured or _measured(state, list(allowed), narrowest)
+        if landed := _landed(widths, allowed, worth, size, budget, (least, size.total(narrowest))):
+            break
+    sizes, reached = landed
     notes = [widths.note_on(sizes), on_data, *widths.notes]
     if reached < (1 - _WITHIN) * budget:
         notes.append(f"The widths go in steps, so it comes to {_percent(reached / present)} of the {size.noun}.")
@@ -204,36 +170,29 @@ def _classes(state: EditorState) -> dict[Wire, str]:
     return found
 
 
-def _costs(revision: Revision, widths: ModelWidths, allowed: Mapping[Width, list[int]], size: _ModelSize) -> WidthCosts:
-    """A block's widths are tried one setting at a time, in all blocks at once."""
-    by_layer, per_unit = size.by_layer(revision.checked), dict[BlockWidth, float]()
-    in_blocks = [width for width in allowed if isinstance(width, BlockWidth)]
-    for setting in dict.fromkeys(width.setting for width in in_blocks):
-        tried = {width: allowed[width][-1] for width in in_blocks if width.setting == setting}
-        then = size.by_layer(widths.checked(dict(tried.items())))
-        per_unit |= {w: (by_layer[w.identity] - then[w.identity]) / (w.size - each) for w, each in tried.items()}
-    return WidthCosts(revision.channel_layout, by_layer, per_unit, size.is_flops)
-
-
 def _landed(
     widths: ModelWidths,
     allowed: Mapping[Width, list[int]],
     worth: WidthErrors | None,
-    costs: WidthCosts,
-    size: _ModelSize,
-    present: int,
+    size: ModelSize,
     budget: int,
+    best: tuple[Sizes, int],
 ) -> tuple[Sizes, int] | None:
-    """The sizes that come nearest to the budget from below, and their real count, which corrects each next try."""
-    saving, best, tried = float(present - budget), None, list[Sizes]()
+    """The sizes that come nearest to the budget from below, and their real count, which corrects each next try.
+
+    `best` is a pair that meets the budget. None if a width has turned out not to take every size, and is now left out.
+    """
+    costs, tried = size.by_widths(widths, allowed), list[Sizes]()
+    saving = float(size.present - budget)
     for number in range(_MOST_COUNTS):
         sizes, saved = shared_cut(allowed, worth.errors if worth else None, costs, saving, _WITHIN * budget)
         if sizes in tried:
             break
         tried.append(sizes)
+        if not widths.keep_those_that_take(sizes):
+            return None
         reached = size.total(widths.checked(sizes))
-        if reached <= budget and (best is None or reached > best[1]):
-            best = sizes, reached
+        best = (sizes, reached) if best[1] < reached <= budget else best
         if (1 - _WITHIN) * budget <= reached <= budget:
             break
         saving = saved + reached - budget * (1 - _WITHIN / 8 * number * (reached > budget))
