@@ -27,6 +27,7 @@ nav:
   - Models:
       - editing.md
       - repair.md
+      - shrinking.md
       - Layer types: layers.md
       - blocks.md
       - hub.md

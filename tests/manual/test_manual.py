@@ -82,6 +82,14 @@ def test_the_loop_in_ten_lines(code):
     assert len(accuracy) == 10 and accuracy[5] > 0.9 > accuracy[0]
 
 
+@runs("docs/shrinking.md", "Fitting a budget")
+def test_fitting_a_budget(code, few):
+    editor = regraft.Editor(small(32), few, few)
+    run(code, editor=editor)
+    assert 0.45 < editor.last_report.flops_after / editor.last_report.flops_before <= 0.5
+    assert len(editor.history["loss"]) == 1
+
+
 class Guide:
     """Runs a section at a time. A block of text is what the section prints, with ... for what varies."""
 
