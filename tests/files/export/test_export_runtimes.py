@@ -35,7 +35,9 @@ def litert():
 
 @pytest.fixture
 def onnx():
-    needs({"tensorflow": "tf2onnx", "jax": "jax2onnx", "torch": "onnx"}[BACKEND])
+    if BACKEND == "jax":  # It brings thirty packages, and CI goes without.
+        pytest.importorskip("jax2onnx")
+    needs("tf2onnx" if BACKEND == "tensorflow" else "onnx")
     return needs("onnxruntime").InferenceSession
 
 
@@ -49,22 +51,28 @@ def chain(shape, *parts, dtype=None):
 
 def cnn():
     x = keras.Input((8, 8, 1), name="x")
-    wide = layers.Conv2D(8, 3, padding="same", activation="relu")(x)
+    wide = layers.Conv2D(8, 3, padding="same", activation="relu")(layers.RandomFlip()(x))
     main = layers.BatchNormalization(momentum=0.5)(layers.Conv2D(8, 3, 2, padding="same")(wide))
     both = layers.Add()([main, layers.Conv2D(8, 1, 2)(wide)])
     return keras.Model(x, layers.Dense(10, "softmax")(layers.Dropout(0.2)(layers.Flatten()(both))))
 
 
 def lstm():
-    return chain((8, 8), layers.LSTM(8, dropout=0.2), layers.Dense(10))
+    # jax2onnx cannot convert the masks that Keras draws for an RNN's dropout, even in inference.
+    return chain((8, 8), layers.LSTM(8, dropout=0.2 * (BACKEND != "jax")), layers.Dense(10))
 
 
 def transformer():
     x = keras.Input((64,), dtype="int32", name="x")
     stream = layers.Embedding(17, 8)(x)
-    stream = layers.LayerNormalization()(stream + layers.MultiHeadAttention(2, 4)(stream, stream))
+    norm = layers.LayerNormalization(gamma_initializer="random_normal", beta_initializer="random_normal")
+    stream = norm(stream + layers.MultiHeadAttention(2, 4)(stream, stream))
     stream = stream + layers.Dense(8)(layers.Dense(16, "gelu")(stream))
     return keras.Model(x, layers.Dense(10)(layers.GlobalAveragePooling1D()(stream)))
+
+
+def masked():
+    return chain((4,), layers.Embedding(17, 3, mask_zero=True), layers.GRU(3), dtype="int32")
 
 
 def small():
@@ -81,19 +89,20 @@ def test_litert_gives_the_models_outputs_for_any_number_of_rows(make, litert, fe
     x = rows_for(model := make(), few[0])
     result = Editor(model, data=(x, few[1])).export(path := tmp_path / "m.tflite")
     for rows in (x[:1], x[:21]):
-        assert_allclose(run_litert(litert, path, rows), array(model(rows)), atol=1e-5)
+        assert_allclose(run_litert(litert, path, rows), array(model(rows, training=False)), atol=1e-5)
     assert (result.path, result.size, result.runtime, result.note) == (path, path.stat().st_size, "LiteRT", "")
     assert result.largest_difference < 1e-5
     assert result.milliseconds_per_row > 0
     assert "ms per row in LiteRT, largest difference" in repr(result)
 
 
-@pytest.mark.parametrize("make", [pytest.param(cnn, marks=pytest.mark.core), lstm, transformer])
+@pytest.mark.core
+@pytest.mark.parametrize("make", [cnn, lstm, transformer])
 def test_onnx_gives_the_models_outputs_for_any_number_of_rows(make, onnx, few, tmp_path):
     x = rows_for(model := make(), few[0])
     result = Editor(model, data=(x, few[1])).export(path := tmp_path / "m.onnx", opset_version=18)
     for rows in (x[:1], x[:21]):
-        assert_allclose(onnx(str(path)).run(None, {"x": rows})[0], array(model(rows)), atol=1e-5)
+        assert_allclose(onnx(str(path)).run(None, {"x": rows})[0], array(model(rows, training=False)), atol=1e-5)
     assert (result.size, result.runtime, result.note) == (path.stat().st_size, "ONNX Runtime", "")
     assert result.largest_difference < 1e-5
     file = needs("onnx").load(path)
@@ -104,14 +113,15 @@ def test_onnx_gives_the_models_outputs_for_any_number_of_rows(make, onnx, few, t
 
 @pytest.mark.core
 @pytest.mark.skipif(BACKEND != "torch", reason="needs the PyTorch backend")
-def test_a_pytorch_program_takes_any_number_of_rows(few, tmp_path):
+@pytest.mark.parametrize("make", [cnn, masked])
+def test_a_pytorch_program_takes_any_number_of_rows(make, few, tmp_path):
     import torch
 
-    x = rows_for(model := cnn(), few[0])
+    x = rows_for(model := make(), few[0])
     assert Editor(model).export(tmp_path / "m.pt2").runtime == "PyTorch"
     program = torch.export.load(tmp_path / "m.pt2").module()
     for rows in (x[:1], x[:21]):
-        assert_allclose(array(program(torch.from_numpy(rows))), array(model(rows)), atol=1e-5)
+        assert_allclose(array(program(torch.from_numpy(rows))), array(model(rows, training=False)), atol=1e-5)
 
 
 def test_recurrent_layers_keep_masks_and_directions_at_any_length_in_litert(litert, tmp_path):
@@ -134,6 +144,17 @@ def test_named_inputs_and_outputs_are_told_apart(litert, onnx, few, tmp_path):
     editor = Editor(model, data=({"Z-2": few[0], "a.1": 9 * few[0][::-1]},))
     assert editor.export(tmp_path / "m.onnx").largest_difference < 1e-4
     assert 0 < editor.export(tmp_path / "m.tflite", quantize="int8").largest_difference < 1
+
+
+def test_inputs_with_no_names_are_calibrated_each_on_its_own_rows(litert, few, tmp_path):
+    inputs = [keras.Input((64,), name=name) for name in "zam"]
+    model = keras.Model(inputs, [layers.Dense(2)(each) for each in inputs])
+    editor = Editor(model, data=([few[0], 100 * few[0], few[0] / 100],))
+    signature = [[keras.InputSpec("float32", (None, 64)) for _ in inputs]]
+    assert editor.export(tmp_path / "m.tflite", input_signature=signature).largest_difference < 1e-3
+    editor.export(tmp_path / "m.tflite", quantize="int8", input_signature=signature)
+    scales = [each["quantization"][0] for each in litert(str(tmp_path / "m.tflite")).get_tensor_details()]
+    assert all(pytest.approx(span / 255) in scales for span in (1, 100, 0.01))
 
 
 def test_int8_is_calibrated_on_the_training_rows_alone(litert, digits, tmp_path):
@@ -169,10 +190,15 @@ def test_int8_that_loses_the_outputs_is_refused_and_the_old_file_stays(litert, f
     editor.model.set_weights([kernel, bias])
     editor.data = (x,)
     with pytest.raises(
-        FormatError, match=r"gives other outputs than the model: they typically differ.*only the weights"
+        FormatError, match=r"gives other outputs than the model: they typically differ.*float16 weights"
     ):
         editor.export(path, quantize="int8")
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
+    tf = needs("tensorflow")
+    halved = editor.export(
+        path, optimizations=[tf.lite.Optimize.DEFAULT], target_spec={"supported_types": [tf.float16]}
+    )
+    assert 0 < halved.largest_difference < 0.01
 
 
 def test_int8_is_refused_with_no_training_data_or_with_state(litert, few, tmp_path):

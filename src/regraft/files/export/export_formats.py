@@ -113,7 +113,7 @@ FORMATS = (
         {
             "tensorflow": Needs(("tf2onnx",), converter="tf2onnx"),
             "jax": Needs(("jax2onnx",) if _KERAS >= (3, 14) else ("tensorflow", "tf2onnx")),
-            "torch": Needs(("onnx",)),
+            "torch": Needs(("onnx",), converter="torch.onnx"),
         },
         (*_OF_KERAS, "opset_version"),
     ),

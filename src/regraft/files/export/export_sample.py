@@ -20,7 +20,7 @@ Arrays = list[Any]
 _CALIBRATION_ROWS, _FEWEST_CALIBRATION_ROWS = 256, 32
 _BATCH = 8
 _MOST_INPUT_VALUES, _MOST_OUTPUT_VALUES = 2**26, 2**23
-_MADE_UP_LENGTH = 32
+_MADE_UP_SIDE, _MADE_UP_TOKENS = 32, 8  # For open sizes. Convolutions need room, and positions have a limit.
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,19 @@ class ExportSample:
 
     @property
     def names(self) -> list[str]:
-        return [getattr(spec, "name", None) or "" for spec in keras.tree.flatten(self.signature)]
+        """The specs' own, or else their keys, or else as TensorFlow numbers arguments."""
+        return [
+            getattr(spec, "name", None) or (path[-1] if isinstance(path[-1], str) else f"args_{place}")
+            for place, (path, spec) in enumerate(keras.tree.flatten_with_path(self.signature))
+        ]
 
     def arguments(self, arrays: Sequence[Any]) -> Any:
         return keras.tree.pack_sequence_as(self.signature, arrays)
 
-    def signature_for(self, rows: int) -> Any:
-        """With every size fixed, as these rows have it."""
+    def named_signature(self, rows: int | None = None) -> Any:
+        """Given a number of `rows`, every size is fixed, as these arrays have it."""
         specs = [
-            keras.InputSpec(shape=(rows, *array.shape[1:]), dtype=_dtype_of(spec), name=name or None)
+            keras.InputSpec(_dtype_of(spec), (rows, *array.shape[1:]) if rows else tuple(spec.shape), name=name)
             for spec, name, array in zip(keras.tree.flatten(self.signature), self.names, self.arrays, strict=True)
         ]
         return self.arguments(specs)
@@ -99,7 +103,9 @@ def _training_arrays(state: EditorState, specs: Sequence[Any], rows: int) -> Arr
 
 def _made_up(spec: Any, rows: int, generator: np.random.Generator) -> Any:
     """Floats are between 0 and 1, and the rest are 0 or 1, which any vocabulary has."""
-    shape, dtype = (rows, *(size or _MADE_UP_LENGTH for size in spec.shape[1:])), _dtype_of(spec)
+    dtype = _dtype_of(spec)
+    length = _MADE_UP_TOKENS if len(spec.shape) == 2 and "float" not in dtype else _MADE_UP_SIDE
+    shape = (rows, *(size or length for size in spec.shape[1:]))
     if "float" in dtype:
         return generator.random(shape, np.float32).astype(dtype)
     values = generator.integers(0, 2, shape)

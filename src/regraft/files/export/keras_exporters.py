@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,18 @@ from regraft.files.export.export_copy import private_copy
 from regraft.files.export.export_formats import ExportFormat
 from regraft.files.export.export_result import ExportResult
 from regraft.files.export.export_sample import ExportSample, keeps_state
-from regraft.files.export.onnx_operations import replace_erfc
-from regraft.files.export.recurrent_loops import use_plain_loops
+from regraft.files.export.onnx_operations import replace_erfc, spell_out_normalization
+from regraft.files.export.recurrent_loops import use_plain_loop
 from regraft.model.internals import count_as_called, input_signature_of, layers_within
 from regraft.model.strided_convolutions import restore_strides
 from regraft.state.editor_state import EditorState
 
 _QUANTIZING = ("quantize", "optimizations", "quant_config")
 _EXTRA_OPERATIONS = ("target_spec", "allow_custom_ops")
-_WEIGHTS_ONLY = "To quantise only the weights, give optimizations=[tf.lite.Optimize.DEFAULT] and nothing else."
+_FLOAT16 = (
+    "For float16 weights in place of int8, "
+    'give optimizations=[tf.lite.Optimize.DEFAULT], target_spec={"supported_types": [tf.float16]}.'
+)
 
 
 class KerasExporter:
@@ -44,8 +48,7 @@ class KerasExporter:
             self._check = ExportCheck(format.name, self._model, self._sample, is_rounded, has_extra)
             if self._converter == "tf.lite":
                 self._prepare_for_tf_lite()
-        for layer in layers_within(self._model):
-            restore_strides(layer)
+        self._prepare_layers()
 
     def write(self, draft: Path) -> None:
         try:
@@ -65,7 +68,9 @@ class KerasExporter:
         try:
             return self._check.run(draft, result)
         except FormatError as error:
-            way = _WEIGHTS_ONLY if self._given.get("quantize") else "Try another format."
+            is_open = any(None in tuple(spec.shape)[1:] for spec in keras.tree.flatten(self._sample.signature))
+            way = f"Try {'an input_signature with fixed sizes, or ' * is_open}another format."
+            way = _FLOAT16 if self._given.get("quantize") else way
             raise FormatError(f"{error} Whatever was there is unchanged. {way}") from error.__cause__
 
     def _signature(self) -> Any:
@@ -86,10 +91,10 @@ class KerasExporter:
         sample = self._sample
         if self._converter == "torch.export" and not sample.fixed_batch:
             # PyTorch takes a size of 1 for a constant.
-            return {"input_signature": sample.signature_for(2), "dynamic_shapes": _open_sizes(sample)}
+            return {"input_signature": sample.named_signature(2), "dynamic_shapes": _open_sizes(sample)}
         is_stateful = any(getattr(layer, "stateful", False) for layer in layers_within(self._model))
         if sample.fixed_batch and (is_stateful or self._converter in ("torch.export", "litert-torch")):
-            return {"input_signature": sample.signature_for(sample.fixed_batch)}
+            return {"input_signature": sample.named_signature(sample.fixed_batch)}
         return {}
 
     def _prepare_for_tf_lite(self) -> None:
@@ -105,16 +110,40 @@ class KerasExporter:
                     "int8 is calibrated on the editor's training data, and it has none that fits the inputs. "
                     "Set editor.data."
                 )
-            rows = [dict(zip(sample.names, batch, strict=True)) for batch in sample.calibration_batches()]
+            rows: list[Any] = sample.calibration_batches()
+            if len(sample.names) > 1:  # The converter has an order of its own.
+                rows = [dict(zip(sample.names, batch, strict=True)) for batch in rows]
+                options["input_signature"] = sample.named_signature()
             options.setdefault("representative_dataset", lambda: iter(rows))
             options.setdefault("optimizations", [tf.lite.Optimize.DEFAULT])
         # TensorFlow's calibrator would end the process.
         if options.get("representative_dataset") and keeps_state(self._model, sample):
-            raise FormatError(f"a model that keeps state from call to call cannot be calibrated. {_WEIGHTS_ONLY}")
-        use_plain_loops(self._model)
-        for layer in layers_within(self._model):
-            if layer.dtype_policy.name.startswith("mixed_"):  # LiteRT's operations take no 16-bit floats.
-                layer.dtype_policy = "float32"
+            raise FormatError(f"a model that keeps state from call to call cannot be calibrated. {_FLOAT16}")
+
+    def _prepare_layers(self) -> None:
+        """Changes how the copy computes, and not what."""
+        model, converter = self._model, self._converter
+        vars(model)["call"] = partial(_call_in_inference, model)
+        for layer in layers_within(model):
+            restore_strides(layer)
+            if converter in ("tf.lite", "torch.export"):
+                use_plain_loop(layer, unroll=converter == "torch.export")
+            if converter == "tf.lite" and layer.dtype_policy.name.startswith("mixed_"):
+                layer.dtype_policy = "float32"  # LiteRT's operations take no 16-bit floats.
+            if converter == "torch.onnx":
+                spell_out_normalization(layer)
+
+
+def _call_in_inference(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Most of Keras' exporters leave `training` out, and an augmentation then takes it to be true.
+
+    Layers hear of it only through the model's `__call__`, so that is entered again.
+    """
+    this = vars(model).pop("call")
+    try:
+        return model(*args, **kwargs | {"training": False})
+    finally:
+        vars(model)["call"] = this
 
 
 def _is_rounded(layer: Any) -> bool:

@@ -1,11 +1,31 @@
-"""Replacing an operation that tf2onnx passes on although ONNX lacks it. TensorFlow's GELU is made of it."""
+"""Two operations of any transformer that do not reach ONNX by themselves."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
+from keras import ops
+
+
+def spell_out_normalization(layer: Any) -> None:
+    """PyTorch's exporter takes a LayerNormalization only if it knows the width, which attention hides."""
+    stock = keras.layers.LayerNormalization
+    if isinstance(layer, stock) and type(layer).call is stock.call and not layer.rms_scaling:
+        vars(layer)["call"] = partial(_normalize, layer)
+
+
+def _normalize(layer: Any, inputs: Any) -> Any:
+    axes = [axis % inputs.ndim for axis in keras.tree.flatten(layer.axis)]
+    shape = [size if axis in axes else 1 for axis, size in enumerate(inputs.shape)]
+    centred = inputs - ops.mean(inputs, axes, keepdims=True)
+    outputs = centred * ops.rsqrt(ops.mean(centred * centred, axes, keepdims=True) + layer.epsilon)
+    outputs = outputs if layer.gamma is None else outputs * ops.reshape(layer.gamma, shape)
+    return outputs if layer.beta is None else outputs + ops.reshape(layer.beta, shape)
+
 
 def replace_erfc(path: Path) -> None:
-    """With `1 - erf(x)`, in float32, which is all that Keras promises of ONNX."""
+    """TensorFlow's GELU is made of Erfc, which tf2onnx passes on although ONNX lacks it. It becomes 1 - Erf."""
     import onnx
 
     model = onnx.load(path)

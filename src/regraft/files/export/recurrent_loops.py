@@ -1,7 +1,7 @@
-"""Recurrent layers as a loop that LiteRT's own operations can run, for any number of rows and steps.
+"""Recurrent layers as a loop of plain operations, which an exported file runs on any number of rows.
 
-Keras' loop keeps its inputs and outputs in TensorFlow's tensor lists. Unless every shape is fixed, the converter leaves
-those to the Flex delegate, which the standard interpreter lacks.
+On TensorFlow, Keras' loop keeps its inputs and outputs in tensor lists. Unless every shape is fixed, LiteRT leaves
+those to the Flex delegate, which the standard interpreter lacks. On PyTorch, a mask fixes the number of rows.
 """
 
 from functools import partial
@@ -11,19 +11,21 @@ import keras
 from keras import ops, tree
 
 from regraft.model.forward_passes import takes_training
-from regraft.model.internals import layers_within
 
 
-def use_plain_loops(model: Any) -> None:
-    """Changes how these layer objects compute. Their classes and configs stay as they are."""
-    for layer in layers_within(model):
-        if isinstance(layer, keras.layers.RNN) and not layer.unroll:
-            vars(layer)["inner_loop"] = partial(_loop, layer)
+def use_plain_loop(layer: Any, *, unroll: bool) -> None:
+    """Changes how this one object computes, if it is recurrent. PyTorch can trace a loop only if it is to `unroll`."""
+    if isinstance(layer, keras.layers.RNN) and not layer.unroll:
+        vars(layer)["inner_loop"] = partial(_loop, layer, unroll)
 
 
-def _loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> tuple[Any, Any, Any]:
+def _loop(
+    layer: Any, unroll: bool, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+) -> tuple[Any, ...]:
     """As `RNN.inner_loop`: the last output, all outputs, and the last states."""
     steps, mask = ops.shape(sequences)[1], tree.flatten(mask)[0]
+    if unroll and mask is None:  # Keras' own makes a smaller file.
+        return tuple(type(layer).inner_loop(layer, sequences, initial_state, None, training))
     cell = partial(layer.cell, training=training) if takes_training(layer.cell.__class__) else layer.cell
 
     def step(time: Any, before: list[Any], outputs: Any) -> tuple[Any, list[Any], Any]:
@@ -43,6 +45,10 @@ def _loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: b
 
     blank = ops.zeros_like(cell(sequences[:, 0], initial_state)[0])
     outputs = ops.repeat(ops.expand_dims(blank, 1), steps if layer.return_sequences else 1, axis=1)
-    first = [blank, *tree.flatten(initial_state)]
-    _, last, outputs = ops.while_loop(lambda time, *_: time < steps, step, (0, first, outputs))
+    last = [blank, *tree.flatten(initial_state)]
+    if unroll:
+        for time in range(steps):
+            _, last, outputs = step(time, last, outputs)
+    else:
+        _, last, outputs = ops.while_loop(lambda time, *_: time < steps, step, (0, last, outputs))
     return last[0], outputs, tree.pack_sequence_as(initial_state, last[1:])

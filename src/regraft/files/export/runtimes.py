@@ -88,7 +88,19 @@ def _load_openvino(path: Path, sample: ExportSample, keys: Sequence[str]) -> Run
     core.set_property({"ENABLE_MMAP": False})
     # Left to itself, it computes in bfloat16 on a processor that has that.
     compiled = core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1})
-    return lambda arrays: list(compiled(arrays).to_tuple())
+    # It sorts what comes from TensorFlow by name, and an output has the names of all the operations fused into it.
+    ours = {*keys, *(f"Identity{f'_{place}' * bool(place)}:0" for place in range(len(compiled.outputs)))}
+    named = {name: port for port in compiled.outputs for name in port.names & ours}
+    is_named = len(named) == len(compiled.outputs)
+    outputs = [named[name] for name in _in_order(named, keys)] if is_named else compiled.outputs
+    inputs = sorted(sample.signature[0]) if isinstance(sample.signature[0], dict) else sample.names
+    by_name = set(inputs) <= {name for port in compiled.inputs for name in port.names}
+
+    def run(arrays: Arrays) -> Arrays:
+        results = compiled(dict(zip(inputs, arrays, strict=True)) if by_name else arrays)
+        return [results[port] for port in outputs]
+
+    return run
 
 
 def _load_saved_model(path: Path, sample: ExportSample, keys: Sequence[str]) -> Run:
