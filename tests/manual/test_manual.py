@@ -239,6 +239,15 @@ def test_the_sample_script_writes_itself(code, few):
     assert run(code, editor=regraft.Editor(small(), few, seed=0)).editor.script() == code
 
 
+@on_tensorflow
+@runs("docs/export.md", "The check")
+def test_an_export_in_int8_is_smaller_and_close(code, few):
+    pytest.importorskip("ai_edge_litert")
+    names = run(code, editor=regraft.Editor(small(64), data=few))
+    assert names.small.size < names.plain.size / 2
+    assert names.plain.largest_difference < 1e-5 < names.small.largest_difference < 0.02
+
+
 @runs("docs/export.md", "`.py`")
 def test_the_sample_of_exported_code_exports_as_itself(code, tmp_path):
     regraft.Editor(run(code).build_model()).export("digits.py")
