@@ -23,7 +23,7 @@ from regraft.state.checkpoints import Checkpoint
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
 from regraft.training.loop import INTERRUPTED
-from regraft.versions.comparison import Comparison
+from regraft.versions.comparison import Comparison, metric_rank
 from regraft.widget.drafts import Draft
 from regraft.widget.graph_view import GraphViewer, fields_for_page, setting_for_page
 from regraft.widget.messages import (
@@ -277,7 +277,7 @@ def checkpoint_of(state: EditorState, checkpoint: Checkpoint) -> CheckpointView:
         "params": checkpoint.params,
         "flops": total_flops(checked, state.data_shapes(checked)),
         "epoch": round(history.reached, 2),
-        "metric": min(known, key=lambda metric: _rank(metric[0]), default=None),
+        "metric": min(known, key=lambda metric: metric_rank(metric[0]), default=None),
         "changed_since": history.reached > history.epochs or any(mark.at >= history.epochs for mark in history.marks),
     }
 
@@ -312,8 +312,3 @@ def _distance(distance: float | None) -> float | str:
     if distance is None:
         return "other shapes"
     return distance if math.isfinite(distance) else "no finite ratio"
-
-
-def _rank(metric: str) -> tuple[bool, bool, bool]:
-    """What says most of a model: validation before training, and a score before a loss."""
-    return not metric.startswith("val_"), metric.endswith("loss"), metric.removeprefix("val_") != "loss"
