@@ -314,7 +314,7 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
             raise EditError(f"Cannot fork: its name must be text that is not blank, not {name!r}.")
         state, editor = forking.fork(self._state, reset, seed), Editor.__new__(Editor)
         editor._take_over(state)
-        editor._name = name
+        editor._fork_name = name
         editor._data, editor._validation_data = self._data, self._validation_data
         return editor
 

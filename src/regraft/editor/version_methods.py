@@ -23,7 +23,7 @@ _NAMELESS = {1: ["other editor"], 2: ["first editor", "second editor"]}
 
 
 class Versions:
-    _name: str | None = None  # What a comparison calls it.
+    _fork_name: str | None = None  # What a comparison calls it.
 
     @property
     @abstractmethod
@@ -106,13 +106,13 @@ class Versions:
             if len(given) < 2:
                 named = (each.name for each in self._state.checkpoints.listing() if not each.automatic)
                 given = [*(given or named), self]
-            nameless = sum(isinstance(each, Versions) and each is not self and not each._name for each in given)
+            nameless = sum(isinstance(each, Versions) and each is not self and not each._fork_name for each in given)
             labels = iter(_NAMELESS.get(nameless) or (f"editor {number}" for number in range(1, nameless + 1)))
 
             def model(which: str | Versions) -> ComparedModel:
                 if isinstance(which, Versions):
                     return ComparedModel.present(
-                        which._name or ("now" if which is self else next(labels)), which._state
+                        which._fork_name or ("now" if which is self else next(labels)), which._state
                     )
                 return ComparedModel.checkpoint(which, self._state)
 
