@@ -1,6 +1,6 @@
 """Pretrained KerasHub models: the time to open one and drop a block, peak memory, and what an edit does to quality.
 
-    python benchmarks/pretrained.py [speed] [memory] [distilgpt2] [distilbert] [resnet]
+    python benchmarks/pretrained.py [speed] [memory] [distilgpt2] [distilbert] [heads] [resnet]
 
 It needs regraft[hub], downloads three models, and reads Debian's `fortunes` and scikit-learn's two photographs. Each
 part runs in a process of its own. The exit status is the number of parts that miss a target.
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ RESNET = "hf://timm/resnet18.a1_in1k"
 FORTUNES = Path("/usr/share/games/fortunes")
 TOPICS = ("literature", "people", "science", "wisdom", "work")
 WINDOW, SEEN_WINDOWS, HELD_OUT_WINDOWS, GONE, ROUNDS = 128, 80, 16, 2, 3
+SEEN_TEXTS, HELD_OUT_TEXTS = 512, 512
 
 
 def fortunes() -> list[str]:
@@ -60,11 +62,8 @@ def blocks_of(editor: Editor) -> list[str]:
     return [path for path in editor.layers if path.rpartition("/")[2].startswith("transformer_layer_")]
 
 
-def halve(editor: Editor, blocks: list[str], width: int = 1536) -> Any:
-    with editor.batch() as result:
-        for path in blocks:
-            editor.update(path, intermediate_dim=width)
-    return result.report
+def halve(editor: Editor, blocks: list[str], **others: int) -> Any:
+    return editor.update(blocks, intermediate_dim=1536, **others)
 
 
 def stock_rebuild(task: Any) -> Any:
@@ -122,48 +121,92 @@ def memory(targets: Targets) -> None:
             editor.undo()
 
 
-def compared(editor: Editor, edits: dict[str, Callable[[], Any]], score: Callable[[Any], str]) -> None:
-    print(f"  {'edit':34}{'repair off':>18}{'repair on':>18}\n  {'none':34}{score(editor.model):>18}")
+def compared(editor: Editor, edits: dict[str, Callable[[], Any]], score: Callable[[Any], float]) -> dict[str, float]:
+    """Gives the scores with repair on."""
+    found = {"none": score(editor.model)}
+    print(f"  {'edit':42}{'repair off':>12}{'repair on':>12}{'parameters':>14}\n  {'none':42}{found['none']:>12,.1f}")
     for name, edit in edits.items():
         scores = []
         for editor.repair in (False, True):
-            edit()
+            report = edit()
             scores.append(score(editor.model))
             editor.undo()
-        print(f"  {name:34}{scores[0]:>18}{scores[1]:>18}", flush=True)
+        found[name], change = scores[1], report.params_after - report.params_before
+        print(f"  {name:42}{scores[0]:>12,.1f}{scores[1]:>12,.1f}{change:>+14,}", flush=True)
+    return found
 
 
-def distilgpt2(_: Targets) -> None:
+def distilgpt2(targets: Targets) -> None:
     task = models.GPT2CausalLM.from_preset(DISTILGPT2)
     seen, held_out = windows(task)
     editor = Editor(task, seen, copy=False)
     blocks = blocks_of(editor)
     edits = {f"remove block {at}": lambda at=at: editor.remove(blocks[at]) for at in (GONE, GONE + 1)}
     print(f"distilgpt2: perplexity on {HELD_OUT_WINDOWS * WINDOW:,} held-out tokens")
+    limits = dict.fromkeys(edits, 1.2) | {"halve every feed-forward layer": 1.25}
     edits["halve every feed-forward layer"] = lambda: halve(editor, blocks)
-    compared(editor, edits, lambda model: f"{perplexity(model, held_out):,.1f}")
+    scores = compared(editor, edits, lambda model: perplexity(model, held_out))
+    for name, limit in limits.items():
+        targets.at_most(f"{name}, times the perplexity", scores[name] / scores["none"], limit)
 
 
-def agreement_with(model: Any, x: Any, rows: int) -> Callable[[Any], str]:
-    """Scores a model by the share of rows on which its class is that of `model`."""
+def agreement_with(model: Any, x: Any, rows: int) -> Callable[[Any], float]:
+    """Scores a model by the percentage of rows on which its class is that of `model`."""
 
     def classes(model: Any) -> Any:
         return np.concatenate([outputs_of(model, x, slice(at, at + 16)).argmax(-1) for at in range(0, rows, 16)])
 
     expected = classes(model)
-    return lambda edited: f"{np.mean(classes(edited) == expected):.1%}"
+    return lambda edited: 100 * float(np.mean(classes(edited) == expected))
 
 
-def distilbert(_: Targets) -> None:
+def sentiment() -> tuple[Any, Any, Any]:
+    """DistilBERT, rows to refit on and others to score. A refit reads no labels."""
     task = models.DistilBertTextClassifier.from_preset(DISTILBERT, num_classes=2)
     task.preprocessor.sequence_length = 48
     texts = fortunes()
-    editor = Editor(task, (texts[:512], np.zeros(512, "int32")), copy=False)  # A refit reads no labels.
+    seen, held_out = map(task.preprocessor, (texts[:SEEN_TEXTS], texts[SEEN_TEXTS : SEEN_TEXTS + HELD_OUT_TEXTS]))
+    task.preprocessor = None
+    print(f"DistilBERT for SST-2: percent that agree with the unedited model, of {HELD_OUT_TEXTS} held-out texts")
+    return task, (keras.tree.map_structure(keras.ops.convert_to_numpy, seen), np.zeros(SEEN_TEXTS, "int32")), held_out
+
+
+def distilbert(_: Targets) -> None:
+    task, seen, held_out = sentiment()
+    editor = Editor(task, seen, copy=False)
     blocks = blocks_of(editor)
     edits = {f"remove block {at}": lambda at=at: editor.remove(blocks[at]) for at in (GONE, GONE + 1)}
-    print("DistilBERT for SST-2: agreement with the unedited model on 256 held-out texts")
     edits["halve every feed-forward layer"] = lambda: halve(editor, blocks)
-    compared(editor, edits, agreement_with(task, task.preprocessor(texts[512:768]), 256))
+    compared(editor, edits, agreement_with(task, held_out, HELD_OUT_TEXTS))
+
+
+class EncoderWithHeadSize(keras.layers.Layer):
+    """KerasHub's encoder makes its heads larger as they get fewer. This one computes the same, and can lose heads."""
+
+    def __init__(self, num_heads: int = 12, intermediate_dim: int = 3072, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.attention = keras.layers.MultiHeadAttention(num_heads, key_dim=64)
+        self.norm_1, self.norm_2 = (keras.layers.LayerNormalization(epsilon=1e-12) for _ in range(2))
+        self.up, self.down = keras.layers.Dense(intermediate_dim, "gelu"), keras.layers.Dense(768)
+
+    def call(self, x: Any, padding_mask: Any) -> Any:
+        x = self.norm_1(x + self.attention(x, x, attention_mask=padding_mask[:, None, :]))
+        return self.norm_2(x + self.down(self.up(x)))
+
+
+def heads(targets: Targets) -> None:
+    """Half of DistilBERT's heads too: with its weights in blocks whose heads keep their size, and in KerasHub's."""
+    task, seen, held_out = sentiment()
+    backbone, score = task.backbone, agreement_with(task, held_out, HELD_OUT_TEXTS)
+    x = backbone.embeddings_layer_norm(backbone.embeddings(task.input["token_ids"]))
+    for old in backbone.transformer_layers:
+        x = (new := EncoderWithHeadSize(name=old.name))(x, padding_mask=task.input["padding_mask"])
+        new.set_weights(old.get_weights())
+    sized = keras.Model(task.input, task.output_dense(task.pooled_dense(x[:, 0])))
+    for name, model in {"half of both, with heads of 64": sized, "half of both, with heads of 128": task}.items():
+        editor = Editor(model, seen, copy=False)
+        edit = partial(halve, editor, blocks_of(editor), num_heads=6)
+        targets.at_least(f"{name}, percent", compared(editor, {name: edit}, score)[name], 95)
 
 
 def crops(count: int, seed: int) -> Any:
@@ -182,11 +225,11 @@ def resnet(_: Targets) -> None:
         return editor.remove(*(path for path in editor.layers if f"/{block}_" in path))
 
     edits = {f"remove {block}": lambda block=block: remove(block) for block in ("stack1_block1", "stack2_block1")}
-    print("ResNet-18: agreement with the unedited model on 96 other crops of the same two photographs")
+    print("ResNet-18: percent that agree with the unedited model, of 96 other crops of the same two photographs")
     compared(editor, edits, agreement_with(task, task.preprocessor(crops(96, 1)), 96))
 
 
-PARTS = {part.__name__: part for part in (speed, memory, distilgpt2, distilbert, resnet)}
+PARTS = {part.__name__: part for part in (speed, memory, distilgpt2, distilbert, heads, resnet)}
 
 
 def main(names: list[str]) -> int:
