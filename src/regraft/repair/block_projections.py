@@ -17,6 +17,7 @@ from regraft.model.forward_passes import on_host
 from regraft.repair.least_squares import Patches, solve_ridge
 
 _CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_HELD_OUT, _ENOUGH_PER_FEATURE, _MOST_HELD_OUT_IF_SCARCE = 1 / 8, 8, 256
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,14 @@ class BlockProjection:
         product = features @ self.matrix(values[self.kernel])
         return product + on_host(values[self.bias]).ravel() if self.bias else product
 
-    def solved(self, features: Any, missing: Any, seen: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The kernel and bias that add `missing` to its result. Only the first `seen` rows are fitted."""
+    def solved(self, features: Any, missing: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The kernel and bias that add `missing` to its result. The last rows choose the ridge, and are not fitted."""
+        if not (finite := np.isfinite(missing).all(axis=1)).all():
+            features, missing = features[finite], missing[finite]
+        rows, is_scarce = len(features), len(features) < _ENOUGH_PER_FEATURE * features.shape[1]
+        seen = rows - min(math.ceil(rows * _HELD_OUT), _MOST_HELD_OUT_IF_SCARCE if is_scarce else rows)
+        if seen < 2:
+            return {}
         solution, kernel = solve_ridge(features, missing, seen, self.bias is not None), values[self.kernel]
         order = [*self.summed, *(axis for axis in range(len(kernel.shape)) if axis not in self.summed)]
         change = solution.kernel.reshape([kernel.shape[axis] for axis in order]).transpose(np.argsort(order))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from regraft.model.block_runs import BlockRunner
+from regraft.model.block_runs import BlockRunner, ChainRunner
 from regraft.model.forward_passes import on_host
 from regraft.repair.block_axes import BlockAxes, Width
 from regraft.repair.block_probes import TensorAxis, difference, rounding_of
@@ -52,7 +52,7 @@ def reader_of(old: BlockRunner, axes: BlockAxes, width: Width) -> Reader | None:
     return None
 
 
-def equations_for(old: BlockRunner, readers: Collection[Reader]) -> int:
+def equations_for(old: BlockRunner | ChainRunner, readers: Collection[Reader]) -> int:
     shapes = ((old.weights[each.projection.kernel].shape, each.projection.summed) for each in readers)
     features = sum(math.prod(shape[at] for at in summed) for shape, summed in shapes)
     return max(64, min(EQUATIONS, _FEATURE_VALUES // (features or 1)))

@@ -13,8 +13,9 @@ from regraft.repair.block_axes import BlockAxes, Width, entries
 from regraft.repair.block_probes import Indices, Input, TensorAxis, difference, moved, rounding_of
 from regraft.repair.block_projections import BlockProjection, inverted
 from regraft.repair.block_readers import Batch, Reader, equations_for, features_of, readers_in
-from regraft.repair.block_samples import HELD_OUT, BlockSample
+from regraft.repair.block_samples import BlockSample
 from regraft.repair.block_sums import observed, sum_after
+from regraft.repair.progress import advance
 
 
 class BlockCheck(NamedTuple):
@@ -42,6 +43,7 @@ def refitted(old: BlockRunner, new: BlockRunner, axes: BlockAxes, indices: Indic
     fed = edited_inputs(new, indices, sample)
     plain = difference_with({}, fed[seen:]) if sample.edited else plain
     for reader in _to_refit(old, new, axes, sample.seen[0], _fed(sample.seen[0], indices)):
+        advance(f'Refitting "{new.step.path}"')
         count, total = equations_for(new, [reader]), sum_after(new, fed[0], values, reader)
         columns = _columns(old, reader.projection, indices)
         then = observed(old, sample.seen, {}, reader, total.place, count)
@@ -54,7 +56,7 @@ def refitted(old: BlockRunner, new: BlockRunner, axes: BlockAxes, indices: Indic
         if len(parts) == seen:
             features, missing = map(np.concatenate, zip(*parts, strict=True))
             del parts
-            values |= _solved(new, reader.projection, features, missing)
+            values |= reader.projection.solved(features, missing, new.weights)
     error = difference_with(values, fed[seen:]) if values else plain
     return BlockCheck(False, error, plain, values) if error < plain else BlockCheck(False, plain, plain, {})
 
@@ -88,13 +90,6 @@ def _columns(old: BlockRunner, projection: BlockProjection, indices: Indices) ->
     return entries(
         tuple(Width(size, indices.get(TensorAxis(projection.kernel, at), np.arange(size))) for at, size in sizes), {}
     )
-
-
-def _solved(new: BlockRunner, projection: BlockProjection, features: Any, missing: Any) -> dict[str, Any]:
-    if not (finite := np.isfinite(missing).all(axis=1)).all():
-        features, missing = features[finite], missing[finite]
-    seen = int(len(missing) * (1 - HELD_OUT))
-    return projection.solved(features, missing, seen, new.weights) if 1 < seen < len(missing) else {}
 
 
 def _fed(batch: Batch, indices: Indices) -> Batch:

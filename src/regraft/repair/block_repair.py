@@ -106,7 +106,7 @@ class BlockRepair:
         values, unchanged = dict[Key, Any](), dict[tuple[str, str], list[str]]()
         fed_alike = [each for each in self._blocks.values() if not any((i < 0).all() for i in each.indices.values())]
         for block, rows, run in self._sampled(fed_alike):
-            advance(f'Refitting "{block.step.path}"')
+            advance(f'Checking "{block.step.path}"')
             identity = block.step.node.identity
             is_called_once = len(carried.flat.calls[identity]) == 1
             rows = rows if is_called_once else replace(rows, edited=())

@@ -16,7 +16,7 @@ from regraft.weights.revision import Revision
 
 _POSITIONS_AT_ONCE, _INPUT_VALUES = 1024, 2**24
 _FEWEST_ROWS, _MOST_ROWS = 8, 2048
-HELD_OUT = 1 / 8
+_HELD_OUT = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class SampleRun:
         rows = 0 if self._only_check else min(EQUATIONS // positions, _INPUT_VALUES // values, _MOST_ROWS)
         arrays = self._sample.inputs(max(_FEWEST_ROWS, fixed or 0, rows))
         rows, at_once = len(arrays[0]), fixed or max(1, _POSITIONS_AT_ONCE // positions)
-        seen = 0 if self._only_check else int(rows * (1 - HELD_OUT))
+        seen = 0 if self._only_check else int(rows * (1 - _HELD_OUT))
         if fixed:  # It takes whole batches only.
             rows, seen = rows - rows % fixed, seen - seen % fixed
 

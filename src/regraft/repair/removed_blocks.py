@@ -18,13 +18,12 @@ from regraft.model.variables import copy_of
 from regraft.repair.block_gains import fitted_gains, norms_in, relative_error
 from regraft.repair.block_gaps import Gap
 from regraft.repair.block_projections import BlockProjection, inverted, noise_like, projections_in, slopes_between
-from regraft.repair.block_readers import AllSeen
+from regraft.repair.block_readers import AllSeen, Reader, equations_for
 from regraft.repair.progress import advance
 from regraft.repair.refit import RefitResult, RefitSample
 from regraft.weights.revision import Key, Revision
 
 _MOST_ROWS, _FEWEST_ROWS, _HELD_OUT = 2048, 32, 1 / 8
-_EQUATIONS, _FEATURE_VALUES = 8192, 2**25
 _POSITIONS_AT_ONCE, _POSITIONS_RUN, _POSITIONS_FOR_GAINS, _POSITIONS_JUDGED = 1024, 2**15, 1024, 2048
 _INPUT_VALUES, _OUTPUT_VALUES, _COMPARED_VALUES = 2**25, 2**24, 2**22
 _OUTPUT_JUDGED, _ROUNDING = 2**15, 1e-5
@@ -71,11 +70,11 @@ class GapRefit:
         unknown = max((size for array in row for size in array.shape[1:]), default=1)
         largest = max(math.prod(size or unknown for size in flat.spec_of(each).shape[1:]) for each in flat.outputs)
         # A classifier gives few numbers for a row, however large that is.
-        judged = max(_FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions, min(_FEWEST_ROWS, _OUTPUT_JUDGED // largest))
-        wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _POSITIONS_RUN // positions) + judged)
+        fewest_judged = max(_FEWEST_ROWS // 4, min(_FEWEST_ROWS, _OUTPUT_JUDGED // largest))
+        wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _POSITIONS_RUN // positions) + fewest_judged)
         arrays = self._sample.inputs(max(2 * (fixed or 2), min(wanted, _INPUT_VALUES // sum(x.size for x in row))))
         rows = len(arrays[0])
-        seen = rows - max(fixed or 1, int(rows * _HELD_OUT), min(judged, rows // 4))
+        seen = rows - max(fixed or 1, int(rows * _HELD_OUT), min(fewest_judged, rows // 4))
 
         def batches(start: int, stop: int, size: int) -> list[list[Any]]:
             size = fixed or max(1, min(size, _POSITIONS_AT_ONCE // positions))
@@ -89,7 +88,7 @@ class GapRefit:
         if not values:
             return f"There is no refit of {gap.label}, since {end.why_none}."
         keyed = {end.runner.keys[path]: value for path, value in values.items()}
-        stop = min(rows, seen + judged)
+        stop = min(rows, seen + max(fewest_judged, _POSITIONS_JUDGED // positions))
         plain, fitted = self._errors(end, batches(seen, stop, _OUTPUT_VALUES // largest), keyed)
         if not fitted < plain:
             return f"A refit of {gap.label} did no better than none, on {counted(stop - seen, 'unseen row')}."
@@ -185,8 +184,7 @@ class _BlockEnd:
         if not projection and not gains:
             return {}
         weights = self.runner.weights | self._values
-        features = math.prod(weights[projection.kernel].shape[at] for at in projection.summed) if projection else 1
-        self._equations = min(_EQUATIONS, max(64, _FEATURE_VALUES // features))
+        self._equations = equations_for(self.runner, [Reader(path, projection)] if projection else [])
         few = [self._picked(*first)]
         while (
             sum(len(each[1]) for each in few) < _POSITIONS_FOR_GAINS and len(few) < 4 and (more := next(observed, None))
@@ -207,9 +205,8 @@ class _BlockEnd:
                 parts.append(self._equations_of(self._picked(*more), values))
             x, missing = map(np.concatenate, zip(*parts, strict=True))
             del parts
-            if (seen := int(len(x) * (1 - _HELD_OUT))) > 1:
-                missing *= inverted(slopes)
-                values |= projection.solved(x, missing, seen, weights)
+            missing *= inverted(slopes)
+            values |= projection.solved(x, missing, weights)
             if gains:
                 values |= fitted_gains(lambda own: outputs({**values, **own}), wanted, {g: values[g] for g in gains})
         return values
