@@ -66,6 +66,15 @@ def test_the_block_before_makes_up_for_a_removed_one(first, second, staying, ref
     assert_array_equal(outputs(editor.model, x[192:]), expected)
 
 
+def test_with_no_block_before_the_one_after_makes_up():
+    inputs, x = keras.Input((5, 6)), rows()
+    model = keras.Model(inputs, feed_forward(feed_forward(inputs, "a"), "b"))
+    editor, plain, expected = Editor(model, (x[:192], x[:192])), Editor(model), outputs(model, x[192:])
+    report, _ = (each.remove(*named(each, "a")) for each in (editor, plain))
+    errors = [np.mean(np.square(outputs(each.model, x[192:]) - expected)) for each in (editor, plain)]
+    assert "b_down/kernel" in report.refitted and errors[0] < 0.6 * errors[1], errors
+
+
 def test_a_tensor_that_another_output_needs_stays_as_it_is():
     inputs, x = keras.Input((5, 6)), rows(64)
     middle = feed_forward(inputs, "a")

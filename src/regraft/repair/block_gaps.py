@@ -82,6 +82,8 @@ def _wired(match: GraphMatch, reader: Step | None, wire: Wire, then: Wire) -> Ga
     if wire in old.outputs or sum(step.key not in gone for step in old.users[wire]) > has_lost_branch:
         return None  # Another layer still counts on the tensor as it was.
     steps, last = _back_to_projection(match, new.steps[wire.step]), old.steps[then.step]
+    if not steps and reader and reader.node.class_name == "Add" and reader.key in old.steps:  # The next block's sum
+        steps, last = _back_to_projection(match, reader), old.steps[reader.key]
     while steps and len(users := new.users[steps[-1].outputs[0]]) == 1 and _is_activation_or_sum(match, users[0]):
         steps, last = [*steps, users[0]], old.steps[users[0].key]
     return _whole(steps, last) if steps else None
