@@ -1,12 +1,13 @@
 """What `shrink` keeps of two convolutional networks, beside an even cut and Torch-Pruning, and how long it takes.
 
-    python benchmarks/budget.py [cnn] [teacher] [litert] [resnet] [time] [--keep FOLDER]
+    python benchmarks/budget.py [cnn] [edits] [teacher] [litert] [resnet] [time] [--keep FOLDER]
 
 It needs regraft[hub,benchmarks] and downloads one model. Trained weights are kept in the folder, if one is given. The
 exit status is the number of targets that are missed.
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import tempfile
@@ -121,6 +122,26 @@ def cnn(targets: Targets, folder: Path) -> None:
     targets.at_most("points lost, over those of Torch-Pruning's best", lost["shrink"] / peer, 1 / 3)
 
 
+def edits(targets: Targets, folder: Path) -> None:
+    print("Other edits of the residual CNN")
+    editor = Editor(trained_cnn(data := whole_fashion(), folder), data.train, seed=0)
+    expected = editor.predict(data.held_out[0])
+    names = ("stem", "block_1_1_a", "block_2_1_a", "block_2_1_b", "block_3_1_a")
+    widths = {name: editor.model.get_layer(name).filters * 5 // 8 for name in names}
+    found = {}
+    for way, order in {"in one batch": names, "one by one": names, "one by one, from the last": names[::-1]}.items():
+        with editor.fork() as fork:
+            with fork.batch() if way == "in one batch" else contextlib.nullcontext():
+                for name in order:
+                    fork.update(name, filters=widths[name])
+            found[way] = accuracy_of(fork, data)
+        print(f"  five narrowings {way}: {found[way]:.2f}%", flush=True)
+    targets.at_most("points lost by going one by one", found.pop("in one batch") - min(found.values()), 0.2)
+    editor.remove(*editor.find(type="BatchNormalization"))
+    difference = np.abs(editor.predict(data.held_out[0]) - expected).max()
+    targets.at_most("largest change of a probability with every BatchNormalization removed", difference, 1e-4)
+
+
 def resnet(targets: Targets, folder: Path) -> None:
     print("ResNet-18 with a new head, at 70% of its FLOPs")
     targets.at_most("points lost", losses(*resnet_with_head(folder), 0.7)["shrink"], 2)
@@ -129,16 +150,19 @@ def resnet(targets: Targets, folder: Path) -> None:
 def teacher(targets: Targets, folder: Path) -> None:
     print("One epoch after halving the residual CNN's FLOPs")
     editor = Editor(trained_cnn(data := whole_fashion(), folder), data.train, batch_size=BATCH, seed=0)
-    original = accuracy_of(editor, data)
-    editor.checkpoint("before")
+    original, before = accuracy_of(editor, data), editor.fork()
     editor.shrink(flops=0.5)
     editor.learning_rate = keras.optimizers.schedules.CosineDecay(1e-3, -(-len(data.train[0]) // BATCH))
-    alone = editor.fork()
-    alone.fit(verbose=0)
-    editor.fit(teacher="before", verbose=0)
-    taught = accuracy_of(editor, data)
-    print(f"  unedited {original:.2f}%, with the teacher {taught:.2f}%, without {accuracy_of(alone, data):.2f}%")
-    targets.at_most("points lost", original - taught, 0.2)
+    means = {}
+    for name, options in {"with the teacher": {"teacher": before}, "without": {}}.items():
+        found = []
+        for seed in range(TURNS):
+            with editor.fork(seed=seed) as fork:
+                fork.fit(verbose=0, **options)
+                found.append(accuracy_of(fork, data))
+        means[name] = statistics.mean(found)
+        print(f"  {name}: {means[name]:.2f}% ({min(found):.2f} to {max(found):.2f}), of {original:.2f}%", flush=True)
+    targets.at_most("points lost", original - means["with the teacher"], 0.2)
 
 
 def litert(targets: Targets, folder: Path) -> None:
@@ -190,7 +214,7 @@ def time(targets: Targets, folder: Path) -> None:
     targets.at_most("time for each of 24 blocks, over that for each of 3", per_block[8] / per_block[1], 1.1)
 
 
-PARTS = {part.__name__: part for part in (cnn, teacher, litert, resnet, time)}
+PARTS = {part.__name__: part for part in (cnn, edits, teacher, litert, resnet, time)}
 
 
 def main() -> int:

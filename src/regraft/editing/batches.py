@@ -14,7 +14,7 @@ from regraft.graph.nests import as_json
 from regraft.graph.structure import Call, Node
 from regraft.model.describe import LiveVariables
 from regraft.model.steps import Logs
-from regraft.repair.progress import reporting_to
+from regraft.repair.progress import advance, reporting_to
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
 from regraft.state.locking import raise_held
@@ -130,7 +130,9 @@ def _planned(state: EditorState, pending: PendingEdits) -> Plan | None:
     """A second try, after memory has run out, draws what the first did."""
     moved = pending.moved_to(state.revision.checked.graph)
     with reporting_to(lambda *_: raise_held()):
-        return state.memory_retry.attempt(_draws_undone_on_error(state)(lambda: plan_of(state, moved)))
+        plan = state.memory_retry.attempt(_draws_undone_on_error(state)(lambda: plan_of(state, moved)))
+        advance("Finishing")
+    return plan
 
 
 @contextmanager
