@@ -24,6 +24,7 @@ from timing import Targets, seconds
 from regraft import Editor
 
 RESNET = "hf://timm/resnet18.a1_in1k"
+RATE = 3e-3
 BATCH, EPOCHS, SIDE, HEAD_ROWS, RESNET_TEST_ROWS, TURNS = 128, 4, 96, 6000, 3000, 3
 
 
@@ -38,7 +39,7 @@ def trained_cnn(data: Data, folder: Path) -> keras.Model:
     model, path = residual_stages(), folder / "cnn.weights.h5"
     if not path.exists():
         steps = EPOCHS * -(-len(data.train[0]) // BATCH)
-        compiled(model, 3e-3, steps).fit(*data.train, BATCH, EPOCHS, verbose=0)
+        compiled(model, RATE, steps).fit(*data.train, BATCH, EPOCHS, verbose=0)
         model.save_weights(path)
     (model := residual_stages()).load_weights(path)
     return compiled(model)
@@ -152,7 +153,7 @@ def teacher(targets: Targets, folder: Path) -> None:
     editor = Editor(trained_cnn(data := whole_fashion(), folder), data.train, batch_size=BATCH, seed=0)
     original, before = accuracy_of(editor, data), editor.fork()
     editor.shrink(flops=0.5)
-    editor.learning_rate = keras.optimizers.schedules.CosineDecay(1e-3, -(-len(data.train[0]) // BATCH))
+    editor.learning_rate = keras.optimizers.schedules.CosineDecay(RATE, -(-len(data.train[0]) // BATCH))
     means = {}
     for name, options in {"with the teacher": {"teacher": before}, "without": {}}.items():
         found = []
