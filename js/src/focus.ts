@@ -30,7 +30,8 @@ const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 
 /** Of the boxes, only those of a layer hold what Undo takes back. */
 export function focusOf(target: Element): Focus {
-  if (target.matches('select:not([data-typed="true"]), .regraft-inspector [data-typed="false"]')) return "field";
+  if (target.matches('select:not([data-typed="true"]), [type="range"], .regraft-inspector [data-typed="false"]'))
+    return "field";
   return target.matches("input:not([type=checkbox]), select, textarea") ? "text" : "other";
 }
 

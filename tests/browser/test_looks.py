@@ -175,12 +175,17 @@ def test_it_follows_the_theme_and_axe_finds_nothing_serious(notebook, theme):
     view.type("units", 12)
     view.root.get_by_text("More settings").click()
     expect(view.layer("stem")).to_contain_text("(None, 12)")
+    view.field("Colour by").select_option("Importance")
+    expect(view.layer("stem")).to_contain_text("loss ")
+    view.field("units to keep").fill("6")
+    expect(view.field("Width of units")).to_contain_text("FLOPs")
     view.button("Reset").hover()
     expect(view.field("Preview")).to_contain_text("loss")
     check()
     for tab, ready in [
         ("Add", "Palette"),
         ("Inside", "Sample"),
+        ("Shrink", "Budget"),
         ("Results", "Confusion matrix"),
         ("History", "Edits"),
         ("Code", "Script"),

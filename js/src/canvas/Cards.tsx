@@ -65,6 +65,7 @@ export function TaskCard() {
         <>
           <ReportLine report={preview} />
           <Scores report={preview} />
+          <small>{preview.notes[0]}</small>
         </>
       ) : (
         <progress aria-label="Task progress" max={1} value={done || undefined} />

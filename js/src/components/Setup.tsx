@@ -1,7 +1,7 @@
 /** How the model trains. All of it can be changed while it does. */
 
 import { useId } from "react";
-import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
+import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import { parseSetting } from "../text";
 import { Menu } from "./Menu";
 import { TypedInput } from "./TypedInput";
@@ -50,7 +50,6 @@ export function Setup({ confirms, onConfirms }: { confirms: boolean; onConfirms:
         />
       ))}
       {number("batch_size", "Batch size", progress.batch_size, "A new size takes effect with the next epoch")}
-      <Teacher />
       <label title="Carry weights through edits, and refit them">
         <input
           type="checkbox"
@@ -64,26 +63,6 @@ export function Setup({ confirms, onConfirms }: { confirms: boolean; onConfirms:
         Ask first
       </label>
     </fieldset>
-  );
-}
-
-/** Only a checkpoint can teach, so it is not there until there is one. */
-function Teacher() {
-  const [checkpoints, ask] = [useTrait("_checkpoints"), useAsk()];
-  const [teacher, choose] = useUnanswered(useTrait("_teacher"), (name) => ask({ type: "teacher", name }));
-  if (checkpoints.length === 0) return null;
-  return (
-    <label title="The next run also learns from the outputs of this checkpoint">
-      Teacher
-      <select aria-label="Teacher" value={teacher ?? ""} onChange={({ target }) => choose(target.value || null)}>
-        <option value="">None</option>
-        {checkpoints.map(({ name, title }) => (
-          <option key={name} value={name}>
-            {title}
-          </option>
-        ))}
-      </select>
-    </label>
   );
 }
 

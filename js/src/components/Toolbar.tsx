@@ -23,7 +23,7 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
     useTrait("_draft"),
     useTrait("_drafting"),
   ];
-  const [ask, readOnly, actions] = [useAsk(), useReadOnly(), useActions()];
+  const [ask, readOnly, actions, teacher] = [useAsk(), useReadOnly(), useActions(), useTrait("_teacher")];
   const { state, batch, batches, preparing } = progress;
   const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
   const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
@@ -48,7 +48,9 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
         Epochs
         <input type="number" min={1} value={typed} disabled={readOnly} onChange={(event) => type(event.target.value)} />
       </label>
-      <span className="regraft-status">{state !== "idle" && !readOnly && describe(progress)}</span>
+      <span className="regraft-status">
+        {!readOnly && (state === "idle" ? teacher && `Teacher: ${teacher}` : describe(progress))}
+      </span>
       <Button name="Undo" title={undo} data-repeats onPress={undo && !readOnly ? actions.undo : null} />
       <Button name="Redo" title={redo} data-repeats onPress={when(redo, { type: "redo" })} />
       <Button

@@ -119,8 +119,8 @@ export function useLatestAnswer<Asked extends Request>(request: Asked | null, re
   const { connection } = useContext(KernelContext);
   const reached = useFromTrait("_progress", ({ state, epoch, batch }) => state !== "training" && `${epoch} ${batch}`);
   const setup = useFromTrait("_progress", (progress) => `${progress.data_version} ${progress.repair}`);
-  const moment = `${useTrait("_setup").version} ${setup} ${reached}`;
   const [preparing, working] = [useFromTrait("_progress", (progress) => progress.preparing), useIsWorking()];
+  const moment = `${useTrait("_setup").version} ${setup} ${reached} ${preparing}`;
   const [[of, answers], setAnswers] = useState<[string, Answer[]]>([moment, []]);
   const [key, replies] = [JSON.stringify(request), of === moment ? answers : []];
   const reply = replies.find(([asked]) => JSON.stringify(asked) === key)?.[1] ?? null;

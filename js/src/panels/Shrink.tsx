@@ -35,7 +35,7 @@ export function Shrink({ budget, onBudget, selected, confirms }: Props) {
   const outlook = (fraction: number) => {
     if (of === "widths") return `Each hidden layer gets ${fraction} times its units.`;
     const [now, unit] = [edits[of], of === "flops" ? "FLOPs" : "parameters"];
-    return `From ${formatLarge(now)} to about ${formatLarge(now * fraction)} ${unit}. Layers that cost most and matter least are cut most.`;
+    return `From ${formatLarge(now)} to about ${formatLarge(now * fraction)} ${unit}.`;
   };
   return (
     <form className="regraft-section regraft-shrink" aria-label="Budget" noValidate onSubmit={onSubmit}>

@@ -25,8 +25,9 @@ export function Timeline({ epochs }: { epochs: number | null }) {
         <ControlRun epochs={epochs} onCompare={() => compare(null)} />
         <section className="regraft-section">
           {!readOnly && <Taking names={checkpoints.map(({ name }) => name)} />}
-          {checkpoints.length > 1 && !readOnly && (
-            <div>
+          {checkpoints.length > 0 && !readOnly && (
+            <div className="regraft-entry">
+              <Teacher checkpoints={checkpoints} />
               <Button name="Compare all" onPress={() => compare(...checkpoints.map(({ name }) => name))} />
             </div>
           )}
@@ -43,6 +44,24 @@ export function Timeline({ epochs }: { epochs: number | null }) {
         </section>
       </div>
     </>
+  );
+}
+
+function Teacher({ checkpoints }: { checkpoints: CheckpointView[] }) {
+  const ask = useAsk();
+  const [teacher, choose] = useUnanswered(useTrait("_teacher"), (name) => ask({ type: "teacher", name }));
+  return (
+    <label title="Train also learns from the outputs of this checkpoint">
+      Teacher
+      <select aria-label="Teacher" value={teacher ?? ""} onChange={({ target }) => choose(target.value || null)}>
+        <option value="">None</option>
+        {checkpoints.map(({ name, title }) => (
+          <option key={name} value={name}>
+            {title}
+          </option>
+        ))}
+      </select>
+    </label>
   );
 }
 

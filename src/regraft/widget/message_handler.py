@@ -134,7 +134,7 @@ class MessageHandler:
                 return settings_for_page(self._gestures.inherited(drafts.graph(), **fields))
             case "fitting":
                 return self._fitting(fields["sources"])
-            case "units":
+            case "units" if not state.run.progress.preparing:  # Stop would queue behind it.
                 return ranked_widths(state, fields["name"])
             case "shrink" if drafts.draft:
                 raise EditError("Cannot shrink while a draft is open. Finish or discard it.")
