@@ -9,6 +9,13 @@ COUNT_PREVIEWS = """
 previews = []
 editor.widget.on_msg(lambda _, message, __: message["type"] == "preview" and previews.append(time.sleep(0.4)))
 """
+SLOW_IN_A_TASK = """
+go_on = threading.Event()
+def wait(x):
+    threading.current_thread().name == "regraft task" and go_on.wait(60)
+    return x
+editor.insert(layers.Lambda(wait, output_shape=(64,)), after="pixels")
+"""
 
 
 def test_the_slider_previews_the_latest_width_and_narrows_to_it(notebook, view):
@@ -76,3 +83,20 @@ def test_shrinking_where_a_background_threads_messages_are_lost_and_comparing_th
     expect(view.field("Quality against size").locator("circle")).to_have_count(3)
     view.field("Versions to compare with now").get_by_label("whole").uncheck()
     expect(view.field("Comparison").locator("[data-group=removed]")).to_contain_text("hidden_2")
+
+
+def test_a_shrink_outlasts_a_cell_and_ends_with_cancel_or_an_interrupt(notebook, view):
+    notebook.run(SLOW_IN_A_TASK)
+    view.open("Shrink")
+    for end in (view.button("Cancel").click, lambda: notebook.command("notebook:interrupt-kernel")):
+        notebook.run("go_on.clear()")
+        view.button("Shrink").click()
+        expect(view.field("Task progress")).to_be_visible()
+        notebook.run_cell(1, "1 + 1")
+        view.layer("hidden_2").click()
+        notebook.until("editor.widget._selected == ['hidden_2']")
+        end()
+        expect(view.field("Task")).to_contain_text("Cancelling")
+        notebook.run("go_on.set()")
+        expect(view.field("Task")).to_have_count(0)
+        assert notebook.value("editor.model.count_params()") == 1754
