@@ -156,6 +156,13 @@ def test_a_layer_with_no_gradient_leaves_an_even_cut(few):
     assert report.params_after <= report.params_before / 2
 
 
+def test_flops_that_a_layer_with_no_weights_sums_away():
+    ids = [keras.Input((), dtype="int32") for _ in range(2)]
+    editor = Editor(keras.Model(ids, layers.Dot(1)([layers.Embedding(9, 64)(each) for each in ids])))
+    editor.shrink(flops=0.5)
+    assert [weight.shape for weight in editor.model.weights] == [(9, 32)] * 2
+
+
 def test_only_and_multiple_of(few):
     editor = Editor(mlp(60), few)
     report = editor.shrink(flops=0.6, only=["hidden_2", "hidden_3"], multiple_of=8)

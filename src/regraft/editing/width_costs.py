@@ -27,7 +27,7 @@ class WidthCosts:
     Args:
         by_layer: The present cost of each layer, by identity.
         per_unit: What one unit of each width inside a block costs.
-        is_flops: Whether a layer with no kernel costs by its output.
+        is_flops: Whether a layer with no kernel costs by the sizes of its tensors.
     """
 
     def __init__(
@@ -59,10 +59,11 @@ class WidthCosts:
 
 
 def _shapes(channel_layout: ChannelLayout, step: Step, is_flops: bool) -> Iterator[tuple[int, tuple[Layout, ...]]]:
-    """What a layer's cost goes by: each weight's window and its other axes, or else the axes of its output."""
+    """What a layer's cost goes by: each weight's window and its other axes, or else all axes of its tensors."""
     weights, resolve = channel_layout.by_step[step.key].weights.values(), channel_layout.ties.resolve
     if is_flops and not any(len(weight.axes) > 1 for weight in weights):
-        yield 1, tuple(map(resolve, channel_layout.axes[step.outputs[0]][1:]))
+        axes = (axis for wire in (*step.operands, step.outputs[0]) for axis in channel_layout.axes[wire])
+        yield 1, tuple(dict.fromkeys(map(resolve, axes)))
         return
     for weight in weights:
         window = math.prod(axis.size for axis in weight.axes if isinstance(axis, KernelAxis))
