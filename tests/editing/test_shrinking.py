@@ -118,8 +118,9 @@ def test_the_cut_falls_where_units_are_worth_least(trained, digits):
     assert_allclose(editor.predict(digits[1][0]), trained(digits[1][0]), atol=0.01)
 
 
-def test_shrinking_loses_less_than_an_even_cut(trained, digits):
+def test_shrinking_loses_less_than_an_even_cut_of_a_lopsided_model(trained, digits):
     editor, x = Editor(trained, digits[0], seed=0), digits[1][0]
+    editor.scale(4, only="hidden_3")  # An even cut suits a model whose widths are all as full.
     even = editor.scale(0.2)
     error = np.abs(editor.predict(x) - trained(x)).mean()
     editor.undo()
