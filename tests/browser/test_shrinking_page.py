@@ -75,14 +75,15 @@ def test_shrinking_where_a_background_threads_messages_are_lost_and_comparing_th
     assert abs(notebook.value("editor.last_report.flops_after / editor.last_report.flops_before") - 0.5) <= 0.02
     notebook.run("editor.checkpoint('half'); editor.remove('hidden_2')")
     view.open("Timeline")
-    view.field("Teacher").select_option("whole")
-    view.train(1, total=1)
-    assert "teacher=" in notebook.value("editor.script()")
     view.button("Compare all").click()
     expect(view.field("Side by side").locator("tbody th")).to_have_text(["1 whole", "2 half", "3 now"])
     expect(view.field("Quality against size").locator("circle")).to_have_count(3)
     view.field("Versions to compare with now").get_by_label("whole").uncheck()
     expect(view.field("Comparison").locator("[data-group=removed]")).to_contain_text("hidden_2")
+    view.button("Back").click()
+    view.field("Teacher").select_option("whole")
+    view.train(1, total=1)
+    assert "teacher=" in notebook.value("editor.script()")
 
 
 def test_a_shrink_outlasts_a_cell_and_ends_with_cancel_or_an_interrupt(notebook, view):

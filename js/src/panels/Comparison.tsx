@@ -15,7 +15,7 @@ export function Comparison({ first, onBack }: { first: Version[]; onBack: () => 
   const [ask, readOnly, checkpoints] = [useAsk(), useReadOnly(), useTrait("_checkpoints")];
   const [progress, control, { version }] = [useTrait("_progress"), useTrait("_control"), useTrait("_setup")];
   const [ticked, setTicked] = useState(first);
-  const offered = [...checkpoints, ...(control ? [{ name: null, title: "Control" }] : [])];
+  const offered = [...checkpoints, ...(control ? [{ name: null, title: "The control run" }] : [])];
   const names = offered.map(({ name }) => name).filter((name) => ticked.includes(name));
   const ofControl = names.includes(null) ? control : null;
   const training = progress.state === "training" || ofControl?.state === "training";
@@ -54,7 +54,7 @@ export function Comparison({ first, onBack }: { first: Version[]; onBack: () => 
                   setTicked(target.checked ? [...names, name] : names.filter((each) => each !== name))
                 }
               />
-              <span>{title}</span>
+              <span>{name ?? "control"}</span>
             </label>
           ))}
         </fieldset>
