@@ -79,7 +79,7 @@ def _with_refit(x: Any, matrix: Any, count: int) -> tuple[Any, Any]:
     scale = float(np.trace(covariance)) / len(covariance) or 1.0
     covariance /= np.float32(scale)
     covariance[np.diag_indices_from(covariance)] += _RIDGE
-    precision, size = np.linalg.inv(covariance), len(matrix) // count
+    precision, size = _invert(covariance), len(matrix) // count
     del covariance
     left, order, errors = np.arange(count), list[Any](), list[Any]()
     while len(left):
@@ -101,6 +101,18 @@ def _with_refit(x: Any, matrix: Any, count: int) -> tuple[Any, Any]:
         precision -= shared.T @ shared
         matrix, left = matrix[rest] - shared.T @ lost, left[staying]
     return np.concatenate(order), np.concatenate(errors)
+
+
+def _invert(matrix: Any) -> Any:
+    """A symmetric one, in place. By halves, since NumPy would hold four copies of the whole in double precision."""
+    one, other = slice(len(matrix) // 2), slice(len(matrix) // 2, None)
+    first = np.linalg.inv(matrix[one, one].astype(np.float64))
+    through = first @ matrix[one, other]
+    second = np.linalg.inv(matrix[other, other] - matrix[other, one] @ through)
+    across = through @ second
+    matrix[one, one], matrix[other, other] = first + across @ through.T, second
+    matrix[one, other], matrix[other, one] = -across, -across.T
+    return matrix
 
 
 def _unmixing(precision: Any, places: Any) -> Any:

@@ -70,7 +70,7 @@ class GapRefit:
         unknown = max((size for array in row for size in array.shape[1:]), default=1)
         largest = max(math.prod(size or unknown for size in flat.spec_of(each).shape[1:]) for each in flat.outputs)
         # A classifier gives few numbers for a row, however large that is.
-        fewest_judged = max(_FEWEST_ROWS // 4, min(_FEWEST_ROWS, _OUTPUT_JUDGED // largest))
+        fewest_judged = min(_FEWEST_ROWS, _OUTPUT_JUDGED // largest)
         wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _POSITIONS_RUN // positions) + fewest_judged)
         arrays = self._sample.inputs(max(2 * (fixed or 2), min(wanted, _INPUT_VALUES // sum(x.size for x in row))))
         rows = len(arrays[0])
@@ -88,7 +88,7 @@ class GapRefit:
         if not values:
             return f"There is no refit of {gap.label}, since {end.why_none}."
         keyed = {end.runner.keys[path]: value for path, value in values.items()}
-        stop = min(rows, seen + max(fewest_judged, _POSITIONS_JUDGED // positions))
+        stop = min(rows, seen + max(fewest_judged, _FEWEST_ROWS // 4, _POSITIONS_JUDGED // positions))
         plain, fitted = self._errors(end, batches(seen, stop, _OUTPUT_VALUES // largest), keyed)
         if not fitted < plain:
             return f"A refit of {gap.label} did no better than none, on {counted(stop - seen, 'unseen row')}."
