@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from models import mlp, same, values
+from blocks import Adapter, around
+from models import array, mlp, same, values
 
 from regraft import Editor
 
@@ -98,3 +99,20 @@ def test_undo_and_a_workspaces_script_follow_the_run(trained, digits, tmp_path):
     NARROWINGS[2](loaded)
     exec(loaded.script(), {"editor": other})
     assert same(values(other.model), values(loaded.model))
+
+
+def test_blocks_one_by_one_end_as_well_as_a_batch():
+    """From the last block to the first, each keeps the units that it keeps in a batch."""
+    (model, x), names = around(*(Adapter(48) for _ in range(3))), ["block", "block_2", "block_3"]
+    single, batched, apart = (Editor(model, (x[:200],), seed=0) for _ in range(3))
+    batched.update(names, hidden=12)
+    for name in reversed(names):
+        single.update(name, hidden=12)
+        apart.update(name, hidden=12)
+        apart = apart.fork()
+    errors = [np.var(array(each.model(x[200:])) - array(model(x[200:]))) for each in (single, batched, apart)]
+    assert errors[0] < 1.02 * errors[1]
+    assert errors[0] < 0.95 * errors[2]
+    report = single.update("block_3", hidden=6)
+    assert {path.partition("/")[0] for path in (*report.resized, *report.refitted)} <= {"block_3", "head"}
+    assert "block_3/variable" in report.refitted

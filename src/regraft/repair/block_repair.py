@@ -17,7 +17,7 @@ from regraft.graph.flat_graph import Step
 from regraft.model.block_runs import BlockRunner
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.repair.block_axes import BlockAxes, Width, widths_in
-from regraft.repair.block_probes import Input, Output, TensorAxis
+from regraft.repair.block_probes import Indices, Input, Output, TensorAxis
 from regraft.repair.block_refit import BlockCheck, edited_inputs, refitted
 from regraft.repair.block_samples import BlockSample, SampleRun, scaled_noise
 from regraft.repair.block_units import kept_units, widths_to_choose
@@ -73,6 +73,20 @@ class BlockRepair:
         whole = (key for key, block in self._blocks.items() if block.axes.is_exact and not block.axes.loses_units)
         return {key for key in whole if len(self._plain.flat.calls[key]) == 1}
 
+    @property
+    def narrowed(self) -> set[int]:
+        """Those that only lose units or heads inside them, by identity."""
+        inner = ((key, each.axes) for key, each in self._blocks.items() if not _has_outer_axes(each.axes))
+        return {
+            key
+            for key, axes in inner
+            if axes.is_exact and axes.loses_units and all(each.new <= each.old for each in widths_in(axes.division))
+        }
+
+    def kept(self) -> dict[int, Indices]:
+        """For each, the old entries that its changed axes have, once they are chosen."""
+        return {identity: block.indices for identity, block in self._blocks.items()}
+
     def layouts(self) -> tuple[ChannelLayout, ChannelLayout]:
         """Those before and after the edit, with what has been found out about the layers' outputs."""
         old, new = self._before.channel_layout, self._plain.channel_layout
@@ -101,8 +115,27 @@ class BlockRepair:
         block = self._blocks.get(key[0])
         return block.axes.new_entries(key[1], drawn, block.indices) if block else drawn
 
-    def refit(self, carried: Revision) -> dict[Key, Any]:
-        """Checks each layer, and gives the values of the weights inside it that a refit improves."""
+    def refit_to(
+        self, origin: Revision, kept: Mapping[int, Indices], match: GraphMatch, carried: Revision
+    ) -> dict[Key, Any]:
+        """Like `refit`, but to an earlier model, to which `kept` and `match` go back."""
+        if not self._blocks:
+            return {}
+        whole = BlockRepair(origin, self._plain, (), self._sample)
+        if whole.narrowed != kept.keys():
+            return self.refit(carried)
+        whole._passing = _passing(match)
+        for identity, indices in kept.items():
+            whole._blocks[identity].indices = dict(indices)
+        values = whole.refit(carried, self._blocks.keys())
+        self.notes, self.differs = self.notes + whole.notes, whole.differs
+        return values
+
+    def refit(self, carried: Revision, start: Collection[int] = ()) -> dict[Key, Any]:
+        """Checks each layer, and gives the values of the weights inside it that a refit improves.
+
+        Those before the first of `start` are only run.
+        """
         values, unchanged = dict[Key, Any](), dict[tuple[str, str], list[str]]()
         fed_alike = [each for each in self._blocks.values() if not any((i < 0).all() for i in each.indices.values())]
         for block, rows, run in self._sampled(fed_alike):
@@ -112,6 +145,10 @@ class BlockRepair:
             rows = rows if is_called_once else replace(rows, edited=())
             try:
                 new = BlockRunner(carried.flat, block.step, carried.variables())
+                if start := () if identity in start else start:
+                    if run and is_called_once:
+                        run.hand_on(block.step, new, edited_inputs(new, block.indices, rows))
+                    continue
                 check = refitted(block.old, new, block.axes, block.indices, rows)
                 if run and is_called_once and (rows.edited or not check.is_unchanged):
                     run.hand_on(block.step, partial(new, values=check.values), edited_inputs(new, block.indices, rows))

@@ -3,8 +3,8 @@
 A refit to the last model alone would keep the errors of each edit before it.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from regraft.channels.axes import Units
 from regraft.channels.channel_maps import Choices
 from regraft.graph.flat_graph import StepKey
 from regraft.model.variables import checksums
+from regraft.repair.block_probes import Indices
 from regraft.repair.function_change import FunctionChange
 from regraft.repair.graph_match import GraphMatch
 from regraft.repair.identity_start import StartValues, start_values
@@ -39,12 +40,14 @@ class RefitOrigin:
 
     Attributes:
         kept: By the key of each narrowed `Units`, which of the origin's channels it has.
+        kept_in_blocks: The same for each narrowed block, by identity and axis.
         refitted: The steps that the run has refitted, or tried to.
         sums: The checksums of the weights after the run's last edit. Other ones end the run.
     """
 
     revision: Revision
-    kept: Mapping[tuple[int, str], Any]
+    kept: Mapping[tuple[int, str], Any] = field(default_factory=dict)
+    kept_in_blocks: Mapping[int, Indices] = field(default_factory=dict)
     refitted: frozenset[StepKey] = frozenset()
     sums: bytes = b""
 
@@ -64,7 +67,14 @@ class RefitOrigin:
         steps = (key for key in (*self.refitted, *solved_steps(change)) if key in match.new.flat.steps)
         return replace(self, kept=kept, refitted=frozenset(steps))
 
-    def matched(self, match: GraphMatch) -> ComparedGraphs | None:
+    def with_blocks(self, chosen: Mapping[int, Indices]) -> Self:
+        kept = {identity: dict(indices) for identity, indices in self.kept_in_blocks.items()}
+        for identity, indices in chosen.items():
+            earlier = kept.setdefault(identity, {})
+            earlier |= {axis: earlier[axis][index] if axis in earlier else index for axis, index in indices.items()}
+        return replace(self, kept_in_blocks=kept)
+
+    def matched(self, match: GraphMatch, blocks: Collection[int]) -> ComparedGraphs | None:
         """As if the run were one batch. None where that would not come this way, as when an edit reverses another."""
         whole = GraphMatch(self.revision.channel_layout, match.new, (), (), match.remasked, True, ())
         narrowed, choices = whole.maps.narrowed(), dict[tuple[Units, int], Any]()
@@ -74,15 +84,18 @@ class RefitOrigin:
                 return None
             if len(index) != root.size or not np.array_equal(choices.setdefault((root, was.size), index), index):
                 return None
-        if choices.keys() != narrowed.keys() or not only_takes_away(whole):
+        if choices.keys() != narrowed.keys() or not only_takes_away(whole, {*blocks, *self.kept_in_blocks}):
             return None
         whole.maps.choose(choices)
         change = FunctionChange(whole, starts := start_values(whole), whole.weight_maps())
         return ComparedGraphs(whole, change, starts) if self.refitted <= solved_steps(change) else None
 
 
-def only_takes_away(match: GraphMatch) -> bool:
-    """Whether each weight of the edited model goes back to one of the same layer, which was at least as large."""
+def only_takes_away(match: GraphMatch, blocks: Collection[int]) -> bool:
+    """Whether each weight of the edited model goes back to one of the same layer, which was at least as large.
+
+    Of the layers with no rule, `blocks` are known to.
+    """
     old, new = match.old, match.new
     if match.solved or match.restarted or match.given or match.vocabularies:
         return False
@@ -90,7 +103,7 @@ def only_takes_away(match: GraphMatch) -> bool:
         (wire, new.flat.spec_of(wire)) for wire in new.flat.inputs
     ] or new.checked.graph.has_parts:
         return False
-    for identity in new.flat.calls.keys() - match.unaffected:
+    for identity in new.flat.calls.keys() - match.unaffected - {*blocks}:
         now = {path: spec for path, spec in new.checked.facts[identity].variables.items() if spec.is_weight}
         if now and (identity not in old.flat.calls or new.layer(identity).guessed):
             if old.checked.facts.get(identity) is not new.checked.facts[identity]:

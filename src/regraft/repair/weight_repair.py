@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from regraft.channels.axes import Units
 from regraft.channels.channel_layout import ChannelLayout
-from regraft.channels.channel_maps import AxisMap
+from regraft.channels.channel_maps import AxisMap, Choices
 from regraft.errors import EditError, cause_of, some
 from regraft.graph.flat_graph import StepKey
 from regraft.graph.structure import Graph, setting_at
@@ -64,7 +65,7 @@ def repair(
     change = FunctionChange(match, starts, weight_maps)
     change.expect_changes_in({key[0] for key in added.values} | {gap.step.node.identity for gap in gaps})
     solved, failures = solved_steps(change), list[str]()
-    joins_run = bool(sample and solved and not gaps and only_takes_away(match))
+    joins_run = bool(sample and (solved or blocks.narrowed) and not gaps and only_takes_away(match, blocks.narrowed))
     continues = joins_run and earlier is not None and earlier.holds_for(before)
 
     def refit(compared: ComparedGraphs, to: Revision, only: Collection[StepKey], chooses: bool) -> Refit | None:
@@ -72,30 +73,29 @@ def repair(
             return Refit(*compared, to.variables(), sample, only, chooses) if sample and solved else None
         return None
 
-    latest, fitted, choices = ComparedGraphs(match, change, starts), RefitResult(), {}
+    latest, fitted = ComparedGraphs(match, change, starts), RefitResult()
     fitting = refit(latest, before, () if continues else solved, chooses=True)
-    if narrowed := match.maps.narrowed():
-        choices = dict(fitting.choices(narrowed)) if fitting else {}
-        ranked = sample.rankings if sample else {}
-        choices |= {key: np.sort(ranked[old][: key[0].size]) for key, old in narrowed.items() if old in ranked}
-        for key in narrowed.keys() - choices.keys():
-            choices[key] = importance.by_magnitude(match.old, narrowed[key], key[0].size, partial(as_floats, before))
-        match.maps.choose(choices)
+    choices = _choose_channels(before, match, fitting, sample.rankings if sample else {})
     origin = earlier.with_edit(match, change, choices) if earlier and continues else None
-    whole = origin.matched(match) if origin else None
+    whole = origin.matched(match, blocks.narrowed) if origin else None
     if origin and whole:
         solved = whole.steps_after(change)
         fitting = refit(whole, origin.revision, solved, chooses=False)
     else:
-        origin = RefitOrigin(before, {}).with_edit(match, change, choices) if joins_run else None
+        origin = RefitOrigin(before).with_edit(match, change, choices) if joins_run else None
         fitting = refit(latest, before, solved, chooses=False) if continues else fitting
     solvable = {key[0] for key in solved}
-    if narrowed or fitting:
+    if choices or fitting:
         weight_maps = match.weight_maps(also=solvable if fitting else ())
     weight_maps = {**match.summing(weight_maps, choices), **blocks.weight_maps(match, sample)}
     draft = _RepairedWeights(before, plain, blocks)
     draft.carry(weight_maps)
-    draft.refit(blocks.refit(draft.revision()), match.carried)
+    origin = origin.with_blocks(blocks.kept()) if origin else None
+    if origin and whole:
+        in_blocks = blocks.refit_to(origin.revision, origin.kept_in_blocks, whole.match, draft.revision())
+    else:
+        in_blocks = blocks.refit(draft.revision())
+    weight_maps = draft.adjust(in_blocks) | weight_maps
     draft.start(starts, plain.channel_layout)
     with _noting_failure([]):  # The new units then stay as they were drawn.
         draft.refit(signs_that_fire(match, starts, weight_maps, change.same, draft.revision().variables(), sample), ())
@@ -116,7 +116,21 @@ def repair(
     revision = draft.revision()
     if origin is None and not change.changed and revision.tags.keys() >= before.tags.keys():
         return Repair(revision, draft.report_groups, notes, earlier)
-    return Repair(revision, draft.report_groups, notes, origin.ending_in(revision) if origin and fitting else None)
+    return Repair(revision, draft.report_groups, notes, origin.ending_in(revision) if origin and not failures else None)
+
+
+def _choose_channels(
+    before: Revision, match: GraphMatch, fitting: Refit | None, rankings: Mapping[Units, Any]
+) -> Choices:
+    """For each narrowing: by a ranking if there is one, or else on the sample, or else by the size of the weights."""
+    if not (narrowed := match.maps.narrowed()):
+        return {}
+    choices = dict(fitting.choices(narrowed)) if fitting else {}
+    choices |= {key: np.sort(rankings[old][: key[0].size]) for key, old in narrowed.items() if old in rankings}
+    for key in narrowed.keys() - choices.keys():
+        choices[key] = importance.by_magnitude(match.old, narrowed[key], key[0].size, partial(as_floats, before))
+    match.maps.choose(choices)
+    return choices
 
 
 @contextmanager
