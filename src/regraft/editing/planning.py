@@ -152,7 +152,9 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     sample = sample_for_parts(state, plain) if checked.graph.has_parts else training_sample(state)
     for resize in (edit for edit in pending.edits if isinstance(edit, Resize)):
         sample = sample and sample._replace(thorough=True, rankings=resize.rankings)
-    folding = folded(before, plain, [] if recalled else folds_in(before, pending.graph), state.context)
+    with state.context.local():
+        folds = [] if recalled else folds_in(before, pending.graph)
+    folding = folded(before, plain, folds, state.context)
     origin = state.refit_origin if folding.before is before else None
     before, plain = folding.before, folding.plain
     with state.context.active():

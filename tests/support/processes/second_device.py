@@ -154,6 +154,14 @@ def case_edits_training_and_undo_stay_on_the_device():
         assert_in_place(editor)
 
 
+def case_shrinking_and_scaling_stay_on_the_device():
+    with first_device_left_alone():
+        editor = opened()
+        assert elsewhere(editor.scale, 2.0).resized
+        assert "is worth" in " ".join(elsewhere(lambda: editor.shrink(params=0.6)).notes)
+        assert_in_place(editor)
+
+
 def case_checkpoints_forks_and_syncs_stay_on_the_device():
     with first_device_left_alone():
         editor = opened()
