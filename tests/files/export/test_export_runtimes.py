@@ -108,7 +108,8 @@ def test_onnx_gives_the_models_outputs_for_any_number_of_rows(make, onnx, few, t
     file = needs("onnx").load(path)
     assert {each.domain: each.version for each in file.opset_import}[""] == 18
     strides = [list(each.ints) for node in file.graph.node for each in node.attribute if each.name == "strides"]
-    assert strides.count([2, 2]) == 2 * (make is cnn)  # The shortcut is one convolution, as the user wrote it.
+    if BACKEND != "torch":  # There Keras 3.16 itself makes a slice and a product of a 1x1 convolution.
+        assert strides.count([2, 2]) == 2 * (make is cnn)  # The shortcut is one convolution, as the user wrote it.
 
 
 @pytest.mark.core
