@@ -11,6 +11,7 @@ from keras import layers
 from models import LOSS, mlp, nested, residual, same, state, two_heads, values
 from models_with_parts import portable_vae
 from numpy.testing import assert_allclose
+from zoo import then
 
 from regraft import EditError, Editor
 
@@ -21,15 +22,6 @@ def classifier(body, shape=(8, 8), pool=layers.Flatten):
     model = keras.Model(pixels, layers.Dense(10, "softmax", name="out")(pool(name="pool")(x)))
     model.compile("adam", LOSS, metrics=["accuracy"])
     return model
-
-
-def chain(*parts):
-    def body(x):
-        for part in parts:
-            x = part(x)
-        return x
-
-    return body
 
 
 def residual_convolutions(x):
@@ -52,7 +44,7 @@ def attention(x):
 
 
 def blocks():
-    return chain(layers.Dense(8, name="stem"), PreNormBlock(4, 128, name="block"))
+    return then(layers.Dense(8, name="stem"), PreNormBlock(4, 128, name="block"))
 
 
 MODELS = {
@@ -60,14 +52,12 @@ MODELS = {
     "residual": lambda: classifier(residual_convolutions, (8, 8, 1)),
     "branches": lambda: classifier(branches, (8, 8, 1)),
     "groups": lambda: classifier(
-        chain(layers.Conv2D(32, 3), layers.Conv2D(32, 3, groups=2, activation="relu"), layers.Conv2D(24, 1)), (8, 8, 1)
+        then(layers.Conv2D(32, 3), layers.Conv2D(32, 3, groups=2, activation="relu"), layers.Conv2D(24, 1)), (8, 8, 1)
     ),
-    "recurrent": lambda: classifier(
-        chain(layers.Bidirectional(layers.GRU(20, return_sequences=True)), layers.LSTM(24))
-    ),
+    "recurrent": lambda: classifier(then(layers.Bidirectional(layers.GRU(20, return_sequences=True)), layers.LSTM(24))),
     "attention": lambda: classifier(attention),
     "blocks": lambda: classifier(blocks()),
-    "list of blocks": lambda: classifier(chain(layers.Dense(8), Encoder(2, 128))),
+    "list of blocks": lambda: classifier(then(layers.Dense(8), Encoder(2, 128))),
 }
 
 
@@ -148,7 +138,7 @@ def test_without_data_the_cut_is_even():
 
 
 def test_a_layer_with_no_gradient_leaves_an_even_cut(few):
-    editor = Editor(classifier(chain(layers.Dense(64), layers.Lambda(keras.ops.stop_gradient))), few)
+    editor = Editor(classifier(then(layers.Dense(64), layers.Lambda(keras.ops.stop_gradient))), few)
     editor.set_outputs("pool")
     editor.insert(layers.Dense(10, "softmax"))
     editor.insert(layers.Lambda(keras.ops.stop_gradient))
@@ -209,7 +199,7 @@ def test_a_width_that_a_normalisation_works_across_is_not_widened():
 
 def test_a_width_that_the_users_code_fixes_stays(few):
     fixed = layers.Lambda(lambda x: x * np.ones(32, "float32"))
-    editor = Editor(classifier(chain(layers.Dense(32, name="held"), fixed, layers.Dense(64, name="free"))), few)
+    editor = Editor(classifier(then(layers.Dense(32, name="held"), fixed, layers.Dense(64, name="free"))), few)
     assert 'The width of "held" stays' in " ".join(editor.shrink(params=0.5).notes)
     assert widths(editor)["held"] == 32
 
@@ -272,7 +262,7 @@ def test_an_interrupt_changes_nothing(call, few, interruptible):
             signal.raise_signal(signal.SIGINT)
         return x
 
-    editor = Editor(classifier(chain(layers.Dense(32), layers.Dense(32), layers.Lambda(interrupting))), few, seed=0)
+    editor = Editor(classifier(then(layers.Dense(32), layers.Dense(32), layers.Lambda(interrupting))), few, seed=0)
     before = state(editor)
     with pytest.raises(KeyboardInterrupt):
         editor.shrink(params=0.5)

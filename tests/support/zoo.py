@@ -8,6 +8,15 @@ from models import array
 IMAGE, SEQUENCE = (8, 8, 3), (6, 5)
 
 
+def then(*parts):
+    def call(x):
+        for part in parts:
+            x = part(x)
+        return x
+
+    return call
+
+
 def chain(shape, *parts, dtype=None):
     """The parts, then Flatten and a head. A part may be a function of the tensor."""
     x = inputs = keras.Input(shape, name="x", dtype=dtype)

@@ -70,10 +70,10 @@ def apply(state: EditorState, pending: PendingEdits) -> Report:
 
 def preview_of(state: EditorState, pending: PendingEdits) -> Report:
     """The report that `apply` would give, with metrics. The caller holds the lock."""
-    undo_draws, before = state.context.draws_restorer(), state.revision
+    before = state.revision
     scores: list[Logs] = []
     reasons: dict[str, list[str]] = {}
-    try:
+    with draws_undone(state):
         with refusing(pending.action):
             plan = _planned(state, pending)
         after, notes, report_groups = (plan.revision, [*plan.notes], plan.report_groups) if plan else (before, [], None)
@@ -83,8 +83,6 @@ def preview_of(state: EditorState, pending: PendingEdits) -> Report:
             except EditError as error:
                 scores.append({})
                 reasons.setdefault(str(error), []).append(moment)
-    finally:
-        undo_draws()
     notes += [f"No metrics {' or '.join(moments)} the edit: {reason}" for reason, moments in reasons.items()]
     title = f"Preview of {pending.action or 'no change'}"
     flops = state.flops_between(before, after)
@@ -133,6 +131,16 @@ def _planned(state: EditorState, pending: PendingEdits) -> Plan | None:
         plan = state.memory_retry.attempt(_draws_undone_on_error(state)(lambda: plan_of(state, moved)))
         advance("Finishing")
     return plan
+
+
+@contextmanager
+def draws_undone(state: EditorState) -> Iterator[None]:
+    """For trying something out: the next edit draws what it would have drawn anyway."""
+    undo_draws = state.context.draws_restorer()
+    try:
+        yield
+    finally:
+        undo_draws()
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """`shrink` and `scale`: one edit of all the hidden widths."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 
-from regraft.editing.batches import apply, preview_of
+from regraft.editing.batches import apply, draws_undone, preview_of
 from regraft.editing.model_size import ModelSize
 from regraft.editing.model_widths import ModelWidths
 from regraft.editing.resize_edit import Resize
@@ -92,21 +91,12 @@ def _resized(
     state: EditorState, edit: Resize, preview: bool, progress: Progress | None, find: Callable[[], Resize]
 ) -> Report:
     with state.locked(), reported_to(progress):
-        with state.outside_batch(edit.action), _draws_undone(state):
+        with state.outside_batch(edit.action), draws_undone(state):
             state.check_has_layers()
             found = state.memory_retry.attempt(find)
         pending = PendingEdits.none_in(state.revision.checked.graph)
         pending = pending.with_edit(found, {}) if found.values or found.in_blocks else pending
         return preview_of(state, pending) if preview else apply(state, pending)
-
-
-@contextmanager
-def _draws_undone(state: EditorState) -> Iterator[None]:
-    undo_draws = state.context.draws_restorer()
-    try:
-        yield
-    finally:
-        undo_draws()
 
 
 def _within_budget(

@@ -41,9 +41,14 @@ class SizeEdits:
             EditError: If a name is unknown, a batch is open, or the budget cannot be met. It says which one can.
         """
         with progress_bar() as progress:
-            budget = {"params": params, "flops": flops}
             return shrinking.shrink(
-                self._state, **budget, only=only, multiple_of=multiple_of, preview=self._previews, progress=progress
+                self._state,
+                params=params,
+                flops=flops,
+                only=only,
+                multiple_of=multiple_of,
+                preview=self._previews,
+                progress=progress,
             )
 
     def scale(self, factor: float, *, only: Sequence[str] | str | None = None) -> Report:

@@ -138,14 +138,16 @@ class BlockRepair:
         """
         values, unchanged = dict[Key, Any](), dict[tuple[str, str], list[str]]()
         fed_alike = [each for each in self._blocks.values() if not any((i < 0).all() for i in each.indices.values())]
+        has_started = not start
         for block, rows, run in self._sampled(fed_alike):
             advance(f'Checking "{block.step.path}"')
             identity = block.step.node.identity
             is_called_once = len(carried.flat.calls[identity]) == 1
             rows = rows if is_called_once else replace(rows, edited=())
+            has_started = has_started or identity in start
             try:
                 new = BlockRunner(carried.flat, block.step, carried.variables())
-                if start := () if identity in start else start:
+                if not has_started:
                     if run and is_called_once:
                         run.hand_on(block.step, new, edited_inputs(new, block.indices, rows))
                     continue

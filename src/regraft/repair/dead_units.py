@@ -58,11 +58,9 @@ def signs_that_fire(
     weight_maps: Mapping[Key, WeightMap],
     same: Mapping[Wire, Wire],
     variables: Mapping[Key, Any],
-    sample: RefitSample | None,
+    sample: RefitSample,
 ) -> dict[Key, Any]:
     """Values for the weights of widened layers. One pass serves all, since each is set before the next is reached."""
-    if sample is None:
-        return {}
     flat, widened = match.new.flat, dict[StepKey, list[_Widened]]()
     for each in (*_widened_layers(match, starts), *_widened_sublayers(match, weight_maps)):
         widened.setdefault(each.step.key, []).append(each)

@@ -72,10 +72,7 @@ def by_recovery(
     readers: Sequence[ChannelReader],
     seen: Mapping[Wire, Any],
 ) -> Any:
-    return most_recovering(list(reader_moments(channel_layout, units, value, readers, seen)), count)
-
-
-def most_recovering(moments: Sequence[tuple[Any, Any]], count: int) -> Any:
+    moments = list(reader_moments(channel_layout, units, value, readers, seen))
     return np.sort(recovery_order(moments, count)[0])
 
 

@@ -99,16 +99,16 @@ def only_takes_away(match: GraphMatch, blocks: Collection[int]) -> bool:
     old, new = match.old, match.new
     if match.solved or match.restarted or match.given or match.vocabularies:
         return False
-    if [(wire, old.flat.spec_of(wire)) for wire in old.flat.inputs] != [
-        (wire, new.flat.spec_of(wire)) for wire in new.flat.inputs
-    ] or new.checked.graph.has_parts:
+    then, now = ([(wire, flat.spec_of(wire)) for wire in flat.inputs] for flat in (old.flat, new.flat))
+    if then != now or new.checked.graph.has_parts:
         return False
     for identity in new.flat.calls.keys() - match.unaffected - {*blocks}:
-        now = {path: spec for path, spec in new.checked.facts[identity].variables.items() if spec.is_weight}
-        if now and (identity not in old.flat.calls or new.layer(identity).guessed):
+        if not any(spec.is_weight for spec in new.checked.facts[identity].variables.values()):
+            continue
+        if identity not in old.flat.calls or new.layer(identity).guessed:
             if old.checked.facts.get(identity) is not new.checked.facts[identity]:
                 return False
-        elif now and new.checked.params_of(node := new.flat.calls[identity][0].node) > old.checked.params_of(node):
+        elif new.checked.params_of(node := new.flat.calls[identity][0].node) > old.checked.params_of(node):
             return False
     return all(units.size <= old.units.get(key, units).size for key, units in new.units.items())
 

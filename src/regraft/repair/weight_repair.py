@@ -97,8 +97,10 @@ def repair(
         in_blocks = blocks.refit(draft.revision())
     weight_maps = draft.adjust(in_blocks) | weight_maps
     draft.start(starts, plain.channel_layout)
-    with _noting_failure([]):  # The new units then stay as they were drawn.
-        draft.refit(signs_that_fire(match, starts, weight_maps, change.same, draft.revision().variables(), sample), ())
+    if sample is not None:
+        with _noting_failure([]):  # The new units then stay as they were drawn.
+            variables = draft.revision().variables()
+            draft.refit(signs_that_fire(match, starts, weight_maps, change.same, variables, sample), ())
     weight_maps = draft.adjust(added.values) | weight_maps
     afterwards = partial(fitting.fit, weight_maps=weight_maps) if fitting else None
     bridging = GapRefit(before, draft.revision(), change.same, sample, gaps, afterwards)

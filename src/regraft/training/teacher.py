@@ -200,8 +200,9 @@ class Teacher:
 def _places(own: Ports, teachers: Ports) -> Sequence[int | None]:
     """The teacher's output for each of the model's: that from which it stems, or else by name, or else by position."""
     names, theirs = (sorted(each.keys) if isinstance(each.structure, dict) else each.keys for each in (own, teachers))
-    if any(place is not None for place in own.places_in(teachers)):
-        return own.places_in(teachers)
+    inherited = own.places_in(teachers)
+    if any(place is not None for place in inherited):
+        return inherited
     tell_apart = len(set(names)) == len(own.each) and len(set(theirs)) == len(teachers.each)
     if tell_apart and len(set(names) & set(theirs)) == min(len(names), len(theirs)):
         return [theirs.index(name) if name in theirs else None for name in names]

@@ -10,7 +10,7 @@ import zoo
 from keras import layers, ops
 from models import array, mlp, nested, two_heads
 from numpy.testing import assert_allclose
-from zoo import IMAGE, SEQUENCE, chain
+from zoo import IMAGE, SEQUENCE, chain, then
 
 import regraft
 from regraft import Editor, FormatError
@@ -24,15 +24,6 @@ def side_by_side(shape, *parts, dtype=None):
     """Each part takes the input and gives outputs of its own, so that no later layer can hide its mistake."""
     x = keras.Input(shape, name="x", dtype=dtype)
     return zoo.scrambled(keras.Model(x, keras.tree.flatten([part(x) for part in parts])))
-
-
-def then(*parts):
-    def call(x):
-        for part in parts:
-            x = part(x)
-        return x
-
-    return call
 
 
 def gru(**settings):
