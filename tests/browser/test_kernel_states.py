@@ -179,19 +179,19 @@ def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view)
     gate, status = lab.folder / secrets.token_hex(4), view.root.locator(".regraft-status")
     notebook.run(
         "def slow_to_trace(y_true, y_pred):\n"
-        f"    while editor.widget._progress['preparing'] and not pathlib.Path({gate.name!r}).exists():\n"
+        f"    while editor.widget._progress['compiling'] and not pathlib.Path({gate.name!r}).exists():\n"
         "        time.sleep(0.02)\n"
         "    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)\n"
         "editor.compile(loss=slow_to_trace)"
     )
     view.button("Train").click()
     try:
-        expect(status).to_have_text("Keras is preparing the model…")
+        expect(status).to_have_text("Keras is compiling the model…")
         view.button("Stop").click()
         expect(status).to_have_text("Stopping once Keras has prepared the model…")
         view.delete("second")
-        expect(waiting_in(view)).to_contain_text("remove second. Keras is preparing the model")
-        view.keep_picture("preparing")
+        expect(waiting_in(view)).to_contain_text("remove second. Keras is compiling the model")
+        view.keep_picture("compiling")
     finally:
         gate.touch()
     view.expect_layers(*WITHOUT_SECOND)

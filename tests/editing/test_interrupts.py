@@ -214,7 +214,7 @@ def test_while_keras_traces_the_page_says_so_and_its_buttons_answer(few, page_of
     page = page_of(editor)
     mirror = Mirror(page)
     with stuck_in_its_first_step(editor, monkeypatch):
-        assert mirror["_progress"]["preparing"]
+        assert mirror["_progress"]["compiling"]
         page.watch(paths=["a"])
         page.ask("sync", awaited=[])
         page.ask("select", names=["a"])
@@ -222,7 +222,7 @@ def test_while_keras_traces_the_page_says_so_and_its_buttons_answer(few, page_of
             page.ask(kind)
             assert (mirror["_progress"]["state"], mirror["_progress"]["stopping"]) == (state, kind == "stop")
     editor.wait()
-    assert [mirror["_progress"][key] for key in ("state", "preparing", "stopping")] == ["idle", False, False]
+    assert [mirror["_progress"][key] for key in ("state", "compiling", "stopping")] == ["idle", False, False]
     assert list(mirror["_pictures"]["weights"]) == ["a"]
 
 

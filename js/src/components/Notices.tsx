@@ -27,8 +27,8 @@ export function Notices() {
     if (seen.edits !== edits && seen.error && !seen.interrupted) setDismissed([...dismissed, seen.error]);
     setSeen(now);
   }
-  const busy = progress.preparing
-    ? "Keras is preparing the model, and this follows when it is done."
+  const busy = progress.compiling
+    ? "Keras is compiling the model, and this follows when it is done."
     : "If a cell is running, this follows when it ends.";
   const cause = kernel === "unreachable" ? "It is out of reach." : busy;
   return (

@@ -24,7 +24,7 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
     useTrait("_drafting"),
   ];
   const [ask, readOnly, actions, teacher] = [useAsk(), useReadOnly(), useActions(), useTrait("_teacher")];
-  const { state, batch, batches, preparing } = progress;
+  const { state, batch, batches, compiling } = progress;
   const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
   const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
   const undo = waiting ? "The change that waits for Apply" : draft ? "The draft's last change" : edits.done.at(-1);
@@ -65,17 +65,17 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
         onPress={onFullScreen}
       />
       {state !== "idle" && !readOnly && (
-        <progress aria-label="Epoch progress" max={batches ?? 1} value={batches && !preparing ? batch : undefined} />
+        <progress aria-label="Epoch progress" max={batches ?? 1} value={batches && !compiling ? batch : undefined} />
       )}
     </div>
   );
 }
 
 function describe(progress: ProgressView): string {
-  const { state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left, preparing, stopping } = progress;
-  if (preparing) {
+  const { state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left, compiling, stopping } = progress;
+  if (compiling) {
     const next = stopping ? "Stopping once " : state === "paused" ? "Pausing once " : "";
-    return next ? `${next}Keras has prepared the model…` : "Keras is preparing the model…";
+    return next ? `${next}Keras has prepared the model…` : "Keras is compiling the model…";
   }
   if (stopping) return "Stopping…";
   const where = `${state === "paused" ? "Paused in epoch" : "Epoch"} ${epoch} of ${last}`;

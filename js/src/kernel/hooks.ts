@@ -119,12 +119,12 @@ export function useLatestAnswer<Asked extends Request>(request: Asked | null, re
   const { connection } = useContext(KernelContext);
   const reached = useFromTrait("_progress", ({ state, epoch, batch }) => state !== "training" && `${epoch} ${batch}`);
   const setup = useFromTrait("_progress", (progress) => `${progress.data_version} ${progress.repair}`);
-  const [preparing, working] = [useFromTrait("_progress", (progress) => progress.preparing), useIsWorking()];
-  const moment = `${useTrait("_setup").version} ${setup} ${reached} ${preparing}`;
+  const [compiling, working] = [useFromTrait("_progress", (progress) => progress.compiling), useIsWorking()];
+  const moment = `${useTrait("_setup").version} ${setup} ${reached} ${compiling}`;
   const [[of, answers], setAnswers] = useState<[string, Answer[]]>([moment, []]);
   const [key, replies] = [JSON.stringify(request), of === moment ? answers : []];
   const reply = replies.find(([asked]) => JSON.stringify(asked) === key)?.[1] ?? null;
-  const asks = request !== null && reply === null && !preparing && !working;
+  const asks = request !== null && reply === null && !compiling && !working;
   useEffect(() => {
     if (!asks) return;
     let wanted = true;

@@ -390,7 +390,7 @@ export type SetupView = {
 };
 
 /**
- * A model is `preparing` in its first steps, in which Keras traces it. Edits and Stop wait for that.
+ * A model is `compiling` in its first steps, in which Keras traces it. Edits and Stop wait for that.
  *
  * `interrupted` says whether the `error` is only that. `data_version` changes when other data is assigned.
  */
@@ -401,7 +401,7 @@ export type ProgressView = {
   batch: number;
   batches: number | null;
   seconds_left: number | null;
-  preparing: boolean;
+  compiling: boolean;
   stopping: boolean;
   logs: Record<string, number>;
   error: string | null;

@@ -14,7 +14,7 @@ from regraft.state.locking import SECONDS_BETWEEN_LOOKS, StateLock, raise_held
 class Progress:
     """Epochs and batches count from one. `error` and `warnings` are those of the latest run.
 
-    `seconds_left` is an estimate of the time to the end of the run, or None while there is none. `preparing` is set
+    `seconds_left` is an estimate of the time to the end of the run, or None while there is none. `compiling` is set
     during a model's first steps, which may hold the lock for long, since Keras traces the model in them.
     """
 
@@ -27,7 +27,7 @@ class Progress:
     error: str | None = None
     warnings: tuple[str, ...] = ()
     seconds_left: float | None = None
-    preparing: bool = False
+    compiling: bool = False
     stopping: bool = False
 
 
@@ -142,7 +142,7 @@ class RunControl:
 
     def end(self, error: str | None) -> None:
         self.looping_on = None
-        self.report(error=error, seconds_left=None, preparing=False)
+        self.report(error=error, seconds_left=None, compiling=False)
         self._ended.set()
 
     def _would_block_itself(self) -> bool:

@@ -400,7 +400,7 @@ class TrainingLoop:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
         while True:
             self._wait_while_paused()
-            with self._preparing() if prepares else nullcontext(), self._state.locked(after_others=True):
+            with self._compiling() if prepares else nullcontext(), self._state.locked(after_others=True):
                 if current.version != self._state.model_version:
                     return None
                 if not self.control.is_paused and not self.control.stopping:
@@ -408,10 +408,10 @@ class TrainingLoop:
                         return step()
 
     @contextmanager
-    def _preparing(self) -> Iterator[None]:
-        self._report(preparing=True)
+    def _compiling(self) -> Iterator[None]:
+        self._report(compiling=True)
         yield
-        self._report(preparing=False)
+        self._report(compiling=False)
 
     def _hold_after_single_step(self) -> None:
         if self.control.reach_pause():

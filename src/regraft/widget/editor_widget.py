@@ -245,7 +245,7 @@ class EditorWidget(_SyncedTraits):
         if (control := handler.control) is not None:
             control.pause_for_editor()
         progress, shown = handler.state.run.progress, self._progress
-        has_new_state = progress.state != shown["state"] or progress.preparing != shown["preparing"]
+        has_new_state = progress.state != shown["state"] or progress.compiling != shown["compiling"]
         if has_new_state or not self._share.wait:
             handler.watching.look(paced=not has_new_state or progress.state == "training")
         self._behind = True

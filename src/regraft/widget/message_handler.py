@@ -114,7 +114,7 @@ class MessageHandler:
             case "step":
                 runs.step(state, fields["epochs"], replace(state.last_options, verbose="auto"))
             case "pause":
-                runs.pause(state, waits=not state.run.progress.preparing)
+                runs.pause(state, waits=not state.run.progress.compiling)
             case "resume":
                 runs.resume(state)
             case "stop":
@@ -134,7 +134,7 @@ class MessageHandler:
                 return settings_for_page(self._gestures.inherited(drafts.graph(), **fields))
             case "fitting":
                 return self._fitting(fields["sources"])
-            case "units" if not state.run.progress.preparing:  # Stop would queue behind it.
+            case "units" if not state.run.progress.compiling:  # Stop would queue behind it.
                 return ranked_widths(state, fields["name"])
             case "shrink" if drafts.draft:
                 raise EditError("Cannot shrink while a draft is open. Finish or discard it.")

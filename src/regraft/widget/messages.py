@@ -477,7 +477,7 @@ class SetupView(TypedDict):
 
 
 class ProgressView(TypedDict):
-    """A model is `preparing` in its first steps, in which Keras traces it. Edits and Stop wait for that.
+    """A model is `compiling` in its first steps, in which Keras traces it. Edits and Stop wait for that.
 
     `interrupted` says whether the `error` is only that. `data_version` changes when other data is assigned.
     """
@@ -488,7 +488,7 @@ class ProgressView(TypedDict):
     batch: int
     batches: int | None
     seconds_left: float | None
-    preparing: bool
+    compiling: bool
     stopping: bool
     logs: dict[str, float]
     error: str | None

@@ -184,7 +184,7 @@ def progress_of(state: EditorState) -> ProgressView:
         "batch": progress.batch,
         "batches": progress.batches,
         "seconds_left": progress.seconds_left,
-        "preparing": progress.preparing,
+        "compiling": progress.compiling,
         "stopping": progress.stopping,
         "error": progress.error,
         "interrupted": progress.error == INTERRUPTED,

@@ -122,7 +122,7 @@ class Watching:
     def look(self, paced: bool) -> None:
         """Brings the insights up to date. If `paced`, one that is only older than the weights waits until it is due."""
         # Stop and Cancel would queue behind a request that waits to look.
-        if not self._watches or self._state.run.progress.preparing or self.is_suspended:
+        if not self._watches or self._state.run.progress.compiling or self.is_suspended:
             return
         self.follow_weights()
         stamp = self.stamp
