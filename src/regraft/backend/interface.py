@@ -192,6 +192,10 @@ class Backend(ABC):
         Between two calls, and after one that fails, every variable holds its value.
         """
 
+    def may_be_from_xla(self, error: Exception) -> bool:
+        """Whether a step that has failed in this way under `jit_compile` may run as a graph without XLA."""
+        return False
+
     def as_tensors(self, batch: Any) -> Any:
         """A batch as `model.fit` gives it to a step."""
         return batch

@@ -170,6 +170,10 @@ class TensorFlowBackend(Backend):
         of_keras = getattr(model, f"{kind}_function")
         return lambda batch, rows_vary: of_keras([batch])
 
+    def may_be_from_xla(self, error: Exception) -> bool:
+        """The gradient of a loop is refused already while it is traced."""
+        return isinstance(error, tf.errors.OpError) or "XLA" in str(error)
+
     def as_tensors(self, batch: Any) -> Any:
         return tf.nest.map_structure(_as_tensor, batch)
 

@@ -23,6 +23,7 @@ from regraft.model.internals import (
     rate_of,
     state_of,
 )
+from regraft.model.jit_compile import jit_setting
 from regraft.model.layer_attributes import lacking_in
 from regraft.model.optimizers import has_loss_scaling, plain_settings, set_rate
 from regraft.model.variables import alias, settings_kept, settings_restorer
@@ -35,7 +36,7 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     held: Any = compilation(model)
     is_half = model.dtype_policy.name == "mixed_float16"
     is_unscaled = is_half and model.optimizer and not has_loss_scaling(model.optimizer)
-    set_since = {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
+    set_since = {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly, "jit_compile": jit_setting(model)}
     if held.config["loss"] is None:  # A `compile` of the user's may keep its own there.
         set_since["loss"] = model.loss
     return {**held.config, **set_since} | ({"auto_scale_loss": False} if is_unscaled else {})

@@ -410,6 +410,11 @@ def compilation(model: Any) -> Any | None:
     return getattr(model, "_compile_config", None)
 
 
+def auto_jit_compile(model: Any) -> bool:
+    """What `jit_compile="auto"` comes to for this model on this machine, unless it runs eagerly."""
+    return bool(model._resolve_auto_jit_compile())
+
+
 def build_for_batch(model: Any, batch: Any) -> None:
     """Builds its losses, metrics and optimizer, which Keras puts off until a first step. Nothing is computed."""
     model._symbolic_build(data_batch=batch)

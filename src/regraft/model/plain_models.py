@@ -27,6 +27,7 @@ from regraft.model.copying import header_of
 from regraft.model.describe import LiveLayers, LiveVariables, describe_model, variables_in
 from regraft.model.hub_classes import PREPROCESSOR, in_hub
 from regraft.model.internals import state_of
+from regraft.model.jit_compile import keep_auto
 from regraft.model.optimizers import build_optimizer, optimizer_like
 from regraft.model.parts import STEPS
 from regraft.model.variables import settings_kept
@@ -100,6 +101,7 @@ def _compile_as(model: Any, plain: Any) -> None:
         return
     given = attached(detached(given, {}), lambda reference: reference)
     keras.Model.compile(plain, **given | {"optimizer": optimizer_like(model.optimizer)})
+    keep_auto(plain, given["jit_compile"])
     slots = {(id(weight), key): slot for weight, key, slot in state_of(model.optimizer)}
     build_optimizer(plain.optimizer, plain.trainable_variables, (), lambda w, key: slots.get((id(w), key)), {})
 

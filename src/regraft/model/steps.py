@@ -41,6 +41,7 @@ from regraft.model.internals import (
     strategy_of_model,
     trainable_when_unfrozen,
 )
+from regraft.model.jit_compile import predicting_with_xla_fallback, with_xla_fallback
 from regraft.model.optimizers import averages_weights, is_multi, rate_variable
 from regraft.model.variables import is_random_state, write
 
@@ -76,6 +77,9 @@ class Stepper:
         return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
 
     def train(self, batch: Any, rows_vary: bool = False, targets: TeacherTargets | None = None) -> Logs:
+        return with_xla_fallback(self.model, "train", partial(self._train, batch, rows_vary, targets))
+
+    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None) -> Logs:
         function = self._function("train", batch, targets.outputs if targets else ())
         if not self._rate and not self._is_distributed and self._compiles and is_keras_own(self.model, "train_step"):
             self._rate = None if is_multi(self.model.optimizer) else _LearningRateVariable(self.model.optimizer)
@@ -87,7 +91,7 @@ class Stepper:
             return _plain(self.model.train_step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
 
     def test(self, batch: Any, rows_vary: bool = False) -> Logs:
-        return _plain(self._function("test", batch)(batch, rows_vary))
+        return with_xla_fallback(self.model, "test", lambda: _plain(self._function("test", batch)(batch, rows_vary)))
 
     def totals(self, logs: Logs) -> Logs:
         """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""
@@ -291,7 +295,7 @@ def predictions(model: Any, x: Any, batch_size: int | None, before_batch: Callab
     restorer = _ValueRestorer(model, before_batch)
     predict = partial(keras.Model.predict, model) if hasattr(model, "preprocess_samples") else model.predict
     try:
-        with backend.retracing_expected():
+        with backend.retracing_expected(), predicting_with_xla_fallback(model):
             return predict(x, batch_size=batch_size, verbose=0, callbacks=[restorer])
     finally:
         restorer.put_back()

@@ -23,6 +23,7 @@ from regraft.model.build import part_in
 from regraft.model.compilation import attached
 from regraft.model.copying import references_in
 from regraft.model.describe import LiveLayers
+from regraft.model.jit_compile import AUTO, keep_auto
 from regraft.model.optimizers import Schedule
 from regraft.model.parts import STEPS
 from regraft.state.losses import (
@@ -281,7 +282,9 @@ class CompileSettings:
 
     def compile(self, model: Any, layers: LiveLayers, sample: Batch | None, **others: Any) -> None:
         """What a subclass's `compile` has once set is in the model's attributes, and must not be set anew."""
-        (keras.Model if self.is_from_model else type(model)).compile(model, **self.arguments(sample, layers) | others)
+        arguments = self.arguments(sample, layers) | others
+        (keras.Model if self.is_from_model else type(model)).compile(model, **arguments)
+        keep_auto(model, arguments.get("jit_compile", AUTO))
 
     def _resolved(self, sample: Batch | None) -> dict[str, Any]:
         """What was given, under the outputs' present names, with an inferred loss if there is none."""

@@ -173,6 +173,7 @@ def _write_compile_settings(compile_settings: CompileSettings, identities: FileI
         "columns": [[identities.in_file(number), names] for number, names in compile_settings.columns.items()],
         "lost_loss": compile_settings.lost_loss,
         "from_model": compile_settings.is_from_model,
+        "keeps_auto": True,
         "inputs": write(compile_settings.inputs),
         "outputs": write(compile_settings.outputs),
     }
@@ -194,8 +195,8 @@ def _read_compile_settings(written: Json, checked: CheckedGraph, identities: Fil
         return Ports(structure, tuple(each), tuple(map(read, ports["earlier"])))
 
     given = {key: read_objects(value, key) for key, value in json_field(written, "arguments", dict).items()}
-    if written["backend"] != backend.name:
-        given.pop("jit_compile", None)  # Keras puts each backend's own choice in the place of "auto".
+    if written["backend"] != backend.name or _may_hold_answer_of_auto(written, given):
+        given.pop("jit_compile", None)  # It means something else on each backend.
     plain = CompileSettings.of(checked)
     return replace(
         plain,
@@ -210,6 +211,17 @@ def _read_compile_settings(written: Json, checked: CheckedGraph, identities: Fil
         given=compile_keywords((), given),
         given_for=written["given_for"] and read(written["given_for"]),
     )
+
+
+def _may_hold_answer_of_auto(written: Json, given: Json) -> bool:
+    """Earlier releases stored what Keras had put in the place of `jit_compile="auto"`.
+
+    That was in the arguments of a compiled model, which are complete. On TensorFlow it went by the machine.
+    """
+    if written.get("keeps_auto") or not {"run_eagerly", "steps_per_execution"} <= given.keys():
+        return False
+    answers = {"jax": (True,), "torch": (False,)}.get(written["backend"], (True, False))
+    return given.get("jit_compile") in answers
 
 
 def _write_history(history: History) -> Json:
