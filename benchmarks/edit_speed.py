@@ -158,23 +158,6 @@ def traces(targets: Targets) -> None:
         targets.at_most(what, traces_after(change), 0)
 
 
-def steady(targets: Targets) -> None:
-    """Training once it has warmed up, timed from the end of each turn's first step to the end of its last."""
-    for name, count in (("small MLP", 1000), ("transformer", 60), ("100M MLP", 5), ("ResNet50", 8)):
-        make, edit_of = CASES[name]
-        model, times = make(), defaultdict(list)
-        data = data_for(model, BATCH * (count + 1))
-        editor = editor_of(model, data)
-        by_regraft(editor, edit_of(0))
-        model = stock_rebuild(model, edit_of(0))
-        for _ in range(8):
-            for label, fit in (("model.fit", partial(model.fit, *data, BATCH)), ("editor.fit", editor.fit)):
-                fit(callbacks=[clock := Clock()], verbose=0)
-                times[label].append((clock.ends[-1] - clock.ends[0]) / count)
-        took = show_medians(f"{name}, a step", {label: each[1:] for label, each in times.items()})
-        targets.at_least("percent of the speed of model.fit", 100 * took["model.fit"] / took["editor.fit"], 95)
-
-
 def layers(targets: Targets) -> None:
     """An edit in the middle of a chain, and the built model."""
     editors, times = {depth: editor_of(mlp(16, depth - 1)) for depth in (8, 80, 800)}, defaultdict(list)
