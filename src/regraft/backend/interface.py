@@ -1,8 +1,10 @@
 """What regraft asks of a backend. A method that is not abstract has the answer that two of the three give."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
 from typing import Any, Literal, TypeVar
 
 import keras
@@ -42,6 +44,8 @@ class Backend(ABC):
         empties_variables: Whether `fit` and `predict` take the values out of a model's variables while they run.
         builds_within_step: Whether a first step builds the losses, metrics and optimizer by itself.
         steps_eagerly: Whether an eager step is quicker than compiling one, where steps are compiled.
+        loops_steps: Whether it has a `step_loop`.
+        takes_steps_per_execution: Whether Keras trains a model that is compiled with more than 1.
         eager_calls_before_trace: How many calls take as long as compiling a small function. None if it never pays.
         own_prefixes: What the names of the attributes begin with in which it keeps its own notes on an object.
         sublayers_attribute: That of a layer which holds its sublayers by name, if they are apart from the others.
@@ -57,6 +61,8 @@ class Backend(ABC):
     empties_variables = False
     builds_within_step = False
     steps_eagerly = False
+    loops_steps = False
+    takes_steps_per_execution = True
     eager_calls_before_trace: int | None = None
     own_prefixes: tuple[str, ...] = ()
     sublayers_attribute: str | None = None
@@ -134,6 +140,19 @@ class Backend(ABC):
     def to_numpy(self, tensor: Any) -> Any:
         return keras.ops.convert_to_numpy(tensor)
 
+    def fetch(self, tensors: Sequence[Any]) -> list[Any]:
+        """Small tensors of one dtype as arrays, in one transfer from the device."""
+        if len(tensors) == 1:
+            return [np.asarray(self.to_numpy(tensors[0]))]
+        shapes = [tuple(each.shape) for each in tensors]
+        joined = self.to_numpy(self.joined(tensors))
+        parts = np.split(joined, list(accumulate(map(math.prod, shapes[:-1]))))
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def joined(self, tensors: Sequence[Any]) -> Any:
+        """All their values along one axis."""
+        return keras.ops.concatenate([each.reshape(-1) for each in tensors])
+
     def gather(self, tensor: Any, index: Any, axis: int) -> Any:
         """As `keras.ops.take`, for an array of indices."""
         return keras.ops.take(tensor, index.astype("int32"), axis=axis)
@@ -192,6 +211,10 @@ class Backend(ABC):
         Between two calls, and after one that fails, every variable holds its value.
         """
 
+    def step_loop(self, step: StepFunction) -> StepFunction:
+        """A compiled step as one that takes batches stacked along a new first axis, and gives the last logs."""
+        raise NotImplementedError
+
     def may_be_from_xla(self, error: Exception) -> bool:
         """Whether a step that has failed in this way under `jit_compile` may run as a graph without XLA."""
         return False
@@ -199,6 +222,13 @@ class Backend(ABC):
     def as_tensors(self, batch: Any) -> Any:
         """A batch as `model.fit` gives it to a step."""
         return batch
+
+    def batch_to_device(self, batch: Any, device: str) -> Any:
+        """With its arrays of numbers as tensors on the device. It does not wait for a step that is under way there."""
+        with self.on_device(device):
+            return keras.tree.map_structure(
+                lambda part: keras.ops.convert_to_tensor(part) if is_numbers(part) else part, batch
+            )
 
     def refill_variables(self, model: Any) -> None:
         """Gives a model's variables their values in the middle of its own `fit` or `predict`."""
@@ -219,6 +249,10 @@ class Backend(ABC):
     def untrack_missing(self, attributes: dict[str, Any]) -> None:
         """Takes what is no longer among an object's attributes out of its own notes there."""
         return
+
+
+def is_numbers(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and part.dtype.kind in "biufc"
 
 
 def blending_dtype(dtype: str) -> str:

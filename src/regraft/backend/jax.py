@@ -56,6 +56,9 @@ class JaxBackend(Backend):
     def bitcast(self, tensor: Any, dtype: str) -> Any:
         return tensor.view(dtype)
 
+    def fetch(self, tensors: Sequence[Any]) -> list[Any]:
+        return list(jax.device_get(tensors))
+
     def compile(
         self, function: TensorFunction, variables: Sequence[Any], example: Sequence[Any], with_values: WithValues
     ) -> TensorFunction:

@@ -25,7 +25,9 @@ from regraft.backend.interface import (
     TensorFunction,
     WithValues,
     blending_dtype,
+    is_numbers,
 )
+from regraft.backend.tf_step_loop import StepLoop
 
 _MOST_SHAPES = 64
 
@@ -37,6 +39,7 @@ class TensorFlowBackend(Backend):
     may_lack_channels_first = True
     builds_within_step = True
     steps_eagerly = True
+    loops_steps = True
     eager_calls_before_trace = 3  # A trace takes as long as five to ten, and is then five to ten times as quick.
     # Not all that begin with "_self_": a transformer's `_self_attention_layer` is the layer's own.
     own_prefixes = tuple(
@@ -101,6 +104,11 @@ class TensorFlowBackend(Backend):
 
     def to_numpy(self, tensor: Any) -> Any:
         return tensor.numpy()
+
+    def joined(self, tensors: Sequence[Any]) -> Any:
+        if any(each.shape.rank for each in tensors):
+            return tf.concat([tf.reshape(each, [-1]) for each in tensors], 0)
+        return tf.raw_ops.Pack(values=tensors)
 
     def gather(self, tensor: Any, index: Any, axis: int) -> Any:
         """Keras' operations spend several times as long on their arguments as on a small weight."""
@@ -170,12 +178,26 @@ class TensorFlowBackend(Backend):
         of_keras = getattr(model, f"{kind}_function")
         return lambda batch, rows_vary: of_keras([batch])
 
+    def step_loop(self, step: StepFunction) -> StepFunction:
+        return StepLoop(step)
+
     def may_be_from_xla(self, error: Exception) -> bool:
         """The gradient of a loop is refused already while it is traced."""
         return isinstance(error, tf.errors.OpError) or "XLA" in str(error)
 
     def as_tensors(self, batch: Any) -> Any:
         return tf.nest.map_structure(_as_tensor, batch)
+
+    def batch_to_device(self, batch: Any, device: str) -> Any:
+        def placed(part: Any) -> Any:
+            if is_numbers(part):
+                part = tf.constant(part)
+            # A GPU's kernels read text and int32 from the host.
+            moves = isinstance(part, tf.Tensor) and part.dtype not in (tf.string, tf.int32)
+            return tf.identity(part) if moves and self.device_of(part) != device else part
+
+        with tf.device(device):
+            return tf.nest.map_structure(placed, batch)
 
     def untrack_missing(self, attributes: dict[str, Any]) -> None:
         by_name, in_order = "_self_unconditional_dependency_names", "_self_unconditional_checkpoint_dependencies"

@@ -47,6 +47,9 @@ from regraft.model.variables import is_random_state, write
 
 Logs = dict[str, Any]
 
+_MOST_WEIGHTS_IN_A_LOOP = 32
+_SUMS = ("total", "count")
+
 
 class Stepper:
     """Runs the training and test steps of one compiled model, and holds their traces."""
@@ -59,6 +62,7 @@ class Stepper:
         # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
         # They go by the kind of step, and the outputs that a teacher teaches in it.
         self._functions: dict[tuple[StepKind, tuple[TaughtOutput, ...]], tuple[Any, Any]] = {}
+        self._loops: dict[StepKind, tuple[StepFunction, StepFunction]] = {}
 
     @property
     def has_trace(self) -> bool:
@@ -76,29 +80,51 @@ class Stepper:
             return False
         return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
 
-    def train(self, batch: Any, rows_vary: bool = False, targets: TeacherTargets | None = None) -> Logs:
-        return with_xla_fallback(self.model, "train", partial(self._train, batch, rows_vary, targets))
+    def can_loop(self, kind: StepKind) -> bool:
+        """Whether a step takes `stacked` batches. That saves the calls between them, but its graph is optimised anew.
 
-    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None) -> Logs:
-        function = self._function("train", batch, targets.outputs if targets else ())
+        So it pays only for a small model. A schedule sets the rate from here, before each step.
+        """
+        model = self.model
+        is_plain = self._compiles and not self._is_distributed and is_keras_own(model, f"make_{kind}_function")
+        if not (backend.loops_steps and is_plain and len(model.weights) <= _MOST_WEIGHTS_IN_A_LOOP):
+            return False
+        return kind == "test" or not self._rate or rate_variable(inner_optimizer(model.optimizer)) is not None
+
+    def train(
+        self, batch: Any, rows_vary: bool = False, targets: TeacherTargets | None = None, *, stacked: bool = False
+    ) -> Logs:
+        """The logs stay on the device until they are `fetched`, as those of `test` do."""
+        return with_xla_fallback(self.model, "train", partial(self._train, batch, rows_vary, targets, stacked))
+
+    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
+        function = self._looped(self._function("train", batch, targets.outputs if targets else ()), "train", stacked)
         if not self._rate and not self._is_distributed and self._compiles and is_keras_own(self.model, "train_step"):
             self._rate = None if is_multi(self.model.optimizer) else _LearningRateVariable(self.model.optimizer)
         with self._rate.in_effect() if self._rate else nullcontext():
-            return _plain(function((batch, targets.arrays) if targets else batch, rows_vary))
+            return dict(function((batch, targets.arrays) if targets else batch, rows_vary))
 
     def train_eagerly(self, batch: Any, targets: TeacherTargets | None = None) -> Logs:
         with DistillingStep(self.model, targets.outputs).in_place() if targets else nullcontext():
-            return _plain(self.model.train_step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
+            return dict(self.model.train_step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
 
-    def test(self, batch: Any, rows_vary: bool = False) -> Logs:
-        return with_xla_fallback(self.model, "test", lambda: _plain(self._function("test", batch)(batch, rows_vary)))
+    def test(self, batch: Any, rows_vary: bool = False, *, stacked: bool = False) -> Logs:
+        def run() -> Logs:
+            return dict(self._looped(self._function("test", batch), "test", stacked)(batch, rows_vary))
+
+        return with_xla_fallback(self.model, "test", run)
+
+    def _looped(self, function: StepFunction, kind: StepKind, stacked: bool) -> StepFunction:
+        if stacked and (kind not in self._loops or self._loops[kind][0] is not function):
+            self._loops[kind] = function, backend.step_loop(function)
+        return self._loops[kind][1] if stacked else function
 
     def totals(self, logs: Logs) -> Logs:
         """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""
         if not logs or (is_keras_own(self.model, "train_step") and is_keras_own(self.model, "test_step")):
-            return logs
+            return fetched(logs)
         totals = self.model.get_metrics_result()
-        return _plain(totals) if totals.keys() == logs.keys() else logs
+        return fetched(totals if totals.keys() == logs.keys() else logs)
 
     def losses_in(self, logs: Logs) -> dict[str, float]:
         """Of a training step of the user's: whatever has "loss" in its name, or else all that it gives."""
@@ -107,16 +133,21 @@ class Stepper:
         numbers = {name: float(np.mean(each)) for name, each in logs.items() if np.asarray(each).dtype.kind == "f"}
         return {name: each for name, each in numbers.items() if "loss" in name.lower()} or numbers
 
-    def counts_of(self, losses: Mapping[str, float], rows: int) -> dict[str, float]:
-        """For those losses that are means over the epoch so far, what they are means over. It has had `rows`."""
+    def read(self, logs: Logs, rows: int) -> tuple[Logs, dict[str, float]]:
+        """A training step's logs, fetched, and what those losses that are means over the epoch so far are means over.
+
+        The epoch has had `rows`.
+        """
         if is_keras_own(self.model, "train_step"):
-            return dict.fromkeys(losses, rows)
-        means = (each for each in self.model.metrics if isinstance(each, keras.metrics.Mean) and each.name in losses)
-        found = {each.name: _plain({"mean": each.result(), "count": each.count}) for each in means}
-        return {
-            name: each["count"]
-            for name, each in found.items()
-            if math.isclose(each["mean"], losses[name], rel_tol=1e-5)
+            return fetched(logs), dict.fromkeys(self.losses_in(logs), rows)
+        means = [each for each in self.model.metrics if isinstance(each, keras.metrics.Mean) and each.name in logs]
+        found = fetched({**logs, **{(part, each.name): getattr(each, part).value for each in means for part in _SUMS}})
+        logs = {name: found[name] for name in logs}
+        sums = {each.name: [found[part, each.name] for part in _SUMS] for each in means}
+        return logs, {
+            name: sums[name][1]
+            for name, loss in self.losses_in(logs).items()
+            if name in sums and math.isclose(sums[name][0], loss * sums[name][1], rel_tol=1e-5)
         }
 
     def rate_was_replaced(self) -> None:
@@ -189,9 +220,17 @@ def is_keras_own(model: Any, method: str) -> bool:
     return method not in vars(model) and getattr(type(model), method) is getattr(keras.Model, method)
 
 
-def _plain(logs: Mapping[str, Any]) -> Logs:
-    values = {name: keras.ops.convert_to_numpy(value) for name, value in logs.items()}
-    return {name: float(value) if value.size == 1 and value.ndim == 0 else value for name, value in values.items()}
+def fetched(logs: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Numbers and arrays for the tensors. All of one dtype come in one transfer, which waits for the step."""
+    by_dtype: dict[Any, list[Any]] = {}
+    for name, value in logs.items():
+        if keras.ops.is_tensor(value) and not isinstance(value, keras.Variable):
+            by_dtype.setdefault(value.dtype, []).append(name)
+    arrays: dict[Any, Any] = {}
+    for names in by_dtype.values():
+        arrays.update(zip(names, backend.fetch([logs[name] for name in names]), strict=True))
+    arrays = {name: arrays[name] if name in arrays else keras.ops.convert_to_numpy(logs[name]) for name in logs}
+    return {name: each if each.ndim else float(each) for name, each in arrays.items()}
 
 
 class _LearningRateVariable:
@@ -332,14 +371,20 @@ class _ValueRestorer(keras.callbacks.Callback):
 
 @contextmanager
 def predicting_alone(model: Any) -> Iterator[None]:
-    """Under no strategy, `model.predict` then takes all rows on this worker, and waits for no other."""
+    """`model.predict` then has a function for one batch, since Keras' traces the model for each step of an execution.
+
+    With several workers, and under no strategy, it takes all rows on this one, and waits for no other.
+    """
+    if model.steps_per_execution == 1 and not is_on_several_workers(model):
+        yield
+        return
     model.make_predict_function()
-    function, strategy = model.predict_function, strategy_of_model(model)
-    set_model_strategy(model, None)
-    vars(model)["predict_function"] = vars(function).get("alone")
+    function, strategy, steps = model.predict_function, strategy_of_model(model), model.steps_per_execution
+    set_model_strategy(model, None if has_several_workers(strategy) else strategy)
+    vars(model).update(predict_function=vars(function).get("alone"), steps_per_execution=1)
     try:
         yield
     finally:
         vars(function)["alone"] = model.predict_function
-        vars(model)["predict_function"] = function
+        vars(model).update(predict_function=function, steps_per_execution=steps)
         set_model_strategy(model, strategy)

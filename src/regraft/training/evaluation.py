@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -90,7 +89,7 @@ def predict(state: EditorState, x: Any) -> Any:
 
 def _predict(state: EditorState, x: Any, batch_size: int | None) -> Any:
     model, context = state.model(), state.context
-    with context.local(), predicting_alone(model) if context.has_several_workers else nullcontext(), running_on_data():
+    with context.local(), predicting_alone(model), running_on_data():
         return predictions(model, x, batch_size, before_batch=raise_held)
 
 

@@ -22,7 +22,7 @@ from regraft.model.distillation import TeacherTargets, TeacherUnused
 from regraft.model.internals import weights_by_class
 from regraft.model.optimizers import averages_weights
 from regraft.model.out_of_memory import out_of_memory_in
-from regraft.model.steps import Logs, Stepper
+from regraft.model.steps import Logs, Stepper, fetched
 from regraft.state.checkpoints import Snapshot
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import FitOptions
@@ -335,14 +335,16 @@ class TrainingLoop:
                 targets = self._teacher.targets(batch, raw) if self._teacher else None
                 with current.rollback.during_step():
                     logs = current.train(packed, self._data.batches.rows_vary, targets)
-            losses, per_batch = current.stepper.losses_in(logs), self._batch_losses
+            per_batch = self._batch_losses
+            logs, counts = current.stepper.read(logs, per_batch.rows + rows_in(batch))
+            losses = current.stepper.losses_in(logs)
             for name, loss in losses.items():
                 if not math.isfinite(loss):
                     what = "NaN" if math.isnan(loss) else "infinite"
                     self._roll_back(current, f"The {name} became {what} in epoch {epoch + 1}")
             current.rollback.step_was_finite()
             per_batch.rows += rows_in(batch)
-            self._history.add_batch(per_batch.of(losses, current.stepper.counts_of(losses, per_batch.rows)))
+            self._history.add_batch(per_batch.of(losses, counts))
             self.control.count_batch()
             self._journal.has_new_moments = False
             self._journal.update_fit(moment=Moment(epoch, index + 1))
@@ -382,6 +384,7 @@ class TrainingLoop:
                 logs = self._locked_step(current, partial(current.stepper.test, packed, batches.rows_vary), is_first)
                 if logs is None:
                     break
+                logs = fetched(logs)
                 callbacks.on_test_batch_end(index, logs)
                 if current.stepper.model.stop_evaluating:
                     break
