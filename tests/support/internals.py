@@ -24,7 +24,7 @@ from regraft.model.steps import Stepper
 from regraft.repair import graph_match, identity_start
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
-from regraft.training import loop, rollback
+from regraft.training import rollback, time_left
 from regraft.weights import weight_cache
 from regraft.widget import editor_widget
 
@@ -177,8 +177,8 @@ def empty_history():
 
 
 def estimate_of_time_left(monkeypatch, clock):
-    monkeypatch.setattr(loop.time, "monotonic", clock)
-    return loop.TimeLeft()
+    monkeypatch.setattr(time_left.time, "monotonic", clock)
+    return time_left.TimeLeft()
 
 
 # The widget

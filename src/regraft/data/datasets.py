@@ -29,6 +29,10 @@ def is_stream(data: Any) -> bool:
     return any(_is_one_of(data, library) for library in _CLASSES)
 
 
+def is_tf_dataset(data: Any) -> bool:
+    return _is_one_of(data, "tensorflow")
+
+
 def _is_one_of(data: Any, library: str) -> bool:
     """By name, since the library need not be installed."""
     bases = type(data).__mro__
@@ -41,7 +45,7 @@ def batch_count(stream: Any) -> int | None:
 
 
 def is_endless(stream: Any) -> bool:
-    if _is_one_of(stream, "tensorflow"):
+    if is_tf_dataset(stream):
         return int(stream.cardinality()) == -1
     return isinstance(stream, keras.utils.PyDataset) and stream.num_batches is None
 
@@ -54,7 +58,7 @@ def first_batch(stream: Any) -> Any | None:
 
 def is_repeatable(stream: Any) -> bool:
     """False if it may be a wrapper around an iterator, from which a look would take batches for good."""
-    if _is_one_of(stream, "tensorflow"):
+    if is_tf_dataset(stream):
         return not may_read_a_generator(stream)
     return batch_count(stream) is not None and not hasattr(getattr(stream, "dataset", None), "__next__")
 
@@ -68,7 +72,7 @@ def peek(stream: Any) -> Iterator[Any]:
 
 
 def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
-    if _is_one_of(stream, "tensorflow") and backend.takes_tf_batches:
+    if is_tf_dataset(stream) and backend.takes_tf_batches:
         yield from stream
         return
     shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)

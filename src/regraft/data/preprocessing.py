@@ -51,6 +51,11 @@ class Preprocessing:
             config = preprocessor.get_config()
         return Preprocessing(task, (preprocessor, repr(config), *map(id, variables.values())))
 
+    @property
+    def has_variables(self) -> bool:
+        """Such as the state of a random layer, which a step may read and write with the model's."""
+        return bool(self.version[2:])
+
     def is_like(self, other: "Preprocessing") -> bool:
         """Whether it is the same preprocessor with the same settings, as that of a checkpoint or a fork is."""
         return self.version[:2] == other.version[:2]
@@ -93,6 +98,20 @@ class PreprocessedBatch(Batch):
 
     raw: Batch
 
+    @staticmethod
+    def of(batch: Batch, raw: Batch) -> "PreprocessedBatch":
+        made = PreprocessedBatch(*batch)
+        made.raw = raw
+        return made
+
+
+def raw_batch(batch: Batch) -> Batch:
+    return batch.raw if isinstance(batch, PreprocessedBatch) else batch
+
+
+def reweighted(batch: Batch, sample_weight: Any) -> Batch:
+    return PreprocessedBatch.of(batch._replace(sample_weight=sample_weight), raw_batch(batch))
+
 
 class PreprocessedSource:
     """Nothing is worked out ahead: images may grow many times over, and a random preprocessor differs each epoch."""
@@ -119,9 +138,7 @@ class PreprocessedSource:
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         for raw in self.raw.batches(batch_size, shuffle):
-            batch = PreprocessedBatch(*self._keys.on(self.preprocess(raw)))
-            batch.raw = raw
-            yield batch
+            yield PreprocessedBatch.of(self._keys.on(self.preprocess(raw)), raw)
 
     def epoch(self) -> AbstractContextManager[None]:
         return self.raw.epoch()

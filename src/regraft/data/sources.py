@@ -3,10 +3,12 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Number
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import keras
 import numpy as np
@@ -223,7 +225,7 @@ def source_of(data: Any) -> Source:
     if datasets.is_stream(data):
         return _Stream(data)
     if isinstance(data, Iterator):
-        return _OneShot(data)
+        return OneShot(data)
     parts = data if isinstance(data, tuple) or (isinstance(data, list) and not _is_values(data)) else (data,)
     if not 1 <= len(parts) <= 3:
         raise EditError(f"data is (x, y) or (x, y, sample_weight), but this has {len(parts)} parts.")
@@ -321,8 +323,6 @@ class _Batches:
     def _keep(self, batch: Batch) -> bool:
         """Whether there is room for another."""
         if min(self._room) > 0:
-            # Copied, since a generator may fill the same array again.
-            batch = Batch(*substitute(tuple(batch), lambda part: isinstance(part, np.ndarray), _copied))
             size = sum(math.prod(n or 1 for n in part.shape) for part in _arrays_in(batch))
             self._kept.append(batch)
             self._room = self._room[0] - rows_in(batch), self._room[1] - 4 * size
@@ -354,7 +354,8 @@ class _Stream(_Batches):
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         begun, self._begun = self._begun, None
-        for batch in map(_unpack, begun or datasets.one_pass(self._stream, shuffle is not None)):
+        drawn = begun or datasets.one_pass(self._stream, shuffle is not None)
+        for batch in map(_unpack, drawn if datasets.is_tf_dataset(self._stream) else map(_detached, drawn)):
             if not self.repeatable:
                 self._keep(batch)
             yield self._keys.on(batch)
@@ -363,18 +364,29 @@ class _Stream(_Batches):
         if self.repeatable and not self._kept:
             with own_generators():  # The user's pipeline may shuffle and augment.
                 for batch in datasets.peek(self._stream):
-                    if not self._keep(_unpack(batch)):
+                    if not self._keep(_unpack(_detached(batch))):
                         break
         return super().excerpt(rows)
 
 
-class _OneShot(_Batches):
-    """A generator. The batch that was looked at is still the first to be trained on, and nothing else is drawn."""
+class _Unread(deque[Any]):
+    """What has been drawn from a generator and not used: batches, and an error that it raised after them."""
+
+
+_unread_by_generator: WeakValueDictionary[int, _Unread] = WeakValueDictionary()
+
+
+class OneShot(_Batches):
+    """A generator. What is drawn from it and not used comes first the next time, as the batch that was looked at does.
+
+    That holds for another source of the same generator too, which each `fit(x=generator)` makes.
+    """
 
     def __init__(self, iterator: Iterator[Any]) -> None:
-        first = next(iterator, None)
-        super().__init__(first)
-        self._rest = itertools.chain([first], iterator)
+        self._iterator, self._unread = iterator, _unread_by_generator.setdefault(id(iterator), _Unread())
+        self._ahead: deque[Any] | None = None
+        super().__init__(first := next(self._drawn(), None))
+        self._unread.appendleft(first)
         self.endless = _never_ends(iterator)
 
     def batch_count(self, batch_size: int) -> None:
@@ -384,11 +396,44 @@ class _OneShot(_Batches):
         return True
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
-        return map(self._passing, self._rest)
+        try:
+            for drawn in self._drawn():
+                batch = _unpack(drawn)
+                if self._ahead is None:
+                    self._keep(batch)
+                else:
+                    self._ahead.append(drawn)
+                yield self._keys.on(batch)
+        except Exception as error:
+            if self._ahead is not None:
+                self._ahead.append(error)
+            raise
 
-    def _passing(self, batch: Any) -> Batch:
-        self._keep(unpacked := _unpack(batch))
-        return self._keys.on(unpacked)
+    @contextmanager
+    def drawing_ahead(self) -> Iterator[Callable[[int], None]]:
+        """What is drawn in here counts as used, and joins the excerpt, only once the function is told how many are."""
+        ahead = self._ahead = deque()
+
+        def use_up(count: int) -> None:
+            for drawn in [ahead.popleft() for _ in range(min(count, len(ahead)))]:
+                if not isinstance(drawn, Exception) and min(self._room) > 0:
+                    self._keep(_unpack(drawn))
+
+        try:
+            yield use_up
+        finally:
+            self._ahead = None
+            self._unread.extendleft(reversed(ahead))
+
+    def _drawn(self) -> Iterator[Any]:
+        while True:
+            if not self._unread:
+                self._unread.extend(map(_detached, itertools.islice(self._iterator, 1)))
+            if not self._unread:
+                return
+            if isinstance(drawn := self._unread.popleft(), Exception):
+                raise drawn
+            yield drawn
 
 
 def _never_ends(iterator: Iterator[Any]) -> bool:
@@ -398,8 +443,17 @@ def _never_ends(iterator: Iterator[Any]) -> bool:
     return isinstance(iterator, itertools.cycle)
 
 
-def _copied(array: Any) -> Any:
-    return Table.of(np.array(array), array.columns) if isinstance(array, Table) else np.array(array)
+def _detached(batch: Any) -> Any:
+    """A copy, since the user's code may fill the same arrays again for the next batch, before this one is used."""
+
+    def copied(part: Any) -> Any:
+        if isinstance(part, np.ndarray):
+            return np.array(part)
+        return backend.copy(part) if keras.ops.is_tensor(part) else part.copy()
+
+    return substitute(
+        batch, lambda part: isinstance(part, np.ndarray) or _is_pandas(part) or keras.ops.is_tensor(part), copied
+    )
 
 
 def rows_in(batch: Batch) -> int:
@@ -438,7 +492,7 @@ class EpochBatches:
         self._steps = steps
         self._rest: Iterator[Batch] = iter(())
 
-    def epoch(self, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
+    def epoch(self, shuffle: np.random.Generator | None = None) -> Generator[Batch, None, None]:
         with self.source.epoch():
             yield from self._batches(shuffle)
 

@@ -324,7 +324,7 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
         """Chooses the optimizer, losses and metrics.
 
         A new optimizer, or another model's, starts afresh. With none, the present one goes on. With no `loss`, the
-        present loss and metrics stay. `steps_per_execution` is always 1, so that an edit can come between any batches.
+        present loss and metrics stay. `steps_per_execution` stays until you give another.
 
         Args:
             *args: Those of `keras.Model.compile`, or of the `compile` of the model's own class.

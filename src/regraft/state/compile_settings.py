@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 
+from regraft.backend import backend
 from regraft.data.data_checks import handles_nan, input_needs, kind_of_loss, labels_need, non_finite_in_batch
 from regraft.data.ports import Ports, in_order, tables_in
 from regraft.data.sources import Batch, BatchKeys, Source, wrong_width
@@ -26,6 +27,7 @@ from regraft.model.describe import LiveLayers
 from regraft.model.jit_compile import AUTO, keep_auto
 from regraft.model.optimizers import Schedule
 from regraft.model.parts import STEPS
+from regraft.state.fit_options import positive
 from regraft.state.losses import (
     PROBABILITIES,
     UNKNOWN,
@@ -56,6 +58,8 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
                 _check_kind(keras.metrics.get(metric), "metric")
     except (TypeError, ValueError) as error:
         raise EditError(cause_of(error)) from error
+    if "steps_per_execution" in given:
+        given["steps_per_execution"] = positive("steps_per_execution", given["steps_per_execution"])
     for key in ("metrics", "weighted_metrics"):
         if not isinstance(given.get(key), list | tuple | dict | None):
             raise EditError(f"{key} must be a list or a dict, such as [{given[key]!r}].")
@@ -140,8 +144,10 @@ class CompileSettings:
         return self if given["loss"] is self.given["loss"] else replace(self, given=given)
 
     def compiled_with(self, given: Mapping[str, Any]) -> CompileSettings:
-        """Without a new loss, the old loss and its metrics stay."""
+        """Without a new loss, the old loss and its metrics stay. `steps_per_execution` stays until another is given."""
         new = {key: value for key, value in given.items() if key != "optimizer"}
+        if self.steps_per_execution > 1:
+            new.setdefault("steps_per_execution", self.steps_per_execution)
         if not new.keys() & set(_PER_OUTPUT):
             return replace(self, given={key: self.given[key] for key in _PER_OUTPUT if key in self.given} | new)
         kept = {} if "loss" in given else {key: self._per_output(key) for key in _PER_OUTPUT if key in self.given}
@@ -276,9 +282,14 @@ class CompileSettings:
         return references_in(dict(self.given))
 
     def arguments(self, sample: Batch | None, layers: LiveLayers) -> dict[str, Any]:
-        """For `compile`, of the model that has `layers`. A step is one batch, so an edit can come between any two."""
+        """For `compile`, of the model that has `layers`."""
         resolve = partial(part_in, layers, self.checked.graph) if layers else lambda reference: reference
-        return {**attached(self._resolved(sample), resolve), "steps_per_execution": 1}
+        steps = self.steps_per_execution if backend.takes_steps_per_execution else 1
+        return {**attached(self._resolved(sample), resolve), "steps_per_execution": steps}
+
+    @property
+    def steps_per_execution(self) -> int:
+        return int(self.given.get("steps_per_execution", 1))
 
     def compile(self, model: Any, layers: LiveLayers, sample: Batch | None, **others: Any) -> None:
         """What a subclass's `compile` has once set is in the model's attributes, and must not be set anew."""

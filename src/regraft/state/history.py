@@ -143,15 +143,16 @@ class History:
             open_pass=EpochPass(self.reached, self.epochs + 1, length, self._last_length)
         )
 
-    def add_batch(self, losses: Mapping[str, float]) -> None:
+    def add_batch(self, losses: Mapping[str, float], count: int = 1) -> None:
+        """One point for that many batches."""
         if (open_pass := self._chart.open_pass) is not None:
-            open_pass.done += 1
+            open_pass.done += count
             for name, loss in losses.items():
                 if open_pass.length is None:
-                    open_pass.unplaced.setdefault(name, LossCurve()).add(open_pass.done, loss)
+                    open_pass.unplaced.setdefault(name, LossCurve()).add(open_pass.done, loss, count)
                 else:
-                    self._chart.curves.setdefault(name, LossCurve()).add(open_pass.x_of(open_pass.done), loss)
-        self.batches_done += 1
+                    self._chart.curves.setdefault(name, LossCurve()).add(open_pass.x_of(open_pass.done), loss, count)
+        self.batches_done += count
         self.batch_version = _next_version()
 
     def add(self, logs: Mapping[str, Any]) -> None:

@@ -1,25 +1,26 @@
 """The training loop: one call of `fit`, which follows the model through whatever edits come while it runs.
 
-The lock is held for each step and never while a callback runs, so a slow callback does not hold up an edit.
+The lock is held for each execution and never while a callback runs, so a slow callback does not hold up an edit.
 """
 
 import math
 import threading
-import time
 import warnings
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
+from regraft.backend import backend
+from regraft.backend.interface import StepKind
 from regraft.data.data_checks import non_finite_in
-from regraft.data.preprocessing import PreprocessedBatch
-from regraft.data.sources import Arrays, Batch, rows_in
+from regraft.data.preprocessing import raw_batch
+from regraft.data.sources import Arrays, Batch, EpochBatches, rows_in
 from regraft.errors import EditError, cause_of
 from regraft.model import out_of_memory
 from regraft.model.distillation import TeacherTargets, TeacherUnused
-from regraft.model.internals import weights_by_class
 from regraft.model.optimizers import averages_weights
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.steps import Logs, Stepper, fetched
@@ -27,69 +28,19 @@ from regraft.state.checkpoints import Snapshot
 from regraft.state.editor_state import EditorState
 from regraft.state.fit_options import FitOptions
 from regraft.state.history import LossesPerBatch
-from regraft.state.journal import FitRecord, Moment
+from regraft.state.journal import FitRecord, Moment, Unwritten
 from regraft.state.learning_rate import has_run_down
 from regraft.state.locking import indivisible, interruptible
 from regraft.state.plan import PROGRESS
 from regraft.state.run_control import RunControl
 from regraft.training.callbacks import Backups, CallbackRuns
+from regraft.training.executions import StepCall
+from regraft.training.prefetch import Prefetch, prefetching
 from regraft.training.rollback import Rollback
 from regraft.training.second_moments import size_second_moments, sizing_second_moments
 from regraft.training.teacher import Teacher
+from regraft.training.time_left import TimeLeft
 from regraft.training.training_data import VALIDATION_DATA, RunData, finite_batches
-
-_OUTLIER = 5
-
-
-class TimeLeft:
-    """Times each batch from the end of the one before, so that callbacks and loading count."""
-
-    def __init__(self) -> None:
-        self._batches: deque[float] = deque(maxlen=40)
-        self._epoch_ends: deque[float] = deque(maxlen=5)
-        self._per_batch: float | None = None
-        self._per_epoch_end = 0.0
-        self._last: float | None = None
-        self._validation_is_traced = False
-
-    def skip(self) -> None:
-        """The time until the next batch ends says nothing: training was paused."""
-        self._last = None
-
-    def restart(self) -> None:
-        """Another model has another speed, and its first steps are traced. The old estimate serves until then."""
-        self._batches.clear()
-        self._epoch_ends.clear()
-        self._last, self._validation_is_traced = None, False
-
-    def batch_ended(self, first_of_epoch: bool) -> None:
-        last, now = self._last, time.monotonic()
-        self._last = now
-        if last is None:
-            return
-        if not first_of_epoch:
-            self._batches.append(now - last)
-            self._per_batch = _usual(self._batches)
-        elif self._validation_is_traced:
-            self._epoch_ends.append(now - last)
-            self._per_epoch_end = _usual(self._epoch_ends)
-        self._validation_is_traced |= first_of_epoch
-
-    def seconds_left(self, done: int, length: int | None, further_epochs: int) -> float | None:
-        if length == 1 and self._epoch_ends:
-            return further_epochs * self._per_epoch_end
-        if length is None or self._per_batch is None:
-            return None
-        epoch = (length - 1) * self._per_batch + max(self._per_epoch_end, self._per_batch)
-        return max(length - done, 0) * self._per_batch + further_epochs * epoch
-
-
-def _usual(seconds: Collection[float]) -> float:
-    """The mean, without the odd one that traced a smaller last batch, or waited for an edit."""
-    limit = _OUTLIER * sorted(seconds)[(len(seconds) - 1) // 2]
-    usual = [each for each in seconds if each <= limit]
-    return sum(usual) / len(usual)
-
 
 INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
 
@@ -110,23 +61,25 @@ class _ModelInTraining:
         self.stepper = state.stepper()
         self.version = state.model_version
         self.rollback = Rollback(self.stepper.model, state.optimizers)
+        self.steps_per_execution = state.compile_settings.steps_per_execution
+        self.shapes_run: dict[StepKind, set[Hashable]] = defaultdict(set)
 
-    def train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None) -> Logs:
+    def train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
         """`rollback` must have been given its first copy."""
         try:
-            return self._train(batch, rows_vary, targets)
+            return self._train(batch, rows_vary, targets, stacked)
         except TeacherUnused:
             self.rollback.restore()
             raise
 
-    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None) -> Logs:
+    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
         state, stepper = self._state, self.stepper
         eagerly, state.training.just_edited = state.training.just_edited and stepper.can_step_eagerly, False
         if eagerly and (logs := self._train_eagerly(batch, targets)) is not None:
             return logs
         if not stepper.has_trace:
             out_of_memory.collect_if_due(before_trace=True)
-        compiled = partial(stepper.train, batch, rows_vary, targets)
+        compiled = partial(stepper.train, batch, rows_vary, targets, stacked=stacked)
         if not self.rollback.has_snapshot:
             size_second_moments(stepper, state.optimizers, state.revision.tags, compiled)
         return compiled()
@@ -166,7 +119,7 @@ class TrainingLoop:
         self._time_left = TimeLeft()
         self._last_length: int | None = None
         self._batch_losses = LossesPerBatch()
-        self._latest: deque[Batch] = deque(maxlen=2)  # NaN in one may show only in the next one's loss.
+        self._latest: deque[Sequence[Batch]] = deque(maxlen=2)  # NaN may show only in the next execution's loss.
         self._scripted = options.scripted
         self._was_stopped = False
         state.stepper()  # A model that cannot train is refused before there is a run.
@@ -266,22 +219,17 @@ class TrainingLoop:
         self._within_epoch = epoch
         self._warn_of_zero_rate(steps_ago=0)
         self._report(epoch=epoch + 1, batch=0, batches=self._data.batches.length)
-        logs = None
-        for index, batch in enumerate(self._data.epoch(self._history.batches_done)):
-            logs = self._train(epoch, index, batch)
-            self._time_left.batch_ended(first_of_epoch=index == 0)
-            length = self._data.batches.length or self._last_length
-            seconds_left = self._time_left.seconds_left(index + 1, length, self.epochs.stop - epoch - 1)
-            self._report(batch=index + 1, logs=logs, seconds_left=seconds_left)
-            self._callbacks.current.on_train_batch_end(index, logs)
-            self._call_script("on_train_batch_end", index)
-            if self._callbacks.stop_requested:
-                break
+        logs, batches = None, self._data.epoch(self._history.batches_done)
+        with prefetching(self._data.batches, batches, self._state.context.placement, self.control) as data:
+            while data.has_more():
+                logs = self._train(epoch, data)
+                if self._callbacks.stop_requested:
+                    break
         if logs is None:
             self._warn(f"The data has run out, so training ended before epoch {epoch + 1}.")
             return None
-        self._last_length = index + 1
-        logs = self._end_epoch(Moment(epoch, index + 1, ended=True), logs)
+        self._last_length = data.taken
+        logs = self._end_epoch(Moment(epoch, data.taken, ended=True), logs)
         self._within_epoch = None
         self._warn_of_zero_rate(steps_ago=1)
         self._callbacks.add_log_columns(logs)
@@ -316,47 +264,95 @@ class TrainingLoop:
                     self._journal.update_fit(moment=moment)
                     return logs
 
-    def _train(self, epoch: int, index: int, batch: Batch) -> Logs:
-        self._latest.append(batch)
-        raw = batch.raw if isinstance(batch, PreprocessedBatch) else batch
-        if not isinstance(self._data.batches.source, Arrays):
-            self._state.compile_settings.check_inferred_loss(batch, self._state.sample)
-        if self._options.class_weight is not None:
-            batch = batch._replace(sample_weight=weights_by_class(batch.y, self._options.class_weight))
-
-        def step() -> Logs:
-            packed = self._state.compile_settings.for_step(batch, self._data.batches.source)
-            with self._state.context.training(self._history.batches_done):
-                if not current.rollback.has_snapshot:
-                    self._state.memory_retry.attempt(self._take_automatic_checkpoints)
-                if not current.rollback.has_snapshot or current.rollback.is_due(index):
-                    self._check_weights(current)
-                    current.rollback.keep(epoch, index)
-                targets = self._teacher.targets(batch, raw) if self._teacher else None
-                with current.rollback.during_step():
-                    logs = current.train(packed, self._data.batches.rows_vary, targets)
-            per_batch = self._batch_losses
-            logs, counts = current.stepper.read(logs, per_batch.rows + rows_in(batch))
-            losses = current.stepper.losses_in(logs)
-            for name, loss in losses.items():
-                if not math.isfinite(loss):
-                    what = "NaN" if math.isnan(loss) else "infinite"
-                    self._roll_back(current, f"The {name} became {what} in epoch {epoch + 1}")
-            current.rollback.step_was_finite()
-            per_batch.rows += rows_in(batch)
-            self._history.add_batch(per_batch.of(losses, counts))
-            self.control.count_batch()
-            self._journal.has_new_moments = False
-            self._journal.update_fit(moment=Moment(epoch, index + 1))
-            return logs
-
+    def _train(self, epoch: int, data: Prefetch) -> Logs:
+        """One execution, with its callbacks."""
+        first = data.taken
         self._hold_after_single_step()
         self._follow_edits()
-        self._callbacks.current.on_train_batch_begin(index)
-        while True:
+        self._callbacks.current.on_train_batch_begin(first)
+        logs = None
+        while logs is None:
             current = self._follow_edits()
-            if (logs := self._locked_step(current, step, current.stepper.model.train_function is None)) is not None:
-                return logs
+            logs = self._execute(current, "train", data, partial(self._train_steps, current, Moment(epoch, first)))
+        steps, length = current.steps_per_execution, self._data.batches.length or self._last_length
+        self._time_left.batch_ended(first_of_epoch=not first)
+        seconds_left = self._time_left.seconds_left(
+            math.ceil(data.taken / steps), length and math.ceil(length / steps), self.epochs.stop - epoch - 1
+        )
+        self._report(batch=data.taken, logs=logs, seconds_left=seconds_left)
+        self._callbacks.current.on_train_batch_end(first + steps - 1, logs)  # As in Keras, even after fewer.
+        self._call_script("on_train_batch_end", data.taken - 1)
+        return logs
+
+    def _train_steps(self, current: _ModelInTraining, start: Moment, calls: Sequence[StepCall]) -> Logs:
+        state, rollback, source = self._state, current.rollback, self._data.batches.source
+        self._latest.append(batches := [batch for call in calls for batch in call.batches])
+        for batch in () if isinstance(source, Arrays) else batches:
+            state.compile_settings.check_inferred_loss(batch, state.sample)
+        if not rollback.has_snapshot:
+            state.memory_retry.attempt(self._take_automatic_checkpoints)
+        if not rollback.has_snapshot or rollback.is_due(math.ceil(start.batch / current.steps_per_execution)):
+            self._check_weights(current)
+            rollback.keep(start.epoch, start.batch)
+        number = self._history.batches_done
+        try:
+            for call in calls:
+                with state.context.training(number):
+                    logs = self._train_step(current, call)
+                number += len(call.batches)
+        except BaseException:
+            if number > self._history.batches_done or call.is_stacked:
+                with self._journal.listening():
+                    self._journal.add(Unwritten("An execution failed here, and may have trained some of its batches."))
+            raise
+        rows = self._batch_losses.rows + sum(map(rows_in, batches))
+        logs, counts = current.stepper.read(logs, rows)
+        losses = current.stepper.losses_in(logs)
+        for name, loss in losses.items():
+            if not math.isfinite(loss):
+                what = "NaN" if math.isnan(loss) else "infinite"
+                self._roll_back(current, f"The {name} became {what} in epoch {start.epoch + 1}")
+        rollback.step_was_finite()
+        self._batch_losses.rows = rows
+        self._history.add_batch(self._batch_losses.of(losses, counts), len(batches))
+        self.control.count_batch()
+        self._journal.has_new_moments = False
+        self._journal.update_fit(moment=Moment(start.epoch, start.batch + len(batches)))
+        return logs
+
+    def _train_step(self, current: _ModelInTraining, call: StepCall) -> Logs:
+        packed, batch = self._state.compile_settings.for_step(call.data, self._data.batches.source), call.batches[0]
+        targets = self._teacher.targets(batch, raw_batch(batch)) if self._teacher else None
+        with current.rollback.during_step():
+            return current.train(packed, self._data.batches.rows_vary, targets, call.is_stacked)
+
+    def _test_steps(self, current: _ModelInTraining, batches: EpochBatches, calls: Sequence[StepCall]) -> Logs:
+        for call in calls:
+            packed = self._state.compile_settings.for_step(call.data, batches.source)
+            logs = current.stepper.test(packed, batches.rows_vary, stacked=call.is_stacked)
+        return fetched(logs)
+
+    def _execute(
+        self, current: _ModelInTraining, kind: StepKind, data: Prefetch, steps: Callable[[Sequence[StepCall]], Logs]
+    ) -> Logs | None:
+        """Runs the next execution while the one after it is drawn, or returns None if an edit has come first."""
+        stepper, shapes_run, execution = (
+            current.stepper,
+            current.shapes_run[kind],
+            data.next(current.steps_per_execution),
+        )
+        if is_first := getattr(stepper.model, f"{kind}_function") is None:
+            shapes_run.clear()
+        # A trace runs the user's code, as a teacher's preprocessor does.
+        is_compiled = execution.shapes <= shapes_run and (kind == "test" or self._teacher is None)
+        is_compiled = is_compiled and backend.compiles_steps(stepper.model) and self._state.context.strategy is None
+
+        def step() -> Logs:
+            logs = steps(data.take(stacks=is_compiled and len(execution.batches) > 1 and stepper.can_loop(kind)))
+            shapes_run.update(execution.shapes)
+            return logs
+
+        return data.during(partial(self._locked_step, current, step, is_first), is_compiled)
 
     def _take_automatic_checkpoints(self) -> None:
         self._state.checkpoints.before_training(self._state.revision, self._state.snapshot)
@@ -377,17 +373,17 @@ class TrainingLoop:
                 current.stepper.model.reset_metrics()
             logs: Logs | None = {}
             batches = self._data.validation_batches()
-            for index, batch in enumerate(finite_batches(batches, self._state, VALIDATION_DATA)):
-                callbacks.on_test_batch_begin(index)
-                packed = self._state.compile_settings.for_step(batch, batches.source)
-                is_first = current.stepper.model.test_function is None
-                logs = self._locked_step(current, partial(current.stepper.test, packed, batches.rows_vary), is_first)
-                if logs is None:
-                    break
-                logs = fetched(logs)
-                callbacks.on_test_batch_end(index, logs)
-                if current.stepper.model.stop_evaluating:
-                    break
+            checked = finite_batches(batches, self._state, VALIDATION_DATA)
+            with prefetching(batches, checked, self._state.context.placement, self.control) as data:
+                while data.has_more():
+                    callbacks.on_test_batch_begin(first := data.taken)
+                    if (
+                        logs := self._execute(current, "test", data, partial(self._test_steps, current, batches))
+                    ) is None:
+                        break
+                    callbacks.on_test_batch_end(first + current.steps_per_execution - 1, logs)
+                    if current.stepper.model.stop_evaluating:
+                        break
             with self._state.locked(), self._state.context.active():
                 logs = logs and current.stepper.totals(logs)
             callbacks.on_test_end(logs)
@@ -460,7 +456,7 @@ class TrainingLoop:
         when = current.rollback.restore()
         self._end_record(FloatingPointError)
         source = self._data.batches.source
-        if gap := non_finite_in(source, self._latest):
+        if gap := non_finite_in(source, chain.from_iterable(self._latest)):
             remedy = f"The data has {gap}. Drop or fill such values."
         else:
             remedy = (

@@ -1,17 +1,19 @@
 """What a run trains and validates on, and samples of that for a repair or a preview."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import Any
 
 import keras
 import numpy as np
 
 from regraft.backend.strategies import agreed_arrays, agreed_number
-from regraft.data.preprocessing import preprocessed_like, raw_of
+from regraft.data.preprocessing import preprocessed_like, raw_of, reweighted
 from regraft.data.sources import Arrays, Batch, EpochBatches, Source, rows_in
 from regraft.errors import EditError, refusing
 from regraft.model.forward_passes import LayerObjects
+from regraft.model.internals import weights_by_class
 from regraft.model.parts import check_can_run
 from regraft.repair.refit import RefitSample
 from regraft.state.compile_settings import CompileSettings
@@ -21,7 +23,9 @@ from regraft.state.fit_options import FitOptions
 VALIDATION_DATA = "the validation data"
 
 
-def finite_batches(batches: EpochBatches, state: EditorState, what: str, *, labels: bool = True) -> Iterator[Batch]:
+def finite_batches(
+    batches: EpochBatches, state: EditorState, what: str, *, labels: bool = True
+) -> Generator[Batch, None, None]:
     """One epoch, which is refused where it has NaN or infinity: arrays at once, and a data set at that batch."""
     if whole := isinstance(batches.source, Arrays):
         state.compile_settings.check_finite(batches.source.sample, state.sample, what)
@@ -72,11 +76,14 @@ class RunData:
         is_split = self._options.validation_split and self._options.validation_data is None
         return data.rows if is_split and isinstance(data, Arrays) else 0
 
-    def epoch(self, batches_done: int) -> Iterator[Batch]:
+    def epoch(self, batches_done: int) -> Generator[Batch, None, None]:
         """The order goes by how far training has got, so a stop, a save or a rewind between epochs leaves it alone."""
-        if not self._options.shuffle:
-            return self.batches.epoch()
-        return self.batches.epoch(np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,))))
+        shuffle, class_weight = None, self._options.class_weight
+        if self._options.shuffle:
+            shuffle = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,)))
+        with closing(self.batches.epoch(shuffle)) as batches:
+            for batch in batches:
+                yield batch if class_weight is None else reweighted(batch, weights_by_class(batch.y, class_weight))
 
     def check(self) -> None:
         if self.validation is not None:
