@@ -25,7 +25,7 @@ from regraft.repair import graph_match, identity_start
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
 from regraft.training import rollback, time_left
-from regraft.weights import weight_cache
+from regraft.weights import array_files, weight_cache
 from regraft.widget import editor_widget
 
 # Edits
@@ -92,6 +92,11 @@ def let_repair_skip_no_layer(monkeypatch):
 def remove_the_least_default_budget(monkeypatch):
     """So that a tiny model is past it."""
     monkeypatch.setattr(weight_cache, "_SMALLEST_DEFAULT", 0)
+
+
+def use_files_of(monkeypatch, size):
+    """For weights that leave the host's memory, so that a tiny model fills several."""
+    monkeypatch.setattr(array_files, "_SMALLEST_FILE", size)
 
 
 def offloaded_bytes(editor):

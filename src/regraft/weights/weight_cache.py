@@ -1,22 +1,18 @@
 """The owner of the variables. Past a budget, those that only undo needs go to the host, and from there into a file."""
 
 import gc
-import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from regraft.model.keras_context import KerasContext
 from regraft.model.variables import SnapshotValue, nbytes
+from regraft.weights.array_files import ArrayFiles, is_in_file
 
 T = TypeVar("T")
 
-_SMALLEST_FILE = 256 * 2**20
 # A dropped model frees its variables only in a full collection, which takes about 300 ms.
 _COLLECT_AFTER_BYTES = 64 * 2**20
 _SMALLEST_DEFAULT = 256 * 2**20
@@ -116,6 +112,15 @@ class WeightCache:
         """On the device."""
         return self._on_device.total
 
+    @property
+    def _is_on_cpu(self) -> bool:
+        return self._context.device.startswith("cpu")
+
+    @property
+    def _host_budget(self) -> int:
+        """Whoever chooses a small budget on a CPU wants to save the host's memory."""
+        return min(self.budget, self.default_budget) if self._is_on_cpu else self.default_budget
+
     def scale_budget(self, model_bytes: int) -> None:
         """By default there is room for a checkpoint with Adam's two moments, and for undoing edits besides."""
         self.default_budget = max(self.default_budget, 4 * model_bytes)
@@ -176,13 +181,13 @@ class WeightCache:
 
     def offload(self, parts: Iterable[SnapshotValue]) -> None:
         """For values that checkpoints hold."""
-        self._host.take(parts, self.default_budget)
+        self._host.take(parts, self._host_budget)
 
     def clear_device(self, others: Iterable[SnapshotValue]) -> None:
         """Offloads all that it holds, and the `others`. If the host is the device, they go into a file."""
         for weight in list(self._on_device):
             self._offload(weight)
-        self._host.take(others, 0 if self._context.device.startswith("cpu") else self.default_budget)
+        self._host.take(others, 0 if self._is_on_cpu else self._host_budget)
 
     def bring_back(self, weights: Iterable[Weight]) -> None:
         """Puts those that are offloaded on the device again."""
@@ -226,36 +231,29 @@ class _OffloadedValues:
 
     def __init__(self) -> None:
         self._in_memory = _ByteCount[SnapshotValue]()
+        self._files = ArrayFiles()
 
     def take(self, parts: Iterable[SnapshotValue], budget: int) -> None:
-        """Past the budget, all of them go into one file, since each file that is open takes a descriptor."""
+        """Past the budget, the oldest go into a file."""
         for part in parts:
-            if part in self._in_memory or isinstance(getattr(part.value, "base", None), np.memmap):
+            if part in self._in_memory or is_in_file(part.value):
                 continue
             part.move_to_host()
             if part.value.size and part.value.dtype != object:
                 self._in_memory.set(part, part.value.nbytes)
-            if self._in_memory.total > max(budget, _SMALLEST_FILE):
-                self._page_out()
-        if self._in_memory.total > budget:
-            self._page_out()
+            self._keep_to(budget)
+        self._keep_to(budget)
 
-    def _page_out(self) -> None:
+    def _keep_to(self, budget: int) -> None:
         """With no room on the disk they stay in memory, and it is tried again after another budget's worth."""
-        if not (parts := list(self._in_memory)):
-            return
-        for part in parts:
-            self._in_memory.set(part, 0)
-        with suppress(OSError), tempfile.TemporaryFile() as file:
-            starts = []
-            for part in parts:
-                starts.append(file.seek(-file.tell() % 64, 1))
-                file.write(np.ascontiguousarray(part.value).reshape(-1).view(np.uint8).data)
-            file.flush()
-            pages = np.memmap(file, np.uint8, "c")  # The mapping keeps the file until its last value goes.
-            for part, start in zip(parts, starts, strict=True):
-                part.value = np.ndarray(part.value.shape, part.value.dtype, pages, start)
-                self._in_memory.pop(part)
+        try:
+            while self._in_memory.total > budget:
+                if oldest := next(iter(self._in_memory), None):
+                    oldest.value = self._files.stored(oldest.value)
+                    self._in_memory.pop(oldest)
+        except OSError:
+            for part in list(self._in_memory):
+                self._in_memory.set(part, 0)
 
 
 class _ByteCount(Generic[T]):
