@@ -234,6 +234,10 @@ class Backend(ABC):
         """Gives a model's variables their values in the middle of its own `fit` or `predict`."""
         return
 
+    def drop_variable_kernels(self) -> None:
+        """Frees the code that it keeps for each shape that a variable has had."""
+        return
+
     # Random numbers
 
     def generators_kept(self) -> Scope:

@@ -27,6 +27,7 @@ from regraft.backend.interface import (
     blending_dtype,
     is_numbers,
 )
+from regraft.backend.tf_kernels import drop_variable_kernels
 from regraft.backend.tf_step_loop import StepLoop
 
 _MOST_SHAPES = 64
@@ -198,6 +199,10 @@ class TensorFlowBackend(Backend):
 
         with tf.device(device):
             return tf.nest.map_structure(placed, batch)
+
+    def drop_variable_kernels(self) -> None:
+        drop_variable_kernels()
+        _reader.cache_clear()  # Each has a kernel for every set of shapes that it has read.
 
     def untrack_missing(self, attributes: dict[str, Any]) -> None:
         by_name, in_order = "_self_unconditional_dependency_names", "_self_unconditional_checkpoint_dependencies"

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from typing import TypeVar
 
+from regraft.backend import backend
 from regraft.errors import EditError, cause_of
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ def collect_garbage() -> None:
     global _edits
     _edits = 0
     gc.collect()
+    backend.drop_variable_kernels()
 
 
 class OutOfMemoryRetry:
