@@ -25,6 +25,7 @@ from regraft.graph.nests import as_json
 from regraft.graph.structure import Json, Original, Reference
 from regraft.model.config_names import is_stock, public_name
 from regraft.model.constructor_arguments import complete_config, plain_arguments
+from regraft.model.cudnn import keep_use_cudnn_in_config
 from regraft.model.hub_classes import in_hub
 from regraft.model.internals import (
     CALL_RECORDS,
@@ -379,6 +380,7 @@ def unallocated_copy(layer: Any, outside: Mapping[int, Reference]) -> tuple[Any,
     for old, new in placeholders.values():
         set_variable_settings(new, copier(variable_settings(old)))
     mark_trainable(copy)
+    keep_use_cudnn_in_config(copy)
     for part in reversed(layers_within(copy)):  # A config may hold those of its sublayers.
         separate_strides(part)
         complete_config(part)

@@ -16,6 +16,7 @@ from regraft.errors import cause_of, some
 from regraft.graph.structure import Reference
 from regraft.model.config_names import live_objects
 from regraft.model.copying import Copier, instance_attributes, is_users, put_attributes
+from regraft.model.cudnn import goes_by_machine
 from regraft.model.hub_classes import GENERATE_FUNCTION, LAYER_IDS
 from regraft.model.internals import (
     LATER_ATTRIBUTES,
@@ -79,7 +80,7 @@ def attributes_in(layer: Any) -> dict[str, Any]:
         if name not in skipped and not name.startswith(backend.own_prefixes)
         if not is_stride_workaround(each) and not _is_given_method(each)
         if not (isinstance(layer, keras.Model) and holds_optimizers(each))
-        if not (each is False and name in _SET_BY_LOADING)
+        if not (each is False and name in _SET_BY_LOADING) and not goes_by_machine(layer, name, each)
     }
 
 

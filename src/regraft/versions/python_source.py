@@ -22,6 +22,7 @@ from regraft.graph.layer_paths import looks_automatic
 from regraft.graph.structure import Json
 from regraft.model.config_names import lambda_key
 from regraft.model.copying import serialize
+from regraft.model.cudnn import keep_use_cudnn_in_config
 from regraft.model.internals import TORCH_OPTIMIZERS_PACKAGE
 from regraft.model.keras_context import KerasContext
 from regraft.state.journal import SerializedObject, ThisEditor, UserObject
@@ -275,7 +276,8 @@ class SourceWriter:
             named = sorted((key for key in config if key in chosen and key not in first), key=_IMPLIED.__contains__)
             arguments = [write(key, config[key]) for key in first]
             code = call(path, arguments + keywords({key: write(key, config[key]) for key in named}))
-            made = _settings_only(serialize(self._evaluate(code)))["config"]
+            keep_use_cudnn_in_config(thing := self._evaluate(code))
+            made = _settings_only(serialize(thing))["config"]
             wrong = {key for key in config if json.dumps(made.get(key)) != json.dumps(config[key])}
             if not wrong:
                 return code

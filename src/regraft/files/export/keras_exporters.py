@@ -16,6 +16,7 @@ from regraft.files.export.export_result import ExportResult
 from regraft.files.export.export_sample import ExportSample, keeps_state
 from regraft.files.export.onnx_operations import replace_erfc, spell_out_normalization
 from regraft.files.export.recurrent_loops import use_plain_loop
+from regraft.model.cudnn import switch_off_cudnn
 from regraft.model.internals import count_as_called, input_signature_of, layers_within
 from regraft.model.strided_convolutions import restore_strides
 from regraft.state.editor_state import EditorState
@@ -37,6 +38,9 @@ class KerasExporter:
             copy = private_copy(state)
             self.graph, self._model = copy.checked.graph, copy.model
             count_as_called(self._model)
+            # Before the check takes its outputs: at padded steps cuDNN gives zeros, and a CPU the last output.
+            if "torch" not in self._converter:  # PyTorch's operation is the same on any device.
+                switch_off_cudnn(self._model)
             # A GPU multiplies float32 values in fewer bits.
             is_rounded = any(map(options.get, _QUANTIZING)) or not state.context.device.startswith("cpu")
             is_rounded |= any(map(_is_rounded, layers_within(self._model)))

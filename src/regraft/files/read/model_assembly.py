@@ -32,6 +32,8 @@ from regraft.graph.structure import Json
 from regraft.model.build import build_model, draw_variables, with_own_attributes
 from regraft.model.check import check
 from regraft.model.config_safety import safe_config
+from regraft.model.cudnn import switch_off_cudnn
+from regraft.model.internals import layers_within
 from regraft.model.keras_context import custom_objects
 from regraft.model.variables import make_unallocated, nbytes
 from regraft.state.opening import with_model_classes
@@ -138,7 +140,12 @@ def _built(config: Json, given: Mapping[str, Any], stored_bytes: int | None, con
             if paths := checked.variables_of(node):
                 drawn = draw_variables(checked, node, paths)
                 variables |= {(node.identity, path): each for path, each in drawn.items()}
-        return build_model(checked, variables)[0]
+        model = build_model(checked, variables)[0]
+    # Keras 2 looked at each batch's mask, and went without cuDNN unless the padding was on the right. Keras 3 fails.
+    for layer in layers_within(model):
+        if conversion and layer.name in conversion.masked_recurrent:
+            switch_off_cudnn(layer)
+    return model
 
 
 def _checked_config(config: Json, stored_bytes: int | None) -> CheckedGraph | None:

@@ -261,6 +261,7 @@ class _MaskConversion:
         if isinstance(layer, (*_MERGES, layers.Concatenate)):
             return self._merge(node, layer, call)
         if isinstance(layer, layers.RNN | layers.Bidirectional):
+            self._conversion.masked_recurrent |= {node.name} if masks[0] and is_stock(type(layer)) else set()
             count = 2 if getattr(layer, "merge_mode", "") is None else 1
             return self._handed(call), [_past(layer, masks[0])] * count * bool(layer.return_sequences)
         if isinstance(layer, layers.Embedding | layers.Masking | layers.Lambda) or not is_stock(type(layer)):

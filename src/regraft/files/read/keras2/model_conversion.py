@@ -34,6 +34,7 @@ class ModelConversion:
         left_out: The old names of layers that lead to no output.
         added_losses: Those of them that stand for a call of `add_loss`.
         output_names: For outputs that are now those of another layer, its name by the old one.
+        masked_recurrent: The names of the recurrent layers that are given a mask.
     """
 
     def __init__(self, config: Json, origin: ConfigOrigin) -> None:
@@ -51,6 +52,7 @@ class ModelConversion:
         self.left_out: list[str] = []
         self.added_losses: list[str] = []
         self.output_names: dict[str, str] = {}
+        self.masked_recurrent: set[str] = set()
         self._taken = {each["name"] for each in dicts_in(config) if isinstance(each.get("name"), str)}
         self._new_names: dict[str, str] = {}
         self._free_names = FreeNames()
