@@ -30,10 +30,19 @@ def mlp(width: int = 128, depth: int = 3, inputs: int = 64) -> keras.Model:
     return keras.Sequential([keras.Input((inputs,)), *hidden, layers.Dense(10, "softmax", name="out")])
 
 
+def cnn() -> keras.Model:
+    x = images = keras.Input((28, 28, 1))
+    for filters in (16, 32, 64):
+        x = layers.Conv2D(filters, 3, padding="same")(x)
+        x = layers.MaxPooling2D()(layers.ReLU()(layers.BatchNormalization()(x)))
+    x = layers.Dense(64, "relu", name="hidden")(layers.Flatten()(x))
+    return keras.Model(images, layers.Dense(10, "softmax", name="out")(x))
+
+
 def transformer() -> keras.Model:
     tokens = keras.Input((32,), dtype="int32")
     x = layers.Embedding(1000, 64)(tokens)
-    for block in range(2):
+    for block in range(4):
         x = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(4, 16)(x, x)]))
         y = layers.Dense(64, name=f"project_{block}")(layers.Dense(256, "gelu", name=f"expand_{block}")(x))
         x = layers.LayerNormalization()(layers.Add()([x, y]))
@@ -47,6 +56,7 @@ def application(name: str) -> keras.Model:
 # Each model, and its edit for each turn. No two turns have the same.
 CASES: dict[str, tuple[Callable[[], keras.Model], Callable[[int], Edit]]] = {
     "small MLP": (mlp, lambda turn: Edit("hidden_1", 130 + turn, "hidden_2")),
+    "small CNN": (cnn, lambda turn: Edit("hidden", 70 + turn, "out")),
     "100M MLP": (lambda: mlp(4096, 6, 4096), lambda turn: Edit(f"hidden_{turn}")),
     "transformer": (transformer, lambda turn: Edit("expand_1", 260 + turn, "project_1")),
     "ResNet50": (lambda: application("ResNet50"), lambda turn: Edit("predictions", 11 + turn)),

@@ -410,8 +410,12 @@ def test_an_optimizer_can_be_given_another_rate_and_be_watched():
     optimizer = optimizers.SGD(optimizers.schedules.ExponentialDecay(1.0, 1, 1.0), clipvalue=2.0)
     optimizer.build([weight])
     schedule, rate = internals.rate_of(optimizer), keras.Variable(0.25)
-    look = internals.before_update(optimizer, lambda _, gradient: seen.append(float(gradient[0])))
-    with internals.rate_from(optimizer, rate), look:
+
+    def update(of_keras, gradients, weights, rate):
+        seen.append(float(gradients[0][0]))
+        of_keras(gradients, weights, rate)
+
+    with internals.rate_from(optimizer, rate), internals.replacing_update(optimizer, update):
         optimizer.apply([ops.convert_to_tensor([9.0])])
     assert seen == [2] and weight.numpy() == [-0.5] and internals.rate_of(optimizer) is schedule
     internals.track_slot(optimizer, slot := keras.Variable(0.0))

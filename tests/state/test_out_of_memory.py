@@ -151,14 +151,3 @@ def test_a_build_that_runs_out_leaves_no_half_made_optimizer(ever_fits, laden, d
     editor.fit(verbose=0)
     assert device.refusals == 2 - ever_fits
     assert state(editor) == state(twin)
-
-
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only there is a step eager.")
-def test_an_eager_step_that_runs_out_is_taken_back_and_compiled(laden, monkeypatch):
-    editor, _ = laden
-    twin = editor.fork()
-    wanted = twin.fit(verbose=0)
-    internals.fail_after_each_eager_step(monkeypatch, own_error())
-    assert editor.fit(verbose=0)["loss"] == pytest.approx(wanted["loss"])
-    for ours, theirs in zip(values(editor.model), values(twin.model), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -20,7 +20,6 @@ from regraft.graph.shapes import TensorSpec
 from regraft.insight.inspector import Inspector
 from regraft.model import config_safety, out_of_memory
 from regraft.model.check import check
-from regraft.model.steps import Stepper
 from regraft.repair import graph_match, identity_start
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
@@ -151,20 +150,6 @@ def stop_without_waiting(editor):
 
 def waits_for_the_lock(editor, thread):
     return thread.ident in editor._state.lock._wanting
-
-
-def skip_the_eager_step(editor):
-    editor._state.training.just_edited = False
-
-
-def fail_after_each_eager_step(monkeypatch, error):
-    train_eagerly = Stepper.train_eagerly
-
-    def train_and_fail(*arguments):
-        train_eagerly(*arguments)
-        raise error
-
-    monkeypatch.setattr(Stepper, "train_eagerly", train_and_fail)
 
 
 def set_seconds_between_rollback_points(seconds):

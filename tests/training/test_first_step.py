@@ -1,4 +1,4 @@
-"""The first step after an edit takes another path than the later ones, and must give the same weights."""
+"""The steps after an edit are traced on a copy of the model, and must give the weights of plain Keras."""
 
 import keras
 import numpy as np
@@ -12,7 +12,9 @@ from regraft import Editor
 
 pytestmark = pytest.mark.core
 
-on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only there is a step eager.")
+on_tensorflow = pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="JAX compiles each size of batch, and PyTorch none."
+)
 
 
 class Penalised(layers.Layer):
@@ -58,13 +60,13 @@ def test_steps_after_an_edit_give_the_weights_of_plain_keras(kind, few):
 
 
 @on_tensorflow
-def test_the_first_step_waits_for_no_trace_and_one_trace_serves_all_the_rest(few):
+def test_one_trace_serves_all_steps(few):
     editor = Editor(chain(layers.Dense(16, name="hidden"), Counting(name="count")), (few[0][:100], few[1][:100]))
     editor.update("hidden", units=24)
     traces, start = [], Counting.traces
     note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: traces.append(Counting.traces - start))
     editor.fit(callbacks=[note], verbose=0)
-    assert traces == [0, 1, 1, 1]
+    assert traces == [1, 1, 1, 1]
 
 
 def test_what_is_kept_between_an_edit_and_its_first_step_goes_on_bit_for_bit(few, tmp_path):

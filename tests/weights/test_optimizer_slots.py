@@ -1,6 +1,5 @@
 """The optimizer's state across edits that resize weights or bring new ones."""
 
-import internals
 import keras
 import numpy as np
 import pytest
@@ -89,18 +88,16 @@ def test_new_weights_take_no_larger_steps_than_under_a_new_adam(case, long_train
     assert 0.05 < sizes.max() < 1.2, sizes
 
 
-@pytest.mark.parametrize("first_step", ["eager", "compiled"])
-def test_a_body_that_is_unfrozen_after_its_head_has_trained_learns_at_the_learning_rate(first_step, few):
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_a_body_that_is_unfrozen_after_its_head_has_trained_learns_at_the_learning_rate(amsgrad, few):
     """Its gradients are far smaller than the head's, whose second moments would all but hold it still."""
     body = layers.Dense(16, "tanh", name="body", trainable=False)
     head = layers.Dense(10, "softmax", kernel_initializer=keras.initializers.RandomNormal(stddev=1e-3))
     model = keras.Sequential([keras.Input((64,)), body, head])
-    model.compile(keras.optimizers.Adam(1e-5, amsgrad=first_step == "eager"), "sparse_categorical_crossentropy")
+    model.compile(keras.optimizers.Adam(1e-5, amsgrad=amsgrad), "sparse_categorical_crossentropy")
     editor = Editor(model, few, batch_size=128, seed=0)
     editor.fit(epochs=20, verbose=0)
     editor.unfreeze()
-    if first_step == "compiled":
-        internals.skip_the_eager_step(editor)
     before = array(editor.model.get_layer("body").kernel)
     editor.fit(epochs=20, verbose=0)
     # With a steady gradient, a new Adam moves a weight by the learning rate in each step.

@@ -32,6 +32,24 @@ LossFunction = Callable[[Sequence[Any]], tuple[Any, list[Any]]]
 """Gives a loss, and any other tensors, for the values that are to be differentiated."""
 
 
+class TracedStep(ABC):
+    """A `StepFunction` that can be made ready before it runs. Otherwise its first call for each shape does that."""
+
+    @abstractmethod
+    def is_prepared(self, batch: Any) -> bool: ...
+
+    @abstractmethod
+    def prepare(self, batch: Any, rows_vary: bool, between_operations: Callable[[], None]) -> None:
+        """Traces and compiles it for such a batch, and changes no variable. `between_operations` may wait or raise."""
+
+    @abstractmethod
+    def bind(self, model: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """From now on it steps `model`, of which its own is a copy. `pairs` are their variables, the copy's first."""
+
+    @abstractmethod
+    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]: ...
+
+
 class Backend(ABC):
     """A *variable* is a `keras.Variable`, and a *tensor* is the backend's own.
 
@@ -43,7 +61,8 @@ class Backend(ABC):
         may_lack_channels_first: Whether it depends on the processor if channels-first convolutions can train.
         empties_variables: Whether `fit` and `predict` take the values out of a model's variables while they run.
         builds_within_step: Whether a first step builds the losses, metrics and optimizer by itself.
-        steps_eagerly: Whether an eager step is quicker than compiling one, where steps are compiled.
+        traces_steps: Whether it can compile a step at all.
+        fuses_adam: Whether it has `apply_adam`.
         loops_steps: Whether it has a `step_loop`.
         takes_steps_per_execution: Whether Keras trains a model that is compiled with more than 1.
         eager_calls_before_trace: How many calls take as long as compiling a small function. None if it never pays.
@@ -60,7 +79,8 @@ class Backend(ABC):
     may_lack_channels_first = False
     empties_variables = False
     builds_within_step = False
-    steps_eagerly = False
+    traces_steps = True
+    fuses_adam = False
     loops_steps = False
     takes_steps_per_execution = True
     eager_calls_before_trace: int | None = None
@@ -195,10 +215,6 @@ class Backend(ABC):
     def gradients(self, loss: LossFunction, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The gradient for each value, as a plain tensor, and whatever else `loss` gives."""
 
-    def dense(self, gradient: Any) -> Any:
-        """A gradient as a plain tensor."""
-        return gradient
-
     # Steps
 
     @abstractmethod
@@ -210,6 +226,27 @@ class Backend(ABC):
 
         Between two calls, and after one that fails, every variable holds its value.
         """
+
+    def same_storage(self, value: Any) -> Any:
+        """For a copy of a variable that has settings of its own: what it holds in the place of `value`."""
+        return value
+
+    def stand_in(self, value: Any) -> Any:
+        """What a variable of the same shape and dtype may hold while a step is traced. It takes no memory."""
+        return value
+
+    def thread_settings(self) -> Scope:
+        """A scope for another thread, in which a trace goes by the settings that this one has."""
+        return nullcontext()
+
+    def is_dense(self, gradient: Any) -> bool:
+        return True
+
+    def apply_adam(
+        self, updates: Sequence[tuple[Any, ...]], rate: Any, beta_1: Any, beta_2: Any, epsilon: Any, step: Any
+    ) -> None:
+        """Each update is a weight, its two moments and its gradient. All are float32, and `step` counts from 1."""
+        raise NotImplementedError
 
     def step_loop(self, step: StepFunction) -> StepFunction:
         """A compiled step as one that takes batches stacked along a new first axis, and gives the last logs."""

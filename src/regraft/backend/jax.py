@@ -1,6 +1,6 @@
 """The JAX backend. A step takes all variables as arguments, and is given their buffers to use up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from regraft.backend.interface import (
     WithValues,
     blending_dtype,
 )
+from regraft.backend.jax_steps import StatelessStep
 
 
 class JaxBackend(Backend):
@@ -77,25 +78,7 @@ class JaxBackend(Backend):
         return not model.run_eagerly and bool(model.jit_compile)
 
     def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
-        of_keras = getattr(model, f"{kind}_function")
-
-        def on_one_batch(state: Any, batch: Any) -> Any:
-            return of_keras(state, iter([batch]))
-
-        # Keras donates the variables' buffers, and a step that fails has used them up. Within another `jit` it cannot.
-        function = jax.jit(on_one_batch) if self.compiles_steps(model) else on_one_batch
-
-        def step(batch: Any, rows_vary: bool) -> Mapping[str, Any]:
-            of_optimizer = [model.optimizer.variables] if kind == "train" else []
-            groups = [model.trainable_variables, model.non_trainable_variables, *of_optimizer, model.metrics_variables]
-            results = function(tuple([variable.value for variable in group] for group in groups), batch)
-            logs, state = jax.block_until_ready(results)  # A failure may show only now.
-            for group, values in zip(groups, state, strict=True):
-                for variable, value in zip(group, values, strict=True):
-                    store(variable, value)
-            return dict(logs)
-
-        return step
+        return StatelessStep(model, kind, self.compiles_steps(model), store)
 
     def refill_variables(self, model: Any) -> None:
         model.jax_state_sync()

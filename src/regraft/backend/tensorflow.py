@@ -3,13 +3,15 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
+from tensorflow.python.ops.summary_ops_v2 import _summary_state
 from tensorflow.python.trackable.base import TrackableReference
 from tensorflow.python.trackable.data_structures import ListWrapper, _DictWrapper
 
@@ -29,8 +31,7 @@ from regraft.backend.interface import (
 )
 from regraft.backend.tf_kernels import drop_variable_kernels
 from regraft.backend.tf_step_loop import StepLoop
-
-_MOST_SHAPES = 64
+from regraft.backend.tf_steps import GraphStep, as_tensors
 
 
 class TensorFlowBackend(Backend):
@@ -39,7 +40,7 @@ class TensorFlowBackend(Backend):
     takes_tf_batches = True
     may_lack_channels_first = True
     builds_within_step = True
-    steps_eagerly = True
+    fuses_adam = True
     loops_steps = True
     eager_calls_before_trace = 3  # A trace takes as long as five to ten, and is then five to ten times as quick.
     # Not all that begin with "_self_": a transformer's `_self_attention_layer` is the layer's own.
@@ -164,20 +165,41 @@ class TensorFlowBackend(Backend):
             tape.watch(values)
             total, rest = loss(values)
         gradients = tape.gradient(total, values, unconnected_gradients="zero")
-        return list(map(self.dense, gradients)), rest
-
-    def dense(self, gradient: Any) -> Any:
-        """An Embedding's comes as rows that may repeat, which converting adds up."""
-        return tf.convert_to_tensor(gradient)
+        return list(map(tf.convert_to_tensor, gradients)), rest  # An Embedding's rows may repeat, and are added up.
 
     def compiles_steps(self, model: Any) -> bool:
         return not model.run_eagerly
 
     def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
         if is_stock and self.compiles_steps(model):
-            return _TracedStep(getattr(model, f"{kind}_step"), model.jit_compile)
+            return GraphStep(model, kind)
         of_keras = getattr(model, f"{kind}_function")
         return lambda batch, rows_vary: of_keras([batch])
+
+    def same_storage(self, value: Any) -> Any:
+        """A `tf.Variable` has its own note of whether a tape watches it."""
+        other = object.__new__(type(value))
+        vars(other).update(vars(value))
+        return other
+
+    def stand_in(self, value: Any) -> Any:
+        return UninitializedVariable(trainable=False, shape=value.shape, dtype=value.dtype)
+
+    def thread_settings(self) -> Scope:
+        """A step of the user's may write summaries, with the writer that a TensorBoard callback has set."""
+        return _with_summary_state(dict(vars(_summary_state)))
+
+    def is_dense(self, gradient: Any) -> bool:
+        return isinstance(gradient, tf.Tensor)
+
+    def apply_adam(
+        self, updates: Sequence[tuple[Any, ...]], rate: Any, beta_1: Any, beta_2: Any, epsilon: Any, step: Any
+    ) -> None:
+        settings = {"lr": rate, "beta1": beta_1, "beta2": beta_2, "epsilon": epsilon}
+        settings |= {"beta1_power": beta_1**step, "beta2_power": beta_2**step}
+        for *variables, gradient in updates:
+            weight, first, second = (each.value.handle for each in variables)
+            tf.raw_ops.ResourceApplyAdam(var=weight, m=first, v=second, grad=gradient, **settings)
 
     def step_loop(self, step: StepFunction) -> StepFunction:
         return StepLoop(step)
@@ -187,7 +209,7 @@ class TensorFlowBackend(Backend):
         return isinstance(error, tf.errors.OpError) or "XLA" in str(error)
 
     def as_tensors(self, batch: Any) -> Any:
-        return tf.nest.map_structure(_as_tensor, batch)
+        return as_tensors(batch)
 
     def batch_to_device(self, batch: Any, device: str) -> Any:
         def placed(part: Any) -> Any:
@@ -211,45 +233,10 @@ class TensorFlowBackend(Backend):
             attributes[in_order] = [each for each in attributes[in_order] if each.name in attributes[by_name]]
 
 
-class _TracedStep:
-    """A model's `train_step` or `test_step` as a graph, traced once and called with little overhead.
-
-    Keras' own function, given batches one by one, is traced again for a smaller last batch.
-    """
-
-    def __init__(self, step: Callable[[Any], Any], jit_compile: bool) -> None:
-        self._function = tf.function(step, autograph=False, reduce_retracing=True, jit_compile=jit_compile)
-        self._by_shapes: dict[Hashable, Callable[[Any], Mapping[str, Any]]] = {}
-
-    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
-        batch = tf.nest.map_structure(_as_tensor, batch)
-        shapes = tuple((path, _signature(part)) for path, part in keras.tree.flatten_with_path(batch))
-        if shapes not in self._by_shapes:
-            if len(self._by_shapes) == _MOST_SHAPES:
-                self._by_shapes.clear()
-            example = tf.nest.map_structure(_of_any_rows, batch) if rows_vary else batch
-            self._by_shapes[shapes] = self._function.get_concrete_function(example)
-        return self._by_shapes[shapes](batch)
-
-
-def _as_tensor(part: Any) -> Any:
-    if isinstance(part, np.ndarray | np.generic):
-        return tf.constant(part)
-    if part is None or isinstance(part, tf.experimental.Optional):
-        return None
-    return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
-
-
-def _signature(part: Any) -> Hashable:
-    if isinstance(part, tf.Tensor):
-        return part.dtype, part._shape_tuple()
-    return None if part is None else tf.type_spec_from_value(part)
-
-
-def _of_any_rows(part: Any) -> Any:
-    if isinstance(part, tf.Tensor) and part.shape.rank:
-        return tf.TensorSpec((None, *part.shape[1:]), part.dtype)
-    return part
+@contextmanager
+def _with_summary_state(state: Mapping[str, Any]) -> Iterator[None]:
+    vars(_summary_state).update(state)
+    yield
 
 
 class _TracedBlend:

@@ -14,6 +14,7 @@ from regraft.backend.interface import Backend, Blend, LossFunction, Scope, StepF
 class TorchBackend(Backend):
     name = "torch"
     threads_share_generator = True
+    traces_steps = False
     takes_steps_per_execution = False
     sublayers_attribute = "_modules"
 

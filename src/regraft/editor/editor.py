@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Self
 
 import traitlets
@@ -36,6 +37,7 @@ from regraft.state.settings import (
     set_repair,
 )
 from regraft.training import evaluation, runs
+from regraft.training.tracing import trace_ahead
 from regraft.versions import forking
 from regraft.versions.script import script_of
 from regraft.widget.editor_widget import EditorWidget
@@ -117,7 +119,7 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
         super().__init__(repair=state.repair)
         self._open, self._device = state, state.context.device
         self._widget: EditorWidget | None = None
-        state.listeners.append(self._announce)
+        state.listeners += [self._announce, partial(trace_ahead, state)]
 
     # State
 
@@ -440,6 +442,7 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
         if self._open is None:
             return
         self.stop()
+        self._open.traces.close()
         if self._widget is not None:
             self._widget.close()
         self._open = self._widget = self._data = self._validation_data = None

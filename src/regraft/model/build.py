@@ -84,13 +84,14 @@ def build_layer(checked: CheckedGraph, node: Node, variables: Mapping[tuple[int,
     return _ModelBuilder(checked, variables).part(Reference(node.identity))
 
 
-def build_model(checked: CheckedGraph, variables: LiveVariables) -> tuple[Any, LiveLayers]:
+def build_model(checked: CheckedGraph, variables: LiveVariables, *, may_draw: bool = True) -> tuple[Any, LiveLayers]:
     """A model of new layer objects that hold the given variables, and those objects, the models included.
 
     Layer objects are never reused: one that is in two models keeps the older one alive, and breaks feature extractors.
+    Unless its layers `may_draw` random numbers, the generators that all threads share are left alone.
     """
     builder = _ModelBuilder(checked, variables)
-    with own_generators_for(node for _, node in checked.graph.layers()):
+    with own_generators_for(node for _, node in checked.graph.layers() if may_draw):
         model, block = builder.part(Reference(OUTERMOST)), checked.graph.block
     return builder.layers[block.identity] if block else model, builder.layers
 

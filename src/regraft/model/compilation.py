@@ -115,7 +115,7 @@ class CachedModel:
         self._model, self.watch, self.optimizers = model, watch, optimizers
         self._compilation = compilation(model)
         self._restore_settings = settings_restorer(model.variables)
-        self._optimizer_settings = {name: _traced_settings(each) for name, each in optimizers.items()}
+        self._optimizer_settings = {name: traced_settings(each) for name, each in optimizers.items()}
 
     def is_intact(self, optimizers: Mapping[str, Any], slot_of: Callable[[Any, str, str], Any | None]) -> bool:
         """Whether it computes what a new model would, with `optimizers` and the slots that `slot_of` gives.
@@ -125,7 +125,7 @@ class CachedModel:
         if compilation(self._model) is not self._compilation:
             return False
         for each in (self.optimizers, optimizers):
-            if self._optimizer_settings != {name: _traced_settings(optimizer) for name, optimizer in each.items()}:
+            if self._optimizer_settings != {name: traced_settings(optimizer) for name, optimizer in each.items()}:
                 return False
         with settings_kept(self._model.variables):
             self._restore_settings()
@@ -160,7 +160,7 @@ def _take_rate(optimizer: Any, rate: Any) -> bool:
     return True
 
 
-def _traced_settings(optimizer: Any) -> dict[str, Any]:
+def traced_settings(optimizer: Any) -> dict[str, Any]:
     """The optimizer's settings that a trace holds as constants."""
     inner = inner_optimizer(optimizer)
     unset = {name: None for name, value in vars(inner).items() if value is None and name[0] != "_"}

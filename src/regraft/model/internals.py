@@ -6,6 +6,7 @@ pyproject.toml bounds the releases that have them, and tests/model/test_keras_co
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -79,6 +80,17 @@ def own_seed_generator() -> AbstractContextManager[None]:
     return _swapped(_GENERATOR, None)
 
 
+def thread_settings() -> AbstractContextManager[None]:
+    """A scope for a new thread, in which layers have this one's seed generator and its choice of attention."""
+    return _with_settings({key: global_state.get_global_attribute(key) for key in (_GENERATOR, "flash_attention")})
+
+
+@contextmanager
+def _with_settings(settings: Mapping[str, Any]) -> Iterator[None]:
+    vars(global_state.GLOBAL_STATE_TRACKER).update(settings)
+    yield
+
+
 def make_seed_generator() -> None:
     """Ahead of a stateless scope, in which Keras cannot."""
     global_state.set_global_attribute(_GENERATOR, keras.random.SeedGenerator())
@@ -128,7 +140,7 @@ def has_value(variable: Any) -> bool:
 
 
 def store_value(variable: Any, value: Any) -> None:
-    """For JAX: an array of the right shape, dtype and device, which nothing else holds."""
+    """With no check and no copy. For JAX: an array of the right shape, dtype and device, which nothing else holds."""
     variable._value = value
 
 
@@ -420,6 +432,23 @@ def build_for_batch(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def take_built_metrics(model: Any, copy: Any) -> None:
+    """Gives a model the compiled losses and metrics that a step of its copy has built, unless it has built its own."""
+    for name in ("_compile_loss", "_compile_metrics"):
+        if (own := getattr(model, name)) is not None and not own.built and getattr(copy, name).built:
+            vars(model)[name] = getattr(copy, name)
+
+
+def running_totals(model: Any, like: Any) -> list[Any]:
+    """The variables of all its metrics, which its `metrics` need not list, of those that `like` has built too."""
+    holders = [model._loss_tracker, *(each for layer in layers_within(model) for each in layer._metrics)]
+    if like._compile_metrics is not None and like._compile_metrics.built:
+        holders.append(model._compile_metrics)
+    if like._compile_loss is not None and like._compile_loss.built:
+        holders += model._compile_loss.metrics
+    return [variable for holder in holders for variable in holder.variables]
+
+
 def forget_initial_epoch(model: Any) -> None:
     """`BackupAndRestore` leaves it set, and the model's own next `fit` would start there."""
     model._initial_epoch = None
@@ -636,19 +665,19 @@ def set_optimizer_strategy(optimizer: Any, strategy: Any) -> None:
     optimizer._distribution_strategy = inner_optimizer(optimizer)._distribution_strategy = strategy
 
 
+def moments_of(adam: Any, weight: Any) -> tuple[Any, Any]:
+    index = adam._get_variable_index(weight)
+    return adam._momentums[index], adam._velocities[index]
+
+
 @contextmanager
-def before_update(optimizer: Any, look: Callable[[Any, Any], None]) -> Iterator[None]:
-    """In an eager step, calls `look(variable, gradient)` with each as the update gets it: unscaled and clipped."""
-    inner = inner_optimizer(optimizer)
-    update = inner._backend_update_step
+def replacing_update(optimizer: Any, update: Callable[..., None]) -> Iterator[None]:
+    """A scope in which `update` is given its own update, and then that one's gradients, weights and rate.
 
-    def looking(gradients: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
-        for variable, gradient in zip(variables, gradients, strict=True):
-            look(variable, gradient)
-        return update(gradients, variables, *args, **kwargs)
-
-    vars(inner)["_backend_update_step"] = looking
+    Unscaling, clipping, weight decay and accumulation come before it, and constraints and averages after.
+    """
+    vars(optimizer)["_backend_update_step"] = partial(update, optimizer._backend_update_step)
     try:
         yield
     finally:
-        del vars(inner)["_backend_update_step"]
+        del vars(optimizer)["_backend_update_step"]

@@ -18,32 +18,24 @@ from regraft.backend.interface import StepFunction, StepKind, TensorFunction
 from regraft.backend.strategies import (
     broadcast,
     has_several_workers,
-    row_count,
-    row_shares,
-    run_on_replicas,
-    traced_for_any_rows,
 )
-from regraft.errors import EditError
-from regraft.model.distillation import DistillingStep, TaughtOutput, TeacherTargets
+from regraft.model.distillation import TeacherTargets
 from regraft.model.forward_passes import stateless
 from regraft.model.internals import (
-    build_for_batch,
     counter_of,
     has_value,
     held_value,
     inner_optimizer,
-    layers_within,
-    own_variables,
     rate_from,
     rate_of,
     set_model_strategy,
     store_value,
     strategy_of_model,
-    trainable_when_unfrozen,
 )
 from regraft.model.jit_compile import predicting_with_xla_fallback, with_xla_fallback
 from regraft.model.optimizers import averages_weights, is_multi, rate_variable
-from regraft.model.variables import is_random_state, write
+from regraft.model.step_functions import ModelStep, StepInput, StepKey, is_keras_own, is_traced
+from regraft.model.variables import write
 
 Logs = dict[str, Any]
 
@@ -57,28 +49,32 @@ class Stepper:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._is_distributed = strategy_of_model(model) is not None
-        self._is_built = backend.builds_within_step
         self._rate: _LearningRateVariable | None = None
         # Each of ours stands for one function of Keras, and goes when someone has Keras make another.
-        # They go by the kind of step, and the outputs that a teacher teaches in it.
-        self._functions: dict[tuple[StepKind, tuple[TaughtOutput, ...]], tuple[Any, Any]] = {}
+        self._functions: dict[StepKey, tuple[Any, ModelStep]] = {}
         self._loops: dict[StepKind, tuple[StepFunction, StepFunction]] = {}
 
     @property
     def has_trace(self) -> bool:
         """Whether it holds a compiled training step, which is worth keeping."""
-        return self.model.train_function is not None and self._compiles
+        made_for = (of_keras for (kind, _), (of_keras, _) in self._functions.items() if kind == "train")
+        return self._compiles and any(each is self.model.train_function for each in made_for)
 
-    @property
-    def can_step_eagerly(self) -> bool:
-        """Whether an eager step is quicker than a trace, and gives the same weights within rounding.
+    def function_for(self, given: StepInput) -> ModelStep | None:
+        of_keras, function = self._functions.get(given.key, (None, None))
+        return function if of_keras is getattr(self.model, f"{given.kind}_function") else None
 
-        JAX compiles each operation of an eager step. XLA draws other random numbers from the same seed.
-        """
-        is_plain = not self._is_distributed and is_keras_own(self.model, "make_train_function")
-        if not (backend.steps_eagerly and self._compiles and is_plain):
-            return False
-        return not self.model.jit_compile or not any(map(is_random_state, self.model.non_trainable_variables))
+    def set_function(self, given: StepInput, function: ModelStep | None) -> None:
+        self._functions.pop(given.key, None)
+        if function is not None:
+            getattr(self.model, f"make_{given.kind}_function")()
+            self._functions[given.key] = getattr(self.model, f"{given.kind}_function"), function
+
+    def rate_in_effect(self) -> AbstractContextManager[None]:
+        """A scope for one training step, in which the optimizer has the variables that the step reads."""
+        if not self._rate and not self._is_distributed and self._compiles and reads_rate_variable(self.model):
+            self._rate = _LearningRateVariable(self.model.optimizer)
+        return self._rate.in_effect() if self._rate else nullcontext()
 
     def can_loop(self, kind: StepKind) -> bool:
         """Whether a step takes `stacked` batches. That saves the calls between them, but its graph is optimised anew.
@@ -86,8 +82,7 @@ class Stepper:
         So it pays only for a small model. A schedule sets the rate from here, before each step.
         """
         model = self.model
-        is_plain = self._compiles and not self._is_distributed and is_keras_own(model, f"make_{kind}_function")
-        if not (backend.loops_steps and is_plain and len(model.weights) <= _MOST_WEIGHTS_IN_A_LOOP):
+        if not (backend.loops_steps and is_traced(model, kind) and len(model.weights) <= _MOST_WEIGHTS_IN_A_LOOP):
             return False
         return kind == "test" or not self._rate or rate_variable(inner_optimizer(model.optimizer)) is not None
 
@@ -95,29 +90,18 @@ class Stepper:
         self, batch: Any, rows_vary: bool = False, targets: TeacherTargets | None = None, *, stacked: bool = False
     ) -> Logs:
         """The logs stay on the device until they are `fetched`, as those of `test` do."""
-        return with_xla_fallback(self.model, "train", partial(self._train, batch, rows_vary, targets, stacked))
-
-    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
-        function = self._looped(self._function("train", batch, targets.outputs if targets else ()), "train", stacked)
-        if not self._rate and not self._is_distributed and self._compiles and is_keras_own(self.model, "train_step"):
-            self._rate = None if is_multi(self.model.optimizer) else _LearningRateVariable(self.model.optimizer)
-        with self._rate.in_effect() if self._rate else nullcontext():
-            return dict(function((batch, targets.arrays) if targets else batch, rows_vary))
-
-    def train_eagerly(self, batch: Any, targets: TeacherTargets | None = None) -> Logs:
-        with DistillingStep(self.model, targets.outputs).in_place() if targets else nullcontext():
-            return dict(self.model.train_step(backend.as_tensors((batch, targets.arrays) if targets else batch)))
+        given = StepInput("train", batch, rows_vary, targets)
+        return with_xla_fallback(self.model, "train", partial(self._run, given, stacked))
 
     def test(self, batch: Any, rows_vary: bool = False, *, stacked: bool = False) -> Logs:
-        def run() -> Logs:
-            return dict(self._looped(self._function("test", batch), "test", stacked)(batch, rows_vary))
+        return with_xla_fallback(self.model, "test", partial(self._run, StepInput("test", batch, rows_vary), stacked))
 
-        return with_xla_fallback(self.model, "test", run)
-
-    def _looped(self, function: StepFunction, kind: StepKind, stacked: bool) -> StepFunction:
+    def _run(self, given: StepInput, stacked: bool) -> Logs:
+        function, kind = self._function(given), given.kind
         if stacked and (kind not in self._loops or self._loops[kind][0] is not function):
             self._loops[kind] = function, backend.step_loop(function)
-        return self._loops[kind][1] if stacked else function
+        with self.rate_in_effect() if kind == "train" else nullcontext():
+            return dict((self._loops[kind][1] if stacked else function)(given.data, given.rows_vary))
 
     def totals(self, logs: Logs) -> Logs:
         """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""
@@ -183,41 +167,15 @@ class Stepper:
     def _compiles(self) -> bool:
         return backend.compiles_steps(self.model)
 
-    def _function(self, kind: StepKind, batch: Any, taught: tuple[TaughtOutput, ...] = ()) -> StepFunction:
-        model, maker, key = self.model, f"make_{kind}_function", (kind, taught)
-        if not self._is_built:
-            build_for_batch(model, batch)
-            self._is_built = True
-        getattr(model, maker)()
-        of_keras = getattr(model, f"{kind}_function")
-        if key not in self._functions or self._functions[key][0] is not of_keras:
-            self._functions[key] = of_keras, self._distilling_function(taught) if taught else self._made(kind)
-        function: StepFunction = self._functions[key][1]
+    def _function(self, given: StepInput) -> ModelStep:
+        if (function := self.function_for(given)) is None:
+            self.set_function(given, function := ModelStep(self.model, given))
         return function
 
-    def _made(self, kind: StepKind, has_targets: bool = False) -> StepFunction:
-        if self._is_distributed:
-            return _ReplicaStep(self.model, kind, has_targets)
-        return backend.step_function(self.model, kind, is_keras_own(self.model, f"make_{kind}_function"), store_value)
 
-    def _distilling_function(self, taught: tuple[TaughtOutput, ...]) -> StepFunction:
-        """The model has the other `train_step` only while it is in use, so that its own `fit` never meets it."""
-        if not is_keras_own(self.model, "make_train_function"):
-            raise EditError("a model with its own make_train_function cannot learn from a teacher.")
-        distilling = DistillingStep(self.model, taught)
-        with distilling.in_place(train_function=None):
-            self.model.make_train_function()
-            function = self._made("train", has_targets=True)
-
-        def step(data: Any, rows_vary: bool) -> Mapping[str, Any]:
-            with distilling.in_place():
-                return function(data, rows_vary)
-
-        return step
-
-
-def is_keras_own(model: Any, method: str) -> bool:
-    return method not in vars(model) and getattr(type(model), method) is getattr(keras.Model, method)
+def reads_rate_variable(model: Any) -> bool:
+    """Whether its traced step reads a `_LearningRateVariable`. A step of the user's may look at a schedule."""
+    return is_keras_own(model, "train_step") and not is_multi(model.optimizer)
 
 
 def fetched(logs: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -266,51 +224,6 @@ class _LearningRateVariable:
 
 
 # Under a strategy
-
-
-class _ReplicaStep:
-    """One batch, split over the replicas of a `tf.distribute` strategy.
-
-    The model's own `train_step` or `test_step` runs on each. Keras' function around them is not called: on several
-    workers it fails to reduce the logs, and on one it averages the replicas' metrics whatever their shares of the rows.
-    """
-
-    def __init__(self, model: Any, kind: StepKind, has_targets: bool) -> None:
-        self._model, self._kind, self._strategy = model, kind, model.distribute_strategy
-        self._has_targets = has_targets
-        self._function: Any = None
-
-    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
-        """`batch` is the whole of it, on every worker. The logs are the same on every worker."""
-        batch = backend.as_tensors(batch)
-        rows, replicas = row_count(batch), self._strategy.num_replicas_in_sync
-        needs_rows = self._kind == "train" and rows < replicas**2 and _takes_batch_statistics(self._model)
-        with backend.retracing_expected(), self._strategy.scope():
-            if self._function is None:
-                build_for_batch(self._model, batch[0] if self._has_targets else batch)
-                self._function = self._run if self._model.run_eagerly else traced_for_any_rows(self._run)
-            return dict(self._function(batch, row_shares(rows, replicas, needs_rows)))
-
-    def _run(self, batch: Any, shares: Any) -> dict[str, Any]:
-        logs = run_on_replicas(self._model, getattr(self._model, f"{self._kind}_step"), batch, shares)
-        if self._kind == "train":
-            broadcast(self._strategy, _running_statistics(self._model))
-        totals = self._model.get_metrics_result()
-        if totals.keys() == logs.keys():
-            return dict(totals)
-        return {name: self._strategy.reduce("MEAN", value, axis=None) for name, value in logs.items()}
-
-
-def _takes_batch_statistics(model: Any) -> bool:
-    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers_within(model))
-
-
-def _running_statistics(model: Any) -> list[Any]:
-    """Keras lets each replica move its own, so the model that it validates is not the one that it saves."""
-    layers = [each for each in layers_within(model) if not isinstance(each, keras.layers.Normalization)]
-    variables = [each for layer in layers if layer.trainable for each in own_variables(layer)]
-    trained = set(map(id, trainable_when_unfrozen(model)))
-    return [each for each in variables if each.aggregation == "none" and id(each) not in trained]
 
 
 def is_on_several_workers(model: Any) -> bool:

@@ -25,7 +25,8 @@ from regraft.model.layer_attributes import attributes_in
 from regraft.model.optimizer_attributes import MAIN, optimizers_in, put_inert_optimizers
 from regraft.model.out_of_memory import out_of_memory_in
 from regraft.model.parts import Part, SeenCall, declares_inputs, has_call, outermost_layers, parts_in
-from regraft.model.steps import Stepper, is_keras_own
+from regraft.model.step_functions import is_keras_own
+from regraft.model.steps import Stepper
 from regraft.model.variables import copy_of, variables_of
 
 _ARE_COPIES = (keras.Layer, keras.Variable, keras.Metric, keras.Optimizer, keras.random.SeedGenerator)

@@ -28,6 +28,7 @@ from regraft.model.internals import (
     saved_children,
     set_path,
     shape_and_dtype,
+    store_value,
     sublayers,
     trainable_when_unfrozen,
 )
@@ -259,6 +260,13 @@ def placeholder_for(variable: Any) -> Any:
     vars(placeholder).update(own, _regraft_can_train=_can_train(variable))
     drop_value(placeholder, _ZEROS)
     return placeholder
+
+
+def holding(variable: Any, value: Any) -> Any:
+    """Another variable like it, with settings of its own, that has this very object of the backend's for its value."""
+    other = placeholder_for(variable)
+    store_value(other, value)
+    return other
 
 
 def can_be_drawn(variable: Any) -> bool:

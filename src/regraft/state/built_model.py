@@ -21,7 +21,8 @@ from regraft.model.keras_context import KerasContext
 from regraft.model.optimizer_attributes import optimizers_in
 from regraft.model.optimizers import optimizer_like
 from regraft.model.plain_models import give_plain_saving
-from regraft.model.steps import Stepper, is_keras_own
+from regraft.model.step_functions import is_keras_own
+from regraft.model.steps import Stepper
 from regraft.state import learning_rate
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.journal import Unwritten

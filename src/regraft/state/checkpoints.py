@@ -179,9 +179,7 @@ class Checkpoints:
         earlier, outside_training = self._untrained, self._journal.outside_training
         self.edits += 1
         if earlier is None or earlier.outside_training != outside_training:
-            then = TrainingState(
-                training.compile_settings, OptimizerSet(), training.history.copy(), training.just_edited
-            )
+            then = TrainingState(training.compile_settings, OptimizerSet(), training.history.copy())
             earlier = _UntrainedEdits([], before, training, then, draws, outside_training)
         earlier.actions.append(action)
         self._untrained = earlier

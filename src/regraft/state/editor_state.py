@@ -1,5 +1,6 @@
 """The one owner of an editor's state. Everything above it reads from here, and changes the model through `commit`."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -42,8 +43,9 @@ from regraft.state.journal import (
     recorded_value,
 )
 from regraft.state.locking import StateLock, hear_idle_interrupts, indivisible, raise_held, uninterrupted
-from regraft.state.plan import Event, PendingEdits, Plan, changed_traits, title_of
-from regraft.state.run_control import RunControl
+from regraft.state.plan import PROGRESS, Event, PendingEdits, Plan, changed_traits, title_of
+from regraft.state.run_control import Progress, RunControl
+from regraft.state.traces import Traces
 from regraft.state.training_state import CallbackNotes, TrainingState
 from regraft.weights.optimizer_set import DEFAULT_RATE, OptimizerSet
 from regraft.weights.optimizer_slots import OptimizerState, Owners, slot_optimizer
@@ -78,6 +80,7 @@ class EditorState:
     Attributes:
         pending: The edits of the open `editor.batch()`, whose thread holds the lock.
         run: The present run of training, or else the latest.
+        traces: Those of the present model's steps that are under way, or that no step has taken up yet.
         sample: The data from which a loss is inferred.
         known_rate: The learning rate when it was last set or read from the device.
         known_objects: By name, the layers so far that a config alone cannot make again.
@@ -102,6 +105,8 @@ class EditorState:
         self.pending: PendingEdits | None = None
         self.last_report: Report | None = None
         self.run = RunControl(self.lock)
+        self.traces = Traces(self.lock, self._tell_of_traces)
+        weakref.finalize(self, self.traces.clear)
         self.memory_retry = OutOfMemoryRetry(context.device, self._clear_device, not context.has_several_workers)
         self.data: Source | None = None
         self.validation_data: Source | None = None
@@ -155,6 +160,27 @@ class EditorState:
     @property
     def selected(self) -> tuple[str, ...]:
         return self._selection.moved_to(self.revision.checked.graph).names
+
+    @property
+    def progress(self) -> Progress:
+        """That of the run. While none trains, a step may be compiling all the same."""
+        progress = self.run.progress
+        return (
+            replace(progress, compiling=True) if progress.state != "training" and self.traces.are_at_work else progress
+        )
+
+    @property
+    def has_trace(self) -> bool:
+        return bool(self._built and self._built.stepper and self._built.stepper.has_trace)
+
+    def is_changed_directly(self) -> bool:
+        """Whether the model is other than a new one would be, as after a callback that has set a layer's attribute."""
+        built = self._built
+        return bool(built and (built.was_compiled_directly or built.optimizers_set_directly() or built.watch.changed()))
+
+    def _tell_of_traces(self) -> None:
+        if self.has_page and self.run.progress.state != "training":
+            self.tell_listeners(PROGRESS)
 
     def graph(self) -> Graph:
         """The present graph or, for the thread that is in a batch, the batch's."""
@@ -278,11 +304,9 @@ class EditorState:
 
     def _replace_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
         before, training, draws, traits = self.revision, self.training, self.context.draws, {}
-        just_edited = training.just_edited
         self.memory_retry.attempt(lambda: self._release_model(plan))
         self.checkpoints.note_edit(plan.full_action, before, training, plan.earlier_draws or draws)
         if plan.training is None:
-            training.just_edited = plan.just_edited
             training.history.mark(title_of(plan.full_action))
         else:
             self.run.stop(waits=False)  # What is left of a run goes into the training state that it began in.
@@ -307,7 +331,6 @@ class EditorState:
             plan.same_architecture,
             training=plan.training and training,
             draws=plan.training and draws,
-            just_edited=just_edited,
             start=self.revision,
             origin=self.refit_origin,
         )
@@ -322,7 +345,7 @@ class EditorState:
         if self._built is not None:
             self._compiled_steps.keep(self.revision, self._built, self.compile_settings)
         self._built = None
-        self.model_version += 1
+        self._outdate_steps()
 
     def _keep_model(self, plan: Plan) -> dict[str, tuple[Any, Any]]:
         assert self._built is not None and plan.layers is not None
@@ -487,6 +510,7 @@ class EditorState:
     def _outdate_steps(self) -> None:
         if self._built is not None:
             self._built.stepper = None
+        self.traces.clear()
         self.model_version += 1
 
     def _clear_device(self) -> None:

@@ -140,6 +140,11 @@ class StateLock:
     def is_mine(self) -> bool:
         return self.depth > 0
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any thread holds it, or waits for it."""
+        return bool(self._wanting)
+
     @contextmanager
     def held(self, after_others: bool) -> Iterator[None]:
         # Python's locks are not fair: a loop that lets go and takes it again would starve an edit.

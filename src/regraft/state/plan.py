@@ -102,7 +102,6 @@ class Plan:
         earlier_draws: The state of the editor's generator before the plan drew from it.
         training: For a rewind, the training state that comes with the revision.
         draws: For a rewind, the state of the editor's generator there.
-        just_edited: Whether the revision has taken no step since an edit made it.
         start: For undo and redo, the revision that the step is from. Direct changes since then are kept.
         layers: For a direct change, those of the model, which stays the same object.
         origin: The model to which the next edit's refit goes back, if that is not the revision itself.
@@ -119,7 +118,6 @@ class Plan:
     earlier_draws: Any = None
     training: TrainingState | None = None
     draws: Any = None
-    just_edited: bool = True
     start: Revision | None = None
     layers: LiveLayers | None = None
     origin: RefitOrigin | None = None

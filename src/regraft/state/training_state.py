@@ -15,20 +15,15 @@ from regraft.weights.optimizer_set import OptimizerSet
 
 @dataclass(eq=False)
 class TrainingState:
-    """`token` stands for it where it must not be kept alive.
-
-    `just_edited` says that the model has not taken a step since an edit made it. That step is eager, which rounds
-    differently, so it is part of what a checkpoint or a workspace needs to go on bit for bit.
-    """
+    """`token` stands for it where it must not be kept alive."""
 
     compile_settings: CompileSettings
     optimizers: OptimizerSet = field(default_factory=OptimizerSet)
     history: History = field(default_factory=History)
-    just_edited: bool = False
     token: object = field(default_factory=object, init=False)
 
     def copy(self) -> "TrainingState":
-        return TrainingState(self.compile_settings, self.optimizers.copy(), self.history.copy(), self.just_edited)
+        return TrainingState(self.compile_settings, self.optimizers.copy(), self.history.copy())
 
     @property
     def step_count(self) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -43,6 +43,11 @@ class Execution:
             groups = [self.batches[:count], *([each] for each in self.batches[count:])]
             self._calls = {stacks: [StepCall(self._on_device(_stacked(group)), group) for group in groups]}
         return self._calls[stacks]
+
+    def with_other_shapes(self, known: Collection[Hashable]) -> list[StepCall]:
+        """One call for each shape of batch that is not among those."""
+        new = {shapes: batch for shapes, batch in zip(self._shapes, self.batches, strict=True) if shapes not in known}
+        return [StepCall(self._on_device(batch), [batch]) for batch in new.values()]
 
     def _stackable(self) -> int:
         """The first batches, as far as they are alike. Only those like the sample, since each shape needs a loop."""

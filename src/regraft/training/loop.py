@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from regraft.backend import backend
 from regraft.backend.interface import StepKind
@@ -19,10 +19,9 @@ from regraft.data.data_checks import non_finite_in
 from regraft.data.preprocessing import raw_batch
 from regraft.data.sources import Arrays, Batch, EpochBatches, rows_in
 from regraft.errors import EditError, cause_of
-from regraft.model import out_of_memory
 from regraft.model.distillation import TeacherTargets, TeacherUnused
 from regraft.model.optimizers import averages_weights
-from regraft.model.out_of_memory import out_of_memory_in
+from regraft.model.step_functions import StepInput, is_traced
 from regraft.model.steps import Logs, Stepper, fetched
 from regraft.state.checkpoints import Snapshot
 from regraft.state.editor_state import EditorState
@@ -30,18 +29,20 @@ from regraft.state.fit_options import FitOptions
 from regraft.state.history import LossesPerBatch
 from regraft.state.journal import FitRecord, Moment, Unwritten
 from regraft.state.learning_rate import has_run_down
-from regraft.state.locking import indivisible, interruptible
+from regraft.state.locking import SECONDS_BETWEEN_LOOKS, indivisible, interruptible
 from regraft.state.plan import PROGRESS
 from regraft.state.run_control import RunControl
 from regraft.training.callbacks import Backups, CallbackRuns
 from regraft.training.executions import StepCall
 from regraft.training.prefetch import Prefetch, prefetching
 from regraft.training.rollback import Rollback
-from regraft.training.second_moments import size_second_moments, sizing_second_moments
+from regraft.training.second_moments import size_second_moments
 from regraft.training.teacher import Teacher
 from regraft.training.time_left import TimeLeft
+from regraft.training.tracing import unfinished_trace
 from regraft.training.training_data import VALIDATION_DATA, RunData, finite_batches
 
+T = TypeVar("T")
 INTERRUPTED = "Training was interrupted. The weights are those of the last finished batch."
 
 
@@ -50,11 +51,7 @@ class _Stopped(Exception):
 
 
 class _ModelInTraining:
-    """The part of a run that is on one model, between two edits. Callers hold the lock.
-
-    The first step after an edit is eager, so that it need not wait for a trace. Only the first: an eager step rounds
-    differently, so if the clock decided how many there are, no run could be repeated bit for bit.
-    """
+    """The part of a run that is on one model, between two edits. Callers hold the lock."""
 
     def __init__(self, state: EditorState) -> None:
         self._state = state
@@ -74,28 +71,10 @@ class _ModelInTraining:
 
     def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
         state, stepper = self._state, self.stepper
-        eagerly, state.training.just_edited = state.training.just_edited and stepper.can_step_eagerly, False
-        if eagerly and (logs := self._train_eagerly(batch, targets)) is not None:
-            return logs
-        if not stepper.has_trace:
-            out_of_memory.collect_if_due(before_trace=True)
         compiled = partial(stepper.train, batch, rows_vary, targets, stacked=stacked)
         if not self.rollback.has_snapshot:
             size_second_moments(stepper, state.optimizers, state.revision.tags, compiled)
         return compiled()
-
-    def _train_eagerly(self, batch: Any, targets: TeacherTargets | None) -> Logs | None:
-        """None, with nothing changed, if memory runs out. A compiled step needs less."""
-        try:
-            with sizing_second_moments(self._state.optimizers, self._state.revision.tags):
-                return self.stepper.train_eagerly(batch, targets)
-        except Exception as error:
-            if out_of_memory_in(error) is None:
-                raise
-        self.rollback.restore()
-        self.stepper.model.reset_metrics()
-        self._state.memory_retry.free_memory()
-        return None
 
 
 class TrainingLoop:
@@ -147,6 +126,7 @@ class TrainingLoop:
             with indivisible(), self._state.locked():
                 if self._teacher is not None:
                     self._teacher.close()
+                self._state.traces.end_run()
                 self._journal.looping_on = None
                 self._history.end_pass()
                 control.end(reason)
@@ -273,14 +253,15 @@ class TrainingLoop:
         logs = None
         while logs is None:
             current = self._follow_edits()
-            logs = self._execute(current, "train", data, partial(self._train_steps, current, Moment(epoch, first)))
-        steps, length = current.steps_per_execution, self._data.batches.length or self._last_length
+            steps = partial(self._train_steps, current, Moment(epoch, first))
+            logs = self._execute(current, "train", data, steps, self._train_input)
+        count, length = current.steps_per_execution, self._data.batches.length or self._last_length
         self._time_left.batch_ended(first_of_epoch=not first)
         seconds_left = self._time_left.seconds_left(
-            math.ceil(data.taken / steps), length and math.ceil(length / steps), self.epochs.stop - epoch - 1
+            math.ceil(data.taken / count), length and math.ceil(length / count), self.epochs.stop - epoch - 1
         )
         self._report(batch=data.taken, logs=logs, seconds_left=seconds_left)
-        self._callbacks.current.on_train_batch_end(first + steps - 1, logs)  # As in Keras, even after fewer.
+        self._callbacks.current.on_train_batch_end(first + count - 1, logs)  # As in Keras, even after fewer.
         self._call_script("on_train_batch_end", data.taken - 1)
         return logs
 
@@ -320,20 +301,32 @@ class TrainingLoop:
         self._journal.update_fit(moment=Moment(start.epoch, start.batch + len(batches)))
         return logs
 
-    def _train_step(self, current: _ModelInTraining, call: StepCall) -> Logs:
+    def _train_input(self, call: StepCall) -> StepInput:
         packed, batch = self._state.compile_settings.for_step(call.data, self._data.batches.source), call.batches[0]
         targets = self._teacher.targets(batch, raw_batch(batch)) if self._teacher else None
+        return StepInput("train", packed, self._data.batches.rows_vary, targets)
+
+    def _train_step(self, current: _ModelInTraining, call: StepCall) -> Logs:
+        given = self._train_input(call)
         with current.rollback.during_step():
-            return current.train(packed, self._data.batches.rows_vary, targets, call.is_stacked)
+            return current.train(given.batch, given.rows_vary, given.targets, call.is_stacked)
+
+    def _test_input(self, batches: EpochBatches, call: StepCall) -> StepInput:
+        return StepInput("test", self._state.compile_settings.for_step(call.data, batches.source), batches.rows_vary)
 
     def _test_steps(self, current: _ModelInTraining, batches: EpochBatches, calls: Sequence[StepCall]) -> Logs:
         for call in calls:
-            packed = self._state.compile_settings.for_step(call.data, batches.source)
-            logs = current.stepper.test(packed, batches.rows_vary, stacked=call.is_stacked)
+            given = self._test_input(batches, call)
+            logs = current.stepper.test(given.batch, given.rows_vary, stacked=call.is_stacked)
         return fetched(logs)
 
     def _execute(
-        self, current: _ModelInTraining, kind: StepKind, data: Prefetch, steps: Callable[[Sequence[StepCall]], Logs]
+        self,
+        current: _ModelInTraining,
+        kind: StepKind,
+        data: Prefetch,
+        steps: Callable[[Sequence[StepCall]], Logs],
+        input_of: Callable[[StepCall], StepInput],
     ) -> Logs | None:
         """Runs the next execution while the one after it is drawn, or returns None if an edit has come first."""
         stepper, shapes_run, execution = (
@@ -341,8 +334,12 @@ class TrainingLoop:
             current.shapes_run[kind],
             data.next(current.steps_per_execution),
         )
-        if is_first := getattr(stepper.model, f"{kind}_function") is None:
+        if getattr(stepper.model, f"{kind}_function") is None:
             shapes_run.clear()
+        for call in execution.with_other_shapes(shapes_run) if is_traced(stepper.model, kind) else ():
+            if not self._trace(current, partial(input_of, call)):
+                return None
+        is_first = getattr(stepper.model, f"{kind}_function") is None
         # A trace runs the user's code, as a teacher's preprocessor does.
         is_compiled = execution.shapes <= shapes_run and (kind == "test" or self._teacher is None)
         is_compiled = is_compiled and backend.compiles_steps(stepper.model) and self._state.context.strategy is None
@@ -377,9 +374,8 @@ class TrainingLoop:
             with prefetching(batches, checked, self._state.context.placement, self.control) as data:
                 while data.has_more():
                     callbacks.on_test_batch_begin(first := data.taken)
-                    if (
-                        logs := self._execute(current, "test", data, partial(self._test_steps, current, batches))
-                    ) is None:
+                    steps, input_of = partial(self._test_steps, current, batches), partial(self._test_input, batches)
+                    if (logs := self._execute(current, "test", data, steps, input_of)) is None:
                         break
                     callbacks.on_test_batch_end(first + current.steps_per_execution - 1, logs)
                     if current.stepper.model.stop_evaluating:
@@ -395,7 +391,22 @@ class TrainingLoop:
                 # A callback that edits in on_test_end would otherwise never let it end.
                 return None if self._options.own_callbacks else current.version, logs
 
-    def _locked_step(self, current: _ModelInTraining, step: Callable[[], Logs], prepares: bool) -> Logs | None:
+    def _trace(self, current: _ModelInTraining, input_of: Callable[[], StepInput]) -> bool:
+        """Waits without the lock until the step is ready for such an input. False if an edit has come first."""
+        if (given := self._locked_step(current, input_of, False)) is None:
+            return False
+        while asked := self._locked_step(
+            current, lambda: [unfinished_trace(self._state, current.stepper, given)], False
+        ):
+            if (trace := asked[0]) is None:
+                return True
+            with self._compiling():
+                while not trace.ended.wait(SECONDS_BETWEEN_LOOKS) and current.version == self._state.model_version:
+                    if self.control.stopping or self.control.is_paused:
+                        break
+        return False
+
+    def _locked_step(self, current: _ModelInTraining, step: Callable[[], T], prepares: bool) -> T | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""
         while True:
             self._wait_while_paused()

@@ -2,19 +2,16 @@
 
 A typical second moment is too small where the edit has raised the loss: Adam's steps were then up to four times the
 learning rate. It is too large for a body that is unfrozen after its head has trained: that would hardly move for
-thousands of steps. An eager step shows its gradients. Of a compiled one, a trial that is taken back does, with no
-further trace.
+thousands of steps. A trial step that is taken back shows the gradients, with no further trace.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from keras import ops
 
 from regraft.backend import backend
-from regraft.model.internals import SECOND_MOMENT, SECOND_MOMENTS, before_update, inner_optimizer, state_of
+from regraft.model.internals import SECOND_MOMENT, SECOND_MOMENTS, inner_optimizer, state_of
 from regraft.model.optimizers import step_count
 from regraft.model.steps import Stepper
 from regraft.training.rollback import Rollback
@@ -49,29 +46,6 @@ def size_second_moments(
         rollback.restore()
     for (optimizer, slots, old), new in zip(found.values(), after, strict=True):
         _size_moment(slots, old, _filled(optimizer) * new / (1 - inner_optimizer(optimizer).beta_2))
-    for weight in guessed.values():
-        weight.guessed_moments = False
-
-
-@contextmanager
-def sizing_second_moments(optimizers: OptimizerSet, weights: Iterable[Weight]) -> Iterator[None]:
-    """The same, within an eager step."""
-    guessed = _guessed(optimizers, weights)
-    found: dict[int, dict[int, dict[str, Any]]] = {}
-
-    def note(optimizer: Any) -> None:
-        found[id(optimizer)] = _moments_of(optimizer, guessed)
-
-    def look(optimizer: Any, filled: float, variable: Any, gradient: Any) -> None:
-        if slots := found[id(optimizer)].pop(id(variable), None):
-            old = backend.read(slots[SECOND_MOMENT])
-            _size_moment(slots, old, filled * ops.square(ops.cast(backend.dense(gradient), old.dtype)))
-
-    with ExitStack() as scopes:
-        scopes.enter_context(optimizers.watched(note))
-        for optimizer in (each.optimizer for each in optimizers if guessed and _is_like_adam(each.optimizer)):
-            scopes.enter_context(before_update(optimizer, partial(look, optimizer, _filled(optimizer))))
-        yield
     for weight in guessed.values():
         weight.guessed_moments = False
 

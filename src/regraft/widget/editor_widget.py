@@ -244,7 +244,7 @@ class EditorWidget(_SyncedTraits):
             return
         if (control := handler.control) is not None:
             control.pause_for_editor()
-        progress, shown = handler.state.run.progress, self._progress
+        progress, shown = handler.state.progress, self._progress
         has_new_state = progress.state != shown["state"] or progress.compiling != shown["compiling"]
         if has_new_state or not self._share.wait:
             handler.watching.look(paced=not has_new_state or progress.state == "training")

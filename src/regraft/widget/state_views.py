@@ -176,7 +176,7 @@ def fields_of(catalog: Catalog, kinds: list[tuple[str, str, bool]]) -> dict[str,
 
 
 def progress_of(state: EditorState) -> ProgressView:
-    progress = state.run.progress
+    progress = state.progress
     return {
         "state": progress.state,
         "epoch": progress.epoch,

@@ -73,7 +73,6 @@ def write_snapshot(snapshot: Snapshot, layers: LayerWriter) -> Json:
         "compile": _write_compile_settings(training.compile_settings, identities),
         **write_optimizers(training.optimizers, tensors),
         "history": _write_history(training.history),
-        "just_edited": training.just_edited,
         "generator": snapshot.draws and snapshot.draws[1],
     }
 
@@ -107,8 +106,7 @@ class SnapshotReader:
             draws = random.Random.VERSION, tuple(state["generator"]), None
             random.Random().setstate(draws)  # Refused now, if at all, and not in a later rewind.
         history = _read_history(json_field(state, "history", dict))
-        just_edited = typed(state.get("just_edited", False), bool, "just_edited")
-        return Snapshot(model.weights, TrainingState(compile_settings, optimizers, history, just_edited), draws)
+        return Snapshot(model.weights, TrainingState(compile_settings, optimizers, history), draws)
 
     def _weights(self, written: Json, checked: CheckedGraph) -> dict[Key, SnapshotWeight]:
         by_layer: dict[str, Json] = {}

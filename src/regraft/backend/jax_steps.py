@@ -1,0 +1,63 @@
+"""A model's training or test step on JAX, which takes all variables as arguments and gives their next values."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from regraft.backend.interface import StepKind, Store, TracedStep
+
+
+class StatelessStep(TracedStep):
+    def __init__(self, model: Any, kind: StepKind, compiles: bool, store: Store) -> None:
+        self._model, self._kind, self._store = model, kind, store
+        of_keras = getattr(model, f"{kind}_function")
+
+        def on_one_batch(state: Any, batch: Any) -> Any:
+            return of_keras(state, iter([batch]))
+
+        # Keras donates the variables' buffers, and a step that fails has used them up. Within another `jit` it cannot.
+        self._function: Any = jax.jit(on_one_batch) if compiles else on_one_batch
+        self._specs: Any = None
+        self._prepared: set[Hashable] = set()
+
+    def is_prepared(self, batch: Any) -> bool:
+        return _signature(batch) in self._prepared
+
+    def prepare(self, batch: Any, rows_vary: bool, between_operations: Callable[[], None]) -> None:
+        self._specs = self._specs or jax.tree.map(_spec_of, self._state())
+        lowered = self._function.lower(self._specs, batch)
+        between_operations()
+        lowered.compile()
+        self._prepared.add(_signature(batch))
+
+    def bind(self, model: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        for own, other in pairs:
+            if vars(own) is not vars(other):  # Or it would keep the first value, which the next step replaces.
+                self._store(own, _spec_of(other.value))
+        self._model = model
+
+    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+        logs, state = jax.block_until_ready(self._function(self._state(), batch))  # A failure may show only now.
+        for group, values in zip(self._groups(), state, strict=True):
+            for variable, value in zip(group, values, strict=True):
+                self._store(variable, value)
+        return dict(logs)
+
+    def _groups(self) -> list[list[Any]]:
+        model = self._model
+        of_optimizer = [model.optimizer.variables] if self._kind == "train" else []
+        return [model.trainable_variables, model.non_trainable_variables, *of_optimizer, model.metrics_variables]
+
+    def _state(self) -> Any:
+        return tuple([variable.value for variable in group] for group in self._groups())
+
+
+def _spec_of(array: Any) -> Any:
+    sharding = array.sharding if array.committed else None
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type)
+
+
+def _signature(batch: Any) -> Hashable:
+    parts, structure = jax.tree.flatten(batch)
+    return structure, tuple((part.shape, part.dtype) for part in parts)

@@ -1,0 +1,181 @@
+"""A model's `train_step` or `test_step` as a TensorFlow graph: tracing it, compiling it ahead, and calling it."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import cancellation, context, execute
+from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
+
+from regraft.backend.interface import StepKind, TracedStep
+
+_MOST_SHAPES = 64
+
+
+class _Trace(NamedTuple):
+    """`function` takes the tensors of a batch, which fit `specs`, and then what it has captured."""
+
+    function: Any
+    layout: tuple[Any, ...]
+    specs: Sequence[Any]
+    options: Any
+
+
+class GraphStep(TracedStep):
+    """It is traced once for all shapes that it can foresee, and called with little overhead.
+
+    Keras' own function is traced twice at first, and given batches one by one, again for a smaller last batch.
+    """
+
+    def __init__(self, model: Any, kind: StepKind) -> None:
+        self._model, self._kind, self._jit_compile = model, kind, bool(model.jit_compile)
+        self._traces: list[_Trace] = []
+        self._by_shapes: dict[Hashable, tuple[_Trace, list[Any]]] = {}
+        self._handles: dict[int, Any] = {}
+
+    def is_prepared(self, batch: Any) -> bool:
+        return signature(batch) in self._by_shapes
+
+    def prepare(self, batch: Any, rows_vary: bool, between_operations: Callable[[], None]) -> None:
+        def callback(*_: Any, **__: Any) -> None:
+            between_operations()
+
+        batch, known = as_tensors(batch), len(self._traces)
+        op_callbacks.add_op_callback(callback)
+        try:
+            trace, captured = self._trace_for(batch, rows_vary)
+        finally:
+            op_callbacks.remove_op_callback(callback)
+        between_operations()
+        with _called_with(trace.options), suppress(tf.errors.OpError):  # The first step meets it again.
+            if self._jit_compile:
+                _run_on_other_variables(trace.function, _tensors_in(batch), captured)
+            elif len(self._traces) > known:
+                _instantiate(trace.function, [*_tensors_in(batch), *captured])
+
+    def bind(self, model: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        self._handles = {id(own.value.handle): other.value.handle for own, other in pairs}
+        self._by_shapes = {key: (trace, self._captured(trace)) for key, (trace, _) in self._by_shapes.items()}
+
+    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+        batch = as_tensors(batch)
+        trace, captured = self._by_shapes.get(signature(batch)) or self._trace_for(batch, rows_vary)
+        with _called_with(trace.options):
+            logs: Mapping[str, Any] = trace.function._call_flat(_tensors_in(batch), captured)
+        return logs
+
+    def _trace_for(self, batch: Any, rows_vary: bool) -> tuple[_Trace, list[Any]]:
+        parts = [(path, part) for path, part in keras.tree.flatten_with_path(batch) if part is not None]
+        specs = [_spec_of(part, rows_vary) for part in tf.nest.flatten(batch) if part is not None]
+        layout = tuple((path, type(_spec_of(part, False)), part.dtype, part.shape.rank) for path, part in parts)
+        alike = [each for each in self._traces if each.layout == layout]
+        trace = next((each for each in alike if all(map(tf.TypeSpec.is_subtype_of, specs, each.specs))), None)
+        if trace is None:
+            for each in alike[-1:]:  # A size that has varied once will do so again.
+                specs = [a.most_specific_common_supertype([b]) or a for a, b in zip(specs, each.specs, strict=True)]
+            function = self._traced(tf.nest.map_structure(lambda part: part is not None, batch), specs)
+            self._traces.append(trace := _Trace(function, layout, specs, _call_options()))
+        if len(self._by_shapes) == _MOST_SHAPES:
+            self._by_shapes.clear()
+        found = self._by_shapes[signature(batch)] = trace, self._captured(trace)
+        return found
+
+    def _traced(self, has_tensor: Any, specs: Sequence[Any]) -> Any:
+        own_step = getattr(self._model, f"{self._kind}_step")
+
+        def step(*tensors: Any) -> Any:
+            given = iter(tensors)
+            with tf.variable_creator_scope(_created_eagerly):
+                return own_step(tf.nest.map_structure(lambda has: next(given) if has else None, has_tensor))
+
+        return tf.function(step, autograph=False, jit_compile=self._jit_compile).get_concrete_function(*specs)
+
+    def _captured(self, trace: _Trace) -> list[Any]:
+        return [self._handles.get(id(each), each) for each in trace.function.captured_inputs]
+
+
+def as_tensors(batch: Any) -> Any:
+    return tf.nest.map_structure(_as_tensor, batch)
+
+
+def _as_tensor(part: Any) -> Any:
+    if isinstance(part, np.ndarray | np.generic):
+        return tf.constant(part)
+    if part is None or isinstance(part, tf.experimental.Optional):
+        return None
+    return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
+
+
+def signature(batch: Any) -> Hashable:
+    def of(part: Any) -> Hashable:
+        if isinstance(part := _as_tensor(part), tf.Tensor):
+            return part.dtype, part._shape_tuple()
+        return None if part is None else tf.type_spec_from_value(part)
+
+    return tuple((path, of(part)) for path, part in keras.tree.flatten_with_path(batch))
+
+
+def _spec_of(part: Any, rows_vary: bool) -> Any:
+    if not isinstance(part, tf.Tensor):
+        return tf.type_spec_from_value(part)
+    return tf.TensorSpec((None, *part.shape[1:]) if rows_vary and part.shape.rank else part.shape, part.dtype)
+
+
+def _tensors_in(batch: Any) -> list[Any]:
+    return [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
+
+
+def _created_eagerly(create: Callable[..., Any], **settings: Any) -> Any:
+    """`tf.function` traces a second time if it has seen a variable made, and each first step makes its metrics'."""
+    if not callable(settings["initial_value"]):
+        return create(**settings)
+    with tf.init_scope():
+        return default_variable_creator_v2(**settings)
+
+
+def _call_options() -> Any:
+    """Without Grappler on a CPU, where it takes longer than the trace and the step gains nothing.
+
+    Elsewhere it chooses the layout of images, and whoever has set one of its options means it to run.
+    """
+    options = context.context().function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
+    is_wanted = tf.config.optimizer.get_jit() or any(tf.config.optimizer.get_experimental_options().values())
+    if is_wanted or any(each.device_type != "CPU" for each in tf.config.list_logical_devices()):
+        return options
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return context.FunctionCallOptions(options.executor_type, config)
+
+
+@contextmanager
+def _called_with(options: Any) -> Iterator[None]:
+    """They are this thread's alone, unlike those of `tf.config.optimizer`."""
+    eager = context.context()
+    before, eager.function_call_options = eager.function_call_options, options
+    try:
+        yield
+    finally:
+        eager.function_call_options = before
+
+
+def _instantiate(function: Any, inputs: Sequence[Any]) -> None:
+    """A call that is cancelled before it begins optimises and places the graph, and runs none of it."""
+    eager, manager = context.context(), cancellation.CancellationManager()
+    manager.start_cancel()
+    settings = tuple(itertools.chain(*eager.function_call_options.as_attrs().items()))
+    outputs = len(function.outputs)
+    execute.execute_with_cancellation(function.name.decode(), outputs, inputs, settings, eager, manager)
+
+
+def _run_on_other_variables(function: Any, tensors: Sequence[Any], captured: Sequence[Any]) -> None:
+    """XLA compiles only when it runs. It runs no Python, so the variables are all that a step changes."""
+    variables = {id(each.handle): each for each in function.variables}
+    pairs = ((variables.get(id(own)), each) for own, each in zip(function.captured_inputs, captured, strict=True))
+    others = [each if like is None else tf.Variable(tf.zeros(like.shape, like.dtype)) for like, each in pairs]
+    if not any(tf.is_tensor(each) and each.dtype == tf.resource for each in others):
+        function._call_flat(tensors, [each.handle if isinstance(each, tf.Variable) else each for each in others])
