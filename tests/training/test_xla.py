@@ -154,3 +154,15 @@ def test_jit_compile_true_names_what_xla_lacks_and_the_way_out(attach_gpu):
     np.testing.assert_equal(values(editor.model), before)
     editor.compile(jit_compile="auto")
     assert np.isfinite(editor.fit(verbose=0)["loss"]).all()
+
+
+@on_tensorflow
+def test_a_teacher_beyond_xla_teaches(attach_gpu):
+    def taught():
+        editor = Editor(net(), (X, Y), batch_size=6)
+        editor.fit(teacher=net(BEYOND_XLA["antialias"]()), shuffle=False, verbose=0)
+        return editor.model
+
+    on_cpu = taught()
+    attach_gpu()
+    assert_same_weights(taught(), on_cpu)

@@ -19,6 +19,7 @@ from regraft.model.build import build_model
 from regraft.model.check import check
 from regraft.model.distillation import TaughtOutput, TeacherTargets
 from regraft.model.internals import function_arguments
+from regraft.model.jit_compile import predicting_with_xla_fallback
 from regraft.state.checkpoints import Snapshot
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.editor_state import EditorState
@@ -139,6 +140,7 @@ class Teacher:
             local,
             backend.no_gradients(),
             backend.retracing_expected(),
+            predicting_with_xla_fallback(self._model),
         ):
             # The method of a model with a preprocessor would apply that again.
             return list(keras.tree.flatten(keras.Model.predict_on_batch(self._model, x)))
