@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar
 
 import keras
@@ -165,9 +165,8 @@ class Backend(ABC):
         if len(tensors) == 1:
             return [np.asarray(self.to_numpy(tensors[0]))]
         shapes = [tuple(each.shape) for each in tensors]
-        joined = self.to_numpy(self.joined(tensors))
-        parts = np.split(joined, list(accumulate(map(math.prod, shapes[:-1]))))
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        joined, edges = self.to_numpy(self.joined(tensors)), pairwise(accumulate(map(math.prod, shapes), initial=0))
+        return [joined[start:end].reshape(shape) for (start, end), shape in zip(edges, shapes, strict=True)]
 
     def joined(self, tensors: Sequence[Any]) -> Any:
         """All their values along one axis."""

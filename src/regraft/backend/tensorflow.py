@@ -220,7 +220,7 @@ class TensorFlowBackend(Backend):
             return tf.identity(part) if moves and self.device_of(part) != device else part
 
         with tf.device(device):
-            return tf.nest.map_structure(placed, batch)
+            return keras.tree.map_structure(placed, batch)
 
     def drop_variable_kernels(self) -> None:
         drop_variable_kernels()

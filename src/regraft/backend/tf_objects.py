@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import keras
 import numpy as np
 
 
@@ -24,6 +25,26 @@ def may_read_a_generator(dataset: Any) -> bool:
             return True
         pending.extend(part._inputs())
     return False
+
+
+def elements_of(dataset: Any) -> Iterator[Any]:
+    """As `iter(dataset)`, which takes longer to put an element's tuples and dicts together than to read it."""
+    import tensorflow as tf
+
+    iterator, specs = iter(dataset), keras.tree.flatten(dataset.element_spec)
+    if not all(type(each) is tf.TensorSpec for each in specs):
+        yield from iterator
+        return
+    places = tf.nest.pack_sequence_as(dataset.element_spec, range(len(specs)))
+    types, shapes = iterator._flat_output_types, iterator._flat_output_shapes
+    while True:
+        try:
+            flat = tf.raw_ops.IteratorGetNext(
+                iterator=iterator._iterator_resource, output_types=types, output_shapes=shapes
+            )
+        except tf.errors.OutOfRangeError:
+            return
+        yield keras.tree.map_structure(flat.__getitem__, places)
 
 
 def rows_of(tensor: Any, rows: Any) -> Any:

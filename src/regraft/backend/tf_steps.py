@@ -100,7 +100,7 @@ class GraphStep(TracedStep):
 
 
 def as_tensors(batch: Any) -> Any:
-    return tf.nest.map_structure(_as_tensor, batch)
+    return keras.tree.map_structure(_as_tensor, batch)
 
 
 def _as_tensor(part: Any) -> Any:

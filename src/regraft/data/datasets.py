@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from regraft.backend import backend
-from regraft.backend.tf_objects import may_read_a_generator
+from regraft.backend.tf_objects import elements_of, may_read_a_generator
 from regraft.errors import EditError
 from regraft.model.internals import data_adapter
 
@@ -73,7 +73,7 @@ def peek(stream: Any) -> Iterator[Any]:
 
 def one_pass(stream: Any, shuffle: bool) -> Generator[Any, None, None]:
     if is_tf_dataset(stream) and backend.takes_tf_batches:
-        yield from stream
+        yield from elements_of(stream)
         return
     shuffle = shuffle and isinstance(stream, keras.utils.PyDataset) and not is_endless(stream)
     adapter = data_adapter(stream, shuffle=shuffle)

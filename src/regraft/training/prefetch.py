@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from regraft.data.preprocessing import PreprocessedSource, raw_of
 from regraft.data.sources import Arrays, Batch, EpochBatches, OneShot
 from regraft.model.keras_context import Placement
-from regraft.state.locking import SECONDS_BETWEEN_LOOKS, indivisible, interruptible, raise_held, uninterrupted
+from regraft.state.locking import SECONDS_BETWEEN_LOOKS, indivisible, interruptible, uninterrupted
 from regraft.state.run_control import RunControl
 from regraft.training.executions import Execution, StepCall
 
@@ -101,17 +101,15 @@ class Prefetch:
 
         def stepping() -> T:
             try:
-                with interruptible():
-                    return step()
+                return step()
             finally:
                 self._has_begun.set()
 
         def drawing() -> None:
             while not self._has_begun.wait(SECONDS_BETWEEN_LOOKS):
-                raise_held()
+                pass
             if self.taken != taken:
-                with interruptible():
-                    self._prefetch()
+                self._prefetch()
 
         if self._seconds > _SECONDS_WORTH_A_THREAD:
             if isinstance(source, Arrays):
@@ -130,7 +128,8 @@ class Prefetch:
         with uninterrupted():
             future = self._thread.submit(there)
             try:
-                result = here()
+                with interruptible():
+                    result = here()
             except KeyboardInterrupt:
                 self._control.interrupt()  # A step that still waits for its turn gives up.
                 raise
