@@ -31,7 +31,7 @@ def slowly(drawn, count=10):
     """Batches of four, all in the same two arrays."""
     x, y = np.empty((4, 3), "float32"), np.empty((4, 1), "float32")
     for number in range(count):
-        time.sleep(0.002)
+        time.sleep(0.003)
         drawn.append(threading.current_thread())
         x[:], y[:] = X[4 * number : 4 * number + 4], Y[4 * number : 4 * number + 4]
         yield x, y

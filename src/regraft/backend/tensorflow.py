@@ -214,13 +214,14 @@ class TensorFlowBackend(Backend):
     def batch_to_device(self, batch: Any, device: str) -> Any:
         def placed(part: Any) -> Any:
             if is_numbers(part):
-                part = tf.constant(part)
-            # A GPU's kernels read text and int32 from the host.
-            moves = isinstance(part, tf.Tensor) and part.dtype not in (tf.string, tf.int32)
-            return tf.identity(part) if moves and self.device_of(part) != device else part
+                with tf.device(device):
+                    part = tf.constant(part)
+            if not isinstance(part, tf.Tensor) or self.device_of(part) == device or part.dtype in (tf.string, tf.int32):
+                return part  # A GPU's kernels read text and int32 from the host.
+            with tf.device(device):
+                return tf.identity(part)
 
-        with tf.device(device):
-            return keras.tree.map_structure(placed, batch)
+        return keras.tree.map_structure(placed, batch)
 
     def drop_variable_kernels(self) -> None:
         drop_variable_kernels()

@@ -22,7 +22,7 @@ from regraft.training.executions import Execution, StepCall
 T = TypeVar("T")
 U = TypeVar("U")
 
-_SECONDS_WORTH_A_THREAD = 0.0005
+_SECONDS_WORTH_A_THREAD = 0.001
 
 
 @contextmanager
