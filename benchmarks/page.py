@@ -1,4 +1,4 @@
-"""The widget in a real JupyterLab: `python benchmarks/page.py [paint clicks panning huge training]`.
+"""The widget in a real JupyterLab: `python benchmarks/page.py [paint clicks live_clicks panning huge training]`.
 
 It needs the test extra and Chromium, and exits non-zero if a target is missed.
 """
@@ -6,7 +6,9 @@ It needs the test extra and Chromium, and exits non-zero if a target is missed.
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -51,41 +53,77 @@ def find(notebook: Any, name: str) -> None:
     expect(view.layer(name)).to_be_focused()
 
 
-def timed_click(notebook: Any, target: Any, pause: int = 400) -> float:
-    """From the click to the frame after the graph has changed. The pause is that of a quick hand."""
-    notebook.page.wait_for_timeout(pause)
-    notebook.page.evaluate("void bench.awaitRepaint()")
+def timed_click(notebook: Any, target: Any, request: str | None = None) -> tuple[float, float]:
+    """From the click to the frame after the graph first changes, and to the one after the answer to its `request`."""
+    notebook.page.wait_for_timeout(400)  # A quick hand's pause.
+    notebook.page.evaluate("type => void bench.timeClick(type)", request)
     target.click()
-    return float(notebook.page.wait_for_function("bench.repaint", timeout=60_000).json_value())
+    first, answered = notebook.page.wait_for_function("bench.click", timeout=60_000, polling=100).json_value()
+    return first, answered
 
 
 def paint(notebook: Any) -> None:
     times = [show(notebook, "keras.applications.DenseNet201(weights=None)")[1] for _ in range(3)]
     report("first paint of DenseNet201, worst of 3", f"{max(times):.0f} ms", max(times) <= 1000)
-    unfolded = timed_click(notebook, notebook.view().button("Unfold all"))
+    unfolded, _ = timed_click(notebook, notebook.view().button("Unfold all"))
     report("  then unfolding all 709 layers", f"{unfolded:.0f} ms")
 
 
 def clicks(notebook: Any) -> None:
     view, _ = show(notebook, "keras.applications.ResNet50(weights=None)")
-    times: dict[str, list[float]] = {kind: [] for kind in ("select", "fold", "freeze", "remove", "undo")}
-    blocks = [
-        f"conv{stage}_block{block}" for stage, count in enumerate((3, 4, 6, 3), 2) for block in range(1, count + 1)
-    ]
-    for block in blocks:
-        for part in (1, 2):
-            find(notebook, f"{block}_{part}_bn")
-            times["freeze"].append(timed_click(notebook, view.button("Freeze")))
-            times["select"].append(timed_click(notebook, view.layer(f"{block}_{part}_relu")))
-            times["remove"].append(timed_click(notebook, view.button("Delete")))
-            times["undo"].append(timed_click(notebook, view.button("Undo")))
-            times["fold"].append(
-                timed_click(notebook, view.button("Fold all" if view.button("Fold all").count() else "Unfold all"))
-            )
+    report_clicks("ResNet50 with no data", click_through(notebook, view, (1, 2), lambda: None))
+
+
+def live_clicks(notebook: Any) -> None:
+    """Each click but Undo comes during a step. Undo follows an edit at once, and so comes while that is compiled."""
+    view, _ = show(notebook, "*resnet_and_data()")
+
+    def until_it_steps() -> None:
+        expect(view.root.get_by_text("Compiling…")).to_have_count(0, timeout=300_000)
+        expect(view.root.locator(".regraft-status")).to_contain_text("loss", timeout=300_000)
+
+    view.button("Train").click()
+    until_it_steps()
+    report_clicks("ResNet50 while it trains", click_through(notebook, view, (1,), until_it_steps))
+    view.button("Stop").click()
+    view.expect_state("idle")
+
+
+def click_through(
+    notebook: Any, view: Any, parts: tuple[int, ...], after_undo: Callable[[], None]
+) -> dict[str, list[tuple[float, float]]]:
+    """In each block, it clicks a convolution, which opens the largest panel, and makes and undoes two edits."""
+    times: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def edit_and_undo(button: str, request: str) -> None:
+        times[request].append(timed_click(notebook, view.button(button), request))
+        times["undo"].append(timed_click(notebook, view.button("Undo"), "undo"))
+        after_undo()
+
+    for stage, count in enumerate((3, 4, 6, 3), 2):
+        for block, part in product(range(1, count + 1), parts):
+            name = f"conv{stage}_block{block}_{part}"
+            find(notebook, f"{name}_bn")
+            times["select, with its panel"].append(timed_click(notebook, view.layer(f"{name}_conv"), "select"))
+            edit_and_undo("Freeze", "freeze")
+            times["select"].append(timed_click(notebook, view.layer(f"{name}_relu"), "select"))
+            edit_and_undo("Delete", "remove")
+            fold = view.button("Fold all" if view.button("Fold all").count() else "Unfold all")
+            times["fold"].append(timed_click(notebook, fold))
+    return times
+
+
+def report_clicks(model: str, times: dict[str, list[tuple[float, float]]]) -> None:
+    def worst(each: Sequence[float]) -> float:
+        return statistics.quantiles(each, n=20, method="inclusive")[-1]
+
+    print(f"click on {model}: median and 95th percentile")
     for kind, each in times.items():
-        worst = statistics.quantiles(each, n=20, method="inclusive")[-1]
-        figure = f"median {statistics.median(each):.0f} ms, 95th percentile {worst:.0f} ms"
-        report(f"click to repaint on ResNet50, {kind}, {len(each)} times", figure, worst <= 100)
+        first, answered = zip(*each, strict=True)
+        figure = f"repaint {statistics.median(first):.0f} and {worst(first):.0f} ms"
+        if kind != "fold":
+            figure += f", confirmed {statistics.median(answered):.0f} and {worst(answered):.0f} ms"
+        report(f"  {kind}, {len(each)} times", figure, worst(first) <= 100)
 
 
 def panning(notebook: Any) -> None:
@@ -110,11 +148,11 @@ def huge(notebook: Any) -> None:
     view.field("Find a layer").fill("dense_4321")
     report(
         "  finding a layer",
-        f"{timed_click(notebook, view.root.get_by_role('listbox').get_by_role('option').first):.0f} ms",
+        f"{timed_click(notebook, view.root.get_by_role('listbox').get_by_role('option').first)[0]:.0f} ms",
     )
-    report("  removing it", f"{timed_click(notebook, view.button('Delete')):.0f} ms")
+    report("  removing it", f"{timed_click(notebook, view.button('Delete'), 'remove')[1]:.0f} ms")
     report("  the kernel has 4,999 left", "", notebook.value("len(editor.layers)") == 4999)
-    report("  unfolding all", f"{timed_click(notebook, view.button('Unfold all')):.0f} ms")
+    report("  unfolding all", f"{timed_click(notebook, view.button('Unfold all'))[0]:.0f} ms")
 
 
 def training(notebook: Any) -> None:
@@ -138,7 +176,9 @@ def training(notebook: Any) -> None:
         )
 
 
-PARTS: dict[str, Callable[[Any], None]] = {part.__name__: part for part in (paint, clicks, panning, huge, training)}
+PARTS: dict[str, Callable[[Any], None]] = {
+    part.__name__: part for part in (paint, clicks, live_clicks, panning, huge, training)
+}
 
 if __name__ == "__main__":
     bundle = sum(file.stat().st_size for file in (HERE.parent / "src/regraft/widget/static").glob("widget.*"))

@@ -9,12 +9,20 @@ import keras
 import numpy as np
 from keras import layers
 
-__all__ = ["Race", "chain", "residual_tower"]
+__all__ = ["Race", "chain", "residual_tower", "resnet_and_data"]
 _SECONDS = 2
 
 
 def chain(count: int) -> Any:
     return keras.Sequential([keras.Input((64,)), *(layers.Dense(64, "relu") for _ in range(count - 1))])
+
+
+def resnet_and_data() -> tuple[Any, tuple[Any, Any]]:
+    """ResNet50 for 32 px images, and more random ones than a benchmark gets through."""
+    model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=10)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    random = np.random.default_rng(0)
+    return model, (random.random((8192, 32, 32, 3), dtype="float32"), random.integers(10, size=8192))
 
 
 def residual_tower(count: int) -> Any:

@@ -1,12 +1,20 @@
 // The page's side of benchmarks/page.py. It watches from outside, through the DOM and the kernel's socket.
 {
   const messages = [];
+  const textOf = (data) => (typeof data === "string" ? data : new TextDecoder().decode(data));
+  /** The request of the click that is being timed: its type, its id once it is sent, and who waits for the answer. */
+  let awaited = null;
   window.WebSocket = class extends WebSocket {
     constructor(...given) {
       super(...given);
       this.addEventListener("message", ({ data, timeStamp }) => {
         messages.push({ at: timeStamp, size: data.byteLength ?? data.length });
+        if (awaited?.id && (data.byteLength ?? data.length) < 5000 && textOf(data).includes(awaited.id)) awaited.heard();
       });
+    }
+    send(data) {
+      if (awaited && !awaited.id) awaited.id = textOf(data).match(`"id":"(\\w+)","type":"${awaited.type}"`)?.[1];
+      super.send(data);
     }
   };
 
@@ -26,6 +34,8 @@
     [...document.querySelectorAll(".regraft [data-item], .regraft-minimap path")]
       .map((node) => `${node.ariaLabel} ${node.ariaPressed} ${node.getAttribute("d")}`)
       .join();
+  const isSettled = () => !document.querySelector(".regraft [data-doing]");
+  const settled = () => isSettled() || until(isSettled);
 
   window.bench = {
     async awaitPaint() {
@@ -35,13 +45,15 @@
       const end = await painted();
       this.firstPaint = end - messages.find(({ size }) => size > 100_000).at;
     },
-    async awaitRepaint() {
-      this.repaint = null;
+    /** From the next click to the first repaint of the graph, and to the first after the answer to its request. */
+    async timeClick(type) {
+      this.click = null;
       const before = drawn();
       let start;
       addEventListener("pointerdown", (event) => (start = event.timeStamp), { once: true, capture: true });
-      await until(() => start && drawn() !== before);
-      this.repaint = (await painted()) - start;
+      const first = until(() => start && drawn() !== before).then(painted);
+      const answered = type && new Promise((heard) => (awaited = { type, heard })).then(settled).then(painted);
+      this.click = (await Promise.all([first, answered ?? first])).map((end) => end - start);
     },
     /** Frames a second while dragging 30 pixels a frame, turning round every so many frames. */
     async pan(stretch) {

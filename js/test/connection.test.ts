@@ -1,4 +1,5 @@
 import { afterEach, beforeEach, expect, test, vi } from "vitest";
+import { wordsOf } from "../src/graph/pending";
 import { Connection } from "../src/kernel/connection";
 import { type KernelStatus, type Model, statusOf } from "../src/kernel/host";
 import type { Request } from "../src/kernel/messages";
@@ -138,25 +139,45 @@ test("an edit that never arrived is named", async () => {
   expect((await reply).error).toBe("Not done, since it was lost on its way to the kernel: remove a.");
 });
 
-test("answers that were lost with the connection are not waited for", async () => {
-  const { connection, host, serve } = connect();
+test("an answer that was lost with the connection is asked for again", async () => {
+  const { connection, host, serve, answer } = connect();
   connection.ask(remove("a"));
   await vi.advanceTimersByTimeAsync(100_000);
   host.status = "unreachable";
-  host.unanswered = [];
+  host.unanswered.splice(1);
   expect(await serve(5000)).toBe(0);
   expect(connection.state).toMatchObject({ kernel: "unreachable", waiting: ["remove a"] });
   host.status = "idle";
-  await serve(1000);
-  expect(connection.state).toMatchObject({ kernel: "live", waiting: [] });
-  expect(connection.state.error).toContain("its answer was lost: remove a");
+  await vi.advanceTimersByTimeAsync(1000);
+  const [edit, ...syncs] = host.sent.map(({ id }) => id);
+  expect(host.sent.at(-1)).toMatchObject({ type: "sync", awaited: [edit, ...syncs.slice(0, -1)] });
+  await answer("remove");
+  await answer("sync", null, syncs.slice(0, -1));
+  expect(connection.state).toEqual({ kernel: "live", waiting: [], error: null });
+});
+
+test("a change shows on its layers until it is answered, and an undo on those of the change before it", async () => {
+  const { connection, answer } = connect();
+  const words = () => Object.fromEntries(wordsOf(connection.pending));
+  connection.ask(remove("inner/a"));
+  connection.ask({ type: "select", names: ["b"] });
+  connection.ask({ type: "freeze", names: ["b"] });
+  expect(words()).toEqual({ "inner/a": "removing", inner: "changing", b: "freezing" });
+  connection.ask({ type: "undo" });
+  await answer("remove", "Refused.");
+  expect(words()).toEqual({ b: "undoing" });
+  await answer("freeze");
+  await answer("undo");
+  expect(words()).toEqual({});
 });
 
 test("a lost answer to the page's own question does not leave the kernel busy for ever", async () => {
-  const { connection, host, serve } = connect();
+  const { connection, host, serve, answer } = connect();
   await vi.advanceTimersByTimeAsync(1000);
-  host.unanswered = [];
-  await serve(10_000);
+  const lost = host.unanswered.splice(0).map(({ id }) => id);
+  await vi.advanceTimersByTimeAsync(10_000);
+  await answer("sync", null, lost);
+  await serve(1000);
   expect(connection.state).toEqual({ kernel: "live", waiting: [], error: null });
 });
 

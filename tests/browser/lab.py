@@ -174,8 +174,10 @@ class Notebook:
     def run(self, code, value="None"):
         """Runs code in the kernel, and returns a literal that it works out afterwards.
 
-        It goes over the page's own connection. On a second one it could overtake a gesture made before it.
+        It goes over the page's own connection. On a second one it could overtake a gesture made before it. As a
+        cell does, it waits for the gestures that wait for a training step.
         """
+        code = f"get_ipython().events.trigger('pre_run_cell', None)\n{code}"
         request = {"code": code, "silent": True, "user_expressions": {"value": f"repr({value})"}}
 
         def answer():

@@ -175,6 +175,49 @@ def test_an_interrupt_says_why_and_a_waiting_edit_follows(notebook, view):
     assert notebook.value("bool(np.isfinite(editor.evaluate()['loss']))")
 
 
+def test_an_edit_that_waits_for_a_step_shows_at_once_and_holds_up_no_click(notebook, lab, view):
+    gate = lab.folder / secrets.token_hex(4)
+    notebook.run(
+        "def slow(y_true, y_pred):\n"
+        f"    while threading.current_thread().name == 'regraft' and pathlib.Path({gate.name!r}).exists():\n"
+        f"        pathlib.Path({gate.name!r} + '.reached').touch(), time.sleep(0.02)\n"
+        "    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)\n"
+        "editor.compile(loss=slow, run_eagerly=True)\n"
+        f"editor.observe(lambda change: pathlib.Path({gate.name!r} + '.'.join(['', *change.new])).touch(), 'selected')"
+    )
+    view.train_without_end()
+    gate.touch()
+    try:
+        until(gate.with_suffix(".reached").exists)
+        view.delete("second")
+        expect(view.layer("second")).to_contain_text("removing…")
+        view.layer("first").click()
+        until(gate.with_suffix(".first").exists)
+        view.button("Freeze").click()
+        expect(view.layer("first")).to_contain_text("freezing…")
+        view.button("Stop").click()
+        expect(view.root.locator(".regraft-status")).to_have_text("Stopping…")
+        expect(waiting_in(view)).to_contain_text("remove second; freeze first. This follows when the batch ends")
+        view.expect_layers(*POINTS_LAYERS)
+        view.keep_picture("waiting for a step")
+        notebook.run_cell(1, "print(*editor.layers, editor.model.get_layer('first').trainable)")
+    finally:
+        gate.unlink()
+    expect(notebook.page.locator(".jp-OutputArea-output").last).to_have_text("point first out False")
+    view.expect_layers(*WITHOUT_SECOND)
+    expect(view.root.locator("[data-doing]")).to_have_count(0)
+
+
+def test_an_edit_during_a_pause_is_answered_where_messages_are_lost(lossy):
+    lossy.button("Step").click()
+    lossy.expect_state("paused")
+    lossy.delete("second")
+    lossy.expect_layers(*WITHOUT_SECOND)
+    lossy.layer("first").click()
+    lossy.type("units", -3)
+    expect(lossy.root.get_by_role("alert")).to_contain_text('Cannot update "first"')
+
+
 def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view):
     gate, status = lab.folder / secrets.token_hex(4), view.root.locator(".regraft-status")
     notebook.run(
@@ -186,11 +229,10 @@ def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view)
     )
     view.button("Train").click()
     try:
-        expect(status).to_have_text("Keras is compiling the model…")
+        expect(status).to_contain_text("Compiling…")
         view.button("Stop").click()
-        expect(status).to_have_text("Stopping once Keras has prepared the model…")
+        expect(status).to_contain_text("Stopping…")
         view.delete("second")
-        expect(waiting_in(view)).to_contain_text("remove second. Keras is compiling the model")
         view.keep_picture("compiling")
     finally:
         gate.touch()
@@ -259,7 +301,7 @@ def test_an_edit_that_is_lost_with_the_connection_is_named(notebook, view):
     assert notebook.value("editor.layers") == POINTS_LAYERS
 
 
-def test_an_edit_whose_answer_is_lost_with_the_connection_stops_waiting(notebook, lab, view):
+def test_an_answer_that_is_lost_with_the_connection_comes_again(notebook, lab, view):
     notebook.run("editor.observe(lambda _: pathlib.Path('edited').touch(), 'config')")
     notebook.page.evaluate("wire.down = false")
     view.delete("second")
@@ -268,7 +310,7 @@ def test_an_edit_whose_answer_is_lost_with_the_connection_stops_waiting(notebook
     with connection_dropped(view):
         pass
     view.expect_layers(*WITHOUT_SECOND)
-    expect(view.root.get_by_role("alert")).to_contain_text("its answer was lost: remove second")
+    expect(view.root.get_by_role("alert")).to_have_count(0)
 
 
 def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, view):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from keras import layers
 from models import LOSS, array, mlp, same, steps, values
-from page import Mirror, shown
+from page import Mirror, shown, until
 
 from regraft import EditError, Editor
 
@@ -215,13 +215,15 @@ def test_while_keras_traces_the_page_says_so_and_its_buttons_answer(few, page_of
     mirror = Mirror(page)
     with stuck_in_its_first_step(editor, monkeypatch):
         assert mirror["_progress"]["compiling"]
-        page.watch(paths=["a"])
-        page.ask("sync", awaited=[])
-        page.ask("select", names=["a"])
+        page.send(
+            "watch", view="one", watch={"mode": "weights", "paths": ["a"], "inside": None, "row": 0, "outcome": None}
+        )
+        assert page.send("sync", awaited=[])() and page.send("select", names=["a"])()
         for kind, state in (("pause", "paused"), ("resume", "training"), ("stop", "training")):
-            page.ask(kind)
+            until(page.send(kind))
             assert (mirror["_progress"]["state"], mirror["_progress"]["stopping"]) == (state, kind == "stop")
     editor.wait()
+    page.settle()
     assert [mirror["_progress"][key] for key in ("state", "compiling", "stopping")] == ["idle", False, False]
     assert list(mirror["_pictures"]["weights"]) == ["a"]
 
@@ -239,9 +241,15 @@ def test_an_interrupt_ends_the_wait_for_a_trace(few, page_of, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             pool.submit(once_it_waits)
             editor.remove("b")
-        pool.submit(once_it_waits)
-        assert "interrupted" in page.refusal("remove", names=["b"])
-    editor.wait()  # With no cell running, an interrupt is meant for training.
+        answer = page.send("remove", names=["b"])
+        until(
+            lambda: any(
+                internals.waits_for_the_lock(editor, each) for each in threading.enumerate() if "changes" in each.name
+            )
+        )
+        internals.interrupt_an_idle_kernel()
+    assert "interrupted" in until(answer)["error"]
+    editor.wait()  # With no cell running, an interrupt is meant for training too.
     assert "b" in editor.layers and "interrupted" in shown(editor, "_progress")["error"]
 
 

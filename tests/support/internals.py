@@ -21,6 +21,7 @@ from regraft.insight.inspector import Inspector
 from regraft.model import config_safety, out_of_memory
 from regraft.model.check import check
 from regraft.repair import graph_match, identity_start
+from regraft.state import locking
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
 from regraft.training import rollback, time_left
@@ -180,6 +181,15 @@ def open_widgets():
 
 def update_the_page(editor):
     editor.widget._refresh()
+
+
+def interrupt_an_idle_kernel():
+    locking.interrupt_runs()
+
+
+def is_answering(widget):
+    """Whether a request of the page, or a look at the model that follows one, waits or runs on another thread."""
+    return (handler := widget._handler) and (handler.threads.changes.is_busy or handler.threads.questions.is_busy)
 
 
 def work_out_every_trait_again(editor):

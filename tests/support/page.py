@@ -2,14 +2,23 @@
 
 import itertools
 import json
+import time
 
 import pytest
-from internals import undo_steps
+from internals import is_answering, undo_steps
 
 
 def shown(owner, trait):
     """A trait of the widget of an editor or a `Page`, as it travels to the page."""
     return owner.widget.get_state(trait)[trait]
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "still false after 60 s"
+        time.sleep(0.001)
+    return found
 
 
 def layers_on_screen(editor):
@@ -41,16 +50,28 @@ class Page:
         )
 
     def reply(self, content):
+        self._deliver(content)
+        self.settle()
+        return next(each["content"] for each in reversed(self.sent) if "request" in each.get("content", ()))
+
+    def send(self, kind, /, **fields):
+        """Does not wait. Returns a function that gives the answer, or None while there is none."""
+        id, start = f"request {next(self._ids)}", len(self.sent)
+        self._deliver({"id": id, "type": kind, **fields})
+        answers = lambda: (each.get("content", {}) for each in self.sent[start:])  # noqa: E731
+        return lambda: next((each for each in answers() if each.get("request") == id), None)
+
+    def settle(self):
+        until(lambda: not is_answering(self.widget))
+
+    def _deliver(self, content):
         self.widget._handle_msg({"content": {"data": {"method": "custom", "content": content}}, "buffers": []})
-        return [message["content"] for message in self.sent if message["method"] == "custom"][-1]
 
     def request(self, kind, /, **fields):
         """The answer, which is told from others by its id. Any thread may ask."""
-        id, start = f"request {next(self._ids)}", len(self.sent)
-        content = {"id": id, "type": kind, **fields}
-        self.widget._handle_msg({"content": {"data": {"method": "custom", "content": content}}, "buffers": []})
-        (answer,) = (each["content"] for each in self.sent[start:] if each.get("content", {}).get("request") == id)
-        return answer
+        answer = self.send(kind, **fields)
+        self.settle()
+        return answer()
 
     def refusal(self, kind, /, **fields):
         return self.reply({"type": kind, **fields})["error"]

@@ -44,7 +44,7 @@ def test_a_wire_that_cuts_layers_off_waits_until_they_are_removed(editor, page):
 
 def test_an_update_from_training_in_the_middle_of_a_gesture_still_has_the_draft(editor, page, monkeypatch):
     name, seen = page.place("Dense"), []
-    before_each_edit_of_a_gesture(monkeypatch, lambda: (page.request("sync", awaited=[]), seen.append(page.problems)))
+    before_each_edit_of_a_gesture(monkeypatch, lambda: (page.send("sync", awaited=[]), seen.append(page.problems)))
     page.ask("wire", source="hidden_1", target=name, how="also")
     assert seen == [{name: "Has no input"}] * 2  # The layer is placed again, and then wired.
 
@@ -55,7 +55,7 @@ def test_a_draft_that_follows_an_edit_makes_none_of_its_own(editor, page):
     editor.observe(heard.append, "config")
     with editor.batch():
         editor.update("hidden_2", units=5)
-        page.request("sync", awaited=[])
+        page.send("sync", awaited=[])
         assert "dense" not in editor.layers and "dense" in layers_on_screen(editor)
     assert len(heard) == 1 and "Dense(" not in editor.script()
     assert layers_on_screen(editor)["hidden_2"]["settings"]["units"] == 5 and page.problems == {"dense": "Has no input"}

@@ -6,7 +6,8 @@ import { type Item, withOpen } from "../graph/groups";
 import { isInput, parentOf } from "../graph/layers";
 import { LAYER } from "../graph/layout";
 import { neighbourOf } from "../graph/neighbours";
-import { useInsight, useReadOnly, useStale, useTrait } from "../kernel/hooks";
+import { wordsOf } from "../graph/pending";
+import { useInsight, usePending, useReadOnly, useStale, useTrait } from "../kernel/hooks";
 import type { PictureMode, ProblemView } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { useSize } from "../size";
@@ -121,6 +122,9 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
     return found;
   }, [draft]);
 
+  const pending = usePending();
+  const words = useMemo(() => wordsOf(pending), [pending]);
+
   function onKeyDown(event: KeyboardEvent) {
     const from = layout.shown.get((event.target as HTMLElement).dataset.item ?? "/");
     if (!(from || event.target === pane.current) || !/^(Arrow|Home|End)/.test(event.key)) return;
@@ -185,6 +189,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
                     targeted={drag?.over === placed && drag.from !== placed}
                     editable={editable}
                     change={together(paths.map((path) => changes.get(path)))}
+                    doing={words.size ? paths.map((path) => words.get(path)).find(Boolean) : undefined}
                     problem={problems.size ? paths.map((path) => problems.get(path)).find(Boolean) : undefined}
                     picture={of(thumbnails, item)}
                     health={mode === "gradients" ? of(pictures.gradients, item) : undefined}

@@ -22,6 +22,8 @@ interface Props {
   targeted: boolean;
   editable: boolean;
   change: Change | undefined;
+  /** What has been asked of the kernel for it, and is not yet done. */
+  doing: string | undefined;
   problem: ProblemView | undefined;
   picture: Picture | undefined;
   health: Health | undefined;
@@ -31,6 +33,7 @@ interface Props {
 
 export const Node = memo(function Node(props: Props) {
   const { placed, selected, current, targeted, editable, change, problem, picture, health, painter, events } = props;
+  const doing = placed.open && !placed.item.layer ? undefined : props.doing;
   const { item, open, x: left, y: top, width, height } = placed;
   const { colour, tint, text: measured } = painter.paint(item);
   const style = { left, top, width, height, "--rg-kind": colour, "--rg-fill": open ? 0 : tint } as CSSProperties;
@@ -65,7 +68,7 @@ export const Node = memo(function Node(props: Props) {
     measured,
     shared,
     frozen ? "frozen" : partly,
-    change,
+    doing ?? change,
     problem?.text,
   ];
   return (
@@ -84,6 +87,7 @@ export const Node = memo(function Node(props: Props) {
         data-layer={layer?.path}
         data-tinted={tint > 0 && !open}
         data-change={open ? undefined : change}
+        data-doing={doing}
         tabIndex={current ? 0 : -1}
         aria-pressed={selected}
         aria-label={`${layer?.path ?? label}, ${facts.filter(Boolean).join(", ")}`}
@@ -110,7 +114,8 @@ export const Node = memo(function Node(props: Props) {
           {shared && <em data-tag="shared">{shared}</em>}
           {frozen && <em data-tag="frozen">frozen</em>}
           {partly && !open && <em data-tag="frozen">{partly}</em>}
-          {change && !open && <em data-tag={change}>{change}</em>}
+          {doing && <em data-tag="doing">{doing}…</em>}
+          {change && !open && !doing && <em data-tag={change}>{change}</em>}
         </span>
       </button>
       {folds && (

@@ -27,9 +27,10 @@ export function Notices() {
     if (seen.edits !== edits && seen.error && !seen.interrupted) setDismissed([...dismissed, seen.error]);
     setSeen(now);
   }
-  const busy = progress.compiling
-    ? "Keras is compiling the model, and this follows when it is done."
-    : "If a cell is running, this follows when it ends.";
+  const busy =
+    progress.state === "training"
+      ? "This follows when the batch ends or, if a cell is running, when that does."
+      : "If a cell is running, this follows when it ends.";
   const cause = kernel === "unreachable" ? "It is out of reach." : busy;
   return (
     <>

@@ -1,6 +1,6 @@
 import { isLoss } from "../curves";
 import { useActions } from "../editing";
-import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import { useAsk, usePending, useReadOnly, useTrait } from "../kernel/hooks";
 import type { ProgressView, Request } from "../kernel/messages";
 import { formatDuration, formatMetric } from "../text";
 import type { ViewState } from "../viewState";
@@ -27,7 +27,9 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
   const { state, batch, batches, compiling } = progress;
   const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
   const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
-  const undo = waiting ? "The change that waits for Apply" : draft ? "The draft's last change" : edits.done.at(-1);
+  const unanswered = usePending().length > 0 ? "The change that is being made" : undefined;
+  const latest = draft ? "The draft's last change" : (edits.done.at(-1) ?? unanswered);
+  const undo = waiting ? "The change that waits for Apply" : latest;
   const redo = drafting.can_redo ? "The draft's change that was undone" : draft ? undefined : edits.undone[0];
   return (
     <div className="regraft-toolbar" data-state={state}>
@@ -49,6 +51,11 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
         <input type="number" min={1} value={typed} disabled={readOnly} onChange={(event) => type(event.target.value)} />
       </label>
       <span className="regraft-status">
+        {compiling && !readOnly && (
+          <em data-tag="doing" role="status" title="Keras is tracing the training step. You can go on meanwhile.">
+            Compiling…
+          </em>
+        )}
         {!readOnly && (state === "idle" ? teacher && `Teacher: ${teacher}` : describe(progress))}
       </span>
       <Button name="Undo" title={undo} data-repeats onPress={undo && !readOnly ? actions.undo : null} />
@@ -65,18 +72,14 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
         onPress={onFullScreen}
       />
       {state !== "idle" && !readOnly && (
-        <progress aria-label="Epoch progress" max={batches ?? 1} value={batches && !compiling ? batch : undefined} />
+        <progress aria-label="Epoch progress" max={batches ?? 1} value={batches ? batch : undefined} />
       )}
     </div>
   );
 }
 
 function describe(progress: ProgressView): string {
-  const { state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left, compiling, stopping } = progress;
-  if (compiling) {
-    const next = stopping ? "Stopping once " : state === "paused" ? "Pausing once " : "";
-    return next ? `${next}Keras has prepared the model…` : "Keras is compiling the model…";
-  }
+  const { state, epoch, last_epoch: last, batch, batches, logs, seconds_left: left, stopping } = progress;
   if (stopping) return "Stopping…";
   const where = `${state === "paused" ? "Paused in epoch" : "Epoch"} ${epoch} of ${last}`;
   const when =

@@ -1,5 +1,6 @@
 /** The connection to the kernel: requests and their answers, and whether anyone is there. */
 
+import { type Pending, pendingOf } from "../graph/pending";
 import { describeRequest } from "../text";
 import type { KernelStatus, Model } from "./host";
 import type { OutcomeInsight, Pushed, Reply, Request, Results, RowInsights, TaskView } from "./messages";
@@ -36,6 +37,8 @@ const QUIET = new Set<Request["type"]>([
   "preview",
   "units",
 ]);
+/** The kernel works on these in the background, so it is not busy just because one of them is unanswered. */
+const IN_BACKGROUND = new Set<Request["type"]>(["watch", "preview", "units"]);
 /** These may take long, and their own panels show that they wait or have failed. */
 const SELF_REPORTING = new Set<Request["type"]>(["compare", "formats", "export"]);
 const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints", "change:_task"];
@@ -45,6 +48,8 @@ export const isRunning = (task: TaskView | null) => Boolean(task) && task?.state
 export class Connection {
   state: ConnectionState = { kernel: "live", waiting: [], error: null };
   insights: Insights = { activations: {}, inside: {}, outcome: {} };
+  /** The changes that have been sent and not answered, in order. */
+  pending: Pending[] = [];
   status: () => KernelStatus = () => "idle";
   private readonly open = new Map<string, Open>();
   private readonly listeners = new Set<() => void>();
@@ -108,13 +113,16 @@ export class Connection {
       const quiet = QUIET.has(request.type);
       // Answers to edits that waited come all at once, so each replaces only the errors that the user has seen.
       const seen = this.errors;
+      const pending = pendingOf(request, this.steps);
       const settle = (reply: Reply) => {
         this.open.delete(id);
+        if (pending) this.setPending(this.pending.filter((each) => each !== pending));
         if (quiet || SELF_REPORTING.has(request.type)) this.update();
         else this.tell(reply.error, seen);
         resolve(reply as ReplyTo<Type>);
       };
       this.open.set(id, { request, since: Date.now(), settle });
+      if (pending) this.setPending([...this.pending, pending]);
       if (this.status() === "absent") return this.fail([id], "Not done, since there is no kernel");
       if (!quiet) [this.unsettled, this.lastNews] = [true, Date.now()];
       try {
@@ -131,14 +139,31 @@ export class Connection {
     return reply;
   };
 
+  /** An undo that follows an unanswered change takes that one back. A draft has steps of its own. */
+  private steps = () => {
+    const [last, edits] = [this.pending.at(-1), this.model.get("_draft") ? null : this.model.get("_edits")];
+    return { undo: last?.paths ?? edits?.undo_changes ?? [], redo: last?.paths ?? edits?.redo_changes ?? [] };
+  };
+
+  private setPending(pending: Pending[]) {
+    this.pending = pending;
+    for (const listener of this.listeners) listener();
+  }
+
   private get syncing() {
     return [...this.open.values()].some(({ request }) => request.type === "sync");
   }
 
-  /** Whether a thread of the kernel has news to send. */
+  /** Whether a thread of the kernel has news or an answer to send. */
   private get working() {
     const runs = [this.model.get("_progress"), this.model.get("_control")];
-    return runs.some((run) => run?.state === "training") || isRunning(this.model.get("_task"));
+    const awaits = [...this.open.values()].some(({ request }) => request.type !== "sync");
+    return (
+      awaits ||
+      runs.some((run) => run?.state === "training") ||
+      this.model.get("_progress").compiling ||
+      isRunning(this.model.get("_task"))
+    );
   }
 
   tick() {
@@ -160,16 +185,14 @@ export class Connection {
     this.sync();
   }
 
-  /** Brings whatever a background thread sent in vain, and shows which requests or answers never arrived. */
+  /** Brings whatever a background thread sent in vain, answers too, and shows which requests never arrived. */
   private async sync() {
     [this.lastSync, this.unsettled] = [Date.now(), false];
-    const awaited = this.overdue().map(([id]) => id);
-    const { result } = await this.ask({ type: "sync", awaited });
+    const overdue = this.overdue().map(([id]) => id);
+    const { result } = await this.ask({ type: "sync", awaited: [...this.open.keys()] });
     this.retryMs = 5 * PATIENCE_MS;
-    if (result === null) return;
-    this.fail(result, "Not done, since it was lost on its way to the kernel");
-    // The kernel answers in order, so these will never be answered.
-    this.fail(awaited, "The kernel got this, but its answer was lost");
+    const lost = overdue.filter((id) => result?.includes(id));
+    this.fail(lost, "Not done, since it was lost on its way to the kernel");
   }
 
   private overdue() {
@@ -190,7 +213,9 @@ export class Connection {
 
   private update() {
     const [status, overdue] = [this.status(), this.overdue().map(([, open]) => open)];
-    let kernel: ConnectionState["kernel"] = overdue.length ? "busy" : "live";
+    let kernel: ConnectionState["kernel"] = overdue.some(({ request }) => !IN_BACKGROUND.has(request.type))
+      ? "busy"
+      : "live";
     if (status === "unreachable") kernel = status;
     if (status === "absent") kernel = this.answered ? "gone" : "none";
     const waiting = describe(overdue.filter(({ request }) => !SELF_REPORTING.has(request.type)));

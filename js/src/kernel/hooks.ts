@@ -46,6 +46,11 @@ export function useConnection() {
   return { ...useSyncExternalStore(connection.subscribe, () => connection.state), dismiss: connection.dismiss };
 }
 
+export function usePending() {
+  const { connection } = useContext(KernelContext);
+  return useSyncExternalStore(connection.subscribe, () => connection.pending);
+}
+
 export function useReadOnly(): boolean {
   const { connection } = useContext(KernelContext);
   return useSyncExternalStore(
@@ -110,6 +115,10 @@ export function useAnswer<Type extends Request["type"]>(request: (Request & { ty
   return (known.get(key) ?? (answer?.[0] === key ? answer[1] : null)) as ResultOf<Type> | null;
 }
 
+/** Where training has come to rest, or false while it runs. */
+const useReached = () =>
+  useFromTrait("_progress", ({ state, epoch, batch }) => state !== "training" && `${epoch} ${batch}`);
+
 /**
  * For a question that costs a run of the model, and may change faster than it is answered. It is asked once it has
  * rested, in turn. `replies` has all those for the present weights, or during training only the latest.
@@ -117,14 +126,13 @@ export function useAnswer<Type extends Request["type"]>(request: (Request & { ty
 export function useLatestAnswer<Asked extends Request>(request: Asked | null, restMs: number) {
   type Answer = [Asked, ReplyTo<Asked["type"]>];
   const { connection } = useContext(KernelContext);
-  const reached = useFromTrait("_progress", ({ state, epoch, batch }) => state !== "training" && `${epoch} ${batch}`);
+  const [reached, working] = [useReached(), useIsWorking()];
   const setup = useFromTrait("_progress", (progress) => `${progress.data_version} ${progress.repair}`);
-  const [compiling, working] = [useFromTrait("_progress", (progress) => progress.compiling), useIsWorking()];
-  const moment = `${useTrait("_setup").version} ${setup} ${reached} ${compiling}`;
+  const moment = `${useTrait("_setup").version} ${setup} ${reached}`;
   const [[of, answers], setAnswers] = useState<[string, Answer[]]>([moment, []]);
   const [key, replies] = [JSON.stringify(request), of === moment ? answers : []];
   const reply = replies.find(([asked]) => JSON.stringify(asked) === key)?.[1] ?? null;
-  const asks = request !== null && reply === null && !compiling && !working;
+  const asks = request !== null && reply === null && !working;
   useEffect(() => {
     if (!asks) return;
     let wanted = true;
@@ -146,11 +154,12 @@ export const useFields = (family: ClassFamily, type: string | null) =>
 
 const SETTLE_MS = 150;
 
-/** Tells the kernel what is on screen, once that has settled, and again after each edit. */
+/** Tells the kernel what is on screen, once that has settled, and again after each edit or run. */
 export function useWatch(watch: Watch | null) {
   const { ask, askInTurn } = useContext(KernelContext).connection;
   const [view] = useState(() => Math.random().toString(36).slice(2));
-  const key = JSON.stringify([watch, useTrait("_setup").version, useTrait("_progress").data_version]);
+  const data = useFromTrait("_progress", (progress) => progress.data_version);
+  const key = JSON.stringify([watch, useTrait("_setup").version, data, useReached()]);
   useEffect(() => {
     let current = true;
     const timer = setTimeout(

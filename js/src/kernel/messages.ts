@@ -132,7 +132,11 @@ export type LossRequest = {
   output: number;
 };
 
-/** Asks for what may have been lost. Its result lists those of the `awaited` requests that never arrived. */
+/**
+ * Asks for what may have been lost. The answers to the `awaited` requests come again.
+ *
+ * Its result lists those of them that never arrived.
+ */
 export type SyncRequest = {
   type: "sync";
   awaited: Array<string>;
@@ -349,11 +353,17 @@ export type ReportView = {
   after: Record<string, number>;
 };
 
-/** `light` says whether previews and predictions are quick enough to be made without being asked for. */
+/**
+ * `light` says whether previews and predictions are quick enough to be made without being asked for.
+ *
+ * `undo_changes` and `redo_changes` are the layers that the next undo or redo would change, rewire or remove.
+ */
 export type EditsView = {
   params: number;
   flops: number;
   light: boolean;
+  undo_changes: Array<string>;
+  redo_changes: Array<string>;
   done: Array<string>;
   undone: Array<string>;
   report: ReportView | null;
@@ -390,7 +400,7 @@ export type SetupView = {
 };
 
 /**
- * A model is `compiling` in its first steps, in which Keras traces it. Edits and Stop wait for that.
+ * It is `compiling` while Keras traces a step, which may be in any `state`.
  *
  * `interrupted` says whether the `error` is only that. `data_version` changes when other data is assigned.
  */

@@ -19,6 +19,7 @@ from regraft.graph.flat_graph import FlatGraph, Step, StepKey, Wire
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Node, Original, setting_at
 from regraft.model.build import build_layer
+from regraft.model.cancelling import Cancelled, raise_if_cancelled
 from regraft.model.check import blank_parts
 from regraft.model.config_names import is_stock
 from regraft.model.copying import blank_copy
@@ -129,6 +130,7 @@ class LayerRunner:
         """Yields each step, then runs it if its outputs are needed. `tensors` holds only those that still are."""
         last_user = {wire: step for step in steps for wire in step.inputs}
         for step in steps:
+            raise_if_cancelled()
             yield step
             if any(wire in last_user or wire in wanted for wire in step.outputs):
                 tensors.update(zip(step.outputs, self._call_in_parts(step, tensors), strict=True))
@@ -219,6 +221,7 @@ class RepeatedPasses:
         steps = [step for step in self.flat.leading_to(wires) if not step.node.is_input]
         for step in steps:
             if step.node.identity not in self._layers:
+                raise_if_cancelled()
                 self._make_layer(step)
         return steps
 
@@ -232,6 +235,7 @@ class RepeatedPasses:
         last_user = {wire: step for step in steps for wire in step.inputs}
         yield from tensors.copy().items()
         for step in steps:
+            raise_if_cancelled()
             layer = self._layers[step.node.identity]
             args, kwargs = arguments(step.args, dict(step.kwargs), Wire, tensors.__getitem__)
             if takes_training(layer.__class__):
@@ -283,6 +287,9 @@ class _LazilyCompiled:
             try:
                 compiled = backend.compile(self._function, self._variables, tensors, stateless)
                 results = compiled(tensors)
+            except Cancelled:
+                self._calls_left += 1
+                raise
             except Exception:  # A layer of the user's may run only eagerly.
                 return self._function(tensors)
             self._function = compiled

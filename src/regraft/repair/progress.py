@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from regraft.model.cancelling import raise_if_cancelled
+
 Listener = Callable[[str, float | None], None]
 """To give the repair up, it raises a `BaseException`: any other is taken for a failure of the user's layers."""
 
@@ -12,6 +14,7 @@ _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("progress listeners", 
 
 def advance(what: str, share: float | None = None) -> None:
     """Call it outside Keras' scopes. `share` is how much of `what` is done, where that is known."""
+    raise_if_cancelled()
     for listener in _listeners.get():
         listener(what, share)
 

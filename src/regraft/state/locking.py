@@ -145,6 +145,10 @@ class StateLock:
         """Whether any thread holds it, or waits for it."""
         return bool(self._wanting)
 
+    def is_wanted_by_others(self, apart_from: threading.Thread | None) -> bool:
+        """Whether a thread other than this one and that one holds it, or waits for it."""
+        return not {threading.get_ident(), apart_from and apart_from.ident}.issuperset(self._wanting)
+
     @contextmanager
     def held(self, after_others: bool) -> Iterator[None]:
         # Python's locks are not fair: a loop that lets go and takes it again would starve an edit.

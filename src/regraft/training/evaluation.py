@@ -13,7 +13,9 @@ from regraft.data.preprocessing import Preprocessing, preprocessed
 from regraft.data.sources import Arrays, Batch, EpochBatches, Source, for_keras, rows_in, source_of
 from regraft.errors import EditError, cause_of, refusing
 from regraft.graph.flat_graph import FlatGraph
+from regraft.model.block_runs import watching
 from regraft.model.build import build_model
+from regraft.model.cancelling import raise_if_cancelled
 from regraft.model.forward_passes import quiet_about_masks
 from regraft.model.keras_context import own_generators
 from regraft.model.optimizer_attributes import MAIN, put_inert_optimizers
@@ -128,8 +130,10 @@ def score_revision(
             make_harmless(model)
         if trains:
             put_inert_optimizers(model, {MAIN: state.optimizers.main().optimizer, **state.optimizers.held()})
+        named = {str(key): each for key, each in layers.items() if not isinstance(each, keras.Model)}
+        between_layers = watching(named, lambda *_: raise_if_cancelled())
         try:
-            with stepper.own_metrics(), own_generators(), own_operation_seeds():
+            with stepper.own_metrics(), own_generators(), own_operation_seeds(), between_layers:
                 for batch in _batches(source, revision, state.batch_size, rows):
                     raise_held()
                     logs = (stepper.train if trains else stepper.test)(_as_tensors(settings.for_step(batch, source)))

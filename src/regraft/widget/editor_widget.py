@@ -2,9 +2,9 @@
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.resources import files
 from typing import Any, cast
 
@@ -15,11 +15,12 @@ from ipywidgets.widgets import widget as widgets
 
 from regraft.editing.batches import assign_config
 from regraft.errors import EditError, FormatError, cause_of
+from regraft.model.cancelling import Cancelled, cancelled_when
 from regraft.state.editor_state import EditorState
 from regraft.state.locking import indivisible, interrupt_runs, uninterrupted
 from regraft.state.plan import Event
 from regraft.widget import messages, state_views
-from regraft.widget.message_handler import MessageHandler
+from regraft.widget.message_handler import AT_ONCE, QUESTIONS, MessageHandler
 from regraft.widget.messages import Pushed, Reply, RowInsights, Traits
 from regraft.widget.summary import summary_of
 from regraft.widget.watching import TimeShare
@@ -27,6 +28,7 @@ from regraft.widget.watching import TimeShare
 _STATIC = files("regraft.widget") / "static"
 _SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
 _OF_ROWS = tuple(RowInsights.__annotations__)
+_REPLIES_KEPT = 200
 
 
 def open_widgets() -> dict[str, Any]:
@@ -87,7 +89,8 @@ class EditorWidget(_SyncedTraits):
         self._behind = False
         self._late_update: threading.Timer | None = None
         self._answering: set[int] = set()
-        self._received: deque[str] = deque(maxlen=1000)
+        self._unanswered: set[str] = set()
+        self._replies: dict[str, Reply] = {}
         self._maybe_lost: set[str] = set()
         self._unsent: set[str] = set()
         super().__init__()
@@ -134,8 +137,10 @@ class EditorWidget(_SyncedTraits):
     def close(self) -> None:
         if (handler := self._handler) is not None:
             if self._events is not None:
+                self._events.unregister("pre_run_cell", handler.threads.wait_for_changes)
                 self._events.unregister("post_run_cell", self._after_cell)
-            handler.remove_control()  # Outside the lock, which their threads may want before they end.
+            handler.threads.close()  # Outside the lock, which these threads may want before they end.
+            handler.remove_control()
             handler.tasks.stop()
         with self._sending:
             if self._handler is not None:
@@ -184,6 +189,9 @@ class EditorWidget(_SyncedTraits):
         self._handler.watching.expect_view()
         if self._events is None and (shell := get_ipython()) is not None:
             self._events = shell.events
+            self._events.register(
+                "pre_run_cell", self._handler.threads.wait_for_changes
+            )  # A cell sees what was clicked.
             self._events.register("post_run_cell", self._after_cell)
         revision = self._handler.state.revision
         return bundle | summary_of(revision.checked, revision.params), metadata
@@ -244,15 +252,38 @@ class EditorWidget(_SyncedTraits):
             return
         if (control := handler.control) is not None:
             control.pause_for_editor()
-        progress, shown = handler.state.progress, self._progress
-        has_new_state = progress.state != shown["state"] or progress.compiling != shown["compiling"]
-        if has_new_state or not self._share.wait:
-            handler.watching.look(paced=not has_new_state or progress.state == "training")
+        run, shown = handler.state.run, self._progress
+        progress, is_in_loop = handler.state.progress, threading.current_thread() is run.looping_on
+        has_new_state, is_news = progress.state != shown["state"], progress.compiling != shown["compiling"]
+        if has_new_state and run.stopping:
+            self._refresh()  # Stop is not kept waiting for the last pictures.
+        # A compilation's news comes on the thread of an edit or of the trace, and neither is to wait for pictures.
+        if has_new_state or not (self._share.wait or is_news or (progress.compiling and not is_in_loop)):
+            self._look(handler, paced=not has_new_state or progress.state == "training")
         self._behind = True
-        self._update(at_once=has_new_state)
+        self._update(at_once=has_new_state or is_news)
         if has_new_state and progress.state == "idle":
             self._cancel_late_update()
             self._update_if_behind()
+
+    def _look(self, handler: MessageHandler, paced: bool) -> None:
+        """On this thread, if that holds up no request and no edit. Otherwise later, unless it is only `paced`."""
+        run, threads = handler.state.run, handler.threads
+
+        def is_in_the_way() -> bool:
+            return threads.is_in_the_way() or (run.is_running and run.stopping)
+
+        if not (threads.is_on_one or threading.get_ident() in self._answering or is_in_the_way()):
+            with suppress(Cancelled), cancelled_when(is_in_the_way):
+                handler.watching.look(paced)
+                return
+        if not paced:
+            threads.questions.add(self._look_and_send)
+
+    def _look_and_send(self) -> None:
+        if (handler := self._handler) is not None and not handler.watching.is_suspended:
+            handler.threads.giving_way(partial(handler.watching.look, paced=False))
+            self._refresh()
 
     def _control_moved(self, _event: Event) -> None:
         """While the editor itself trains, its updates bring the control's news too."""
@@ -269,7 +300,7 @@ class EditorWidget(_SyncedTraits):
         if not has_ended:
             self._update_later()
         elif (handler := self._handler) is not None:
-            handler.watching.look(paced=False)
+            self._look(handler, paced=False)
             self._update(at_once=True)
 
     def _update(self, at_once: bool = False) -> None:
@@ -307,10 +338,10 @@ class EditorWidget(_SyncedTraits):
         hold(self)
         request = message.get("id") if isinstance(message, dict) else None
         if (request := request if isinstance(request, str) else None) is not None:
-            self._received.append(request)
+            self._unanswered.add(request)
         try:
             with uninterrupted(), self._in_answer():
-                self._reply(request, lambda: self._perform(*messages.parse(message)))
+                self._route(request, message)
         except KeyboardInterrupt:  # No cell is running, so it is meant for training, as when the kernel is idle.
             interrupt_runs()
 
@@ -322,6 +353,34 @@ class EditorWidget(_SyncedTraits):
         finally:
             self._answering.discard(me)
 
+    def _route(self, request: str | None, message: Any) -> None:
+        """Answers at once what needs no lock, and leaves the rest to the thread for its kind."""
+        try:
+            if (handler := self._handler) is None:
+                raise EditError("This editor is closed.")
+            kind, fields = messages.parse(message)
+        except EditError as refusal:
+            self._send_reply(Reply(request=request, error=str(refusal), result=None))
+            return
+        threads, reply = handler.threads, partial(self._reply, request)
+        perform = partial(handler.perform, kind, fields, handler.clicks)
+        if kind == "sync":
+            reply(partial(self._sync, handler, fields["awaited"]))
+        elif kind == "watch":
+            if fields["watch"] and not handler.watching.knows(fields["view"]):
+                with self._sending:
+                    self._unsent.update(_OF_ROWS)
+            perform()
+            threads.questions.add(partial(reply, self._look_and_send))
+        elif kind in QUESTIONS:
+            threads.questions.add(lambda: reply(partial(threads.giving_way, perform, outlasts_edits=kind == "compare")))
+        elif kind in AT_ONCE:
+            if kind == "stop" and threads.changes.is_busy:
+                threads.changes.add(perform)  # One of them may start a run.
+            reply(perform)
+        else:
+            threads.change(partial(reply, perform))
+
     def _reply(self, request: str | None, act: Callable[[], Any]) -> None:
         error = result = None
         try:
@@ -331,28 +390,33 @@ class EditorWidget(_SyncedTraits):
         except Exception as failure:
             self.log.exception("A request from the page failed")
             error = f"{type(failure).__name__}: {cause_of(failure)}"
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Cancelled):
             error = "The kernel was interrupted before this was done."
             raise
         finally:
-            self._refresh()
-            self.send(Reply(request=request, error=error, result=result))
+            self._send_reply(Reply(request=request, error=error, result=result))
 
-    def _perform(self, kind: str, fields: dict[str, Any]) -> Any:
-        if self._handler is None:
-            raise EditError("This editor is closed.")
-        is_new_view = kind == "watch" and not self._handler.watching.knows(fields["view"])
-        result = self._handler.perform(kind, fields)
-        if is_new_view and fields["watch"]:
-            with self._sending:
-                self._unsent.update(_OF_ROWS)
-        if kind != "sync":
-            return result
+    def _send_reply(self, reply: Reply) -> None:
+        """After the state that it has led to. It is kept, for a page that says that it still waits."""
+        self._refresh()
+        with self._sending:
+            if (request := reply["request"]) is not None:
+                self._replies[request] = reply
+                self._unanswered.discard(request)
+                if len(self._replies) > _REPLIES_KEPT:
+                    del self._replies[next(iter(self._replies))]
+            self.send(reply)
+
+    def _sync(self, handler: MessageHandler, awaited: list[str]) -> list[str]:
+        """Sends again what may have been lost, and returns the requests that never arrived."""
+        if handler.state.run.progress.state != "training" and not handler.threads.questions.is_busy:
+            self._look(handler, paced=False)
         with self._sending:
             lost, self._maybe_lost = self._maybe_lost, set()
             self._unsent.update(lost.intersection(_OF_ROWS))
-        self._refresh()
-        if lost := lost.difference(_OF_ROWS):
-            with self._sending:
+            self._refresh()
+            if lost := lost.difference(_OF_ROWS):
                 self.send_state(lost)
-        return [request for request in fields["awaited"] if request not in self._received]
+            for request in filter(self._replies.__contains__, awaited):
+                self.send(self._replies[request])
+            return [request for request in awaited if request not in self._replies and request not in self._unanswered]

@@ -33,14 +33,19 @@ from regraft.widget.control_run import ControlRun
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
 from regraft.widget.graph_view import GraphViewer, fields_for_page, settings_for_page
+from regraft.widget.request_threads import RequestThreads
 from regraft.widget.sublayer_views import BlockViewer
 from regraft.widget.tasks import Tasks
 from regraft.widget.watching import Watching
 
-_WITHOUT_THE_LOCK = (
-    *("sync", "watch", "select", "unfold", "fields", "inherited", "fitting", "overlay", "teacher", "discard"),
-    *("cancel", "stop", "resume", "stop_control"),
+AT_ONCE = (
+    *("sync", "watch", "select", "unfold", "fields", "inherited", "fitting", "script", "formats", "overlay", "teacher"),
+    *("cancel", "stop", "stop_control"),
 )
+"""The requests that need no lock, and overtake the changes that wait for it."""
+QUESTIONS = ("preview", "units", "compare")
+"""Those that run the model and change nothing. Any other request is a change."""
+_WITHOUT_THE_LOCK = (*AT_ONCE, "discard", "resume")
 """The requests that can be carried out while a task runs."""
 
 
@@ -54,11 +59,13 @@ class MessageHandler:
         self.catalog = Catalog(state)
         self.watching = Watching(state)
         self.tasks = Tasks(state, self.watching, task_listener)
+        self.threads = RequestThreads(state)
         self.blocks = BlockViewer(state.context)
         self.viewer = GraphViewer(self.blocks)
         self._gestures = Gestures(state, self.catalog)
         self.drafts = Drafts(state, self._gestures)
         self._drafted: list[str] = []
+        self.clicks = 0
         self.overlays = state_views.Overlays()
         self.control: ControlRun | None = None
         self._control_listener = control_listener
@@ -76,8 +83,8 @@ class MessageHandler:
         """The editor's selection, and the selected layers that only the draft has."""
         return [*self.state.selected, *(self._drafted if self.drafts.draft else ())]
 
-    def perform(self, kind: str, fields: dict[str, Any]) -> Any:
-        """Requests may come on several threads at once."""
+    def perform(self, kind: str, fields: dict[str, Any], clicks: int) -> Any:
+        """Requests may come on several threads at once. `clicks` is how many selections had come before this one."""
         state, drafts = self.state, self.drafts
         if kind not in _WITHOUT_THE_LOCK:
             self.tasks.make_way()
@@ -87,7 +94,7 @@ class MessageHandler:
                 drafts.make(gesture)
                 if (made := gesture.selects) is None:
                     made = tuple(path for path, _ in drafts.graph().walk() if not located(before, path))
-            self._select(list(made or selected))
+            self._select(list(made or selected) if clicks == self.clicks else [*state.selected, *self._drafted])
             return None
         match kind:
             case "preview":
@@ -104,6 +111,7 @@ class MessageHandler:
             case "travel":
                 self._travel(fields["to"])
             case "select":
+                self.clicks += 1
                 self._select(fields["names"])
             case "unfold":
                 self.blocks.unfolded = frozenset(fields["names"])
@@ -123,18 +131,15 @@ class MessageHandler:
                 tune(state, self.catalog, **fields)
             case "loss":
                 choose_loss(state, self.catalog, **fields)
-            case "sync":
-                self.watching.look(paced=state.run.progress.state == "training")
             case "watch":
                 self.watching.watch(fields["view"], fields["watch"])
-                self.watching.look(paced=False)
             case "fields":
                 return fields_for_page(self.catalog.fields(**fields))
             case "inherited":
                 return settings_for_page(self._gestures.inherited(drafts.graph(), **fields))
             case "fitting":
                 return self._fitting(fields["sources"])
-            case "units" if not state.run.progress.compiling:  # Stop would queue behind it.
+            case "units":
                 return ranked_widths(state, fields["name"])
             case "shrink" if drafts.draft:
                 raise EditError("Cannot shrink while a draft is open. Finish or discard it.")

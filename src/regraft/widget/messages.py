@@ -167,7 +167,10 @@ class LossRequest(TypedDict):
 
 
 class SyncRequest(TypedDict):
-    """Asks for what may have been lost. Its result lists those of the `awaited` requests that never arrived."""
+    """Asks for what may have been lost. The answers to the `awaited` requests come again.
+
+    Its result lists those of them that never arrived.
+    """
 
     type: Literal["sync"]
     awaited: list[str]
@@ -434,11 +437,16 @@ class ReportView(TypedDict):
 
 
 class EditsView(TypedDict):
-    """`light` says whether previews and predictions are quick enough to be made without being asked for."""
+    """`light` says whether previews and predictions are quick enough to be made without being asked for.
+
+    `undo_changes` and `redo_changes` are the layers that the next undo or redo would change, rewire or remove.
+    """
 
     params: int
     flops: int
     light: bool
+    undo_changes: list[str]
+    redo_changes: list[str]
     done: list[str]
     undone: list[str]
     report: ReportView | None
@@ -477,7 +485,7 @@ class SetupView(TypedDict):
 
 
 class ProgressView(TypedDict):
-    """A model is `compiling` in its first steps, in which Keras traces it. Edits and Stop wait for that.
+    """It is `compiling` while Keras traces a step, which may be in any `state`.
 
     `interrupted` says whether the `error` is only that. `data_version` changes when other data is assigned.
     """

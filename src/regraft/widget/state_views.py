@@ -22,6 +22,7 @@ from regraft.report import Report
 from regraft.state.checkpoints import Checkpoint
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
+from regraft.state.plan import Plan
 from regraft.training.loop import INTERRUPTED
 from regraft.versions.comparison import Comparison, metric_rank
 from regraft.widget.drafts import Draft
@@ -77,10 +78,17 @@ def edits_of(state: EditorState) -> EditsView:
         "params": revision.params,
         "flops": total_flops(revision.checked, data),
         "light": is_light(revision.checked, data),
+        "undo_changes": _changed_by(state.undoable[-1:], revision.checked.graph),
+        "redo_changes": _changed_by(state.redoable[-1:], revision.checked.graph),
         "done": [step.action for step in state.undoable],
         "undone": [step.action for step in reversed(state.redoable)],
         "report": report_of(state.last_report),
     }
+
+
+def _changed_by(steps: Sequence[Plan], graph: Graph) -> list[str]:
+    others = [dict(step.revision.checked.graph.walk()) for step in steps]
+    return [path for other in others for path, node in graph.walk() if other.get(path) is not node]
 
 
 def report_of(report: Report | None) -> ReportView | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from regraft.editing.shrinking import scale, shrink
 from regraft.errors import EditError, cause_of
 from regraft.insight.profile import profile_of
+from regraft.model.cancelling import Cancelled, cancelled_when
 from regraft.repair.progress import reporting_to
 from regraft.report import Report
 from regraft.state.editor_state import EditorState
@@ -16,10 +17,6 @@ from regraft.state.locking import hear_idle_interrupts
 from regraft.widget.messages import ProfileView, ShrinkRequest, TaskRequest, TaskView
 from regraft.widget.state_views import profile_view, report_of
 from regraft.widget.watching import Watching
-
-
-class _Cancelled(BaseException):
-    """Repair would take an `Exception` for a failure of the user's layers, and go on."""
 
 
 class _Measured(NamedTuple):
@@ -96,20 +93,19 @@ class Tasks:
 
     def _run(self, task: TaskView) -> None:
         def advance(done: float, what: str) -> None:
-            if self._cancelled.is_set():
-                raise _Cancelled
             self._latest = {**task, "done": round(float(done), 3), "what": what}
             self._listener(False)
 
         ended: TaskView = {**task, "state": "ended"}
         atexit.register(self.stop)  # TensorFlow aborts if the interpreter ends in the middle of an operation.
         try:
-            if (request := task["request"])["type"] == "profile":
-                self._measure(advance)
-            else:
-                report = self._shrink(request, advance)
-                ended["preview"] = report_of(report) if request["preview"] else None
-        except _Cancelled:
+            with cancelled_when(self._cancelled.is_set):
+                if (request := task["request"])["type"] == "profile":
+                    self._measure(advance)
+                else:
+                    report = self._shrink(request, advance)
+                    ended["preview"] = report_of(report) if request["preview"] else None
+        except Cancelled:
             pass
         except EditError as refusal:
             ended["error"] = str(refusal)

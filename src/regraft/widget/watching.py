@@ -12,6 +12,7 @@ from regraft.graph.shapes import CheckedGraph
 from regraft.insight.inspector import Inspector
 from regraft.insight.pictures import Picture
 from regraft.insight.predictions import Outcome
+from regraft.model.cancelling import raise_if_cancelled
 from regraft.model.variables import checksums
 from regraft.state.editor_state import EditorState
 from regraft.widget.messages import (
@@ -30,6 +31,7 @@ _LIGHT_LAYERS, _LIGHT_FLOPS = 60, 2e7
 _EXPECTED_VIEW = ""
 _SHARES = {"outcome": 0.012, "inside": 0.008, "activations": 0.005, "pictures": 0.005, "memory": 0.0005}
 """Of the time, while training runs."""
+_Topics = dict[str, tuple[object, Callable[[], Insight | Outcome]]]
 
 
 class TimeShare:
@@ -121,26 +123,35 @@ class Watching:
 
     def look(self, paced: bool) -> None:
         """Brings the insights up to date. If `paced`, one that is only older than the weights waits until it is due."""
-        # Stop and Cancel would queue behind a request that waits to look.
-        if not self._watches or self._state.run.progress.compiling or self.is_suspended:
+        if not self._watches or self.is_suspended:
             return
         self.follow_weights()
-        stamp = self.stamp
-        for topic, (wanted, see) in self._on_screen().items():
-            if self._seen.get(topic) == (wanted, stamp) or (paced and self._shares[topic].wait):
-                continue
-            with self._shares[topic].spending():
-                try:
-                    insight = see()
-                except Exception as error:  # The user's layers run here, and a picture must not end training.
-                    logging.getLogger("regraft").debug("Could not look at the model", exc_info=True)
-                    insight = Insight(reason=f"Could not look: {cause_of(error)}")
-            self._seen[topic], self.insights[topic] = (wanted, stamp), {**insight, "version": stamp[0]}
+        if not self._outdated(paced):
+            return
+        with self._state.locked():  # Once for all, or a step would come between each two.
+            stamp = self.stamp
+            for topic, (wanted, see) in self._outdated(paced).items():
+                raise_if_cancelled()
+                with self._shares[topic].spending():
+                    try:
+                        insight = see()
+                    except Exception as error:  # The user's layers run here, and a picture must not end training.
+                        logging.getLogger("regraft").debug("Could not look at the model", exc_info=True)
+                        insight = Insight(reason=f"Could not look: {cause_of(error)}")
+                self._seen[topic], self.insights[topic] = (wanted, stamp), {**insight, "version": stamp[0]}
 
     def forget(self) -> None:
         self._inspector.forget()
 
-    def _on_screen(self) -> dict[str, tuple[object, Callable[[], Insight | Outcome]]]:
+    def _outdated(self, paced: bool) -> _Topics:
+        stamp = self.stamp
+        return {
+            topic: (wanted, see)
+            for topic, (wanted, see) in self._on_screen().items()
+            if self._seen.get(topic) != (wanted, stamp) and not (paced and self._shares[topic].wait)
+        }
+
+    def _on_screen(self) -> _Topics:
         """For each topic that is on screen, what is asked of it and how to get that. The latest view has its way."""
         watches = list(self._watches.values())
         modes: dict[str, dict[str, None]] = {}
@@ -150,9 +161,7 @@ class Watching:
         row = watches[-1]["row"] if watches else 0
         inside = list(dict.fromkeys(watch["inside"] for watch in watches if watch["inside"] is not None))
         outputs = [watch["outcome"] for watch in watches if watch["outcome"] is not None]
-        wanted: dict[str, tuple[object, Callable[[], Insight | Outcome]]] = {
-            "memory": (self._state.checkpoints.version, self._memory)
-        }
+        wanted: _Topics = {"memory": (self._state.checkpoints.version, self._memory)}
         if outputs:
             wanted["outcome"] = (outputs[-1], lambda: self._inspector.outcome(outputs[-1]))
         if inside:
@@ -167,7 +176,8 @@ class Watching:
             )
         if shown:
             wanted["pictures"] = (shown, lambda: self._pictures(shown))
-        self._seen = {topic: seen for topic, seen in self._seen.items() if topic in wanted}
+        for topic in _SHARES.keys() - wanted.keys():
+            self._seen.pop(topic, None)
         return wanted
 
     def _memory(self) -> MemoryInsight:
