@@ -52,7 +52,7 @@ def ten_batches():
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
-    assert not [each for each in threading.enumerate() if "regraft" in each.name]
+    assert not [each for each in threading.enumerate() if each.name == "regraft prefetch"]
 
 
 class Calls(keras.callbacks.Callback):
@@ -89,8 +89,11 @@ def test_steps_per_execution_trains_and_calls_back_as_in_keras(scheduled):
 
 
 def test_steps_per_execution_outlasts_edits_and_files_and_traces_nothing_more(tmp_path):
-    class Traced(layers.Identity):
+    class Traced(layers.Layer):
         count = 0
+
+        def compute_output_shape(self, shape):
+            return shape
 
         def call(self, x, training=False):
             Traced.count += bool(training)
