@@ -6,13 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from regraft.backend.interface import StepFunction
+from regraft.backend.tf_steps import call_options, called_with
 
 
 class StepLoop:
     """A graph that calls a traced step on each batch of a stack, and gives the last logs. No model is traced again."""
 
     def __init__(self, step: StepFunction) -> None:
-        self._step = step
+        self._step, self._options = step, call_options()
         self._by_specs: dict[Hashable, Any] = {}
 
     def __call__(self, stack: Any, rows_vary: bool) -> Mapping[str, Any]:
@@ -23,7 +24,8 @@ class StepLoop:
         specs = _of_tensors(spec_of_batch, stack)
         if (key := tuple(tf.nest.flatten(specs))) not in self._by_specs:
             self._by_specs[key] = self._traced(specs, rows_vary)
-        return dict(self._by_specs[key](stack))
+        with called_with(self._options):
+            return dict(self._by_specs[key](stack))
 
     def _traced(self, specs: Any, rows_vary: bool) -> Any:
         step = tf.function(lambda batch: self._step(batch, rows_vary), autograph=False).get_concrete_function(specs)

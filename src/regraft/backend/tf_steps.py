@@ -52,7 +52,7 @@ class GraphStep(TracedStep):
         finally:
             op_callbacks.remove_op_callback(callback)
         between_operations()
-        with _called_with(trace.options), suppress(tf.errors.OpError):  # The first step meets it again.
+        with called_with(trace.options), suppress(tf.errors.OpError):  # The first step meets it again.
             if self._jit_compile:
                 _run_on_other_variables(trace.function, _tensors_in(batch), captured)
             elif len(self._traces) > known:
@@ -65,7 +65,7 @@ class GraphStep(TracedStep):
     def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
         batch = as_tensors(batch)
         trace, captured = self._by_shapes.get(signature(batch)) or self._trace_for(batch, rows_vary)
-        with _called_with(trace.options):
+        with called_with(trace.options):
             logs: Mapping[str, Any] = trace.function._call_flat(_tensors_in(batch), captured)
         return logs
 
@@ -79,7 +79,7 @@ class GraphStep(TracedStep):
             for each in alike[-1:]:  # A size that has varied once will do so again.
                 specs = [a.most_specific_common_supertype([b]) or a for a, b in zip(specs, each.specs, strict=True)]
             function = self._traced(tf.nest.map_structure(lambda part: part is not None, batch), specs)
-            self._traces.append(trace := _Trace(function, layout, specs, _call_options()))
+            self._traces.append(trace := _Trace(function, layout, specs, call_options()))
         if len(self._by_shapes) == _MOST_SHAPES:
             self._by_shapes.clear()
         found = self._by_shapes[signature(batch)] = trace, self._captured(trace)
@@ -138,7 +138,7 @@ def _created_eagerly(create: Callable[..., Any], **settings: Any) -> Any:
         return default_variable_creator_v2(**settings)
 
 
-def _call_options() -> Any:
+def call_options() -> Any:
     """Without Grappler on a CPU, where it takes longer than the trace and the step gains nothing.
 
     Elsewhere it chooses the layout of images, and whoever has set one of its options means it to run.
@@ -153,7 +153,7 @@ def _call_options() -> Any:
 
 
 @contextmanager
-def _called_with(options: Any) -> Iterator[None]:
+def called_with(options: Any) -> Iterator[None]:
     """They are this thread's alone, unlike those of `tf.config.optimizer`."""
     eager = context.context()
     before, eager.function_call_options = eager.function_call_options, options

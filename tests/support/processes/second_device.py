@@ -133,6 +133,29 @@ def case_the_watch_and_the_check_can_fail():
         assert_in_place(editor)
 
 
+def case_batches_are_put_on_the_device_ahead_of_their_steps():
+    editor, devices = opened(batch_size=2), set()
+    editor.compile(steps_per_execution=2)
+    with first_device_left_alone():
+        editor.fit(verbose=0)
+    assert_in_place(editor)
+    if ON_JAX:
+        return
+
+    class Watching(keras.Sequential):
+        def train_step(self, data):
+            devices.update(map(number_of, data))
+            return super().train_step(data)
+
+    with keras.device("cpu:1"):
+        model = Watching([keras.Input((6,)), layers.Dense(1)])
+        model.compile("sgd", "mse", run_eagerly=True)
+    dataset = tf.data.Dataset.from_tensor_slices((X, X[:, :1])).batch(4)
+    assert number_of(next(iter(dataset))[0]) == 0
+    Editor(model, dataset).fit(verbose=0)
+    assert devices == {1}
+
+
 def case_edits_training_and_undo_stay_on_the_device():
     with first_device_left_alone():
         editor = opened()
