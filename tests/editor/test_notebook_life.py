@@ -217,6 +217,7 @@ def test_training_outlives_its_page_and_the_next_page_can_interrupt_it(kernel):
     state = kernel.hear(lambda content: "_esm" in content.get("data", {}).get("state", {}))["data"]["state"]
     assert state["_progress"]["state"] == "training" and '"first"' in state["config"]
     kernel.ask(comm, "rename", name="first", to="renamed")
+    kernel.ask(comm, "select", names=[])  # Unlike the edit's, its answer comes before the kernel is idle again.
     kernel.hear(lambda content: content.get("execution_state") == "idle")
     kernel.manager.interrupt_kernel()
     assert "interrupted" in kernel.hear_progress("idle")["error"]
