@@ -1,8 +1,9 @@
 """Whether edits stay on the device. Run it with `python benchmarks/gpu_check.py`, on any backend and device.
 
 Across a series of edits it checks that kept weights keep their buffers, that no weight crosses to the host, and that
-memory returns to its level. It then makes the same edits through NumPy, where each check must fail. It exits with 1 if
-a check fails or its control does not.
+memory returns to its level. It then makes the same edits through NumPy, where each check must fail. On TensorFlow it
+also looks up each operation on a whole weight among the kernels for a GPU, which needs none. It exits with 1 if a check
+fails or its control does not.
 """
 
 import argparse
@@ -19,13 +20,17 @@ import keras
 import numpy as np
 import probes
 
-from regraft import Editor
+from regraft import Editor, sync
 from regraft.backend import backend
-from regraft.model.internals import state_of
+from regraft.insight.layer_views import spread_of
+from regraft.model.internals import state_of, store_value
+from regraft.model.variables import SnapshotValue, all_within_range, checksums, copy_of, distance
 
 MIB = 2**20
 HIDDEN, ROWS = 6, 256
 SHARE = 0.01  # Of the weights' bytes. One hidden kernel is a sixth of them.
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+OTHER_DTYPES = ("int8", "uint8", "uint32", "int64", "bool")  # TensorFlow keeps an int32 variable on the host anyway.
 
 Plan = dict[str, int]
 """The hidden layers' widths, by name."""
@@ -182,6 +187,56 @@ def memory(subject: Subject, edits: list[Edit], device: str) -> Finding:
     return returns, f"{', '.join(f'{level / MIB:.1f}' for level in levels)} MiB in use after each round"
 
 
+def use_whole_weights(subject: Regraft, edits: list[Edit]) -> None:
+    """All that an editor does with them, and then the steps that those are made of, in each dtype."""
+    editor = subject.editor
+    subject.use_data(True)
+    editor.checkpoint("before")
+    for edit in edits:
+        subject.edit(edit)
+    subject.train()
+    editor.checkpoint("after")
+    editor.rewind("before")
+    sync(editor, editor.fork(), tau=0.5)
+    kernel = subject.model.get_layer("hidden_0").kernel
+    for dtype in FLOATS + OTHER_DTYPES:
+        one = keras.Variable(np.ones((max(kernel.shape[0], 129), kernel.shape[1])), dtype=dtype, trainable=False)
+        other, snapshot = copy_of(one), SnapshotValue.of(one)
+        snapshot.equals(other)
+        distance([(snapshot, snapshot)])
+        checksums([one])
+        spread_of(backend.read(one))
+        backend.gather(backend.read(one), np.arange(kernel.shape[1]), 1)
+        for tau in (0.5, 1.0):
+            backend.blender(store_value)([one], [other], tau)
+        if dtype in FLOATS:
+            all_within_range([one])
+
+
+def gpu_kernels(work: Callable[[], Any], width: int) -> Finding:
+    with probes.KernelWatch(width**2 // 2) as watch:
+        work()
+    found = "; ".join(sorted(watch.faults)) or f"{len(watch.seen)} kinds of operation, all in the GPU's memory"
+    return bool(watch.seen) and not watch.faults, found
+
+
+def kernel_controls(width: int) -> dict[str, Callable[[], Any]]:
+    """One has a kernel that works on the host, and the other has none."""
+    as_int32, as_int8 = (keras.ops.ones((width, width), dtype) for dtype in ("int32", "int8"))
+    return {
+        "comparing as int32": lambda: keras.ops.equal(as_int32, as_int32),
+        "gathering int8": lambda: keras.ops.take(as_int8, [0], axis=0),
+    }
+
+
+def show(title: str, ours: Finding, controls: dict[str, Finding]) -> bool:
+    """Returns whether regraft passed and no control did."""
+    print(f"\n{title}\n  {'ok    ' if ours[0] else 'FAILED'}  regraft: {ours[1]}")
+    for name, (missed, seen) in controls.items():
+        print(f"  {'MISSED' if missed else 'caught'}  {name}: {seen}")
+    return ours[0] and not any(missed for missed, _ in controls.values())
+
+
 def milliseconds(subject: Subject, edits: list[Edit], rounds: int) -> list[float]:
     """Each edit's median, until the new model's weights are ready on the device."""
     subject.use_data(False)
@@ -218,10 +273,17 @@ def run(width: int, rounds: int) -> bool:
         if leaks:  # With nothing kept on the device for undo, all memory that is not given back is a leak.
             ours.editor.close()
             ours = Regraft(model, data, cache_bytes=0)
-        (passed, seen), (missed, control) = check(ours), check(RoundTrip(model, leaks))
-        all_well &= passed and not missed
-        print(f"\n{title}\n  {'ok    ' if passed else 'FAILED'}  regraft: {seen}")
-        print(f"  {'MISSED' if missed else 'caught'}  NumPy round trip{', old models held' * leaks}: {control}")
+        control = f"NumPy round trip{', old models held' * leaks}"
+        all_well &= show(title, check(ours), {control: check(RoundTrip(model, leaks))})
+
+    title = "Operations on whole weights have GPU kernels"
+    if probes.gpu_kernels():
+        found = gpu_kernels(lambda: use_whole_weights(Regraft(model, data), edits), width)
+        all_well &= show(
+            title, found, {name: gpu_kernels(work, width) for name, work in kernel_controls(width).items()}
+        )
+    else:
+        print(f"\n{title}\n  Not checked. That takes a TensorFlow that was built for CUDA.")
 
     if rounds:
         timed = Regraft(model, data), RoundTrip(model, leaks=False)

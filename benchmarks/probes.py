@@ -1,11 +1,13 @@
 """Asking each backend where its buffers are, how much memory it uses, and what it sends to the host."""
 
 import ctypes
+import functools
 import gc
+import math
 import platform
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 from unittest import mock
 
@@ -104,10 +106,7 @@ class HostWatch(ExitStack):
         for owner, name in ways:
             self.enter_context(mock.patch.object(owner, name, self._watched(getattr(owner, name))))
         if BACKEND == "tensorflow" and self._device != "cpu:0":
-            from tensorflow.python.framework import op_callbacks
-
-            op_callbacks.add_op_callback(self._after_operation)
-            self.callback(op_callbacks.remove_op_callback, self._after_operation)
+            self.enter_context(_after_each_operation(self._after_operation))
         return self
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,3 +138,92 @@ class HostWatch(ExitStack):
                 some = array[:: max(1, len(array) // (16 * SAMPLE)) | 1]
                 distinct = np.unique(some[some != 0])
                 self.crossings.append((array.nbytes, distinct[:: max(1, len(distinct) // SAMPLE)]))
+
+
+@contextmanager
+def _after_each_operation(callback: Callable[..., None]) -> Iterator[None]:
+    """For each operation that TensorFlow runs or traces on this thread."""
+    from tensorflow.python.framework import op_callbacks
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+@functools.cache
+def gpu_kernels() -> dict[str, list[Any]]:
+    """By operation. TensorFlow's builds for CUDA register them on a machine with no GPU too. Others have none."""
+    if BACKEND != "tensorflow":
+        return {}
+    from tensorflow.python.framework import kernels
+
+    registered, found = kernels.get_all_registered_kernels().kernel, {}
+    for device in ("GPU", "DEFAULT"):  # In the order in which TensorFlow looks.
+        for each in registered:
+            if each.device_type == device and not each.label:
+                found.setdefault(each.op, []).append(each)
+        if "MatMul" not in found:
+            return {}
+    return found
+
+
+class KernelWatch(ExitStack):
+    """Looks up each operation on a tensor of at least `size` values among TensorFlow's kernels for a GPU.
+
+    One whose kernel keeps an argument in the host's memory still says that its outputs are on the GPU.
+
+    Attributes:
+        seen: Each such operation, with its dtypes.
+        faults: Those that would bring such a tensor to the host, and why.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+        self.faults: set[str] = set()
+        self._size = size
+
+    def __enter__(self) -> Self:
+        self.enter_context(_after_each_operation(self._look_up))
+        return self
+
+    def _look_up(self, kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        from tensorflow.python.framework import op_def_registry
+
+        if (definition := op_def_registry.get(kind.decode() if isinstance(kind, bytes) else kind)) is None:
+            return  # A traced function, whose operations were seen when it was traced.
+        arguments = [*_by_argument(definition.input_arg, inputs), *_by_argument(definition.output_arg, outputs or ())]
+        if not (large := {argument.name for argument, tensor in arguments if self._is_large(tensor)}):
+            return
+        dtypes = {argument.type_attr: tensor.dtype for argument, tensor in arguments if argument.type_attr}
+        self.seen.add(name := f"{definition.name}({', '.join(each.name for each in dtypes.values())})")
+        kernel = next((each for each in gpu_kernels().get(definition.name, ()) if _takes(each, dtypes)), None)
+        if kernel is None:
+            self.faults.add(f"{name} has no GPU kernel")
+        elif large.intersection(kernel.host_memory_arg):
+            self.faults.add(f"{name} works in host memory")
+
+    def _is_large(self, tensor: Any) -> bool:
+        """What a trace reads from a variable's handle has no known shape. What has open sizes is a batch."""
+        if tensor.dtype in (LIBRARY.resource, LIBRARY.variant):
+            return False
+        return tensor.shape.rank is None or math.prod(each or 0 for each in tensor.shape) >= self._size
+
+
+def _by_argument(arguments: Any, values: Any) -> Iterator[tuple[Any, Any]]:
+    """Each tensor with the argument of the operation that it is given as. Calls and data sets take lists of any."""
+    if any(each.type_list_attr for each in arguments):
+        return
+    lists = sum(bool(each.number_attr) for each in arguments)
+    length = (len(values) - len(arguments) + lists) // max(lists, 1)
+    spread = [each for each in arguments for _ in range(length if each.number_attr else 1)]
+    for argument, value in zip(spread, values, strict=False):
+        if LIBRARY.is_tensor(value):
+            yield argument, value
+
+
+def _takes(kernel: Any, dtypes: dict[str, Any]) -> bool:
+    constraints = (each for each in kernel.constraint if each.name in dtypes)
+    return all(dtypes[each.name].as_datatype_enum in each.allowed_values.list.type for each in constraints)

@@ -151,11 +151,8 @@ class Backend(ABC):
         """For variables whose shapes and dtypes are the same at every call. It holds on to none of them."""
 
     @abstractmethod
-    def bitcast(self, tensor: Any, dtype: str) -> Any:
-        """The same bits as another dtype of the same size."""
-
-    def are_equal(self, one: Any, other: Any) -> bool:
-        return bool((one == other).all())
+    def have_same_bits(self, one: Any, other: Any) -> bool:
+        """For tensors of one shape and dtype. As floats, 0.0 would equal -0.0, and NaN nothing."""
 
     def to_numpy(self, tensor: Any) -> Any:
         return keras.ops.convert_to_numpy(tensor)

@@ -54,8 +54,10 @@ class JaxBackend(Backend):
     def blender(self, store: Store) -> Blend:
         return partial(_blend, store)
 
-    def bitcast(self, tensor: Any, dtype: str) -> Any:
-        return tensor.view(dtype)
+    def have_same_bits(self, one: Any, other: Any) -> bool:
+        if keras.backend.is_float_dtype(one.dtype.name):
+            one, other = (each.view(f"int{8 * each.dtype.itemsize}") for each in (one, other))
+        return bool((one == other).all())
 
     def fetch(self, tensors: Sequence[Any]) -> list[Any]:
         return list(jax.device_get(tensors))

@@ -98,11 +98,11 @@ class TensorFlowBackend(Backend):
     def blender(self, store: Store) -> Blend:
         return _TracedBlend()
 
-    def bitcast(self, tensor: Any, dtype: str) -> Any:
-        return tf.bitcast(tensor, dtype)
-
-    def are_equal(self, one: Any, other: Any) -> bool:
-        return bool(tf.reduce_all(one == other))
+    def have_same_bits(self, one: Any, other: Any) -> bool:
+        """Unsigned, since a GPU's kernels for int32 work in the host's memory."""
+        if one.dtype.is_floating or one.dtype.is_integer:
+            one, other = (tf.bitcast(each, f"uint{8 * each.dtype.size}") for each in (one, other))
+        return bool(tf.reduce_all(tf.equal(one, other)))
 
     def to_numpy(self, tensor: Any) -> Any:
         return tensor.numpy()
@@ -114,6 +114,9 @@ class TensorFlowBackend(Backend):
 
     def gather(self, tensor: Any, index: Any, axis: int) -> Any:
         """Keras' operations spend several times as long on their arguments as on a small weight."""
+        dtype = tf.as_dtype(tensor.dtype)
+        if dtype.is_integer and dtype not in (tf.int32, tf.int64):  # A GPU has no kernel for the others.
+            return tf.cast(self.gather(tf.cast(tensor, "int64" if dtype.size > 2 else "float32"), index, axis), dtype)
         return tf.raw_ops.GatherV2(params=tensor, indices=index, axis=axis)
 
     def absolute_sum(self, variable: Any) -> Any:

@@ -40,8 +40,10 @@ class TorchBackend(Backend):
     def blender(self, store: Store) -> Blend:
         return _blend
 
-    def bitcast(self, tensor: Any, dtype: str) -> Any:
-        return tensor.detach().view(getattr(torch, dtype))
+    def have_same_bits(self, one: Any, other: Any) -> bool:
+        if one.is_floating_point():
+            one, other = (each.view(getattr(torch, f"int{8 * each.element_size()}")) for each in (one, other))
+        return bool(torch.equal(one, other))
 
     def no_gradients(self) -> Scope:
         scope: Scope = torch.no_grad()
@@ -74,28 +76,44 @@ class TorchBackend(Backend):
 
         return keras.tree.map_structure(tensor, batch)
 
-    @contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        # PyTorch lists those of the GPUs only once CUDA is in use, so this does not start it.
-        generators = (torch.default_generator, *torch.cuda.default_generators)
-        states = [(each.set_state, each.get_state()) for each in generators]
-        if torch.backends.mps.is_available():
-            states.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
-        try:
-            yield
-        finally:
-            for restore, state in states:
-                restore(state)
+    def generators_kept(self) -> Scope:
+        # PyTorch lists those of the GPUs only once CUDA or XPU is in use, so this starts neither.
+        generators = [torch.default_generator, *torch.cuda.default_generators, *torch.xpu.default_generators]
+        return _states_kept([*generators, _generator_of("mps:0")] if torch.backends.mps.is_available() else generators)
 
     @contextmanager
     def seeded(self, device: str, seed: int) -> Iterator[None]:
-        kind, _, index = device.partition(":")
-        generator = torch.cuda.default_generators[int(index)] if kind == "gpu" else torch.default_generator
-        state = generator.get_state()
-        generator.manual_seed(seed)
-        try:
+        generator = _generator_of(device)
+        with _states_kept([generator]):
+            generator.manual_seed(seed)
             yield
-        finally:
+
+
+def _generator_of(device: str) -> Any:
+    """The one from which operations on that device draw."""
+    kind, _, index = device.partition(":")
+    if kind == "mps":
+        return _AppleGenerator()
+    if kind in ("gpu", "xpu"):
+        return (torch.cuda if kind == "gpu" else torch.xpu).default_generators[int(index)]
+    return torch.default_generator
+
+
+class _AppleGenerator:
+    """PyTorch has functions for the generator of Apple's GPU, and does not hand it out."""
+
+    def __init__(self) -> None:
+        mps = torch.mps
+        self.get_state, self.set_state, self.manual_seed = mps.get_rng_state, mps.set_rng_state, mps.manual_seed
+
+
+@contextmanager
+def _states_kept(generators: Sequence[Any]) -> Iterator[None]:
+    states = [each.get_state() for each in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
 
 

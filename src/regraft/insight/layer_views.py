@@ -87,7 +87,7 @@ def _no_spread() -> Spread:
     return Spread(histogram=None, mean=None, std=None)
 
 
-def _spread_of(tensor: Any) -> Spread:
+def spread_of(tensor: Any) -> Spread:
     """Of the values that are finite."""
     return _on_host(fetch(tensor)) if is_small(tensor) else _on_device(tensor)
 
@@ -116,7 +116,8 @@ def _on_device(tensor: Any) -> Spread:
     low, high = _edges(least, most)
     bins = ops.cast(ops.clip((values - low) * (_BINS / (high - low)), 0, _BINS - 1), "int32")
     mean, std = fetch(ops.stack([ops.mean(values), ops.std(values)]))
-    return _spread(low, high, fetch(ops.bincount(bins, minlength=_BINS)), mean, std)
+    counts = ops.segment_sum(ops.ones_like(values), bins, _BINS)  # TensorFlow's `bincount` takes them to the host.
+    return _spread(low, high, fetch(counts), mean, std)
 
 
 def _edges(least: float, most: float) -> tuple[float, float]:
@@ -150,7 +151,7 @@ def weight_views(index: LayerIndex, path: str, size: int) -> list[WeightView]:
         picture, spread = None, _no_spread()
         if position < _MOST_SHOWN and _can_be_shown(place):
             tensor = _tensor(index, place)
-            picture, spread = _picture(place, tensor, size), _spread_of(tensor)
+            picture, spread = _picture(place, tensor, size), spread_of(tensor)
         name = place.path.removeprefix(f"{path}/")
         views.append(WeightView(name=name, shape=list(map(int, place.spec.shape)), picture=picture, **spread))
     return views

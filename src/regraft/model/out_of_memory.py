@@ -1,6 +1,7 @@
 """Telling that the device's memory has run out, freeing what dropped models hold, and trying again."""
 
 import gc
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,8 +10,24 @@ from regraft.errors import EditError, cause_of
 
 T = TypeVar("T")
 _TYPES = ("ResourceExhaustedError", "OutOfMemoryError")
-# JAX, and PyTorch on the CPU and on Apple's GPUs, have no type for it.
-_WORDS = ("RESOURCE_EXHAUSTED", "out of memory", "Out of memory", "can't allocate memory", "not enough memory")
+# TensorFlow's other types for it. JAX, and PyTorch outside CUDA's allocator, raise a RuntimeError.
+_VAGUE_TYPES = ("InternalError", "UnknownError", "NotFoundError")
+_WORDS = re.compile(
+    "|".join(
+        (
+            r"RESOURCE_EXHAUSTED|OOM when allocating",
+            r"(CUDA|CUDA error:|CUDA driver error:|HIP|HIP error:|XPU|MPS backend) out of memory",
+            r"Out of memory (while trying to allocate|allocating)",
+            r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc",
+            r"Dst tensor is not initialized",  # There was no room for a copy to the device.
+            # The libraries allocate for themselves, as in CUBLAS_STATUS_ALLOC_FAILED and CUDA_ERROR_OUT_OF_MEMORY.
+            r"\b[A-Z]+_[A-Z_]*(ALLOC_FAILED|ALLOCATION_FAILED|OUT_OF_(DEVICE_)?MEMORY)\b",
+            r"Failed to allocate (\d+ bytes|request for|scratch|work ?space)",
+            # cuDNN found no room to start or to work in, and only the log says why.
+            r"Failed to get convolution algorithm|Unable to find a valid cuDNN algorithm",
+        )
+    )
+)
 # Dropped models are cycles, which hold their variables until a full collection. That takes about 300 ms.
 _BEFORE_A_TRACE, _AT_THE_LATEST = 24, 48
 _edits = 0
@@ -21,15 +38,20 @@ def out_of_memory_in(error: BaseException) -> BaseException | None:
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
-        if isinstance(cause, MemoryError) or type(cause).__name__ in _TYPES:
-            return cause
-        if isinstance(cause, RuntimeError) and any(words in str(cause) for words in _WORDS):
-            return cause
-        if type(cause) is ValueError and str(cause).startswith(_WORDS[0]):
+        if _says_out_of_memory(cause):
             return cause
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
     return None
+
+
+def _says_out_of_memory(error: BaseException) -> bool:
+    kind = type(error)
+    if isinstance(error, MemoryError) or kind.__name__ in _TYPES:
+        return True
+    if kind is ValueError:  # JAX, from an eager operation
+        return str(error).startswith("RESOURCE_EXHAUSTED")
+    return (isinstance(error, RuntimeError) or kind.__name__ in _VAGUE_TYPES) and bool(_WORDS.search(str(error)))
 
 
 def count_edit() -> None:
@@ -58,17 +80,17 @@ class OutOfMemoryRetry:
 
         One of several workers may not retry: the others would not repeat their side of what it does.
         """
-        self._device, self._clear, self._may_retry = device, clear, may_retry
+        self._device, self._clear, self.may_retry = device, clear, may_retry
 
     def attempt(self, work: Callable[[], T]) -> T:
         """`work` must leave nothing changed when it fails. Of attempts within each other, the outermost tries again."""
-        if not self._may_retry:
+        if not self.may_retry:
             return work()
-        self._may_retry = False
+        self.may_retry = False
         try:
             return self._twice(work)
         finally:
-            self._may_retry = True
+            self.may_retry = True
 
     def free_memory(self) -> None:
         """Not within an `except`, whose traceback holds what the failed work had allocated."""

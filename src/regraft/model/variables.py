@@ -23,6 +23,7 @@ from regraft.model.internals import (
     has_value,
     held_value,
     initializer_of,
+    layers_within,
     own_variables,
     random_states,
     saved_children,
@@ -39,6 +40,7 @@ Slices = tuple[slice, ...]
 _SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 _ZEROS = keras.initializers.Zeros()
 _SAMPLED_VALUES = 4096
+_MOST_PIECES = 8
 _DEEPEST_CONTAINER = 4
 # Up to this many values, moving them all is quicker than one operation that picks some.
 SMALL = 2**14
@@ -130,6 +132,11 @@ def describe_parts(layer: Any) -> Parts:
 def variables_of(layer: Any) -> dict[str, Any]:
     """A layer's weights and state."""
     return {path: part for path, part in parts_of(layer).items() if isinstance(part, keras.Variable)}
+
+
+def running_states(model: Any) -> list[Any]:
+    """Those of all the stateful RNNs in it."""
+    return [each for layer in layers_within(model) for each in _running_states(layer)]
 
 
 def _running_states(layer: Any) -> list[Any]:
@@ -368,15 +375,29 @@ def all_within_range(variables: Sequence[Any]) -> bool:
 
 
 def checksums(variables: Sequence[Any]) -> bytes:
-    """Two sums for each variable, on the device. That of all values shows a change, and a weighted one a new order."""
-    ops, sums = keras.ops, []
-    for variable in (each for each in variables if has_value(each) and each.dtype != "string"):
-        with backend.beside(variable):
-            values = ops.cast(ops.reshape(variable.value, (-1,)), "float32")
-            sample = values[:: 1 + values.shape[0] // _SAMPLED_VALUES]
-            weighted = sample * ops.arange(sample.shape[0], dtype="float32")
-            sums.append(ops.convert_to_numpy(ops.stack([ops.sum(values), ops.sum(weighted)])))
-    return np.array(sums).tobytes()
+    """Eight bytes for each variable that holds numbers. They are worked out on the device, and fetched together."""
+    if not (variables := [each for each in variables if has_value(each) and each.dtype != "string"]):
+        return b""
+    sums = [each for variable in variables for each in _two_sums(variable)]
+    with backend.beside(variables[0]):
+        return bytes(backend.to_numpy(keras.ops.stack(sums)).tobytes())
+
+
+def _two_sums(variable: Any) -> tuple[Any, Any]:
+    """That of all values shows a change, and a weighted one a new order.
+
+    A narrow dtype would round a change away, so they are in float32, which takes a piece of the variable at a time.
+    """
+    ops, size = keras.ops, math.prod(variable.shape)
+    with backend.beside(variable):
+        values = ops.reshape(backend.tensor_of(variable), (-1,))
+        if variable.dtype == "float32":
+            total = ops.sum(values)
+        else:
+            step = max(_SAMPLED_VALUES, math.ceil(size / _MOST_PIECES))
+            total = sum(ops.sum(ops.cast(values[at : at + step], "float32")) for at in range(0, size or 1, step))
+        sample = ops.cast(values[:: 1 + size // _SAMPLED_VALUES], "float32")
+        return total, ops.sum(sample * ops.arange(sample.shape[0], dtype="float32"))
 
 
 def is_small(tensor: Any) -> bool:
@@ -447,7 +468,8 @@ class SnapshotValue:
     def equals(self, variable: Any) -> bool:
         if (tuple(variable.shape), variable.dtype) != (self.shape, self.dtype):
             return False
-        return backend.are_equal(_bits(self.tensor(), self.dtype), _bits(variable.value, self.dtype))
+        with backend.beside(variable):
+            return backend.have_same_bits(self.tensor(), backend.tensor_of(variable))
 
 
 def distance(pairs: list[tuple[SnapshotValue, SnapshotValue]]) -> float:
@@ -465,8 +487,3 @@ def distance(pairs: list[tuple[SnapshotValue, SnapshotValue]]) -> float:
             gap += float(keras.ops.sum(keras.ops.square(second - first)))
             length += float(keras.ops.sum(keras.ops.square(first)))
     return math.sqrt(gap / length) if length else math.inf if gap else 0.0
-
-
-def _bits(value: Any, dtype: str) -> Any:
-    """As floats, 0.0 would equal -0.0, and NaN nothing."""
-    return backend.bitcast(value, f"int{8 * np.dtype(dtype).itemsize}") if "float" in dtype else value
