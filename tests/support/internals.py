@@ -24,7 +24,7 @@ from regraft.repair import graph_match, identity_start
 from regraft.state import locking
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
-from regraft.training import rollback, time_left
+from regraft.training import rollback, step_retry, time_left
 from regraft.weights import array_files, weight_cache
 from regraft.widget import editor_widget
 
@@ -155,6 +155,10 @@ def waits_for_the_lock(editor, thread):
 
 def set_seconds_between_rollback_points(seconds):
     rollback.SECONDS_BETWEEN_SNAPSHOTS = seconds
+
+
+def keep_one_execution_for_repeating(monkeypatch):
+    monkeypatch.setattr(step_retry, "_MOST_VALUES_KEPT", 1)
 
 
 def batch_losses(editor, name):

@@ -1,7 +1,7 @@
 """Snapshots of an editor, the checkpoints that are made of them, and their budget."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -205,9 +205,9 @@ class Checkpoints:
                 self.weight_snapshots.remember(revision, checkpoint.snapshot.weights)
                 self.add(checkpoint)
 
-    def clear_device(self) -> None:
-        """Takes them off the device, and the cache too."""
-        self._cache.clear_device([part for each in self._snapshots() for part in each.parts()])
+    def clear_device(self, others: Iterable[SnapshotValue]) -> None:
+        """Takes them off the device, and the cache and the `others` too."""
+        self._cache.clear_device([*(part for each in self._snapshots() for part in each.parts()), *others])
         self._set(self._all)
 
     def keep_to_budget(self) -> None:

@@ -44,6 +44,7 @@ from regraft.state.journal import (
 )
 from regraft.state.locking import StateLock, hear_idle_interrupts, indivisible, raise_held, uninterrupted
 from regraft.state.plan import PROGRESS, Event, PendingEdits, Plan, changed_traits, title_of
+from regraft.state.rollback_values import RollbackValues
 from regraft.state.run_control import Progress, RunControl
 from regraft.state.traces import Traces
 from regraft.state.training_state import CallbackNotes, TrainingState
@@ -61,7 +62,7 @@ class Memory:
 
     Attributes:
         live_bytes: The model's weights.
-        cached_bytes: What is kept for undo and checkpoints.
+        cached_bytes: What is kept for undo and checkpoints and, during training, against NaN.
         optimizer_bytes: The optimizer's state.
         device: The device's name, such as `"gpu:0"`.
     """
@@ -105,6 +106,7 @@ class EditorState:
         self.pending: PendingEdits | None = None
         self.last_report: Report | None = None
         self.run = RunControl(self.lock)
+        self.rollback_values = RollbackValues()
         self.traces = Traces(self.lock, self._tell_of_traces)
         weakref.finalize(self, self.traces.clear)
         self.memory_retry = OutOfMemoryRetry(context.device, self._clear_device, not context.has_several_workers)
@@ -459,7 +461,7 @@ class EditorState:
             self.optimizers.gather(self._owners())
             optimizer_bytes = sum(each.counter_bytes for each in self.optimizers)
             optimizer_bytes += sum(weight.slot_bytes for weight in self.revision.tags)
-            cached = self.cache.cached_bytes + self.checkpoints.device_bytes
+            cached = self.cache.cached_bytes + self.checkpoints.device_bytes + self.rollback_values.device_bytes
             return Memory(self.revision.live_bytes, cached, optimizer_bytes, self.context.device)
 
     def _build_and_compile(self) -> BuiltModel:
@@ -515,7 +517,9 @@ class EditorState:
 
     def _clear_device(self) -> None:
         self._compiled_steps.clear()
-        self.checkpoints.clear_device()
+        self.traces.clear()
+        self.rollback_values.on_host = self.run.is_running
+        self.checkpoints.clear_device(self.rollback_values)
 
     def _owners(self) -> Owners:
         return [(weight.variable, weight) for weight in self.revision.tags]

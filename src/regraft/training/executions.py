@@ -23,6 +23,11 @@ class StepCall(NamedTuple):
     data: Batch
     batches: Sequence[Batch]
 
+    @staticmethod
+    def of(batches: Sequence[Batch]) -> "StepCall":
+        """With its data where the batches are."""
+        return StepCall(_stacked(batches), batches)
+
     @property
     def is_stacked(self) -> bool:
         return len(self.batches) > 1

@@ -31,12 +31,14 @@ from regraft.state.journal import FitRecord, Moment, Unwritten
 from regraft.state.learning_rate import has_run_down
 from regraft.state.locking import SECONDS_BETWEEN_LOOKS, indivisible, interruptible
 from regraft.state.plan import PROGRESS
+from regraft.state.rollback_values import RollbackValues
 from regraft.state.run_control import RunControl
 from regraft.training.callbacks import Backups, CallbackRuns
 from regraft.training.executions import StepCall
 from regraft.training.prefetch import Prefetch, prefetching
 from regraft.training.rollback import Rollback
 from regraft.training.second_moments import size_second_moments
+from regraft.training.step_retry import StepRetry
 from regraft.training.teacher import Teacher
 from regraft.training.time_left import TimeLeft
 from regraft.training.tracing import unfinished_trace
@@ -57,7 +59,8 @@ class _ModelInTraining:
         self._state = state
         self.stepper = state.stepper()
         self.version = state.model_version
-        self.rollback = Rollback(self.stepper.model, state.optimizers)
+        self.rollback = Rollback(state, self.stepper.model)
+        self.retry = StepRetry(state, self.stepper.model, self.rollback)
         self.steps_per_execution = state.compile_settings.steps_per_execution
         self.shapes_run: dict[StepKind, set[Hashable]] = defaultdict(set)
 
@@ -73,7 +76,7 @@ class _ModelInTraining:
         state, stepper = self._state, self.stepper
         compiled = partial(stepper.train, batch, rows_vary, targets, stacked=stacked)
         if not self.rollback.has_snapshot:
-            size_second_moments(stepper, state.optimizers, state.revision.tags, compiled)
+            size_second_moments(state, stepper, compiled)
         return compiled()
 
 
@@ -129,6 +132,7 @@ class TrainingLoop:
                 self._state.traces.end_run()
                 self._journal.looping_on = None
                 self._history.end_pass()
+                self._state.rollback_values = RollbackValues()
                 control.end(reason)
             self._state.publish(PROGRESS)
 
@@ -274,20 +278,16 @@ class TrainingLoop:
             state.memory_retry.attempt(self._take_automatic_checkpoints)
         if not rollback.has_snapshot or rollback.is_due(math.ceil(start.batch / current.steps_per_execution)):
             self._check_weights(current)
-            rollback.keep(start.epoch, start.batch)
-        number = self._history.batches_done
+            current.retry.keep_copy(start.epoch, start.batch)
+        rows = self._batch_losses.rows + sum(map(rows_in, batches))
         try:
-            for call in calls:
-                with state.context.training(number):
-                    logs = self._train_step(current, call)
-                number += len(call.batches)
+            run = partial(self._train_calls, current, rows)
+            logs, counts = current.retry.train(run, calls, self._history.batches_done, self._warn)
         except BaseException:
-            if number > self._history.batches_done or call.is_stacked:
+            if len(batches) > 1:
                 with self._journal.listening():
                     self._journal.add(Unwritten("An execution failed here, and may have trained some of its batches."))
             raise
-        rows = self._batch_losses.rows + sum(map(rows_in, batches))
-        logs, counts = current.stepper.read(logs, rows)
         losses = current.stepper.losses_in(logs)
         for name, loss in losses.items():
             if not math.isfinite(loss):
@@ -306,6 +306,16 @@ class TrainingLoop:
         targets = self._teacher.targets(batch, raw_batch(batch)) if self._teacher else None
         return StepInput("train", packed, self._data.batches.rows_vary, targets)
 
+    def _train_calls(
+        self, current: _ModelInTraining, rows: int, calls: Sequence[StepCall], number: int
+    ) -> tuple[Logs, dict[str, float]]:
+        """A device that works ahead may fail only when the logs are read."""
+        for call in calls:
+            with self._state.context.training(number):
+                logs = self._train_step(current, call)
+            number += len(call.batches)
+        return current.stepper.read(logs, rows)
+
     def _train_step(self, current: _ModelInTraining, call: StepCall) -> Logs:
         given = self._train_input(call)
         with current.rollback.during_step():
@@ -315,10 +325,13 @@ class TrainingLoop:
         return StepInput("test", self._state.compile_settings.for_step(call.data, batches.source), batches.rows_vary)
 
     def _test_steps(self, current: _ModelInTraining, batches: EpochBatches, calls: Sequence[StepCall]) -> Logs:
-        for call in calls:
-            given = self._test_input(batches, call)
-            logs = current.stepper.test(given.batch, given.rows_vary, stacked=call.is_stacked)
-        return fetched(logs)
+        def run() -> Logs:
+            for call in calls:
+                given = self._test_input(batches, call)
+                logs = current.stepper.test(given.batch, given.rows_vary, stacked=call.is_stacked)
+            return fetched(logs)
+
+        return current.retry.test(run)
 
     def _execute(
         self,

@@ -14,6 +14,7 @@ from regraft.backend import backend
 from regraft.model.internals import SECOND_MOMENT, SECOND_MOMENTS, inner_optimizer, state_of
 from regraft.model.optimizers import step_count
 from regraft.model.steps import Stepper
+from regraft.state.editor_state import EditorState
 from regraft.training.rollback import Rollback
 from regraft.weights.optimizer_set import OptimizerSet
 from regraft.weights.weight_cache import Weight
@@ -22,11 +23,10 @@ _MOST_OVER_THE_BATCH = 10
 """How far a guess may stay above the first batch's mean square, since that batch may be an easy one."""
 
 
-def size_second_moments(
-    stepper: Stepper, optimizers: OptimizerSet, weights: Iterable[Weight], step: Callable[[], object]
-) -> None:
+def size_second_moments(state: EditorState, stepper: Stepper, step: Callable[[], object]) -> None:
     """Brings the second moments that are only a guess to what a new Adam would go by. `step` trains one batch."""
-    if not (guessed := _guessed(optimizers, weights)):
+    optimizers = state.optimizers
+    if not (guessed := _guessed(optimizers, state.revision.tags)):
         return
     found: dict[tuple[int, int], tuple[Any, dict[str, Any], Any]] = {}
 
@@ -36,7 +36,7 @@ def size_second_moments(
                 found[id(optimizer), key] = optimizer, slots, backend.read(slot := slots[SECOND_MOMENT])
                 slot.assign(ops.zeros(slot.shape, slot.dtype))
 
-    rollback = Rollback(stepper.model, optimizers)
+    rollback = Rollback(state, stepper.model)
     rollback.keep(0, 0)
     try:
         with rollback.during_step(), optimizers.watched(empty), stepper.own_metrics():

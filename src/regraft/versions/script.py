@@ -280,6 +280,7 @@ def _callback(hooks: dict[Moment, list[str]]) -> list[str]:
         return []
     begun, trained, ended = [], [], []
     for (epoch, batch, has_ended), lines in hooks.items():
+        lines = [*lines, "pass"] if all(line.startswith("#") for line in lines) else lines
         if has_ended:
             ended += [f"if epoch + 1 == {epoch + 1}:", *indented(lines)]
         elif batch:
