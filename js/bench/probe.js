@@ -9,7 +9,8 @@
       super(...given);
       this.addEventListener("message", ({ data, timeStamp }) => {
         messages.push({ at: timeStamp, size: data.byteLength ?? data.length });
-        if (awaited?.id && (data.byteLength ?? data.length) < 5000 && textOf(data).includes(awaited.id)) awaited.heard();
+        if (awaited?.id && (data.byteLength ?? data.length) < 5000 && textOf(data).includes(awaited.id))
+          awaited.heard();
       });
     }
     send(data) {

@@ -2,7 +2,9 @@
 
 import type { ControlView, Json, ObjectSetting, Request, ShapeView } from "./kernel/messages";
 
-export const formatCount = (count: number) => count.toLocaleString("en-US");
+// `toLocaleString` would make a formatter for each number, which takes longer than drawing the layer.
+const COUNTS = new Intl.NumberFormat("en-US");
+export const formatCount = (count: number) => COUNTS.format(count);
 
 type Others = (number | null)[];
 

@@ -218,26 +218,52 @@ def test_an_edit_during_a_pause_is_answered_where_messages_are_lost(lossy):
     expect(lossy.root.get_by_role("alert")).to_contain_text('Cannot update "first"')
 
 
-def test_while_keras_traces_the_page_says_what_it_waits_for(notebook, lab, view):
-    gate, status = lab.folder / secrets.token_hex(4), view.root.locator(".regraft-status")
+@contextmanager
+def traces_held_open(notebook):
+    """`held` has the threads that are in the middle of one."""
     notebook.run(
-        "def slow_to_trace(y_true, y_pred):\n"
-        f"    while editor.widget._progress['compiling'] and not pathlib.Path({gate.name!r}).exists():\n"
-        "        time.sleep(0.02)\n"
-        "    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)\n"
-        "editor.compile(loss=slow_to_trace)"
+        "released, held, dense_call = threading.Event(), [], layers.Dense.call\n"
+        "def held_call(self, inputs, training=None):\n"
+        "    if threading.current_thread().name == 'regraft trace':\n"
+        "        held.append(threading.current_thread()), released.wait()\n"
+        "    return dense_call(self, inputs, training)\n"
+        "layers.Dense.call = held_call"
     )
-    view.button("Train").click()
     try:
-        expect(status).to_contain_text("Compiling…")
-        view.button("Stop").click()
-        expect(status).to_contain_text("Stopping…")
-        view.delete("second")
-        view.keep_picture("compiling")
+        yield
     finally:
-        gate.touch()
-    view.expect_layers(*WITHOUT_SECOND)
-    view.expect_state("idle")
+        notebook.run("layers.Dense.call = dense_call; released.set()")
+
+
+def test_during_a_trace_the_page_says_that_it_is_compiling_and_everything_is_answered(notebook, view):
+    compiling = view.root.get_by_text("Compiling…")
+    with traces_held_open(notebook):
+        view.delete("second")
+        notebook.until("held")
+        expect(compiling).to_be_visible()
+        view.expect_state("idle")
+        view.keep_picture("compiling while idle")
+        for button, state in (("Train", "training"), ("Pause", "paused"), ("Train", "training")):
+            view.button(button).click()
+            view.expect_state(state)
+            expect(compiling).to_be_visible()
+        view.layer("first").click()
+        notebook.until("editor.selected == ('first',)")
+        expect(view.field("Importance of each unit")).to_be_visible()
+        view.field("units to keep").fill("4")
+        expect(view.root.locator(".regraft-outlook")).to_contain_text("→")
+        view.open("Inside")
+        expect(view.root.get_by_role("tabpanel").locator("canvas").first).to_be_visible()
+        view.keep_picture("compiling while training")
+        view.button("Undo").click()
+        view.expect_layers(*POINTS_LAYERS)
+        view.delete("first")
+        view.expect_layers("point", "second", "out")
+        view.button("Stop").click()
+        view.expect_state("idle")
+        assert notebook.value("(held[0].is_alive(), int(editor.optimizer.iterations))") == (True, 0)
+    expect(compiling).to_have_count(0)
+    view.train(1, 1)
 
 
 def test_after_edits_from_both_sides_during_training_the_page_shows_the_kernels_layers(notebook, view):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from regraft.backend.interface import StepKind
+from regraft.model.cancelling import Cancelled
 from regraft.state.locking import StateLock
 
 _SECONDS_BEFORE_AHEAD = 0.1
@@ -21,10 +22,6 @@ _NEVER = 2**31 - 1
 _running: set["Trace"] = set()
 _counting = threading.Lock()
 _full_collection_threshold: list[int] = []
-
-
-class _Cancelled(BaseException):
-    """No `except Exception` of Keras' or of the user's holds it up."""
 
 
 class Trace:
@@ -75,7 +72,7 @@ class Trace:
             tell()
             with _no_full_collection():
                 work(self._give_way)
-        except (Exception, _Cancelled):  # A step that fails is traced again on the model itself, for the user to see.
+        except (Exception, Cancelled):  # A step that fails is traced again on the model itself, for the user to see.
             self.failed = True
         finally:
             was_at_work, self.is_at_work = self.is_at_work, False
@@ -91,7 +88,7 @@ class Trace:
         while not self._is_cancelled and condition():
             time.sleep(_SECONDS_ASLEEP)
         if self._is_cancelled:
-            raise _Cancelled
+            raise Cancelled
 
 
 class Traces:
