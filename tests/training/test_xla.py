@@ -6,6 +6,7 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+from counting import Counting
 from keras import layers
 from models import values
 
@@ -166,3 +167,58 @@ def test_a_teacher_beyond_xla_teaches(attach_gpu):
     on_cpu = taught()
     attach_gpu()
     assert_same_weights(taught(), on_cpu)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What XLA has compiled: it does so once for each function and the shapes that it is called with."""
+    from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+
+    found, call = set(), ConcreteFunction._call_flat
+
+    def noting(function, tensors, captured_inputs):
+        is_run = all(hasattr(each, "numpy") for each in tensors)
+        if is_run and "_XlaMustCompile" in function.function_def.attr and function._attrs["_XlaMustCompile"]:
+            found.add((function.name, *(tuple(each.shape) for each in tensors)))
+        return call(function, tensors, captured_inputs)
+
+    monkeypatch.setattr(ConcreteFunction, "_call_flat", noting)
+    return found
+
+
+class Checked(layers.BatchNormalization):
+    """Without XLA, which skips assertions, it fails after it has moved its statistics."""
+
+    def call(self, x, training=False):
+        import tensorflow as tf
+
+        y = super().call(x, training=training)
+        tf.debugging.Assert(tf.reduce_any(tf.math.is_nan(self.moving_mean.value)), ["no"])
+        return y
+
+
+@on_tensorflow
+@pytest.mark.parametrize(
+    ("layer", "rows"),
+    [(layers.BatchNormalization, [5, 5]), (lambda: layers.Dropout(0.5, seed=1), [2, 5, 5]), (Checked, [2, 2, 5, 5])],
+    ids=["statistics", "random", "only with XLA"],
+)
+def test_a_short_batch_is_compiled_only_where_it_must_be(layer, rows, compiled):
+    stock = net(layer(), jit_compile=True, metrics=["mae"])
+    editor = Editor(stock, (X, Y), validation_data=(X[:7], Y[:7]), batch_size=5)
+    editor.rename("first", "renamed")
+    history = editor.fit(epochs=2, shuffle=False, verbose=0)
+    editor.evaluate()
+    assert sorted(shape[0] for _, shape, _ in compiled) == rows
+    wanted = stock.fit(X, Y, 5, epochs=2, validation_data=(X[:7], Y[:7]), shuffle=False, verbose=0).history
+    assert_same_weights(editor.model, stock, atol=1e-5)
+    for name, scores in wanted.items():
+        assert history[name] == pytest.approx(scores, rel=1e-4)
+
+
+@on_tensorflow
+def test_going_without_xla_needs_no_other_trace(attach_gpu):
+    attach_gpu()
+    editor, before = Editor(net(BEYOND_XLA["nearest"](), Counting()), (X, Y), batch_size=5), Counting.traces
+    editor.fit(epochs=2, verbose=0)
+    assert (editor.model.jit_compile, Counting.traces - before) == (False, 1)

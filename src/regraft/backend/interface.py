@@ -20,8 +20,8 @@ Store = Callable[[Any, Any], None]
 Blend = Callable[[Sequence[Any], Sequence[Any], Any], None]
 """Takes sources (variables or their values), targets and `tau`, and moves each target that share of the way."""
 
-StepFunction = Callable[[Any, bool], Mapping[str, Any]]
-"""Takes a batch and whether its number of rows may vary, and gives the logs as tensors."""
+StepFunction = Callable[[Any, int | None], Mapping[str, Any]]
+"""Takes a batch and, if the number of rows may vary, that of a full one, and gives the logs as tensors."""
 
 TensorFunction = Callable[[Sequence[Any]], list[Any]]
 
@@ -39,15 +39,19 @@ class TracedStep(ABC):
     def is_prepared(self, batch: Any) -> bool: ...
 
     @abstractmethod
-    def prepare(self, batch: Any, rows_vary: bool, between_operations: Callable[[], None]) -> None:
+    def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
         """Traces and compiles it for such a batch, and changes no variable. `between_operations` may wait or raise."""
 
     @abstractmethod
     def bind(self, model: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
         """From now on it steps `model`, of which its own is a copy. `pairs` are their variables, the copy's first."""
 
+    def leave_xla(self) -> bool:
+        """From now on it runs its traces without XLA, if it can, and says whether it does."""
+        return False
+
     @abstractmethod
-    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]: ...
+    def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]: ...
 
 
 class Backend(ABC):

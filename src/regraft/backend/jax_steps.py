@@ -24,7 +24,7 @@ class StatelessStep(TracedStep):
     def is_prepared(self, batch: Any) -> bool:
         return _signature(batch) in self._prepared
 
-    def prepare(self, batch: Any, rows_vary: bool, between_operations: Callable[[], None]) -> None:
+    def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
         self._specs = self._specs or jax.tree.map(_spec_of, self._state())
         lowered = self._function.lower(self._specs, batch)
         between_operations()
@@ -37,7 +37,7 @@ class StatelessStep(TracedStep):
                 self._store(own, _spec_of(other.value))
         self._model = model
 
-    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+    def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]:
         logs, state = jax.block_until_ready(self._function(self._state(), batch))  # A failure may show only now.
         for group, values in zip(self._groups(), state, strict=True):
             for variable, value in zip(group, values, strict=True):

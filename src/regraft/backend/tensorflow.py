@@ -177,7 +177,7 @@ class TensorFlowBackend(Backend):
         if is_stock and self.compiles_steps(model):
             return GraphStep(model, kind)
         of_keras = getattr(model, f"{kind}_function")
-        return lambda batch, rows_vary: of_keras([batch])
+        return lambda batch, full_rows: of_keras([batch])
 
     def same_storage(self, value: Any) -> Any:
         """A `tf.Variable` has its own note of whether a tape watches it."""

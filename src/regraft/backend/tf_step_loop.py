@@ -16,19 +16,19 @@ class StepLoop:
         self._step, self._options = step, call_options()
         self._by_specs: dict[Hashable, Any] = {}
 
-    def __call__(self, stack: Any, rows_vary: bool) -> Mapping[str, Any]:
+    def __call__(self, stack: Any, full_rows: int | None) -> Mapping[str, Any]:
         def spec_of_batch(part: Any) -> Any:
             rows, *rest = part.shape[1:]
-            return tf.TensorSpec((None if rows_vary else rows, *rest), part.dtype)
+            return tf.TensorSpec((None if full_rows else rows, *rest), part.dtype)
 
         specs = _of_tensors(spec_of_batch, stack)
         if (key := tuple(tf.nest.flatten(specs))) not in self._by_specs:
-            self._by_specs[key] = self._traced(specs, rows_vary)
+            self._by_specs[key] = self._traced(specs, full_rows)
         with called_with(self._options):
             return dict(self._by_specs[key](stack))
 
-    def _traced(self, specs: Any, rows_vary: bool) -> Any:
-        step = tf.function(lambda batch: self._step(batch, rows_vary), autograph=False).get_concrete_function(specs)
+    def _traced(self, specs: Any, full_rows: int | None) -> Any:
+        step = tf.function(lambda batch: self._step(batch, full_rows), autograph=False).get_concrete_function(specs)
 
         def loop(stack: Any) -> Any:
             def body(index: Any, _: Any) -> Any:

@@ -13,6 +13,7 @@ from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 from regraft.backend.interface import StepKind, TracedStep
+from regraft.backend.tf_xla import WithoutXla
 
 _MOST_SHAPES = 64
 
@@ -24,6 +25,7 @@ class _Trace(NamedTuple):
     layout: tuple[Any, ...]
     specs: Sequence[Any]
     options: Any
+    without_xla: WithoutXla
 
 
 class GraphStep(TracedStep):
@@ -41,45 +43,56 @@ class GraphStep(TracedStep):
     def is_prepared(self, batch: Any) -> bool:
         return signature(batch) in self._by_shapes
 
-    def prepare(self, batch: Any, rows_vary: bool, between_operations: Callable[[], None]) -> None:
+    def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
         def callback(*_: Any, **__: Any) -> None:
             between_operations()
 
         batch, known = as_tensors(batch), len(self._traces)
         op_callbacks.add_op_callback(callback)
         try:
-            trace, captured = self._trace_for(batch, rows_vary)
+            trace, captured = self._trace_for(batch, full_rows)
         finally:
             op_callbacks.remove_op_callback(callback)
         between_operations()
         with called_with(trace.options), suppress(tf.errors.OpError):  # The first step meets it again.
-            if self._jit_compile:
-                _run_on_other_variables(trace.function, _tensors_in(batch), captured)
-            elif len(self._traces) > known:
-                _instantiate(trace.function, [*_tensors_in(batch), *captured])
+            tensors = _tensors_in(batch)
+            if self._jit_compile and not trace.without_xla.serves(tensors, full_rows):
+                with suppress(tf.errors.OpError):  # Then it may have to go without.
+                    return _run_on_other_variables(trace.function, tensors, captured)
+            if self._jit_compile or len(self._traces) > known:
+                function = trace.without_xla.function if self._jit_compile else trace.function
+                _instantiate(function, [*tensors, *captured])
+
+    def leave_xla(self) -> bool:
+        self._jit_compile = False
+        self._traces = [each._replace(function=each.without_xla.function) for each in self._traces]
+        self._by_shapes.clear()
+        return True
 
     def bind(self, model: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
         self._handles = {id(own.value.handle): other.value.handle for own, other in pairs}
         self._by_shapes = {key: (trace, self._captured(trace)) for key, (trace, _) in self._by_shapes.items()}
 
-    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+    def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]:
         batch = as_tensors(batch)
-        trace, captured = self._by_shapes.get(signature(batch)) or self._trace_for(batch, rows_vary)
+        trace, captured = self._by_shapes.get(signature(batch)) or self._trace_for(batch, full_rows)
+        tensors, logs = _tensors_in(batch), None
         with called_with(trace.options):
-            logs: Mapping[str, Any] = trace.function._call_flat(_tensors_in(batch), captured)
-        return logs
+            if self._jit_compile and trace.without_xla.serves(tensors, full_rows):
+                logs = trace.without_xla.attempt(tensors, captured)
+            return trace.function._call_flat(tensors, captured) if logs is None else logs
 
-    def _trace_for(self, batch: Any, rows_vary: bool) -> tuple[_Trace, list[Any]]:
+    def _trace_for(self, batch: Any, full_rows: int | None) -> tuple[_Trace, list[Any]]:
         parts = [(path, part) for path, part in keras.tree.flatten_with_path(batch) if part is not None]
-        specs = [_spec_of(part, rows_vary) for part in tf.nest.flatten(batch) if part is not None]
-        layout = tuple((path, type(_spec_of(part, False)), part.dtype, part.shape.rank) for path, part in parts)
+        specs = [_spec_of(part, full_rows) for part in tf.nest.flatten(batch) if part is not None]
+        layout = tuple((path, type(_spec_of(part, None)), part.dtype, part.shape.rank) for path, part in parts)
         alike = [each for each in self._traces if each.layout == layout]
         trace = next((each for each in alike if all(map(tf.TypeSpec.is_subtype_of, specs, each.specs))), None)
         if trace is None:
             for each in alike[-1:]:  # A size that has varied once will do so again.
                 specs = [a.most_specific_common_supertype([b]) or a for a, b in zip(specs, each.specs, strict=True)]
             function = self._traced(tf.nest.map_structure(lambda part: part is not None, batch), specs)
-            self._traces.append(trace := _Trace(function, layout, specs, call_options()))
+            self._traces.append(trace := _Trace(function, layout, specs, call_options(), WithoutXla(function)))
         if len(self._by_shapes) == _MOST_SHAPES:
             self._by_shapes.clear()
         found = self._by_shapes[signature(batch)] = trace, self._captured(trace)
@@ -120,10 +133,10 @@ def signature(batch: Any) -> Hashable:
     return tuple((path, of(part)) for path, part in keras.tree.flatten_with_path(batch))
 
 
-def _spec_of(part: Any, rows_vary: bool) -> Any:
+def _spec_of(part: Any, full_rows: int | None) -> Any:
     if not isinstance(part, tf.Tensor):
         return tf.type_spec_from_value(part)
-    return tf.TensorSpec((None, *part.shape[1:]) if rows_vary and part.shape.rank else part.shape, part.dtype)
+    return tf.TensorSpec((None, *part.shape[1:]) if full_rows and part.shape.rank else part.shape, part.dtype)
 
 
 def _tensors_in(batch: Any) -> list[Any]:

@@ -61,7 +61,7 @@ class TorchBackend(Backend):
     def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
         of_keras = getattr(model, f"{kind}_function")
 
-        def step(batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+        def step(batch: Any, full_rows: int | None) -> Mapping[str, Any]:
             model.train(kind == "train")
             return dict(of_keras([self.as_tensors(batch)]))
 

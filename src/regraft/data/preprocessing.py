@@ -133,8 +133,8 @@ class PreprocessedSource:
     def batch_count(self, batch_size: int) -> int | None:
         return self.raw.batch_count(batch_size)
 
-    def rows_vary(self, batch_size: int) -> bool:
-        return self.raw.rows_vary(batch_size)
+    def full_rows(self, batch_size: int) -> int | None:
+        return self.raw.full_rows(batch_size)
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         for raw in self.raw.batches(batch_size, shuffle):

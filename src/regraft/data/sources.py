@@ -205,8 +205,8 @@ class Source(Protocol):
 
     def batch_count(self, batch_size: int) -> int | None: ...
 
-    def rows_vary(self, batch_size: int) -> bool:
-        """Whether its batches may differ in their number of rows."""
+    def full_rows(self, batch_size: int) -> int | None:
+        """The rows of a full batch, if others may have another number."""
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         """One pass over the data."""
@@ -251,8 +251,8 @@ class Arrays:
     def batch_count(self, batch_size: int) -> int:
         return math.ceil(self.rows / batch_size)
 
-    def rows_vary(self, batch_size: int) -> bool:
-        return self.rows > batch_size and self.rows % batch_size > 0
+    def full_rows(self, batch_size: int) -> int | None:
+        return batch_size if self.rows > batch_size and self.rows % batch_size else None
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         order = None if shuffle is None else shuffle.permutation(self.rows)
@@ -348,9 +348,10 @@ class _Stream(_Batches):
     def batch_count(self, batch_size: int) -> int | None:
         return None if self.endless else datasets.batch_count(self._stream)
 
-    def rows_vary(self, batch_size: int) -> bool:
+    def full_rows(self, batch_size: int) -> int | None:
         specs = keras.tree.flatten(getattr(self._stream, "element_spec", None))
-        return not any(getattr(spec, "shape", None) and spec.shape.rank and spec.shape[0] for spec in specs)
+        is_fixed = any(getattr(spec, "shape", None) and spec.shape.rank and spec.shape[0] for spec in specs)
+        return None if is_fixed else rows_in(self.sample)
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         begun, self._begun = self._begun, None
@@ -392,8 +393,8 @@ class OneShot(_Batches):
     def batch_count(self, batch_size: int) -> None:
         return None
 
-    def rows_vary(self, batch_size: int) -> bool:
-        return True
+    def full_rows(self, batch_size: int) -> int | None:
+        return rows_in(self.sample)
 
     def batches(self, batch_size: int, shuffle: np.random.Generator | None) -> Iterator[Batch]:
         try:
@@ -488,7 +489,7 @@ class EpochBatches:
         self.source = source
         self.batch_size = batch_size
         self.length = steps or source.batch_count(batch_size)
-        self.rows_vary = source.rows_vary(batch_size)
+        self.full_rows = source.full_rows(batch_size)
         self._steps = steps
         self._rest: Iterator[Batch] = iter(())
 

@@ -37,11 +37,12 @@ def _has_answer_of_auto(model: Any) -> bool:
     return bool(model.jit_compile == (not model.run_eagerly and auto_jit_compile(model)))
 
 
-def with_xla_fallback(model: Any, kind: str, run: Callable[[], T]) -> T:
+def with_xla_fallback(model: Any, kind: str, run: Callable[[], T], between: Callable[[], None] = lambda: None) -> T:
     """Runs one batch, and under "auto" once more without XLA if that fails. What XLA fails to compile changes nothing.
 
     `run` must use the model's `train_function`, `test_function` or `predict_function` as it is then, by `kind`. XLA's
     errors have no type or words in common, so any error in the graph counts. If XLA is not to blame, it comes again.
+    `between` is called before the second run.
     """
     try:
         return run()
@@ -58,6 +59,7 @@ def with_xla_fallback(model: Any, kind: str, run: Callable[[], T]) -> T:
         vars(model)[f"{each}_function"] = None
     model.jit_compile = False
     try:
+        between()
         result = run()
     except BaseException:
         vars(model)[f"{kind}_function"] = None

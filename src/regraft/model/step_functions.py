@@ -28,11 +28,11 @@ StepKey = tuple[StepKind, tuple[TaughtOutput, ...]]
 
 
 class StepInput(NamedTuple):
-    """What one step is given. `rows_vary` says whether other batches of its data may have more rows or fewer."""
+    """What one step is given. `full_rows` are those of a full batch, if batches of its data may differ in theirs."""
 
     kind: StepKind
     batch: Any
-    rows_vary: bool = False
+    full_rows: int | None = None
     targets: TeacherTargets | None = None
 
     @property
@@ -82,11 +82,15 @@ class ModelStep:
 
     def prepare(self, given: StepInput, between_operations: Callable[[], None]) -> None:
         with self._in_use():
-            self.traced.prepare(given.data, given.rows_vary, between_operations)
+            self.traced.prepare(given.data, given.full_rows, between_operations)
 
-    def __call__(self, data: Any, rows_vary: bool) -> Mapping[str, Any]:
+    def __call__(self, data: Any, full_rows: int | None) -> Mapping[str, Any]:
         with self._in_use():
-            return self._function(data, rows_vary)
+            return self._function(data, full_rows)
+
+    def leave_xla(self) -> bool:
+        """Whether it goes on without XLA. Otherwise a new one must."""
+        return isinstance(self._function, TracedStep) and self._function.leave_xla()
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -107,7 +111,7 @@ class _ReplicaStep:
         self._has_targets = has_targets
         self._function: Any = None
 
-    def __call__(self, batch: Any, rows_vary: bool) -> Mapping[str, Any]:
+    def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]:
         """`batch` is the whole of it, on every worker. The logs are the same on every worker."""
         batch = backend.as_tensors(batch)
         rows, replicas = row_count(batch), self._strategy.num_replicas_in_sync

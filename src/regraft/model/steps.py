@@ -87,21 +87,29 @@ class Stepper:
         return kind == "test" or not self._rate or rate_variable(inner_optimizer(model.optimizer)) is not None
 
     def train(
-        self, batch: Any, rows_vary: bool = False, targets: TeacherTargets | None = None, *, stacked: bool = False
+        self, batch: Any, full_rows: int | None = None, targets: TeacherTargets | None = None, *, stacked: bool = False
     ) -> Logs:
         """The logs stay on the device until they are `fetched`, as those of `test` do."""
-        given = StepInput("train", batch, rows_vary, targets)
-        return with_xla_fallback(self.model, "train", partial(self._run, given, stacked))
+        return self._run_with_xla_fallback(StepInput("train", batch, full_rows, targets), stacked)
 
-    def test(self, batch: Any, rows_vary: bool = False, *, stacked: bool = False) -> Logs:
-        return with_xla_fallback(self.model, "test", partial(self._run, StepInput("test", batch, rows_vary), stacked))
+    def test(self, batch: Any, full_rows: int | None = None, *, stacked: bool = False) -> Logs:
+        return self._run_with_xla_fallback(StepInput("test", batch, full_rows), stacked)
+
+    def _run_with_xla_fallback(self, given: StepInput, stacked: bool) -> Logs:
+        function = self._function(given)
+
+        def keep_trace() -> None:
+            self._loops.pop(given.kind, None)
+            self.set_function(given, function if function.leave_xla() else None)
+
+        return with_xla_fallback(self.model, given.kind, partial(self._run, given, stacked), keep_trace)
 
     def _run(self, given: StepInput, stacked: bool) -> Logs:
         function, kind = self._function(given), given.kind
         if stacked and (kind not in self._loops or self._loops[kind][0] is not function):
             self._loops[kind] = function, backend.step_loop(function)
         with self.rate_in_effect() if kind == "train" else nullcontext():
-            return dict((self._loops[kind][1] if stacked else function)(given.data, given.rows_vary))
+            return dict((self._loops[kind][1] if stacked else function)(given.data, given.full_rows))
 
     def totals(self, logs: Logs) -> Logs:
         """What Keras reports of an epoch whose last step gave `logs`. A step of the user's may give that batch's."""

@@ -48,9 +48,10 @@ def evaluate(state: EditorState, data: Any) -> Logs:
         state.infer_from(state.sample or source.sample)
         stepper, logs = state.stepper(), {}
         with state.context.active(), stepper.own_metrics(), running_on_data():
-            for batch in finite_batches(EpochBatches(source, state.batch_size, steps), state, "the data"):
+            batches = EpochBatches(source, state.batch_size, steps)
+            for batch in finite_batches(batches, state, "the data"):
                 raise_held()
-                logs = stepper.test(state.compile_settings.for_step(batch, source))
+                logs = stepper.test(state.compile_settings.for_step(batch, source), batches.full_rows)
             logs = stepper.totals(logs)
         if not logs:
             raise EditError("the data has run out. A generator can be read only once.")

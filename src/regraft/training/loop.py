@@ -64,17 +64,17 @@ class _ModelInTraining:
         self.steps_per_execution = state.compile_settings.steps_per_execution
         self.shapes_run: dict[StepKind, set[Hashable]] = defaultdict(set)
 
-    def train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
+    def train(self, batch: Any, full_rows: int | None, targets: TeacherTargets | None, stacked: bool) -> Logs:
         """`rollback` must have been given its first copy."""
         try:
-            return self._train(batch, rows_vary, targets, stacked)
+            return self._train(batch, full_rows, targets, stacked)
         except TeacherUnused:
             self.rollback.restore()
             raise
 
-    def _train(self, batch: Any, rows_vary: bool, targets: TeacherTargets | None, stacked: bool) -> Logs:
+    def _train(self, batch: Any, full_rows: int | None, targets: TeacherTargets | None, stacked: bool) -> Logs:
         state, stepper = self._state, self.stepper
-        compiled = partial(stepper.train, batch, rows_vary, targets, stacked=stacked)
+        compiled = partial(stepper.train, batch, full_rows, targets, stacked=stacked)
         if not self.rollback.has_snapshot:
             size_second_moments(state, stepper, compiled)
         return compiled()
@@ -304,7 +304,7 @@ class TrainingLoop:
     def _train_input(self, call: StepCall) -> StepInput:
         packed, batch = self._state.compile_settings.for_step(call.data, self._data.batches.source), call.batches[0]
         targets = self._teacher.targets(batch, raw_batch(batch)) if self._teacher else None
-        return StepInput("train", packed, self._data.batches.rows_vary, targets)
+        return StepInput("train", packed, self._data.batches.full_rows, targets)
 
     def _train_calls(
         self, current: _ModelInTraining, rows: int, calls: Sequence[StepCall], number: int
@@ -319,16 +319,16 @@ class TrainingLoop:
     def _train_step(self, current: _ModelInTraining, call: StepCall) -> Logs:
         given = self._train_input(call)
         with current.rollback.during_step():
-            return current.train(given.batch, given.rows_vary, given.targets, call.is_stacked)
+            return current.train(given.batch, given.full_rows, given.targets, call.is_stacked)
 
     def _test_input(self, batches: EpochBatches, call: StepCall) -> StepInput:
-        return StepInput("test", self._state.compile_settings.for_step(call.data, batches.source), batches.rows_vary)
+        return StepInput("test", self._state.compile_settings.for_step(call.data, batches.source), batches.full_rows)
 
     def _test_steps(self, current: _ModelInTraining, batches: EpochBatches, calls: Sequence[StepCall]) -> Logs:
         def run() -> Logs:
             for call in calls:
                 given = self._test_input(batches, call)
-                logs = current.stepper.test(given.batch, given.rows_vary, stacked=call.is_stacked)
+                logs = current.stepper.test(given.batch, given.full_rows, stacked=call.is_stacked)
             return fetched(logs)
 
         return current.retry.test(run)

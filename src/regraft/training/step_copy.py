@@ -142,7 +142,7 @@ class StepCopy:
 
 def _form_of(given: StepInput) -> object:
     parts = keras.tree.flatten_with_path(given.data)
-    return given.key, given.rows_vary, [(path, part is None or (tuple(part.shape), part.dtype)) for path, part in parts]
+    return given.key, given.full_rows, [(path, part is None or (tuple(part.shape), part.dtype)) for path, part in parts]
 
 
 def _paired_variables(copy: Any, model: Any) -> list[tuple[Any, Any]] | None:

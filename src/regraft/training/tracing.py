@@ -89,7 +89,7 @@ def _next_inputs(state: EditorState) -> Iterator[StepInput]:
             if kind == "train" and options.class_weight is not None:
                 batch = reweighted(batch, weights_by_class(batch.y, options.class_weight))
             batch = Batch(*backend.batch_to_device(tuple(batch), state.context.device))
-            yield StepInput(kind, state.compile_settings.for_step(batch, source), source.rows_vary(size))
+            yield StepInput(kind, state.compile_settings.for_step(batch, source), source.full_rows(size))
 
 
 def _like_first_batch(source: Source, batch_size: int) -> Batch | None:
