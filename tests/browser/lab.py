@@ -175,7 +175,7 @@ class Notebook:
         """Runs code in the kernel, and returns a literal that it works out afterwards.
 
         It goes over the page's own connection. On a second one it could overtake a gesture made before it. As a
-        cell does, it waits for the gestures that wait for a training step.
+        cell does, it waits for the page's requests that are still under way.
         """
         code = f"get_ipython().events.trigger('pre_run_cell', None)\n{code}"
         request = {"code": code, "silent": True, "user_expressions": {"value": f"repr({value})"}}

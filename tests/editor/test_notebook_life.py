@@ -207,6 +207,22 @@ def test_predict_during_training_gives_the_outputs_of_the_weights_between_two_ba
     assert first < second < third
 
 
+def test_a_cell_that_seeds_numpy_is_not_disturbed_by_a_preview_from_a_widget_in_a_box(kernel):
+    comm = kernel.run(
+        "begun = threading.Event()\n"
+        "class Slow(keras.Layer):\n"
+        "    def call(self, x):\n"
+        "        if 'questions' in threading.current_thread().name: print('now', flush=True), begun.wait(0.3)\n"
+        "        return x\n"
+        "editor = new_editor(middle=lambda: [Slow()])",
+        "editor.widget.model_id",
+    )
+    kernel.tell(comm, method="custom", content={"type": "preview", "gesture": {"type": "reset", "names": ["out"]}})
+    kernel.hear(lambda content: "now" in content.get("text", ""))
+    cell = "np.random.seed(1); begun.set(); editor.memory(); drawn = np.random.rand()"
+    assert kernel.run(cell, "drawn == np.random.RandomState(1).rand()")
+
+
 def test_training_outlives_its_page_and_the_next_page_can_interrupt_it(kernel):
     comm = kernel.run("display(editor)", "editor.widget.model_id")
     kernel.ask(comm, "train", epochs=10**6)

@@ -99,6 +99,8 @@ export function Chart() {
 }
 
 function Invitation() {
-  const words = useTrait("_progress").has_data ? "Press Train to see the loss fall." : "Assign editor.data to train.";
+  const { state, has_data: hasData } = useTrait("_progress");
+  const idle = hasData ? "Press Train to see the loss fall." : "Assign editor.data to train.";
+  const words = state === "idle" ? idle : "The loss shows after the first batch.";
   return <p>{useReadOnly() ? "It has not been trained." : words}</p>;
 }

@@ -128,6 +128,18 @@ class EditorWidget(_SyncedTraits):
             handler.watching.weights_may_have_moved = self._behind = True
             self._update(at_once)
 
+    def _on_show(self) -> None:
+        hold(self)
+        if self._events is None and self._handler is not None and (shell := get_ipython()) is not None:
+            self._events = shell.events
+            self._events.register("pre_run_cell", self._before_cell)
+            self._events.register("post_run_cell", self._after_cell)
+
+    def _before_cell(self, _cell: Any = None) -> None:
+        """A cell sees the edits that were clicked before it. Nor does it share the random generators with a preview."""
+        if (handler := self._handler) is not None:
+            handler.threads.wait(lambda: handler.tasks.is_running)
+
     def _after_cell(self, _result: Any = None) -> None:
         if (handler := self._handler) is not None and not (handler.state.run.is_running or handler.tasks.is_running):
             with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
@@ -137,7 +149,7 @@ class EditorWidget(_SyncedTraits):
     def close(self) -> None:
         if (handler := self._handler) is not None:
             if self._events is not None:
-                self._events.unregister("pre_run_cell", handler.threads.wait_for_changes)
+                self._events.unregister("pre_run_cell", self._before_cell)
                 self._events.unregister("post_run_cell", self._after_cell)
             handler.threads.close()  # Outside the lock, which these threads may want before they end.
             handler.remove_control()
@@ -185,14 +197,8 @@ class EditorWidget(_SyncedTraits):
         bundle, metadata = super()._repr_mimebundle_(**kwargs)
         if self._handler is None:
             return bundle, metadata
-        hold(self)
+        self._on_show()
         self._handler.watching.expect_view()
-        if self._events is None and (shell := get_ipython()) is not None:
-            self._events = shell.events
-            self._events.register(
-                "pre_run_cell", self._handler.threads.wait_for_changes
-            )  # A cell sees what was clicked.
-            self._events.register("post_run_cell", self._after_cell)
         revision = self._handler.state.revision
         return bundle | summary_of(revision.checked, revision.params), metadata
 
@@ -335,7 +341,7 @@ class EditorWidget(_SyncedTraits):
             self._update()
 
     def _answer(self, _widget: Any, message: Any, _buffers: Any) -> None:
-        hold(self)
+        self._on_show()  # In a box, this is the first sign of a page.
         request = message.get("id") if isinstance(message, dict) else None
         if (request := request if isinstance(request, str) else None) is not None:
             self._unanswered.add(request)

@@ -89,8 +89,9 @@ class RequestThreads:
         state = self._state
         return self.changes.is_busy or state.lock.is_wanted_by_others(apart_from=state.run.looping_on)
 
-    def wait_for_changes(self, _cell: object = None) -> None:
-        while self.changes.is_busy:
+    def wait(self, is_task_running: Callable[[], bool]) -> None:
+        """Until all is answered, but for a question that has given way to a task, which may take minutes."""
+        while self.changes.is_busy or (self.questions.is_busy and not is_task_running()):
             time.sleep(SECONDS_BETWEEN_LOOKS / 10)
 
     def interrupt(self) -> None:
