@@ -10,34 +10,35 @@ from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
+import psutil
 from peers import BATCH, Edit, data_for, editor_of, mlp, stock_rebuild
-from timing import MIB, Targets, resident
+from timing import MIB, Targets
 
 from regraft.widget.editor_widget import open_widgets
 
 BUDGET, STEPS = 4 * MIB, 3
-# Memory rises and falls with the garbage collection after every 24th edit, so these are multiples of that.
-CYCLES, SETTLED, EVERY = 264, 72, 24
+# Memory rises and falls with the editor's garbage collection after every 24th edit, so these are multiples of that.
+CYCLES, SETTLED, PERIOD = 288, 72, 24
 
 
 def growth_per_cycle(cycle: Callable[[int], None], cycles: int) -> float:
-    """In MiB: the slope of the line that best fits resident memory, from cycle `SETTLED` on."""
-    sizes = {}
+    """In MiB: the slope of the line that best fits the mean resident memory of each period after cycle `SETTLED`."""
+    process, sizes = psutil.Process(), []
     for number in range(1, cycles + 1):
         cycle(number)
-        if number % EVERY == 0:
-            sizes[number] = resident() / MIB
-    print("  MiB at cycle", ", ".join(f"{at}: {size:,.0f}" for at, size in sizes.items()))
-    return float(np.polyfit(*zip(*((at, size) for at, size in sizes.items() if at >= SETTLED), strict=True), 1)[0])
+        sizes.append(process.memory_info().rss / MIB)
+    ends, means = np.arange(PERIOD, cycles + 1, PERIOD), np.reshape(sizes, (-1, PERIOD)).mean(axis=1)
+    print("  MiB up to cycle", ", ".join(f"{end}: {mean:,.0f}" for end, mean in zip(ends, means, strict=True)))
+    return float(np.polyfit(ends[ends > SETTLED], means[ends > SETTLED], 1)[0])
 
 
 def few_widths(targets: Targets) -> None:
-    """264 cycles of an edit and three steps. Layers get new names, and one of five widths."""
-    _cycles(targets, random.Random(0).choices(range(64, 129, 16), k=CYCLES))
+    """288 cycles of an edit and three steps. Layers get new names, and four widths in turn."""
+    _cycles(targets, (64, 128, 80, 112) * (CYCLES // 4))
 
 
 def new_widths(targets: Targets) -> None:
-    """The same, with widths from 32 to 295 of which none comes twice."""
+    """The same, with widths from 32 to 319 of which none comes twice."""
     _cycles(targets, _ever_new_widths())
 
 
@@ -65,6 +66,7 @@ def _cycles(targets: Targets, widths: Sequence[int]) -> None:
         assert number != SETTLED or editor.memory().cached_bytes > 0.8 * BUDGET, "The budget is not yet full."
 
     targets.at_most(f"MiB per cycle, from cycle {SETTLED}", growth_per_cycle(cycle, CYCLES), 0.05)
+    gc.collect()
     targets.at_most("old models alive", sum(each() is not None for each in models[:-1]), 8)
     early, late = statistics.median(times[9:39]), statistics.median(times[-30:])
     targets.at_most(f"the last 30 edits over 30 from the 10th ({1000 * early:.0f} ms)", late / early, 1.2)

@@ -87,6 +87,8 @@ class Copier:
         self._own = {id(part) for layer in layers for part in (layer, *layers_within(layer))}
         self._made, self._outside, self._resolve = dict(variables), outside, resolve
         self._unfinished: list[Any] = []
+        # One dict for all containers of a tracker. With one each, they are a fifth of a layer that undo keeps.
+        self._container_attributes: dict[int, dict[str, Any]] = {}
         self._seen: list[Any] = []  # The id of a container that was freed could come to mean another.
 
     def __call__(self, thing: Any) -> Any:
@@ -186,7 +188,8 @@ class Copier:
             return made
         if kind in TRACKED_CONTAINERS:  # Their constructors would track each item again.
             made = self._made[id(part)] = kind.__new__(kind)
-            made.tracker = self._copy(part.tracker)
+            tracker = self._copy(part.tracker)
+            made.__dict__ = self._container_attributes.setdefault(id(tracker), {"tracker": tracker})
         elif kind in (list, dict, set):
             made = self._made[id(part)] = kind()
         else:
@@ -247,7 +250,8 @@ def _own_total(variable: Any) -> Any:
 def _finish(made: Any) -> None:
     """Keras knows what is tracked, and which calls are a model's, by ids."""
     if isinstance(made, Tracker):
-        made.stored_ids = {name: set(map(id, store)) for name, (_, store) in made.config.items()}
+        ids = {name: set(map(id, store)) for name, (_, store) in made.config.items() if store}
+        made.stored_ids = collections.defaultdict(set, ids)  # Most are empty, and undo keeps many layers.
     elif isinstance(made, keras.Function):
         register_calls(made)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -346,16 +346,22 @@ def copy_of(variable: Any, value: Any | None = None) -> Any:
     return copy
 
 
-def arguments_of(variable: Any) -> dict[str, Any]:
+def arguments_of(variable: Any) -> Mapping[str, Any]:
     """Its path, and the arguments of `keras.Variable` that make one like it. It may have no value yet."""
-    return {
-        "name": variable.name,
-        "path": variable.path,
-        "trainable": _can_train(variable),
-        "autocast": autocasts(variable),
-        "aggregation": variable.aggregation,
-        "synchronization": variable.synchronization,
-    }
+    return _shared_dict(
+        name=variable.name,
+        path=variable.path,
+        trainable=_can_train(variable),
+        autocast=autocasts(variable),
+        aggregation=variable.aggregation,
+        synchronization=variable.synchronization,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_dict(**items: Hashable) -> Mapping[str, Any]:
+    """Undo keeps many versions of one weight."""
+    return items
 
 
 def _variable_of(value: Any, dtype: str, arguments: Mapping[str, Any]) -> Any:
@@ -413,7 +419,7 @@ def fetch_part(tensor: Any, slices: Slices) -> Any:
     return fetch(tensor)[slices] if is_small(tensor) else fetch(tensor[slices])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class SnapshotValue:
     """A variable's value at one moment, which nothing can write into.
 

@@ -25,14 +25,14 @@ class WeightSnapshots:
     """Anyone may have trained a weight, so only a look at its values tells whether it has changed."""
 
     def __init__(self) -> None:
-        self._last: weakref.WeakKeyDictionary[Weight, Mapping[str, SnapshotValue]] = weakref.WeakKeyDictionary()
+        self._last = weakref.WeakKeyDictionary[Weight, Mapping[str, weakref.ref[SnapshotValue]]]()
 
     def take(self, revision: Revision, done: dict[Weight, SnapshotWeight] | None = None) -> dict[Key, SnapshotWeight]:
         """`done` has the values of some weights as they are now, and gets those of the others."""
         done = {} if done is None else done
         for weight in revision.tags:
             if weight not in done:
-                last = self._last.get(weight, {})
+                last = {key: each for key, ref in self._last.get(weight, {}).items() if (each := ref())}
                 value = SnapshotValue.of(weight.variable, last.get(_VALUE))
                 if _VALUE in last and value is not last[_VALUE]:
                     last = {}  # It has trained, so comparing its slots is not worth the time.
@@ -42,7 +42,8 @@ class WeightSnapshots:
 
     def remember(self, revision: Revision, taken: Mapping[Key, SnapshotWeight]) -> None:
         for key, weight in revision.weights.items():
-            self._last[weight] = weakref.WeakValueDictionary({_VALUE: taken[key].value, **taken[key].slots})
+            values = {_VALUE: taken[key].value, **taken[key].slots}
+            self._last[weight] = {name: weakref.ref(each) for name, each in values.items()}
 
 
 @dataclass(frozen=True, eq=False)

@@ -99,11 +99,12 @@ class Mark(NamedTuple):
 
 
 class _Chart(NamedTuple):
-    """Each mark comes with its batch while the pass that it is in goes on, since the pass's length may be unknown."""
+    """`open_marks` are those in the open pass. Each comes with its batch, since the pass's length may be unknown."""
 
     curves: dict[str, LossCurve]
-    marks: tuple[tuple[Mark, int | None], ...] = ()
+    marks: tuple[Mark, ...] = ()
     open_pass: EpochPass | None = None
+    open_marks: tuple[tuple[Mark, int], ...] = ()
 
 
 class History:
@@ -128,7 +129,7 @@ class History:
         self.epochs, self.reached, self.batches_done = epochs, reached, batches
         self.version = self.batch_version = _next_version()
         self._columns = dict(columns or {})
-        self._chart = _Chart(dict(curves or {}), tuple((mark, None) for mark in marks))
+        self._chart = _Chart(dict(curves or {}), tuple(marks))
         self._last_length = 0
 
     def copy(self) -> "History":
@@ -172,26 +173,30 @@ class History:
 
     def end_pass(self) -> None:
         if (open_pass := self._chart.open_pass) is not None:
-            self._chart = _Chart(self.curves(), tuple((mark, None) for mark in self.marks))
+            self._chart = _Chart(self.curves(), self.marks)
             self.reached = float(open_pass.x_of(open_pass.done))
 
     def mark(self, title: str) -> None:
-        chart = self._chart
-        new = Mark(self.epochs, title, self.reached), chart.open_pass.done if chart.open_pass else None
-        self._chart, self.version = chart._replace(marks=(*chart.marks, new)), _next_version()
+        chart, new = self._chart, Mark(self.epochs, title, self.reached)
+        if chart.open_pass is None:
+            chart = chart._replace(marks=(*chart.marks, new))
+        else:
+            chart = chart._replace(open_marks=(*chart.open_marks, (new, chart.open_pass.done)))
+        self._chart, self.version = chart, _next_version()
 
     def unmark(self, title: str) -> None:
         """Takes back the last mark, if it has this title."""
-        if (marks := self._chart.marks) and marks[-1][0].title == title:
-            self._chart, self.version = self._chart._replace(marks=marks[:-1]), _next_version()
+        if (marks := self.marks) and marks[-1].title == title:
+            chart = self._chart
+            self._chart = chart._replace(marks=chart.marks[: len(marks) - 1], open_marks=chart.open_marks[:-1])
+            self.version = _next_version()
 
     @property
     def marks(self) -> tuple[Mark, ...]:
-        _, marks, open_pass = self._chart
-        return tuple(
-            mark if batch is None or open_pass is None else mark._replace(at=float(open_pass.x_of(batch)))
-            for mark, batch in marks
-        )
+        _, marks, open_pass, open_marks = self._chart
+        if open_pass is None:
+            return marks
+        return marks + tuple(mark._replace(at=float(open_pass.x_of(batch))) for mark, batch in open_marks)
 
     def columns(self) -> dict[str, list[float]]:
         epochs = self.epochs
@@ -205,7 +210,7 @@ class History:
         }
 
     def curves(self) -> dict[str, LossCurve]:
-        placed, _, open_pass = self._chart
+        placed, _, open_pass, _ = self._chart
         curves = {name: curve.copy() for name, curve in placed.copy().items()}
         if open_pass is not None:
             open_pass.place_in(curves)

@@ -65,7 +65,7 @@ class Weight:
         return self.variable_bytes + self.slot_bytes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class SnapshotWeight:
     value: SnapshotValue
     slots: Mapping[str, SnapshotValue]
@@ -83,7 +83,7 @@ class SnapshotWeight:
         return weight
 
 
-@dataclass
+@dataclass(slots=True)
 class _CacheEntry:
     """`offloaded` is set while the weight is off the device."""
 

@@ -147,7 +147,7 @@ class SnapshotReader:
                 weights[name] = SnapshotWeight(SnapshotValue.of(draw_variables(checked, node, [name])[name]), {})
                 continue
             stored_path = typed(entry.get("path", f"{path}/{name}"), str, "path")
-            value = self._tensors.value_of(entry, arguments_of(placeholders[name]) | {"path": stored_path}, spec.dtype)
+            value = self._tensors.value_of(entry, {**arguments_of(placeholders[name]), "path": stored_path}, spec.dtype)
             if value.shape != spec.shape:
                 raise FormatError(
                     f'"{path}/{name}" has shape {spec.shape} here, but was saved with shape {value.shape}. '
