@@ -68,8 +68,8 @@ def collect_if_due(*, before_trace: bool) -> None:
 def collect_garbage() -> None:
     global _edits
     _edits = 0
+    backend.drop_variable_kernels()  # First, while the trace that follows an edit has yet to begin.
     gc.collect()
-    backend.drop_variable_kernels()
 
 
 class OutOfMemoryRetry:
