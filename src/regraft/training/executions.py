@@ -57,9 +57,8 @@ class Execution:
     def _stackable(self) -> int:
         """The first batches, as far as they are alike. Only those like the sample, since each shape needs a loop."""
         first, arrays = self.batches[0], keras.tree.flatten(tuple(self.batches[0]))
-        if not all(each is None or _is_dense(each) for each in arrays) or _row_shapes(first) != _row_shapes(
-            self._sample
-        ):
+        is_dense = all(each is None or _is_dense(each) for each in arrays)
+        if not is_dense or _row_shapes(first) != _row_shapes(self._sample):
             return 1
         count = len(list(itertools.takewhile(self._shapes[0].__eq__, self._shapes)))
         values = sum(math.prod(each.shape) for each in arrays if each is not None)
@@ -93,6 +92,7 @@ def _stacked(batches: Sequence[Batch]) -> Batch:
     def stack(*parts: Any) -> Any:
         if parts[0] is None:
             return None
-        return np.stack(parts) if isinstance(parts[0], np.ndarray) else keras.ops.stack(parts)
+        with backend.beside(parts[0]):
+            return np.stack(parts) if isinstance(parts[0], np.ndarray) else keras.ops.stack(parts)
 
     return batches[0] if len(batches) == 1 else Batch(*keras.tree.map_structure(stack, *map(tuple, batches)))

@@ -175,8 +175,9 @@ class _SecondThread:
 
     def close(self) -> None:
         if self._thread.ident is not None:
-            self._jobs.put(None)
-            self._thread.join()
+            with indivisible():
+                self._jobs.put(None)
+                self._thread.join()
 
     def _work(self) -> None:
         while item := self._jobs.get():
