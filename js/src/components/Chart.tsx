@@ -1,4 +1,4 @@
-import { useEffect, useMemo, useRef, useState } from "react";
+import { memo, useEffect, useMemo, useRef, useState } from "react";
 import uPlot from "uplot";
 import { aligned, ceilingsOf, marksOf, seriesOf, valueAt } from "../curves";
 import { parsed, useReadOnly, useTrait } from "../kernel/hooks";
@@ -9,7 +9,7 @@ import { useSize } from "../size";
 import { formatMetric, formatShort } from "../text";
 import { Swatch } from "./Swatch";
 
-export function Chart() {
+export const Chart = memo(function Chart() {
   const [curves, batches] = [useTrait("_curves"), useTrait("_batches")];
   const [overlays, control] = [useTrait("_overlays"), useTrait("_control_curves")];
   const runs = useMemo(() => runsOf(curves, parsed(overlays), control), [curves, overlays, control]);
@@ -96,7 +96,7 @@ export function Chart() {
       )}
     </figure>
   );
-}
+});
 
 function Invitation() {
   const { state, has_data: hasData } = useTrait("_progress");

@@ -1,3 +1,4 @@
+import { memo } from "react";
 import { useConnection, useTrait } from "../kernel/hooks";
 import { counted, formatBytes, formatLarge } from "../text";
 import { ReportLine } from "./Report";
@@ -10,7 +11,7 @@ const KERNEL = {
   gone: "Read-only: the kernel has gone",
 };
 
-export function Footer({ layers }: { layers: number }) {
+export const Footer = memo(function Footer({ layers }: { layers: number }) {
   const [{ report, params, flops }, { kernel }] = [useTrait("_edits"), useConnection()];
   return (
     <div className="regraft-footer">
@@ -29,7 +30,7 @@ export function Footer({ layers }: { layers: number }) {
       <MemoryBar />
     </div>
   );
-}
+});
 
 function MemoryBar() {
   const memory = useTrait("_memory");

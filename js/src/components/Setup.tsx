@@ -1,6 +1,6 @@
 /** How the model trains. All of it can be changed while it does. */
 
-import { useId } from "react";
+import { memo, useId } from "react";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
 import { parseSetting } from "../text";
 import { Menu } from "./Menu";
@@ -8,7 +8,13 @@ import { TypedInput } from "./TypedInput";
 
 const ALIASES: Record<string, string> = { mse: "meansquarederror", mae: "meanabsoluteerror" };
 
-export function Setup({ confirms, onConfirms }: { confirms: boolean; onConfirms: (confirms: boolean) => void }) {
+export const Setup = memo(function Setup({
+  confirms,
+  onConfirms,
+}: {
+  confirms: boolean;
+  onConfirms: (confirms: boolean) => void;
+}) {
   const [setup, progress, catalog] = [useTrait("_setup"), useTrait("_progress"), useTrait("_catalog")];
   const [ask, id] = [useAsk(), useId()];
   const number = (name: string, label: string, value: number | null, note?: string) => (
@@ -64,7 +70,7 @@ export function Setup({ confirms, onConfirms }: { confirms: boolean; onConfirms:
       </label>
     </fieldset>
   );
-}
+});
 
 interface ChoiceProps {
   label: string;

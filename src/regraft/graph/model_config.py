@@ -47,7 +47,9 @@ def has_copies(config: object) -> bool:
 
 
 def config_text(checked: CheckedGraph) -> str:
-    return json.dumps(_ConfigWriter(checked.config_format, checked).model(checked.graph))
+    if not (written := checked.written):
+        written.append(json.dumps(_ConfigWriter(checked.config_format, checked).model(checked.graph)))
+    return written[0]
 
 
 def unchecked_config_text(graph: Graph, config_format: ConfigFormat) -> str:

@@ -120,8 +120,14 @@ class CheckedGraph:
         """For `graph.flops`."""
         return {}
 
+    @cached_property
+    def written(self) -> list[str]:
+        """For `graph.model_config`: its config, once that has been asked for."""
+        return []
+
     def drop_derived(self) -> None:
-        vars(self).pop("flop_counts", None)
+        for name in ("flop_counts", "written"):
+            vars(self).pop(name, None)
         self.graph.drop_derived()
 
     def spec_of(self, ref: Ref, graph: Graph | None = None) -> TensorSpec:
