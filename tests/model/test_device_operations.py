@@ -70,6 +70,7 @@ def error_of(kind, text):
         ("RuntimeError", "cuFFT error: CUFFT_ALLOC_FAILED"),
         ("RuntimeError", "Unable to find a valid cuDNN algorithm to run convolution"),
         ("RuntimeError", "MPS backend out of memory (MPS allocated: 9.00 GB, other allocations: 1.00 MB)"),
+        ("ValueError", "UNKNOWN: CUDNN_STATUS_ALLOC_FAILED"),
         ("ValueError", "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 16777216 bytes."),
     ],
 )
@@ -89,6 +90,7 @@ def test_a_full_device_is_recognised(kind, text):
         ("NotFoundError", "runs/out of memory/data.tfrecord; No such file or directory"),
         ("InvalidArgumentError", "Expected a number, but got 'Dst tensor is not initialized'"),
         ("RuntimeError", "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"),
+        ("ValueError", 'There is no layer "CUDA out of memory".'),
         ("RuntimeError", "The agent's replay buffer is out of memory slots."),
     ],
 )

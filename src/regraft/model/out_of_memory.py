@@ -12,6 +12,8 @@ T = TypeVar("T")
 _TYPES = ("ResourceExhaustedError", "OutOfMemoryError")
 # TensorFlow's other types for it. JAX, and PyTorch outside CUDA's allocator, raise a RuntimeError.
 _VAGUE_TYPES = ("InternalError", "UnknownError", "NotFoundError")
+# From a function that has run before, JAX raises a ValueError that begins with the status.
+_STATUSES = ("RESOURCE_EXHAUSTED", "INTERNAL:", "UNKNOWN:", "NOT_FOUND:")
 _WORDS = re.compile(
     "|".join(
         (
@@ -49,9 +51,9 @@ def _says_out_of_memory(error: BaseException) -> bool:
     kind = type(error)
     if isinstance(error, MemoryError) or kind.__name__ in _TYPES:
         return True
-    if kind is ValueError:  # JAX, from an eager operation
-        return str(error).startswith("RESOURCE_EXHAUSTED")
-    return (isinstance(error, RuntimeError) or kind.__name__ in _VAGUE_TYPES) and bool(_WORDS.search(str(error)))
+    is_of_jax = kind is ValueError and str(error).startswith(_STATUSES)
+    may_be = is_of_jax or isinstance(error, RuntimeError) or kind.__name__ in _VAGUE_TYPES
+    return may_be and bool(_WORDS.search(str(error)))
 
 
 def count_edit() -> None:

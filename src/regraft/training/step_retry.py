@@ -58,6 +58,8 @@ class StepRetry:
 
     def test(self, run: Callable[[], T]) -> T:
         """A test step changes so little that it is all copied before each execution."""
+        if not self._state.memory_retry.may_retry:
+            return run()
         variables = self._changed_by_tests or self._metrics_and_states()
         values = self._state.memory_retry.attempt(lambda: list(map(backend.read, variables)))
         if (result := self._or_free_memory(run)) is None:
