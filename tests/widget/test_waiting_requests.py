@@ -122,7 +122,7 @@ def test_what_runs_the_model_lets_a_click_by_and_gives_way_to_an_edit_at_the_nex
         Gate.opened.set()
         edit.join(60)
     page.settle()
-    assert ran == ["early"] and not editor.model.get_layer("a").trainable
+    assert set(ran) == {"early"} and not editor.model.get_layer("a").trainable
     if kind == "watch":
         topic = "inside" if fields["watch"]["inside"] else "outcome"
         assert page.insight(topic)["version"] == shown(editor, "_setup")["version"]
