@@ -10,41 +10,42 @@ from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
-import psutil
 from peers import BATCH, Edit, data_for, editor_of, mlp, stock_rebuild
-from timing import MIB, Targets
+from timing import MIB, Targets, resident
 
+from regraft.weights.array_files import is_in_file
 from regraft.widget.editor_widget import open_widgets
 
-BUDGET, STEPS = 4 * MIB, 3
-# Memory rises and falls with the editor's garbage collection after every 24th edit, so these are multiples of that.
-CYCLES, SETTLED, PERIOD = 288, 72, 24
+BUDGET, STEPS, EVERY = 4 * MIB, 3, 12
+# Memory rises and falls, since the editor frees TensorFlow's kernels after every 48th edit. So these are multiples.
+CYCLES, SETTLED, PERIOD = 384, 96, 48
 
 
 def growth_per_cycle(cycle: Callable[[int], None], cycles: int) -> float:
     """In MiB: the slope of the line that best fits the mean resident memory of each period after cycle `SETTLED`."""
-    process, sizes = psutil.Process(), []
+    sizes = []
     for number in range(1, cycles + 1):
         cycle(number)
-        sizes.append(process.memory_info().rss / MIB)
-    ends, means = np.arange(PERIOD, cycles + 1, PERIOD), np.reshape(sizes, (-1, PERIOD)).mean(axis=1)
-    print("  MiB up to cycle", ", ".join(f"{end}: {mean:,.0f}" for end, mean in zip(ends, means, strict=True)))
+        if number % EVERY == 0:
+            sizes.append(resident() / MIB)
+    ends, means = np.arange(PERIOD, cycles + 1, PERIOD), np.reshape(sizes, (-1, PERIOD // EVERY)).mean(axis=1)
+    print("  MiB up to cycle", ", ".join(f"{end}: {mean:,.1f}" for end, mean in zip(ends, means, strict=True)))
     return float(np.polyfit(ends[ends > SETTLED], means[ends > SETTLED], 1)[0])
 
 
 def few_widths(targets: Targets) -> None:
-    """288 cycles of an edit and three steps. Layers get new names, and four widths in turn."""
+    """384 cycles of an edit and three steps. Layers get new names, and four widths in turn."""
     _cycles(targets, (64, 128, 80, 112) * (CYCLES // 4))
 
 
 def new_widths(targets: Targets) -> None:
-    """The same, with widths from 32 to 319 of which none comes twice."""
+    """The same, with widths from 16 to 399 of which none comes twice."""
     _cycles(targets, _ever_new_widths())
 
 
 def _ever_new_widths() -> list[int]:
     """Shuffled, so that the model is no larger in late cycles than in early ones."""
-    return random.Random(0).sample(range(32, 32 + CYCLES), CYCLES)
+    return random.Random(0).sample(range(16, 16 + CYCLES), CYCLES)
 
 
 def _cycles(targets: Targets, widths: Sequence[int]) -> None:
@@ -63,17 +64,18 @@ def _cycles(targets: Targets, widths: Sequence[int]) -> None:
         times.append(time.perf_counter() - start)
         editor.fit(verbose=0)
         models.append(weakref.ref(editor.model))
-        assert number != SETTLED or editor.memory().cached_bytes > 0.8 * BUDGET, "The budget is not yet full."
+        if number == SETTLED:
+            held = editor._state.cache.offloaded(editor._state.cache.weights()).values()
+            assert any(is_in_file(each.value.value) for each in held), "The budgets are not yet full."
 
     targets.at_most(f"MiB per cycle, from cycle {SETTLED}", growth_per_cycle(cycle, CYCLES), 0.05)
-    gc.collect()
     targets.at_most("old models alive", sum(each() is not None for each in models[:-1]), 8)
     early, late = statistics.median(times[9:39]), statistics.median(times[-30:])
     targets.at_most(f"the last 30 edits over 30 from the 10th ({1000 * early:.0f} ms)", late / early, 1.2)
 
 
 def stock_cycles(_: Targets) -> None:
-    """168 cycles of the stock rebuild and three steps, with ever new widths."""
+    """192 cycles of the stock rebuild and three steps, with ever new widths."""
     models, widths = [mlp()], _ever_new_widths()
     data = data_for(models[0], BATCH * STEPS)
 
@@ -81,7 +83,7 @@ def stock_cycles(_: Targets) -> None:
         models[0] = stock_rebuild(models[0], Edit("hidden_1", widths[number - 1], "hidden_2"))
         models[0].fit(*data, BATCH, verbose=0)
 
-    print(f"  {growth_per_cycle(cycle, 168):.2f} MiB per cycle, from cycle {SETTLED}")
+    print(f"  {growth_per_cycle(cycle, 192):.2f} MiB per cycle, from cycle {SETTLED}")
 
 
 def freed(targets: Targets) -> None:
