@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+import tracemalloc
 
 import internals
 import keras
@@ -123,6 +124,42 @@ def test_new_widths_leave_no_kernels_behind_and_a_seeded_stream_goes_on():
         editor.update("only", units=units)
     assert allocated() - before < 2 * MIB  # The kernels for 96 shapes take 6.
     assert drawn + draws() == expected
+
+
+@on_linux
+@on_tensorflow
+def test_training_new_widths_leaves_no_primitives_of_onednn_behind(few):
+    """Grappler would fuse each Dense into an operation for which oneDNN keeps up to 0.5 MiB a shape."""
+
+    def allocated_after(widths):
+        with Editor(mlp(), few, repair=False) as editor:
+            for units in widths:
+                editor.update("hidden_2", units=units)
+                editor.fit(verbose=0)
+        internals.sweep()
+        gc.collect()  # TensorFlow lets go of a graph's variables when the graph has been collected.
+        return allocated()
+
+    before = allocated_after([201])
+    assert allocated_after(range(202, 206)) - before < 2 * MIB  # With them it is 6.
+
+
+@on_tensorflow
+def test_an_old_step_of_undo_takes_little_memory():
+    editor = Editor(mlp(), repair=False, cache_bytes=0)
+
+    def traced_after(widths):
+        for units in widths:
+            editor.update("hidden_2", units=units)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = traced_after(range(2, 6)), traced_after(range(6, 16))
+    finally:
+        tracemalloc.stop()
+    assert (after - before) / 10 < 50 * 1024
 
 
 @on_tensorflow

@@ -7,31 +7,38 @@ with that function go just its own kernels. Both are made again when they are ne
 
 import re
 import sys
-import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain, compress, starmap
+from operator import attrgetter, not_
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_resource_variable_ops
 
 _FUNCTION_OF_OPERATION = re.compile(r"__wrapped__([^_]+)_")
+# Any operation counts, since each reads the variables that it is given.
+_FILE_THAT_RUNS_OPERATIONS = re.compile(r"[/\\](gen_\w+|execute)\.py$")
 
 
 def drop_variable_kernels() -> None:
-    """None of them holds state. If another thread may be making one, they are left for the next time."""
-    for name in context.context().list_function_names():
-        operation = _FUNCTION_OF_OPERATION.match(name)
-        if operation and hasattr(gen_resource_variable_ops, operation[1]) and not _another_thread_runs_an_operation():
-            with suppress(tf.errors.InvalidArgumentError):  # Another thread has just removed it.
-                context.remove_function(name)
+    """None of them holds state. While another thread is within an operation, they are left for the next time.
+
+    An operation fails if its function goes while its kernel is being made. So looking at the threads and removing
+    are one call of `list` on iterators that run no Python code, during which no thread can begin an operation.
+    """
+    eager = context.context()
+    operations = map(_FUNCTION_OF_OPERATION.match, eager.list_function_names())
+    names = [each.string for each in operations if each and hasattr(gen_resource_variable_ops, each[1])]
+    remove = partial(pywrap_tfe.TFE_ContextRemoveFunction, eager._handle)
+    with suppress(tf.errors.InvalidArgumentError):  # Another thread has just removed them.
+        list(map(remove, chain.from_iterable(compress([names], _no_operation_is_running()))))
 
 
-def _another_thread_runs_an_operation() -> bool:
-    """Any operation, since each reads the variables that it is given. All are called from generated modules."""
-    own = threading.get_ident()
-    return any(
-        frame and frame.f_globals.get("__name__", "").startswith("tensorflow.python.ops.gen_")
-        for thread, innermost in sys._current_frames().items()
-        if thread != own
-        for frame in (innermost, innermost.f_back)
-    )
+def _no_operation_is_running() -> Iterator[bool]:
+    """One answer, which is worked out when it is taken."""
+    frames = chain.from_iterable(map(dict.values, starmap(sys._current_frames, [()])))
+    running = map(_FILE_THAT_RUNS_OPERATIONS.search, map(attrgetter("f_code.co_filename"), frames))
+    return map(not_, map(any, [running]))
