@@ -279,3 +279,10 @@ def instead_of_starting_jupyterlab(monkeypatch, act):
 def notebook_for(file, is_workspace=False):
     """What `regraft open` writes, without the process that first reads the file."""
     return jupyterlab.for_model(file, None, is_workspace=is_workspace)[0]
+
+
+def finish_traces(editor):
+    """Returns how many had been begun ahead of a run."""
+    traces = [each for kind in ("train", "test") if (each := editor._state.traces.get(kind))]
+    assert all(each.ended.wait(120) for each in traces)
+    return len(traces)

@@ -5,10 +5,12 @@ from typing import Any
 
 from regraft.graph.structure import Graph
 from regraft.model.copying import is_users, reached_from
-from regraft.model.hub_classes import PREPROCESSOR, in_hub
+from regraft.model.hub_classes import in_hub
 from regraft.model.internals import layers_within, own_variables
 from regraft.model.layer_attributes import attributes_in
 from regraft.model.variables import variable_settings
+
+_OF_HUB = ("keras_hub", "tokenizers", "sentencepiece", "tensorflow_text")
 
 
 def has_users_code(graph: Graph) -> bool:
@@ -20,13 +22,13 @@ def has_users_code(graph: Graph) -> bool:
         if node is not None and node.original is not None:
             held += [node.original.layer, *node.objects.values()]
             for part in layers_within(node.original.layer):
-                held += [each for name, each in attributes_in(part).items() if name != PREPROCESSOR]
+                held += attributes_in(part).values()
                 held += map(variable_settings, own_variables(part))
     return is_users_code_in(held)
 
 
 def is_users_code_in(thing: Any) -> bool:
-    return any(is_users(each) and not in_hub(_module_of(each)) for each in reached_from(thing))
+    return any(is_users(each) and _module_of(each).partition(".")[0] not in _OF_HUB for each in reached_from(thing))
 
 
 def _module_of(thing: Any) -> str:

@@ -86,7 +86,7 @@ class Trace:
 
     def _sleep_while(self, condition: Callable[[], bool]) -> None:
         while not self._is_cancelled and condition():
-            time.sleep(_SECONDS_ASLEEP)
+            time.sleep(_SECONDS_ASLEEP / 10 if self.is_needed else _SECONDS_ASLEEP)
         if self._is_cancelled:
             raise Cancelled
 

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from regraft.backend import backend
+from regraft.model import out_of_memory
 from regraft.model.build import build_model
 from regraft.model.compilation import normalizers, traced_settings
 from regraft.model.config_names import is_stock
@@ -78,6 +79,7 @@ class StepCopy:
         ]
 
     def prepare(self, between_operations: Callable[[], None]) -> None:
+        out_of_memory.collect_if_due(before_trace=True)
         with self._thread_settings[0], self._thread_settings[1], self._context.active():
             if self._step is None and (model := self._compiled_copy(between_operations)) is not None:
                 self._step = ModelStep(model, self.given)

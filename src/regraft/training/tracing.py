@@ -12,7 +12,6 @@ from regraft.data.preprocessing import raw_of, reweighted
 from regraft.data.sources import Arrays, Batch, Source, is_composite
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
-from regraft.model import out_of_memory
 from regraft.model.internals import weights_by_class
 from regraft.model.step_functions import StepInput, is_traced
 from regraft.model.steps import Stepper
@@ -44,10 +43,8 @@ def unfinished_trace(state: EditorState, stepper: Stepper, given: StepInput) -> 
         if earlier.model is stepper.model or earlier.traced.is_prepared(given.data):
             return None
         stepper.set_function(given, None)  # So that no other thread uses the copy meanwhile.
-    else:
-        out_of_memory.collect_if_due(before_trace=True)
-        if not can_be_copied(state) or state.is_changed_directly():
-            return None
+    elif not can_be_copied(state) or state.is_changed_directly():
+        return None
     copy = StepCopy(state, given, stepper.model, earlier)
     return state.traces.start(given.kind, copy, copy.prepare, ahead=False)
 
