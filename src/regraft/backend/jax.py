@@ -82,6 +82,10 @@ class JaxBackend(Backend):
     def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
         return StatelessStep(model, kind, self.compiles_steps(model), store)
 
+    def batch_to_device(self, batch: Any, device: str) -> Any:
+        """On a CPU a step reads the arrays where they are, and converting them takes as long as a small step."""
+        return batch if device.startswith("cpu") else super().batch_to_device(batch, device)
+
     def refill_variables(self, model: Any) -> None:
         model.jax_state_sync()
 

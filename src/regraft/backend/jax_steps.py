@@ -25,7 +25,7 @@ class StatelessStep(TracedStep):
         return _signature(batch) in self._prepared
 
     def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
-        self._specs = self._specs or jax.tree.map(_spec_of, self._state())
+        self._specs = self._specs or jax.tree.map(_spec_of, _values(self._groups()))
         lowered = self._function.lower(self._specs, batch)
         between_operations()
         lowered.compile()
@@ -38,8 +38,9 @@ class StatelessStep(TracedStep):
         self._model = model
 
     def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]:
-        logs, state = jax.block_until_ready(self._function(self._state(), batch))  # A failure may show only now.
-        for group, values in zip(self._groups(), state, strict=True):
+        groups = self._groups()
+        logs, state = jax.block_until_ready(self._function(_values(groups), batch))  # A failure may show only now.
+        for group, values in zip(groups, state, strict=True):
             for variable, value in zip(group, values, strict=True):
                 self._store(variable, value)
         return dict(logs)
@@ -49,8 +50,9 @@ class StatelessStep(TracedStep):
         of_optimizer = [model.optimizer.variables] if self._kind == "train" else []
         return [model.trainable_variables, model.non_trainable_variables, *of_optimizer, model.metrics_variables]
 
-    def _state(self) -> Any:
-        return tuple([variable.value for variable in group] for group in self._groups())
+
+def _values(groups: Sequence[Sequence[Any]]) -> Any:
+    return tuple([variable.value for variable in group] for group in groups)
 
 
 def _spec_of(array: Any) -> Any:
