@@ -2,6 +2,7 @@
 outside. Any other test uses the public names, the widget's messages, and Keras' own objects.
 """
 
+import itertools
 import weakref
 
 import numpy as np
@@ -20,6 +21,7 @@ from regraft.graph.shapes import TensorSpec
 from regraft.insight.inspector import Inspector
 from regraft.model import config_safety, out_of_memory
 from regraft.model.check import check
+from regraft.model.steps import Stepper
 from regraft.repair import graph_match, identity_start
 from regraft.state import locking
 from regraft.state.editor_state import EditorState
@@ -155,6 +157,19 @@ def waits_for_the_lock(editor, thread):
 
 def set_seconds_between_rollback_points(seconds):
     rollback.SECONDS_BETWEEN_SNAPSHOTS = seconds
+
+
+def fail_after_training_step(monkeypatch, number, error):
+    """Once, when that step has made all its updates."""
+    train, count = Stepper.train, itertools.count(1)
+
+    def train_and_fail(*arguments, **options):
+        logs = train(*arguments, **options)
+        if next(count) == number:
+            raise error
+        return logs
+
+    monkeypatch.setattr(Stepper, "train", train_and_fail)
 
 
 def keep_one_execution_for_repeating(monkeypatch):

@@ -201,3 +201,14 @@ def test_the_copy_still_winds_back_from_the_host(editor):
     with pytest.raises(FloatingPointError, match="at the start of epoch 2"):
         editor.fit(verbose=0, callbacks=[after_batch(2, lambda: bias.assign(np.full(6, np.nan)))])
     assert IN_UPDATE.failures == 1 and state(editor) == before
+
+
+def test_the_states_of_a_stateful_layer_go_back_too(few, monkeypatch):
+    parts = [keras.Input(batch_shape=(32, 64)), layers.Reshape((2, 32)), layers.SimpleRNN(4, stateful=True)]
+    model = keras.Sequential([*parts, layers.Dense(10, "softmax")])
+    model.compile("sgd", LOSS, run_eagerly=True)
+    editor, twin = Editor(model, few, seed=0), Editor(model, few, seed=0)
+    twin.fit(verbose=0)
+    internals.fail_after_training_step(monkeypatch, 2, MemoryError())
+    fit_without_warning(editor)
+    assert state(editor) == state(twin)

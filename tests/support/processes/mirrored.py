@@ -347,5 +347,15 @@ def case_a_saved_model_runs_without_the_strategy():
         assert_allclose(loaded.serve(X), editor.predict(X), atol=1e-6)
 
 
+def case_a_step_that_runs_out_of_memory_is_taken_back_on_every_replica():
+    editor, twin = opened(norm), opened(norm)
+    twin.fit(verbose=0)
+    with pytest.MonkeyPatch.context() as patch:
+        internals.fail_after_training_step(patch, 2, MemoryError())
+        assert editor.fit(verbose=0) == twin.history
+    assert_same_weights(editor.model, twin.model, atol=0, rtol=0)
+    assert_mirrored(editor)
+
+
 if __name__ == "__main__":
     run_cases(globals())
