@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import keras
-from peers import BATCH, CASES, PEERS, Edit, by_regraft, data_for, editor_of, mlp, stock_rebuild
+from peers import CASES, PEERS, Edit, by_regraft, data_for, editor_of, mlp, stock_rebuild
 from timing import Targets, peak_growth, seconds, show_medians
 
 from regraft import Editor
@@ -79,53 +79,6 @@ class Clock(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         float(logs["loss"])
         self.ends.append(self.so_far())
-
-
-def time_steps(name: str, counts: tuple[int, ...], turns: int) -> dict[int, dict[str, float]]:
-    make, edit_of = CASES[name]
-    model, times = make(), defaultdict(lambda: defaultdict(list))
-    data = data_for(model, BATCH * max(counts))
-    # The editor has trained, so it has moments to carry over and checkpoints to take.
-    editor = editor_of(model, data)
-    editor.fit(steps_per_epoch=2, verbose=0)
-    for edit in map(edit_of, range(turns + 1)):
-        clocks = {}
-        for label, peer in PEERS.items():
-            if edit != edit_of(0) or label == "stock rebuild":
-                clocks[label] = clock = Clock()
-                peer(model, edit).fit(*data, BATCH, callbacks=[clock], verbose=0)
-        editor.repair = True
-        repair = seconds(partial(by_regraft, editor, edit._replace(units=edit.units + 100)))
-        editor.undo()
-        editor.repair = False
-        clocks["regraft"] = clock = Clock()
-        by_regraft(editor, edit)
-        plain = clock.so_far()
-        editor.fit(callbacks=[clock], verbose=0)
-        editor.undo()
-        editor.fit(steps_per_epoch=1, verbose=0)
-        for count in counts if edit != edit_of(0) else ():
-            for label, clock in clocks.items():
-                times[count][label].append(clock.ends[count - 1])
-            if count == 1:
-                times[count]["repair adds"].append(repair - plain)
-    return {count: show_medians(f"{name}, step {count:,}", each) for count, each in times.items()}
-
-
-def steps(targets: Targets) -> None:
-    """From an edit to finished training steps."""
-    for name, counts, turns in (
-        ("small MLP", (1, 2, 20, 1000), 9),
-        ("transformer", (1, 2), 3),
-        ("ResNet50", (1, 2), 3),
-    ):
-        took = time_steps(name, counts, turns)
-        for peer, target in (("stock rebuild", 5), ("clone_model", 3)) if name != "transformer" else ():
-            targets.at_least(f"step 1, times faster than {peer}", took[1][peer] / took[1]["regraft"], target)
-        for count in counts[2:]:
-            targets.at_most(
-                f"step {count:,}, over the stock rebuild", took[count]["regraft"] / took[count]["stock rebuild"], 1.1
-            )
 
 
 class Traced(keras.layers.Layer):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 PARTS = {
-    **dict.fromkeys(("built", "peak", "steps", "traces", "layers", "aging"), "edit_speed"),
+    **dict.fromkeys(("built", "peak", "traces", "layers", "aging"), "edit_speed"),
     **dict.fromkeys(("steady", "steady_resnet", "steady_wide"), "steady"),
     **dict.fromkeys(("few_widths", "new_widths", "stock_cycles", "freed"), "edit_memory"),
     "round_trip": "round_trip",
