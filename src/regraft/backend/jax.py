@@ -19,12 +19,13 @@ from regraft.backend.interface import (
     WithValues,
     blending_dtype,
 )
-from regraft.backend.jax_steps import StatelessStep
+from regraft.backend.jax_steps import StackedBatches, StatelessStep
 
 
 class JaxBackend(Backend):
     name = "jax"
     empties_variables = True
+    loops_steps = True
     eager_calls_before_trace = 0  # Each eager operation is compiled too, which takes longer than compiling the whole.
 
     def device_of(self, tensor: Any) -> str:
@@ -81,6 +82,9 @@ class JaxBackend(Backend):
 
     def step_function(self, model: Any, kind: StepKind, is_stock: bool, store: Store) -> StepFunction:
         return StatelessStep(model, kind, self.compiles_steps(model), store)
+
+    def step_loop(self, step: StepFunction) -> StepFunction:
+        return lambda stack, full_rows: step(StackedBatches(stack), full_rows)
 
     def batch_to_device(self, batch: Any, device: str) -> Any:
         """On a CPU a step reads the arrays where they are, and converting them takes as long as a small step."""

@@ -1,11 +1,21 @@
 """A model's training or test step on JAX, which takes all variables as arguments and gives their next values."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from regraft.backend.interface import StepKind, Store, TracedStep
+
+
+class StackedBatches:
+    """Several batches for one call of a step, which reads and writes the variables once for all of them."""
+
+    def __init__(self, stack: Any) -> None:
+        self._parts, self._structure = jax.tree.flatten(stack)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._structure.unflatten, zip(*self._parts, strict=True))
 
 
 class StatelessStep(TracedStep):
@@ -38,11 +48,16 @@ class StatelessStep(TracedStep):
         self._model = model
 
     def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]:
-        groups = self._groups()
-        logs, state = jax.block_until_ready(self._function(_values(groups), batch))  # A failure may show only now.
-        for group, values in zip(groups, state, strict=True):
-            for variable, value in zip(group, values, strict=True):
-                self._store(variable, value)
+        state = _values(groups := self._groups())
+        try:
+            for each in batch if isinstance(batch, StackedBatches) else [batch]:
+                logs, after = self._function(state, each)
+                jax.block_until_ready(after)  # A failure may show only now.
+                state = after
+        finally:
+            for group, values in zip(groups, state, strict=True):
+                for variable, value in zip(group, values, strict=True):
+                    self._store(variable, value)
         return dict(logs)
 
     def _groups(self) -> list[list[Any]]:
