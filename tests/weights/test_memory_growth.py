@@ -4,15 +4,11 @@ import ctypes
 import errno
 import gc
 import os
-import sys
 import tempfile
-import threading
-import time
 import tracemalloc
 
 import internals
 import keras
-import numpy as np
 import psutil
 import pytest
 from keras import layers
@@ -160,25 +156,3 @@ def test_an_old_step_of_undo_takes_little_memory():
     finally:
         tracemalloc.stop()
     assert (after - before) / 10 < 50 * 1024
-
-
-@on_tensorflow
-def test_kernels_stay_while_another_thread_is_within_an_operation():
-    import tensorflow as tf
-    from tensorflow.python.eager import context
-
-    def has_kernels():
-        return any("VarHandleOp" in name for name in context.context().list_function_names())
-
-    variable, queue = tf.Variable([1.0]), tf.queue.FIFOQueue(1, "float32")
-    waiting = threading.Thread(target=queue.dequeue, daemon=True)
-    waiting.start()
-    while sys._current_frames()[waiting.ident].f_code.co_name not in ("queue_dequeue_v2", "quick_execute"):
-        time.sleep(0.001)
-    internals.sweep()
-    stayed = has_kernels()
-    queue.enqueue(0.0)
-    waiting.join()
-    internals.sweep()
-    assert stayed and not has_kernels()
-    assert np.array_equal(variable.assign_add([2.0]), [3.0])

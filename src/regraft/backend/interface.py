@@ -95,6 +95,10 @@ class Backend(ABC):
 
     # Devices
 
+    def allow_threads(self) -> None:
+        """Makes it safe for several threads to run operations at once. It holds for the whole process."""
+        return
+
     @abstractmethod
     def device_of(self, tensor: Any) -> str:
         """A name that `on_device` takes, such as `"gpu:0"`."""
@@ -269,10 +273,6 @@ class Backend(ABC):
 
     def refill_variables(self, model: Any) -> None:
         """Gives a model's variables their values in the middle of its own `fit` or `predict`."""
-        return
-
-    def drop_variable_kernels(self) -> None:
-        """Frees the code that it keeps for each shape that a variable has had."""
         return
 
     # Random numbers

@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
 from tensorflow.python.ops.summary_ops_v2 import _summary_state
 from tensorflow.python.trackable.base import TrackableReference
@@ -29,7 +31,6 @@ from regraft.backend.interface import (
     blending_dtype,
     is_numbers,
 )
-from regraft.backend.tf_kernels import drop_variable_kernels
 from regraft.backend.tf_step_loop import StepLoop
 from regraft.backend.tf_steps import GraphStep, as_tensors
 
@@ -49,6 +50,15 @@ class TensorFlowBackend(Backend):
     )
     container_wrappers = (ListWrapper, _DictWrapper)
     named_references = (TrackableReference,)
+
+    def allow_threads(self) -> None:
+        """TensorFlow wraps each eager operation in a function, and those all send their tensors through one channel.
+
+        On any device but the first CPU, two threads then get each other's results. It also keeps each function, for
+        every shape of a variable, for good. There is no setting for one thread, and without them it computes the same.
+        """
+        context.ensure_initialized()
+        pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, False)
 
     def device_of(self, tensor: Any) -> str:
         return str(tensor.device).rpartition("device:")[2].lower()
@@ -89,7 +99,9 @@ class TensorFlowBackend(Backend):
             return super().read_all(variables)
         values = [variable.value for variable in variables]
         with self.beside(variables[0]):
-            return list(_call(_reader(tuple(each.dtype for each in values)), [each.handle for each in values]))
+            return list(
+                _call(_reader(tuple((each.dtype, each.shape) for each in values)), [each.handle for each in values])
+            )
 
     def value_for(self, target: Any, value: Any) -> Any:
         value = tf.convert_to_tensor(value)
@@ -226,10 +238,6 @@ class TensorFlowBackend(Backend):
 
         return keras.tree.map_structure(placed, batch)
 
-    def drop_variable_kernels(self) -> None:
-        drop_variable_kernels()
-        _reader.cache_clear()  # Each has a kernel for every set of shapes that it has read.
-
     def untrack_missing(self, attributes: dict[str, Any]) -> None:
         by_name, in_order = "_self_unconditional_dependency_names", "_self_unconditional_checkpoint_dependencies"
         if (tracked := attributes.get(by_name)) is not None:
@@ -292,7 +300,10 @@ def _mix(source: Any, target: Any, tau: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _reader(dtypes: tuple[Any, ...]) -> Any:
+def _reader(kinds: tuple[tuple[Any, Any], ...]) -> Any:
+    """For these dtypes and shapes. A function keeps a kernel for each set of shapes that it has read."""
+    dtypes = [dtype for dtype, _ in kinds]
+
     def body(*handles: Any) -> list[Any]:
         return [tf.raw_ops.ReadVariableOp(resource=a, dtype=b) for a, b in zip(handles, dtypes, strict=True)]
 

@@ -94,6 +94,7 @@ class KerasContext:
         self._name_counts = dict(name_counts())
         self.seed = seed
         self._random = None if seed is None else random.Random(seed)
+        backend.allow_threads()
         self.placement = Placement.of(model)
         self.device, self.strategy = self.placement.device, self.placement.strategy
         self.has_several_workers = has_several_workers(self.strategy)

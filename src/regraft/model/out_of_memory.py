@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from regraft.backend import backend
 from regraft.errors import EditError, cause_of
 
 T = TypeVar("T")
@@ -70,7 +69,6 @@ def collect_if_due(*, before_trace: bool) -> None:
 def collect_garbage() -> None:
     global _edits
     _edits = 0
-    backend.drop_variable_kernels()  # First, while the trace that follows an edit has yet to begin.
     gc.collect()
 
 

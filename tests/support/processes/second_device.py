@@ -265,6 +265,22 @@ def case_the_gpu_check_runs_there_and_sees_work_on_the_host():
         assert [size for size, _ in watch.crossings] == [6 * 8 * 4]
 
 
+def case_two_threads_there_get_their_own_results():
+    """As a trace or training in the background, and the user's cell. Unguarded, TensorFlow swaps about one in 1,000."""
+
+    def shapes(shape):
+        with keras.device("cpu:1"):
+            return {tuple(keras.ops.zeros(shape).shape) for _ in range(5000)}
+
+    opened().close()
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(shapes, [(), (8,)]))
+    sys.setswitchinterval(usual)
+    assert found == [{()}, {(8,)}]
+
+
 def case_averaged_weights_and_schedules_stay_on_the_device():
     editor = opened()
     editor.compile(keras.optimizers.AdamW(use_ema=True))
