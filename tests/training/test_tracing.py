@@ -240,3 +240,26 @@ def test_a_layers_summaries_reach_the_writer_of_the_thread_that_trains(tmp_path)
     writer.close()
     events = tf.compat.v1.train.summary_iterator(str(next(tmp_path.iterdir())))
     assert sum(len(each.summary.value) for each in events) == 2
+
+
+def test_python_that_runs_within_a_step_sees_the_editors_own_model():
+    class Noting(layers.Layer):
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            if keras.backend.backend() == "jax":
+                import jax
+
+                jax.debug.callback(lambda: seen.append(self))
+            else:
+                import tensorflow as tf
+
+                tf.py_function(lambda: seen.append(self), [], [])
+            return x
+
+    seen = []
+    editor = Editor(network(Noting(name="noting")), (X, Y))
+    model, _ = editor.model, seen.clear()
+    editor.fit(verbose=0)
+    assert seen == [model.get_layer("noting")] * 2

@@ -33,7 +33,13 @@ LossFunction = Callable[[Sequence[Any]], tuple[Any, list[Any]]]
 
 
 class TracedStep(ABC):
-    """A `StepFunction` that can be made ready before it runs. Otherwise its first call for each shape does that."""
+    """A `StepFunction` that can be made ready before it runs. Otherwise its first call for each shape does that.
+
+    Attributes:
+        calls_python: Whether what has been prepared calls back into Python as it runs, as `tf.py_function` does.
+    """
+
+    calls_python = False
 
     @abstractmethod
     def is_prepared(self, batch: Any) -> bool: ...

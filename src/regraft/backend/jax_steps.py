@@ -1,5 +1,6 @@
 """A model's training or test step on JAX, which takes all variables as arguments and gives their next values."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ class StatelessStep(TracedStep):
     def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
         self._specs = self._specs or jax.tree.map(_spec_of, _values(self._groups()))
         lowered = self._function.lower(self._specs, batch)
+        self.calls_python |= bool(re.search(r"custom_call @\w*python\w*callback", lowered.as_text()))
         between_operations()
         lowered.compile()
         self._prepared.add(_signature(batch))

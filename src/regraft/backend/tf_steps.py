@@ -44,7 +44,8 @@ class GraphStep(TracedStep):
         return signature(batch) in self._by_shapes
 
     def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
-        def callback(*_: Any, **__: Any) -> None:
+        def callback(operation: str, *_: Any, **__: Any) -> None:
+            self.calls_python |= "PyFunc" in operation
             between_operations()
 
         batch, known = as_tensors(batch), len(self._traces)

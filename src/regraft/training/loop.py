@@ -33,6 +33,7 @@ from regraft.state.locking import SECONDS_BETWEEN_LOOKS, indivisible, interrupti
 from regraft.state.plan import PROGRESS
 from regraft.state.rollback_values import RollbackValues
 from regraft.state.run_control import RunControl
+from regraft.state.traces import Trace
 from regraft.training.callbacks import Backups, CallbackRuns
 from regraft.training.executions import StepCall
 from regraft.training.prefetch import Prefetch, prefetching
@@ -408,16 +409,16 @@ class TrainingLoop:
         """Waits without the lock until the step is ready for such an input. False if an edit has come first."""
         if (given := self._locked_step(current, input_of, False)) is None:
             return False
-        while asked := self._locked_step(
-            current, lambda: [unfinished_trace(self._state, current.stepper, given)], False
-        ):
-            if (trace := asked[0]) is None:
-                return True
+
+        def ask() -> Trace | bool:
+            return unfinished_trace(self._state, current.stepper, given) or True
+
+        while isinstance(trace := self._locked_step(current, ask, False), Trace):
             with self._compiling():
                 while not trace.ended.wait(SECONDS_BETWEEN_LOOKS) and current.version == self._state.model_version:
                     if self.control.stopping or self.control.is_paused:
                         break
-        return False
+        return trace is not None
 
     def _locked_step(self, current: _ModelInTraining, step: Callable[[], T], prepares: bool) -> T | None:
         """Takes a step once training is not paused, or returns None if an edit has come first."""

@@ -92,7 +92,7 @@ class StepCopy:
 
     def hand_to(self, stepper: Stepper) -> bool:
         """False, if the stepper's own model would now be traced otherwise."""
-        if self._step is None:
+        if self._step is None or self._step.traced.calls_python:  # That would read and write the copy's attributes.
             return False
         if self._is_handed_over:
             if getattr(stepper.model, f"{self.given.kind}_function") is not self._of_keras:
