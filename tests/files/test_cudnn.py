@@ -58,12 +58,12 @@ def test_files_of_layers_keep_a_no_to_cudnn_and_never_demand_it(use_cudnn, attac
     editor = Editor(recurrent(use_cudnn=use_cudnn))
     for name in ("model.keras", "model.json", "model.py"):
         editor.export(tmp_path / name)
-    assert "deserialize" not in (tmp_path / "model.py").read_text()
+    assert "deserialize" not in (tmp_path / "model.py").read_text("utf-8")
     editor.save(tmp_path / "run.regraft")
 
     def opened():
         yield keras.saving.load_model(tmp_path / "model.keras")
-        yield keras.models.model_from_json((tmp_path / "model.json").read_text())
+        yield keras.models.model_from_json((tmp_path / "model.json").read_text("utf-8"))
         yield runpy.run_path(str(tmp_path / "model.py"))["build_model"]()
         yield regraft.load(tmp_path / "run.regraft").model
 

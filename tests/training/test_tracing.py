@@ -263,3 +263,10 @@ def test_python_that_runs_within_a_step_sees_the_editors_own_model():
     model, _ = editor.model, seen.clear()
     editor.fit(verbose=0)
     assert seen == [model.get_layer("noting")] * 2
+
+
+def test_a_new_loss_drops_the_metrics_whether_or_not_the_model_has_been_built():
+    editor = Editor(network(), (X, Y))
+    assert editor.model.compiled
+    editor.compile(loss=LOSS)
+    assert list(editor.fit(verbose=0)) == ["loss"]

@@ -1,4 +1,5 @@
 import gc
+import threading
 import weakref
 
 import internals
@@ -16,7 +17,13 @@ TOTAL = (64 * 16 + 16 + 16 * 10 + 10) * 4 + 2 * HIDDEN
 
 def test_twenty_edits_and_a_fit_build_one_model(editor, monkeypatch):
     built, wire = [], keras.Function.__init__
-    monkeypatch.setattr(keras.Function, "__init__", lambda *args, **kwargs: built.append(wire(*args, **kwargs)))
+
+    def noting(*args, **kwargs):
+        wire(*args, **kwargs)
+        if threading.current_thread() is threading.main_thread():  # Copies for tracing keep no edit waiting.
+            built.append(args[0])
+
+    monkeypatch.setattr(keras.Function, "__init__", noting)
     assert editor.widget.config
     for number in range(10):
         editor.insert(layers.Dense(8 + number, name="extra"), after="hidden_1")

@@ -432,6 +432,11 @@ def build_for_batch(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def forget_compiled_metrics(model: Any) -> None:
+    """A `compile` that is given no loss, or no metrics, would leave those of the one before."""
+    vars(model).update(_compile_loss=None, _compile_metrics=None)
+
+
 def take_built_metrics(model: Any, copy: Any) -> None:
     """Gives a model the compiled losses and metrics that a step of its copy has built, unless it has built its own."""
     for name in ("_compile_loss", "_compile_metrics"):

@@ -24,6 +24,7 @@ from regraft.model.build import part_in
 from regraft.model.compilation import attached
 from regraft.model.copying import references_in
 from regraft.model.describe import LiveLayers
+from regraft.model.internals import forget_compiled_metrics
 from regraft.model.jit_compile import AUTO, keep_auto
 from regraft.model.optimizers import Schedule
 from regraft.model.parts import STEPS
@@ -293,6 +294,7 @@ class CompileSettings:
 
     def compile(self, model: Any, layers: LiveLayers, sample: Batch | None, **others: Any) -> None:
         """What a subclass's `compile` has once set is in the model's attributes, and must not be set anew."""
+        forget_compiled_metrics(model)
         arguments = self.arguments(sample, layers) | others
         (keras.Model if self.is_from_model else type(model)).compile(model, **arguments)
         keep_auto(model, arguments.get("jit_compile", AUTO))

@@ -17,11 +17,12 @@ _SECONDS_BEFORE_AHEAD = 0.1
 """Edits often come several in a row."""
 
 _SECONDS_ASLEEP = 0.01
-_NEVER = 2**31 - 1
+_SECONDS_IN_A_TURN = 1.0
+_RARE_COLLECTIONS = 100_000, 10, 2**31 - 1
 
 _running: set["Trace"] = set()
 _counting = threading.Lock()
-_full_collection_threshold: list[int] = []
+_usual_thresholds: list[tuple[int, int, int]] = []
 
 
 class Trace:
@@ -41,6 +42,7 @@ class Trace:
         self.failed = self._is_cancelled = self.is_at_work = False
         self.ended = threading.Event()
         self._lock = lock
+        self._seconds_waited = self._turn_ends = 0.0
 
     def start(
         self, work: Callable[[Callable[[], None]], None], after: Sequence["Trace"], tell: Callable[[], None]
@@ -70,7 +72,7 @@ class Trace:
             self._give_way()
             self.is_at_work = True
             tell()
-            with _no_full_collection():
+            with _rarely_collecting():
                 work(self._give_way)
         except (Exception, Cancelled):  # A step that fails is traced again on the model itself, for the user to see.
             self.failed = True
@@ -82,7 +84,15 @@ class Trace:
                 tell()
 
     def _give_way(self) -> None:
-        self._sleep_while(lambda: self._lock.is_wanted)
+        """One that training waits for has a turn of its own now and then, or a loop of `predict` would starve it."""
+        if self._is_cancelled:
+            raise Cancelled
+        if self._lock.is_wanted and (start := time.monotonic()) > self._turn_ends:
+            until = start + _SECONDS_IN_A_TURN - self._seconds_waited
+            self._sleep_while(lambda: self._lock.is_wanted and not (self.is_needed and time.monotonic() > until))
+            self._seconds_waited += time.monotonic() - start if self.is_needed else 0
+            if self._seconds_waited > _SECONDS_IN_A_TURN:
+                self._seconds_waited, self._turn_ends = 0.0, time.monotonic() + _SECONDS_IN_A_TURN
 
     def _sleep_while(self, condition: Callable[[], bool]) -> None:
         while not self._is_cancelled and condition():
@@ -143,19 +153,18 @@ class Traces:
 
 
 @contextmanager
-def _no_full_collection() -> Iterator[None]:
+def _rarely_collecting() -> Iterator[None]:
     """A trace makes so many objects that Python would look through all there are, and no thread runs meanwhile."""
     with _counting:
-        young, middle, full = gc.get_threshold()
-        _full_collection_threshold.append(_full_collection_threshold[0] if _full_collection_threshold else full)
-        gc.set_threshold(young, middle, _NEVER)
+        _usual_thresholds.append(_usual_thresholds[0] if _usual_thresholds else gc.get_threshold())
+        gc.set_threshold(*_RARE_COLLECTIONS)
     try:
         yield
     finally:
         with _counting:
-            full = _full_collection_threshold.pop()
-            if not _full_collection_threshold:
-                gc.set_threshold(young, middle, full)
+            usual = _usual_thresholds.pop()
+            if not _usual_thresholds:
+                gc.set_threshold(*usual)
 
 
 @atexit.register

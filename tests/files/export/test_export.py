@@ -133,6 +133,8 @@ def test_an_export_during_background_training_is_from_between_two_batches(few, t
     )
     editor.fit(epochs=10**6, background=True, verbose=0, callbacks=[watch])
     try:
+        while not any(list(seen)):  # Taking the lock again and again must not keep the trace from ending.
+            editor.export(tmp_path / "0.keras")
         for number in range(4):
             editor.export(tmp_path / f"{number}.keras")
     finally:
