@@ -17,7 +17,7 @@ from regraft.weights.array_files import is_in_file
 from regraft.widget.editor_widget import open_widgets
 
 BUDGET, STEPS, EVERY = 4 * MIB, 3, 12
-# Memory rises and falls, since the editor frees TensorFlow's kernels after every 48th edit. So these are multiples.
+# Memory rises and falls, since the editor collects garbage after every 24th or 48th edit. So these are multiples.
 CYCLES, SETTLED, PERIOD = 384, 96, 48
 
 

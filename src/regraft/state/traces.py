@@ -32,15 +32,16 @@ class Trace:
 
     Attributes:
         subject: What is being traced, for whoever takes it up.
-        is_needed: Whether training waits for it. Until then it waits for the traces that began before it.
         is_ahead: Whether it was begun for a run that had yet to start.
         failed: Whether the work has raised.
     """
 
     def __init__(self, subject: Any, lock: StateLock, is_ahead: bool) -> None:
-        self.subject, self.is_ahead, self.is_needed = subject, is_ahead, not is_ahead
+        self.subject, self.is_ahead = subject, is_ahead
         self.failed = self._is_cancelled = self.is_at_work = False
-        self.ended = threading.Event()
+        self.ended, self._needed = threading.Event(), threading.Event()
+        if not is_ahead:
+            self.need()
         self._lock = lock
         self._seconds_waited = self._turn_ends = 0.0
 
@@ -51,6 +52,14 @@ class Trace:
         self._thread = threading.Thread(target=self._run, args=(work, after, tell), name="regraft trace", daemon=True)
         _running.add(self)
         self._thread.start()
+
+    def need(self) -> None:
+        """Training waits for it. Until then, it waits for the traces that began before it."""
+        self._needed.set()
+
+    @property
+    def _is_needed(self) -> bool:
+        return self._needed.is_set()
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -66,7 +75,7 @@ class Trace:
         try:
             self._sleep_while(
                 lambda: (
-                    not self.is_needed and (time.monotonic() < start or not all(each.ended.is_set() for each in after))
+                    not self._is_needed and (time.monotonic() < start or not all(each.ended.is_set() for each in after))
                 )
             )
             self._give_way()
@@ -89,14 +98,15 @@ class Trace:
             raise Cancelled
         if self._lock.is_wanted and (start := time.monotonic()) > self._turn_ends:
             until = start + _SECONDS_IN_A_TURN - self._seconds_waited
-            self._sleep_while(lambda: self._lock.is_wanted and not (self.is_needed and time.monotonic() > until))
-            self._seconds_waited += time.monotonic() - start if self.is_needed else 0
+            self._sleep_while(lambda: self._lock.is_wanted and not (self._is_needed and time.monotonic() > until))
+            self._seconds_waited += time.monotonic() - start if self._is_needed else 0
             if self._seconds_waited > _SECONDS_IN_A_TURN:
                 self._seconds_waited, self._turn_ends = 0.0, time.monotonic() + _SECONDS_IN_A_TURN
 
     def _sleep_while(self, condition: Callable[[], bool]) -> None:
         while not self._is_cancelled and condition():
-            time.sleep(_SECONDS_ASLEEP / 10 if self.is_needed else _SECONDS_ASLEEP)
+            if self._needed.wait(_SECONDS_ASLEEP):
+                time.sleep(_SECONDS_ASLEEP / 10)
         if self._is_cancelled:
             raise Cancelled
 

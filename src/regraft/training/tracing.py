@@ -31,7 +31,7 @@ def unfinished_trace(state: EditorState, stepper: Stepper, given: StepInput) -> 
         state.traces.drop(given.kind)
     elif trace is not None:
         if not trace.ended.is_set():
-            trace.is_needed = True
+            trace.need()
             return trace
         is_taken = not trace.failed and not state.is_changed_directly() and trace.subject.hand_to(stepper)
         state.traces.drop(given.kind)
