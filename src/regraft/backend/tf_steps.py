@@ -93,7 +93,8 @@ class GraphStep(TracedStep):
             for each in alike[-1:]:  # A size that has varied once will do so again.
                 specs = [a.most_specific_common_supertype([b]) or a for a, b in zip(specs, each.specs, strict=True)]
             function = self._traced(tf.nest.map_structure(lambda part: part is not None, batch), specs)
-            self._traces.append(trace := _Trace(function, layout, specs, call_options(), WithoutXla(function)))
+            options = call_options(has_loop=any("While" in each.type for each in function.graph.get_operations()))
+            self._traces.append(trace := _Trace(function, layout, specs, options, WithoutXla(function)))
         if len(self._by_shapes) == _MOST_SHAPES:
             self._by_shapes.clear()
         found = self._by_shapes[signature(batch)] = trace, self._captured(trace)
@@ -152,8 +153,8 @@ def _created_eagerly(create: Callable[..., Any], **settings: Any) -> Any:
         return default_variable_creator_v2(**settings)
 
 
-def call_options() -> Any:
-    """Without Grappler on a CPU, where it takes longer than the trace and the step gains nothing.
+def call_options(*, has_loop: bool = False) -> Any:
+    """Without Grappler on a CPU, where it takes about as long as the trace, and only a recurrent layer's loop gains.
 
     Elsewhere it chooses the layout of images, and whoever has set one of its options means it to run.
     """
@@ -162,7 +163,9 @@ def call_options() -> Any:
     is_wanted = tf.config.optimizer.get_jit() or any(tf.config.optimizer.get_experimental_options().values())
     if is_wanted or any(each.device_type != "CPU" for each in tf.config.list_logical_devices()):
         return options
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    rewriting = config.graph_options.rewrite_options
+    rewriting.disable_meta_optimizer = not has_loop
+    rewriting.remapping = rewriting.OFF  # For each shape of a fused operation, oneDNN keeps up to 0.5 MiB.
     return context.FunctionCallOptions(options.executor_type, config)
 
 
