@@ -22,7 +22,7 @@ class StackedBatches:
 class StatelessStep(TracedStep):
     def __init__(self, model: Any, kind: StepKind, compiles: bool, store: Store) -> None:
         self._model, self._kind, self._store = model, kind, store
-        of_keras = getattr(model, f"{kind}_function")
+        of_keras = _function_for_one_batch(model, kind)
 
         def on_one_batch(state: Any, batch: Any) -> Any:
             return of_keras(state, iter([batch]))
@@ -66,6 +66,20 @@ class StatelessStep(TracedStep):
         model = self._model
         of_optimizer = [model.optimizer.variables] if self._kind == "train" else []
         return [model.trainable_variables, model.non_trainable_variables, *of_optimizer, model.metrics_variables]
+
+
+def _function_for_one_batch(model: Any, kind: StepKind) -> Any:
+    """With `steps_per_execution`, the model's own may take a batch for a stack of batches."""
+    name, steps = f"{kind}_function", model.steps_per_execution
+    own = getattr(model, name)
+    if steps == 1:
+        return own
+    try:
+        vars(model).update({name: None, "steps_per_execution": 1})
+        getattr(model, f"make_{name}")()
+        return getattr(model, name)
+    finally:
+        vars(model).update({name: own, "steps_per_execution": steps})
 
 
 def _values(groups: Sequence[Sequence[Any]]) -> Any:
