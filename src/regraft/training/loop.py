@@ -19,6 +19,7 @@ from regraft.data.data_checks import non_finite_in
 from regraft.data.preprocessing import raw_batch
 from regraft.data.sources import Arrays, Batch, EpochBatches, rows_in
 from regraft.errors import EditError, cause_of
+from regraft.model import out_of_memory
 from regraft.model.distillation import TeacherTargets, TeacherUnused
 from regraft.model.optimizers import averages_weights
 from regraft.model.step_functions import StepInput, is_traced
@@ -353,7 +354,8 @@ class TrainingLoop:
         for call in execution.with_other_shapes(shapes_run) if is_traced(stepper.model, kind) else ():
             if not self._trace(current, partial(input_of, call)):
                 return None
-        is_first = getattr(stepper.model, f"{kind}_function") is None
+        if is_first := getattr(stepper.model, f"{kind}_function") is None:  # No copy has been traced for it.
+            out_of_memory.collect_if_due(before_trace=True)
         # A trace runs the user's code, as a teacher's preprocessor does.
         is_compiled = execution.shapes <= shapes_run and (kind == "test" or self._teacher is None)
         is_compiled = is_compiled and backend.compiles_steps(stepper.model) and self._state.context.strategy is None
