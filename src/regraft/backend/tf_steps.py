@@ -41,7 +41,7 @@ class GraphStep(TracedStep):
         self._handles: dict[int, Any] = {}
 
     def is_prepared(self, batch: Any) -> bool:
-        return signature(batch) in self._by_shapes
+        return _signature(as_tensors(batch)) in self._by_shapes
 
     def prepare(self, batch: Any, full_rows: int | None, between_operations: Callable[[], None]) -> None:
         def callback(operation: str, *_: Any, **__: Any) -> None:
@@ -76,7 +76,7 @@ class GraphStep(TracedStep):
 
     def __call__(self, batch: Any, full_rows: int | None) -> Mapping[str, Any]:
         batch = as_tensors(batch)
-        trace, captured = self._by_shapes.get(signature(batch)) or self._trace_for(batch, full_rows)
+        trace, captured = self._by_shapes.get(_signature(batch)) or self._trace_for(batch, full_rows)
         tensors, logs = _tensors_in(batch), None
         with called_with(trace.options):
             if self._jit_compile and trace.without_xla.serves(tensors, full_rows):
@@ -97,7 +97,7 @@ class GraphStep(TracedStep):
             self._traces.append(trace := _Trace(function, layout, specs, options, WithoutXla(function)))
         if len(self._by_shapes) == _MOST_SHAPES:
             self._by_shapes.clear()
-        found = self._by_shapes[signature(batch)] = trace, self._captured(trace)
+        found = self._by_shapes[_signature(batch)] = trace, self._captured(trace)
         return found
 
     def _traced(self, has_tensor: Any, specs: Sequence[Any]) -> Any:
@@ -126,9 +126,9 @@ def _as_tensor(part: Any) -> Any:
     return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
 
 
-def signature(batch: Any) -> Hashable:
+def _signature(batch: Any) -> Hashable:
     def of(part: Any) -> Hashable:
-        if isinstance(part := _as_tensor(part), tf.Tensor):
+        if isinstance(part, tf.Tensor):
             return part.dtype, part._shape_tuple()
         return None if part is None else tf.type_spec_from_value(part)
 

@@ -20,7 +20,7 @@ from regraft.data.preprocessing import raw_batch
 from regraft.data.sources import Arrays, Batch, EpochBatches, rows_in
 from regraft.errors import EditError, cause_of
 from regraft.model import out_of_memory
-from regraft.model.distillation import TeacherTargets, TeacherUnused
+from regraft.model.distillation import TeacherUnused
 from regraft.model.optimizers import averages_weights
 from regraft.model.step_functions import StepInput, is_traced
 from regraft.model.steps import Logs, Stepper, fetched
@@ -66,20 +66,17 @@ class _ModelInTraining:
         self.steps_per_execution = state.compile_settings.steps_per_execution
         self.shapes_run: dict[StepKind, set[Hashable]] = defaultdict(set)
 
-    def train(self, batch: Any, full_rows: int | None, targets: TeacherTargets | None, stacked: bool) -> Logs:
+    def train(self, given: StepInput, stacked: bool) -> Logs:
         """`rollback` must have been given its first copy."""
-        try:
-            return self._train(batch, full_rows, targets, stacked)
-        except TeacherUnused:
-            self.rollback.restore()
-            raise
-
-    def _train(self, batch: Any, full_rows: int | None, targets: TeacherTargets | None, stacked: bool) -> Logs:
-        state, stepper = self._state, self.stepper
-        compiled = partial(stepper.train, batch, full_rows, targets, stacked=stacked)
-        if not self.rollback.has_snapshot:
-            size_second_moments(state, stepper, compiled)
-        return compiled()
+        step = partial(self.stepper.train, given.batch, given.full_rows, given.targets, stacked=stacked)
+        with self.rollback.during_step():
+            try:
+                if not self.rollback.has_snapshot:
+                    size_second_moments(self._state, self.stepper, step)
+                return step()
+            except TeacherUnused:
+                self.rollback.restore()
+                raise
 
 
 class TrainingLoop:
@@ -314,14 +311,9 @@ class TrainingLoop:
         """A device that works ahead may fail only when the logs are read."""
         for call in calls:
             with self._state.context.training(number):
-                logs = self._train_step(current, call)
+                logs = current.train(self._train_input(call), call.is_stacked)
             number += len(call.batches)
         return current.stepper.read(logs, rows)
-
-    def _train_step(self, current: _ModelInTraining, call: StepCall) -> Logs:
-        given = self._train_input(call)
-        with current.rollback.during_step():
-            return current.train(given.batch, given.full_rows, given.targets, call.is_stacked)
 
     def _test_input(self, batches: EpochBatches, call: StepCall) -> StepInput:
         return StepInput("test", self._state.compile_settings.for_step(call.data, batches.source), batches.full_rows)
