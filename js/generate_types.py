@@ -17,6 +17,7 @@ export type Json = null | boolean | number | string | Json[] | { [key: string]: 
 /** JSON text that holds a `Value`. */
 export type JsonText<Value> = string & { readonly holds: Value };"""
 _PLAIN = {Any: "Json", NoneType: "null", bool: "boolean", int: "number", float: "number", str: "string"}
+_PLAIN[bytes] = "BufferSource"
 _ALIASES = {name: value for name, value in vars(messages).items() if get_args(value) and name[0].isupper()}
 
 

@@ -32,19 +32,14 @@ def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(not
     view.button("Undo").click()
     expect(chart).to_have_attribute("data-epochs", "3")
 
-    file = lab.folder / "today.regraft"
-    notebook.run(f"regraft.Editor(mlp()).save({str(file)!r})")
-    older = file.read_bytes()
-    notebook.run("import os; os.makedirs('elsewhere', exist_ok=True); os.chdir('elsewhere')")
     view.button("Export").click()
     view.type("File name", "../today")
-    expect(view.field("Export as").get_by_role("alert")).to_contain_text("inside the notebook's folder")
-    view.type("File name", "today")
-    expect(view.button("Keep it")).to_be_focused()
-    assert file.read_bytes() == older
-    view.button("Replace it").click()
-    expect(view.field("Export as").get_by_role("status")).to_contain_text("Wrote")
-    assert notebook.value(f"regraft.load({str(file)!r}).checkpoints") == [name]
+    expect(view.field("Export as").get_by_role("alert")).to_contain_text("a plain file name")
+    with notebook.page.expect_download() as download:
+        view.type("File name", "today")
+    expect(view.field("Export as").get_by_role("status")).to_contain_text("Downloaded today.regraft")
+    assert download.value.suggested_filename == "today.regraft" and not list(lab.folder.glob("today*"))
+    assert notebook.value(f"regraft.load({str(download.value.path())!r}).checkpoints") == [name]
     notebook.page.keyboard.press("Escape")
     expect(view.button("Export")).to_be_focused()
 

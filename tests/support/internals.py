@@ -216,6 +216,10 @@ def work_out_every_trait_again(editor):
     update_the_page(editor)
 
 
+def keep_downloads_for(monkeypatch, seconds):
+    monkeypatch.setattr("regraft.widget.downloads._SECONDS_KEPT", seconds)
+
+
 def close_the_widget(editor):
     """So that the next use makes a new one."""
     editor.widget.close()

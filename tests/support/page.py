@@ -45,9 +45,13 @@ class Page:
         self.widget, self.sent, self._ids = editor.widget, [], itertools.count()
         # Without a kernel, older ipywidgets sends nothing.
         monkeypatch.setattr(type(self.widget.comm), "kernel", "present", raising=False)
-        self.widget._send = lambda message, buffers=None: self.sent.append(
-            json.loads(json.dumps(message, allow_nan=False))
-        )
+        self.widget._send = self._receive
+
+    def _receive(self, message, buffers=None):
+        message = json.loads(json.dumps(message, allow_nan=False))
+        if buffers:
+            message["content"]["result"] = bytes(*buffers)
+        self.sent.append(message)
 
     def reply(self, content):
         self._deliver(content)
@@ -80,6 +84,20 @@ class Page:
         reply = self.reply({"type": kind, **fields})
         assert reply["error"] is None
         return reply["result"]
+
+    def written(self, key):
+        """The answer that ends the wait for an export."""
+        return until(
+            lambda: (reply := self.request("download", key=key)) and (reply["error"] or reply["result"]) and reply
+        )
+
+    def download(self, format, name):
+        """The name and the bytes of what the Export menu would give to the browser."""
+        reply = self.written(key := self.ask("export", format=format, name=name))
+        assert reply["error"] is None
+        pieces = [self.ask("piece", key=key, index=index) for index in range(reply["result"]["pieces"])]
+        self.ask("end_download", key=key)
+        return reply["result"]["name"], b"".join(pieces)
 
     def place(self, class_name, source=None, **settings):
         self.ask("place", class_name=class_name, settings=settings, source=source)

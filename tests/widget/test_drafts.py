@@ -131,7 +131,7 @@ def test_only_a_gesture_that_would_reach_the_model_has_a_preview(editor, page):
 def test_no_file_is_written_that_would_lack_the_open_draft(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page.place("Dense")
-    assert "a draft is open" in page.refusal("export", format="workspace", name="today", replace=False)
+    assert "a draft is open" in page.refusal("export", format="workspace", name="today")
     assert list(tmp_path.iterdir()) == []
 
 

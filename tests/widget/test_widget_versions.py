@@ -13,7 +13,6 @@ from keras import layers
 from models import mlp, same, steps, values
 from page import shown
 
-import regraft
 from regraft import Editor
 
 
@@ -117,8 +116,8 @@ def test_a_comparison_has_both_sides(editor, page):
         ("compare", {"names": [None]}),
         ("compare", {"names": []}),
         ("control", {"epochs": 0}),
-        ("export", {"format": "pickle", "name": "a", "replace": True}),
-        ("export", {"format": "keras", "name": " ", "replace": True}),
+        ("export", {"format": "pickle", "name": "a"}),
+        ("export", {"format": "keras", "name": " "}),
     ],
 )
 def test_a_request_for_what_is_not_there_is_refused(page, folder, kind, fields):
@@ -226,46 +225,3 @@ def test_a_control_takes_nothing_from_a_generator(few, page_of):
     assert "Cannot run a control: the data comes from a generator" in page_of(editor).refusal("control", epochs=1)
     editor.fit(verbose=0)
     assert steps(editor) == 4
-
-
-def test_the_menu_saves_and_exports_and_asks_before_it_replaces(editor, page, folder, few):
-    offered = {each["suffix"]: each["name"] for each in page.ask("formats")["formats"]}
-    assert {".regraft", ".keras", ".weights.h5", ".json", ".py", ".svg"} <= set(offered)
-    page.ask("export", format=offered[".regraft"], name="runs/today", replace=False)
-    assert same(values(regraft.load(folder / "runs" / "today.regraft").model), values(editor.model))
-    (file := folder / "mine.keras").write_bytes(b"precious")
-    assert "mine.keras" in page.refusal("export", format=offered[".keras"], name="mine.keras", replace=True)
-    assert file.read_bytes() == b"precious"
-    keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save(file)
-    older = file.read_bytes()
-    assert not page.ask("export", format=offered[".keras"], name="mine.keras", replace=False)["written"]
-    assert file.read_bytes() == older
-    assert page.ask("export", format=offered[".keras"], name="mine.keras", replace=True)["path"] == str(file)
-    assert same(values(keras.saving.load_model(file)), values(editor.model))
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["../out", "a/../../out", "..\\out", "{outside}/out", "C:out", "link/out", "pointer", ".hidden/a", "a\0", "nul"],
-)
-def test_a_name_from_the_page_cannot_leave_the_folder(page, folder, name):
-    outside = folder.parent
-    try:
-        (folder / "link").symlink_to(outside, target_is_directory=True)
-        (folder / "pointer.json").symlink_to(outside / "out.json")
-    except OSError:
-        pytest.skip("This user may not make links")
-    refusal = page.refusal("export", format="json", name=name.format(outside=outside), replace=True)
-    assert "inside the notebook's folder" in refusal
-    assert [each.name for each in outside.iterdir()] == ["notebooks"] and len(list(folder.iterdir())) == 2
-
-
-@pytest.mark.parametrize(
-    ("format", "name"), [("tfjs", "data/notes.txt"), ("json", "data/notes.txt/model"), ("json", "a" * 300)]
-)
-def test_a_write_that_cannot_work_says_so_and_loses_nothing(page, folder, format, name):
-    (folder / "data").mkdir()
-    (notes := folder / "data" / "notes.txt").write_bytes(b"precious")
-    refusal = page.refusal("export", format=format, name=name, replace=True)
-    assert notes.read_bytes() == b"precious"
-    assert refusal.startswith("Cannot ") and name[:4] in refusal

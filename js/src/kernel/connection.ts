@@ -36,9 +36,12 @@ const QUIET = new Set<Request["type"]>([
   "fitting",
   "preview",
   "units",
+  "download",
+  "piece",
+  "end_download",
 ]);
 /** The kernel works on these in the background, so it is not busy just because one of them is unanswered. */
-const IN_BACKGROUND = new Set<Request["type"]>(["watch", "preview", "units"]);
+const IN_BACKGROUND = new Set<Request["type"]>(["watch", "preview", "units", "piece"]);
 /** These may take long, and their own panels show that they wait or have failed. */
 const SELF_REPORTING = new Set<Request["type"]>(["compare", "formats", "export"]);
 const NEWS = ["change:_progress", "change:_curves", "change:_control", "change:_checkpoints", "change:_task"];
@@ -69,13 +72,13 @@ export class Connection {
   /** Starts listening, and returns what stops it. */
   listen(): () => void {
     // Every view of the widget hears every reply, and takes only its own.
-    const hear = (message: Reply | Pushed) => {
+    const hear = (message: Reply | Pushed, buffers?: DataView[]) => {
       this.answered = true;
       if ("insights" in message) {
         this.insights = { ...this.insights, ...message.insights };
         for (const listener of this.listeners) listener();
       } else if (message.request === null) this.tell(message.error, this.errors);
-      else this.open.get(message.request)?.settle(message);
+      else this.open.get(message.request)?.settle({ ...message, result: (buffers?.[0] as never) ?? message.result });
     };
     const notice = () => {
       this.lossy = this.syncing;
@@ -201,7 +204,7 @@ export class Connection {
 
   private fail(ids: string[], cause: string) {
     const failed = ids.flatMap((id) => this.open.get(id) ?? []);
-    const error = `${cause}: ${describe(failed).join("; ")}.`;
+    const error = `${[cause, describe(failed).join("; ")].filter(Boolean).join(": ")}.`;
     for (const { settle } of failed) settle({ request: null, error, result: null });
   }
 

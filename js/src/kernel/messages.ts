@@ -23,7 +23,7 @@ export type GestureRequest = InsertRequest | PlaceRequest | ReplaceRequest | Upd
 
 export type TaskRequest = ShrinkRequest | ProfileRequest;
 
-export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | UnitsRequest | ShrinkRequest | ProfileRequest | CheckpointRequest | CompareRequest | NamedCheckpointRequest | TeacherRequest | OverlayRequest | ExportRequest;
+export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | UnitsRequest | ShrinkRequest | ProfileRequest | CheckpointRequest | CompareRequest | NamedCheckpointRequest | TeacherRequest | OverlayRequest | ExportRequest | DownloadRequest | PieceRequest;
 
 export type BatchLosses = Array<[string, Array<number>, Array<number | null>]>;
 
@@ -225,11 +225,23 @@ export type OverlayRequest = {
   shown: boolean;
 };
 
+/** It is answered with the key of a download, while the file is written in the background. */
 export type ExportRequest = {
   type: "export";
   format: string;
   name: string;
-  replace: boolean;
+};
+
+/** Asks whether the file has been written, or has the kernel drop it. */
+export type DownloadRequest = {
+  type: "download" | "end_download";
+  key: string;
+};
+
+export type PieceRequest = {
+  type: "piece";
+  key: string;
+  index: number;
 };
 
 /**
@@ -497,21 +509,19 @@ export type FormatView = {
   name: string;
   label: string;
   suffix: string;
-  folder: boolean;
   obstacle: string | null;
 };
 
 export type FormatsView = {
-  folder: string;
   stem: string;
   formats: Array<FormatView>;
 };
 
-/** It is not `written` if the name is taken and the request did not say to replace. `summary` may be empty. */
-export type ExportView = {
+/** `name` is that of a zip, if the format is more than one file. */
+export type DownloadView = {
   name: string;
-  path: string;
-  written: boolean;
+  size: number;
+  pieces: number;
   summary: string;
 };
 
@@ -617,7 +627,7 @@ export type Pushed = {
   insights: RowInsights;
 };
 
-/** By the type of the request. The other requests have none. */
+/** By the type of the request. The other requests have none. Bytes travel as the message's buffer. */
 export type Results = {
   preview: ReportView | null;
   sync: Array<string>;
@@ -628,7 +638,9 @@ export type Results = {
   script: string;
   compare: ComparisonView;
   formats: FormatsView;
-  export: ExportView;
+  export: string;
+  download: DownloadView | null;
+  piece: BufferSource;
 };
 
 /** `request` is the id of the one that is answered. It is null for a `config` that the page has written. */

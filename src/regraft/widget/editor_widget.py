@@ -152,6 +152,7 @@ class EditorWidget(_SyncedTraits):
                 self._events.unregister("pre_run_cell", self._before_cell)
                 self._events.unregister("post_run_cell", self._after_cell)
             handler.threads.close()  # Outside the lock, which these threads may want before they end.
+            handler.downloads.close()
             handler.remove_control()
             handler.tasks.stop()
         with self._sending:
@@ -406,6 +407,10 @@ class EditorWidget(_SyncedTraits):
         """After the state that it has led to. It is kept, for a page that says that it still waits."""
         self._refresh()
         with self._sending:
+            if isinstance(piece := reply["result"], bytes):  # Too large to keep. The page asks again for a lost one.
+                self._unanswered.discard(reply["request"] or "")
+                self.send({**reply, "result": None}, [piece])
+                return
             if (request := reply["request"]) is not None:
                 self._replies[request] = reply
                 self._unanswered.discard(request)

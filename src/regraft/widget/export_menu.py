@@ -1,17 +1,17 @@
-"""Saving and exporting for the page, which may name files only inside the notebook's folder."""
+"""The formats that the page offers, and writing one for it to download."""
 
 import dataclasses
 import re
 from pathlib import Path
 
-from IPython.core.getipython import get_ipython
-
-from regraft.errors import EditError, FormatError, cause_of
+from regraft.errors import EditError
 from regraft.files.export.export_formats import FORMATS, ExportFormat, Needs
+from regraft.files.export.export_result import ExportResult, bytes_in
 from regraft.files.export.exporter import export
 from regraft.files.workspace.workspace_file import save_workspace
 from regraft.state.editor_state import EditorState
-from regraft.widget.messages import ExportView, FormatsView, FormatView
+from regraft.widget.downloads import Downloads
+from regraft.widget.messages import FormatsView, FormatView
 
 _WORKSPACE = ExportFormat("workspace", "Workspace", ".regraft")
 _FORMATS = {each.name: each for each in (_WORKSPACE, *FORMATS)}
@@ -20,7 +20,7 @@ _INT8 = dataclasses.replace(
 )
 _FORMATS[_INT8.name] = _INT8
 # What Windows forbids or takes for a drive or a device is refused everywhere, so that a name means the same on each.
-_ODD = re.compile(r'[\x00-\x1f<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
+_ODD = re.compile(r'[\x00-\x1f<>:"|?*/\\]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
 def offer(state: EditorState) -> FormatsView:
@@ -29,52 +29,37 @@ def offer(state: EditorState) -> FormatsView:
     formats: list[FormatView] = [
         {
             "name": each.name,
-            "label": f"{each.label} ({each.suffix or 'a folder'})",
+            "label": f"{each.label} ({each.suffix or 'a zipped folder'})",
             "suffix": each.suffix or f"_{each.name}",
-            "folder": each.suffix is None,
             "obstacle": each.obstacle or (no_data if each is _INT8 else None),
         }
         for each in _FORMATS.values()
     ]
     formats.sort(key=lambda each: each["obstacle"] is not None)
-    return {"folder": str(_home()), "stem": re.sub(r"\W+", "_", name).strip("_") or "model", "formats": formats}
+    return {"stem": re.sub(r"\W+", "_", name).strip("_") or "model", "formats": formats}
 
 
-def write(state: EditorState, format: str, name: str, replace: bool) -> ExportView:
-    """The format's suffix is added if the name lacks it."""
+def start(state: EditorState, downloads: Downloads, format: str, name: str) -> str:
+    """Returns the key of the download. The format's suffix is added if the name lacks it."""
     if (chosen := _FORMATS.get(format)) is None:
         raise EditError(f'Cannot export: there is no format "{format}".')
     if not (name := name.strip()):
         raise EditError("Cannot export without a name. Type one.")
     if chosen.suffix and not name.endswith(chosen.suffix):
         name += chosen.suffix
+    if _ODD.search(name):
+        raise EditError(
+            f'Cannot export as "{name}": type a plain file name, with no folder, no dot at its start, and none of '
+            '< > : " | ? *. Your browser chooses the folder.'
+        )
     state.catch_up()
-    try:
-        path = _inside(_home(), name)
-        written, summary = replace or not path.exists(), ""
-        if written and chosen is _WORKSPACE:
-            save_workspace(state, path)
-        elif written and chosen is _INT8:
-            summary = export(state, path, "litert", {"quantize": "int8"}).summary
-        elif written:
-            summary = export(state, path, format, {}).summary
-    except OSError as error:
-        raise FormatError(f'Cannot write "{name}": {error.strerror or cause_of(error).rstrip(".")}.') from error
-    return {"name": name, "path": str(path), "written": written, "summary": summary}
+    return downloads.start(name, lambda path: _write(state, chosen, path))
 
 
-def _home() -> Path:
-    """A kernel starts in its notebook's folder, and a cell may have left that since."""
-    return Path(getattr(get_ipython(), "starting_dir", ".")).resolve()
-
-
-def _inside(home: Path, name: str) -> Path:
-    parts = re.split(r"[/\\]", name)
-    if all(part and not part.startswith(".") and not _ODD.search(part) for part in parts):
-        path = home.joinpath(*parts)
-        if home in path.resolve().parents:  # A link may lead out.
-            return path
-    raise EditError(
-        f'Cannot write "{name}": it must be a plain name inside the notebook\'s folder, and not a hidden one. '
-        "To write elsewhere, call editor.save or editor.export."
-    )
+def _write(state: EditorState, chosen: ExportFormat, path: Path) -> str:
+    if chosen is _WORKSPACE:
+        save_workspace(state, path)
+        return ExportResult(path, bytes_in(path)).summary
+    if chosen is _INT8:
+        return export(state, path, "litert", {"quantize": "int8"}).summary
+    return export(state, path, chosen.name, {}).summary

@@ -30,6 +30,7 @@ from regraft.versions.comparison import ComparedModel, compare
 from regraft.versions.script import script_of
 from regraft.widget import export_menu, messages, state_views
 from regraft.widget.control_run import ControlRun
+from regraft.widget.downloads import Downloads
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
 from regraft.widget.graph_view import GraphViewer, fields_for_page, settings_for_page
@@ -40,7 +41,7 @@ from regraft.widget.watching import Watching
 
 AT_ONCE = (
     *("sync", "watch", "select", "unfold", "fields", "inherited", "fitting", "script", "formats", "overlay", "teacher"),
-    *("cancel", "stop", "stop_control"),
+    *("cancel", "stop", "stop_control", "download", "piece", "end_download"),
 )
 """The requests that need no lock, and overtake the changes that wait for it."""
 QUESTIONS = ("preview", "units", "compare")
@@ -60,6 +61,7 @@ class MessageHandler:
         self.watching = Watching(state)
         self.tasks = Tasks(state, self.watching, task_listener)
         self.threads = RequestThreads(state)
+        self.downloads = Downloads(self.threads.exports.add)
         self.blocks = BlockViewer(state.context)
         self.viewer = GraphViewer(self.blocks)
         self._gestures = Gestures(state, self.catalog)
@@ -173,7 +175,13 @@ class MessageHandler:
             case "export" if drafts.draft:
                 raise EditError("Cannot export while a draft is open, which the file would lack. Finish or discard it.")
             case "export":
-                return export_menu.write(state, **fields)
+                return export_menu.start(state, self.downloads, **fields)
+            case "download":
+                return self.downloads.view(**fields)
+            case "piece":
+                return self.downloads.piece(**fields)
+            case "end_download":
+                self.downloads.end(**fields)
         return None
 
     def remove_control(self) -> None:

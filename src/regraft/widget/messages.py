@@ -272,10 +272,24 @@ class OverlayRequest(TypedDict):
 
 
 class ExportRequest(TypedDict):
+    """It is answered with the key of a download, while the file is written in the background."""
+
     type: Literal["export"]
     format: str
     name: str
-    replace: bool
+
+
+class DownloadRequest(TypedDict):
+    """Asks whether the file has been written, or has the kernel drop it."""
+
+    type: Literal["download", "end_download"]
+    key: str
+
+
+class PieceRequest(TypedDict):
+    type: Literal["piece"]
+    key: str
+    index: int
 
 
 Request = (
@@ -301,6 +315,8 @@ Request = (
     | TeacherRequest
     | OverlayRequest
     | ExportRequest
+    | DownloadRequest
+    | PieceRequest
 )
 
 
@@ -588,22 +604,20 @@ class FormatView(TypedDict):
     name: str
     label: str
     suffix: str
-    folder: bool
     obstacle: str | None
 
 
 class FormatsView(TypedDict):
-    folder: str
     stem: str
     formats: list[FormatView]
 
 
-class ExportView(TypedDict):
-    """It is not `written` if the name is taken and the request did not say to replace. `summary` may be empty."""
+class DownloadView(TypedDict):
+    """`name` is that of a zip, if the format is more than one file."""
 
     name: str
-    path: str
-    written: bool
+    size: int
+    pieces: int
     summary: str
 
 
@@ -704,7 +718,7 @@ class Pushed(TypedDict):
 
 
 class Results(TypedDict):
-    """By the type of the request. The other requests have none."""
+    """By the type of the request. The other requests have none. Bytes travel as the message's buffer."""
 
     preview: ReportView | None
     sync: list[str]
@@ -715,7 +729,9 @@ class Results(TypedDict):
     script: str
     compare: ComparisonView
     formats: FormatsView
-    export: ExportView
+    export: str
+    download: DownloadView | None
+    piece: bytes
 
 
 class Reply(TypedDict):

@@ -1,7 +1,7 @@
 """Where the page's requests wait for the editor's lock, so that the thread which receives them never does.
 
 Changes are made in the order in which they came. Questions that run the model have a thread of their own, and give
-the lock up to whoever else wants it.
+the lock up to whoever else wants it. Exports have a third, and hold the lock only while they copy the model.
 """
 
 import logging
@@ -52,16 +52,17 @@ class _Queue:
 
 
 class RequestThreads:
-    """An interrupt cancels the change and the question that are under way."""
+    """An interrupt cancels the change, the question and the export that are under way."""
 
     def __init__(self, state: EditorState) -> None:
         self._state = state
         self.changes, self.questions = _Queue("regraft changes"), _Queue("regraft questions")
+        self.exports = _Queue("regraft exports")
         hear_idle_interrupts(self)
 
     @property
     def is_on_one(self) -> bool:
-        return threading.current_thread() in (self.changes.thread, self.questions.thread)
+        return threading.current_thread() in (self.changes.thread, self.questions.thread, self.exports.thread)
 
     def change(self, job: Callable[[], None]) -> None:
         """With no step to wait for, it is made on this thread, from which every host passes the answer on."""
@@ -90,13 +91,13 @@ class RequestThreads:
         return self.changes.is_busy or state.lock.is_wanted_by_others(apart_from=state.run.looping_on)
 
     def wait(self, is_task_running: Callable[[], bool]) -> None:
-        """Until all is answered, but for a question that has given way to a task, which may take minutes."""
-        while self.changes.is_busy or (self.questions.is_busy and not is_task_running()):
+        """Until all is answered, but for a question or an export that waits for a task, which may take minutes."""
+        while self.changes.is_busy or ((self.questions.is_busy or self.exports.is_busy) and not is_task_running()):
             time.sleep(SECONDS_BETWEEN_LOOKS / 10)
 
     def interrupt(self) -> None:
-        self.changes.is_cancelled = self.questions.is_cancelled = True
+        self.changes.is_cancelled = self.questions.is_cancelled = self.exports.is_cancelled = True
 
     def close(self) -> None:
-        for queue in (self.questions, self.changes):
+        for queue in (self.questions, self.changes, self.exports):
             queue.close(waits=not (self.is_on_one or self._state.lock.is_mine))
