@@ -9,6 +9,8 @@ from pathlib import Path
 
 from lab import Lab, Notebook, environment_in, until
 from models import mlp
+from playwright.sync_api import expect
+from test_quickstart import STANDARD_ERROR
 
 
 class Opened(Notebook):
@@ -22,7 +24,7 @@ class Opened(Notebook):
 
 @contextmanager
 def running(folder, browser, *arguments):
-    environment = environment_in(folder)
+    environment = {name: value for name, value in environment_in(folder).items() if not name.startswith("TF_")}
     elsewhere = Path(environment["JUPYTER_DATA_DIR"], "kernels", "python3", "kernel.json")
     elsewhere.parent.mkdir(parents=True)
     elsewhere.write_text(json.dumps({"argv": ["another-python"], "display_name": "x", "language": "python"}), "utf-8")
@@ -48,6 +50,7 @@ def test_open_shows_the_graph_with_no_click_and_a_reload_keeps_the_edits(browser
         notebook.view().layer("hidden_2").click(timeout=120_000)
         notebook.page.keyboard.press("Delete")
         notebook.view().expect_layers("pixels", "hidden_1", "hidden_3", "out")
+        expect(notebook.page.locator(STANDARD_ERROR)).to_have_count(0)
         assert notebook.value("__import__('sys').executable") == sys.executable
 
         notebook.page.on("dialog", lambda dialog: dialog.accept())

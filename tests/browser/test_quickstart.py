@@ -1,9 +1,12 @@
+import re
 from pathlib import Path
 
+import pytest
 from lab import open_notebook
 from playwright.sync_api import expect
 
 QUICKSTART = Path(__file__).parents[2] / "notebooks" / "quickstart.ipynb"
+STANDARD_ERROR = '[data-mime-type="application/vnd.jupyter.stderr"]'
 
 REMEMBER = """
 import numpy as np, psutil
@@ -22,6 +25,7 @@ ports_before, start = ports(), model.get_weights()
 """
 
 
+@pytest.mark.colab
 def test_the_story_by_mouse_and_keyboard_and_then_by_running_every_cell(lab, browser):
     with open_notebook(lab, browser, QUICKSTART) as notebook:
         page, view = notebook.page, notebook.view()
@@ -32,9 +36,7 @@ def test_the_story_by_mouse_and_keyboard_and_then_by_running_every_cell(lab, bro
         expect(view.layer("hidden_2")).to_have_text("hidden_2Dense(None, 128)16,512 params")
 
         view.train(5, total=5)
-        notebook.run(
-            "kept = [state(name) for name in ('hidden_1', 'hidden_3', 'digit')]; before = editor.predict(x_val)"
-        )
+        notebook.run("kept = [state(name) for name in ('hidden_1', 'digit')]; before = editor.predict(x_val)")
 
         # Gives the notebook something of its own that Ctrl+Z could undo.
         page.evaluate(
@@ -48,9 +50,13 @@ def test_the_story_by_mouse_and_keyboard_and_then_by_running_every_cell(lab, bro
         page.keyboard.press("Delete")
         view.expect_layers("pixels", "hidden_1", "hidden_3", "digit")
         assert notebook.value("editor.layers") == ["pixels", "hidden_1", "hidden_3", "digit"]
-        assert notebook.value("kept == [state(name) for name in ('hidden_1', 'hidden_3', 'digit')]")
+        assert notebook.value("kept == [state(name) for name in ('hidden_1', 'digit')]")
         expect(view.root.locator('[data-group="dropped"]')).to_contain_text("hidden_2/kernel, hidden_2/bias")
-        expect(view.layer("hidden_3")).to_contain_text("kept")
+        expect(view.layer("hidden_3")).to_contain_text("refitted")
+        assert (
+            notebook.value("editor.evaluate()['accuracy']")
+            > notebook.value("editor.history['val_accuracy'][-1]") - 0.02
+        )
 
         page.keyboard.press("Control+z")
         expect(view.layer("hidden_2")).to_be_visible()
@@ -77,6 +83,10 @@ def test_the_story_by_mouse_and_keyboard_and_then_by_running_every_cell(lab, bro
         assert notebook.value("editor.history['val_accuracy'][-1]") > 0.93
         expect(page.locator(".jp-OutputArea-output", has_text="Preview of update")).to_contain_text("refitted")
         expect(view.layer("hidden_3")).to_contain_text("resized")
+        contrast = page.locator(".jp-OutputArea-output", has_text="repair=True").inner_text()
+        repaired, plain = map(float, re.findall(r"([\d.]+)%", contrast))
+        assert repaired > 93 and plain < 40
+        expect(page.locator(STANDARD_ERROR)).to_have_count(0)
         assert notebook.value("editor.evaluate()['accuracy'] == editor.history['val_accuracy'][-1]")
 
         assert notebook.problems == []

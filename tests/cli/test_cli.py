@@ -1,5 +1,6 @@
 import io
 import json
+import runpy
 import subprocess
 import sys
 import warnings
@@ -141,6 +142,15 @@ def test_the_demo_is_a_fresh_copy_once_the_last_was_changed(demo):
     first.write_text(first.read_text(encoding="utf-8").replace("import ", "import os, "), encoding="utf-8")
     assert demo().read_text("utf-8") == (ROOT / "notebooks/quickstart.ipynb").read_text("utf-8")
     assert "import os, " in first.read_text(encoding="utf-8")
+
+
+def test_the_demo_of_a_clone_opens_its_own_quickstart(demo, monkeypatch):
+    script, started = runpy.run_path(str(ROOT / "run.py"))["main"], []
+    script.__globals__.update(install=lambda _: None, run=lambda *arguments: started.append(arguments))
+    script(["demo"])
+    [(command, folder)] = started
+    monkeypatch.chdir(folder)
+    assert command[1:] == ["-m", "regraft", "demo"] and demo() == ROOT / "notebooks/quickstart.ipynb"
 
 
 def lessons_in(folder):

@@ -38,6 +38,8 @@ def start(notebook: Path, options: Sequence[str], run: str | None = None) -> Non
     # Windows does not delete a file that a kernel still has open.
     with tempfile.TemporaryDirectory(prefix="regraft-", ignore_cleanup_errors=True) as folder:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        # TensorFlow writes notices, and CUDA errors where there is no GPU. They go to the terminal, not under a cell.
+        command.append("--IPKernelApp.capture_fd_output=False")
         kernel = {"argv": command, "display_name": "Python 3", "language": "python", "metadata": {"debugger": True}}
         _write(Path(folder, "kernels", "python3", "kernel.json"), kernel)
         if run is not None:

@@ -84,7 +84,7 @@ def test_an_unknown_metric_costs_only_itself(tmp_path):
         return truth - guess
 
     model, y = keras.Sequential([keras.Input((3, 2)), layers.Flatten(), layers.Dense(1)]), np.float32([[1], [0]])
-    model.compile(keras.optimizers.Adam(0.05), keras.losses.LogCosh(), metrics=[mine, "mae"], run_eagerly=True)
+    model.compile(keras.optimizers.Adam(0.05), keras.losses.Huber(0.1), metrics=[mine, "mae"], run_eagerly=True)
     model.train_on_batch(X, y)
     model.save(tmp_path / "m.keras")
     with pytest.warns(UserWarning, match='metrics "mine"'):
