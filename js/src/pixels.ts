@@ -16,6 +16,8 @@ const COLOURS = [
 ];
 const RGB = COLOURS.map((hex) => [1, 3, 5].map((start) => Number.parseInt(hex.slice(start, start + 2), 16)));
 const [NEGATIVE = [], POSITIVE = []] = RGB;
+/** In a weight, where clear would look like a small value, or like the edge of the picture. */
+const EXACT_ZERO = [112, 117, 122, 255];
 
 export const colourFor = (index: number) => COLOURS[index % COLOURS.length] as string;
 
@@ -30,11 +32,12 @@ function painted(count: number, paint: (cell: number) => number[]): Uint8Clamped
 /** From orange at -1 through clear to blue at 1. */
 export const diverging = (value: number) => [...(value < 0 ? NEGATIVE : POSITIVE), 255 * Math.abs(value) ** 0.8];
 
-export function pixelsOf({ data, width, height, channels, low }: Picture) {
-  const bytes = bytesOf(data);
+export function pixelsOf({ data, width, height, channels, low, marks_zeros: marksZeros }: Picture) {
+  const [bytes, zero] = [bytesOf(data), low < 0 ? 128 : 1];
   return painted(width * height, (cell) => {
     if (channels === 3) return [...bytes.subarray(3 * cell, 3 * cell + 3), 255];
     const byte = bytes[cell] ?? 0;
+    if (marksZeros && byte === zero) return EXACT_ZERO;
     return byte === 0 ? [128, 128, 128, 70] : diverging(low < 0 ? (byte - 128) / 127 : (byte - 1) / 254);
   });
 }

@@ -53,7 +53,7 @@ export function formatShare(share: number): string {
 
 export const counted = (count: number, thing: string) => `${formatCount(count)} ${thing}${count === 1 ? "" : "s"}`;
 
-const MOST_LISTED = 8;
+export const MOST_LISTED = 8;
 
 export const listed = (names: string[]) =>
   names.slice(0, MOST_LISTED).join(", ") +
@@ -70,7 +70,7 @@ export const capitalised = (text: string) => text.charAt(0).toUpperCase() + text
 export function describeRequest(request: Request): string {
   const fields: Record<string, unknown> = request;
   const subjects = ["names", "name", "class_name", "source", "target"].flatMap((key) => fields[key] ?? []);
-  return `${request.type.replace("_", " ")} ${subjects.join(", ")}`.trim();
+  return `${request.type.replace("_", " ")} ${listed(subjects.map(String))}`.trim();
 }
 
 export function describeControl({ state, epochs, reached }: ControlView): string {

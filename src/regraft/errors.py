@@ -36,9 +36,14 @@ def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
-def some(names: Sequence[str], limit: int | None = 8) -> str:
+def some(names: Sequence[str], limit: int = 8) -> str:
     shown = names[:limit]
     return quoted(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")
+
+
+def some_layers(paths: Sequence[str]) -> str:
+    """Many are counted, and only the first named."""
+    return quoted(paths) if len(paths) <= 6 else f"{counted(len(paths), 'layer')} ({some(paths, 3)})"
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,6 +5,8 @@ from html import escape
 from typing import Any, TypedDict
 
 _SHOWN_PATHS = 12
+_SHOWN_OF_MANY = 4
+_GROUPS = ("kept", "resized", "refitted", "new", "dropped")
 
 
 class ReportedFlops(TypedDict):
@@ -65,10 +67,12 @@ class Report:
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = [self._flops_row()]
-        for group in ("kept", "resized", "refitted", "new", "dropped"):
-            if paths := getattr(self, group):
-                more = f" and {len(paths) - _SHOWN_PATHS} more" if len(paths) > _SHOWN_PATHS else ""
-                rows.append((group, ", ".join(paths[:_SHOWN_PATHS]) + more))
+        for group in _GROUPS:
+            if len(paths := getattr(self, group)) > _SHOWN_PATHS:
+                first, more = ", ".join(paths[:_SHOWN_OF_MANY]), len(paths) - _SHOWN_OF_MANY
+                rows.append((group, f"{len(paths):,} weights: {first} and {more:,} more"))
+            elif paths:
+                rows.append((group, ", ".join(paths)))
         for moment in ("before", "after"):
             numbers = [
                 (name, value) for name, value in (getattr(self, moment) or {}).items() if isinstance(value, float)
@@ -80,9 +84,16 @@ class Report:
     def __repr__(self) -> str:
         return "\n".join([self._headline(), *(f"  {label:<9}{text}" for label, text in self._rows())])
 
+    def _cell_html(self, label: str, text: str) -> str:
+        """A long group unfolds to all of its paths."""
+        if label not in _GROUPS or len(paths := getattr(self, label)) <= _SHOWN_PATHS:
+            return escape(text)
+        return f"<details><summary>{len(paths):,} weights</summary>{escape(', '.join(paths))}</details>"
+
     def _repr_html_(self) -> str:
         cell = 'style="text-align:left"'
         rows = "".join(
-            f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>" for label, text in self._rows()
+            f"<tr><th {cell}>{label}</th><td {cell}>{self._cell_html(label, text)}</td></tr>"
+            for label, text in self._rows()
         )
         return f"<div><strong>{escape(self._headline())}</strong><table>{rows}</table></div>"

@@ -244,3 +244,15 @@ def test_a_report_reads_as_text_and_keeps_names_as_text_in_html():
         "  kept     b/bias\n  new      b/kernel\n  dropped  a/kernel, a/bias"
     )
     assert "<img" not in type(report)(new=("<img src=x>",), notes=("<img>",))._repr_html_()
+
+
+def test_a_report_on_many_layers_counts_them_and_folds_the_names():
+    names = [f"d{n}" for n in range(20)]
+    editor = Editor(keras.Sequential([keras.Input((2,)), *(layers.Dense(2, name=name) for name in names)]))
+    report = editor.freeze(*names)
+    headline, _, kept = str(report).splitlines()
+    assert headline.startswith('Freeze 20 layers ("d0", "d1", "d2" and 17 more): ')
+    assert kept == "  kept     40 weights: d0/kernel, d0/bias, d1/kernel, d1/bias and 36 more"
+    in_sight, _, folded = report._repr_html_().partition("<details><summary>40 weights</summary>")
+    assert "d19" not in in_sight and all(f"{name}/kernel, {name}/bias" in folded for name in names)
+    assert all(len(str(each).splitlines()[0]) < 90 for each in (editor.reset(*names), editor.remove(*names[1:])))

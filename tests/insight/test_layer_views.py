@@ -227,3 +227,29 @@ def test_a_small_output_is_not_stretched_to_full_colour(activation, view_of):
     rows = np.linspace(0.001, 0.002, width)[None] - 7 * (activation == "sigmoid")
     picture = view_of(model, (rows, rows)).activations(["out"])["out"]
     assert (picture["low"], picture["high"]) == (0, 1) and max(base64.b64decode(picture["data"])) <= 4
+
+
+def grey_cells(picture):
+    """Those that the page draws as exact zeros."""
+    levels = np.frombuffer(base64.b64decode(picture["data"]), np.uint8).reshape(picture["height"], picture["width"])
+    return picture["marks_zeros"] & (levels == 128)
+
+
+@pytest.mark.parametrize(
+    ("shape", "make", "old", "new", "rows"),
+    [
+        ((4,), layers.Dense, 8, 12, 4),
+        ((4,), layers.Dense, 48, 64, 8),
+        pytest.param((4,), layers.Dense, 900, 901, 1, marks=pytest.mark.core),
+        ((4, 4, 1), lambda size, **named: layers.Conv2D(size, 2, **named), 12, 16, 8),
+    ],
+)
+def test_the_rows_of_zeros_after_a_widening_are_in_the_picture(shape, make, old, new, rows, view_of):
+    editor = Editor(stack(shape, make(old, name="wide"), make(40, name="next")))
+    view = view_of(editor)
+    assert not grey_cells(view.thumbnails(["next"])["next"]).any()  # However small a value is.
+    editor.update("wide", **{"units" if len(shape) == 1 else "filters": new})
+    picture = view.thumbnails(["next"])["next"]
+    grey = grey_cells(picture)
+    assert grey[-rows:].all() and not grey[:-rows].any()
+    assert "zeros in grey" in picture["caption"] and not picture["caption"].startswith("first")

@@ -4,7 +4,7 @@ import { useEffect, useRef } from "react";
 import { Button } from "../components/Button";
 import { useActions } from "../editing";
 import { useAsk, useIsWorking, useReadOnly, useTrait } from "../kernel/hooks";
-import { counted } from "../text";
+import { counted, listed } from "../text";
 import { type Colouring, needsProfile, type Painter, tieColour, tieName } from "./colours";
 
 const MEANINGS = {
@@ -39,7 +39,7 @@ function Ties({ ties }: { ties: string[][] }) {
     <Button
       key={paths.join()}
       name={`Tie ${tieName(place)}`}
-      title={`Select ${paths.join(", ")}`}
+      title={`Select ${listed(paths)}`}
       onPress={() => select(paths)}
     >
       <i style={{ background: tieColour(place) }} /> Tie {tieName(place)}{" "}

@@ -1,7 +1,19 @@
 import { isLoss } from "../curves";
 import { groupsIn } from "../graph/changes";
 import type { ReportView } from "../kernel/messages";
-import { formatCount, formatLarge, formatMetric, listed } from "../text";
+import { counted, formatCount, formatLarge, formatMetric, listed, MOST_LISTED } from "../text";
+
+/** A long one is counted, and unfolds to all of its texts. */
+export function FoldedList({ texts, thing, separator = ", " }: { texts: string[]; thing: string; separator?: string }) {
+  const all = <p>{texts.join(separator)}</p>;
+  if (texts.length <= MOST_LISTED) return all;
+  return (
+    <details>
+      <summary>{counted(texts.length, thing)}</summary>
+      {all}
+    </details>
+  );
+}
 
 export function Sizes({ report }: { report: ReportView }) {
   const { params_before: params, params_after: paramsAfter, flops_before: flops, flops_after: flopsAfter } = report;
@@ -61,7 +73,7 @@ export function ReportDetails({ report }: { report: ReportView }) {
         {groupsIn(report).map((group) => (
           <div key={group} data-group={group}>
             <em data-tag={group}>{group}</em>
-            <p>{listed(report[group])}</p>
+            <FoldedList texts={report[group]} thing="weight" />
           </div>
         ))}
       </div>

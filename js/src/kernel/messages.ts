@@ -669,7 +669,11 @@ export type PaletteEntry = {
   merges: boolean;
 };
 
-/** With one channel, byte 0 is no cell, and 1 to 255 run from `low` to `high`. With three it is plain RGB. */
+/**
+ * With one channel, byte 0 is no cell, and 1 to 255 run from `low` to `high`. With three it is plain RGB.
+ *
+ * If it `marks_zeros`, the byte for zero stands only for exact zeros, which are drawn in a colour of their own.
+ */
 export type Picture = {
   width: number;
   height: number;
@@ -678,6 +682,7 @@ export type Picture = {
   low: number;
   high: number;
   caption: string;
+  marks_zeros: boolean;
 };
 
 export type Health = {

@@ -1,5 +1,6 @@
 import { useEffect, useRef, useState } from "react";
 import { Button } from "../components/Button";
+import { FoldedList } from "../components/Report";
 import type { ReplyTo } from "../kernel/connection";
 import { useAsk, useIsWorking, useReadOnly, useTrait } from "../kernel/hooks";
 import type { ComparisonView } from "../kernel/messages";
@@ -136,7 +137,7 @@ function Differences({ comparison: { added, removed, renamed, changed, moved } }
         {found.map(([group, tag, texts]) => (
           <div key={group} data-group={group}>
             <em data-tag={tag}>{group}</em>
-            <p>{texts.join("; ")}</p>
+            <FoldedList texts={texts} thing={group === "changed" ? "setting" : "layer"} separator="; " />
           </div>
         ))}
       </div>

@@ -7,7 +7,7 @@ from typing import Any
 from regraft.channels.axes import Fixed, Grid, Layout, Units, size_of
 from regraft.channels.channel_layout import ChannelLayout
 from regraft.channels.rule_context import IN_CALL, WidthSetting
-from regraft.errors import EditError, some
+from regraft.errors import EditError, some, some_layers
 from regraft.graph.flat_graph import flatten
 from regraft.graph.shapes import CheckedGraph
 from regraft.graph.structure import Graph, Node, SettingPath, setting_at, with_setting
@@ -57,7 +57,7 @@ def check_with_tied_widths(
         except EditError:
             raise refusal from refusal.__cause__
     tied, repeating = list(dict.fromkeys(tied)), [path for path in dict.fromkeys(repeating) if path not in tied]
-    notes = [f"Tied to the same channels, and so resized too: {some(tied, limit=None)}."] if tied else []
+    notes = [f"Tied to the same channels, and so resized too: {some_layers(tied)}."] if tied else []
     return checked, notes + ([f"Their settings follow the new width: {some(repeating)}."] if repeating else [])
 
 

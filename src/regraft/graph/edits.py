@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from regraft.errors import EditError, quoted
+from regraft.errors import EditError, quoted, some_layers
 from regraft.graph.layer_paths import check_new_name, find, free_name, last_name, locate, relative, stem_of, within
 from regraft.graph.model_config import KnownObjects, has_copies, read_config
 from regraft.graph.nests import leaves
@@ -71,7 +71,7 @@ class Insert:
             raise EditError("say where it goes, with after=, before= or inputs=.")
         places = places or [graph.output_refs[0].layer]
         if len({path.rpartition("/")[0] for path in places}) > 1:
-            raise EditError(f"{quoted(places)} are not in the same model.")
+            raise EditError(f"{some_layers(places)} are not in the same model.")
         splice = partial(self._splice, inputs=relative(self.inputs, places[0]))
         return _with_trainable_models(within(graph, places[0], splice))
 
@@ -146,7 +146,7 @@ class Remove:
 
     @property
     def action(self) -> str:
-        return f"remove {quoted(self.paths)}".strip()
+        return f"remove {some_layers(self.paths)}".strip()
 
     def apply(self, graph: Graph) -> Graph:
         if not self.paths:
@@ -270,7 +270,7 @@ class SetTrainable:
 
     @property
     def action(self) -> str:
-        return f"{'unfreeze' if self.trainable else 'freeze'} {quoted(self.paths) or 'all layers'}"
+        return f"{'unfreeze' if self.trainable else 'freeze'} {some_layers(self.paths) or 'all layers'}"
 
     def apply(self, graph: Graph) -> Graph:
         of_sublayer = partial(with_sublayer_flag, trainable=self.trainable)
@@ -289,7 +289,7 @@ class Reset:
 
     @property
     def action(self) -> str:
-        return f"reset {quoted(self.paths) or 'all layers'}"
+        return f"reset {some_layers(self.paths) or 'all layers'}"
 
     def apply(self, graph: Graph) -> Graph:
         return _change_parts(graph, self.paths, self._anew, with_sublayer_reset)
@@ -306,7 +306,7 @@ class Connect:
 
     @property
     def action(self) -> str:
-        return f'connect "{self.path}" to {quoted(self.inputs) or "nothing"}'
+        return f'connect "{self.path}" to {some_layers(self.inputs) or "nothing"}'
 
     def apply(self, graph: Graph) -> Graph:
         node = find(graph, self.path)
@@ -342,7 +342,7 @@ class SetOutputs:
 
     @property
     def action(self) -> str:
-        return f"set the outputs to {quoted(self._layers) or 'nothing'}"
+        return f"set the outputs to {some_layers(self._layers) or 'nothing'}"
 
     @property
     def _layers(self) -> list[str]:
@@ -406,7 +406,7 @@ def duplicated(graph: Graph, paths: Sequence[str]) -> tuple[Graph, dict[str, Cop
             raise EditError(f'nothing feeds "{path}", so its copy would have no place.')
     names, copies = relative(paths, paths[0]), dict[str, Copy]()
     if any("/" in name for name in names):
-        raise EditError(f"{quoted(paths)} are not in the same model.")
+        raise EditError(f"{some_layers(paths)} are not in the same model.")
 
     def repeat(holder: Graph, _: str) -> Graph:
         for block in _blocks(holder, names):

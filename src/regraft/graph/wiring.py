@@ -6,7 +6,7 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal, NamedTuple
 
-from regraft.errors import EditError, quoted
+from regraft.errors import EditError, some_layers
 from regraft.graph.layer_paths import find, free_name, holder_of
 from regraft.graph.nests import leaves
 from regraft.graph.structure import Call, Graph, Node, Ref
@@ -69,7 +69,8 @@ def _refuse_cycle(graph: Graph) -> None:
     except CycleError as error:
         names = dict.fromkeys(name for name, _ in error.args[1])
         raise EditError(
-            f"there would be a cycle through {quoted(names)}. Feed each layer only from layers that come before it."
+            f"there would be a cycle through {some_layers(list(names))}. "
+            "Feed each layer only from layers that come before it."
         ) from None
 
 

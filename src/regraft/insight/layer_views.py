@@ -16,10 +16,10 @@ from regraft.graph.layer_paths import holder_of, listed_paths, located
 from regraft.graph.structure import Ref
 from regraft.graph.sublayers import is_within
 from regraft.insight.data_sample import DataSample
-from regraft.insight.pictures import Picture, PictureWindow, activation_window, number, weight_window
+from regraft.insight.pictures import Picture, PictureWindow, activation_window, number, weight_picture
 from regraft.model.block_runs import watching
 from regraft.model.forward_passes import RepeatedPasses
-from regraft.model.variables import fetch, fetch_part, is_small, parts_of
+from regraft.model.variables import fetch, is_small, parts_of
 from regraft.state.losses import last_activation
 from regraft.weights.revision import Revision, WeightPlace
 
@@ -168,8 +168,7 @@ def _tensor(index: LayerIndex, place: WeightPlace) -> Any:
 def _picture(place: WeightPlace, tensor: Any, size: int) -> Picture:
     holder = place.key[1].rpartition("/")[0] if place.node.parts.are_listed else ""
     kind = type(parts_of(place.node.original.layer)[holder]).__name__ if holder and place.node.original else None
-    window = weight_window(tuple(map(int, place.spec.shape)), place.key[1], kind or place.node.class_name, size)
-    return window.draw(fetch_part(tensor, window.slices))
+    return weight_picture(tensor, place.key[1], kind or place.node.class_name, size)
 
 
 def activations(

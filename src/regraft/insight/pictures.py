@@ -3,11 +3,13 @@
 # ruff: noqa: RUF001
 import base64
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from regraft.insight.zero_rows import has_some_zero_rows, part_with_zero_rows
 from regraft.model.variables import Slices
 
 _ALL = slice(None)
@@ -15,7 +17,10 @@ _SMALLEST_MAP = 7
 
 
 class Picture(TypedDict):
-    """With one channel, byte 0 is no cell, and 1 to 255 run from `low` to `high`. With three it is plain RGB."""
+    """With one channel, byte 0 is no cell, and 1 to 255 run from `low` to `high`. With three it is plain RGB.
+
+    If it `marks_zeros`, the byte for zero stands only for exact zeros, which are drawn in a colour of their own.
+    """
 
     width: int
     height: int
@@ -24,18 +29,29 @@ class Picture(TypedDict):
     low: float
     high: float
     caption: str
+    marks_zeros: bool
 
 
-def picture(cells: Any, caption: str, span: tuple[float, float] | None = None) -> Picture:
+def picture(cells: Any, caption: str, span: tuple[float, float] | None = None, *, marks_zeros: bool = False) -> Picture:
     """`cells` are rows by columns, with a last axis of 3 for RGB. NaN stands for no cell."""
     shown = np.isfinite(cells)
     low, high = span or span_of(cells[shown])
     share = np.clip((np.where(shown, cells, low) - low) / (high - low), 0, 1)
     levels = np.rint(share * 255) if cells.ndim == 3 else (np.rint(share * 254) + 1) * shown
+    if marks_zeros := bool(marks_zeros and cells.ndim == 2 and (cells == 0).any()):
+        levels += np.where(levels == (128 if low < 0 else 1), np.sign(cells), 0)
+        caption += ", zeros in grey"
     height, width = cells.shape[:2]
     channels = 3 if cells.ndim == 3 else 1
     return Picture(
-        width=width, height=height, channels=channels, data=encoded(levels), low=low, high=high, caption=caption
+        width=width,
+        height=height,
+        channels=channels,
+        data=encoded(levels),
+        low=low,
+        high=high,
+        caption=caption,
+        marks_zeros=marks_zeros,
     )
 
 
@@ -89,19 +105,29 @@ class PictureWindow(NamedTuple):
     arrange: Callable[[Any], Any]
     caption: str
 
-    def draw(self, part: Any, bounded: bool = False) -> Picture:
+    def draw(self, part: Any, bounded: bool = False, *, marks_zeros: bool = False) -> Picture:
         """`bounded` values lie within 1 of zero. They, and a value alone, are not stretched to full colour."""
         cells = self.arrange(part)
         caption = self.caption + (f": {cells.item():.6g}" if cells.size == 1 else "")
-        return picture(cells, caption, span_of(cells[np.isfinite(cells)], float(bounded or cells.size == 1)))
+        span = span_of(cells[np.isfinite(cells)], float(bounded or cells.size == 1))
+        return picture(cells, caption, span, marks_zeros=marks_zeros and cells.size > 1)
 
 
-def weight_window(shape: Sequence[int], name: str, layer_type: str, size: int) -> PictureWindow:
+def weight_picture(tensor: Any, name: str, layer_type: str, size: int) -> Picture:
+    window = _weight_window(tensor, name, layer_type, size)
+    part, is_chosen = part_with_zero_rows(tensor, window.slices)
+    if is_chosen:
+        window = window._replace(caption=re.sub(r"first (?=\d)", "", window.caption))
+    return window.draw(part, marks_zeros=True)
+
+
+def _weight_window(tensor: Any, name: str, layer_type: str, size: int) -> PictureWindow:
+    shape = tuple(map(int, tensor.shape))
     if len(shape) < 2:
         return _vector(shape, size)
     if len(shape) > 3 or (len(shape) == 3 and "Conv" in layer_type):
         per_channel = "Depthwise" in layer_type or "depthwise" in name
-        return _filters(shape, -2 if per_channel or "Transpose" in layer_type else -1, size)
+        return _filters(tensor, -2 if per_channel or "Transpose" in layer_type else -1, size)
     words = ("tokens", "features") if "embeddings" in name else ("inputs", "units")
     return _matrix(shape, words if "kernel" in name or "embeddings" in name else ("rows", "columns"), size)
 
@@ -135,25 +161,27 @@ def _matrix(shape: Sequence[int], words: tuple[str, str], size: int) -> PictureW
     return PictureWindow(slices, lambda part: part.reshape(len(part), -1)[:, :size], caption)
 
 
-def _filters(shape: Sequence[int], axis: int, size: int) -> PictureWindow:
+def _filters(tensor: Any, axis: int, size: int) -> PictureWindow:
     """The filters lie along `axis`, and their inputs along the other of the last two."""
+    shape = tuple(map(int, tensor.shape))
     window, count, inputs = shape[:-2], shape[axis], shape[-3 - axis]
-    extent = " × ".join(map(str, window))
-    if math.prod(window) == 1 or len(window) == 1:
+    extent, taps = " × ".join(map(str, window)), math.prod(window)
+    colours = 3 if inputs == 3 and len(window) == 2 else 1
+    own = (slice(math.ceil(size / taps)), slice(size))[:: 1 if axis == -1 else -1]
+    slices = (*(slice(size) for _ in window), *own)
+    # A tile shows only the first input, and so would hide the zeros for those that a widening has added.
+    hides_zeros = inputs > colours and taps < size and has_some_zero_rows(tensor, slices, len(shape) - 3 - axis)
+    if taps == 1 or len(window) == 1 or hides_zeros:
         # Each filter is a column: its entries for the first input, then those for the next.
-        rows = math.prod(window) * inputs
-        own = (slice(math.ceil(size / window[0])), slice(size))[:: 1 if axis == -1 else -1]
+        rows = taps * inputs
 
         def columns(part: Any) -> Any:
             part = np.moveaxis(part, axis, -1)
             return np.moveaxis(part, -2, 0).reshape(-1, part.shape[-1])[:size]
 
         caption = f"{_some(min(rows, size), rows, 'inputs' if rows == inputs else 'taps')} × "
-        return PictureWindow(
-            (*(slice(size) for _ in window), *own), columns, caption + _some(min(count, size), count, "filters")
-        )
+        return PictureWindow(slices, columns, caption + _some(min(count, size), count, "filters"))
     plane = _plane(window, size)
-    colours = 3 if inputs == 3 and len(window) == 2 else 1
     height, width = _lengths(plane[-2:], window[-2:])
     shown = min(count, _tiles_that_fit(height, width, size))
 

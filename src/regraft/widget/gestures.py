@@ -10,7 +10,7 @@ from typing import Any
 
 from regraft.catalog.catalog import Catalog
 from regraft.editing.edit_methods import EditRecorder
-from regraft.errors import EditError, quoted, refusing
+from regraft.errors import EditError, quoted, refusing, some_layers
 from regraft.graph.edits import duplicated
 from regraft.graph.layer_paths import as_names, find, free_name, holder_of, last_name, stem_of
 from regraft.graph.model_config import COPY_OF, unchecked_config_text
@@ -75,7 +75,7 @@ class Gestures:
                 rename = methodcaller("rename", fields["name"], fields["to"])
                 return Gesture(rename, selects=(parent + slash + fields["to"],))
             case "duplicate":
-                with refusing(f"duplicate {quoted(fields['names'])}"):
+                with refusing(f"duplicate {some_layers(fields['names'])}"):
                     copies = duplicated(graph, fields["names"])[1]
                 return Gesture(partial(self._duplicate, fields["names"]), True, tuple(copies))
             case "wire" if fields["how"] in _MERGES:
