@@ -45,7 +45,8 @@ const context = await esbuild.context({
   preserveSymlinks: true, // So that a linked node_modules gives the same files.
   minify: true,
   format: "esm",
-  target: "es2022",
+  // The oldest browsers that the manual names. The styles get the prefixes that these need.
+  target: ["es2022", "chrome120", "firefox121", "safari17.2", "ios17.2"],
   legalComments: "none",
   banner: { js: banner, css: banner },
   define: { "process.env.NODE_ENV": '"production"' },

@@ -3,25 +3,44 @@
 import { type RefObject, useEffect, useState } from "react";
 import { actionFor, type Focus } from "./keys";
 
+// marimo puts a widget in a shadow DOM. Of anything in one, `document` and `window` are told only the element around it.
+
+/** Null if the page itself has the focus. */
+export function focusedElement(): Element | null {
+  let element = document.activeElement;
+  while (element?.shadowRoot?.activeElement) element = element.shadowRoot.activeElement;
+  return element === document.body ? null : element;
+}
+
+/** For a listener on `document` or `window`: the target of the event, if that is within this element. */
+export function targetWithin(element: Element | null, event: Event): Element | null {
+  const [target] = event.composedPath();
+  return target instanceof Element && element?.contains(target) ? target : null;
+}
+
 /** When the focused element is removed, the focus would fall to the page, and Ctrl+Z with it. */
 export function useKeptFocus(root: RefObject<HTMLElement | null>) {
   useEffect(() => {
     const element = root.current;
     if (!element) return;
     let focused: Element | null = null;
-    const note = ({ target }: Event) => {
-      focused = target instanceof Element && element.contains(target) ? target : null;
+    const note = (event: Event) => {
+      focused = targetWithin(element, event);
     };
     const observer = new MutationObserver(() => {
-      if (!focused || focused.isConnected || document.activeElement !== document.body) return;
+      if (!focused || focused.isConnected || focusedElement()) return;
       const layer = element.querySelector<HTMLElement>('[data-item][aria-pressed="true"]');
       (layer ?? element).focus({ preventScroll: true });
     });
     observer.observe(element, { childList: true, subtree: true });
-    for (const type of ["focusin", "pointerdown"]) document.addEventListener(type, note, true);
+    const listening = new AbortController();
+    // A move of the focus within a shadow DOM is not heard outside it.
+    for (const each of [document, element])
+      for (const type of ["focusin", "pointerdown"])
+        each.addEventListener(type, note, { capture: true, signal: listening.signal });
     return () => {
       observer.disconnect();
-      for (const type of ["focusin", "pointerdown"]) document.removeEventListener(type, note, true);
+      listening.abort();
     };
   }, [root]);
 }
@@ -40,10 +59,9 @@ export function useOwnKeys(root: RefObject<HTMLElement | null>) {
   useEffect(() => {
     let marked: Element | null = null;
     const mark = (event: KeyboardEvent) => {
-      const { target } = event;
+      const target = targetWithin(root.current, event);
       marked?.removeAttribute(NO_SHORTCUTS);
-      const ours = target instanceof Element && root.current?.contains(target);
-      marked = ours && actionFor(event, focusOf(target)) !== "pass" ? target : null;
+      marked = target && actionFor(event, focusOf(target)) !== "pass" ? target : null;
       marked?.setAttribute(NO_SHORTCUTS, "");
     };
     addEventListener("keydown", mark, true);
@@ -54,7 +72,7 @@ export function useOwnKeys(root: RefObject<HTMLElement | null>) {
 export function useFullScreen(root: RefObject<HTMLElement | null>, showError: (text: string) => void) {
   const [full, setFull] = useState(false);
   useEffect(() => {
-    const note = () => setFull(document.fullscreenElement === root.current);
+    const note = () => setFull(Boolean(root.current?.matches(":fullscreen")));
     document.addEventListener("fullscreenchange", note);
     return () => document.removeEventListener("fullscreenchange", note);
   }, [root]);

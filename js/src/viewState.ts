@@ -2,6 +2,7 @@
 
 import { useContext, useEffect, useMemo, useRef, useState } from "react";
 import { type Actions, mayLoseWeights, oneOrSeveral, type Spot, useHint } from "./editing";
+import { focusedElement } from "./focus";
 import type { Point } from "./graph/geometry";
 import { isInput } from "./graph/layers";
 import { Confirmations, type Waiting } from "./kernel/confirmations";
@@ -55,7 +56,7 @@ export function useViewState(shownGraph: ShownGraph) {
         const asks = latest.current.confirms && (mayLoseWeights(gesture) || model.get("_draft"));
         if (!asks) return send(gesture, at);
         // While the focus is on its way out of a field, the page has it.
-        setAskedFrom(document.activeElement === document.body ? null : document.activeElement);
+        setAskedFrom(focusedElement());
         return confirmations.add(gesture, (confirmed) => send(confirmed, at));
       },
       undo: () => confirmations.undo() || connection.ask({ type: "undo" }),

@@ -5,6 +5,7 @@ import { Button } from "../components/Button";
 import { Notice } from "../components/Notices";
 import { ReportLine, Scores } from "../components/Report";
 import { useActions } from "../editing";
+import { focusedElement } from "../focus";
 import type { Layer } from "../graph/layers";
 import type { Preview } from "../kernel/confirmations";
 import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
@@ -27,7 +28,7 @@ export function PreviewCard({ preview: { report, error, gesture }, waiting, from
   const ready = waiting > 0 && (report ?? error) !== null;
   useEffect(() => {
     if (!ready || !from || from.matches('[data-typed="true"]')) return;
-    if (from === document.activeElement || !from.isConnected) apply.current?.focus({ preventScroll: true });
+    if (from === focusedElement() || !from.isConnected) apply.current?.focus({ preventScroll: true });
   }, [ready, from]);
   return (
     <section

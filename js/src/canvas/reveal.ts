@@ -1,4 +1,5 @@
 import { type RefObject, useEffect, useLayoutEffect, useMemo, useRef, useState } from "react";
+import { focusedElement } from "../focus";
 import { groupsAround, isOpen, withOpen } from "../graph/groups";
 import type { Placed } from "../graph/layout";
 import type { ShownGraph } from "../shownGraph";
@@ -21,7 +22,7 @@ export function useReveal(
   // Keys act on what has the focus, so within the graph it goes along with a selection that was made in another way.
   const picked = useRef("");
   useEffect(() => {
-    const [key, from] = [JSON.stringify(selected), document.activeElement];
+    const [key, from] = [JSON.stringify(selected), focusedElement()];
     if (key === picked.current) return;
     picked.current = key;
     if (selected[0] === undefined || !from?.matches('[data-item][aria-pressed="false"]')) return;

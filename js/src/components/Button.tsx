@@ -1,4 +1,5 @@
 import { type ComponentProps, useEffect, useRef } from "react";
+import { focusedElement } from "../focus";
 
 interface Props extends ComponentProps<"button"> {
   /** What it shows, unless it has children. */
@@ -57,7 +58,7 @@ interface QuestionProps {
 /** Asked before what cannot be undone. The focus goes to "no", so a second Enter loses nothing, and then back. */
 export function Question({ text, yes, no, onAnswer }: QuestionProps) {
   const safe = useRef<HTMLButtonElement>(null);
-  const from = useRef(document.activeElement);
+  const from = useRef(focusedElement());
   useEffect(() => safe.current?.focus(), []);
   const answer = (given: boolean) => () => {
     if (from.current instanceof HTMLElement) from.current.focus();

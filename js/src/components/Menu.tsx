@@ -1,4 +1,5 @@
 import { type ComponentProps, type KeyboardEvent, useRef, useState } from "react";
+import { focusedElement } from "../focus";
 import { useUnanswered } from "../kernel/hooks";
 import { actionFor } from "../keys";
 
@@ -44,7 +45,7 @@ export function Menu({ options, value, onChoose, ...rest }: Props) {
       onChange={({ target }) =>
         inKey.current ? setBrowsed(target.value === chosen ? null : target.value) : commit(target.value)
       }
-      onBlur={({ currentTarget }) => document.activeElement !== currentTarget && commit(browsed)}
+      onBlur={({ currentTarget }) => focusedElement() !== currentTarget && commit(browsed)}
       {...rest}
     >
       {options.map((option) => (

@@ -1,4 +1,5 @@
 import { type ComponentProps, useState } from "react";
+import { focusedElement } from "../focus";
 import { useUnanswered } from "../kernel/hooks";
 
 interface Props extends Omit<ComponentProps<"input">, "value"> {
@@ -42,7 +43,7 @@ export function TypedInput({ texts, onCommit, onTyping, id, "aria-label": label,
           onChange={(event) => type(shown.with(index, event.target.value))}
           // When the whole window loses the focus, the box keeps it, and the typing is not over.
           onBlur={({ currentTarget, relatedTarget }) =>
-            document.activeElement !== currentTarget && !currentTarget.parentNode?.contains(relatedTarget) && commit()
+            focusedElement() !== currentTarget && !currentTarget.parentNode?.contains(relatedTarget) && commit()
           }
           onKeyDown={({ key }) => (key === "Enter" ? commit() : key === "Escape" && type(null))}
           {...rest}

@@ -1,6 +1,7 @@
 import { type FormEvent, useState } from "react";
 import { Button, IconButton, Question } from "../components/Button";
 import { Swatch } from "../components/Swatch";
+import { focusedElement } from "../focus";
 import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
 import type { CheckpointView } from "../kernel/messages";
 import { lookOf } from "../overlays";
@@ -12,7 +13,7 @@ import { ControlRun } from "./ControlRun";
 export function Timeline({ epochs }: { epochs: number | null }) {
   const [checkpoints, readOnly] = [useTrait("_checkpoints"), useReadOnly()];
   const [compared, setCompared] = useState<{ names: Version[]; from: Element | null } | null>(null);
-  const compare = (...names: Version[]) => setCompared({ names, from: document.activeElement });
+  const compare = (...names: Version[]) => setCompared({ names, from: focusedElement() });
   function back() {
     const from = compared?.from;
     setCompared(null);
