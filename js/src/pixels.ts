@@ -21,7 +21,7 @@ const EXACT_ZERO = [112, 117, 122, 255];
 
 export const colourFor = (index: number) => COLOURS[index % COLOURS.length] as string;
 
-const bytesOf = (base64: string) => Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+export const bytesOf = (base64: string) => Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
 
 function painted(count: number, paint: (cell: number) => number[]): Uint8ClampedArray<ArrayBuffer> {
   const pixels = new Uint8ClampedArray(4 * count);
@@ -50,5 +50,14 @@ export function boundaryPixels({ picture, labels, classes }: Boundary) {
     if (classes === 0) return diverging(2 * share - 1).map((part, index) => (index === 3 ? 0.6 * part : part));
     const sureness = Math.max(0, (share - 1 / classes) / (1 - 1 / classes));
     return [...(RGB[(winners[cell] ?? 0) % RGB.length] ?? []), 10 + 105 * sureness];
+  });
+}
+
+/** Class 0 is clear, since it is mostly the background, and what has no class is grey. */
+export function maskPixels({ data, width, height }: Picture) {
+  const bytes = bytesOf(data);
+  return painted(width * height, (cell) => {
+    const name = (bytes[cell] ?? 0) - 1;
+    return name < 0 ? [128, 128, 128, 110] : [...(RGB[name % RGB.length] ?? []), name ? 255 : 0];
   });
 }

@@ -553,12 +553,13 @@ export type ActivationsInsight = {
   layers?: Record<string, Picture>;
 };
 
-/** `activations` are of `row`, which is one of `rows`. */
+/** `activations` and `attention` are of `row`, which is one of `rows`. */
 export type InsideView = {
   rows: number;
   row: number;
   weights: Array<WeightView>;
   activations: Picture | null;
+  attention: Array<AttentionView>;
   health: Health | null;
 };
 
@@ -578,6 +579,8 @@ export type OutcomeInsight = {
   confusion: Confusion | null;
   samples: Array<Example>;
   scatter: Scatter | null;
+  side_by_side: SideBySide | null;
+  text: Text | null;
   version: number;
 };
 
@@ -699,6 +702,15 @@ export type WeightView = {
   picture: Picture | null;
 };
 
+/** In a head's map, each row is a query and each column a key. Their tokens are given where they are known. */
+export type AttentionView = {
+  path: string;
+  heads: Array<Picture>;
+  queries: Array<string> | null;
+  keys: Array<string> | null;
+  note: string;
+};
+
 export type Boundary = {
   picture: Picture;
   classes: number;
@@ -730,6 +742,20 @@ export type Scatter = {
   predicted: Array<number>;
 };
 
+/** All targets and outputs are on one scale. `classes` are those in the masks, and None for values. */
+export type SideBySide = {
+  rows: Array<PicturedRow>;
+  classes: Array<number> | null;
+};
+
+/** `classes` are the tokens of the confusion matrix. `note` says why there is no continuation. */
+export type Text = {
+  rows: Array<TextRow>;
+  classes: Array<string>;
+  has_words: boolean;
+  note: string | null;
+};
+
 export type SettingField = {
   name: string;
   help: string;
@@ -747,4 +773,24 @@ export type Histogram = {
   low: number;
   high: number;
   counts: Array<number>;
+};
+
+/** A picture that is one cell high is of a vector. In that of a mask, a byte is a class plus 1, or 0 for none. */
+export type PicturedRow = {
+  row: number;
+  input: Picture | null;
+  target: Picture | null;
+  output: Picture;
+};
+
+/** `input`, `target`, `predicted` and `wrong` go position by position. `context` is what does not. */
+export type TextRow = {
+  row: number;
+  context: Array<string>;
+  input: Array<string>;
+  target: Array<string>;
+  predicted: Array<string>;
+  wrong: Array<boolean>;
+  prompt: string | null;
+  continuation: string | null;
 };

@@ -1,4 +1,4 @@
-/** One layer's weights, activations and health. */
+/** One layer's attention, weights, activations and health. */
 
 import { useState } from "react";
 import { PictureView } from "../components/PictureView";
@@ -6,6 +6,8 @@ import type { Layer } from "../graph/layers";
 import { useInsight, useReadOnly, useStale } from "../kernel/hooks";
 import type { Picture, WeightView } from "../kernel/messages";
 import { formatShape, formatShare, formatShort } from "../text";
+import { Attention } from "./Attention";
+import { Scale } from "./Plots";
 
 export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) => void }) {
   const [insight, readOnly] = [useInsight("inside"), useReadOnly()];
@@ -27,6 +29,9 @@ export function Inside({ layer, onRow }: { layer: Layer; onRow: (row: number) =>
         {norm !== null && <span>gradient norm {formatShort(norm)}</span>}{" "}
         {dead !== null && <span>{formatShare(dead)} of units dead</span>}
       </p>
+      {inside.attention.map((view) => (
+        <Attention key={view.path} view={view} within={layer.path} />
+      ))}
       <div className="regraft-figures">
         {inside.activations && (
           <figure>
@@ -78,11 +83,7 @@ function Heatmap({ picture, label }: { picture: Picture; label: string }) {
     <>
       <PictureView picture={picture} label={label} />
       <small>{picture.caption}</small>
-      {picture.channels === 1 && (
-        <small className="regraft-scale" data-signed={picture.low < 0}>
-          {formatShort(picture.low)} <i /> {formatShort(picture.high)}
-        </small>
-      )}
+      <Scale picture={picture} />
     </>
   );
 }

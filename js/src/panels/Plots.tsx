@@ -3,12 +3,22 @@
 import { type CSSProperties, useMemo } from "react";
 import { PictureView } from "../components/PictureView";
 import { groupBy } from "../grouping";
-import type { Boundary, OutcomeInsight } from "../kernel/messages";
+import type { Boundary, OutcomeInsight, Picture } from "../kernel/messages";
 import { boundaryPixels, colourFor, diverging } from "../pixels";
 import { formatShare, formatShort } from "../text";
 
 const dot = (x: number, y: number) => `M${x.toFixed(1)},${y.toFixed(1)}h0`;
 const percent = (value: number, [low = 0, high = 0]: number[]) => (100 * (value - low)) / (high - low || 1);
+
+/** What the colours of a picture stand for. A photo has none. */
+export function Scale({ picture: { channels, low, high } }: { picture: Picture }) {
+  if (channels !== 1) return null;
+  return (
+    <small className="regraft-scale" data-signed={low < 0}>
+      {formatShort(low, [high])} <i /> {formatShort(high, [low])}
+    </small>
+  );
+}
 
 export function BoundaryPlot({ boundary }: { boundary: Boundary }) {
   const pixels = useMemo(() => boundaryPixels(boundary), [boundary]);
@@ -66,9 +76,11 @@ export function ScatterPlot({
 /** Rows are true classes. Each cell is shaded by its share of its row. A small one has no room for numbers. */
 export function Confusion({
   confusion: { classes, counts, totals },
+  names = [],
   small,
 }: {
   confusion: NonNullable<OutcomeInsight["confusion"]>;
+  names?: string[];
   small?: boolean;
 }) {
   const shade = (row: number[], truth: number, guess: number) => {
@@ -93,13 +105,17 @@ export function Confusion({
     );
   }
   return (
-    <table className="regraft-confusion" aria-label="Confusion matrix">
+    <table
+      className="regraft-confusion"
+      aria-label="Confusion matrix"
+      data-words={names.some(({ length }) => length > 2)}
+    >
       <thead>
         <tr>
           <td />
-          {classes.map((name) => (
+          {classes.map((name, guess) => (
             <th key={name} scope="col">
-              {name}
+              <span>{names[guess] ?? name}</span>
             </th>
           ))}
         </tr>
@@ -107,7 +123,7 @@ export function Confusion({
       <tbody>
         {counts.map((row, truth) => (
           <tr key={classes[truth]}>
-            <th scope="row">{classes[truth]}</th>
+            <th scope="row">{names[truth] ?? classes[truth]}</th>
             {classes.map((name, guess) => (
               <td key={name} style={shade(row, truth, guess)}>
                 {row[guess] || ""}

@@ -2,16 +2,23 @@ import { PictureView } from "../components/PictureView";
 import { useInsight, useReadOnly, useStale } from "../kernel/hooks";
 import { counted, formatShare, formatShort } from "../text";
 import { BoundaryPlot, Confusion, ScatterPlot } from "./Plots";
+import { SideBySideView } from "./SideBySide";
+import { Continuation, TextView, visible } from "./Text";
 
 /** The one picture that says most, to stand beside the chart. */
 export function ResultsThumbnail() {
   const outcome = useInsight("outcome");
-  const [stale, { boundary, confusion, scatter }] = [useStale(outcome), outcome];
-  if (!boundary && !confusion && !scatter) return null;
+  const [stale, { boundary, confusion, scatter, side_by_side: pictures, text }] = [useStale(outcome), outcome];
+  if (!boundary && !confusion && !scatter && !pictures) return null;
+  const [first] = text?.rows ?? [];
   return (
     <div className="regraft-results-thumbnail" data-stale={stale}>
       {boundary ? (
         <BoundaryPlot boundary={boundary} />
+      ) : pictures ? (
+        <SideBySideView view={pictures} />
+      ) : first?.continuation ? (
+        <Continuation row={first} />
       ) : confusion ? (
         <Confusion confusion={confusion} small />
       ) : (
@@ -33,6 +40,7 @@ export function Results({ hasThumbnail, onOutput, onRow }: Props) {
   const [outcome, readOnly] = [useInsight("outcome"), useReadOnly()];
   const stale = useStale(outcome);
   const { outputs = [], output, rows, source, reason, boundary, confusion, samples = [], scatter } = outcome;
+  const { side_by_side: pictures, text } = outcome;
   const cut = confusion && confusion.total_classes > confusion.classes.length;
   return (
     <section className="regraft-section" aria-label="Results" data-stale={stale}>
@@ -53,12 +61,14 @@ export function Results({ hasThumbnail, onOutput, onRow }: Props) {
               : "Looking…"
             : `On ${counted(rows, "row")} of the ${source} data.`)}
       </p>
+      {text && <TextView text={text} onRow={onRow} />}
       <div className="regraft-figures regraft-results">
+        {pictures && <SideBySideView view={pictures} onRow={onRow} />}
         {boundary && !hasThumbnail && <BoundaryPlot boundary={boundary} />}
-        {scatter && (boundary || !hasThumbnail) && <ScatterPlot scatter={scatter} />}
+        {scatter && (boundary || pictures || !hasThumbnail) && <ScatterPlot scatter={scatter} />}
         {confusion && (
           <figure>
-            <Confusion confusion={confusion} />
+            <Confusion confusion={confusion} names={text?.classes.map(visible)} />
             <small>
               True down, predicted across. {formatShare(confusion.accuracy)} right.
               {cut && ` ${confusion.classes.length} of ${confusion.total_classes} classes.`}

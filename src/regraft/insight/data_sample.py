@@ -24,6 +24,7 @@ MOST_ROWS = 1024
 _LIGHT, _HEAVY = 5e8, 3e10
 _ACCELERATOR = 20
 _PER_VALUE = 50  # Writing a value costs about that many.
+_PER_EAGER_LAYER = 2e7
 _VALUES_AT_ONCE = 2**24
 
 
@@ -45,6 +46,11 @@ class DataSample:
             for arrays in (self.inputs, self.labels, self.weights)
         )
         return DataSample(self.numbers[rows], inputs, labels, weights)
+
+    def first(self, rows: int, fixed_batch: int | None) -> "DataSample":
+        """As one batch: for a model with a fixed batch size, they are cut or repeated to fill that."""
+        rows = min(rows, len(self))
+        return self.take(np.arange(fixed_batch or rows) % rows)
 
 
 def row_count(source: Source) -> int:
@@ -141,6 +147,10 @@ class RowCost(NamedTuple):
         """Up to `most` where that is light work, and fewer than `usual` only where that would be heavy."""
         work = self.work * passes
         return int(max(1, min(most, max(usual, _LIGHT / work), _HEAVY / work)))
+
+    def repeats(self, rows: int, share: float, eager_layers: int) -> float:
+        """How often that `share` of a pass over `rows` can run before it is heavy work."""
+        return _HEAVY / (self.work * (self.fixed_batch or rows) * share + _PER_EAGER_LAYER * eager_layers)
 
     @property
     def batch(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from regraft.data.sources import Arrays, Source
 from regraft.errors import EditError, cause_of
+from regraft.insight.attention import AttentionView, attention_layers, attention_views, no_maps
 from regraft.insight.data_sample import (
     MOST_ROWS,
     DataSample,
@@ -31,6 +32,7 @@ from regraft.insight.layer_views import (
 )
 from regraft.insight.pictures import Picture
 from regraft.insight.predictions import Outcome, OutputEvaluation
+from regraft.insight.tokens import Tokens
 from regraft.model.forward_passes import RepeatedPasses
 from regraft.model.internals import weights_by_class
 from regraft.state.editor_state import EditorState
@@ -63,6 +65,10 @@ class _InspectionCache:
     def passes(self) -> RepeatedPasses:
         return RepeatedPasses(self.index.flat, self.revision.variables(), self._state.context)
 
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self.passes)
+
     def row(self, source: Source, number: int) -> DataSample:
         return self._kept("row", source, lambda: rows_of(source, self.compile_settings, np.array([number])), number)
 
@@ -78,9 +84,8 @@ class _InspectionCache:
             cost = self._row_cost(source)
             rows = min(cost.rows(128, MOST_ROWS), 16 * (cost.fixed_batch or MOST_ROWS))
             terms = terms_of(self._state, source)
-            return OutputEvaluation(
-                self.index, self.passes, sample_of(source, self.compile_settings, rows), output, terms
-            )
+            sample = sample_of(source, self.compile_settings, rows)
+            return OutputEvaluation(self.tokens, self.index, sample, output, terms)
 
         return self._kept(("evaluation", output), source, make)
 
@@ -170,6 +175,19 @@ class Inspector:
                 return pictures
         return {}
 
+    def attention(self, path: str, row: int) -> list[AttentionView]:
+        """The maps of each attention layer that is at `path` or within it, for one row, in inference mode."""
+        with self._locked():
+            cache, source = self._cache(), self._shown_rows()[0]
+            if not source or not (layers := attention_layers(cache.index, path)):
+                return []
+            try:
+                has_parts = cache.revision.checked.graph.has_parts
+                sample, fed = cache.of_parts(source, row, 1, [path]) if has_parts else (cache.row(source, row), [path])
+                return attention_views(cache.index, cache.tokens, sample, layers) if fed else []
+            except Exception as error:
+                return [no_maps(path, f"The model cannot run. {cause_of(error)}")]
+
     def health(self, paths: Sequence[str]) -> dict[str, Health]:
         """Gradient norms and shares of dead units, in training mode, on a fixed batch of the training data."""
         with self._locked():
@@ -240,4 +258,6 @@ def _empty_outcome(names: list[str], output: int) -> Outcome:
         confusion=None,
         samples=[],
         scatter=None,
+        side_by_side=None,
+        text=None,
     )

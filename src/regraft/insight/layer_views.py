@@ -178,7 +178,7 @@ def activations(
     fed = dict(zip(index.flat.inputs, row.inputs, strict=True))
     pictures = {wire: input_picture(index, wire, fed[wire][0], size) for wire in wires.values() if wire in fed}
     if inner := tuple(sorted(set(wires.values()) - fed.keys())):
-        inputs = _as_batch(index, row)
+        inputs = as_batch(index, row)
         parts, windows = passes.run(
             ("activations", inner, size), lambda: _window_function(index, passes, inner, size), inputs
         )
@@ -197,7 +197,7 @@ def sublayer_activations(
     places = {path: found for path in paths if (found := located(graph, path)) and found.sublayer}
     if not (wires := [wire for found in places.values() if (wire := index.wire(found.path))]):
         return {}
-    inputs = _as_batch(index, row)
+    inputs = as_batch(index, row)
 
     def make() -> tuple[TensorFunction, dict[str, PictureWindow]]:
         steps, windows = passes.steps_to(wires), dict[str, PictureWindow]()
@@ -224,19 +224,25 @@ def sublayer_activations(
     return {path: window.draw(part) for (path, window), part in zip(windows.items(), parts, strict=True)}
 
 
-def _as_batch(index: LayerIndex, row: DataSample) -> list[Any]:
+def as_batch(index: LayerIndex, row: DataSample) -> list[Any]:
     """The row's inputs, repeated for a model with a fixed batch size."""
     copies = max(index.flat.spec_of(wire).shape[0] or 1 for wire in index.flat.inputs)
     return [np.repeat(array, copies, axis=0) for array in row.inputs]
+
+
+def flat_image(shape: Sequence[int]) -> tuple[int, int, int] | None:
+    """The shape of the square image that a row of this shape is taken for, if it is."""
+    side = math.isqrt(size := math.prod(shape))
+    return (side, side, 1) if len(shape) == 1 and side * side == size >= _SMALLEST_FLAT_IMAGE else None
 
 
 def input_picture(index: LayerIndex, wire: Wire, values: Any, size: int) -> Picture | None:
     """Of one row of an input."""
     if not index.is_numeric(wire) or not values.size:
         return None
-    side, channels_first = math.isqrt(values.size), index.is_channels_first(wire)
-    if values.ndim == 1 and side * side == values.size >= _SMALLEST_FLAT_IMAGE:
-        values, channels_first = values.reshape(side, side, 1), False
+    channels_first = index.is_channels_first(wire)
+    if square := flat_image(values.shape):
+        values, channels_first = values.reshape(square), False
     window = activation_window(values.shape, size, channels_first=channels_first, may_be_photo=True)
     return window.draw(np.asarray(values[window.slices], np.float64))
 

@@ -2,84 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from keras import ops
 
 from regraft.backend.interface import TensorFunction
-from regraft.data.data_checks import shape_of, shapes_fit
 from regraft.errors import EditError
 from regraft.graph.flat_graph import Wire
-from regraft.graph.shapes import Shape
 from regraft.insight.data_sample import DataSample, LossTerm, RowCost
 from regraft.insight.layer_views import LayerIndex, input_picture
+from regraft.insight.output_task import OutputTask, has_channels_first, task_of
 from regraft.insight.pictures import Picture, encoded, picture, span_of
+from regraft.insight.side_by_side import PicturedOutput, SideBySide, is_pictured
+from regraft.insight.text import Text, TextOutput
+from regraft.insight.tokens import Tokens
 from regraft.model.forward_passes import RepeatedPasses
 from regraft.model.internals import mask_of
 from regraft.model.variables import SMALL
-from regraft.state.losses import PROBABILITIES, last_activation
 
 _MARGIN = 0.1
 _USUAL_SIDE, _LARGEST_SIDE = 32, 64
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_POINTS, _EXAMPLE_SIZE = 20, 12, 300, 32
-
-
-class OutputTask(NamedTuple):
-    """`classes` is 0 for regression. With "binary", each value of the output is a decision of its own."""
-
-    kind: Literal["classes", "binary", "values"]
-    classes: int = 0
-    logits: bool = False
-
-    def answers(self, output: Any) -> Sequence[Any]:
-        """On the device: the winning class and its probability, or else the values themselves."""
-        if self.kind != "classes":
-            return [output]
-        output = ops.cast(output, "float32")
-        return [ops.argmax(output, axis=-1), ops.max(ops.softmax(output) if self.logits else output, axis=-1)]
-
-    def read(self, answers: Sequence[Any]) -> tuple[Any, Any | None]:
-        """On the host: predictions, with NaN where the model gives that, and their probabilities."""
-        if self.kind == "values":
-            return answers[0], None
-        if self.kind == "classes":
-            predicted, confidence = answers
-        else:
-            chance = (1 + np.tanh(answers[0] / 2)) / 2 if self.logits else answers[0]
-            predicted, confidence = chance > 0.5, np.maximum(chance, 1 - chance)
-        return np.where(np.isfinite(confidence), predicted, np.nan), np.clip(confidence, 0, 1)
-
-
-def _task_of(labels: Any, output: Shape, activation: str, term: LossTerm) -> tuple[OutputTask, Any]:
-    """The task, and the right answers: rows by positions, with NaN for those that do not count."""
-    if labels.dtype.kind not in "biuf":
-        raise EditError("the labels are not numbers.")
-    values, alike = labels.astype(np.float64), shapes_fit(shape_of(labels), output)
-    width, loss = (output[-1] or 1) if len(output) > 1 else 1, term.kind
-    logits = activation not in PROBABILITIES and not (term.is_cross_entropy and not term.setting("from_logits"))
-    rows = len(values)
-    if width > 1 and shapes_fit(shape_of(labels), output[:-1]) and (not alike or "sparse" in loss):
-        if (ignored := term.setting("ignore_class")) is not None:
-            values[values == ignored] = np.nan
-        known = values[np.isfinite(values)]
-        if np.any((known != np.round(known)) | (known < 0) | (known >= width)):
-            raise EditError(
-                f"the output has {width} classes, but the labels go from {known.min():g} to {known.max():g}."
-            )
-        return OutputTask("classes", width, logits), values.reshape(rows, -1)
-    if not alike:
-        raise EditError(f"the output has shape {output}, but the labels have {shape_of(labels)}.")
-    zero_or_one = bool(np.all((values == 0) | (values == 1)))
-    binary_loss = "binary" in loss or loss in ("bce", "hinge", "squaredhinge")
-    if width > 1 and values.shape[-1] == width:
-        one_hot = zero_or_one and bool(np.all(values.sum(-1) == 1))
-        if one_hot or activation == "softmax" or "categorical" in loss:
-            truth = np.where(values.sum(-1) > 0, values.argmax(-1), np.nan)
-            return OutputTask("classes", width, logits), truth.reshape(rows, -1)
-    if (zero_or_one and (binary_loss or activation == "sigmoid")) or (binary_loss and np.all(np.abs(values) == 1)):
-        return OutputTask("binary", 2, logits), (values > 0).astype(np.float32).reshape(rows, -1)
-    return OutputTask("values"), values.reshape(rows, -1)
 
 
 class OutputPredictor(NamedTuple):
@@ -222,31 +166,46 @@ class Outcome(TypedDict):
     confusion: Confusion | None
     samples: list[Example]
     scatter: Scatter | None
+    side_by_side: SideBySide | None
+    text: Text | None
 
 
 class OutputEvaluation:
-    """All that stays the same while the model trains. Raises `EditError` if the labels do not fit."""
+    """All that stays the same while the model trains."""
 
     def __init__(
-        self, index: LayerIndex, passes: RepeatedPasses, sample: DataSample, output: int, terms: Sequence[LossTerm]
+        self, tokens: Tokens, index: LayerIndex, sample: DataSample, output: int, terms: Sequence[LossTerm]
     ) -> None:
-        graph, wire = index.flat.checked.graph, index.flat.outputs[output]
-        if sample.labels[output] is None:
-            raise EditError("the data has no labels for this output.")
-        shape, activation = index.flat.spec_of(wire).shape, last_activation(graph, graph.output_refs[output])
-        task, truth = _task_of(sample.labels[output], shape, activation, terms[output])
+        graph, wire, passes = index.flat.checked.graph, index.flat.outputs[output], tokens.passes
         cost = RowCost.of(index.flat, sample.inputs, passes.context.device)
+        shown = next((at for at, ref in enumerate(graph.input_refs) if not ref.layer.endswith("mask")), 0)
+        shape, self._sample, self._misfit = index.flat.spec_of(wire).shape, sample, ""
+        try:
+            task, truth = task_of(index, output, sample.labels[output], terms[output])
+        except EditError as error:
+            task, truth = OutputTask("values", channels_first=has_channels_first(index, wire, terms[output])), None
+            self._misfit = str(error)
+        weights = sample.weights[output]
+        if truth is not None and weights is not None and weights.size == truth.size and truth.shape[1] > 1:
+            truth = np.where(weights.reshape(truth.shape) == 0, np.nan, truth)  # A language model marks its padding so.
+        has_pictures = index.is_numeric(wire) and is_pictured(shape, task, truth)
+        self._pictured = PicturedOutput(index, passes, wire, task, sample, shown, truth) if has_pictures else None
+        if truth is None:
+            return
+        self._text = TextOutput.of(tokens, wire, task, cost, sample, truth)
         step = _step_for(truth, SMALL, 1 if task.kind == "classes" else shape[-1] or 1)
-        if (weights := sample.weights[output]) is not None and weights.shape == truth.shape and truth.shape[1] > 1:
-            truth = np.where(weights == 0, np.nan, truth)  # A language model marks its padding so.
-        self._sample, self._truth = sample, truth[:, ::step]
+        self._truth = truth[:, ::step]
         self._predictor = OutputPredictor(passes, wire, task, cost, step)
         self._plane = BoundaryGrid.of(self._predictor, sample.inputs, truth)
-        shown = next((at for at, ref in enumerate(graph.input_refs) if not ref.layer.endswith("mask")), 0)
         rows = sample.inputs[shown][:_MOST_EXAMPLES]
         self._pictures = [input_picture(index, index.flat.inputs[shown], row, _EXAMPLE_SIZE) for row in rows]
 
     def fill(self, outcome: Outcome) -> None:
+        """Raises `EditError` if there is nothing to judge, and keeps what it has filled in by then."""
+        if self._pictured:
+            outcome["side_by_side"] = self._pictured.side_by_side()
+        if self._misfit:
+            raise EditError(self._misfit)
         predicted, confidence, unmasked = self._predictor(self._sample.inputs)
         truth, classes = self._truth, self._predictor.task.classes
         if predicted.shape != truth.shape:
@@ -262,8 +221,10 @@ class OutputEvaluation:
             chosen = np.linspace(0, counted.sum() - 1, min(counted.sum(), _MOST_POINTS)).astype(int)
             pair = (values[counted][chosen].tolist() for values in (truth, predicted))
             outcome["scatter"] = Scatter(true=next(pair), predicted=next(pair))
-        if not classes and truth.shape[1] > 1:
-            return  # One of a row's many values says nothing of it.
+        if self._text and (confusion := outcome["confusion"]):
+            outcome["text"] = self._text.text(confusion["classes"])
+        if self._text or self._pictured:
+            return  # They show whole rows.
         plain = int if classes else float
         for row, of_input in enumerate(self._pictures):
             for at in np.flatnonzero(counted[row])[-1:]:  # Of a sequence, the last step before its padding.

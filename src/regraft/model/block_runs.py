@@ -1,7 +1,7 @@
 """Running layers apart from the model, with stand-ins for weights, and watching sublayers. No variable is written."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -113,8 +113,7 @@ class ChainRunner:
         return self.runners[0].unpadded([inputs[wire] for wire in self.runners[0].step.inputs], positions)
 
 
-@contextmanager
-def watching(sublayers: Mapping[str, Any], watch: Watch | None) -> Iterator[None]:
+def watching(sublayers: Mapping[str, Any], watch: Watch | None) -> AbstractContextManager[None]:
     """A scope in which `watch` hears of each call of these layers, which are given by path."""
 
     def heard(path: str, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,10 +125,15 @@ def watching(sublayers: Mapping[str, Any], watch: Watch | None) -> Iterator[None
 
         return watched_call
 
-    watched = sublayers if watch else {}
+    return wrapping(sublayers if watch else {}, heard)
+
+
+@contextmanager
+def wrapping(watched: Mapping[str, Any], wrap: Callable[[str, Any], Any]) -> Iterator[None]:
+    """A scope in which each layer's `call` is what `wrap` makes of its path and that method."""
     own_calls = {path: vars(layer)["call"] for path, layer in watched.items() if "call" in vars(layer)}
     for path, layer in watched.items():
-        vars(layer)["call"] = heard(path, layer.call)
+        vars(layer)["call"] = wrap(path, layer.call)
     try:
         yield
     finally:

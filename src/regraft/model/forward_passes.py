@@ -216,9 +216,9 @@ class RepeatedPasses:
             results = entry[0]([keras.ops.convert_to_tensor(array) for array in arrays])
             return list(map(fetch, results)), entry[1]
 
-    def steps_to(self, wires: Collection[Wire]) -> list[Step]:
+    def steps_to(self, wires: Collection[Wire], given: Collection[Wire] = ()) -> list[Step]:
         """The steps that give those tensors, with their layers made: that cannot be done within a trace."""
-        steps = [step for step in self.flat.leading_to(wires) if not step.node.is_input]
+        steps = [step for step in self.flat.leading_to(wires, given) if not step.node.is_input]
         for step in steps:
             if step.node.identity not in self._layers:
                 raise_if_cancelled()
@@ -229,9 +229,11 @@ class RepeatedPasses:
         """The object that runs for one of the steps that `steps_to` has given."""
         return self._layers[node.identity]
 
-    def forward(self, steps: Sequence[Step], inputs: Sequence[Any], training: bool) -> Iterator[tuple[Wire, Any]]:
-        """Each tensor as it is worked out. To be run in a `stateless` scope."""
-        tensors = dict(zip(self.flat.inputs, inputs, strict=True))
+    def forward(
+        self, steps: Sequence[Step], inputs: Sequence[Any], training: bool, given: dict[Wire, Any] | None = None
+    ) -> Iterator[tuple[Wire, Any]]:
+        """Each tensor as it is worked out, unless it is `given`. To be run in a `stateless` scope."""
+        tensors = dict(zip(self.flat.inputs, inputs, strict=True)) | (given or {})
         last_user = {wire: step for step in steps for wire in step.inputs}
         yield from tensors.copy().items()
         for step in steps:
@@ -247,9 +249,15 @@ class RepeatedPasses:
                     tensors.pop(wire, None)
             yield from outputs
 
-    def infer(self, steps: Sequence[Step], inputs: Sequence[Any], wires: Collection[Wire]) -> dict[Wire, Any]:
+    def infer(
+        self,
+        steps: Sequence[Step],
+        inputs: Sequence[Any],
+        wires: Collection[Wire],
+        given: dict[Wire, Any] | None = None,
+    ) -> dict[Wire, Any]:
         with stateless():
-            return {wire: tensor for wire, tensor in self.forward(steps, inputs, False) if wire in wires}
+            return {wire: tensor for wire, tensor in self.forward(steps, inputs, False, given) if wire in wires}
 
     def penalties(self) -> list[Any]:
         """What the regularizers of the trainable weights add to the loss."""

@@ -4,7 +4,7 @@ pyproject.toml bounds the releases that have them, and tests/model/test_keras_co
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -350,6 +350,25 @@ def mask_of(tensor: Any) -> Any | None:
 
 def set_mask(tensor: Any, mask: Any) -> None:
     masking.set_keras_mask(tensor, mask)
+
+
+_DROPOUT_RATES = ("_dropout", "dropout")
+
+
+@contextmanager
+def unfused_attention(layers: Iterable[Any]) -> Iterator[None]:
+    """A scope in which each MultiHeadAttention or GroupQueryAttention calls its Softmax sublayer, as do subclasses.
+
+    They do so whenever they have a dropout rate. What is dropped is up to another sublayer, which stays as it is.
+    """
+    rates = [(vars(each), name, vars(each)[name]) for each in layers for name in vars(each).keys() & _DROPOUT_RATES]
+    for attributes, name, rate in rates:
+        attributes[name] = rate or 0.5
+    try:
+        yield
+    finally:
+        for attributes, name, rate in rates:
+            attributes[name] = rate
 
 
 # Models

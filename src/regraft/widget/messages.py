@@ -12,6 +12,7 @@ from regraft.catalog.constructors import ClassFamily
 from regraft.catalog.palette import PaletteEntry
 from regraft.catalog.setting_fields import SettingField
 from regraft.errors import EditError
+from regraft.insight.attention import AttentionView
 from regraft.insight.health import Health
 from regraft.insight.layer_views import WeightView
 from regraft.insight.pictures import Picture
@@ -648,12 +649,13 @@ class ActivationsInsight(Insight, total=False):
 
 
 class InsideView(TypedDict):
-    """`activations` are of `row`, which is one of `rows`."""
+    """`activations` and `attention` are of `row`, which is one of `rows`."""
 
     rows: int
     row: int
     weights: list[WeightView]
     activations: Picture | None
+    attention: list[AttentionView]
     health: Health | None
 
 

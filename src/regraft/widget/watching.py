@@ -210,5 +210,6 @@ class Watching:
             "row": self._row(row),
             "weights": self._inspector.weights(path, _LARGE),
             "activations": self._activations([path], row, _LARGE).get(path),
+            "attention": self._inspector.attention(path, self._row(row)),
             "health": self._inspector.health([path]).get(path),
         }
