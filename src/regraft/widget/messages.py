@@ -6,7 +6,7 @@ the user's rows as `Pushed` messages.
 
 import json
 from types import UnionType
-from typing import Any, Generic, Literal, TypedDict, TypeVar, get_args, get_origin, is_typeddict
+from typing import Any, Generic, Literal, TypedDict, TypeVar, cast, get_args, get_origin, is_typeddict
 
 from regraft.catalog.constructors import ClassFamily
 from regraft.catalog.palette import PaletteEntry
@@ -34,7 +34,8 @@ class JsonText(str, Generic[T]):
 
     @staticmethod
     def of(value: T) -> "JsonText[T]":
-        return JsonText(json.dumps(value, separators=(",", ":")))
+        # A plain `str`, since marimo sends one of a subclass as an empty object.
+        return cast("JsonText[T]", json.dumps(value, separators=(",", ":")))
 
 
 # What the page asks for.
