@@ -2,6 +2,7 @@
 
 import { type FormEvent, type KeyboardEvent, useCallback, useEffect, useId, useRef, useState } from "react";
 import { renamed } from "../filenames";
+import { targetWithin } from "../focus";
 import { download } from "../kernel/download";
 import { useAsk, useReadOnly } from "../kernel/hooks";
 import type { FormatsView, FormatView } from "../kernel/messages";
@@ -33,8 +34,7 @@ export function ExportMenu() {
 
   useEffect(() => {
     if (!open) return;
-    // Outside a shadow root, an event's target is the root's host.
-    const leave = (event: Event) => event.composedPath().includes(root.current as EventTarget) || close();
+    const leave = (event: Event) => targetWithin(root.current, event) || close();
     document.addEventListener("pointerdown", leave, true);
     return () => document.removeEventListener("pointerdown", leave, true);
   }, [open, close]);

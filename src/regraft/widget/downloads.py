@@ -92,23 +92,24 @@ class Downloads:
             return download
 
     def _prepare(self, download: _Download, name: str, write: Write) -> None:
-        view = None
+        view = problem = None
         try:
             with cancelled_when(lambda: download.has_ended):
                 raise_if_cancelled()
                 view = _written(download.file, name, write)
         except (EditError, FormatError) as refusal:
-            download.error = str(refusal)
+            problem = str(refusal)
         except Cancelled:
-            download.error = "The kernel was interrupted before the file was written."
+            problem = "The kernel was interrupted before the file was written."
         except OSError as error:
-            download.error = f'Cannot write "{name}": {error.strerror or cause_of(error).rstrip(".")}.'
+            problem = f'Cannot write "{name}": {error.strerror or cause_of(error).rstrip(".")}.'
         except Exception as failure:
             logging.getLogger("regraft").exception("An export for the page failed")
-            download.error = f"{type(failure).__name__}: {cause_of(failure)}"
+            problem = f"{type(failure).__name__}: {cause_of(failure)}"
         with self._lock:
             if view is None or download.has_ended:
                 download.file.close()
+                download.error = problem
             else:
                 download.view = view
 
