@@ -139,6 +139,21 @@ def loaded(editor, folder, **supplied):
     return runpy.run_path(str(folder / "m.py"), supplied)["load_model"]()
 
 
+def test_the_code_runs_in_a_cell_with_its_weights_or_says_where_they_belong(tmp_path, monkeypatch, capsys):
+    editor = Editor(zoo.scrambled(mlp()))
+    editor.export(tmp_path / "out" / "m.py")
+    code = (tmp_path / "out" / "m.py").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(code, cell := {"__name__": "__main__"})
+    assert f"The trained weights are not at {tmp_path / 'm.weights.h5'}." in capsys.readouterr().out
+    with pytest.raises(FileNotFoundError, match="give its path to load_model"):
+        cell["load_model"]()
+    assert same(values(cell["load_model"]("out/m.weights.h5")), values(editor.model))
+    monkeypatch.chdir(tmp_path / "out")
+    exec(code, cell := {"__name__": "__main__"})
+    assert "hidden_1" in capsys.readouterr().out and same(values(cell["load_model"]()), values(editor.model))
+
+
 def test_what_is_frozen_stays_frozen(tmp_path):
     inner = keras.Sequential([keras.Input((3,)), zoo.dense(3, "a"), zoo.dense(3, "b")], name="inner")
     model = chain(SEQUENCE, layers.LSTM(3, name="lstm"), inner, zoo.dense(3, "half"))

@@ -64,8 +64,23 @@ _FUNCTION_MODULES = ("keras.ops", "keras.ops.image", "keras.ops.linalg", "keras.
 
 _OWNER = "written_for"  # An attribute of the weights file: the name of the code that it belongs to.
 _DOCSTRING = '"""A Keras model. `build_model()` makes it with new weights, and `load_model()` with the trained ones."""'
-_LOADER = ["def load_model():", *indented(["model = build_model()", "model.load_weights(WEIGHTS)", "return model"])]
-_MAIN = ['if __name__ == "__main__":', *indented(["load_model().summary()"])]
+_LOADER = [
+    "def load_model(weights=None):",
+    "    weights = Path(weights or WEIGHTS).absolute()",
+    "    if not weights.is_file():",
+    "        raise FileNotFoundError(",
+    '            f"The trained weights are not at {weights}. Put the file that was exported with this code there, "',
+    '            "or give its path to load_model(). build_model() makes the model without them."',
+    "        )",
+    *indented(["model = build_model()", "model.load_weights(weights)", "return model"]),
+]
+_MAIN = [
+    'if __name__ == "__main__":',
+    "    try:",
+    "        load_model().summary()",
+    "    except FileNotFoundError as no_weights:",
+    "        print(no_weights)",
+]
 
 
 def write_code(state: EditorState, path: Path) -> int:
@@ -81,7 +96,8 @@ def write_code(state: EditorState, path: Path) -> int:
     weights = _weights_path(path)
     body = _joined([*_functions(program, frozen), _LOADER, _MAIN])
     head = [_DOCSTRING, "", "from pathlib import Path", "", *names.preamble(body), ""]
-    head.append(f"WEIGHTS = Path(__file__).with_name({text_literal(weights.name)})")
+    head.append("# Beside this file. In a notebook's cell, which has none, in the working folder.")
+    head.append(f'WEIGHTS = Path(globals().get("__file__", "")).parent / {text_literal(weights.name)}')
     with replacing(path) as code_draft, replacing(weights) as weights_draft:
         code_draft.write_text(with_checksum(_joined([head, [body]]) + "\n\n"), encoding="utf-8")
         named = weights_draft.with_name("draft.weights.h5")
