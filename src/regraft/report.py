@@ -58,6 +58,9 @@ class Report:
     def _headline(self) -> str:
         return f"{self._title}: {self.params_before:,} → {self.params_after:,} parameters"
 
+    def _params_row(self) -> tuple[str, str]:
+        return "parameters", " → ".join(f"{each:,}" for each in dict.fromkeys([self.params_before, self.params_after]))
+
     def _flops_row(self) -> tuple[str, str]:
         text = f"{self.flops_after:,}"
         if self.flops_before != self.flops_after:

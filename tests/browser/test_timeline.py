@@ -44,6 +44,30 @@ def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(not
     expect(view.button("Export")).to_be_focused()
 
 
+def test_a_page_downloads_where_a_threads_messages_are_lost_and_keeps_names_as_text(notebook, view, browser, tmp_path):
+    name = "<img src=x onerror=alert(1)>'\"&amp;<!--"
+    metric = "</script></style></svg><script>alert(1)</script><img src=x>"
+    notebook.run(
+        f"editor.rename('hidden_1', {name!r}); editor.log(**{{{metric!r}: 1.0}}); editor.checkpoint({metric!r})"
+    )
+    notebook.run(LIKE_COLAB)
+    view.button("Export").click()
+    view.root.get_by_label("(.html)").check()
+    with notebook.page.expect_download() as download:
+        view.button("Download").click()
+    download.value.save_as(file := tmp_path / download.value.suggested_filename)
+    with browser.new_context(bypass_csp=True, offline=True) as context:
+        page, requests = context.new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(file.as_uri())
+        expect(page.locator(".graph text").nth(2)).to_have_text(name)
+        expect(page.locator("h3")).to_contain_text(name)
+        expect(page.locator("figcaption")).to_contain_text(metric)
+        expect(page.locator("pre")).to_contain_text(metric)
+        expect(page.locator("script, img, [onerror]")).to_have_count(0)
+        assert requests == [file.as_uri()]
+
+
 def test_a_control_run_shows_where_a_background_threads_messages_are_lost(notebook, view):
     notebook.run(LIKE_COLAB)
     view.open("Timeline")

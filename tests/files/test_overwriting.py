@@ -17,7 +17,7 @@ from regraft import Editor, FormatError, read_model
 
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs the permissions of POSIX")
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs the TensorFlow backend")
-OWN = ["m.keras", "m.weights.h5", "m.json", "m.py", "m.svg", "m.regraft"]
+OWN = ["m.keras", "m.weights.h5", "m.json", "m.py", "m.svg", "m.html", "m.regraft"]
 
 
 def contents(folder):
@@ -47,7 +47,12 @@ def written(tmp_path_factory):
     editor.export(folder, "tfjs")
     editor.model.save(folder / "whole.h5")
     files = {name: (folder / name).read_bytes() for name in (*OWN, "model.json", "whole.h5")}
-    return files | {"own.py": b"import keras\n", "own.json": b'{"rate": 0.1}', "own.svg": b"<svg><circle/></svg>"}
+    return files | {
+        "own.py": b"import keras\n",
+        "own.json": b'{"rate": 0.1}',
+        "own.svg": b"<svg><circle/></svg>",
+        "own.html": b"<!doctype html><p>Mine",
+    }
 
 
 @pytest.mark.parametrize("name", OWN)

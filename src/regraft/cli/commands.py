@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     opening.add_argument("file", metavar="FILE", type=_path, help=_FILES)
     converting = command("convert", "write a model in another format", "No code in IN is run.")
     converting.add_argument("source", metavar="IN", type=_path, help=_FILES)
-    suffixes = ".keras, .weights.h5, .json, .py, .svg, .onnx, .tflite or .regraft"
+    suffixes = ".keras, .weights.h5, .json, .py, .svg, .html, .onnx, .tflite or .regraft"
     converting.add_argument("target", metavar="OUT", type=_path, help=f"a {suffixes} file, or a folder with --format")
     converting.add_argument("--format", help="where OUT's name does not say, such as tfjs or tf_saved_model")
     for each in (opening, converting):

@@ -141,7 +141,7 @@ class Versions:
 
         Args:
             path: The file or folder. Its suffix chooses the format: `.keras`, `.weights.h5`, `.json`, `.py`, `.svg`,
-                `.onnx`, `.xml`, `.tflite` or `.pt2`.
+                `.html`, `.onnx`, `.xml`, `.tflite` or `.pt2`.
             format: Where the suffix does not say, as for the folders of `"tfjs"` and `"tf_saved_model"`.
             **options: `quantize="int8"` writes LiteRT in int8, calibrated on the training data. Any other goes to
                 `keras.Model.export`, such as `input_signature` or `opset_version`.

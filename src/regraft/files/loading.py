@@ -56,9 +56,12 @@ def open_any(
 ) -> Opened:
     with refusing("open the model"):
         cache_bytes, seed = count_or_none("cache_bytes", cache_bytes), count_or_none("seed", seed)
-    if _is_path(source) and weights is None and kind_of(path := Path(source).expanduser()) is FileKind.WORKSPACE:
-        return Opened(open_workspace(path, custom_objects, cache_bytes, seed), is_workspace=True)
-    if _is_path(source) or weights is not None or needs_conversion(source):
+    path = Path(source).expanduser() if _is_path(source) else None
+    if path and weights is None and kind_of(path) is FileKind.WORKSPACE:
+        state = open_workspace(path, custom_objects, cache_bytes, seed)
+        state.file_stem = _stem_of(path)
+        return Opened(state, is_workspace=True)
+    if path or weights is not None or needs_conversion(source):
         with KerasContext(None, None, seed).seeded():  # An architecture alone gets new weights.
             source, copy = model_from(source, weights, custom_objects), False
     checks: Callable[[Graph], CheckedGraph] = check
@@ -70,7 +73,16 @@ def open_any(
         source, data, checks, copy=copy, custom_objects=custom_objects, cache_bytes=cache_bytes, seed=seed
     )
     state.training.compile_settings = replace(state.compile_settings, lost_loss=why_uncompiled(source))
+    state.file_stem = _stem_of(path) if path else ""
     return Opened(state, is_workspace=False)
+
+
+def _stem_of(path: Path) -> str:
+    """A model that is a folder has the folder's name."""
+    path = Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name
+    if path.name == "model.json" and kind_of(path) is FileKind.TFJS:
+        path = path.parent
+    return path.name if path.is_dir() else path.stem
 
 
 def model_from(source: Any, weights: Any, custom_objects: Mapping[str, Any] | None) -> Any:

@@ -86,6 +86,7 @@ class EditorState:
         known_rate: The learning rate when it was last set or read from the device.
         known_objects: By name, the layers so far that a config alone cannot make again.
         refit_origin: The model before the latest run of edits, which the next one may continue.
+        file_stem: The name of the file that was opened, without its suffix.
         has_page: Whether a widget shows the errors and warnings of training in the background.
         version: Goes up as the last step of each commit.
         model_version: Goes up whenever a `Stepper` that was handed out is no longer the right one.
@@ -118,6 +119,7 @@ class EditorState:
         self.known_rate = DEFAULT_RATE
         self.known_objects: dict[str, Node] = {}
         self.refit_origin: RefitOrigin | None = None
+        self.file_stem = ""
         self.has_page = False
         self.version = self.model_version = self.architecture = 0
         self._events: list[Event] = []
@@ -292,6 +294,8 @@ class EditorState:
             report = plan.report or report_change(title, before, after, flops, restored, plan.notes, plan.report_groups)
             if plan.kind != "direct":
                 traits, self.last_report = {"last_report": (self.last_report, report), **traits}, report
+                if plan.training is None:
+                    training.history.mark(title, [report._params_row(), *report._rows()])
             self.version += 1
             self.publish(Event((before, after), traits))
             return report
@@ -308,9 +312,7 @@ class EditorState:
         before, training, draws, traits = self.revision, self.training, self.context.draws, {}
         self.memory_retry.attempt(lambda: self._release_model(plan))
         self.checkpoints.note_edit(plan.full_action, before, training, plan.earlier_draws or draws)
-        if plan.training is None:
-            training.history.mark(title_of(plan.full_action))
-        else:
+        if plan.training is not None:
             self.run.stop(waits=False)  # What is left of a run goes into the training state that it began in.
             rate = self.read_rate()
             plan.training.compile_settings = replace(

@@ -91,11 +91,12 @@ _next_version = itertools.count(1).__next__  # For all histories, since a rewind
 
 
 class Mark(NamedTuple):
-    """`at` is in fractional epochs, as in `History.batches`."""
+    """`at` is in fractional epochs, as in `History.batches`. An edit's has its `report`, as labels and their text."""
 
     epochs_before: int
     title: str
     at: float
+    report: tuple[tuple[str, str], ...] = ()
 
 
 class _Chart(NamedTuple):
@@ -176,8 +177,8 @@ class History:
             self._chart = _Chart(self.curves(), self.marks)
             self.reached = float(open_pass.x_of(open_pass.done))
 
-    def mark(self, title: str) -> None:
-        chart, new = self._chart, Mark(self.epochs, title, self.reached)
+    def mark(self, title: str, report: Iterable[tuple[str, str]] = ()) -> None:
+        chart, new = self._chart, Mark(self.epochs, title, self.reached, tuple(report))
         if chart.open_pass is None:
             chart = chart._replace(marks=(*chart.marks, new))
         else:

@@ -4,56 +4,31 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
-import numpy as np
+from regraft.versions.svg_plots import COLOURS, Axis, svg_text
 
 _LEFT, _TOP, _WIDTH, _HEIGHT, _GAP, _BOTTOM = 60, 14, 330, 210, 16, 42
 _LINE, _LETTER = 13, 6.2  # The room that a label takes, at 11 pixels.
 _LONGEST_LABEL = 22
-_LOGARITHMIC_FROM = 30
-_COLOURS = ("#2b83d6", "#e8833a", "#3ba55d", "#d9534f", "#9b6fd0", "#19a7b5", "#d46aa8", "#a39a2c")
 
 _Box = tuple[float, float, float]
 """A line of text: its left and right end, and the height of its middle."""
 
 
-class _Axis:
-    """Maps values to pixels, from `start` to `end`, with a margin."""
-
-    def __init__(self, values: Sequence[float], start: float, end: float, *, is_size: bool) -> None:
-        low, high = min(values), max(values)
-        self._is_log = is_size and low > 0 and high >= _LOGARITHMIC_FROM * low
-        low, high = (math.log10(low), math.log10(high)) if self._is_log else (0 if is_size else low, high)
-        margin = 0.12 * (high - low if high - low > 1e-4 * abs(high) else abs(high) or 1)
-        self._range = low if is_size and not self._is_log else low - margin, high + margin
-        self._pixels = start, end
-
-    def __call__(self, value: float) -> float:
-        return float(np.interp(math.log10(value) if self._is_log else value, self._range, self._pixels))
-
-    def ticks(self) -> list[float]:
-        low, high = self._range
-        power = 10 ** math.floor(math.log10((high - low) / 5))
-        step = next(each * power for each in (1, 2, 5, 10) if each * power >= (high - low) / 5)
-        step = max(step, 1) if self._is_log else step
-        ticks = [step * each for each in range(math.ceil(low / step), math.floor(high / step) + 1)]
-        return [10**each for each in ticks] if self._is_log else ticks
-
-
 def quality_plot(metric: str, names: Sequence[str], scores: Sequence[float], sizes: Mapping[str, Sequence[int]]) -> str:
     """A panel for each of `sizes`. Models of one name, such as repeats with other seeds, share a colour and a label."""
-    y = _Axis(scores, _TOP + _HEIGHT, _TOP, is_size=False)
-    colours = {name: _COLOURS[at % len(_COLOURS)] for at, name in enumerate(dict.fromkeys(names))}
-    parts = [_text(_LEFT - 6, y(tick), f"{tick:.6g}", "end") for tick in y.ticks()]
-    parts.append(f'<g transform="rotate(-90)">{_text(-_TOP - _HEIGHT / 2, 8, metric, "middle")}</g>')
+    y = Axis(scores, _TOP + _HEIGHT, _TOP, is_size=False)
+    colours = {name: COLOURS[at % len(COLOURS)] for at, name in enumerate(dict.fromkeys(names))}
+    parts = [svg_text(_LEFT - 6, y(tick), f"{tick:.6g}", "end") for tick in y.ticks()]
+    parts.append(f'<g transform="rotate(-90)">{svg_text(-_TOP - _HEIGHT / 2, 8, metric, "middle")}</g>')
     for panel, (measure, values) in enumerate(sizes.items()):
         left = _LEFT + panel * (_WIDTH + _GAP)
-        x = _Axis(values, left, left + _WIDTH, is_size=True)
+        x = Axis(values, left, left + _WIDTH, is_size=True)
         lines = [f"M{left} {y(tick):.1f}h{_WIDTH}" for tick in y.ticks()]
         lines += [f"M{x(tick):.1f} {_TOP}v{_HEIGHT}" for tick in x.ticks()]
         lines.append(f"M{left} {_TOP}h{_WIDTH}v{_HEIGHT}h-{_WIDTH}z")
         parts.append(f'<path d="{"".join(lines)}" fill="none" stroke="currentColor" opacity="0.18"/>')
-        parts += [_text(x(tick), _TOP + _HEIGHT + 11, _abbreviated(tick), "middle") for tick in x.ticks()]
-        parts.append(_text(left + _WIDTH / 2, _TOP + _HEIGHT + 30, measure, "middle"))
+        parts += [svg_text(x(tick), _TOP + _HEIGHT + 11, _abbreviated(tick), "middle") for tick in x.ticks()]
+        parts.append(svg_text(left + _WIDTH / 2, _TOP + _HEIGHT + 30, measure, "middle"))
         points = [(x(size), y(score)) for size, score in zip(values, scores, strict=True)]
         for name, size, score, (across, down) in zip(names, values, scores, points, strict=True):
             title = f"<title>{escape(f'{name}: {metric} {score:.4g}, {size:,} {measure}')}</title>"
@@ -87,12 +62,8 @@ def _labels(names: Sequence[str], points: Sequence[tuple[float, float]], left: f
                 taken.append((start, end, height))
                 near = start if anchor == "start" else end
                 leader = f'<path d="M{across:.1f} {down:.1f}L{near:.1f} {height:.1f}" stroke-width="0.6"/>'
-                yield name, leader * bool(lines) + f'<g stroke="none">{_text(near, height, text, anchor)}</g>'
+                yield name, leader * bool(lines) + f'<g stroke="none">{svg_text(near, height, text, anchor)}</g>'
                 break
-
-
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" dy="0.35em" text-anchor="{anchor}">{escape(text)}</text>'
 
 
 def _abbreviated(count: float) -> str:

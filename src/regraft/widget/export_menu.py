@@ -24,7 +24,9 @@ _ODD = re.compile(r'[\x00-\x1f<>:"|?*/\\]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\
 
 
 def offer(state: EditorState) -> FormatsView:
-    name = str(state.revision.checked.graph.settings["name"])
+    name = state.file_stem or str(state.revision.checked.graph.settings["name"])
+    if not state.file_stem or _ODD.search(name):
+        name = re.sub(r"\W+", "_", name).strip("_")
     no_data = None if state.last_options.x or state.data else "It is calibrated on training data. Set editor.data."
     formats: list[FormatView] = [
         {
@@ -36,7 +38,7 @@ def offer(state: EditorState) -> FormatsView:
         for each in _FORMATS.values()
     ]
     formats.sort(key=lambda each: each["obstacle"] is not None)
-    return {"stem": re.sub(r"\W+", "_", name).strip("_") or "model", "formats": formats}
+    return {"stem": name or "model", "formats": formats}
 
 
 def start(state: EditorState, downloads: Downloads, format: str, name: str) -> str:

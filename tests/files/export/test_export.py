@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 from regraft import Editor, FormatError
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs the TensorFlow backend")
-OWN = ["m.keras", "m.weights.h5", "m.json", "m.py", "m.svg"]
+OWN = ["m.keras", "m.weights.h5", "m.json", "m.py", "m.svg", "m.html"]
 
 
 def contents(folder):

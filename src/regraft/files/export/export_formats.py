@@ -20,6 +20,7 @@ from regraft.files.read.stored_configs import json_in
 _KERAS = tuple(int(part) for part in keras.__version__.split(".")[:2])
 
 _CHECKSUM_LINE = "# The next export replaces this file only while it matches this checksum: "
+PAGE_HEAD = '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="generator" content="regraft">'
 _PICTURE_HEAD = rb'<svg xmlns="[^"]+" width="[^"]+" height="[^"]+" role="img" viewBox="[^"]+" font-family="Helvetica, '
 
 
@@ -98,6 +99,7 @@ FORMATS = (
     ExportFormat("json", "Architecture", ".json"),
     ExportFormat("py", "Python code", ".py"),
     ExportFormat("svg", "Picture of the graph", ".svg"),
+    ExportFormat("html", "Page with graph, curves and reports", ".html"),
     ExportFormat("tfjs", "TensorFlow.js", None),
     ExportFormat(
         "tf_saved_model",
@@ -207,6 +209,7 @@ REPLACEABLE: dict[str, tuple[str, Callable[[Path], bool]]] = {
     "json": ("an architecture on its own", _is_architecture),
     "py": ("the unchanged code of an earlier export", _is_exported_code),
     "svg": ("the picture of an earlier export", _begins(_PICTURE_HEAD)),
+    "html": ("the page of an earlier export", _begins(re.escape(PAGE_HEAD).replace("\\\n", r"\s+").encode())),
     "onnx": ("an ONNX model", _begins(ONNX_HEAD)),
     "openvino": ("an OpenVINO model", _begins(rb"(<\?xml[^>]*>)?\s*<net ")),
     "litert": ("a LiteRT model", _begins(LITERT_HEAD)),

@@ -14,6 +14,7 @@ from regraft.files.atomic_writing import check_not_protected, replacing, replaci
 from regraft.files.export.export_copy import private_copy
 from regraft.files.export.export_formats import REPLACEABLE, ExportFormat, format_for
 from regraft.files.export.export_result import ExportResult, bytes_in
+from regraft.files.export.html_page import page_of
 from regraft.files.export.keras_exporters import KerasExporter
 from regraft.files.export.python_code import write_code
 from regraft.files.export.svg_picture import svg_of
@@ -79,7 +80,7 @@ def _pointing_to_parts(graph: Graph) -> Iterator[None]:
 def _check_comes_back(state: EditorState, chosen: ExportFormat) -> None:
     """For the formats from which layers are made again by their configs."""
     graph, is_architecture = state.revision.checked.graph, chosen.name in ("json", "py", "tfjs")
-    runs_call = chosen.name not in ("keras", "weights", "svg")
+    runs_call = chosen.name not in ("keras", "weights", "svg", "html")
     if graph.has_parts and (is_architecture or (runs_call and not has_call(graph.model_class))):
         raise FormatError(f'the format "{chosen.name}" cannot hold the code that puts the parts together.')
     with state.context.without_side_effects():
@@ -119,6 +120,8 @@ def _write(
             size = write_code(state, path)
         case "svg":
             size = _write_text(path, svg_of(revision.checked, revision.params))
+        case "html":
+            size = _write_text(path, page_of(state))
         case "tfjs":
             size = write_tfjs(state, path)
         case "keras" | "weights":

@@ -1,5 +1,6 @@
 """The graph as SVG: a box for each call of a layer, in rows, and a frame around each nested model."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,11 @@ from statistics import fmean
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from regraft.errors import counted
+from regraft.files.export.graph_stages import stages_of
 from regraft.graph.shapes import CheckedGraph
-from regraft.graph.structure import Graph
-from regraft.graph.wiring import CallKey, upstream
+from regraft.graph.structure import Graph, Node
+from regraft.graph.wiring import CallKey
 
 Point = tuple[float, float]
 
@@ -67,29 +70,40 @@ class _Box:
         return fmean([each.x for each in boxes or self.feeds] or [0])
 
 
-def svg_of(checked: CheckedGraph, params: int) -> str:
-    """It has no style sheet, script or link, so it looks the same in a browser, a slide and a paper."""
-    name, figure = checked.graph.settings["name"], _graph(checked, checked.graph, "")
-    lines = [name, f"{params:,} params"]
+def svg_of(checked: CheckedGraph, params: int | None, most_boxes: float = math.inf) -> str:
+    """It has no style sheet, script or link, so it looks the same in a browser, a slide and a paper.
+
+    With `params` it has a heading. A model of more than `most_boxes` is folded, as far as its form allows.
+    """
+    name, figure = checked.graph.settings["name"], _graph(checked, checked.graph, "", most_boxes)
+    lines, head = (["", ""], 0) if params is None else ([name, f"{params:,} params"], _HEAD)
     width = max(figure.width, _width(lines)) + 2 * _MARGIN
-    height = figure.height + _HEAD + 2 * _MARGIN
+    height = figure.height + head + 2 * _MARGIN
     root = _element(None, "svg", xmlns="http://www.w3.org/2000/svg", width=width, height=height, role="img")
     root.attrib |= {"viewBox": f"0 0 {width:.0f} {height:.0f}", "font-family": "Helvetica, Arial, sans-serif"}
-    SubElement(root, "title").text = _printable(name)
+    SubElement(root, "title").text = printable(name)
     arrow = _element(SubElement(root, "defs"), "marker", id="arrow", orient="auto", refX=6, refY=3)
     arrow.attrib |= {"markerWidth": "6", "markerHeight": "6", "markerUnits": "userSpaceOnUse"}
     _element(arrow, "path", d="M0 0L6 3L0 6z", fill=_WIRE)
     _element(root, "rect", width=width, height=height, fill="white")
-    _label(root, lines, _MARGIN, _MARGIN - 6)
-    _put(root, figure, ((width - figure.width) / 2, _MARGIN + _HEAD))
+    if head:
+        _label(root, lines, _MARGIN, _MARGIN - 6)
+    _put(root, figure, ((width - figure.width) / 2, _MARGIN + head))
     indent(root)
     return tostring(root, encoding="unicode") + "\n"
 
 
-def _graph(checked: CheckedGraph, graph: Graph, prefix: str) -> _Figure:
-    order = upstream(graph, [*graph.input_refs, *graph.output_refs])[1]
-    figures = {source: _call(checked, graph, source, prefix) for source in order}
-    feeds = {source: [ref.source for ref in graph.call_at(source).refs] for source in order}
+def _graph(checked: CheckedGraph, graph: Graph, prefix: str, most_boxes: float) -> _Figure:
+    stages = stages_of(checked, graph, most_boxes)
+    nested = sum(len(stage) == 1 and graph.nodes[stage[0][0]].inner is not None for stage in stages)
+    room = (most_boxes - len(stages)) / max(nested, 1)
+    last_of = {source: stage[-1] for stage in stages for source in stage}
+    figures, feeds = {}, {}
+    for stage in stages:
+        key = stage[-1]
+        figures[key] = _stage(checked, graph, stage) if stage[1:] else _call(checked, graph, key, prefix, room)
+        sources = (last_of[ref.source] for source in stage for ref in graph.call_at(source).refs)
+        feeds[key] = [each for each in sources if each != key]
     layout = _arrange({source: (each.width, each.height) for source, each in figures.items()}, feeds)
     group = Element("g")
     wires = _element(group, "g", fill="none", stroke=_WIRE, stroke_width=1.5)
@@ -100,9 +114,36 @@ def _graph(checked: CheckedGraph, graph: Graph, prefix: str) -> _Figure:
     return _Figure(group, layout.width, layout.height)
 
 
-def _call(checked: CheckedGraph, graph: Graph, source: CallKey, prefix: str) -> _Figure:
+def _shapes(checked: CheckedGraph, graph: Graph, source: CallKey) -> str:
+    return " ".join(str(spec.shape) for spec in checked.tensors[graph.nodes[source[0]].identity][source[1]])
+
+
+def _stage(checked: CheckedGraph, graph: Graph, stage: Sequence[CallKey]) -> _Figure:
+    """It has the colour of its largest layer."""
+    nodes = [graph.nodes[name] for name in dict.fromkeys(name for name, _ in stage)]
+    facts = [counted(len(nodes), "layer"), _shapes(checked, graph, stage[-1])]
+    if weighted := [node for node in nodes if checked.params_of(node)]:
+        facts.append(f"{sum(map(checked.params_of, weighted)):,} params")
+    if frozen := sum(not node.trainable for node in weighted):
+        facts.append("frozen" if frozen == len(weighted) else "partly frozen")
+    lines = [f"{stage[0][0]} … {stage[-1][0]}", " · ".join(facts)]
+    group, colour = Element("g"), _colour_of(max(nodes, key=checked.params_of))
+    width = max(_LEAST_WIDTH, _width(lines) + 2 * _PAD)
+    box = _element(group, "rect", width=width, height=_BOX_HEIGHT, rx=6, fill=colour, fill_opacity=0.1, stroke=colour)
+    box.set("stroke-width", "2.5")
+    _label(group, lines, _PAD, 0)
+    return _Figure(group, width, _BOX_HEIGHT)
+
+
+def _colour_of(node: Node) -> str:
+    colour = next((colour for kind, colour in _COLOURS.items() if re.search(kind, node.class_name)), _OTHER)
+    return _FRAME if node.inner else colour
+
+
+def _call(checked: CheckedGraph, graph: Graph, source: CallKey, prefix: str, room: float) -> _Figure:
+    """A nested model is open if its inside can be drawn in `room` boxes."""
     node = graph.nodes[source[0]]
-    facts = [" ".join(str(spec.shape) for spec in checked.tensors[node.identity][source[1]])]
+    facts = [_shapes(checked, graph, source)]
     if params := checked.params_of(node):
         facts += [f"{params:,} params"] + ["frozen"] * (not node.trainable)
     facts += [f"call {source[1] + 1} of {len(node.calls)}"] * (len(node.calls) > 1)
@@ -110,18 +151,17 @@ def _call(checked: CheckedGraph, graph: Graph, source: CallKey, prefix: str) -> 
     activation = node.settings.get("activation")
     shown = f" {activation}" if isinstance(activation, str) and activation != "linear" else ""
     lines = [node.name, " · ".join([node.class_name + shown, *facts])]
-    group = _element(None, "g", data_layer=_printable(prefix + node.name))
-    SubElement(group, "title").text = _printable(prefix + node.name)
+    group = _element(None, "g", data_layer=printable(prefix + node.name))
+    SubElement(group, "title").text = printable(prefix + node.name)
     width, height = max(_LEAST_WIDTH, _width(lines) + 2 * _PAD), float(_BOX_HEIGHT)
-    if node.inner and source[1] == 0:
-        inner = _graph(checked, node.inner, f"{prefix}{node.name}/")
+    if node.inner and source[1] == 0 and len(stages_of(checked, node.inner, room)) <= room:
+        inner = _graph(checked, node.inner, f"{prefix}{node.name}/", room)
         width, height = max(width, inner.width + 2 * _PAD), inner.height + _HEAD + _PAD
         frame = _element(group, "rect", width=width, height=height, rx=8, fill=_FRAME, fill_opacity=0.06)
         frame.attrib |= {"stroke": _FRAME, "stroke-dasharray": "5 3"}
         _put(group, inner, ((width - inner.width) / 2, _HEAD))
     else:
-        colour = next((colour for kind, colour in _COLOURS.items() if re.search(kind, node.class_name)), _OTHER)
-        colour = _FRAME if node.inner else colour
+        colour = _colour_of(node)
         _element(group, "rect", width=width, height=height, rx=6, fill=colour, fill_opacity=0.1, stroke=colour)
     _label(group, lines, _PAD, 0)
     return _Figure(group, width, height)
@@ -144,10 +184,10 @@ def _width(lines: Sequence[str]) -> float:
 
 
 def _shown(text: str) -> str:
-    return _printable(text if len(text) <= 2 * _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…{text[-_LONGEST_TEXT:]}")
+    return printable(text if len(text) <= 2 * _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…{text[-_LONGEST_TEXT:]}")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """XML has no way to write most control characters."""
     return "".join(each if each.isprintable() else "\ufffd" for each in text)
 

@@ -243,6 +243,11 @@ def _read_curve(written: Json) -> LossCurve:
     return LossCurve([(finite(x), float(y), max(1, int(n))) for x, y, n in written["points"]], finite(written["width"]))
 
 
+def _read_report(mark: Json) -> tuple[tuple[str, str], ...]:
+    rows = typed(mark.get("report", []), list, "report")
+    return tuple((typed(label, str, "report"), typed(text, str, "report")) for label, text in rows)
+
+
 def _read_history(written: Json) -> History:
     columns = {name: list(map(float, column)) for name, column in json_field(written, "metrics", dict).items()}
     epochs = json_count(written, "epochs")
@@ -254,7 +259,7 @@ def _read_history(written: Json) -> History:
     }
     curves = {name: curve for name, each in losses.items() if list(curve := _read_curve(each))}
     marks = [
-        Mark(json_count(mark, "epochs_before"), json_field(mark, "title", str), finite(mark["at"]))
+        Mark(json_count(mark, "epochs_before"), json_field(mark, "title", str), finite(mark["at"]), _read_report(mark))
         for mark in written["marks"]
     ]
     reached, batches = finite(written["reached"]), json_count(written, "batches")

@@ -42,7 +42,7 @@ from regraft.state.journal import SettingChanged
 from regraft.versions.script import written
 from regraft.weights.weight_cache import WeightCache
 
-_OF_OTHER_TOOLS = (".keras", ".h5", ".hdf5", ".json", ".py", ".svg", ".onnx", ".tflite", ".ipynb")
+_OF_OTHER_TOOLS = (".keras", ".h5", ".hdf5", ".json", ".py", ".svg", ".html", ".onnx", ".tflite", ".ipynb")
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, SyntaxError)
 
