@@ -6,6 +6,7 @@ import type { Preview } from "./kernel/confirmations";
 import { isRunning } from "./kernel/connection";
 import { KernelContext } from "./kernel/hooks";
 import type { GestureRequest } from "./kernel/messages";
+import type { Tab } from "./viewState";
 
 /** The layer that a gesture is on, or the layers. */
 export type Paths = string | string[];
@@ -32,8 +33,11 @@ export interface Actions {
   /** Takes back a gesture that waits for its answer, or else what was last done. */
   undo: () => void;
   select: (paths: string[]) => void;
+  /** Stops the answer to an earlier gesture from selecting what it makes. */
+  keepSelection: () => void;
   /** Opens the palette. */
   add: (spot: Spot) => void;
+  open: (tab: Tab) => void;
   wire: (source: string, target: string) => void;
 }
 

@@ -18,6 +18,12 @@ export function targetWithin(element: Element | null, event: Event): Element | n
   return target instanceof Element && element?.contains(target) ? target : null;
 }
 
+/** On a selected layer, or else on the background. `inWidget` is any element of the widget. */
+export function focusGraph(inWidget: Element) {
+  const pane = inWidget.closest(".regraft")?.querySelector<HTMLElement>(".regraft-pane");
+  (pane?.querySelector<HTMLElement>('[data-item][aria-pressed="true"]') ?? pane)?.focus({ preventScroll: true });
+}
+
 /** When the focused element is removed, the focus would fall to the page, and Ctrl+Z with it. */
 export function useKeptFocus(root: RefObject<HTMLElement | null>) {
   useEffect(() => {
@@ -28,9 +34,7 @@ export function useKeptFocus(root: RefObject<HTMLElement | null>) {
       focused = targetWithin(element, event);
     };
     const observer = new MutationObserver(() => {
-      if (!focused || focused.isConnected || focusedElement()) return;
-      const layer = element.querySelector<HTMLElement>('[data-item][aria-pressed="true"]');
-      (layer ?? element).focus({ preventScroll: true });
+      if (focused && !focused.isConnected && !focusedElement()) focusGraph(element);
     });
     observer.observe(element, { childList: true, subtree: true });
     const listening = new AbortController();

@@ -1,6 +1,6 @@
 /** What a key press inside the widget means. */
 
-export type KeyAction = "remove" | "undo" | "redo" | "duplicate" | "selectAll" | "search" | "add" | "escape";
+export type KeyAction = "remove" | "undo" | "redo" | "duplicate" | "selectAll" | "search" | "add" | "rename" | "escape";
 
 type Key = Pick<KeyboardEvent, "key" | "ctrlKey" | "metaKey" | "shiftKey" | "altKey">;
 
@@ -11,6 +11,7 @@ const PLAIN: Record<string, KeyAction> = {
   Escape: "escape",
   "/": "search",
   "+": "add",
+  F2: "rename",
 };
 
 /** A "field" shows a value and has nothing typed that Ctrl+Z could take back. In "text" there is. */

@@ -28,11 +28,12 @@ export function useShownGraph() {
 
   const [dropPoints, setDropPoints] = useState<ReadonlyMap<string, Point>>(new Map());
   // A layer has no name until the kernel has made it, so its place is noted first.
-  const [dropped, setDropped] = useState<{ at: Point; among: Map<string, Layer> } | null>(null);
-  const arrived = draft && dropped && graph.layers.find(({ path }) => !dropped.among.has(path));
+  const [dropped, setDropped] = useState<{ at: Point; among: Map<string, Layer> }[]>([]);
+  const [first, ...later] = dropped;
+  const arrived = first && graph.layers.find(({ path }) => !first.among.has(path) && !dropPoints.has(path));
   if (arrived) {
-    setDropPoints(new Map(dropPoints).set(arrived.path, dropped.at));
-    setDropped(null);
+    setDropPoints(new Map(dropPoints).set(arrived.path, first.at));
+    setDropped(later);
   }
   if (!draft && dropPoints.size) setDropPoints(new Map());
   const laid = useMemo(() => {
@@ -47,7 +48,12 @@ export function useShownGraph() {
   }, [laid, layers, folds, direction]);
   useWiring(layout);
 
-  const expectAt = (at: Point | null) => setDropped(at && { at: clearOf(layout, at), among: layers });
+  /** Returns what forgets the place. */
+  function expectAt(at: Point) {
+    const drop = { at: clearOf(layout, at), among: layers };
+    setDropped((old) => [...old, drop]);
+    return () => setDropped((old) => old.filter((each) => each !== drop));
+  }
   const widths = useMemo(() => new Map(draft ? [] : view.widths), [draft, view]);
   const ties = useMemo(() => (draft ? [] : view.ties), [draft, view]);
   return { graph, layers, widths, ties, items: laid.items, layout, draft, direction, setDirection, setFolds, expectAt };

@@ -8,7 +8,7 @@ import { isInput } from "./graph/layers";
 import { Confirmations, type Waiting } from "./kernel/confirmations";
 import { KernelContext, useSelection, useTrait } from "./kernel/hooks";
 import type { GestureRequest } from "./kernel/messages";
-import { Sender } from "./kernel/sender";
+import { afterRename, Sender } from "./kernel/sender";
 import type { ShownGraph } from "./shownGraph";
 
 export const TABS = ["Add", "Layer", "Inside", "Shrink", "Results", "History", "Timeline", "Code"] as const;
@@ -21,6 +21,7 @@ export function useViewState(shownGraph: ShownGraph) {
   const selected = useMemo(() => picked.filter((path) => shownGraph.layers.has(path)), [picked, shownGraph.layers]);
   const [tab, setTab] = useState<Tab>(shownGraph.graph.layers.every(isInput) ? "Add" : "Layer");
   const [called, setCalled] = useState<Spot | null>(null);
+  const [calls, setCalls] = useState(0);
   const [joining, setJoining] = useState<{ source: string; target: string } | null>(null);
   const [confirms, setConfirms] = useState(false);
   const [typedEpochs, setTypedEpochs] = useState("5");
@@ -31,25 +32,35 @@ export function useViewState(shownGraph: ShownGraph) {
   const [edits, draft] = [useTrait("_edits"), useTrait("_draft")];
   useEffect(() => void confirmations.preview(), [confirmations, edits, draft]);
 
-  const latest = useRef({ shownGraph, confirms });
-  latest.current = { shownGraph, confirms };
+  const latest = useRef({ shownGraph, confirms, selected });
+  latest.current = { shownGraph, confirms, selected };
   const { actions, cancel } = useMemo(() => {
-    const sender = new Sender(connection);
+    const sender = new Sender(connection, () => [...latest.current.shownGraph.layers.keys()]);
     const cancel = () => {
       setCalled(null);
       setJoining(null);
       hint(null);
     };
     const send = async (gesture: GestureRequest, at?: Point) => {
-      if (at) latest.current.shownGraph.expectAt(at);
+      const forgetPlace = at && latest.current.shownGraph.expectAt(at);
       const error = await sender.send(gesture);
-      if (at && error !== null) latest.current.shownGraph.expectAt(null);
-      if (error === null && (gesture.type === "insert" || gesture.type === "place")) setTab("Layer");
-      if (error === null && gesture.type === "rename") confirmations.rename(gesture);
+      if (error !== null) forgetPlace?.();
+      else if (gesture.type === "rename") {
+        confirmations.rename(gesture);
+        setCalled((spot) => spot && afterRename(spot, gesture));
+        setJoining((ends) => ends && afterRename(ends, gesture));
+      }
       return error === null;
     };
+    // A selection may reach the kernel before or after a rename, so it has both names. One that is no layer's is left out.
+    const pickRenamed = (names: string[]) => pick([...new Set([...names, ...sender.renamed({ names }).names])]);
     const actions: Actions = {
       hint,
+      keepSelection: () => connection.pending.length > 0 && pickRenamed(latest.current.selected),
+      open(next) {
+        setCalled(null);
+        setTab(next);
+      },
       edit(gesture, at) {
         hint(null);
         // In a draft, any gesture may be the one that puts it in force.
@@ -62,13 +73,14 @@ export function useViewState(shownGraph: ShownGraph) {
       undo: () => confirmations.undo() || connection.ask({ type: "undo" }),
       select(paths) {
         cancel();
-        pick(paths);
+        pickRenamed(paths);
         if (paths.length)
           setTab((old) => (old === "Shrink" || (old === "Inside" && paths.length === 1) ? old : "Layer"));
       },
       add(spot) {
         cancel();
         setCalled(spot);
+        setCalls((count) => count + 1);
         setTab("Add");
       },
       wire(source, target) {
@@ -88,16 +100,14 @@ export function useViewState(shownGraph: ShownGraph) {
   const after = oneOrSeveral([...new Set(ends.map((path) => shownGraph.layers.get(path)?.block ?? path))]);
   const usual: Spot = ends.length ? { kind: "wire", after, before: null } : { kind: "loose", source: null };
   const spot = called ?? usual;
-  const open = (next: Tab) => {
-    setCalled(null);
-    setTab(next);
-  };
   return {
     selected,
     tab,
-    open,
+    open: actions.open,
     spot,
     called: spot === called,
+    /** How often the palette has been opened for a spot. It starts afresh each time. */
+    calls,
     joining,
     confirms,
     setConfirms,

@@ -38,3 +38,12 @@ test("a later value takes an earlier one's place, a rename is followed, and undo
   expect(await Promise.all(outcomes)).toEqual([false, false, true, false]);
   expect([sent, confirmations.undo()]).toEqual([[widen("first", 8)], false]);
 });
+
+test("a repeated gesture waits twice, and a later value does not overtake a gesture between", async () => {
+  const { sent, confirmations, add } = connect();
+  const duplicate: GestureRequest = { type: "duplicate", names: ["a"] };
+  const gestures = [widen("a", 2), duplicate, duplicate, widen("a", 8)];
+  for (const each of gestures) add(each);
+  for (const _ of gestures) confirmations.answer(true);
+  expect(sent).toEqual(gestures);
+});

@@ -104,8 +104,12 @@ test("the down arrow stops at every layer and header", () => {
 
 test("a graph is shown from its start, and a layer just out of view is brought in by the least move", () => {
   const view = { width: 400, height: 500 };
-  expect(framing({ x: -100, y: 0, width: 200, height: 300 }, view, "down", [0.5, 1])).toEqual({ x: 200, y: 16, k: 1 });
-  expect(framing({ x: -100, y: 0, width: 200, height: 9000 }, view, "down", [0.5, 1]).k).toBe(0.5);
+  expect(framing({ x: -100, y: 0, width: 200, height: 300 }, view, "down", 1)).toEqual({
+    x: 200,
+    y: (view.height - 300) / 2,
+    k: 1,
+  });
+  expect(framing({ x: -100, y: 0, width: 200, height: 9000 }, view, "down", 0.5)).toEqual({ x: 200, y: 16, k: 0.5 });
   const box = grown({ x: 50, y: 500, width: 100, height: 34 }, 8);
   expect(revealing(box, { x: 0, y: 0, k: 1 }, view)).toEqual({ x: 0, y: -50, k: 1 });
 });

@@ -1,34 +1,46 @@
 import { expect, test } from "vitest";
 import type { Connection } from "../src/kernel/connection";
-import type { Request } from "../src/kernel/messages";
+import type { GestureRequest, Request } from "../src/kernel/messages";
 import { Sender } from "../src/kernel/sender";
 
-function kernel(renameError: string | null = null) {
+function kernel() {
   const heard: Request[] = [];
   const ask = async (request: Request) => {
     heard.push(request);
-    return { request: "", error: request.type === "rename" ? renameError : null, result: null };
+    return { request: "", error: null, result: null };
   };
-  return { heard, sender: new Sender({ ask } as Pick<Connection, "ask">) };
+  return { heard, sender: new Sender({ ask } as Pick<Connection, "ask">, () => ["m", "m/a", "m/b"]) };
 }
 
-test("a gesture that is repeated while it waits is one, and the same gesture later is another", async () => {
+const rename = (name: string, to: string): GestureRequest => ({ type: "rename", name, to });
+
+test("a gesture that is repeated while it waits is sent again", () => {
   const { heard, sender } = kernel();
-  const duplicate = () => sender.send({ type: "duplicate", names: ["a"] });
-  await Promise.all([duplicate(), duplicate()]);
-  expect(heard.length).toBe(1);
-  await duplicate();
+  for (const _ of [1, 2]) sender.send({ type: "duplicate", names: ["m/a"] });
   expect(heard.length).toBe(2);
 });
 
 test.each([
-  [null, "block/b"],
-  ["there is already a layer b", "block/a"],
-])("after a rename that gives %s, a gesture made meanwhile is about %s", async (error, name) => {
-  const { heard, sender } = kernel(error);
-  await Promise.all([
-    sender.send({ type: "rename", name: "block/a", to: "b" }),
-    sender.send({ type: "remove", names: ["block/a"] }),
-  ]);
-  expect(heard[1]).toEqual({ type: "remove", names: [name] });
+  [[rename("m/a", "c")], ["m/c", "m/b"]],
+  [[rename("m/a", "b")], ["m/a", "m/b"]],
+  [
+    [rename("m/a", "c"), rename("m/a", "d")],
+    ["m/d", "m/b"],
+  ],
+  [
+    [rename("m/a", "c"), rename("m/b", "a"), rename("m", "n")],
+    ["n/c", "n/a"],
+  ],
+])("after the unanswered renames %j, a gesture goes at once, and is about %j", (renames, names) => {
+  const { heard, sender } = kernel();
+  for (const each of renames) sender.send(each);
+  sender.send({ type: "remove", names: ["m/a", "m/b"] });
+  expect(heard.at(-1)).toEqual({ type: "remove", names });
+});
+
+test("once a rename is answered, its old name may be another layer's", async () => {
+  const { heard, sender } = kernel();
+  await sender.send(rename("m/a", "c"));
+  sender.send({ type: "remove", names: ["m/a"] });
+  expect(heard.at(-1)).toEqual({ type: "remove", names: ["m/a"] });
 });

@@ -1,6 +1,7 @@
 """Editing with the mouse and the keyboard, checked from the kernel's side."""
 
 import re
+from contextlib import contextmanager
 
 from editors import DIGITS_LAYERS, show
 from playwright.sync_api import expect
@@ -437,7 +438,7 @@ def double_click(notebook, target):
         notebook.run("")
 
 
-def test_a_double_click_or_a_held_key_acts_once(notebook, view):
+def test_a_double_click_or_a_held_key_acts_once_except_on_duplicate_and_undo(notebook, view):
     view.open("Timeline")
     double_click(notebook, view.button("Take checkpoint"))
     assert notebook.value("editor.checkpoints") == ["checkpoint_1"]
@@ -450,9 +451,9 @@ def test_a_double_click_or_a_held_key_acts_once(notebook, view):
         notebook.page.keyboard.down("Enter")
         notebook.run("")
     notebook.page.keyboard.up("Enter")
-    assert [action.split()[0] for action in edits(notebook)] == ["rewind", "freeze", "insert", "reset"]
+    assert [action.split()[0] for action in edits(notebook)] == ["rewind", "freeze", "insert", "insert", "reset"]
     double_click(notebook, view.button("Undo"))
-    assert len(edits(notebook)) == 2
+    assert len(edits(notebook)) == 3
 
 
 def test_ask_first_holds_the_gesture_that_completes_a_draft(notebook, view):
@@ -547,3 +548,112 @@ def test_a_block_unfolds_and_is_edited_by_mouse(notebook):
     view.expect_layers("input", "block", "block_copy", "head")
     view.delete("block")
     view.expect_layers("input", "block_copy", "head")
+
+
+HOLD = """() => {
+    const [send, held] = [WebSocket.prototype.send, []];
+    WebSocket.prototype.send = function (data) { held.push([this, data]) };
+    window.letGo = () => {
+        WebSocket.prototype.send = send;
+        for (const [socket, data] of held) socket.send(data);
+    };
+}"""
+
+
+@contextmanager
+def before_any_answer(notebook):
+    """What the page sends meanwhile reaches the kernel when this ends."""
+    notebook.page.evaluate(HOLD)
+    try:
+        yield
+    finally:
+        notebook.page.evaluate("letGo()")
+
+
+def test_every_press_before_an_answer_is_made_in_order(notebook, view):
+    view.layer("hidden_1").click()
+    view.root.get_by_text("More settings").click()
+    with before_any_answer(notebook):
+        view.field("kernel_regularizer").select_option("L2")
+        view.field("name").fill("first")
+        view.button("Duplicate").dblclick()
+        for name in ("Freeze", "Unfreeze", "Undo", "Redo"):
+            view.button(name).click(timeout=5000)
+        view.field("Repair").uncheck()
+        view.field("Repair").check()
+        view.field("units").fill("2")
+    verbs = ["update", "rename", "insert", "insert", "freeze", "unfreeze"]
+    assert [action.split()[0] for action in edits(notebook)] == verbs
+    press(notebook, "0", "Enter")  # The copies have not taken the selection from under the typing.
+    dense = "[(each.units, bool(each.kernel_regularizer), each.trainable) for each in editor.model.layers[:4]]"
+    assert notebook.value(dense) == [(20, True, True), (16, True, True), (16, True, True), (16, False, True)]
+    assert notebook.value("editor.repair")
+
+
+def test_a_gesture_that_an_earlier_one_has_outdated_is_refused_in_sight(notebook, view):
+    with before_any_answer(notebook):
+        view.delete("hidden_2")
+        press(notebook, "Control+d")
+        view.add("between pixels and hidden_1", "Dropout")
+        view.button("Add a layer after out").click()
+        view.field("Search the palette").fill("soft")
+    expect(view.root.get_by_role("alert")).to_contain_text('Cannot duplicate "hidden_2"')
+    assert notebook.value("editor.layers") == ["pixels", "dropout", "hidden_1", "hidden_3", "out"]
+    expect(view.field("Search the palette")).to_have_value("soft")
+
+
+def test_the_buttons_of_training_can_follow_each_other_before_an_answer(notebook, view):
+    view.field("Epochs").fill("1000000")
+    with before_any_answer(notebook):
+        for name in ("Train", "Pause", "Train", "Stop", "Train", "Pause"):
+            view.button(name).click(timeout=5000)
+    notebook.run("")
+    view.expect_state("paused")
+    expect(view.root.locator(".regraft-status")).to_contain_text("Paused in epoch")
+
+
+def test_the_focus_stays_in_the_graph_after_delete_and_a_rename(notebook, view):
+    view.delete("hidden_2")
+    expect(view.layer("hidden_3")).to_be_focused()
+    press(notebook, "F2")
+    notebook.page.keyboard.type("last\n")
+    expect(view.layer("last")).to_be_focused()
+    press(notebook, "ArrowUp", "F2", "x", "Escape")
+    expect(view.layer("hidden_1")).to_be_focused()
+    view.button("Delete").press("Enter")
+    expect(view.root.locator(".regraft-pane")).to_be_focused()
+    press(notebook, "ArrowDown")
+    expect(view.layer("last")).to_be_focused()
+    assert [action.split()[0] for action in edits(notebook)] == ["remove", "rename", "remove"]
+
+
+def test_escape_cancels_every_kind_of_drag(notebook, view):
+    mouse, keyboard = notebook.page.mouse, notebook.page.keyboard
+    pane, content = view.root.locator(".regraft-pane"), view.root.locator(".regraft-content")
+
+    def cancelled_drag(start, to, **position):
+        start.hover(**position)
+        before, box = content.get_attribute("style"), to.bounding_box()
+        mouse.down()
+        mouse.move(box["x"] + 20, box["y"] + 8, steps=3)
+        press(notebook, "Escape")
+        mouse.move(box["x"] + 30, box["y"] + 12)
+        mouse.up()
+        assert content.get_attribute("style") == before
+        assert notebook.value("editor.selected") == ("hidden_1",)
+        expect(view.root.locator(".regraft-card, .regraft-drag")).to_have_count(0)
+
+    view.layer("hidden_1").click()
+    cancelled_drag(view.root.locator('[data-port="hidden_1"]'), view.layer("out"))
+    cancelled_drag(pane, view.layer("out"), position={"x": 9, "y": 9})
+    keyboard.down("Shift")
+    cancelled_drag(pane, view.layer("out"), position={"x": 9, "y": 9})
+    keyboard.up("Shift")
+    cancelled_drag(view.field("units to keep"), view.field("units to keep"))
+    expect(view.field("units to keep")).to_have_value("16")
+    view.open("Add")
+    expect(view.root.get_by_text("not for this spot").first).to_be_attached()
+    cancelled_drag(view.button("Dropout"), view.layer("out"))
+    view.button("Zoom in").click(click_count=2)
+    cancelled_drag(view.field("Minimap"), view.field("Minimap"), position={"x": 9, "y": 150})
+    assert edits(notebook) == []

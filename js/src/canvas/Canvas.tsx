@@ -1,11 +1,20 @@
-import { type KeyboardEvent, type MouseEvent, type ReactNode, useEffect, useMemo, useRef, useState } from "react";
+import {
+  type KeyboardEvent,
+  type MouseEvent,
+  type ReactNode,
+  useEffect,
+  useLayoutEffect,
+  useMemo,
+  useRef,
+  useState,
+} from "react";
 import { type Spot, useActions } from "../editing";
 import { type Change, together } from "../graph/changes";
 import { type Box, boundsOf, contains, grown, overlap, pathThrough } from "../graph/geometry";
 import { type Item, withOpen } from "../graph/groups";
 import { isInput, parentOf } from "../graph/layers";
 import { LAYER } from "../graph/layout";
-import { neighbourOf } from "../graph/neighbours";
+import { neighbourOf, successorOf } from "../graph/neighbours";
 import { wordsOf } from "../graph/pending";
 import { useInsight, usePending, useReadOnly, useStale, useTrait } from "../kernel/hooks";
 import type { PictureMode, ProblemView } from "../kernel/messages";
@@ -46,7 +55,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
   const stale = useStale(mode === "activations" ? activations : pictures);
   const thumbnails = mode === "activations" ? activations.layers : mode === "weights" ? pictures.weights : undefined;
   const size = useSize(pane);
-  const { drawn, controls: camera } = useCamera(pane, content, layout, size, shownGraph.graph.is_fixed);
+  const { drawn, controls: camera } = useCamera(pane, content, layout, size);
   const { drag, dropOn, handlers } = useDrags(layout, camera);
 
   const [[colouring, setColouring], profile] = [useState<Colouring>("type"), useTrait("_profile")];
@@ -81,11 +90,23 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
     };
   }, [camera, near, far, onSeen]);
 
+  const pending = usePending();
   const [current, setCurrent] = useState<string | null>(null);
-  const reveal = useReveal(shownGraph, selected, pane, (placed, focus) => {
+  const reveal = useReveal(shownGraph, selected, pane, pending.length > 0, (placed, focus) => {
     // In a draft, its problem is written below it.
     camera.reveal({ ...placed, ...LAYER, height: LAYER.height + (draft ? 36 : 0) });
     if (focus) setCurrent(placed.item.id);
+  });
+
+  // An edit may take away the layer that has the focus. Which one had it can only be asked before that is drawn.
+  const [focused, drawnLayout] = [pane.current?.querySelector<HTMLElement>("[data-item]:focus"), useRef(layout)];
+  useLayoutEffect(() => {
+    const before = drawnLayout.current;
+    drawnLayout.current = layout;
+    const id = focused && !focused.isConnected ? focused.dataset.item : current;
+    const next = id && before !== layout && before.shown.has(id) && successorOf(id, before, layout)?.item.id;
+    if (next && focused?.isConnected === false) reveal.go(next);
+    else if (next) setCurrent(next);
   });
 
   const chosen = useMemo(() => new Set(selected), [selected]);
@@ -122,7 +143,6 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
     return found;
   }, [draft]);
 
-  const pending = usePending();
   const words = useMemo(() => wordsOf(pending), [pending]);
 
   function onKeyDown(event: KeyboardEvent) {
@@ -130,7 +150,7 @@ export function Canvas({ shownGraph, changes, selected, spot, mode, onMode, onSe
     if (!(from || event.target === pane.current) || !/^(Arrow|Home|End)/.test(event.key)) return;
     event.preventDefault();
     const next = from ? neighbourOf(layout, from, event.key)?.item.id : stop;
-    if (next !== undefined) reveal.go(next);
+    if (next !== undefined) reveal.goOn(next);
   }
 
   function onClick(event: MouseEvent) {

@@ -1,7 +1,7 @@
 /** What lies over the foot of the graph: a preview, a task's progress, a draft's state, and the choice of how to join a wire. */
 
 import { useEffect, useRef } from "react";
-import { Button } from "../components/Button";
+import { Button, OnceButton } from "../components/Button";
 import { Notice } from "../components/Notices";
 import { ReportLine, Scores } from "../components/Report";
 import { useActions } from "../editing";
@@ -73,7 +73,7 @@ export function TaskCard() {
       )}
       <footer>
         {preview && request.type === "shrink" && (
-          <Button name="Apply" primary onPress={() => ask({ ...request, preview: false })} />
+          <OnceButton name="Apply" primary onPress={() => ask({ ...request, preview: false })} />
         )}
         <Button name="Cancel" onPress={state === "cancelling" ? null : cancel} />
         {!preview && <small>{state === "cancelling" ? "Cancelling…" : capitalised(what)}</small>}

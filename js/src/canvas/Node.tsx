@@ -106,9 +106,9 @@ export const Node = memo(function Node(props: Props) {
             (health && (health.gradient_norm ?? health.dead_share) !== null ? (
               <Gradient health={health} />
             ) : (
-              <span>{shapes}</span>
+              <Shapes text={shapes} />
             ))}
-          {!open && size && <small>{size}</small>}
+          {!open && size && <small data-measured={measured ? true : undefined}>{size}</small>}
         </span>
         <span className="regraft-tags">
           {shared && <em data-tag="shared">{shared}</em>}
@@ -146,6 +146,24 @@ export const Node = memo(function Node(props: Props) {
     </div>
   );
 });
+
+/** From afar, there is no room for the batch axis. */
+function Shapes({ text }: { text: string }) {
+  const parts = text.split(/(?<=\()(None, )/);
+  return (
+    <span>
+      {parts.map((part, index) =>
+        index % 2 ? (
+          <span key={index} className="regraft-batch">
+            {part}
+          </span>
+        ) : (
+          part
+        ),
+      )}
+    </span>
+  );
+}
 
 const hasFrozen = ({ inner, frozen, params }: Layer): boolean =>
   (frozen && params > 0) || Boolean(inner?.layers.some(hasFrozen));

@@ -1,6 +1,7 @@
 /** The graph from afar, as plain shapes: on the canvas when too much is in view to draw, and in the minimap. */
 
 import { memo, type PointerEvent, useLayoutEffect, useRef } from "react";
+import { cancelOnEscape } from "../escape";
 import { type Box, grown } from "../graph/geometry";
 import type { Layout, Placed } from "../graph/layout";
 import { groupBy } from "../grouping";
@@ -50,8 +51,11 @@ export function Minimap({ layout, painter, camera }: { layout: Layout; painter: 
     show();
     return camera.onMove(show);
   });
+  const isCancelled = useRef((): boolean => false);
   const go = (event: PointerEvent<HTMLElement>) => {
     if (event.buttons !== 1) return;
+    if (event.type === "pointerdown") isCancelled.current = cancelOnEscape(camera.note());
+    else if (isCancelled.current() || !event.currentTarget.hasPointerCapture(event.pointerId)) return;
     event.currentTarget.setPointerCapture(event.pointerId);
     const { left, top, width, height } = event.currentTarget.getBoundingClientRect();
     const share = (part: number, whole: number) => Math.min(1, Math.max(0, part / whole));

@@ -3,12 +3,14 @@
 import { select } from "d3-selection";
 import { type D3ZoomEvent, zoom, zoomIdentity } from "d3-zoom";
 import { type RefObject, useLayoutEffect, useMemo, useRef, useState } from "react";
+import { cancelOnEscape } from "../escape";
 import {
   type Box,
   type Camera,
   centredOn,
   centreOf,
   contains,
+  fittingZoom,
   framing,
   grown,
   keptInView,
@@ -22,15 +24,31 @@ import {
 import type { Layout } from "../graph/layout";
 
 const ZOOM: [number, number] = [1e-4, 3];
-const LEAST_READABLE = 0.72;
-/** For the whole width of a model's parts, or of a layer that has been unfolded. */
-const LEAST_LEGIBLE = 0.56;
+/** The zoom for a graph that is too long to be shown whole. */
+const USUAL = 0.72;
+/** Down to here a layer has room for two lines of readable text, so a graph that fits is shown whole. */
+const LEAST_READABLE = 0.5;
+/** Below these, a layer's text is set larger and shorter, and then its shape loses the batch axis. */
+const [BRIEF, BRIEFEST] = [0.88, 0.68];
+/** Of brief text: the size on the screen, and the largest in the graph that leaves room for two lines. */
+const [TEXT_PIXELS, LARGEST_TEXT] = [11, 22];
+/** Below this a weight's picture has fewer pixels than rows, which are then blended so that none is left out. */
+const LEAST_SHARP = 32 / 42;
 /** In pixels of the screen. */
 const [EDGE, MOST_PULL_A_SECOND] = [16, 900];
 
 /** The view zooms out a little for a layer that is unfolded, whose button to fold it would be out of sight. */
 const widestHolder = ({ placed }: Layout) =>
   placed.reduce((most, { item, open, width }) => (open && item.kind === "holder" ? Math.max(most, width) : most), 0);
+
+const acrossOf = ({ direction }: Layout) => (direction === "down" ? "width" : "height");
+
+/** Text shrinks less than the layers do. It goes in steps, so that a zoom seldom has the text laid out again. */
+function setDetail({ dataset, style }: HTMLElement, k: number, natural: number) {
+  const detail = k >= BRIEF * natural ? "full" : k >= BRIEFEST * natural ? "brief" : "briefest";
+  Object.assign(dataset, { detail, sharp: k * devicePixelRatio >= LEAST_SHARP });
+  style.setProperty("--rg-brief", `${Math.min(LARGEST_TEXT, Math.ceil((TEXT_PIXELS * natural) / k))}px`);
+}
 
 export type CameraControls = ReturnType<typeof useCamera>["controls"];
 
@@ -39,16 +57,16 @@ export function useCamera(
   content: RefObject<HTMLElement | null>,
   layout: Layout,
   size: Size | null,
-  hasParts: boolean,
 ) {
   /** What is drawn: the part on screen, and a margin so that panning seldom needs more. */
   const [drawn, setDrawn] = useState<{ box: Box; k: number } | null>(null);
-  const now = useRef({ layout, size, camera: { x: 0, y: 0, k: 1 } as Camera, moved: false, panned: false });
+  const now = useRef({ layout, size, camera: { x: 0, y: 0, k: 1 } as Camera, natural: 1, moved: false, panned: false });
 
   const controls = useMemo(() => {
     const listeners = new Set<() => void>();
     const view = () => now.current.size ?? { width: 1, height: 1 };
     const seen = () => seenBy(now.current.camera, view());
+    let pan = { from: zoomIdentity, isCancelled: () => false };
     const behaviour = zoom<HTMLElement, unknown>()
       .scaleExtent(ZOOM)
       // Left to itself, it would ask the element, and so make the browser lay the page out.
@@ -69,10 +87,16 @@ export function useCamera(
             !event.shiftKey &&
             !(event.target as Element).closest("button, [data-port]"),
       )
+      .constrain((transform) => (pan.isCancelled() ? pan.from : transform))
+      .on("start", ({ transform, sourceEvent }: D3ZoomEvent<HTMLElement, unknown>) => {
+        if (sourceEvent?.type === "mousedown")
+          pan = { from: transform, isCancelled: cancelOnEscape(() => set(transform)) };
+      })
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<HTMLElement, unknown>) => {
         now.current.camera = { x, y, k };
         if (sourceEvent) Object.assign(now.current, { moved: true, panned: true });
         if (content.current) content.current.style.transform = `translate(${x}px,${y}px) scale(${k})`;
+        if (content.current) setDetail(content.current, k, now.current.natural);
         const box = seen();
         const covers = (old: typeof drawn) => old && contains(old.box, box) && Math.abs(Math.log(old.k / k)) < 0.15;
         setDrawn((old) => (covers(old) ? old : { box: grown(box, box.width / 2, box.height / 2), k }));
@@ -85,21 +109,28 @@ export function useCamera(
       now.current.moved = true;
       set(camera);
     };
-    // A projector's larger text comes with a larger graph.
-    const natural = () => (pane.current ? Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13 : 1);
-    const frame = (least: number) => {
+    const frame = (k: number) => {
       const { bounds, direction } = now.current.layout;
-      set(framing(bounds, view(), direction, [least * natural(), natural() * (document.fullscreenElement ? 1.35 : 1)]));
+      set(
+        framing(bounds, view(), direction, Math.min(k, now.current.natural * (document.fullscreenElement ? 1.35 : 1))),
+      );
     };
     return {
       behaviour,
       seen,
       set,
       start() {
-        const across = (view().width - 2 * EDGE) / now.current.layout.bounds.width / natural();
-        frame(hasParts ? Math.max(LEAST_LEGIBLE, Math.min(LEAST_READABLE, across)) : LEAST_READABLE);
+        const { layout, natural } = now.current;
+        const whole = fittingZoom(layout.bounds, view());
+        const across = fittingZoom(layout.bounds, view(), acrossOf(layout));
+        frame(whole >= LEAST_READABLE ? whole : Math.max(LEAST_READABLE, Math.min(USUAL * natural, across)));
       },
-      fit: () => frame(ZOOM[0]),
+      fit: () => frame(Math.max(ZOOM[0], fittingZoom(now.current.layout.bounds, view()))),
+      /** Returns what puts the view back where it is now. */
+      note() {
+        const { camera } = now.current;
+        return () => set(camera);
+      },
       zoomBy: (factor: number) =>
         move(centredOn(centreOf(seen()), view(), Math.min(ZOOM[1], now.current.camera.k * factor))),
       panBy({ x, y }: Point) {
@@ -121,7 +152,7 @@ export function useCamera(
         const { camera } = now.current;
         const covered = pane.current?.parentElement?.querySelector(".regraft-cards")?.clientHeight ?? 0;
         const clear = { ...view(), height: view().height - covered - 8 };
-        if (camera.k < 0.4) move(centredOn(centreOf(box), clear, natural()));
+        if (camera.k < 0.4) move(centredOn(centreOf(box), clear, now.current.natural));
         else if (!contains(seenBy(camera, clear), box)) move(revealing(box, camera, clear));
       },
       /** The point of the graph that is under the pointer. */
@@ -134,7 +165,7 @@ export function useCamera(
         return () => void listeners.delete(listener);
       },
     };
-  }, [pane, content, hasParts]);
+  }, [pane, content]);
 
   useLayoutEffect(() => {
     if (!pane.current) return;
@@ -146,12 +177,16 @@ export function useCamera(
     const [before, seen] = [{ ...now.current }, controls.seen()];
     Object.assign(now.current, { layout, size });
     if (!size) return;
-    const { width, height } = layout.bounds;
-    const fits = Math.min(size.width / width, size.height / height) >= LEAST_READABLE && !before.panned;
+    // A projector's larger text comes with a larger graph.
+    if (pane.current && before.size !== size)
+      now.current.natural = Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13;
+    const fits = fittingZoom(layout.bounds, size) >= LEAST_READABLE;
     const turned = before.layout.direction !== layout.direction;
-    if (!before.size || turned || (before.size !== size && (fits || !before.moved))) return controls.start();
+    if (!before.size || turned || (before.size !== size && ((fits && !before.panned) || !before.moved)))
+      return controls.start();
     if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
     if (before.layout === layout) return;
+    const wasWhole = contains(seen, before.layout.bounds);
     // The first layer on screen that is still there stays where it is.
     for (const old of before.layout.placed) {
       const next =
@@ -162,17 +197,20 @@ export function useCamera(
       const down = layout.direction === "down";
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
       const held = { x: x + shift.x * k, y: y + shift.y * k, k };
-      const changed = before.layout.bounds[down ? "width" : "height"] !== layout.bounds[down ? "width" : "height"];
-      const fitting = Math.max(LEAST_LEGIBLE, (size.width - 2 * EDGE) / width);
-      if (down && fitting < k && widestHolder(layout) > widestHolder(before.layout)) {
-        const top = held.y + next.y * (k - fitting);
-        return controls.set({ x: size.width / 2 - centreOf(layout.bounds).x * fitting, y: top, k: fitting });
+      // What was in view stays so: the whole graph if it still fits, or else its whole width.
+      if (wasWhole && fits) return contains(seenBy(held, size), layout.bounds) ? controls.set(held) : controls.start();
+      const across = acrossOf(layout);
+      const fitting = Math.max(LEAST_READABLE, fittingZoom(layout.bounds, size, across));
+      const outgrows = before.layout.bounds[across] <= seen[across] && layout.bounds[across] > seen[across];
+      if (fitting < k && (outgrows || (down && widestHolder(layout) > widestHolder(before.layout)))) {
+        const along = down ? "y" : "x";
+        const centred = centredOn(centreOf(layout.bounds), size, fitting);
+        return controls.set({ ...centred, [along]: held[along] + next[along] * (k - fitting) });
       }
-      return controls.set(
-        changed && !now.current.panned ? keptInView(layout.bounds, held, size, layout.direction) : held,
-      );
+      const changed = before.layout.bounds[across] !== layout.bounds[across];
+      return controls.set(changed ? keptInView(layout.bounds, held, size, layout.direction) : held);
     }
-    if (!layout.placed.some((placed) => overlap(seen, placed))) controls.start();
+    if (wasWhole || !layout.placed.some((placed) => overlap(seen, placed))) controls.start();
   }, [controls, layout, size]);
 
   return { drawn, controls };

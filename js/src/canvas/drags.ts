@@ -2,8 +2,10 @@
 
 import { type DragEvent, type MouseEvent, type PointerEvent, useEffect, useRef, useState } from "react";
 import { type Spot, useActions } from "../editing";
+import { cancelOnEscape } from "../escape";
 import { type Box, boundsOf, centreOf, overlap, type Point } from "../graph/geometry";
 import { LAYER, type Layout, type Placed, type Route } from "../graph/layout";
+import { replacementOf } from "../graph/neighbours";
 import type { CameraControls } from "./camera";
 
 export const PALETTE_TYPE = "application/x-regraft-layer";
@@ -34,6 +36,15 @@ export function useDrags(layout: Layout, camera: CameraControls) {
   const [dropOn, setDropOn] = useState<Route | undefined>();
   const solid = (box: Box) =>
     layout.placed.filter((placed) => !placed.open && placed.item.kind !== "step" && overlap(placed, box));
+
+  // The kernel may answer an earlier gesture in the middle of a drag. A press on a port even ends the typing of a name.
+  const [dragsOn, setDragsOn] = useState(layout);
+  if (dragsOn !== layout) {
+    setDragsOn(layout);
+    const id = drag?.from?.item.id;
+    const from = id === undefined ? null : (layout.shown.get(id) ?? replacementOf(id, dragsOn, layout));
+    if (drag && from) setDrag({ ...drag, from, over: layout.shown.get(drag.over?.item.id ?? "/") ?? drag.over });
+  }
 
   function endAtPointer() {
     const end = camera.pointAt(pointer.current);
@@ -87,6 +98,11 @@ export function useDrags(layout: Layout, camera: CameraControls) {
       const port = centreOf({ x: left, y: top, width, height });
       const start = from ? camera.pointAt({ clientX: port.x, clientY: port.y }) : point;
       setDrag({ start, end: point, from, over: undefined });
+      const putViewBack = camera.note();
+      cancelOnEscape(() => {
+        setDrag(null);
+        putViewBack();
+      });
     },
     onPointerMove({ clientX, clientY }: PointerEvent) {
       pointer.current = { clientX, clientY };
@@ -117,6 +133,7 @@ export function useDrags(layout: Layout, camera: CameraControls) {
       setDropOn(undefined);
       const route = type === "InputLayer" ? undefined : nearestWire(event);
       const [spot, layer] = [route && spotOn(route), { class_name: type, settings: {} }];
+      actions.open("Layer");
       if (spot) actions.edit({ type: "insert", ...layer, after: spot.after, before: spot.before });
       else actions.edit({ type: "place", ...layer, source: null }, cornerFor(camera.pointAt(event)));
     },

@@ -9,6 +9,7 @@ export function useReveal(
   { layout, items, layers, setFolds }: ShownGraph,
   selected: string[],
   pane: RefObject<HTMLElement | null>,
+  isWaiting: boolean,
   show: (placed: Placed, focus: boolean) => void,
 ) {
   const [target, setTarget] = useState<{ id: string; focus: boolean } | null>(null);
@@ -20,14 +21,18 @@ export function useReveal(
   }, [only]);
 
   // Keys act on what has the focus, so within the graph it goes along with a selection that was made in another way.
-  const picked = useRef("");
+  // Not so if the keys have gone on to another layer while the kernel was making that selection.
+  const [picked, hasGoneOn] = [useRef(""), useRef(false)];
   useEffect(() => {
     const [key, from] = [JSON.stringify(selected), focusedElement()];
     if (key === picked.current) return;
     picked.current = key;
     if (selected[0] === undefined || !from?.matches('[data-item][aria-pressed="false"]')) return;
-    if (pane.current?.contains(from)) setTarget({ id: selected[0], focus: true });
+    if (pane.current?.contains(from) && !hasGoneOn.current) setTarget({ id: selected[0], focus: true });
   }, [selected, pane]);
+  useEffect(() => {
+    hasGoneOn.current &&= isWaiting;
+  });
 
   // The view starts afresh in a new direction, and a sublayer moves when the wires of its block arrive.
   const waits = layers.get(layers.get(only ?? "")?.block ?? "")?.wiring === "unasked";
@@ -52,6 +57,10 @@ export function useReveal(
   return useMemo(
     () => ({
       go: (id: string) => setTarget({ id, focus: true }),
+      goOn(id: string) {
+        hasGoneOn.current = true;
+        setTarget({ id, focus: true });
+      },
       ignore(paths: string[]) {
         known.current = paths[0];
         picked.current = JSON.stringify(paths);

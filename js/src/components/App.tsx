@@ -1,4 +1,5 @@
 import { type KeyboardEvent, type MouseEvent, useCallback, useContext, useMemo, useRef, useState } from "react";
+import { flushSync } from "react-dom";
 import { Canvas } from "../canvas/Canvas";
 import { DraftCard, JoinCard, PreviewCard, TaskCard } from "../canvas/Cards";
 import { ActionsContext } from "../editing";
@@ -88,6 +89,16 @@ export function App() {
     const acts: Record<KeyAction, () => unknown> = {
       remove: () => names.length && actions.edit({ type: "remove", names }),
       duplicate: () => names.length && actions.edit({ type: "duplicate", names }),
+      rename: () => {
+        if (names.length !== 1) return;
+        flushSync(() => {
+          actions.select(names);
+          actions.open("Layer");
+        });
+        const box = root.current?.querySelector<HTMLInputElement>(".regraft-title input");
+        box?.focus();
+        box?.select();
+      },
       undo: actions.undo,
       redo: () => connection.ask({ type: "redo" }),
       selectAll: () =>

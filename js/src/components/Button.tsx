@@ -1,4 +1,4 @@
-import { type ComponentProps, useEffect, useRef } from "react";
+import { type ComponentProps, useEffect, useRef, useState } from "react";
 import { focusedElement } from "../focus";
 
 interface Props extends ComponentProps<"button"> {
@@ -22,6 +22,17 @@ export function Button({ name, onPress, primary, children, ...rest }: Props) {
       {children ?? name}
     </button>
   );
+}
+
+/** For what is meant only once. It is disabled, and shows that it waits, until the kernel has answered. */
+export function OnceButton({ name, onPress, ...rest }: Props & { onPress: () => Promise<unknown> }) {
+  const [waits, setWaits] = useState(false);
+  async function press() {
+    setWaits(true);
+    await onPress();
+    setWaits(false);
+  }
+  return <Button name={waits ? `${name}…` : name} onPress={waits ? null : press} {...rest} />;
 }
 
 const ICONS = {

@@ -1,7 +1,7 @@
 import { type ReactNode, useState } from "react";
 import { useActions } from "../editing";
 import { useAsk, useConnection, useTrait } from "../kernel/hooks";
-import { Button, IconButton } from "./Button";
+import { IconButton, OnceButton } from "./Button";
 
 const READ_ONLY = {
   none: "There is no kernel behind this widget, so it is read-only. Run the notebook to edit and train.",
@@ -63,7 +63,7 @@ export function Hints() {
         text={text}
         onDismiss={() => setDismissed([...dismissed, text])}
       >
-        <Button name={button} onPress={() => (request.type === "loss" ? ask(request) : edit(request))} />
+        <OnceButton name={button} onPress={() => (request.type === "loss" ? ask(request) : edit(request))} />
       </Notice>
     ));
 }

@@ -1,7 +1,7 @@
 /** How the model trains. All of it can be changed while it does. */
 
 import { memo, useId } from "react";
-import { useAsk, useReadOnly, useTrait } from "../kernel/hooks";
+import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
 import { parseSetting } from "../text";
 import { Menu } from "./Menu";
 import { TypedInput } from "./TypedInput";
@@ -17,6 +17,7 @@ export const Setup = memo(function Setup({
 }) {
   const [setup, progress, catalog] = [useTrait("_setup"), useTrait("_progress"), useTrait("_catalog")];
   const [ask, id] = [useAsk(), useId()];
+  const [repair, setRepair] = useUnanswered(progress.repair, (value) => ask({ type: "set", name: "repair", value }));
   const number = (name: string, label: string, value: number | null, note?: string) => (
     <label htmlFor={id + name} title={note}>
       {label}
@@ -57,11 +58,7 @@ export const Setup = memo(function Setup({
       ))}
       {number("batch_size", "Batch size", progress.batch_size, "A new size takes effect with the next epoch")}
       <label title="Carry weights through edits, and refit them">
-        <input
-          type="checkbox"
-          checked={progress.repair}
-          onChange={(event) => ask({ type: "set", name: "repair", value: event.target.checked })}
-        />
+        <input type="checkbox" checked={repair} onChange={(event) => setRepair(event.target.checked)} />
         Repair
       </label>
       <label title="Preview each edit that may lose weights, and wait for Apply">

@@ -34,24 +34,18 @@ export function Side({ shownGraph, viewState, tabs, tab, onRow, code, results }:
   const layers = selected.flatMap((path) => shownGraph.layers.get(path) ?? []);
   const [layer] = layers.length === 1 ? layers : [];
   const [budget, setBudget] = useState(HALF_THE_FLOPS);
-  // The inspector starts afresh for another layer, but not for a new name: someone may be typing in it.
-  const [shown, setShown] = useState({ path: layer?.path, key: 0 });
-  if (shown.path !== layer?.path) {
-    const renamed = shown.path !== undefined && layer !== undefined && !shownGraph.layers.has(shown.path);
-    setShown({ path: layer?.path, key: shown.key + Number(!renamed) });
-  }
   return (
     <Tabs names={tabs} active={tab} onChoose={open}>
       {tab === "Add" && (
         <Palette
-          key={called ? JSON.stringify(spot) : ""}
+          key={called ? viewState.calls : 0}
           spot={spot}
           called={called}
           shownGraph={shownGraph}
           onDone={() => open("Layer")}
         />
       )}
-      {tab === "Layer" && layers.length > 0 && <Inspector key={shown.key} layers={layers} shownGraph={shownGraph} />}
+      {tab === "Layer" && layers.length > 0 && <Inspector layers={layers} shownGraph={shownGraph} />}
       {tab === "Layer" && layers.length === 0 && (
         <p className="regraft-section">{readOnly ? "Select a layer to see its settings." : HINT}</p>
       )}

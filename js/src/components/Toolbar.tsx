@@ -1,6 +1,6 @@
 import { isLoss } from "../curves";
 import { useActions } from "../editing";
-import { useAsk, usePending, useReadOnly, useTrait } from "../kernel/hooks";
+import { useAsk, usePending, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
 import type { ProgressView, Request } from "../kernel/messages";
 import { formatDuration, formatMetric } from "../text";
 import type { ViewState } from "../viewState";
@@ -25,27 +25,35 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
   ];
   const [ask, readOnly, actions, teacher] = [useAsk(), useReadOnly(), useActions(), useTrait("_teacher")];
   const { state, batch, batches, compiling } = progress;
-  const when = (possible: unknown, request: Request) => (possible && !readOnly ? () => ask(request) : null);
-  const [epochs, startable] = [count ?? 1, state === "idle" && count !== null];
-  const unanswered = usePending().length > 0 ? "The change that is being made" : undefined;
+  // The buttons go by what the run will be once the kernel has answered, so each can follow another at once.
+  const [coming, change] = useUnanswered(progress.stopping ? "idle" : state, (_, request: Request) => ask(request));
+  const leadsTo = (next: typeof state, possible: boolean, request: Request) =>
+    possible && !readOnly ? () => change(next, request) : null;
+  const [epochs, startable, pending] = [count ?? 1, coming === "idle" && count !== null, usePending()];
+  const unanswered = pending.length > 0 ? "The change that is being made" : undefined;
   const latest = draft ? "The draft's last change" : (edits.done.at(-1) ?? unanswered);
   const undo = waiting ? "The change that waits for Apply" : latest;
-  const redo = drafting.can_redo ? "The draft's change that was undone" : draft ? undefined : edits.undone[0];
+  const undone = drafting.can_redo ? "The draft's change that was undone" : draft ? undefined : edits.undone[0];
+  const redo = pending.some(({ doing }) => doing === "undoing") ? "The change that is being undone" : undone;
   return (
     <div className="regraft-toolbar" data-state={state}>
       <Button
         name="Train"
         primary
-        onPress={state === "paused" ? when(true, { type: "resume" }) : when(startable, { type: "train", epochs })}
+        onPress={
+          coming === "paused"
+            ? leadsTo("training", true, { type: "resume" })
+            : leadsTo("training", startable, { type: "train", epochs })
+        }
       />
-      <Button name="Pause" onPress={when(state === "training", { type: "pause" })} />
+      <Button name="Pause" onPress={leadsTo("paused", coming === "training", { type: "pause" })} />
       <Button
         name="Step"
         title="Train on one batch"
         data-repeats
-        onPress={when(startable || state !== "idle", { type: "step", epochs })}
+        onPress={leadsTo("paused", startable || coming !== "idle", { type: "step", epochs })}
       />
-      <Button name="Stop" onPress={when(state !== "idle", { type: "stop" })} />
+      <Button name="Stop" onPress={leadsTo("idle", coming !== "idle", { type: "stop" })} />
       <label>
         Epochs
         <input type="number" min={1} value={typed} disabled={readOnly} onChange={(event) => type(event.target.value)} />
@@ -59,7 +67,7 @@ export function Toolbar({ epochs: { typed, type, count }, waiting, fullScreen, o
         {!readOnly && (state === "idle" ? teacher && `Teacher: ${teacher}` : describe(progress))}
       </span>
       <Button name="Undo" title={undo} data-repeats onPress={undo && !readOnly ? actions.undo : null} />
-      <Button name="Redo" title={redo} data-repeats onPress={when(redo, { type: "redo" })} />
+      <Button name="Redo" title={redo} data-repeats onPress={redo && !readOnly ? () => ask({ type: "redo" }) : null} />
       <Button
         name="Copy as code"
         title="Python that repeats all that was done here"

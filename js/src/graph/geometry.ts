@@ -69,14 +69,16 @@ export function pathThrough(points: Point[], direction: Direction): string {
 
 const MARGIN = 16;
 
-/** Shows the graph from its start, as large as fits within the limits. The start stays put as the graph grows. */
-export function framing(graph: Box, view: Size, direction: Direction, [least, most]: [number, number]): Camera {
-  const fits = Math.min((view.width - 2 * MARGIN) / graph.width, (view.height - 2 * MARGIN) / graph.height);
-  const k = Math.min(most, Math.max(least, fits));
-  const centre = centreOf(graph);
-  return direction === "down"
-    ? { x: view.width / 2 - centre.x * k, y: MARGIN - graph.y * k, k }
-    : { x: MARGIN - graph.x * k, y: view.height / 2 - centre.y * k, k };
+/** The zoom at which the graph just fits the view along one axis, or along both. */
+export function fittingZoom(graph: Box, view: Size, ...sizes: (keyof Size)[]): number {
+  const along: (keyof Size)[] = sizes.length ? sizes : ["width", "height"];
+  return Math.min(...along.map((size) => (view[size] - 2 * MARGIN) / graph[size]));
+}
+
+/** Shows the graph in the middle of the view, or from its start if it is too long for that. */
+export function framing(graph: Box, view: Size, direction: Direction, k: number): Camera {
+  const [axis, centred] = [direction === "down" ? "y" : "x", centredOn(centreOf(graph), view, k)] as const;
+  return { ...centred, [axis]: Math.max(centred[axis], MARGIN - graph[axis] * k) };
 }
 
 export function centredOn({ x, y }: Point, view: Size, k: number): Camera {

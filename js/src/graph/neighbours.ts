@@ -1,4 +1,4 @@
-/** Where the arrow keys lead. */
+/** Where the arrow keys lead, and where the focus goes when its layer does. */
 
 import { centreOf } from "./geometry";
 import type { Layout, Placed } from "./layout";
@@ -29,4 +29,18 @@ export function neighbourOf(layout: Layout, from: Placed, key: string): Placed |
     if (ahead > 1 && distance < least) [best, least] = [stop, distance];
   }
   return best;
+}
+
+/** What has come in the place of an item that an edit took away, as a renamed layer does. */
+export function replacementOf(id: string, before: Layout, after: Layout): Placed | undefined {
+  const next = after.placed[before.placed.findIndex(({ item }) => item.id === id)];
+  return next?.item.members.length && !before.shown.has(next.item.id) ? next : undefined;
+}
+
+/** Where the focus goes from such an item: to its replacement, or else the next layer that is left, or the last. */
+export function successorOf(id: string, before: Layout, after: Layout): Placed | undefined {
+  const later = before.placed.slice(before.placed.findIndex(({ item }) => item.id === id));
+  const left = later.map(({ item }) => after.shown.get(item.id));
+  const isStop = (placed?: Placed) => Boolean(placed?.item.members.length) && placed?.item.kind !== "step";
+  return after.shown.get(id) ?? replacementOf(id, before, after) ?? left.find(isStop) ?? after.placed.findLast(isStop);
 }

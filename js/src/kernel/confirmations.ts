@@ -16,9 +16,9 @@ export interface Waiting extends Preview {
   settle: (done: boolean | Promise<boolean>) => void;
 }
 
-/** The same for two gestures of which the later is meant in the place of the earlier. */
+/** The same for two updates of which the later is meant in the place of the earlier. */
 const subjectOf = (gesture: GestureRequest) =>
-  JSON.stringify(gesture.type === "update" ? [gesture.name, Object.keys(gesture.settings)] : gesture);
+  gesture.type === "update" && JSON.stringify([gesture.name, Object.keys(gesture.settings)]);
 
 export class Confirmations {
   waiting: Waiting[] = [];
@@ -33,7 +33,8 @@ export class Confirmations {
   add = (gesture: GestureRequest, send: Waiting["send"]) =>
     new Promise<boolean>((settle) => {
       const added = { gesture, report: null, error: null, send, settle };
-      const earlier = this.waiting.find((each) => subjectOf(each.gesture) === subjectOf(gesture));
+      const updates = this.waiting.slice(this.waiting.findLastIndex((each) => each.gesture.type !== "update") + 1);
+      const earlier = updates.find((each) => subjectOf(each.gesture) === subjectOf(gesture));
       earlier?.settle(false);
       this.set(earlier ? this.waiting.map((each) => (each === earlier ? added : each)) : [...this.waiting, added]);
       if (this.waiting[0] === added) this.preview();

@@ -1,49 +1,43 @@
-/** Sending gestures from a hand that is quicker than the kernel. */
+/** Sending gestures from a hand that is quicker than the kernel. None is held back, so they arrive in order. */
 
-import { parentOf } from "../graph/layers";
+import { newPathOf } from "../graph/pending";
 import type { Connection } from "./connection";
 import type { GestureRequest, RenameRequest } from "./messages";
 
-type Outcome = Promise<string | null>;
+const PATHS = new Set(["name", "names", "after", "before", "source", "target", "instead"]);
 
-/** A gesture that was made before a rename had come through, with the new name for the old. */
-export function afterRename(gesture: GestureRequest, { name, to }: RenameRequest): GestureRequest {
-  const parent = parentOf(name);
+/** A gesture or a spot from before a rename, with the new name for the old. */
+export function afterRename<Named extends object>(named: Named, rename: RenameRequest): Named {
   const moved = (path: unknown): unknown => {
     if (Array.isArray(path)) return path.map(moved);
-    if (typeof path !== "string" || !`${path}/`.startsWith(`${name}/`)) return path;
-    return (parent ? `${parent}/${to}` : to) + path.slice(name.length);
+    if (typeof path !== "string" || !`${path}/`.startsWith(`${rename.name}/`)) return path;
+    return newPathOf(rename) + path.slice(rename.name.length);
   };
-  const fields = Object.entries(gesture).map(([key, value]) => [key, PATHS.has(key) ? moved(value) : value]);
+  const fields = Object.entries(named).map(([key, value]) => [key, PATHS.has(key) ? moved(value) : value]);
   return Object.fromEntries(fields);
 }
 
-const PATHS = new Set(["name", "names", "after", "before", "source", "target", "instead"]);
-
 export class Sender {
-  private last: { key: string; outcome: Outcome } | null = null;
-  private renaming: { gesture: RenameRequest; outcome: Outcome } | null = null;
+  /** Those that are unanswered, in order. */
+  private renames: RenameRequest[] = [];
 
-  constructor(private readonly connection: Pick<Connection, "ask">) {}
+  /** `shown` gives the paths of the layers on the page. */
+  constructor(
+    private readonly connection: Pick<Connection, "ask">,
+    private readonly shown: () => string[],
+  ) {}
 
-  /** Resolves to the kernel's refusal, if any. A gesture that is repeated while it waits is not sent again. */
-  async send(gesture: GestureRequest): Outcome {
-    const key = JSON.stringify(gesture);
-    if (this.last?.key === key) return this.last.outcome;
-    const outcome = this.deliver(gesture);
-    this.last = { key, outcome };
-    if (gesture.type === "rename") this.renaming = { gesture, outcome };
-    await outcome;
-    if (this.last?.outcome === outcome) this.last = null;
-    if (this.renaming?.outcome === outcome) this.renaming = null;
-    return outcome;
-  }
+  /** With the names that the layers will have when the kernel gets to it. */
+  renamed = <Named extends object>(named: Named): Named => this.renames.reduce(afterRename, named);
 
-  /** A click that ends the typing of a name still has the old one, and waits to hear which is right. */
-  private async deliver(gesture: GestureRequest): Outcome {
-    const { renaming } = this;
-    const moved = renaming ? afterRename(gesture, renaming.gesture) : gesture;
-    const renamed = JSON.stringify(moved) !== JSON.stringify(gesture) && (await renaming?.outcome) === null;
-    return (await this.connection.ask(renamed ? moved : gesture)).error;
+  /** Resolves to the kernel's refusal, if any. */
+  async send(made: GestureRequest): Promise<string | null> {
+    const gesture = this.renamed(made);
+    // A name that is taken will be refused, and gestures that followed it would land on the layer that has it.
+    if (gesture.type === "rename" && !this.renamed({ names: this.shown() }).names.includes(newPathOf(gesture)))
+      this.renames.push(gesture);
+    const { error } = await this.connection.ask(gesture);
+    this.renames = this.renames.filter((each) => each !== gesture);
+    return error;
   }
 }

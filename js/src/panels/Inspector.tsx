@@ -1,8 +1,11 @@
+import { Fragment, type KeyboardEvent, useState } from "react";
 import { Button } from "../components/Button";
 import { TypedInput } from "../components/TypedInput";
 import { oneOrSeveral, useActions } from "../editing";
+import { focusGraph } from "../focus";
 import { isInput, type Layer } from "../graph/layers";
-import { useReadOnly, useTrait } from "../kernel/hooks";
+import { willBeFrozen } from "../graph/pending";
+import { usePending, useReadOnly, useTrait } from "../kernel/hooks";
 import type { GestureRequest, Json, SettingField, Settings } from "../kernel/messages";
 import type { ShownGraph } from "../shownGraph";
 import { counted, formatBytes, formatLarge, formatSetting, formatShape, objectIn } from "../text";
@@ -11,27 +14,54 @@ import { Widths } from "./Widths";
 import { Wiring } from "./Wiring";
 
 export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph: ShownGraph }) {
-  const [actions, readOnly] = [useActions(), useReadOnly()];
+  const [actions, readOnly, pending] = [useActions(), useReadOnly(), usePending()];
   const [layer] = layers.length === 1 ? layers : [];
   const block = layer?.block;
   const own = layer?.weights.filter(([name]) => !(layer.wiring && name.includes("/"))) ?? [];
   const names = layers.map(({ path }) => path);
   const trainable = layers.filter(({ role }) => role === "layer" || role === "model");
-  const frozen = trainable.length > 0 && trainable.every((each) => each.frozen);
+  const frozen = trainable.length > 0 && trainable.every((each) => willBeFrozen(each, pending));
   const sum = (size: (layer: Layer) => number) => layers.reduce((total, each) => total + size(each), 0);
   const [params, flops] = [sum((each) => each.params), sum((each) => each.flops ?? Number.NaN)];
   const [paths, widths] = [oneOrSeveral(names), layer && shownGraph.widths.get(layer.path)];
   const editable = !layers.some((each) => each.block);
   const problem = layer && shownGraph.draft?.problems[layer.path];
+  // The fields start afresh for another layer, but not for a new name: someone may be typing in them. The buttons
+  // stay, since an answer may come in the middle of a press.
+  const [shown, setShown] = useState({ path: layer?.path, key: 0 });
+  if (shown.path !== layer?.path) {
+    const renamed = shown.path !== undefined && layer !== undefined && !shownGraph.layers.has(shown.path);
+    setShown({ path: layer?.path, key: shown.key + Number(!renamed) });
+  }
 
+  function endRenaming(event: KeyboardEvent) {
+    if (!["Enter", "Escape"].includes(event.key) || event.nativeEvent.isComposing) return;
+    event.preventDefault();
+    const { currentTarget } = event;
+    queueMicrotask(() => focusGraph(currentTarget)); // Once the box has let go of its text, which leaving it would commit.
+  }
   const button = (name: string, gesture: GestureRequest, possible: boolean, previews = false) => {
     const [show, hide] = [() => previews && possible && actions.hint(gesture), () => previews && actions.hint(null)];
     const events = { onPointerEnter: show, onFocus: show, onPointerLeave: hide, onBlur: hide };
-    return <Button name={name} {...events} onPress={possible && !readOnly ? () => actions.edit(gesture) : null} />;
+    // Each press of Duplicate is meant, however quick.
+    const repeats = gesture.type === "duplicate" || undefined;
+    return (
+      <Button
+        name={name}
+        data-repeats={repeats}
+        {...events}
+        onPress={possible && !readOnly ? () => actions.edit(gesture) : null}
+      />
+    );
   };
   return (
-    <section className="regraft-section regraft-inspector" aria-label="Layer settings">
-      <header className="regraft-title">
+    <section
+      className="regraft-section regraft-inspector"
+      aria-label="Layer settings"
+      onFocus={({ target }) => target.matches("input, select") && actions.keepSelection()}
+    >
+      {/* biome-ignore lint/a11y/noStaticElementInteractions: it hears the keys of the box in it */}
+      <header className="regraft-title" key={shown.key} onKeyDown={endRenaming}>
         {layer ? (
           <>
             <TypedInput
@@ -87,13 +117,15 @@ export function Inspector({ layers, shownGraph }: { layers: Layer[]; shownGraph:
           <SublayerSettings layer={layer} />
         </>
       )}
-      {layer && widths && <Widths path={layer.path} widths={widths} ties={shownGraph.ties} />}
-      {editable && (
-        <fieldset disabled={readOnly}>
-          <LayerSettings key={layer ? layer.type : names.join()} layers={layers} />
-          {layer && <Wiring layer={layer} shownGraph={shownGraph} />}
-        </fieldset>
-      )}
+      <Fragment key={`fields ${shown.key}`}>
+        {layer && widths && <Widths path={layer.path} widths={widths} ties={shownGraph.ties} />}
+        {editable && (
+          <fieldset disabled={readOnly}>
+            <LayerSettings key={layer ? layer.type : names.join()} layers={layers} />
+            {layer && <Wiring layer={layer} shownGraph={shownGraph} />}
+          </fieldset>
+        )}
+      </Fragment>
     </section>
   );
 }

@@ -140,7 +140,7 @@ function NewLayer({
   const [settings, setSettings] = useState<Settings>({});
   // Enter commits a field and submits the form in one go, before the state has caught up.
   const latest = useRef(settings);
-  const sending = useRef(false);
+  const [sending, setSending] = useState(false);
   const form = useRef<HTMLFormElement>(null);
   useEffect(() => {
     const first = form.current?.querySelector<HTMLElement>(
@@ -153,10 +153,11 @@ function NewLayer({
   const gesture = () => gestureFor(spot, { class_name: entry.name, settings: latest.current });
   async function submit(event: FormEvent) {
     event.preventDefault();
-    if (sending.current) return;
-    sending.current = true;
-    if (await actions.edit(gesture(), spot.kind === "loose" ? spot.at : undefined)) onDone();
-    sending.current = false;
+    if (sending) return;
+    setSending(true);
+    const done = await actions.edit(gesture(), spot.kind === "loose" ? spot.at : undefined);
+    setSending(false);
+    if (done && form.current) onDone(); // Otherwise the user has gone on to something else.
   }
   const shown = { ...inherited, ...settings };
   const render = (field: SettingField) => (
@@ -190,8 +191,9 @@ function NewLayer({
       <p>{entry.summary}</p>
       <SettingControls fields={fields ?? []} render={render} />
       <footer className="regraft-row">
-        <button type="submit" className="regraft-primary" {...previews}>
+        <button type="submit" className="regraft-primary" aria-disabled={sending} {...previews}>
           {replaces ? "Replace" : "Add"}
+          {sending && "…"}
         </button>
         <Button name="Back" onPress={onBack} />
       </footer>

@@ -3,7 +3,7 @@
 import { type ReactNode, useId, useState } from "react";
 import { Menu } from "../components/Menu";
 import { TypedInput } from "../components/TypedInput";
-import { useAsk, useFields, useTrait, useUnanswered } from "../kernel/hooks";
+import { useFields, useTrait, useUnanswered } from "../kernel/hooks";
 import type { Json, ObjectSetting, PaletteEntry, SettingField, Settings } from "../kernel/messages";
 import { formatSetting, objectIn, parseSetting } from "../text";
 
@@ -115,7 +115,7 @@ function Row({ id, field: { name, help }, children }: { id: string; field: Setti
 /** An initializer, a regularizer, a constraint or a wrapped layer: its class, and below it that class's settings. */
 function ObjectControl({ field, value, onCommit, within }: ControlProps) {
   const [id, catalog, family = "initializers"] = [useId(), useTrait("_catalog"), field.family];
-  const [object, shown, ask] = [objectIn(value), formatSetting(value), useAsk()];
+  const [object, shown] = [objectIn(value), formatSetting(value)];
   const names = family === "layers" ? wrappable(catalog.layers, shown) : catalog[family];
   const present = object?.settings ?? {};
   const parts = useFields(family, names.includes(shown) ? shown : null) ?? [];
@@ -126,14 +126,8 @@ function ObjectControl({ field, value, onCommit, within }: ControlProps) {
     is_code: false,
     made_from: family,
   });
-  async function choose(type: string) {
-    if (type === "None") return onCommit(null);
-    // A wrapped layer keeps the main settings that the new type has too, such as its units.
-    const { result } = await ask({ type: "fields", family, class_name: type });
-    const taken = (result ?? []).filter(({ required, common }) => required || (common && family === "layers"));
-    const settings = Object.fromEntries(taken.map(({ name, start }) => [name, present[name] ?? start]));
-    return onCommit(chosen(type, settings));
-  }
+  // Of a wrapped layer's settings, the kernel keeps the main ones that the new type has too, such as its units.
+  const choose = (type: string) => onCommit(type === "None" ? null : chosen(type, family === "layers" ? present : {}));
   const offered = ({ common, control, name }: SettingField) =>
     family === "layers" ? common : control !== "value" || (present[name] ?? null) !== null;
   return (

@@ -68,16 +68,19 @@ function Teacher({ checkpoints }: { checkpoints: CheckpointView[] }) {
 
 function Taking({ names }: { names: string[] }) {
   const [ask, [typed, setTyped]] = [useAsk(), useState("")];
-  const [asking, setAsking] = useState(false);
-  const name = typed.trim();
-  async function take() {
+  const [asking, setAsking] = useState<string | null>(null);
+  const [unanswered, setUnanswered] = useState<string[]>([]);
+  async function take(name: string) {
+    setUnanswered((old) => [...old, name]);
     const { error } = await ask({ type: "checkpoint", name: name || null });
-    if (error === null) setTyped((now) => (now === typed ? "" : now));
+    setUnanswered((old) => old.toSpliced(old.indexOf(name), 1));
+    if (error === null) setTyped((now) => (now.trim() === name ? "" : now));
   }
   function onSubmit(event: FormEvent) {
     event.preventDefault();
-    if (names.includes(name)) setAsking(true);
-    else take();
+    const name = typed.trim();
+    if (name && [...names, ...unanswered].includes(name)) setAsking(name);
+    else take(name);
   }
   return (
     <>
@@ -90,19 +93,19 @@ function Taking({ names }: { names: string[] }) {
           autoComplete="off"
           onChange={(event) => {
             setTyped(event.target.value);
-            setAsking(false);
+            setAsking(null);
           }}
         />
         <button type="submit">Take checkpoint</button>
       </form>
       {asking && (
         <Question
-          text={`There is a checkpoint "${name}" already.`}
+          text={`There is a checkpoint "${asking}" already.`}
           yes="Replace it"
           no="Keep it"
           onAnswer={(replace) => {
-            setAsking(false);
-            if (replace) take();
+            setAsking(null);
+            if (replace) take(asking);
           }}
         />
       )}

@@ -1,9 +1,10 @@
 /** How much each of a layer's units matters, and a slider for each width that previews the model at that width. */
 
-import { type ReactNode, useState } from "react";
+import { type ReactNode, useRef, useState } from "react";
 import { Button } from "../components/Button";
 import { Scores, Sizes } from "../components/Report";
 import { useActions } from "../editing";
+import { cancelOnEscape } from "../escape";
 import { useLatestAnswer, useReadOnly, useTrait } from "../kernel/hooks";
 import type { GestureRequest, Width } from "../kernel/messages";
 import { formatCount, formatMetric, formatShare, listed } from "../text";
@@ -46,6 +47,7 @@ interface Props {
 function Slider({ path, width: { setting, size, step, shares }, tied, children }: Props) {
   const [actions, { light }] = [useActions(), useTrait("_edits")];
   const [count, setCount] = useState(size);
+  const isCancelled = useRef((): boolean => false);
   const update = (count: number): GestureRequest => ({ type: "update", name: path, settings: { [setting]: count } });
   const request = count === size ? null : ({ type: "preview", gesture: update(count) } as const);
   const { reply, replies } = useLatestAnswer(request, light ? SHORT_REST_MS : LONG_REST_MS);
@@ -83,7 +85,10 @@ function Slider({ path, width: { setting, size, step, shares }, tied, children }
         max={size}
         step={step}
         value={count}
-        onChange={({ target }) => setCount(Math.max(step, target.valueAsNumber))}
+        onPointerDown={() => {
+          isCancelled.current = cancelOnEscape(() => setCount(count));
+        }}
+        onChange={({ target }) => isCancelled.current() || setCount(Math.max(step, target.valueAsNumber))}
         onKeyDown={({ key }) =>
           key === "Escape" ? setCount(size) : key === "Enter" && request && actions.edit(update(count))
         }

@@ -5,6 +5,7 @@ import { IconButton } from "../components/Button";
 import { describeSpot, useActions } from "../editing";
 import { type Layer, outputId, parentOf } from "../graph/layers";
 import { matching } from "../graph/search";
+import { useUnanswered } from "../kernel/hooks";
 import type { ShownGraph } from "../shownGraph";
 
 const MOST_SUGGESTED = 30;
@@ -24,7 +25,13 @@ export function Wiring({
     );
     return matching(others, typed, (each) => [each, ""]).slice(0, MOST_SUGGESTED);
   }, [layers, path, typed]);
-  const isOutput = graph.outputs.some((output) => output.path === path) || layout.shown.has(outputId(path));
+  const [isOutput, setOutput] = useUnanswered(
+    graph.outputs.some((output) => output.path === path) || layout.shown.has(outputId(path)),
+    (wanted) =>
+      actions.edit(
+        wanted ? { type: "output", name: path, instead: null } : { type: "unwire", source: path, target: null },
+      ),
+  );
   const connect = (source: string) => {
     setTyped("");
     actions.wire(source, path);
@@ -71,17 +78,7 @@ export function Wiring({
             ))}
           </datalist>
           <label>
-            <input
-              type="checkbox"
-              checked={isOutput}
-              onChange={() =>
-                actions.edit(
-                  isOutput
-                    ? { type: "unwire", source: path, target: null }
-                    : { type: "output", name: path, instead: null },
-                )
-              }
-            />
+            <input type="checkbox" checked={isOutput} onChange={(event) => setOutput(event.target.checked)} />
             Output of the model
           </label>
         </>

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, cast
 
 from regraft.catalog.catalog import Catalog
+from regraft.catalog.constructors import ClassFamily
 from regraft.editing.edit_methods import EditRecorder
 from regraft.errors import EditError, quoted, refusing, some_layers
 from regraft.graph.edits import duplicated
@@ -51,7 +52,7 @@ class Gestures:
     def read(self, kind: str, fields: dict[str, Any], graph: Graph) -> Gesture:
         """`graph` is the one that the page shows."""
         if "settings" in fields:
-            fields = {**fields, "settings": settings_from_page(fields["settings"])}
+            fields = {**fields, "settings": settings_from_page(self._completed(fields["settings"]))}
         match kind:
             case "insert":
                 first, *others = as_names(fields["after"]) or ("",)
@@ -100,6 +101,18 @@ class Gestures:
 
     def merges(self, class_name: str) -> bool:
         return any(entry["merges"] for entry in self._catalog.entries() if entry["name"] == class_name)
+
+    def _completed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The page sends the class of an object as soon as it is chosen, before it knows what settings that has."""
+        completed = dict(settings)
+        for name, value in settings.items():
+            match value:
+                case {"made_from": str(family), "label": str(label), "settings": dict(given)}:
+                    known, is_layer = self._catalog.fields(cast(ClassFamily, family), label), family == "layers"
+                    main = [each for each in known if each["required"] or (is_layer and each["common"])]
+                    starts = {each["name"]: given.get(each["name"], each["start"]) for each in main}
+                    completed[name] = {**value, "settings": self._completed(starts if is_layer else starts | given)}
+        return completed
 
     def _new(self, class_name: str, settings: dict[str, Any], graph: Graph, beside: str = "") -> tuple[Any, str]:
         """A layer and its path. It is named here, since on the page's thread Keras' names start again at `dense`."""

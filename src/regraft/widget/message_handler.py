@@ -98,6 +98,8 @@ class MessageHandler:
                     made = tuple(path for path, _ in drafts.graph().walk() if not located(before, path))
             self._select(list(made or selected) if clicks == self.clicks else [*state.selected, *self._drafted])
             return None
+        if kind in ("train", "step") and state.run.stopping:
+            state.run.stop()  # It was pressed after Stop, so it means a new run.
         match kind:
             case "preview":
                 return self._preview(*messages.parse(fields["gesture"], messages.GESTURES))
