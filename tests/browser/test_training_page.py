@@ -89,6 +89,31 @@ def test_regression_shows_predicted_against_true_and_takes_another_loss(notebook
     expect(view.root.locator("figcaption")).to_contain_text("mae")
 
 
+def test_new_heads_choose_their_labels_and_train(notebook, view):
+    for name, units in (("second", 10), ("decoder", 64), ("spare", 3)):
+        view.button("Fit to view").click()
+        view.wire("hidden_2", {"x": 30, "y": 200})
+        view.add(None, "Dense", units=units, name=name)
+        view.button("Make it an output").click()
+        expect(view.field(f"Labels of {name}")).to_have_value("choose…")
+    expect(view.field("Labels of out")).to_have_value("y (labels)")
+    expect(view.field("Training settings")).to_contain_text('"spare" has no labels yet')
+    view.keep_picture("labels-open")
+    view.field("Labels of second").select_option("y (labels)")
+    expect(view.field("Loss of second")).to_have_value("SparseCategoricalCrossentropy")
+    view.field("Loss of decoder").select_option("Huber")
+    view.field("Labels of decoder").select_option("x (the input)")
+    view.field("Labels of spare").select_option("y (labels)")
+    expect(view.field("Training settings")).to_contain_text('data does not fit: "spare"')
+    view.field("Labels of spare").select_option("none")
+    expect(view.root.locator(".regraft-misfit")).to_have_count(0)
+    view.train(2, total=2)
+    assert {"out_accuracy", "second_accuracy", "val_decoder_loss"} <= set(notebook.value("editor.history"))
+    assert notebook.value("editor.model.loss[2].name") == "huber_loss"
+    expect(notebook.page.locator('[data-mime-type="application/vnd.jupyter.stderr"]')).to_have_count(0)
+    view.keep_picture("labels-trained")
+
+
 def test_the_chart_marks_edits_and_gives_values_on_hover(notebook, view):
     view.train(2, total=2)
     notebook.run("editor.remove('hidden_2')")

@@ -4,32 +4,11 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from data_forms import Batches, dataset, loader
 from keras import layers
 from models import mlp, steps, values
 
 from regraft import EditError, Editor
-
-
-class Batches(keras.utils.PyDataset):
-    def __init__(self, x, y):
-        super().__init__()
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return self.x[32 * index : 32 * index + 32], self.y[32 * index : 32 * index + 32]
-
-
-def dataset(x, y):
-    return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((x, y)).batch(32)
-
-
-def loader(x, y):
-    torch = pytest.importorskip("torch")
-    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y)), batch_size=32)
-
 
 FORMS = {
     "float64 and a column": lambda x, y: (x.astype("float64"), y[:, None]),

@@ -219,6 +219,14 @@ def test_profiling(code, few, capsys):
     assert "Importance is the rise in loss" in capsys.readouterr().out
 
 
+@runs("docs/training.md", "Labels for each output")
+def test_labels_for_each_output(code, few):
+    editor = run(code, editor=regraft.Editor(small(), few, seed=0)).editor
+    (_, early, decoded), scores = editor.predict(few[0]), editor.evaluate(few)
+    assert scores["early_accuracy"] == pytest.approx(np.mean(early.argmax(1) == few[1]))
+    assert scores["decoder_loss"] == pytest.approx(np.mean((decoded - few[0]) ** 2), rel=1e-4)
+
+
 @runs("docs/training.md", "Learning from a teacher")
 def test_learning_from_a_teacher(code, few):
     taught, plain = (regraft.Editor(small(16), few, seed=0) for _ in range(2))

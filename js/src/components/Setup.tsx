@@ -2,6 +2,7 @@
 
 import { memo, useId } from "react";
 import { useAsk, useReadOnly, useTrait, useUnanswered } from "../kernel/hooks";
+import type { LabelsView } from "../kernel/messages";
 import { parseSetting } from "../text";
 import { Menu } from "./Menu";
 import { TypedInput } from "./TypedInput";
@@ -46,16 +47,27 @@ export const Setup = memo(function Setup({
         progress.learning_rate,
         "A number takes the place of a schedule",
       )}
-      {setup.losses.map(({ output, name }, index) => (
-        <Choice
-          key={index}
-          label={setup.losses.length > 1 ? `Loss of ${output}` : "Loss"}
-          title={setup.inferred ? "Inferred from the output and the labels" : undefined}
-          names={catalog.losses}
-          value={name || "none"}
-          onChoose={(type) => ask({ type: "loss", class_name: type, output: index })}
-        />
-      ))}
+      {setup.losses.map(({ output, name, labels }, index) => {
+        const of = setup.losses.length > 1 ? ` of ${output}` : "";
+        return (
+          <span key={index} className="regraft-output-setup">
+            {labels && (
+              <Labels
+                label={`Labels${of}`}
+                view={labels}
+                onChoose={(array) => ask({ type: "labels", output: index, array })}
+              />
+            )}
+            <Choice
+              label={`Loss${of}`}
+              title={setup.inferred ? "Inferred from the output and the labels" : undefined}
+              names={catalog.losses}
+              value={name || "none"}
+              onChoose={(type) => ask({ type: "loss", class_name: type, output: index })}
+            />
+          </span>
+        );
+      })}
       {number("batch_size", "Batch size", progress.batch_size, "A new size takes effect with the next epoch")}
       <label title="Carry weights through edits, and refit them">
         <input type="checkbox" checked={repair} onChange={(event) => setRepair(event.target.checked)} />
@@ -65,9 +77,48 @@ export const Setup = memo(function Setup({
         <input type="checkbox" checked={confirms} onChange={(event) => onConfirms(event.target.checked)} />
         Ask first
       </label>
+      {setup.losses.map(
+        ({ labels }, index) =>
+          labels?.problem && (
+            <p key={index} className="regraft-misfit" role="status">
+              {labels.problem}
+            </p>
+          ),
+      )}
     </fieldset>
   );
 });
+
+const [NONE, OPEN] = ["none", "choose…"];
+
+const described = (array: string) => `${array} (${array.startsWith("x") ? "the input" : "labels"})`;
+
+function Labels({
+  label,
+  view,
+  onChoose,
+}: {
+  label: string;
+  view: LabelsView;
+  onChoose: (array: string | null) => Promise<unknown>;
+}) {
+  const id = useId();
+  return (
+    <label title="What this output learns to give" htmlFor={id}>
+      {label}
+      <Menu
+        id={id}
+        aria-label={label}
+        aria-invalid={view.problem !== ""}
+        options={[...(view.open ? [OPEN] : []), ...view.arrays.map(described), NONE]}
+        value={view.open ? OPEN : view.chosen === null ? NONE : described(view.chosen)}
+        onChoose={(text) =>
+          text === OPEN ? undefined : onChoose(view.arrays.find((array) => described(array) === text) ?? null)
+        }
+      />
+    </label>
+  );
+}
 
 interface ChoiceProps {
   label: string;

@@ -23,7 +23,7 @@ export type GestureRequest = InsertRequest | PlaceRequest | ReplaceRequest | Upd
 
 export type TaskRequest = ShrinkRequest | ProfileRequest;
 
-export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | UnitsRequest | ShrinkRequest | ProfileRequest | CheckpointRequest | CompareRequest | NamedCheckpointRequest | TeacherRequest | OverlayRequest | ExportRequest | DownloadRequest | PieceRequest;
+export type Request = InsertRequest | PlaceRequest | ReplaceRequest | UpdateRequest | RenameRequest | LayersRequest | WireRequest | UnwireRequest | OutputRequest | PreviewRequest | PlainRequest | TravelRequest | SelectRequest | UnfoldRequest | TrainRequest | SetRequest | LossRequest | LabelsRequest | SyncRequest | WatchRequest | FieldsRequest | InheritedRequest | FittingRequest | UnitsRequest | ShrinkRequest | ProfileRequest | CheckpointRequest | CompareRequest | NamedCheckpointRequest | TeacherRequest | OverlayRequest | ExportRequest | DownloadRequest | PieceRequest;
 
 export type BatchLosses = Array<[string, Array<number>, Array<number | null>]>;
 
@@ -130,6 +130,12 @@ export type LossRequest = {
   type: "loss";
   class_name: string;
   output: number;
+};
+
+export type LabelsRequest = {
+  type: "labels";
+  output: number;
+  array: string | null;
 };
 
 /**
@@ -391,9 +397,18 @@ export type TaskView = {
   preview: ReportView | null;
 };
 
+/** An output has `chosen` one of the `arrays` or none, unless that is still `open`. `problem` may be empty. */
+export type LabelsView = {
+  arrays: Array<string>;
+  chosen: string | null;
+  open: boolean;
+  problem: string;
+};
+
 export type LossView = {
   output: string;
   name: string;
+  labels: LabelsView | null;
 };
 
 /** Advice, with a button that sends `request`. */

@@ -100,7 +100,7 @@ class Ports:
             return [key for port in self.each for key in found if key.port == port.number]
         if isinstance(value, list | tuple) and len(value) > 1:
             for ports in (self, *self.earlier):
-                keys = [PortKey.of(key, number, is_of_list=True) for number, key in ports._keys_by_port().items()]
+                keys = [PortKey.of(key, number, is_of_list=True) for number, key in ports.keys_by_port().items()]
                 if len(value) == len(ports.each) == len(set(keys)) == len(keras.tree.flatten(value)):
                     return keys
         return None
@@ -109,7 +109,7 @@ class Ports:
         """A dict, with a `PortKey` for each key that means a port: its own key, or any name that its layer has had."""
         if not isinstance(value, dict):
             return value
-        own = self._keys_by_port()
+        own = self.keys_by_port()
         ports = [port for port in self.each if port.number in own]
         meanings = {name: port.number for port in ports for name in port.names}
         meanings |= {port.names[0]: port.number for port in ports} | {key: number for number, key in own.items()}
@@ -122,14 +122,14 @@ class Ports:
         """A dict, under the keys that the ports have now. Anything else is unchanged."""
         if not isinstance(value, dict):
             return value
-        own, items = self._keys_by_port(), self.bound(value).items()
+        own, items = self.keys_by_port(), self.bound(value).items()
         known = [(own[key.port], key, item) for key, item in items if isinstance(key, PortKey) and key.port in own]
         # Of two entries for one port, the one under its present key counts.
         found = {now: item for now, _, item in known} | {now: item for now, key, item in known if key == now}
         others = ((key, item) for key, item in items if not (isinstance(key, PortKey) and key.port in own))
         return {str(key) if isinstance(key, PortKey) else key: item for key, item in others} | found
 
-    def _keys_by_port(self) -> dict[int, str]:
+    def keys_by_port(self) -> dict[int, str]:
         """Empty if the keys do not tell the ports apart."""
         keys = sorted(self.structure) if isinstance(self.structure, dict) else self.present
         if len(set(keys)) != len(self.each):
@@ -158,7 +158,7 @@ class Ports:
     def as_given(self, value: Any, what: str) -> Any:
         """Arrays in the user's own structure, as far as edits leave that usable."""
         keys = [key for key in value if isinstance(key, PortKey)] if isinstance(value, dict) else []
-        present = self._keys_by_port() if keys else {}
+        present = self.keys_by_port() if keys else {}
         if any(key.is_of_list or key.port not in present for key in keys):
             return self.arranged(value, what)
         return self.rekeyed(value)

@@ -46,7 +46,7 @@ def missing_classes(settings: CompileSettings, rows: Batch) -> int | None:
     graph = settings.checked.graph
     if not graph.began_empty or graph.is_bare or len(graph.output_refs) > 1 or not settings.infers_loss(rows):
         return None
-    (ref,), labels = graph.output_refs, keras.tree.flatten(rows.y)
+    (ref,), labels = graph.output_refs, keras.tree.flatten(settings.labelled(rows).y)
     shape, loss = settings.checked.spec_of(ref).shape, settings.loss_names(rows)
     if len(shape) != 2 or len(labels) > 1 or "crossentropy" not in loss or (values := values_of(labels[0])) is None:
         return None
@@ -57,7 +57,9 @@ def missing_classes(settings: CompileSettings, rows: Batch) -> int | None:
     return None if shape[-1] == classes and activation in ("linear", "softmax") else int(classes)
 
 
-def check_data_fits(present: CompileSettings, edited: CompileSettings, data: Source | None) -> list[str]:
+def check_data_fits(
+    present: CompileSettings, edited: CompileSettings, data: Source | None, validation: Source | None
+) -> list[str]:
     """Notes on an edit after which the data no longer fits.
 
     Changing an input or an output layer is taken as meant, since new data may follow. An edit in between that has
@@ -70,6 +72,8 @@ def check_data_fits(present: CompileSettings, edited: CompileSettings, data: Sou
         raise EditError(f"{misfit} Use a layer that keeps the output's shape, or change both in one editor.batch().")
     if misfit:
         return [f"The data no longer fits: {misfit}"]
+    if validation and not _misfit(present, validation, data) and (misfit := _misfit(edited, validation, data)):
+        return [f"The validation_data no longer fits: {misfit}"]
     if present.infers_loss(data.sample) and (loss := edited.loss_names(data.sample)) != present.loss_names(data.sample):
         return [f"The inferred loss is now {loss}."]
     return []
@@ -106,9 +110,9 @@ def dropped_losses(present: CompileSettings, edited: CompileSettings, sample: Ba
     ]
 
 
-def _misfit(present: CompileSettings, data: Source) -> str | None:
+def _misfit(present: CompileSettings, data: Source, training: Source | None = None) -> str | None:
     try:
-        present.check(data, data.sample, verb="would give")
+        present.check(data, (training or data).sample, verb="would give")
         present.check_inputs(data.sample.x)  # Also for a step of the user's, if that data has been the model's inputs.
     except EditError as error:
         return str(error)

@@ -122,7 +122,7 @@ def _checked_and_repaired(state: EditorState, pending: PendingEdits) -> Repair |
     edited = state.compile_settings.after_edit(checked)
     check_uses(checked.graph, "a loss or metric", edited.uses)
     notes += dropped_losses(state.compile_settings, edited, state.sample)
-    notes += check_data_fits(state.compile_settings, edited, state.data)
+    notes += check_data_fits(state.compile_settings, edited, state.data, state.validation_data)
     notes += new_mismatches(state.compile_settings, edited, state.sample)
     adds_copies = any(isinstance(edit, Assign) and edit.adds_copies for edit in pending.edits)
     recalls = pending.has(Assign) and not pending.has(Insert, Replace, Reset) and not adds_copies

@@ -323,14 +323,18 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
     # Training
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Chooses the optimizer, losses and metrics.
+        """Chooses the optimizer, losses and metrics, and the labels that each output learns from.
 
         A new optimizer, or another model's, starts afresh. With none, the present one goes on. With no `loss`, the
-        present loss and metrics stay. `steps_per_execution` stays until you give another.
+        present loss and metrics stay. `steps_per_execution` stays until you give another. A loss of `"auto"`
+        is inferred.
+
+        `labels={"second": "y", "decoder": "x", "spare": None}` gives outputs an array of the data's labels, the input
+        itself, or no labels. Outputs that it does not name keep theirs.
 
         Args:
             *args: Those of `keras.Model.compile`, or of the `compile` of the model's own class.
-            **kwargs: The same.
+            **kwargs: The same, and `labels`.
 
         Raises:
             EditError: If an argument is unknown or does not fit the model.

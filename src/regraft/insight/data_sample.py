@@ -82,6 +82,7 @@ def rows_of(source: Source, compile_settings: CompileSettings, numbers: Any) -> 
 
 
 def _arranged(batch: Batch, compile_settings: CompileSettings, numbers: Any) -> DataSample:
+    batch = compile_settings.labelled(batch)
     arrays = map(_on_host, keras.tree.flatten(compile_settings.inputs.arranged(batch.x, "inputs")))
     specs = map(compile_settings.checked.spec_of, compile_settings.checked.graph.input_refs)
     inputs = []

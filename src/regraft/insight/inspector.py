@@ -102,8 +102,10 @@ class _InspectionCache:
             unlabelled = any(term.loss is not None and labels is None for term, labels in pairs)
             if unlabelled or self.compile_settings.has_own_loss or self.compile_settings.uses:
                 return batch, None
-            if (by_class := self._state.last_options.class_weight) is not None and len(terms) == 1:
-                batch.weights[0] = np.asarray(weights_by_class(batch.labels[0], by_class))
+            if (by_class := self._state.last_options.class_weight) is not None:
+                for place, key in enumerate(self.compile_settings.labels.keys(source.sample)):
+                    if key and not key.is_input:
+                        batch.weights[place] = np.asarray(weights_by_class(batch.labels[place], by_class))
             return batch, terms
 
         return self._kept("batch", source, make)

@@ -25,7 +25,7 @@ from regraft.model.keras_context import own_generators
 from regraft.repair.progress import advance
 from regraft.state.editor_state import EditorState
 from regraft.state.locking import raise_held
-from regraft.training.training_data import held_out_rows, training_rows
+from regraft.training.training_data import data_name, held_out_rows, training_rows
 
 _FEWEST_ROWS, _MOST_ROWS = 8, 256
 _PASSES_AS_ONE = 10  # So all passes together may take ten times as long as one picture of the page.
@@ -130,7 +130,7 @@ def _terms(state: EditorState, batch: DataSample) -> dict[int, LossTerm]:
     assert source is not None
     if settings.has_own_loss or settings.uses:
         raise EditError("the loss is worked out by the model's own code, or reads its layers.")
-    settings.check(source, state.sample or source.sample)
+    settings.check(source, state.sample or source.sample, name=data_name(state, source))
     terms = {at: term for at, term in enumerate(terms_of(state, source)) if term.loss is not None}
     if not terms or any(batch.labels[at] is None for at in terms):
         raise EditError("there is no loss, or there are no labels for it.")

@@ -705,3 +705,19 @@ def replacing_update(optimizer: Any, update: Callable[..., None]) -> Iterator[No
         yield
     finally:
         del vars(optimizer)["_backend_update_step"]
+
+
+@contextmanager
+def expecting_missing_gradients(optimizer: Any) -> Iterator[None]:
+    """Keras would ask whether a loss has been forgotten. A filter of warnings would be for every thread."""
+    of_keras = optimizer._filter_empty_gradients
+
+    def filtered(gradients: Any, weights: Any) -> Any:
+        pairs = [pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None]
+        return of_keras([gradient for gradient, _ in pairs], [weight for _, weight in pairs])
+
+    vars(optimizer)["_filter_empty_gradients"] = filtered
+    try:
+        yield
+    finally:
+        del vars(optimizer)["_filter_empty_gradients"]

@@ -15,6 +15,8 @@ from regraft.model.adam_update import fused_adam
 from regraft.model.distillation import DistillingStep, TaughtOutput, TeacherTargets
 from regraft.model.internals import (
     build_for_batch,
+    expecting_missing_gradients,
+    inner_optimizer,
     layers_within,
     own_variables,
     store_value,
@@ -67,6 +69,8 @@ class ModelStep:
         self._distilling = DistillingStep(model, taught) if taught else None
         traces_updates = kind == "train" and is_traced(model, kind)
         self._optimizers = list(leaves(optimizers_in(model), keras.Optimizer)) if traces_updates else []
+        losses = keras.tree.flatten(model.loss) if kind == "train" and is_keras_own(model, "train_step") else []
+        self._has_idle_output = len(losses) > 1 and None in losses
         self._function: StepFunction
         with self._distilling.in_place(train_function=None) if self._distilling else nullcontext():
             getattr(model, f"make_{kind}_function")()
@@ -95,7 +99,13 @@ class ModelStep:
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         """Only in here has the model another step and update, so that its own `fit` never meets them."""
-        with self._distilling.in_place() if self._distilling else nullcontext(), fused_adam(self._optimizers):
+        with (
+            self._distilling.in_place() if self._distilling else nullcontext(),
+            fused_adam(self._optimizers),
+            expecting_missing_gradients(inner_optimizer(self.model.optimizer))
+            if self._has_idle_output
+            else nullcontext(),
+        ):
             yield
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import keras
+import numpy as np
 
 from regraft.backend import backend
 from regraft.data.data_checks import handles_nan, input_needs, kind_of_loss, labels_need, non_finite_in_batch
+from regraft.data.labels import ArrayKey, LabelChoices, OutputLabels, sample_weights
 from regraft.data.ports import Ports, in_order, tables_in
 from regraft.data.sources import Batch, BatchKeys, Source, wrong_width
 from regraft.errors import EditError, cause_of, quoted, suggest
@@ -40,7 +42,10 @@ from regraft.state.losses import (
     takes_logits,
 )
 
+INFERRED = "auto"
+"""In the place of an output's loss."""
 _PER_OUTPUT = ("loss", "loss_weights", "metrics", "weighted_metrics")
+_INPUT_ROWS_JUDGED = 1024
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _OF_KERAS = list(inspect.signature(keras.Model.compile).parameters)[1:]
 
@@ -53,7 +58,8 @@ def compile_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[s
         if "optimizer" in given:
             given["optimizer"] = keras.optimizers.get(given["optimizer"])
         for loss in keras.tree.flatten(given.get("loss")):
-            _check_kind(keras.losses.get(loss), "loss")
+            if loss != INFERRED:
+                _check_kind(keras.losses.get(loss), "loss")
         for metric in keras.tree.flatten([given.get("metrics"), given.get("weighted_metrics")]):
             if metric not in ("accuracy", "acc"):
                 _check_kind(keras.metrics.get(metric), "metric")
@@ -97,6 +103,7 @@ class CompileSettings:
         columns: The order of a table's columns, by the number of the input or output that it is for.
         is_from_model: Whether they were read off a compiled model, and so have been through its class's `compile`.
         lost_loss: Why the loss in the model's file cannot be used. No other is then inferred in its place.
+        choices: The labels that outputs have been given in the place of their own.
     """
 
     checked: CheckedGraph
@@ -107,6 +114,7 @@ class CompileSettings:
     is_from_model: bool = False
     columns: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     lost_loss: str = ""
+    choices: LabelChoices = field(default_factory=LabelChoices)
 
     @staticmethod
     def of(checked: CheckedGraph) -> CompileSettings:
@@ -116,7 +124,8 @@ class CompileSettings:
     def after_edit(self, checked: CheckedGraph) -> CompileSettings:
         graph = checked.graph
         inputs, outputs = Ports.of(graph, graph.inputs, self.inputs), Ports.of(graph, graph.outputs, self.outputs)
-        return replace(self, checked=checked, inputs=inputs, outputs=outputs)._following_heads(self)
+        choices = self.choices.after_edit(self.outputs, outputs)
+        return replace(self, checked=checked, inputs=inputs, outputs=outputs, choices=choices)._following_heads(self)
 
     def _following_heads(self, before: CompileSettings) -> CompileSettings:
         """Where an output has gone from probabilities to logits or back, its loss and metrics do too."""
@@ -152,17 +161,66 @@ class CompileSettings:
         if not new.keys() & set(_PER_OUTPUT):
             return replace(self, given={key: self.given[key] for key in _PER_OUTPUT if key in self.given} | new)
         kept = {} if "loss" in given else {key: self._per_output(key) for key in _PER_OUTPUT if key in self.given}
-        return replace(self, given=kept | new, given_for=self.outputs)
+        losses = zip(self.outputs.each, self.outputs.spread(given.get("loss")), strict=True)
+        # An output with no labels that is given a loss is to be asked for labels again.
+        unlabelled = {number for number, key in self.choices.chosen.items() if key is None}
+        choices = self.choices.without(unlabelled & {port.number for port, loss in losses if loss is not None})
+        return replace(self, given=kept | new, given_for=self.outputs, choices=choices)
+
+    def with_labels(self, chosen: Mapping[int, ArrayKey | None], sample: Batch | None) -> CompileSettings:
+        """By the outputs' places. One that gets labels and has no loss gets that inferred. Others keep their labels."""
+        settings, arguments = self, self.restated()
+        losses = self.outputs.spread(arguments.get("loss"))
+        lossless = [place for place, key in chosen.items() if key and losses[place] is None]
+        if lossless and self.given.get("loss") is not None:
+            losses = [INFERRED if place in lossless else loss for place, loss in enumerate(losses)]
+            given = {**self.given, **arguments, "loss": self.outputs.packed(losses)}
+            settings = replace(self, given=given, given_for=self.outputs)
+        return replace(
+            settings, choices=self.labels.choosing({**self.labels_lost_in(settings, sample), **chosen}, sample)
+        )
+
+    def labels_lost_in(self, other: CompileSettings, sample: Batch | None) -> dict[int, ArrayKey | None]:
+        """The choices that would give each output, with other losses, the labels that it has here."""
+        now, then = (dict(enumerate(each.labels.keys(sample))) for each in (self, other))
+        unlabelled = set(self.unlabelled) - set(other.unlabelled)
+        return {place: key for place, key in now.items() if (key and key != then[place]) or place in unlabelled}
+
+    def restated(self) -> dict[str, Any]:
+        """Arguments of `compile` for the present outputs that would change nothing."""
+        arguments = {**self.given, **{key: self._per_output(key) for key in _PER_OUTPUT}}
+        losses, places = self.outputs.spread(arguments["loss"]), self._open()
+        arguments["loss"] = self.outputs.packed([INFERRED if at in places else each for at, each in enumerate(losses)])
+        return {key: value for key, value in arguments.items() if value is not None and key != "steps_per_execution"}
+
+    @property
+    def labels(self) -> OutputLabels:
+        losses = list(zip(self.outputs.each, self.outputs.spread(self._per_output("loss")), strict=True))
+        given = [(port, loss) for at, (port, loss) in enumerate(losses) if at not in self._added() and loss != INFERRED]
+        trained = [port.number for port, loss in given if loss is not None]
+        return OutputLabels(self.choices, self.inputs, self.outputs, trained if len(trained) < len(given) else ())
+
+    @property
+    def unlabelled(self) -> list[int]:
+        """The outputs for which no labels were chosen. Their losses and metrics are kept, and not used."""
+        return [place for place, key in self.choices.made_for(self.outputs).items() if key is None]
+
+    @property
+    def can_choose_labels(self) -> bool:
+        """Not if `labels` is an argument of its class's own `compile`."""
+        return bool(self.outputs.each) and "labels" not in inspect.signature(self._class.compile).parameters
 
     def compiles_like(self, other: CompileSettings) -> bool:
         ours, theirs = ((each.outputs.structure, each.outputs.places_in(self.outputs)) for each in (self, other))
         same_arguments = self.given is other.given and self.given_for is other.given_for
+        same_arguments &= self.choices.made_for(self.outputs) == other.choices.made_for(other.outputs)
         return same_arguments and self.checked is other.checked and ours == theirs
 
     def adopt(self, source: Source | None) -> None:
         """Ties a source's lists and dicts to the inputs and outputs that the model has now, whatever later edits do."""
         if source is not None:
-            keys = self.inputs.keys_for(source.sample.x), self.outputs.keys_for(source.sample.y)
+            x, y, _ = source.sample
+            keys = self.inputs.keys_for(x), self.choices.list_keys(y) or self.outputs.keys_for(y)
             source.use_keys(BatchKeys(*keys, partial(in_order, self.inputs, self.outputs, self.columns)))
 
     def knowing_columns_of(self, source: Source | None) -> CompileSettings:
@@ -203,15 +261,11 @@ class CompileSettings:
             return False
         if not (self.given or sample or self.has_own_loss):
             return False
-        with suppress(EditError):
-            return bool(self._resolved(sample))
-        return False
+        return not self._resolved(sample)[1]
 
     def loss(self, sample: Batch | None) -> Any:
-        try:
-            return self._resolved(sample)["loss"]
-        except EditError:
-            return None
+        """With None for each output that has none, or none that can be inferred yet."""
+        return self._resolved(sample)[0]["loss"]
 
     @property
     def why_it_cannot_train(self) -> str:
@@ -271,11 +325,9 @@ class CompileSettings:
         )
 
     def infers_loss(self, sample: Batch | None) -> bool:
-        if self.checked.graph.has_parts:
+        if sample is None or (sample.y is None and not any(self.choices.made_for(self.outputs).values())):
             return False
-        own_steps = (self.has_own_loss or self.checked.graph.trained_class is not None) and "loss" in self.given
-        open_ended = bool(self._added()) if self.given.get("loss") is not None else not self.lost_loss
-        return open_ended and sample is not None and sample.y is not None and not own_steps
+        return bool(set(self._open()) - set(self.unlabelled))
 
     @property
     def uses(self) -> set[Reference]:
@@ -286,7 +338,7 @@ class CompileSettings:
         """For `compile`, of the model that has `layers`."""
         resolve = partial(part_in, layers, self.checked.graph) if layers else lambda reference: reference
         steps = self.steps_per_execution if backend.takes_steps_per_execution else 1
-        return {**attached(self._resolved(sample), resolve), "steps_per_execution": steps}
+        return {**attached(self._resolved(sample)[0], resolve), "steps_per_execution": steps}
 
     @property
     def steps_per_execution(self) -> int:
@@ -299,29 +351,54 @@ class CompileSettings:
         (keras.Model if self.is_from_model else type(model)).compile(model, **arguments)
         keep_auto(model, arguments.get("jit_compile", AUTO))
 
-    def _resolved(self, sample: Batch | None) -> dict[str, Any]:
-        """What was given, under the outputs' present names, with an inferred loss if there is none."""
-        arguments = {**self.given, **{key: self._per_output(key) for key in _PER_OUTPUT}}
+    def _resolved(self, sample: Batch | None) -> tuple[dict[str, Any], dict[int, str]]:
+        """What was given, under the outputs' present names and with inferred losses, and why any could not be."""
+        arguments, failures = {**self.given, **{key: self._per_output(key) for key in _PER_OUTPUT}}, {}
+        entries = {key: self.outputs.spread(arguments[key], key) for key in ("loss", "metrics", "weighted_metrics")}
+        losses, metrics, _ = entries.values()
+        lacking = {place for place, loss in enumerate(losses) if loss == INFERRED} | set(self.unlabelled)
+        changed = {"loss"} if lacking else set()
         if sample is not None and self.infers_loss(sample):
-            with suppress(EditError) if self.has_own_loss else nullcontext():  # Its labels may mean something else.
-                return arguments | self._inferred(arguments, sample)
-        return arguments
+            keys = self.labels.keys(sample)
+            for place in sorted(set(self._open()) - set(self.unlabelled)):
+                try:
+                    was_left_open = losses[place] == INFERRED and not metrics[place]
+                    losses[place], metric = self.inferred(place, keys[place], sample)
+                except EditError as error:
+                    failures[place] = str(error)
+                    continue
+                lacking.discard(place)
+                changed.add("loss")
+                if was_left_open or place in self._added() or not arguments["metrics"]:
+                    metrics[place] = [metric]
+                    changed.add("metrics")
+        for key, values in entries.items():
+            if key in changed or any(values[place] for place in lacking):
+                values = [None if place in lacking else each for place, each in enumerate(values)]
+                values = values if key == "loss" else [keras.tree.flatten(each) if each else [] for each in values]
+                arguments[key] = self.outputs.packed(values) if any(values) else None
+        return arguments, {} if self.has_own_loss else failures  # Its labels may mean something else.
 
-    def _inferred(self, arguments: Mapping[str, Any], sample: Batch) -> dict[str, Any]:
-        graph, count = self.checked.graph, len(self.outputs.each)
-        labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
-        losses, metrics = (self.outputs.spread(arguments[key], key) for key in ("loss", "metrics"))
-        for place in self._added() if self.given.get("loss") is not None else range(count):
-            ref = graph.output_refs[place]
-            losses[place], metric = infer_loss(
-                labels[place], self.checked.spec_of(ref).shape, last_activation(graph, ref)
-            )
-            if place in self._added() or not arguments["metrics"]:
-                metrics[place] = [metric]
-        inferred = {"loss": self.outputs.packed(losses)}
-        if self._added() or not arguments["metrics"]:
-            inferred["metrics"] = self.outputs.packed([each or [] for each in metrics])
-        return inferred
+    def inferred(self, place: int, key: ArrayKey | None, sample: Batch) -> tuple[Any, Any]:
+        """The loss and the metric for an output with those labels."""
+        if key is None:
+            raise EditError(self.labels.lack_of(place, sample))
+        graph, labels = self.checked.graph, self.labels.array(sample, key)
+        if key.is_input and isinstance(labels, np.ndarray):
+            labels = labels[:_INPUT_ROWS_JUDGED]
+        ref = graph.output_refs[place]
+        return infer_loss(labels, self.checked.spec_of(ref).shape, last_activation(graph, ref))
+
+    def _open(self) -> list[int]:
+        """The outputs whose losses are to be inferred."""
+        count = len(self.outputs.each)
+        places = self._added()
+        if self.given.get("loss") is None:
+            places = [] if self.lost_loss else list(range(count))
+        if (self.has_own_loss or self.checked.graph.trained_class is not None) and "loss" in self.given:
+            places = [place for place in places if self.choices.made_for(self.outputs).get(place)]
+        losses = self.outputs.spread(self._per_output("loss"))
+        return [place for place in range(count) if place in places or losses[place] == INFERRED]
 
     def _added(self) -> list[int]:
         """The outputs that have come since the losses were given."""
@@ -345,10 +422,26 @@ class CompileSettings:
 
     def for_step(self, batch: Batch, source: Source) -> Any:
         """What the model's `train_step` or `test_step` is given."""
+        # Several batches may have been stacked for one call.
+        ranks = [_rank_of(each.sample_weight) for each in (batch, source.sample)]
+        batch = self.labelled(batch, stacked_axes=ranks[0] - ranks[1] if all(ranks) else 0)
         if not self.takes_any_data:
             return self.arranged(batch).packed()
+        if self.choices.made_for(self.outputs):
+            return batch._replace(x=self.inputs.as_given(batch.x, "inputs")).packed()
         labels = (self.outputs.as_given(each, "labels for") for each in batch[1:])
         return Batch(self.inputs.as_given(batch.x, "inputs"), *labels).as_in(source)
+
+    def labelled(self, batch: Batch, stacked_axes: int = 0) -> Batch:
+        """With the labels and weights that each output learns from. All who read a batch's labels read them here."""
+        labels = self.labels
+        if not self.choices.made_for(self.outputs):
+            keys = [] if self.has_own_loss or len(self.outputs.each) < 2 else labels.keys(batch)
+            if all(keys) or not any(keys):
+                return batch._replace(sample_weight=sample_weights(batch)[0])
+        ranks = [len(self.checked.spec_of(ref).shape) for ref in self.checked.graph.output_refs]
+        parts = labels.arrays(batch), labels.weights(batch, ranks, stacked_axes)
+        return Batch(batch.x, *(self.outputs.packed(each) if _rank_of(each) else None for each in parts))
 
     def arranged(self, batch: Batch) -> Batch:
         y = self.outputs.rekeyed(batch.y)
@@ -359,13 +452,22 @@ class CompileSettings:
             weight = self.outputs.packed(self.outputs.spread(weight))
         return Batch(self.inputs.arranged(batch.x, "inputs"), y, weight)
 
-    def check(self, source: Source | None, inferred_from: Batch | None = None, verb: str = "gives") -> None:
-        """Refuses data that does not fit. A loss yet to be inferred is judged only `inferred_from` a sample."""
-        if source is not None and not self.takes_any_data:
+    def check(
+        self, source: Source | None, inferred_from: Batch | None = None, verb: str = "gives", name: str = ""
+    ) -> None:
+        """Refuses data that does not fit, by its `name`. A loss to infer is judged only `inferred_from` a sample."""
+        if source is None or self.takes_any_data:
+            return
+        if self.outputs.each and len(self.unlabelled) == len(self.outputs.each) and inferred_from is not None:
+            raise EditError("no output has labels. Choose some in a Labels menu, or with editor.compile(labels=…).")
+        try:
             if source.width > 3:
                 raise EditError(wrong_width(source.width))
             self.check_inputs(source.sample.x)
-            self._check_labels(source.sample, inferred_from, verb)
+            for misfit in self.misfits(source.sample, inferred_from, verb).values():
+                raise EditError(misfit)
+        except EditError as error:
+            raise EditError(f"{name} does not fit: {error}") if name else error from None
 
     def check_inputs(self, x: Any) -> None:
         if self.checked.graph.has_parts:
@@ -377,12 +479,9 @@ class CompileSettings:
 
     def check_inferred_loss(self, batch: Batch, sample: Batch | None) -> None:
         """Refuses a batch that shows a loss which was inferred from `sample` to be the wrong one."""
-        if batch.y is not None and self.infers_loss(sample) and self.loss(sample) is not None:
-            labels, losses = (
-                keras.tree.flatten(self.outputs.arranged(batch.y, "labels for")),
-                self.outputs.spread(self.loss(sample)),
-            )
-            for place in self._added() if self.given.get("loss") is not None else range(len(losses)):
+        if self.infers_loss(sample):
+            labels, losses = self.labels.arrays(batch), self.outputs.spread(self.loss(sample))
+            for place in self._open():
                 check_still_fits(labels[place], losses[place])
 
     def check_finite(self, batch: Batch, sample: Batch | None, what: str, first_row: int = 0) -> None:
@@ -396,26 +495,48 @@ class CompileSettings:
         if not self.checked.graph.has_parts and non_finite_in_batch(Batch(x), first_row):
             flat = flatten(self.checked)
             x = [None if handles_nan(flat, wire) else each for wire, each in zip(flat.inputs, x, strict=True)]
-        losses = keras.tree.flatten(self.loss(sample))
-        y = batch.y if all(map(kind_of_loss, losses)) and not self.has_own_loss else None
+        y = None
+        if batch.y is not None and not self.has_own_loss:
+            pairs = zip(self.labels.arrays(batch), self.outputs.spread(self.loss(sample)), strict=True)
+            y = [labels for labels, loss in pairs if kind_of_loss(loss)]
         if gap := non_finite_in_batch(Batch(x, y, batch.sample_weight), first_row):
             raise EditError(f"{what} has {gap}. Drop or fill such values.")
 
-    def _check_labels(self, sample: Batch, inferred_from: Batch | None, verb: str) -> None:
-        losses = self.outputs.spread(self._resolved(inferred_from)["loss"])
-        if all(loss is None for loss in losses) or self.checked.graph.trained_class or self.has_own_loss:
-            return
-        if sample.y is None:
-            raise EditError("the loss needs labels, but the data has none. Give it as (x, y).")
-        if None in losses or (
-            len(losses) == 1 and not isinstance(sample.y, dict) and len(keras.tree.flatten(sample.y)) > 1
+    def misfits(self, sample: Batch, inferred_from: Batch | None, verb: str = "gives") -> dict[int, str]:
+        """Why outputs cannot learn from the sample's labels, by place.
+
+        With nothing to infer from, the data is only being assigned, and new outputs may get their labels later.
+        """
+        (arguments, found), labels, graph = self._resolved(inferred_from), self.labels, self.checked.graph
+        losses, chosen = self.outputs.spread(arguments["loss"]), self.choices.made_for(self.outputs)
+        is_edited = bool(self.outputs.earlier or chosen)
+        if self.has_own_loss or (graph.trained_class and not is_edited):
+            return found
+        if (
+            len(losses) == 1
+            and not chosen
+            and isinstance(sample.y, list | tuple)
+            and len(keras.tree.flatten(sample.y)) > 1
         ):
-            return
-        labels = keras.tree.flatten(self.outputs.arranged(sample.y, "labels for"))
-        for ref, each, loss in zip(self.checked.graph.output_refs, labels, losses, strict=True):
+            return {} if losses[0] else found  # A loss of the user's may take several.
+        keys = labels.keys(sample)
+        may_wait = inferred_from is None and is_edited and any(keys)
+        for place, (ref, key, loss) in enumerate(zip(graph.output_refs, keys, losses, strict=True)):
             shape = self.checked.spec_of(ref).shape
-            if need := labels_need(each, shape, loss):
-                raise EditError(f"{self.checked.graph.nodes[ref.layer].label} {verb} shape {shape}, but {need}")
+            if loss is None or (key is None and may_wait and place not in chosen):
+                continue
+            if key is None:
+                found[place] = labels.lack_of(place, sample)
+            elif (place in chosen or not graph.trained_class) and (
+                need := labels_need(labels.array(sample, key), shape, loss)
+            ):
+                found[place] = f"{graph.nodes[ref.layer].label} {verb} shape {shape}, but {need}"
+        return found
+
+
+def _rank_of(nest: Any) -> int:
+    """That of its first array, or 0 if it has none."""
+    return next((len(each.shape) for each in keras.tree.flatten(nest) if each is not None), 0)
 
 
 def _named(losses: Any) -> str:

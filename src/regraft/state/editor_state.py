@@ -537,14 +537,22 @@ class EditorState:
                 (self._built.stepper or Stepper(self._built.model)).rate_was_replaced()
         return self.read_rate()
 
-    def check_data(self, *sources: Source | None) -> None:
+    def check_data(self, source: Source | None, *, is_new_for_training: bool, name: str = "") -> None:
         """Refuses data to train or validate on that does not fit, and ties the rest to the inputs and outputs."""
-        settings = self.compile_settings
-        for source in sources:
-            settings = settings.knowing_columns_of(source)
-            settings.adopt(source)
-            settings.check(source)
+        before = self.compile_settings
+        settings = before.knowing_columns_of(source)
+        settings.adopt(source)
+        if source is not None and is_new_for_training:
+            settings = replace(settings, choices=settings.choices.for_new_data(source.sample.y, settings.outputs))
+        settings.check(source, name=name)
         self.training.compile_settings = settings
+        if settings.choices.chosen != before.choices.chosen:
+            self.use_settings(settings)
+
+    def use_settings(self, settings: CompileSettings) -> None:
+        self.training.compile_settings = settings
+        self._compiled_steps.clear()
+        self._outdate_steps()
 
     def infer_from(self, sample: Batch | None) -> None:
         if sample is not self.sample:
@@ -557,7 +565,7 @@ class EditorState:
         """Takes over the optimizers and the compile settings of the model that it was opened with."""
         self._use_optimizers(optimizers_in(model), model, partial(OptimizerState.taken_from, copy=copy), known_as)
         if given := compile_arguments(model):
-            self._use_settings(given, references)
+            self._use_arguments(given, references)
 
     def compile_by_class(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Calls the `compile` of the model's own class, and takes up what that sets."""
@@ -593,7 +601,7 @@ class EditorState:
             kept = {key: recorded_value(value, key) for key, value in arguments.items() if is_new or key != MAIN}
         if changed := {**(held or {}), **({MAIN: arguments[MAIN]} if is_new else {})}:
             self._use_optimizers(changed, self._built and self._built.model)
-        self._use_settings(arguments, references)
+        self._use_arguments(arguments, references)
         if self.optimizers.is_main_idle:
             kept.pop(MAIN, None)
         self.journal.add(Called("compile", kept))
@@ -601,14 +609,10 @@ class EditorState:
         if is_new and step_count(self.optimizers.main().optimizer):
             self.journal.add(Unwritten("That optimizer had already trained, and went on with its state."))
 
-    def _use_settings(self, arguments: Mapping[str, Any], references: Mapping[int, Reference] | None) -> None:
+    def _use_arguments(self, arguments: Mapping[str, Any], references: Mapping[int, Reference] | None) -> None:
         with self.context.local():
             settings = self.compile_settings.compiled_with(detached(arguments, references or self._references()))
-        self.training.compile_settings = replace(
-            settings, is_from_model=settings.is_from_model or references is not None
-        )
-        self._compiled_steps.clear()
-        self._outdate_steps()
+        self.use_settings(replace(settings, is_from_model=settings.is_from_model or references is not None))
 
     def _use_optimizers(
         self,

@@ -52,7 +52,7 @@ def set_data(state: EditorState, name: Literal["data", "validation_data"], sourc
     with state.locked():
         state.catch_up()
         source = source and preprocessed(source, state.preprocessing)
-        state.check_data(source)
+        state.check_data(source, is_new_for_training=name == "data")
         if name == "data":
             state.data, state.last_options = source, replace(state.last_options, x=None, sample_weight=None)
             state.infer_from(source.sample if source else None)
@@ -66,23 +66,35 @@ def compile_model(state: EditorState, /, *args: Any, **kwargs: Any) -> None:
     with state.locked():
         state.catch_up()
         with refusing("compile"), state.context.active():
-            loss, earlier = state.compile_settings.loss_names(state.sample), state.optimizers
-            if state.compile_settings.is_for_class(args, kwargs):
-                state.compile_by_class(args, kwargs)
-            else:
-                keywords = compile_keywords(args, kwargs)
-                state.compile_settings.check_outputs_are_named(keywords)
-                if earlier.is_main_idle and state.training.is_new_optimizer(keywords.get("optimizer")):
-                    names = quoted(each.name for each in earlier.at_work)
-                    raise EditError(
-                        f"the model's step trains with {names}, and would not use this optimizer. "
-                        "Give the arguments of its own compile, or set those attributes of editor.model."
-                    )
-                state.use_compile_arguments(keywords)
+            before, earlier, sample = state.compile_settings, state.optimizers, state.sample
+            labels = kwargs.pop("labels", None) if before.can_choose_labels else None
+            chosen = before.labels.read({} if labels is None else labels, sample)
+            if args or kwargs or labels is None:
+                _use_arguments(state, args, kwargs)
+            if chosen:
+                state.use_settings(state.compile_settings.with_labels(chosen, sample))
+                names = {before.labels.name_of(place): key and key.name for place, key in chosen.items()}
+                _record(state, Called("compile", {"labels": names}))
             if state.optimizers is not earlier:
                 _mark(state, "Optimizer", state.training.optimizer_name)
-            if (new_loss := state.compile_settings.loss_names(state.sample)) != loss:
-                _mark(state, "Loss", new_loss)
+            if chosen and (keys := state.compile_settings.labels.keys(sample)) != before.labels.keys(sample):
+                _mark(state, "Labels", ", ".join(key.name if key else "none" for key in keys))
+            elif (loss := state.compile_settings.loss_names(sample)) != before.loss_names(sample):
+                _mark(state, "Loss", loss)
+
+
+def _use_arguments(state: EditorState, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    if state.compile_settings.is_for_class(args, kwargs):
+        return state.compile_by_class(args, kwargs)
+    keywords = compile_keywords(args, kwargs)
+    state.compile_settings.check_outputs_are_named(keywords)
+    if state.optimizers.is_main_idle and state.training.is_new_optimizer(keywords.get("optimizer")):
+        names = quoted(each.name for each in state.optimizers.at_work)
+        raise EditError(
+            f"the model's step trains with {names}, and would not use this optimizer. "
+            "Give the arguments of its own compile, or set those attributes of editor.model."
+        )
+    return state.use_compile_arguments(keywords)
 
 
 def take_checkpoint(state: EditorState, name: object) -> str:

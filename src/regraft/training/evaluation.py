@@ -26,7 +26,7 @@ from regraft.model.variables import copy_of, settings_kept
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.editor_state import EditorState
 from regraft.state.locking import raise_held
-from regraft.training.training_data import finite_batches, held_out_rows, training_rows
+from regraft.training.training_data import data_name, finite_batches, held_out_rows, training_rows
 from regraft.weights.revision import Revision
 
 _ENDLESS = "the data repeats for ever. Give a part of it, such as data.take(100) or itertools.islice(data, 100)."
@@ -44,7 +44,7 @@ def evaluate(state: EditorState, data: Any) -> Logs:
         if source.endless and not steps:
             raise EditError(_ENDLESS)
         state.compile_settings.adopt(source)
-        state.compile_settings.check(source, state.sample or source.sample)
+        state.compile_settings.check(source, state.sample or source.sample, name=data_name(state, source))
         state.infer_from(state.sample or source.sample)
         stepper, logs = state.stepper(), {}
         with state.context.active(), stepper.own_metrics(), running_on_data():
@@ -112,7 +112,7 @@ def score_revision(
         settings or state.compile_settings.after_edit(revision.checked),
         state.sample or source.sample,
     )
-    settings.check(source, inferred_from, verb="would give")
+    settings.check(source, inferred_from, verb="would give", name=data_name(state, source))
     if settings.loss(inferred_from) is None and not settings.has_own_loss:
         raise EditError("there is no loss.")
     settings.check_finite(source.sample, inferred_from, "the data")

@@ -125,7 +125,8 @@ def _prepared(
         raise EditError("on several workers, training cannot run in the background. Call editor.fit on each.")
     state.check_has_layers()
     options = options.under(state.preprocessing)
-    state.check_data(options.x, options.validation_data)
+    state.check_data(options.validation_data, is_new_for_training=False, name="validation_data")
+    state.check_data(options.x, is_new_for_training=options.x is not state.last_options.x, name="data")
     # In the background, its prints would land in whichever cell ran last.
     verbose = 0 if background and options.verbose == "auto" else options.verbose
     loop = TrainingLoop(state, positive("epochs", epochs), replace(options, verbose=verbose), arguments, teacher)

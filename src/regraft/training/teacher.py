@@ -98,7 +98,7 @@ class Teacher:
         places = _places(own.outputs, self._settings.outputs)
         with self._state.context.local():
             self._matches = [
-                self._match(place, of_teacher, loss, source.sample)
+                self._match(place, of_teacher, loss, own.labelled(source.sample))
                 for place, (of_teacher, loss) in enumerate(zip(places, losses, strict=True))
                 if of_teacher is not None and (loss is not None or not any(losses))
                 if "float" in own.checked.spec_of(own.checked.graph.output_refs[place]).dtype
@@ -111,8 +111,8 @@ class Teacher:
 
     def targets(self, batch: Batch, raw: Batch) -> TeacherTargets:
         """`raw` is the batch as it was before any preprocessor."""
-        outputs = self._state.compile_settings.outputs
-        labels, weights = outputs.spread(batch.y), outputs.spread(batch.sample_weight)
+        settings = self._state.compile_settings
+        labels, weights = map(settings.outputs.spread, settings.labelled(batch)[1:])
         predicted, arrays = self._predict(batch if self._is_fed_alike else self._preprocessed(raw, batch)), []
         for output, place, ignored in self._matches:
             values = predicted[place]

@@ -8,11 +8,11 @@ import numpy as np
 
 from regraft.backend import backend
 from regraft.backend.interface import StepKind
-from regraft.data.preprocessing import raw_of, reweighted
+from regraft.data.labels import with_class_weights
+from regraft.data.preprocessing import raw_of
 from regraft.data.sources import Arrays, Batch, Source, is_composite
 from regraft.errors import EditError
 from regraft.graph.nests import substitute
-from regraft.model.internals import weights_by_class
 from regraft.model.step_functions import StepInput, is_traced
 from regraft.model.steps import Stepper
 from regraft.model.users_code import is_users_code_in
@@ -84,7 +84,7 @@ def _next_inputs(state: EditorState) -> Iterator[StepInput]:
     for kind, (source, size) in sizes.items():
         if source is not None and (batch := _like_first_batch(source, size)) is not None:
             if kind == "train" and options.class_weight is not None:
-                batch = reweighted(batch, weights_by_class(batch.y, options.class_weight))
+                batch = with_class_weights(batch, options.class_weight)
             batch = Batch(*backend.batch_to_device(tuple(batch), state.context.device))
             yield StepInput(kind, state.compile_settings.for_step(batch, source), source.full_rows(size))
 

@@ -9,11 +9,11 @@ import keras
 import numpy as np
 
 from regraft.backend.strategies import agreed_arrays, agreed_number
-from regraft.data.preprocessing import preprocessed_like, raw_of, reweighted
+from regraft.data.labels import with_class_weights
+from regraft.data.preprocessing import preprocessed_like, raw_of
 from regraft.data.sources import Arrays, Batch, EpochBatches, Source, rows_in
 from regraft.errors import EditError, refusing
 from regraft.model.forward_passes import LayerObjects
-from regraft.model.internals import weights_by_class
 from regraft.model.parts import check_can_run
 from regraft.repair.refit import RefitSample
 from regraft.state.compile_settings import CompileSettings
@@ -83,14 +83,15 @@ class RunData:
             shuffle = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(batches_done,)))
         with closing(self.batches.epoch(shuffle)) as batches:
             for batch in batches:
-                yield batch if class_weight is None else reweighted(batch, weights_by_class(batch.y, class_weight))
+                yield batch if class_weight is None else with_class_weights(batch, class_weight)
 
     def check(self) -> None:
         if self.validation is not None:
             with refusing("validate"):
                 check_can_run(self._state.revision.checked.graph, "test_step")
-        for source in (self.batches.source, self.validation):
-            self._state.compile_settings.check(source, self._state.sample)
+        state = self._state
+        for source in filter(None, (self.batches.source, self.validation)):
+            state.compile_settings.check(source, state.sample, name=data_name(state, source, self._options))
 
     def validates(self, epoch: int) -> bool:
         return self.validation is not None and self._options.validates(epoch)
@@ -99,6 +100,12 @@ class RunData:
         assert self.validation is not None
         batch_size = self._options.validation_batch_size or self.batches.batch_size
         return EpochBatches(self.validation, batch_size, self._options.validation_steps)
+
+
+def data_name(state: EditorState, source: Source, options: FitOptions | None = None) -> str:
+    """The argument that it was given as, for a message. What `validation_split` sets aside is of `data`."""
+    given = filter(None, (state.validation_data, (options or state.last_options).validation_data))
+    return "validation_data" if any(raw_of(each) is raw_of(source) for each in given) else "data"
 
 
 def training_rows(state: EditorState) -> Source | None:

@@ -222,7 +222,7 @@ class EditorWidget(_SyncedTraits):
             kinds = state_views.kinds_in(drafts.graph())
             if self._has_changed("kinds", kinds):
                 traits["_fields"] = state_views.fields_of(handler.catalog, kinds)
-        if self._has_changed("setup", edits, handler.watching.version, id(state.sample)):
+        if self._has_changed("setup", edits, handler.watching.version, id(state.sample), id(state.validation_data)):
             traits["_setup"] = state_views.setup_of(state, handler.watching.version)
         if self._has_changed("curves", history.version):
             traits["_curves"] = state_views.curves_of(history)

@@ -9,13 +9,12 @@ from typing import Any, Literal, cast
 
 from regraft.catalog.catalog import Catalog
 from regraft.editing.undo import rewind, undo_or_redo
-from regraft.errors import EditError, cause_of, quoted, refusing
+from regraft.errors import EditError, quoted, refusing
 from regraft.graph.layer_paths import find, located
 from regraft.insight.widths import ranked_widths
 from regraft.model.internals import inner_optimizer, no_decay_pattern, skips_weight_decay
 from regraft.model.optimizer_attributes import MAIN
 from regraft.state.editor_state import EditorState
-from regraft.state.losses import PROBABILITIES, last_activation
 from regraft.state.plan import Event
 from regraft.state.settings import (
     compile_model,
@@ -34,6 +33,7 @@ from regraft.widget.downloads import Downloads
 from regraft.widget.drafts import Drafts
 from regraft.widget.gestures import Gestures
 from regraft.widget.graph_view import GraphViewer, fields_for_page, settings_for_page
+from regraft.widget.loss_menus import choose_labels, choose_loss, made
 from regraft.widget.request_threads import RequestThreads
 from regraft.widget.sublayer_views import BlockViewer
 from regraft.widget.tasks import Tasks
@@ -135,6 +135,8 @@ class MessageHandler:
                 tune(state, self.catalog, **fields)
             case "loss":
                 choose_loss(state, self.catalog, **fields)
+            case "labels":
+                choose_labels(state, **fields)
             case "watch":
                 self.watching.watch(fields["view"], fields["watch"])
             case "fields":
@@ -305,36 +307,8 @@ def _next_optimizer(state: EditorState, kind: type) -> Any:
     kept = {
         name: value for name in _SHARED if (value := getattr(old, name)) != defaults.get(name) and value is not None
     }
-    optimizer = _made(kind, learning_rate=float(f"{state.read_rate():.7g}"), **kept)
+    optimizer = made(kind, learning_rate=float(f"{state.read_rate():.7g}"), **kept)
     spared, pattern = [each for each in state.model().weights if skips_weight_decay(old, each)], no_decay_pattern(old)
     if spared or pattern:
         optimizer.exclude_from_weight_decay(spared, pattern and [pattern])
     return optimizer
-
-
-def choose_loss(state: EditorState, catalog: Catalog, class_name: str, output: int) -> None:
-    """Metrics and the other outputs' losses stay. One that does not fit the labels is refused, and training goes on."""
-    compile_settings, sample = state.compile_settings, state.sample
-    graph = compile_settings.checked.graph
-    with refusing(f"use {class_name}"):
-        kind = catalog.class_of("losses", class_name)
-        if not 0 <= output < len(graph.output_refs):
-            raise EditError(f"there is no output {output}.")
-        arguments = compile_settings.arguments(sample, {})
-        losses = compile_settings.outputs.spread(arguments["loss"])
-        settings = losses[output].get_config() if type(losses[output]) is kind else {}
-        if "from_logits" in inspect.signature(kind).parameters:
-            settings["from_logits"] = last_activation(graph, graph.output_refs[output]) not in PROBABILITIES
-        losses[output] = _made(kind, **settings)
-        given = {key: value for key, value in arguments.items() if value is not None and key != "steps_per_execution"}
-        given["loss"] = compile_settings.outputs.packed(losses)
-        for source in (state.data, state.validation_data):
-            compile_settings.compiled_with(given).check(source, sample)
-    compile_model(state, **given)
-
-
-def _made(kind: type, /, **settings: Any) -> Any:
-    try:
-        return kind(**settings)
-    except (TypeError, ValueError) as error:
-        raise EditError(f"{cause_of(error)} Give it to editor.compile instead.") from error

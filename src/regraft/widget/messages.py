@@ -168,6 +168,12 @@ class LossRequest(TypedDict):
     output: int
 
 
+class LabelsRequest(TypedDict):
+    type: Literal["labels"]
+    output: int
+    array: str | None
+
+
 class SyncRequest(TypedDict):
     """Asks for what may have been lost. The answers to the `awaited` requests come again.
 
@@ -304,6 +310,7 @@ Request = (
     | TrainRequest
     | SetRequest
     | LossRequest
+    | LabelsRequest
     | SyncRequest
     | WatchRequest
     | FieldsRequest
@@ -481,9 +488,19 @@ class TaskView(TypedDict):
     preview: ReportView | None
 
 
+class LabelsView(TypedDict):
+    """An output has `chosen` one of the `arrays` or none, unless that is still `open`. `problem` may be empty."""
+
+    arrays: list[str]
+    chosen: str | None
+    open: bool
+    problem: str
+
+
 class LossView(TypedDict):
     output: str
     name: str
+    labels: LabelsView | None
 
 
 class HintView(TypedDict):

@@ -27,6 +27,7 @@ from regraft.training.loop import INTERRUPTED
 from regraft.versions.comparison import Comparison, metric_rank
 from regraft.widget.drafts import Draft
 from regraft.widget.graph_view import GraphViewer, fields_for_page, setting_for_page
+from regraft.widget.loss_menus import losses_of
 from regraft.widget.messages import (
     BatchLosses,
     CatalogView,
@@ -120,15 +121,11 @@ def profile_view(profile: Profile) -> ProfileView:
 
 
 def setup_of(state: EditorState, version: int) -> SetupView:
-    settings = state.compile_settings
-    is_bare = settings.checked.graph.is_bare
-    makes_own = settings.has_own_loss and not is_bare and not settings.loss_names(state.sample)
-    losses = [] if is_bare or makes_own else zip(settings.outputs.present, settings.losses(state.sample), strict=True)
     return {
         "version": version,
         "optimizer": state.training.optimizer_name,
-        "losses": [{"output": output, "name": name} for output, name in losses],
-        "inferred": settings.infers_loss(state.sample),
+        "losses": losses_of(state),
+        "inferred": state.compile_settings.infers_loss(state.sample),
         "hints": list(_hints(state)),
     }
 

@@ -4,8 +4,10 @@ import ast
 import json
 import random
 from dataclasses import replace
+from typing import Any
 
 from regraft.backend import backend
+from regraft.data.labels import ArrayKey, LabelChoices
 from regraft.data.ports import Port, Ports
 from regraft.errors import FormatError
 from regraft.files.limits import check_declared, check_within_limits
@@ -171,6 +173,7 @@ def _write_compile_settings(compile_settings: CompileSettings, identities: FileI
         "columns": [[identities.in_file(number), names] for number, names in compile_settings.columns.items()],
         "lost_loss": compile_settings.lost_loss,
         "from_model": compile_settings.is_from_model,
+        "labels": _write_choices(compile_settings.choices, identities),
         "keeps_auto": True,
         "inputs": write(compile_settings.inputs),
         "outputs": write(compile_settings.outputs),
@@ -206,8 +209,33 @@ def _read_compile_settings(written: Json, checked: CheckedGraph, identities: Fil
         },
         lost_loss=typed(written.get("lost_loss", ""), str, "lost_loss"),
         is_from_model=typed(written.get("from_model", False), bool, "from_model"),
+        choices=_read_choices(written["labels"], identities) if "labels" in written else LabelChoices(),
         given=compile_keywords((), given),
         given_for=written["given_for"] and read(written["given_for"]),
+    )
+
+
+def _write_choices(choices: LabelChoices, identities: FileIdentities) -> Json:
+    def write(key: ArrayKey | None) -> Any:
+        return key and [key.name, None if key.port is None else identities.in_file(key.port)]
+
+    return {
+        "chosen": [[identities.in_file(number), write(key)] for number, key in choices.chosen.items()],
+        "offered": choices.offered and list(map(write, choices.offered)),
+        "holders": list(map(identities.in_file, choices.holders)),
+    }
+
+
+def _read_choices(written: Json, identities: FileIdentities) -> LabelChoices:
+    def read(key: Any) -> ArrayKey:
+        name, port = key
+        return ArrayKey(typed(name, str, "labels"), None if port is None else identities.here(port))
+
+    chosen = json_field(written, "chosen", list)
+    return LabelChoices(
+        {identities.here(number): None if key is None else read(key) for number, key in chosen},
+        None if written["offered"] is None else tuple(map(read, written["offered"])),
+        tuple(map(identities.here, json_field(written, "holders", list))),
     )
 
 
