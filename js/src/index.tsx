@@ -7,6 +7,7 @@ import "./styles/panels.css";
 import "./styles/plots.css";
 import "./styles/versions.css";
 import "./styles/widths.css";
+import "./styles/narrow.css";
 import { createRoot } from "react-dom/client";
 import { App } from "./components/App";
 import { Connection } from "./kernel/connection";

@@ -31,6 +31,63 @@ def inside(inner, outer):
     )
 
 
+def tour(view):
+    """Opens each tab, menu and card of an editor of `nested()` in turn, and yields its name."""
+    view.train(1, total=1)
+    view.button("Step").click()
+    view.expect_state("paused")
+    view.wire("pixels", "stem")
+    expect(view.field("Join")).to_be_visible()
+    yield "Join"
+    view.button("Stop").click()
+    view.button("Add a layer between pixels and stem").click()
+    view.button("Conv2D").click()
+    expect(view.field("filters")).to_be_visible()
+    yield "New layer"
+    view.layer("stem").click()
+    view.button("Freeze").click()
+    view.type("units", 12)
+    view.root.get_by_text("More settings").click()
+    expect(view.layer("stem")).to_contain_text("(None, 12)")
+    view.field("Colour by").select_option("Importance")
+    expect(view.layer("stem")).to_contain_text("loss ")
+    view.field("units to keep").fill("6")
+    expect(view.field("Width of units")).to_contain_text("FLOPs")
+    view.button("Reset").hover()
+    expect(view.field("Preview")).to_contain_text("loss")
+    yield "Layer"
+    for tab, ready in [
+        ("Add", "Palette"),
+        ("Inside", "Sample"),
+        ("Shrink", "Budget"),
+        ("Results", "Confusion matrix"),
+        ("History", "Edits"),
+        ("Code", "Script"),
+    ]:
+        view.open(tab)
+        expect(view.field(ready)).to_be_visible()
+        yield tab
+    view.open("Timeline")
+    view.type("Checkpoint name", "kept")
+    view.field("Overlay kept").check()
+    view.button("Run a control").click()
+    view.button("Forget kept").click()
+    expect(view.root.locator(".regraft-badge")).to_have_count(2)
+    yield "Timeline"
+    view.button("Compare kept with now").click()
+    expect(view.field("Side by side")).to_be_visible()
+    yield "Comparison"
+    view.button("Export").click()
+    view.type("File name", "/")
+    expect(view.field("Export as").get_by_role("alert")).to_be_visible()
+    yield "Export"
+    view.field("File name").press("Escape")
+    view.button("Disconnect pixels from stem").click()
+    view.field("Find a layer").fill("dense")
+    expect(view.field("Draft")).to_be_visible()
+    yield "Draft"
+
+
 @pytest.fixture
 def large(notebook):
     notebook.run(TOWER)
@@ -131,14 +188,66 @@ def test_the_wheel_scrolls_the_notebook_and_zooms_only_with_ctrl(notebook, view)
     until(lambda: camera(view) != before)
 
 
-def test_nothing_sticks_out_at_600_pixels(notebook, view):
-    view.root.evaluate("root => root.parentElement.style.maxWidth = '600px'")
-    view.train(1, total=1)
-    view.layer("hidden_1").click()
-    expect(view.field("activation")).to_have_value("relu")
-    assert view.root.bounding_box()["width"] == 600
-    for part in view.root.locator(":is(button, input, select, figure, .regraft-memory):visible").all():
-        assert inside(part, view.root), part.evaluate("element => element.outerHTML")
+STACK = """keras.Sequential([
+    keras.Input((64,), name="pixels"), *(layers.Dense(8, "sigmoid", name=f"d{n}") for n in range(7)),
+    layers.Dense(10, "softmax", name="digit")]), data, repair=False"""
+SMALLEST_TEXT = """(pane) => Math.min(...[...pane.querySelectorAll(".regraft-node .regraft-lines *")]
+    .filter((each) => each.offsetWidth)
+    .map((each) => parseFloat(getComputedStyle(each).fontSize) * each.getBoundingClientRect().width / each.offsetWidth))
+"""
+
+
+def test_a_graph_opens_centred_and_readable_and_stays_in_view_as_it_is_wired(notebook, view):
+    def middle(*parts):
+        first, last = parts[0].bounding_box(), parts[-1].bounding_box()
+        return [(first[at] + last[at] + last[size]) / 2 for at, size in [("x", "width"), ("y", "height")]]
+
+    pane, end = view.root.locator(".regraft-pane"), view.root.locator("[data-output]")
+    assert middle(view.layer("pixels"))[0] == pytest.approx(middle(pane)[0], abs=1)
+    assert middle(view.layer("pixels"), end)[1] == pytest.approx(middle(pane)[1], abs=1)
+
+    view = show(notebook, STACK)
+    view.field("Show on each layer").select_option("Gradients")
+    for source, target, made in [("d0", "d4", "add"), ("add", "digit", "add_1")]:
+        view.wire(source, target)
+        view.button("Add them (skip connection)").click()
+        expect(view.layer(made)).to_be_visible()
+        expect(view.layer("digit")).to_contain_text("gradient")
+        assert all(inside(each, pane) for each in [view.layer("pixels"), end, view.layer(made)])
+        assert pane.evaluate(SMALLEST_TEXT) >= 10
+        assert pane.evaluate(CUT_OFF) == []
+
+
+CUT_OFF = """(root) => {
+    const found = [];
+    for (const each of root.querySelectorAll("*")) {
+        const { left, right, top, bottom, width } = each.getBoundingClientRect();
+        if (width < 2 || !each.checkVisibility() || each.closest("svg *, .regraft-content > svg")) continue;
+        let [across, down] = [true, true];
+        for (let box = each.parentElement; root.contains(box); box = box.parentElement) {
+            const [{ overflowX, overflowY }, edge] = [getComputedStyle(box), box.getBoundingClientRect()];
+            // What is scrolled out of sight can be reached, but only a table may be scrolled sideways.
+            across &&= !(overflowX === "auto" && each.closest("table") && box.role !== "tabpanel");
+            down &&= overflowY !== "auto" && !(box !== root && box.matches(".regraft-pane"));
+            const isOutAcross = across && overflowX !== "visible" && (left < edge.left - 1 || right > edge.right + 1);
+            const isOutDown = down && overflowY !== "visible" && (top < edge.top - 2 || bottom > edge.bottom + 2);
+            if (isOutAcross || isOutDown) found.push(each);
+        }
+        const isText = !each.matches("input, textarea, select, .regraft-pane, .regraft-lines > small");
+        const { overflowX, overflowY } = getComputedStyle(each);
+        const clips = overflowX === "hidden" && each.scrollWidth > each.clientWidth + 1;
+        if (isText && (clips || (overflowY === "hidden" && each.scrollHeight > each.clientHeight + 3))) found.push(each);
+    }
+    return [...new Set(found)].map((each) => each.outerHTML.slice(0, 160));
+}"""
+
+
+def test_nothing_is_cut_off_at_420_pixels(notebook):
+    view = show(notebook, "nested(), data")
+    view.root.evaluate("root => root.parentElement.style.maxWidth = '420px'")
+    assert view.root.bounding_box()["width"] == 420
+    cut = {place: found for place in tour(view) if (found := view.root.evaluate(CUT_OFF))}
+    assert cut == {}
 
 
 def test_every_style_rule_is_about_the_widget(notebook, view):
@@ -169,45 +278,5 @@ def test_it_follows_the_theme_and_axe_finds_nothing_serious(notebook, theme):
         serious = [each for each in found if each["impact"] in ("serious", "critical")]
         assert [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]] == []
 
-    view.train(1, total=1)
-    view.layer("stem").click()
-    view.button("Freeze").click()
-    view.type("units", 12)
-    view.root.get_by_text("More settings").click()
-    expect(view.layer("stem")).to_contain_text("(None, 12)")
-    view.field("Colour by").select_option("Importance")
-    expect(view.layer("stem")).to_contain_text("loss ")
-    view.field("units to keep").fill("6")
-    expect(view.field("Width of units")).to_contain_text("FLOPs")
-    view.button("Reset").hover()
-    expect(view.field("Preview")).to_contain_text("loss")
-    check()
-    for tab, ready in [
-        ("Add", "Palette"),
-        ("Inside", "Sample"),
-        ("Shrink", "Budget"),
-        ("Results", "Confusion matrix"),
-        ("History", "Edits"),
-        ("Code", "Script"),
-    ]:
-        view.open(tab)
-        expect(view.field(ready)).to_be_visible()
+    for _ in tour(view):
         check()
-    view.open("Timeline")
-    view.type("Checkpoint name", "kept")
-    view.field("Overlay kept").check()
-    view.button("Run a control").click()
-    view.button("Forget kept").click()
-    expect(view.root.locator(".regraft-badge")).to_have_count(2)
-    check()
-    view.button("Compare kept with now").click()
-    expect(view.field("Side by side")).to_be_visible()
-    check()
-    view.button("Export").click()
-    view.type("File name", "/")
-    expect(view.field("Export as").get_by_role("alert")).to_be_visible()
-    check()
-    view.button("Disconnect pixels from stem").click()
-    view.field("Find a layer").fill("dense")
-    expect(view.field("Draft")).to_be_visible()
-    check()

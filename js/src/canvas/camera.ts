@@ -28,10 +28,12 @@ const ZOOM: [number, number] = [1e-4, 3];
 const USUAL = 0.72;
 /** Down to here a layer has room for two lines of readable text, so a graph that fits is shown whole. */
 const LEAST_READABLE = 0.5;
+/** Rather than lose sight of a part of it after an edit, the view zooms out a little further. */
+const LEAST_AFTER_EDIT = 0.42;
 /** Below these, a layer's text is set larger and shorter, and then its shape loses the batch axis. */
 const [BRIEF, BRIEFEST] = [0.88, 0.68];
 /** Of brief text: the size on the screen, and the largest in the graph that leaves room for two lines. */
-const [TEXT_PIXELS, LARGEST_TEXT] = [11, 22];
+const [TEXT_PIXELS, LARGEST_TEXT] = [11, 24];
 /** Below this a weight's picture has fewer pixels than rows, which are then blended so that none is left out. */
 const LEAST_SHARP = 32 / 42;
 /** In pixels of the screen. */
@@ -180,9 +182,9 @@ export function useCamera(
     // A projector's larger text comes with a larger graph.
     if (pane.current && before.size !== size)
       now.current.natural = Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13;
-    const fits = fittingZoom(layout.bounds, size) >= LEAST_READABLE;
+    const whole = fittingZoom(layout.bounds, size);
     const turned = before.layout.direction !== layout.direction;
-    if (!before.size || turned || (before.size !== size && ((fits && !before.panned) || !before.moved)))
+    if (!before.size || turned || (before.size !== size && ((whole >= LEAST_READABLE && !before.panned) || !before.moved)))
       return controls.start();
     if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
     if (before.layout === layout) return;
@@ -198,7 +200,8 @@ export function useCamera(
       const shift = { x: down ? from.x - to.x : old.x - next.x, y: down ? old.y - next.y : from.y - to.y };
       const held = { x: x + shift.x * k, y: y + shift.y * k, k };
       // What was in view stays so: the whole graph if it still fits, or else its whole width.
-      if (wasWhole && fits) return contains(seenBy(held, size), layout.bounds) ? controls.set(held) : controls.start();
+      if (wasWhole && contains(seenBy(held, size), layout.bounds)) return controls.set(held);
+      if (wasWhole && whole >= LEAST_AFTER_EDIT) return controls.fit();
       const across = acrossOf(layout);
       const fitting = Math.max(LEAST_READABLE, fittingZoom(layout.bounds, size, across));
       const outgrows = before.layout.bounds[across] <= seen[across] && layout.bounds[across] > seen[across];
