@@ -223,13 +223,12 @@ CUT_OFF = """(root) => {
     for (const each of root.querySelectorAll("*")) {
         const { left, right, top, bottom, width } = each.getBoundingClientRect();
         if (width < 2 || !each.checkVisibility() || each.closest("svg *, .regraft-content > svg")) continue;
-        let [across, down] = [true, true];
+        let down = true;
         for (let box = each.parentElement; root.contains(box); box = box.parentElement) {
             const [{ overflowX, overflowY }, edge] = [getComputedStyle(box), box.getBoundingClientRect()];
-            // What is scrolled out of sight can be reached, but only a table may be scrolled sideways.
-            across &&= !(overflowX === "auto" && each.closest("table") && box.role !== "tabpanel");
+            // What lies above or below can be scrolled or panned to.
             down &&= overflowY !== "auto" && !(box !== root && box.matches(".regraft-pane"));
-            const isOutAcross = across && overflowX !== "visible" && (left < edge.left - 1 || right > edge.right + 1);
+            const isOutAcross = overflowX !== "visible" && (left < edge.left - 1 || right > edge.right + 1);
             const isOutDown = down && overflowY !== "visible" && (top < edge.top - 2 || bottom > edge.bottom + 2);
             if (isOutAcross || isOutDown) found.push(each);
         }

@@ -149,3 +149,12 @@ def test_the_page_is_told_which_layers_undo_and_redo_would_change(editor):
     assert shown(editor, "_edits")["undo_changes"] == ["new", "out"]
     editor.undo()
     assert [shown(editor, "_edits")[key] for key in ("undo_changes", "redo_changes")] == [["a"], ["out"]]
+
+
+def test_train_after_a_stop_that_still_waits_for_its_step_starts_a_new_run(editor, page):
+    with in_a_step(editor):
+        page.send("stop")
+        train = page.send("train", epochs=2)
+    assert until(train)["error"] is None
+    editor.wait()
+    assert len(editor.history["loss"]) >= 2

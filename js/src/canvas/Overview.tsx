@@ -65,7 +65,14 @@ export function Minimap({ layout, painter, camera }: { layout: Layout; painter: 
     });
   };
   return (
-    <div className="regraft-minimap" role="img" aria-label="Minimap" onPointerDown={go} onPointerMove={go} onDragStart={(event) => event.preventDefault()}>
+    <div
+      className="regraft-minimap"
+      role="img"
+      aria-label="Minimap"
+      onPointerDown={go}
+      onPointerMove={go}
+      onDragStart={(event) => event.preventDefault()}
+    >
       <svg
         viewBox={`${bounds.x} ${bounds.y} ${bounds.width} ${bounds.height}`}
         preserveAspectRatio="none"

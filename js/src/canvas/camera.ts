@@ -30,9 +30,9 @@ const USUAL = 0.72;
 const LEAST_READABLE = 0.5;
 /** Rather than lose sight of a part of it after an edit, the view zooms out a little further. */
 const LEAST_AFTER_EDIT = 0.42;
-/** Below these, a layer's text is set larger and shorter, and then its shape loses the batch axis. */
-const [BRIEF, BRIEFEST] = [0.88, 0.68];
-/** Of brief text: the size on the screen, and the largest in the graph that leaves room for two lines. */
+/** Below the first, a layer has two lines of text and not three. Below the second, its shape loses the batch axis. */
+const [BRIEF, BRIEFEST] = [0.78, 0.68];
+/** Of a layer's text: the size on the screen, and the largest in the graph that leaves room for two lines. */
 const [TEXT_PIXELS, LARGEST_TEXT] = [11, 24];
 /** Below this a weight's picture has fewer pixels than rows, which are then blended so that none is left out. */
 const LEAST_SHARP = 32 / 42;
@@ -49,7 +49,7 @@ const acrossOf = ({ direction }: Layout) => (direction === "down" ? "width" : "h
 function setDetail({ dataset, style }: HTMLElement, k: number, natural: number) {
   const detail = k >= BRIEF * natural ? "full" : k >= BRIEFEST * natural ? "brief" : "briefest";
   Object.assign(dataset, { detail, sharp: k * devicePixelRatio >= LEAST_SHARP });
-  style.setProperty("--rg-brief", `${Math.min(LARGEST_TEXT, Math.ceil((TEXT_PIXELS * natural) / k))}px`);
+  style.setProperty("--rg-readable", `${Math.min(LARGEST_TEXT, Math.ceil((2 * TEXT_PIXELS * natural) / k) / 2)}px`);
 }
 
 export type CameraControls = ReturnType<typeof useCamera>["controls"];
@@ -184,7 +184,11 @@ export function useCamera(
       now.current.natural = Number.parseFloat(getComputedStyle(pane.current).fontSize) / 13;
     const whole = fittingZoom(layout.bounds, size);
     const turned = before.layout.direction !== layout.direction;
-    if (!before.size || turned || (before.size !== size && ((whole >= LEAST_READABLE && !before.panned) || !before.moved)))
+    if (
+      !before.size ||
+      turned ||
+      (before.size !== size && ((whole >= LEAST_READABLE && !before.panned) || !before.moved))
+    )
       return controls.start();
     if (before.size !== size) controls.set(centredOn(centreOf(seen), size, before.camera.k));
     if (before.layout === layout) return;
