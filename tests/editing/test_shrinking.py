@@ -100,6 +100,19 @@ def test_shrinking_keeps_what_was_learned_and_trains_on(trained, digits):
     assert editor.fit(verbose=0)["val_accuracy"][-1] > before - 0.02
 
 
+def test_cheap_widths_are_not_cut_to_nothing_to_come_closer_to_the_budget(digits):
+    costly = then(layers.Conv2D(8, 5, padding="same", activation="relu"), layers.MaxPooling2D(4), layers.Flatten())
+    model = classifier(then(costly, layers.Dense(16, "relu", name="cheap")), (8, 8, 1))
+    model.optimizer.learning_rate = 0.02
+    model.fit(*digits[0], batch_size=128, epochs=8, verbose=0)
+    editor = Editor(model, digits[0], seed=0)
+    for share in (0.48, 0.6):
+        report = editor.shrink(flops=share)
+        assert report.flops_after <= share * report.flops_before
+        assert widths(editor)["cheap"] > 4
+        editor.undo()
+
+
 def test_the_cut_falls_where_units_are_worth_least(trained, digits):
     editor = Editor(trained, digits[0], seed=0)
     editor.update("hidden_2", units=400)  # Nothing reads the new units.

@@ -11,6 +11,7 @@ from regraft.editing.width_costs import Sizes, WidthCosts
 from regraft.repair.width_errors import Width
 
 _MOST_TRADED, _MOST_STEPS_BACK = 16, 4
+_CLEARLY_MORE = 1.2
 
 
 def shared_cut(
@@ -22,6 +23,7 @@ def shared_cut(
 ) -> tuple[Sizes, float]:
     """Sizes that save at least `saving` and, if the steps allow it, at most `slack` more, with what they save.
 
+    They save more than that where it also loses clearly less.
     `allowed` has each width's sizes from the present one down. With no `errors`, all lose the same share.
     """
     search = _Search(allowed, errors, costs)
@@ -30,7 +32,11 @@ def shared_cut(
         search.cut(saving, np.inf)
     if search.saved > saving + slack:
         search.trade(saving, saving + slack)
-    return search.sizes, search.saved
+    # To come that close, cheap widths may have been cut to nothing in place of one coarse step.
+    coarse = _Search(allowed, errors, costs)
+    coarse.cut(saving, np.inf)
+    best = coarse if errors and search.error() > _CLEARLY_MORE * coarse.error() else search
+    return best.sizes, best.saved
 
 
 class _Search:
@@ -65,15 +71,15 @@ class _Search:
 
     def trade(self, least: float, most: float) -> None:
         """Where the steps are coarse: gives one width a few steps back, and takes from another what is then lacking."""
-        start, best = dict(self._steps), (self.saved, self._error(), dict(self._steps))
+        start, best = dict(self._steps), (self.saved, self.error(), dict(self._steps))
         cut = sorted(self._widths, key=lambda width: -self._steps[width])[:_MOST_TRADED]
         for given, taken, count in itertools.product(cut, cut, range(1, _MOST_STEPS_BACK + 1)):
             if count <= start[given]:
                 self._move(given, start[given] - count)
                 while self.saved < least and self._price(taken) < np.inf:
                     self._move(taken, self._steps[taken] + 1)
-                if self.saved >= least and (max(self.saved, most), self._error()) < (max(best[0], most), best[1]):
-                    best = self.saved, self._error(), dict(self._steps)
+                if self.saved >= least and (max(self.saved, most), self.error()) < (max(best[0], most), best[1]):
+                    best = self.saved, self.error(), dict(self._steps)
                 self._move(given, start[given])
                 self._move(taken, start[taken])
         for width, step in best[2].items():
@@ -95,7 +101,7 @@ class _Search:
         self.saved -= self._costs.change(self.sizes, width, size)
         self._steps[width], self.sizes[width] = step, size
 
-    def _error(self) -> float:
+    def error(self) -> float:
         return float(sum(self._errors[width][step] for width, step in self._steps.items()))
 
 
