@@ -159,7 +159,7 @@ def lessons_in(folder):
 
 def test_the_demo_brings_the_lessons_and_overwrites_none(demo):
     folder, shipped = demo().parent, lessons_in(ROOT / "notebooks")
-    assert lessons_in(folder) == shipped and len(shipped) == 7
+    assert lessons_in(folder) == shipped and len(shipped) == 9
     changed, deleted = sorted(shipped)[:2]
     Path("lessons", changed).write_bytes(b"mine")
     Path("lessons", deleted).unlink()

@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import textwrap
 import time
 import uuid
 
@@ -10,7 +11,7 @@ import keras
 import nbformat
 import pytest
 from jupyter_core.utils import run_sync
-from lesson_steps import CLAIMS, MOUSE, train
+from lesson_steps import CLAIMS, MOUSE, SOLUTIONS, train
 from nbclient import NotebookClient
 from numpy.testing import assert_allclose
 from project import ROOT
@@ -19,8 +20,10 @@ LESSONS = {path.stem: path for path in sorted((ROOT / "notebooks" / "lessons").g
 WITH_OWN_LOOP = "6_two_headed_agent"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
+# The first import of Matplotlib on a machine may say that it is looking for fonts.
 NOTE_CONNECTIONS = """
 import sys
+import matplotlib.font_manager
 sys.connections = []
 sys.addaudithook(lambda event, _, note=sys.connections.append: event == "socket.connect" and note(event))
 """
@@ -44,7 +47,7 @@ class Kernel:
     def play(self, cell):
         outputs = self.run(cell.source)
         self.printed = "".join(output.get("text", "") for output in outputs)
-        assert not re.search(r"Warning:|WARNING:tensorflow", self.printed), self.printed
+        assert [output.text for output in outputs if output.get("name") == "stderr"] == []
         if cell.id.endswith("-graph"):
             self.widget, self.editor = outputs[-1].data[WIDGET]["model_id"], cell.source.splitlines()[-1]
 
@@ -65,6 +68,9 @@ class Kernel:
 
     def press_and_wait(self, request):
         assert self.press(request) is None
+        while task := self.shown("_task"):
+            assert task["error"] is None
+            time.sleep(0.1)
         self.run(f"{self.editor}.wait()")
         if request["type"] == "control":
             while (control := self.shown("_control"))["state"] != "idle":
@@ -87,7 +93,9 @@ class Kernel:
 def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lessons")
     client = NotebookClient(nbformat.v4.new_notebook(), kernel_name="python3", store_widget_state=False)
-    with client.setup_kernel(cwd=str(folder), env={**os.environ, "IPYTHONDIR": str(folder / "ipython")}):
+    # As a reader's kernel: under pytest, one does not pass on what TensorFlow's C++ writes.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("TF_", "PYTEST_"))}
+    with client.setup_kernel(cwd=str(folder), env={**env, "IPYTHONDIR": str(folder / "ipython")}):
         kernel = Kernel(client)
         kernel.run(NOTE_CONNECTIONS)
         yield kernel
@@ -102,7 +110,9 @@ def test_a_lesson_asks_has_steps_that_start_with_a_rewind_and_ends_with_exercise
     notebook, code, text = nbformat.read(LESSONS[lesson], 4), cells_of(lesson, "code"), cells_of(lesson, "markdown")
     nbformat.validate(notebook)
     assert re.match(r"# .*\?\n", notebook.cells[0].source)
-    assert notebook.cells[-1].source.startswith("## Exercises")
+    assert text["exercises"].source.startswith("## Exercises")
+    assert re.search(r'editor\.export\("\w+\.html"\)', notebook.cells[-1].source)
+    assert 0 < code["data"].source.index('TF_CPP_MIN_LOG_LEVEL="3"') < code["data"].source.index("import keras")
     assert [cell.id for cell in code.values() if cell.outputs or cell.execution_count] == []
 
     words = "\n".join(cell.source for cell in text.values())
@@ -116,7 +126,9 @@ def test_a_lesson_asks_has_steps_that_start_with_a_rewind_and_ends_with_exercise
 
     assert {*steps} <= CLAIMS[lesson].keys() <= code.keys()
     assert [claim for claims in CLAIMS[lesson].values() for claim in claims if claim not in words] == []
-    assert [cell.id for cell in code.values() if re.search(r"\._|from regraft|import regraft\.", cell.source)] == []
+    assert [
+        cell.id for cell in code.values() if re.search(r"\._(?!_)|from regraft|import regraft\.", cell.source)
+    ] == []
 
 
 def test_the_quickstart_and_the_manual_name_every_lesson():
@@ -126,9 +138,30 @@ def test_the_quickstart_and_the_manual_name_every_lesson():
     assert re.findall(r"^\| `(\w+)\.ipynb`", manual, re.MULTILINE) == list(LESSONS)
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_each_cell_shows_what_the_text_claims_and_does_so_again_after_the_mouse_has_done_the_same(kernel, lesson):
+def test_the_check_of_an_exercise_says_by_how_much_each_condition_is_missed(lesson, capsys):
+    names = {}
+    exec(cells_of(lesson, "code")["goal"].source.partition("\n\n\n")[0], names)
+    names["check"](("A", 0.925, "at least", 0.95), ("B", 3466, "at most", 2000), ("C", 9, "at least", 9))
+    names["check"](("A", float("nan"), "at least", 0.95))
+    names["check"](("A", 0.95, "at least", 0.95), ("B", 2000, "at most", 2000))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:4] == [
+        "A: 92.5%, and the goal is at least 95.0%. Missed by 2.5 points.",
+        "B: 3,466, and the goal is at most 2,000. Missed by 1,466.",
+        "C: 9, and the goal is at least 9. Met.",
+        "Not yet: 2 of 3 missed.",
+    ]
+    assert (lines[5], lines[-1]) == ("Not yet: 1 of 1 missed.", "Solved.")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("twice", [False, pytest.param(True, marks=pytest.mark.thorough)], ids=["once", "twice"])
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_each_cell_shows_what_the_text_claims_and_does_as_the_mouse_and_the_exercise_can_be_solved(
+    kernel, lesson, twice
+):
+    """With `twice`, each cell also runs before the mouse, which then leaves the editor training."""
     if lesson == WITH_OWN_LOOP and keras.backend.backend() != "tensorflow":
         pytest.skip("It chooses TensorFlow, which takes a kernel of its own.")
     kernel.run("%reset -f")
@@ -139,17 +172,28 @@ def test_each_cell_shows_what_the_text_claims_and_does_so_again_after_the_mouse_
         assert kernel.false_claims(CLAIMS[lesson].get(name, {})) == [], kernel.printed
 
     for name, cell in cells.items():
-        play_and_check(name)
+        weights = []
+        if twice:
+            play_and_check(name)
         if name not in MOUSE[lesson]:
             play_and_check(name)
             continue
-        by_cell = kernel.weights()
-        kernel.play(cells[f"{name}-graph"])
+        if twice:
+            weights.append(kernel.weights())
+            kernel.play(cells[f"{name}-graph"])
         for request in MOUSE[lesson][name]:
             kernel.press_and_wait(request)
         if not (lesson == WITH_OWN_LOOP and "train(" in cell.source):  # No button runs that loop.
-            assert_allclose(kernel.weights(), by_cell, rtol=1e-4, err_msg=name)
-        kernel.leave_training()
+            weights.append(kernel.weights())
+        if twice:
+            kernel.leave_training()
         play_and_check(name)
-        assert_allclose(kernel.weights(), by_cell, rtol=1e-4, err_msg=name)
+        for each in weights:
+            assert_allclose(each, kernel.weights(), rtol=1e-4, err_msg=name)
+
+    assert kernel.printed.splitlines()[-1].startswith("Not yet"), kernel.printed
+    kernel.run(textwrap.dedent(SOLUTIONS[lesson]))
+    kernel.run("editor.data = editor.validation_data = None")  # The check has the lesson's own.
+    kernel.play(cells["goal"])
+    assert kernel.printed.splitlines()[-1] == "Solved.", kernel.printed
     assert kernel.value("__import__('sys').connections") == []

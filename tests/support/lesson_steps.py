@@ -1,4 +1,4 @@
-"""What the lessons claim, and what they have the reader do in the graph. Both go by notebook and cell id."""
+"""What the lessons claim and what the reader does in the graph, by notebook and cell id, and their solutions."""
 
 # The words of a claim, and what must be true in the kernel right after that cell.
 CLAIMS = {
@@ -193,6 +193,69 @@ CLAIMS = {
             "copies none, at any size": "[copied for _, copied in edits] == [0, 0, 0]",
         },
     },
+    "8_inside_a_transformer": {
+        "write": {
+            "At first it writes nonsense": "untrained['letters'] < 0.2 and 'fox' not in untrained['written']",
+            "most letters are right, but most animals are wrong": "early['letters'] > 0.5 > early['animals']",
+            "it writes real words": (
+                "{*trained['written'].replace('.', '').split()[:-1]} <= {*text.replace('.', '').split()}"
+                " and len(trained['written'].split()) > 4"
+            ),
+            "names the right animal at least nine times in ten": "trained['animals'] >= 0.9",
+        },
+        "look": {
+            "Every map is empty above its diagonal": "all(np.triu(each, 1).max() < 1e-6 for each in maps.values())",
+            "some head looks mostly at the last few letters": (
+                "maps['block_1'][:, :, -1, -4:].sum(axis=-1).mean(axis=0).max() > 0.5"
+            ),
+            "some head gives more than half of its attention to the animal": (
+                "on_animal['block_2'].max() > 0.5 and {text_val[end - 9 : end - 6] for end in ENDS} == {*ANIMALS}"
+            ),
+        },
+        "heads": {
+            "loses only a few points of the letters": "five_heads['letters'] > trained['letters'] - 0.05",
+            "loses more than ten points, and most animals are wrong": (
+                "two_heads['letters'] < trained['letters'] - 0.1 and two_heads['animals'] < 0.5"
+            ),
+        },
+        "blocks": {
+            "about four letters in five are still right, but most animals are wrong": (
+                "0.75 < one_block['letters'] < 0.87 and one_block['animals'] < 0.5"
+            ),
+            "fewer than half of the letters right": "no_block['letters'] < 0.5",
+            "goes round in a circle": "no_block['written'][-6:] in no_block['written'][:-1]",
+        },
+    },
+    "9_half_the_size": {
+        "data": {"only 100 of those pictures": "len(editor.data[1]) == 100", "397 *validation*": "len(y_val) == 397"},
+        "profile": {
+            "more than half of the parameters, and under a twentieth of the FLOPs": (
+                "profile.rows['hidden_2']['params'] > model.count_params() / 2"
+                " and profile.rows['hidden_2']['flops'] < sum(row['flops'] for row in profile.rows.values()) / 20"
+            ),
+            "about nine tenths of the FLOPs, with under a third of the parameters": (
+                "round(profile.rows['conv_2']['flops'] / sum(row['flops'] for row in profile.rows.values()), 1) == 0.9"
+                " and profile.rows['conv_2']['params'] < model.count_params() / 3"
+            ),
+        },
+        "half": {
+            "Half of the FLOPs are gone": "0.4 < report.flops_after / report.flops_before <= 0.5",
+            "it has lost two points at most": "full > 0.92 and half >= full - 0.02",
+            "little better than guessing": "plain < 0.35",
+        },
+        "teacher": {
+            "The deep cut costs several points or more": "trained.metrics['accuracy'][0] < full - 0.03",
+            "the teacher wins some of them back": "accuracy(editor) > trained.metrics['accuracy'][0] + 0.01",
+            "has its 100 pictures by heart": "alone.history['accuracy'][-1] > 0.98",
+            "a clearly higher validation loss than the taught one": (
+                "alone.history['val_loss'][-1] > 1.1 * editor.history['val_loss'][-1]"
+            ),
+        },
+        "scratch": {
+            "more than twenty points behind the shrunk one": "accuracy(control) < accuracy(editor) - 0.2",
+            "With all 1,400 it does far better": "accuracy(with_all) > accuracy(control) + 0.2",
+        },
+    },
 }
 
 
@@ -226,6 +289,10 @@ def watch(mode, *paths, inside=None):
 
 def off_and_on(edit):
     return [setting("repair", False), edit, ask("undo"), setting("repair", True), edit]
+
+
+def shrink(flops):
+    return ask("shrink", of="flops", fraction=flops, only=None, multiple_of=1, preview=False)
 
 
 GRADIENTS = watch("gradients", "stem", "a1", "a3", "b3", "digit")
@@ -289,4 +356,74 @@ MOUSE = {
         "budget": [on("remove", "big_1"), on("remove", "big_2"), ask("undo"), ask("undo")],
         "trip": [on("remove", "big_2")],
     },
+    "8_inside_a_transformer": {
+        "write": [train(7)],
+        "look": [watch("weights", inside="block_1"), watch("weights", inside="block_2")],
+        "heads": [update("block_2", num_heads=1), update("block_1", num_heads=1)],
+        "blocks": [on("remove", "block_2"), on("remove", "block_1")],
+    },
+    "9_half_the_size": {
+        "profile": [ask("profile")],
+        "half": [shrink(0.5)],
+        "teacher": [shrink(0.1), ask("teacher", name="full"), train(40)],
+        "scratch": [ask("control", epochs=40), ask("compare", names=[None, "full", "half"])],
+    },
+}
+
+# What a student could do to meet the goal of each lesson's last exercise.
+SOLUTIONS = {
+    "1_depth_and_width": """
+        editor.repair = True
+        editor.shrink(params=0.3)
+        editor.learning_rate = 0.005
+        editor.fit(epochs=40, verbose=0)
+    """,
+    "2_surgery": """
+        editor.rewind("trained")
+        editor.remove("hidden_2")
+        editor.update("hidden_1", units=16)
+        editor.fit(epochs=2, verbose=0)
+    """,
+    "3_inside_a_cnn": """
+        editor.rewind("trained")
+        editor.insert(layers.RandomTranslation(0, 0.2, fill_mode="wrap", interpolation="nearest"), after="image")
+        editor.fit(epochs=6, verbose=0)
+    """,
+    "4_skip_connections": """
+        editor.rewind("start")
+        for before, name in [("b3", "c1"), ("c1", "c2"), ("c2", "c3")]:
+            editor.insert(layers.Dense(32, "sigmoid", name=name), after=before)
+        editor.insert(layers.Add(name="add"), before="digit", inputs=["c3", "stem"])
+        editor.fit(epochs=10, verbose=0)
+    """,
+    "5_transfer_learning": """
+        editor.rewind("pretrained")
+        editor.freeze()
+        editor.insert(layers.Dense(2, "softmax", kernel_initializer="zeros", name="parity"), after="head")
+        editor.fit(epochs=30, verbose=0)
+    """,
+    "6_two_headed_agent": """
+        editor.rewind("synced")
+        editor.remove("trunk")
+        editor.learning_rate = 0.03
+        train(editor.fork(), tau=0.1, rounds=15)
+    """,
+    "7_where_weights_live": """
+        editor.rewind("start")
+        editor.freeze("big_1", "big_2", "big_3")
+        editor.learning_rate = 0.01
+        editor.fit(epochs=10, verbose=0)
+    """,
+    "8_inside_a_transformer": """
+        editor.rewind("trained")
+        editor.remove("block_2")
+        editor.update("block_1", units=32)
+        editor.fit(epochs=5, verbose=0)
+    """,
+    "9_half_the_size": """
+        editor.rewind("full")
+        editor.shrink(flops=0.26)
+        editor.shrink(params=min(1, 4000 / editor.model.count_params()))
+        editor.fit(epochs=20, teacher="full", verbose=0)
+    """,
 }

@@ -34,7 +34,7 @@ def case_the_quickstart_runs():
     with pytest.MonkeyPatch.context() as patch:
         internals.instead_of_starting_jupyterlab(patch, opened.append)
         assert main(["demo"]) == 0
-    assert len(list(Path("lessons").iterdir())) == 7
+    assert len(list(Path("lessons").iterdir())) == 9
     with contextlib.redirect_stdout(io.StringIO()):
         for cell in json.loads(opened[0].read_bytes())["cells"]:
             exec("".join(cell["source"]) if cell["cell_type"] == "code" else "", scope)
