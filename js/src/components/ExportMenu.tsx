@@ -81,6 +81,10 @@ export function ExportMenu() {
     // It may have been closed meanwhile, and nobody should take a failure for a success.
     setOpened(true);
   }
+  function cancel() {
+    root.current?.querySelector<HTMLElement>("[type=submit]")?.focus();
+    underWay.current?.abort();
+  }
   function choose(format: FormatView, name: string) {
     if (busy) return;
     setChoice({ format, name });
@@ -153,7 +157,7 @@ export function ExportMenu() {
               {outcome.text}
               <div className="regraft-entry">
                 <progress aria-label="Export" value={outcome.share} style={{ flex: 1 }} />
-                <Button name="Cancel" onPress={() => underWay.current?.abort()} />
+                <Button name="Cancel" onPress={cancel} />
               </div>
             </div>
           )}

@@ -106,7 +106,7 @@ def test_a_small_model_with_no_training_is_drawn_whole(make, tmp_path):
     editor = Editor(make())
     page = exported(editor, tmp_path)
     assert set(re.findall(r'data-layer="([^"]+)"', page)) >= set(editor.layers)
-    assert "no training recorded" in page and not texts(page, "h2")
+    assert "no training recorded" in page and not texts(page, "h2") + texts(page, "summary")
 
 
 class FromFile(layers.Identity):

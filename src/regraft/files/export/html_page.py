@@ -12,7 +12,7 @@ from regraft.state.editor_state import EditorState
 from regraft.state.history import History, Mark
 from regraft.versions.script import script_of
 
-_BOXES_ON_A_SLIDE = 13
+_BOXES_ON_A_SLIDE, _LINES_ON_A_SHEET = 13, 70
 _FOLDER = re.compile(r"""(?<=["'])(?:~?/|[A-Za-z]:[/\\]+)(?:[\w.][^"'\n/\\]*[/\\]+)+""")
 """That of a quoted path, as in a setting of the user's own layer. It may hold the user's name."""
 
@@ -35,7 +35,11 @@ svg { display: block }
 .graph svg { width: 100%; height: auto; max-height: calc(100vh - 8rem) }
 .graph.alone { float: none; width: auto; margin: 0 }
 .graph.alone svg { width: auto; max-width: 100%; height: min(100vh - 10rem, 50rem); margin: auto }
-.curves { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(17rem, 100%), 1fr)); gap: 0.6rem 1.2rem }
+.curves {
+  display: grid;
+  grid-template-columns: repeat(auto-fit, minmax(min(var(--plot, 19rem), 100%), 1fr));
+  gap: 0.6rem 1.2rem;
+}
 .curves figure { max-width: 34rem; break-inside: avoid }
 figcaption { display: flex; flex-wrap: wrap; gap: 0 0.9rem; padding-left: 12%; font-size: 0.9rem }
 figcaption svg { display: inline; width: 1.3rem; margin-right: 0.3rem; vertical-align: middle }
@@ -55,11 +59,12 @@ pre { margin: 0; padding: 0.8rem; border: 1px solid #d8dee4; font-size: 0.85rem;
   .graph { float: none; width: auto; margin: 0 }
 }
 @media print {
-  html { font-size: 9pt }
+  html { font-size: 9pt; --plot: 16rem }
   body { padding: 0 }
   .graph { width: 36%; margin-right: 1rem }
   .graph svg { max-height: 16cm }
   .graph.alone svg { height: 15cm }
+  .curves ~ section { clear: both }
   details:not([open]) { display: none }
 }
 """
@@ -76,7 +81,6 @@ def page_of(state: EditorState) -> str:
     facts = [counted(layers, "layer"), counted(revision.params, "parameter"), *[f"{flops:,} FLOPs"] * bool(flops)]
     facts.append(f"trained for {_epochs(history.reached)}" if history.reached else "no training recorded")
     curves, edits = curve_figures(history), [_report(*each) for each in enumerate(history.marks, 1)]
-    has_steps = any(line.strip() and not line.startswith("#") for line in script.splitlines())
     parts = [
         PAGE_HEAD,
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
@@ -88,7 +92,7 @@ def page_of(state: EditorState) -> str:
         f"<section><h2>Edits</h2>{''.join(edits)}</section>" if edits else "",
         "<footer>",
         f"<details><summary>Every layer</summary>{whole}</details>" if whole != overview else "",
-        f"<h2>Script</h2><pre>{_text(_without_data(script))}</pre>" if has_steps else "",
+        _script(script),
         "</footer>\n</html>\n",
     ]
     return "\n".join(filter(None, parts))
@@ -105,6 +109,14 @@ def _later_edits(history: History) -> str:
     later = sum(mark.at >= history.epochs and bool(mark.report) for mark in history.marks)
     remark = f"The values are those of epoch {history.epochs}. {counted(later, 'edit')} came after it."
     return f'<p class="remark">{remark}</p>' if later and history.epochs else ""
+
+
+def _script(script: str) -> str:
+    if not ast.parse(script).body:
+        return ""
+    text = _text(_without_data(script))
+    is_short = text.count("\n") <= _LINES_ON_A_SHEET
+    return f"<details{' open' * is_short}><summary>Script</summary><pre>{text}</pre></details>"
 
 
 def _without_data(script: str) -> str:
