@@ -235,7 +235,8 @@ CUT_OFF = """(root) => {
         const isText = !each.matches("input, textarea, select, .regraft-pane, .regraft-lines > small");
         const { overflowX, overflowY } = getComputedStyle(each);
         const clips = overflowX === "hidden" && each.scrollWidth > each.clientWidth + 1;
-        if (isText && (clips || (overflowY === "hidden" && each.scrollHeight > each.clientHeight + 3))) found.push(each);
+        const clipsLines = overflowY === "hidden" && each.scrollHeight > each.clientHeight + 3;
+        if (isText && (clips || clipsLines)) found.push(each);
     }
     return [...new Set(found)].map((each) => each.outerHTML.slice(0, 160));
 }"""
