@@ -14,7 +14,7 @@ from peers import BATCH, Edit, data_for, editor_of, mlp, stock_rebuild
 from timing import MIB, Targets, resident
 
 from regraft.weights.array_files import is_in_file
-from regraft.widget.editor_widget import open_widgets
+from regraft.widget.jupyter_internals import open_widgets
 
 BUDGET, STEPS, EVERY = 4 * MIB, 3, 12
 # Memory rises and falls, since the editor collects garbage after every 24th or 48th edit. So these are multiples.

@@ -13,6 +13,16 @@ import { App } from "./components/App";
 import { Connection } from "./kernel/connection";
 import { KernelContext } from "./kernel/hooks";
 import { type Model, statusOf } from "./kernel/host";
+import { keepScript } from "./kernel/keptScripts";
+import { mendOutputs, reportIfLeft } from "./kernel/outputs";
+
+/** Once for each widget, whether or not it gets a view. */
+function initialize({ model }: { model: Model }) {
+  const stops = [mendOutputs(model), keepScript(model)];
+  return () => {
+    for (const stop of stops) stop();
+  };
+}
 
 function render({ model, el }: { model: Model; el: HTMLElement }) {
   const [root, connection] = [createRoot(el), new Connection(model)];
@@ -31,7 +41,8 @@ function render({ model, el }: { model: Model; el: HTMLElement }) {
   return () => {
     root.unmount();
     stop();
+    reportIfLeft(model, () => connection.ask({ type: "left" }));
   };
 }
 
-export default { render };
+export default { initialize, render };

@@ -1,13 +1,15 @@
 """What the page shows while the kernel is busy, out of reach or gone, and when messages are lost."""
 
 import random
+import re
 import secrets
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 from editors import LIKE_COLAB, POINTS, POINTS_LAYERS, SETUP, WITHOUT_SECOND, prepared_notebook_in, show
-from lab import new_page, until
+from lab import jupyterlab, new_page, open_notebook, until
 from playwright.sync_api import expect
 
 SESSION = "window.jupyterapp.shell.currentWidget.sessionContext"
@@ -33,6 +35,27 @@ WIRE = """{
         }
     };
 }"""
+# An output looks for its widget for two seconds, by this clock. With `sessionStorage.late`, the widgets' states are
+# asked for once it is looking, and its time runs out just as they arrive, as happens by chance on a busy machine.
+LATE_STATES = """if (sessionStorage.late) {
+    const [now, textOf] = [Date.now, (data) => (typeof data === "string" ? data : new TextDecoder().decode(data))];
+    let [haveArrived, turn] = [false, Promise.resolve()];
+    Date.now = () => (!haveArrived && new Error().stack.includes("get_model") ? 0 : now());
+    const looking = async () => {
+        while (!document.body.textContent.includes("Loading widget")) await new Promise((go) => setTimeout(go, 50));
+    };
+    window.WebSocket = class extends WebSocket {
+        constructor(...all) {
+            super(...all);
+            this.addEventListener("message", ({ data }) => (haveArrived ||= textOf(data).includes('"_esm"')));
+        }
+        send(data) {
+            if (!haveArrived && textOf(data).includes("jupyter.widget.control")) turn = turn.then(looking);
+            turn = turn.then(() => super.send(data));
+        }
+    };
+}"""
+QUICKSTART = Path(__file__).parents[2] / "notebooks" / "quickstart.ipynb"
 # Keeps in `timers` those that the widget's bundle, which runs from a blob, has set and that may still fire.
 WATCH_TIMERS = """() => {
     window.timers = new Set();
@@ -51,7 +74,7 @@ WATCH_TIMERS = """() => {
 @pytest.fixture(scope="module")
 def notebook(lab, browser):
     with new_page(browser) as page:
-        page.add_init_script(WIRE)
+        page.add_init_script(WIRE + LATE_STATES)
         yield prepared_notebook_in(page, lab, "lab/tree")
 
 
@@ -82,6 +105,16 @@ def long_cell(notebook, lab, first=""):
         yield
     finally:
         gate.touch()
+
+
+def save(notebook):
+    notebook.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+
+
+def reload(notebook, late=False):
+    notebook.page.evaluate("late => { sessionStorage.late = late ? 'yes' : '' }", late)
+    notebook.page.reload()
+    notebook.page.locator(".jp-Cell").first.wait_for(timeout=120_000)
 
 
 def waiting_in(view):
@@ -339,7 +372,7 @@ def test_an_answer_that_is_lost_with_the_connection_comes_again(notebook, lab, v
     expect(view.root.get_by_role("alert")).to_have_count(0)
 
 
-def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, view):
+def test_two_views_agree_and_come_back_after_a_reload_during_training_however_late_their_state(notebook, view):
     notebook.run_cell(1, "editor")
     other = notebook.view(1)
     other.layer("second").click()
@@ -347,8 +380,8 @@ def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, 
     notebook.page.keyboard.press("Delete")
     view.expect_layers(*WITHOUT_SECOND)
     other.train_without_end()
-    notebook.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
-    notebook.page.reload()
+    save(notebook)
+    reload(notebook, late=True)
     for each in (view, other):
         each.expect_layers(*WITHOUT_SECOND)
         each.expect_state("training")
@@ -358,6 +391,57 @@ def test_two_views_agree_and_come_back_after_a_reload_during_training(notebook, 
     view.button("Undo").click()
     other.expect_layers(*POINTS_LAYERS)
     assert other.epochs() == notebook.value("len(editor.history['loss'])")
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(1800)
+def test_the_training_quickstart_comes_back_from_twenty_reloads_and_stops(browser, tmp_path):
+    with jupyterlab(tmp_path, subshells="perCommTarget") as lab, open_notebook(lab, browser, QUICKSTART) as notebook:
+        notebook.page.add_init_script(LATE_STATES)
+        notebook.run_cell(1)
+        notebook.run_cell(next(place for place, code in enumerate(notebook.sources()) if "regraft.Editor(" in code))
+        view = notebook.view()
+        expect(view.root).to_be_attached(timeout=120_000)
+        for number in range(20):
+            view.field("Epochs").fill("500")
+            view.button("Train").click()
+            view.expect_more_epochs()
+            save(notebook)
+            reload(notebook, late=number % 2 == 1)
+            view.expect_state("training")
+            view.button("Stop").click()
+            view.expect_state("idle")
+            assert view.epochs() == notebook.value("editor.wait() or len(editor.history['loss'])")
+            expect(notebook.page.locator(".regraft")).to_have_count(1)
+
+
+def test_a_replaced_editor_says_so_and_ends_with_its_last_view_and_a_reload_shows_the_new_one(notebook, view):
+    is_training = "any(thread.name == 'regraft' for thread in threading.enumerate())"
+    notebook.run_cell(1, "ipywidgets.VBox([editor.widget])")
+    view.delete("second")
+    notebook.view(1).expect_layers(*WITHOUT_SECOND)
+    view.train_without_end()
+    save(notebook)
+    notebook.run_cell(0)
+    view.expect_layers(*POINTS_LAYERS)
+    old = notebook.view(1)
+    expect(old.root.get_by_text('has been replaced: in Python, "editor" no longer means this one')).to_be_visible()
+    expect(view.root.get_by_text("has been replaced")).to_have_count(0)
+    old.expect_more_epochs()
+    view.keep_picture("replaced")
+    notebook.command("notebook:clear-all-cell-outputs")
+    notebook.until(f"not {is_training}")
+
+    reload(notebook)
+    expect(notebook.page.get_by_text("The editor that was saved here has been replaced")).to_be_visible()
+    expect(notebook.page.get_by_text("This editor was replaced, and has been closed.")).to_be_visible()
+    view.expect_layers(*POINTS_LAYERS)
+    view.delete("first")
+    notebook.until("editor.layers == ['point', 'second', 'out']")
+    view.open("Code")
+    view.field("Whose edits").select_option(index=1)
+    expect(view.field("Script")).to_have_value(re.compile(r'editor.remove\("second"\)'))
+    view.keep_picture("replaced and reloaded")
 
 
 def test_a_closed_editor_leaves_no_timers(notebook, view):
@@ -389,6 +473,9 @@ def shut_down(notebook, _kernel):
 @pytest.mark.parametrize("end", [restart, kill, shut_down])
 def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, view, end):
     kernel = psutil.Process(notebook.value("__import__('os').getpid()"))
+    view.layer("first").click()
+    view.type("units", 13)
+    notebook.until("editor.model.get_layer('first').units == 13")
     # Jupyter interrupts a kernel before it ends it, and the edit would slip in between.
     with long_cell(notebook, lab, "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"):
         view.delete("second")
@@ -408,4 +495,37 @@ def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, vi
     expect(view.button("Export")).to_be_disabled()
     expect(waiting_in(view)).to_have_count(0)
     view.expect_layers(*POINTS_LAYERS)
+    view.button("Show script").click()
+    expect(view.field("Script")).to_have_value(re.compile(r'\neditor.update\("first", units=13\)\n$'))
     view.keep_picture(end.__name__)
+
+
+def test_the_mouse_edits_outlive_kernel_and_page_and_hold_nothing_of_the_rows(notebook, view):
+    page = notebook.page
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    view.button("Dismiss").last.click()  # What the kernels before this one left.
+    notebook.run("editor.data = (np.full_like(x, 0.40625), y)\neditor.validation_data = editor.data")
+    view.train(1, 1)
+    view.delete("second")
+    view.expect_layers(*WITHOUT_SECOND)
+    script = notebook.value("editor.script()")
+    page.wait_for_function("Object.values(localStorage).some(text => text.includes('fit') && text.includes('remove'))")
+    assert "40625" not in page.evaluate("JSON.stringify(localStorage)")
+    restart(notebook, None)
+    view.expect_kernel("gone")
+    with page.expect_download() as download:
+        view.button("Download script").click()
+    assert (download.value.suggested_filename, download.value.path().read_text()) == ("edits.py", script)
+
+    save(notebook)
+    reload(notebook)
+    notebook.wait_for_kernel()
+    notebook.run(SETUP)
+    notebook.run_cell(0)
+    expect(view.root.get_by_text('Kept from an earlier kernel: 1 edit of "sequential')).to_be_visible(timeout=120_000)
+    view.button("Copy script").click()
+    expect(view.root.get_by_text("Copied.")).to_be_visible()
+    view.keep_picture("offered by the next editor")
+    notebook.run("given_data = given_validation_data = x, y\n" + page.evaluate("navigator.clipboard.readText()"))
+    view.expect_layers(*WITHOUT_SECOND)
+    assert view.epochs() == 1

@@ -59,16 +59,22 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(SECONDS_TO_HANG)
 
-    def start(self, code, value="None"):
-        return self.client.execute(code, user_expressions={"value": f"repr(({value}))"}, stop_on_error=False)
+    def start(self, code, value="None", cell=None):
+        expressions = {"value": f"repr(({value}))"}
+        content = {"code": code, "silent": False, "user_expressions": expressions, "stop_on_error": False}
+        return self.send("execute_request", content, {"cellId": cell} if cell else {})
+
+    def send(self, kind, content, metadata=None):
+        self.client.shell_channel.send(message := self.client.session.msg(kind, content, metadata=metadata))
+        return message["msg_id"]
 
     def reply_to(self, cell):
         while (reply := self.client.get_shell_msg(timeout=SECONDS_TO_HANG))["parent_header"]["msg_id"] != cell:
             pass
         return reply["content"]
 
-    def run(self, code, value="None"):
-        reply = self.reply_to(self.start(code, value))
+    def run(self, code, value="None", cell=None):
+        reply = self.reply_to(self.start(code, value, cell))
         result = reply["user_expressions"]["value"] if reply["status"] == "ok" else reply
         assert result["status"] == "ok", "\n".join(result["traceback"])
         return ast.literal_eval(ast.literal_eval(result["data"]["text/plain"]))
@@ -87,7 +93,7 @@ class Kernel:
         assert self.reply_to(cell)["ename"] == "KeyboardInterrupt"
 
     def tell(self, comm, **data):
-        self.client.shell_channel.send(self.client.session.msg("comm_msg", {"comm_id": comm, "data": data}))
+        return self.send("comm_msg", {"comm_id": comm, "data": data})
 
     def ask(self, comm, kind, **fields):
         self.tell(comm, method="custom", content={"id": (id := os.urandom(4).hex()), "type": kind, **fields})
@@ -120,17 +126,90 @@ def kernel(shared_kernel):
         shared_kernel.run("editor.close()")
 
 
-def test_running_the_cell_fifty_times_leaves_no_thread_and_closing_frees_every_editor(kernel):
-    kernel.run("threads, widgets, made = set(threading.enumerate()), open_widgets(), []")
-    for number in range(50):
-        trains = "editor.fit(background=True); editor.wait()" * (number % 10 == 0)
-        kernel.run(f"editor = new_editor()\nmade.append(weakref.ref(editor))\ndisplay(editor)\n{trains}")
-    assert kernel.run("", "len(open_widgets() - widgets)") >= 50
-    assert kernel.run("", "[thread.name for thread in set(threading.enumerate()) - threads]") == []
-    kernel.run("held = [weakref.ref(each.value) for old in made for each in old().model.weights]")
-    kernel.run("for old in made: old().close()")
-    assert kernel.run("", "len(held), sum(each() is not None for each in held)") == (200, 0)
-    assert kernel.run("", "open_widgets() <= widgets")
+MAKE = "editor = new_editor()\nmade.append(weakref.ref(editor))\neditor"
+TRAIN = "made[-1]().fit(epochs=10**6, background=True);"
+ARE_OPEN = "[each() is not None and 'closed' not in repr(each()) for each in made]"
+
+
+@pytest.mark.parametrize("cell", [None, "cell"], ids=["by its code", "by its id"])
+def test_running_the_cell_again_and_again_leaves_one_editors_weights_threads_and_comms(kernel, cell):
+    kernel.run("threads, widgets, made, held = set(threading.enumerate()), open_widgets(), [], []")
+    for _ in range(4):
+        kernel.run(MAKE, cell=cell)
+        kernel.run(f"held += [weakref.ref(each.value) for each in editor.model.weights]\n{TRAIN}")
+    assert kernel.run("", ARE_OPEN) == [False, False, False, True]
+    assert kernel.run("", "[each() is not None for each in held]") == [False] * 12 + [True] * 4
+    assert kernel.run("editor.stop()", "[thread.name for thread in set(threading.enumerate()) - threads]") == []
+    assert kernel.run("", "open_widgets() - widgets == {editor.widget.model_id, editor.widget.layout.model_id}")
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "kept = editor",
+        "kept = [{'mine': editor}]",
+        "kept = (lambda own: lambda: own)(editor)",
+        "kept = editor.preview",
+        "kept = editor.widget",
+        "kept = ipywidgets.VBox([editor.widget])",
+        "np.kept = editor",
+        "kept = ipywidgets.FloatSlider(); traitlets.link((editor, 'learning_rate'), (kept, 'value'))",
+    ],
+)
+def test_a_replaced_editor_trains_on_for_as_long_as_the_users_code_can_reach_it(kernel, holder):
+    kernel.run("import ipywidgets, traitlets\nmade = []")
+    kernel.run(MAKE, cell="cell")
+    kernel.run(f"{holder}\n{TRAIN}")
+    kernel.run(MAKE, cell="cell")
+    assert kernel.run("train_on(made[0]())", ARE_OPEN) == [True, True]
+    assert kernel.run("kept = np.kept = None", ARE_OPEN) == [False, True]
+
+
+def test_an_editor_with_no_name_lives_until_the_last_cell_that_shows_it_runs_again(kernel):
+    nameless = "(lambda new: made.append(weakref.ref(new)) or new)(new_editor())"
+    kernel.run("made = []")
+    kernel.run(nameless, cell="first")
+    kernel.run("display(made[0]())", cell="second")
+    kernel.run(nameless, cell="third")
+    assert kernel.run(nameless, ARE_OPEN, cell="first") == [True, True, True]
+    assert kernel.run("", "[each().widget._lost_name for each in made]") == [None] * 3
+    assert kernel.run("1", ARE_OPEN, cell="second") == [False, True, True]
+    kernel.run("for each in made[1:]: each().close()")
+
+
+def test_a_replaced_editor_closes_in_spite_of_the_last_error_and_before_the_cell_goes_on(kernel):
+    kernel.run("made = []")
+    kernel.run(MAKE, cell="cell")
+    assert kernel.reply_to(kernel.start("editor.remove('nothing')"))["ename"] == "EditError"
+    assert kernel.run(f"editor = new_editor()\ndisplay(editor)\nthen = {ARE_OPEN}", "then", cell="cell") == [False]
+
+
+def test_an_editor_that_was_never_shown_stops_training_when_its_name_goes(kernel):
+    kernel.run("before = set(threading.enumerate())\neditor.fit(epochs=10**6, background=True);")
+    kernel.run("(thread,) = (each for each in set(threading.enumerate()) - before if each.name == 'regraft')")
+    assert not kernel.run("editor = new_editor()\nthread.join(60)", "thread.is_alive()")
+
+
+def test_a_box_with_a_closed_editor_can_still_be_restored(kernel):
+    kernel.run("import ipywidgets\nbox = ipywidgets.VBox([editor.widget])\neditor.close()")
+    assert kernel.run("", "len(box.get_state()['children'])") == 1
+
+
+def test_the_first_update_after_a_request_for_the_state_is_whole_though_training_sends_too(kernel):
+    comm = kernel.run(
+        "display(editor)\n"
+        "handle = editor.widget._handle_msg\n"
+        "editor.widget.comm.on_msg(lambda message: (time.sleep(1), handle(message)))\n"
+        "editor.fit(epochs=10**6, background=True)\n"
+        "train_on(editor)",
+        "editor.widget.model_id",
+    )
+    request = kernel.tell(comm, method="request_state")
+    while True:
+        message = kernel.client.get_iopub_msg(timeout=SECONDS_TO_HANG)
+        if message["parent_header"].get("msg_id") == request and message["msg_type"] == "comm_msg":
+            break
+    assert {"_model_name", "_esm", "_progress"} <= message["content"]["data"]["state"].keys()
 
 
 def test_the_memory_that_close_gives_back_serves_the_next_editor(kernel):

@@ -28,7 +28,7 @@ from regraft.state.editor_state import EditorState
 from regraft.state.history import History
 from regraft.training import rollback, step_retry, time_left
 from regraft.weights import array_files, weight_cache
-from regraft.widget import editor_widget
+from regraft.widget import jupyter_internals
 
 # Edits
 
@@ -195,7 +195,7 @@ def estimate_of_time_left(monkeypatch, clock):
 
 
 def open_widgets():
-    return set(editor_widget.open_widgets())
+    return set(jupyter_internals.open_widgets())
 
 
 def update_the_page(editor):

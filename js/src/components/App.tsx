@@ -15,7 +15,7 @@ import { useOnScreen, useSize } from "../size";
 import { TABS, useViewState } from "../viewState";
 import { Chart } from "./Chart";
 import { Footer } from "./Footer";
-import { Hints, Notices } from "./Notices";
+import { Hints, Notices, ScriptOffer } from "./Notices";
 import { Setup } from "./Setup";
 import { Side } from "./Side";
 import { Toolbar } from "./Toolbar";
@@ -42,13 +42,22 @@ export function App() {
   useKeptFocus(root);
   useOwnKeys(root);
 
+  const hasScript = useTrait("_script") !== null;
   const wide = (useSize(root)?.width ?? 0) >= WIDE;
   const tabs = TABS.filter(
-    (name) => !(name === "Results" && wide && light) && !(readOnly && /Add|Shrink|Code/.test(name)),
+    (name) =>
+      !(name === "Results" && wide && light) &&
+      !(readOnly && /Add|Shrink/.test(name)) &&
+      !(readOnly && name === "Code" && !hasScript),
   );
   const tab = tabs.includes(viewState.tab) ? viewState.tab : "Layer";
   const [copies, setCopies] = useState(false);
-  const code = { copies, onCopied: useCallback(() => setCopies(false), []) };
+  const [earlier, onEarlier] = useState<string | null>(null);
+  const code = { copies, onCopied: useCallback(() => setCopies(false), []), earlier, onEarlier };
+  const showScript = (id: string | null) => {
+    onEarlier(id);
+    viewState.open("Code");
+  };
 
   const [mode, setMode] = useState<PictureMode>("weights");
   const [seen, setSeen] = useState("[]");
@@ -137,7 +146,7 @@ export function App() {
           onFullScreen={toggleFullScreen}
           onCode={() => {
             setCopies(true);
-            viewState.open("Code");
+            showScript(null);
           }}
         />
         <Setup confirms={viewState.confirms} onConfirms={viewState.setConfirms} />
@@ -153,6 +162,7 @@ export function App() {
           >
             <div className="regraft-cards">
               <Notices />
+              <ScriptOffer onShow={showScript} />
               {!shownGraph.draft && !readOnly && !joined && !preview && <Hints />}
               <TaskCard />
               {shownGraph.draft && <DraftCard draft={shownGraph.draft} />}

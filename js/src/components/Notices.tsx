@@ -1,7 +1,9 @@
-import { type ReactNode, useState } from "react";
+import { type ReactNode, useContext, useState } from "react";
 import { useActions } from "../editing";
-import { useAsk, useConnection, useTrait } from "../kernel/hooks";
+import { KernelContext, useAsk, useConnection, useReadOnly, useTrait } from "../kernel/hooks";
+import { earlierScripts, markSeen, ownScript } from "../kernel/keptScripts";
 import { IconButton, OnceButton } from "./Button";
+import { describeScript, ScriptButtons } from "./ScriptButtons";
 
 const READ_ONLY = {
   none: "There is no kernel behind this widget, so it is read-only. Run the notebook to edit and train.",
@@ -15,6 +17,7 @@ export function Notices() {
     useConnection(),
   ];
   const [dismissed, setDismissed] = useState<string[]>([]);
+  const lostName = useTrait("_lost_name");
   const absent = kernel === "none" || kernel === "gone" ? READ_ONLY[kernel] : null;
   const texts = [absent, progress.error, notice, ...progress.warnings].filter((text) => text !== null);
   // A new run starts with no texts, so the same problem shows again when it returns.
@@ -34,6 +37,12 @@ export function Notices() {
   const cause = kernel === "unreachable" ? "It is out of reach." : busy;
   return (
     <>
+      {lostName !== null && !absent && (
+        <Notice
+          kind="warning"
+          text={`This editor has been replaced: in Python, "${lostName}" no longer means this one. It closes when no cell shows it.`}
+        />
+      )}
       {waiting.length > 0 && <Notice kind="warning" text={`Waiting for the kernel: ${waiting.join("; ")}. ${cause}`} />}
       {error && <Notice kind="error" text={error} onDismiss={dismiss} />}
       {texts
@@ -47,6 +56,35 @@ export function Notices() {
           />
         ))}
     </>
+  );
+}
+
+/** The mouse edits that a kernel took with it: this editor's own, or else those of one that the notebook had before. */
+export function ScriptOffer({ onShow }: { onShow: (earlier: string | null) => void }) {
+  const [{ model }, readOnly, script] = [useContext(KernelContext), useReadOnly(), useTrait("_script")];
+  const [lost, setLost] = useState(() =>
+    earlierScripts(model).filter((each) => each.kernel !== model.get("_kernel") && !each.seen),
+  );
+  const [[isDismissed, setDismissed], { kernel }] = [useState(false), useConnection()];
+  if (readOnly || kernel === "unreachable") {
+    const own = script && !isDismissed && ownScript(model);
+    if (!own) return null;
+    return (
+      <Notice kind="preview" text="What was done here is kept as a script." onDismiss={() => setDismissed(true)}>
+        <ScriptButtons text={own.text} onShow={() => onShow(null)} />
+      </Notice>
+    );
+  }
+  const [latest] = lost;
+  if (!latest) return null;
+  const dismiss = () => {
+    markSeen(lost);
+    setLost([]);
+  };
+  return (
+    <Notice kind="preview" text={`Kept from an earlier kernel: ${describeScript(latest)}.`} onDismiss={dismiss}>
+      <ScriptButtons text={latest.text} onShow={() => onShow(latest.id)} />
+    </Notice>
   );
 }
 

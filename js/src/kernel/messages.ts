@@ -95,7 +95,7 @@ export type PreviewRequest = {
 };
 
 export type PlainRequest = {
-  type: "apply" | "discard" | "undo" | "redo" | "pause" | "resume" | "stop" | "script" | "stop_control" | "remove_control" | "formats" | "cancel";
+  type: "apply" | "discard" | "undo" | "redo" | "pause" | "resume" | "stop" | "script" | "stop_control" | "remove_control" | "formats" | "cancel" | "left";
 };
 
 /** Undoes or redoes until that many edits are in force. */
@@ -613,10 +613,23 @@ export type ProfileView = {
   outdated: boolean;
 };
 
-/** `config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot. */
+/** `model` is its name. */
+export type KeptScriptView = {
+  text: string;
+  model: string;
+  edits: number;
+};
+
+/**
+ * `config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot.
+ *
+ * `_lost_name` is the variable that no longer holds this editor. `_successors` has the ids of other widgets, which
+ * were closed since nothing reached them, each with that of the one in its place. `_kernel` is an id of the process.
+ */
 export type Traits = {
   config: string;
   _id: string;
+  _kernel: string;
   _model: JsonText<ModelView>;
   _edits: EditsView;
   _draft: DraftView | null;
@@ -638,6 +651,9 @@ export type Traits = {
   _memory: MemoryInsight;
   _task: TaskView | null;
   _profile: ProfileView | null;
+  _script: KeptScriptView | null;
+  _lost_name: string | null;
+  _successors: Record<string, string | null>;
 };
 
 /** What shows the user's rows is no trait, since a saved notebook holds every trait. */

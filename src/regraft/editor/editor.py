@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -119,7 +120,9 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
         super().__init__(repair=state.repair)
         self._open, self._device = state, state.context.device
         self._widget: EditorWidget | None = None
-        state.listeners += [self._announce, partial(trace_ahead, state)]
+        # A training thread holds the state. It must not hold the editor too, or none could tell that it trains unseen.
+        state.listeners += [partial(_call_if_alive, weakref.WeakMethod(self._announce)), partial(trace_ahead, state)]
+        weakref.finalize(self, _stop_training, weakref.ref(state))
 
     # State
 
@@ -236,7 +239,7 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
     def widget(self) -> EditorWidget:
         """The `anywidget.AnyWidget`, made on first use, for an ipywidgets box. Displaying the editor displays it."""
         if self._widget is None:
-            self._widget = EditorWidget(self._state)
+            self._widget = EditorWidget(self._state, self)
         return self._widget
 
     # Edits
@@ -440,7 +443,7 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
     def close(self) -> None:
         """Stops training, and frees the weights, the threads and the widget.
 
-        An editor that has been displayed lives until then. One that never was is freed like any other object. A model
+        An editor that neither your code nor a view in the notebook can reach any more does this by itself. A model
         that you have taken from the editor keeps working, but further edits and training raise `EditError`.
         """
         if self._open is None:
@@ -498,3 +501,13 @@ class Editor(Edits, SizeEdits, Insights, Versions, traitlets.HasTraits):
                 announce(self, name, old, new)
             elif old != self.selected:  # An observer of `config` may have selected other layers since.
                 announce(self, name, old, self.selected)
+
+
+def _call_if_alive(listener: weakref.WeakMethod[Any], event: Event) -> None:
+    if method := listener():
+        method(event)
+
+
+def _stop_training(reference: weakref.ref[EditorState]) -> None:
+    if state := reference():
+        state.run.stop(waits=False)

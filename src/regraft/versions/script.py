@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from regraft.editing.resize_edit import Resize
@@ -305,13 +304,15 @@ _LOGGED = "# NOT REPEATED: the training that these scores come from. Run your ow
 def script_of(state: EditorState) -> str:
     if not state.run.is_running:  # Otherwise it would wait for a step.
         state.catch_up()
-    context = state.context
-    whole = written(state.journal.prologue, state.journal.entries(), context)
+    return JournalWriter(state.journal.prologue, state.context).script(state.journal.entries())
+
+
+def _script(whole: Prologue, seed: int | None) -> str:
     lines, names = list(whole.lines), SourceNames(whole.imports, whole.wanted)
     if logged := next((line for line in lines if line.lstrip().startswith("editor.log(")), None):
         lines.insert(lines.index(logged), logged.partition("editor")[0] + _LOGGED)
     body = "\n".join(_numbering(whole, "\n".join(lines)) + lines).strip("\n")
-    head = [_opening(context.seed)]
+    head = [_opening(seed)]
     if any(line.lstrip().startswith("# NOT ") for line in lines):
         head.append("# This gives another model unless you see to the comments that begin with NOT.")
     return "\n".join([*head, *names.preamble(body), "", body]).rstrip("\n") + "\n"
@@ -319,13 +320,30 @@ def script_of(state: EditorState) -> str:
 
 def written(prologue: Prologue, entries: list[JournalEntry | FitRecord], context: KerasContext) -> Prologue:
     """The prologue, followed by the entries."""
-    names = SourceNames(prologue.imports, prologue.wanted)
-    values = SourceWriter(context, names)
-    write = partial(_change, values=values)
-    lines = list(prologue.lines)
-    for entry in entries:
-        lines += _fit_lines(entry, values, write) if isinstance(entry, FitRecord) else write(entry)
-    return Prologue(prologue.numbered, lines, *names.used_in("\n".join(lines)))
+    return JournalWriter(prologue, context).written(entries)
+
+
+class JournalWriter:
+    """Writes each entry only once, however often it is given the growing journal."""
+
+    def __init__(self, prologue: Prologue, context: KerasContext) -> None:
+        self._prologue, self._seed = prologue, context.seed
+        self._values = SourceWriter(context, SourceNames(prologue.imports, prologue.wanted))
+        self._lines: dict[int, tuple[JournalEntry, list[str]]] = {}
+
+    def script(self, entries: list[JournalEntry | FitRecord]) -> str:
+        return _script(self.written(entries), self._seed)
+
+    def written(self, entries: list[JournalEntry | FitRecord]) -> Prologue:
+        values, lines = self._values, list(self._prologue.lines)
+        for entry in entries:
+            lines += _fit_lines(entry, values, self._write) if isinstance(entry, FitRecord) else self._write(entry)
+        return Prologue(self._prologue.numbered, lines, *values.names.used_in("\n".join(lines)))
+
+    def _write(self, entry: JournalEntry) -> list[str]:
+        if id(entry) not in self._lines:
+            self._lines[id(entry)] = entry, _change(entry, self._values)
+        return self._lines[id(entry)][1]
 
 
 def _opening(seed: int | None) -> str:

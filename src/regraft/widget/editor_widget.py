@@ -1,7 +1,7 @@
 """The `AnyWidget`. It passes the page's requests on, and turns the editor's state into traits."""
 
 import threading
-import weakref
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any, cast
 import anywidget
 import traitlets
 from IPython.core.getipython import get_ipython
-from ipywidgets.widgets import widget as widgets
 
 from regraft.editing.batches import assign_config
 from regraft.errors import EditError, FormatError, cause_of
@@ -20,6 +19,16 @@ from regraft.state.editor_state import EditorState
 from regraft.state.locking import indivisible, interrupt_runs, uninterrupted
 from regraft.state.plan import Event
 from regraft.widget import messages, state_views
+from regraft.widget.jupyter_internals import (
+    hold,
+    hold_weakly,
+    is_cell_running,
+    keep_to_the_pages_subshell,
+    request_for_state,
+    widgets_of,
+)
+from regraft.widget.kept_script import KeptScript
+from regraft.widget.lifetime import Lifetime, successors
 from regraft.widget.message_handler import AT_ONCE, QUESTIONS, MessageHandler
 from regraft.widget.messages import Pushed, Reply, RowInsights, Traits
 from regraft.widget.summary import summary_of
@@ -29,37 +38,7 @@ _STATIC = files("regraft.widget") / "static"
 _SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES = 0.01, 0.2
 _OF_ROWS = tuple(RowInsights.__annotations__)
 _REPLIES_KEPT = 200
-
-
-def open_widgets() -> dict[str, Any]:
-    """By their ids. ipywidgets 7 keeps them on the class. A release that has neither keeps them where it likes."""
-    held: dict[str, Any] = (
-        widgets._instances if hasattr(widgets, "_instances") else vars(widgets.Widget).get("widgets", {})
-    )
-    return held
-
-
-def hold_weakly(widget: Any) -> None:
-    """ipywidgets holds every open widget, but one that no page has shown must not keep its editor alive.
-
-    It still works, in a box too. When nothing else refers to it, it is closed.
-    """
-    if widget.comm is None:
-        return
-    handler = weakref.WeakMethod(widget._handle_msg)
-
-    def handle(message: Any) -> None:
-        if method := handler():
-            method(message)
-
-    open_widgets()[widget.model_id] = weakref.proxy(widget)
-    widget.comm.on_msg(handle)
-
-
-def hold(widget: Any) -> None:
-    """Until it is closed."""
-    if widget.comm is not None:
-        open_widgets()[widget.model_id] = widget
+_KERNEL = uuid.uuid4().hex
 
 
 _SyncedTraits: Any = type(
@@ -79,14 +58,17 @@ class EditorWidget(_SyncedTraits):
     # It travels as text. ipywidgets walks a dict on both sides, which on ResNet50 takes longer than the edit.
     config = traitlets.Dict().tag(sync=True, echo_update=False, to_json=lambda _, widget: widget._to_sync["config"])
 
-    def __init__(self, state: EditorState) -> None:
+    def __init__(self, state: EditorState, editor: object) -> None:
         self._handler: MessageHandler | None = MessageHandler(state, self._control_moved, self._task_moved)
+        self._lifetime = Lifetime(editor)
+        self._kept: KeptScript | None = KeptScript(state)
         self._sending = threading.RLock()  # `hold_sync` is not thread-safe.
         self._shown: dict[str, Any] = {}
         self._to_sync = cast(Traits, {"config": "{}"})
         self._share = TimeShare(_SHARE_OF_TRAINING, _SECONDS_BETWEEN_UPDATES)
         self._events: Any = None
-        self._behind = False
+        self._behind = self._is_restoring = False
+        self._state_sent_for: str | None = None
         self._late_update: threading.Timer | None = None
         self._answering: set[int] = set()
         self._unanswered: set[str] = set()
@@ -94,16 +76,19 @@ class EditorWidget(_SyncedTraits):
         self._maybe_lost: set[str] = set()
         self._unsent: set[str] = set()
         super().__init__()
-        if hasattr(self.comm, "_reply_subshell_for"):
-            # ipykernel 7.4 queues the page's messages behind whichever shell last sent one. In a foreground `fit`
-            # that is the busy one, and Pause would never arrive. This keeps the subshell that the page chose.
-            self.comm._reply_subshell_for = lambda _message, chosen: chosen
-        self._to_sync["_id"] = self.model_id
+        for each in (self, self.layout):
+            keep_to_the_pages_subshell(each)
+        self._to_sync["_id"], self._to_sync["_kernel"] = self.model_id, _KERNEL
         self._refresh()
         self.on_msg(self._answer)
         state.listeners.insert(0, self._follow)  # Before the observers of traits, which may be slow or fail.
         state.has_page = True
         hold_weakly(self)
+
+    @property
+    def model_id(self) -> str:
+        """Also once it is closed. A box that still holds it would otherwise keep every widget from being restored."""
+        return str(self._model_id if self.comm is None else self.comm.comm_id)
 
     def _follow(self, event: Event) -> None:
         if event.is_progress:
@@ -141,10 +126,34 @@ class EditorWidget(_SyncedTraits):
             handler.threads.wait(lambda: handler.tasks.is_running)
 
     def _after_cell(self, _result: Any = None) -> None:
+        self._follow_names()
         if (handler := self._handler) is not None and not (handler.state.run.is_running or handler.tasks.is_running):
             with suppress(EditError):  # The next edit or prediction says what cannot be taken up.
                 handler.state.catch_up()
             self._follow_model(at_once=True)
+        self._keep_script()
+
+    def _follow_names(self) -> None:
+        """Tells the views if the editor has been replaced, and closes it if there is none."""
+        if self._handler is None or (shell := get_ipython()) is None:
+            return
+        self._lifetime.follow_cell(shell)
+        if self._lifetime.close_if_unreached(shell, self):
+            for other in widgets_of(EditorWidget):
+                other._refresh()
+        elif self._lost_name != self._lifetime.lost_name:
+            self._refresh()
+
+    def _keep_script(self) -> None:
+        if (kept := self._kept) is not None and kept.is_wanted:
+            kept.update()
+            if kept.view != self._script:
+                self._refresh()
+
+    def _keep_script_soon(self, handler: MessageHandler) -> None:
+        """On the thread that the next cell waits for. The end of a cell makes up for what is left out during it."""
+        if (kept := self._kept) is not None and kept.is_wanted and not is_cell_running():
+            handler.threads.questions.add(self._keep_script)
 
     def close(self) -> None:
         if (handler := self._handler) is not None:
@@ -161,6 +170,7 @@ class EditorWidget(_SyncedTraits):
                 self._handler.state.has_page = False
                 self.layout.close()
             self._handler, self._shown = None, {}
+            self._lifetime.editor = self._kept = None
         self._cancel_late_update()
         super().close()
 
@@ -171,13 +181,30 @@ class EditorWidget(_SyncedTraits):
             self._reply(None, lambda: setattr(self, "config", written["config"]))
         self.send_state([key for key in written if key in self.keys])
 
+    def get_state(self, key: Any = None, drop_defaults: bool = False) -> Any:
+        """A page that asks for all of it has been reloaded, and hears no update until it has made the widget."""
+        self._is_restoring |= key is None and self.comm is not None
+        return super().get_state(key, drop_defaults)
+
     def send_state(self, key: Any = None) -> None:
         self._note_sent([key] if isinstance(key, str) else key or ())
         super().send_state(key)
 
+    def _send(self, msg: dict[str, Any], buffers: Any = None) -> None:
+        """A page takes the first update after its `request_state` for the whole state, even one from training."""
+        if msg["method"] == "update" and (request := request_for_state(self)) not in (None, self._state_sent_for):
+            if "_model_name" not in msg["state"]:
+                self.send_state()
+                return
+            super()._send(msg, buffers)
+            self._state_sent_for = request
+        else:
+            super()._send(msg, buffers)
+
     def _note_sent(self, names: Iterable[str]) -> None:
         """Colab loses what a background thread sends, so that is sent again when the page next asks."""
-        if threading.current_thread() is not threading.main_thread() and threading.get_ident() not in self._answering:
+        is_heard = threading.current_thread() is threading.main_thread() or threading.get_ident() in self._answering
+        if self._is_restoring or not is_heard:
             self._maybe_lost.update(names)
 
     def _push(self, insights: dict[str, Any]) -> None:
@@ -201,6 +228,10 @@ class EditorWidget(_SyncedTraits):
         self._on_show()
         self._handler.watching.expect_view()
         revision = self._handler.state.revision
+        self._lifetime.displayed(self.model_id)
+        if threading.current_thread() is threading.main_thread():
+            for each in widgets_of(EditorWidget):  # The rest of the cell may take long, as a `fit` does.
+                each._follow_names()
         return bundle | summary_of(revision.checked, revision.params), metadata
 
     def _show(self, handler: MessageHandler) -> None:
@@ -233,6 +264,8 @@ class EditorWidget(_SyncedTraits):
         traits["_task"], traits["_profile"] = handler.tasks.view(), handler.tasks.profile()
         traits["_drafting"] = {"can_redo": drafts.can_redo, "notice": drafts.notice}
         traits["_selected"] = handler.selected
+        traits["_script"] = self._kept.view if self._kept else None
+        traits["_lost_name"], traits["_successors"] = self._lifetime.lost_name, successors()
         traits["_progress"] = state_views.progress_of(state)
         for name, value in traits.items():
             setattr(self, name, self._shown["sent"] if name == "config" else value)
@@ -269,6 +302,10 @@ class EditorWidget(_SyncedTraits):
             self._look(handler, paced=not has_new_state or progress.state == "training")
         self._behind = True
         self._update(at_once=has_new_state or is_news)
+        if (kept := self._kept) is not None and (
+            has_new_state or not (kept.share.wait or handler.threads.questions.is_busy)
+        ):
+            self._keep_script_soon(handler)
         if has_new_state and progress.state == "idle":
             self._cancel_late_update()
             self._update_if_behind()
@@ -309,6 +346,7 @@ class EditorWidget(_SyncedTraits):
         elif (handler := self._handler) is not None:
             self._look(handler, paced=False)
             self._update(at_once=True)
+            self._keep_script_soon(handler)
 
     def _update(self, at_once: bool = False) -> None:
         if at_once or not self._share.wait:
@@ -371,7 +409,10 @@ class EditorWidget(_SyncedTraits):
             return
         threads, reply = handler.threads, partial(self._reply, request)
         perform = partial(handler.perform, kind, fields, handler.clicks)
-        if kind == "sync":
+        self._lifetime.heard_from_a_view()
+        if kind == "left":
+            reply(self._leave_page)
+        elif kind == "sync":
             reply(partial(self._sync, handler, fields["awaited"]))
         elif kind == "watch":
             if fields["watch"] and not handler.watching.knows(fields["view"]):
@@ -386,7 +427,19 @@ class EditorWidget(_SyncedTraits):
                 threads.changes.add(perform)  # One of them may start a run.
             reply(perform)
         else:
-            threads.change(partial(reply, perform))
+            threads.change(partial(self._change, handler, partial(reply, perform)))
+
+    def _change(self, handler: MessageHandler, make: Callable[[], None]) -> None:
+        make()
+        if (kept := self._kept) is not None:
+            kept.is_wanted = True
+            handler.threads.questions.add(self._keep_script)
+
+    def _leave_page(self) -> None:
+        """One that never had a name waits for the next cell's end, since its own may have been cut to be pasted."""
+        self._lifetime.left_the_page()
+        if self._lifetime.lost_name is not None and not is_cell_running():
+            self._follow_names()
 
     def _reply(self, request: str | None, act: Callable[[], Any]) -> None:
         error = result = None
@@ -423,7 +476,7 @@ class EditorWidget(_SyncedTraits):
         if handler.state.run.progress.state != "training" and not handler.threads.questions.is_busy:
             self._look(handler, paced=False)
         with self._sending:
-            lost, self._maybe_lost = self._maybe_lost, set()
+            lost, self._maybe_lost, self._is_restoring = self._maybe_lost, set(), False
             self._unsent.update(lost.intersection(_OF_ROWS))
             self._refresh()
             if lost := lost.difference(_OF_ROWS):

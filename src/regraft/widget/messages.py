@@ -128,7 +128,7 @@ class PreviewRequest(TypedDict):
 class PlainRequest(TypedDict):
     type: Literal[
         "apply", "discard", "undo", "redo", "pause", "resume", "stop", "script", "stop_control", "remove_control",
-        "formats", "cancel",
+        "formats", "cancel", "left",
     ]  # fmt: skip
 
 
@@ -703,11 +703,24 @@ class ProfileView(TypedDict):
 # The three ways to the page.
 
 
+class KeptScriptView(TypedDict):
+    """`model` is its name."""
+
+    text: str
+    model: str
+    edits: int
+
+
 class Traits(TypedDict):
-    """`config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot."""
+    """`config` is for the user's code, and the page does not read it. `_overlaid` has the checkpoint in each slot.
+
+    `_lost_name` is the variable that no longer holds this editor. `_successors` has the ids of other widgets, which
+    were closed since nothing reached them, each with that of the one in its place. `_kernel` is an id of the process.
+    """
 
     config: str
     _id: str
+    _kernel: str
     _model: JsonText[ModelView]
     _edits: EditsView
     _draft: DraftView | None
@@ -729,6 +742,9 @@ class Traits(TypedDict):
     _memory: MemoryInsight
     _task: TaskView | None
     _profile: ProfileView | None
+    _script: KeptScriptView | None
+    _lost_name: str | None
+    _successors: dict[str, str | None]
 
 
 class Pushed(TypedDict):
