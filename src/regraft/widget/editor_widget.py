@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -29,6 +30,7 @@ from regraft.widget.jupyter_internals import (
 )
 from regraft.widget.kept_script import KeptScript
 from regraft.widget.lifetime import Lifetime, successors
+from regraft.widget.marimo_comm import is_in_marimo, outlast_the_cell
 from regraft.widget.message_handler import AT_ONCE, QUESTIONS, MessageHandler
 from regraft.widget.messages import Pushed, Reply, RowInsights, Traits
 from regraft.widget.summary import summary_of
@@ -78,6 +80,8 @@ class EditorWidget(_SyncedTraits):
         super().__init__()
         for each in (self, self.layout):
             keep_to_the_pages_subshell(each)
+        if is_in_marimo(self):
+            outlast_the_cell(self)
         self._to_sync["_id"], self._to_sync["_kernel"] = self.model_id, _KERNEL
         self._refresh()
         self.on_msg(self._answer)
@@ -143,6 +147,12 @@ class EditorWidget(_SyncedTraits):
                 other._refresh()
         elif self._lost_name != self._lifetime.lost_name:
             self._refresh()
+
+    def _close_with_the_editor(self) -> None:
+        """From now on, only the user's code keeps the editor alive."""
+        if (editor := self._lifetime.editor) is not None:
+            self._lifetime.editor = None
+            weakref.finalize(editor, self.close).atexit = False
 
     def _keep_script(self) -> None:
         if (kept := self._kept) is not None and kept.is_wanted:
@@ -474,6 +484,8 @@ class EditorWidget(_SyncedTraits):
     def _sync(self, handler: MessageHandler, awaited: list[str]) -> list[str]:
         """Sends again what may have been lost, and returns the requests that never arrived."""
         if handler.state.run.progress.state != "training" and not handler.threads.questions.is_busy:
+            if is_in_marimo(self):  # It tells of no cell's end, but passes requests on only between cells.
+                self._after_cell()
             self._look(handler, paced=False)
         with self._sending:
             lost, self._maybe_lost, self._is_restoring = self._maybe_lost, set(), False
