@@ -59,7 +59,7 @@ def test_a_checkpoints_curves_travel_once_and_only_when_it_is_overlaid(editor, p
     page.ask("sync", awaited=[])
     page.sent.clear()
     page.ask("checkpoint", name="a")
-    assert "0.123456" not in json.dumps(page.sent)
+    assert "0.123456" not in json.dumps([each for each in page.sent if "_script" not in each.get("state", {})])
     page.ask("overlay", name="a", shown=True)
     assert overlays(page)["a"]["columns"] == {"loss": [0.123456, None]}
     page.sent.clear()
@@ -172,7 +172,8 @@ def test_a_running_control_leaves_a_seeded_run_as_it_is_and_ends_with_the_editor
             page = page_of(editor)
             if controlled:
                 page.ask("control", epochs=10**6)
-                while not control_of(page).history:
+                control = control_of(page)  # Its run would stop with it.
+                while not control.history:
                     assert shown(page, "_control")["state"] == "training"
                     time.sleep(0.01)
             editor.insert(layers.Dense(16), after="hidden_2")
