@@ -1,18 +1,27 @@
-import os
-
 import pytest
 from editors import prepared_notebook, show
-from lab import NO_CHROMIUM, find_chromium, jupyterlab, launch
+from lab import NO_CHROMIUM, NO_FIREFOX, find_chromium, find_firefox, jupyterlab, launch, not_run
 from playwright.sync_api import sync_playwright
 
 
 @pytest.fixture(scope="module")
-def browser():
+def playwright():
     with sync_playwright() as playwright:
-        if (path := find_chromium(playwright)) is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Browser tests not run: {NO_CHROMIUM}")
-        with launch(playwright, path) as browser:
-            yield browser
+        yield playwright
+
+
+@pytest.fixture(scope="module")
+def browser(playwright):
+    with launch(playwright, find_chromium(playwright) or not_run(NO_CHROMIUM)) as browser:
+        yield browser
+
+
+@pytest.fixture
+def firefox(playwright, tmp_path):
+    """The one that users have, over WebDriver BiDi, and not Playwright's own build. It downloads to `tmp_path`."""
+    path = find_firefox() or not_run(NO_FIREFOX)
+    with playwright.firefox.launch(channel="moz-firefox", executable_path=path, downloads_path=tmp_path) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")

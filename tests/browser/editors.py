@@ -53,10 +53,10 @@ def prepared_notebook(lab, browser):
         yield notebook
 
 
-def prepared_notebook_in(page, host, route):
+def prepared_notebook_in(page, host, route, name="live.ipynb"):
     """In any host that is built from JupyterLab's parts."""
-    write_notebook(host.folder / "live.ipynb", "", "")
-    notebook = NotebookAt(page, f"{host.url}/{route}/live.ipynb?token={host.token}")
+    write_notebook(host.folder / name, "", "")
+    notebook = NotebookAt(page, f"{host.url}/{route}/{name}?token={host.token}")
     notebook.run(SETUP)
     return notebook
 

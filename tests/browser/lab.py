@@ -1,4 +1,4 @@
-"""A real JupyterLab, and a notebook in Chromium whose kernel can be asked questions."""
+"""A real JupyterLab, and a notebook in a browser whose kernel can be asked questions."""
 
 import ast
 import json
@@ -15,6 +15,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import ipywidgets
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
@@ -23,6 +24,8 @@ NO_CHROMIUM = (
     "Chromium was not found. Put chromium or Chrome on PATH, set REGRAFT_CHROMIUM to it, "
     "or run `python -m playwright install chromium` in .venv"
 )
+
+NO_FIREFOX = "Firefox was not found. Put firefox or firefox-esr on PATH, or set REGRAFT_FIREFOX to it"
 
 # JupyterLab 4 has none of the models of ipywidgets 7. It says so of each widget's Layout, and draws ours without it.
 HAS_OLD_WIDGETS = ipywidgets.__version__.startswith("7.")
@@ -37,11 +40,18 @@ DELAY = f"""{{
     }};
 }}"""
 
+SERVER_OPTIONS = ["--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
+SERVER_OPTIONS += ["--IdentityProvider.token={token}"]
+
 EXECUTE = """(request) => {
     const { kernel } = window.jupyterapp.shell.currentWidget.sessionContext.session;
     const silence = new Promise((_, fail) => setTimeout(() => fail(new Error("no answer in 120 s")), 120000));
     return Promise.race([kernel.requestExecute(request).done.then((reply) => reply.content), silence]);
 }"""
+
+
+def not_run(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Browser tests not run: {reason}")
 
 
 def find_chromium(playwright):
@@ -51,6 +61,16 @@ def find_chromium(playwright):
         "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
         r"C:\Program Files\Google\Chrome\Application\chrome.exe",
     ]
+    return first_program(names)
+
+
+def find_firefox():
+    names = [os.environ.get("REGRAFT_FIREFOX"), "firefox", "firefox-esr"]
+    names += ["/Applications/Firefox.app/Contents/MacOS/firefox", r"C:\Program Files\Mozilla Firefox\firefox.exe"]
+    return first_program(names)
+
+
+def first_program(names):
     return next(filter(None, (shutil.which(name) for name in names if name)), None)
 
 
@@ -81,9 +101,9 @@ def write_notebook(path, *sources):
 
 
 def environment_in(folder):
-    """Keeps a Jupyter program away from the user's own settings."""
+    """Keeps a notebook program away from the user's own settings."""
     names = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_SETTINGS_DIR"]
-    names += ["JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR"]
+    names += ["JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"]
     return {**os.environ, **{name: str(folder / name.lower()) for name in names}}
 
 
@@ -96,7 +116,7 @@ def serving(folder, program, *options):
     host = Lab(folder, f"http://127.0.0.1:{port}", secrets.token_hex())
     filled = [option.format(port=port, token=host.token) for option in options]
     with (folder / "server.log").open("wb") as log:
-        command = [sys.executable, "-m", program, "--no-browser", *filled]
+        command = [sys.executable, "-m", program, *filled]
         server = subprocess.Popen(command, cwd=folder, env=environment_in(folder), stdout=log, stderr=log)
 
     def listens():
@@ -123,9 +143,7 @@ def jupyterlab(folder: Path, subshells="disabled"):
         file = Path(environment_in(folder)["JUPYTERLAB_SETTINGS_DIR"]) / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values), encoding="utf-8")
-    options = ["--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
-    options += ["--IdentityProvider.token={token}", "--LabApp.extension_manager=readonly"]
-    with serving(folder, "jupyterlab", *options) as lab:
+    with serving(folder, "jupyterlab", *SERVER_OPTIONS, "--LabApp.extension_manager=readonly") as lab:
         until(lab.is_up)
         yield lab
 
@@ -241,6 +259,11 @@ class View:
     def open(self, tab):
         self.root.get_by_role("tab", name=tab).click()
 
+    def fill(self, name, text):
+        """Key by key. In Firefox, Playwright's own `fill` sets the value from a script, which React does not hear."""
+        self.field(name).press("ControlOrMeta+a")
+        self.root.page.keyboard.type(str(text))
+
     def type(self, name, text):
         self.field(name).fill(str(text))
         self.field(name).press("Enter")
@@ -288,12 +311,12 @@ class View:
             self.root.page.screenshot(path=Path(folder) / f"{name}.png")
 
     def train_without_end(self):
-        self.field("Epochs").fill("1000000")
+        self.fill("Epochs", 1000000)
         self.button("Train").click()
         self.expect_more_epochs()
 
     def train(self, epochs, total):
-        self.field("Epochs").fill(str(epochs))
+        self.fill("Epochs", epochs)
         self.button("Train").click()
         expect(self.root.locator(".regraft-chart")).to_have_attribute("data-epochs", str(total))
         self.expect_state("idle")

@@ -1,12 +1,15 @@
 """The widget in each program that shows widgets, with a kernel and without."""
 
 import ast
+import importlib.util
 import itertools
 import json
 import re
 import shutil
 import subprocess
 import sys
+import textwrap
+from functools import partial
 from pathlib import Path
 
 import anywidget
@@ -16,20 +19,22 @@ from editors import POINTS, POINTS_LAYERS, SETUP, WITHOUT_SECOND, prepared_noteb
 from jupyterlab._version import version_info
 from lab import (
     HAS_OLD_WIDGETS,
+    SERVER_OPTIONS,
     NotebookAt,
     View,
     environment_in,
     jupyterlab,
     new_page,
+    not_run,
     problems_in,
     serving,
     until,
     write_notebook,
 )
+from main_loop import TRUTH, edit_and_train, main_loop
 from playwright.sync_api import expect
 
 PACKAGES = Path(__file__).parents[2] / "js" / "node_modules"
-TRUTH = "(editor.layers, len(editor.history.get('loss', ())))"
 FOLDED = """
 body = keras.Sequential([keras.Input((8,)), layers.Dense(7, "tanh", name="inner"), layers.Dropout(0.25)], name="body")
 model = keras.Sequential([keras.Input((2,)), layers.Dense(8, name="first"), body, layers.Dense(2)])
@@ -39,26 +44,11 @@ editor
 in_a_box = pytest.mark.skipif(HAS_OLD_WIDGETS, reason="JupyterLab 4 cannot draw the boxes of ipywidgets 7")
 
 
-def edit_and_train(view, truth):
-    """`truth` gives the kernel's layers and its number of epochs."""
-    view.expect_layers(*POINTS_LAYERS)
-    view.delete("second")
-    view.expect_layers(*WITHOUT_SECOND)
-    assert truth() == (WITHOUT_SECOND, 0)
-    view.root.page.keyboard.press("Control+z")
-    view.expect_layers(*POINTS_LAYERS)
-    assert truth() == (POINTS_LAYERS, 0)
-    view.train(2, total=2)
-    assert truth() == (POINTS_LAYERS, 2)
-    expect(view.root.get_by_label("Decision boundary")).to_be_visible()
-    view.expect_kernel("live")
-
-
-def edit_and_train_in(notebook, view):
+def work_in(notebook, view, work=main_loop):
     # The notebook's own undo would take this cell away again.
     notebook.command("notebook:insert-cell-below")
     sources = notebook.sources()
-    edit_and_train(view, lambda: notebook.value(TRUTH))
+    work(view, lambda: notebook.value(TRUTH))
     view.layer("first").click()
     for key in "bddx":
         notebook.page.keyboard.press(key)
@@ -79,8 +69,16 @@ def notebook(lab, browser):
 
 def test_jupyterlab(notebook):
     view = show(notebook, POINTS)
-    edit_and_train_in(notebook, view)
+    work_in(notebook, view)
     view.keep_picture("jupyterlab")
+
+
+def test_firefox(firefox, lab, tmp_path):
+    with new_page(firefox) as page:
+        notebook = prepared_notebook_in(page, lab, "lab/workspaces/firefox/tree", "firefox.ipynb")
+        view = show(notebook, POINTS)
+        work_in(notebook, view, partial(main_loop, downloads=tmp_path))
+        view.keep_picture("firefox")
 
 
 @in_a_box
@@ -92,7 +90,7 @@ def test_in_a_vbox_a_slider_is_linked_both_ways(notebook):
         "ipywidgets.link((editor, 'batch_size'), (slider, 'value'))\n"
         "ipywidgets.VBox([slider, editor.widget])",
     )
-    edit_and_train_in(notebook, view)
+    work_in(notebook, view, edit_and_train)
     notebook.page.locator(".widget-slider .noUi-handle").press("ArrowRight")
     expect(view.field("Batch size")).to_have_value("33")
     assert notebook.value("editor.batch_size") == 33
@@ -132,7 +130,7 @@ def test_in_a_hidden_tab_it_catches_up_when_shown(notebook):
     view.keep_picture("tab")
     expect_graph_to_fill(view, notebook.page.locator(".widget-tab-contents"))
     view.delete("second")
-    assert notebook.value(TRUTH) == (WITHOUT_SECOND, 2)
+    assert notebook.value(TRUTH) == (WITHOUT_SECOND, 15 + 12, 2)
     assert notebook.problems == []
 
 
@@ -141,7 +139,7 @@ def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_pat
     with jupyterlab(tmp_path, subshells="perCommTarget") as lab, new_page(browser) as page:
         notebook = prepared_notebook_in(page, lab, "lab/tree")
         view = show(notebook, POINTS)
-        edit_and_train_in(notebook, view)
+        work_in(notebook, view, edit_and_train)
         notebook.run_cell(1, "history = editor.fit(epochs=10**6, verbose=0)")
         view.expect_more_epochs()
         view.button("Pause").click()
@@ -158,12 +156,24 @@ def test_jupyterlab_with_subshells_also_steers_a_foreground_fit(browser, tmp_pat
 
 
 def test_notebook_7(browser, tmp_path):
-    options = ["--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port={port}"]
-    with serving(tmp_path, "notebook", *options, "--IdentityProvider.token={token}") as host, new_page(browser) as page:
+    with serving(tmp_path, "notebook", *SERVER_OPTIONS) as host, new_page(browser) as page:
         notebook = prepared_notebook_in(page, host, "notebooks")
         view = show(notebook, POINTS)
-        edit_and_train_in(notebook, view)
+        work_in(notebook, view)
         view.keep_picture("notebook")
+
+
+def asking(page, answer):
+    """Gives what asks for the truth with the page's Ask button. `answer` shows the number of presses, and the truth."""
+    asked = itertools.count(1)
+
+    def truth():
+        # Not a real click, which would take the keyboard from the widget.
+        page.get_by_role("button", name="Ask", exact=True).dispatch_event("click")
+        expect(answer).to_contain_text(f"({next(asked)}, ")
+        return ast.literal_eval(answer.inner_text())[1]
+
+    return truth
 
 
 def test_voila(browser, tmp_path):
@@ -178,22 +188,113 @@ button.on_click(answer)
 display(editor, button, label)
 """
     write_notebook(tmp_path / "app.ipynb", SETUP, app)
-    options = ["app.ipynb", "--Voila.ip=127.0.0.1", "--port={port}", "--token={token}"]
+    options = ["app.ipynb", "--no-browser", "--Voila.ip=127.0.0.1", "--port={port}", "--token={token}"]
     with serving(tmp_path, "voila", *options) as host, new_page(browser) as page:
-        problems, asked = problems_in(page), itertools.count(1)
+        problems = problems_in(page)
         page.goto(f"{host.url}/?token={host.token}", timeout=120_000)
-        label = page.locator(".widget-label")
-
-        def truth():
-            # Not a real click, which would take the keyboard from the widget.
-            page.get_by_role("button", name="Ask", exact=True).dispatch_event("click")
-            expect(label).to_contain_text(f"({next(asked)}, ")
-            return ast.literal_eval(label.inner_text())[1]
-
         view = View(page.locator(".regraft"))
-        edit_and_train(view, truth)
+        main_loop(view, asking(page, page.locator(".widget-label")))
         view.keep_picture("voila")
         assert problems == []
+
+
+MARIMO_CELLS = [
+    "import gc, threading, marimo as mo, regraft\nfrom prepared import point_model, x, y",
+    f"editor = regraft.Editor({POINTS})",
+    "editor",
+    "ask = mo.ui.button(value=0, on_click=lambda presses: presses + 1, label='Ask')\nask",
+    f"mo.Html(f'<p id=answer>{{(ask.value, {TRUTH.replace(chr(39), chr(34))})}}</p>')",
+    "pass",
+]
+MAKES, SHOWS, SPARE = 1, 2, 5
+COUNT_EDITORS = """
+_training = [each for each in threading.enumerate() if each.name == 'regraft' and (each.join(20) or each.is_alive())]
+f'Editors: {sum(type(each) is regraft.Editor for each in gc.get_objects())}, training: {len(_training)}'
+"""
+
+
+@pytest.fixture(scope="module")
+def marimo(browser, tmp_path_factory):
+    """A page of `marimo edit`, whose cells have run."""
+    if importlib.util.find_spec("marimo") is None:
+        not_run("marimo is not installed")
+    folder = tmp_path_factory.mktemp("marimo")
+    (folder / "prepared.py").write_text(SETUP, encoding="utf-8")
+    cells = "".join(f"\n@app.cell\ndef _():\n{textwrap.indent(cell, '    ')}\n    return\n" for cell in MARIMO_CELLS)
+    (folder / "app.py").write_text(f"import marimo\napp = marimo.App(width='medium')\n{cells}", encoding="utf-8")
+    options = ["edit", "app.py", "--headless", "--skip-update-check", "--port={port}", "--token-password={token}"]
+    options += ["--config=runtime.auto_instantiate=true", "--config=display.theme=system"]
+    with serving(folder, "marimo", *options) as host, new_page(browser) as page:
+        page.goto(f"{host.url}/?access_token={host.token}")
+        expect(page.locator("#answer")).to_be_attached(timeout=120_000)
+        yield page
+
+
+def test_marimo(marimo):
+    problems, view = problems_in(marimo), View(marimo.locator(".regraft"))
+    main_loop(view, asking(marimo, marimo.locator("#answer")))
+    view.keep_picture("marimo")
+    assert problems == []
+
+
+def test_in_marimo_the_focus_is_found_inside_the_shadow_dom(marimo):
+    view = View(marimo.locator(".regraft"))
+    view.field("Ask first").check()
+    view.delete("first")
+    expect(view.button("Apply")).to_be_focused()
+    marimo.keyboard.press("Escape")
+    view.field("Ask first").uncheck()
+    view.button("Full screen").click()
+    view.button("Leave full screen").click()
+    expect(view.button("Full screen")).to_be_visible()
+
+
+def run_in_marimo(page, cell, source=None):
+    page.locator(".cm-content").nth(cell).click()
+    if source:
+        page.keyboard.press("ControlOrMeta+a")
+        page.keyboard.insert_text(source)
+    page.keyboard.press("ControlOrMeta+Enter")
+
+
+def test_in_marimo_an_editor_outlasts_the_cell_that_shows_it_but_not_the_one_that_made_it(marimo):
+    view = View(marimo.locator(".regraft"))
+    view.train_without_end()
+    run_in_marimo(marimo, SHOWS, "mo.vstack(['Shown again', editor])")
+    expect(marimo.locator(".output-area", has_text="Shown again")).to_be_visible()
+    view.expect_more_epochs()
+    view.button("Pause").click()
+    view.expect_state("paused")
+    view.button("Train").click()
+    view.expect_state("training")
+
+    run_in_marimo(marimo, MAKES)
+    expect(view.root.locator(".regraft-chart")).to_have_attribute("data-epochs", "0")
+    run_in_marimo(marimo, SPARE, COUNT_EDITORS)
+    expect(marimo.locator(".output-area", has_text="Editors:")).to_contain_text("Editors: 1, training: 0")
+
+
+def test_in_marimo_the_page_takes_up_what_a_cell_did_to_the_model(marimo):
+    view = View(marimo.locator(".regraft"))
+    run_in_marimo(marimo, SPARE, "editor.model.compile('sgd', 'sparse_categorical_crossentropy'); 'Compiled'")
+    expect(marimo.locator(".output-area", has_text="Compiled")).to_be_visible()
+    view.root.hover()
+    expect(view.field("Optimizer")).to_have_value("SGD")
+
+
+def test_in_marimo_it_fits_the_output_and_follows_the_theme(marimo):
+    view = View(marimo.locator(".regraft"))
+    expect(view.root).to_be_in_viewport(ratio=1)
+    expect(view.root).to_have_css("background-color", "rgb(255, 255, 255)")
+    marimo.emulate_media(color_scheme="dark")
+    expect(view.root).not_to_have_css("background-color", "rgb(255, 255, 255)")
+    expect(view.root).to_have_css("color-scheme", "dark")
+    view.keep_picture("marimo-dark")
+
+
+def test_the_styles_have_safaris_prefix():
+    styles = (Path(__file__).parents[2] / "src/regraft/widget/static/widget.css").read_text(encoding="utf-8")
+    assert styles.count("-webkit-user-select:") == len(re.findall(r"[{;]user-select:", styles)) > 0
 
 
 @pytest.fixture(scope="module")
