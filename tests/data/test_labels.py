@@ -225,6 +225,13 @@ def test_data_that_brings_a_head_labels_of_its_own_overrules_the_choice(few):
     assert editor.evaluate(editor.data)["second_loss"] == pytest.approx(wanted, rel=1e-4)
 
 
+def test_a_model_that_comes_with_two_heads_takes_one_array_and_asks_whose_it_is(few):
+    editor = Editor(two_heads(), few)
+    assert chosen(editor) == {"digit": "open", "ink": "open"}
+    editor.compile(labels={"digit": "y", "ink": None})
+    assert editor.evaluate(few)["loss"] == pytest.approx(cross_entropy(few[1], editor.predict(few[0])[0]).mean(), 1e-4)
+
+
 def test_rows_with_no_labels_train_an_autoencoder(few):
     editor = Editor(keras.Sequential([keras.Input((64,)), layers.Dense(64)]), few[0])
     editor.compile(run_eagerly=EAGERLY, labels="x")

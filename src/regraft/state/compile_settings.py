@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -193,7 +193,7 @@ class CompileSettings:
         arguments["loss"] = self.outputs.packed([INFERRED if at in places else each for at, each in enumerate(losses)])
         return {key: value for key, value in arguments.items() if value is not None and key != "steps_per_execution"}
 
-    @property
+    @cached_property
     def labels(self) -> OutputLabels:
         losses = list(zip(self.outputs.each, self.outputs.spread(self._per_output("loss")), strict=True))
         given = [(port, loss) for at, (port, loss) in enumerate(losses) if at not in self._added() and loss != INFERRED]
@@ -505,7 +505,8 @@ class CompileSettings:
     def misfits(self, sample: Batch, inferred_from: Batch | None, verb: str = "gives") -> dict[int, str]:
         """Why outputs cannot learn from the sample's labels, by place.
 
-        With nothing to infer from, the data is only being assigned, and new outputs may get their labels later.
+        With nothing to infer from, the data is only being assigned, and labels may be chosen later: for a new
+        output, or where several outputs have one array between them.
         """
         (arguments, found), labels, graph = self._resolved(inferred_from), self.labels, self.checked.graph
         losses, chosen = self.outputs.spread(arguments["loss"]), self.choices.made_for(self.outputs)
@@ -520,7 +521,8 @@ class CompileSettings:
         ):
             return {} if losses[0] else found  # A loss of the user's may take several.
         keys = labels.keys(sample)
-        may_wait = inferred_from is None and is_edited and any(keys)
+        is_shared = len(keys) > 1 == len(labels.label_arrays(sample.y)) and not isinstance(sample.y, dict)
+        may_wait = inferred_from is None and (is_shared or (is_edited and any(keys)))
         for place, (ref, key, loss) in enumerate(zip(graph.output_refs, keys, losses, strict=True)):
             shape = self.checked.spec_of(ref).shape
             if loss is None or (key is None and may_wait and place not in chosen):
@@ -536,7 +538,7 @@ class CompileSettings:
 
 def _rank_of(nest: Any) -> int:
     """That of its first array, or 0 if it has none."""
-    return next((len(each.shape) for each in keras.tree.flatten(nest) if each is not None), 0)
+    return next((len(each.shape) for each in keras.tree.flatten(nest) if hasattr(each, "shape")), 0)
 
 
 def _named(losses: Any) -> str:
