@@ -155,7 +155,9 @@ class EditorWidget(_SyncedTraits):
             weakref.finalize(editor, self.close).atexit = False
 
     def _keep_script(self) -> None:
-        if (kept := self._kept) is not None and kept.is_wanted:
+        """It would wait for a task, so the task's end calls it instead."""
+        kept, handler = self._kept, self._handler
+        if kept is not None and kept.is_wanted and handler is not None and not handler.tasks.is_running:
             kept.update()
             if kept.view != self._script:
                 self._refresh()
