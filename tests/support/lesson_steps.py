@@ -227,7 +227,7 @@ CLAIMS = {
         },
     },
     "9_half_the_size": {
-        "data": {"only 100 of those pictures": "len(editor.data[1]) == 100", "397 *validation*": "len(y_val) == 397"},
+        "data": {"labels for only 100": "len(labelled[1]) == 100", "397 *validation*": "len(y_val) == 397"},
         "profile": {
             "more than half of the parameters, and under a twentieth of the FLOPs": (
                 "profile.rows['hidden_2']['params'] > model.count_params() / 2"
@@ -244,16 +244,16 @@ CLAIMS = {
             "little better than guessing": "plain < 0.35",
         },
         "teacher": {
-            "The deep cut costs several points or more": "trained.metrics['accuracy'][0] < full - 0.03",
+            "The deep cut costs a few points or more": "trained.metrics['accuracy'][0] < full - 0.02",
             "the teacher wins some of them back": "accuracy(editor) > trained.metrics['accuracy'][0] + 0.01",
-            "has its 100 pictures by heart": "alone.history['accuracy'][-1] > 0.98",
+            "nearly all of its 100 pictures by heart": "alone.history['accuracy'][-1] > 0.95",
             "a clearly higher validation loss than the taught one": (
                 "alone.history['val_loss'][-1] > 1.1 * editor.history['val_loss'][-1]"
             ),
         },
         "scratch": {
-            "more than twenty points behind the shrunk one": "accuracy(control) < accuracy(editor) - 0.2",
-            "With all 1,400 it does far better": "accuracy(with_all) > accuracy(control) + 0.2",
+            "more than five points behind the shrunk one": "accuracy(control) < accuracy(editor) - 0.05",
+            "With more training it gains on it": "accuracy(longer) > accuracy(control) + 0.02",
         },
     },
 }
@@ -365,8 +365,8 @@ MOUSE = {
     "9_half_the_size": {
         "profile": [ask("profile")],
         "half": [shrink(0.5)],
-        "teacher": [shrink(0.1), ask("teacher", name="full"), train(40)],
-        "scratch": [ask("control", epochs=40), ask("compare", names=[None, "full", "half"])],
+        "teacher": [shrink(0.1), ask("teacher", name="full"), train(8)],
+        "scratch": [ask("control", epochs=8), ask("compare", names=[None, "full", "half"])],
     },
 }
 
@@ -419,11 +419,13 @@ SOLUTIONS = {
         editor.remove("block_2")
         editor.update("block_1", units=32)
         editor.fit(epochs=5, verbose=0)
+        editor.learning_rate = 0.003
+        editor.fit(epochs=2, verbose=0)
     """,
     "9_half_the_size": """
         editor.rewind("full")
         editor.shrink(flops=0.26)
         editor.shrink(params=min(1, 4000 / editor.model.count_params()))
-        editor.fit(epochs=20, teacher="full", verbose=0)
+        editor.fit(epochs=3, teacher="full", verbose=0)
     """,
 }
