@@ -173,13 +173,14 @@ def test_each_misfit_says_which_data_it_is_in(few, page_of):
     assert 'validation_data does not fit: "spare" learns from "y[low]", which is not there' in problems(editor)
 
 
-def test_choices_follow_edits_and_versions_and_are_in_the_script_and_the_workspace(few, page_of, tmp_path):
+def test_choices_follow_edits_and_versions_and_are_in_the_script_and_the_workspace(few, page_of, monkeypatch, tmp_path):
     editor, wanted = with_heads(opened(few, few)), {"out": "y", "other": "y", "decoder": "x", "spare": None}
     page = page_of(editor)
     editor.checkpoint("open")
     page.ask("loss", output=2, class_name="Huber")
     for output, array in enumerate(CHOICES.values(), 1):
         page.ask("labels", output=output, array=array)
+    monkeypatch.undo()  # Older ipywidgets makes no more widgets with the page's stand-in for a kernel.
     editor.rename("second", "other")
     editor.rename("pixels", "image")
     editor.fit(verbose=0)
@@ -199,12 +200,12 @@ def test_choices_follow_edits_and_versions_and_are_in_the_script_and_the_workspa
     assert chosen(with_heads(editor, "spare"))["spare"] == "open"
 
 
-def test_a_workspace_opens_with_its_data_whatever_has_been_chosen(few, page_of, tmp_path):
+def test_a_workspace_opens_with_its_data_whatever_has_been_chosen(few, tmp_path):
     x, y = few
     data = x, [y, x.mean(1)]
     editor = Editor(two_heads(), data)
     editor.insert(layers.Dense(1, name="copy"), inputs="body")
-    page_of(editor).ask("loss", output=2, class_name="Huber")
+    editor.compile(loss=[LOSS, "auto", "huber"])
     editor.save(tmp_path / "open.regraft")
     assert chosen(regraft.load(tmp_path / "open.regraft", data)) == {"digit": "y[0]", "ink": "y[1]", "copy": "open"}
     editor.compile(labels={"copy": "y[1]"})

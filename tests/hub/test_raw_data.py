@@ -118,3 +118,14 @@ def test_the_data_follows_the_models_preprocessor(classifier):
         editor.data = tokens, SENTIMENTS
     editor.model.preprocessor = None
     assert editor.evaluate((tokens, SENTIMENTS))["loss"] == pytest.approx(whole)
+
+
+def test_a_second_head_learns_from_the_labels_and_weights_that_the_preprocessor_makes():
+    task = eager(hub_models.causal_lm(**SMALL))
+    editor = Editor(task, SENTENCES, SENTENCES)
+    before = editor.evaluate()["loss"]
+    editor.insert(keras.layers.Dense(task.output_shape[-1], name="early"), inputs=editor.layers[-1].split("/")[0])
+    editor.compile(labels={"early": "y"})
+    _, labels, weights = task.preprocessor(SENTENCES)
+    wanted = keras.losses.SparseCategoricalCrossentropy(True)(labels, editor.predict(SENTENCES)[1], weights)
+    assert editor.evaluate()["loss"] == pytest.approx(before + float(wanted), rel=1e-4)
