@@ -215,7 +215,7 @@ export function useCamera(
         return controls.set({ ...centred, [along]: held[along] + next[along] * (k - fitting) });
       }
       const changed = before.layout.bounds[across] !== layout.bounds[across];
-      return controls.set(changed ? keptInView(layout.bounds, held, size, layout.direction) : held);
+      return controls.set(changed ? keptInView(grown(layout.bounds, EDGE / k), held, size, layout.direction) : held);
     }
     if (wasWhole || !layout.placed.some((placed) => overlap(seen, placed))) controls.start();
   }, [controls, layout, size]);
