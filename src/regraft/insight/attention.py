@@ -25,7 +25,7 @@ from regraft.model.variables import parts_of
 
 _MOST_LAYERS, _MOST_HEADS, _MOST_POSITIONS = 4, 32, 64
 _WITH_HEADS = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
-_NO_SCORES = "No maps: it did not run, or worked out its scores with no Softmax layer that they could be read from."
+_NO_SCORES = "No maps: they are read from a Softmax sublayer, and this layer did not call one."
 
 
 class AttentionView(TypedDict):

@@ -1,6 +1,7 @@
 """The words that token ids stand for, from a lookup layer or a KerasHub tokenizer that the model holds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -79,10 +80,11 @@ def held_vocabularies(graph: Graph) -> list[Vocabulary]:
         for each in (holder, getattr(holder, "tokenizer", None), *layers_within(holder)):
             if id(each) in found:
                 continue
-            if isinstance(each, LOOKUPS):
-                found[id(each)] = LookupVocabulary(each)
-            elif hasattr(each, "detokenize") and hasattr(each, "vocabulary_size"):
-                found[id(each)] = TokenizerVocabulary(each)
+            with suppress(ValueError):  # A tokenizer may not have been given its vocabulary.
+                if isinstance(each, LOOKUPS):
+                    found[id(each)] = LookupVocabulary(each)
+                elif hasattr(each, "detokenize") and hasattr(each, "vocabulary_size"):
+                    found[id(each)] = TokenizerVocabulary(each)
     return list(found.values())
 
 
