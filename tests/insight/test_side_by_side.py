@@ -76,6 +76,12 @@ def test_segmentation_shows_masks(kind, first, view_of):
         assert_array_equal(levels_of(row["output"]) - 1, guesses[row["row"]])
 
 
+def test_a_softmax_over_the_first_axis_needs_no_loss_to_be_read_as_a_mask(view_of):
+    x = np.moveaxis(PHOTOS, -1, 1)
+    row = view_of(stack(x.shape[1:], layers.Softmax(axis=1)), (x, MASKS % 3)).outcome()["side_by_side"]["rows"][0]
+    assert_array_equal(levels_of(row["output"]) - 1, PHOTOS[row["row"]].argmax(-1))
+
+
 def test_a_mask_of_any_size_is_thinned_and_ignored_pixels_have_no_class(view_of):
     x, masks = RANDOM.random((2, 128, 96, 3)), RANDOM.choice([0, 1, 255], (2, 128, 96, 1))
     model = shaken(stack((None, None, 3), layers.Conv2D(2, 1, activation="softmax")))

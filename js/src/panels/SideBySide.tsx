@@ -51,12 +51,14 @@ export function SideBySideView({ view, onRow }: { view: SideBySide; onRow?: (row
 }
 
 function Legend({ classes, row: { target, output } }: { classes: number[] | null; row: PicturedRow }) {
-  const range = `${formatShort(output.low, [output.high])} to ${formatShort(output.high, [output.low])}`;
+  const hasColourScale = !classes && output.channels === 1 && !isVector(output);
+  const range = hasColourScale
+    ? ""
+    : `, ${formatShort(output.low, [output.high])} to ${formatShort(output.high, [output.low])}`;
   return (
     <figcaption>
       <small>
-        {output.caption}.{" "}
-        {classes ? "Classes:" : target ? `Target and output on one scale, ${range}.` : `Output from ${range}.`}
+        {output.caption}. {classes ? "Classes:" : `${target ? "Target and output" : "Outputs"} on one scale${range}.`}
         {classes?.map((name) => (
           <span key={name}>
             <i style={{ background: name ? colourFor(name) : undefined }} />
@@ -64,7 +66,7 @@ function Legend({ classes, row: { target, output } }: { classes: number[] | null
           </span>
         ))}
       </small>
-      {!classes && !isVector(output) && <Scale picture={output} />}
+      {hasColourScale && <Scale picture={output} />}
     </figcaption>
   );
 }

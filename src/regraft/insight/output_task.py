@@ -64,13 +64,15 @@ def task_of(index: LayerIndex, output: int, labels: Any, term: LossTerm) -> tupl
 
 
 def has_channels_first(index: LayerIndex, wire: Wire, term: LossTerm) -> bool:
-    """Of an output. The loss decides, then the last layer that sets the order of axes, then the shape."""
+    """Of an output. Its softmax decides, then its loss, then the last layer that orders the axes, then its shape."""
     shape = index.flat.spec_of(wire).shape
     if len(shape) < 3:
         return False
+    step, first_axis = index.flat.steps[wire.step], (1, 1 - len(shape))
+    if step.node.class_name == "Softmax" and step.node.settings.get("axis") in first_axis:
+        return True
     if term.is_cross_entropy and "categorical" in term.kind:
-        return term.setting("axis") in (1, 1 - len(shape))
-    step = index.flat.steps[wire.step]
+        return term.setting("axis") in first_axis
     while step.inputs and index.flat.spec_of(step.main).shape == shape and "data_format" not in step.node.settings:
         step = index.flat.steps[step.main.step]
     if given := step.node.settings.get("data_format"):
