@@ -220,6 +220,37 @@ guessed, true = np.array([[2003.6], [1500.0], [1990.01]]), np.array([1998.2, 201
     expect(axes).to_have_text(["true, 1990 to 2010", "predicted, 1500 to 2003.6"])
 
 
+def test_an_autoencoder_shows_its_rows_side_by_side(notebook):
+    view = show(notebook, "keras.Sequential([keras.Input((64,)), layers.Rescaling(0.5)]), (data[0], data[0])")
+    view.open("Results")
+    pictures = view.field("Side by side").get_by_role("button").first.locator("canvas")
+    expect(pictures).to_have_count(3)
+    ink = (
+        "each => each.getContext('2d').getImageData(0, 0, 8, 8).data.reduce((sum, v, at) => sum + (at % 4 > 2) * v, 0)"
+    )
+    given, target, output = (each.evaluate(ink) for each in pictures.all())
+    assert given == target > 1.5 * output > 0
+
+
+def test_a_language_model_shows_its_text_and_attention_with_markup_as_text(notebook):
+    notebook.run("""
+ids = keras.Input((4,))
+embedded = layers.Embedding(4, 4, embeddings_initializer="identity")(ids)
+attention = layers.MultiHeadAttention(2, 2, kernel_initializer="zeros", name="a")
+attended = attention(embedded, embedded, use_causal_mask=True)
+writer = keras.Model(ids, keras.ops.roll(embedded + attended, 1, -1))
+writer.words = layers.StringLookup(vocabulary=["<b>", "bold", "</b>", "&amp;"], num_oov_indices=0)""")
+    view = show(notebook, "writer, (np.array([[0, 1, 2, 3]]), np.array([[1, 2, 3, 1]]))")
+    view.open("Results")
+    expect(view.field("Continuations").locator("p")).to_have_text(re.compile("^<b> bold </b> &amp; <b> bold "))
+    expect(view.field("Predicted tokens").locator("[data-wrong=true]")).to_have_text(["<b>"])
+    view.layer("a").click()
+    view.open("Inside")
+    view.button("head 1").click()
+    expect(view.field("Map of head 1")).to_be_visible()
+    expect(view.field("Tokens of the keys").locator("li")).to_have_text(["<b>", "bold", "</b>", "&amp;"])
+
+
 def test_a_sigmoid_output_is_painted_by_its_value(notebook):
     notebook.run("chance = keras.Sequential([keras.Input((1,)), layers.Activation('sigmoid', name='out')])")
     view = show(notebook, "chance, (np.array([[-6.9], [6.9]]), np.array([0, 1]))")

@@ -6,7 +6,6 @@ import hub_models
 import keras
 import numpy as np
 import pytest
-from hub_models import SENTENCES
 from keras import ops
 from numpy.testing import assert_allclose
 
@@ -56,7 +55,9 @@ def test_other_families_show_a_map_for_each_head(family, view_of):
     model = shaken(hub_models.BACKBONES[family](num_layers=1))
     editor = Editor(model, (hub_models.inputs_for(model), None))
     [view] = view_of(editor).inside(editor.find(type="*Attention")[0])["attention"]
-    assert_allclose([cells_of(head).sum(1) for head in view["heads"]], np.ones((4, view["heads"][0]["height"])), atol=0.02)
+    assert_allclose(
+        [cells_of(head).sum(1) for head in view["heads"]], np.ones((4, view["heads"][0]["height"])), atol=0.02
+    )
 
 
 def test_a_block_whose_scores_cannot_be_read_says_so(view_of):

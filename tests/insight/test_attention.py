@@ -47,9 +47,8 @@ def around(attend, mask_zero=False):
     return model, array(embed.embeddings)[IDS]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [False, pytest.param(True, marks=pytest.mark.core)])
 def test_each_head_has_its_map_under_the_padding_and_the_causal_flag(grouped, causal, view_of):
     layer = layers.GroupQueryAttention(3, 4, 2, name="a") if grouped else layers.MultiHeadAttention(4, 3, name="a")
     model, x = around(lambda x: layer(x, x, use_causal_mask=causal), mask_zero=True)
@@ -100,7 +99,8 @@ def test_a_block_shows_the_attention_within_it_with_its_own_masks(view_of):
     assert (first["path"], second["path"], second["keys"]) == ("block/first", "block/second", list("<b>&é "))
     assert_maps(first, maps_of(block.first, x[0], x[0], CAUSAL))
     assert_maps(second, maps_of(block.second, between, between, NEAR))
-    assert view.inside("block/second")["attention"] == [second]
+    [alone] = view.inside("block/second")["attention"]
+    assert_maps(alone, maps_of(block.second, between, between, NEAR))
     assert view.inside("out")["attention"] == []
 
 

@@ -53,8 +53,7 @@ def test_a_photo_keeps_its_colours_whatever_the_output(first, view_of):
     assert_values(row["output"], np.clip(4 * photo - 2, target["low"], target["high"]))
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("first", [False, pytest.param(True, marks=pytest.mark.core)])
 @pytest.mark.parametrize("kind", ["binary", "sparse", "one-hot"])
 def test_segmentation_shows_masks(kind, first, view_of):
     axis, masks = 1 if first else -1, MASKS % 2 if kind == "binary" else MASKS

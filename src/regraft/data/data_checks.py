@@ -12,6 +12,7 @@ from regraft.data.sources import Arrays, Batch, Source, is_composite
 from regraft.errors import EditError, cause_of
 from regraft.graph.flat_graph import FlatGraph, Wire
 from regraft.graph.shapes import Shape, TensorSpec, sizes_agree
+from regraft.model.internals import function_arguments
 from regraft.model.out_of_memory import out_of_memory_in
 
 _SPARSE = "sparsecategoricalcrossentropy"
@@ -68,7 +69,7 @@ def labels_need(labels: Any, output: Shape, loss: Any) -> str | None:
     if kind in (_SPARSE, *_LABELS_LIKE_OUTPUT) and is_text(labels):
         return "the labels are text, and they must be numbers. np.unique(y, return_inverse=True) numbers them."
     if kind == _SPARSE:
-        settings = loss.get_config() if isinstance(loss, keras.Loss) else {}
+        settings = function_arguments(loss) or {}  # Before Keras 3.16, the config has no axis.
         return (
             _class_numbers_need(labels, output, settings.get("ignore_class"))
             if settings.get("axis", -1) == -1

@@ -16,6 +16,7 @@ from regraft.errors import EditError
 from regraft.graph.flat_graph import FlatGraph, Step
 from regraft.graph.nests import substitute
 from regraft.graph.shapes import Shape
+from regraft.model.internals import function_arguments
 from regraft.state.compile_settings import CompileSettings
 from regraft.state.editor_state import EditorState
 
@@ -192,7 +193,7 @@ class LossTerm(NamedTuple):
 
     def setting(self, name: str) -> Any:
         """Of a cross-entropy. Any other loss has none."""
-        return self.loss.get_config().get(name) if self.is_cross_entropy and isinstance(self.loss, keras.Loss) else None
+        return (function_arguments(self.loss) or {}).get(name) if self.is_cross_entropy else None
 
 
 def terms_of(state: EditorState, source: Source) -> Sequence[LossTerm]:

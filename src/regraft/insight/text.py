@@ -121,7 +121,7 @@ class TextOutput:
         count, new_tokens, window = afforded
         chosen = [row % count for row in range(self._cost.fixed_batch or count)]
         if self._is_sequence:
-            texts = [ids[: max(1, min(len(ids) // 2, _LONGEST_PROMPT))] or [0] for ids in map(given.real_ids, chosen)]
+            texts = [self._prompt(given.real_ids(row)) for row in chosen]
         else:
             texts = [given.ids[row, : given.length(row)].tolist() for row in chosen]
         starts = list(map(len, texts))
@@ -148,6 +148,13 @@ class TextOutput:
         for row, text, start in zip(rows[:count], texts, starts, strict=False):
             row["prompt"], row["continuation"] = self._as_text(text[:start][-_MOST_TOKENS:], text[start:])
         return None
+
+    def _prompt(self, ids: list[int]) -> list[int]:
+        """The start of a text. It does not end within a character, as a tokenizer's token may."""
+        prompt = ids[: max(1, min(len(ids) // 2, _LONGEST_PROMPT))] or [0]
+        while prompt[1:] and self._vocabulary.text(prompt).endswith("\N{REPLACEMENT CHARACTER}"):
+            prompt.pop()
+        return prompt
 
     def _afforded(self, given: TokenRows) -> tuple[int, int, int] | None:
         """How many rows are continued, by how many tokens, and how many positions the model is given."""
