@@ -103,7 +103,7 @@ def write_notebook(path, *sources):
 def environment_in(folder):
     """Keeps a notebook program away from the user's own settings."""
     names = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_SETTINGS_DIR"]
-    names += ["JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"]
+    names += ["JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME"]
     return {**os.environ, **{name: str(folder / name.lower()) for name in names}}
 
 

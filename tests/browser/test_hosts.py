@@ -230,6 +230,17 @@ def marimo(browser, tmp_path_factory):
         yield page
 
 
+def test_in_marimo_it_fits_the_output_and_follows_the_theme(marimo):
+    view = View(marimo.locator(".regraft"))
+    expect(view.root).to_be_in_viewport(ratio=1)
+    expect(view.root).to_have_css("background-color", "rgb(255, 255, 255)")
+    marimo.emulate_media(color_scheme="dark")
+    expect(view.root).not_to_have_css("background-color", "rgb(255, 255, 255)")
+    expect(view.root).to_have_css("color-scheme", "dark")
+    view.keep_picture("marimo-dark")
+    marimo.emulate_media(color_scheme="light")
+
+
 def test_marimo(marimo):
     problems, view = problems_in(marimo), View(marimo.locator(".regraft"))
     main_loop(view, asking(marimo, marimo.locator("#answer")))
@@ -280,16 +291,6 @@ def test_in_marimo_the_page_takes_up_what_a_cell_did_to_the_model(marimo):
     expect(marimo.locator(".output-area", has_text="Compiled")).to_be_visible()
     view.root.hover()
     expect(view.field("Optimizer")).to_have_value("SGD")
-
-
-def test_in_marimo_it_fits_the_output_and_follows_the_theme(marimo):
-    view = View(marimo.locator(".regraft"))
-    expect(view.root).to_be_in_viewport(ratio=1)
-    expect(view.root).to_have_css("background-color", "rgb(255, 255, 255)")
-    marimo.emulate_media(color_scheme="dark")
-    expect(view.root).not_to_have_css("background-color", "rgb(255, 255, 255)")
-    expect(view.root).to_have_css("color-scheme", "dark")
-    view.keep_picture("marimo-dark")
 
 
 def test_the_styles_have_safaris_prefix():
