@@ -91,7 +91,7 @@ export const Setup = memo(function Setup({
 
 const [NONE, OPEN] = ["none", "choose…"];
 
-const described = (array: string) => `${array} (${array.startsWith("x") ? "the input" : "labels"})`;
+const described = (array: string) => (array.startsWith("x") ? `${array} (the input)` : array);
 
 function Labels({
   label,
@@ -104,7 +104,7 @@ function Labels({
 }) {
   const id = useId();
   return (
-    <label title="What this output learns to give" htmlFor={id}>
+    <label title="What this output learns from: the data's labels (y), its input (x), or nothing" htmlFor={id}>
       {label}
       <Menu
         id={id}
