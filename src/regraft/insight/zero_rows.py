@@ -34,7 +34,7 @@ def _entries(tensor: Any, slices: Slices, axis: int) -> Any:
     arrays, strip = (np, fetch(tensor)[across]) if is_small(tensor) else (ops, tensor[across])
     length, shown = strip.shape[axis], slices[axis].stop
     is_used = arrays.any(arrays.reshape(arrays.moveaxis(strip, axis, 0), (length, -1)), axis=1)
-    used = int(arrays.count_nonzero(is_used))
+    used = int(arrays.sum(arrays.where(is_used, 1, 0)))
     if used in (0, length):
         return None
     zeros = min(max(round(shown * (length - used) / length), 1), shown - 1)
