@@ -58,7 +58,8 @@ def test_a_model_comes_whole_in_small_pieces_and_nothing_stays(page_of, tmp_path
 
 
 def test_the_workspace_is_offered_first_and_opens_again(editor, page, tmp_path):
-    offered = page.ask("formats")["formats"]
+    offered = (offer := page.ask("formats"))["formats"]
+    assert offer["stem"] == editor.model.name
     assert {".regraft", ".keras", ".weights.h5", ".json", ".py", ".html"} <= {each["suffix"] for each in offered}
     name, content = page.download(offered[0]["name"], "today")
     (tmp_path / name).write_bytes(content)
@@ -78,17 +79,16 @@ def test_several_files_come_as_one_zip(page, format, typed, name, members):
         assert (given, archive.namelist(), archive.testzip()) == (name, members, None)
 
 
-def test_the_name_on_offer_is_that_of_the_opened_file(editor, page, page_of, tmp_path):
-    assert page.ask("formats")["stem"] == editor.model.name
-    editor.save(tmp_path / "week 3.regraft")
-    editor.export(tmp_path / "digits-v1.2.keras")
-    editor.export(tmp_path / "web.1", "tfjs")
-    for file, stem in {
-        "week 3.regraft": "week 3",
-        "digits-v1.2.keras": "digits-v1.2",
-        "web.1/model.json": "web.1",
-    }.items():
-        assert page_of(Editor(tmp_path / file)).ask("formats")["stem"] == stem
+@pytest.mark.parametrize(
+    ("file", "stem"),
+    [("week 3.regraft", "week 3"), ("digits-v1.2.keras", "digits-v1.2"), ("web.1/model.json", "web.1")],
+)
+def test_the_name_on_offer_is_that_of_the_opened_file(editor, page_of, tmp_path, file, stem):
+    if file.endswith(".regraft"):
+        editor.save(tmp_path / file)
+    else:
+        editor.export(tmp_path / file, "tfjs" if file.endswith(".json") else None)
+    assert page_of(Editor(tmp_path / file)).ask("formats")["stem"] == stem
 
 
 def test_the_widget_answers_and_edits_while_the_file_is_written(editor, page, held, tmp_path):
