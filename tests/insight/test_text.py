@@ -39,6 +39,11 @@ def test_next_tokens_and_the_continuation_are_the_models_own_before_and_after_an
     model.letters = layers.StringLookup(vocabulary=LETTERS, num_oov_indices=0)
     editor = Editor(model, (X, Y))
     view, seen = view_of(editor), []
+
+    def last_step(ids):
+        """In one shape, which JAX then compiles once."""
+        return array(editor.model(np.resize(ids + [0] * (8 - len(ids)), X.shape)))[0, len(ids) - 1]
+
     for heads in (2, 1):
         editor.update("attention", num_heads=heads)
         text = view.outcome()["text"]
@@ -47,7 +52,7 @@ def test_next_tokens_and_the_continuation_are_the_models_own_before_and_after_an
             x, y, guesses = X[row["row"]], Y[row["row"]], array(editor.model(X))[row["row"]].argmax(-1)
             assert (row["input"], row["target"], row["predicted"]) == (spelled(x), spelled(y), spelled(guesses))
             assert row["wrong"] == (y != guesses).tolist()
-        following = greedy(lambda ids: array(editor.model(np.array([ids])))[0, -1], x[:4], 12)
+        following = greedy(last_step, x[:4], 12)
         assert (row["prompt"], len(row["continuation"])) == ("".join(spelled(x[:4])), 48)
         assert row["continuation"].startswith("".join(spelled(following)))
         seen.append(text)
