@@ -253,7 +253,7 @@ CLAIMS = {
         },
         "scratch": {
             "more than five points behind the shrunk one": "accuracy(control) < accuracy(editor) - 0.05",
-            "With more training it gains on it": "accuracy(longer) > accuracy(control) + 0.02",
+            "With more training the gap narrows": "accuracy(longer) > accuracy(control) + 0.02",
         },
     },
 }
