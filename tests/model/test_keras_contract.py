@@ -31,7 +31,8 @@ ONLY_SPELT_ALIKE = {
     "": {"_asdict", "_fields"},  # Of a named tuple.
     "backend": {"_inputs", "_modules", "_self_unconditional_dependency_names"},  # TensorFlow's and PyTorch's.
     "cli": {"_build"},  # JupyterLab's.
-    "editor_widget": {"_model"},  # A trait.
+    "editor_widget": {"_model", "_kernel"},  # Traits.
+    "marimo_comm": {"_handler"},  # The widget's.
     "repair": {"_initializer", "_regularizer", "_constraint"},  # The ends of the names of settings.
     "read": {"_layer_checkpoint_dependencies", "_metrics", "_compile_metrics", "_loss_tracker"},  # Groups in old files.
 }
