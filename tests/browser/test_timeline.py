@@ -1,6 +1,6 @@
 """Checkpoints, the control run and the export menu, in a real notebook."""
 
-from editors import DIGITS_LAYERS, LIKE_COLAB
+from editors import DIGITS_LAYERS, LIKE_COLAB, show
 from playwright.sync_api import expect
 
 
@@ -44,12 +44,11 @@ def test_an_edit_is_overlaid_compared_and_rewound_and_the_workspace_is_saved(not
     expect(view.button("Export")).to_be_focused()
 
 
-def test_a_page_downloads_where_a_threads_messages_are_lost_and_keeps_names_as_text(notebook, view, browser, tmp_path):
+def test_a_page_downloads_where_a_threads_messages_are_lost_and_keeps_names_as_text(notebook, browser, tmp_path):
     name = "<img src=x onerror=alert(1)>'\"&amp;<!--"
     metric = "</script></style></svg><script>alert(1)</script><img src=x>"
-    notebook.run(
-        f"editor.rename('hidden_1', {name!r}); editor.log(**{{{metric!r}: 1.0}}); editor.checkpoint({metric!r})"
-    )
+    view = show(notebook, f"keras.Sequential([keras.Input((2,)), layers.Dense(2, name={name!r})], name={name!r})")
+    notebook.run(f"editor.freeze({name!r}); editor.log(**{{{metric!r}: 1.0}}); editor.checkpoint({metric!r})")
     notebook.run(LIKE_COLAB)
     view.button("Export").click()
     view.root.get_by_label("(.html)").check()
@@ -61,6 +60,8 @@ def test_a_page_downloads_where_a_threads_messages_are_lost_and_keeps_names_as_t
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         expect(page.locator(".graph text").nth(2)).to_have_text(name)
+        expect(page.locator("h1")).to_have_text(name)
+        expect(page.locator("td").last).to_contain_text(name)
         expect(page.locator("h3")).to_contain_text(name)
         expect(page.locator("figcaption")).to_contain_text(metric)
         expect(page.locator("pre")).to_contain_text(metric)
