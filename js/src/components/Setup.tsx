@@ -7,7 +7,7 @@ import { parseSetting } from "../text";
 import { Menu } from "./Menu";
 import { TypedInput } from "./TypedInput";
 
-const ALIASES: Record<string, string> = { mse: "meansquarederror", mae: "meanabsoluteerror" };
+const ALIASES: Record<string, string> = { mse: "meansquarederror", mae: "meanabsoluteerror", huber_loss: "huber" };
 
 export const Setup = memo(function Setup({
   confirms,
