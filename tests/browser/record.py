@@ -1,4 +1,4 @@
-"""Makes the README's recording in a real JupyterLab: `python tests/browser/record.py`.
+"""Makes the README's recording of the quickstart, in a real JupyterLab: `python tests/browser/record.py`.
 
 Each frame is a screenshot, shown for a time that is chosen here. Training is held after each epoch until its frame is
 taken, so a slow machine gives the same recording.
@@ -8,24 +8,19 @@ import io
 import tempfile
 from pathlib import Path
 
+import nbformat
 import numpy as np
 from lab import NO_CHROMIUM, find_chromium, jupyterlab, launch, open_notebook
 from PIL import Image, ImageDraw, ImageFont
 from playwright.sync_api import expect, sync_playwright
+from test_quickstart import QUICKSTART
 
 TARGET = Path(__file__).parents[2] / "docs" / "recording.gif"
-EPOCHS = 8
+EPOCHS = 6
 SETUP = f"""
 import sys, threading
 sys.path.insert(0, {str(Path(__file__).parents[1] / "support")!r})
-import internals, keras, regraft
-from sklearn.datasets import load_digits
-
-keras.utils.set_random_seed(0)
-x, y = load_digits(return_X_y=True)
-hidden = [keras.layers.Dense(units, "relu", name=f"hidden_{{n}}") for n, units in enumerate((64, 32, 16), start=1)]
-model = keras.Sequential([keras.Input((64,), name="pixels"), *hidden, keras.layers.Dense(10, "softmax", name="out")])
-editor = regraft.Editor(model, (x[:1400] / 16, y[:1400]), (x[1400:] / 16, y[1400:]), seed=0)
+import internals
 
 # The Train button uses the callbacks of the last fit. This one is stopped before its first batch.
 turns = threading.Semaphore(0)
@@ -108,10 +103,11 @@ def train(film, notebook, done):
 def record(notebook):
     notebook.page.set_viewport_size({"width": 1200, "height": 1500})
     notebook.command("application:toggle-left-area")
-    notebook.run(SETUP)
+    cells = nbformat.read(QUICKSTART, 4).cells
+    notebook.run("\n".join([cells[1].source, cells[3].source, SETUP]))
     notebook.run_cell(0, "editor")
     view = notebook.view()
-    expect(view.layer("out")).to_be_visible(timeout=120_000)
+    expect(view.layer("digit")).to_be_visible(timeout=120_000)
     view.type("Epochs", EPOCHS)
     film = Film(view)
 
@@ -120,11 +116,11 @@ def record(notebook):
     train(film, notebook, done=0)
     film.show(1000)
 
-    film.caption = "2. Select a layer and press Delete: the next one is refitted"
+    film.caption = "2. Select a layer and press Delete: it goes, and the accuracy stays"
     film.click(view.layer("hidden_2"))
     film.show(1400)
     notebook.page.keyboard.press("Delete")
-    view.expect_layers("pixels", "hidden_1", "hidden_3", "out")
+    view.expect_layers("pixels", "hidden_1", "hidden_3", "digit")
     film.show(2600)
 
     film.caption = "3. Widen another: the outputs stay the same"
@@ -133,14 +129,23 @@ def record(notebook):
     film.click(view.field("units"))
     view.field("units").select_text()
     film.show(500)
-    view.field("units").fill("64")
+    view.field("units").fill("192")
     film.show(900)
     view.field("units").press("Enter")
-    notebook.until("editor.model.get_layer('hidden_3').units == 64")
+    notebook.until("editor.model.get_layer('hidden_3').units == 192")
     film.show(2200)
 
     film.caption = "4. Train on, from what was learned"
     train(film, notebook, done=EPOCHS)
+    film.show(2200)
+
+    film.caption = "5. With Repair off, a removal loses it"
+    film.click(view.root.get_by_role("checkbox", name="Repair"))
+    film.show(900)
+    film.click(view.layer("hidden_3"))
+    film.show(700)
+    notebook.page.keyboard.press("Delete")
+    view.expect_layers("pixels", "hidden_1", "digit")
     film.show(3500)
     return film
 
