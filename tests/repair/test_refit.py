@@ -115,6 +115,22 @@ def test_the_first_convolution_of_a_residual_network_is_replaced_by_a_fit_to_it(
     assert difference(outputs(editor.model, unseen), outputs(model, unseen)) < 1e-2
 
 
+@pytest.mark.parametrize("seed", [1, 4])
+def test_training_goes_on_after_a_refit_on_nearly_collinear_inputs(seed):
+    """Twelve units on two inputs. The closest fit has weights of some hundreds, and Adam then takes the loss past 5."""
+    x = np.random.default_rng(0).normal(size=(96, 2)).astype("float32")
+    keras.utils.set_random_seed(seed)
+    hidden = [layers.Dense(8, "tanh", name="first"), layers.Dense(6, "relu", name="second")]
+    model = keras.Sequential([keras.Input((2,)), *hidden, layers.Dense(2, "softmax")])
+    model.compile(keras.optimizers.Adam(0.01), LOSS)
+    editor = Editor(model, (x, (x[:, 0] * x[:, 1] > 0).astype("int32")), seed=seed)
+    editor.fit(epochs=40, verbose=0)
+    editor.update("first", units=12)
+    assert editor.remove("second").refitted
+    editor.fit(epochs=3, verbose=0)
+    assert max(editor.history["loss"][40:]) < 1.5
+
+
 def test_a_refit_that_is_no_better_is_not_kept():
     model = chain((4,), layers.ReLU(name="idle"), dense(5, "a"))
     x = np.abs(inputs_for(model, 64))

@@ -25,6 +25,9 @@ _PER_STEP, _PER_LAYER, _PER_PARAMETER, _PER_VALUE = 2e7, 2e6, 60, 40
 _STRENGTHS = (0.3, 1e-2, 3e-4, 1e-6)
 # A weaker ridge gives larger weights, which are harder to train on from. It must be this much better.
 _WORTH_IT = 0.97
+# Large weights that cancel on nearly collinear inputs fit well until training moves those inputs. So the growth of the
+# weights counts as the error that it would bring if the inputs changed by this share of their variance.
+_INPUT_CHANGE = 1e-4
 SEEN_SHARE = 0.85
 _ROUNDING = 1e-10
 
@@ -342,13 +345,16 @@ def solve_ridge(features: Any, targets: Any, seen: int, with_bias: bool) -> _Rid
     to_rest = x_rest @ x.T if few else x_rest
     diagonal = gram.diagonal().copy()
     scale = diagonal.sum() / len(gram) or 1.0
-    best, least = np.zeros_like(right), np.inf
+    best, least, best_size = np.zeros_like(right), np.inf, 0.0
     for strength in _STRENGTHS:
         np.fill_diagonal(gram, diagonal + strength * scale)
         solved = np.linalg.solve(gram, right)
         error = float(np.mean(np.square(to_rest @ solved - y_rest)))
-        if not error < _WORTH_IT * least:
+        size = float(
+            np.vdot(solved, right - strength * scale * solved if few else solved)
+        )  # The kernel's squared norm.
+        if not error + _INPUT_CHANGE * scale * (size - best_size) / y.size < _WORTH_IT * least:
             break
-        best, least = solved, error
+        best, least, best_size = solved, error, size
     kernel = x.T @ best if few else best
     return _RidgeSolution(kernel, y_mean - x_mean @ kernel, least)
