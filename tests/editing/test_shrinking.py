@@ -66,7 +66,10 @@ def widths(editor):
     return {name: width for name, width in found.items() if width}
 
 
-@pytest.mark.parametrize("kind", [*list(MODELS)[:-1], pytest.param("list of blocks", marks=pytest.mark.thorough)])
+MARKS = {"recurrent": pytest.mark.colab, "list of blocks": pytest.mark.thorough}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=MARKS.get(kind, ())) for kind in MODELS])
 def test_a_model_lands_on_its_budget_and_twice_the_width_keeps_its_function(kind, few):
     model, rows = MODELS[kind](), few[0][:16]
     editor = Editor(model, (few[0][:64], few[1][:64]), seed=0)
@@ -76,6 +79,9 @@ def test_a_model_lands_on_its_budget_and_twice_the_width_keeps_its_function(kind
     assert report.params_after == editor.model.count_params()
     assert "worth on 64 rows" in " ".join(report.notes)
     assert not report.new
+    for layer in editor.model.layers:
+        if isinstance(layer, layers.Bidirectional):
+            assert layer.forward_layer.units == layer.backward_layer.units < 20
     editor.undo()
     assert same(values(editor.model), values(model))
     assert editor.scale(2.0).params_after > 1.3 * model.count_params()

@@ -42,6 +42,16 @@ def hidden_units(channel_layout: ChannelLayout) -> dict[Units, list[Step]]:
     return found
 
 
+def directions(channel_layout: ChannelLayout) -> Iterator[tuple[Units, Units]]:
+    """The forward and the backward root of each Bidirectional that has two, of one size."""
+    for layer in channel_layout.by_step.values():
+        roots = {path: channel_layout.ties.resolve(setting.layout) for path, setting in layer.settings.items()}
+        for path, backward in roots.items():
+            forward = roots.get(tuple("layer" if key == "backward_layer" else key for key in path))
+            if isinstance(forward, Units) and isinstance(backward, Units):
+                yield from [(forward, backward)] if forward != backward and forward.size == backward.size else []
+
+
 def mixers(channel_layout: ChannelLayout) -> dict[Units, list[Step]]:
     """By root, the layers in which each of those channels affects the others, or may."""
     found: dict[Units, list[Step]] = {}

@@ -52,7 +52,7 @@ class ModelSize:
             tried = [width for width in in_blocks if width.setting == setting]
             then = self.by_layer(widths.checked({width: allowed[width][-1] for width in tried}))
             per_unit |= {w: (now[w.identity] - then[w.identity]) / (w.size - allowed[w][-1]) for w in tried}
-        return WidthCosts(revision.channel_layout, now, per_unit, self.is_flops)
+        return WidthCosts(revision.channel_layout, now, per_unit, widths.backward, self.is_flops)
 
     def check_can_meet(self, budget: int, narrowest: CheckedGraph, limits: Sequence[str], notes: Sequence[str]) -> None:
         if (least := self.total(narrowest)) > budget:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from regraft.channels.axes import Layout, Units, size_of
-from regraft.channels.hidden_widths import hidden_units, mixers, settings_for
+from regraft.channels.hidden_widths import directions, hidden_units, mixers, settings_for
 from regraft.editing.planning import checked_graph
 from regraft.editing.resize_edit import Resize
 from regraft.errors import EditError, some
@@ -33,6 +33,8 @@ class ModelWidths:
 
     Attributes:
         layers: For each width, the layers that have a setting for it.
+        backward: For the forward width of a Bidirectional, the backward one, which is given the same size. Before
+            Keras 3.16, and in TensorFlow.js, the layer works only so.
         notes: Why some widths are left as they are.
     """
 
@@ -58,6 +60,10 @@ class ModelWidths:
         }
         why = "widening {0} would change what {1} gives" if widens else "the channels of {0} go through {1}"
         self._leave(mixing, why if widens else f"{why}, whose code may count on them")
+        pairs = dict(directions(revision.channel_layout))
+        self.backward = {one: other for one, other in pairs.items() if {one, other} <= self.layers.keys()}
+        for width in pairs.keys() - self.backward.keys() | set(pairs.values()):
+            self.layers.pop(width, None)
 
     def step_of(self, width: Width, multiple_of: int = 1) -> int:
         """Sizes are multiples of this. Heads are counted one by one, whatever other widths are rounded to."""
@@ -88,6 +94,7 @@ class ModelWidths:
 
     def edit(self, sizes: Mapping[Width, int]) -> Resize:
         units = {width: size for width, size in sizes.items() if isinstance(width, Units)}
+        units |= {other: units[one] for one, other in self.backward.items() if one in units}
         in_blocks: dict[str, dict[str, int]] = {}
         for width, size in sizes.items():
             if isinstance(width, BlockWidth) and size != width.size:

@@ -115,7 +115,7 @@ def _within_budget(
         least = {width: sizes[-1] for width, sizes in allowed.items()}
         narrowest = widths.checked(least)
         size.check_can_meet(budget, narrowest, limits, widths.notes)
-        worth, on_data = measured = measured or _measured(state, list(allowed), narrowest)
+        worth, on_data = measured = measured or _measured(state, widths, narrowest)
         if landed := _landed(widths, allowed, worth, size, budget, (least, size.total(narrowest))):
             break
     sizes, reached = landed
@@ -131,7 +131,7 @@ def _sizes_below(size: int, step: int) -> list[int]:
     return [size, *reversed(below[:: math.ceil(len(below) / _MOST_STEPS) or 1])]
 
 
-def _measured(state: EditorState, widths: list[Width], narrowest: CheckedGraph) -> tuple[WidthErrors | None, str]:
+def _measured(state: EditorState, widths: ModelWidths, narrowest: CheckedGraph) -> tuple[WidthErrors | None, str]:
     """With a note on how the cut is shared."""
     revision = state.revision
     sample = sample_for_parts(state, Revision(narrowest, {})) if narrowest.graph.has_parts else training_sample(state)
@@ -139,11 +139,14 @@ def _measured(state: EditorState, widths: list[Width], narrowest: CheckedGraph) 
         return None, "The cut is even, since there is no training data to tell what each layer is worth."
     try:
         with state.context.active():
-            found = width_errors(revision, widths, sample, _classes(state))
+            found = width_errors(revision, [*widths.layers, *widths.backward.values()], sample, _classes(state))
     except Exception as error:  # The user's layers run here, and some have no gradients.
         if out_of_memory_in(error):
             raise
         return None, f"The cut is even, since the model's gradients could not be had. {cause_of(error)}"
+    for one, other in widths.backward.items():
+        if one in found.errors:
+            found.errors[one] = found.errors[one] + found.errors.pop(other, 0)
     if not any(errors[0] > 0 for errors in found.errors.values()):
         return None, "The cut is even, since the model's outputs have no gradients on the data."
     return found, f"The cut is shared by what each layer is worth on {counted(found.rows, 'row')}."

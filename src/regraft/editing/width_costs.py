@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from regraft.channels.axes import KernelAxis, Layout, size_of, units_in
+from regraft.channels.axes import KernelAxis, Layout, Units, size_of, units_in
 from regraft.channels.channel_layout import ChannelLayout
 from regraft.channels.rule_context import layout_of
 from regraft.graph.flat_graph import Step
@@ -27,6 +27,7 @@ class WidthCosts:
     Args:
         by_layer: The present cost of each layer, by identity.
         per_unit: What one unit of each width inside a block costs.
+        backward: As `ModelWidths` has it.
         is_flops: Whether a layer with no kernel costs by the sizes of its tensors.
     """
 
@@ -35,15 +36,17 @@ class WidthCosts:
         channel_layout: ChannelLayout,
         by_layer: Mapping[int, int],
         per_unit: Mapping[BlockWidth, float],
+        backward: Mapping[Units, Units],
         is_flops: bool,
     ) -> None:
         self._per_unit, self._by_root = per_unit, dict[Width, list[_Product]]()
+        self._backward, forward = backward, {other: one for one, other in backward.items()}
         for identity, (step, *_) in channel_layout.flat.calls.items():
             shapes = list(_shapes(channel_layout, step, is_flops))
             whole = sum(size * _size(axes, {}) for size, axes in shapes)
             for size, axes in shapes if whole else ():
                 product = _Product(by_layer.get(identity, 0) * size / whole, axes)
-                for root in {root for axis in axes for root in units_in(axis)}:
+                for root in {forward.get(root, root) for axis in axes for root in units_in(axis)}:
                     self._by_root.setdefault(root, []).append(product)
 
     def change(self, sizes: Sizes, width: Width, size: int) -> float:
@@ -51,11 +54,16 @@ class WidthCosts:
         if isinstance(width, BlockWidth):
             return self._per_unit[width] * (size - sizes[width])
         products, was = self._by_root.get(width, ()), sizes[width]
-        before = sum(each.factor * _size(each.axes, sizes) for each in products)
+        before = self._cost(products, sizes)
         sizes[width] = size
-        after = sum(each.factor * _size(each.axes, sizes) for each in products)
+        after = self._cost(products, sizes)
         sizes[width] = was
         return after - before
+
+    def _cost(self, products: Sequence[_Product], sizes: Sizes) -> float:
+        if self._backward:
+            sizes = {**sizes, **{other: sizes[one] for one, other in self._backward.items() if one in sizes}}
+        return sum(each.factor * _size(each.axes, sizes) for each in products)
 
 
 def _shapes(channel_layout: ChannelLayout, step: Step, is_flops: bool) -> Iterator[tuple[int, tuple[Layout, ...]]]:
