@@ -47,8 +47,8 @@ def editor(few):
 
 
 @pytest.fixture
-def page_of(monkeypatch):
-    return lambda editor: Page(editor, monkeypatch)
+def page_of():
+    return Page
 
 
 @pytest.fixture

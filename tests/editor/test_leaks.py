@@ -1,11 +1,13 @@
 import gc
 import threading
 import weakref
+from unittest.mock import Mock
 
 import internals
 import ipywidgets
 import keras
 import pytest
+from ipykernel.kernelbase import Kernel
 from models import mlp
 
 from regraft import Editor
@@ -73,6 +75,7 @@ def test_an_editor_that_is_displayed_lives_on_with_no_reference(where, few):
     else:
         ipywidgets.HBox([editor.widget])
     reference, comm = weakref.ref(editor), editor.widget.comm
+    comm.kernel = Mock(Kernel, shell=None)  # Older ipykernel needs one.
     del editor
     assert alive([reference]) == 1
     comm.handle_msg(

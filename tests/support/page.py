@@ -3,9 +3,11 @@
 import itertools
 import json
 import time
+from unittest.mock import Mock
 
 import pytest
 from internals import is_answering, undo_steps
+from ipykernel.kernelbase import Kernel
 
 
 def shown(owner, trait):
@@ -41,10 +43,10 @@ def layers_in(text):
 
 
 class Page:
-    def __init__(self, editor, monkeypatch):
+    def __init__(self, editor):
         self.widget, self.sent, self._ids = editor.widget, [], itertools.count()
         # Without a kernel, older ipywidgets sends nothing.
-        monkeypatch.setattr(type(self.widget.comm), "kernel", "present", raising=False)
+        self.widget.comm.kernel = Mock(Kernel, shell=None)
         self.widget._send = self._receive
 
     def _receive(self, message, buffers=None):

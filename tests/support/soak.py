@@ -151,7 +151,7 @@ class Soak:
         model = make_model()
         model.compile("adam", LOSS, run_eagerly=True)
         self.editor = Editor(model, self.data, (x[:16], self.data[1][:16]), batch_size=8, seed=seed)
-        self.page = Page(self.editor, monkeypatch)
+        self.page = Page(self.editor)
         self.mirror = Mirror(self.page)
         self.failures = []
         monkeypatch.setattr(self.page.widget.log, "exception", lambda _: self.failures.append(traceback.format_exc()))

@@ -180,7 +180,9 @@ def test_compare_takes_any_number_and_converts_to_a_data_frame(few):
     assert editor.compare().names == ("full", "tiny", "now") and half.compare(editor).names[1] == "<half>"
     assert editor.compare(a="tiny", b="full").params == (148, 1184)
     table = pd.DataFrame(found)
-    assert list(table) == ["name", "params", "flops", "epochs", "loss", "accuracy"]
+    assert list(table) == ["name", "params", "flops", "epochs", *half.evaluate(few)] and {"loss", "accuracy"} < set(
+        table
+    )
     assert list(table["params"]) == [1184, 592, 148, 148] and list(table["flops"]) == [2368, 1184, 296, 296]
     assert table["loss"][1] == pytest.approx(half.evaluate(few)["loss"], rel=1e-4)
     assert repr(found).splitlines()[2].split()[:4] == ["<half>", "592", "1,184", "0"]

@@ -17,9 +17,9 @@ def wires_in(editor, block):
 
 
 @pytest.mark.core
-def test_a_block_is_sent_with_its_sublayers_and_once_unfolded_with_their_wires(monkeypatch):
+def test_a_block_is_sent_with_its_sublayers_and_once_unfolded_with_their_wires():
     editor = Editor(around(TransformerBlock(8, 2, 16))[0])
-    page, found = Page(editor, monkeypatch), layers_on_screen(editor)
+    page, found = Page(editor), layers_on_screen(editor)
     assert list(found) == editor.layers and found["block"]["wiring"] == "unasked"
     assert found["block/ffn/dense"]["weights"] == [["kernel", [8, 16], 512], ["bias", [16], 64]]
     assert not any(sources for _, sources in wires_in(editor, "block"))
@@ -46,7 +46,7 @@ def test_a_block_is_sent_with_its_sublayers_and_once_unfolded_with_their_wires(m
     assert wires_in(editor, "block") == wires and shown(editor, "_selected") == ["block/ffn/dense"]
 
 
-def test_unknown_lengths_stay_unknown_and_a_sublayer_that_is_called_on_constants_is_wired(monkeypatch):
+def test_unknown_lengths_stay_unknown_and_a_sublayer_that_is_called_on_constants_is_wired():
     class Positions(layers.Layer):
         def __init__(self, width=4):
             super().__init__()
@@ -60,14 +60,14 @@ def test_unknown_lengths_stay_unknown_and_a_sublayer_that_is_called_on_constants
 
     editor = Editor(keras.Sequential([keras.Input((None,), dtype="int32"), Positions()]))
     block = editor.layers[1]
-    Page(editor, monkeypatch).ask("unfold", names=[block])
+    Page(editor).ask("unfold", names=[block])
     found = layers_on_screen(editor)
     assert wires_in(editor, block) == [("Add", ["tokens", "places"]), ("ids", []), ("places", []), ("tokens", ["ids"])]
     assert [found[f"{block}/{name}"]["shapes"] for name in ("tokens", "places")] == [[[None, None, 4]], [[None, 4]]]
     assert found[block]["settings"]["width"] == 4  # Its config leaves that out.
 
 
-def test_no_wires_are_drawn_where_they_depend_on_values(monkeypatch):
+def test_no_wires_are_drawn_where_they_depend_on_values():
     class Choosing(layers.Layer):
         def __init__(self):
             super().__init__()
@@ -84,16 +84,16 @@ def test_no_wires_are_drawn_where_they_depend_on_values(monkeypatch):
             return self.large(x) if ops.max(x) > 1 else self.small(x)
 
     editor = Editor(around(Choosing())[0])
-    Page(editor, monkeypatch).ask("unfold", names=["block"])
+    Page(editor).ask("unfold", names=["block"])
     assert layers_on_screen(editor)["block"]["wiring"] == "unknown"
     assert wires_in(editor, "block") == [("large", []), ("small", [])]
 
 
 @pytest.mark.core
-def test_a_sublayer_has_pictures_of_its_own_weights_and_activations_and_its_gradient(monkeypatch):
+def test_a_sublayer_has_pictures_of_its_own_weights_and_activations_and_its_gradient():
     model, x = around(TransformerBlock(8, 2, 16, rate=0.0))
     editor = Editor(model, (x[:8], x[:8, :, :3]))
-    page, block = Page(editor, monkeypatch), model.get_layer("block")
+    page, block = Page(editor), model.get_layer("block")
     page.watch(mode="gradients", paths=["block/ffn", "block/ffn/dense", "block/ffn/dense_1"], inside="block/ffn/dense")
     inside = page.insight("inside")["layers"]["block/ffn/dense"]
     assert [(each["name"], each["shape"]) for each in inside["weights"]] == [("kernel", [8, 16]), ("bias", [16])]

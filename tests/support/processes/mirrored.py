@@ -221,8 +221,8 @@ def case_what_cannot_be_distributed_is_refused():
 
 def case_the_widget_edits_and_trains_from_its_own_threads():
     editor = opened(norm)
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as elsewhere:
-        page = Page(editor, patch)
+    with ThreadPoolExecutor(1) as elsewhere:
+        page = Page(editor)
 
         def ask(kind, **fields):
             return elsewhere.submit(page.ask, kind, **fields).result()

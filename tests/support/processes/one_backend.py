@@ -43,7 +43,6 @@ def case_importing_starts_no_device():
 
 
 def case_using_it_starts_no_other_backend():
-    import pytest
     from page import Page
 
     import regraft
@@ -56,11 +55,10 @@ def case_using_it_starts_no_other_backend():
     editor.fit(verbose=0)
     assert editor.remove("b").refitted
     editor.checkpoint("one")
-    with pytest.MonkeyPatch.context() as patch:
-        page = Page(editor, patch)
-        assert page.ask("fitting", sources=["a"])
-        assert page.ask("formats")
-        page.watch(paths=["a"], outcome=0)
+    page = Page(editor)
+    assert page.ask("fitting", sources=["a"])
+    assert page.ask("formats")
+    page.watch(paths=["a"], outcome=0)
     with tempfile.TemporaryDirectory() as name:
         editor.save(workspace := Path(name) / "m.regraft")
         editor.export(file := Path(name) / "m.keras")
