@@ -18,6 +18,7 @@ from project import ROOT
 
 LESSONS = {path.stem: path for path in sorted((ROOT / "notebooks" / "lessons").glob("*.ipynb"))}
 WITH_OWN_LOOP = "6_two_headed_agent"
+SLOW_STEPS = {"cure", "write", "heads", "scratch"}  # Only the thorough form does these by mouse too.
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 # The first import of Matplotlib on a machine may say that it is looking for fonts.
@@ -175,7 +176,7 @@ def test_each_cell_shows_what_the_text_claims_and_does_as_the_mouse_and_the_exer
         weights = []
         if twice:
             play_and_check(name)
-        if name not in MOUSE[lesson]:
+        if name not in MOUSE[lesson] or (name in SLOW_STEPS and not twice):
             play_and_check(name)
             continue
         if twice:
