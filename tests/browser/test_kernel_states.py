@@ -130,6 +130,7 @@ def pixels_of(canvas):
     return lambda: canvas.evaluate("canvas => canvas.toDataURL()")
 
 
+@pytest.mark.colab
 def test_training_shows_where_a_background_threads_messages_are_lost(notebook, lossy):
     lossy.train_without_end()
     expect_to_keep_changing(lambda: lossy.epochs())
@@ -500,6 +501,7 @@ def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, vi
     view.keep_picture(end.__name__)
 
 
+@pytest.mark.colab
 def test_the_mouse_edits_outlive_kernel_and_page_and_hold_nothing_of_the_rows(notebook, view):
     page = notebook.page
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])

@@ -132,6 +132,7 @@ ARE_OPEN = "[each() is not None and 'closed' not in repr(each()) for each in mad
 
 
 @pytest.mark.parametrize("cell", [None, "cell"], ids=["by its code", "by its id"])
+@pytest.mark.colab
 def test_running_the_cell_again_and_again_leaves_one_editors_weights_threads_and_comms(kernel, cell):
     kernel.run("threads, widgets, made, held = set(threading.enumerate()), open_widgets(), [], []")
     for _ in range(4):
