@@ -1,6 +1,7 @@
 """From what a file holds to a model that predicts as it did and goes on training, once its config is safe."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,11 @@ def load_keras_3(folder: Path, config: Json, given: Mapping[str, Any], label: st
 
     def load(config: Json, objects: Mapping[str, Any]) -> Any:
         (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")
-        with custom_objects(objects):
+        with custom_objects(objects), warnings.catch_warnings():
+            # One that has never trained has only its step count and its rate, so nothing is skipped.
+            warnings.filterwarnings(
+                "ignore", message="Skipping variable loading .* the saved optimizer has 2 variables"
+            )
             return keras.saving.load_model(folder, safe_mode=True)
 
     if not compile_config:
