@@ -517,7 +517,7 @@ def test_the_mouse_edits_outlive_kernel_and_page_and_hold_nothing_of_the_rows(no
     view.expect_kernel("gone")
     with page.expect_download() as download:
         view.button("Download script").click()
-    assert (download.value.suggested_filename, download.value.path().read_text()) == ("edits.py", script)
+    assert (download.value.suggested_filename, download.value.path().read_text("utf-8")) == ("edits.py", script)
 
     save(notebook)
     reload(notebook)

@@ -125,7 +125,7 @@ def test_a_file_that_is_not_fetched_is_removed(editor, page, held, left_behind, 
 
 
 def test_the_page_can_fetch_only_what_it_has_exported(page, tmp_path):
-    (notes := tmp_path / "notes.txt").write_text("private")
+    (notes := tmp_path / "notes.txt").write_text("private", "utf-8")
     page.written(key := page.ask("export", format="json", name="mine"))
     for other in (str(notes), "../notes.txt", "mine.json", ""):
         assert "no longer has the file" in page.refusal("piece", key=other, index=0)

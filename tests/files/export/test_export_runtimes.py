@@ -305,9 +305,9 @@ def test_the_page_and_the_command_line_show_the_result(litert, page, editor, tmp
     monkeypatch.chdir(tmp_path)
     offered = {each["label"]: each for each in page.ask("formats")["formats"]}["LiteRT in int8 (.tflite)"]
     assert offered["obstacle"] is None
-    summary = page.ask("export", format=offered["name"], name="small", replace=False)["summary"]
-    assert "ms per row in LiteRT" in summary
+    small = page.written(page.ask("export", format=offered["name"], name="small"))["result"]
+    assert "ms per row in LiteRT" in small["summary"]
     editor.export("m.keras")
     assert main(["convert", "m.keras", "m.tflite"]) == 0
     assert "ms per row in LiteRT, largest difference" in capsys.readouterr().out
-    assert (tmp_path / "small.tflite").stat().st_size < 0.6 * (tmp_path / "m.tflite").stat().st_size
+    assert small["size"] < 0.6 * (tmp_path / "m.tflite").stat().st_size
