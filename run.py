@@ -28,7 +28,7 @@ PYTEST = [PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-l
 CORE = [*PYTEST, "-m", "core and not thorough", "--ignore=tests/browser"]
 
 # The extras in pyproject.toml that a command needs, where that is not the one of its name.
-EXTRAS = {"test": "test,export", "hub": "test,hub", "oldest": "test", "colab": "test"}
+EXTRAS = {"test": "test,export", "hub": "test,hub", "oldest": "test", "colab": "test,export"}
 COMMANDS = {
     "demo": [[PYTHON, "-m", "regraft", "demo"]],
     "test": [PYTEST],
@@ -78,8 +78,9 @@ def colab_versions() -> list[str]:
 def install(extra: str) -> None:
     """Installs once for each state of what it needs, so that later runs work offline."""
     pins = lower_bounds() if extra == "oldest" else colab_versions() if extra == "colab" else []
+    wants = [f".[{EXTRAS.get(extra, extra)}]", *pins]
     stamp = VENV / f"installed-{extra}"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT) + " ".join(pins).encode()).hexdigest()
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT) + " ".join(wants).encode()).hexdigest()
     if stamp.exists() and stamp.read_text(encoding="ascii") == wanted:
         return
     if not any(PROGRAMS.glob("pip*")):
@@ -87,7 +88,7 @@ def install(extra: str) -> None:
     print(f"Installing into {VENV.name}. The first time takes a few minutes.", flush=True)
     uv = shutil.which("uv", path=PROGRAMS)  # CI puts it there.
     installer = [uv, "pip", "install", "--python", PYTHON] if uv else [PYTHON, "-m", "pip", "install"]
-    run([*installer, "--quiet", "--editable", f".[{EXTRAS.get(extra, extra)}]", *pins])
+    run([*installer, "--quiet", "--editable", *wants])
     stamp.write_text(wanted, encoding="ascii")
 
 

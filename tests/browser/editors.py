@@ -36,11 +36,11 @@ def feeds(name):
     return [tensor._keras_history[0].name for tensor in keras.tree.flatten(editor.model.get_layer(name).input)]
 """
 LIKE_COLAB = """
-publish = editor.widget.comm.publish_msg
-def publish_from_the_main_thread(*args, **kwargs):
+send = editor.widget.comm.send
+def send_from_the_main_thread(*args, **kwargs):
     if threading.current_thread() is threading.main_thread():
-        publish(*args, **kwargs)
-editor.widget.comm.publish_msg = publish_from_the_main_thread
+        send(*args, **kwargs)
+editor.widget.comm.send = send_from_the_main_thread
 """
 
 

@@ -505,7 +505,8 @@ def test_when_the_kernel_goes_the_page_names_what_was_not_done(notebook, lab, vi
 def test_the_mouse_edits_outlive_kernel_and_page_and_hold_nothing_of_the_rows(notebook, view):
     page = notebook.page
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    view.button("Dismiss").last.click()  # What the kernels before this one left.
+    page.evaluate("localStorage.clear()")  # Of what any kernel before this one left.
+    show(notebook, POINTS)
     notebook.run("editor.data = (np.full_like(x, 0.40625), y)\neditor.validation_data = editor.data")
     view.train(1, 1)
     view.delete("second")
