@@ -26,6 +26,7 @@ from regraft.repair import graph_match, identity_start
 from regraft.state import locking
 from regraft.state.editor_state import EditorState
 from regraft.state.history import History
+from regraft.state.traces import Trace
 from regraft.training import rollback, step_retry, time_left
 from regraft.weights import array_files, weight_cache
 from regraft.widget import jupyter_internals
@@ -196,6 +197,12 @@ def estimate_of_time_left(monkeypatch, clock):
 
 def open_widgets():
     return set(jupyter_internals.open_widgets())
+
+
+def wait_for_a_trace_but_not_for(listener):
+    trace = Trace(None, locking.StateLock(), is_ahead=False)
+    trace.start(lambda _: None, [], lambda: trace.ended.is_set() and listener())
+    trace.ended.wait()
 
 
 def update_the_page(editor):

@@ -4,6 +4,7 @@ import gc
 import random
 import threading
 
+import apart
 import internals
 import keras
 import numpy as np
@@ -270,3 +271,8 @@ def test_a_new_loss_drops_the_metrics_whether_or_not_the_model_has_been_built():
     assert editor.model.compiled
     editor.compile(loss=LOSS)
     assert list(editor.fit(verbose=0)) == ["loss"]
+
+
+def test_python_waits_at_its_end_for_the_whole_of_a_traces_thread():
+    """A thread that is cut off inside JAX or TensorFlow aborts the process."""
+    assert "told" in apart.outputs_of([apart.start("ending_trace.py")])[0]

@@ -88,9 +88,11 @@ class Trace:
         finally:
             was_at_work, self.is_at_work = self.is_at_work, False
             self.ended.set()
-            _running.discard(self)
-            if was_at_work:
-                tell()
+            try:
+                if was_at_work:
+                    tell()
+            finally:
+                _running.discard(self)  # Only now, since a listener may run the backend too.
 
     def _give_way(self) -> None:
         """One that training waits for has a turn of its own now and then, or a loop of `predict` would starve it."""
