@@ -48,8 +48,10 @@ def directions(channel_layout: ChannelLayout) -> Iterator[tuple[Units, Units]]:
         roots = {path: channel_layout.ties.resolve(setting.layout) for path, setting in layer.settings.items()}
         for path, backward in roots.items():
             forward = roots.get(tuple("layer" if key == "backward_layer" else key for key in path))
-            if isinstance(forward, Units) and isinstance(backward, Units):
-                yield from [(forward, backward)] if forward != backward and forward.size == backward.size else []
+            if not (isinstance(forward, Units) and isinstance(backward, Units)):
+                continue
+            if forward != backward and forward.size == backward.size:
+                yield forward, backward
 
 
 def mixers(channel_layout: ChannelLayout) -> dict[Units, list[Step]]:

@@ -62,7 +62,8 @@ class ModelWidths:
         self._leave(mixing, why if widens else f"{why}, whose code may count on them")
         pairs = dict(directions(revision.channel_layout))
         self.backward = {one: other for one, other in pairs.items() if {one, other} <= self.layers.keys()}
-        for width in pairs.keys() - self.backward.keys() | set(pairs.values()):
+        unpaired = pairs.keys() - self.backward.keys()  # Where one direction must stay, both do.
+        for width in (*unpaired, *pairs.values()):
             self.layers.pop(width, None)
 
     def step_of(self, width: Width, multiple_of: int = 1) -> int:

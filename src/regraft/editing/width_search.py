@@ -32,11 +32,12 @@ def shared_cut(
         search.cut(saving, np.inf)
     if search.saved > saving + slack:
         search.trade(saving, saving + slack)
-    # To come that close, cheap widths may have been cut to nothing in place of one coarse step.
-    coarse = _Search(allowed, errors, costs)
-    coarse.cut(saving, np.inf)
-    best = coarse if errors and search.error() > _CLEARLY_MORE * coarse.error() else search
-    return best.sizes, best.saved
+    if errors:  # To come that close, cheap widths may have been cut to nothing in place of one coarse step.
+        coarse = _Search(allowed, errors, costs)
+        coarse.cut(saving, np.inf)
+        if search.error() > _CLEARLY_MORE * coarse.error():
+            search = coarse
+    return search.sizes, search.saved
 
 
 class _Search:
